@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+LOCK := constraints.txt
+
+.PHONY: demo setup test sweep lint format lock
+
+demo: .venv/.base
+	$(BIN)/onnxport export examples/embedding.onnx --to onnx --cut-l2-norm --mean 127.5 --std 128 -o out/embedding
+
+setup: .venv/.all
+
+test: setup rknn-toolkit
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not sweep"
+
+sweep: setup rknn-toolkit
+	$(BIN)/python -m pytest -m sweep
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+# Records what .venv holds. Local labels such as +cpu are dropped, so that each machine takes its own build.
+lock:
+	$(PIP) freeze --exclude-editable | sed 's/+.*//' > $(LOCK)
+
+.PHONY: rknn-toolkit
+rknn-toolkit: .venv/.base
+	@test -n "$$ONNXPORT_RKNN_PYTHON" || $(BIN)/onnxport setup rknn
+
+.venv/.pip:
+	$(PYTHON) -m venv .venv
+	$(PIP) install "pip>=25.1"
+	touch $@
+
+.venv/.base: .venv/.pip pyproject.toml $(LOCK)
+	$(PIP) install --constraint $(LOCK) --editable .
+	touch $@
+
+# The exact torch version is what lets pip take a CPU build where its indexes offer one.
+.venv/.all: .venv/.base
+	$(PIP) install --constraint $(LOCK) --editable . --group dev
+	touch $@

@@ -1,0 +1,77 @@
+"""The Python interface. Heavy imports wait until a function is called."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxport.core.errors import OnnxportError
+
+if TYPE_CHECKING:
+    from onnxport.core.manifest import Evidence, Exported
+
+VERIFY_OPTIONS = (
+    "samples",
+    "tolerance",
+    "precision",
+    "shape",
+    "mean",
+    "std",
+    "channel_order",
+    "inputs",
+    "outputs",
+)
+
+
+def export(source: Any, *, to: str, out: str | os.PathLike[str], **options: Any) -> Exported:
+    """Write a verified bundle into the folder `out`. A keyword is a flag with underscores.
+
+    Returns the manifest, with the folder as `path`. Look at its `verdict`: when that is "failed", `out` is
+    untouched and `path` holds the report. Bad input raises `OnnxportError`.
+    """
+    from onnxport.core.options import Options
+    from onnxport.pipeline import run_export
+    from onnxport.routes import as_subject
+
+    with system_errors_explained():
+        return run_export(as_subject(source), to, Path(out), Options.parse(options))
+
+
+def verify(reference: Any, candidate: Any, **options: Any) -> Evidence:
+    """Compare two models or bundles. Returns the `verdict`, its `reason`, the `checks` and `warnings`."""
+    from onnxport.comparison import run_comparison
+    from onnxport.core.options import Options
+    from onnxport.routes import as_subject
+
+    parsed = Options.parse(options)
+    for name in sorted(parsed.given() - set(VERIFY_OPTIONS)):
+        raise OnnxportError(f"{parsed.flag(name)} does not apply to verify.", "Leave it out.")
+    with system_errors_explained():
+        return run_comparison(as_subject(reference), as_subject(candidate), parsed)
+
+
+def inspect(path: Any) -> dict[str, Any]:
+    """What a model or bundle is, as the JSON of `onnxport inspect --json`."""
+    from onnxport.inspection import describe
+    from onnxport.routes import as_subject
+
+    with system_errors_explained():
+        return describe(as_subject(path))
+
+
+@contextmanager
+def system_errors_explained() -> Iterator[None]:
+    """A full disk or a missing permission is the user's to mend, and no bug."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or isinstance(error, BrokenPipeError):
+            raise
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        where = f"{error.filename}: " if error.filename else ""
+        hint = "Free some space, or write to another disk." if full else "Check the path and its permissions."
+        raise OnnxportError(f"{where}{error.strerror}.", hint) from None

@@ -1,0 +1,19 @@
+"""The command line: one file a command. They parse and print, and import the rest when they run."""
+
+import click
+
+from onnxport.cli import doctor, export, inspect, meta, setup, verify
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="onnxport", message="%(package)s %(version)s")
+def onnxport() -> None:
+    """Export a trained model to an edge runtime, and check that it computes the same thing."""
+
+
+for _module in (export, verify, inspect, meta, doctor, setup):
+    onnxport.add_command(_module.command)
+
+
+def main() -> None:
+    onnxport(prog_name="onnxport")

@@ -1,0 +1,112 @@
+"""What all commands share: --json, --quiet, --verbose, progress, and how errors end the process."""
+
+import functools
+import json
+import logging
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import click
+
+from onnxport.api import system_errors_explained
+from onnxport.core.errors import OnnxportError
+from onnxport.core.progress import log
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 2, 70, 130
+
+
+@dataclass(frozen=True)
+class Outcome:
+    data: Any
+    """What --json prints."""
+    show: "Callable[[Console], None]"
+    exit_code: int = 0
+
+
+def reporting(command: Callable[..., Outcome]) -> Callable[..., None]:
+    @click.option("--json", "as_json", is_flag=True, help="Print only the result, as JSON.")
+    @click.option("-q", "--quiet", is_flag=True, help="Print nothing unless something goes wrong.")
+    @click.option("-v", "--verbose", is_flag=True, help="Also print what vendor tools say.")
+    @functools.wraps(command)
+    def run(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
+        from rich.console import Console
+
+        errors = Console(stderr=True)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            # Frameworks print as they please, and standard output is for the result alone.
+            with (
+                _progress(errors, verbose, quiet or as_json),
+                redirect_stdout(sys.stderr),
+                system_errors_explained(),
+            ):
+                outcome = command(**arguments)
+        except OnnxportError as error:
+            _fail(errors, error, as_json, BAD_INPUT)
+        except KeyboardInterrupt:
+            _fail(errors, OnnxportError("Interrupted."), as_json, INTERRUPTED)
+        except Exception as error:
+            traceback.print_exc()
+            bug = OnnxportError(f"This is a bug in onnxport: {error!r}", "Please report it with the lines above.")
+            _fail(errors, bug, as_json, INTERNAL_ERROR)
+        if as_json:
+            click.echo(json.dumps(outcome.data, indent=2))
+        elif not quiet or outcome.exit_code:
+            outcome.show(errors if quiet else Console())
+        sys.exit(outcome.exit_code)
+
+    return run
+
+
+def _fail(console: "Console", error: OnnxportError, as_json: bool, code: int) -> NoReturn:
+    from onnxport.report.terminal import say
+
+    say(console, ("error: ", "bold red"), str(error))
+    if as_json:
+        click.echo(json.dumps({"error": error.message, "hint": error.hint}))
+    sys.exit(code)
+
+
+class _Progress(logging.Handler):
+    """A spinner on a terminal. Elsewhere, a line whenever the work changes."""
+
+    def __init__(self, console: "Console", animate: bool) -> None:
+        super().__init__()
+        self._console = console
+        self._last = ""
+        self.status = console.status("") if animate else None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from rich.text import Text
+
+        from onnxport.report.terminal import say
+
+        message = record.getMessage()
+        if self.status and record.levelno == logging.INFO:
+            self.status.update(Text(f"{message} {getattr(record, 'count', '')}"))
+        elif message != self._last:
+            say(self._console, (message, "dim"))
+        self._last = message
+
+
+@contextmanager
+def _progress(console: "Console", verbose: bool, silent: bool) -> Iterator[None]:
+    handler = _Progress(console, console.is_terminal and not (verbose or silent))
+    log.setLevel(logging.DEBUG if verbose else logging.WARNING if silent else logging.INFO)
+    log.propagate = False
+    log.addHandler(handler)
+    try:
+        with handler.status or nullcontext():
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.propagate = True
+        log.setLevel(logging.NOTSET)

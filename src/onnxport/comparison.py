@@ -1,0 +1,150 @@
+"""`verify`: comparing two models or bundles, whoever made them."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Input, Interface
+from onnxport.core.manifest import Evidence, Manifest
+from onnxport.core.options import Options
+from onnxport.core.options.declare import is_file_option
+from onnxport.core.route import Job
+from onnxport.core.running import WHOLE_MODEL, Candidate, Probe, Run, Runner, Sample, Tensors
+from onnxport.core.steps import Layout
+from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
+from onnxport.routes import find_source, find_target, refuse_options
+from onnxport.sources.dense import dense_samples
+from onnxport.verifier import Verifier
+
+_ABOUT_THE_CHECK = {"samples", "tolerance", "precision"}
+
+
+@dataclass(frozen=True)
+class _Side:
+    """One of the two things compared, both as a reference and as a candidate."""
+
+    interface: Interface
+    probes: list[Probe]
+    candidates: list[Candidate]
+
+
+def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence:
+    manifests = [_manifest_of(side) for side in (reference, candidate)]
+    with tempfile.TemporaryDirectory(prefix="onnxport-") as scratch:
+        job = Job("", options, Path(scratch))
+        with job.resources:
+            first = _open(reference, manifests[0], manifests[1], job)
+            second = _open(candidate, manifests[1], manifests[0], job)
+            candidates = [_renamed(each, first.interface, second.interface, job) for each in second.candidates]
+            if options.precision:
+                candidates = [replace(each, precision=options.precision) for each in candidates]
+            evidence = Verifier(first.probes, job).judge(candidates)
+    for folder, manifest in zip((reference, candidate), manifests, strict=True):
+        if manifest and (changed := changed_files(folder, manifest)):
+            evidence.warnings.append(f"Changed since the export to {folder.name}: {', '.join(changed)}.")
+            ran = {check.file for check in evidence.checks}
+            if evidence.verdict == "passed" and manifest.target.file in set(changed) - ran and folder is candidate:
+                evidence.verdict = "failed"
+                evidence.reason = f"{manifest.target.file} cannot be run here, and is not the file that was exported."
+    return evidence
+
+
+def _manifest_of(subject: Any) -> Manifest | None:
+    if not (isinstance(subject, Path) and is_bundle(subject)):
+        return None
+    manifest = read_manifest(subject)
+    if manifest.verdict == "failed":
+        raise OnnxportError(f"{subject} holds the report of a failed export, and no model.", "Name a bundle.")
+    return manifest
+
+
+def _open(subject: Any, own: Manifest | None, other: Manifest | None, job: Job) -> _Side:
+    return _open_bundle(subject, own, other, job) if own else _open_source(subject, other, job)
+
+
+def _open_bundle(folder: Path, manifest: Manifest, other: Manifest | None, job: Job) -> _Side:
+    if other:
+        refuse_options(job.options, frozenset(), "to two bundles")
+    candidates = find_target(manifest.target.name).reopen(folder, manifest, job)
+    interface = manifest.interface_of(candidates[0].file)
+    # Samples are fitted to the source's side of the host steps, which a tensor's own steps would obscure.
+    ports = [port if port.kind == "image" else _before_steps(port) for port in interface.inputs]
+
+    def samples() -> list[Sample]:
+        if any(port.kind not in ("tensor", "image") for port in ports):
+            raise OnnxportError(f"{folder} cannot be the reference.", "Name the model that it was made from.")
+        return dense_samples(ports, job, {})
+
+    return _Side(interface, [Probe(samples, candidates[0].runner, tasks=candidates[0].tasks)], candidates)
+
+
+def _before_steps(port: Input) -> Input:
+    if port.preprocess == [Layout(layout="NCHW")] and port.shape:
+        return port.model_copy(update={"shape": [port.shape[i] for i in (0, 2, 3, 1)], "layout": "NHWC"})
+    return port
+
+
+def _open_source(subject: Any, bundle: Manifest | None, job: Job) -> _Side:
+    """Against a bundle, a source is read with the options that the bundle was made with."""
+    source = find_source(subject)
+    target = bundle.target.name if bundle and bundle.target.name in source.routes else next(iter(source.routes))
+    honoured = source.routes[target]
+    if bundle is None or job.options.given() - _ABOUT_THE_CHECK:
+        refuse_options(job.options, honoured, f"to {source.name} models")
+    recorded = {
+        name: value
+        for name, value in (bundle.options if bundle else {}).items()
+        if name in honoured and not is_file_option(Options, name)
+    }
+    options = Options.parse(recorded | {name: getattr(job.options, name) for name in job.options.given()})
+    static = bundle is not None and find_target(target).static_shapes
+    loaded = source.load(subject, replace(job, target=target, options=options, static_shapes=static))
+    name = subject.name if isinstance(subject, Path) else type(subject).__name__
+    candidates = [
+        Candidate(name, probe.reference, subject=probe.subject, tasks=probe.tasks)
+        for probe in loaded.probes
+        if probe.reference
+    ]
+    return _Side(loaded.model.interface(), loaded.probes, candidates)
+
+
+def _renamed(candidate: Candidate, theirs: Interface, ours: Interface, job: Job) -> Candidate:
+    """The candidate under the reference's names: matched by name where possible, and else by position."""
+    if candidate.subject != WHOLE_MODEL:
+        return candidate
+    inputs = _pair([port.key for port in ours.inputs], [port.key for port in theirs.inputs], "input", job)
+    outputs = _pair([port.key for port in ours.outputs], [port.key for port in theirs.outputs], "output", job)
+    if unfed := [port.key for port in ours.inputs if port.key not in inputs]:
+        raise OnnxportError(
+            f"The candidate takes {', '.join(unfed)}, and the reference has no such input.",
+            "If it was cut, name the tensors where it starts with --inputs.",
+        )
+    if extra := [port.key for port in ours.outputs if port.key not in outputs]:
+        job.warn(f"Not compared, as the reference has no such output: {', '.join(extra)}.")
+
+    @contextmanager
+    def open_renamed() -> Iterator[Run]:
+        with candidate.runner.open() as run:
+
+            def run_renamed(values: Tensors) -> Tensors:
+                results = run({name: values[other] for name, other in inputs.items()})
+                return {outputs.get(name, name): value for name, value in results.items()}
+
+            yield run_renamed
+
+    tasks = {outputs.get(name, name): task for name, task in candidate.tasks.items()}
+    return replace(candidate, runner=Runner(candidate.runner.runtime, open_renamed), tasks=tasks)
+
+
+def _pair(ours: list[str], theirs: list[str], what: str, job: Job) -> Mapping[str, str]:
+    pairs = {name: name for name in ours if name in theirs}
+    left, right = ([name for name in dict.fromkeys(names) if name not in pairs] for names in (ours, theirs))
+    if len(left) == len(right):
+        for name, other in zip(left, right, strict=True):
+            job.warn(f"The candidate's {what} {name!r} was matched with {other!r} by position.")
+            pairs[name] = other
+    return pairs

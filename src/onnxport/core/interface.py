@@ -1,0 +1,53 @@
+"""What goes into a model and what comes out, with the caller's part on either side."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from onnxport.core.steps import HostStep
+
+Dimension = int | str | None
+Task = Literal["embedding", "classes", "labels", "transcript"]
+
+
+def optional(default: Any = None) -> Any:
+    """A field that stays out of the JSON while it has its default."""
+    return Field(default=default, exclude_if=lambda value: value == default)
+
+
+class Port(BaseModel):
+    name: str
+    shape: list[Dimension] | None = None
+    dtype: str | None = None
+    graph: str | None = optional()
+    """Which graph it belongs to, in a model that has several."""
+    source_name: str | None = optional()
+    """What the source calls the value on the far side of the host steps, where that differs."""
+
+    @property
+    def key(self) -> str:
+        """The name under which samples and results hold this port's value."""
+        return self.source_name or self.name
+
+
+class Input(Port):
+    kind: Literal["tensor", "image", "points", "audio"] = "tensor"
+    """What `preprocess` starts from."""
+    layout: Literal["NCHW", "NHWC"] | None = optional()
+    preprocess: list[HostStep] = Field(default_factory=list)
+
+
+class Output(Port):
+    task: Task | None = optional()
+    postprocess: list[HostStep] = Field(default_factory=list)
+
+
+class Interface(BaseModel):
+    inputs: list[Input]
+    outputs: list[Output]
+
+
+def shape_text(shape: list[Dimension] | tuple[int, ...] | None) -> str:
+    if shape is None:
+        return "unknown shape"
+    return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"

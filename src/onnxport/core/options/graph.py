@@ -1,0 +1,60 @@
+"""Options for networks of ordinary dense operators."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
+
+from onnxport.core.options.declare import AnyCase, Flag, Names, Numbers, OptionGroup, as_list
+
+UNNAMED = ""
+
+
+def _as_shapes(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        entries = as_list(value)
+        if entries and all(isinstance(entry, int) for entry in entries):
+            return {UNNAMED: entries}
+        value = dict(str(entry).rpartition("=")[::2] for entry in entries)
+        if len(value) < len(entries):
+            raise ValueError("one input has two shapes; write each as NAME=1x3x112x112")
+    return {
+        name: re.split(r"\s*[xX,*]\s*", sizes.strip("[]() ")) if isinstance(sizes, str) else sizes
+        for name, sizes in value.items()
+    }
+
+
+def _above_zero(values: list[float] | None) -> list[float] | None:
+    if values is not None and min(values, default=0) <= 0:
+        raise ValueError("every value must be above zero")
+    return values
+
+
+class ImageOptions(OptionGroup):
+    """What the source network expects"""
+
+    shape: Annotated[
+        dict[str, list[PositiveInt]],
+        BeforeValidator(_as_shapes),
+        Flag("Fix an input's shape: 1x3x112x112, or HxW for an image model. Repeatable.", "[NAME=]SHAPE"),
+    ] = Field({})
+    mean: Annotated[Numbers | None, Flag("Subtracted from 0-255 pixels: one value, or one per channel.", "X[,X,X]")] = (
+        None
+    )
+    std: Annotated[
+        Numbers | None,
+        AfterValidator(_above_zero),
+        Flag("What the pixels are then divided by: one value, or one per channel.", "X[,X,X]"),
+    ] = None
+    channel_order: Annotated[Literal["rgb", "bgr"] | None, AnyCase, Flag("rgb (the default) or bgr.", "ORDER")] = None
+
+
+class CutOptions(OptionGroup):
+    """Cutting"""
+
+    inputs: Annotated[Names, Flag("Start the graph at this tensor. Repeatable.", "NAME")] = Field([])
+    outputs: Annotated[Names, Flag("End the graph at this tensor. Repeatable.", "NAME")] = Field([])
+    cut_l2_norm: Annotated[
+        bool, Flag("Remove a trailing L2 normalisation. With --outputs, that names the tensor before it.")
+    ] = False

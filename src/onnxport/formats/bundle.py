@@ -1,0 +1,51 @@
+"""Reading a bundle."""
+
+import json
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.manifest import FORMAT, Manifest
+from onnxport.formats.files import record_files
+
+MANIFEST = "onnxport.json"
+REPORT = "report.html"
+
+
+def is_bundle(path: Path) -> bool:
+    return (path / MANIFEST).is_file()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        if content["format"] > FORMAT:
+            raise OnnxportError(
+                f"{path} has format {content['format']}, and this onnxport reads up to {FORMAT}.",
+                "Upgrade onnxport.",
+            )
+        manifest = Manifest.model_validate(content)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
+        raise OnnxportError(
+            f"{path} is not a valid manifest: {cause}.", "Restore it, or export into a new folder."
+        ) from None
+    for name in [*manifest.files, *manifest.companions, manifest.target.file or MANIFEST]:
+        if Path(name).name != name or name in ("", ".."):
+            raise OnnxportError(f"{path} lists {name!r}, which is outside the bundle.", "Export into a new folder.")
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    content = manifest.model_dump(mode="json")
+    evidence_last = sorted(content, key=lambda key: (key != "format", key in ("checks", "warnings")))
+    text = json.dumps({key: content[key] for key in evidence_last}, indent=2, ensure_ascii=False)
+    (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
+
+
+def changed_files(folder: Path, manifest: Manifest) -> list[str]:
+    """The listed files that are gone, or are no longer what was verified."""
+    found = record_files(folder / name for name in manifest.files if (folder / name).is_file())
+    return [name for name, record in manifest.files.items() if found.get(name) != record]

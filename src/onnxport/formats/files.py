@@ -1,0 +1,109 @@
+"""What holds for any file: telling a broken download from a model, hashing, and replacing atomically."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.manifest import FileRecord
+
+_CHUNK = 1 << 20
+
+
+def head(path: Path, size: int = 512) -> bytes:
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+def require_content(path: Path, expected: str = "a model") -> None:
+    """Refuse what a failed download leaves in place of a file."""
+    if path.is_symlink() and not path.exists():
+        raise OnnxportError(f"{path} is a link to {os.readlink(path)}, which does not exist.", "Fetch it again.")
+    if not path.exists():
+        raise OnnxportError(f"{path} does not exist.", "Check the path.")
+    if not path.is_file():
+        raise OnnxportError(f"{path} is not a file, so it is not {expected}.", "Name the file itself.")
+    start = head(path)
+    if not start:
+        raise OnnxportError(f"{path} is empty (0 bytes), not {expected}.", "Download or export it again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise OnnxportError(
+            f"{path} is a Git LFS pointer ({path.stat().st_size} bytes), not {expected}.",
+            "Fetch the file with: git lfs pull",
+        )
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
+        raise OnnxportError(
+            f"{path} is an HTML page, not {expected}.",
+            "Download the file again from its direct (raw) link, and sign in first if the site needs it.",
+        )
+
+
+def copy_range(source: Path, offset: int, length: int, out: BinaryIO) -> None:
+    with source.open("rb") as file:
+        file.seek(offset)
+        while length:
+            chunk = file.read(min(length, _CHUNK))
+            if not chunk:
+                raise OnnxportError(f"{source} became shorter while it was being read.", "Try again.")
+            out.write(chunk)
+            length -= len(chunk)
+
+
+def _record(path: Path) -> FileRecord:
+    with path.open("rb") as file:
+        return FileRecord(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def record_files(paths: Iterable[Path]) -> dict[str, FileRecord]:
+    """Size and hash by file name, with as much of the folder as it takes to tell the files apart."""
+    unique = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
+    names = [path.name for path in unique]
+    if len(set(names)) < len(names):
+        shared = os.path.commonpath(unique)
+        names = [path.relative_to(shared).as_posix() for path in unique]
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(names, pool.map(_record, unique), strict=True))
+
+
+@contextmanager
+def exclusive(folder: Path, busy: str) -> Iterator[None]:
+    """Own a hidden working folder. What a killed owner left in it is still there on entry."""
+    folder.mkdir(exist_ok=True)
+    lock = FileLock(folder / "lock")
+    try:
+        lock.acquire(blocking=False)
+    except (Timeout, FileNotFoundError):
+        raise OnnxportError(f"Another onnxport is writing to {busy}.", "Wait for it to end.") from None
+    try:
+        yield
+    finally:
+        # Unlinked while held, so that nobody can come to hold a lock on a file that is about to go.
+        with suppress(OSError):
+            (folder / "lock").unlink()
+        lock.release()
+        with suppress(OSError):
+            folder.rmdir()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that takes the place of `path` only once it is complete."""
+    work = path.with_name(f".{path.name}.onnxport")
+    with exclusive(work, str(path)):
+        draft = work / "draft"
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            shutil.copymode(path, draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,78 @@
+"""Weights that stay in the file they came from."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.steps import Array
+from onnxport.formats.files import copy_range
+
+SMALL = 1024
+"""Tensors below this many bytes stay in memory, where shape inference can read them."""
+
+
+class FileTensor(ir.ExternalTensor):
+    """A little-endian, C-ordered slice of any file, read afresh on each use.
+
+    onnx-ir's own class keeps the file mapped, so that every weight that was looked at stays in the
+    process, and it refuses links. The caller has checked that `path` may be read.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, path: Path, offset: int, dtype: ir.DataType, shape: ir.Shape, name: str = "") -> None:
+        super().__init__(path.name, offset, None, dtype, shape=shape, name=name, base_dir=path.parent)
+
+    def numpy(self) -> Array:
+        if self.dtype.bitwidth < 8:
+            return in_memory(self).numpy()
+        return np.frombuffer(self.tobytes(), self.dtype.numpy()).reshape(self.shape.numpy())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def tobytes(self) -> bytes:
+        with open(self.path, "rb") as file:
+            file.seek(self.offset or 0)
+            data = file.read(self.nbytes)
+        if len(data) < self.nbytes:
+            raise OnnxportError(f"{self.path} became shorter while it was being read.", "Try again.")
+        return data
+
+    def tofile(self, file: Any) -> None:
+        copy_range(Path(self.path), self.offset or 0, self.nbytes, file)
+
+
+def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    proto = onnx.TensorProto(
+        name=tensor.name, data_type=tensor.dtype, dims=tensor.shape.numpy(), raw_data=tensor.tobytes()
+    )
+    return ir.TensorProtoTensor(proto)
+
+
+def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    yield from model.graphs()
+    for function in model.functions.values():
+        yield function.graph
+        yield from function.subgraphs()
+
+
+def swap_tensors(model: ir.Model, swap: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
+    """Replace every tensor of the model, in initializers and in attributes, by `swap(tensor)`."""
+    for graph in all_graphs(model):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                value.const_value = swap(value.const_value)
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if attribute.is_ref():
+                    continue
+                if attribute.type == ir.AttributeType.TENSOR:
+                    node.attributes[name] = ir.AttrTensor(name, swap(attribute.as_tensor()))
+                elif attribute.type == ir.AttributeType.TENSORS:
+                    node.attributes[name] = ir.AttrTensors(name, [swap(t) for t in attribute.as_tensors()])

@@ -1,0 +1,95 @@
+"""Writing an ONNX file, one weight at a time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+import onnx_ir as ir
+
+from onnxport.formats.onnx import wire
+from onnxport.formats.onnx.skeleton import MARK, Skeleton
+
+INLINE_LIMIT = 2**31 - 2**20
+"""Protobuf cannot parse a message of 2 GiB."""
+_ALIGNMENT = 4096
+_RAW_DATA = 9
+
+
+def write_onnx(
+    model: ir.Model, path: Path, *, weights_name: str | None = None, inline_limit: int | None = None
+) -> list[Path]:
+    """Write the weights inline if they fit, and otherwise into one file beside `path`."""
+    skeleton = Skeleton(model)
+    skeleton.proto.ir_version = lowest_ir_version(model)
+    total = skeleton.proto.ByteSize() + sum(weight.nbytes for weight in skeleton.weights)
+    if total <= (INLINE_LIMIT if inline_limit is None else inline_limit):
+        with path.open("wb") as file:
+            for piece in _with_weights_inline(skeleton):
+                _write(piece, file)
+        return [path]
+    weights_path = path.with_name(weights_name or f"{path.name}.data")
+    with weights_path.open("wb") as file:
+        for tensor in _tensors(skeleton.proto):
+            if (weight := skeleton.weight_of(tensor)) is not None:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                del tensor.external_data[:]
+                place = {"location": weights_path.name, "offset": file.tell(), "length": weight.nbytes}
+                for key, value in place.items():
+                    tensor.external_data.add(key=key, value=str(value))
+                _write(weight, file)
+    path.write_bytes(skeleton.proto.SerializeToString())
+    return [path, weights_path]
+
+
+def lowest_ir_version(model: ir.Model) -> int:
+    """Edge runtimes lag behind onnx, and refuse a newer IR version whatever the file holds."""
+    opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
+    needed = [
+        4,
+        onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True),
+    ]  # 4: weights are not inputs
+    needed += [10 if function.overload else 8 for function in model.functions.values()]
+    needed += [9 for function in model.functions.values() if function.attributes]
+    return max(needed)
+
+
+def _write(piece: wire.Piece, file: BinaryIO) -> None:
+    if isinstance(piece, bytes):
+        file.write(piece)
+        return
+    start = file.tell()
+    if isinstance(piece, ir.ExternalTensor):
+        piece.tofile(file)
+    else:
+        file.write(piece.tobytes())
+    if file.tell() - start != piece.nbytes:
+        raise AssertionError(f"{piece!r} wrote {file.tell() - start} bytes instead of {piece.nbytes}")
+
+
+def _with_weights_inline(skeleton: Skeleton) -> list[wire.Piece]:
+    data = skeleton.proto.SerializeToString()
+
+    def fill(start: int, end: int) -> list[wire.Piece]:
+        tensor = onnx.TensorProto.FromString(data[start:end])
+        if (weight := skeleton.weight_of(tensor)) is None:
+            return [data[start:end]]
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+        return [tensor.SerializeToString(), wire.header(_RAW_DATA, weight.nbytes), weight]
+
+    mark = MARK.encode()
+    return wire.map_tensors(data, lambda start, end: data.find(mark, start, end) >= 0, fill)
+
+
+def _tensors(holder: onnx.ModelProto | onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
+    if isinstance(holder, onnx.ModelProto):
+        for part in (holder.graph, *holder.functions):
+            yield from _tensors(part)
+        return
+    if isinstance(holder, onnx.GraphProto):
+        yield from holder.initializer
+    for attribute in (attribute for node in holder.node for attribute in node.attribute):
+        yield from (attribute.t, *attribute.tensors)
+        for graph in (attribute.g, *attribute.graphs):
+            yield from _tensors(graph)

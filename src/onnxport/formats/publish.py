@@ -1,0 +1,148 @@
+"""Putting a bundle in place, whole or not at all, without touching anything that is not ours."""
+
+import ctypes
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxport.core.errors import OnnxportError
+from onnxport.formats.bundle import MANIFEST, is_bundle, read_manifest
+from onnxport.formats.files import exclusive
+
+_WORK = ".onnxport"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@dataclass(frozen=True)
+class Destination:
+    """An output folder that this process has to itself, with room to work on the same file system."""
+
+    folder: Path
+    work: Path
+
+    @property
+    def staging(self) -> Path:
+        return self.work / "new"
+
+    @property
+    def scratch(self) -> Path:
+        return self.work / "scratch"
+
+    @property
+    def failed(self) -> Path:
+        return self.folder.with_name(self.folder.name + ".failed")
+
+    def publish(self) -> None:
+        """Make the staging folder the bundle."""
+        ours, theirs = _contents(self.folder)
+        for name in sorted(theirs & set(os.listdir(self.staging))):
+            raise OnnxportError(
+                f"{self.folder / name} is not part of the earlier bundle, and would be overwritten.",
+                "Move it away, or export into a new folder.",
+            )
+        if not self.folder.exists():
+            self.staging.rename(self.folder)
+        elif theirs or self.work.parent == self.folder or not _exchange(self.staging, self.folder):
+            self._swap_files(ours)
+
+    def _swap_files(self, earlier: set[str]) -> None:
+        # The manifest leaves first and arrives last, so a mixture never looks like a bundle.
+        arriving = sorted(os.listdir(self.staging), key=lambda name: name == MANIFEST)
+        kept = self.work / "old"
+        kept.mkdir()
+        for name in sorted(earlier, key=lambda name: name != MANIFEST):
+            (self.folder / name).rename(kept / name)
+        (self.work / "arriving").write_text("\n".join(arriving), encoding="utf-8")
+        for name in arriving:
+            (self.staging / name).rename(self.folder / name)
+
+    def clear(self) -> None:
+        """Undo a swap that was cut short, then empty the working folder."""
+        kept, journal = self.work / "old", self.work / "arriving"
+        if kept.is_dir() and (self.staging / MANIFEST).exists():
+            if journal.exists():
+                for name in journal.read_text(encoding="utf-8").splitlines():
+                    if not (self.staging / name).exists():
+                        (self.folder / name).unlink(missing_ok=True)
+                journal.unlink()
+            self.folder.mkdir(exist_ok=True)
+            for name in sorted(os.listdir(kept), key=lambda name: name == MANIFEST):
+                (kept / name).rename(self.folder / name)
+        journal.unlink(missing_ok=True)
+        for folder in (kept, self.staging, self.scratch):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def claim(out: Path) -> Iterator[Destination]:
+    """Lock `out`, which must be new, empty or an earlier bundle, and clean up afterwards."""
+    folder = out.resolve()
+    if folder.exists() and not folder.is_dir():
+        raise OnnxportError(f"{out} is a file.", "-o takes a folder: a new one, an empty one or a bundle.")
+    made = [parent for parent in folder.parents if not parent.exists()]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # A mount point cannot be renamed, and the working directory must not be.
+    stays = folder.exists() and (
+        os.path.ismount(folder) or folder == Path.cwd() or not os.access(folder.parent, os.W_OK)
+    )
+    beside, inside = folder.with_name(f".{folder.name}{_WORK}"), folder / _WORK
+    work = inside if inside.exists() or (stays and not beside.exists()) else beside
+    destination = Destination(folder, work)
+    try:
+        with exclusive(work, str(out)):
+            destination.clear()
+            if _contents(folder)[1] and not is_bundle(folder):
+                raise OnnxportError(
+                    f"{out} holds other files and is not a bundle.",
+                    "-o takes a new folder, an empty one or an earlier bundle.",
+                )
+            try:
+                destination.staging.mkdir()
+                destination.scratch.mkdir()
+                yield destination
+            finally:
+                destination.clear()
+    finally:
+        with suppress(OSError):
+            for parent in made:
+                parent.rmdir()
+
+
+def refuse_overlap(out: Path, sources: Iterable[Path]) -> None:
+    folder = out.resolve()
+    for path in sources:
+        if path.resolve().is_relative_to(folder) or path.absolute().parent.resolve().is_relative_to(folder):
+            raise OnnxportError(
+                f"The output folder {out} holds the source, {path}.",
+                "Choose another folder with -o: onnxport never writes over its source.",
+            )
+
+
+def discard(folder: Path) -> None:
+    """Delete what the folder's manifest lists, and the folder if nothing else is in it."""
+    with suppress(OnnxportError, OSError):
+        if is_bundle(folder) and read_manifest(folder).verdict == "failed":
+            for name in sorted(_contents(folder)[0], key=lambda name: name == MANIFEST):
+                (folder / name).unlink()
+            folder.rmdir()
+
+
+def _contents(folder: Path) -> tuple[set[str], set[str]]:
+    """The names in `folder`: those of its bundle, and all others."""
+    present = set(os.listdir(folder)) - {_WORK} if folder.exists() else set()
+    listed = {MANIFEST, *read_manifest(folder).files} if is_bundle(folder) else set()
+    ours = {name for name in present & listed if not (folder / name).is_dir()}
+    return ours, present - ours
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, where the system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if rename is None:
+        return False
+    shutil.copymode(second, first)
+    return bool(rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)

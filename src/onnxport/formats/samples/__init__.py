@@ -1,0 +1,1 @@
+"""Samples: the user's files, and inputs that are generated when there are none."""

@@ -1,0 +1,117 @@
+"""The last nodes before an output, taken out as a function that can be tried on any rows."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.core.route import Job
+from onnxport.core.steps import Array
+from onnxport.passes.graph import SHAPE_READERS, data_inputs, is_op, varying_values
+from onnxport.passes.observe import scratch_runner
+
+_LONGEST = 80
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN")
+LENGTHS = (1e4, 1e2, 7.0, 1.0, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-10, 1e-12, 1e-14, 0.0)
+_HALF_LENGTHS = (1e2, 7.0, 1.0, 0.1, 0.0)
+Shapes = Mapping[ir.Value, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What went into a tail and what came out, both in the shape of the output."""
+
+    length: float
+    before: Array
+    after: Array
+
+
+@dataclass(frozen=True)
+class Tail:
+    """`end` is computed from `start` alone by `nodes`, though they may read other tensors' shapes."""
+
+    start: ir.Value
+    end: ir.Value
+    nodes: tuple[ir.Node, ...]
+
+    def measured(self) -> list[ir.Value]:
+        """The tensors outside the tail whose shape it reads."""
+        inside = {self.start, *(value for node in self.nodes for value in node.outputs)}
+        found, seen = [], set()
+        pending = [value for node in self.nodes for value in node.inputs]
+        while pending:
+            value = pending.pop()
+            if value is None or value in inside or value in seen or (node := value.producer()) is None:
+                continue
+            seen.add(value)
+            if not is_op(node, *SHAPE_READERS):
+                pending += node.inputs
+            elif (read := node.inputs[0]) and read not in inside and not read.is_initializer():
+                found.append(read)
+        return list(dict.fromkeys(found))
+
+
+def tails(end: ir.Value) -> Iterator[Tail]:
+    """Every tail that leads to `end`, shortest first, back to the last layer with weights."""
+    graph = end.graph
+    assert isinstance(graph, ir.Graph)
+    varying = varying_values(graph)
+    open_values = {end} & varying
+    nodes: list[ir.Node] = []
+    for node in reversed(graph):
+        if open_values.isdisjoint(node.outputs):
+            continue
+        if len(nodes) == _LONGEST or (len(open_values) == 1 and is_op(node, *_LAYERS)):
+            return
+        nodes.append(node)
+        open_values = (open_values - set(node.outputs)) | (set(data_inputs(node)) & varying)
+        if len(open_values) == 1:
+            yield Tail(next(iter(open_values)), end, tuple(nodes))
+
+
+def isolate(tail: Tail, model: ir.Model) -> ir.Model:
+    graph = ir.convenience.extract(model.graph, [tail.start, *tail.measured()], [tail.end])
+    for node in graph:
+        for value in node.outputs:
+            value.shape = None
+    return ir.Model(graph, ir_version=model.ir_version, functions=list(model.functions.values()))
+
+
+def try_out(tail: Tail, isolated: ir.Model, shapes: Shapes, job: Job) -> list[Trial]:
+    """Run the tail on signed rows of many lengths, on single spikes and on zeros."""
+    assert tail.start.dtype is not None
+    shape, dtype = shapes[tail.start], tail.start.dtype.numpy()
+    others = {str(v.name): np.zeros(shapes[v], v.dtype.numpy()) for v in tail.measured() if v.dtype}
+    random = np.random.default_rng(0)
+    row_size = math.prod(shape[1:] or shape)
+    lengths = _HALF_LENGTHS if dtype.itemsize < 4 else LENGTHS
+    inputs = [(length, random.standard_normal(shape) * length / math.sqrt(row_size)) for length in lengths]
+    for sign in (1, -1):  # A spike reaches the extremes of the result, where a Clip would show.
+        spiked = random.standard_normal(shape) / math.sqrt(row_size)
+        spiked.flat[0] = sign * 50
+        inputs.append((50.0, spiked))
+    trials = []
+    with scratch_runner(isolated, job).open() as run:
+        for length, values in inputs:
+            before = values.astype(dtype)
+            after = run({str(tail.start.name): before, **others})[str(tail.end.name)]
+            if after.size != before.size or after.dtype.kind != "f":
+                return []
+            trials.append(Trial(length, before.reshape(after.shape), after))
+    return trials
+
+
+def scalar_constants(isolated: ir.Model) -> list[float]:
+    """Every positive number in the tail that could be an epsilon."""
+    numbers: list[float] = []
+    tensors = [value.const_value for value in isolated.graph.initializers.values()]
+    nodes = [*isolated.graph.all_nodes(), *(node for f in isolated.functions.values() for node in f)]
+    for attribute in (a for node in nodes for a in node.attributes.values() if not a.is_ref()):
+        if attribute.type == ir.AttributeType.FLOAT:
+            numbers.append(attribute.as_float())
+        elif attribute.type == ir.AttributeType.TENSOR:
+            tensors.append(attribute.as_tensor())
+    numbers += [float(t.numpy().flat[0]) for t in tensors if t is not None and t.size and t.dtype.is_floating_point()]
+    return sorted({float(f"{number:.7g}") for number in numbers if 0 < number < math.inf})

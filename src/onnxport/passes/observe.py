@@ -1,0 +1,66 @@
+"""Looking at tensors inside a model by running it, where inference cannot tell."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxport.core.errors import OnnxportError, RunError
+from onnxport.core.interface import Interface
+from onnxport.core.model import Model
+from onnxport.core.route import Job
+from onnxport.core.running import Runner, Tensors
+from onnxport.formats.onnx import write_onnx
+from onnxport.formats.samples.dense import read_samples
+from onnxport.formats.samples.generated import generate_samples
+from onnxport.passes.graph import remove_dead, set_interface, values_by_name
+from onnxport.runtimes.ort import ort_runner
+
+
+def scratch_runner(onnx: ir.Model, job: Job) -> Runner:
+    """Run the model as it is now, whatever is done to it later."""
+    path = Path(tempfile.mkdtemp(dir=job.scratch)) / "model.onnx"
+    write_onnx(onnx, path)
+    return ort_runner(path)
+
+
+def ending_at(onnx: ir.Model, names: Sequence[str]) -> ir.Model:
+    """A copy with these tensors as its outputs. It takes the same inputs."""
+    copy = onnx.clone()
+    values = values_by_name(copy.graph)
+    set_interface(copy.graph, list(copy.graph.inputs), [values[name] for name in dict.fromkeys(names)])
+    remove_dead(copy.graph)
+    return copy
+
+
+def observe(model: Model, names: Sequence[str], job: Job) -> list[Tensors]:
+    """The named tensors for a few inputs. Empty if the model does not run."""
+    inputs = model.interface().inputs
+    exposed = Model.of(ending_at(model.onnx, names))
+    runner = scratch_runner(exposed.onnx, job).through(Interface(inputs=inputs, outputs=exposed.outputs))
+    seen = []
+    with suppress(OnnxportError), runner.open() as run:
+        samples = read_samples(inputs, job) if job.options.samples else generate_samples(inputs, {})
+        for sample in samples[:4]:
+            with suppress(RunError):
+                seen.append(run(sample.values))
+    return seen
+
+
+def complete_types(model: Model, values: Sequence[ir.Value], job: Job) -> None:
+    """Give a type and a rank to the values that lack one: ONNX needs both at a graph's ends."""
+    unknown = [value for value in values if value.type is None or value.shape is None]
+    for seen in observe(model, [str(value.name) for value in unknown], job)[:1] if unknown else []:
+        for value in unknown:
+            array = seen[str(value.name)]
+            value.type = value.type or ir.TensorType(ir.DataType.from_numpy(array.dtype))
+            if value.shape is None and isinstance(value.type, ir.TensorType):
+                value.shape = ir.Shape([None] * array.ndim)
+    for value in unknown:
+        if value.type is None:
+            raise OnnxportError(
+                f"The type of {value.name!r} is unknown, so the graph cannot be cut there.",
+                "Choose another tensor, or give --samples on which the model runs.",
+            )

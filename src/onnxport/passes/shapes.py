@@ -1,0 +1,66 @@
+"""Shape inference that trusts only the inputs: stored shapes are often stale."""
+
+import onnx
+import onnx_ir as ir
+
+from onnxport.formats.onnx import Skeleton
+from onnxport.passes.graph import subgraphs
+
+_INVENTED = "unk__"
+
+
+def infer_shapes(model: ir.Model) -> None:
+    """Recompute the type and shape of every value. An output keeps what inference cannot improve on."""
+    proto = Skeleton(model).proto
+    _forget_shapes(proto.graph)
+    try:
+        inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
+    except onnx.shape_inference.InferenceError:
+        inferred = proto
+    _copy_shapes(inferred.graph, model.graph, main=True)
+
+
+def is_static(value: ir.Value) -> bool:
+    return value.shape is not None and all(isinstance(size, int) and size >= 0 for size in value.shape)
+
+
+def _forget_shapes(graph: onnx.GraphProto) -> None:
+    for value in (*graph.value_info, *graph.output):
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+    weights = {tensor.name for tensor in graph.initializer}
+    kept = [value for value in graph.value_info if value.name not in weights]
+    del graph.value_info[:]
+    graph.value_info.extend(kept)
+    for value in graph.input:
+        for size in value.type.tensor_type.shape.dim:
+            if size.dim_value < 0 or size.dim_param == "?":
+                size.Clear()
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _forget_shapes(attribute.g)
+
+
+def _copy_shapes(proto: onnx.GraphProto, graph: ir.Graph, *, main: bool = False) -> None:
+    types = {value.name: value.type for value in (*proto.value_info, *proto.output)}
+    for node, node_proto in zip(graph, proto.node, strict=True):
+        for value in node.outputs:
+            if (found := types.get(value.name or "")) is None:
+                continue
+            value.type = ir.serde.deserialize_type_proto_for_type(found) or value.type
+            shape = ir.serde.deserialize_type_proto_for_shape(found)
+            value.shape = _with_declared(shape, value.shape) if main and value.is_graph_output() else shape
+        inner = [attribute.g for attribute in node_proto.attribute if attribute.HasField("g")]
+        for subgraph, subgraph_proto in zip(subgraphs(node), inner, strict=False):
+            _copy_shapes(subgraph_proto, subgraph)
+
+
+def _with_declared(inferred: ir.Shape | None, declared: ir.Shape | None) -> ir.Shape | None:
+    if inferred is None:
+        return declared
+    fallbacks = declared if declared is not None and len(declared) == len(inferred) else [None] * len(inferred)
+    return ir.Shape(
+        size if isinstance(size, int) or not (size.value or _INVENTED).startswith(_INVENTED) else fallback
+        for size, fallback in zip(inferred, fallbacks, strict=True)
+    )

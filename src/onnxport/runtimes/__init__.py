@@ -1,0 +1,1 @@
+"""Things that run models: in this process, or in a worker."""

@@ -1,0 +1,134 @@
+"""Vendor code in a process of its own, where it may pin old libraries, crash or hang."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from onnxport.core.errors import OnnxportError, RunError
+from onnxport.core.progress import log
+from onnxport.runtimes import worker_host
+
+TIME_LIMIT_VARIABLE = "ONNXPORT_WORKER_TIMEOUT"
+_DEFAULT_SECONDS = 900.0
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+class WorkerRaised(RunError):
+    """The called function raised. The worker is still alive."""
+
+    def __init__(self, kind: str, text: str, log: Path) -> None:
+        super().__init__(f"{kind}: {text}", log=log)
+        self.kind = kind
+        self.text = text
+
+
+class Worker:
+    """Calls the functions of `script` with JSON values and arrays. Whatever it litters goes to `folder`."""
+
+    def __init__(self, title: str, script: Path, folder: Path, log_name: str, python: Path | None = None) -> None:
+        self.title = title
+        self.folder = folder
+        self.log = folder / log_name
+        self._seconds = _time_limit()
+        self._echoed = 0
+        self._timed_out = False
+        (folder / "tmp").mkdir(parents=True, exist_ok=True)
+        settings = {"TMPDIR": str(folder / "tmp"), "ORT_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
+        with self.log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [python or sys.executable, worker_host.__file__, script],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                cwd=folder,
+                env=os.environ | settings,
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._kill()
+        with suppress(BrokenPipeError):
+            self._process.__exit__(None, None, None)
+        self._process.wait()
+
+    def call(self, function: str, /, **arguments: Any) -> Any:
+        assert self._process.stdin
+        assert self._process.stdout
+        watchdog = threading.Timer(self._seconds, self._time_out)
+        watchdog.start()
+        try:
+            self._process.stdin.write(worker_host.encode({"call": function, "arguments": arguments}))
+            self._process.stdin.flush()
+            # Start-up scripts of the environment may have printed something first.
+            line = next((line for line in self._process.stdout if line.startswith(b'{"')), b"")
+        except BrokenPipeError:
+            line = b""
+        finally:
+            watchdog.cancel()
+        self._echo()
+        if not line.endswith(b"\n"):
+            raise self._died()
+        reply = worker_host.decode(line)
+        if "error" in reply:
+            raise WorkerRaised(reply["type"], _COLOURS.sub("", reply["error"]), self.log)
+        return reply["result"]
+
+    def output(self) -> str:
+        return plain_log(self.log)
+
+    def _echo(self) -> None:
+        with self.log.open("rb") as file:
+            file.seek(self._echoed)
+            fresh = file.read()
+        self._echoed += len(fresh)
+        if fresh.strip():
+            log.debug(_COLOURS.sub("", fresh.decode(errors="replace")).rstrip())
+
+    def _died(self) -> RunError:
+        if self._timed_out:
+            return RunError(
+                f"{self.title} did not answer within {self._seconds:g} s, and was stopped.",
+                f"Set {TIME_LIMIT_VARIABLE} to more seconds if the model is large.",
+                log=self.log,
+            )
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self._kill()
+        code = self._process.wait()
+        how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+        last = self.output().strip().splitlines()[-1:] or ["nothing"]
+        hint = "The system may have run out of memory." if code == -9 else ""
+        return RunError(f"{self.title} {how}. It last printed: {last[0][-400:]}", hint, log=self.log)
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self._kill()
+
+    def _kill(self) -> None:
+        if sys.platform != "win32" and self._process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+
+
+def plain_log(path: Path) -> str:
+    """A worker's log without colours, redrawn progress bars or the path of its folder."""
+    text = _COLOURS.sub("", path.read_bytes().decode(errors="replace")).replace(f"{path.parent}{os.sep}", "")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+
+
+def _time_limit() -> float:
+    text = os.environ.get(TIME_LIMIT_VARIABLE) or _DEFAULT_SECONDS
+    try:
+        return float(text)
+    except ValueError:
+        raise OnnxportError(f"{TIME_LIMIT_VARIABLE}={text} is not a number.", "Give seconds.") from None

@@ -1,0 +1,91 @@
+"""An ONNX file of ordinary operators as a source."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from onnxport.core.model import Model
+from onnxport.core.route import Job, Loaded, Source
+from onnxport.formats.onnx import looks_like_onnx, read_onnx
+from onnxport.passes.cut import cut
+from onnxport.passes.fix_shapes import fix_shapes
+from onnxport.passes.l2_norm import Norm, find_norm
+from onnxport.passes.observe import scratch_runner
+from onnxport.passes.shapes import infer_shapes
+from onnxport.runtimes.ort import NEWEST_IR_VERSION, ort_runner
+from onnxport.sources.dense import (
+    DENSE_OPTIONS,
+    DENSE_TARGETS,
+    apply_image_options,
+    dense_passes,
+    dense_probe,
+)
+
+
+def _load(path: Path, job: Job) -> Loaded:
+    file, options = read_onnx(path), job.options
+    model = Model.of(file.model)
+    details = {"opset": file.model.opset_imports.get(""), "operators": _operators(model)}
+    outputs = [] if options.cut_l2_norm else options.outputs  # There, it names the tensor before the norm.
+    is_cut = bool(options.inputs or outputs)
+    if is_cut:
+        job.record("cut", cut(model, options.inputs, outputs, job))
+
+    reference = None
+    if options.verify:
+        # Only a copy can start or end at inner tensors, or be given an IR version that onnxruntime reads.
+        as_given = not is_cut and file.model.ir_version <= NEWEST_IR_VERSION
+        reference = ort_runner(file.path) if as_given else scratch_runner(model.onnx, job)
+
+    if change := fix_shapes(model, job):
+        job.record("shape", change)
+    apply_image_options(model, job)
+    probes = [dense_probe(model, reference, job)] if reference else []
+    return Loaded(model, probes, [path, *file.weight_files], dense_passes(job), details)
+
+
+def _operators(model: Model) -> dict[str, int]:
+    return dict(Counter(node.op_type for node in model.onnx.graph.all_nodes()).most_common())
+
+
+def _inspect(path: Path, job: Job) -> dict[str, Any]:
+    file = read_onnx(path)
+    model = Model.of(file.model)
+    ports = model.interface().model_dump(
+        mode="json", exclude={side: {"__all__": _HOST} for side in ("inputs", "outputs")}
+    )
+    infer_shapes(model.onnx)
+    norms = [find_norm(model, output, job) for output in model.onnx.graph.outputs]
+    weights = [value.const_value for graph in model.onnx.graphs() for value in graph.initializers.values()]
+    return {
+        "size": sum(each.stat().st_size for each in (path, *file.weight_files)),
+        "weight_files": [each.name for each in file.weight_files],
+        "parameters": sum(weight.size for weight in weights if weight is not None),
+        "producer": f"{model.onnx.producer_name or ''} {model.onnx.producer_version or ''}".strip(),
+        "ir_version": model.onnx.ir_version,
+        "opsets": {domain or "ai.onnx": version for domain, version in model.onnx.opset_imports.items()},
+        **ports,
+        "operators": _operators(model),
+        "metadata": dict(model.onnx.metadata_props),
+        "trailing_l2_norm": [
+            {
+                "output": norm.output.name,
+                "tensor": norm.tensor.name,
+                "axis": norm.step.axis,
+                "scale": norm.step.scale,
+            }
+            for norm in norms
+            if isinstance(norm, Norm)
+        ],
+    }
+
+
+_HOST = {"kind", "preprocess", "postprocess"}
+
+SOURCE = Source(
+    name="onnx",
+    routes=dict.fromkeys(DENSE_TARGETS, DENSE_OPTIONS | {"inputs", "outputs"}),
+    recognises=lambda subject: isinstance(subject, Path) and looks_like_onnx(subject),
+    load=_load,
+    inspect=_inspect,
+)

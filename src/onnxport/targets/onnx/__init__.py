@@ -1,0 +1,53 @@
+"""ONNX Runtime as a target."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from onnxport.core.interface import Interface
+from onnxport.core.manifest import Manifest
+from onnxport.core.model import Model
+from onnxport.core.route import Built, Job, Target
+from onnxport.core.running import Candidate
+from onnxport.formats.onnx import write_onnx
+from onnxport.passes.metadata import SET_METADATA
+from onnxport.runtimes.ort import ort_runner
+from onnxport.targets.onnx_file import onnx_candidate
+
+
+def _build(model: Model, job: Job, folder: Path) -> Built:
+    path, interface = folder / f"{job.options.name}.onnx", model.interface()
+    written = write_onnx(model.onnx, path)
+    return Built(
+        path.name,
+        interface,
+        _candidates(path, interface) if job.options.verify else [],
+        details={"opset": model.onnx.opset_imports.get("")},
+        advice=[f"Keep {weights.name} beside {path.name}: it holds the weights." for weights in written[1:]],
+    )
+
+
+def _candidates(path: Path, interface: Interface) -> list[Candidate]:
+    exact = onnx_candidate(path, interface)
+    # onnxruntime's optimiser has bugs of its own, and applications leave it on.
+    usual = replace(
+        exact,
+        runner=ort_runner(path, optimize=True).through(interface),
+        must="nothing",
+        note="If only this check fails, load the file with graph_optimization_level = ORT_DISABLE_ALL.",
+    )
+    return [exact, usual]
+
+
+def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
+    file = str(manifest.target.file)
+    return [onnx_candidate(folder / file, manifest.interface_of(file))]
+
+
+TARGET = Target(
+    name="onnx",
+    options=frozenset({"meta", "name"}),
+    precisions=("fp32",),
+    passes=lambda job: [SET_METADATA],
+    build=_build,
+    reopen=_reopen,
+)

@@ -1,0 +1,119 @@
+"""Rockchip's NPUs as a target, through rknn-toolkit2."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+
+from onnxport.core.errors import RunError
+from onnxport.core.interface import Interface
+from onnxport.core.manifest import Manifest
+from onnxport.core.model import Model
+from onnxport.core.progress import log
+from onnxport.core.route import Built, Job, Pass, Target
+from onnxport.core.running import Candidate, tasks_of
+from onnxport.formats.onnx import write_onnx
+from onnxport.passes.metadata import SET_METADATA
+from onnxport.passes.opset import convert_opset
+from onnxport.targets.onnx_file import onnx_candidate
+from onnxport.targets.rknn import environment
+from onnxport.targets.rknn.build_log import Layer
+from onnxport.targets.rknn.chips import CPU_LIST_VERSION, check_chip, cpu_operators
+from onnxport.targets.rknn.inputs import (
+    CHANNELS_FIRST,
+    DROP_UNUSED_INPUTS,
+    device_interface,
+    normalization_config,
+)
+from onnxport.targets.rknn.quirks import SQUARE_AS_POWER
+from onnxport.targets.rknn.toolkit import LOG_NAME, Toolkit, tensor_names
+
+_NEWEST_OPSET = 19
+_NO_BOARD = "The simulator ran the build that was saved: it cannot load the file itself. Nothing ran on a board."
+
+
+def _check_options(job: Job) -> None:
+    check_chip(job.options.chip)
+    environment.toolkit_python()
+
+
+def _lower_opset(model: Model, job: Job) -> str | None:
+    return convert_opset(model, min(model.onnx.opset_imports.get("", _NEWEST_OPSET), _NEWEST_OPSET))
+
+
+def _build(model: Model, job: Job, folder: Path) -> Built:
+    chip = check_chip(job.options.chip)
+    onnx_path, path = (folder / f"{job.options.name}.{suffix}" for suffix in ("onnx", "rknn"))
+    write_onnx(model.onnx, onnx_path)
+    onnx = model.interface()
+    device, normalization = device_interface(onnx), normalization_config(onnx)
+
+    log.info("Starting rknn-toolkit2")
+    toolkit = Toolkit(job)
+    log.info("Building for the %s", chip)
+    layers = toolkit.build(onnx_path, path, {"target_platform": chip, **normalization})
+    (folder / LOG_NAME).write_text(toolkit.worker.output(), encoding="utf-8")
+    _check_tensor_order(path, device, toolkit.worker.log)
+    off_npu = [layer for layer in layers if layer.device != "NPU"]
+    _warn_of_placement(off_npu if layers else None, chip, job)
+
+    advice = [f"The board needs a runtime (librknnrt) that reads files of toolkit {toolkit.version}."]
+    if normalization:
+        advice.insert(0, f"Do not normalise the pixels: {path.name} applies the mean and std itself.")
+    simulated = Candidate(path.name, toolkit.simulator(device), "fp16", tasks=tasks_of(device), note=_NO_BOARD)
+    return Built(
+        path.name,
+        device,
+        [onnx_candidate(onnx_path, onnx), simulated],
+        companions={onnx_path.name: onnx},
+        details={
+            "chip": chip,
+            **normalization,
+            "layers": len(layers),
+            "cpu_operators": [*map(asdict, off_npu)],
+        },
+        versions={"rknn-toolkit2": toolkit.version},
+        advice=advice,
+    )
+
+
+def _check_tensor_order(path: Path, device: Interface, log: Path) -> None:
+    """The device binds tensors by position, and the simulator does not read the file."""
+    expected = ([port.name for port in device.inputs], [port.name for port in device.outputs])
+    found = tensor_names(path)
+    if found is not None and found != expected:
+        raise RunError(f"{path.name} has the inputs and outputs {found}, and the model has {expected}.", log=log)
+
+
+def _warn_of_placement(off_npu: list[Layer] | None, chip: str, job: Job) -> None:
+    if off_npu is None:
+        job.warn("The toolkit printed no layer table, so it is unknown which operators run on the CPU.")
+        return
+    counts = Counter(layer.operator for layer in off_npu)
+    if counts:
+        job.warn(
+            "These operators run on the CPU, not the NPU: " + ", ".join(f"{n} {op}" for op, n in counts.items()) + "."
+        )
+    if unlisted := sorted(counts.keys() - cpu_operators(chip)):
+        job.warn(
+            f"Rockchip's list of CPU operators for the {chip} (runtime {CPU_LIST_VERSION}) lacks "
+            f'{", ".join(unlisted)}. The board may stop with "Unsupport CPU op", whatever the simulator says.'
+        )
+
+
+def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
+    files = ", ".join(manifest.companions)
+    job.warn(f"A saved .rknn cannot run on a PC, so {files} ran in place of {manifest.target.file}.")
+    return [onnx_candidate(folder / file, interface) for file, interface in manifest.companions.items()]
+
+
+TARGET = Target(
+    name="rknn",
+    options=frozenset({"chip", "meta", "name"}),
+    precisions=("fp16",),
+    passes=lambda job: [DROP_UNUSED_INPUTS, CHANNELS_FIRST, SQUARE_AS_POWER, Pass("opset", _lower_opset), SET_METADATA],
+    build=_build,
+    reopen=_reopen,
+    static_shapes=True,
+    check_options=_check_options,
+    missing=environment.missing,
+)

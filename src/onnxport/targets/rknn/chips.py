@@ -1,0 +1,49 @@
+"""Rockchip's chips, and the operators that their runtime can run on the CPU."""
+
+from onnxport.core.errors import OnnxportError, nearest
+
+FP16_CHIPS = ("rk2118", "rk3562", "rk3566", "rk3568", "rk3576", "rk3588", "rv1126b")
+INT8_ONLY_CHIPS = ("rv1103", "rv1103b", "rv1106", "rv1106b")
+CHIPS = FP16_CHIPS + INT8_ONLY_CHIPS
+
+# From chapter 4 of Rockchip's "RKNN Compiler Support Operator List", in the spelling of the build log.
+CPU_LIST_VERSION = "2.3.2"
+_CPU_OPERATORS = frozenset(
+    """
+    Add And ArgMax ArgMin AveragePool BatchNormalization Cast Clip Concat Conv ConvTranspose ConvTransposePad
+    Cos DataConvert DepthToSpace Div Equal Erf Exp Expand Flatten Floor Gather GatherElements Greater
+    GreaterOrEqual GRU InstanceNormalization LayerNormalization Less LessOrEqual Log LogSoftmax
+    LpNormalization MatMul Max MaxPool MaxRoiPool MaxUnpool Min Mod Mul Not OneHot Pad PassThrough Pow
+    ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum Reorg Reshape ReshapeTranspose Resize ReverseSequence
+    RoiAlign Round ScatterND Sigmoid Sin Slice Softmax SoftmaxMask SpaceToDepth Split Sqrt Squeeze Sub Tanh
+    Tile TopK Transpose TransposeReshape Upsample Where exDataConvert exGelu exGlu exGRU exHardSwish
+    exLayerNorm exLRN exMeanVarianceNormalization exMish exNorm exProposal exRMSNorm exSoftmax13 exSwish
+    exSwooshL exSwooshR exWindow
+    """.split()  # noqa: SIM905
+)
+_SMALL_CHIP_CPU_OPERATORS = frozenset(
+    "Concat DataConvert Div exLayerNorm Exp Gather ReduceL2 ReduceMax Reshape ScatterND Softmax".split()  # noqa: SIM905
+)
+
+
+def cpu_operators(chip: str) -> frozenset[str]:
+    if chip == "rk2118":
+        return frozenset()
+    return _SMALL_CHIP_CPU_OPERATORS if chip in INT8_ONLY_CHIPS else _CPU_OPERATORS
+
+
+def check_chip(chip: str | None) -> str:
+    with_fp16 = ", ".join(FP16_CHIPS)
+    if chip is None:
+        raise OnnxportError("--to rknn needs --chip.", f"Choose one of: {with_fp16}")
+    if chip not in CHIPS:
+        raise OnnxportError(
+            f"--chip {chip}: rknn-toolkit2 knows no such chip.",
+            f"Did you mean {nearest(chip, CHIPS, 1)[0]}? It knows: {', '.join(CHIPS)}",
+        )
+    if chip in INT8_ONLY_CHIPS:
+        raise OnnxportError(
+            f"The {chip} has no fp16: it runs only int8 models, which onnxport does not build.",
+            f"These chips have fp16: {with_fp16}",
+        )
+    return chip

@@ -1,0 +1,76 @@
+"""How the NPU is fed: NHWC pixels, with the mean and std applied on the device."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxport.core.images import image_layout, normalization
+from onnxport.core.interface import Input, Interface
+from onnxport.core.model import Model
+from onnxport.core.route import Job, Pass
+from onnxport.core.steps import ChannelOrder, Layout, Resize
+from onnxport.passes.graph import is_used, set_interface, unused_name
+
+
+def _channels_first(model: Model, job: Job) -> str | None:
+    """The toolkit takes axis 1 for the channels, whatever the graph does next."""
+    graph, moved = model.onnx.graph, []
+    for index, port in enumerate(model.interface().inputs):
+        if image_layout(port) == "NHWC" and port.shape:
+            old = graph.inputs[index]
+            old.name = unused_name(graph, f"{port.name}_nhwc")
+            new = ir.Value(name=port.name, type=old.type, shape=ir.Shape([port.shape[i] for i in (0, 3, 1, 2)]))
+            back = ir.node("Transpose", [new], {"perm": [0, 2, 3, 1]})
+            old.replace_all_uses_with(back.outputs[0], replace_graph_outputs=True)
+            back.outputs[0].name = old.name
+            graph.inputs[index] = new
+            graph.insert_before(graph[0], back)
+            model.inputs[index].layout = "NCHW"
+            model.inputs[index].preprocess.append(Layout(layout="NCHW"))
+            moved.append(port.name)
+    return f"{', '.join(moved)} is now NCHW" if moved else None
+
+
+def _drop_unused_inputs(model: Model, job: Job) -> str | None:
+    """The toolkit would drop them silently, and the device binds inputs by position."""
+    graph = model.onnx.graph
+    unused = [str(value.name) for value in graph.inputs if not is_used(value)]
+    set_interface(graph, [value for value in graph.inputs if is_used(value)], list(graph.outputs))
+    model.inputs = [port for port in model.inputs if port.name not in unused]
+    return f"removed {', '.join(unused)}" if unused else None
+
+
+CHANNELS_FIRST = Pass("channels-first", _channels_first)
+DROP_UNUSED_INPUTS = Pass("drop-unused-inputs", _drop_unused_inputs)
+
+
+def normalization_config(onnx: Interface) -> dict[str, Any]:
+    steps = [normalization(port) for port in onnx.inputs]
+    if not any(steps):
+        return {}
+    return {
+        "mean_values": [step.mean if step else None for step in steps],
+        "std_values": [step.std if step else None for step in steps],
+    }
+
+
+def device_interface(onnx: Interface) -> Interface:
+    outputs = [
+        port.model_copy(update={"dtype": "float32"}) if (port.dtype or "").startswith("float") else port
+        for port in onnx.outputs
+    ]
+    return Interface(inputs=[_device_input(port) for port in onnx.inputs], outputs=outputs)
+
+
+def _device_input(port: Input) -> Input:
+    if port.shape is None or len(port.shape) != 4:
+        return port
+    device = port.model_copy(update={"shape": [port.shape[i] for i in (0, 2, 3, 1)], "layout": "NHWC"})
+    if port.kind == "image":
+        device.dtype = "uint8"
+        device.preprocess = [step for step in port.preprocess if isinstance(step, Resize | ChannelOrder)]
+    elif port.preprocess == [Layout(layout="NCHW")]:
+        device.preprocess = []
+    else:
+        device.preprocess = [*port.preprocess, Layout(layout="NHWC")]
+    return device

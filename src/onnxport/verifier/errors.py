@@ -1,0 +1,90 @@
+"""How far one array is from another, against the scale that the reference has."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxport.core.manifest import Limits
+from onnxport.core.options import Precision
+from onnxport.core.steps import Array
+from onnxport.verifier.channels import channel_scales, finite, rms, slice_rms
+
+_RELATIVE_L2: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2, "int8": 1e-1}
+_UNIT_ROUNDING: dict[Precision, float] = {"fp32": 2.0**-22, "fp16": 2.0**-12, "int8": 2.0**-7}
+"""The absolute error of a value that was rounded while it was near 1, as a probability is."""
+_QUIET = 1e-3
+"""An answer that is this much smaller than the usual one is judged as if it were no smaller."""
+
+
+def limits_for(precision: Precision, tolerance: float | None) -> Limits:
+    limit = tolerance or _RELATIVE_L2[precision]
+    local = min(float(f"{10 * limit:.6g}"), max(limit, 0.5))
+    return Limits(relative_l2=limit, worst_element=local, worst_channel=local)
+
+
+@dataclass(frozen=True)
+class Errors:
+    relative_l2: float
+    worst_element: float
+    worst_channel: float
+    channel: str
+    absolute: float
+    """Root mean square."""
+
+    def excess(self, limits: Limits) -> str | None:
+        for name, error, limit in (
+            ("relative L2 error", self.relative_l2, limits.relative_l2),
+            (f"the error of {self.channel}", self.worst_channel, limits.worst_channel),
+            ("the worst element's error", self.worst_element, limits.worst_element),
+        ):
+            if not error <= limit:
+                return f"{name} is {error:.2g}, over the limit of {limit:g}"
+        return None
+
+
+class Scale:
+    """What the reference's answers for one output say about its size."""
+
+    def __init__(self, expected: Sequence[Array], precision: Precision) -> None:
+        sizes = [size for output in expected if (size := rms(finite(output)))]
+        self._usual = float(np.quantile(sizes, 0.5, method="lower")) if sizes else 0.0
+        self._channels = channel_scales(expected)
+        self._rounding = _UNIT_ROUNDING[precision]
+
+    def errors(self, expected: Array, actual: Array) -> Errors:
+        """Both have one shape, and are finite in the same places."""
+        wanted, got = finite(expected), finite(actual)
+        difference = np.abs(wanted - got)
+        absolute = rms(difference)
+        if _quantised_near_zero(got) and (got.any() or self._usual > 1e-5):
+            difference = np.maximum(difference - _UNIT_ROUNDING["fp32"], 0)
+        if not difference.any():
+            return Errors(0.0, 0.0, 0.0, "", absolute)
+        size = max(rms(wanted), _QUIET * self._usual) or rms(got)
+        wanted, difference = wanted / size, difference / size
+        worst, channel = 0.0, ""
+        for axis, usual in self._channels.items():
+            beyond_rounding = slice_rms(difference, axis) - self._rounding * min(1.0, 1 / size)
+            ratios = beyond_rounding / np.maximum(slice_rms(wanted, axis), usual)
+            if ratios.max() > worst:
+                worst, channel = float(ratios.max()), f"channel {ratios.argmax()} of axis {axis}"
+        element = float(difference.max() / max(np.abs(wanted).max(), 1.0))
+        return Errors(rms(difference), element, worst, channel, absolute)
+
+
+def _quantised_near_zero(values: Array) -> bool:
+    """onnxruntime computes a sigmoid as 0.5 + x, so a small probability comes in steps of 2^-25."""
+    return bool(np.abs(values).max(initial=0) <= 1 and not np.any(values * 2.0**25 % 1))
+
+
+def non_finite_mismatch(expected: Array, actual: Array) -> str | None:
+    if expected.dtype.kind in "iub" and actual.dtype.kind in "iub":
+        return None
+    odd = ~np.isfinite(expected) | ~np.isfinite(actual)
+    wanted, got = expected[odd], actual[odd]
+    differing = np.flatnonzero((wanted != got) & ~(np.isnan(wanted) & np.isnan(got)))
+    if not differing.size:
+        return None
+    first = differing[0]
+    return f"{differing.size} value(s) are not finite in the same way: {got[first]:.4g} for {wanted[first]:.4g}"

@@ -1,0 +1,77 @@
+"""Everything that goes wrong before the toolkit works, and the ways of dying that it cannot show on demand."""
+
+import sys
+
+import pytest
+
+import onnxport
+from onnxport import OnnxportError
+from support import EXAMPLE, cli, save
+
+
+@pytest.fixture
+def fake_toolkit(tmp_path, monkeypatch):
+    def install(build):
+        (tmp_path / "rknn").mkdir()
+        lines = ["import os, sys, time", "class RKNN:", " def __init__(self, verbose): print('hello from the toolkit')"]
+        lines += [" def config(self, **options): return 0", " def load_onnx(self, path): return 0"]
+        (tmp_path / "rknn/api.py").write_text("\n".join([*lines, f" def build(self, **options): {build}"]))
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    monkeypatch.setenv("ONNXPORT_RKNN_PYTHON", sys.executable)
+    return install
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        ("os.kill(os.getpid(), 9)", "killed by signal 9"),
+        ("os._exit(7)", "exited with 7"),
+        ("sys.exit(0)", "stopped without a reason"),
+        ("time.sleep(600)", "did not answer within 8 s"),
+    ],
+)
+def test_a_worker_that_dies_gives_a_message_and_its_log(out, fake_toolkit, monkeypatch, build, message):
+    fake_toolkit(build)
+    if "sleep" in build:
+        monkeypatch.setenv("ONNXPORT_WORKER_TIMEOUT", "8")
+    result = onnxport.export(EXAMPLE, to="rknn", chip="rk3588", out=out)
+    assert result.verdict == "failed"
+    assert message in result.reason
+    assert "hello from the toolkit" in (result.path / "rknn.log").read_text()
+
+
+def test_an_environment_without_the_toolkit_is_bad_input(out, fake_toolkit):
+    with pytest.raises(OnnxportError, match=r"does not start.*No module named 'rknn'"):
+        onnxport.export(EXAMPLE, to="rknn", chip="rk3588", out=out)
+
+
+def test_a_missing_toolkit_names_the_setup_command(tmp_path, out):
+    done = cli(
+        "export", EXAMPLE, "--to=rknn", "--chip=rk3588", "-o", out, XDG_CACHE_HOME=tmp_path, ONNXPORT_RKNN_PYTHON=""
+    )
+    assert done.returncode == 2
+    assert "onnxport setup rknn" in done.stderr
+
+
+def test_setup_follows_pips_settings_and_leaves_nothing_when_it_fails(tmp_path):
+    offline = {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": tmp_path, "PIP_CONFIG_FILE": "/dev/null"}
+    done = cli("setup", "rknn", XDG_CACHE_HOME=tmp_path, **offline)
+    assert done.returncode == 2
+    assert "licence is Rockchip's" in done.stderr
+    assert "No matching distribution" in done.stderr
+    assert not list(tmp_path.glob("onnxport/rknn-*"))
+
+
+@pytest.mark.parametrize(
+    ("chip", "message"), [(None, "needs --chip"), ("rk3589", "mean rk3588"), ("RV1106", "no fp16")]
+)
+def test_the_chip_is_checked_first(out, chip, message):
+    with pytest.raises(OnnxportError, match=message):
+        onnxport.export(EXAMPLE, to="rknn", chip=chip, out=out)
+
+
+def test_an_open_size_other_than_the_batch_asks_for_shape(tmp_path, out, fake_toolkit):
+    path = save(tmp_path / "m.onnx", "g (float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Relu(x) }")
+    with pytest.raises(OnnxportError, match="--shape x=1x3x224x224"):
+        onnxport.export(path, to="rknn", chip="rk3588", out=out)

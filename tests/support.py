@@ -1,0 +1,65 @@
+"""Small models in ONNX's text form, and independent ways to run them and the command line."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = ROOT / "examples" / "embedding.onnx"
+
+
+def weights(*shape, seed=0, scale=1.0):
+    return (scale * np.random.default_rng(seed).standard_normal(shape)).astype(np.float32)
+
+
+def parse(text, opset=17, **initializers):
+    """A model from the text of a graph. Keywords become initializers."""
+    domains = ', "local" : 1' if "local." in text else ""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}{domains}]>\n{text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in initializers.items())
+    return model
+
+
+def save(path, text, opset=17, **initializers):
+    onnx.save(parse(text, opset, **initializers), path)
+    return path
+
+
+def run_onnx(model, *inputs, **named):
+    """The outputs from stock onnxruntime with its optimiser off."""
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    settings.log_severity_level = 4
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    session = onnxruntime.InferenceSession(source, settings)
+    return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), inputs, strict=False)} | named)
+
+
+def operators(path):
+    return [node.op_type for node in onnx.load(path, load_external_data=False).graph.node]
+
+
+def relative_l2(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def snapshot(folder):
+    """Every file under the folder, with its bytes."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def environment(**variables):
+    return os.environ | {"PYTHONPATH": str(ROOT / "src")} | {name: str(value) for name, value in variables.items()}
+
+
+def cli(*arguments, cwd=None, **variables):
+    """Run the command line in a process of its own. Keywords are environment variables."""
+    command = [sys.executable, "-m", "onnxport", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, check=False)
