@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 LOCK := constraints.txt
 
-.PHONY: demo setup test sweep lint format lock
+.PHONY: demo setup test sweep bench lint format lock
 
 demo: .venv/.base
 	$(BIN)/onnxport export examples/embedding.onnx --to onnx --cut-l2-norm --mean 127.5 --std 128 -o out/embedding
@@ -11,10 +11,13 @@ demo: .venv/.base
 setup: .venv/.all
 
 test: setup rknn-toolkit
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not sweep"
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not sweep"
 
 sweep: setup rknn-toolkit
 	$(BIN)/python -m pytest -m sweep
+
+bench: setup
+	$(BIN)/python -m benchmarks $(ONLY)
 
 lint: setup
 	$(BIN)/ruff check
@@ -45,5 +48,5 @@ rknn-toolkit: .venv/.base
 
 # The exact torch version is what lets pip take a CPU build where its indexes offer one.
 .venv/.all: .venv/.base
-	$(PIP) install --constraint $(LOCK) --editable . --group dev
+	$(PIP) install --constraint $(LOCK) --editable ".[torch,mmseg,sherpa,nemo]" --group dev
 	touch $@

@@ -12,8 +12,11 @@ from typing import TYPE_CHECKING, Any
 from onnxport.core.errors import OnnxportError
 
 if TYPE_CHECKING:
+    from onnxport.core.findings import Findings
     from onnxport.core.manifest import Evidence, Exported
+    from onnxport.core.options import Options
 
+CHECK_OPTIONS = ("chip", "shape")
 VERIFY_OPTIONS = (
     "samples",
     "tolerance",
@@ -24,6 +27,9 @@ VERIFY_OPTIONS = (
     "channel_order",
     "inputs",
     "outputs",
+    "checkpoint",
+    "config",
+    "preset",
 )
 
 
@@ -44,14 +50,19 @@ def export(source: Any, *, to: str, out: str | os.PathLike[str], **options: Any)
 def verify(reference: Any, candidate: Any, **options: Any) -> Evidence:
     """Compare two models or bundles. Returns the `verdict`, its `reason`, the `checks` and `warnings`."""
     from onnxport.comparison import run_comparison
-    from onnxport.core.options import Options
     from onnxport.routes import as_subject
 
-    parsed = Options.parse(options)
-    for name in sorted(parsed.given() - set(VERIFY_OPTIONS)):
-        raise OnnxportError(f"{parsed.flag(name)} does not apply to verify.", "Leave it out.")
+    parsed = _parse_only(options, VERIFY_OPTIONS, "verify")
     with system_errors_explained():
         return run_comparison(as_subject(reference), as_subject(candidate), parsed)
+
+
+def check(model: str | os.PathLike[str], *, to: str, **options: Any) -> Findings:
+    """What the target will refuse in an ONNX file, or run on its CPU. No `findings` means nothing was found."""
+    from onnxport.inspection import run_check
+
+    with system_errors_explained():
+        return run_check(Path(model), to, _parse_only(options, CHECK_OPTIONS, "check"))
 
 
 def inspect(path: Any) -> dict[str, Any]:
@@ -61,6 +72,15 @@ def inspect(path: Any) -> dict[str, Any]:
 
     with system_errors_explained():
         return describe(as_subject(path))
+
+
+def _parse_only(options: dict[str, Any], allowed: tuple[str, ...], command: str) -> Options:
+    from onnxport.core.options import Options
+
+    parsed = Options.parse(options)
+    for name in sorted(parsed.given() - set(allowed)):
+        raise OnnxportError(f"{parsed.flag(name)} does not apply to {command}.", "Leave it out.")
+    return parsed
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """`verify`: comparing two models or bundles, whoever made them."""
 
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from onnxport.core.interface import Input, Interface
 from onnxport.core.manifest import Evidence, Manifest
 from onnxport.core.options import Options
 from onnxport.core.options.declare import is_file_option
-from onnxport.core.route import Job
+from onnxport.core.route import Job, temporary_job
 from onnxport.core.running import WHOLE_MODEL, Candidate, Probe, Run, Runner, Sample, Tensors
 from onnxport.core.steps import Layout
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
@@ -34,15 +33,13 @@ class _Side:
 
 def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence:
     manifests = [_manifest_of(side) for side in (reference, candidate)]
-    with tempfile.TemporaryDirectory(prefix="onnxport-") as scratch:
-        job = Job("", options, Path(scratch))
-        with job.resources:
-            first = _open(reference, manifests[0], manifests[1], job)
-            second = _open(candidate, manifests[1], manifests[0], job)
-            candidates = [_renamed(each, first.interface, second.interface, job) for each in second.candidates]
-            if options.precision:
-                candidates = [replace(each, precision=options.precision) for each in candidates]
-            evidence = Verifier(first.probes, job).judge(candidates)
+    with temporary_job("", options) as job:
+        first = _open(reference, manifests[0], manifests[1], job)
+        second = _open(candidate, manifests[1], manifests[0], job)
+        candidates = [_renamed(each, first.interface, second.interface, job) for each in second.candidates]
+        if options.precision:
+            candidates = [replace(each, precision=options.precision) for each in candidates]
+        evidence = Verifier(first.probes, job).judge(candidates)
     for folder, manifest in zip((reference, candidate), manifests, strict=True):
         if manifest and (changed := changed_files(folder, manifest)):
             evidence.warnings.append(f"Changed since the export to {folder.name}: {', '.join(changed)}.")

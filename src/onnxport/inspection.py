@@ -1,14 +1,15 @@
-"""`inspect` and `doctor`: what a model is, and which routes work here."""
+"""`inspect`, `check` and `doctor`: what a model is, what a target makes of it, and which routes work."""
 
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from onnxport.core.errors import OnnxportError
+from onnxport.core.findings import Findings
 from onnxport.core.options import Options
-from onnxport.core.route import Job
+from onnxport.core.route import temporary_job
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
-from onnxport.routes import TARGETS, find_source, find_target, sources
+from onnxport.routes import TARGETS, find_source, find_target, refuse_options, sources
 
 
 def describe(subject: Any) -> dict[str, Any]:
@@ -20,10 +21,25 @@ def describe(subject: Any) -> dict[str, Any]:
             "changed": changed_files(subject, manifest),
         }
     source = find_source(subject)
-    with tempfile.TemporaryDirectory(prefix="onnxport-") as scratch:
-        job = Job("", Options(), Path(scratch))
-        with job.resources:
-            return {"kind": source.name, **source.inspect(subject, job), "targets": list(source.routes)}
+    with temporary_job("", Options()) as job:
+        return {"kind": source.name, **source.inspect(subject, job), "targets": list(source.routes)}
+
+
+def run_check(path: Path, to: str, options: Options) -> Findings:
+    target = find_target(to)
+    if target.check is None:
+        with_check = ", ".join(name for name in TARGETS if find_target(name).check)
+        raise OnnxportError(f"There is nothing to check for {target.name}.", f"`check` takes --to {with_check}.")
+    refuse_options(options, target.options | ({"shape"} if target.static_shapes else set()), f"to {target.name}")
+    if is_bundle(path):
+        manifest = read_manifest(path)
+        path /= (
+            next((name for name in (manifest.target.file, *manifest.files) if str(name).endswith(".onnx")), "") or ""
+        )
+    with temporary_job(target.name, options, static_shapes=target.static_shapes) as job:
+        findings = target.check(path, job)
+        findings.warnings += job.warnings
+        return findings
 
 
 def route_states() -> list[dict[str, Any]]:
@@ -31,7 +47,7 @@ def route_states() -> list[dict[str, Any]]:
     states = []
     for source in sources():
         for_source = source.missing()
-        for target in source.routes:
+        for target in (name for name in source.routes if name in for_target):
             missing = for_source + for_target[target]
             states.append(
                 {

@@ -49,6 +49,8 @@ def run_export(subject: Any, to: str, out: Path, options: Options) -> Exported:
                 evidence = Evidence(verdict="unchecked", reason=_NOT_ASKED)
                 if options.verify:
                     evidence, logs = verifier.judge(built.candidates), verifier.logs
+                    if evidence.verdict == "unchecked" and loaded.unchecked:
+                        evidence.reason = loaded.unchecked
             except RunError as error:
                 evidence = Evidence(verdict="failed", reason=f"{error.message} {error.hint}".strip())
                 logs = [error.log] if error.log else []

@@ -12,9 +12,11 @@ from onnxport.core.route import Source, Target
 from onnxport.formats.bundle import is_bundle
 from onnxport.formats.files import require_content
 
-SOURCES = ("onnx",)
+SOURCES = ("lidar", "onnx", "nemo", "mmseg", "spconv", "pytorch")
 """Folders under sources/, in the order in which they are asked whether they recognise something."""
-TARGETS = {"onnx": "onnx", "rknn": "rknn"}
+TARGETS = {"onnx": "onnx", "rknn": "rknn", "kneron": "kneron", "libspconv": "libspconv", "sherpa-onnx": "sherpa"}
+SOURCES = tuple(f for f in SOURCES if (Path(__file__).parent / "sources" / f / "__init__.py").exists())  # type: ignore[assignment]
+TARGETS = {n: f for n, f in TARGETS.items() if (Path(__file__).parent / "targets" / f / "__init__.py").exists()}
 """What --to takes, and the folder under targets/."""
 
 _ON_EVERY_ROUTE = frozenset({"samples", "tolerance", "verify", "precision"})

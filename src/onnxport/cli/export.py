@@ -10,7 +10,7 @@ from onnxport.cli.output import Outcome, reporting
 @with_options()
 @click.command("export", cls=GroupedCommand)
 @click.argument("source", type=click.Path(readable=False))
-@click.option("--to", required=True, metavar="TARGET", help="onnx or rknn.")
+@click.option("--to", required=True, metavar="TARGET", help="onnx, rknn, kneron, libspconv or sherpa-onnx.")
 @click.option("-o", "--out", required=True, type=click.Path(), help="A new folder, an empty one or a bundle.")
 @reporting
 def command(source: str, to: str, out: str, **options: Any) -> Outcome:

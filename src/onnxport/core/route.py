@@ -1,11 +1,13 @@
 """What a source, a pass and a target are. A route is a source and a target that it lists."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from onnxport.core.findings import Findings
 from onnxport.core.interface import Interface
 from onnxport.core.manifest import Manifest, StepRecord
 from onnxport.core.model import Model
@@ -37,6 +39,13 @@ class Job:
             self.warnings.append(warning)
 
 
+@contextmanager
+def temporary_job(target: str, options: Options, *, static_shapes: bool = False) -> Iterator[Job]:
+    """A job for a command that writes no bundle."""
+    with TemporaryDirectory(prefix="onnxport-") as scratch, ExitStack() as resources:
+        yield Job(target, options, Path(scratch), static_shapes, resources)
+
+
 @dataclass(frozen=True)
 class Pass:
     """A rewrite in place. `run` returns what it changed, in words, or None."""
@@ -65,6 +74,8 @@ class Loaded:
     details: dict[str, Any] = field(default_factory=dict)
     """JSON for the manifest's `source`."""
     versions: dict[str, str] = field(default_factory=dict)
+    unchecked: str = ""
+    """Why the probes have no reference, with the command that adds it."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +121,8 @@ class Target:
     reopen: Callable[[Path, Manifest, Job], list[Candidate]]
     """Ways to run a bundle that was written earlier."""
     static_shapes: bool = False
+    check: Callable[[Path, Job], Findings] | None = None
+    """Holds an ONNX file, as it is, against what the target takes."""
     check_options: Callable[[Job], None] = _no_check
     """Runs before the source is loaded, so that a bad option or a missing toolchain costs no time."""
     missing: Callable[[], list[Missing]] = list

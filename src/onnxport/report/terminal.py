@@ -4,9 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rich.box import SIMPLE_HEAD
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
+from onnxport.core.findings import Findings
 from onnxport.core.interface import Input, Output, shape_text
 from onnxport.core.manifest import Evidence, Exported, Manifest
 from onnxport.report.wording import figures_text, instructions, port_text, size_text, verdict_text
@@ -16,11 +19,14 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _MOST_LINES = 8
 
 
+def _plain(text: str, style: str = "") -> Text:
+    """Names come from files, so neither markup nor escape codes in them take effect."""
+    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), style)
+
+
 def say(console: Console, *parts: str | tuple[str, str]) -> None:
-    """Print a line. Names come from files, so neither markup nor escape codes in them take effect."""
-    styled = [(part, "") if isinstance(part, str) else part for part in parts]
-    safe = [(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), style) for text, style in styled]
-    console.print(Text.assemble(*safe), soft_wrap=True)
+    """Print a line from texts, or from pairs of a text and its style."""
+    console.print(Text.assemble(*(_plain(p) if isinstance(p, str) else _plain(*p) for p in parts)), soft_wrap=True)
 
 
 def _section(console: Console, title: str, lines: list[str], most: int | None = None) -> None:
@@ -63,6 +69,23 @@ def print_manifest(console: Console, manifest: Manifest) -> None:
         needing_steps = sum(bool(instructions(port)) for port in ports)
         _section(console, f"{title} {manifest.target.file}", lines, max(_MOST_LINES, needing_steps))
     _section(console, "Also", manifest.advice)
+
+
+def print_findings(console: Console, result: Findings) -> None:
+    count = len(result.findings)
+    say(
+        console,
+        (f"{count or 'No'} finding{'s' * (count != 1)}", "bold red" if count else "bold green"),
+        f": {result.basis}",
+    )
+    if count:
+        table = Table("Node", "Operator", "Problem", "Remedy", box=SIMPLE_HEAD)
+        for column in table.columns:
+            column.overflow = "fold"
+        for each in result.findings:
+            table.add_row(*(_plain(text or "") for text in (each.node, each.operator, each.problem, each.remedy)))
+        console.print(table)
+    _section(console, "Warnings", result.warnings)
 
 
 def print_description(console: Console, description: Mapping[str, Any]) -> None:

@@ -1,10 +1,23 @@
 """Every option of an export. A route says which of them it honours; any other is an error."""
 
 from onnxport.core.options.general import Precision, TargetOptions, VerifyOptions
-from onnxport.core.options.graph import CutOptions, ImageOptions
+from onnxport.core.options.graph import CutOptions, ImageOptions, RewriteOptions
+from onnxport.core.options.lidar import LidarOptions
+from onnxport.core.options.pytorch import PytorchOptions, SegmentationOptions
+from onnxport.core.options.speech import SpeechOptions
 
 __all__ = ["Options", "Precision"]
 
 
-class Options(TargetOptions, VerifyOptions, ImageOptions, CutOptions):
+class Options(
+    TargetOptions,
+    VerifyOptions,
+    ImageOptions,
+    CutOptions,
+    RewriteOptions,
+    PytorchOptions,
+    SegmentationOptions,
+    LidarOptions,
+    SpeechOptions,
+):
     """The groups appear in `--help` in this order."""

@@ -32,7 +32,9 @@ class TargetOptions(OptionGroup):
 class VerifyOptions(OptionGroup):
     """Verification"""
 
-    samples: Annotated[Files, Flag("Real inputs: a file, a folder or a list file. Repeatable.", "PATH")] = Field([])
+    samples: Annotated[
+        Files, Flag("Real inputs: a file, a folder or a list file. Repeatable.", "PATH", ("--input-img",))
+    ] = Field([])
     tolerance: Annotated[
         float | None,
         Field(gt=0, lt=1),

@@ -58,3 +58,16 @@ class CutOptions(OptionGroup):
     cut_l2_norm: Annotated[
         bool, Flag("Remove a trailing L2 normalisation. With --outputs, that names the tensor before it.")
     ] = False
+
+
+class RewriteOptions(OptionGroup):
+    """Graph rewriting"""
+
+    opset: Annotated[
+        int | None, Field(ge=11), Flag("The ONNX opset to write, from 11 up.", "N", ("--opset-version",))
+    ] = None
+    bake_normalization: Annotated[
+        bool, Flag("Move the mean and std into the graph.", aliases=("--normalization-in-onnx",))
+    ] = False
+    simplify: Annotated[bool, Flag("Leave the graph as the source has it.")] = True
+    skip_pass: Annotated[Names, Flag("Leave out one simplifying pass. Repeatable.", "NAME")] = Field([])

@@ -7,6 +7,8 @@ from pydantic import Field
 
 from onnxport.core.steps.base import Array
 from onnxport.core.steps.image import ChannelOrder, Normalize, Resize
+from onnxport.core.steps.points import PointStep
+from onnxport.core.steps.segmentation import SegmentationStep
 from onnxport.core.steps.tensor import Cast, L2Normalize, Layout, Reshape
 
 __all__ = [
@@ -23,7 +25,7 @@ __all__ = [
 ]
 
 HostStep = Annotated[
-    Resize | ChannelOrder | Normalize | Layout | Cast | Reshape | L2Normalize,
+    Resize | ChannelOrder | Normalize | Layout | Cast | Reshape | L2Normalize | PointStep | SegmentationStep,
     Field(discriminator="op"),
 ]
 

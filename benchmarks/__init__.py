@@ -1,0 +1,1 @@
+"""`make bench`: onnxport beside its peers. Each module's `run(folder)` returns its section of the page."""

@@ -1,0 +1,34 @@
+"""What a target will refuse, or run slowly. Nothing here comes from comparing outputs."""
+
+from pydantic import BaseModel, Field
+
+
+class Finding(BaseModel):
+    node: str | None = None
+    """None for a finding about the whole model."""
+    operator: str | None = None
+    problem: str
+    remedy: str
+
+
+class Findings(BaseModel):
+    """The result of `check`."""
+
+    target: str
+    basis: str
+    """What the file was held against, and what did not run."""
+    findings: list[Finding] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+
+
+def grouped(findings: list[Finding]) -> list[str]:
+    """One sentence for each kind of finding, with the nodes that it concerns."""
+    kinds: dict[tuple[str | None, str, str], list[str]] = {}
+    for finding in findings:
+        kinds.setdefault((finding.operator, finding.problem, finding.remedy), []).extend(filter(None, [finding.node]))
+    lines = []
+    for (operator, problem, remedy), nodes in kinds.items():
+        more = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
+        where = f"{operator} {nodes[0]!r}{more}: " if nodes else ""
+        lines.append(f"{where}{problem} {remedy}")
+    return lines

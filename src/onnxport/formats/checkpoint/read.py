@@ -1,0 +1,138 @@
+"""torch.save's two file formats: a zip archive, and the older run of pickles."""
+
+import io
+import pickle
+import struct
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from onnxport.core.errors import OnnxportError
+from onnxport.formats.checkpoint.tensor import StoredTensor
+from onnxport.formats.checkpoint.unpickle import Unpickler
+from onnxport.formats.files import head, require_content
+
+_ZIP = b"PK\x03\x04"
+_OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+MAX_EXPANSION = 200
+"""How many times larger than the file its content may be. Real weights hardly compress."""
+_WRAPPERS = ("state_dict", "model_state", "model_state_dict", "model", "module", "net", "network", "weights")
+_DAMAGE = (
+    *(pickle.UnpicklingError, zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, TypeError),
+    *(LookupError, AttributeError, ArithmeticError, RuntimeError, MemoryError, AssertionError),
+)
+
+
+class _Window(io.RawIOBase):
+    """Part of a file, as a file."""
+
+    def __init__(self, file: IO[bytes], start: int, length: int) -> None:
+        self._file, self._start, self._length, self._position = file, start, length, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self._length)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._start + min(self._position, self._length))
+        data = self._file.read(max(0, min(len(buffer), self._length - self._position)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def looks_like_checkpoint(path: Path) -> bool:
+    """A .pt2 or TorchScript archive is a zip too, and is not one."""
+    start = head(path) if path.is_file() else b""
+    if start.startswith(_ZIP) and zipfile.is_zipfile(path):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                names = {name.partition("/")[2] for name in archive.namelist()}
+        except _DAMAGE:
+            return True
+        return "data.pkl" in names and "constants.pkl" not in names
+    return (start.startswith(_ZIP) and b"/data.pkl" in start) or _OLD_MAGIC in start[:32]
+
+
+def read_checkpoint(path: Path, offset: int = 0, length: int | None = None) -> Any:
+    """Plain data, with a `StoredTensor` for each tensor and an `Inert` for any other object.
+
+    `offset` and `length` locate a checkpoint inside another file, such as a tar archive.
+    """
+    require_content(path, "a checkpoint")
+    length = path.stat().st_size - offset if length is None else length
+    try:
+        with path.open("rb") as whole:
+            file = io.BufferedReader(_Window(whole, offset, length))
+            read = _read_zip if file.peek(4).startswith(_ZIP) else _read_old
+            content, unpickler = read(file, path.absolute(), length)
+        for storage in unpickler.storages.values():
+            if storage.content is None and not 0 <= storage.offset <= storage.offset + storage.size <= length:
+                raise ValueError("it is truncated")
+            storage.offset += offset
+        for tensor in unpickler.tensors:
+            tensor.check()
+    except _DAMAGE as error:
+        cause = "it is truncated" if isinstance(error, EOFError | zipfile.BadZipFile) else str(error)[:200]
+        raise OnnxportError(
+            f"{path} is not a whole PyTorch checkpoint: {cause}.", "Download or save it again."
+        ) from None
+    return content
+
+
+def _read_zip(file: IO[bytes], path: Path, length: int) -> tuple[Any, Unpickler]:
+    with zipfile.ZipFile(file) as archive:
+        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+        if sum(entry.file_size for entry in entries.values()) > MAX_EXPANSION * length:
+            raise ValueError(f"it expands to more than {MAX_EXPANSION} times its size")
+        if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
+            raise ValueError("it was saved on a big-endian machine")
+        unpickler = Unpickler(io.BytesIO(archive.read(entries["data.pkl"])), path)
+        content = unpickler.load()
+        for key, storage in unpickler.storages.items():
+            entry = entries[f"data/{key}"]
+            storage.size = entry.file_size
+            if entry.compress_type == zipfile.ZIP_STORED:
+                file.seek(entry.header_offset + 26)
+                storage.offset = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+            else:
+                storage.content = archive.read(entry)
+                storage.size = len(storage.content)
+    return content, unpickler
+
+
+def _read_old(file: IO[bytes], path: Path, length: int) -> tuple[Any, Unpickler]:
+    """Five pickles (magic, protocol, system, content, storage keys), then each storage after its length."""
+    if Unpickler(file, path).load() != int.from_bytes(_OLD_MAGIC, "little"):
+        raise ValueError("torch.save did not write it")
+    for _ in range(2):
+        Unpickler(file, path).load()
+    unpickler = Unpickler(file, path)
+    content = unpickler.load()
+    for key in Unpickler(file, path).load():
+        storage = unpickler.storages[str(key)]
+        count = struct.unpack("<Q", file.read(8).ljust(8, b"\xff"))[0]
+        storage.offset, storage.size = file.tell(), count * storage.dtype.bitwidth // 8
+        file.seek(min(storage.offset + storage.size, length))
+    return content, unpickler
+
+
+def state_dict_of(content: Any, depth: int = 3) -> dict[str, StoredTensor]:
+    """The weights under the usual wrappers, without DataParallel's `module.` prefix. Empty if there are none."""
+    if not isinstance(content, Mapping) or not depth:
+        return {}
+    for wrapper in _WRAPPERS:
+        if found := state_dict_of(content.get(wrapper), depth - 1):
+            return found
+    weights = {key: value for key, value in content.items() if isinstance(key, str) and isinstance(value, StoredTensor)}
+    while weights and all(key.startswith(("module.", "_orig_mod.")) for key in weights):
+        weights = {key.partition(".")[2]: value for key, value in weights.items()}
+    return weights

@@ -1,0 +1,76 @@
+"""A tensor of a checkpoint, still in its file."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.core.steps import Array
+from onnxport.formats.onnx import FileTensor
+
+MAX_ELEMENTS = 1 << 33
+
+
+@dataclass
+class Storage:
+    """Bytes that tensors share: a slice of `path`, or `content` where the archive is compressed."""
+
+    dtype: ir.DataType
+    path: Path
+    offset: int = 0
+    size: int = 0
+    content: bytes | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    storage: Storage
+    dtype: ir.DataType
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def check(self) -> None:
+        numbers = (self.start, *self.shape, *self.strides)
+        if len(self.shape) != len(self.strides) or not all(type(n) is int and n >= 0 for n in numbers):
+            raise ValueError("a tensor has an impossible shape")
+        if math.prod(self.shape) > MAX_ELEMENTS or (self.start + self._span) * self._width > self.storage.size:
+            raise ValueError("a tensor is larger than its data")
+
+    def numpy(self) -> Array:
+        """Read afresh, in the stored type."""
+        offset, dtype = self.start * self._width, self.dtype.numpy()
+        if self.storage.content is not None:
+            flat = np.frombuffer(self.storage.content, dtype, self._span, offset)
+        else:
+            flat = FileTensor(
+                self.storage.path, self.storage.offset + offset, self.dtype, ir.Shape([self._span])
+            ).numpy()
+        return np.ndarray(
+            self.shape, dtype, flat.view(np.uint8), strides=[s * self._width for s in self.strides]
+        ).copy()
+
+    def float32(self, shape: tuple[int, ...] | None = None) -> ir.TensorProtocol:
+        """A lazy float32 tensor, optionally reshaped. It is a plain slice of the file wherever it can be."""
+        sizes, storage = ir.Shape(self.shape if shape is None else shape), self.storage
+        assert math.prod(sizes.numpy()) == math.prod(self.shape)
+        if self.dtype == ir.DataType.FLOAT and storage.content is None and self._is_contiguous:
+            return FileTensor(storage.path, storage.offset + self.start * self._width, self.dtype, sizes)
+        return ir.LazyTensor(
+            lambda: ir.tensor(self.numpy().astype(np.float32).reshape(sizes.numpy())), ir.DataType.FLOAT, sizes
+        )
+
+    @property
+    def _width(self) -> int:
+        return self.dtype.bitwidth // 8
+
+    @property
+    def _span(self) -> int:
+        """How many elements lie between the first and the last."""
+        return 0 if 0 in self.shape else 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def _is_contiguous(self) -> bool:
+        return all(n == 1 or self.strides[i] == math.prod(self.shape[i + 1 :]) for i, n in enumerate(self.shape))

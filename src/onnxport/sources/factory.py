@@ -1,0 +1,58 @@
+"""`file.py:factory`, the one kind of source whose code runs, because the user named it."""
+
+import importlib.util
+import re
+import sys
+import traceback
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from onnxport.core.errors import OnnxportError, nearest
+from onnxport.formats.files import require_content
+
+
+def factory_parts(subject: Any) -> tuple[Path, str] | None:
+    match = re.fullmatch(r"(.+\.py):(\w+)", str(subject), re.IGNORECASE) if isinstance(subject, Path) else None
+    return (Path(match[1]), match[2]) if match else None
+
+
+def call_factory(subject: Path) -> Any:
+    """What the named function returns. Sources ask this to recognise it and to load it, and it runs once."""
+    parts = factory_parts(subject)
+    assert parts is not None
+    file, name = parts
+    require_content(file, "a Python file")
+    return _call(file.resolve(), name, file.stat().st_mtime_ns)
+
+
+def forget_factory() -> None:
+    """Call this once the module is loaded, so that the next export builds a fresh one."""
+    _call.cache_clear()
+
+
+@lru_cache(maxsize=1)
+def _call(file: Path, name: str, modified: int) -> Any:
+    spec = importlib.util.spec_from_file_location(f"onnxport_factory_{file.stem}", file)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(file.parent))
+    wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+        if not hasattr(module, name):
+            likely = ", ".join(nearest(name, (key for key in vars(module) if not key.startswith("_")), 3))
+            raise OnnxportError(f"{file} defines no {name}.", f"The nearest names are: {likely}")
+        factory = getattr(module, name)
+        return factory if hasattr(factory, "state_dict") and not isinstance(factory, type) else factory()
+    except OnnxportError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+        where = f"{file}, line {frames[-1].lineno}" if frames else str(file)
+        raise OnnxportError(
+            f"{where}: {type(error).__name__}: {error}", f"{name}() must take no arguments and return the module."
+        ) from None
+    finally:
+        sys.dont_write_bytecode = wrote_bytecode
+        sys.path.remove(str(file.parent))
