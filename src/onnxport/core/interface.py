@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from onnxport.core.steps import HostStep
+from onnxport.core.steps.base import LabelStep
 
 Dimension = int | str | None
 Task = Literal["embedding", "classes", "labels", "transcript"]
@@ -30,16 +31,46 @@ class Port(BaseModel):
         return self.source_name or self.name
 
 
+class Scale(BaseModel):
+    """The size to which a whole picture was brought in testing. With `keep_ratio`, a bound on its two sides."""
+
+    height: int
+    width: int
+    keep_ratio: bool
+
+
 class Input(Port):
     kind: Literal["tensor", "image", "points", "audio"] = "tensor"
     """What `preprocess` starts from."""
     layout: Literal["NCHW", "NHWC"] | None = optional()
     preprocess: list[HostStep] = Field(default_factory=list)
+    scale: Scale | None = optional()
+    window: tuple[int, int] | None = optional()
+    """Height and width of the window that slides over a larger picture. Logits are averaged where windows overlap."""
+    stride: tuple[int, int] | None = optional()
 
 
 class Output(Port):
     task: Task | None = optional()
     postprocess: list[HostStep] = Field(default_factory=list)
+    classes: list[str] | None = optional()
+    palette: list[tuple[int, int, int]] | None = optional()
+    """An RGB colour for each class."""
+
+    @property
+    def score_steps(self) -> list[HostStep]:
+        """The part of `postprocess` that leads to the source's own output."""
+        return [step for step in self.postprocess if not isinstance(step, LabelStep)]
+
+    @property
+    def label_steps(self) -> list[LabelStep]:
+        """The rest, which goes on from there to labels."""
+        return [step for step in self.postprocess if isinstance(step, LabelStep)]
+
+    @property
+    def labels_key(self) -> str:
+        """The name under which results hold what `label_steps` make."""
+        return f"{self.key} as labels"
 
 
 class Interface(BaseModel):

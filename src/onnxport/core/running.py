@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from onnxport.core.interface import Interface, Task
 from onnxport.core.options import Precision
 from onnxport.core.steps import Array, apply_steps
@@ -36,7 +38,11 @@ class Runner:
     open: Callable[[], AbstractContextManager[Run]]
 
     def through(self, interface: Interface) -> "Runner":
-        """The same runner as the caller sees it: with the host steps on both sides."""
+        """The same runner as the caller sees it: with the host steps on both sides.
+
+        An output whose steps go on to labels gives two results: the scores under `key`, and the labels under
+        `labels_key`. A source that makes labels in its own way hands them in under that key, to be held against ours.
+        """
 
         @contextmanager
         def open_with_steps() -> Iterator[Run]:
@@ -45,11 +51,27 @@ class Runner:
                 def run_with_steps(values: Tensors) -> Tensors:
                     results = run({p.name: apply_steps(p.preprocess, values[p.key]) for p in interface.inputs})
                     present = [port for port in interface.outputs if port.name in results]
-                    return {port.key: apply_steps(port.postprocess, results[port.name]) for port in present}
+                    answers = {port.key: apply_steps(port.score_steps, results[port.name]) for port in present}
+                    answers |= {p.labels_key: results[p.labels_key] for p in present if p.labels_key in results}
+                    return with_labels(answers, interface, values)
 
                 yield run_with_steps
 
         return Runner(self.runtime, open_with_steps)
+
+
+def with_labels(results: Tensors, interface: Interface, values: Tensors) -> Tensors:
+    """`results` with the labels that it lacks. `values` are the inputs, whose size an open resize takes."""
+    results = dict(results)
+    for port in interface.outputs:
+        if port.label_steps and port.labels_key not in results and np.ndim(results.get(port.key, 0)) == 4:
+            first = interface.inputs[0]
+            shape = values[first.key].shape
+            labels = results[port.key]
+            for step in port.label_steps:
+                labels = step.for_input(*(shape[1:3] if first.kind == "image" else shape[2:])).apply(labels)
+            results[port.labels_key] = labels
+    return results
 
 
 @dataclass(frozen=True)
@@ -81,4 +103,5 @@ class Candidate:
 
 
 def tasks_of(interface: Interface) -> dict[str, Task]:
-    return {port.key: port.task for port in interface.outputs if port.task}
+    labels: dict[str, Task] = {port.labels_key: "labels" for port in interface.outputs if port.label_steps}
+    return {port.key: port.task for port in interface.outputs if port.task} | labels

@@ -1,6 +1,7 @@
 """What every source of an ordinary dense network shares: its options, inputs, samples and passes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -15,7 +16,7 @@ from onnxport.formats.samples.generated import generate_samples, with_variations
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.passes.l2_norm import CUT_L2_NORM
 
-DENSE_TARGETS = ("onnx", "rknn")
+DENSE_TARGETS = ("onnx", "rknn", "kneron")
 DENSE_OPTIONS = frozenset({"shape", "mean", "std", "channel_order", "cut_l2_norm"})
 _KEEPS_MEANING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
@@ -62,8 +63,11 @@ def _check_image_options(port: Input, job: Job) -> None:
         job.warn("--mean and --std are on the 0-255 scale, and these look like 0-1 values: multiply them by 255.")
 
 
-def dense_probe(model: Model, reference: Runner, job: Job) -> Probe:
-    """`reference` takes and gives the tensors of `model` as it is now, before any pass."""
+def dense_probe(model: Model, reference: Runner, job: Job, traced: Mapping[str, Sequence[int]] | None = None) -> Probe:
+    """`reference` takes and gives the tensors of `model` as it is now, before any pass.
+
+    `traced` holds the input shapes at which a framework recorded the graph.
+    """
     graph = model.onnx.graph
     for port, value in zip(model.outputs, graph.outputs, strict=True):
         port.task = port.task or _task(value)
@@ -74,13 +78,18 @@ def dense_probe(model: Model, reference: Runner, job: Job) -> Probe:
     def samples() -> list[Sample]:
         if branches and not job.options.samples:
             job.warn("The model has branches, and generated inputs may not take all of them. Give --samples.")
-        return dense_samples(interface.inputs, job, index_limits)
+        if not traced:
+            return dense_samples(interface.inputs, job, index_limits)
+        ports = interface.inputs if job.options.samples else _sized(interface.inputs, traced, 0)
+        return dense_samples(ports, job, index_limits) + _at_other_sizes(interface.inputs, traced, index_limits)
 
+    # The scores show whether the output follows the input, so their labels may well be all background.
+    fixed = [port.labels_key for port in interface.outputs if port.label_steps]
     return Probe(
         samples=samples,
         reference=reference.through(interface),
         tasks=tasks_of(interface),
-        fixed_outputs=frozenset(str(value.name) for value in graph.outputs if value not in varying),
+        fixed_outputs=frozenset(str(value.name) for value in graph.outputs if value not in varying).union(fixed),
     )
 
 
@@ -88,6 +97,32 @@ def dense_samples(ports: Sequence[Input], job: Job, index_limits: dict[str, int]
     if job.options.samples:
         return with_variations(read_samples(ports, job), ports)
     return generate_samples(ports, index_limits)
+
+
+def _sized(ports: Sequence[Input], traced: Mapping[str, Sequence[int]], growth: int) -> list[Input]:
+    """The ports with each open size at what was traced, plus `growth`. A batch grows by one at most."""
+    sized = []
+    for port in ports:
+        shape = [
+            size if isinstance(size, int) else traced[port.name][axis] + (growth if axis else min(growth, 1))
+            for axis, size in enumerate(port.shape or [])
+        ]
+        sized.append(port.model_copy(update={"shape": shape}))
+    return sized
+
+
+def _at_other_sizes(
+    ports: Sequence[Input], traced: Mapping[str, Sequence[int]], index_limits: dict[str, int]
+) -> list[Sample]:
+    """A trace can freeze a size or a branch on one, which only shows at another size, and often only an odd one."""
+    samples: dict[str, Sample] = {}
+    for growth in (32, 7):
+        grown = _sized(ports, traced, growth)
+        name = "generated: at " + ", ".join(shape_text(port.shape) for port in grown)
+        if name not in samples and any(old.shape != new.shape for old, new in zip(ports, grown, strict=True)):
+            usual = next(sample for sample in generate_samples(grown, index_limits) if not sample.extreme)
+            samples[name] = replace(usual, name=name)
+    return list(samples.values())
 
 
 def _task(output: ir.Value) -> Task | None:

@@ -9,11 +9,19 @@ from onnx_ir import DataType
 from onnxport.formats.checkpoint.tensor import Storage, StoredTensor
 
 _STORAGE_TYPES = {
-    "FloatStorage": DataType.FLOAT, "HalfStorage": DataType.FLOAT16, "BFloat16Storage": DataType.BFLOAT16,
-    "DoubleStorage": DataType.DOUBLE, "LongStorage": DataType.INT64, "IntStorage": DataType.INT32,
-    "ShortStorage": DataType.INT16, "CharStorage": DataType.INT8, "ByteStorage": DataType.UINT8,
-    "BoolStorage": DataType.BOOL, "UntypedStorage": DataType.UINT8,
-    "ComplexFloatStorage": DataType.COMPLEX64, "ComplexDoubleStorage": DataType.COMPLEX128,
+    "FloatStorage": DataType.FLOAT,
+    "HalfStorage": DataType.FLOAT16,
+    "BFloat16Storage": DataType.BFLOAT16,
+    "DoubleStorage": DataType.DOUBLE,
+    "LongStorage": DataType.INT64,
+    "IntStorage": DataType.INT32,
+    "ShortStorage": DataType.INT16,
+    "CharStorage": DataType.INT8,
+    "ByteStorage": DataType.UINT8,
+    "BoolStorage": DataType.BOOL,
+    "UntypedStorage": DataType.UINT8,
+    "ComplexFloatStorage": DataType.COMPLEX64,
+    "ComplexDoubleStorage": DataType.COMPLEX128,
 }
 
 

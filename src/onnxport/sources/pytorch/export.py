@@ -1,0 +1,151 @@
+"""From a module or an exported program to a raw ONNX graph. Simplifying it is left to the target's passes."""
+
+import io
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.options.graph import UNNAMED
+from onnxport.core.options.pytorch import AXIS_WORDS
+from onnxport.core.progress import log
+from onnxport.core.route import Job
+from onnxport.passes.graph import remove_dead, unused_name, values_by_name
+from onnxport.sources.pytorch.call import FlatCall, index_of_input
+from onnxport.sources.pytorch.failures import causes, export_failure
+from onnxport.sources.pytorch.pooling import translations
+from onnxport.sources.pytorch.tracing import trace, value_read_in_python
+
+OPSET = 18
+"""The one that torch's translations are written in."""
+_REWRITE = "Write that line with other operators, or leave it to the application."
+
+
+def export_module(call: FlatCall, job: Job) -> ir.Model:
+    axes = _open_axes(call, job)
+    log.info("Exporting with torch %s", torch.__version__)
+    try:
+        dynamic = (tuple(axes.get(name) for name in call.input_names),) if axes else None
+        model = _convert(call, call.input_names, call.output_names, args=call.examples(), dynamic_shapes=dynamic)
+    except Exception as error:
+        model = _fall_back(call, axes, error, job)
+    _require_open(model, axes)
+    return model
+
+
+def export_program(program: Any, input_names: list[str], output_names: list[str]) -> ir.Model:
+    log.info("Exporting with torch %s", torch.__version__)
+    try:
+        return _convert(program, input_names, output_names)
+    except Exception as error:
+        raise OnnxportError(f"PyTorch cannot export the program. {export_failure(error)}", _REWRITE) from None
+
+
+def _convert(subject: Any, input_names: list[str], output_names: list[str], **settings: Any) -> ir.Model:
+    with quiet():
+        program = torch.onnx.export(
+            subject,
+            dynamo=True,
+            optimize=False,  # It takes `x + 1e-8` for `x + 0`.
+            opset_version=OPSET,
+            custom_translation_table=translations(),
+            verbose=False,
+            **settings,
+        )
+    model: ir.Model = program.model
+    remove_dead(model.graph)
+    _name_ports(model.graph, input_names, output_names)
+    # The exporter's notes hold stack traces, with the paths of this machine.
+    for graph in model.graphs():
+        values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+        for part in (graph, *graph, *values):
+            part.metadata_props.clear()
+    return model
+
+
+def _name_ports(graph: ir.Graph, input_names: list[str], output_names: list[str]) -> None:
+    """The exporter's own naming loses an output that is an input or another output as well."""
+    for index, value in enumerate(graph.outputs):
+        if value.producer() is None or value in graph.outputs[:index]:
+            graph.append(copy := ir.node("Identity", [value]))
+            copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
+            graph.outputs[index] = copy.outputs[0]
+    for value, name in zip((*graph.inputs, *graph.outputs), (*input_names, *output_names), strict=True):
+        for each in (graph, *graph.subgraphs()):
+            if holder := values_by_name(each).get(name) or each.initializers.get(name):
+                holder.name = unused_name(graph, name)
+        value.name = name
+
+
+def _fall_back(call: FlatCall, axes: dict[str, dict[int, str]], error: Exception, job: Job) -> ir.Model:
+    # A trace would call such an axis open all the same.
+    for cause in causes(error):
+        if fixed := re.search(r"static shape of (\d+) for dimension \S+\[(\d+)\]\.shape\[(\d+)\]", str(cause)):
+            raise _cannot_stay_open(call.input_names[int(fixed[2])], int(fixed[3]), fixed[1])
+    failure = export_failure(error)
+    if line := value_read_in_python(call):
+        raise OnnxportError(
+            f"The module reads a tensor's value in Python, which a graph cannot do. At {line}",
+            "Use torch.where or torch.cond for a branch, or script that part with torch.jit.script.",
+        )
+    try:
+        with quiet():
+            model = trace(call, axes, OPSET, Path(mkdtemp(dir=job.scratch)))
+    except Exception:
+        hint = f"If a size cannot stay open, leave out --dynamic. {_REWRITE}" if axes else _REWRITE
+        raise OnnxportError(f"PyTorch cannot export the module. {failure}", hint) from None
+    job.record("export", "traced with torch's older exporter")
+    job.warn("torch's current exporter cannot take this module, so the older one traced it.")
+    log.debug("The current exporter said: %s", failure)
+    return model
+
+
+def _open_axes(call: FlatCall, job: Job) -> dict[str, dict[int, str]]:
+    """For each input, a name for each axis that --dynamic leaves open."""
+    ranks = {name: example.ndim for name, example in zip(call.input_names, call.examples(), strict=True)}
+    words = {axis: word for word, axis in AXIS_WORDS.items()}
+    axes: dict[str, dict[int, str]] = {}
+    for given, numbers in job.options.dynamic.items():
+        names = list(ranks) if given == UNNAMED else [call.input_names[index_of_input(given, [*ranks], "--dynamic")]]
+        for axis in numbers:
+            having = [name for name in names if axis < ranks[name]]
+            if not having:
+                raise OnnxportError(f"--dynamic: {', '.join(names)} has no axis {axis}.", "Axes count from 0.")
+            for name in having:
+                word = words.get(axis, f"axis{axis}") if ranks[name] == 4 or not axis else f"axis{axis}"
+                axes.setdefault(name, {})[axis] = f"{name}_{word}" if given and axis and len(ranks) > 1 else word
+    return axes
+
+
+def _require_open(model: ir.Model, axes: dict[str, dict[int, str]]) -> None:
+    for value in model.graph.inputs:
+        for axis in axes.get(str(value.name), {}):
+            if value.shape is not None and isinstance(value.shape[axis], int):
+                raise _cannot_stay_open(str(value.name), axis, value.shape[axis])
+
+
+def _cannot_stay_open(name: str, axis: int, size: Any) -> OnnxportError:
+    return OnnxportError(
+        f"Axis {axis} of input {name!r} cannot stay open: the module fixes it at {size}.", "Leave it out of --dynamic."
+    )
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """torch warns, logs and prints whole graphs, even when all goes well."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

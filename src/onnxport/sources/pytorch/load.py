@@ -1,0 +1,125 @@
+"""Loading each form of a PyTorch model."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.model import Model
+from onnxport.core.route import Job, Loaded
+from onnxport.core.running import Runner
+from onnxport.formats.checkpoint import read_checkpoint, state_dict_of
+from onnxport.passes.fix_shapes import fix_shapes
+from onnxport.sources.dense import apply_image_options, dense_passes, dense_probe
+from onnxport.sources.factory import call_factory, factory_parts, forget_factory
+from onnxport.sources.pytorch.call import FlatCall, chosen_names
+from onnxport.sources.pytorch.export import export_module, export_program, quiet
+from onnxport.sources.pytorch.modules import load_weights, private_copy
+from onnxport.sources.pytorch.program import read_program
+from onnxport.sources.pytorch.reference import VERSIONS, torch_runner
+
+
+def load(subject: Any, job: Job) -> Loaded:
+    network, examples, files = _open(subject)
+    if isinstance(network, torch.export.ExportedProgram):
+        return _load_program(network, files, job)
+    options, module = job.options, private_copy(network)
+    if options.checkpoint:
+        weights = state_dict_of(read_checkpoint(options.checkpoint))
+        load_weights(module, weights, options.checkpoint, "Build the module with the settings it was trained with.")
+        files.append(options.checkpoint)
+    elif files and module.state_dict():
+        job.warn("There is no --checkpoint, so the weights are those that the factory gave the module.")
+    call = FlatCall(module, examples if options.example_inputs is None else options.example_inputs, options)
+    model = Model.of(export_module(call, job))
+    shapes = [list(example.shape) for example in call.examples()]
+    return _loaded(model, torch_runner(call, call.input_names, call.output_names), shapes, files, job)
+
+
+def describe(subject: Any) -> dict[str, Any]:
+    network, _, _ = _open(subject)
+    parameters = sum(weight.numel() for weight in network.parameters() if not torch.nn.parameter.is_lazy(weight))
+    if isinstance(network, torch.export.ExportedProgram):
+        operators = Counter(str(node.target) for node in network.graph.nodes if node.op == "call_function")
+        inputs = [
+            {"name": name, "dtype": str(value.dtype).removeprefix("torch."), "shape": [*map(_size, value.shape)]}
+            for name, value in _user_inputs(network).items()
+            if isinstance(value, torch.Tensor)
+        ]
+        found = {"inputs": inputs, "operators": dict(operators.most_common())}
+        return {"form": "exported program", "parameters": parameters, **found}
+    layers = Counter(type(part).__name__ for part in network.modules() if not list(part.children()))
+    return {"form": type(network).__name__, "parameters": parameters, "operators": dict(layers.most_common())}
+
+
+def _size(size: Any) -> int | str:
+    return size if isinstance(size, int) else str(size)
+
+
+def _open(subject: Any) -> tuple[Any, Any, list[Path]]:
+    """The module or program, the example inputs that came with it, and the files that it was read from."""
+    if not isinstance(subject, Path):
+        return subject, None, []
+    parts = factory_parts(subject)
+    if parts is None:
+        with quiet():
+            return read_program(subject), None, [subject]
+    try:
+        made = call_factory(subject)
+    finally:
+        forget_factory()
+    network, examples = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(network, torch.nn.Module | torch.export.ExportedProgram):
+        raise OnnxportError(
+            f"{subject} gives a {type(network).__name__}, not a PyTorch module.",
+            "Return the module, or (module, example_inputs).",
+        )
+    return network, examples, [parts[0]]
+
+
+def _load_program(program: Any, files: list[Path], job: Job) -> Loaded:
+    options = job.options
+    for name in sorted(options.given() & {"checkpoint", "example_inputs", "dynamic"}):
+        raise OnnxportError(
+            f"{options.flag(name)} does not apply to an exported program, which has its weights and shapes.",
+            "Leave it out, or export the module itself.",
+        )
+    arguments = _user_inputs(program)
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    inputs = chosen_names(list(tensors), options.input_names, "input")
+    outputs = chosen_names(_output_names(program), options.output_names, "output", inputs)
+    module = program.module(check_guards=False)
+
+    def run(*fed: Any) -> list[Any]:
+        leaves = list((arguments | dict(zip(tensors, fed, strict=True))).values())
+        positional, keywords = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+        return [leaf for leaf in pytree.tree_leaves(module(*positional, **keywords)) if leaf is not None]
+
+    model = Model.of(export_program(program, inputs, outputs))
+    if change := fix_shapes(model, job):
+        job.record("shape", change)
+    shapes = [[size if isinstance(size, int) else size.node.hint for size in each.shape] for each in tensors.values()]
+    return _loaded(model, torch_runner(run, inputs, outputs), shapes, files, job)
+
+
+def _user_inputs(program: Any) -> dict[str, Any]:
+    """A fake tensor for each tensor, and the value of each argument that was fixed."""
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
+    given = [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
+    return {each.name: getattr(each, "value", values.get(each.name)) for each in given}
+
+
+def _output_names(program: Any) -> list[str]:
+    results, structure = program.graph_signature.user_outputs, program.call_spec.out_spec
+    keyed = isinstance(structure.context, list) and len(structure.context) == len(results)
+    keys = structure.context if keyed else range(len(results)) if len(results) > 1 else ["output"]
+    return [str(key) for key, result in zip(keys, results, strict=True) if result is not None]
+
+
+def _loaded(model: Model, reference: Runner, shapes: list[list[int]], files: list[Path], job: Job) -> Loaded:
+    apply_image_options(model, job)
+    traced = {port.name: shape for port, shape in zip(model.inputs, shapes, strict=True)}
+    return Loaded(model, [dense_probe(model, reference, job, traced)], files, dense_passes(job), versions=VERSIONS)

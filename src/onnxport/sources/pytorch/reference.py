@@ -1,0 +1,27 @@
+"""The module in PyTorch, as the reference."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from onnxport.core.errors import RunError
+from onnxport.core.running import Runner, Tensors
+from onnxport.sources.pytorch.failures import error_text
+from onnxport.sources.pytorch.modules import as_tensor
+
+VERSIONS = {"torch": str(torch.__version__)}
+
+
+def torch_runner(function: Callable[..., Sequence[Any]], inputs: Sequence[str], outputs: Sequence[str]) -> Runner:
+    def run(values: Tensors) -> Tensors:
+        try:
+            with torch.no_grad():
+                results = function(*(as_tensor(values[name]) for name in inputs))
+                # Copied, as a module may return the same buffer every time.
+                return {name: each.numpy(force=True).copy() for name, each in zip(outputs, results, strict=True)}
+        except Exception as error:
+            raise RunError(f"PyTorch cannot run it. {error_text(error)}") from None
+
+    return Runner(f"PyTorch {torch.__version__}", lambda: nullcontext(run))
