@@ -1,0 +1,57 @@
+"""What a speech source tells a speech target, under `Model.facts`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from onnxport.core.interface import optional
+
+SPEECH, VOCABULARY = "speech", "vocabulary"
+"""The keys of the facts."""
+TRANSCRIPTS = "transcripts"
+"""The subject that takes `audio`, mono at the model's rate, and gives `text`. The other subjects are the graphs."""
+CACHES = ("cache_last_channel", "cache_last_time", "cache_last_channel_len")
+"""A streaming encoder's state. Each comes back as an output with `_next` after its name."""
+
+
+class Streaming(BaseModel):
+    window: int
+    """Feature frames that one step takes."""
+    shift: int
+    look_ahead_ms: int
+    attention_cache: tuple[int, int, int]
+    """Layers, frames, width."""
+    convolution_cache: tuple[int, int, int]
+    """Layers, width, frames."""
+
+
+class Speech(BaseModel):
+    """It is also the manifest's `target.speech`."""
+
+    head: Literal["rnnt", "tdt", "ctc"]
+    hybrid: bool
+    vocab_size: int
+    """Without the blank, which comes last."""
+    subsampling_factor: int
+    sample_rate: int
+    features: int
+    normalize: str
+    """Empty for none."""
+    front_end: dict[str, Any]
+    """The other settings of the mel spectrogram, under NeMo's names."""
+    durations: list[int] = optional([])
+    state: tuple[int, int] | None = optional()
+    """Layers and width of the prediction network."""
+    streaming: Streaming | None = optional()
+
+    @property
+    def graphs(self) -> tuple[str, ...]:
+        return ("ctc",) if self.head == "ctc" else ("encoder", "decoder", "joiner")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    pieces: list[str]
+    scores: list[float] | None = None
+    """Only SentencePiece has them."""

@@ -1,0 +1,92 @@
+"""A NeMo speech model as a source. The graphs are built from its archive, with neither NeMo nor torch."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Input, Output
+from onnxport.core.model import Model
+from onnxport.core.route import Job, Loaded, Missing, Source
+from onnxport.core.speech import SPEECH, VOCABULARY
+from onnxport.sources.nemo.archive import looks_like_nemo, read_archive
+
+_OPTIONS = frozenset({"head", "streaming", "look_ahead"})
+
+
+def _load(path: Path, job: Job) -> Loaded:
+    from onnxport.sources.nemo.graphs import build_graphs
+    from onnxport.sources.nemo.network import read_network
+    from onnxport.sources.nemo.probes import probes
+    from onnxport.sources.nemo.reference import INSTALL, Reference
+
+    network = read_network(read_archive(path, job.scratch), job)
+    reference = Reference.if_installed(network, job)
+    graphs, speech = build_graphs(network, reference, job)
+    inputs = [
+        Input(name=str(value.name), graph=name, kind="audio" if value.name == "audio_signal" else "tensor")
+        for name, graph in graphs.items()
+        for value in graph.graph.inputs
+    ]
+    outputs = [
+        Output(name=str(value.name), graph=name) for name, graph in graphs.items() for value in graph.graph.outputs
+    ]
+    loaded = Loaded(
+        Model(graphs, inputs, outputs, {SPEECH: speech, VOCABULARY: network.vocabulary}),
+        probes(network, reference, job),
+        network.archive.files,
+        details={"model_class": network.model_class, "nemo_version": network.archive.nemo_version},
+    )
+    if reference:
+        return replace(loaded, versions=reference.versions)
+    return replace(loaded, unchecked=f"NeMo is not installed, so the files were not compared with it. Run: {INSTALL}")
+
+
+def _inspect(path: Path, job: Job) -> dict[str, Any]:
+    from onnxport.sources.nemo.graph import NotUnderstood
+    from onnxport.sources.nemo.graphs import build_graph
+    from onnxport.sources.nemo.network import read_network
+
+    archive = read_archive(path, job.scratch)
+    description: dict[str, Any] = {
+        "size": sum(file.stat().st_size for file in archive.files),
+        "saved_by": f"NeMo {archive.nemo_version}".strip(),
+        "parameters": archive.parameters,
+        "weight_types": sorted({w.dtype.numpy().name for w in archive.weights.values() if w.dtype.is_floating_point()}),
+    }
+    try:
+        network = read_network(archive, job)
+        speech, needs_nemo = network.speech, []
+        for name in speech.graphs:
+            try:
+                build_graph(name, network)
+            except NotUnderstood as error:
+                needs_nemo.append(str(error))
+    except OnnxportError as error:
+        return description | {"cannot_be_exported": error.message}
+    shown = ("n_layers", "d_model", "n_heads", "subsampling", "self_attention_model", "att_context_style")
+    return description | {
+        "model_class": network.model_class,
+        "heads": [speech.head, *(["ctc"] if speech.hybrid else [])],
+        **speech.model_dump(include={"durations", "vocab_size", "subsampling_factor", "sample_rate", "features"}),
+        "normalize": speech.normalize or "none",
+        "encoder": {key: str(network.config["encoder"][key]) for key in shown if key in network.config["encoder"]},
+        "streaming_look_aheads_ms": list(network.look_aheads),
+        "needs_nemo_for": needs_nemo,
+    }
+
+
+def _missing() -> list[Missing]:
+    from onnxport.sources.nemo.reference import missing
+
+    return missing()
+
+
+SOURCE = Source(
+    name="nemo",
+    routes={"sherpa-onnx": _OPTIONS},
+    recognises=lambda subject: isinstance(subject, Path) and looks_like_nemo(subject),
+    load=_load,
+    inspect=_inspect,
+    missing=_missing,
+)

@@ -1,0 +1,153 @@
+"""The .nemo container: a tar archive, a compressed one, or a folder of its members."""
+
+import math
+import tarfile
+import tempfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from onnxport.core.errors import OnnxportError
+from onnxport.formats.checkpoint import StoredTensor, read_checkpoint, state_dict_of
+from onnxport.formats.checkpoint.read import MAX_EXPANSION
+from onnxport.formats.files import head, require_content
+
+CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
+_TOKENIZER = ".model"
+_GZIP = b"\x1f\x8b"
+_LARGEST_SMALL_MEMBER = 1 << 26
+_DEEPEST, _MOST_VALUES = 40, 2_000_000
+_AGAIN = "Download or save it again."
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where the checkpoint is: all of `path`, or `length` bytes of it."""
+
+    path: Path
+    offset: int = 0
+    length: int | None = None
+
+
+@dataclass(frozen=True)
+class Archive:
+    path: Path
+    files: list[Path]
+    config: dict[str, Any]
+    weights: dict[str, StoredTensor]
+    checkpoint: Place
+    tokenizer: bytes | None
+    """The SentencePiece model."""
+
+    @property
+    def nemo_version(self) -> str:
+        return str(self.config.get("nemo_version") or "")
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(w.shape) for key, w in self.weights.items() if not key.startswith("preprocessor."))
+
+
+def looks_like_nemo(path: Path) -> bool:
+    if not path.is_file():
+        return (path / CONFIG).is_file()
+    start = head(path, 4096)
+    if start.startswith(_GZIP):
+        try:
+            start = zlib.decompressobj(wbits=31).decompress(start, 512)
+        except zlib.error:
+            return False
+    return start[257:262] == b"ustar"
+
+
+def read_archive(path: Path, scratch: Path) -> Archive:
+    """The weights stay where they are. Only a compressed archive has its checkpoint unpacked, into `scratch`."""
+    members, checkpoint = _read_folder(path) if path.is_dir() else _read_tar(path, scratch)
+    if CONFIG not in members or checkpoint is None:
+        lacking = WEIGHTS if CONFIG in members else CONFIG
+        raise OnnxportError(f"{path} is not a whole NeMo model: it holds no {lacking}.", _AGAIN)
+    config = _parse_config(members[CONFIG], path)
+    try:
+        weights = state_dict_of(read_checkpoint(checkpoint.path, checkpoint.offset, checkpoint.length))
+    except OnnxportError as error:
+        raise OnnxportError(error.message.replace(str(checkpoint.path), f"{WEIGHTS} in {path}"), error.hint) from None
+    tokenizer = _tokenizer_name(config)
+    files = [path / name for name in (CONFIG, WEIGHTS, tokenizer) if name in (*members, WEIGHTS)]
+    return Archive(path, files if path.is_dir() else [path], config, weights, checkpoint, members.get(tokenizer))
+
+
+def _is_small_member(name: str, size: int) -> bool:
+    return (name == CONFIG or name.endswith(_TOKENIZER)) and size <= _LARGEST_SMALL_MEMBER
+
+
+def _read_folder(folder: Path) -> tuple[dict[str, bytes], Place | None]:
+    files = [file for file in sorted(folder.iterdir()) if file.is_file()]
+    members = {file.name: file.read_bytes() for file in files if _is_small_member(file.name, file.stat().st_size)}
+    return members, Place((folder / WEIGHTS).absolute()) if folder / WEIGHTS in files else None
+
+
+def _read_tar(path: Path, scratch: Path) -> tuple[dict[str, bytes], Place | None]:
+    """Nothing is extracted under a name that the archive chooses, and links are passed over."""
+    require_content(path)
+    compressed, room = head(path).startswith(_GZIP), MAX_EXPANSION * path.stat().st_size
+    members, checkpoint = {}, None
+    try:
+        with tarfile.open(path, "r:gz" if compressed else "r:") as archive:
+            for member in archive:
+                room -= tarfile.BLOCKSIZE + member.size
+                if member.size < 0 or room < 0:
+                    raise ValueError(f"it expands to more than {MAX_EXPANSION} times its size")
+                name = PurePosixPath(member.name).name
+                if not member.isreg() or not (content := archive.extractfile(member)):
+                    continue
+                if name == WEIGHTS and (compressed or member.issparse()):
+                    with tempfile.NamedTemporaryFile(dir=scratch, suffix=".ckpt", delete=False) as copy:
+                        while chunk := content.read(1 << 20):
+                            copy.write(chunk)
+                    checkpoint = Place(Path(copy.name).absolute())
+                elif name == WEIGHTS:
+                    checkpoint = Place(path.absolute(), member.offset_data, member.size)
+                elif _is_small_member(name, member.size):
+                    members[name] = content.read()
+    except (tarfile.TarError, zlib.error, EOFError, ValueError, OverflowError, MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise OnnxportError(f"{path} is truncated or damaged: {error}.", _AGAIN) from None
+    return members, checkpoint
+
+
+def _parse_config(text: bytes, path: Path) -> dict[str, Any]:
+    import yaml
+
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    try:
+        # The C loader overflows its stack on deep nesting, and aliases can multiply a small file without end.
+        count, opened = 0, []
+        sizes: dict[str | None, int] = {}
+        for event in yaml.parse(text, loader):
+            count += sizes.get(event.anchor, _MOST_VALUES) if isinstance(event, yaml.AliasEvent) else 1
+            if isinstance(event, yaml.CollectionStartEvent):
+                opened.append((event.anchor, count))
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, start = opened.pop()
+                sizes[anchor] = count - start
+            elif isinstance(event, yaml.ScalarEvent):
+                sizes[event.anchor] = 1
+            if len(opened) > _DEEPEST or count > _MOST_VALUES:
+                raise ValueError("it is too large or too deeply nested")
+        config = yaml.load(text, loader)
+        if not isinstance(config, dict):
+            raise ValueError("it is not a mapping")
+    except (yaml.YAMLError, ValueError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise OnnxportError(f"{CONFIG} in {path} cannot be read: {cause}.", _AGAIN) from None
+    return config
+
+
+def _tokenizer_name(config: dict[str, Any]) -> str:
+    """Old archives name the file by its path on the machine that trained it."""
+    section = config.get("tokenizer")
+    if not isinstance(section, dict) or str(section.get("type")).lower() != "bpe":
+        return ""
+    return PurePosixPath(str(section.get("model_path") or "tokenizer.model").removeprefix("nemo:")).name

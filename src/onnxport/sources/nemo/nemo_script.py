@@ -1,0 +1,151 @@
+"""Runs in a worker: NeMo's answers, and its exporter. Arguments and results are named as the graphs' ports are."""
+
+import io
+import mmap
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import sentencepiece
+import torch
+from nemo.collections.asr.models import EncDecCTCModel, EncDecRNNTModel
+from omegaconf import OmegaConf
+
+Arrays = dict[str, Any]
+_CACHES = ("cache_last_channel", "cache_last_time", "cache_last_channel_len")
+_loaded = SimpleNamespace()
+torch.set_grad_enabled(False)
+
+
+def load(**arguments: Any) -> None:
+    vars(_loaded).update(arguments)
+    _loaded.model = _model()
+
+
+def _model() -> Any:
+    """NeMo's character models have the same modules as its subword ones, and need no tokenizer files."""
+    config, labels = dict(_loaded.config), [str(index) for index in range(len(_loaded.pieces))]
+    config |= {"labels": labels, "sample_rate": config["preprocessor"].get("sample_rate", 16000)}
+    if "joint" in config:
+        config["joint"] = config["joint"] | {"vocabulary": labels, "log_softmax": False, "fuse_loss_wer": False}
+        config["model_defaults"] = {
+            "enc_hidden": _loaded.width,
+            "pred_hidden": config["decoder"]["prednet"]["pred_hidden"],
+        }
+        config["decoding"] = {
+            "strategy": "greedy_batch",
+            "greedy": {"max_symbols": 10, "use_cuda_graph_decoder": False},
+        }
+        config["loss"] = {"loss_name": "pytorch"}
+        if _loaded.durations:
+            config["decoding"] |= {"model_type": "tdt", "durations": _loaded.durations}
+            config["loss"] = {"loss_name": "tdt_pytorch", "tdt_pytorch_kwargs": {"durations": _loaded.durations}}
+        model = EncDecRNNTModel(OmegaConf.create(config))
+    else:
+        config["decoder"] = config["decoder"] | {
+            "vocabulary": labels,
+            "num_classes": len(labels),
+            "feat_in": _loaded.width,
+        }
+        model = EncDecCTCModel(OmegaConf.create(config))
+    model.load_state_dict(_weights())
+    if _loaded.context:
+        model.encoder.set_default_att_context_size(_loaded.context)
+    return model.cpu().eval()
+
+
+def _weights() -> Arrays:
+    path, offset, length = _loaded.checkpoint
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+        content = io.BytesIO(whole[offset : length and offset + length])
+    stored = torch.load(content, map_location="cpu", weights_only=True)
+    return {
+        f"{module}.{key.removeprefix(prefix)}": tensor
+        for module, prefix in _loaded.prefixes.items()
+        for key, tensor in stored.items()
+        if key.startswith(prefix)
+    }
+
+
+def features(audio: Any) -> Any:
+    """[mels, frames]"""
+    signal, length = _loaded.model.preprocessor(
+        input_signal=torch.tensor(audio)[None], length=torch.tensor([len(audio)])
+    )
+    return signal[0, :, : int(length)].numpy()
+
+
+def _encode(audio_signal: Any, length: Any) -> tuple[Any, Arrays]:
+    module, signal, length = _loaded.model.encoder, torch.tensor(audio_signal), torch.tensor(length)
+    if not _loaded.context:
+        encoded, lengths = module(audio_signal=signal, length=length)
+        return encoded, {"encoded_lengths": lengths.long().numpy()}
+    steps = module.streaming_cfg
+    window = steps.pre_encode_cache_size[1] + steps.chunk_size[1]
+    caches, chunks, total = module.get_initial_cache_state(len(signal)), [], 0
+    for start in range(0, signal.shape[2] - window + 1, steps.shift_size[1]):
+        encoded, lengths, *caches = module.cache_aware_stream_step(
+            signal[:, :, start : start + window], (length - start).clamp(0, window), *caches, keep_all_outputs=False
+        )
+        chunks.append(encoded)
+        total += lengths
+    batch_first = [cache.transpose(0, 1) if cache.ndim > 1 else cache for cache in caches]
+    state = {f"{name}_next": cache.numpy() for name, cache in zip(_CACHES, batch_first, strict=True)}
+    return torch.cat(chunks, 2), {"encoded_lengths": np.asarray(total), **state}
+
+
+def encoder(audio_signal: Any, length: Any) -> Arrays:
+    encoded, others = _encode(audio_signal, length)
+    return {"outputs": encoded.numpy(), **others}
+
+
+def ctc(audio_signal: Any, length: Any) -> Arrays:
+    encoded, others = _encode(audio_signal, length)
+    return {"logprobs": _loaded.model.decoder(encoder_output=encoded).numpy(), **(others if _loaded.context else {})}
+
+
+def decoder(targets: Any, target_length: Any, h: Any, c: Any) -> Arrays:
+    state = [torch.tensor(h), torch.tensor(c)]
+    outputs, (h, c) = _loaded.model.decoder.predict(torch.tensor(targets).long(), state, add_sos=False)
+    outputs = outputs.transpose(1, 2).numpy()
+    return {"outputs": outputs, "prednet_lengths": target_length, "h_next": h.numpy(), "c_next": c.numpy()}
+
+
+def joiner(encoder_outputs: Any, decoder_outputs: Any) -> Arrays:
+    sides = [torch.tensor(side).transpose(1, 2) for side in (encoder_outputs, decoder_outputs)]
+    return {"outputs": _loaded.model.joint.joint(*sides).numpy()}
+
+
+def transcripts(audio: Any) -> Arrays:
+    """Greedy, over the whole clip. `transcribe` is not used, as it pads short clips and so changes their text."""
+    model = _loaded.model
+    result = model(input_signal=torch.tensor(audio)[None], input_signal_length=torch.tensor([len(audio)]))
+    if "joint" in _loaded.config:
+        hypothesis = model.decoding.rnnt_decoder_predictions_tensor(*result, return_hypotheses=True)[0]
+        ids = [int(token) for token in hypothesis.y_sequence]
+    else:
+        best = torch.unique_consecutive(result[2][0, : int(result[1])]).tolist()
+        ids = [token for token in best if token < len(_loaded.pieces)]
+    if _loaded.tokenizer is None:
+        text = "".join(_loaded.pieces[token] for token in ids).replace("\u2581", " ")
+    else:
+        text = sentencepiece.SentencePieceProcessor(model_proto=_loaded.tokenizer.tobytes()).decode(ids)
+    return {"text": np.array(text.strip())}
+
+
+def subsampling_factor() -> int:
+    frames, mels = 640, _loaded.config["preprocessor"].get("features", 64)
+    _, lengths = _loaded.model.encoder(audio_signal=torch.zeros(1, mels, frames), length=torch.tensor([frames]))
+    return round(frames / int(lengths))
+
+
+def export(graph: str, path: str) -> None:
+    """Exporting changes a module, so the model is made afresh for the comparison."""
+    model = _loaded.model
+    if _loaded.context:
+        model.encoder.export_cache_support = True
+    module = model if graph == "ctc" else getattr(model, "joint" if graph == "joiner" else graph)
+    module.export(path, onnx_opset_version=17)
+    del model, module, _loaded.model
+    torch.set_grad_enabled(False)
+    _loaded.model = _model()

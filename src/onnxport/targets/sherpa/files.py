@@ -1,0 +1,25 @@
+"""The files that sherpa-onnx loads."""
+
+from pathlib import Path
+
+from onnxport.core.model import Model
+from onnxport.core.speech import VOCABULARY, Vocabulary
+from onnxport.formats.onnx import write_onnx
+
+FILES = {"encoder": "encoder.onnx", "decoder": "decoder.onnx", "joiner": "joiner.onnx", "ctc": "model.onnx"}
+TOKENS, HOTWORDS, BLANK = "tokens.txt", "bpe.vocab", "<blk>"
+
+
+def write_files(model: Model, folder: Path) -> list[Path]:
+    """Returns the files that hold the weights of graphs too large to hold their own."""
+    weight_files = []
+    for name, graph in model.graphs.items():
+        path = folder / FILES[name]
+        weight_files += write_onnx(graph, path, weights_name=f"{path.stem}.weights")[1:]
+    vocabulary: Vocabulary = model.facts[VOCABULARY]
+    lines = [f"{piece} {index}\n" for index, piece in enumerate([*vocabulary.pieces, BLANK])]
+    (folder / TOKENS).write_bytes("".join(lines).encode())
+    if vocabulary.scores:
+        lines = [f"{piece}\t{score:g}\n" for piece, score in zip(vocabulary.pieces, vocabulary.scores, strict=True)]
+        (folder / HOTWORDS).write_bytes("".join(lines).encode())
+    return weight_files

@@ -1,0 +1,67 @@
+"""The metadata by which sherpa-onnx decides how to run a model. It all follows from the model."""
+
+import re
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.model import Model
+from onnxport.core.route import Job, Pass
+from onnxport.core.speech import SPEECH, Speech
+
+_SWITCHES = re.compile(
+    r"is_tdt|is_giga_am|streaming_model_type|window_size|chunk_shift|cache_last_\w+|pred_rnn_layers|pred_hidden"
+    r"|prompt_dictionary|auto_prompt_id"
+)
+"""Keys that sherpa-onnx reads from some kinds of model. In the others they must stay absent."""
+
+
+def metadata(speech: Speech, given: dict[str, str]) -> dict[str, str]:
+    derived = {key: str(value) for key, value in _derived(speech).items()}
+    for key, value in given.items():
+        if (key in derived or _SWITCHES.fullmatch(key)) and value != derived.get(key):
+            actual = f"which has {key}={derived[key]}" if key in derived else "to which that key does not apply"
+            raise OnnxportError(f"--meta {key}={value} contradicts the model, {actual}.", "Leave it out.")
+    comment = f"{'Streaming ' if speech.streaming else ''}{speech.head.upper()} model, exported by onnxport"
+    return derived | {"comment": comment} | given | {"url": _url(given.get("url", ""), speech)}
+
+
+def _derived(speech: Speech) -> dict[str, object]:
+    own_class = "EncDecCTCModelBPE" if speech.head == "ctc" else "EncDecRNNTBPEModel"
+    keys: dict[str, object] = {
+        "vocab_size": speech.vocab_size,
+        "normalize_type": speech.normalize,
+        "subsampling_factor": speech.subsampling_factor,
+        "model_type": "EncDecHybridRNNTCTCBPEModel" if speech.hybrid else own_class,
+        "feat_dim": speech.features,
+        "version": 2,
+        "model_author": "NeMo",
+    }
+    if speech.state:
+        keys |= {
+            "pred_rnn_layers": speech.state[0],
+            "pred_hidden": speech.state[1],
+            "is_tdt": int(speech.head == "tdt"),
+        }
+    if steps := speech.streaming:
+        keys |= {"window_size": steps.window, "chunk_shift": steps.shift}
+        for cache, shape in (("channel", steps.attention_cache), ("time", steps.convolution_cache)):
+            keys |= {f"cache_last_{cache}_dim{axis}": size for axis, size in enumerate(shape, 1)}
+    return keys
+
+
+def _url(url: str, speech: Speech) -> str:
+    """sherpa-onnx takes a transducer for TDT if its url holds "tdt". Both changes leave it the same address."""
+    if speech.head == "tdt" and "tdt" not in url:
+        return f"{url}#tdt"
+    return re.sub(r"(?<=t)d(?=t)", "%64", url) if speech.head == "rnnt" else url
+
+
+def _set(model: Model, job: Job) -> str | None:
+    speech: Speech = model.facts[SPEECH]
+    keys, url = metadata(speech, job.options.meta), job.options.meta.get("url")
+    model.graphs[speech.graphs[0]].metadata_props.update(keys)
+    if url not in (None, keys["url"]):
+        job.warn(f"The url was written as {keys['url']}, because sherpa-onnx tells TDT from RNNT by a 'tdt' in it.")
+    return f"set {', '.join(keys)}"
+
+
+SET_METADATA = Pass("metadata", _set)

@@ -1,0 +1,81 @@
+"""The bundle in real sherpa-onnx. That ends its process on a bad model, so it runs in a worker."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from tempfile import mkdtemp
+
+import numpy as np
+
+from onnxport.core.route import Job
+from onnxport.core.running import Candidate, Run, Runner
+from onnxport.core.speech import TRANSCRIPTS, Speech
+from onnxport.runtimes.worker import Worker
+from onnxport.targets.sherpa.files import FILES, TOKENS
+
+INSTALL = "pip install 'onnxport[sherpa]'"
+_SCRIPT = Path(__file__).with_name("sherpa_script.py")
+_OWN_FEATURES = "sherpa-onnx computes other features than NeMo, so a correct bundle can hear a word differently."
+
+
+def installed_version() -> str | None:
+    try:
+        return version("sherpa-onnx")
+    except PackageNotFoundError:
+        return None
+
+
+def _constructor(speech: Speech) -> tuple[str, dict[str, str], dict[str, object]]:
+    """Its name, its files and its other arguments. The advice and the check share them."""
+    recognizer = "OnlineRecognizer" if speech.streaming else "OfflineRecognizer"
+    files = {"model" if graph == "ctc" else graph: FILES[graph] for graph in speech.graphs} | {"tokens": TOKENS}
+    settings: dict[str, object] = {"feature_dim": speech.features}
+    if speech.head == "ctc":
+        return f"{recognizer}.from_nemo_ctc", files, settings
+    # The online recogniser tells a NeMo model by its decoder, and knows no such model type.
+    return (
+        f"{recognizer}.from_transducer",
+        files,
+        settings | {"model_type": "" if speech.streaming else "nemo_transducer"},
+    )
+
+
+def _tail_seconds(speech: Speech) -> float:
+    """sherpa-onnx decodes only whole windows, and drops what is left."""
+    return math.ceil(speech.streaming.window / 10) / 10 if speech.streaming else 0.0
+
+
+def loading_call(speech: Speech) -> str:
+    name, files, settings = _constructor(speech)
+    arguments = ", ".join(f"{key}={json.dumps(value)}" for key, value in (files | settings).items())
+    tail = f"\nFeed {_tail_seconds(speech):g} s of silence before input_finished(), or the last words are lost."
+    return f"Load it with:\n  sherpa_onnx.{name}({arguments})" + (tail if speech.streaming else "")
+
+
+def transcript_candidate(folder: Path, speech: Speech, job: Job) -> Candidate:
+    name, files, settings = _constructor(speech)
+    runtime = f"sherpa-onnx {installed_version()}"
+
+    @contextmanager
+    def open_recognizer() -> Iterator[Run]:
+        paths = {key: str((folder / file).absolute()) for key, file in files.items()}
+        tail = np.zeros(round(_tail_seconds(speech) * speech.sample_rate), np.float32)
+        with Worker(runtime, _SCRIPT, Path(mkdtemp(dir=job.scratch)).absolute(), "sherpa-onnx.log") as worker:
+            worker.call("load", constructor=name, arguments=paths | settings)
+            yield lambda values: {
+                "text": np.array(
+                    worker.call("transcribe", audio=np.concatenate([values["audio"], tail]), rate=speech.sample_rate)
+                )
+            }
+
+    return Candidate(
+        FILES[speech.graphs[0]],
+        Runner(runtime, open_recognizer),
+        subject=TRANSCRIPTS,
+        tasks={"text": "transcript"},
+        must="run",
+        note=_OWN_FEATURES,
+    )

@@ -1,0 +1,27 @@
+"""Runs in a worker: greedy decoding in sherpa-onnx."""
+
+import os
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any
+
+import sherpa_onnx
+
+_loaded = SimpleNamespace()
+
+
+def load(constructor: str, arguments: dict[str, Any]) -> None:
+    _loaded.recognizer = attrgetter(constructor)(sherpa_onnx)(**arguments, num_threads=min(os.cpu_count() or 1, 4))
+
+
+def transcribe(audio: Any, rate: int) -> str:
+    recognizer = _loaded.recognizer
+    stream = recognizer.create_stream()
+    stream.accept_waveform(rate, audio)
+    if isinstance(recognizer, sherpa_onnx.OfflineRecognizer):
+        recognizer.decode_stream(stream)
+        return str(stream.result.text).strip()
+    stream.input_finished()
+    while recognizer.is_ready(stream):
+        recognizer.decode_stream(stream)
+    return str(recognizer.get_result(stream)).strip()
