@@ -1,6 +1,7 @@
 """An export: load, rewrite, build, verify, publish."""
 
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from onnxport.report.html import render_report
 from onnxport.routes import check_route, find_source, find_target
 from onnxport.runtimes.worker import plain_log
 from onnxport.verifier import Verifier
+from onnxport.verifier.blame import blame
 
 _LIBRARIES = ("onnxport", "onnx", "onnx-ir", "onnxruntime", "numpy")
 _NOT_ASKED = "The files were not compared with the source (--no-verify)."
@@ -37,8 +39,9 @@ def run_export(subject: Any, to: str, out: Path, options: Options) -> Exported:
 
             built, logs = None, []
             try:
-                for step in (*loaded.passes, *target.passes(job)):
-                    log.info("Rewriting: %s", step.name)
+                log.info("Rewriting")
+                original = loaded.model.clone() if options.verify else None
+                for step in chain(loaded.passes, target.passes(job)):
                     if change := step.run(loaded.model, job):
                         job.record(step.name, change)
 
@@ -47,8 +50,10 @@ def run_export(subject: Any, to: str, out: Path, options: Options) -> Exported:
                 built = target.build(loaded.model, job, destination.staging)
 
                 evidence = Evidence(verdict="unchecked", reason=_NOT_ASKED)
-                if options.verify:
-                    evidence, logs = verifier.judge(built.candidates), verifier.logs
+                if original:
+                    evidence, logs = verifier.judge(built.candidates), list(verifier.logs)
+                    if evidence.verdict == "failed":
+                        blame(evidence, original, chain(loaded.passes, target.passes(job)), verifier, job)
                     if evidence.verdict == "unchecked" and loaded.unchecked:
                         evidence.reason = loaded.unchecked
             except RunError as error:

@@ -66,6 +66,8 @@ class OutputFigures(BaseModel):
     output: str
     verdict: Verdict
     reason: str | None = optional()
+    sample: str | None = optional()
+    """The first on which it failed."""
     relative_l2: float | None = None
     worst_element: float | None = None
     worst_channel: float | None = None
@@ -89,12 +91,31 @@ class Check(BaseModel):
     outputs: list[OutputFigures] = Field(default_factory=list)
 
 
+class LayerError(BaseModel):
+    tensor: str
+    relative_l2: float | None
+    """None where the two cannot be subtracted: other shapes, or values that are not finite."""
+
+
+class Divergence(BaseModel):
+    tensor: str
+    node: str | None
+    operator: str
+    sample: str
+    reason: str
+    relative_l2: float | None
+    layers: list[LayerError] = Field(default_factory=list)
+    """Every tensor that both graphs have, in order."""
+
+
 class Evidence(BaseModel):
     """The result of `verify`, and the part of a manifest that says what was shown."""
 
     verdict: Verdict
     reason: str | None = None
     """Why the verdict is not `passed`."""
+    broken_by: str | None = optional()
+    first_divergence: Divergence | None = optional()
     checks: list[Check] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
 

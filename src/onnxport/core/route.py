@@ -1,6 +1,6 @@
 """What a source, a pass and a target are. A route is a source and a target that it lists."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,7 +32,9 @@ class Job:
     sample_files: list[Path] = field(default_factory=list)
 
     def record(self, step: str, change: str) -> None:
-        self.steps.append(StepRecord(name=step, change=change))
+        """A step that runs again says what it has changed in all, and keeps its place."""
+        steps = {each.name: each for each in self.steps} | {step: StepRecord(name=step, change=change)}
+        self.steps[:] = steps.values()
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:
@@ -115,7 +117,8 @@ class Target:
     options: frozenset[str]
     precisions: tuple[Precision, ...]
     """The first is the default."""
-    passes: Callable[[Job], Sequence[Pass]]
+    passes: Callable[[Job], Iterable[Pass]]
+    """Each pass has run by the time that the next is asked for."""
     build: Callable[[Model, Job, Path], Built]
     """Writes the target's files into the folder. Raises `RunError` if the target cannot take the model."""
     reopen: Callable[[Path, Manifest, Job], list[Candidate]]

@@ -6,6 +6,8 @@ import onnx_ir as ir
 from onnxport.formats.onnx import Skeleton
 from onnxport.passes.graph import subgraphs
 
+INFERRED = "onnxport.inferred_shape"
+"""The key in a graph output's `meta` of its shape without what was only declared."""
 _INVENTED = "unk__"
 
 
@@ -20,10 +22,6 @@ def infer_shapes(model: ir.Model) -> None:
     _copy_shapes(inferred.graph, model.graph, main=True)
 
 
-def is_static(value: ir.Value) -> bool:
-    return value.shape is not None and all(isinstance(size, int) and size >= 0 for size in value.shape)
-
-
 def _forget_shapes(graph: onnx.GraphProto) -> None:
     for value in (*graph.value_info, *graph.output):
         if value.type.HasField("tensor_type"):
@@ -33,8 +31,11 @@ def _forget_shapes(graph: onnx.GraphProto) -> None:
     del graph.value_info[:]
     graph.value_info.extend(kept)
     for value in graph.input:
-        for size in value.type.tensor_type.shape.dim:
-            if size.dim_value < 0 or size.dim_param == "?":
+        sizes = value.type.tensor_type.shape.dim
+        names = [size.dim_param for size in sizes]
+        for size in sizes:
+            # One name on two axes of an input is more often a slip than a promise that it is square.
+            if size.dim_value < 0 or size.dim_param == "?" or (size.dim_param and names.count(size.dim_param) > 1):
                 size.Clear()
     for node in graph.node:
         for attribute in node.attribute:
@@ -50,7 +51,9 @@ def _copy_shapes(proto: onnx.GraphProto, graph: ir.Graph, *, main: bool = False)
                 continue
             value.type = ir.serde.deserialize_type_proto_for_type(found) or value.type
             shape = ir.serde.deserialize_type_proto_for_shape(found)
-            value.shape = _with_declared(shape, value.shape) if main and value.is_graph_output() else shape
+            if main and value.is_graph_output():
+                value.meta[INFERRED], shape = shape, _with_declared(shape, value.shape)
+            value.shape = shape
         inner = [attribute.g for attribute in node_proto.attribute if attribute.HasField("g")]
         for subgraph, subgraph_proto in zip(subgraphs(node), inner, strict=False):
             _copy_shapes(subgraph_proto, subgraph)

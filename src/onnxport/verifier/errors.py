@@ -46,10 +46,10 @@ class Errors:
 class Scale:
     """What the reference's answers for one output say about its size."""
 
-    def __init__(self, expected: Sequence[Array], precision: Precision) -> None:
+    def __init__(self, expected: Sequence[Array], precision: Precision, *, channels: bool = True) -> None:
         sizes = [size for output in expected if (size := rms(finite(output)))]
         self._usual = float(np.quantile(sizes, 0.5, method="lower")) if sizes else 0.0
-        self._channels = channel_scales(expected)
+        self._channels = channel_scales(expected) if channels else {}
         self._rounding = _UNIT_ROUNDING[precision]
 
     def errors(self, expected: Array, actual: Array) -> Errors:

@@ -43,6 +43,7 @@ class OutputJudge:
             self._figures.transcripts = [*self._figures.transcripts, said]
         if problem and self._figures.verdict != "failed":
             self._figures.verdict, self._figures.reason = "failed", f"{problem}, on {sample}"
+            self._figures.sample = sample
         return problem
 
     def figures(self, *, fixed: bool) -> OutputFigures:

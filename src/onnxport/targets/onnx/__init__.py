@@ -1,17 +1,27 @@
 """ONNX Runtime as a target."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from onnxport.core.interface import Interface
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
-from onnxport.core.route import Built, Job, Target
+from onnxport.core.route import Built, Job, Pass, Target
 from onnxport.core.running import Candidate
 from onnxport.formats.onnx import write_onnx
+from onnxport.passes.bake import BAKE_NORMALIZATION
 from onnxport.passes.metadata import SET_METADATA
+from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options, standard_passes
 from onnxport.runtimes.ort import ort_runner
 from onnxport.targets.onnx_file import onnx_candidate
+
+
+def _passes(job: Job) -> Iterator[Pass]:
+    yield from standard_passes(job)
+    if job.options.bake_normalization:
+        yield BAKE_NORMALIZATION
+    yield SET_METADATA
 
 
 def _build(model: Model, job: Job, folder: Path) -> Built:
@@ -45,9 +55,10 @@ def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
 
 TARGET = Target(
     name="onnx",
-    options=frozenset({"meta", "name"}),
+    options=STANDARD_OPTIONS,
     precisions=("fp32",),
-    passes=lambda job: [SET_METADATA],
+    passes=_passes,
+    check_options=check_rewrite_options,
     build=_build,
     reopen=_reopen,
 )

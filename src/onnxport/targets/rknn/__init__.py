@@ -1,6 +1,7 @@
 """Rockchip's NPUs as a target, through rknn-toolkit2."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from onnxport.core.progress import log
 from onnxport.core.route import Built, Job, Pass, Target
 from onnxport.core.running import Candidate, tasks_of
 from onnxport.formats.onnx import write_onnx
+from onnxport.passes.bake import BAKE_NORMALIZATION
 from onnxport.passes.metadata import SET_METADATA
-from onnxport.passes.opset import convert_opset
+from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options, standard_passes
 from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.rknn import environment
 from onnxport.targets.rknn.build_log import Layer
@@ -33,11 +35,15 @@ _NO_BOARD = "The simulator ran the build that was saved: it cannot load the file
 
 def _check_options(job: Job) -> None:
     check_chip(job.options.chip)
+    check_rewrite_options(job, _NEWEST_OPSET)
     environment.toolkit_python()
 
 
-def _lower_opset(model: Model, job: Job) -> str | None:
-    return convert_opset(model, min(model.onnx.opset_imports.get("", _NEWEST_OPSET), _NEWEST_OPSET))
+def _passes(job: Job) -> Iterator[Pass]:
+    yield from standard_passes(job, newest_opset=_NEWEST_OPSET)
+    if job.options.bake_normalization:
+        yield BAKE_NORMALIZATION
+    yield from (DROP_UNUSED_INPUTS, CHANNELS_FIRST, SQUARE_AS_POWER.as_pass(), SET_METADATA)
 
 
 def _build(model: Model, job: Job, folder: Path) -> Built:
@@ -108,9 +114,9 @@ def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
 
 TARGET = Target(
     name="rknn",
-    options=frozenset({"chip", "meta", "name"}),
+    options=STANDARD_OPTIONS | {"chip"},
     precisions=("fp16",),
-    passes=lambda job: [DROP_UNUSED_INPUTS, CHANNELS_FIRST, SQUARE_AS_POWER, Pass("opset", _lower_opset), SET_METADATA],
+    passes=_passes,
     build=_build,
     reopen=_reopen,
     static_shapes=True,

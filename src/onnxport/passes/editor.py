@@ -1,0 +1,165 @@
+"""Local rewrites. A node is changed in place, so a tensor that keeps its name keeps its value."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.core.model import Model
+from onnxport.core.route import Job, Pass
+from onnxport.core.steps import Array
+from onnxport.passes.graph import is_op, is_used, remove_node
+
+Operand = ir.Value | Array | ir.TensorProtocol | None
+"""An array or a tensor becomes a new initializer."""
+_AXES_ARE_AN_INPUT_FROM = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13}
+
+
+class Editor:
+    def __init__(self, model: ir.Model, opset: int | None = None) -> None:
+        self.model = model
+        self.opset: int = opset or model.opset_imports.get("", 0)
+        self._numbers: Counter[str] = Counter()
+
+    @cached_property
+    def _taken(self) -> set[str | None]:
+        names: set[str | None] = set()
+        for graph in self.model.graphs():
+            names.update(graph.initializers, (value.name for value in graph.inputs))
+            for node in graph:
+                names.update((node.name, *(value.name for value in node.outputs)))
+        return names
+
+    @cached_property
+    def _index(self) -> dict[str, list[tuple[int, ir.Node]]]:
+        index = defaultdict(list)
+        for position, node in enumerate(self.model.graph.all_nodes()):
+            index[node.op_type].append((position, node))
+        return index
+
+    def nodes(self, *op_types: str) -> Iterator[ir.Node]:
+        """In graph order, subgraphs included. Nodes made since the first call are left for a new editor."""
+        for _, node in sorted(entry for op_type in op_types for entry in self._index.get(op_type, ())):
+            if node.graph is not None and is_op(node, *op_types) and any(node.inputs):
+                yield node
+
+    def name(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._numbers[wanted] += 1
+            name = f"{wanted}_{self._numbers[wanted]}"
+        self._taken.add(name)
+        return name
+
+    def add(self, before: ir.Node, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+        """Put a new node in front of `before`, and return its output."""
+        assert before.graph is not None
+        name = self.name(f"{before.outputs[0].name or before.name}_{op_type.lower()}")
+        node = ir.node(op_type, self._values(before, inputs), attributes, outputs=[ir.Value(name=name)], name=name)
+        before.graph.insert_before(before, node)
+        return node.outputs[0]
+
+    def become(self, node: ir.Node, op_type: str, *inputs: Operand, **attributes: Any) -> bool:
+        """Make `node` another operation with the same outputs. What only it needed is removed."""
+        values, earlier = self._values(node, inputs), node.inputs
+        node.op_type = op_type
+        node.resize_inputs(len(values))
+        for index, value in enumerate(values):
+            node.replace_input_with(index, value)
+        node.attributes.clear()
+        node.attributes.update((each.name, each) for each in ir.convenience.convert_attributes(attributes))
+        release(earlier)
+        return True
+
+    def bypass(self, node: ir.Node, value: ir.Value) -> bool:
+        """Let the readers of the node's first output read `value`. False if that changes nothing."""
+        output, graph = node.outputs[0], node.graph
+        assert graph is not None
+        if any(map(is_used, node.outputs[1:])):
+            return False
+        if output.is_graph_output():
+            if value.producer() is None or value.graph is not graph or value.is_graph_output():
+                node.resize_outputs(1)
+                return not is_op(node, "Identity") and self.become(node, "Identity", value)
+            value.name, value.type = output.name, output.type or value.type
+        output.replace_all_uses_with(value, replace_graph_outputs=True)
+        release([output])
+        return True
+
+    def with_axes(self, op_type: str, data: Operand, axes: Sequence[int]) -> tuple[list[Operand], dict[str, Any]]:
+        """The inputs and attributes that give an operator its axes in this opset."""
+        if self.opset >= _AXES_ARE_AN_INPUT_FROM.get(op_type, 18):
+            return [data, np.array(axes, np.int64)], {}
+        return [data], {"axes": list(axes)}
+
+    def _values(self, node: ir.Node, operands: Sequence[Operand]) -> list[ir.Value | None]:
+        values = [
+            each if each is None or isinstance(each, ir.Value) else self._constant(node, each) for each in operands
+        ]
+        while values and values[-1] is None:
+            values.pop()
+        return values
+
+    def _constant(self, node: ir.Node, content: Array | ir.TensorProtocol) -> ir.Value:
+        assert node.graph is not None
+        tensor = ir.Tensor(np.asarray(content)) if isinstance(content, np.ndarray | np.generic) else content
+        name = self.name(f"{node.outputs[0].name or node.name}_constant")
+        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()))
+        value.const_value = tensor
+        node.graph.register_initializer(value)
+        return value
+
+
+def release(values: Sequence[ir.Value | None]) -> None:
+    """Remove whatever exists only to produce these values, if nothing reads them any more."""
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value is None or is_used(value) or value.graph is None:
+            continue
+        if (node := value.producer()) is not None:
+            if not any(map(is_used, node.outputs)):
+                pending += node.inputs
+                remove_node(node)
+        elif value.is_initializer() and not value.is_graph_input():
+            assert isinstance(value.graph, ir.Graph)
+            del value.graph.initializers[str(value.name)]
+
+
+def only_feeder(node: ir.Node, index: int, *op_types: str) -> ir.Node | None:
+    """The node of one of these types whose result goes to this input and nowhere else."""
+    value = node.inputs[index]
+    feeder = value.producer() if value else None
+    if value is None or feeder is None or not is_op(feeder, *op_types) or feeder.graph is not node.graph:
+        return None
+    alone = len(value.uses()) == 1 and not value.is_graph_output() and value is feeder.outputs[0]
+    return feeder if alone and not any(map(is_used, feeder.outputs[1:])) else None
+
+
+def attributes_of(node: ir.Node, *, without: Sequence[str] = ()) -> Mapping[str, ir.Attr]:
+    return {name: attribute for name, attribute in node.attributes.items() if name not in without}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`rewrite` is shown each node of `op_types`, and returns whether it changed anything."""
+
+    name: str
+    op_types: tuple[str, ...]
+    rewrite: Callable[[ir.Node, Editor], bool]
+    change: str
+    """What it did, with {} for how often."""
+
+    def apply(self, editor: Editor) -> int:
+        return sum(self.rewrite(node, editor) for node in editor.nodes(*self.op_types))
+
+    def as_pass(self) -> Pass:
+        def run(model: Model, job: Job) -> str | None:
+            count = sum(self.apply(Editor(graph)) for graph in model.graphs.values())
+            return self.change.format(count) if count else None
+
+        return Pass(self.name, run)

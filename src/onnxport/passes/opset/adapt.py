@@ -1,0 +1,31 @@
+"""What an adapter is."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnxport.passes.editor import Editor
+
+Adapter = Callable[[ir.Node, Editor, int], object]
+"""Rewrites a node of the given opset so that it means the same in `editor.opset`."""
+
+
+class InTheWay(Exception):
+    """The node has no exact form in the wanted opset. The text completes "because ..."."""
+
+
+def known(value: list[int] | None, what: str) -> list[int]:
+    if value is None:
+        raise InTheWay(f"its {what} must be constant there")
+    return value
+
+
+def known_rank(value: ir.Value) -> int:
+    if value.shape is None:
+        raise InTheWay(f"the rank of {value.name!r} is unknown")
+    return len(value.shape)
+
+
+def crosses(version: int, current: int, wanted: int) -> bool:
+    """Whether a change that came with `version` lies between the two opsets."""
+    return (current >= version) != (wanted >= version)

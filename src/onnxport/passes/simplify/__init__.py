@@ -1,0 +1,127 @@
+"""Simplification: passes that keep the answer, repeated until none of them finds anything."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import onnx_ir as ir
+
+from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.model import Model
+from onnxport.core.route import Job, Pass
+from onnxport.passes.editor import Editor
+from onnxport.passes.graph import remove_dead
+from onnxport.passes.shapes import INFERRED, infer_shapes
+from onnxport.passes.simplify.batch_norm import FUSE_BATCH_NORM
+from onnxport.passes.simplify.casts import MERGE_CASTS
+from onnxport.passes.simplify.clean_up import merge_duplicates
+from onnxport.passes.simplify.fold_constants import fold_constants
+from onnxport.passes.simplify.fold_weights import FOLD_WEIGHTS
+from onnxport.passes.simplify.gemm import FUSE_GEMM
+from onnxport.passes.simplify.no_ops import REMOVE_NO_OPS
+from onnxport.passes.simplify.pad import FUSE_PAD
+from onnxport.passes.simplify.reshape_shapes import CONSTANT_RESHAPES
+from onnxport.passes.simplify.reshapes import MERGE_RESHAPES
+from onnxport.passes.simplify.scale_shift import FUSE_SCALE_SHIFT
+from onnxport.passes.simplify.slices import MERGE_SLICES
+from onnxport.passes.simplify.transposes import MERGE_TRANSPOSES
+from onnxport.passes.tidy import inline_functions, lift_constants, produce_outputs
+
+Rewrite = Callable[[Editor], int]
+_RULES = (
+    *(REMOVE_NO_OPS, FOLD_WEIGHTS, CONSTANT_RESHAPES, MERGE_RESHAPES, MERGE_TRANSPOSES, MERGE_SLICES, MERGE_CASTS),
+    *(FUSE_PAD, FUSE_GEMM, FUSE_BATCH_NORM, FUSE_SCALE_SHIFT),
+)
+_FIRST: dict[str, tuple[Rewrite, str]] = {
+    "inline-functions": (lambda editor: inline_functions(editor.model), "inlined {}"),
+    "remove-dead-nodes": (lambda editor: remove_dead(editor.model.graph), "removed {}"),
+}
+_REPEATED: dict[str, tuple[Rewrite, str]] = {
+    "fold-constants": (fold_constants, "removed {} node(s)"),
+    "lift-constants": (lift_constants, "made {} Constant node(s) into initializers"),
+    **{rule.name: (rule.apply, rule.change) for rule in _RULES},
+    "merge-duplicates": (merge_duplicates, "removed {} node(s)"),
+}
+PASS_NAMES = (*_FIRST, *_REPEATED)
+_MOST_ROUNDS = 12
+_OLDEST_OPSET = 7
+"""Before it, broadcasting had other rules."""
+
+
+def check_skipped(names: list[str]) -> None:
+    for name in names:
+        if name not in PASS_NAMES:
+            raise OnnxportError(
+                f"--skip-pass {name}: there is no such simplifying pass.",
+                f"Did you mean {nearest(name, PASS_NAMES, 1)[0]}? The passes are: {', '.join(PASS_NAMES)}",
+            )
+
+
+class Simplifier:
+    """Its passes are made one by one, since whether there is another round depends on the last."""
+
+    def __init__(self, job: Job) -> None:
+        self._skipped = job.options.skip_pass
+        self._counts: Counter[str] = Counter()
+        self._editors: dict[ir.Model, Editor] = {}
+        self._shapes_are_stale = True
+
+    def passes(self) -> Iterator[Pass]:
+        self._shapes_are_stale = True
+        yield from self._passes(_FIRST)
+        for _ in range(_MOST_ROUNDS):
+            before = self._counts.total()
+            yield Pass("infer-shapes", self._start_round)
+            yield from self._passes(_REPEATED)
+            if self._counts.total() == before:
+                return
+
+    def _passes(self, rewrites: dict[str, tuple[Rewrite, str]]) -> Iterator[Pass]:
+        return (self._pass(name, *rewrite) for name, rewrite in rewrites.items() if name not in self._skipped)
+
+    def _pass(self, name: str, rewrite: Rewrite, change: str) -> Pass:
+        def run(model: Model, job: Job) -> str | None:
+            count = 0
+            for onnx in model.graphs.values():
+                if onnx.opset_imports.get("", 0) < _OLDEST_OPSET:
+                    continue
+                with _only_what_is_inferred(onnx):
+                    count += rewrite(self._editors.setdefault(onnx, Editor(onnx)))
+                if name in (*_FIRST, "fold-constants"):  # These may bring in nodes and names of their own.
+                    del self._editors[onnx]
+                    produce_outputs(Editor(onnx))
+            self._counts[name] += count
+            self._shapes_are_stale |= bool(count) and name in ("fold-constants", CONSTANT_RESHAPES.name)
+            return change.format(self._counts[name]) if count else None
+
+        return Pass(name, run)
+
+    def _start_round(self, model: Model, job: Job) -> None:
+        self._editors.clear()
+        if self._shapes_are_stale:
+            for onnx in model.graphs.values():
+                infer_shapes(onnx)
+        self._shapes_are_stale = False
+
+
+@contextmanager
+def _only_what_is_inferred(model: ir.Model) -> Iterator[None]:
+    """No rewrite may see the shapes that outputs declare, which are often wrong, or sizes of -1."""
+    declared = {value.name: value.shape for value in (*model.graph.inputs, *model.graph.outputs)}
+    for value in model.graph.inputs:
+        if value.shape is not None:
+            sizes = list(value.shape)
+            value.shape = ir.Shape(size if _is_promised(size, sizes) else None for size in sizes)
+    for value in model.graph.outputs:
+        value.shape = value.meta.get(INFERRED) if value.producer() else value.shape
+    try:
+        yield
+    finally:
+        for value in model.graph.outputs:
+            value.meta[INFERRED], value.shape = value.shape, declared[value.name]
+        for value in model.graph.inputs:
+            value.shape = declared[value.name]
+
+
+def _is_promised(size: int | ir.SymbolicDim, sizes: list[int | ir.SymbolicDim]) -> bool:
+    return size >= 0 if isinstance(size, int) else size.value != "?" and sizes.count(size) == 1

@@ -1,0 +1,97 @@
+"""onnxscript's constant folding, held to what it gets exactly right and what keeps the file small."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
+
+from onnxport.passes.constants import attribute, static_shape, tensor_of
+from onnxport.passes.editor import Editor
+from onnxport.passes.graph import is_op, remove_dead
+from onnxport.passes.simplify.casts import PLAIN_TYPES
+
+LARGEST_INPUT = 8192
+_LARGEST_OUTPUT = 16384
+
+# It computes with onnx's reference evaluator, which for other operators does not always agree with the
+# runtimes: it takes an old Softmax for a new one, for example.
+_EXACT = frozenset(
+    """
+    Abs Add And Cast Ceil Clip Concat ConstantOfShape Cos Div Equal Exp Expand Flatten Floor Gather Greater
+    GreaterOrEqual Identity Less LessOrEqual Log MatMul Max Min Mod Mul Neg Not Or Pow Range Reciprocal ReduceMax
+    ReduceMin ReduceProd ReduceSum Relu Reshape Round Shape Sign Sin Size Slice Sqrt Squeeze Sub Tile Transpose
+    Trilu Unsqueeze Where Xor
+    """.split()  # noqa: SIM905
+)
+_MAY_GROW = frozenset({"ConstantOfShape", "Expand", "Range", "Tile", "Gather", "MatMul"})
+_PARTLY_EVALUATED = ("Shape", "Size", "If", "CastLike", "SequenceAt", "ConcatFromSequence", "SplitToSequence")
+
+logging.getLogger("onnxscript").addHandler(logging.NullHandler())
+
+
+def fold_constants(editor: Editor) -> int:
+    """Returns how many nodes went."""
+    model = editor.model
+    if not any(map(_is_worth_a_try, model.graph.all_nodes())):
+        return 0
+    from onnxscript.optimizer import fold_constants as fold
+
+    nodes = list(model.graph.all_nodes())
+    with _hidden_from_the_folder(model), np.errstate(all="ignore"):
+        fold(model, onnx_shape_inference=True, output_size_limit=_LARGEST_OUTPUT, should_fold=_should_fold)
+    for gone in set(nodes).difference(model.graph.all_nodes()):  # A dropped branch still counts as a reader.
+        gone.resize_inputs(0)
+    remove_dead(model.graph)
+    NameFixPass()(model)  # An If that was decided brings its branch's names into the graph around it.
+    return max(_count(nodes) - _count(model.graph.all_nodes()), 0)
+
+
+def _count(nodes: Iterable[ir.Node]) -> int:
+    return sum(node.op_type != "Constant" for node in nodes)
+
+
+def _is_worth_a_try(node: ir.Node) -> bool:
+    return node.op_type in _PARTLY_EVALUATED or (
+        all(value is None or value.is_initializer() for value in node.inputs) and _should_fold(node)
+    )
+
+
+def _should_fold(node: ir.Node) -> bool:
+    if not is_op(node, *_EXACT) or attribute(node, "to", ir.DataType.FLOAT) not in PLAIN_TYPES:
+        return False
+    tensors = [value.const_value or tensor_of(value) for value in node.inputs if value is not None]
+    if any(tensor is None or tensor.size > LARGEST_INPUT or tensor.dtype not in PLAIN_TYPES for tensor in tensors):
+        return False
+    # The size is checked beforehand, as the folder would first compute a result of any size.
+    if (shape := static_shape(node.outputs[0])) is not None:
+        return math.prod(shape) <= _LARGEST_OUTPUT
+    return node.op_type not in _MAY_GROW and math.prod(tensor.size for tensor in tensors if tensor) <= 1 << 24
+
+
+@contextmanager
+def _hidden_from_the_folder(model: ir.Model) -> Iterator[None]:
+    """It drops the Abs of `size - 5` as if that were a size, and a CastLike's attributes."""
+    hidden = [
+        node
+        for node in model.graph.all_nodes()
+        if (is_op(node, "Abs") and not _is_float(node.inputs[0]) and tensor_of(node.inputs[0]) is None)
+        or (
+            is_op(node, "CastLike")
+            and (attribute(node, "saturate", 1) != 1 or attribute(node, "round_mode", "up") != "up")
+        )
+    ]
+    for node in hidden:
+        node.domain = "hidden"
+    try:
+        yield
+    finally:
+        for node in hidden:
+            node.domain = ""
+
+
+def _is_float(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype is not None and value.dtype.is_floating_point()

@@ -1,0 +1,36 @@
+"""Two Transposes into one, and a Transpose into the Gemm that reads it."""
+
+import onnx_ir as ir
+
+from onnxport.passes.constants import attribute, operand, rank_of
+from onnxport.passes.editor import Editor, Rule, attributes_of
+from onnxport.passes.graph import is_op
+
+
+def permutation(node: ir.Node | None) -> list[int] | None:
+    if node is None or not is_op(node, "Transpose"):
+        return None
+    rank = rank_of(node.inputs[0])
+    order: list[int] | None = attribute(node, "perm", None if rank is None else list(range(rank))[::-1])
+    return order
+
+
+def _merge(node: ir.Node, editor: Editor) -> bool:
+    if node.op_type == "Gemm":
+        return _into_gemm(node, editor)
+    earlier = operand(node).producer()
+    first, second = permutation(earlier), permutation(node)
+    if earlier is None or not first or not second:
+        return False
+    return editor.become(node, "Transpose", earlier.inputs[0], perm=[first[axis] for axis in second])
+
+
+def _into_gemm(node: ir.Node, editor: Editor) -> bool:
+    inputs, flags = list(node.inputs), {}
+    for index, flag in enumerate(("transA", "transB")):
+        if (earlier := operand(node, index).producer()) and permutation(earlier) == [1, 0]:
+            inputs[index], flags[flag] = earlier.inputs[0], int(not attribute(node, flag, 0))
+    return bool(flags) and editor.become(node, "Gemm", *inputs, **{**attributes_of(node), **flags})
+
+
+MERGE_TRANSPOSES = Rule("merge-transposes", ("Transpose", "Gemm"), _merge, "merged {}")

@@ -1,0 +1,38 @@
+import json
+
+import onnx
+import onnx_ir as ir
+
+import onnxport
+from onnxport.passes import simplify
+from onnxport.targets import onnx as onnx_target
+from support import EXAMPLE
+
+
+def drop_the_second_relu(editor):
+    relus = [node for node in editor.nodes("Relu") if node.outputs[0].name == "relu1"]
+    return sum(editor.become(node, "Abs", node.inputs[0]) for node in relus)
+
+
+def test_a_wrong_pass_is_named_with_its_tensor_and_can_be_skipped(out, monkeypatch):
+    monkeypatch.setitem(simplify._REPEATED, "merge-casts", (drop_the_second_relu, "broke {}"))
+    options = {"cut_l2_norm": True, "mean": 127.5, "std": 128, "bake_normalization": True}
+    result = onnxport.export(EXAMPLE, to="onnx", out=out, **options)
+    manifest = json.loads((result.path / "onnxport.json").read_text())
+    assert (manifest["verdict"], manifest["broken_by"]) == ("failed", "merge-casts")
+    found = manifest["first_divergence"]
+    assert (found["tensor"], found["operator"]) == ("relu1", "Abs")
+    assert found["relative_l2"] > 0.1
+    assert "--skip-pass merge-casts" in result.reason
+    assert onnxport.export(EXAMPLE, to="onnx", out=out, skip_pass="merge-casts", **options).verdict == "passed"
+
+
+def test_a_fault_after_the_passes_is_laid_on_the_build(out, monkeypatch):
+    def write_wrongly(model, path):
+        proto = ir.to_proto(ir.load(EXAMPLE))
+        proto.graph.node[2].op_type = "Abs"
+        onnx.save(proto, path)
+        return [path]
+
+    monkeypatch.setattr(onnx_target, "write_onnx", write_wrongly)
+    assert onnxport.export(EXAMPLE, to="onnx", out=out).broken_by == "build"
