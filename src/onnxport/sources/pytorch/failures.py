@@ -10,9 +10,10 @@ import onnx_ir
 import onnxscript
 import torch
 
-import onnxport
-
-_NOT_THE_MODEL = tuple(Path(str(package.__file__)).parent for package in (torch, onnxport, onnxscript, onnx_ir))
+_NOT_THE_MODEL = {
+    Path(__file__).parents[2],
+    *(Path(str(each.__file__)).parent for each in (torch, onnxscript, onnx_ir)),
+}
 _STANDARD_LIBRARY = Path(traceback.__file__).parent
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+), in \S+(?:\n +(?!File ")(\S.*))?')
 
@@ -28,7 +29,7 @@ def source_line(frames: Iterable[tuple[str, Any, str | None]]) -> str | None:
     """The innermost frame that belongs to the model."""
     for file, number, code in reversed(list(frames)):
         path = Path(file)
-        if path.suffix == ".py" and path.parent != _STANDARD_LIBRARY and not set(path.parents) & {*_NOT_THE_MODEL}:
+        if path.suffix == ".py" and path.parent != _STANDARD_LIBRARY and not set(path.parents) & _NOT_THE_MODEL:
             return f"{file}, line {number}" + (f": {code.strip()}" if code else "")
     return None
 
