@@ -1,0 +1,131 @@
+"""Samples for a sparse network: point clouds, or voxels that somebody else made."""
+
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Input
+from onnxport.core.route import Job
+from onnxport.core.running import Sample
+from onnxport.core.steps import Array
+from onnxport.core.steps.points import Voxelize, Voxels
+from onnxport.formats.files import head, require_content
+from onnxport.formats.libspconv.tensors import MAGIC, read_tensor
+from onnxport.formats.samples.clouds import read_bin
+from onnxport.formats.samples.listing import sample_files
+from onnxport.formats.samples.scene import generate_scene
+from onnxport.formats.sparse import COORDS, FEATURES
+
+POINTS = "points"
+_PAIR = (".voxels", ".coors")
+_SUFFIXES = (".bin", ".npy", ".npz", ".tensor", *_PAIR)
+_CHECK_GRID = "Check --preset, --point-range and --voxel-size."
+
+
+def voxelize_step(ports: Sequence[Input]) -> Voxelize | None:
+    return next((step for port in ports for step in port.preprocess if isinstance(step, Voxelize)), None)
+
+
+def point_samples(step: Voxelize, job: Job) -> list[Sample]:
+    """At least two, since one cannot show that the output depends on the input."""
+    samples = given_samples(step, job)
+    for seed in range(1, 3 - len(samples)):
+        samples.append(Sample(f"generated scene {seed}", {POINTS: generate_scene(step, seed)}, generated=True))
+    return samples
+
+
+def given_samples(step: Voxelize, job: Job) -> list[Sample]:
+    paths = [path for files in sample_files(job, _SUFFIXES) for path in files]
+    # Either file of a pair names both.
+    paths = [path.with_suffix(".voxels") if path.suffix == ".coors" else path for path in paths]
+    return [Sample(path.name, {POINTS: read_points(path, step, job)}) for path in dict.fromkeys(paths)]
+
+
+def read_points(path: Path, step: Voxelize, job: Job) -> Array:
+    """What `step` starts from."""
+    if path.is_file() and not path.stat().st_size:
+        raise OnnxportError(f"{path} is an empty cloud (0 bytes).", "Give a frame that has points.")
+    require_content(path, "a point cloud")
+    if path.suffix == ".voxels":
+        job.sample_files += [path.with_suffix(suffix) for suffix in _PAIR]
+        features, coords = (read_tensor(path.with_suffix(suffix)).values for suffix in _PAIR)
+        return _checked_voxels(path, features, coords, step, job)
+    start = head(path)
+    if start.startswith(MAGIC):
+        cloud = read_tensor(path).values
+    elif start.startswith((b"\x93NUMPY", b"PK\x03\x04")):
+        arrays = _read_numpy(path)
+        if {FEATURES, COORDS} <= arrays.keys():
+            return _checked_voxels(path, arrays[FEATURES], arrays[COORDS], step, job)
+        if len(arrays) != 1:
+            raise OnnxportError(f"{path} holds {list(arrays)}.", f"Give one cloud, or {FEATURES} and {COORDS}.")
+        (cloud,) = arrays.values()
+    elif path.suffix.lower() == ".bin":
+        cloud = read_bin(path, step.channels)
+    else:
+        raise OnnxportError(f"{path} is not a point cloud that onnxport reads.", f"It takes {', '.join(_SUFFIXES)}.")
+    return _checked_cloud(path, cloud, step, job)
+
+
+def _read_numpy(path: Path) -> dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            content = np.load(file, allow_pickle=False)
+            return (
+                {POINTS: content} if isinstance(content, np.ndarray) else {k: np.asarray(content[k]) for k in content}
+            )
+    except (ValueError, EOFError, MemoryError, SyntaxError, TokenError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        raise OnnxportError(f"{path} is not a whole NumPy file of numbers.", "Save it again.") from None
+
+
+def _checked_cloud(path: Path, cloud: Array, step: Voxelize, job: Job) -> Array:
+    needed = max(step.channels, 3)
+    if cloud.ndim != 2 or cloud.dtype.kind not in "fiu" or cloud.shape[1] < needed:
+        raise OnnxportError(
+            f"{path} is {cloud.dtype} {list(cloud.shape)}, and the model takes points with {needed} columns.",
+            "Give a frame of the data set that the model was trained on.",
+        )
+    if not len(cloud):
+        raise OnnxportError(f"{path} is an empty cloud.", "Give a frame that has points.")
+    if cloud.shape[1] > needed:
+        job.warn(f"{path.name} has {cloud.shape[1]} columns, and the model takes the first {step.channels}.")
+    voxels = step.voxels(cloud)
+    if not len(voxels.cells):
+        raise OnnxportError(f"No point of {path} lies in the range {list(step.range)}.", _CHECK_GRID)
+    if 2 * voxels.outside > len(cloud):
+        job.warn(f"{voxels.outside / len(cloud):.0%} of the points of {path.name} are outside the range. {_CHECK_GRID}")
+    if voxels.dropped:
+        job.warn(f"The limit of {step.max_voxels:,} drops {voxels.dropped:,} voxels of {path.name}. See --max-voxels.")
+    return cloud
+
+
+def _checked_voxels(path: Path, features: Array, coords: Array, step: Voxelize, job: Job) -> Array:
+    fits = features.shape[1:] == (step.channels,) and coords.shape == (len(features), 4)
+    if not fits or features.dtype.kind != "f" or coords.dtype.kind not in "iu":
+        raise OnnxportError(
+            f"{path} has features {features.dtype} {list(features.shape)} and coordinates {coords.dtype} "
+            f"{list(coords.shape)}.",
+            f"The model takes floats [N, {step.channels}] and integers [N, 4].",
+        )
+    if not len(coords) or not np.isfinite(features).all():
+        raise OnnxportError(f"{path} is empty, or has features that are not finite.", "Give another frame.")
+    if coords[:, 0].any():
+        raise OnnxportError(f"{path} has a batch index other than 0.", "Give one frame a file.")
+
+    def off_grid(cells: Array) -> Array:
+        return np.asarray(((cells < 0) | (cells >= step.grid)).any(1))
+
+    cells = coords[:, 1:] if step.order == "zyx" else coords[:, :0:-1]
+    if (off := off_grid(cells)).any():
+        if off_grid(cells := cells[:, ::-1]).any():
+            grid = " x ".join(map(str, step.grid))
+            raise OnnxportError(f"{path} has the voxel {coords[off][0, 1:].tolist()} off the {grid} grid.", _CHECK_GRID)
+        job.warn(f"The coordinates of {path.name} fit the grid only as {step.order[::-1]}, and were read so.")
+    if repeats := len(cells) - len(np.unique(np.ravel_multi_index(tuple(cells.T.astype(np.int64)), step.grid))):
+        raise OnnxportError(f"{path} has {repeats} duplicate coordinate(s).", "Merge the voxels of each cell.")
+    return Voxels(features, cells).packed()

@@ -1,0 +1,40 @@
+"""Rewrites of sparse networks."""
+
+from collections.abc import Callable
+
+from onnxport.core.model import MAIN, Model
+from onnxport.core.route import Job, Pass
+from onnxport.formats.sparse import Network, from_graph, to_graph
+from onnxport.passes.sparse.fuse import fuse
+from onnxport.passes.sparse.lowering import lower
+from onnxport.passes.sparse.reverse import reverse_axes
+
+
+def network_pass(name: str, rewrite: Callable[[Network], tuple[Network, str | None]]) -> Pass:
+    def run(model: Model, job: Job) -> str | None:
+        network, change = rewrite(from_graph(model.onnx))
+        model.graphs[MAIN] = to_graph(network, model.onnx.metadata_props)
+        return change
+
+    return Pass(name, run)
+
+
+def _reorder(model: Model, job: Job) -> str | None:
+    network, order = from_graph(model.onnx), job.options.coordinate_order
+    if order in (None, network.order):
+        return None
+    model.graphs[MAIN] = to_graph(reverse_axes(network), model.onnx.metadata_props)
+    for port in model.inputs:
+        port.preprocess = [step.model_copy(update={"order": order}) for step in port.preprocess]
+    return f"reversed the kernels and the grid, from {network.order} to {order}"
+
+
+def _lower(model: Model, job: Job) -> str:
+    network = from_graph(model.onnx)
+    model.graphs[MAIN] = lower(network, model.onnx.metadata_props)
+    return f"wrote {len(network.convolutions())} sparse convolutions in standard operators"
+
+
+FUSE = network_pass("fuse", fuse)
+COORDINATE_ORDER = Pass("coordinate_order", _reorder)
+LOWER = Pass("standard_operators", _lower)

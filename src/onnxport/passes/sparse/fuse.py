@@ -1,0 +1,40 @@
+"""Folds BatchNormalization, then Relu, into the convolution before it, where nothing else reads that."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from onnxport.core.steps import Array
+from onnxport.formats.sparse import CONVOLUTION, Layer, Network
+
+
+def scale_and_shift(norm: Layer) -> tuple[Array, Array]:
+    gain, shift, mean, variance = (weight.astype(np.float64) for weight in norm.weights)
+    with np.errstate(all="ignore"):
+        scale = gain / np.sqrt(variance + norm.attributes["epsilon"])
+        return scale, shift - mean * scale
+
+
+def fuse(network: Network) -> tuple[Network, str | None]:
+    layers: dict[str, Layer] = {}
+    readers, fused, renamed = network.readers(), Counter[str](), dict[str, str]()
+    for layer in network.layers:
+        before = layers.get(layer.inputs[0])
+        is_open = before and before.op == CONVOLUTION and before.attributes.get("activation") != "ReLU"
+        if not (before and is_open and readers[before.name] == 1 and layer.op in ("BatchNormalization", "Relu")):
+            layers[layer.name] = layer
+            continue
+        if layer.op == "Relu":
+            merged = before.with_attributes(activation="ReLU")
+        else:
+            (scale, shift), (weight, bias) = scale_and_shift(layer), before.weights
+            merged = replace(before, weights=(weight * scale.reshape(-1, 1, 1, 1, 1), bias * scale + shift))
+        del layers[before.name]
+        layers[layer.name] = replace(merged, name=layer.name)
+        fused[layer.op] += 1
+        original = renamed.pop(before.name, before.name)
+        if layer.name not in network.outputs:  # The convolution's name says more.
+            renamed[layer.name] = original
+    counts = " and ".join(f"{count} {op}" for op, count in fused.items())
+    return network.with_layers(list(layers.values()), renamed), f"folded {counts} into convolutions" if fused else None

@@ -1,0 +1,84 @@
+"""A sparse network in standard ONNX operators, for any number of voxels."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.core.errors import RunError
+from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Layer, Network, Rows, Rulebook, Sites, coords_of
+from onnxport.formats.sparse.graph import port_shape
+from onnxport.passes.graph import remove_dead
+from onnxport.passes.sparse.builder import Builder
+from onnxport.passes.sparse.fuse import scale_and_shift
+from onnxport.passes.sparse.neighbours import SiteIndex
+
+_MAX_COLUMNS = 1 << 28
+
+
+def lower(network: Network, metadata: Mapping[str, str]) -> ir.Model:
+    if math.prod(sorted(network.grid)[1:]) > _MAX_COLUMNS:
+        raise RunError(f"The grid {list(network.grid)} is too wide for the tables that index it.", "Use larger voxels.")
+    features = ir.val(FEATURES, ir.DataType.FLOAT, ir.Shape(["N", network.channels]))
+    coords = ir.val(COORDS, ir.DataType.INT32, ir.Shape(["N", 4]))
+    op = Builder([features, coords])
+    index, values = SiteIndex(op, Sites(network.grid), coords), {FEATURES: features}
+    for layer in network.layers:
+        op.scope = layer.name
+        values[layer.name] = _layer(op, index, network, layer, [values[name] for name in layer.inputs])
+
+    def output(value: ir.Value, name: str, dtype: ir.DataType, shape: list[int | str]) -> None:
+        value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
+        op.graph.outputs.append(value)
+
+    for name in network.outputs:
+        shape = port_shape(network, name)
+        output(values[name], name, ir.DataType.FLOAT, shape)
+        if network.has_own_coords(name):
+            output(_coords(op, index, network.rows(name).sites), coords_of(name), ir.DataType.INT32, [shape[0], 4])
+    remove_dead(op.graph)
+    return ir.Model(op.graph, ir_version=8, producer_name="onnxport", metadata_props=dict(metadata))
+
+
+def _layer(op: Builder, index: SiteIndex, network: Network, layer: Layer, inputs: list[ir.Value]) -> ir.Value:
+    x = inputs[0]
+    if layer.op == CONVOLUTION:
+        return _convolution(op, index, network.rulebook(layer), layer, x)
+    match layer.op:
+        case "BatchNormalization":
+            scale, shift = (op.constant(each, np.float32) for each in scale_and_shift(layer))
+            return op("Add", op("Mul", x, scale), shift)
+        case "ScatterDense":
+            return _dense(op, index, network.rows(layer.inputs[0]), x)
+        case "Reshape":
+            return op("Reshape", x, op.constant(layer.attributes["dims"]))
+        case "Transpose":
+            return op("Transpose", x, perm=layer.attributes["dims"])
+    return op(layer.op, *inputs, **{key: layer.attributes[key] for key in ("axis", "alpha") if key in layer.attributes})
+
+
+def _convolution(op: Builder, index: SiteIndex, book: Rulebook, layer: Layer, x: ir.Value) -> ir.Value:
+    """One product for each line of taps, over the sites that have an input under it."""
+    weight, bias = layer.weights
+    matrices = [op.constant(matrix, np.float32) for matrix in book.line_matrices(weight)]
+    total = op.constant(bias, np.float32)
+    if book.is_pointwise:
+        total = op("Add", op("MatMul", x, matrices[0]), total)
+    else:
+        padded = op.behind_zero_row(x)
+        for line, matrix in zip(index.lines(book), matrices, strict=True):
+            product = op("MatMul", op("Flatten", op("Gather", padded, line.inputs)), matrix)  # [rows, out]
+            total = op("Add", total, product if line.spread is None else op("Gather", product, line.spread))
+    return op("Relu", total) if layer.attributes.get("activation") == "ReLU" else total
+
+
+def _dense(op: Builder, index: SiteIndex, rows: Rows, x: ir.Value) -> ir.Value:
+    empty = op.zeros(op.constant([math.prod(rows.sites.grid), rows.channels]), np.float32)
+    cells = op("ScatterND", empty, op("Unsqueeze", index.keys(rows.sites), op.constant([1])), x)
+    return op("Reshape", op("Transpose", cells, perm=[1, 0]), op.constant([1, rows.channels, *rows.sites.grid]))
+
+
+def _coords(op: Builder, index: SiteIndex, sites: Sites) -> ir.Value:
+    cells = op("Concat", *(op("Unsqueeze", each, op.constant([1])) for each in index.cells(sites)), axis=1)
+    return op("Pad", op("Cast", cells, to=ir.DataType.INT32), op.constant([0, 1, 0, 0]))

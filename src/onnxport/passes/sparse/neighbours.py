@@ -1,0 +1,118 @@
+"""Finding sites and their neighbours in standard operators.
+
+Rows are numbered from 1, and 0 means absent. A table of the whole grid would take hundreds of megabytes, so two small
+ones index a set of sites: one gives each column of the grid a representative row, and the other holds the rows of
+that representative's column by height. Each axis has one cell to spare, which is never written: taps that leave the
+grid are sent there.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.core.steps import Array
+from onnxport.formats.sparse import Rulebook, Sites
+from onnxport.formats.sparse.geometry import NOWHERE
+from onnxport.passes.sparse.builder import Builder
+
+
+class Line(NamedTuple):
+    """The input rows under one line of taps."""
+
+    inputs: ir.Value
+    """[rows, taps]"""
+    spread: ir.Value | None
+    """Where `inputs` leaves out the sites with nothing under the line: for each site, its row in `inputs`."""
+
+
+class SiteIndex:
+    def __init__(self, op: Builder, sites: Sites, coords: ir.Value) -> None:
+        self._op = op
+        wide = op("Cast", coords, to=ir.DataType.INT64)
+        self._cells = {sites: [op("Gather", wide, op.constant(axis + 1), axis=1) for axis in range(3)]}
+        self._tables: dict[Sites, tuple[ir.Value, ir.Value]] = {}
+        self._lines: dict[Rulebook, list[Line]] = {}
+
+    def cells(self, sites: Sites) -> list[ir.Value]:
+        """Three vectors. Sites that a convolution made are in the order of their cells."""
+        if sites not in self._cells:
+            op, keys = self._op, self._reached_keys(sites)
+            rest, last = op("Div", keys, op.constant(sites.grid[2])), op("Mod", keys, op.constant(sites.grid[2]))
+            self._cells[sites] = [*(op(name, rest, op.constant(sites.grid[1])) for name in ("Div", "Mod")), last]
+        return self._cells[sites]
+
+    def keys(self, sites: Sites) -> ir.Value:
+        first, second, third = self.cells(sites)
+        return self._combine(self._combine(first, sites.grid[1], second), sites.grid[2], third)
+
+    def lines(self, book: Rulebook) -> list[Line]:
+        """In the order of `Rulebook.line_matrices`."""
+        if book not in self._lines:
+            op, grid, cells = self._op, book.source.grid, self.cells(book.target)
+            height, across, along = book.axes
+            columns, heights = self._tables_of(book)
+            taps = [np.where(book.taps(axis) == NOWHERE, grid[axis], book.taps(axis)) for axis in range(3)]
+
+            def one_tap_each(axis: int, step: int) -> list[ir.Value]:
+                return [self._look_up(tap[:, None] * step, cells[axis]) for tap in taps[axis].T]  # [sites, 1]
+
+            line = self._look_up(taps[along], cells[along])  # [sites, taps]
+            starts = [op("Gather", columns, op("Add", line, each)) for each in one_tap_each(across, grid[along] + 1)]
+            found = [op("Gather", heights, op("Add", start, z)) for z in one_tap_each(height, 1) for start in starts]
+            centre = len(found) // 2 if book.source == book.target else None
+            self._lines[book] = [
+                Line(rows, None) if number == centre or len(found) == 1 else self._without_empty(rows)
+                for number, rows in enumerate(found)
+            ]
+        return self._lines[book]
+
+    def _without_empty(self, rows: ir.Value) -> Line:
+        op = self._op
+        present = op("Cast", op("ReduceMax", rows, op.constant([1]), keepdims=0), to=ir.DataType.BOOL)
+        ones = op("Cast", present, to=ir.DataType.INT32)
+        kept = op("Gather", rows, self._positions(present))
+        return Line(op.behind_zero_row(kept), op("Mul", op("CumSum", ones, op.constant(0)), ones))
+
+    def _tables_of(self, book: Rulebook) -> tuple[ir.Value, ir.Value]:
+        """Where each column starts in the second table, and the rows by column and height."""
+        op, sites = self._op, book.source
+        if sites not in self._tables:
+            height, across, along = (self.cells(sites)[axis] for axis in book.axes)
+            levels, breadth, length = (sites.grid[axis] + 1 for axis in book.axes)
+            end = op("Add", op("Shape", height), op.constant([1]))
+            rows = op("Range", op.constant(1), op("Squeeze", end), op.constant(1))
+            rows = op("Cast", rows, to=ir.DataType.INT32)
+            column = self._combine(across, length, along)
+            empty = op.zeros(op.constant([breadth * length]), np.int32)
+            starts = op("Mul", rows, op.constant(levels, np.int32))
+            columns = op("ScatterElements", empty, column, starts, reduction="max")
+            slots = op("Add", op("Gather", columns, column), op("Cast", height, to=ir.DataType.INT32))
+            heights = op("ScatterElements", op.zeros(op("Mul", end, op.constant([levels])), np.int32), slots, rows)
+            self._tables[sites] = columns, heights
+        return self._tables[sites]
+
+    def _reached_keys(self, sites: Sites) -> ir.Value:
+        """Each parent site marks its few candidates in a boolean grid, and NonZero sorts them."""
+        assert sites.parent
+        op, volume, parts = self._op, math.prod(sites.grid), []
+        for axis, cells in enumerate(self.cells(sites.parent)):
+            table = sites.candidates(axis)
+            table = np.where(table == NOWHERE, volume, table * math.prod(sites.grid[axis + 1 :]))
+            shape = [len(table), *(-1 if other == axis else 1 for other in range(3))]
+            parts.append(op("Gather", op.constant(table.reshape(shape)), cells))
+        keys = op("Reshape", op("Add", op("Add", parts[0], parts[1]), parts[2]), op.constant([-1]))
+        keys = op("Gather", keys, self._positions(op("Less", keys, op.constant(volume))))
+        marks = op("ConstantOfShape", op("Shape", keys), value=ir.tensor(np.ones(1, np.uint8)))
+        marked = op("ScatterElements", op.zeros(op.constant([volume]), np.uint8), keys, marks, reduction="max")
+        return self._positions(marked)
+
+    def _positions(self, vector: ir.Value) -> ir.Value:
+        return self._op("Squeeze", self._op("NonZero", vector), self._op.constant([0]))
+
+    def _look_up(self, table: Array, cells: ir.Value) -> ir.Value:
+        return self._op("Gather", self._op.constant(table, np.int32), cells)
+
+    def _combine(self, major: ir.Value, size: int, minor: ir.Value) -> ir.Value:
+        return self._op("Add", self._op("Mul", major, self._op.constant(size)), minor)

@@ -1,0 +1,175 @@
+"""Running a sparse network, layer by layer."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
+
+from onnxport.core.errors import RunError
+from onnxport.core.running import Run, Runner, Tensors
+from onnxport.core.steps import Array
+from onnxport.formats.libspconv import read_libspconv
+from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Layer, Network, Rows, Rulebook, Sites, coords_of
+from onnxport.runtimes.sparse.convolution import Neighbours, reached_keys
+
+Hook = Callable[[Layer, list[Array]], list[Array]]
+"""Sees a layer's tensors, and returns those to go on with. Sparse rows are in the order of their cells."""
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "Mul": np.multiply,
+    "Relu": lambda x: np.maximum(x, 0),
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Tanh": np.tanh,
+}
+
+
+def _unchanged(layer: Layer, tensors: list[Array]) -> list[Array]:
+    return tensors
+
+
+@dataclass(frozen=True)
+class Executor:
+    network: Network
+    half: bool = False
+    """Round the input and each layer's result as fp16 storage does. Sums are kept in fp32."""
+    warn: Callable[[str], None] = lambda warning: None
+    """Is told when `output_bound` cuts sites off."""
+    before: Hook = _unchanged
+    """Gets a layer's inputs, then its weights. It must not change them in place."""
+    after: Hook = _unchanged
+    """Gets a layer's result, as a list of one."""
+    threads: int | None = None
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        # The products are small, so threads do better on a block each than inside BLAS.
+        with threadpool_limits(1, "blas"), ThreadPoolExecutor(self.threads or min(cores, 8)) as pool:
+            return _Frame(self, inputs, pool).run()
+
+    def site_counts(self, coords: Array) -> list[int]:
+        """The size of each set of sites, whatever the bounds. No features are computed."""
+        keys = {Sites(self.network.grid): _sorted_keys(coords, self.network)[0]}
+        for shape in self.network.shapes.values():
+            if isinstance(shape, Rows) and shape.sites.parent and shape.sites not in keys:
+                keys[shape.sites] = reached_keys(shape.sites, keys[shape.sites.parent])
+        return [len(each) for each in keys.values()]
+
+
+def _sorted_keys(coords: Array, network: Network) -> tuple[Array, Array]:
+    """The cells as sorted keys, and the input row of each."""
+    if coords.ndim != 2 or coords.shape[1] != 4 or coords[:, 0].any():
+        raise RunError("The coordinates must be [N, 4], with batch index 0 in the first column.")
+    if (off := ((coords[:, 1:] < 0) | (coords[:, 1:] >= network.grid)).any(1)).any():
+        raise RunError(f"The voxel {coords[off][0, 1:].tolist()} is off the grid {list(network.grid)}.")
+    keys = np.ravel_multi_index(tuple(coords[:, 1:].T), network.grid)
+    order = np.argsort(keys)
+    if repeats := np.count_nonzero(np.diff(keys[order]) == 0):
+        raise RunError(f"{repeats} voxel(s) have duplicate coordinates.")
+    return keys[order], order
+
+
+class _Frame:
+    """One run."""
+
+    def __init__(self, executor: Executor, inputs: Tensors, pool: ThreadPoolExecutor) -> None:
+        self._executor, self._network, self._pool = executor, executor.network, pool
+        keys, self._order = _sorted_keys(inputs[COORDS], self._network)
+        if (shape := inputs[FEATURES].shape) != (len(keys), self._network.channels):
+            raise RunError(f"The features are {list(shape)}, and must be {[len(keys), self._network.channels]}.")
+        self._keys = {Sites(self._network.grid): keys}
+        self._neighbours: dict[Rulebook, Neighbours] = {}
+        self._tensors = {FEATURES: inputs[FEATURES][self._order].astype(np.float32)}
+
+    def run(self) -> Tensors:
+        executor, tensors, readers = self._executor, self._tensors, self._network.readers()
+        with np.errstate(all="ignore"):
+            tensors[FEATURES] = self._stored(tensors[FEATURES])
+            for layer in self._network.layers:
+                operands = executor.before(layer, [*(tensors[name] for name in layer.inputs), *layer.weights])
+                result = self._compute(layer, operands)
+                only_moved = layer.op in ("Relu", "ScatterDense", "Reshape", "Transpose")
+                (tensors[layer.name],) = executor.after(layer, [result if only_moved else self._stored(result)])
+                for name in layer.inputs:
+                    readers[name] -= 1
+                    if not readers[name]:
+                        del tensors[name]
+        return dict(self._outputs())
+
+    def _stored(self, tensor: Array) -> Array:
+        return tensor.astype(np.float16).astype(np.float32) if self._executor.half else tensor
+
+    def _outputs(self) -> Iterator[tuple[str, Array]]:
+        for name in self._network.outputs:
+            shape, tensor = self._network.shapes[name], self._tensors[name]
+            if isinstance(shape, Rows) and shape.sites.parent:
+                cells = np.unravel_index(self._keys[shape.sites], (1, *shape.sites.grid))
+                yield coords_of(name), np.stack(cells, 1).astype(np.int32)
+            elif isinstance(shape, Rows):
+                tensor = tensor[np.argsort(self._order)]
+            yield name, tensor
+
+    def _compute(self, layer: Layer, operands: list[Array]) -> Array:
+        x, attributes = operands[0], layer.attributes
+        match layer.op:
+            case "BatchNormalization":
+                _, scale, shift, mean, variance = operands
+                result: Array = (x - mean) * (scale / np.sqrt(variance + np.float32(attributes["epsilon"]))) + shift
+                return result
+            case "LeakyRelu":
+                return np.where(x < 0, x * np.float32(attributes["alpha"]), x)
+            case "Concat":
+                return np.concatenate(operands, attributes["axis"])
+            case "Reshape":
+                return x.reshape(attributes["dims"])
+            case "Transpose":
+                return x.transpose(attributes["dims"])
+            case "ScatterDense":
+                sites = self._network.rows(layer.inputs[0]).sites
+                dense = np.zeros((1, x.shape[1], *sites.grid), np.float32)
+                dense.reshape(x.shape[1], -1)[:, self._keys[sites]] = x.T
+                return dense
+        return self._convolve(layer, *operands) if layer.op == CONVOLUTION else _FUNCTIONS[layer.op](*operands)
+
+    def _convolve(self, layer: Layer, x: Array, weight: Array, bias: Array) -> Array:
+        book, bound, keys = self._network.rulebook(layer), layer.attributes.get("output_bound"), self._keys
+        is_new = book.target not in keys
+        reached = reached_keys(book.target, keys[book.source]) if is_new else keys[book.target]
+        if bound is not None and len(reached) > bound:
+            self._executor.warn(
+                f"Layer {layer.name!r} has {len(reached):,} sites, and its output_bound of {bound:,} truncates them. "
+                "Raise it with --output-bound."
+            )
+        if is_new:
+            keys[book.target] = reached[:bound]
+        if book.is_pointwise:
+            result: Array = x @ weight[:, 0, 0, 0].T + bias
+        else:
+            if book not in self._neighbours:
+                self._neighbours[book] = Neighbours(book, keys[book.source], keys[book.target], self._pool)
+            result = self._neighbours[book].convolve(x, weight, bias)
+        if bound is not None:
+            result[bound:] = 0
+        return np.maximum(result, 0, out=result) if layer.attributes.get("activation") == "ReLU" else result
+
+
+def sparse_runner(executor: Executor) -> Runner:
+    return Runner(_name(executor.half), lambda: nullcontext(executor))
+
+
+def libspconv_runner(path: Path, grid: tuple[int, ...], warn: Callable[[str], None]) -> Runner:
+    """The written file, read as NVIDIA's parser reads it. `grid` is what the application passes to the engine."""
+
+    @contextmanager
+    def open_file() -> Iterator[Run]:
+        yield Executor(read_libspconv(path).network(grid), half=True, warn=warn)
+
+    return Runner(_name(half=True), open_file)
+
+
+def _name(half: bool) -> str:
+    return f"onnxport's sparse executor, {'fp16 storage' if half else 'fp32'}"

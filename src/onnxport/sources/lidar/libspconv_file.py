@@ -1,0 +1,52 @@
+"""An ONNX file that was written for libspconv, by us or by anybody."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from onnxport.core.findings import grouped
+from onnxport.core.route import Job, Loaded
+from onnxport.formats.libspconv import LibspconvFile, read_libspconv
+from onnxport.formats.sparse import CONVOLUTION, Dense
+from onnxport.runtimes.sparse import Executor, sparse_runner
+from onnxport.sources.sparse import choose_voxels, describe_network, fitted, load_sparse, network_grid
+
+
+def load_file(path: Path, job: Job) -> Loaded:
+    file = read_libspconv(path)
+    grid = file.stated_grid
+    channels = (file.interpret(grid)[0] or file.network(grid)).channels
+    step = choose_voxels(path.name, job, channels, grid, _recorded_voxels(file))
+    step = fitted(step, grid, path.name, (file.order,)) if grid else step.model_copy(update={"order": file.order})
+    network = file.network(grid or network_grid(step))
+    if "int8" in file.attributes(CONVOLUTION, "precision"):
+        job.warn(f"{path.name} has int8 layers. They were run as an fp16 engine runs them, without quantising.")
+    name, *others = network.outputs
+    if not others and isinstance(network.shapes[name], Dense) and "bev" not in network.shapes:
+        network = network.with_layers(network.layers, {name: "bev"})  # NVIDIA's exporters number their tensors.
+    # Standard operators compute in fp32, so they are held to the file's weights without rounding in between.
+    reference = sparse_runner(Executor(network, half=job.target == "libspconv", warn=job.warn))
+    loaded = load_sparse(network, step, reference, job, [path], file.metadata)
+    loaded.details["precision"] = "fp16"
+    return loaded
+
+
+def _recorded_voxels(file: LibspconvFile) -> dict[str, Any]:
+    try:
+        recorded = json.loads(file.metadata.get("voxelize", "{}"))
+    except (ValueError, RecursionError):
+        return {}
+    return {key: recorded[key] for key in recorded.keys() - {"take", "order"}} if isinstance(recorded, dict) else {}
+
+
+def inspect_file(path: Path) -> dict[str, Any]:
+    file = read_libspconv(path)
+    network, findings = file.interpret(file.stated_grid)
+    return {
+        "size": path.stat().st_size,
+        "dialect": "libspconv",
+        "grid": list(file.stated_grid or ()),
+        **(describe_network(network) if network else {}),
+        "metadata": file.metadata,
+        "problems": grouped(findings),
+    }

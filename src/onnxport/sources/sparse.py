@@ -1,0 +1,115 @@
+"""What every source of a sparse network shares: its options, the voxel grid, its ports and its passes."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Input, Output
+from onnxport.core.model import MAIN, Model
+from onnxport.core.options.lidar import VOXEL_OPTIONS, Order
+from onnxport.core.route import Job, Loaded
+from onnxport.core.running import Probe, Runner
+from onnxport.core.steps.points import Voxelize
+from onnxport.formats.samples.points import POINTS, point_samples
+from onnxport.formats.sparse import COORDS, FEATURES, Grid, Network, coords_of, to_graph
+from onnxport.passes.sparse import COORDINATE_ORDER, FUSE, LOWER
+
+SPARSE_OPTIONS = VOXEL_OPTIONS | {"coordinate_order"}
+SPARSE_TARGETS = ("libspconv", "onnx")
+_SETTINGS = ("range", "voxel_size", "max_points", "max_voxels")
+PRESETS = {
+    name: dict[str, Any](zip(_SETTINGS, values, strict=True))
+    for name, *values in (
+        ("kitti", (0, -40, -3, 70.4, 40, 1), (0.05, 0.05, 0.1), 5, 40_000),
+        ("nuscenes", (-54, -54, -5, 54, 54, 3), (0.075, 0.075, 0.2), 10, 160_000),
+        ("waymo", (-75.2, -75.2, -2, 75.2, 75.2, 4), (0.1, 0.1, 0.15), 5, 150_000),
+    )
+}
+_USUAL_LIMITS = {"max_points": 10, "max_voxels": 160_000}
+_SAY_GRID = f"Give --preset {', '.join(PRESETS)}, or --point-range and --voxel-size from the training config."
+
+
+def choose_voxels(
+    name: str, job: Job, channels: int, grid: Grid | None = None, known: Mapping[str, Any] | None = None
+) -> Voxelize:
+    """From the options, over what the source has on record, or else the preset that has the source's `grid`."""
+    options = job.options
+    given = {key.replace("point_range", "range"): getattr(options, key) for key in options.given() & VOXEL_OPTIONS}
+    settings = {**(PRESETS[options.preset] if options.preset else known or {}), **given}
+    for preset, values in PRESETS.items() if grid and not {"range", "voxel_size"} & settings.keys() else ():
+        usual = network_grid(Voxelize(**values, channels=channels))
+        if grid in (usual, usual[::-1]):
+            job.warn(f"The {preset} preset is assumed, as it has the model's grid.")
+            settings = values | settings
+    if not {"range", "voxel_size"} <= settings.keys():
+        raise OnnxportError(f"{name} does not say how its points become voxels.", _SAY_GRID)
+    for key in sorted(_USUAL_LIMITS.keys() - settings.keys()):
+        job.warn(f"{options.flag(key)} is assumed to be {_USUAL_LIMITS[key]:,}.")
+    try:
+        return Voxelize.model_validate(_USUAL_LIMITS | settings | {"channels": channels})
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise OnnxportError(f"The voxel grid for {name} is impossible: {cause}.", _SAY_GRID) from None
+
+
+def network_grid(step: Voxelize) -> Grid:
+    """All the frameworks give the network one more layer of cells than the voxels have."""
+    grid = (step.grid[0] + 1, *step.grid[1:])
+    return grid if step.order == "zyx" else grid[::-1]
+
+
+def fitted(step: Voxelize, grid: Grid, name: str, orders: tuple[Order, ...]) -> Voxelize:
+    """The step, in the first of `orders` in which its voxels fill a grid that the source fixes."""
+    for order in orders:
+        height, *plane = grid if order == "zyx" else grid[::-1]
+        if tuple(plane) == step.grid[1:] and height - step.grid[0] in (0, 1):
+            return step.model_copy(update={"order": order})
+    raise OnnxportError(
+        f"{name} has the grid {list(grid)}, and the voxels have {list(step.grid)} (z, y, x).", _SAY_GRID
+    )
+
+
+def load_sparse(
+    network: Network, step: Voxelize, reference: Runner, job: Job, files: list[Path], metadata: Mapping[str, str]
+) -> Loaded:
+    """`reference` takes the features and the coordinates."""
+    coords = step.model_copy(update={"take": "coords"})
+    inputs = [
+        Input(name=name, shape=["N", width], dtype=dtype, kind="points", source_name=POINTS, preprocess=[each])
+        for name, width, dtype, each in ((FEATURES, step.channels, "float32", step), (COORDS, 4, "int32", coords))
+    ]
+    outputs = []
+    for name in network.outputs:
+        outputs.append(Output(name=name))
+        if network.has_own_coords(name):
+            outputs.append(Output(name=coords_of(name), shape=[f"{name}_sites", 4], dtype="int32"))
+    described = {
+        "dataset": job.options.preset or metadata.get("dataset", "custom"),
+        "voxelize": step.model_dump_json(include=set(_SETTINGS)),
+    }
+    model = Model({MAIN: to_graph(network, {**metadata, **described})}, inputs, outputs)
+    probe = Probe(lambda: point_samples(step, job), reference.through(model.interface()))
+    passes = [FUSE, COORDINATE_ORDER, *([LOWER] if job.target == "onnx" else [])]
+    return Loaded(model, [probe], files, passes, {"backbone": metadata.get("backbone")})
+
+
+def describe_network(network: Network) -> dict[str, Any]:
+    return {
+        "input_channels": network.channels,
+        "coordinate_order": network.order,
+        "parameters": sum(weight.size for layer in network.layers for weight in layer.weights),
+        "operators": dict(Counter(layer.op for layer in network.layers).most_common()),
+        "convolutions": [
+            {
+                "layer": layer.name,
+                "kind": layer.kind,
+                "channels": f"{layer.weights[0].shape[-1]} to {len(layer.weights[0])}",
+                **{key: "x".join(map(str, getattr(layer.window, key))) for key in ("kernel", "stride", "padding")},
+            }
+            for layer in network.convolutions()
+        ],
+    }
