@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["rewriting"]
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 settings.register_profile(

@@ -30,6 +30,10 @@ VERIFY_OPTIONS = (
     "checkpoint",
     "config",
     "preset",
+    "point_range",
+    "voxel_size",
+    "max_points",
+    "max_voxels",
 )
 
 

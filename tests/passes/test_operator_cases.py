@@ -69,7 +69,7 @@ def check(cases, folder, opset=None):
 
 
 def test_every_eighth_case(cases, tmp_path):
-    assert check(cases[::8], tmp_path) > 100
+    assert check(cases[::8] + [case for case in cases if "affine_grid_2d" in case.name], tmp_path) > 100
 
 
 @pytest.mark.sweep

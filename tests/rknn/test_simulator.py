@@ -124,3 +124,10 @@ def test_a_refusal_is_one_message_with_the_log_kept(tmp_path, out):
 def test_a_return_of_minus_one_gets_its_cause_from_the_log(out, monkeypatch):
     monkeypatch.setattr(rknn, "check_chip", lambda chip: chip)
     assert "not support do_quantization = False" in export(EXAMPLE, out, "rv1106").reason
+
+
+def test_check_reports_placement_from_a_trial_build(tmp_path):
+    text = "g (float[N,3,8,8] x) => (float[N,3,8,8] y) { a = Relu(x) y = Atan(a) }"
+    (finding,) = onnxport.check(save(tmp_path / "m.onnx", text), to="rknn", chip="rk3588").findings
+    assert (finding.operator, finding.node) == ("Atan", "y")
+    assert "may refuse" in finding.problem

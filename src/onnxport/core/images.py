@@ -18,9 +18,9 @@ def image_layout(port: Input) -> ImageLayout | None:
     if port.layout:
         return port.layout
     first, last = port.shape[1], port.shape[3]
-    if first in (1, 3) and not (first == 1 and last == 3):
+    if first in (1, 3):
         return "NCHW"
-    return "NHWC" if last in (1, 3) else None
+    return "NHWC" if last in (1, 3) and port.shape[2] != 1 else None
 
 
 def image_axes(layout: ImageLayout | None) -> tuple[int, int, int]:

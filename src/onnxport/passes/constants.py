@@ -7,8 +7,6 @@ import onnx_ir as ir
 
 from onnxport.core.steps import Array
 
-_LARGEST_READ = 1 << 16
-
 
 def input_of(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
@@ -30,10 +28,10 @@ def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
     return ir.convenience.get_const_tensor(value) if node.op_type == "Constant" else None
 
 
-def array_of(value: ir.Value | None) -> Array | None:
+def array_of(value: ir.Value | None, largest: int = 1 << 16) -> Array | None:
     """The contents of a constant that is small enough to be a parameter rather than a weight matrix."""
     tensor = tensor_of(value)
-    return tensor.numpy() if tensor is not None and tensor.size <= _LARGEST_READ else None
+    return tensor.numpy() if tensor is not None and tensor.size <= largest else None
 
 
 def integers(node: ir.Node, name: str, index: int, default: list[int] | None = None) -> list[int] | None:

@@ -2,16 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxport.core.model import Model
 from onnxport.core.route import Job, Pass
 from onnxport.core.steps import Array
+from onnxport.passes.constants import array_of
 from onnxport.passes.graph import is_op, is_used, remove_node
 
 Operand = ir.Value | Array | ir.TensorProtocol | None
@@ -61,7 +64,26 @@ class Editor:
         name = self.name(f"{before.outputs[0].name or before.name}_{op_type.lower()}")
         node = ir.node(op_type, self._values(before, inputs), attributes, outputs=[ir.Value(name=name)], name=name)
         before.graph.insert_before(before, node)
+        self._infer(node)
         return node.outputs[0]
+
+    def _infer(self, node: ir.Node) -> None:
+        """Give a new node's output its type and shape, for the rules that come next."""
+        inputs = {value.name: value for value in node.inputs if value is not None}
+        if any(value.type is None for value in inputs.values()):
+            return
+        types = {str(name): ir.serde.serialize_value(value).type for name, value in inputs.items()}
+        small = {str(name): array for name, value in inputs.items() if (array := array_of(value, 16)) is not None}
+        with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError):
+            found = onnx.shape_inference.infer_node_outputs(
+                onnx.defs.get_schema(node.op_type, self.opset),
+                ir.serde.serialize_node(node),
+                types,
+                {name: onnx.numpy_helper.from_array(array) for name, array in small.items()},
+            )
+            for value, kind in zip(node.outputs, found.values(), strict=False):
+                value.type = ir.serde.deserialize_type_proto_for_type(kind)
+                value.shape = ir.serde.deserialize_type_proto_for_shape(kind)
 
     def become(self, node: ir.Node, op_type: str, *inputs: Operand, **attributes: Any) -> bool:
         """Make `node` another operation with the same outputs. What only it needed is removed."""

@@ -98,6 +98,12 @@ def _scatter(node: ir.Node, editor: Editor, current: int) -> None:
         raise InTheWay("that reduction does not exist there")
 
 
+def _mod(node: ir.Node, editor: Editor, current: int) -> None:
+    dtype = operand(node).dtype
+    if editor.opset < current and not attribute(node, "fmod", 0) and dtype and dtype.is_floating_point():
+        raise InTheWay("it takes floats only with fmod there")
+
+
 def _quantize(node: ir.Node, editor: Editor, current: int) -> object:
     if editor.opset >= 13:
         return None
@@ -110,6 +116,7 @@ ADAPTERS: dict[str, Adapter] = {
     **dict.fromkeys(("Squeeze", "Unsqueeze", *(f"Reduce{kind}" for kind in _REDUCTIONS)), _axes),
     **dict.fromkeys(("ScatterND", "ScatterElements"), _scatter),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _quantize),
+    "Mod": _mod,
     "Split": _split,
     "Pad": _pad,
     "Reshape": _reshape,

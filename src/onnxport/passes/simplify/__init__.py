@@ -20,6 +20,7 @@ from onnxport.passes.simplify.fold_weights import FOLD_WEIGHTS
 from onnxport.passes.simplify.gemm import FUSE_GEMM
 from onnxport.passes.simplify.no_ops import REMOVE_NO_OPS
 from onnxport.passes.simplify.pad import FUSE_PAD
+from onnxport.passes.simplify.ranges import SCALAR_RANGES
 from onnxport.passes.simplify.reshape_shapes import CONSTANT_RESHAPES
 from onnxport.passes.simplify.reshapes import MERGE_RESHAPES
 from onnxport.passes.simplify.scale_shift import FUSE_SCALE_SHIFT
@@ -30,7 +31,7 @@ from onnxport.passes.tidy import inline_functions, lift_constants, produce_outpu
 Rewrite = Callable[[Editor], int]
 _RULES = (
     *(REMOVE_NO_OPS, FOLD_WEIGHTS, CONSTANT_RESHAPES, MERGE_RESHAPES, MERGE_TRANSPOSES, MERGE_SLICES, MERGE_CASTS),
-    *(FUSE_PAD, FUSE_GEMM, FUSE_BATCH_NORM, FUSE_SCALE_SHIFT),
+    *(SCALAR_RANGES, FUSE_PAD, FUSE_GEMM, FUSE_BATCH_NORM, FUSE_SCALE_SHIFT),
 )
 _FIRST: dict[str, tuple[Rewrite, str]] = {
     "inline-functions": (lambda editor: inline_functions(editor.model), "inlined {}"),

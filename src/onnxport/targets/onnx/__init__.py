@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxport.core.interface import Interface
-from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
 from onnxport.core.route import Built, Job, Pass, Target
 from onnxport.core.running import Candidate
@@ -14,7 +13,7 @@ from onnxport.passes.bake import BAKE_NORMALIZATION
 from onnxport.passes.metadata import SET_METADATA
 from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options, standard_passes
 from onnxport.runtimes.ort import ort_runner
-from onnxport.targets.onnx_file import onnx_candidate
+from onnxport.targets.onnx_file import onnx_candidate, reopen_onnx
 
 
 def _passes(job: Job) -> Iterator[Pass]:
@@ -48,11 +47,6 @@ def _candidates(path: Path, interface: Interface) -> list[Candidate]:
     return [exact, usual]
 
 
-def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
-    file = str(manifest.target.file)
-    return [onnx_candidate(folder / file, manifest.interface_of(file))]
-
-
 TARGET = Target(
     name="onnx",
     options=STANDARD_OPTIONS,
@@ -60,5 +54,5 @@ TARGET = Target(
     passes=_passes,
     check_options=check_rewrite_options,
     build=_build,
-    reopen=_reopen,
+    reopen=reopen_onnx,
 )

@@ -6,14 +6,17 @@ from dataclasses import asdict
 from pathlib import Path
 
 from onnxport.core.errors import RunError
+from onnxport.core.findings import Finding, Findings
 from onnxport.core.interface import Interface
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
 from onnxport.core.progress import log
 from onnxport.core.route import Built, Job, Pass, Target
 from onnxport.core.running import Candidate, tasks_of
-from onnxport.formats.onnx import write_onnx
+from onnxport.formats.onnx import read_onnx, write_onnx
 from onnxport.passes.bake import BAKE_NORMALIZATION
+from onnxport.passes.channels_first import CHANNELS_FIRST
+from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.metadata import SET_METADATA
 from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options, standard_passes
 from onnxport.targets.onnx_file import onnx_candidate
@@ -21,7 +24,6 @@ from onnxport.targets.rknn import environment
 from onnxport.targets.rknn.build_log import Layer
 from onnxport.targets.rknn.chips import CPU_LIST_VERSION, check_chip, cpu_operators
 from onnxport.targets.rknn.inputs import (
-    CHANNELS_FIRST,
     DROP_UNUSED_INPUTS,
     device_interface,
     normalization_config,
@@ -40,10 +42,11 @@ def _check_options(job: Job) -> None:
 
 
 def _passes(job: Job) -> Iterator[Pass]:
+    yield CHANNELS_FIRST
     yield from standard_passes(job, newest_opset=_NEWEST_OPSET)
     if job.options.bake_normalization:
         yield BAKE_NORMALIZATION
-    yield from (DROP_UNUSED_INPUTS, CHANNELS_FIRST, SQUARE_AS_POWER.as_pass(), SET_METADATA)
+    yield from (DROP_UNUSED_INPUTS, SQUARE_AS_POWER.as_pass(), SET_METADATA)
 
 
 def _build(model: Model, job: Job, folder: Path) -> Built:
@@ -106,6 +109,33 @@ def _warn_of_placement(off_npu: list[Layer] | None, chip: str, job: Job) -> None
         )
 
 
+def _check(path: Path, job: Job) -> Findings:
+    _check_options(job)
+    chip, model = check_chip(job.options.chip), Model.of(read_onnx(path).model)
+    fix_shapes(model, job)
+    basis = f"{path.name} went through a trial build for the {chip}. Nothing ran on a board."
+    try:
+        for step in _passes(job):
+            step.run(model, job)
+        write_onnx(model.onnx, job.scratch / "trial.onnx")
+        layers = Toolkit(job).build(job.scratch / "trial.onnx", job.scratch / "trial.rknn", {"target_platform": chip})
+    except RunError as error:
+        return Findings(target="rknn", basis=basis, findings=[Finding(problem=error.message, remedy=error.hint)])
+    findings = [_placement(layer, chip) for layer in layers if layer.device != "NPU"]
+    if not layers:
+        findings.append(Finding(problem="The toolkit printed no layer table.", remedy="Read its log with --verbose."))
+    return Findings(target="rknn", basis=basis, findings=findings)
+
+
+def _placement(layer: Layer, chip: str) -> Finding:
+    problem, remedy = f"It runs on the {layer.device}.", "If it is near the end, cut it off with --outputs."
+    if layer.operator not in cpu_operators(chip):
+        problem += (
+            f" Rockchip's list of CPU operators (runtime {CPU_LIST_VERSION}) lacks it, so the board may refuse it."
+        )
+    return Finding(node=layer.name, operator=layer.operator, problem=problem, remedy=remedy)
+
+
 def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
     files = ", ".join(manifest.companions)
     job.warn(f"A saved .rknn cannot run on a PC, so {files} ran in place of {manifest.target.file}.")
@@ -120,6 +150,7 @@ TARGET = Target(
     build=_build,
     reopen=_reopen,
     static_shapes=True,
+    check=_check,
     check_options=_check_options,
     missing=environment.missing,
 )

@@ -2,33 +2,12 @@
 
 from typing import Any
 
-import onnx_ir as ir
-
-from onnxport.core.images import image_layout, normalization
+from onnxport.core.images import normalization
 from onnxport.core.interface import Input, Interface
 from onnxport.core.model import Model
 from onnxport.core.route import Job, Pass
 from onnxport.core.steps import ChannelOrder, Layout, Resize
-from onnxport.passes.graph import is_used, set_interface, unused_name
-
-
-def _channels_first(model: Model, job: Job) -> str | None:
-    """The toolkit takes axis 1 for the channels, whatever the graph does next."""
-    graph, moved = model.onnx.graph, []
-    for index, port in enumerate(model.interface().inputs):
-        if image_layout(port) == "NHWC" and port.shape:
-            old = graph.inputs[index]
-            old.name = unused_name(graph, f"{port.name}_nhwc")
-            new = ir.Value(name=port.name, type=old.type, shape=ir.Shape([port.shape[i] for i in (0, 3, 1, 2)]))
-            back = ir.node("Transpose", [new], {"perm": [0, 2, 3, 1]})
-            old.replace_all_uses_with(back.outputs[0], replace_graph_outputs=True)
-            back.outputs[0].name = old.name
-            graph.inputs[index] = new
-            graph.insert_before(graph[0], back)
-            model.inputs[index].layout = "NCHW"
-            model.inputs[index].preprocess.append(Layout(layout="NCHW"))
-            moved.append(port.name)
-    return f"{', '.join(moved)} is now NCHW" if moved else None
+from onnxport.passes.graph import is_used, set_interface
 
 
 def _drop_unused_inputs(model: Model, job: Job) -> str | None:
@@ -40,7 +19,6 @@ def _drop_unused_inputs(model: Model, job: Job) -> str | None:
     return f"removed {', '.join(unused)}" if unused else None
 
 
-CHANNELS_FIRST = Pass("channels-first", _channels_first)
 DROP_UNUSED_INPUTS = Pass("drop-unused-inputs", _drop_unused_inputs)
 
 

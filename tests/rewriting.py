@@ -1,3 +1,5 @@
+"""A fixture for the tests of graph rewrites."""
+
 import numpy as np
 import onnx
 import pytest

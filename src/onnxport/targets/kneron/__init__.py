@@ -1,0 +1,93 @@
+"""Kneron's NPUs as a target: an ONNX file that is ready for their toolchain, which does not run here."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.findings import Findings, grouped
+from onnxport.core.model import Model
+from onnxport.core.route import Built, Job, Target
+from onnxport.core.steps import ChannelOrder
+from onnxport.formats.onnx import read_onnx, write_onnx
+from onnxport.passes.fix_shapes import fix_shapes
+from onnxport.passes.shapes import infer_shapes
+from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options
+from onnxport.targets.kneron.bake import PIXEL_OFFSET, bake
+from onnxport.targets.kneron.chips import Chip, find_chip
+from onnxport.targets.kneron.findings import OPSETS, faulty_nodes, findings_of, megabytes_at_8_bits
+from onnxport.targets.kneron.passes import kneron_passes
+from onnxport.targets.onnx_file import onnx_candidate, reopen_onnx
+
+
+def _check_options(job: Job) -> None:
+    find_chip(job.options.chip)
+    check_rewrite_options(job, OPSETS[-1])
+
+
+def _next_step(chip: Chip, file: str) -> str:
+    return (
+        f"Kneron's compiler did not run. In their toolchain, pass {file} through kneronnxopt.optimize, then "
+        f'ktc.ModelConfig(..., "{chip.name[2:]}", onnx_model=...), its analysis() and ktc.compile().'
+    )
+
+
+def _build(model: Model, job: Job, folder: Path) -> Built:
+    chip, name = find_chip(job.options.chip), job.options.name
+    details: dict[str, Any] = {"chip": chip.name, "opset": model.onnx.opset_imports.get("")}
+    advice, companions = [_next_step(chip, f"{name}.onnx")], {}
+    if job.options.bake_normalization:
+        write_onnx(model.onnx, folder / f"{name}.unbaked.onnx")
+        companions[f"{name}.unbaked.onnx"] = model.interface()
+        job.record("bake-normalization", bake(model))
+        order = next(step.order for port in model.inputs for step in port.preprocess if isinstance(step, ChannelOrder))
+        details |= {"pixel_offset": PIXEL_OFFSET, "channel_order": order}
+        advice.insert(0, f"{name}.onnx takes {order.upper()} pixels minus {PIXEL_OFFSET}, for calibration too.")
+    write_onnx(model.onnx, folder / f"{name}.onnx")
+
+    findings = findings_of(model.onnx, chip)
+    for line in grouped(findings):
+        job.warn(line)
+    details |= {
+        "findings": [each.model_dump() for each in findings],
+        "megabytes_at_8_bits": megabytes_at_8_bits(model.onnx),
+    }
+    interfaces = {f"{name}.onnx": model.interface(), **companions}
+    candidates = [onnx_candidate(folder / file, interface) for file, interface in interfaces.items()]
+    return Built(f"{name}.onnx", model.interface(), candidates, companions, details, advice=advice)
+
+
+def _check(path: Path, job: Job) -> Findings:
+    chip, model = find_chip(job.options.chip), Model.of(read_onnx(path).model)
+    fix_shapes(model, replace(job, static_shapes=False))
+    infer_shapes(model.onnx)
+    size = f"{megabytes_at_8_bits(model.onnx):.1f} MB at 8 bits" + (f", of {chip.megabytes}" if chip.megabytes else "")
+    basis = f"{path.name} was held against {chip.source}, for the {chip}. Its weights take {size}."
+    findings = findings_of(model.onnx, chip, _mended_by_export(model, chip, job))
+    return Findings(target="kneron", basis=f"{basis} {_next_step(chip, path.name)}", findings=findings)
+
+
+def _mended_by_export(model: Model, chip: Chip, job: Job) -> set[str | None]:
+    trial, job = model.clone(), replace(job, warnings=[])
+    with suppress(OnnxportError):
+        fix_shapes(trial, job)
+        for step in kneron_passes(job):
+            step.run(trial, job)
+        before, after = ({node.outputs[0].name for node, _ in faulty_nodes(each.onnx, chip)} for each in (model, trial))
+        # A node that an export writes out as several is mended only if all of those run.
+        return {name for name in before if not any(f"{left}_".startswith(f"{name}_") for left in after)}
+    return set()
+
+
+TARGET = Target(
+    name="kneron",
+    options=STANDARD_OPTIONS | {"chip"},
+    precisions=("fp32",),
+    passes=kneron_passes,
+    build=_build,
+    reopen=reopen_onnx,
+    static_shapes=True,
+    check=_check,
+    check_options=_check_options,
+)

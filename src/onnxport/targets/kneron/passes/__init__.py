@@ -1,0 +1,27 @@
+"""Exact rewrites into the forms that Kneron's compiler prefers, and that the chosen chip takes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from onnxport.core.route import Job, Pass
+from onnxport.passes.channels_first import CHANNELS_FIRST
+from onnxport.passes.metadata import SET_METADATA
+from onnxport.passes.simplify.batch_norm import FUSE_BATCH_NORM
+from onnxport.passes.standard import standard_passes
+from onnxport.targets.kneron.chips import find_chip
+from onnxport.targets.kneron.passes import activations, arithmetic, pooling, shapes
+from onnxport.targets.kneron.passes.finish import FINISH, INFER_SHAPES
+
+DEFAULT_OPSET = 13
+
+
+def kneron_passes(job: Job) -> Iterator[Pass]:
+    chip = find_chip(job.options.chip)
+    yield CHANNELS_FIRST
+    yield from standard_passes(job, default_opset=DEFAULT_OPSET)
+    for stage in (shapes.RULES, activations.rules(chip), pooling.rules(chip), arithmetic.RULES):
+        yield INFER_SHAPES
+        yield from (rule.as_pass() for rule in stage)
+    if job.options.simplify and FUSE_BATCH_NORM.name not in job.options.skip_pass:
+        yield replace(FUSE_BATCH_NORM, name="fuse-new-batch-norm").as_pass()
+    yield from (SET_METADATA, FINISH)
