@@ -7,6 +7,8 @@ LOCK := constraints.txt
 
 demo: .venv/.base
 	$(BIN)/onnxport export examples/embedding.onnx --to onnx --cut-l2-norm --mean 127.5 --std 128 -o out/embedding
+	$(BIN)/python examples/make_lidar.py out/lidar.pth
+	$(BIN)/onnxport export out/lidar.pth --to libspconv --preset kitti -o out/lidar
 
 setup: .venv/.all
 

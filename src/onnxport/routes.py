@@ -19,7 +19,7 @@ SOURCES = tuple(f for f in SOURCES if (Path(__file__).parent / "sources" / f / "
 TARGETS = {n: f for n, f in TARGETS.items() if (Path(__file__).parent / "targets" / f / "__init__.py").exists()}
 """What --to takes, and the folder under targets/."""
 
-_ON_EVERY_ROUTE = frozenset({"samples", "tolerance", "verify", "precision"})
+_ON_EVERY_ROUTE = frozenset({"samples", "tolerance", "verify", "precision", "save_samples"})
 
 
 def sources() -> Iterator[Source]:
@@ -67,7 +67,7 @@ def check_route(source: Source, target: Target, options: Options) -> None:
             f"--precision {options.precision} is not available for {target.name}.",
             f"It takes: {', '.join(target.precisions)}",
         )
-    for name in sorted(options.given() & {"samples", "tolerance"}) if not options.verify else ():
+    for name in sorted(options.given() & {"samples", "tolerance", "save_samples"}) if not options.verify else ():
         if name not in source.routes[target.name] | target.options:
             raise OnnxportError(f"{options.flag(name)} has no effect with --no-verify.", "Leave out one of them.")
 
@@ -75,3 +75,7 @@ def check_route(source: Source, target: Target, options: Options) -> None:
 def refuse_options(options: Options, honoured: frozenset[str], where: str) -> None:
     for name in sorted(options.given() - honoured - _ON_EVERY_ROUTE):
         raise OnnxportError(f"{options.flag(name)} does not apply {where}.", "Leave it out.")
+
+
+def name_of(subject: Any) -> str:
+    return subject.name if isinstance(subject, Path) else type(subject).__name__

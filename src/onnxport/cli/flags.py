@@ -1,5 +1,6 @@
 """Command-line flags, made from the declarations in `core.options`."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, get_origin
 
@@ -15,6 +16,13 @@ class DeclaredOption(click.Option):
 
 class GroupedCommand(click.Command):
     """Lists its options under the headings of their groups."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        for argument in args:  # MMSegmentation's users give one --cfg-options several values.
+            more = spread[-2:-1] == ["--cfg-options"] and re.match(r"[\w.]+=", argument)
+            spread += ["--cfg-options", argument] if more else [argument]
+        return super().parse_args(ctx, spread)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}

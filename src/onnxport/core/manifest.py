@@ -108,6 +108,34 @@ class Divergence(BaseModel):
     """Every tensor that both graphs have, in order."""
 
 
+class Trial(BaseModel):
+    """One recipe that the search for a number format tried."""
+
+    recipe: str
+    precision: Precision
+    size: int | None
+    """Bytes of the model files. None if it could not be built."""
+    agreement: float | None
+    seconds: float
+    kept: bool = False
+    reason: str | None = optional()
+    """Why it was not kept."""
+
+
+class Budget(BaseModel):
+    min_agreement: float
+    measure: str
+    calibration_samples: list[str]
+    trials: list[Trial]
+
+
+class Operators(BaseModel):
+    """How many nodes of each operator the graphs had when they were loaded, and have after the passes."""
+
+    before: dict[str, int] = Field(default_factory=dict)
+    after: dict[str, int] = Field(default_factory=dict)
+
+
 class Evidence(BaseModel):
     """The result of `verify`, and the part of a manifest that says what was shown."""
 
@@ -116,6 +144,7 @@ class Evidence(BaseModel):
     """Why the verdict is not `passed`."""
     broken_by: str | None = optional()
     first_divergence: Divergence | None = optional()
+    budget: Budget | None = optional()
     checks: list[Check] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
 
@@ -132,6 +161,7 @@ class Manifest(Evidence):
     companions: dict[str, Interface] = Field(default_factory=dict)
     advice: list[str] = Field(default_factory=list)
     steps: list[StepRecord]
+    operators: Operators = Field(default_factory=Operators)
 
     def interface_of(self, file: str) -> Interface:
         return self.companions.get(file) or Interface(inputs=self.inputs, outputs=self.outputs)

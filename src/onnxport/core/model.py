@@ -1,5 +1,6 @@
 """The model on its way through the pipeline."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -38,6 +39,10 @@ class Model:
             inputs=[self._measured(port) for port in self.inputs],
             outputs=[self._measured(port) for port in self.outputs],
         )
+
+    def operators(self) -> dict[str, int]:
+        nodes = (node for graph in self.graphs.values() for node in graph.graph.all_nodes())
+        return dict(Counter(node.op_type for node in nodes).most_common())
 
     def clone(self) -> Self:
         """A copy that shares the weights."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxport.core.errors import OnnxportError, RunError
+from onnxport.core.exhibit import Exhibit
 from onnxport.core.manifest import Check, Evidence, OutputFigures, Transcript, Verdict, worst
 from onnxport.core.progress import log
 from onnxport.core.route import Job
@@ -12,6 +13,7 @@ from onnxport.core.running import Candidate, Probe, Sample, Tensors
 from onnxport.verifier.errors import limits_for
 from onnxport.verifier.judge import OutputJudge
 
+_MOST_EXHIBITS, _EXHIBIT_BYTES = 12, 1 << 26
 _GIVE_SAMPLES = "Give real inputs with --samples (an .npz holds one array per input), or fix open sizes with --shape."
 
 
@@ -32,8 +34,10 @@ class Verifier:
         self.answers = [self._ask(probe) for probe in probes]
         self.logs: list[Path] = []
         """The logs of the runtimes that failed."""
+        self.exhibits: list[Exhibit] = []
 
     def judge(self, candidates: Sequence[Candidate]) -> Evidence:
+        self.exhibits = []
         checks: list[Check] = []
         verdicts: list[tuple[Verdict, str]] = []
         for candidate in candidates:
@@ -89,12 +93,17 @@ class Verifier:
             name: OutputJudge(name, [each[name] for each in expected], candidate.precision, tolerance, tasks.get(name))
             for name in expected[0]
         }
+        room, failed = _EXHIBIT_BYTES, False
         with candidate.runner.open() as run:
             for index, sample in enumerate(samples):
                 log.info("Running %s in %s", candidate.file, candidate.runner.runtime, extra=_count(index, samples))
                 actual = run(sample.values)
-                for name, judge in judges.items():
-                    judge.compare(index, sample.name, actual.get(name))
+                problems = [judge.compare(index, sample.name, actual.get(name)) for name, judge in judges.items()]
+                room -= sum(array.nbytes for array in actual.values())
+                first_failure, failed = any(problems) and not failed, failed or any(problems)
+                if index == 0 or first_failure or (index < _MOST_EXHIBITS and room > 0):
+                    where = (candidate.subject, candidate.file, candidate.runner.runtime)
+                    self.exhibits.append(Exhibit(*where, sample, expected[index], actual, any(problems)))
         fixed = probe.fixed_outputs if judges.keys() - probe.fixed_outputs else frozenset()
         return [judge.figures(fixed=name in fixed) for name, judge in judges.items()]
 

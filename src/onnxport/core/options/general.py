@@ -40,4 +40,7 @@ class VerifyOptions(OptionGroup):
         Field(gt=0, lt=1),
         Flag("The largest relative L2 error that passes. Default: 1e-4 in fp32, 1e-2 in fp16.", "X"),
     ] = None
+    save_samples: Annotated[
+        bool, Flag("Store inputs and expected outputs in the bundle, for a check on the device.")
+    ] = False
     verify: Annotated[bool, Flag("Write the files without comparing them with the source.")] = True

@@ -1,6 +1,5 @@
 """An ONNX file of ordinary operators as a source."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ from onnxport.sources.dense import (
 def _load(path: Path, job: Job) -> Loaded:
     file, options = read_onnx(path), job.options
     model = Model.of(file.model)
-    details = {"opset": file.model.opset_imports.get(""), "operators": _operators(model)}
+    details = {"opset": file.model.opset_imports.get("")}
     outputs = [] if options.cut_l2_norm else options.outputs  # There, it names the tensor before the norm.
     is_cut = bool(options.inputs or outputs)
     if is_cut:
@@ -42,10 +41,6 @@ def _load(path: Path, job: Job) -> Loaded:
     apply_image_options(model, job)
     probes = [dense_probe(model, reference, job)] if reference else []
     return Loaded(model, probes, [path, *file.weight_files], dense_passes(job), details)
-
-
-def _operators(model: Model) -> dict[str, int]:
-    return dict(Counter(node.op_type for node in model.onnx.graph.all_nodes()).most_common())
 
 
 def _inspect(path: Path, job: Job) -> dict[str, Any]:
@@ -65,7 +60,7 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
         "ir_version": model.onnx.ir_version,
         "opsets": {domain or "ai.onnx": version for domain, version in model.onnx.opset_imports.items()},
         **ports,
-        "operators": _operators(model),
+        "operators": model.operators(),
         "metadata": dict(model.onnx.metadata_props),
         "trailing_l2_norm": [
             {
