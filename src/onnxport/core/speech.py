@@ -18,6 +18,8 @@ CACHES = ("cache_last_channel", "cache_last_time", "cache_last_channel_len")
 class Streaming(BaseModel):
     window: int
     """Feature frames that one step takes."""
+    past: int
+    """How many of them the subsampling needs from the step before."""
     shift: int
     look_ahead_ms: int
     attention_cache: tuple[int, int, int]

@@ -75,7 +75,8 @@ class Context(Section):
             if left > 0 and right >= 0:
                 frames = 1 + (self.overlap(right) or right)
                 steps = Streaming(
-                    window=factor + 1 + factor * frames,  # The subsampling needs factor + 1 frames of the past.
+                    window=factor + 1 + factor * frames,
+                    past=factor + 1,
                     shift=factor * (frames - self.overlap(right)),
                     look_ahead_ms=(frames - 1) * factor * HOP_MS,
                     attention_cache=(self.n_layers, left, self.d_model),

@@ -1,7 +1,6 @@
 """The bundle in real sherpa-onnx. That ends its process on a bad model, so it runs in a worker."""
 
 import json
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
@@ -11,7 +10,7 @@ from tempfile import mkdtemp
 import numpy as np
 
 from onnxport.core.route import Job
-from onnxport.core.running import Candidate, Run, Runner
+from onnxport.core.running import Candidate, Run, Runner, Tensors
 from onnxport.core.speech import TRANSCRIPTS, Speech
 from onnxport.runtimes.worker import Worker
 from onnxport.targets.sherpa.files import FILES, TOKENS
@@ -43,16 +42,25 @@ def _constructor(speech: Speech) -> tuple[str, dict[str, str], dict[str, object]
     )
 
 
-def _tail_seconds(speech: Speech) -> float:
-    """sherpa-onnx decodes only whole windows, and drops what is left."""
-    return math.ceil(speech.streaming.window / 10) / 10 if speech.streaming else 0.0
+def _silence(speech: Speech) -> tuple[int, int]:
+    """Samples to put before and after a stream.
+
+    sherpa-onnx takes the start of the first window for the past, and drops what does not fill the last one.
+    """
+    if not speech.streaming:
+        return 0, 0
+    hop = round(speech.sample_rate * speech.front_end["window_stride"])
+    return speech.streaming.past * hop, (speech.streaming.window - speech.streaming.past) * hop
 
 
 def loading_call(speech: Speech) -> str:
     name, files, settings = _constructor(speech)
     arguments = ", ".join(f"{key}={json.dumps(value)}" for key, value in (files | settings).items())
-    tail = f"\nFeed {_tail_seconds(speech):g} s of silence before input_finished(), or the last words are lost."
-    return f"Load it with:\n  sherpa_onnx.{name}({arguments})" + (tail if speech.streaming else "")
+    call = f"Load it with:\n  sherpa_onnx.{name}({arguments})"
+    if not speech.streaming:
+        return call
+    before, after = (samples / speech.sample_rate for samples in _silence(speech))
+    return f"{call}\nFeed {before:g} s of silence first and {after:g} s last, or the ends of a stream are not heard."
 
 
 def transcript_candidate(folder: Path, speech: Speech, job: Job) -> Candidate:
@@ -62,14 +70,14 @@ def transcript_candidate(folder: Path, speech: Speech, job: Job) -> Candidate:
     @contextmanager
     def open_recognizer() -> Iterator[Run]:
         paths = {key: str((folder / file).absolute()) for key, file in files.items()}
-        tail = np.zeros(round(_tail_seconds(speech) * speech.sample_rate), np.float32)
         with Worker(runtime, _SCRIPT, Path(mkdtemp(dir=job.scratch)).absolute(), "sherpa-onnx.log") as worker:
+
+            def transcribe(values: Tensors) -> Tensors:
+                audio = np.pad(values["audio"], _silence(speech))
+                return {"text": np.array(worker.call("transcribe", audio=audio, rate=speech.sample_rate))}
+
             worker.call("load", constructor=name, arguments=paths | settings)
-            yield lambda values: {
-                "text": np.array(
-                    worker.call("transcribe", audio=np.concatenate([values["audio"], tail]), rate=speech.sample_rate)
-                )
-            }
+            yield transcribe
 
     return Candidate(
         FILES[speech.graphs[0]],
