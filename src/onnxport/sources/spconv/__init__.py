@@ -1,0 +1,62 @@
+"""A PyTorch module with spconv layers as a source, live or through `file.py:factory`. torch is imported on use."""
+
+import sys
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from onnxport.core.route import Job, Loaded, Missing, Source
+from onnxport.sources.factory import call_factory, factory_parts, forget_factory
+from onnxport.sources.sparse import SPARSE_OPTIONS, SPARSE_TARGETS
+
+
+def _module_of(subject: Any) -> Any:
+    made = call_factory(subject) if factory_parts(subject) else subject
+    return made[0] if isinstance(made, tuple) and len(made) == 2 else made
+
+
+def _recognises(subject: Any) -> bool:
+    if isinstance(subject, Path) and not (factory_parts(subject) and find_spec("spconv") and find_spec("torch")):
+        return False
+    module = _module_of(subject)
+    conv = sys.modules.get("spconv.pytorch.conv")  # Whoever made such a module has imported it.
+    if conv is None or not isinstance(module, sys.modules["torch"].nn.Module):
+        return False
+    return any(isinstance(part, conv.SparseConvolution) for part in module.modules())
+
+
+def _take(subject: Any) -> Any:
+    try:
+        return _module_of(subject)
+    finally:
+        forget_factory()
+
+
+def _load(subject: Any, job: Job) -> Loaded:
+    from onnxport.sources.spconv.load import load_module
+
+    parts = factory_parts(subject)
+    return load_module(_take(subject), [parts[0]] if parts else [], job)
+
+
+def _inspect(subject: Any, job: Job) -> dict[str, Any]:
+    module = _take(subject)
+    layers = Counter(type(part).__name__ for part in module.modules() if not list(part.children()))
+    parameters = sum(weight.numel() for weight in module.parameters())
+    return {"form": type(module).__name__, "parameters": parameters, "operators": dict(layers.most_common())}
+
+
+def _missing() -> list[Missing]:
+    needs = (("torch", "PyTorch", 'pip install "onnxport[torch]"'), ("spconv", "spconv", "pip install spconv"))
+    return [Missing(what, command) for package, what, command in needs if not find_spec(package)]
+
+
+SOURCE = Source(
+    name="spconv",
+    routes=dict.fromkeys(SPARSE_TARGETS, SPARSE_OPTIONS | {"checkpoint"}),
+    recognises=_recognises,
+    load=_load,
+    inspect=_inspect,
+    missing=_missing,
+)

@@ -1,0 +1,135 @@
+"""From a module to its network, with the module itself as the reference."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import spconv
+import torch
+from spconv.pytorch import SparseConvTensor
+from spconv.pytorch.conv import SparseConvolution
+
+from onnxport.core.errors import OnnxportError, RunError
+from onnxport.core.route import Job, Loaded
+from onnxport.core.running import Runner, Tensors
+from onnxport.formats.sparse import COORDS, FEATURES, Grid, Network, coords_of
+from onnxport.sources.pytorch.failures import error_text
+from onnxport.sources.pytorch.modules import as_tensor, private_copy
+from onnxport.sources.sparse import choose_voxels, fitted, load_sparse, network_grid
+from onnxport.sources.spconv.calling import OPENPCDET_OUTPUT, Call, likely_styles, stated_grid
+from onnxport.sources.spconv.cpu import convolve, on_cpu
+from onnxport.sources.spconv.tracer import Tracer
+from onnxport.sources.spconv.weights import load_checkpoint
+
+
+def load_module(given: Any, files: list[Path], job: Job) -> Loaded:
+    module = private_copy(given).float()
+    name = type(module).__name__
+    for path, part in module.named_modules():
+        if isinstance(part, SparseConvolution) and part.ndim != 3:
+            raise OnnxportError(f"{path or name} is a {part.ndim}-D convolution.", "Write it as 3-D, with depth 1.")
+        if type(part).__module__ == "spconv.pytorch.pool":
+            raise OnnxportError(
+                f"{path} is a {type(part).__name__}, which is not supported.", "End the module before it."
+            )
+    if job.options.checkpoint:
+        load_checkpoint(module, job.options.checkpoint)
+        files = [*files, job.options.checkpoint]
+    elif files:
+        job.warn("There is no --checkpoint, so the weights are those that the factory gave the module.")
+
+    call, channels = _find_call(module, job)
+    step = fitted(choose_voxels(name, job, channels, call.grid), call.grid, name, ("zyx", "xyz"))
+    network = _trace(call, Network(call.grid, step.order, channels))
+    loaded = load_sparse(network, step, _reference(call, network), job, files, {"backbone": name})
+    loaded.details["called_with"] = call.style
+    loaded.versions |= {"torch": str(torch.__version__), "spconv": spconv.__version__}
+    return loaded
+
+
+def _corner(grid: Grid | None, channels: int) -> tuple[Any, Any]:
+    """A few voxels that fit any grid and outlast any stride. In no order, so that an edit of them shows."""
+    random = np.random.default_rng(0)
+    cells = random.permutation(np.argwhere(np.ones((1, *(min(size, 6) for size in grid or (6, 6, 6))))))
+    return as_tensor(random.random((len(cells), channels), np.float32)), as_tensor(cells.astype(np.int32))
+
+
+def _find_call(module: Any, job: Job) -> tuple[Call, int]:
+    """The first style and input width with which the module runs, and the grid that it then uses."""
+    name, errors, grids = type(module).__name__, [], []
+
+    def note_grid(conv: Any, x: Any) -> Any:
+        grids.append(tuple(map(int, x.spatial_shape)))
+        return convolve(conv, x)
+
+    widths = (getattr(part, key, None) for part in module.modules() for key in ("in_channels", "in_features"))
+    for channels in dict.fromkeys(width for width in widths if isinstance(width, int)):
+        for style in likely_styles(module):
+            grid = stated_grid(module)
+            try:
+                if not grid and style in ("sparse tensor", "arguments and grid"):
+                    grid = network_grid(choose_voxels(name, job, channels))
+                call = Call(module, style, grid or ())
+                grids.clear()
+                with on_cpu(note_grid):
+                    call(*_corner(grid, channels))
+                return replace(call, grid=grids[0]), channels
+            except Exception as error:
+                errors.append(error)
+    if isinstance(errors[0], OnnxportError):
+        raise errors[0]
+    raise OnnxportError(
+        f"{name} does not run on the CPU. {error_text(errors[0])}",
+        "Its forward must take a SparseConvTensor, (features, coords, batch_size), or what OpenPCDet or det3d pass.",
+    )
+
+
+def _trace(call: Call, network: Network) -> Network:
+    inputs = _corner(network.grid, network.channels)
+    tracer = Tracer(network, call.module, *inputs)
+    with tracer.recording():
+        results = call(*inputs)
+    names: dict[str, str] = {}
+    for output, value in results.items():
+        layer = tracer.name_of(value)
+        if output == OPENPCDET_OUTPUT:
+            layer, output = network.compress_height(layer, network.unused_name("bev")), "bev"
+        if layer in (FEATURES, *names):
+            raise OnnxportError(f"The output {output!r} repeats the input or another output.", "Leave it out.")
+        if network.has_own_coords(layer) and not isinstance(value, SparseConvTensor):
+            raise OnnxportError(
+                f"The output {output!r} has rows whose order only spconv knows.",
+                "Return the SparseConvTensor, and not its features.",
+            )
+        names[layer] = output
+    if not names:
+        raise OnnxportError(f"{type(call.module).__name__} returns no tensor.", "Return the map or the sparse tensor.")
+    network.outputs = list(names)
+    in_the_way = {name: network.unused_name(f"{name}.layer") for name in names.values() if name in network.shapes}
+    return network.with_layers(network.layers, in_the_way | names)
+
+
+def _reference(call: Call, network: Network) -> Runner:
+    def answers(results: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        for name, value in results.items():
+            if name == OPENPCDET_OUTPUT:
+                dense = value.dense()
+                yield "bev", (dense.permute(0, 1, 4, 2, 3) if network.order == "xyz" else dense).flatten(1, 2)
+            elif network.has_own_coords(name):
+                order = torch.from_numpy(np.lexsort(value.indices.numpy().T[::-1]))
+                yield from ((name, value.features[order]), (coords_of(name), value.indices[order]))
+            else:
+                yield name, value.features if isinstance(value, SparseConvTensor) else value
+
+    def run(values: Tensors) -> Tensors:
+        try:
+            with on_cpu():
+                results = call(as_tensor(values[FEATURES]), as_tensor(values[COORDS]))
+                return {name: value.numpy().copy() for name, value in answers(results)}
+        except Exception as error:
+            raise RunError(f"spconv cannot run it. {error_text(error)}") from None
+
+    return Runner(f"spconv {spconv.__version__}, one CPU thread", lambda: nullcontext(run))
