@@ -11,10 +11,13 @@ from onnxport.core.interface import Input, Interface
 from onnxport.core.manifest import Evidence, Manifest
 from onnxport.core.options import Options
 from onnxport.core.options.declare import is_file_option
+from onnxport.core.options.lidar import VOXEL_OPTIONS
 from onnxport.core.route import Job, temporary_job
-from onnxport.core.running import WHOLE_MODEL, Candidate, Probe, Run, Runner, Sample, Tensors
-from onnxport.core.steps import Layout
+from onnxport.core.running import WHOLE_MODEL, Candidate, Probe, Run, Runner, Sample, Tensors, with_labels
+from onnxport.core.steps import Cast, Layout
+from onnxport.core.steps.points import Voxelize
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
+from onnxport.formats.samples.points import point_samples, voxelize_step
 from onnxport.routes import find_source, find_target, refuse_options
 from onnxport.sources.dense import dense_samples
 from onnxport.verifier import Verifier
@@ -35,7 +38,7 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence
     manifests = [_manifest_of(side) for side in (reference, candidate)]
     with temporary_job("", options) as job:
         first = _open(reference, manifests[0], manifests[1], job)
-        second = _open(candidate, manifests[1], manifests[0], job)
+        second = _open(candidate, manifests[1], manifests[0], job, first.interface)
         candidates = [_renamed(each, first.interface, second.interface, job) for each in second.candidates]
         if options.precision:
             candidates = [replace(each, precision=options.precision) for each in candidates]
@@ -59,8 +62,34 @@ def _manifest_of(subject: Any) -> Manifest | None:
     return manifest
 
 
-def _open(subject: Any, own: Manifest | None, other: Manifest | None, job: Job) -> _Side:
-    return _open_bundle(subject, own, other, job) if own else _open_source(subject, other, job)
+def _open(
+    subject: Any, own: Manifest | None, other: Manifest | None, job: Job, reference: Interface | None = None
+) -> _Side:
+    if own:
+        return _open_bundle(subject, own, other, job)
+    if reference and (step := voxelize_step(reference.inputs)):
+        return _open_for_voxels(subject, other, job, step, reference)
+    return _open_source(subject, other, job)
+
+
+def _open_for_voxels(subject: Any, bundle: Manifest | None, job: Job, step: Voxelize, reference: Interface) -> _Side:
+    """A candidate for a sparse network is given the reference's voxels, whatever it knows of them itself."""
+    given = {name: getattr(job.options, name) for name in job.options.given() - VOXEL_OPTIONS}
+    routes = find_source(subject).routes
+    if all(honoured >= VOXEL_OPTIONS for honoured in routes.values()):
+        given |= {name: getattr(step, name.removeprefix("point_")) for name in VOXEL_OPTIONS - {"preset"}}
+        return _open_source(subject, bundle, replace(job, options=Options.parse(given)))
+    side = _open_source(subject, None, replace(job, options=Options.parse(given)))
+    # An ordinary ONNX file has no host steps. Its float input takes the features, and its integer one the cells.
+    ports = sorted(side.interface.inputs, key=lambda port: "int" in str(port.dtype))
+    if ["int" in str(port.dtype) for port in ports] != [False, True]:
+        raise OnnxportError(f"{subject} does not take voxel features and coordinates.", "Name a sparse backbone.")
+    inputs = [
+        theirs.model_copy(update={"name": ours.name, "preprocess": [theirs.preprocess[0], Cast(dtype=str(ours.dtype))]})
+        for ours, theirs in zip(ports, reference.inputs, strict=True)
+    ]
+    interface = Interface(inputs=inputs, outputs=side.interface.outputs)
+    return _Side(interface, [], [replace(each, runner=each.runner.through(interface)) for each in side.candidates])
 
 
 def _open_bundle(folder: Path, manifest: Manifest, other: Manifest | None, job: Job) -> _Side:
@@ -72,6 +101,8 @@ def _open_bundle(folder: Path, manifest: Manifest, other: Manifest | None, job: 
     ports = [port if port.kind == "image" else _before_steps(port) for port in interface.inputs]
 
     def samples() -> list[Sample]:
+        if step := voxelize_step(interface.inputs):
+            return point_samples(step, job)
         if any(port.kind not in ("tensor", "image") for port in ports):
             raise OnnxportError(f"{folder} cannot be the reference.", "Name the model that it was made from.")
         return dense_samples(ports, job, {})
@@ -102,7 +133,7 @@ def _open_source(subject: Any, bundle: Manifest | None, job: Job) -> _Side:
     loaded = source.load(subject, replace(job, target=target, options=options, static_shapes=static))
     name = subject.name if isinstance(subject, Path) else type(subject).__name__
     candidates = [
-        Candidate(name, probe.reference, subject=probe.subject, tasks=probe.tasks)
+        Candidate(name, probe.reference, loaded.details.get("precision", "fp32"), probe.subject, probe.tasks)
         for probe in loaded.probes
         if probe.reference
     ]
@@ -129,7 +160,7 @@ def _renamed(candidate: Candidate, theirs: Interface, ours: Interface, job: Job)
 
             def run_renamed(values: Tensors) -> Tensors:
                 results = run({name: values[other] for name, other in inputs.items()})
-                return {outputs.get(name, name): value for name, value in results.items()}
+                return with_labels({outputs.get(name, name): value for name, value in results.items()}, theirs, values)
 
             yield run_renamed
 
