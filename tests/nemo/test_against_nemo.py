@@ -220,15 +220,17 @@ class TestBuilder:
         with pytest.raises(onnxport.OnnxportError, match="Give 240 or 0 or 480"):
             export(path, out, streaming=True, look_ahead=100)
 
-    def test_weights_that_are_not_understood_are_named(self, build, out):
+    def test_a_head_that_does_not_fit_the_encoder_is_refused(self, build, out):
         _, path = build(FAST | {"feat_out": 20})
-        text = path.read_bytes().replace(b"feat_out: 20", b"feat_out: -1")
-        path.write_bytes(text)
+        path.write_bytes(path.read_bytes().replace(b"feat_out: 20", b"feat_out: -1"))
         with pytest.raises(onnxport.OnnxportError, match="turns 80 features into 24"):
             export(path, out)
-        _, path = build(FAST)
-        path.write_bytes(path.read_bytes().replace(b"n_layers: 2", b"n_layers: 1"))
-        with pytest.raises(onnxport.OnnxportError, match=r"(?s)the weight encoder\.layers\.1\..*onnxport\[nemo\]"):
+
+    def test_a_language_prompt_is_not_dropped(self, build, torch, out):
+        model, path = build(FAST)
+        model.prompt_kernel = torch.nn.Linear(2, 2)
+        model.save_to(str(path))
+        with pytest.raises(onnxport.OnnxportError, match="prompt_kernel"):
             export(path, out)
 
 
@@ -238,9 +240,7 @@ class TestWithTheWorker:
     def test_the_example_passes_and_is_heard(self, out):
         result = export(ROOT / "examples" / "digits.nemo", out, verify=True, samples=CLIP)
         assert result.verdict == "passed"
-        assert {check.subject: check.verdict for check in result.checks} == dict.fromkeys(
-            ("encoder", "decoder", "joiner", "transcripts"), "passed"
-        )
+        assert [check.subject for check in result.checks] == ["encoder", "decoder", "joiner", "transcripts"]
         assert {"digits.flac", "a padded batch"} <= set(result.checks[0].samples)
         (heard,) = result.checks[-1].outputs[0].transcripts
         assert heard.reference == heard.candidate == "four two seven one"

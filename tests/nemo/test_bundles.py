@@ -12,7 +12,7 @@ import soxr
 import onnxport
 from onnxport.core.speech import Speech
 from onnxport.formats.onnx import write
-from onnxport.formats.onnx.metadata import read_metadata
+from onnxport.formats.onnx.metadata import edit_metadata, read_metadata
 from onnxport.targets.sherpa import metadata, recognizer
 from support import ROOT, cli, snapshot
 
@@ -132,6 +132,15 @@ def test_a_bundle_that_sherpa_cannot_load_fails(out, monkeypatch):
     assert result.verdict == "failed"
     assert "sherpa-onnx" in result.reason
     assert "sherpa-onnx.log" in result.files
+
+
+@pytest.mark.parametrize("change", [{"normalize_type": ""}, {"subsampling_factor": "4"}, {"url": "tdt"}])
+def test_metadata_that_was_edited_later_fails(change, out):
+    export(MODEL, out, verify=False)
+    edit_metadata(out / "encoder.onnx", lambda keys: keys | change)
+    result = onnxport.verify(MODEL, out)
+    assert result.verdict == "failed"
+    assert f"the model needs {next(iter(change))}=" in result.reason
 
 
 def test_without_sherpa_the_summary_says_so(out, monkeypatch):

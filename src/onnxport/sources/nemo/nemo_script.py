@@ -1,7 +1,7 @@
 """Runs in a worker: NeMo's answers, and its exporter. Arguments and results are named as the graphs' ports are."""
 
-import io
-import mmap
+import tarfile
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,10 +55,12 @@ def _model() -> Any:
 
 
 def _weights() -> Arrays:
-    path, offset, length = _loaded.checkpoint
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
-        content = io.BytesIO(whole[offset : length and offset + length])
-    stored = torch.load(content, map_location="cpu", weights_only=True)
+    path, offset = _loaded.checkpoint
+    with ExitStack() as files:
+        if offset:
+            archive = files.enter_context(tarfile.open(path))
+            path = archive.extractfile(next(member for member in archive if member.offset_data == offset))
+        stored = torch.load(path, map_location="cpu", weights_only=True)
     return {
         f"{module}.{key.removeprefix(prefix)}": tensor
         for module, prefix in _loaded.prefixes.items()

@@ -135,7 +135,7 @@ class Reference:
             worker.call(
                 "load",
                 config=config,
-                checkpoint=[str(archive.checkpoint.path), archive.checkpoint.offset, archive.checkpoint.length],
+                checkpoint=[str(archive.checkpoint.path), archive.checkpoint.offset],
                 prefixes=network.prefixes,
                 pieces=network.vocabulary.pieces,
                 tokenizer=archive.tokenizer and np.frombuffer(archive.tokenizer, np.uint8),

@@ -1,6 +1,6 @@
 """The written graphs in onnxruntime, driven as sherpa-onnx drives them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -9,49 +9,44 @@ import numpy as np
 
 from onnxport.core.errors import RunError
 from onnxport.core.running import Candidate, Run, Runner, Tensors
-from onnxport.core.speech import CACHES, Speech
-from onnxport.formats.onnx.metadata import read_metadata
+from onnxport.core.speech import CACHES, Speech, Streaming
 from onnxport.runtimes.ort import ort_runner
 from onnxport.targets.sherpa.durations import columns
 from onnxport.targets.sherpa.files import FILES
+from onnxport.targets.sherpa.metadata import confirm_metadata
 
 
 def graph_candidates(folder: Path, speech: Speech) -> list[Candidate]:
-    candidates = []
-    for graph in speech.graphs:
-        path = folder / FILES[graph]
-        runner = ort_runner(path)
-        if speech.streaming and graph == speech.graphs[0]:
-            runner = _driven(runner, partial(_stream, path))
-        elif graph == "joiner":
-            runner = _driven(runner, partial(_join, speech))
-        candidates.append(Candidate(path.name, runner, subject=graph))
-    return candidates
+    return [
+        Candidate(FILES[graph], _runner(folder / FILES[graph], graph, speech), subject=graph) for graph in speech.graphs
+    ]
 
 
-def _driven(runner: Runner, drive: Callable[[Run, Tensors], Tensors]) -> Runner:
+def _runner(path: Path, graph: str, speech: Speech) -> Runner:
+    plain, is_main = ort_runner(path), graph == speech.graphs[0]
+
     @contextmanager
-    def open_driven() -> Iterator[Run]:
-        with runner.open() as run:
-            yield partial(drive, run)
+    def open_graph() -> Iterator[Run]:
+        with plain.open() as run:
+            if is_main:
+                confirm_metadata(path, speech)
+            if is_main and speech.streaming:
+                yield partial(_stream, speech.streaming, run)
+            else:
+                yield partial(_join, speech, run) if graph == "joiner" else run
 
-    return Runner(runner.runtime, open_driven)
+    return Runner(plain.runtime, open_graph)
 
 
-def _stream(path: Path, run: Run, values: Tensors) -> Tensors:
-    """Whole features, window by window. The sizes come from the file's metadata, so that is checked too."""
-    features, lengths, keys = values["audio_signal"], values["length"], read_metadata(path)
-    try:
-        window, shift = int(keys["window_size"]), int(keys["chunk_shift"])
-        state = {
-            cache: np.zeros([len(features), *(int(keys[f"{cache}_dim{axis}"]) for axis in (1, 2, 3))], np.float32)
-            for cache in CACHES[:2]
-        } | {CACHES[2]: np.zeros_like(lengths)}
-        starts = range(0, max(features.shape[2] - window, 0) + 1, max(shift, 1))
-    except (KeyError, ValueError) as error:
-        raise RunError(f"Its streaming metadata is missing or wrong: {error}.") from None
+def _stream(sizes: Streaming, run: Run, values: Tensors) -> Tensors:
+    """Whole features, window by window, from empty caches."""
+    features, lengths, window = values["audio_signal"], values["length"], sizes.window
+    empty = [
+        np.zeros((len(features), *shape), np.float32) for shape in (sizes.attention_cache, sizes.convolution_cache)
+    ]
+    state = dict(zip(CACHES, [*empty, np.zeros_like(lengths)], strict=True))
     steps = []
-    for start in starts:
+    for start in range(0, max(features.shape[2] - window, 0) + 1, sizes.shift):
         chunk = {"audio_signal": features[:, :, start : start + window], "length": np.clip(lengths - start, 0, window)}
         results = run(chunk | state)
         state = {cache: results.pop(f"{cache}_next") for cache in CACHES}

@@ -1,11 +1,13 @@
 """The metadata by which sherpa-onnx decides how to run a model. It all follows from the model."""
 
 import re
+from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
+from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.model import Model
 from onnxport.core.route import Job, Pass
 from onnxport.core.speech import SPEECH, Speech
+from onnxport.formats.onnx.metadata import read_metadata
 
 _SWITCHES = re.compile(
     r"is_tdt|is_giga_am|streaming_model_type|window_size|chunk_shift|cache_last_\w+|pred_rnn_layers|pred_hidden"
@@ -53,6 +55,14 @@ def _url(url: str, speech: Speech) -> str:
     if speech.head == "tdt" and "tdt" not in url:
         return f"{url}#tdt"
     return re.sub(r"(?<=t)d(?=t)", "%64", url) if speech.head == "rnnt" else url
+
+
+def confirm_metadata(path: Path, speech: Speech) -> None:
+    """A wrong key leaves the graph's numbers as they are, and sherpa-onnx then decodes nonsense without a word."""
+    written = read_metadata(path)
+    for key, value in (_derived(speech) | {"url": _url(written.get("url", ""), speech)}).items():
+        if written.get(key) != str(value):
+            raise RunError(f"Its metadata has {key}={written.get(key)}, and the model needs {key}={value}.")
 
 
 def _set(model: Model, job: Job) -> str | None:
