@@ -39,7 +39,7 @@ def apply_image_options(model: Model, job: Job) -> None:
         )
     for index, port in enumerate(ports):
         if image_layout(port):
-            _check_image_options(port, job)
+            check_image_options(port, job)
             model.inputs[index] = as_image(port, mean, std, order or "rgb")
     if mean is None and std is None:
         job.warn("Without --mean and --std, the model is taken to expect pixels from 0 to 255.")
@@ -47,7 +47,7 @@ def apply_image_options(model: Model, job: Job) -> None:
         job.warn("The channel order is assumed to be RGB. If the model expects BGR, give --channel-order bgr.")
 
 
-def _check_image_options(port: Input, job: Job) -> None:
+def check_image_options(port: Input, job: Job) -> None:
     channels = channel_count(port)
     for flag, values in (("--mean", job.options.mean), ("--std", job.options.std)):
         if values is not None and len(values) not in (1, channels):

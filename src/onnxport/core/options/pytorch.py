@@ -63,6 +63,7 @@ class PytorchOptions(OptionGroup):
 class SegmentationOptions(OptionGroup):
     """MMSegmentation"""
 
+    config: Annotated[File | None, Flag("The config that describes a checkpoint.", "FILE")] = None
     cfg_options: Annotated[
         dict[str, Any],
         BeforeValidator(_as_settings),

@@ -1,5 +1,6 @@
 """The module in PyTorch, as the reference."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -17,7 +18,7 @@ VERSIONS = {"torch": str(torch.__version__)}
 def torch_runner(function: Callable[..., Sequence[Any]], inputs: Sequence[str], outputs: Sequence[str]) -> Runner:
     def run(values: Tensors) -> Tensors:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 results = function(*(as_tensor(values[name]) for name in inputs))
                 # Copied, as a module may return the same buffer every time.
                 return {name: each.numpy(force=True).copy() for name, each in zip(outputs, results, strict=True)}

@@ -1,0 +1,36 @@
+"""MMSegmentation as a source: a checkpoint with its config inside, or a config with `--checkpoint`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.route import Job, Loaded, Missing, Source
+from onnxport.sources.dense import DENSE_OPTIONS
+from onnxport.sources.mmseg.files import describe, is_checkpoint, is_config
+from onnxport.sources.pytorch import TRACING_OPTIONS, routes_with
+
+_INSTALL = 'pip install "onnxport[mmseg]"'
+_OPTIONS = frozenset({"config", "cfg_options", "output", "random_weights"})
+
+
+def _missing() -> list[Missing]:
+    present = all(find_spec(name) for name in ("torch", "mmengine", "mmcv", "mmseg"))
+    return [] if present else [Missing("MMSegmentation", _INSTALL)]
+
+
+def _load(path: Path, job: Job) -> Loaded:
+    if _missing():
+        raise OnnxportError(f"{path} needs MMSegmentation, which is not installed.", f"Add it with: {_INSTALL}")
+    from onnxport.sources.mmseg.load import load
+
+    return load(path, job)
+
+
+SOURCE = Source(
+    name="mmseg",
+    routes=routes_with(DENSE_OPTIONS - {"cut_l2_norm"} | TRACING_OPTIONS | _OPTIONS),
+    recognises=lambda subject: isinstance(subject, Path) and (is_checkpoint(subject) or is_config(subject)),
+    load=_load,
+    inspect=lambda path, job: describe(path),
+    missing=_missing,
+)

@@ -1,0 +1,166 @@
+"""From a checkpoint or a config to a graph, with the steps that MMSegmentation takes on either side of it."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.images import as_image
+from onnxport.core.interface import Input, Output
+from onnxport.core.model import Model
+from onnxport.core.progress import log
+from onnxport.core.route import Job, Loaded
+from onnxport.core.steps.segmentation import Argmax, ResizeLogits, Threshold
+from onnxport.sources.dense import check_image_options, dense_probe
+from onnxport.sources.mmseg.files import Checkpoint, architecture, is_config, section
+from onnxport.sources.mmseg.library import dataset_facts, mmseg_imported, run_config, with_overrides
+from onnxport.sources.mmseg.literal import Config
+from onnxport.sources.mmseg.network import Segmenter, build_segmentor, randomize
+from onnxport.sources.mmseg.testing import Setup, read_test_setup, tested_dataset
+from onnxport.sources.pytorch.call import FlatCall
+from onnxport.sources.pytorch.export import export_module, quiet
+from onnxport.sources.pytorch.modules import load_weights
+from onnxport.sources.pytorch.reference import VERSIONS, torch_runner
+
+
+def load(path: Path, job: Job) -> Loaded:
+    config_file, checkpoint = _files(path, job)
+    log.info("Building the network in MMSegmentation")
+    with quiet(), mmseg_imported():
+        origin = config_file or path
+        config = with_overrides(checkpoint.config() if checkpoint and not config_file else run_config(origin), job)
+        if not section(config, "model").get("decode_head"):
+            raise OnnxportError(f"{origin} describes no model with a decode_head.", "Give a config of MMSegmentation.")
+        setup = read_test_setup(config, origin)
+        segmentor = build_segmentor(config, origin, trusted=config_file is not None)
+        if checkpoint:
+            load_weights(segmentor, checkpoint.weights, checkpoint.path, "Give the config that it was trained with.")
+        network = Segmenter(segmentor, job.options.output or "logits").eval()
+        legend = _legend(checkpoint, config, max(2, network.head.out_channels), job)
+        call = FlatCall(network, _example(network, setup, job), job.options)
+        shape = tuple(call.examples()[0].shape)
+        if not checkpoint:
+            randomize(network, shape)
+        from mmseg import __version__ as version
+
+    model = Model.of(export_module(call, job))
+    model.inputs = [_input(model.interface().inputs[0], setup, shape, job)]
+    model.outputs = [output := _output(model.outputs[0], model.inputs[0], network).model_copy(update=legend)]
+    reference = torch_runner(call, call.input_names, call.output_names)
+    if output.label_steps:
+        reference = torch_runner(network.with_labels, call.input_names, [output.name, output.labels_key])
+    return Loaded(
+        model,
+        [dense_probe(model, reference, job, {call.input_names[0]: shape})],
+        [file for file in (config_file, checkpoint and checkpoint.path) if file],
+        details=architecture(config),
+        versions=VERSIONS | {"mmseg": version},
+    )
+
+
+def _files(path: Path, job: Job) -> tuple[Path | None, Checkpoint | None]:
+    options = job.options
+    kind = "config" if is_config(path) else "checkpoint"
+    if getattr(options, kind):
+        raise OnnxportError(f"{path} is a {kind} itself.", f"Leave out --{kind}.")
+    config, weights = (path, options.checkpoint) if kind == "config" else (options.config, path)
+    if weights and options.random_weights:
+        raise OnnxportError("--random-weights is for a config that has no checkpoint.", "Leave it out.")
+    if not weights and not options.random_weights:
+        raise OnnxportError(
+            f"{path} is a config, and holds no weights.",
+            "Give them with --checkpoint, or try the architecture with --random-weights.",
+        )
+    if not weights:
+        job.warn("The weights are random: this model shows whether the architecture exports, and segments nothing.")
+    if len({2, 3} & {axis for axes in options.dynamic.values() for axis in axes}) == 1:
+        raise OnnxportError("The height and the width can only be open together.", "Give --dynamic height,width.")
+    return config, Checkpoint.read(weights) if weights else None
+
+
+def _example(network: Segmenter, setup: Setup, job: Job) -> Any:
+    """`--shape` reshapes it afterwards."""
+    first = next((part for part in network.modules() if isinstance(part, torch.nn.Conv2d)), None)
+    size = (1, 1) if job.options.shape else setup.window or _whole_size(setup, job)
+    return torch.zeros(1, first.in_channels if first else 3, *size)
+
+
+def _whole_size(setup: Setup, job: Job) -> tuple[int, int]:
+    size = (setup.scale.height, setup.scale.width) if setup.scale else setup.padded_size or setup.training_crop
+    if size is None:
+        raise OnnxportError("The config does not say at what size the model was tested.", "Give it: --shape 512x1024")
+    least = setup.padded_size or size
+    height, width = (
+        math.ceil(max(pair) / setup.size_divisor) * setup.size_divisor for pair in zip(size, least, strict=True)
+    )
+    if not setup.scale:
+        job.warn(f"The test pipeline fixes no size, so the config's crop, {height}x{width}, is used. See --shape.")
+    elif setup.scale.keep_ratio or (height, width) != size:
+        job.warn(
+            f"The model was tested on pictures that kept their shape, or were padded, and this export takes exactly "
+            f"{height}x{width} (height x width). If your pictures have other proportions, give --shape."
+        )
+    return height, width
+
+
+def _input(port: Input, setup: Setup, shape: tuple[int, ...], job: Job) -> Input:
+    options = job.options
+    mean, std = options.mean or setup.mean, options.std or setup.std
+    if shape[1] in (1, 3):
+        port.layout = "NCHW"
+        check_image_options(port, job)
+        if any(len(values) not in (1, shape[1]) for values in (mean, std) if values):
+            raise OnnxportError(
+                f"The config's mean and std do not fit {shape[1]} channel(s).", "Give --mean and --std."
+            )
+        port = as_image(port, mean, std, options.channel_order or setup.channel_order)
+        if not mean:
+            job.warn("The config has no normalisation, so the model is taken to expect pixels from 0 to 255.")
+    elif options.mean or options.std or options.channel_order:
+        raise OnnxportError(f"The model takes {shape[1]} channels, and no picture.", "Leave out the image options.")
+    else:
+        job.warn(
+            f"The model takes {shape[1]} channels, and no picture. Normalise them yourself: mean {mean}, std {std}."
+        )
+    if setup.other_transforms:
+        job.warn(f"The test pipeline also has {', '.join(setup.other_transforms)}, which the host steps leave out.")
+    port.scale = setup.scale
+    if setup.window and setup.stride:
+        # Another --shape is another window, with the same share of overlap.
+        height, width = (
+            max(1, s * new // old) for s, new, old in zip(setup.stride, shape[2:], setup.window, strict=True)
+        )
+        port.window, port.stride = (shape[2], shape[3]), (height, width)
+        job.warn(
+            f"The model was tested with a sliding window. This export is one window of {shape[2]}x{shape[3]}: move it "
+            f"by {height}x{width} over a larger picture, and average the logits."
+        )
+    return port
+
+
+def _output(port: Output, source: Input, network: Segmenter) -> Output:
+    head = network.head
+    if network.output == "labels":
+        return port.model_copy(update={"task": "labels"})
+    height, width = (size if isinstance(size, int) else None for size in (source.shape or [])[2:])
+    resize = ResizeLogits(height=height, width=width, align_corners=bool(head.align_corners))
+    decide = Argmax() if head.out_channels > 1 else Threshold(threshold=head.threshold)
+    return port.model_copy(update={"postprocess": [resize, decide] if network.output == "logits" else [decide]})
+
+
+def _legend(checkpoint: Checkpoint | None, config: Config, count: int, job: Job) -> dict[str, Any]:
+    """Classes and palette, where there is one for each label. Unlike MMSegmentation, we guess none."""
+    stored = {"classes": checkpoint.classes, "palette": checkpoint.palette} if checkpoint else {}
+    facts = stored if stored.get("classes") else dataset_facts(tested_dataset(config))
+    legend: dict[str, Any] = {}
+    for key in ("classes", "palette"):
+        with suppress(ValidationError):
+            values = getattr(Output.model_validate({"name": "", key: facts.get(key)}), key)
+            legend |= {key: values} if values and len(values) == count else {}
+    if "classes" not in legend:
+        job.warn(f"Neither the checkpoint nor the config names the {count} classes.")
+    return legend
