@@ -1,0 +1,51 @@
+"""The samples that `--save-samples` puts into a bundle: what the device is fed, and what the source made of it."""
+
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Task
+from onnxport.core.running import WHOLE_MODEL
+from onnxport.core.steps import Array
+
+INDEX = "samples.json"
+
+
+class StoredSet(BaseModel):
+    """The samples of one subject. The files are numbered by position in these lists, as devices bind tensors."""
+
+    subject: str = Field(pattern=r"^\w+$")
+    samples: list[str] = Field(min_length=1)
+    inputs: list[str]
+    outputs: list[str]
+    tasks: dict[str, Task]
+    fixed_outputs: list[str]
+
+    def stem(self, sample: int, role: str, position: int) -> str:
+        """`role` is "input", "expected", or "output" for what the device returned."""
+        prefix = "" if self.subject == WHOLE_MODEL else f"{self.subject}."
+        return f"{prefix}sample{sample}.{role}{position}"
+
+
+class StoredIndex(BaseModel):
+    sets: list[StoredSet]
+
+
+def read_index(folder: Path) -> list[StoredSet]:
+    try:
+        return StoredIndex.model_validate_json((folder / INDEX).read_bytes()).sets
+    except ValidationError as error:
+        raise OnnxportError(f"{folder / INDEX} is damaged: {error.errors()[0]['msg']}.", "Export again.") from None
+
+
+def read_array(path: Path) -> Array:
+    try:
+        with path.open("rb") as file:
+            return np.asarray(np.lib.format.read_array(file, allow_pickle=False))
+    except (ValueError, TypeError, EOFError, MemoryError, OverflowError, SyntaxError, TokenError):
+        raise OnnxportError(
+            f"{path} is not a whole .npy file of plain values.", "Save it with numpy.save, or name raw bytes .bin."
+        ) from None

@@ -1,0 +1,72 @@
+"""`--save-samples`: keeping some of the source's answers in the bundle, for a check on the device."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onnxport.core.interface import Input
+from onnxport.core.route import Built
+from onnxport.core.running import WHOLE_MODEL, Tensors
+from onnxport.core.steps import Array, apply_steps
+from onnxport.formats.samples.generated import ENOUGH
+from onnxport.formats.stored_samples import INDEX, StoredIndex, StoredSet
+from onnxport.verifier.checks import Answers
+
+_MOST_SAMPLES, _MOST_BYTES = 8, 1 << 26
+_ADVICE = (
+    f"{INDEX} lists the stored samples. Run their inputs on the device, save each result under the name of its input "
+    'with "output" for "input", and judge the folder with: onnxport verify BUNDLE --device-outputs DIR'
+)
+
+
+def save_samples(answers: Sequence[Answers], built: Built, folder: Path) -> None:
+    sets = [stored for each in answers if (stored := _save(each, built, folder))]
+    (folder / INDEX).write_text(StoredIndex(sets=sets).model_dump_json(indent=2) + "\n", encoding="utf-8")
+    built.advice.append(_ADVICE)
+
+
+def _save(answers: Answers, built: Built, folder: Path) -> StoredSet | None:
+    probe = answers.probe
+    # A device rarely computes in fp32, which alone is fair to extreme inputs.
+    fair = [index for index, sample in enumerate(answers.samples) if not sample.extreme]
+    # An accuracy budget is a share of all the samples, which a few of them need not meet.
+    if all(candidate.precision != "int8" for candidate in built.candidates):
+        fair = fair[:_MOST_SAMPLES]
+    stored, size = None, 0
+    for number, index in enumerate(fair):
+        if number >= ENOUGH and size > _MOST_BYTES:
+            break
+        sample = answers.samples[index]
+        inputs, expected = sample.values, answers.outputs[index] if answers.outputs else {}
+        if probe.subject == WHOLE_MODEL:
+            inputs = {port.name: _as_fed(port, inputs) for port in built.interface.inputs}
+            expected = {port.key: expected[port.key] for port in built.interface.outputs if port.key in expected}
+        if stored is None:
+            stored = StoredSet(
+                subject=probe.subject,
+                samples=[sample.name],
+                inputs=list(inputs),
+                outputs=list(expected),
+                tasks=dict(probe.tasks),
+                fixed_outputs=sorted(probe.fixed_outputs),
+            )
+        else:
+            stored.samples.append(sample.name)
+        for role, tensors in (("input", inputs), ("expected", expected)):
+            for position, value in enumerate(tensors.values()):
+                array = np.asarray(value, str if value.dtype == object else None, order="C")
+                np.save(folder / f"{stored.stem(number, role, position)}.npy", array)
+                if role == "input":
+                    array.tofile(folder / f"{stored.stem(number, role, position)}.bin")
+                size += array.nbytes
+    return stored
+
+
+def _as_fed(port: Input, values: Tensors) -> Array:
+    tensor = apply_steps(port.preprocess, values[port.key])
+    if port.dtype != "uint8" or tensor.dtype.kind != "f":
+        return tensor
+    # A sample that was given as a normalised tensor need not be whole pixels, and rounding would change its answer.
+    pixels: Array = np.rint(tensor).clip(0, 255).astype(np.uint8)
+    return pixels if np.allclose(pixels, tensor, rtol=0, atol=1e-4) else tensor.astype(np.float32)
