@@ -45,7 +45,7 @@ ON_CUDA = {
     *("Add", "And", "BatchNormalization", "Cast", "Concat", "Conv", "Cos", "Div", "Equal", "Gather", "Gemm"),
     *("GreaterOrEqual", "LayerNormalization", "Less", "LessOrEqual", "MatMul", "Max", "Min", "Mul", "Range", "Relu"),
     *("Reshape", "Shape", "Sigmoid", "Sin", "Slice", "Softmax", "Split", "Squeeze", "Sub", "Transpose"),
-    *("Unsqueeze", "Where"),
+    *("Unsqueeze", "Where", "Abs", "Sign"),
 }
 
 
@@ -63,7 +63,17 @@ def build(torch, tmp_path):
     from nemo.collections.asr import models
     from omegaconf import OmegaConf
 
-    def make(encoder, kind="EncDecRNNTModel", *, durations=(), layers=1, jointnet=None, dtype=None, adapter=False):
+    def make(
+        encoder,
+        kind="EncDecRNNTModel",
+        *,
+        durations=(),
+        layers=1,
+        jointnet=None,
+        decoder=None,
+        dtype=None,
+        adapters=(),
+    ):
         encoder = {"feat_in": MELS, "n_layers": 2, "d_model": WIDTH, "subsampling_conv_channels": 4} | encoder
         width = encoder.get("feat_out", WIDTH)
         ctc = {"_target_": MODULES + "ConvASRDecoder", "feat_in": width, "num_classes": 8, "vocabulary": LABELS}
@@ -94,9 +104,11 @@ def build(torch, tmp_path):
             config["loss"] = {"loss_name": "tdt_pytorch", "tdt_pytorch_kwargs": {"durations": durations}}
         torch.manual_seed(0)
         model = getattr(models, kind)(OmegaConf.create(config))
-        if adapter:
+        for module in adapters:
             linear = "nemo.collections.common.parts.adapter_modules.LinearAdapter"
-            model.add_adapter("encoder:accent", OmegaConf.create({"_target_": linear, "in_features": WIDTH, "dim": 4}))
+            model.add_adapter(
+                f"{module}:in_{module}", OmegaConf.create({"_target_": linear, "in_features": WIDTH, "dim": 4})
+            )
         for key, tensor in model.state_dict().items():
             if tensor.is_floating_point() and not key.startswith("preprocessor") and "embed" not in key:
                 tensor += 0.1 * torch.randn_like(tensor)
@@ -259,7 +271,7 @@ class TestWithTheWorker:
 
     def test_nemo_exports_what_the_builder_does_not_understand(self, build, out):
         encoder = {"_target_": MODULES + "conformer_encoder.ConformerEncoderAdapter", "self_attention_model": "abs_pos"}
-        _, path = build(FAST | encoder, durations=[0, 2, 1], adapter=True)
+        _, path = build(FAST | encoder, durations=[0, 2, 1], adapters=["encoder"])
         result = export(path, out, verify=True, samples=CLIP)
         assert result.verdict == "passed", result.reason
         assert [step.change for step in result.steps if step.name == "nemo-exporter"] == [
@@ -283,6 +295,14 @@ class TestWithTheWorker:
         _, path = build(encoder, kind)
         result = export(path, out, verify=True, samples=CLIP, **options)
         assert result.verdict == "passed", result.reason
+
+    @pytest.mark.sweep
+    def test_nemo_exports_a_decoder_and_a_joint(self, build, out):
+        _, path = build(FAST, layers=2, durations=[0, 2], adapters=["decoder", "joint"])
+        result = export(path, out, verify=True)
+        assert result.verdict == "passed", result.reason
+        assert "made the decoder graph" in result.steps[0].change
+        assert "made the joiner graph" in result.steps[1].change
 
     @pytest.mark.sweep
     def test_a_stored_bundle_is_verified_again(self, build, out):

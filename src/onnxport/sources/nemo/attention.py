@@ -5,6 +5,7 @@ that it can reach, so that memory grows with T and not with its square.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from onnx_ir import Value
@@ -53,7 +54,7 @@ class Attention:
         query_at = g.slice(key_at, 0, g("Sub", self.keys, self.queries))
         allowed = self._within_context(g("Unsqueeze", keys_valid, [1]), g("Unsqueeze", query_at, [1]), key_at)
         self.mask = g("Where", g("Unsqueeze", allowed, [1]), 0.0, _MASKED)  # [B, 1, Q or 1, K]
-        self.sinusoids = self._sinusoids(g("Sub", self.keys, 1))
+        self._arrange_distances(g("Sub", self.keys, 1))
 
     def _arrange_blocks(self) -> None:
         g = self.g
@@ -70,7 +71,7 @@ class Attention:
             g("Unsqueeze", keys_valid, [2]), g("Unsqueeze", query_at, [2]), g("Unsqueeze", key_at, [1])
         )  # [B, N, Q, K]
         self.mask = g("Reshape", g("Where", allowed, 0.0, _MASKED), [-1, 1, _BLOCK, span])
-        self.sinusoids = self._sinusoids(g.vector(before + _BLOCK - 1))
+        self._arrange_distances(g.vector(before + _BLOCK - 1))
         self.first_index = g("Mul", starts, 0)
 
     def _within_context(self, allowed: Value, query_at: Value, key_at: Value) -> Value:
@@ -84,13 +85,15 @@ class Attention:
             allowed = g("And", allowed, g("LessOrEqual", key_at, g("Add", query_at, right)))
         return allowed
 
-    def _sinusoids(self, farthest: Value) -> Value:
-        """[Q+K, D]: one row for each distance, from the farthest key in the past downwards."""
-        g = self.g
-        distances = g.as_float(g("Sub", farthest, g.count(g("Add", self.queries, self.keys))))
+    def _arrange_distances(self, farthest: Value) -> None:
+        """Q+K distances, from the farthest key in the past downwards. Sines and cosines are made for their sizes."""
+        g, total = self.g, self.g("Add", self.queries, self.keys)
+        distances = g("Sub", farthest, g.count(total))
+        self.size_index, self.signs = g("Abs", distances), g("Unsqueeze", g("Sign", g.as_float(distances)), [1])
+        sizes = g.as_float(g.count(g("Max", g("Add", farthest, 1), g("Sub", total, farthest))))
         exponents = np.arange(0, self.width, 2, dtype=np.float32) * np.float32(-math.log(10000) / self.width)
-        angles = g("Mul", g("Unsqueeze", distances, [1, 2]), np.exp(exponents.astype(np.float64))[:, None])
-        return g("Reshape", g("Concat", g("Sin", angles), g("Cos", angles), axis=2), [-1, self.width])
+        angles = g("Mul", g("Unsqueeze", sizes, [1]), np.exp(exponents.astype(np.float64)))
+        self.waves = {"sin": g("Sin", angles), "cos": g("Cos", angles)}
 
     def __call__(self, x: Value, key: str, history: Value | None = None) -> Value:
         """`history` is the rows that keys and values come from when streaming: the cache, then `x`."""
@@ -141,9 +144,20 @@ class Attention:
         scaled = g("Transpose", g("Mul", queries, self.head_width**-0.5), perm=[0, 2, 1, 3])
         return g("MatMul", scaled, g("Transpose", keys, perm=[0, 2, 3, 1]))
 
+    def _positions(self, key: str) -> Value:
+        """[Q+K, D]. Opposite distances differ only in the sign of their sines, which halves the projection's work."""
+        g, parts = self.g, []
+        stored = g.take(key, self.width, self.width)
+        for column, (name, wave) in enumerate(self.waves.items()):  # NeMo interleaves the two.
+            down, across = stored.strides
+            start, shape = stored.start + column * across, (self.width, self.width // 2)
+            half = replace(stored, start=start, shape=shape, strides=(down, 2 * across))
+            projected = g("Gemm", wave, g.initializer(f"{key}.{name}", half.float32()), transB=1)
+            parts.append(g("Gather", projected, self.size_index))
+        return g("Add", g("Mul", parts[0], self.signs), parts[1])
+
     def _position_scores(self, queries: Value, key: str) -> Value:
-        g = self.g
-        positions = g.linear(self.sinusoids, f"{key}.linear_pos", self.width, self.width, bias=False)
+        g, positions = self.g, self._positions(f"{key}.linear_pos.weight")
         by_distance = self._scores(queries, g("Reshape", positions, [1, -1, self.heads, self.head_width]))
         # Query i finds its keys from column Q-1-i on. Rows that are one element shorter line those up.
         flat = g.slice(g("Reshape", by_distance, [0, 0, -1]), 2, g("Sub", self.queries, 1), -1)
