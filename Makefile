@@ -7,6 +7,7 @@ LOCK := constraints.txt
 
 demo: .venv/.base
 	$(BIN)/onnxport export examples/embedding.onnx --to onnx --cut-l2-norm --mean 127.5 --std 128 -o out/embedding
+	$(BIN)/onnxport export examples/digits.nemo --to sherpa-onnx --samples examples/digits.flac -o out/digits
 	$(BIN)/python examples/make_lidar.py out/lidar.pth
 	$(BIN)/onnxport export out/lidar.pth --to libspconv --preset kitti -o out/lidar
 
@@ -45,7 +46,7 @@ rknn-toolkit: .venv/.base
 	touch $@
 
 .venv/.base: .venv/.pip pyproject.toml $(LOCK)
-	$(PIP) install --constraint $(LOCK) --editable .
+	$(PIP) install --constraint $(LOCK) --editable ".[sherpa]"
 	touch $@
 
 # The exact torch version is what lets pip take a CPU build where its indexes offer one.

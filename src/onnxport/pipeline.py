@@ -1,15 +1,17 @@
 """An export: load, rewrite, build, verify, publish."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from onnxport.budget import check_budget_options, needs_search, search
 from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.exhibit import Exhibit
 from onnxport.core.manifest import Evidence, Exported, Manifest, Operators, SourceRecord, TargetRecord
-from onnxport.core.options import Options
+from onnxport.core.options import Options, Precision
 from onnxport.core.progress import log
 from onnxport.core.route import Built, Job, Loaded, Pass, Source, Target
 from onnxport.formats.bundle import REPORT, write_manifest
@@ -30,12 +32,15 @@ class _Outcome:
     built: Built
     evidence: Evidence
     exhibits: Sequence[Exhibit] = ()
+    precision: Precision | None = None
+    """Where it is not the target's own."""
     logs: list[Path] = field(default_factory=list)
 
 
 def run_export(subject: Any, to: str, out: Path, options: Options) -> Exported:
     target, source = find_target(to), find_source(subject)
     check_route(source, target, options)
+    check_budget_options(target, options)
     refuse_overlap(out, [subject] if isinstance(subject, Path) else [])
     with claim(out) as destination:
         job = Job(target.name, options, destination.scratch, target.static_shapes)
@@ -44,6 +49,7 @@ def run_export(subject: Any, to: str, out: Path, options: Options) -> Exported:
             log.info("Loading %s", name_of(subject))
             loaded = source.load(subject, job)
             refuse_overlap(out, loaded.files)
+            hashing = job.resources.enter_context(ThreadPoolExecutor(1)).submit(record_files, loaded.files)
             operators = loaded.model.operators()
             try:
                 outcome = _rewrite_build_verify(loaded, target, job, destination.staging)
@@ -52,6 +58,7 @@ def run_export(subject: Any, to: str, out: Path, options: Options) -> Exported:
                 outcome = _Outcome(Built("", loaded.model.interface(), []), failed, logs=[*filter(None, [error.log])])
             log.info("Publishing")
             manifest = _manifest(subject, source, target, loaded, outcome, job)
+            manifest.source.files = hashing.result()
             manifest.operators = Operators(before=operators, after=loaded.model.operators())
         if manifest.verdict == "failed":
             return _publish_failure(manifest, outcome, destination, out)
@@ -71,14 +78,21 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
         if change := step.run(loaded.model, job):
             job.record(step.name, change)
 
-    verifier = Verifier(loaded.probes if original else [], job)
-    log.info("Writing the files for %s", target.name)
-    built = target.build(loaded.model, job, folder)
-    if original is None:
-        return _Outcome(built, Evidence(verdict="unchecked", reason=_NOT_ASKED))
+    if needs_search(target, job.options):
+        kept, verifier = search(loaded, target, job, folder)
+        built = kept.built or Built("", loaded.model.interface(), [])
+        outcome = _Outcome(built, kept.evidence, kept.exhibits, kept.recipe.precision)
+    else:
+        verifier = Verifier(loaded.probes if original else [], job)
+        log.info("Writing the files for %s", target.name)
+        built = target.build(loaded.model, job, folder)
+        evidence = verifier.judge(built.candidates) if original else Evidence(verdict="unchecked")
+        outcome = _Outcome(built, evidence, list(verifier.exhibits))
 
-    outcome = _Outcome(built, verifier.judge(built.candidates), list(verifier.exhibits), list(verifier.logs))
-    if outcome.evidence.verdict == "failed":
+    outcome.logs = list(verifier.logs)
+    if outcome.evidence.verdict == "unchecked" and not original:
+        outcome.evidence.reason = _NOT_ASKED
+    elif outcome.evidence.verdict == "failed" and original:
         blame(outcome.evidence, original, passes(), verifier, job)
     elif outcome.evidence.verdict == "unchecked" and loaded.unchecked:
         outcome.evidence.reason = loaded.unchecked
@@ -86,11 +100,11 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
 
 
 def _manifest(subject: Any, source: Source, target: Target, loaded: Loaded, outcome: _Outcome, job: Job) -> Manifest:
-    built, precision = outcome.built, job.options.precision or target.precisions[0]
-    files, samples = record_files(loaded.files), record_files(job.sample_files)
+    built, precision = outcome.built, outcome.precision or target.precisions[0]
+    samples = record_files(job.sample_files)
     return Manifest(
         **dict(outcome.evidence) | {"warnings": job.warnings},
-        source=SourceRecord(kind=source.name, name=name_of(subject), files=files, samples=samples, **loaded.details),
+        source=SourceRecord(kind=source.name, name=name_of(subject), samples=samples, **loaded.details),
         target=TargetRecord(name=target.name, precision=precision, file=built.main_file or None, **built.details),
         options=job.options.recorded(),
         versions={name: version(name) for name in _LIBRARIES} | loaded.versions | built.versions,

@@ -19,7 +19,9 @@ SOURCES = tuple(f for f in SOURCES if (Path(__file__).parent / "sources" / f / "
 TARGETS = {n: f for n, f in TARGETS.items() if (Path(__file__).parent / "targets" / f / "__init__.py").exists()}
 """What --to takes, and the folder under targets/."""
 
-_ON_EVERY_ROUTE = frozenset({"samples", "tolerance", "verify", "precision", "save_samples"})
+_ON_EVERY_ROUTE = frozenset(
+    {"samples", "tolerance", "verify", "precision", "save_samples", "min_agreement", "measure", "time_limit", "recipe"}
+)
 
 
 def sources() -> Iterator[Source]:
@@ -62,13 +64,15 @@ def check_route(source: Source, target: Target, options: Options) -> None:
             f"This source can be exported to: {', '.join(source.routes)}",
         )
     refuse_options(options, source.routes[target.name] | target.options, f"from {source.name} to {target.name}")
-    if options.precision not in (None, *target.precisions):
+    precisions = [*target.precisions, *["auto"] * bool(target.ladder)]
+    if options.precision not in (None, *precisions):
         raise OnnxportError(
             f"--precision {options.precision} is not available for {target.name}.",
-            f"It takes: {', '.join(target.precisions)}",
+            f"It takes: {', '.join(precisions)}",
         )
     for name in sorted(options.given() & {"samples", "tolerance", "save_samples"}) if not options.verify else ():
-        if name not in source.routes[target.name] | target.options:
+        calibrates = name == "samples" and target.calibrates and (options.precision or options.recipe)
+        if not calibrates and name not in source.routes[target.name] | target.options:
             raise OnnxportError(f"{options.flag(name)} has no effect with --no-verify.", "Leave out one of them.")
 
 

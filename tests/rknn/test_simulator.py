@@ -93,7 +93,7 @@ def test_cpu_operators_are_reported_and_unlisted_ones_warned_of(tmp_path, out):
 
 
 def test_a_wrong_mean_in_the_toolkit_fails(out, monkeypatch):
-    monkeypatch.setattr(rknn, "normalization_config", lambda onnx: {"std_values": [[128] * 3]})
+    monkeypatch.setattr(rknn.build, "normalization_config", lambda onnx: {"std_values": [[128] * 3]})
     result = export(EXAMPLE, out, mean=127.5, std=128)
     assert [check.verdict for check in result.checks] == ["passed", "failed"]
     assert set(snapshot(result.path)) == {"onnxport.json", "report.html", "rknn.log"}
@@ -122,7 +122,7 @@ def test_a_refusal_is_one_message_with_the_log_kept(tmp_path, out):
 
 
 def test_a_return_of_minus_one_gets_its_cause_from_the_log(out, monkeypatch):
-    monkeypatch.setattr(rknn, "check_chip", lambda chip: chip)
+    monkeypatch.setattr(rknn, "check_chip", lambda chip, needs_fp16: None)
     assert "not support do_quantization = False" in export(EXAMPLE, out, "rv1106").reason
 
 

@@ -34,5 +34,5 @@ def test_a_fault_after_the_passes_is_laid_on_the_build(out, monkeypatch):
         onnx.save(proto, path)
         return [path]
 
-    monkeypatch.setattr(onnx_target, "write_onnx", write_wrongly)
+    monkeypatch.setattr(onnx_target.files, "write_onnx", write_wrongly)
     assert onnxport.export(EXAMPLE, to="onnx", out=out).broken_by == "build"

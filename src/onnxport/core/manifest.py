@@ -72,7 +72,13 @@ class OutputFigures(BaseModel):
     worst_element: float | None = None
     worst_channel: float | None = None
     measure: str | None = optional()
+    assumed: bool = optional(False)
+    """Whether the measure was chosen from the output's shape alone."""
     agreement: float | None = optional()
+    """The mean over the samples."""
+    lowest_agreement: float | None = optional()
+    standard_error: float | None = optional()
+    min_agreement: float | None = optional()
     transcripts: list[Transcript] = optional([])
 
 

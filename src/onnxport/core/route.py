@@ -9,10 +9,11 @@ from typing import Any
 
 from onnxport.core.findings import Findings
 from onnxport.core.interface import Interface
+from onnxport.core.ladder import Ladder
 from onnxport.core.manifest import Manifest, StepRecord
 from onnxport.core.model import Model
 from onnxport.core.options import Options, Precision
-from onnxport.core.running import Candidate, Probe
+from onnxport.core.running import Candidate, Probe, Sample
 
 
 @dataclass
@@ -105,6 +106,8 @@ class Built:
     versions: dict[str, str] = field(default_factory=dict)
     advice: list[str] = field(default_factory=list)
     """What the caller must know beyond the host steps, such as the call that loads the bundle."""
+    model_files: list[str] = field(default_factory=list)
+    """The files whose size counts, where that is more than the main file."""
 
 
 def _no_check(job: Job) -> None:
@@ -124,6 +127,9 @@ class Target:
     reopen: Callable[[Path, Manifest, Job], list[Candidate]]
     """Ways to run a bundle that was written earlier."""
     static_shapes: bool = False
+    ladder: Callable[[Model, Job, Sequence[Sample]], Ladder] | None = None
+    """Its other number formats. The list of calibration samples is filled before any recipe is built."""
+    calibrates: bool = True
     check: Callable[[Path, Job], Findings] | None = None
     """Holds an ONNX file, as it is, against what the target takes."""
     check_options: Callable[[Job], None] = _no_check

@@ -120,13 +120,14 @@ class Editor:
 
     def _values(self, node: ir.Node, operands: Sequence[Operand]) -> list[ir.Value | None]:
         values = [
-            each if each is None or isinstance(each, ir.Value) else self._constant(node, each) for each in operands
+            each if each is None or isinstance(each, ir.Value) else self.constant(node, each) for each in operands
         ]
         while values and values[-1] is None:
             values.pop()
         return values
 
-    def _constant(self, node: ir.Node, content: Array | ir.TensorProtocol) -> ir.Value:
+    def constant(self, node: ir.Node, content: Array | ir.TensorProtocol) -> ir.Value:
+        """A new initializer for `node` to read."""
         assert node.graph is not None
         tensor = ir.Tensor(np.asarray(content)) if isinstance(content, np.ndarray | np.generic) else content
         name = self.name(f"{node.outputs[0].name or node.name}_constant")

@@ -82,6 +82,9 @@ class Worker:
             raise WorkerRaised(reply["type"], _COLOURS.sub("", reply["error"]), self.log)
         return reply["result"]
 
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
     def output(self) -> str:
         return plain_log(self.log)
 

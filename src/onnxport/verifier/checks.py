@@ -6,12 +6,13 @@ from pathlib import Path
 
 from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.exhibit import Exhibit
+from onnxport.core.interface import Output
 from onnxport.core.manifest import Check, Evidence, OutputFigures, Transcript, Verdict, worst
 from onnxport.core.progress import log
 from onnxport.core.route import Job
 from onnxport.core.running import Candidate, Probe, Sample, Tensors
-from onnxport.verifier.errors import limits_for
 from onnxport.verifier.judge import OutputJudge
+from onnxport.verifier.standard import Standard
 
 _MOST_EXHIBITS, _EXHIBIT_BYTES = 12, 1 << 26
 _GIVE_SAMPLES = "Give real inputs with --samples (an .npz holds one array per input), or fix open sizes with --shape."
@@ -69,7 +70,7 @@ class Verifier:
             decisive=candidate.must == "agree",
             note=candidate.note,
             samples=[sample.name for sample in samples],
-            limits=limits_for(candidate.precision, self._job.options.tolerance),
+            limits=Standard.of(candidate.precision, self._job.options).limits,
         )
         where = f"{candidate.file} in {candidate.runner.runtime}"
         try:
@@ -88,9 +89,13 @@ class Verifier:
     def _compare(
         self, candidate: Candidate, probe: Probe, samples: list[Sample], expected: list[Tensors]
     ) -> list[OutputFigures]:
-        tasks, tolerance = {**probe.tasks, **candidate.tasks}, self._job.options.tolerance
+        tasks, standard = {**probe.tasks, **candidate.tasks}, Standard.of(candidate.precision, self._job.options)
+        # Where the answer is words or labels, a budget is about those, and not about the tensors on the way.
+        has_words = any("transcript" in each.probe.tasks.values() for each in self.answers)
+        aside = {name for name in expected[0] if has_words and tasks.get(name) != "transcript"}
+        aside |= {name for name in expected[0] if Output(name=name).labels_key in expected[0]}
         judges = {
-            name: OutputJudge(name, [each[name] for each in expected], candidate.precision, tolerance, tasks.get(name))
+            name: OutputJudge(name, [each[name] for each in expected], standard, tasks.get(name), aside=name in aside)
             for name in expected[0]
         }
         room, failed = _EXHIBIT_BYTES, False
@@ -160,10 +165,10 @@ class Verifier:
 
     def _unstable(self, probe: Probe, kept: list[tuple[Sample, Tensors]], nudged: dict[int, Tensors]) -> set[int]:
         """The samples on which the source cannot even agree with itself."""
-        strict = limits_for("fp32", self._job.options.tolerance).relative_l2 / 10
+        strict = Standard(tolerance=Standard(tolerance=self._job.options.tolerance).limits.relative_l2 / 10)
         unstable = set()
         for name in kept[0][1] if nudged else ():
-            judge = OutputJudge(name, [outputs[name] for _, outputs in kept], "fp32", strict, probe.tasks.get(name))
+            judge = OutputJudge(name, [outputs[name] for _, outputs in kept], strict, probe.tasks.get(name))
             unstable |= {index for index, outputs in nudged.items() if judge.compare(index, "", outputs[name])}
         return unstable
 

@@ -10,17 +10,10 @@ from onnxport.core.options import Precision
 from onnxport.core.steps import Array
 from onnxport.verifier.channels import channel_scales, finite, rms, slice_rms
 
-_RELATIVE_L2: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2, "int8": 1e-1}
-_UNIT_ROUNDING: dict[Precision, float] = {"fp32": 2.0**-22, "fp16": 2.0**-12, "int8": 2.0**-7}
+_UNIT_ROUNDING: dict[Precision, float] = {"fp32": 2.0**-22, "fp16": 2.0**-12, "int8": 2.0**-12}
 """The absolute error of a value that was rounded while it was near 1, as a probability is."""
 _QUIET = 1e-3
 """An answer that is this much smaller than the usual one is judged as if it were no smaller."""
-
-
-def limits_for(precision: Precision, tolerance: float | None) -> Limits:
-    limit = tolerance or _RELATIVE_L2[precision]
-    local = min(float(f"{10 * limit:.6g}"), max(limit, 0.5))
-    return Limits(relative_l2=limit, worst_element=local, worst_channel=local)
 
 
 @dataclass(frozen=True)

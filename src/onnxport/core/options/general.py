@@ -1,9 +1,10 @@
 """Options that say what to write and how to check it."""
 
 import re
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PlainSerializer
 
 from onnxport.core.options.declare import AnyCase, Files, Flag, OptionGroup, Pairs
 
@@ -20,13 +21,32 @@ class TargetOptions(OptionGroup):
     """What to write"""
 
     chip: Annotated[str | None, AnyCase, Flag("The chip to build for, such as rk3588.", "NAME")] = None
-    precision: Annotated[Precision | None, AnyCase, Flag("The number format. Default: the target's own.", "FORMAT")] = (
-        None
-    )
     meta: Annotated[Pairs, Flag("Metadata to write into the model. Repeatable.", "KEY=VALUE")] = Field({})
     name: Annotated[str, AfterValidator(_file_stem), Flag("The stem of the model files. Default: model.", "STEM")] = (
         "model"
     )
+
+
+class PrecisionOptions(OptionGroup):
+    """Smaller models"""
+
+    precision: Annotated[
+        Literal[Precision, "auto"] | None,
+        AnyCase,
+        Flag("fp32, fp16, int8, or auto for the smallest that meets the budget. Default: the target's own.", "FORMAT"),
+    ] = None
+    min_agreement: Annotated[
+        float | None, Field(gt=0, le=1), Flag("The budget: the least agreement with the source. Default: 0.99.", "X")
+    ] = None
+    measure: Annotated[
+        Literal["embedding", "classes", "labels", "numbers"] | Callable[..., Any] | None,
+        PlainSerializer(lambda measure: getattr(measure, "__name__", str(measure)), when_used="json"),
+        Flag("What agreement means: embedding, classes, labels or numbers. Default: inferred.", "KIND"),
+    ] = None
+    time_limit: Annotated[
+        float | None, Field(gt=0), Flag("Start no further trial after this long. Default: 1800.", "SECONDS")
+    ] = None
+    recipe: Annotated[str | None, Flag("Build one recipe from an earlier search, without searching.", "NAME")] = None
 
 
 class VerifyOptions(OptionGroup):

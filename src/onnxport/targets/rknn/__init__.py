@@ -1,18 +1,14 @@
 """Rockchip's NPUs as a target, through rknn-toolkit2."""
 
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 from onnxport.core.errors import RunError
 from onnxport.core.findings import Finding, Findings
-from onnxport.core.interface import Interface
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
-from onnxport.core.progress import log
-from onnxport.core.route import Built, Job, Pass, Target
-from onnxport.core.running import Candidate, tasks_of
+from onnxport.core.route import Job, Pass, Target
+from onnxport.core.running import Candidate
 from onnxport.formats.onnx import read_onnx, write_onnx
 from onnxport.passes.bake import BAKE_NORMALIZATION
 from onnxport.passes.channels_first import CHANNELS_FIRST
@@ -21,22 +17,18 @@ from onnxport.passes.metadata import SET_METADATA
 from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options, standard_passes
 from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.rknn import environment
+from onnxport.targets.rknn.build import Builder, ladder
 from onnxport.targets.rknn.build_log import Layer
 from onnxport.targets.rknn.chips import CPU_LIST_VERSION, check_chip, cpu_operators
-from onnxport.targets.rknn.inputs import (
-    DROP_UNUSED_INPUTS,
-    device_interface,
-    normalization_config,
-)
+from onnxport.targets.rknn.inputs import DROP_UNUSED_INPUTS
 from onnxport.targets.rknn.quirks import SQUARE_AS_POWER
-from onnxport.targets.rknn.toolkit import LOG_NAME, Toolkit, tensor_names
+from onnxport.targets.rknn.toolkit import Toolkit
 
 _NEWEST_OPSET = 19
-_NO_BOARD = "The simulator ran the build that was saved: it cannot load the file itself. Nothing ran on a board."
 
 
 def _check_options(job: Job) -> None:
-    check_chip(job.options.chip)
+    check_chip(job.options.chip, job.options.precision in (None, "fp16") and not job.options.recipe)
     check_rewrite_options(job, _NEWEST_OPSET)
     environment.toolkit_python()
 
@@ -49,69 +41,9 @@ def _passes(job: Job) -> Iterator[Pass]:
     yield from (DROP_UNUSED_INPUTS, SQUARE_AS_POWER.as_pass(), SET_METADATA)
 
 
-def _build(model: Model, job: Job, folder: Path) -> Built:
-    chip = check_chip(job.options.chip)
-    onnx_path, path = (folder / f"{job.options.name}.{suffix}" for suffix in ("onnx", "rknn"))
-    write_onnx(model.onnx, onnx_path)
-    onnx = model.interface()
-    device, normalization = device_interface(onnx), normalization_config(onnx)
-
-    log.info("Starting rknn-toolkit2")
-    toolkit = Toolkit(job)
-    log.info("Building for the %s", chip)
-    layers = toolkit.build(onnx_path, path, {"target_platform": chip, **normalization})
-    (folder / LOG_NAME).write_text(toolkit.worker.output(), encoding="utf-8")
-    _check_tensor_order(path, device, toolkit.worker.log)
-    off_npu = [layer for layer in layers if layer.device != "NPU"]
-    _warn_of_placement(off_npu if layers else None, chip, job)
-
-    advice = [f"The board needs a runtime (librknnrt) that reads files of toolkit {toolkit.version}."]
-    if normalization:
-        advice.insert(0, f"Do not normalise the pixels: {path.name} applies the mean and std itself.")
-    simulated = Candidate(path.name, toolkit.simulator(device), "fp16", tasks=tasks_of(device), note=_NO_BOARD)
-    return Built(
-        path.name,
-        device,
-        [onnx_candidate(onnx_path, onnx), simulated],
-        companions={onnx_path.name: onnx},
-        details={
-            "chip": chip,
-            **normalization,
-            "layers": len(layers),
-            "cpu_operators": [*map(asdict, off_npu)],
-        },
-        versions={"rknn-toolkit2": toolkit.version},
-        advice=advice,
-    )
-
-
-def _check_tensor_order(path: Path, device: Interface, log: Path) -> None:
-    """The device binds tensors by position, and the simulator does not read the file."""
-    expected = ([port.name for port in device.inputs], [port.name for port in device.outputs])
-    found = tensor_names(path)
-    if found is not None and found != expected:
-        raise RunError(f"{path.name} has the inputs and outputs {found}, and the model has {expected}.", log=log)
-
-
-def _warn_of_placement(off_npu: list[Layer] | None, chip: str, job: Job) -> None:
-    if off_npu is None:
-        job.warn("The toolkit printed no layer table, so it is unknown which operators run on the CPU.")
-        return
-    counts = Counter(layer.operator for layer in off_npu)
-    if counts:
-        job.warn(
-            "These operators run on the CPU, not the NPU: " + ", ".join(f"{n} {op}" for op, n in counts.items()) + "."
-        )
-    if unlisted := sorted(counts.keys() - cpu_operators(chip)):
-        job.warn(
-            f"Rockchip's list of CPU operators for the {chip} (runtime {CPU_LIST_VERSION}) lacks "
-            f'{", ".join(unlisted)}. The board may stop with "Unsupport CPU op", whatever the simulator says.'
-        )
-
-
 def _check(path: Path, job: Job) -> Findings:
     _check_options(job)
-    chip, model = check_chip(job.options.chip), Model.of(read_onnx(path).model)
+    chip, model = str(job.options.chip), Model.of(read_onnx(path).model)
     fix_shapes(model, job)
     basis = f"{path.name} went through a trial build for the {chip}. Nothing ran on a board."
     try:
@@ -145,9 +77,10 @@ def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
 TARGET = Target(
     name="rknn",
     options=STANDARD_OPTIONS | {"chip"},
-    precisions=("fp16",),
+    precisions=("fp16", "int8"),
     passes=_passes,
-    build=_build,
+    build=lambda model, job, folder: Builder(model, job).build("fp16", folder),
+    ladder=ladder,
     reopen=_reopen,
     static_shapes=True,
     check=_check,

@@ -32,18 +32,16 @@ def cpu_operators(chip: str) -> frozenset[str]:
     return _SMALL_CHIP_CPU_OPERATORS if chip in INT8_ONLY_CHIPS else _CPU_OPERATORS
 
 
-def check_chip(chip: str | None) -> str:
-    with_fp16 = ", ".join(FP16_CHIPS)
+def check_chip(chip: str | None, needs_fp16: bool) -> None:
     if chip is None:
-        raise OnnxportError("--to rknn needs --chip.", f"Choose one of: {with_fp16}")
+        raise OnnxportError("--to rknn needs --chip.", f"Choose one of: {', '.join(CHIPS)}")
     if chip not in CHIPS:
         raise OnnxportError(
             f"--chip {chip}: rknn-toolkit2 knows no such chip.",
             f"Did you mean {nearest(chip, CHIPS, 1)[0]}? It knows: {', '.join(CHIPS)}",
         )
-    if chip in INT8_ONLY_CHIPS:
+    if needs_fp16 and chip in INT8_ONLY_CHIPS:
         raise OnnxportError(
-            f"The {chip} has no fp16: it runs only int8 models, which onnxport does not build.",
-            f"These chips have fp16: {with_fp16}",
+            f"The {chip} has no fp16: it runs only quantised models.",
+            "Export with --precision auto or int8, and real inputs in --samples.",
         )
-    return chip

@@ -14,6 +14,7 @@ from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.interface import Interface
 from onnxport.core.route import Job
 from onnxport.core.running import Run, Runner, Tensors
+from onnxport.core.steps import Array
 from onnxport.runtimes.worker import Worker, WorkerRaised
 from onnxport.targets.rknn.build_log import Layer, cause_of, last_error, layers
 from onnxport.targets.rknn.environment import PYTHON_VARIABLE, toolkit_python
@@ -27,6 +28,7 @@ class Toolkit:
         script = Path(__file__).with_name("toolkit_script.py")
         self.worker = Worker("rknn-toolkit2", script, job.scratch / "rknn", LOG_NAME, python)
         job.resources.enter_context(self.worker)
+        self._log_start = 0
         try:
             self.version: str = self.worker.call("toolkit_version")
         except RunError as error:
@@ -35,11 +37,24 @@ class Toolkit:
                 f"Run `onnxport setup rknn --force`, and check {PYTHON_VARIABLE} if it is set.",
             ) from None
 
-    def build(self, onnx: Path, out: Path, config: dict[str, Any]) -> list[Layer]:
+    def build(
+        self,
+        onnx: Path,
+        out: Path,
+        config: dict[str, Any],
+        dataset: list[list[Array]] | None = None,
+        method: str = "plain",
+    ) -> list[Layer]:
+        """With a `dataset` to calibrate on, the model is quantised. `method` is plain, proposal or auto."""
         # Short relative names: the log is kept, and should not hold this machine's folders.
         source, target = (os.path.relpath(path, self.worker.folder) for path in (onnx, out))
-        self._call("build", "build the model", onnx=source, out=target, config=config)
-        return layers(self.worker.output())
+        self._log_start = len(self.worker.output())
+        self._call("build", "build the model", onnx=source, out=target, config=config, dataset=dataset, method=method)
+        return layers(self.last_log)
+
+    @property
+    def last_log(self) -> str:
+        return self.worker.output()[self._log_start :]
 
     def simulator(self, interface: Interface) -> Runner:
         @contextmanager
@@ -65,7 +80,7 @@ class Toolkit:
         except WorkerRaised as error:
             cause = cause_of(error.text) or error.kind
             if error.kind in ("Refused", "SystemExit"):
-                cause = last_error(self.worker.output()) or f"it stopped without a reason ({error.message})"
+                cause = last_error(self.last_log) or f"it stopped without a reason ({error.message})"
             raise RunError(
                 f"rknn-toolkit2 cannot {doing}: {cause}",
                 "If an operator near the end is in the way, cut it off with --outputs.",

@@ -1,0 +1,1 @@
+"""Changing a graph's number format, and measuring what that needs."""

@@ -1,0 +1,106 @@
+"""A graph in float16, with float32 at its ends and wherever float16 would overflow or lose an epsilon."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxport.passes.constants import tensor_of
+from onnxport.passes.editor import Editor
+from onnxport.passes.graph import is_op, remove_dead, subgraphs
+from onnxport.passes.opset.schemas import schema_of
+from onnxport.passes.precision.ranges import Ranges
+from onnxport.passes.shapes import infer_shapes
+
+FULL, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+_LARGEST = float(np.finfo(np.float16).max) / 2
+"""Half of the range is left for inputs that are larger than the samples."""
+_SMALLEST = float(np.finfo(np.float16).tiny)
+# These would turn a guarded value that underflowed back into a division by zero.
+_NEED_THE_EPSILON = ("Sqrt", "Pow", "Log", "Reciprocal", "Div", "Expand", "Max", "Clip")
+
+
+def to_half(model: ir.Model, ranges: Ranges) -> int:
+    """Returns how many nodes stay in float32 for the sake of their values."""
+    infer_shapes(model)
+    graph, editor = model.graph, Editor(model)
+    twins: dict[ir.Value, ir.Value] = {}
+    kept: set[ir.Node] = set()
+
+    def twin(value: ir.Value, reader: ir.Node) -> ir.Value:
+        if value not in twins:
+            if (weight := tensor_of(value)) is None:
+                twins[value] = editor.add(reader, "Cast", value, to=HALF)
+            else:
+                twins[value] = editor.constant(reader, _halved(weight))
+        return twins[value]
+
+    for node in list(graph):
+        if not (positions := _convertible_inputs(node, editor.opset)):
+            continue
+        if _is_out_of_range(node, ranges) or (
+            is_op(node, *_NEED_THE_EPSILON) and any(value and value.producer() in kept for value in node.inputs)
+        ):
+            kept.add(node)
+            continue
+        for index, value in enumerate(node.inputs):
+            if value is not None and index in positions:
+                node.replace_input_with(index, twin(value, node))
+        for value in node.outputs:
+            if value.dtype == FULL and value.name:
+                twins[_back_to_full(value, node, editor)] = value
+    remove_dead(graph)
+    return len(kept)
+
+
+def _halved(weight: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.LazyTensor(lambda: ir.Tensor(weight.numpy().astype(np.float16)), HALF, ir.Shape(weight.shape.numpy()))
+
+
+def _back_to_full(value: ir.Value, node: ir.Node, editor: Editor) -> ir.Value:
+    """Make `value` float16, and give its name and readers to a float32 copy."""
+    full = ir.Value(name=value.name, type=ir.TensorType(FULL), shape=value.shape)
+    value.replace_all_uses_with(full, replace_graph_outputs=True)
+    value.name, value.type = editor.name(f"{value.name}_half"), ir.TensorType(HALF)
+    node.append(ir.node("Cast", [value], {"to": FULL}, outputs=[full], name=editor.name(f"{full.name}_cast")))
+    return full
+
+
+def _convertible_inputs(node: ir.Node, opset: int) -> list[int]:
+    """The inputs that take the type of the node's float outputs with them. Empty if the node must stay."""
+    schema = schema_of(node.op_type, opset) if is_op(node, node.op_type) else None
+    if schema is None or any(subgraphs(node)) or is_op(node, "Cast", "CastLike", "Range"):
+        return []
+    if any(value is not None and value.name and value.type is None for value in (*node.inputs, *node.outputs)):
+        return []
+
+    def formal(formals: list[onnx.defs.OpSchema.FormalParameter], index: int) -> onnx.defs.OpSchema.FormalParameter:
+        return formals[min(index, len(formals) - 1)]
+
+    first = node.inputs[0] if node.inputs else None
+    results = [formal(schema.outputs, i) for i, value in enumerate(node.outputs) if value.dtype == FULL]
+    kinds = {each.type_str for each in results}
+    if first is not None and first.dtype == FULL:
+        kinds.add(schema.inputs[0].type_str)
+    positions = [
+        i
+        for i, value in enumerate(node.inputs)
+        if value and value.dtype == FULL and formal(schema.inputs, i).type_str in kinds
+    ]
+    driven = {formal(schema.inputs, i).type_str for i in positions}
+    plain = all(
+        isinstance(value.type, ir.TensorType) for value in (*node.inputs, *node.outputs) if value and value.name
+    )
+    allowed = all("tensor(float16)" in formal(schema.inputs, i).types for i in positions)
+    return positions if plain and allowed and driven == kinds else []
+
+
+def _is_out_of_range(node: ir.Node, ranges: Ranges) -> bool:
+    for value in (*node.inputs, *node.outputs):
+        if value is not None and value.dtype == FULL:
+            weight = tensor_of(value)
+            largest = (
+                ranges.get(str(value.name), 1.0) if weight is None else float(np.abs(weight.numpy()).max(initial=0))
+            )
+            if largest > _LARGEST or 0 < largest < _SMALLEST:
+                return True
+    return False

@@ -1,0 +1,68 @@
+"""How large each tensor of a graph gets, and the warning that follows for int8."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.core.interface import Input
+from onnxport.core.route import Job
+from onnxport.core.running import Sample, Tensors
+from onnxport.core.steps import apply_steps
+from onnxport.passes.editor import Editor
+from onnxport.passes.graph import is_op
+from onnxport.passes.observe import scratch_runner
+from onnxport.passes.shapes import infer_shapes
+
+Ranges = dict[str, float]
+"""The largest magnitude of each float32 tensor, by name."""
+_MIXED = 32
+"""Parts this far apart leave the smaller one three of its eight bits."""
+_MOVES_DATA = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat")
+
+
+def feeds_of(ports: Sequence[Input], samples: Iterable[Sample]) -> list[Tensors]:
+    """What the graph itself is given for each sample."""
+    return [{port.name: apply_steps(port.preprocess, each.values[port.key]) for port in ports} for each in samples]
+
+
+def measure_ranges(model: ir.Model, feeds: Iterable[Tensors], job: Job) -> Ranges:
+    probed = model.clone()
+    infer_shapes(probed)
+    graph, editor = probed.graph, Editor(probed)
+    tensors = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+    names = {}
+    for value in (value for value in tensors if value.name and value.dtype == ir.DataType.FLOAT):
+        magnitude = ir.node("Abs", [value], outputs=[ir.Value(name=editor.name(f"{value.name}_abs"))])
+        largest = ir.val(editor.name(f"{value.name}_largest"), ir.DataType.FLOAT, ())
+        graph.extend([magnitude, ir.node("ReduceMax", magnitude.outputs, {"keepdims": 0}, outputs=[largest])])
+        graph.outputs.append(largest)
+        names[str(largest.name)] = str(value.name)
+    ranges = dict.fromkeys(names.values(), 0.0)
+    with scratch_runner(probed, job).open() as run:
+        for results in map(run, feeds):
+            for name, tensor in names.items():
+                ranges[tensor] = max(ranges[tensor], float(np.nan_to_num(results[name], nan=0, posinf=np.inf)))
+    return ranges
+
+
+def warn_of_mixed_scales(model: ir.Model, ranges: Ranges, job: Job) -> None:
+    """int8 has one scale for a whole tensor, so scores that are joined to box coordinates become zeros."""
+    for output in model.graph.outputs:
+        parts = {str(part.name): size for part in _parts(output) if (size := ranges.get(str(part.name)))}
+        if parts and max(parts.values()) > _MIXED * min(parts.values()):
+            small, large = min(parts, key=parts.__getitem__), max(parts, key=parts.__getitem__)
+            job.warn(
+                f"Output {output.name!r} joins very different scales: {large!r} reaches {parts[large]:.3g} and "
+                f"{small!r} only {parts[small]:.3g}. In int8 they share one scale, and the small values may be lost. "
+                f"To keep them apart, cut with {' '.join(f'--outputs {name}' for name in parts)}"
+            )
+
+
+def _parts(value: ir.Value) -> list[ir.Value]:
+    """The tensors that are joined to make this one."""
+    node = value.producer()
+    if node is None or not is_op(node, *_MOVES_DATA):
+        return [value]
+    found = [part for each in node.inputs[: None if is_op(node, "Concat") else 1] if each for part in _parts(each)]
+    return found if len(found) > 1 else [value]

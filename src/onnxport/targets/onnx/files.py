@@ -1,0 +1,34 @@
+"""The ONNX file of a bundle, and the ways in which it is run."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxport.core.interface import Interface
+from onnxport.core.options import Precision
+from onnxport.core.route import Built, Job
+from onnxport.formats.onnx import write_onnx
+from onnxport.targets.onnx_file import onnx_candidate
+
+_HALF_ON_A_CPU = "On a CPU, onnxruntime widens most fp16 operators to fp32, so a GPU or an NPU will round more."
+
+
+def write_bundle(onnx: ir.Model, interface: Interface, job: Job, folder: Path, precision: Precision = "fp32") -> Built:
+    path = folder / f"{job.options.name}.onnx"
+    written = write_onnx(onnx, path)
+    candidates = [onnx_candidate(path, interface, precision)] if job.options.verify else []
+    if candidates and precision == "fp16":
+        candidates = [replace(candidates[0], note=_HALF_ON_A_CPU)]
+    elif candidates and precision == "fp32":
+        # onnxruntime's optimiser has bugs of its own, and applications leave it on.
+        note = "If only this check fails, load the file with graph_optimization_level = ORT_DISABLE_ALL."
+        candidates.append(replace(onnx_candidate(path, interface, optimize=True), must="nothing", note=note))
+    return Built(
+        path.name,
+        interface,
+        candidates,
+        details={"opset": onnx.opset_imports.get("")},
+        advice=[f"Keep {weights.name} beside {path.name}: it holds the weights." for weights in written[1:]],
+        model_files=[each.name for each in written],
+    )

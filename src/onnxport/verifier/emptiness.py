@@ -1,0 +1,39 @@
+"""Answers with which agreeing proves nothing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxport.core.steps import Array
+from onnxport.verifier.channels import finite, rms
+
+_CONSTANT = "it is the same for every input"
+
+
+def emptiness(answers: Sequence[Array], errors: Sequence[float]) -> str | None:
+    """`errors` holds the candidate's root mean square error for each answer."""
+    if not any(answer.size for answer in answers):
+        return "it is empty for every input"
+    if answers[0].dtype.kind not in "fiub":
+        return _CONSTANT if len({str(answer.tolist()) for answer in answers}) < 2 else None
+    if not any(np.isfinite(answer).any() for answer in answers):
+        return "it is never finite"
+    if not any(finite(answer).any() for answer in answers):
+        return "it is all zero for every input"
+    if not (variation := _variation(answers)):
+        return _CONSTANT if len(answers) > 1 else "one input cannot show that it varies"
+    if errors and variation < 2 * float(np.median(errors)):
+        return "it varies less from input to input than it differs between the two models"
+    return None
+
+
+def _variation(answers: Sequence[Array]) -> float:
+    """The largest difference from the first answer. Answers of other shapes are compared where they overlap."""
+    first, largest = next(answer for answer in answers if answer.size), 0.0
+    for answer in answers:
+        if answer is not first and answer.ndim == first.ndim:
+            overlap = tuple(slice(min(sizes)) for sizes in zip(answer.shape, first.shape, strict=True))
+            one, other = np.asarray(answer[overlap]), np.asarray(first[overlap])
+            both = np.isfinite(one) & np.isfinite(other)
+            largest = max(largest, rms(finite(one[both]) - finite(other[both])))
+    return largest

@@ -1,0 +1,41 @@
+"""What an output is held to: the limits of its number format, or a budget for its task measure."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from onnxport.core.manifest import Limits
+from onnxport.core.options import Options, Precision
+
+DEFAULT_BUDGET = 0.99
+_RELATIVE_L2: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2}
+_LOST_CHANNEL = 0.5
+
+
+@dataclass(frozen=True)
+class Standard:
+    precision: Precision = "fp32"
+    tolerance: float | None = None
+    budget: float | None = None
+    """The least mean agreement. With one, the limits only catch what a task measure cannot see."""
+    measure: str | Callable[..., Any] | None = None
+    """The user's choice, for every output of numbers."""
+
+    @classmethod
+    def of(cls, precision: Precision, options: Options) -> "Standard":
+        budgeted = precision == "int8" or (
+            precision == "fp16" and (options.min_agreement or options.precision == "auto")
+        )
+        budget = (options.min_agreement or DEFAULT_BUDGET) if budgeted else None
+        return cls(precision, options.tolerance, budget, options.measure)
+
+    @property
+    def limits(self) -> Limits:
+        if self.budget is not None:
+            # Three times the error of two embeddings whose cosine is just the budget.
+            limit = self.tolerance or round(min(max(0.25, 3 * math.sqrt(2 * (1 - self.budget))), 0.9), 2)
+            return Limits(relative_l2=limit, worst_element=2.0, worst_channel=max(limit, _LOST_CHANNEL))
+        limit = self.tolerance or _RELATIVE_L2[self.precision]
+        local = min(float(f"{10 * limit:.6g}"), max(limit, _LOST_CHANNEL))
+        return Limits(relative_l2=limit, worst_element=local, worst_channel=local)
