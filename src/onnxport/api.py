@@ -20,6 +20,8 @@ CHECK_OPTIONS = ("chip", "shape")
 VERIFY_OPTIONS = (
     "samples",
     "tolerance",
+    "min_agreement",
+    "measure",
     "precision",
     "shape",
     "mean",

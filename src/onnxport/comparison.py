@@ -1,6 +1,6 @@
 """`verify`: comparing two models or bundles, whoever made them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Input, Interface
 from onnxport.core.manifest import Evidence, Manifest
+from onnxport.core.model import MAIN, Model
 from onnxport.core.options import Options
 from onnxport.core.options.declare import is_file_option
 from onnxport.core.options.lidar import VOXEL_OPTIONS
@@ -17,12 +18,15 @@ from onnxport.core.running import WHOLE_MODEL, Candidate, Probe, Run, Runner, Sa
 from onnxport.core.steps import Cast, Layout
 from onnxport.core.steps.points import Voxelize
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
+from onnxport.formats.onnx import read_onnx
 from onnxport.formats.samples.points import point_samples, voxelize_step
-from onnxport.routes import find_source, find_target, refuse_options
+from onnxport.routes import find_source, find_target, name_of, refuse_options
 from onnxport.sources.dense import dense_samples
 from onnxport.verifier import Verifier
+from onnxport.verifier.blame import locate
+from onnxport.verifier.standard import with_budget_of
 
-_ABOUT_THE_CHECK = {"samples", "tolerance", "precision"}
+_ABOUT_THE_CHECK = {"samples", "tolerance", "precision", "min_agreement", "measure"}
 
 
 @dataclass(frozen=True)
@@ -32,17 +36,30 @@ class _Side:
     interface: Interface
     probes: list[Probe]
     candidates: list[Candidate]
+    graph: Callable[[], Model] | None = None
+    """For looking inside, where there is one ONNX graph."""
 
 
 def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence:
     manifests = [_manifest_of(side) for side in (reference, candidate)]
-    with temporary_job("", options) as job:
+    if options.precision == "auto":
+        raise OnnxportError("--precision auto does not apply to verify.", "Name the candidate's number format.")
+    with temporary_job("", with_budget_of(manifests[1], options)) as job:
         first = _open(reference, manifests[0], manifests[1], job)
         second = _open(candidate, manifests[1], manifests[0], job, first.interface)
         candidates = [_renamed(each, first.interface, second.interface, job) for each in second.candidates]
         if options.precision:
             candidates = [replace(each, precision=options.precision) for each in candidates]
-        evidence = Verifier(first.probes, job).judge(candidates)
+        verifier = Verifier(first.probes, job)
+        evidence = verifier.judge(candidates)
+        failed = [check for check in evidence.checks if check.verdict == "failed" and check.precision == "fp32"]
+        if failed and first.graph and second.graph:
+            ours = second.graph()
+            keys = _pair(
+                [port.key for port in ours.inputs], [port.key for port in first.interface.inputs], "input", job
+            )
+            ours.inputs = [port.model_copy(update={"source_name": keys.get(port.key)}) for port in ours.inputs]
+            locate(evidence, failed[0], first.graph(), ours, verifier, job)
     for folder, manifest in zip((reference, candidate), manifests, strict=True):
         if manifest and (changed := changed_files(folder, manifest)):
             evidence.warnings.append(f"Changed since the export to {folder.name}: {', '.join(changed)}.")
@@ -107,7 +124,11 @@ def _open_bundle(folder: Path, manifest: Manifest, other: Manifest | None, job: 
             raise OnnxportError(f"{folder} cannot be the reference.", "Name the model that it was made from.")
         return dense_samples(ports, job, {})
 
-    return _Side(interface, [Probe(samples, candidates[0].runner, tasks=candidates[0].tasks)], candidates)
+    def graph() -> Model:
+        return Model({MAIN: read_onnx(folder / candidates[0].file).model}, interface.inputs, interface.outputs)
+
+    probe = Probe(samples, candidates[0].runner, tasks=candidates[0].tasks)
+    return _Side(interface, [probe], candidates, graph if candidates[0].subject == WHOLE_MODEL else None)
 
 
 def _before_steps(port: Input) -> Input:
@@ -131,13 +152,15 @@ def _open_source(subject: Any, bundle: Manifest | None, job: Job) -> _Side:
     options = Options.parse(recorded | {name: getattr(job.options, name) for name in job.options.given()})
     static = bundle is not None and find_target(target).static_shapes
     loaded = source.load(subject, replace(job, target=target, options=options, static_shapes=static))
-    name = subject.name if isinstance(subject, Path) else type(subject).__name__
     candidates = [
-        Candidate(name, probe.reference, loaded.details.get("precision", "fp32"), probe.subject, probe.tasks)
+        Candidate(
+            name_of(subject), probe.reference, loaded.details.get("precision", "fp32"), probe.subject, probe.tasks
+        )
         for probe in loaded.probes
         if probe.reference
     ]
-    return _Side(loaded.model.interface(), loaded.probes, candidates)
+    graph = loaded.model.clone if MAIN in loaded.model.graphs else None
+    return _Side(loaded.model.interface(), loaded.probes, candidates, graph)
 
 
 def _renamed(candidate: Candidate, theirs: Interface, ours: Interface, job: Job) -> Candidate:

@@ -22,6 +22,7 @@ from onnxport.routes import check_route, find_source, find_target, name_of
 from onnxport.runtimes.worker import plain_log
 from onnxport.verifier import Verifier
 from onnxport.verifier.blame import blame
+from onnxport.verifier.saving import save_samples
 
 _LIBRARIES = ("onnxport", "onnx", "onnx-ir", "onnxruntime", "numpy")
 _NOT_ASKED = "The files were not compared with the source (--no-verify)."
@@ -58,6 +59,8 @@ def run_export(subject: Any, to: str, out: Path, options: Options) -> Exported:
                 outcome = _Outcome(Built("", loaded.model.interface(), []), failed, logs=[*filter(None, [error.log])])
             log.info("Publishing")
             manifest = _manifest(subject, source, target, loaded, outcome, job)
+            if manifest.verdict != "failed":
+                manifest.files = record_files(sorted(destination.staging.iterdir()))
             manifest.source.files = hashing.result()
             manifest.operators = Operators(before=operators, after=loaded.model.operators())
         if manifest.verdict == "failed":
@@ -89,6 +92,8 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
         evidence = verifier.judge(built.candidates) if original else Evidence(verdict="unchecked")
         outcome = _Outcome(built, evidence, list(verifier.exhibits))
 
+    if job.options.save_samples and outcome.evidence.verdict != "failed":
+        save_samples(verifier.answers, built, folder)
     outcome.logs = list(verifier.logs)
     if outcome.evidence.verdict == "unchecked" and not original:
         outcome.evidence.reason = _NOT_ASKED
@@ -118,7 +123,6 @@ def _manifest(subject: Any, source: Source, target: Target, loaded: Loaded, outc
 
 def _publish(manifest: Manifest, outcome: _Outcome, destination: Destination) -> None:
     folder = destination.staging
-    manifest.files = record_files(sorted(folder.iterdir()))
     (folder / REPORT).write_text(render_report(manifest, outcome.exhibits), encoding="utf-8")
     manifest.files |= record_files([folder / REPORT])
     write_manifest(folder, manifest)
@@ -132,6 +136,7 @@ def _publish_failure(manifest: Manifest, outcome: _Outcome, bundle: Destination,
         with claim(bundle.failed) as destination:
             for name, text in texts.items():
                 (destination.staging / name).write_text(text, encoding="utf-8")
+            manifest.files = record_files(destination.staging / name for name in texts)
             _publish(manifest, outcome, destination)
     except (OnnxportError, OSError) as error:
         manifest.warnings.append(f"The report could not be written: {error}")

@@ -6,7 +6,7 @@ import onnx_ir as ir
 import onnxport
 from onnxport.passes import simplify
 from onnxport.targets import onnx as onnx_target
-from support import EXAMPLE
+from support import EXAMPLE, cli
 
 
 def drop_the_second_relu(editor):
@@ -36,3 +36,16 @@ def test_a_fault_after_the_passes_is_laid_on_the_build(out, monkeypatch):
 
     monkeypatch.setattr(onnx_target.files, "write_onnx", write_wrongly)
     assert onnxport.export(EXAMPLE, to="onnx", out=out).broken_by == "build"
+
+
+def test_verify_gives_the_first_tensor_that_differs(tmp_path):
+    model = onnx.load(EXAMPLE)
+    next(node for node in model.graph.node if node.output[0] == "norm1").attribute.append(
+        onnx.helper.make_attribute("epsilon", 0.1)
+    )
+    model.graph.input[0].name = model.graph.node[0].input[0] = "renamed"
+    onnx.save(model, tmp_path / "b.onnx")
+    done = cli("verify", EXAMPLE, tmp_path / "b.onnx", "--json")
+    found = json.loads(done.stdout)["first_divergence"]
+    assert (done.returncode, found["tensor"], found["operator"]) == (1, "norm1", "BatchNormalization")
+    assert [layer["relative_l2"] > 0 for layer in found["layers"][:6]] == [False] * 4 + [True] * 2

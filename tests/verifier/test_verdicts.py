@@ -181,3 +181,12 @@ def test_a_bundle_is_compared_through_its_host_steps(tmp_path):
     manifest = cut / "onnxport.json"
     manifest.write_text(manifest.read_text().replace('"order": "bgr"', '"order": "rgb"'))
     assert onnxport.verify(EXAMPLE, cut).verdict == "failed"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0015, "passed"), (1.01, "failed")])
+def test_small_probabilities_get_the_rounding_of_their_logits_in_fp16(compare, factor, verdict):
+    start, options = "t = Tanh(x) l = Sub(t, ten)", {"precision": "fp16"}
+    result = compare(
+        f"{start} y = Sigmoid(l)", f"{start} m = Mul(l, k) y = Sigmoid(m)", options=options, ten=10.0, k=factor
+    )
+    assert result.verdict == verdict

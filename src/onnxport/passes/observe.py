@@ -26,9 +26,17 @@ def scratch_runner(onnx: ir.Model, job: Job) -> Runner:
     return ort_runner(path)
 
 
+def without_output_shapes(onnx: ir.Model) -> ir.Model:
+    """A copy to look into. Exporters give unequal sizes one name, which misleads onnxruntime inside a graph."""
+    copy = onnx.clone()
+    for value in copy.graph.outputs:
+        value.shape = value.shape if value.is_graph_input() else None
+    return copy
+
+
 def ending_at(onnx: ir.Model, names: Sequence[str]) -> ir.Model:
     """A copy with these tensors as its outputs. It takes the same inputs."""
-    copy = onnx.clone()
+    copy = without_output_shapes(onnx)
     values = values_by_name(copy.graph)
     set_interface(copy.graph, list(copy.graph.inputs), [values[name] for name in dict.fromkeys(names)])
     remove_dead(copy.graph)

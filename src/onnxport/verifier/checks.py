@@ -117,6 +117,8 @@ class Verifier:
         culprit = next(output for output in check.outputs if output.verdict == check.verdict)
         if check.verdict == "failed":
             check.reason = f"{where} disagrees with the source in output {culprit.output!r}: {culprit.reason}."
+            if check.precision != "fp32" and not self._job.options.samples:
+                check.reason += " Real inputs in --samples are a fairer test of a small number format."
         elif check.verdict == "inconclusive":
             next_step = "other" if self._job.options.samples else "real"
             check.reason = (

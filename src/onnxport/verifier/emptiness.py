@@ -10,8 +10,10 @@ from onnxport.verifier.channels import finite, rms
 _CONSTANT = "it is the same for every input"
 
 
-def emptiness(answers: Sequence[Array], errors: Sequence[float]) -> str | None:
+def emptiness(answers: Sequence[Array], errors: Sequence[float], *, words: bool) -> str | None:
     """`errors` holds the candidate's root mean square error for each answer."""
+    if words:
+        return None if any(answer.item() for answer in answers) else "nothing is heard in any recording"
     if not any(answer.size for answer in answers):
         return "it is empty for every input"
     if answers[0].dtype.kind not in "fiub":

@@ -43,6 +43,7 @@ class Scale:
         sizes = [size for output in expected if (size := rms(finite(output)))]
         self._usual = float(np.quantile(sizes, 0.5, method="lower")) if sizes else 0.0
         self._channels = channel_scales(expected) if channels else {}
+        self._are_probabilities = precision == "fp16" and all(o.min() >= 0 and o.max() <= 1 for o in expected if o.size)
         self._rounding = _UNIT_ROUNDING[precision]
 
     def errors(self, expected: Array, actual: Array) -> Errors:
@@ -52,6 +53,8 @@ class Scale:
         absolute = rms(difference)
         if _quantised_near_zero(got) and (got.any() or self._usual > 1e-5):
             difference = np.maximum(difference - _UNIT_ROUNDING["fp32"], 0)
+        if self._are_probabilities:
+            difference /= _steepness(wanted)
         if not difference.any():
             return Errors(0.0, 0.0, 0.0, "", absolute)
         size = max(rms(wanted), _QUIET * self._usual) or rms(got)
@@ -64,6 +67,11 @@ class Scale:
                 worst, channel = float(ratios.max()), f"channel {ratios.argmax()} of axis {axis}"
         element = float(difference.max() / max(np.abs(wanted).max(), 1.0))
         return Errors(rms(difference), element, worst, channel, absolute)
+
+
+def _steepness(probabilities: Array) -> Array:
+    """A small probability is the exponential of a logit, so it is off by as much as the whole logit was rounded."""
+    return np.clip(-np.log(np.maximum(probabilities, 1e-30)) / 2, 1, 4)
 
 
 def _quantised_near_zero(values: Array) -> bool:

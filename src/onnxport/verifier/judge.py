@@ -71,8 +71,9 @@ class OutputJudge:
             if figures.min_agreement is not None and not figures.agreement >= figures.min_agreement:
                 below = f"below the budget of {figures.min_agreement:g}"
                 self._fail(f"{figures.measure} is {figures.agreement:.6g}, {below}", self._least[1])
-        if figures.verdict == "passed" and not fixed and (reason := emptiness(self._expected, self._absolute_errors)):
-            figures.verdict, figures.reason = "inconclusive", reason
+        if figures.verdict == "passed" and not fixed:
+            figures.reason = emptiness(self._expected, self._absolute_errors, words=self._measure == "transcript")
+            figures.verdict = "inconclusive" if figures.reason else "passed"
         return figures
 
     def _fail(self, reason: str, sample: str) -> None:

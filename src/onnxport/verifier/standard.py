@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from onnxport.core.manifest import Limits
+from onnxport.core.manifest import Limits, Manifest
 from onnxport.core.options import Options, Precision
+from onnxport.verifier.tasks import MEASURE_NAMES
 
 DEFAULT_BUDGET = 0.99
 _RELATIVE_L2: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2}
@@ -39,3 +40,15 @@ class Standard:
         limit = self.tolerance or _RELATIVE_L2[self.precision]
         local = min(float(f"{10 * limit:.6g}"), max(limit, _LOST_CHANNEL))
         return Limits(relative_l2=limit, worst_element=local, worst_channel=local)
+
+
+def with_budget_of(manifest: Manifest | None, options: Options) -> Options:
+    """A bundle is judged again by the budget that it was made under, unless the options name another."""
+    if manifest is None or not any(out.min_agreement for check in manifest.checks for out in check.outputs):
+        return options
+    measure = manifest.options.get("measure")
+    recorded = {
+        "min_agreement": manifest.budget.min_agreement if manifest.budget else None,
+        "measure": measure if measure in MEASURE_NAMES else None,  # A Python function is known by its name only.
+    }
+    return Options.parse(recorded | {name: getattr(options, name) for name in options.given()})

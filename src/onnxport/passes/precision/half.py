@@ -1,5 +1,7 @@
 """A graph in float16, with float32 at its ends and wherever float16 would overflow or lose an epsilon."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -60,7 +62,7 @@ def _back_to_full(value: ir.Value, node: ir.Node, editor: Editor) -> ir.Value:
     """Make `value` float16, and give its name and readers to a float32 copy."""
     full = ir.Value(name=value.name, type=ir.TensorType(FULL), shape=value.shape)
     value.replace_all_uses_with(full, replace_graph_outputs=True)
-    value.name, value.type = editor.name(f"{value.name}_half"), ir.TensorType(HALF)
+    value.name, value.type, value.shape = editor.name(f"{value.name}_half"), ir.TensorType(HALF), None
     node.append(ir.node("Cast", [value], {"to": FULL}, outputs=[full], name=editor.name(f"{full.name}_cast")))
     return full
 
@@ -73,7 +75,7 @@ def _convertible_inputs(node: ir.Node, opset: int) -> list[int]:
     if any(value is not None and value.name and value.type is None for value in (*node.inputs, *node.outputs)):
         return []
 
-    def formal(formals: list[onnx.defs.OpSchema.FormalParameter], index: int) -> onnx.defs.OpSchema.FormalParameter:
+    def formal(formals: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> onnx.defs.OpSchema.FormalParameter:
         return formals[min(index, len(formals) - 1)]
 
     first = node.inputs[0] if node.inputs else None

@@ -11,7 +11,7 @@ from onnxport.core.running import Sample, Tensors
 from onnxport.core.steps import apply_steps
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
-from onnxport.passes.observe import scratch_runner
+from onnxport.passes.observe import scratch_runner, without_output_shapes
 from onnxport.passes.shapes import infer_shapes
 
 Ranges = dict[str, float]
@@ -27,7 +27,7 @@ def feeds_of(ports: Sequence[Input], samples: Iterable[Sample]) -> list[Tensors]
 
 
 def measure_ranges(model: ir.Model, feeds: Iterable[Tensors], job: Job) -> Ranges:
-    probed = model.clone()
+    probed = without_output_shapes(model)
     infer_shapes(probed)
     graph, editor = probed.graph, Editor(probed)
     tensors = [*graph.inputs, *(value for node in graph for value in node.outputs)]

@@ -1,4 +1,8 @@
-"""onnxruntime's quantisers, with a scale for each channel of the weights."""
+"""onnxruntime's quantisers, with a scale for each channel of the weights.
+
+Weights use seven of their eight bits. With all eight, its kernels overflow on x86 processors without VNNI, and a
+file that passed on one machine would be wrong on another.
+"""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -29,6 +33,7 @@ def quantize_static(
             SimpleNamespace(get_next=lambda: next(remaining, None)),
             op_types_to_quantize=[*LAYERS, "Relu", "Clip"],
             per_channel=True,
+            reduce_range=True,
             nodes_to_quantize=list(only),
             nodes_to_exclude=list(exclude),
             use_external_data_format=_has_weights_file(source),
@@ -40,7 +45,12 @@ def quantize_static(
 def quantize_dynamic(source: Path, out: Path) -> None:
     with _quantization(out) as quantization:
         quantization.quantize_dynamic(
-            source, out, list(MATRIX_PRODUCTS), per_channel=True, use_external_data_format=_has_weights_file(source)
+            source,
+            out,
+            list(MATRIX_PRODUCTS),
+            per_channel=True,
+            reduce_range=True,
+            use_external_data_format=_has_weights_file(source),
         )
 
 
