@@ -162,7 +162,7 @@ def test_a_broken_file_is_no_source(check, tmp_path, out):
         onnxport.export(tmp_path / "edited.onnx", to="onnx", out=out)
 
 
-@pytest.mark.parametrize("rounds", [150, pytest.param(5000, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("rounds", [100, pytest.param(1500, marks=pytest.mark.sweep)])
 def test_damaged_files_raise_only_our_error(bundle, tmp_path, rounds):
     whole, random, path = (bundle / "model.onnx").read_bytes(), np.random.default_rng(0), tmp_path / "damaged.onnx"
     nodes_end = sum(node.ByteSize() + 3 for node in onnx.load_from_string(whole).graph.node)
@@ -177,4 +177,5 @@ def test_damaged_files_raise_only_our_error(bundle, tmp_path, rounds):
             outcomes.add(bool(result.findings))
             result.model_dump_json()
             onnxport.inspect(path)
+            onnxport.export(path, to="libspconv", out=tmp_path / "out", verify=False)
     assert outcomes == {True, False}

@@ -103,6 +103,7 @@ def test_activations_that_overflow_fp16_fail(tmp_path, out, voxels):
     result = onnxport.export(save_checkpoint(tmp_path / "net.pth", state), to="libspconv", out=out, **voxels)
     assert result.verdict == "failed"
     assert "not finite" in result.reason
+    assert any("'conv2.2.0' overflow fp16" in warning for warning in result.warnings)
 
 
 def test_the_libspconv_file(bundle):

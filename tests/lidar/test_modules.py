@@ -295,6 +295,6 @@ def test_a_pickled_model_in_the_old_format_is_a_checkpoint_too(tmp_path):
         for name in path:
             part = part._modules.setdefault(name, nn.Module())
         part.register_buffer(leaf, torch.from_numpy(value).half())
-    torch.save(model, tmp_path / "whole.pth", _use_new_zipfile_serialization=False)
+    torch.save([7, {"net": model}], tmp_path / "whole.pth", _use_new_zipfile_serialization=False)
     found = onnxport.inspect(tmp_path / "whole.pth")
-    assert (found["backbone"], found["prefix"]) == ("VoxelBackBone8x", "encoders.lidar.backbone.")
+    assert (found["backbone"], found["prefix"]) == ("VoxelBackBone8x", "1.net.encoders.lidar.backbone.")

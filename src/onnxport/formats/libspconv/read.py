@@ -102,7 +102,10 @@ class LibspconvFile:
         graph = self.proto.graph
         tensors = {tensor.name: tensor for tensor in reversed(graph.initializer)}
         for node in graph.node:
-            flowing, attributes = node.input[: activation_count(node.op_type)], attributes_read(node)
+            flowing = node.input[: activation_count(node.op_type)]
+            attributes = attributes_read(node)
+            if not attributes.get("weight_dynamic_ranges"):  # An empty list has no type to be written again with.
+                attributes.pop("weight_dynamic_ranges", None)
             inputs = tuple(FEATURES if name == graph.input[0].name else str(name) for name in flowing)
             stored = [tensors[name] for name in node.input[1:3]] if node.op_type == CONVOLUTION else []
             weights = tuple(np.frombuffer(t.raw_data, "<f2").reshape(t.dims).astype(np.float32) for t in stored)

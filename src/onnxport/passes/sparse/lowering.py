@@ -66,10 +66,13 @@ def _convolution(op: Builder, index: SiteIndex, book: Rulebook, layer: Layer, x:
     if book.is_pointwise:
         total = op("Add", op("MatMul", x, matrices[0]), total)
     else:
-        padded = op.behind_zero_row(x)
+        padded, terms = op.behind_zero_row(x), []
         for line, matrix in zip(index.lines(book), matrices, strict=True):
             product = op("MatMul", op("Flatten", op("Gather", padded, line.inputs)), matrix)  # [rows, out]
-            total = op("Add", total, product if line.spread is None else op("Gather", product, line.spread))
+            terms.append(product if line.spread is None else op("Gather", product, line.spread))
+        # onnxruntime works on a node's later input first. With the sums written last, it holds one term at a time.
+        for term in terms:
+            total = op("Add", total, term)
     return op("Relu", total) if layer.attributes.get("activation") == "ReLU" else total
 
 

@@ -38,7 +38,7 @@ class Executor:
     half: bool = False
     """Round the input and each layer's result as fp16 storage does. Sums are kept in fp32."""
     warn: Callable[[str], None] = lambda warning: None
-    """Is told when `output_bound` cuts sites off."""
+    """Is told when `output_bound` cuts sites off, and where fp16 first overflows."""
     before: Hook = _unchanged
     """Gets a layer's inputs, then its weights. It must not change them in place."""
     after: Hook = _unchanged
@@ -83,25 +83,33 @@ class _Frame:
             raise RunError(f"The features are {list(shape)}, and must be {[len(keys), self._network.channels]}.")
         self._keys = {Sites(self._network.grid): keys}
         self._neighbours: dict[Rulebook, Neighbours] = {}
+        self._has_overflowed = False
         self._tensors = {FEATURES: inputs[FEATURES][self._order].astype(np.float32)}
 
     def run(self) -> Tensors:
         executor, tensors, readers = self._executor, self._tensors, self._network.readers()
         with np.errstate(all="ignore"):
-            tensors[FEATURES] = self._stored(tensors[FEATURES])
+            tensors[FEATURES] = self._stored(FEATURES, tensors[FEATURES])
             for layer in self._network.layers:
                 operands = executor.before(layer, [*(tensors[name] for name in layer.inputs), *layer.weights])
                 result = self._compute(layer, operands)
-                only_moved = layer.op in ("Relu", "ScatterDense", "Reshape", "Transpose")
-                (tensors[layer.name],) = executor.after(layer, [result if only_moved else self._stored(result)])
+                if layer.op not in ("Relu", "ScatterDense", "Reshape", "Transpose"):  # These make no new values.
+                    result = self._stored(layer.name, result)
+                (tensors[layer.name],) = executor.after(layer, [result])
                 for name in layer.inputs:
                     readers[name] -= 1
                     if not readers[name]:
                         del tensors[name]
         return dict(self._outputs())
 
-    def _stored(self, tensor: Array) -> Array:
-        return tensor.astype(np.float16).astype(np.float32) if self._executor.half else tensor
+    def _stored(self, name: str, tensor: Array) -> Array:
+        if not self._executor.half:
+            return tensor
+        rounded = tensor.astype(np.float16).astype(np.float32)
+        if not self._has_overflowed and np.isinf(rounded).any():
+            self._has_overflowed = True
+            self._executor.warn(f"The values of {name!r} overflow fp16. --to onnx computes in fp32.")
+        return rounded
 
     def _outputs(self) -> Iterator[tuple[str, Array]]:
         for name in self._network.outputs:

@@ -20,11 +20,13 @@ _USE_FACTORY = "For any other backbone, export the module itself: file.py:factor
 
 
 def _tensors(content: Any, prefix: str, seen: set[int], depth: int = 16) -> Iterator[tuple[str, StoredTensor]]:
-    """Every tensor under its dotted path, through dictionaries and pickled modules."""
+    """Every tensor under its dotted path, through dictionaries, lists and pickled modules."""
     if isinstance(content, StoredTensor):
         yield prefix.removesuffix("."), content
-    elif isinstance(content, Mapping) and depth and id(content) not in seen:
+    elif isinstance(content, Mapping | list | tuple) and depth and id(content) not in seen:
         seen.add(id(content))
+        if not isinstance(content, Mapping):
+            content = {str(index): item for index, item in enumerate(content)}
         state = content.state if isinstance(content, Inert) and isinstance(content.state, Mapping) else {}
         for part in (content, *(state.get(name) for name in _MODULE_PARTS)):
             for key, value in part.items() if isinstance(part, Mapping) else ():

@@ -20,7 +20,7 @@ def load_file(path: Path, job: Job) -> Loaded:
     step = fitted(step, grid, path.name, (file.order,)) if grid else step.model_copy(update={"order": file.order})
     network = file.network(grid or network_grid(step))
     if "int8" in file.attributes(CONVOLUTION, "precision"):
-        job.warn(f"{path.name} has int8 layers. They were run as an fp16 engine runs them, without quantising.")
+        job.warn(f"{path.name} has int8 layers. They are run and written in fp16, as an fp16 engine treats them.")
     name, *others = network.outputs
     if not others and isinstance(network.shapes[name], Dense) and "bev" not in network.shapes:
         network = network.with_layers(network.layers, {name: "bev"})  # NVIDIA's exporters number their tensors.
