@@ -18,7 +18,6 @@ _WAYS = {
     "products": "The matrix products alone, one thread",
     "executor": "onnxport's executor",
     "onnxruntime": "Standard graph, onnxruntime's default settings",
-    "no-pattern": "Standard graph, `enable_mem_pattern = False`",
 }
 
 
@@ -51,15 +50,16 @@ def run(folder: Path) -> str:
         "## Sparse LiDAR backbone\n\n"
         f"VoxelResBackBone8x with random weights, in fp32, on {source} of {len(feeds['voxel_coords']):,} voxels, from "
         f"voxels to the dense map. Each figure is the median of {RUNS} runs in a process of its own, with BatchNorm "
-        "folded in. spconv has one thread because its CPU path gives wrong sums on more. onnxport's two have every core.\n\n"
+        "folded in. spconv has one thread because its CPU path gives wrong sums on more. "
+        "onnxport's two have every core.\n\n"
         + table(["", "Time", "CPU time", "To spconv", "To the products", "Peak memory", "Relative L2"], rows)
     )
 
 
 def time_one(way: str, folder: str) -> None:
     feeds = dict(np.load(Path(folder, "frame.npz")))
-    if way in ("onnxruntime", "no-pattern"):
-        compute = _onnxruntime(Path(folder, "standard/model.onnx"), feeds, patterns=way == "onnxruntime")
+    if way == "onnxruntime":
+        compute = _onnxruntime(Path(folder, "standard/model.onnx"), feeds)
     else:
         from onnxport.passes.sparse.fuse import fuse
         from onnxport.sources.lidar.checkpoint import read_backbone
@@ -76,12 +76,10 @@ def time_one(way: str, folder: str) -> None:
     json.dump([statistics.median(each) for each in zip(*times, strict=True)], sys.stdout)
 
 
-def _onnxruntime(path, feeds, patterns):
+def _onnxruntime(path, feeds):
     import onnxruntime
 
-    settings = onnxruntime.SessionOptions()
-    settings.enable_mem_pattern = patterns
-    session = onnxruntime.InferenceSession(path, settings)
+    session = onnxruntime.InferenceSession(path)
     return lambda: session.run(None, feeds)[0]
 
 
