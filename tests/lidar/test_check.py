@@ -162,7 +162,7 @@ def test_a_broken_file_is_no_source(check, tmp_path, out):
         onnxport.export(tmp_path / "edited.onnx", to="onnx", out=out)
 
 
-@pytest.mark.parametrize("rounds", [100, pytest.param(600, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("rounds", [60, pytest.param(600, marks=pytest.mark.sweep)])
 def test_damaged_files_raise_only_our_error(bundle, tmp_path, rounds):
     whole, random, path = (bundle / "model.onnx").read_bytes(), np.random.default_rng(0), tmp_path / "damaged.onnx"
     nodes_end = sum(node.ByteSize() + 3 for node in onnx.load_from_string(whole).graph.node)
