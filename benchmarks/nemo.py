@@ -41,7 +41,7 @@ import sys, time, numpy as np, onnxruntime
 settings = onnxruntime.SessionOptions()
 settings.intra_op_num_threads = 1
 sessions = [onnxruntime.InferenceSession(path, settings) for path in sys.argv[1:]]
-for seconds, runs in ((5, 4), (20, 2)):
+for seconds, runs in ((5, 8), (20, 2)):
     features = np.random.default_rng(0).standard_normal((1, 128, 100 * seconds), np.float32)
     feeds, times, outputs = {"audio_signal": features, "length": np.array([100 * seconds])}, [], []
     for session in sessions * runs:

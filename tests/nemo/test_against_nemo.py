@@ -274,7 +274,7 @@ class TestWithTheWorker:
         _, path = build(FAST | encoder, durations=[0, 2, 1], adapters=["encoder"])
         result = export(path, out, verify=True, samples=CLIP)
         assert result.verdict == "passed", result.reason
-        assert [step.change for step in result.steps if step.name == "nemo-exporter"] == [
+        assert [step.change for step in result.steps if step.name == "encoder"] == [
             f"NeMo's own exporter made the encoder graph, because of encoder._target_ = {MODULES}"
             "conformer_encoder.ConformerEncoderAdapter"
         ]
@@ -288,7 +288,7 @@ class TestWithTheWorker:
             (FAST | CAUSAL | CHUNKED, "EncDecHybridRNNTCTCModel", {"streaming": True, "look_ahead": 480}),
             (FAST | CAUSAL | CHUNKED, "EncDecHybridRNNTCTCModel", {"streaming": True, "head": "ctc"}),
             (FAST | CAUSAL | CHUNKED | {"conv_norm_type": "group_norm2"}, "EncDecRNNTModel", {"streaming": True}),
-            ({"subsampling": "vggnet"}, "EncDecCTCModel", {}),
+            ({"conv_norm_type": "group_norm2"}, "EncDecCTCModel", {}),
         ],
     )
     def test_other_bundles_pass(self, encoder, kind, options, build, out):

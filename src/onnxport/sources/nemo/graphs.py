@@ -30,7 +30,7 @@ def build_graphs(network: Network, reference: Reference | None, job: Job) -> tup
                     f"{network.archive.path} uses {error}, which only NeMo's own exporter handles.", f"Run: {INSTALL}"
                 ) from None
             graphs[name] = _from_nemo(name, network, reference)
-            job.record("nemo-exporter", f"NeMo's own exporter made the {name} graph, because of {error}")
+            job.record(name, f"NeMo's own exporter made the {name} graph, because of {error}")
             if "encoder" in _MODULES[name]:
                 speech = speech.model_copy(update={"subsampling_factor": reference.call("subsampling_factor")})
                 job.warn("NeMo's exporter freezes the table of positions, so audio of several minutes may not run.")
