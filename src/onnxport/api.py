@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import errno
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.system import system_errors_explained as system_errors_explained
 
 if TYPE_CHECKING:
     from onnxport.core.findings import Findings
     from onnxport.core.manifest import Evidence, Exported
     from onnxport.core.options import Options
+    from onnxport.usage.bundle import Bundle
 
 CHECK_OPTIONS = ("chip", "shape")
 VERIFY_OPTIONS = (
@@ -43,6 +42,8 @@ VERIFY_OPTIONS = (
     "max_voxels",
 )
 
+_BUNDLE_OPTIONS = ("tolerance", "precision", "min_agreement", "measure")
+
 
 def export(source: Any, *, to: str, out: str | os.PathLike[str], **options: Any) -> Exported:
     """Write a verified bundle into the folder `out`. A keyword is a flag with underscores.
@@ -58,14 +59,35 @@ def export(source: Any, *, to: str, out: str | os.PathLike[str], **options: Any)
         return run_export(as_subject(source), to, Path(out), Options.parse(options))
 
 
-def verify(reference: Any, candidate: Any, **options: Any) -> Evidence:
-    """Compare two models or bundles. Returns the `verdict`, its `reason`, the `checks` and `warnings`."""
+def verify(
+    reference: Any, candidate: Any = None, *, device_outputs: str | os.PathLike[str] | None = None, **options: Any
+) -> Evidence:
+    """Compare two models or bundles. Returns the `verdict`, its `reason`, the `checks` and `warnings`.
+
+    A bundle alone is held against its hashes and its stored samples. With `device_outputs`, the answers in that folder
+    are judged in place of those of this machine, and `mistakes` names what explains a failure.
+    """
     from onnxport.comparison import run_comparison
+    from onnxport.device import verify_bundle
     from onnxport.routes import as_subject
 
+    if candidate is None:
+        parsed = _parse_only(options, _BUNDLE_OPTIONS, "a bundle alone")
+        with system_errors_explained():
+            return verify_bundle(as_subject(reference), as_subject(device_outputs), parsed)
+    if device_outputs is not None:
+        raise OnnxportError("--device-outputs takes the place of the candidate.", "Name the bundle alone.")
     parsed = _parse_only(options, VERIFY_OPTIONS, "verify")
     with system_errors_explained():
         return run_comparison(as_subject(reference), as_subject(candidate), parsed)
+
+
+def load(bundle: str | os.PathLike[str]) -> Bundle:
+    """A bundle, ready to `run` on files or arrays through its host steps."""
+    from onnxport.usage.bundle import Bundle
+
+    with system_errors_explained():
+        return Bundle(Path(bundle))
 
 
 def check(model: str | os.PathLike[str], *, to: str, **options: Any) -> Findings:
@@ -92,17 +114,3 @@ def _parse_only(options: dict[str, Any], allowed: tuple[str, ...], command: str)
     for name in sorted(parsed.given() - set(allowed)):
         raise OnnxportError(f"{parsed.flag(name)} does not apply to {command}.", "Leave it out.")
     return parsed
-
-
-@contextmanager
-def system_errors_explained() -> Iterator[None]:
-    """A full disk or a missing permission is the user's to mend, and no bug."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None or isinstance(error, BrokenPipeError):
-            raise
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        where = f"{error.filename}: " if error.filename else ""
-        hint = "Free some space, or write to another disk." if full else "Check the path and its permissions."
-        raise OnnxportError(f"{where}{error.strerror}.", hint) from None

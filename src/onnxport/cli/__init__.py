@@ -2,7 +2,7 @@
 
 import click
 
-from onnxport.cli import check, doctor, export, inspect, meta, setup, verify
+from onnxport.cli import build, check, doctor, export, inspect, meta, run, setup, verify
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -11,7 +11,7 @@ def onnxport() -> None:
     """Export a trained model to an edge runtime, and check that it computes the same thing."""
 
 
-for _module in (export, verify, check, inspect, meta, doctor, setup):
+for _module in (export, verify, check, inspect, run, meta, build, doctor, setup):
     onnxport.add_command(_module.command)
 
 

@@ -10,15 +10,26 @@ from onnxport.cli.output import Outcome, reporting
 @with_options(api.VERIFY_OPTIONS)
 @click.command("verify", cls=GroupedCommand)
 @click.argument("reference", type=click.Path(readable=False))
-@click.argument("candidate", type=click.Path(readable=False))
+@click.argument("candidate", required=False, type=click.Path(readable=False))
+@click.option(
+    "--device-outputs",
+    type=click.Path(readable=False),
+    metavar="DIR",
+    help="What a device returned for the bundle's stored samples, as .npy or raw .bin files.",
+)
 @reporting
-def command(reference: str, candidate: str, **options: Any) -> Outcome:
-    """Compare two models or bundles, whoever made them.
+def command(reference: str, candidate: str | None, device_outputs: str | None, **options: Any) -> Outcome:
+    """Compare two models or bundles, whoever made them, or a bundle with its stored samples.
 
     --precision chooses the limits. --inputs and --outputs name tensors that both models have.
+
+    \b
+    onnxport verify model.onnx converted.onnx
+    onnxport verify out/face
+    onnxport verify out/face --device-outputs from-board/
     """
     from onnxport.core.manifest import EXIT_CODES
     from onnxport.report.terminal import print_evidence
 
-    result = api.verify(reference, candidate, **given(options))
+    result = api.verify(reference, candidate, device_outputs=device_outputs, **given(options))
     return Outcome(result.model_dump(mode="json"), lambda to: print_evidence(to, result), EXIT_CODES[result.verdict])

@@ -31,11 +31,10 @@ def _save(answers: Answers, built: Built, folder: Path) -> StoredSet | None:
     # A device rarely computes in fp32, which alone is fair to extreme inputs.
     fair = [index for index, sample in enumerate(answers.samples) if not sample.extreme]
     # An accuracy budget is a share of all the samples, which a few of them need not meet.
-    if all(candidate.precision != "int8" for candidate in built.candidates):
-        fair = fair[:_MOST_SAMPLES]
+    keep_all = any(candidate.precision == "int8" for candidate in built.candidates)
     stored, size = None, 0
     for number, index in enumerate(fair):
-        if number >= ENOUGH and size > _MOST_BYTES:
+        if not keep_all and number >= (ENOUGH if size > _MOST_BYTES else _MOST_SAMPLES):
             break
         sample = answers.samples[index]
         inputs, expected = sample.values, answers.outputs[index] if answers.outputs else {}

@@ -1,0 +1,60 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from onnxport.cli.output import BAD_INPUT, INTERNAL_ERROR, Outcome, reporting
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from onnxport.recipes import Row
+
+_COLOURS = {"passed": "green", "unchanged": "dim", "unchecked": "yellow", "inconclusive": "yellow"}
+
+
+@click.command("build")
+@click.argument("recipe", default="onnxport.toml", type=click.Path(readable=False, path_type=Path))
+@click.option("--force", is_flag=True, help="Also export what is unchanged.")
+@reporting
+def command(recipe: Path, force: bool) -> Outcome:
+    """Run the exports that a recipe lists. Default: onnxport.toml.
+
+    \b
+    [[export]]
+    source = "face.onnx"
+    to = "rknn"
+    chip = ["rk3588", "rk3566"]
+    cut_l2_norm = true
+    out = "out/face"
+    """
+    from onnxport.core.manifest import EXIT_CODES
+    from onnxport.recipes import run_recipe
+
+    rows = run_recipe(recipe, force=force)
+    statuses = {row.status for row in rows}
+    worst_first = {"bug": INTERNAL_ERROR, "error": BAD_INPUT, **{v: EXIT_CODES[v] for v in ("failed", "inconclusive")}}
+    code = next((code for status, code in worst_first.items() if status in statuses), 0)
+    return Outcome({"exports": [*map(asdict, rows)]}, lambda console: _show(console, rows), code)
+
+
+def _show(console: "Console", rows: "list[Row]") -> None:
+    from rich.cells import cell_len
+
+    from onnxport.report.terminal import say
+
+    for row in (row for row in rows if row.reason or row.warnings):
+        say(console, (row.out, "bold"))
+        for line in [*([f"{row.status}: {row.reason}"] if row.reason else []), *row.warnings]:
+            say(console, "  " + line.replace("\n", "\n  "))
+        say(console)
+    # Aligned by hand, so that a path is never cut or folded.
+    table = [("Result", "Bundle", "Target", "Time", "Built because")]
+    for row in rows:
+        table.append((row.status, row.out, f"{row.to} {row.chip or ''}", f"{row.seconds} s", row.built_because or ""))
+    widths = [max(map(cell_len, column)) + 2 for column in zip(*table, strict=True)]
+    for cells in table:
+        first, *rest = (cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))
+        heading = "bold" if cells is table[0] else ""
+        say(console, (first, heading or _COLOURS.get(cells[0], "red")), ("".join(rest).rstrip(), heading))

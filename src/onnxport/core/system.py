@@ -1,0 +1,21 @@
+"""Errors of the operating system, as messages."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from onnxport.core.errors import OnnxportError
+
+
+@contextmanager
+def system_errors_explained() -> Iterator[None]:
+    """A full disk or a missing permission is the user's to mend, and no bug."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or isinstance(error, BrokenPipeError):
+            raise
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        where = f"{error.filename}: " if error.filename else ""
+        hint = "Free some space, or write to another disk." if full else "Check the path and its permissions."
+        raise OnnxportError(f"{where}{error.strerror}.", hint) from None

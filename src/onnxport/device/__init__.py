@@ -1,0 +1,82 @@
+"""`verify BUNDLE`: a bundle against its own hashes and stored samples, here or from what a device returned."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.manifest import Evidence, Manifest
+from onnxport.core.options import Options, Precision
+from onnxport.core.route import Job, temporary_job
+from onnxport.core.running import WHOLE_MODEL, Candidate
+from onnxport.device.mistakes import explain
+from onnxport.device.returned import read_returned
+from onnxport.device.stored import Stored, read_stored
+from onnxport.formats.bundle import changed_files, is_bundle
+from onnxport.formats.stored_samples import INDEX
+from onnxport.routes import find_target, name_of
+from onnxport.usage.opening import end_to_end, open_manifest, with_postprocess
+from onnxport.verifier import Verifier
+from onnxport.verifier.standard import Standard, with_budget_of
+
+_SAVE = "Export it with --save-samples."
+_ON_TRUST = "These outputs were read from files: onnxport cannot tell which device or which build made them."
+
+
+class DeviceEvidence(Evidence):
+    mistakes: list[str]
+    """The usual mistakes that explain a failure."""
+
+
+def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) -> Evidence:
+    if not isinstance(folder, Path) or (folder.is_file() and not is_bundle(folder.parent)):
+        raise OnnxportError(f"There is nothing to compare {name_of(folder)} with.", "Name two models, or a bundle.")
+    precision = options.precision
+    if precision == "auto":
+        raise OnnxportError("--precision auto does not apply to verify.", "Give fp32, fp16 or int8.")
+    manifest = open_manifest(folder)
+    if changed := changed_files(folder, manifest):
+        return Evidence(verdict="failed", reason=f"Changed or missing since the export: {', '.join(changed)}.")
+    if INDEX not in manifest.files:
+        if device_outputs or options.given():
+            raise OnnxportError(f"{folder} holds no stored samples to compare with.", _SAVE)
+        return Evidence(verdict="unchecked", reason=f"The hashes match, but there are no samples to rerun. {_SAVE}")
+    # The export's tolerance was chosen for its own number format.
+    recorded = None if precision not in (None, manifest.target.precision) else manifest.options.get("tolerance")
+    limits = with_budget_of(manifest, options.model_copy(update={"tolerance": options.tolerance or recorded}))
+    stored = read_stored(folder, manifest)
+    with temporary_job(manifest.target.name, limits) as job:
+        if device_outputs:
+            return _judge_device(folder, manifest, stored, device_outputs, precision or manifest.target.precision, job)
+        candidates = find_target(manifest.target.name).reopen(folder, manifest, job)
+        candidates = [replace(each, precision=precision or each.precision) for each in candidates]
+        return Verifier([each.probe() for each in stored], job).judge(candidates)
+
+
+def _judge_device(
+    folder: Path, manifest: Manifest, sets: list[Stored], outputs: Path, precision: Precision, job: Job
+) -> DeviceEvidence:
+    local = end_to_end(folder, manifest, replace(job, warnings=[]))
+    stored = next((each for each in sets if each.index.subject == local.subject), None)
+    if stored is None:
+        raise OnnxportError(f"{folder} holds no stored samples for the whole model.", _SAVE)
+    reference = "the stored answers"
+    if local.must != "agree":
+        # A runtime that may differ from the source by design must still agree with itself.
+        stored, reference = stored.answered_by(local.runner), f"{local.runner.runtime} on this machine"
+        job.warn(f"The device was compared with {reference}, not with the source. {local.note}")
+    returned = read_returned(outputs, stored)
+    device = Candidate(
+        str(manifest.target.file),
+        stored.replay(f"the device ({outputs.resolve().name})", returned),
+        precision,
+        local.subject,
+        local.tasks,
+        note=_ON_TRUST,
+    )
+    evidence = DeviceEvidence(**dict(Verifier([stored.probe(reference)], job).judge([device])), mistakes=[])
+    if evidence.verdict == "failed" and local.subject == WHOLE_MODEL:
+        bare = end_to_end(folder, with_postprocess(manifest, lambda port: []), replace(job, warnings=[]))
+        evidence.mistakes, cause = explain(bare, manifest, stored, returned, Standard.of(precision, job.options))
+        evidence.reason = f"{evidence.reason}\n  {cause}"
+    return evidence

@@ -1,0 +1,155 @@
+"""Reading onnxport.toml. Users keep these files, so whatever opens today must always open, and mean the same."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.options import Options
+from onnxport.core.options.declare import Flag, is_file_option
+from onnxport.formats.files import require_content
+from onnxport.routes import find_target
+
+RECIPE = "onnxport.toml"
+_REQUIRED = ("source", "to", "out")
+_SHAPE = 'Each export is an [[export]] table, with source = "model.onnx", to = "onnx" and out = "out/model".'
+Table = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Export:
+    source: Path
+    to: str
+    out: Path
+    options: Options
+
+
+def read_recipe(path: Path) -> list[Export]:
+    path = path / RECIPE if path.is_dir() else path
+    recipe = _parse(path)
+    with _at(str(path)):
+        for key in recipe.keys() & set(_keys()):
+            raise OnnxportError(f"{key} stands outside any table.", "Put it under [defaults] or [[export]].")
+        _refuse_unknown(recipe, ["defaults", "export"])
+        defaults, tables = recipe.get("defaults", {}), recipe.get("export")
+        tables = [tables] if isinstance(tables, dict) else tables
+        if not isinstance(defaults, dict):
+            raise OnnxportError("defaults is not a table.", "Write it once, as [defaults].")
+        if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise OnnxportError("It lists no exports.", _SHAPE)
+    with _at(f"{path}, [defaults]"):
+        _refuse_unknown(defaults, _keys())
+        _options(defaults, path.parent)
+    exports: list[Export] = []
+    for number, table in enumerate(tables, 1):
+        with _at(f"{path}, export {number}"):
+            _refuse_unknown(table, _keys())
+            exports += _expand(defaults | table, path.parent, own_chip="chip" in table)
+    with _at(str(path)):
+        if "chip" in defaults and not any(export.options.chip for export in exports):
+            raise OnnxportError("No target takes the chip under [defaults].", "Leave it out.")
+        _refuse_shared_folders(exports)
+    return exports
+
+
+def _parse(path: Path) -> Table:
+    if not path.exists():
+        raise OnnxportError(f"{path} does not exist.", f"Name a recipe, or write one. {_SHAPE}")
+    require_content(path, "a recipe")
+    raw = path.read_bytes()
+    try:
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError:
+        raise OnnxportError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        hint = "Write paths with / and not \\." if "\\" in text else 'Text needs straight quotes: to = "onnx".'
+        raise OnnxportError(f"{path} is not valid TOML: {error}.", hint) from None
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except OnnxportError as error:
+        raise OnnxportError(f"{place}: {error.message}", error.hint) from None
+
+
+def _keys() -> list[str]:
+    """The options that have a flag. The others take Python objects."""
+    fields = Options.model_fields.items()
+    return [*_REQUIRED, *(name for name, field in fields if any(isinstance(m, Flag) for m in field.metadata))]
+
+
+def _refuse_unknown(table: Table, known: list[str]) -> None:
+    synonyms = {"target": "to", "targets": "to", "model": "source", "out_dir": "out", "output_dir": "out"}
+    for key in (key for key in table if key not in known):
+        spelling = key.lower().replace("-", "_").strip("_")
+        likely = synonyms[spelling] if synonyms.get(spelling) in known else nearest(spelling, known, 1)[0]
+        raise OnnxportError(f"There is no key {key!r}.", f"Did you mean {likely}?")
+
+
+def _expand(table: Table, base: Path, *, own_chip: bool) -> Iterator[Export]:
+    """One export for each target, or for each chip of the target that takes one."""
+    for key in (key for key in _REQUIRED if key not in table):
+        raise OnnxportError(f"{key} is missing.", _SHAPE)
+    targets = [find_target(name) for name in _texts(table, "to")]
+    chips: list[str | None] = [*_texts(table, "chip")] if "chip" in table else [None]
+    takers = [target.name for target in targets if "chip" in target.options]
+    if len(set(takers)) > 1:
+        raise OnnxportError(
+            f"{' and '.join(takers)} have chips of their own.", "Give each an [[export]], and share keys in [defaults]."
+        )
+    if own_chip and not takers:
+        raise OnnxportError(f"chip does not apply to {targets[0].name}.", "Leave it out.")
+    source, out = (_path(table[key], key, base) for key in ("source", "out"))
+    for target in targets:
+        for chip in chips if target.name in takers else [None]:
+            options = _options(table, base, chip)
+            several = isinstance(table["to"], list) or (chip and isinstance(table["chip"], list))
+            name = "-".join(filter(None, (target.name, options.chip))) if several else ""
+            if Path(name).name != name:
+                raise OnnxportError(f"{chip!r} is not the name of a chip.", 'Write it as chip = "rk3588".')
+            yield Export(source, target.name, out / name, options)
+
+
+def _texts(table: Table, key: str) -> list[str]:
+    values = table[key] if isinstance(table[key], list) else [table[key]]
+    if not values or not all(isinstance(value, str) and value for value in values):
+        raise OnnxportError(f"{key} is {table[key]!r}.", "Give a name in quotes, or a list of names.")
+    return values
+
+
+def _options(table: Table, base: Path, chip: str | None = None) -> Options:
+    given = {key: value for key, value in table.items() if key not in _REQUIRED} | {"chip": chip}
+    for key, value in given.items():
+        if is_file_option(Options, key):
+            given[key] = [_path(v, key, base) for v in value] if isinstance(value, list) else _path(value, key, base)
+        try:
+            Options.parse({key: given[key]})
+        except OnnxportError as error:
+            cause = error.message.removeprefix(f"{Options.flag(key)} {given[key]}")
+            raise OnnxportError(f"{key} = {value!r}{cause}", error.hint) from None
+        except TypeError:
+            raise OnnxportError(f"{key} cannot be {value!r}.", "Write it as on the command line, in quotes.") from None
+    return Options.parse(given)
+
+
+def _path(value: Any, key: str, base: Path) -> Path:
+    if not isinstance(value, str) or not value or any(ord(character) < 32 for character in value):
+        raise OnnxportError(f"{key} is {value!r}, which is not a path.", "Write it in quotes, with / and not \\.")
+    return base / os.path.expanduser(value.replace("\\", "/"))
+
+
+def _refuse_shared_folders(exports: list[Export]) -> None:
+    for first, second in combinations(exports, 2):
+        one, other = (Path(os.path.realpath(export.out)) for export in (first, second))
+        if one.is_relative_to(other) or other.is_relative_to(one):
+            where = f"both go to {first.out}" if one == other else f"lie inside one another: {first.out}, {second.out}"
+            raise OnnxportError(f"Two bundles {where}.", "Give each export an out of its own.")

@@ -1,0 +1,90 @@
+"""Whether an export can be skipped. The bundle's own manifest is the only record, so there is no state to go stale."""
+
+import subprocess
+from importlib.metadata import PackageNotFoundError, packages_distributions, version
+from pathlib import Path
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.manifest import Manifest
+from onnxport.core.options import Options
+from onnxport.core.options.declare import is_file_option
+from onnxport.core.route import temporary_job
+from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
+from onnxport.formats.files import record_files
+from onnxport.recipes.read import Export
+from onnxport.routes import name_of
+from onnxport.sources.factory import factory_parts
+from onnxport.targets.rknn.environment import toolkit_python
+from onnxport.usage.inputs import Reader
+
+
+def reason_to_build(export: Export) -> str | None:
+    """None only if the bundle in place is what the export would write now. Any doubt is a reason."""
+    out = export.out.resolve()
+    if is_bundle(out.with_name(f"{out.name}.failed")):
+        return "the last export failed"
+    if not is_bundle(out):
+        return "there is no bundle yet"
+    try:
+        return _difference(export, read_manifest(out))
+    except (OnnxportError, OSError):
+        return "its inputs cannot be read"
+
+
+def _difference(export: Export, manifest: Manifest) -> str | None:
+    options = export.options
+    if manifest.verdict != ("passed" if options.verify else "unchecked"):
+        return f"the last verdict was {manifest.verdict}"
+    if manifest.target.name != export.to:
+        return "the target changed"
+    now = options.recorded()
+    if other := [key for key in sorted(now | manifest.options) if now.get(key) != manifest.options.get(key)]:
+        return f"{', '.join(other)} changed"
+    if factory_parts(export.source) or any(name.lower().endswith(".py") for name in manifest.source.files):
+        return "its source is Python, which can read any file"
+    if other := [name for name, recorded in manifest.versions.items() if _version(name) != _public(recorded)]:
+        return f"the version of {', '.join(other)} changed"
+    if options.verify and export.to not in manifest.versions and _version(export.to):
+        return f"{export.to} can now check it"
+    if name_of(export.source) != manifest.source.name or not _same_source(export, manifest):
+        return "the source changed"
+    if not _same_samples(export, manifest):
+        return "the samples changed"
+    if other := changed_files(export.out, manifest):
+        return f"{', '.join(other)} changed in the bundle"
+    return None
+
+
+def _same_source(export: Export, manifest: Manifest) -> bool:
+    """The files that the recipe names, and those that came with them, such as external weights."""
+    options, recorded = export.options, manifest.source.files
+    values = [getattr(options, key) for key in sorted(options.given() - {"samples"}) if is_file_option(Options, key)]
+    named = [path for path in (export.source, *values) if not (path is export.source and path.is_dir())]
+    folder = export.source if export.source.is_dir() else export.source.parent
+    beside: list[Path] = [folder / name for name in recorded.keys() - record_files(named).keys()] if recorded else []
+    return bool(recorded) and record_files([*named, *beside]) == recorded
+
+
+def _same_samples(export: Export, manifest: Manifest) -> bool:
+    """They are read as the export read them, so a file that joins a folder or a list counts."""
+    with temporary_job(export.to, export.options) as job:
+        files = Reader(manifest, manifest.inputs, job).listed(export.options.samples)
+    return list(record_files(files).items()) == list(manifest.source.samples.items())
+
+
+def _public(number: str) -> str:
+    """torch says 2.13.0+cpu, where its package may say 2.13.0."""
+    return number.partition("+")[0]
+
+
+def _version(name: str) -> str | None:
+    if name == "rknn-toolkit2":  # It lives in an environment of its own.
+        script = f"import importlib.metadata as m; print(m.version({name!r}))"
+        answer = subprocess.run([toolkit_python(), "-I", "-c", script], capture_output=True, text=True, check=False)
+        return _public(answer.stdout.strip())
+    try:
+        return _public(version(name))
+    except PackageNotFoundError:
+        if name != "mmseg":
+            return None
+        return next((_public(version(package)) for package in packages_distributions().get(name, ())), None)
