@@ -19,7 +19,7 @@ test: setup rknn-toolkit
 sweep: setup rknn-toolkit
 	$(BIN)/python -m pytest -m sweep
 
-bench: setup
+bench: setup rknn-toolkit .venv/peers
 	$(BIN)/python -m benchmarks $(ONLY)
 
 lint: setup
@@ -52,4 +52,11 @@ rknn-toolkit: .venv/.base
 # The exact torch version is what lets pip take a CPU build where its indexes offer one.
 .venv/.all: .venv/.base
 	$(PIP) install --constraint $(LOCK) --editable ".[torch,mmseg,sherpa,nemo]" --group dev
+	touch $@
+
+# The peers get an environment without torch: some import it when they find it, and would look slower than they are.
+.venv/peers: .venv/.pip $(LOCK)
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --constraint $(LOCK) onnxruntime onnxscript onnxslim \
+		onnxsim==0.8.1 polygraphy==0.53.6 onnx-graphsurgeon==0.6.1
 	touch $@

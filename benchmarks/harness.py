@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 RUNS = int(os.environ.get("BENCH_RUNS", "3"))
 
@@ -35,6 +36,11 @@ class Cost:
 
 def onnxport(*arguments: object) -> list[object]:
     return [sys.executable, "-m", "onnxport", *arguments]
+
+
+def peer(program: str, *arguments: object) -> list[object]:
+    """A program of the environment that `make bench` sets up for the peers."""
+    return [Path(sys.prefix) / "peers" / "bin" / program, *arguments]
 
 
 def python(code: str, *arguments: object) -> list[object]:

@@ -7,7 +7,7 @@ import pytest
 
 import onnxport
 from onnxport.core.speech import CACHES
-from onnxport.formats.onnx.metadata import read_metadata
+from onnxport.formats.onnx_metadata import read_metadata
 from onnxport.sources.nemo import conformer
 from support import ROOT, operators, relative_l2, run_onnx, weights
 

@@ -12,7 +12,7 @@ import soxr
 import onnxport
 from onnxport.core.speech import Speech
 from onnxport.formats.onnx import write
-from onnxport.formats.onnx.metadata import edit_metadata, read_metadata
+from onnxport.formats.onnx_metadata import edit_metadata, read_metadata
 from onnxport.targets.sherpa import metadata, recognizer
 from support import ROOT, cli, snapshot
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def command(model: Path, pairs: tuple[str, ...], unset: tuple[str, ...], clear: bool) -> Outcome:
     """Show or edit the metadata of an ONNX file, in place."""
     from onnxport.formats.bundle import is_bundle
-    from onnxport.formats.onnx.metadata import edit_metadata, read_metadata
+    from onnxport.formats.onnx_metadata import edit_metadata, read_metadata
     from onnxport.report.terminal import say
 
     try:

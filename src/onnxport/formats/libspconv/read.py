@@ -12,9 +12,10 @@ from google.protobuf.message import DecodeError
 from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.findings import Finding, grouped
 from onnxport.core.options.lidar import Order
+from onnxport.formats import onnx_wire as wire
 from onnxport.formats.files import require_content
 from onnxport.formats.libspconv.contract import EXPORT_AGAIN, activation_count, attributes_read, breaches
-from onnxport.formats.onnx import looks_like_onnx, wire
+from onnxport.formats.onnx import looks_like_onnx
 from onnxport.formats.sparse import CONVOLUTION, FEATURES, Dense, Grid, Layer, Network, Rulebook
 from onnxport.formats.sparse.graph import layer_of
 

@@ -12,8 +12,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxport.core.errors import OnnxportError
-from onnxport.formats.files import head, require_content
-from onnxport.formats.onnx import wire
+from onnxport.formats import onnx_wire as wire
+from onnxport.formats.files import require_content
 from onnxport.formats.onnx.tensors import SMALL, FileTensor, all_graphs, in_memory, swap_tensors
 
 _THIS_FILE = "onnxport-inline"
@@ -33,12 +33,6 @@ class OnnxFile:
     path: Path
     """The name of the file that has its weights beside it: the one given, or what that links to."""
     weight_files: list[Path] = field(default_factory=list)
-
-
-def looks_like_onnx(path: Path) -> bool:
-    """Writers emit fields in order, and the first is the IR version."""
-    start = head(path, 3) if path.is_file() else b""
-    return len(start) >= 2 and start[0] == 0x08 and 0 < start[1] < 64
 
 
 def read_onnx(path: Path) -> OnnxFile:

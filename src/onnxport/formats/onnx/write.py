@@ -7,7 +7,7 @@ from typing import BinaryIO
 import onnx
 import onnx_ir as ir
 
-from onnxport.formats.onnx import wire
+from onnxport.formats import onnx_wire as wire
 from onnxport.formats.onnx.skeleton import MARK, Skeleton
 
 INLINE_LIMIT = 2**31 - 2**20
@@ -22,6 +22,10 @@ def write_onnx(
     """Write the weights inline if they fit, and otherwise into one file beside `path`."""
     skeleton = Skeleton(model)
     skeleton.proto.ir_version = lowest_ir_version(model)
+    # Names that shape inference invented make onnxruntime keep buffers for reuse, which can double its memory.
+    for size in (size for value in skeleton.proto.graph.value_info for size in value.type.tensor_type.shape.dim):
+        if size.dim_param.startswith("unk__"):
+            size.Clear()
     total = skeleton.proto.ByteSize() + sum(weight.nbytes for weight in skeleton.weights)
     if total <= (INLINE_LIMIT if inline_limit is None else inline_limit):
         with path.open("wb") as file:

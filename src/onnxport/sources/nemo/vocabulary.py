@@ -4,7 +4,7 @@ import struct
 from typing import Any
 
 from onnxport.core.speech import Vocabulary
-from onnxport.formats.onnx import wire
+from onnxport.formats import onnx_wire as wire
 
 _PIECES = 1
 _TEXT, _SCORE = 1, 2

@@ -7,7 +7,7 @@ from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.model import Model
 from onnxport.core.route import Job, Pass
 from onnxport.core.speech import SPEECH, Speech
-from onnxport.formats.onnx.metadata import read_metadata
+from onnxport.formats.onnx_metadata import read_metadata
 
 _SWITCHES = re.compile(
     r"is_tdt|is_giga_am|streaming_model_type|window_size|chunk_shift|cache_last_\w+|pred_rnn_layers|pred_hidden"

@@ -1,17 +1,24 @@
-"""Just enough of protobuf's wire format to find the tensors in a model without parsing their data."""
+"""Just enough of protobuf's wire format to find the tensors in a model without parsing their data.
+
+It stands apart from the onnx folder so that `meta` need not import onnx, which takes longer than the edit.
+"""
+
+from __future__ import annotations
 
 import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from onnxport.core.errors import OnnxportError
+from onnxport.formats.files import head
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 Buffer = bytes | mmap.mmap
-Piece = bytes | ir.TensorProtocol
+Piece: TypeAlias = "bytes | ir.TensorProtocol"
 """Part of a serialised message. A tensor stands for its raw bytes."""
 
 VARINT, LENGTH_DELIMITED = 0, 2
@@ -39,6 +46,12 @@ class Field(NamedTuple):
     start: int
     payload: int
     end: int
+
+
+def looks_like_onnx(path: Path) -> bool:
+    """Writers emit fields in order, and the first is the IR version."""
+    start = head(path, 3) if path.is_file() else b""
+    return len(start) >= 2 and start[0] == 0x08 and 0 < start[1] < 64
 
 
 def read_varint(data: Buffer, position: int, end: int) -> tuple[int, int]:

@@ -3,13 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import onnx
-from google.protobuf.message import DecodeError
-
 from onnxport.core.errors import OnnxportError
+from onnxport.formats import onnx_wire as wire
 from onnxport.formats.files import copy_range, replacing, require_content
-from onnxport.formats.onnx import wire
-from onnxport.formats.onnx.read import looks_like_onnx
 
 _GRAPH, _OPSET_IMPORT, _METADATA = 7, 8, 14
 
@@ -17,26 +13,20 @@ _GRAPH, _OPSET_IMPORT, _METADATA = 7, 8, 14
 def _scan(path: Path) -> tuple[dict[str, str], list[wire.Field]]:
     """The metadata, and the fields that hold everything else."""
     require_content(path)
-    if not looks_like_onnx(path):
+    if not wire.looks_like_onnx(path):
         raise OnnxportError(f"{path} is not an ONNX model.", "`onnxport meta` takes an .onnx file.")
     with wire.mapped(path) as data:
         fields = list(wire.fields(data, 0, len(data)))
         if not {_GRAPH, _OPSET_IMPORT} <= {field.number for field in fields}:
             raise wire.WireError("is truncated, or lacks its graph or opset")
-        try:
-            entries = [
-                onnx.StringStringEntryProto.FromString(data[field.payload : field.end])
-                for field in fields
-                if field.number == _METADATA
-            ]
-        except DecodeError:
-            raise wire.WireError("is damaged") from None
-    metadata = {_text(entry.key): _text(entry.value) for entry in entries}
+        metadata = dict(_entry(data, field) for field in fields if field.number == _METADATA)
     return metadata, [field for field in fields if field.number != _METADATA]
 
 
-def _text(value: str | bytes) -> str:
-    return value if isinstance(value, str) else value.decode(errors="surrogateescape")
+def _entry(data: wire.Buffer, field: wire.Field) -> tuple[str, str]:
+    parts = {part.number: data[part.payload : part.end] for part in wire.fields(data, field.payload, field.end)}
+    key, value = (parts.get(number, b"").decode(errors="surrogateescape") for number in (1, 2))
+    return key, value
 
 
 def read_metadata(path: Path) -> dict[str, str]:

@@ -1,0 +1,65 @@
+"""What verification costs on each route, and how the cost grows."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import measure, onnxport, table
+from benchmarks.models import chain, photo_crops, resnet18
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run(folder: Path) -> str:
+    def export(*arguments: object, runs: int = 1):
+        return measure(onnxport("export", *arguments, "-o", folder / "out"), runs)
+
+    resnet, lidar = resnet18(folder / "resnet18.onnx"), folder / "lidar.pth"
+    measure([sys.executable, EXAMPLES / "make_lidar.py", lidar], 1)
+    routes = {
+        "ResNet-18 to onnx": [resnet, "--to", "onnx"],
+        "ResNet-18 to rknn": [resnet, "--to", "rknn", "--chip", "rk3588"],
+        "The example LiDAR backbone to libspconv": [lidar, "--to", "libspconv", "--preset", "kitti"],
+        "The example speech model to sherpa-onnx, with NeMo": [EXAMPLES / "digits.nemo", "--to", "sherpa-onnx"],
+    }
+    if data := os.environ.get("ONNXPORT_TEST_DATA"):
+        routes["A small PSPNet to kneron"] = [f"{data}/mmseg/pspnet_v0.pth", "--to", "kneron", "--chip", "kl730"]
+    costs = [[name, export(*route, "--no-verify"), export(*route)] for name, route in routes.items()]
+
+    small = [EXAMPLES / "embedding.onnx", "--to", "onnx", "--mean", "127.5", "--std", "128", "--samples"]
+    sizes = {
+        "nodes": (2_000, lambda n: [chain(folder / f"{n}.onnx", n), "--to", "onnx", "--no-verify"]),
+        "samples": (200, lambda n: [*small, photo_crops(folder / f"crops{n}", n)]),
+        "points": (10_000, lambda n: [lidar, "--to", "libspconv", "--preset", "kitti", "--samples", _cloud(folder, n)]),
+    }
+    growth = []
+    for unit, (count, arguments) in sizes.items():
+        few, many = (export(*arguments(n)) for n in (count, 10 * count))
+        growth.append(
+            [
+                f"{count:,} {unit}",
+                few,
+                many,
+                f"{many.seconds / few.seconds:.1f}",
+                f"{many.mebibytes / few.mebibytes:.1f}",
+            ]
+        )
+    return f"""## The cost of verification, and growth
+
+One run each, on generated inputs.
+
+{table(["Export", "`--no-verify`", "Verified"], costs)}
+
+Ten times the work must take at most ten times as much. Start-up is included.
+
+{table(["Size", "Cost", "At ten times", "Time ratio", "Memory ratio"], growth)}"""
+
+
+def _cloud(folder: Path, count: int) -> Path:
+    """Points on a wavy ground."""
+    x, y, brightness = np.random.default_rng(0).random((3, count))
+    points = np.stack([70 * x, 80 * y - 40, 0.3 * np.sin(20 * x) - 1.5, brightness], 1)
+    points.astype(np.float32).tofile(folder / f"{count}.bin")
+    return folder / f"{count}.bin"
