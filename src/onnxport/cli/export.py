@@ -1,27 +1,103 @@
-from typing import Any
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from onnxport import api
-from onnxport.cli.flags import GroupedCommand, given, with_options
+from onnxport.cli.flags import TARGETS, GroupedCommand, given, target_option, with_options
 from onnxport.cli.output import Outcome, reporting
+from onnxport.core.options.graph import ImageOptions
+from onnxport.core.options.lidar import LidarOptions
+from onnxport.core.options.pytorch import PytorchOptions, SegmentationOptions
+from onnxport.core.options.speech import SpeechOptions
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+# Each route's title, examples and remark stand before the first group of options that is its own.
+ROUTES: dict[type, tuple[str, list[str], str]] = {
+    ImageOptions: (
+        "An ONNX file to onnx, rknn or kneron",
+        [
+            "model.onnx --to onnx --outputs features -o out/",
+            "face.onnx --to rknn --chip rk3588 --cut-l2-norm --mean 127.5 --std 128 -o out/",
+            "face.onnx --to kneron --chip kl720 --mean 127.5 --std 128 --bake-normalization -o out/",
+        ],
+        "",
+    ),
+    PytorchOptions: (
+        "PyTorch to onnx, rknn or kneron, and spconv modules to libspconv",
+        ["net.py:build --checkpoint last.pth --shape 1x3x224x224 --to onnx -o out/", "model.pt2 --to onnx -o out/"],
+        "A dense network also takes the options for an ONNX file, and a sparse one those for LiDAR.",
+    ),
+    SegmentationOptions: (
+        "MMSegmentation to onnx, rknn or kneron",
+        ["stdc.pth --to kneron --chip kl720 --bake-normalization --samples street.jpg -o out/"],
+        "It also takes most options for an ONNX file and for PyTorch.",
+    ),
+    LidarOptions: (
+        "A LiDAR backbone to libspconv or onnx",
+        ["second.pth --to libspconv --preset kitti --samples frame.bin -o out/"],
+        "",
+    ),
+    SpeechOptions: (
+        "A NeMo speech model to sherpa-onnx",
+        ["parakeet.nemo --to sherpa-onnx --samples speech.wav -o out/"],
+        "",
+    ),
+}
+
+
+class _ByRoute(GroupedCommand):
+    def format_group(self, group: type | None, rows: list[tuple[str, str]], formatter: click.HelpFormatter) -> None:
+        if group not in ROUTES:
+            return super().format_group(group, rows, formatter)
+        title, examples, remark = ROUTES[group]
+        formatter.write(f"\n{f'== {title} '.ljust(formatter.width, '=')}\n")
+        formatter.write("".join(f"  onnxport export {example}\n" for example in examples))
+        with formatter.indentation():
+            if remark:
+                formatter.write_paragraph()
+                formatter.write_text(remark)
+        return super().format_group(group, rows, formatter)
 
 
 @with_options()
-@click.command("export", cls=GroupedCommand)
+@click.command("export", cls=_ByRoute)
 @click.argument("source", type=click.Path(readable=False))
-@click.option("--to", required=True, metavar="TARGET", help="onnx, rknn, kneron, libspconv or sherpa-onnx.")
+@target_option(f"{', '.join(TARGETS[:-1])} or {TARGETS[-1]}.")
 @click.option("-o", "--out", required=True, type=click.Path(), help="A new folder, an empty one or a bundle.")
+@click.option("--show", is_flag=True, help="Open the report in a browser.")
 @reporting
-def command(source: str, to: str, out: str, **options: Any) -> Outcome:
+def command(source: str, to: str, out: str, show: bool, **options: Any) -> Outcome:
     """Write a verified bundle.
 
-    \b
-    onnxport export model.onnx --to onnx --outputs features -o out/
-    onnxport export face.onnx --to rknn --chip rk3588 --cut-l2-norm --mean 127.5 --std 128 -o out/
+    The kind of SOURCE is told from its content. The options that routes share come first, and then each route
+    with its examples and its own options.
     """
     from onnxport.core.manifest import EXIT_CODES
+    from onnxport.formats.bundle import REPORT
     from onnxport.report.terminal import print_manifest
 
     result = api.export(source, to=to, out=out, **given(options))
-    return Outcome(result.model_dump(mode="json"), lambda to: print_manifest(to, result), EXIT_CODES[result.verdict])
+    return Outcome(
+        result.model_dump(mode="json"),
+        lambda to: print_manifest(to, result),
+        EXIT_CODES[result.verdict],
+        partial(_open_in_browser, result.path / REPORT) if show else None,
+    )
+
+
+def _open_in_browser(report: Path, errors: "Console") -> None:
+    from onnxport.report.terminal import say
+
+    # In a process of its own, because browsers print, and standard output is for the result alone.
+    program = "import sys, webbrowser; sys.exit(not webbrowser.open(sys.argv[1]))"
+    command = [sys.executable, "-I", "-c", program, report.resolve().as_uri()]
+    if not report.exists():
+        say(errors, "There is no report to show.")
+    elif subprocess.run(command, stdout=sys.stderr, check=False).returncode:
+        say(errors, f"No browser could be opened. Set BROWSER, or open {report} yourself.")

@@ -1,17 +1,23 @@
 """Command-line flags, made from the declarations in `core.options`."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, get_origin
+import runpy
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
 
 import click
 
 from onnxport.core.options import Options
 from onnxport.core.options.declare import Flag, is_file_option
 
+TARGETS = ("onnx", "rknn", "kneron", "libspconv", "sherpa-onnx")
+"""As in `routes`, which takes too long to import for help and completion."""
+Completer = Callable[[click.Context, click.Parameter, str], list[str]]
+
 
 class DeclaredOption(click.Option):
-    group = ""
+    group: type = object
 
 
 class GroupedCommand(click.Command):
@@ -25,13 +31,20 @@ class GroupedCommand(click.Command):
         return super().parse_args(ctx, spread)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {}
+        sections: dict[type | None, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
-            if row := parameter.get_help_record(ctx):
-                sections.setdefault(getattr(parameter, "group", "Options"), []).append(row)
-        for heading, rows in sections.items():
-            with formatter.section(heading):
-                formatter.write_dl(rows)
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                sections.setdefault(getattr(parameter, "group", None), []).append(row)
+        for group, rows in sections.items():
+            self.format_group(group, rows, formatter)
+
+    def format_group(self, group: type | None, rows: list[tuple[str, str]], formatter: click.HelpFormatter) -> None:
+        with formatter.section(str(group.__doc__) if group else "Options"):
+            formatter.write_dl(rows)
+
+
+def target_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return click.option("--to", required=True, metavar="TARGET", help=help, shell_complete=_one_of(lambda ctx: TARGETS))
 
 
 def with_options(only: Collection[str] | None = None) -> Callable[[click.Command], click.Command]:
@@ -63,6 +76,29 @@ def _declared() -> Iterator[DeclaredOption]:
             else:
                 settings["multiple"] = get_origin(field.annotation) in (list, dict)
                 settings["type"] = click.Path(readable=False) if is_file_option(Options, name) else str
+                settings["shell_complete"] = _completer(name, _words(field.annotation))
             option = DeclaredOption([spelling, *flag.aliases, name], **settings)
-            option.group = str(group.__doc__)
+            option.group = group
             yield option
+
+
+def _one_of(choices: Callable[[click.Context], Iterable[str]]) -> Completer:
+    return lambda ctx, parameter, typed: [word for word in choices(ctx) if word.startswith(typed.lower())]
+
+
+def _completer(name: str, words: list[str]) -> Completer | None:
+    if name == "chip":
+        return _one_of(_chips)
+    return _one_of(lambda ctx: words) if words else None
+
+
+def _words(annotation: Any) -> list[str]:
+    parts = get_args(annotation)
+    return list(parts) if get_origin(annotation) is Literal else [word for part in parts for word in _words(part)]
+
+
+def _chips(ctx: click.Context) -> Iterator[str]:
+    """Those of the chosen target. Its list is run as a file, since importing its package would load onnx."""
+    for path in sorted(Path(__file__).parents[1].glob("targets/*/chips.py")):
+        if (ctx.params.get("to") or path.parent.name).lower() == path.parent.name:
+            yield from runpy.run_path(str(path))["CHIPS"]

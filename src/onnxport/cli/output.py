@@ -1,15 +1,18 @@
 """What all commands share: --json, --quiet, --verbose, progress, and how errors end the process."""
 
 import functools
+import io
 import json
 import logging
+import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import click
 
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 2, 70, 130
+_SECONDS_TO_CLEAN_UP = 3
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Outcome:
     """What --json prints."""
     show: "Callable[[Console], None]"
     exit_code: int = 0
+    afterwards: "Callable[[Console], None] | None" = None
+    """Runs when the result has been printed, with the console for errors."""
 
 
 def reporting(command: Callable[..., Outcome]) -> Callable[..., None]:
@@ -37,33 +43,62 @@ def reporting(command: Callable[..., Outcome]) -> Callable[..., None]:
     @click.option("-v", "--verbose", is_flag=True, help="Also print what vendor tools say.")
     @functools.wraps(command)
     def run(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
-        from rich.console import Console
-
-        errors = Console(stderr=True)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        errors, interrupts = _console(sys.stderr), list[float]()
         try:
             # Frameworks print as they please, and standard output is for the result alone.
             with (
+                _interruptible(interrupts),
                 _progress(errors, verbose, quiet or as_json),
                 redirect_stdout(sys.stderr),
                 system_errors_explained(),
             ):
                 outcome = command(**arguments)
-        except OnnxportError as error:
-            _fail(errors, error, as_json, BAD_INPUT)
-        except KeyboardInterrupt:
-            _fail(errors, OnnxportError("Interrupted."), as_json, INTERRUPTED)
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
+            # A library that is interrupted may raise an error of its own in its place.
+            if interrupts or isinstance(error, KeyboardInterrupt):
+                _fail(errors, OnnxportError("Interrupted."), as_json, INTERRUPTED)
+            if isinstance(error, OnnxportError):
+                _fail(errors, error, as_json, BAD_INPUT)
             traceback.print_exc()
             bug = OnnxportError(f"This is a bug in onnxport: {error!r}", "Please report it with the lines above.")
             _fail(errors, bug, as_json, INTERNAL_ERROR)
         if as_json:
             click.echo(json.dumps(outcome.data, indent=2))
         elif not quiet or outcome.exit_code:
-            outcome.show(errors if quiet else Console())
+            outcome.show(errors if quiet else _console(sys.stdout))
+        if outcome.afterwards:
+            outcome.afterwards(errors)
         sys.exit(outcome.exit_code)
 
     return run
+
+
+def _console(stream: TextIO) -> "Console":
+    """Under NO_COLOR it writes as it does to a pipe. Left to itself, Rich would keep bold text and the spinner."""
+    from rich.console import Console
+
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")  # The terminal's encoding may lack the letters of a name.
+    return Console(stderr=stream is sys.stderr, force_terminal=False if os.environ.get("NO_COLOR") else None)
+
+
+@contextmanager
+def _interruptible(interrupts: list[float]) -> Iterator[None]:
+    """Ctrl-C, `kill` and a closed terminal all unwind the command, which stops its workers and removes its files."""
+
+    def interrupt(number: int, frame: object) -> None:
+        # An impatient second Ctrl-C would cut that short.
+        if not interrupts or time.monotonic() - interrupts[-1] > _SECONDS_TO_CLEAN_UP:
+            interrupts.append(time.monotonic())
+            raise KeyboardInterrupt
+
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    earlier = {n: signal.signal(n, interrupt) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, signal.SIG_IGN if interrupts else handler)
 
 
 def _fail(console: "Console", error: OnnxportError, as_json: bool, code: int) -> NoReturn:

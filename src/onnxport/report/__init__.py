@@ -1,1 +1,1 @@
-"""What people read, drawn from the manifest alone."""
+"""What people read, drawn from the manifest and from the answers that the checks kept."""

@@ -1,20 +1,121 @@
-"""report.html: the manifest for people, in one file that needs no network."""
+"""report.html: the manifest for people, in one file that has no script and needs no network."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from onnxport.core.exhibit import Exhibit
+from onnxport.core.findings import Finding, grouped
 from onnxport.core.manifest import Manifest
-from onnxport.report import wording
+from onnxport.core.progress import log
+from onnxport.report import charts, wording
+from onnxport.report.panels import panels_for
+from onnxport.report.snippets import snippets_for
+
+T = TypeVar("T")
+_TEMPLATES = Path(__file__).with_name("templates")
+_OPERATOR_ROWS = 10
+_TOKENS = re.compile(
+    r"""(?P<string>"{3}.*?"{3}|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')|(?P<comment>(?:# |// (?=[A-Za-z])).*)"""
+    r"|(?P<keyword>\b(?:import|from|as|def|return|for|in|if|or|is|while|raise|auto)\b|#include)"
+    r"|(?P<number>\b\d[\d.]*(?:e-?\d+)?\b)|\w+|[^\w\"'#/]+|.",
+)
 
 
-def render_report(manifest: Manifest, exhibits: Sequence[Exhibit] = ()) -> str:
-    templates = Environment(
-        loader=PackageLoader("onnxport.report"),
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader(_TEMPLATES),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        optimized=False,  # Each template is compiled once and rendered once.
     )
-    return templates.get_template("report.html").render(manifest=manifest, exhibits=exhibits, wording=wording)
+    environment.globals |= {"wording": wording, "error_place": charts.error_place, "tokens": _tokens}
+    return environment
+
+
+def render_report(manifest: Manifest, exhibits: Sequence[Exhibit] = ()) -> str:
+    gaps: list[str] = []
+
+    def part(name: str, make: Callable[[], T]) -> T | None:
+        """An export is not lost over a picture. The page says what it lacks."""
+        try:
+            return make()
+        except Exception as error:
+            log.debug("The report lacks %s: %r", name, error)
+            gaps.append(f"A bug in onnxport ({type(error).__name__}) kept {name} out of this report. Please report it.")
+            return None
+
+    divergence, budget = manifest.first_divergence, manifest.budget
+    limit = next((check.limits.relative_l2 for check in manifest.checks if check.verdict == "failed"), None)
+    findings = part("the findings", lambda: _findings(manifest)) or []
+    said_as_findings = set(grouped(findings))
+    page = _environment().get_template("report.html")
+    text = page.render(
+        manifest=manifest,
+        style=(_TEMPLATES / "report.css").read_text(encoding="utf-8"),
+        warnings=[warning for warning in manifest.warnings if warning not in said_as_findings],
+        findings=_by_kind(findings),
+        snippets=part("the code", lambda: snippets_for(manifest)),
+        panels=part("the pictures", lambda: panels_for(manifest, exhibits)),
+        layers_chart=part("the plot of layers", lambda: divergence and charts.layers_chart(divergence, limit)),
+        trials_chart=part("the plot of trials", lambda: budget and charts.trials_chart(budget)),
+        operators=_operators(manifest),
+        records=_records(manifest),
+        gaps=gaps,
+    )
+    return wording.printable(text)
+
+
+def _tokens(code: str) -> list[tuple[str | None, str]]:
+    return [(match.lastgroup, match[0]) for match in _TOKENS.finditer(code)]
+
+
+def _findings(manifest: Manifest) -> list[Finding]:
+    remedy = "If it is near the end, cut it off with --outputs."
+    return [*map(Finding.model_validate, getattr(manifest.target, "findings", ()))] + [
+        Finding(
+            node=each["name"], operator=each["operator"], problem=f"It runs on the {each['device']}.", remedy=remedy
+        )
+        for each in getattr(manifest.target, "cpu_operators", ())
+    ]
+
+
+def _by_kind(findings: list[Finding]) -> list[tuple[Finding, list[str]]]:
+    """One finding of each kind, with all the nodes that it concerns."""
+    kinds: dict[tuple[str | None, str, str], tuple[Finding, list[str]]] = {}
+    for each in findings:
+        kinds.setdefault((each.operator, each.problem, each.remedy), (each, []))[1].extend(filter(None, [each.node]))
+    return list(kinds.values())
+
+
+def _operators(manifest: Manifest) -> dict[str, Any]:
+    """Rows of a name and its counts before and after. In a long list, the rare ones that did not change go apart."""
+    before, after = Counter(manifest.operators.before), Counter(manifest.operators.after)
+    larger = before | after
+    same = {name: count for name, count in larger.most_common()[_OPERATOR_ROWS:] if before[name] == after[name]}
+    rows = [(name, before[name], after[name]) for name, _ in larger.most_common() if name not in same]
+    return {"rows": rows, "same": same, "most": max(larger.values(), default=1), "all": (before.total(), after.total())}
+
+
+def _records(manifest: Manifest) -> dict[str, dict[str, str]]:
+    """What it takes to repeat the export."""
+
+    def texts(values: dict[str, Any]) -> dict[str, str]:
+        return {
+            key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+            for key, value in values.items()
+            if value is not None and key not in ("files", "samples", "findings", "cpu_operators")
+        }
+
+    options = {"--" + name.replace("_", "-"): value for name, value in manifest.options.items()}
+    sides = {"Source": dict(manifest.source), "Target": dict(manifest.target), "Options": options}
+    return {title: texts(values) for title, values in (sides | {"Versions": manifest.versions}).items() if values}

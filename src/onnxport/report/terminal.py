@@ -1,6 +1,5 @@
 """The summary at the end of a command."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,17 +10,25 @@ from rich.text import Text
 
 from onnxport.core.findings import Findings
 from onnxport.core.interface import Input, Output, shape_text
-from onnxport.core.manifest import Evidence, Exported, Manifest
-from onnxport.report.wording import figures_text, instructions, port_text, size_text, verdict_text
+from onnxport.core.manifest import Budget, Evidence, Exported, Manifest
+from onnxport.report.wording import (
+    agreement_text,
+    figures_text,
+    instructions,
+    port_text,
+    printable,
+    size_text,
+    trial_outcome,
+    verdict_text,
+)
 
 _COLOURS = {"passed": "green", "unchecked": "yellow", "inconclusive": "yellow", "failed": "red"}
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _MOST_LINES = 8
 
 
 def _plain(text: str, style: str = "") -> Text:
     """Names come from files, so neither markup nor escape codes in them take effect."""
-    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), style)
+    return Text(printable(text), style)
 
 
 def say(console: Console, *parts: str | tuple[str, str]) -> None:
@@ -44,11 +51,25 @@ def print_evidence(console: Console, evidence: Evidence) -> None:
     for check in evidence.checks:
         lines.append(f"{check.verdict}: {check.file} in {check.runtime}: {figures_text(check)}")
         heard = [each for output in check.outputs for each in output.transcripts]
-        lines += [f'  {each.sample}: "{each.candidate}"' for each in heard[:_MOST_LINES]]
+        heard.sort(key=lambda each: each.reference in (None, each.candidate))
+        for each in heard[:_MOST_LINES]:
+            other = "" if each.reference in (None, each.candidate) else f', where the source has "{each.reference}"'
+            lines.append(f'  {each.sample}: "{each.candidate}"{other}')
         if check.note and check.decisive:
             lines.append(f"  {check.note}")
     _section(console, "Checks", lines)
+    if budget := evidence.budget:
+        _section(console, f"Trials, for {budget.measure} of at least {budget.min_agreement:g}", _trials(budget))
     _section(console, "Warnings", evidence.warnings)
+
+
+def _trials(budget: Budget) -> list[str]:
+    width = max((len(trial.recipe) for trial in budget.trials), default=0)
+    return [
+        f"{trial.recipe:{width}}  {'-' if trial.size is None else size_text(trial.size):>9}  "
+        f"{agreement_text(trial.agreement):10}  {trial_outcome(trial)}"
+        for trial in budget.trials
+    ]
 
 
 def print_manifest(console: Console, manifest: Manifest) -> None:

@@ -1,7 +1,9 @@
 """The sentences that the terminal and the HTML report share."""
 
-from onnxport.core.interface import Input, Output, shape_text
-from onnxport.core.manifest import Check, Evidence, Verdict
+import re
+
+from onnxport.core.interface import Input, Output, Port, shape_text
+from onnxport.core.manifest import Check, Evidence, Manifest, Trial, Verdict
 
 _MEANINGS: dict[Verdict, str] = {
     "passed": "The files agree with the source.",
@@ -15,10 +17,70 @@ _STARTS = {
     "points": "start from the point cloud",
     "audio": "start from the audio",
 }
+_NOT_RUN = {
+    "onnx": "Other hardware and execution providers: the file ran on one CPU.",
+    "sherpa-onnx": "Your device: the files ran on the CPU of the computer that wrote them.",
+    "kneron": "Kneron's compiler and its quantisation, which come after this file.",
+    "libspconv": "libspconv itself, which needs an NVIDIA GPU.",
+}
+# Control codes, marks that turn the direction of writing, and what UTF-8 cannot hold.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def verdict_text(evidence: Evidence) -> str:
     return evidence.reason or _MEANINGS[evidence.verdict]
+
+
+def checked(manifest: Manifest) -> list[str]:
+    """What was compared with the source, one line for each runtime."""
+    groups: dict[tuple[str, str | None], list[Check]] = {}
+    for check in manifest.checks:
+        if check.reference and any(output.verdict != "unchecked" for output in check.outputs):
+            groups.setdefault((check.runtime, check.reference), []).append(check)
+    lines = []
+    for (runtime, _), checks in groups.items():
+        files = ", ".join(dict.fromkeys(check.file for check in checks))
+        counts = sorted(len(check.samples) for check in checks)
+        fewest = f"{counts[0]} to " if counts[0] < counts[-1] else ""
+        samples = fewest + counted(counts[-1], "sample") + " each" * (len(checks) > 1)
+        verdicts = " and ".join(dict.fromkeys(check.verdict for check in checks))
+        lines.append(f"{files} in {runtime}, on {samples}: {verdicts}.")
+    if lines and any(map(instructions, [*manifest.inputs, *manifest.outputs])):
+        lines.append("The steps around the model ran as part of the comparison.")
+    return lines
+
+
+def not_checked(manifest: Manifest) -> list[str]:
+    lines = [check.reason for check in manifest.checks if check.verdict == "unchecked" and check.reason]
+    if not checked(manifest):
+        return ["Whether the export computes what the source does.", *lines]
+    if chip := getattr(manifest.target, "chip", None):
+        lines.append(f"The {str(chip).upper()} itself: nothing ran on a device.")
+    if manifest.target.name in _NOT_RUN:
+        lines.append(_NOT_RUN[manifest.target.name])
+    if not manifest.source.samples:
+        lines.append("Your own data. Give real inputs with --samples.")
+    given = ", or the mean and std that you gave" if manifest.options.keys() & {"mean", "std"} else ""
+    return [*lines, f"Whether the source itself is right{given}."]
+
+
+def agreement_text(agreement: float | None) -> str:
+    """Never rounded up to 1, which would say that nothing differs."""
+    if agreement is None:
+        return "-"
+    return "> 0.999999" if 0.999999 < agreement < 1 else f"{agreement:.6g}"
+
+
+def trial_outcome(trial: Trial) -> str:
+    return "kept" if trial.kept else trial.reason or "not kept"
 
 
 def size_text(size: float) -> str:
@@ -34,9 +96,10 @@ def port_text(port: Input | Output) -> str:
     return f"{port.dtype or 'not a tensor'} {shape_text(port.shape)}{layout}"
 
 
-def instructions(port: Input | Output) -> list[str]:
+def instructions(port: Port) -> list[str]:
     if isinstance(port, Output):
         return [step.describe() for step in port.postprocess]
+    assert isinstance(port, Input)
     steps = [step.describe() for step in port.preprocess]
     return [_STARTS[port.kind], *steps] if steps and _STARTS[port.kind] else steps
 
@@ -48,5 +111,5 @@ def figures_text(check: Check) -> str:
         parts.append(f"relative L2 {max(errors):.2g} (limit {check.limits.relative_l2:g})")
     for measure in dict.fromkeys(output.measure for output in check.outputs if output.measure):
         lowest = min(output.agreement or 0.0 for output in check.outputs if output.measure == measure)
-        parts.append(f"{measure} {lowest:.6g}")
-    return ", ".join([*parts, f"{len(check.samples)} samples"])
+        parts.append(f"{measure} {agreement_text(lowest)}")
+    return ", ".join([*parts, counted(len(check.samples), "sample")])

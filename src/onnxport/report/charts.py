@@ -1,0 +1,131 @@
+"""Where the marks of a plot go. Places are percentages, so that a plot fits any width while its text keeps its size."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from onnxport.core.manifest import Budget, Divergence
+from onnxport.report.wording import agreement_text, size_text
+
+_MOST_POINTS = 240
+_SMALLEST_ERROR, _LARGEST_ERROR = 1e-9, 1e3
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    place: Callable[[float], float]
+    """From a value to a percentage of the axis."""
+    ticks: list[tuple[float, str]]
+    """Values, with their labels."""
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    y: float
+    kind: str = ""
+    """A class in the style sheet."""
+    label: str = ""
+    hint: str = ""
+    shift: int = 0
+    """How many labels beside it are in the way."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    x: Axis
+    y: Axis
+    marks: list[Mark]
+    line: list[tuple[float, float]] = field(default_factory=list)
+    limit: tuple[float, str] | None = None
+
+
+def _share(value: float, low: float, high: float) -> float:
+    return round(100 * min(max((value - low) / (high - low), 0), 1), 2) if high > low else 50.0
+
+
+def linear_axis(title: str, low: float, high: float, label: Callable[[float], str] = "{:.4g}".format) -> Axis:
+    span = max(high - low, 1e-3 * abs(high), 1e-30)
+    unit = 10 ** math.floor(math.log10(span / 4))
+    step = next(each * unit for each in (1, 2, 5, 10, 20) if each * unit >= span / 4)
+    first = math.floor(low / step)
+    last = max(math.ceil(high / step), first + 1)
+    ticks = [(index * step, label(index * step)) for index in range(first, last + 1)]
+    return Axis(title, lambda value: _share(value, first * step, last * step), ticks)
+
+
+def _decades(error: float | None) -> float:
+    """An error that could not be computed counts as the largest."""
+    return math.log10(_LARGEST_ERROR if error is None or not error < _LARGEST_ERROR else max(error, _SMALLEST_ERROR))
+
+
+def error_place(error: float) -> float:
+    """On the bar beside a check, which runs from 1e-9 to 1."""
+    return _share(_decades(error), _decades(0), 0)
+
+
+def layers_chart(divergence: Divergence, limit: float | None) -> Chart | None:
+    layers = divergence.layers
+    if not layers:
+        return None
+    heights = [_decades(layer.relative_l2) for layer in layers]
+    first = next((index for index, layer in enumerate(layers) if layer.tensor == divergence.tensor), None)
+    run = math.ceil(len(layers) / _MOST_POINTS)
+    peaks = {max(range(at, min(at + run, len(layers))), key=heights.__getitem__) for at in range(0, len(layers), run)}
+    shown = sorted(peaks if first is None else peaks | {first})
+
+    floor, top = round(_decades(0)), math.floor(max(*heights, _decades(limit or 0))) + 1
+    powers = range(floor, top + 1, 1 + (top - floor) // 6)
+    ticks = [(float(power), "0" if power == floor else f"1e{power}" if power else "1") for power in powers]
+    marks = []
+    for index in shown:
+        error = layers[index].relative_l2
+        hint = f"{layers[index].tensor}: {'not comparable' if error is None else format(error, '.2g')}"
+        if index == first:
+            marks.append(Mark(index + 1, heights[index], "bad", "first divergence", hint))
+        elif len(shown) <= 60:
+            marks.append(Mark(index + 1, heights[index], "small", hint=hint))
+    return Chart(
+        linear_axis("tensors, in the order of the graph", 0, max(len(layers), 4), "{:,.0f}".format),
+        Axis("relative L2 error", lambda value: _share(value, floor, top), ticks),
+        marks,
+        [(index + 1, heights[index]) for index in shown],
+        (_decades(limit), f"limit {limit:g}") if limit else None,
+    )
+
+
+def _nines(agreement: float) -> float:
+    """0.99 is 2 and 0.999 is 3: recipes differ in how near to 1 they come."""
+    return -math.log10(min(max(1 - agreement, 1e-12), 1))
+
+
+def trials_chart(budget: Budget) -> Chart | None:
+    points = [
+        (number, trial, trial.size, _nines(trial.agreement))
+        for number, trial in enumerate(budget.trials, 1)
+        if trial.size is not None and trial.agreement is not None and math.isfinite(trial.agreement)
+    ]
+    if not points:
+        return None
+    needed = _nines(budget.min_agreement)
+    heights = [needed, *(height for *_, height in points)]
+    low = min(math.floor(min(heights)), 4)
+    top = min(math.floor(max(heights) + 1e-6) + 1, max(math.ceil(needed) + 2, 5), 7)
+    ticks = [(float(nines), f"0.{'9' * nines}" if nines else "0") for nines in range(low, top)] + [(float(top), "1")]
+    x = linear_axis("size of the model files", 0, 1.1 * max(4, *(size for _, _, size, _ in points)), _round_size)
+    y = Axis(budget.measure, lambda value: _share(value, low, top), ticks)
+    marks: list[Mark] = []
+    for number, trial, size, height in points:
+        kind = "good" if trial.kept else "hollow" if height < needed else ""
+        hint = f"{trial.recipe}: {size_text(size)}, {agreement_text(trial.agreement)}"
+        marks.append(Mark(size, height, kind, str(number), hint, _crowd(marks, x, y, size, height)))
+    return Chart(x, y, marks, limit=(needed, f"needed: {budget.min_agreement:g}"))
+
+
+def _round_size(size: float) -> str:
+    return size_text(size).replace(".0 ", " ").replace(".00 ", " ") if size else "0"
+
+
+def _crowd(marks: Sequence[Mark], x: Axis, y: Axis, across: float, up: float) -> int:
+    return sum(abs(x.place(m.x) - x.place(across)) < 3 and abs(y.place(m.y) - y.place(up)) < 5 for m in marks)
