@@ -124,6 +124,7 @@ def test_the_standard_file_takes_any_number_of_voxels(bundle, standard):
     model = onnx.load(standard / "model.onnx")
     onnx.checker.check_model(model, full_check=True)
     assert {node.domain for node in model.graph.node} == {""}
+    assert "unk__" not in str(model.graph.value_info)  # With such names, onnxruntime takes twice the memory.
     assert [value.name for value in (*model.graph.input, *model.graph.output)] == [
         "voxel_features",
         "voxel_coords",
