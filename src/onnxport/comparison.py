@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input, Interface
+from onnxport.core.interface import Interface
 from onnxport.core.manifest import Evidence, Manifest
 from onnxport.core.model import MAIN, Model
 from onnxport.core.options import Options
@@ -15,13 +15,15 @@ from onnxport.core.options.declare import is_file_option
 from onnxport.core.options.lidar import VOXEL_OPTIONS
 from onnxport.core.route import Job, temporary_job
 from onnxport.core.running import WHOLE_MODEL, Candidate, Probe, Run, Runner, Sample, Tensors, with_labels
-from onnxport.core.steps import Cast, Layout
+from onnxport.core.steps import Cast
 from onnxport.core.steps.points import Voxelize
-from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
+from onnxport.formats.bundle import changed_files, is_bundle
 from onnxport.formats.onnx import read_onnx
 from onnxport.formats.samples.points import point_samples, voxelize_step
 from onnxport.routes import find_source, find_target, name_of, refuse_options
 from onnxport.sources.dense import dense_samples
+from onnxport.usage.inputs import before_steps
+from onnxport.usage.opening import open_manifest
 from onnxport.verifier import Verifier
 from onnxport.verifier.blame import locate
 from onnxport.verifier.standard import with_budget_of
@@ -41,7 +43,9 @@ class _Side:
 
 
 def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence:
-    manifests = [_manifest_of(side) for side in (reference, candidate)]
+    manifests = [
+        open_manifest(side) if isinstance(side, Path) and is_bundle(side) else None for side in (reference, candidate)
+    ]
     if options.precision == "auto":
         raise OnnxportError("--precision auto does not apply to verify.", "Name the candidate's number format.")
     with temporary_job("", with_budget_of(manifests[1], options)) as job:
@@ -68,15 +72,6 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence
                 evidence.verdict = "failed"
                 evidence.reason = f"{manifest.target.file} cannot be run here, and is not the file that was exported."
     return evidence
-
-
-def _manifest_of(subject: Any) -> Manifest | None:
-    if not (isinstance(subject, Path) and is_bundle(subject)):
-        return None
-    manifest = read_manifest(subject)
-    if manifest.verdict == "failed":
-        raise OnnxportError(f"{subject} holds the report of a failed export, and no model.", "Name a bundle.")
-    return manifest
 
 
 def _open(
@@ -115,7 +110,7 @@ def _open_bundle(folder: Path, manifest: Manifest, other: Manifest | None, job: 
     candidates = find_target(manifest.target.name).reopen(folder, manifest, job)
     interface = manifest.interface_of(candidates[0].file)
     # Samples are fitted to the source's side of the host steps, which a tensor's own steps would obscure.
-    ports = [port if port.kind == "image" else _before_steps(port) for port in interface.inputs]
+    ports = [before_steps(port) for port in interface.inputs]
 
     def samples() -> list[Sample]:
         if step := voxelize_step(interface.inputs):
@@ -129,12 +124,6 @@ def _open_bundle(folder: Path, manifest: Manifest, other: Manifest | None, job: 
 
     probe = Probe(samples, candidates[0].runner, tasks=candidates[0].tasks)
     return _Side(interface, [probe], candidates, graph if candidates[0].subject == WHOLE_MODEL else None)
-
-
-def _before_steps(port: Input) -> Input:
-    if port.preprocess == [Layout(layout="NCHW")] and port.shape:
-        return port.model_copy(update={"shape": [port.shape[i] for i in (0, 2, 3, 1)], "layout": "NHWC"})
-    return port
 
 
 def _open_source(subject: Any, bundle: Manifest | None, job: Job) -> _Side:

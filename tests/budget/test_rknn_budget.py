@@ -59,5 +59,4 @@ def test_mobilefacenet_meets_its_budget_in_less_than_fp16(data, face_sets, tmp_p
     samples = [each for index, face in enumerate(calibrating) for each in (face, tmp_path / f"{index}.npy")]
     again = onnxport.export(path, out=out, recipe=result.budget.trials[-1].recipe, samples=samples, **options)
     assert again.budget.calibration_samples == result.budget.calibration_samples
-    print([(t.recipe, t.size, t.agreement, t.seconds) for t in result.budget.trials + again.budget.trials], half.files)
     assert again.budget.trials[0].agreement >= 0.99

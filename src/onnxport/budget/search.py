@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onnxport.budget.baseline import against_baseline, rest_on
 from onnxport.budget.split import split_samples, warn_if_too_few
 from onnxport.core.errors import OnnxportError, RunError, nearest
 from onnxport.core.exhibit import Exhibit
 from onnxport.core.ladder import Recipe
 from onnxport.core.manifest import Budget, Evidence, OutputFigures, StepRecord, Trial
 from onnxport.core.options import Options
+from onnxport.core.options.general import DEFAULT_BUDGET
 from onnxport.core.progress import log
 from onnxport.core.route import Built, Job, Loaded, Target
 from onnxport.core.running import WHOLE_MODEL, Probe, Sample
 from onnxport.verifier import Verifier
-from onnxport.verifier.standard import DEFAULT_BUDGET
 
 _DEFAULT_SECONDS = 1800
 _SPARE_SHARE = 0.1
@@ -62,7 +63,9 @@ def search(loaded: Loaded, target: Target, job: Job, folder: Path) -> tuple[Atte
     options, calibration = job.options, list[Sample]()
     ladder = target.ladder(loaded.model, job, calibration)
     recipes = _chosen(ladder.recipes, target, options)
-    probes = list(ladder.probes() if ladder.probes and options.verify else loaded.probes)
+    probes, grounds = loaded.probes, None
+    if ladder.baseline and options.verify:
+        probes, grounds = against_baseline(ladder, probes, job)
     if target.calibrates:
         probes = [
             _split(probe, recipes, calibration, job) if probe.subject == WHOLE_MODEL else probe for probe in probes
@@ -85,6 +88,8 @@ def search(loaded: Loaded, target: Target, job: Job, folder: Path) -> tuple[Atte
     kept = _best(attempts)
     job.steps[:], job.warnings[:] = kept.steps, dict.fromkeys([*job.warnings, *kept.warnings])
     _conclude(kept, attempts, budget, calibration, job)
+    if grounds:
+        rest_on(kept.evidence, grounds)
     for path in kept.folder.iterdir():
         path.rename(folder / path.name)
     return kept, verifier
@@ -107,9 +112,7 @@ def _chosen(recipes: Sequence[Recipe], target: Target, options: Options) -> list
 def _split(probe: Probe, recipes: list[Recipe], calibration: list[Sample], job: Job) -> Probe:
     """Fills `calibration`, and returns the probe with the samples that are left."""
     samples = probe.samples()
-    if all(recipe.precision == "fp16" and not recipe.mixed for recipe in recipes) and (
-        sum(not sample.generated for sample in samples) < 4
-    ):
+    if all(recipe.precision == "fp16" and not recipe.mixed for recipe in recipes):
         # fp16 only looks for what would overflow, and nothing is fitted to these.
         calibration += [sample for sample in samples if not sample.extreme]
         return replace(probe, samples=lambda: samples)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxport.core.options import Precision
-from onnxport.core.running import Probe
+from onnxport.core.running import Sample
 
 if TYPE_CHECKING:
     from onnxport.core.route import Built
@@ -27,5 +27,7 @@ class Recipe:
 @dataclass(frozen=True)
 class Ladder:
     recipes: Sequence[Recipe]
-    probes: Callable[[], Sequence[Probe]] | None = None
-    """What the recipes are judged against, where that is not the source itself."""
+    baseline: Callable[[Path], Built] | None = None
+    """Builds what the recipes are judged against, where that is not the source. It is held to the source first."""
+    more_samples: Callable[[Sequence[Sample]], list[Sample]] = lambda samples: []
+    """Harder cases for the comparison with the baseline, made from a probe's samples."""

@@ -59,6 +59,9 @@ class Verifier:
 
     def check(self, candidate: Candidate, answers: Answers) -> Check:
         fair = [i for i, sample in enumerate(answers.samples) if candidate.precision == "fp32" or not sample.extreme]
+        real = [i for i in fair if not answers.samples[i].generated]
+        if len(real) > 1 and self._job.options.budget_for(candidate.precision):
+            fair = real  # A budget is a promise about real inputs, which are all that calibration has seen.
         samples, reference = [answers.samples[i] for i in fair], answers.probe.reference
         check = Check(
             subject=candidate.subject,

@@ -9,7 +9,6 @@ from onnxport.core.manifest import Limits, Manifest
 from onnxport.core.options import Options, Precision
 from onnxport.verifier.tasks import MEASURE_NAMES
 
-DEFAULT_BUDGET = 0.99
 _RELATIVE_L2: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2}
 _LOST_CHANNEL = 0.5
 
@@ -25,11 +24,7 @@ class Standard:
 
     @classmethod
     def of(cls, precision: Precision, options: Options) -> "Standard":
-        budgeted = precision == "int8" or (
-            precision == "fp16" and (options.min_agreement or options.precision == "auto")
-        )
-        budget = (options.min_agreement or DEFAULT_BUDGET) if budgeted else None
-        return cls(precision, options.tolerance, budget, options.measure)
+        return cls(precision, options.tolerance, options.budget_for(precision), options.measure)
 
     @property
     def limits(self) -> Limits:

@@ -1,7 +1,7 @@
 """How an option is declared, so that one declaration serves the command line and Python."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
@@ -21,7 +21,7 @@ class Flag:
 
 
 def as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else value
+    return value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def as_numbers(value: Any) -> Any:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, PlainSerializer
 from onnxport.core.options.declare import AnyCase, Files, Flag, OptionGroup, Pairs
 
 Precision = Literal["fp32", "fp16", "int8"]
+DEFAULT_BUDGET = 0.99
 
 
 def _file_stem(name: str) -> str:
@@ -47,6 +48,13 @@ class PrecisionOptions(OptionGroup):
         float | None, Field(gt=0), Flag("Start no further trial after this long. Default: 1800.", "SECONDS")
     ] = None
     recipe: Annotated[str | None, Flag("Build one recipe from an earlier search, without searching.", "NAME")] = None
+
+    def budget_for(self, precision: Precision) -> float | None:
+        """The least agreement for a build in this format. None where it is held to the limits of rounding."""
+        asked = self.min_agreement or self.precision == "auto"
+        return (
+            (self.min_agreement or DEFAULT_BUDGET) if precision == "int8" or (precision == "fp16" and asked) else None
+        )
 
 
 class VerifyOptions(OptionGroup):

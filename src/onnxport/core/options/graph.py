@@ -13,7 +13,7 @@ UNNAMED = ""
 
 def _as_shapes(value: Any) -> Any:
     if not isinstance(value, Mapping):
-        entries = as_list(value)
+        entries = list(as_list(value))
         if entries and all(isinstance(entry, int) for entry in entries):
             return {UNNAMED: entries}
         value = dict(str(entry).rpartition("=")[::2] for entry in entries)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxport.passes.constants import tensor_of
 from onnxport.passes.editor import Editor
-from onnxport.passes.graph import is_op, remove_dead, subgraphs
+from onnxport.passes.graph import data_inputs, is_op, remove_dead, subgraphs
 from onnxport.passes.opset.schemas import schema_of
 from onnxport.passes.precision.ranges import Ranges
 from onnxport.passes.shapes import infer_shapes
@@ -27,6 +27,7 @@ def to_half(model: ir.Model, ranges: Ranges) -> int:
     graph, editor = model.graph, Editor(model)
     twins: dict[ir.Value, ir.Value] = {}
     kept: set[ir.Node] = set()
+    signal = {value for value in graph.inputs if value.dtype in (FULL, ir.DataType.UINT8)}
 
     def twin(value: ir.Value, reader: ir.Node) -> ir.Value:
         if value not in twins:
@@ -37,6 +38,10 @@ def to_half(model: ir.Model, ranges: Ranges) -> int:
         return twins[value]
 
     for node in list(graph):
+        # Lengths and positions are whole numbers in floats, and float16 counts only to 2048.
+        if not any(value in signal or _is_a_weight(value) for value in data_inputs(node)):
+            continue
+        signal.update(node.outputs)
         if not (positions := _convertible_inputs(node, editor.opset)):
             continue
         if _is_out_of_range(node, ranges) or (
@@ -49,9 +54,16 @@ def to_half(model: ir.Model, ranges: Ranges) -> int:
                 node.replace_input_with(index, twin(value, node))
         for value in node.outputs:
             if value.dtype == FULL and value.name:
-                twins[_back_to_full(value, node, editor)] = value
+                full = _back_to_full(value, node, editor)
+                twins[full] = value
+                signal.add(full)
     remove_dead(graph)
     return len(kept)
+
+
+def _is_a_weight(value: ir.Value) -> bool:
+    tensor = tensor_of(value)
+    return tensor is not None and tensor.dtype == FULL and sum(size > 1 for size in tensor.shape.numpy()) > 1
 
 
 def _halved(weight: ir.TensorProtocol) -> ir.TensorProtocol:

@@ -16,6 +16,7 @@ from onnxport.core.steps import Array
 from onnxport.formats.libspconv import read_libspconv
 from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Layer, Network, Rows, Rulebook, Sites, coords_of
 from onnxport.runtimes.sparse.convolution import Neighbours, reached_keys
+from onnxport.runtimes.sparse.int8 import rounded
 
 Hook = Callable[[Layer, list[Array]], list[Array]]
 """Sees a layer's tensors, and returns those to go on with. Sparse rows are in the order of their cells."""
@@ -169,14 +170,14 @@ def sparse_runner(executor: Executor) -> Runner:
     return Runner(_name(executor.half), lambda: nullcontext(executor))
 
 
-def libspconv_runner(path: Path, grid: tuple[int, ...], warn: Callable[[str], None]) -> Runner:
+def libspconv_runner(path: Path, grid: tuple[int, ...], warn: Callable[[str], None], *, int8: bool = False) -> Runner:
     """The written file, read as NVIDIA's parser reads it. `grid` is what the application passes to the engine."""
 
     @contextmanager
     def open_file() -> Iterator[Run]:
-        yield Executor(read_libspconv(path).network(grid), half=True, warn=warn)
+        yield Executor(read_libspconv(path).network(grid), half=True, warn=warn, before=rounded if int8 else _unchanged)
 
-    return Runner(_name(half=True), open_file)
+    return Runner(_name(half=True) + ", int8 simulated" * int8, open_file)
 
 
 def _name(half: bool) -> str:

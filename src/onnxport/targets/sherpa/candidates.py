@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.core.errors import RunError
+from onnxport.core.options import Precision
 from onnxport.core.running import Candidate, Run, Runner, Tensors
 from onnxport.core.speech import CACHES, Speech, Streaming
 from onnxport.runtimes.ort import ort_runner
 from onnxport.targets.sherpa.durations import columns
-from onnxport.targets.sherpa.files import FILES
+from onnxport.targets.sherpa.files import file_of
 from onnxport.targets.sherpa.metadata import confirm_metadata
 
 
-def graph_candidates(folder: Path, speech: Speech) -> list[Candidate]:
-    return [
-        Candidate(FILES[graph], _runner(folder / FILES[graph], graph, speech), subject=graph) for graph in speech.graphs
-    ]
+def graph_candidates(folder: Path, speech: Speech, precision: Precision) -> list[Candidate]:
+    files = {graph: file_of(graph, precision) for graph in speech.graphs}
+    return [Candidate(file, _runner(folder / file, graph, speech), precision, graph) for graph, file in files.items()]
 
 
 def _runner(path: Path, graph: str, speech: Speech) -> Runner:

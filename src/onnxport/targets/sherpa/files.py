@@ -3,18 +3,22 @@
 from pathlib import Path
 
 from onnxport.core.model import Model
+from onnxport.core.options import Precision
 from onnxport.core.speech import VOCABULARY, Vocabulary
 from onnxport.formats.onnx import write_onnx
 
-FILES = {"encoder": "encoder.onnx", "decoder": "decoder.onnx", "joiner": "joiner.onnx", "ctc": "model.onnx"}
 TOKENS, HOTWORDS, BLANK = "tokens.txt", "bpe.vocab", "<blk>"
 
 
-def write_files(model: Model, folder: Path) -> list[Path]:
+def file_of(graph: str, precision: Precision) -> str:
+    return ("model" if graph == "ctc" else graph) + (".onnx" if precision == "fp32" else f".{precision}.onnx")
+
+
+def write_files(model: Model, folder: Path, precision: Precision) -> list[Path]:
     """Returns the files that hold the weights of graphs too large to hold their own."""
     weight_files = []
     for name, graph in model.graphs.items():
-        path = folder / FILES[name]
+        path = folder / file_of(name, precision)
         weight_files += write_onnx(graph, path, weights_name=f"{path.stem}.weights")[1:]
     vocabulary: Vocabulary = model.facts[VOCABULARY]
     lines = [f"{piece} {index}\n" for index, piece in enumerate([*vocabulary.pieces, BLANK])]

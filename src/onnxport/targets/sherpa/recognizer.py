@@ -9,11 +9,12 @@ from tempfile import mkdtemp
 
 import numpy as np
 
+from onnxport.core.options import Precision
 from onnxport.core.route import Job
 from onnxport.core.running import Candidate, Run, Runner, Tensors
 from onnxport.core.speech import TRANSCRIPTS, Speech
 from onnxport.runtimes.worker import Worker
-from onnxport.targets.sherpa.files import FILES, TOKENS
+from onnxport.targets.sherpa.files import TOKENS, file_of
 
 INSTALL = "pip install 'onnxport[sherpa]'"
 _SCRIPT = Path(__file__).with_name("sherpa_script.py")
@@ -27,10 +28,11 @@ def installed_version() -> str | None:
         return None
 
 
-def _constructor(speech: Speech) -> tuple[str, dict[str, str], dict[str, object]]:
+def _constructor(speech: Speech, precision: Precision) -> tuple[str, dict[str, str], dict[str, object]]:
     """Its name, its files and its other arguments. The advice and the check share them."""
     recognizer = "OnlineRecognizer" if speech.streaming else "OfflineRecognizer"
-    files = {"model" if graph == "ctc" else graph: FILES[graph] for graph in speech.graphs} | {"tokens": TOKENS}
+    files = {"model" if graph == "ctc" else graph: file_of(graph, precision) for graph in speech.graphs}
+    files["tokens"] = TOKENS
     settings: dict[str, object] = {"feature_dim": speech.features}
     if speech.head == "ctc":
         return f"{recognizer}.from_nemo_ctc", files, settings
@@ -53,8 +55,8 @@ def _silence(speech: Speech) -> tuple[int, int]:
     return speech.streaming.past * hop, (speech.streaming.window - speech.streaming.past) * hop
 
 
-def loading_call(speech: Speech) -> str:
-    name, files, settings = _constructor(speech)
+def loading_call(speech: Speech, precision: Precision) -> str:
+    name, files, settings = _constructor(speech, precision)
     arguments = ", ".join(f"{key}={json.dumps(value)}" for key, value in (files | settings).items())
     call = f"Load it with:\n  sherpa_onnx.{name}({arguments})"
     if not speech.streaming:
@@ -63,8 +65,8 @@ def loading_call(speech: Speech) -> str:
     return f"{call}\nFeed {before:g} s of silence first and {after:g} s last, or the ends of a stream are not heard."
 
 
-def transcript_candidate(folder: Path, speech: Speech, job: Job) -> Candidate:
-    name, files, settings = _constructor(speech)
+def transcript_candidate(folder: Path, speech: Speech, precision: Precision, job: Job) -> Candidate:
+    name, files, settings = _constructor(speech, precision)
     runtime = f"sherpa-onnx {installed_version()}"
 
     @contextmanager
@@ -79,11 +81,13 @@ def transcript_candidate(folder: Path, speech: Speech, job: Job) -> Candidate:
             worker.call("load", constructor=name, arguments=paths | settings)
             yield transcribe
 
+    budgeted = job.options.samples and job.options.budget_for(precision)
     return Candidate(
-        FILES[speech.graphs[0]],
+        file_of(speech.graphs[0], precision),
         Runner(runtime, open_recognizer),
+        precision,
         subject=TRANSCRIPTS,
         tasks={"text": "transcript"},
-        must="run",
-        note=_OWN_FEATURES,
+        must="agree" if budgeted else "run",
+        note=_OWN_FEATURES if precision == "fp32" else "",
     )

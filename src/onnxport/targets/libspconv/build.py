@@ -1,0 +1,147 @@
+"""Writing the file for libspconv, in fp16 or with int8 ranges."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.core.errors import RunError
+from onnxport.core.findings import grouped
+from onnxport.core.interface import Interface
+from onnxport.core.ladder import Ladder, Recipe
+from onnxport.core.model import MAIN, Model
+from onnxport.core.options import Precision
+from onnxport.core.route import Built, Job
+from onnxport.core.running import Candidate, Sample, Tensors
+from onnxport.core.steps import Cast
+from onnxport.formats.libspconv import read_libspconv, write_tensor
+from onnxport.formats.onnx import write_onnx
+from onnxport.formats.samples.points import given_samples, voxelize_step
+from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Grid, Network, Rulebook, from_graph, to_graph
+from onnxport.passes.precision.ranges import feeds_of
+from onnxport.runtimes.sparse import Executor, libspconv_runner
+from onnxport.runtimes.sparse.int8 import rounded
+from onnxport.targets.libspconv.check import LEAST_BOUND, missing_kernels, refused_transposes
+from onnxport.targets.libspconv.int8 import with_int8
+from onnxport.targets.libspconv.rewrite import USE_ONNX
+
+_HEADROOM = 1.5
+_NOT_RUN = "libspconv itself did not run: onnxport's own executor read the file as NVIDIA's parser does, on the CPU."
+_SIMULATED = "Its int8 is a simulation, which rounds inputs and weights to the ranges in the file."
+
+
+def write_bundle(model: Model, job: Job, folder: Path, quantize: Callable[[Network], Network] | None = None) -> Built:
+    network, path = from_graph(model.onnx), folder / f"{job.options.name}.onnx"
+    _refuse_overflow(network)
+    step = voxelize_step(model.inputs)
+    assert step is not None
+    interface = _interface(model)
+    frames = _frames(interface, given_samples(step, job))
+    most_sites = max((max(Executor(network).site_counts(frame[COORDS])) for frame in frames), default=None)
+    bound = _output_bound(most_sites, step.max_voxels, job)
+
+    complete = _with_rulebooks(network, bound)
+    metadata = {**model.onnx.metadata_props, **job.options.meta}
+    onnx = to_graph(quantize(complete) if quantize else complete, metadata, ir.DataType.FLOAT16)
+    write_onnx(onnx, path)
+    file = read_libspconv(path)
+    written = file.network(network.grid)
+    for refusal in grouped(list(refused_transposes(file))):
+        raise RunError(refusal)
+    for warning in grouped(list(missing_kernels(file))):
+        job.warn(warning)
+    job.warn(_NOT_RUN)
+
+    advice = [f"Give the engine the grid {list(network.grid)}, and {COORDS} as its indices: they are no graph input."]
+    if frames:
+        _write_demo_files(Executor(written, half=True, before=rounded), frames[0], path)
+        advice.append(f"{path.stem}.voxels, .coors and .info hold the first sample, and .output what it should give.")
+    if any(map(network.has_own_coords, network.outputs)):
+        advice.append("The engine gives each sparse output with its indices, in an order of its own.")
+    if quantize:
+        advice.append("Build the engine with int8 precision. An fp16 engine runs every layer in fp16.")
+    interface = Model({MAIN: onnx}, interface.inputs, interface.outputs).interface()
+    details = {"grid": list(network.grid), "coordinate_order": network.order, "output_bound": bound}
+    candidates = [candidate(path, network.grid, interface, "int8" if quantize else "fp16", job)]
+    return Built(path.name, interface, candidates, details=details | {"most_sites": most_sites}, advice=advice)
+
+
+def _interface(model: Model) -> Interface:
+    interface = model.interface()
+    interface.inputs[0].preprocess.append(Cast(dtype="float16"))
+    return interface
+
+
+def _frames(interface: Interface, samples: Iterable[Sample]) -> list[Tensors]:
+    with np.errstate(over="ignore"):
+        return feeds_of(interface.inputs, samples)
+
+
+def ladder(model: Model, job: Job, calibration: Sequence[Sample]) -> Ladder:
+    def int8(leading: int, folder: Path) -> Built:
+        frames = _frames(_interface(model), calibration)
+        return write_bundle(model, job, folder, lambda network: with_int8(network, frames, leading))
+
+    kept = [count for count in (3, 6, 11) if count + 1 < len([*from_graph(model.onnx).convolutions()])]
+    mixed = [Recipe(f"int8-keep-{count}", "int8", partial(int8, count), mixed=True) for count in kept]
+    return Ladder(
+        [Recipe("int8", "int8", partial(int8, 1)), *mixed, Recipe("fp16", "fp16", partial(write_bundle, model, job))]
+    )
+
+
+def _refuse_overflow(network: Network) -> None:
+    for layer in network.convolutions():
+        for role, values in zip(("weight", "bias"), layer.weights, strict=True):
+            if not (largest := np.abs(values).max()) <= np.finfo(np.float16).max:
+                raise RunError(
+                    f"The {role} of {layer.name!r} reaches {largest:.3g} with BatchNorm folded in, and overflows fp16.",
+                    USE_ONNX,
+                )
+
+
+def _output_bound(most_sites: int | None, max_voxels: int, job: Job) -> int:
+    """Sites can multiply at a strided convolution, so the voxel limit alone is no bound."""
+    needed = -(-int(_HEADROOM * (most_sites or 0)) // 1000) * 1000
+    bound = job.options.output_bound or max(LEAST_BOUND, max_voxels, needed)
+    if most_sites is None and not job.options.output_bound:
+        job.warn(f"output_bound is {bound:,}, without a real frame to count sites on. Give --samples a dense one.")
+    elif most_sites and most_sites > bound:
+        job.warn(f"A sample has {most_sites:,} sites in one layer, and --output-bound {bound} truncates them.")
+    return bound
+
+
+def _with_rulebooks(network: Network, bound: int) -> Network:
+    """libspconv reuses a rulebook by its name alone, so convolutions share one exactly when they pair the same rows."""
+    names: dict[Rulebook, str] = {}
+    layers = []
+    for layer in network.layers:
+        if layer.op == CONVOLUTION:
+            book = network.rulebook(layer)
+            book = Rulebook(book.target, book.source, book.window) if book.inverse else book
+            name = names.setdefault(book, f"{'subm' if layer.kind == 'submanifold' else 'spconv'}{len(names) + 1}")
+            layer = layer.with_attributes(rulebook=name, output_bound=bound)
+        if layer.op in (CONVOLUTION, "Add"):
+            kept = {key: value for key, value in layer.attributes.items() if "dynamic_range" not in key}
+            layer = replace(layer, attributes=kept | {"precision": "fp16", "output_precision": "fp16"})
+        layers.append(layer)
+    return network.with_layers(layers)
+
+
+def _write_demo_files(executor: Executor, frame: Tensors, model: Path) -> None:
+    network = executor.network
+    tensors = {
+        ".voxels": frame[FEATURES],
+        ".coors": frame[COORDS],
+        ".output": executor(frame)[network.outputs[0]].astype(np.float16),
+        ".info": np.array([1, *network.grid], np.int32),
+    }
+    for suffix, values in tensors.items():
+        write_tensor(model.with_suffix(suffix), values)
+
+
+def candidate(path: Path, grid: Grid, interface: Interface, precision: Precision, job: Job) -> Candidate:
+    runner = libspconv_runner(path, grid, job.warn, int8=precision == "int8").through(interface)
+    return Candidate(path.name, runner, precision, note=f"{_NOT_RUN} {_SIMULATED}" if precision == "int8" else _NOT_RUN)

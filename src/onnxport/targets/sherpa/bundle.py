@@ -1,0 +1,54 @@
+"""Writing a bundle in one number format, and the ways to run it."""
+
+from pathlib import Path
+
+from onnxport.core.interface import Interface
+from onnxport.core.model import Model
+from onnxport.core.options import Precision
+from onnxport.core.route import Built, Job
+from onnxport.core.running import Candidate
+from onnxport.core.speech import SPEECH, VOCABULARY, Speech
+from onnxport.targets.sherpa.candidates import graph_candidates
+from onnxport.targets.sherpa.files import HOTWORDS, file_of, write_files
+from onnxport.targets.sherpa.recognizer import INSTALL, installed_version, loading_call, transcript_candidate
+
+
+def write_bundle(model: Model, job: Job, folder: Path, precision: Precision = "fp32") -> Built:
+    speech: Speech = model.facts[SPEECH]
+    weight_files = write_files(model, folder, precision)
+    ports = model.interface()
+    interfaces = {
+        file_of(graph, precision): Interface(
+            inputs=[port for port in ports.inputs if port.graph == graph],
+            outputs=[port for port in ports.outputs if port.graph == graph],
+        )
+        for graph in speech.graphs
+    }
+    advice = [
+        loading_call(speech, precision),
+        *(f"Keep {path.name} in the same folder: it holds weights." for path in weight_files),
+    ]
+    if model.facts[VOCABULARY].scores and speech.head != "ctc" and not speech.streaming:
+        advice.append(
+            'For hotwords, add hotwords_file, decoding_method="modified_beam_search", modeling_unit="bpe" '
+            f'and bpe_vocab="{HOTWORDS}".'
+        )
+    main, sherpa = file_of(speech.graphs[0], precision), installed_version()
+    return Built(
+        main,
+        interfaces.pop(main),
+        bundle_candidates(folder, speech, precision, job) if job.options.verify else [],
+        companions=interfaces,
+        details={SPEECH: speech.model_dump(mode="json")},
+        versions={"sherpa-onnx": sherpa} if sherpa and job.options.verify else {},
+        advice=advice,
+        model_files=[main, *interfaces, *(path.name for path in weight_files)],
+    )
+
+
+def bundle_candidates(folder: Path, speech: Speech, precision: Precision, job: Job) -> list[Candidate]:
+    candidates = graph_candidates(folder, speech, precision)
+    if installed_version():
+        return [*candidates, transcript_candidate(folder, speech, precision, job)]
+    job.warn(f"sherpa-onnx is not installed, so it did not load the bundle. Run: {INSTALL}")
+    return candidates
