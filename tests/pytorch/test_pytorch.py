@@ -308,6 +308,25 @@ def test_a_pt2_file(saved, out):
         export(path, out, dynamic="batch")
 
 
+def test_a_pt2_file_with_a_branch_and_awkward_names(tmp_path, out):
+    class Net(nn.Module):
+        def forward(self, metadata, device):
+            return torch.cond(metadata.sum() > 0, torch.sin, torch.cos, (torch.einsum("ij,jk->ik", metadata, device),))
+
+    torch.export.save(torch.export.export(Net(), (torch.ones(2, 3), torch.ones(3, 2))), tmp_path / "net.pt2")
+    assert names(export(tmp_path / "net.pt2", out).inputs) == ["metadata", "device"]
+    assert "If" in operators(out / "model.onnx")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_modules_that_are_hard_to_copy(out):
+    module = nn.utils.weight_norm(nn.Linear(3, 2))
+    export(module, out, shape="1x3")
+    assert_same(out, module, torch.randn(1, 3))
+    with pytest.raises(OnnxportError, match="cannot be copied to the CPU"):
+        export(nn.Linear(3, 2, device="meta"), out, shape="1x3")
+
+
 def test_a_live_program_with_a_fixed_batch(saved, out):
     assert export(torch.export.load(saved[1]), out, shape="4x3x9x9").outputs[0].shape == [4, 2, 4, 4]
 
@@ -321,6 +340,7 @@ def test_a_live_program_with_a_fixed_batch(saved, out):
         ("model.json", "Symbol('", "Add('print(1)+"),
         ("model.json", '"name": "image"', '"name": "image=print(1)"'),
         ("model.json", '"body.0.weight"', '"body.0\\".weight"'),
+        ("model.json", '"body.0.weight"', '"forward.__func__.weight"'),
         ("weights_config.json", '"use_pickle": false', '"use_pickle": true'),
     ],
 )

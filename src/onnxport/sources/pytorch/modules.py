@@ -13,6 +13,7 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import shape_text
 from onnxport.core.steps import Array
 from onnxport.formats.checkpoint import StoredTensor
+from onnxport.sources.pytorch.failures import error_text
 from onnxport.sources.pytorch.files import no_weights
 
 _COUNTER = "num_batches_tracked"
@@ -23,7 +24,13 @@ def private_copy(module: Any) -> Any:
     wrappers = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
     while isinstance(module, wrappers) or hasattr(module, "_orig_mod"):
         module = module.module if isinstance(module, wrappers) else module._orig_mod
-    copied = copy.deepcopy(module, _beyond_deepcopy(module)).cpu()
+    try:
+        copied = copy.deepcopy(module, _beyond_deepcopy(module)).cpu()
+    except Exception as error:
+        raise OnnxportError(
+            f"The module cannot be copied to the CPU. {error_text(error)}",
+            "Give a module that has its weights, and that copy.deepcopy takes.",
+        ) from None
     with suppress(NotImplementedError):  # What torch.export made has its mode fixed.
         copied.eval()
     return copied

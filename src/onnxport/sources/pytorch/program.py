@@ -85,8 +85,11 @@ def _checked(value: Any, key: str) -> Any:
         return {"type": "cpu", "index": None}
     if key == "range_constraints":  # Its keys are printed sizes, such as `2*s0 + 1`, which are only looked up.
         return {size: _checked(limits, "") for size, limits in value.items()}
+    if key == "constant_input":  # torch can paste this string into a guard.
+        _checked(value["value"].get("as_string"), "")
     if isinstance(value, dict):
-        return {_checked(name, ""): _checked(part, name) for name, part in value.items()}
+        by_tensor = key.endswith("_values")  # There a key is a tensor's name, which may well be "metadata".
+        return {_checked(name, ""): _checked(part, "" if by_tensor else name) for name, part in value.items()}
     if isinstance(value, list):
         return [_checked(part, key) for part in value]
     if isinstance(value, str) and key not in _ONLY_EVER_QUOTED and not _is_harmless(value, key):
@@ -99,7 +102,7 @@ def _is_harmless(text: str, key: str) -> bool:
         return bool(_OPERATOR.fullmatch(text))
     if key == "expr_str":
         return all(map(_is_size_syntax, ast.walk(ast.parse(text, mode="eval"))))
-    return bool(re.fullmatch(r"\w*" if key in ("name", "as_name") else r"[\w.-]*", text))
+    return bool(re.fullmatch(r"\w*" if key in ("name", "as_name") else r"(?!.*__\.)[\w.-]*", text))
 
 
 def _is_size_syntax(node: ast.AST) -> bool:
