@@ -15,7 +15,8 @@ import onnxport
 
 PAGE = Path(__file__).parent.parent / "docs" / "kneron-support.md"
 CHIPS = ("kl520", "kl530", "kl630", "kl720", "kl730")
-SHAPE = "512x1024"
+SHAPE, SMALL_SHAPE = "512x1024", "256x512"
+HEAVY = ("UNet", "UPerNet")
 ARCHITECTURES = {
     "STDC": "stdc/stdc1_4xb12-80k_cityscapes-512x1024.py",
     "FCN": "fcn/fcn_r18-d8_4xb2-80k_cityscapes-512x1024.py",
@@ -44,7 +45,8 @@ def export(architecture: str, out: Path, **options):
 
 def row(architecture: str, folder: Path) -> str:
     """PyTorch exports once, and each chip's model is made from that file."""
-    plain = export(architecture, folder / "onnx", to="onnx", shape=SHAPE, verify=False)
+    shape = SMALL_SHAPE if architecture in HEAVY else SHAPE
+    plain = export(architecture, folder / "onnx", to="onnx", shape=shape, verify=False)
     cells = [architecture]
     for chip in CHIPS:
         bundle = onnxport.export(plain.path / "model.onnx", to="kneron", chip=chip, out=folder / chip, verify=False)
@@ -64,7 +66,8 @@ def page(rows: list[str]) -> str:
 Each cell counts the nodes that `onnxport check` expects **off** the chip's NPU, going by Kneron's documentation. "size"
 means that the model may not fit the chip's memory. Kneron's compiler did not run, and nothing ran on a device.
 
-The models have a small backbone, random weights and an input of {SHAPE}. Limits on pooling depend on that size.
+The models have a small backbone, random weights and an input of {SHAPE} ({" and ".join(HEAVY)}: {SMALL_SHAPE}).
+Limits on pooling depend on that size.
 
 | Architecture | {" | ".join(chip.upper() for chip in CHIPS)} |
 {"|---" * (1 + len(CHIPS))}|

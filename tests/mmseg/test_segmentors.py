@@ -219,6 +219,17 @@ def test_an_architecture_passes(out, architecture, target):
     assert bundle.verdict == "passed", bundle.reason
 
 
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        pytest.param(name, marks=() if name == "Fast-SCNN" else pytest.mark.sweep)
+        for name in support_table.ARCHITECTURES
+    ],
+)
+def test_the_support_table_is_true(tmp_path, architecture):
+    assert support_table.row(architecture, tmp_path) in support_table.PAGE.read_text()
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("architecture", ["STDC", "BiSeNetV2"])
 def test_the_rknn_simulator(out, architecture):
