@@ -228,6 +228,7 @@ def test_a_bundle_alone(bundles, out, tmp_path):
     for arguments, options, message in (
         ([plain], {"device_outputs": out}, "--save-samples"),
         ([plain], {"mean": 1}, "does not apply"),
+        ([plain], {"min_agreement": 0.9}, "no effect"),
         ([EXAMPLE], {}, "nothing to compare"),
         ([EXAMPLE, plain], {"device_outputs": out}, "bundle alone"),
     ):

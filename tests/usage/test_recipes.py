@@ -171,9 +171,12 @@ def test_an_interrupt_stops_the_build(recipe):
         ("mean = 127.5", "shape = 5", "shape"),
         ("mean = 127.5", "example_inputs = 5", "no key"),
         ('out = "out/face"', "", "out is missing"),
+        ("mean = ", "mean =\xa0", r"The line is 'mean =\\xa0127.5'"),
+        (ONE, "", "lists no exports"),
         ("out/face", r"out\face", "with / and not"),
         ("out/face", r"out\models", "with / and not"),
     ],
+    ids=lambda value: value[:20],
 )
 def test_a_slip_is_named_before_anything_is_built(tmp_path, old, new, message):
     (tmp_path / "onnxport.toml").write_text(ONE.replace(old, new))

@@ -14,6 +14,8 @@ import onnxport
 from examples.make_lidar import random_backbone, save_checkpoint
 from onnxport import OnnxportError
 from onnxport.formats.samples.scene import generate_scene
+from onnxport.recipes import run_recipe
+from onnxport.usage.results import run_inputs
 from support import EXAMPLE, ROOT, cli, relative_l2, run_onnx, save, snapshot, weights
 
 FACE = {"mean": 127.5, "std": 128, "channel_order": "bgr"}
@@ -25,10 +27,9 @@ def embedding_of(rgb):
     return run_onnx(EXAMPLE, ((rgb[None, ..., ::-1] - 127.5) / 128).transpose(0, 3, 1, 2).astype(np.float32))[0]
 
 
-def run(*arguments):
-    done = cli("run", *arguments, "--json")
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+def run(bundle, given, out=None):
+    """What --json prints."""
+    return json.loads(json.dumps(run_inputs(bundle, [given], out), allow_nan=False))
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +85,7 @@ def test_a_point_cloud_gives_a_birds_eye_map(tmp_path, out):
     cloud = generate_scene(sparse.inputs[0].preprocess[0], 5).astype(np.float32)
     cloud = cloud[cloud[:, 0] < 6]
     cloud.tofile(tmp_path / "frame.bin")
-    array, picture = run(sparse.path, tmp_path / "frame.bin", "-o", out)["results"][0]["files"]
+    array, picture = run(sparse.path, tmp_path / "frame.bin", out)["results"][0]["files"]
     (expected,) = onnxport.load(standard.path).run(cloud).outputs.values()
     assert relative_l2(np.load(array), expected) < 1e-2
     lit = np.asarray(Image.open(picture)).any(2)
@@ -94,7 +95,7 @@ def test_a_point_cloud_gives_a_birds_eye_map(tmp_path, out):
 def test_a_recording_gives_its_transcript(tmp_path, out):
     model, clip = ROOT / "examples/digits.nemo", ROOT / "examples/digits.flac"
     bundle = onnxport.export(model, to="sherpa-onnx", out=tmp_path / "digits", verify=False).path
-    summary = run(bundle, clip, "-o", out)
+    summary = run(bundle, clip, out)
     assert summary["results"][0]["text"] == SPOKEN
     assert (out / "digits.transcript.txt").read_text() == SPOKEN + "\n"
     assert "unchecked" in summary["warnings"][0]
@@ -108,7 +109,7 @@ def test_a_recording_gives_its_transcript(tmp_path, out):
 @pytest.mark.parametrize(
     ("mode", "head", "options", "least"),
     [
-        ("whole", "CONFIG", {}, 0.999),
+        ("whole", "CONFIG", {"to": "kneron", "chip": "kl720", "bake_normalization": True}, 0.999),
         ("whole", "ONE_CHANNEL", {}, 0.999),
         ("whole", "CONFIG", {"dynamic": "height,width"}, 0.999),
         ("slide", "CONFIG", {}, 0.999),
@@ -137,7 +138,7 @@ def test_masks_are_those_of_mmsegmentation(mode, head, options, least, tmp_path,
     assert len(np.unique(expected)) > 1
 
     Image.fromarray(photo).save(tmp_path / "street.png")
-    (result,) = run(bundle, tmp_path / "street.png", "-o", out)["results"]
+    (result,) = run(bundle, tmp_path / "street.png", out)["results"]
     mask = np.asarray(Image.open(out / "street.mask.png"))
     assert np.mean(mask == expected) > least
     if head == "CONFIG":
@@ -145,6 +146,22 @@ def test_masks_are_those_of_mmsegmentation(mode, head, options, least, tmp_path,
         blend = (photo + np.array(real.PALETTE)[mask]) / 2
         assert np.abs(np.asarray(Image.open(out / "street.overlay.png")) - blend).max() <= 1
     assert onnxport.load(bundle).run(photo[:4:2]).mask.shape == (2, photo.shape[1])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_recipe_skips_a_checkpoint_but_no_python_source(tmp_path):
+    from tests.mmseg import test_segmentors as real
+
+    real.train(real.CONFIG, tmp_path / "model.pth")
+    (tmp_path / "net.py").write_text("import torch\ndef build():\n    return torch.nn.Linear(4, 3)\n")
+    (tmp_path / "onnxport.toml").write_text(
+        '[defaults]\nto = "onnx"\n[[export]]\nsource = "model.pth"\nout = "masks"\n'
+        '[[export]]\nsource = "net.py:build"\nshape = [1, 4]\nout = "scores"'
+    )
+    for statuses in (["passed", "passed"], ["unchanged", "passed"]):
+        rows = run_recipe(tmp_path, force=False)
+        assert [row.status for row in rows] == statuses, rows
+    assert onnxport.load(tmp_path / "scores").run(weights(4)).outputs.popitem()[1].shape == (1, 3)
 
 
 def test_bad_input_gets_a_message(face, faces, tmp_path):

@@ -35,6 +35,8 @@ def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) ->
     if precision == "auto":
         raise OnnxportError("--precision auto does not apply to verify.", "Give fp32, fp16 or int8.")
     manifest = open_manifest(folder)
+    if options.min_agreement and (precision or manifest.target.precision) == "fp32":
+        raise OnnxportError("--min-agreement has no effect in fp32.", "Name the device's format with --precision.")
     if changed := changed_files(folder, manifest):
         return Evidence(verdict="failed", reason=f"Changed or missing since the export: {', '.join(changed)}.")
     if INDEX not in manifest.files:

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -61,15 +62,19 @@ def read_recipe(path: Path) -> list[Export]:
 def _parse(path: Path) -> Table:
     if not path.exists():
         raise OnnxportError(f"{path} does not exist.", f"Name a recipe, or write one. {_SHAPE}")
-    require_content(path, "a recipe")
     raw = path.read_bytes()
+    if raw:
+        require_content(path, "a recipe")
     try:
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except UnicodeDecodeError:
         raise OnnxportError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        hint = "Write paths with / and not \\." if "\\" in text else 'Text needs straight quotes: to = "onnx".'
+        place = re.search(r"at line (\d+)", str(error))
+        line = "".join(text.splitlines()[int(place[1]) - 1 :][:1]) if place else ""
+        hint = "Write paths with / and not \\." if "\\" in line else 'Write each as key = "text", with straight quotes.'
+        hint = f"The line is {line[:200]!r}. {hint}" if line else hint
         raise OnnxportError(f"{path} is not valid TOML: {error}.", hint) from None
 
 

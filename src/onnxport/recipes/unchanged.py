@@ -11,6 +11,7 @@ from onnxport.core.options.declare import is_file_option
 from onnxport.core.route import temporary_job
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
 from onnxport.formats.files import record_files
+from onnxport.formats.onnx import read_onnx
 from onnxport.recipes.read import Export
 from onnxport.routes import name_of
 from onnxport.sources.factory import factory_parts
@@ -28,7 +29,7 @@ def reason_to_build(export: Export) -> str | None:
     try:
         return _difference(export, read_manifest(out))
     except (OnnxportError, OSError):
-        return "its inputs cannot be read"
+        return "its files could not be compared"
 
 
 def _difference(export: Export, manifest: Manifest) -> str | None:
@@ -59,10 +60,11 @@ def _same_source(export: Export, manifest: Manifest) -> bool:
     """The files that the recipe names, and those that came with them, such as external weights."""
     options, recorded = export.options, manifest.source.files
     values = [getattr(options, key) for key in sorted(options.given() - {"samples"}) if is_file_option(Options, key)]
-    named = [path for path in (export.source, *values) if not (path is export.source and path.is_dir())]
-    folder = export.source if export.source.is_dir() else export.source.parent
-    beside: list[Path] = [folder / name for name in recorded.keys() - record_files(named).keys()] if recorded else []
-    return bool(recorded) and record_files([*named, *beside]) == recorded
+    if export.source.is_dir():
+        own = [path for path in export.source.iterdir() if path.name in recorded]
+    else:
+        own = [export.source, *(read_onnx(export.source).weight_files if manifest.source.kind == "onnx" else ())]
+    return bool(own) and record_files([*own, *values]) == recorded
 
 
 def _same_samples(export: Export, manifest: Manifest) -> bool:
