@@ -2,7 +2,6 @@
 
 import subprocess
 from importlib.metadata import PackageNotFoundError, packages_distributions, version
-from pathlib import Path
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import Manifest
