@@ -6,6 +6,7 @@ import shutil
 from contextlib import suppress
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxport
@@ -95,6 +96,7 @@ PLANTED = [
     ("onnx", lambda x: normalised(pixels(x) / 255), unit, ["scaled-to-0-1"]),
     ("onnx", lambda x: normalised(pixels(x)[:, ::-1]), unit, ["channel-order"]),
     ("onnx", lambda x: x[:, ::-1], unit, ["channel-order"]),
+    ("onnx", np.zeros_like, unit, ["blank-input"]),
     ("onnx", as_nhwc, unit, ["layout"]),
     ("onnx", lambda x: pixels(x) - 128, unit, ["128-offset"]),
     ("onnx", same, same, ["l2-norm"]),
@@ -115,11 +117,10 @@ def test_each_usual_mistake_is_named(bundles, kind, feed, read, names, out):
     assert (result.verdict, result.mistakes) == ("failed", names), result.reason
 
 
-def test_mistakes_made_on_rockchips_simulator_are_named(bundles, tmp_path):
+def plant_on_the_simulator(bundle, tmp_path):
     def twice(x):
         return ((x - MEAN) / STD).astype(np.float32)
 
-    bundle = bundles("rknn")
     cases = [
         (same, unit, []),
         (same, same, ["l2-norm"]),
@@ -128,6 +129,7 @@ def test_mistakes_made_on_rockchips_simulator_are_named(bundles, tmp_path):
         (lambda x: x[..., ::-1], unit, ["channel-order"]),
         (lambda x: x.transpose(0, 3, 1, 2).reshape(x.shape), unit, ["layout"]),
         (lambda x: x - np.uint8(128), unit, ["128-offset"]),
+        (lambda x: x[:, :, ::-1], unit, None),
     ]
     with temporary_job("rknn", Options()) as job:
         toolkit = Toolkit(job)
@@ -138,8 +140,21 @@ def test_mistakes_made_on_rockchips_simulator_are_named(bundles, tmp_path):
             result = on_device(
                 bundle, tmp_path / "board", feed, read, lambda x: toolkit.worker.call("simulate", inputs=[x.copy()])
             )
-            assert (result.verdict, result.mistakes) == ("failed" if names else "passed", names), result.reason
-    assert "cannot run on a PC" in onnxport.verify(bundle).warnings[0]
+            assert (result.verdict == "passed", result.mistakes) == (names == [], names or []), result.reason
+
+
+def test_mistakes_made_on_rockchips_simulator_are_named(bundles, tmp_path):
+    plant_on_the_simulator(bundles("rknn"), tmp_path)
+    assert "cannot run on a PC" in onnxport.verify(bundles("rknn")).warnings[0]
+
+
+def test_so_are_they_in_a_trained_model_that_rounds_badly_on_dark_pictures(data, faces, tmp_path, out):
+    model = onnx.load(data / "models/mobilefacenet.onnx")
+    model.graph.node.append(onnx.helper.make_node("LpNormalization", ["output"], ["embedding"], axis=1))
+    model.graph.output[0].name = "embedding"
+    onnx.save(model, tmp_path / "face.onnx")
+    onnxport.export(tmp_path / "face.onnx", out=out, samples=faces / "astronaut.png", **FACE, **TARGETS["rknn"])
+    plant_on_the_simulator(out, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["onnx", "int8"])

@@ -88,7 +88,7 @@ def test_a_point_cloud_gives_a_birds_eye_map(tmp_path, out):
     array, picture = run(sparse.path, tmp_path / "frame.bin", out)["results"][0]["files"]
     (expected,) = onnxport.load(standard.path).run(cloud).outputs.values()
     assert relative_l2(np.load(array), expected) < 1e-2
-    lit = np.asarray(Image.open(picture)).any(2)
+    lit = np.asarray(Image.open(picture)).max(2) > 40
     assert (lit.shape, lit[:, :8].any(), lit[:, 12:].any()) == ((16, 32), True, False)
 
 

@@ -45,7 +45,8 @@ def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) ->
         return Evidence(verdict="unchecked", reason=f"The hashes match, but there are no samples to rerun. {_SAVE}")
     # The export's tolerance was chosen for its own number format.
     recorded = None if precision not in (None, manifest.target.precision) else manifest.options.get("tolerance")
-    limits = with_budget_of(manifest, options.model_copy(update={"tolerance": options.tolerance or recorded}))
+    settings = {"tolerance": options.tolerance or recorded, "samples": [folder]}
+    limits = with_budget_of(manifest, options.model_copy(update=settings))
     stored = read_stored(folder, manifest)
     with temporary_job(manifest.target.name, limits) as job:
         if device_outputs:

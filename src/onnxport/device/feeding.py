@@ -27,6 +27,7 @@ Feeding = tuple[tuple[Mistake, ...], Change]
 _TWICE = Mistake("normalised-twice", "the input was normalised twice")
 _NEVER = Mistake("not-normalised", "the input was not normalised with the model's mean and std")
 _UNIT = Mistake("scaled-to-0-1", "the pixels were divided by 255")
+_BLANK = Mistake("blank-input", "the input was all zeros")
 _NO_OFFSET = Mistake("128-offset", "the 128 offset is missing: the model takes each pixel minus 128")
 _EXTRA_OFFSET = Mistake("128-offset", "the 128 offset was applied once too often")
 _SIGNED = Mistake("128-offset", "bytes were mixed up with signed bytes, whose range has an offset of 128")
@@ -113,3 +114,4 @@ def _scalings(
         yield _NEVER, lambda pixels: pixels / 255
         yield Mistake("128-offset", "the 128 offset took the place of the mean and std"), lambda p: p - _OFFSET
     yield _UNIT, lambda pixels: host.apply(pixels / 255)
+    yield _BLANK, np.zeros_like  # Or it would pass for one of the mistakes that make a picture nearly black.

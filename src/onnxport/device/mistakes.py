@@ -26,6 +26,8 @@ _ROUNDING = 0.2
 """A relative error that quantising can cause."""
 _CLOSER = 3
 """An explanation must come this many times closer to the device than the right answer does."""
+_FAR_CLOSER, _ROUGHER = 20, 3
+"""One that comes this many times closer may exceed the limit by this factor."""
 Feed = tuple[tuple[Mistake, ...], Callable[[Tensors], Tensors]]
 Read = tuple[tuple[Mistake, ...], Callable[[Output, Array], Array]]
 
@@ -40,7 +42,8 @@ def explain(
     if found:
         cause = "; or ".join(", and ".join(mistake.words for mistake in each) for each in found)
         names = list(dict.fromkeys(mistake.name for each in found for mistake in each))
-        return names, f"The cause: {cause}. With that mistake, {bare.file} gives the same outputs here."
+        proof = f"Run so, {bare.file} gives the device's outputs here, within {max(found.values()):.2g}."
+        return names, f"The cause: {cause}. {proof}"
     words = "None of the usual mistakes gives these outputs."
     if standard.precision != "int8" and trials.distance(stored.expected) < _ROUNDING:
         words += f" If the device computes with fewer bits than {standard.precision}, say so with --precision."
@@ -99,12 +102,12 @@ class _Trials:
     returned: list[Tensors]
     standard: Standard
 
-    def explanations(self, feeds: list[Feed], reads: list[Read]) -> list[tuple[Mistake, ...]]:
-        """Those with the fewest mistakes. More than one remain if the outputs cannot tell them apart."""
+    def explanations(self, feeds: list[Feed], reads: list[Read]) -> dict[tuple[Mistake, ...], float]:
+        """Those with the fewest mistakes, with their distances. Several remain if the outputs fit them all."""
         if not any(finite(value).any() for each in self.returned for value in each.values() if value.dtype.kind != "U"):
-            return []  # Anything that is broken enough gives zeros.
+            return {}  # Anything that is broken enough gives zeros.
         first = cache(lambda index: self._raw(feeds[index], 0))
-        hopeless = max(self.distance(self.stored.expected[:1]) / 2, 2 * self.standard.limits.relative_l2)
+        hopeless = max(self.distance(self.stored.expected[:1]) / 2, _ROUGHER * self.standard.limits.relative_l2)
         pairs = list(product(range(len(feeds)), reads))
         for count in range(1, 5):
             distances: dict[tuple[Mistake, ...], float] = {}
@@ -119,8 +122,8 @@ class _Trials:
                     mistakes = feeds[index][0] + read[0]
                     distances[mistakes] = min(self.distance(answers), distances.get(mistakes, np.inf))
             if distances:
-                return [each for each, distance in distances.items() if distance <= 1.5 * min(distances.values())]
-        return []
+                return {each: value for each, value in distances.items() if value <= 1.5 * min(distances.values())}
+        return {}
 
     def _raw(self, feed: Feed, number: int) -> Tensors:
         try:
@@ -140,8 +143,11 @@ class _Trials:
         return answer
 
     def _reproduces(self, answers: list[Tensors]) -> bool:
-        closer = _CLOSER * self.distance(answers) < self.distance(self.stored.expected)
-        return closer and _agree(answers, self.returned, self.standard)
+        distance, wrong = self.distance(answers), self.distance(self.stored.expected)
+        # A model rounds worse on what it has never seen, such as a nearly black picture.
+        if _FAR_CLOSER * distance < wrong and distance < _ROUGHER * self.standard.limits.relative_l2:
+            return True
+        return _CLOSER * distance < wrong and _agree(answers, self.returned, self.standard)
 
     def distance(self, answers: list[Tensors]) -> float:
         """The largest relative error between these answers and the first that the device returned."""

@@ -1,21 +1,18 @@
-"""Results as pictures."""
+"""Results as pictures at full size, in the report's colours."""
 
-import colorsys
 from collections.abc import Sequence
 
 import numpy as np
 
 from onnxport.core.steps import Array
+from onnxport.report.pictures import RAMPS, Colour, colour_of
 
-Palette = Sequence[tuple[int, int, int]] | None
-_GOLDEN_RATIO = 0.618034
-_HEAT = np.array([(0, 0, 0), (70, 20, 120), (210, 70, 70), (250, 170, 30), (255, 255, 210)])
+Palette = Sequence[Colour] | None
+_HEAT = np.array(RAMPS["size"])
 
 
 def colours(palette: Palette, count: int) -> Array:
-    """The model's colours, and hues that lie far apart for the labels that have none."""
-    made = [[255 * part for part in colorsys.hsv_to_rgb(i * _GOLDEN_RATIO % 1, 0.7, 0.95)] for i in range(count)]
-    return np.array([*(palette or ()), *made[len(palette or ()) :]]).clip(0, 255).astype(np.uint8)
+    return np.array([colour_of(label, palette) for label in range(count)], np.uint8)
 
 
 def overlay(picture: Array, mask: Array, palette: Palette) -> Array:
@@ -24,7 +21,7 @@ def overlay(picture: Array, mask: Array, palette: Palette) -> Array:
 
 
 def birds_eye(features: Array) -> Array:
-    """The length of each cell's features, from black to white, with the first row at the bottom."""
+    """The length of each cell's features, from dark to bright, with the first row at the bottom."""
     planes = np.nan_to_num(features.reshape(-1, *features.shape[-2:]).astype(np.float32), posinf=0, neginf=0)
     strength = np.sqrt(np.einsum("chw,chw->hw", planes, planes))[::-1]
     level = strength / (np.quantile(strength[strength > 0], 0.99) if strength.any() else 1)

@@ -131,5 +131,5 @@ def _mask_image(mask: Array, port: Output) -> Image.Image:
     if mask.max() > 255:
         return Image.fromarray(mask.astype(np.uint16))
     image = Image.fromarray(mask.astype(np.uint8))
-    image.putpalette(colours(port.palette, 256)[:256].tobytes())
+    image.putpalette(colours(port.palette, 256).tobytes())
     return image

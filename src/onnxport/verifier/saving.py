@@ -8,6 +8,7 @@ import numpy as np
 from onnxport.core.interface import Input
 from onnxport.core.route import Built
 from onnxport.core.running import WHOLE_MODEL, Tensors
+from onnxport.core.speech import TRANSCRIPTS
 from onnxport.core.steps import Array, apply_steps
 from onnxport.formats.samples.generated import ENOUGH
 from onnxport.formats.stored_samples import INDEX, StoredIndex, StoredSet
@@ -56,7 +57,7 @@ def _save(answers: Answers, built: Built, folder: Path) -> StoredSet | None:
             for position, value in enumerate(tensors.values()):
                 array = np.asarray(value, str if value.dtype == object else None, order="C")
                 np.save(folder / f"{stored.stem(number, role, position)}.npy", array)
-                if role == "input":
+                if role == "input" and probe.subject in (WHOLE_MODEL, TRANSCRIPTS):  # What a device is fed.
                     array.tofile(folder / f"{stored.stem(number, role, position)}.bin")
                 size += array.nbytes
     return stored
