@@ -19,13 +19,14 @@ def break_a_relu(editor):
 
 
 @pytest.fixture(scope="session")
-def exported(tmp_path_factory):
+def exported(tmp_path_factory, faces):
     folder = tmp_path_factory.mktemp("bundles")
     lidar = save_checkpoint(folder / "lidar.pth", random_backbone(widths=(16, 16, 16, 16, 16)))
     jobs = {
         "onnx": (EXAMPLE, "onnx", FACE),
         "unchecked": (EXAMPLE, "onnx", {"verify": False}),
         "failed": (EXAMPLE, "onnx", FACE),
+        "auto": (EXAMPLE, "onnx", FACE | {"precision": "auto", "samples": faces}),
         "kneron": (EXAMPLE, "kneron", FACE | {"chip": "kl720", "bake_normalization": True}),
         "findings": (EXAMPLE, "kneron", {"chip": "kl520"}),
         "rknn": (EXAMPLE, "rknn", FACE | {"chip": "rk3588"}),

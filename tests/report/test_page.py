@@ -20,6 +20,7 @@ from onnxport.core.running import Sample
 from onnxport.core.steps.segmentation import Argmax
 from onnxport.report import html
 from onnxport.report.html import render_report
+from onnxport.verifier.tasks import MEASURE_NAMES
 from support import save
 
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -82,9 +83,9 @@ def report_of(result):
     return (result.path / "report.html").read_text(encoding="utf-8")
 
 
-def with_answers(manifest, source, output, key, answers, verdict="passed"):
+def with_answers(manifest, source, output, key, answers, verdict="passed", measure=None):
     """The manifest for another interface, and an exhibit for each input with its two answers."""
-    figures = OutputFigures(output=key, verdict=verdict, measure="agreement")
+    figures = OutputFigures(output=key, verdict=verdict, measure=measure)
     check = manifest.checks[0].model_copy(update={"outputs": [figures], "verdict": verdict})
     where = (check.subject, check.file, check.runtime)
     exhibits = [
@@ -113,6 +114,8 @@ def pictures_in(page):
         ("lidar", "#usage", "voxelise"),
         ("speech", "#answers", "four two seven one"),
         ("failed", "#divergence", "relu1"),
+        ("auto", "header", "within the budget: embedding similarity of at least 0.99"),
+        ("auto", "#trials", "kept"),
     ],
 )
 def test_every_route_starts_with_its_verdict(show, exported, route, section, expected):
@@ -195,7 +198,9 @@ def test_the_difference_of_two_maps_is_where_they_differ(show, exported):
     parts = with_answers(
         exported("onnx"), Input(name="x", kind="points"), Output(name="y"), "y", [(0, expected, actual)]
     )
-    lit = [np.argwhere((each != each[0, 0]).any(-1)).tolist() for each in pictures_in(show(render_report(*parts)))]
+    lit = [
+        np.argwhere((each != each[0, 0]).any(-1)[::-1]).tolist() for each in pictures_in(show(render_report(*parts)))
+    ]
     assert lit == [[[5, 6]], [[5, 6], [12, 25]], [[12, 25]]]
 
 
@@ -205,9 +210,26 @@ def test_similarities_are_cosines(show, exported):
     assert show(render_report(*parts)).locator("td.cell").all_inner_texts() == ["0.60", "-", "0.80", "-"]
 
 
+def test_the_measure_chooses_the_picture(show, exported):
+    scores = np.float32([[[[1, 0]], [[0, 1]]]])
+    for name, answer, expected in (("labels", scores, "No pixel differs"), ("embedding", scores[0, 0], "With itself")):
+        answers = [(0, answer, answer)]
+        parts = with_answers(
+            exported("onnx"), Input(name="x"), Output(name="y"), "y", answers, measure=MEASURE_NAMES[name]
+        )
+        assert expected in show(render_report(*parts)).inner_text("#answers")
+
+
 def test_a_changed_winner_is_marked(show, exported):
     answers = [(0, np.float32([[1, 5, 4]]), np.float32([[1, 4, 5]]))]
-    parts = with_answers(exported("onnx"), Input(name="x"), Output(name="y", classes=["a", "b", "c"]), "y", answers)
+    parts = with_answers(
+        exported("onnx"),
+        Input(name="x"),
+        Output(name="y", classes=["a", "b", "c"]),
+        "y",
+        answers,
+        measure=MEASURE_NAMES["classes"],
+    )
     assert show(render_report(*parts)).locator("mark").all_inner_texts() == ["c", "b"]
 
 
@@ -266,7 +288,15 @@ def test_any_answers_can_be_drawn(exported, data):
     output = Output(name="y", task=pick(None, "embedding", "labels"), classes=pick(None, ["a"]), palette=[(-1, 9, 300)])
     answers = [answer() for _ in range(pick(1, 2))]
     assert GAP not in render_report(
-        *with_answers(exported("onnx"), source, output, "y", answers, pick("passed", "failed"))
+        *with_answers(
+            exported("onnx"),
+            source,
+            output,
+            "y",
+            answers,
+            pick("passed", "failed"),
+            pick(None, *MEASURE_NAMES.values()),
+        )
     )
 
 

@@ -25,6 +25,7 @@ from onnxport.formats.samples.scene import generate_scene
 from onnxport.report.html import render_report
 from onnxport.runtimes.ort import ort_runner
 from onnxport.targets.rknn.environment import toolkit_python
+from onnxport.usage.segmentation import Segmenter
 from support import EXAMPLE, ROOT, relative_l2, run_onnx, save
 
 
@@ -74,6 +75,12 @@ def test_a_picture_gives_the_embedding_of_the_source(exported, route, index):
     # OpenCV resizes bytes in fixed point, so a pixel can be one step off.
     expected = source_embedding(Resize(height=32, width=32).apply(put_picture(90, 50)))
     assert relative_l2(printed(code)[0], expected) < 1e-2
+
+
+def test_the_code_runs_the_recipe_that_the_search_kept(exported):
+    (code,) = open_bundle(exported("auto"))
+    expected = source_embedding(put_picture(32, 32))
+    assert (printed(code)[0] * expected).sum() > 0.99
 
 
 SIMULATED_BOARD = """
@@ -196,7 +203,7 @@ def test_grey_batched_and_channels_last_pictures(exported, tmp_path, shape, dtyp
     ("size", "scale", "expected_size"),
     [
         ((50, 70), None, (50, 70)),
-        ((10, 30), None, (16, 30)),
+        ((10, 30), None, (10, 30)),
         ((100, 50), Scale(height=40, width=60, keep_ratio=True), (60, 30)),
     ],
 )
@@ -208,6 +215,19 @@ def test_a_sliding_window_covers_the_picture(exported, tmp_path, size, scale, ex
     output = Output(name="y", postprocess=[ResizeLogits(height=16, width=24, align_corners=False), Argmax()])
     expected = cv2.resize(put_picture(*size)[0], expected_size[::-1]).argmin(-1)[None]
     np.testing.assert_array_equal(printed(code_for(exported, [port], [output]))[0], expected)
+
+
+@pytest.mark.parametrize("size", [(40, 61), (9, 30)])
+def test_a_sliding_window_gives_the_mask_of_onnxport_run(exported, tmp_path, size):
+    pool = "y = AveragePool <kernel_shape=[4,4], strides=[4,4]> (x)"
+    path = save(tmp_path / "model.onnx", f"g (float[1,3,16,24] x) => (float[1,3,4,6] y) {{ {pool} }}")
+    port = as_image(Input(name="x", shape=[1, 3, 16, 24], dtype="float32"), [90, 110, 140], [50, 60, 70], "bgr")
+    port.window, port.stride = (16, 24), (11, 15)
+    output = Output(name="y", postprocess=[ResizeLogits(height=16, width=24, align_corners=False), Argmax()])
+    with ort_runner(path).through(Interface(inputs=[port], outputs=[Output(name="y")])).open() as run:
+        _, expected = Segmenter(port, output)(run, put_picture(*size)[0])
+    assert len(np.unique(expected)) > 1
+    np.testing.assert_array_equal(printed(code_for(exported, [port], [output]))[0][0], expected)
 
 
 def test_names_stay_names(tmp_path, out):

@@ -82,6 +82,12 @@ def test_bash_completes_a_chip_without_heavy_imports(tmp_path):
     assert "numpy" not in done.stderr
 
 
+def test_a_route_that_does_not_exist_lists_those_that_do(out):
+    done = cli("export", EXAMPLE, "--to", "sherpa-onnx", "-o", out)
+    assert done.returncode == 2
+    assert "can be exported to: onnx, rknn, kneron" in done.stderr
+
+
 def on_a_terminal(out, **variables):
     ours, theirs = pty.openpty()
     settings = environment(TERM="xterm-256color", **variables)

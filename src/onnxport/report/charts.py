@@ -46,7 +46,7 @@ def _share(value: float, low: float, high: float) -> float:
 
 
 def linear_axis(title: str, low: float, high: float, label: Callable[[float], str] = "{:.4g}".format) -> Axis:
-    span = max(high - low, 1e-3 * abs(high), 1e-30)
+    span = max(high - low, 1e-2 * abs(high), 1e-30)
     unit = 10 ** math.floor(math.log10(span / 4))
     step = next(each * unit for each in (1, 2, 5, 10, 20) if each * unit >= span / 4)
     first = math.floor(low / step)
@@ -113,7 +113,8 @@ def trials_chart(budget: Budget) -> Chart | None:
     low = min(math.floor(min(heights)), 4)
     top = min(math.floor(max(heights) + 1e-6) + 1, max(math.ceil(needed) + 2, 5), 7)
     ticks = [(float(nines), f"0.{'9' * nines}" if nines else "0") for nines in range(low, top)] + [(float(top), "1")]
-    x = linear_axis("size of the model files", 0, 1.1 * max(4, *(size for _, _, size, _ in points)), _round_size)
+    sizes = [size for _, _, size, _ in points]
+    x = linear_axis("size of the model files", 0.95 * min(sizes), 1.05 * max(*sizes, 4), _round_size)
     y = Axis(budget.measure, lambda value: _share(value, low, top), ticks)
     marks: list[Mark] = []
     for number, trial, size, height in points:
@@ -124,8 +125,9 @@ def trials_chart(budget: Budget) -> Chart | None:
 
 
 def _round_size(size: float) -> str:
-    return size_text(size).replace(".0 ", " ").replace(".00 ", " ") if size else "0"
+    power = min(int(math.log10(max(size, 1)) / 3), 3)
+    return f"{size / 1000**power:.4g} {('B', 'kB', 'MB', 'GB')[power]}"
 
 
 def _crowd(marks: Sequence[Mark], x: Axis, y: Axis, across: float, up: float) -> int:
-    return sum(abs(x.place(m.x) - x.place(across)) < 3 and abs(y.place(m.y) - y.place(up)) < 5 for m in marks)
+    return sum(abs(x.place(m.x) - x.place(across)) < 4 and abs(y.place(m.y) - y.place(up)) < 5 for m in marks)

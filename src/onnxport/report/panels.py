@@ -73,13 +73,14 @@ def _panel(manifest: Manifest, check: Check, figures: OutputFigures, pairs: list
     source = interface.inputs[0] if interface.inputs else Input(name="")
     axes = {pair.expected.ndim for pair in pairs}
     whole = all(array.dtype.kind != "f" for pair in pairs for array in (pair.expected, pair.actual))
-    if (key == port.labels_key or port.task == "labels") and whole and min(axes) >= 2:
+    labels = key == port.labels_key or port.task == "labels" or figures.measure == "label agreement"
+    if labels and (axes == {4} or (whole and min(axes) >= 2)):
         return Panel("segmentation", f"Labels from {port.key}", check, _segmentation(pairs, source, port))
     if source.kind == "points" and min(axes) >= 4:
         return Panel("maps", f"{key} from above", check, {"rows": [*map(_maps, pairs[:2])]})
-    if port.task == "embedding":
+    if port.task == "embedding" or figures.measure == "embedding similarity":
         return Panel("similarity", f"Similarity of {key}", check, _similarity(pairs[:_MOST_ROWS]))
-    if figures.measure and axes == {2} and source.kind != "points" and not port.graph:
+    if figures.measure == "top-1 agreement" and axes == {2} and source.kind != "points" and not port.graph:
         rows = [(p.name, _highest(p.expected, port), _highest(p.actual, port)) for p in pairs[:_MOST_ROWS]]
         return Panel("scores", f"Highest values of {key}", check, {"rows": rows})
     if figures.verdict == "failed" and not port.label_steps:
@@ -89,8 +90,9 @@ def _panel(manifest: Manifest, check: Check, figures: OutputFigures, pairs: list
     return None
 
 
-def _first_plane(array: Array) -> Array:
-    return np.asarray(array[(0,) * (array.ndim - 2)])
+def _label_map(array: Array) -> Array:
+    """That of the first picture in the batch. Floats are scores, with the classes along axis 1."""
+    return np.asarray(array[0].argmax(0) if array.dtype.kind == "f" else array[(0,) * (array.ndim - 2)])
 
 
 def _segmentation(pairs: list[_Pair], source: Input, port: Output) -> dict[str, Any]:
@@ -99,7 +101,7 @@ def _segmentation(pairs: list[_Pair], source: Input, port: Output) -> dict[str, 
     real = [pair for pair in pairs if pair.exhibit.failed or not pair.exhibit.sample.generated]
     rows, areas = [], dict[int, int]()
     for pair in (real or pairs)[:_MOST_PICTURES]:
-        expected, actual = _first_plane(pair.expected), _first_plane(pair.actual)
+        expected, actual = _label_map(pair.expected), _label_map(pair.actual)
         given = pair.exhibit.sample.values.get(source.key, np.empty(0))
         is_picture = source.kind == "image" and given.ndim == 4 and given.size and given.shape[3] in (1, 3)
         under, wrong = pictures.backdrop(given[0] if is_picture else None, expected), expected != actual
@@ -164,14 +166,14 @@ def _highest(scores: Array, port: Output) -> list[tuple[str, float]]:
 
 
 def _scatter(pair: _Pair) -> Chart | None:
-    """An even spread of the values, and the ones that are furthest off."""
+    """A random draw from the values, and the ones that are furthest off."""
     expected, actual = (array.astype(np.float32).ravel() for array in (pair.expected, pair.actual))
     errors = np.abs(expected - actual)
     usable = np.flatnonzero(np.isfinite(errors))
     if not usable.size:
         return None
     worst = usable[np.argpartition(-errors[usable], min(20, usable.size - 1))[:20]]
-    chosen = np.union1d(usable[:: 1 + usable.size // 160], worst)
+    chosen = np.union1d(np.random.default_rng(0).choice(usable, 160), worst)
     both = np.array([expected[chosen], actual[chosen]], np.float64)
     low, high = float(both.min()), float(both.max())
     marks = [Mark(x, y, "small") for x, y in both.T.tolist()]

@@ -24,24 +24,25 @@ def colour_of(label: int, palette: Sequence[Colour] | None) -> Colour:
     if palette and 0 <= label < len(palette):
         red, green, blue = (min(max(part, 0), 255) for part in palette[label])
     else:
-        red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb((0.58 + label * 0.382) % 1, 0.7, 0.95))
+        red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618034 % 1, 0.7, 0.95))
     return red, green, blue
 
 
 def backdrop(pixels: Array | None, labels: Array) -> Image.Image:
-    """`pixels`, [H, W, channels], in the proportions of the labels. Plain grey if the input is no picture."""
+    """`pixels`, [H, W, channels], in grey and in the proportions of the labels. Blank if the input is no picture."""
     size = _fitted(labels)
     if pixels is None:
-        return Image.new("RGB", size, (128, 128, 128))
-    colours = np.nan_to_num(pixels).clip(0, 255).astype(np.uint8)
-    return Image.fromarray(np.broadcast_to(colours, (*pixels.shape[:2], 3))).resize(size, Image.Resampling.BILINEAR)
+        return Image.new("L", size, 128)
+    colours = np.broadcast_to(np.nan_to_num(pixels).clip(0, 255).astype(np.uint8), (*pixels.shape[:2], 3))
+    return Image.fromarray(colours).convert("L").resize(size, Image.Resampling.BILINEAR)
 
 
 def overlay(under: Image.Image, labels: Array, palette: Sequence[Colour] | None) -> str:
+    """On the picture in grey, so that every colour is the palette's."""
     present, places = np.unique(_sampled(labels, under.size), return_inverse=True)
     colours = np.array([colour_of(int(label), palette) for label in present], np.uint8)
     painted = Image.fromarray(colours[places.reshape(under.size[::-1])])
-    return _address(Image.blend(under, painted, 0.6), "JPEG", quality=72)
+    return _address(Image.blend(under.convert("RGB"), painted, 0.6), "JPEG", quality=72)
 
 
 def differing(under: Image.Image, mask: Array) -> str:
@@ -49,14 +50,14 @@ def differing(under: Image.Image, mask: Array) -> str:
     marks = Image.fromarray(_sampled(_largest(mask), under.size).astype(np.uint8) * 255)
     if 0 < mask.mean() < 1e-3:
         marks = marks.filter(ImageFilter.MaxFilter(5))
-    dimmed = under.convert("L").point(lambda grey: 16 + grey // 3).convert("RGB")
+    dimmed = under.point(lambda grey: 16 + grey // 3).convert("RGB")
     dimmed.paste(_DIFFERENT, mask=marks)
     return _address(dimmed, "JPEG", quality=72, subsampling=0)
 
 
 def heat_map(values: Array, top: float, ramp: str) -> str:
-    """The colour follows the square root of the value, up to `top`. What is not finite is the brightest."""
-    shares = np.nan_to_num(_largest(values) / (top or 1), nan=1).clip(0, 1)
+    """With the first row at the bottom. The colour follows the square root, and is brightest from `top` or for NaN."""
+    shares = np.nan_to_num(_largest(values[::-1]) / (top or 1), nan=1).clip(0, 1)
     image = Image.fromarray(np.ceil(63 * np.sqrt(shares)).astype(np.uint8))
     stops = np.array(RAMPS[ramp])
     colours = [np.interp(np.linspace(0, len(stops) - 1, 64), range(len(stops)), part) for part in stops.T]

@@ -67,7 +67,7 @@ def _trials(budget: Budget) -> list[str]:
     width = max((len(trial.recipe) for trial in budget.trials), default=0)
     return [
         f"{trial.recipe:{width}}  {'-' if trial.size is None else size_text(trial.size):>9}  "
-        f"{agreement_text(trial.agreement):10}  {trial_outcome(trial)}"
+        f"{agreement_text(trial.agreement):10}  {trial_outcome(trial, budget)}"
         for trial in budget.trials
     ]
 

@@ -3,13 +3,13 @@
 import re
 
 from onnxport.core.interface import Input, Output, Port, shape_text
-from onnxport.core.manifest import Check, Evidence, Manifest, Trial, Verdict
+from onnxport.core.manifest import Budget, Check, Evidence, Manifest, Trial, Verdict
 
 _MEANINGS: dict[Verdict, str] = {
     "passed": "The files agree with the source.",
     "unchecked": "The files were not compared with the source.",
     "inconclusive": "The comparison proved nothing.",
-    "failed": "The files disagree with the source.",
+    "failed": "No model was written.",
 }
 _STARTS = {
     "tensor": "",
@@ -20,6 +20,7 @@ _STARTS = {
 _NOT_RUN = {
     "onnx": "Other hardware and execution providers: the file ran on one CPU.",
     "sherpa-onnx": "Your device: the files ran on the CPU of the computer that wrote them.",
+    "rknn": "Loading the saved file, which the simulator cannot do.",
     "kneron": "Kneron's compiler and its quantisation, which come after this file.",
     "libspconv": "libspconv itself, which needs an NVIDIA GPU.",
 }
@@ -35,8 +36,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def meaning(evidence: Evidence) -> str:
+    """A pass under a budget promises less than a pass without one, and says so."""
+    outputs = [output for check in evidence.checks if check.decisive for output in check.outputs]
+    budgets = {f"{o.measure} of at least {o.min_agreement:g}": None for o in outputs if o.measure and o.min_agreement}
+    if evidence.verdict == "passed" and budgets:
+        return f"The files agree with the source within the budget: {' and '.join(budgets)}."
+    return _MEANINGS[evidence.verdict]
+
+
 def verdict_text(evidence: Evidence) -> str:
-    return evidence.reason or _MEANINGS[evidence.verdict]
+    return evidence.reason or meaning(evidence)
 
 
 def checked(manifest: Manifest) -> list[str]:
@@ -66,6 +76,8 @@ def not_checked(manifest: Manifest) -> list[str]:
         lines.append(f"The {str(chip).upper()} itself: nothing ran on a device.")
     if manifest.target.name in _NOT_RUN:
         lines.append(_NOT_RUN[manifest.target.name])
+    if any(port.window for port in manifest.inputs):
+        lines.append("Sliding the window: each sample was one window.")
     if not manifest.source.samples:
         lines.append("Your own data. Give real inputs with --samples.")
     given = ", or the mean and std that you gave" if manifest.options.keys() & {"mean", "std"} else ""
@@ -79,7 +91,9 @@ def agreement_text(agreement: float | None) -> str:
     return "> 0.999999" if 0.999999 < agreement < 1 else f"{agreement:.6g}"
 
 
-def trial_outcome(trial: Trial) -> str:
+def trial_outcome(trial: Trial, budget: Budget) -> str:
+    if trial.agreement is not None and trial.agreement < budget.min_agreement and not trial.kept:
+        return "below the budget"
     return "kept" if trial.kept else trial.reason or "not kept"
 
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from onnxport.core.images import pixels_for
 from onnxport.core.interface import Input, Interface, Output, Scale
 from onnxport.core.steps import Resize
 from onnxport.core.steps.points import Voxelize
@@ -61,6 +64,7 @@ def _fill_batch(script: Script, name: str, port: Input) -> None:
 
 
 def _add_scaling(script: Script, name: str, scale: Scale) -> None:
+    script.add("# The size at which the model was tested.")
     size = f"{scale.width}, {scale.height}"
     if scale.keep_ratio:
         long, short = sorted((scale.height, scale.width), reverse=True)
@@ -69,7 +73,7 @@ def _add_scaling(script: Script, name: str, scale: Scale) -> None:
             f"factor = min({long} / max(height, width), {short} / min(height, width))",
         )
         size = "int(width * factor + 0.5), int(height * factor + 0.5)"
-    script.add(f"{name} = cv2.resize({name}[0], ({size}))[None]  # as in testing")
+    script.add(f"{name} = cv2.resize({name}[0], ({size}))[None]")
 
 
 def _add_sliding_window(script: Script, source: Input, result: Output, call: Call) -> None:
@@ -78,29 +82,32 @@ def _add_sliding_window(script: Script, source: Input, result: Output, call: Cal
     script.add(_READ_PICTURE.format("picture", "picture"))
     if source.scale:
         _add_scaling(script, "picture", source.scale)
+    filling = pixels_for(np.zeros((1, 1, 1, 1)), source.model_copy(update={"layout": "NHWC"})).ravel().tolist()
+    kind = "np.float32" if any(filling) else "np.uint8"
     script.add(
-        f"height, width = max(picture.shape[1], {high}), max(picture.shape[2], {wide})",
-        "picture = cv2.resize(picture[0], (width, height))[None]  # no smaller than the window",
+        "height, width = picture.shape[1:3]",
+        f"canvas = np.full((max(height, {high}), max(width, {wide}), 3), {filling}, {kind})",
+        "canvas[:height, :width] = picture[0]  # A picture that is smaller than the window is filled up.",
         "",
-        "total, visits = None, np.zeros((height, width), np.float32)",
+        "total, visits = None, np.zeros(canvas.shape[:2], np.float32)",
     )
     fed, scores, labels = script.name(source.name), script.name(result.key), script.name("labels")
     steps = [step.for_input(high, wide) if isinstance(step, ResizeLogits) else step for step in result.postprocess]
     with (
-        script.block(f"for top in [*range(0, height - {high}, {down}), height - {high}]:"),
-        script.block(f"for left in [*range(0, width - {wide}, {across}), width - {wide}]:"),
+        script.block(f"for top in [*range(0, height - {high}, {down}), max(height - {high}, 0)]:"),
+        script.block(f"for left in [*range(0, width - {wide}, {across}), max(width - {wide}, 0)]:"),
     ):
-        script.add(f"window = np.s_[top : top + {high}, left : left + {wide}]", f"{fed} = picture[0][window][None]")
+        script.add(f"window = np.s_[top : top + {high}, left : left + {wide}]", f"{fed} = canvas[window][None]")
         add_steps(script, fed, [step for step in source.preprocess if not isinstance(step, Resize)])
         _fill_batch(script, fed, source)
         script.add(f"[{scores}] = {call([fed])}")
         add_steps(script, scores, steps[:-1])
         script.add(
             "if total is None:",
-            f"    total = np.zeros((*{scores}.shape[:2], height, width), np.float32)",
+            f"    total = np.zeros((*{scores}.shape[:2], *visits.shape), np.float32)",
             f"total[..., window[0], window[1]] += {scores}",
             "visits[window] += 1",
         )
-    script.add("", f"{scores} = total / visits")
+    script.add("", f"{scores} = (total / visits)[..., :height, :width]")
     add_steps(script, labels, steps[-1:], scores)
     script.add(f"print({labels})")

@@ -13,7 +13,9 @@ _LOADING_CALL = re.compile(r"^ *(sherpa_onnx\.[\w.]+)\((.*)\)$", re.MULTILINE)
 
 def in_onnxruntime(manifest: Manifest, file: str) -> str:
     script, interface, settings = Script("import onnxruntime"), manifest.interface_of(file), ""
-    if any(check.file == file and check.verdict == "failed" and not check.decisive for check in manifest.checks):
+    if any(
+        (check.file, check.verdict) == (file, "failed") and "optimiser on" in check.runtime for check in manifest.checks
+    ):
         settings = ", settings"
         script.add(
             "settings = onnxruntime.SessionOptions()  # With its optimiser on, onnxruntime failed the check.",

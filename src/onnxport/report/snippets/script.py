@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 _MODULES = {"cv2": "import cv2", "np": "import numpy as np"}
 _OUR_NAMES = """cv2 np onnxruntime RKNNLite session settings rknn voxelize stretch means cells
-    picture height width factor top left total visits window"""
+    picture canvas height width factor top left total visits window"""
 
 
 def literal(text: str) -> str:
