@@ -78,9 +78,10 @@ def test_a_picture_gives_the_embedding_of_the_source(exported, route, index):
 
 
 def test_the_code_runs_the_recipe_that_the_search_kept(exported):
-    (code,) = open_bundle(exported("auto"))
-    expected = source_embedding(put_picture(32, 32))
-    assert (printed(code)[0] * expected).sum() > 0.99
+    result = exported("auto")
+    (code,), pixels = open_bundle(result), put_picture(32, 32)
+    with ort_runner(result.path / "model.onnx", optimize=True).through(result.interface_of("model.onnx")).open() as run:
+        assert relative_l2(printed(code)[0], run({"image": pixels})["embedding"]) < 1e-5
 
 
 SIMULATED_BOARD = """

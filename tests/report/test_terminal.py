@@ -88,6 +88,31 @@ def test_a_route_that_does_not_exist_lists_those_that_do(out):
     assert "can be exported to: onnx, rknn, kneron" in done.stderr
 
 
+NOISY = """
+import logging, warnings, click
+from onnxport.cli.output import Outcome, reporting
+
+@click.command
+@reporting
+def command():
+    logging.warning("logged")
+    logging.getLogger("vendor").error("logged by name")
+    warnings.warn("warned")
+    return Outcome({}, lambda console: None)
+
+command()
+"""
+
+
+def test_libraries_are_heard_only_with_verbose():
+    def said(*flags):
+        command = [sys.executable, "-c", NOISY, *flags]
+        return subprocess.run(command, env=environment(), capture_output=True, text=True, check=True).stderr
+
+    assert said() == ""
+    assert said("-v").splitlines()[:3] == ["logged", "logged by name", "<string>:10: UserWarning: warned"]
+
+
 def on_a_terminal(out, **variables):
     ours, theirs = pty.openpty()
     settings = environment(TERM="xterm-256color", **variables)

@@ -138,10 +138,16 @@ def _progress(console: "Console", verbose: bool, silent: bool) -> Iterator[None]
     log.setLevel(logging.DEBUG if verbose else logging.WARNING if silent else logging.INFO)
     log.propagate = False
     log.addHandler(handler)
+    # What libraries log or warn of ends at the root logger, which prints it unless it has a handler.
+    vendors = handler if verbose else logging.NullHandler()
+    logging.root.addHandler(vendors)
+    logging.captureWarnings(True)
     try:
         with handler.status or nullcontext():
             yield
     finally:
+        logging.captureWarnings(False)
+        logging.root.removeHandler(vendors)
         log.removeHandler(handler)
         log.propagate = True
         log.setLevel(logging.NOTSET)
