@@ -55,6 +55,12 @@ def test_the_example_builds_from_another_folder_and_is_then_skipped(tmp_path):
     assert [row["status"] for row in json.loads(second.stdout)["exports"]] == ["unchanged"] * 4
 
 
+def test_the_guides_recipe_means_what_the_guide_says(tmp_path):
+    (tmp_path / "onnxport.toml").write_text((ROOT / "docs/recipes.md").read_text().split("```")[3].removeprefix("toml"))
+    folders = [export.out.relative_to(tmp_path / "out").as_posix() for export in read_recipe(tmp_path)]
+    assert folders == ["face/onnx", "face/rknn-rk3588", "face/rknn-rk3566", "face-kneron"]
+
+
 def flip_a_bit(path):
     """Neither the size nor the time shows it."""
     stat, data = path.stat(), bytearray(path.read_bytes())
@@ -168,7 +174,7 @@ def test_an_interrupt_stops_the_build(recipe):
         ('"onnx"', '"rknn"\nchip = ["../up"]', "not the name of a chip"),
         ("mean = 127.5", 'chip = "rk3588"', "No target takes the chip"),
         ("127.5", '"dark"', "mean = 'dark': "),
-        ("mean = 127.5", "shape = 5", "shape"),
+        ("mean = 127.5", "shape = 0.5", "shape"),
         ("mean = 127.5", "example_inputs = 5", "no key"),
         ('out = "out/face"', "", "out is missing"),
         ("mean = ", "mean =\xa0", r"The line is 'mean =\\xa0127.5'"),

@@ -141,8 +141,6 @@ def _options(table: Table, base: Path, chip: str | None = None) -> Options:
         except OnnxportError as error:
             cause = error.message.removeprefix(f"{Options.flag(key)} {given[key]}")
             raise OnnxportError(f"{key} = {value!r}{cause}", error.hint) from None
-        except TypeError:
-            raise OnnxportError(f"{key} cannot be {value!r}.", "Write it as on the command line, in quotes.") from None
     return Options.parse(given)
 
 
