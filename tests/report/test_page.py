@@ -268,6 +268,14 @@ def test_a_fault_in_a_picture_costs_only_the_picture(exported, monkeypatch):
     assert "InferenceSession" in text
 
 
+def test_a_fault_in_the_page_leaves_the_verdict(exported, monkeypatch):
+    monkeypatch.setattr(html.wording, "checked", lambda *_: 1 / 0)
+    text = render_report(exported("failed"))
+    assert "<h1>Failed</h1>" in text
+    assert "merge-casts" in text
+    assert GAP in text
+
+
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=5, min_side=0, max_side=3) | st.just((1, 3, 2, 900)) | st.just((2, 3))
 TYPES = st.sampled_from(["f2", "f4", "f8", "i8", "u8", "u1", "?", "U2"])
 

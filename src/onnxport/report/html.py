@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -58,8 +58,8 @@ def render_report(manifest: Manifest, exhibits: Sequence[Exhibit] = ()) -> str:
     limit = next((check.limits.relative_l2 for check in manifest.checks if check.verdict == "failed"), None)
     findings = part("the findings", lambda: _findings(manifest)) or []
     said_as_findings = set(grouped(findings))
-    page = _environment().get_template("report.html")
-    text = page.render(
+    page = partial(
+        _environment().get_template("report.html").render,
         manifest=manifest,
         style=(_TEMPLATES / "report.css").read_text(encoding="utf-8"),
         warnings=[warning for warning in manifest.warnings if warning not in said_as_findings],
@@ -72,6 +72,7 @@ def render_report(manifest: Manifest, exhibits: Sequence[Exhibit] = ()) -> str:
         records=_records(manifest),
         gaps=gaps,
     )
+    text = part("the details", page) or _environment().get_template("bare.html").render(manifest=manifest, gaps=gaps)
     return wording.printable(text)
 
 
