@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 LOCK := constraints.txt
 
-.PHONY: demo setup test sweep bench lint format lock
+.PHONY: demo setup test sweep fuzz bench lint format lock
 
 demo: .venv/.base
 	$(BIN)/onnxport export examples/embedding.onnx --to onnx --cut-l2-norm --mean 127.5 --std 128 -o out/embedding
@@ -13,11 +13,14 @@ demo: .venv/.base
 
 setup: .venv/.all
 
-test: setup rknn-toolkit
+test: setup rknn-toolkit chromium
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not sweep"
 
 sweep: setup rknn-toolkit
 	$(BIN)/python -m pytest -m sweep
+
+fuzz: setup
+	ONNXPORT_FUZZ=30 $(BIN)/python -m pytest -m fuzz --timeout 0
 
 bench: setup rknn-toolkit .venv/peers
 	$(BIN)/python -m benchmarks $(ONLY)
@@ -36,7 +39,12 @@ format: setup
 lock:
 	$(PIP) freeze --exclude-editable | sed 's/+.*//' > $(LOCK)
 
-.PHONY: rknn-toolkit
+.PHONY: rknn-toolkit chromium
+chromium:
+	@{ command -v chromium || command -v chromium-browser || command -v google-chrome; } > /dev/null || \
+		{ test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium > /dev/null; } || \
+		{ echo "The tests of the report need Chromium on PATH. Install it with your package manager."; exit 1; }
+
 rknn-toolkit: .venv/.base
 	@test -n "$$ONNXPORT_RKNN_PYTHON" || $(BIN)/onnxport setup rknn
 

@@ -47,7 +47,7 @@ def route_states() -> list[dict[str, Any]]:
     states = []
     for source in sources():
         for_source = source.missing()
-        for target in (name for name in source.routes if name in for_target):
+        for target in source.routes:
             missing = for_source + for_target[target]
             states.append(
                 {

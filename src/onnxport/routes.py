@@ -15,8 +15,6 @@ from onnxport.formats.files import require_content
 SOURCES = ("lidar", "onnx", "nemo", "mmseg", "spconv", "pytorch")
 """Folders under sources/, in the order in which they are asked whether they recognise something."""
 TARGETS = {"onnx": "onnx", "rknn": "rknn", "kneron": "kneron", "libspconv": "libspconv", "sherpa-onnx": "sherpa"}
-SOURCES = tuple(f for f in SOURCES if (Path(__file__).parent / "sources" / f / "__init__.py").exists())  # type: ignore[assignment]
-TARGETS = {n: f for n, f in TARGETS.items() if (Path(__file__).parent / "targets" / f / "__init__.py").exists()}
 """What --to takes, and the folder under targets/."""
 
 _ON_EVERY_ROUTE = frozenset(

@@ -1,5 +1,7 @@
 """The command line: one file a command. They parse and print, and import the rest when they run."""
 
+import gc
+
 import click
 
 from onnxport.cli import build, check, doctor, export, inspect, meta, run, setup, verify
@@ -16,4 +18,8 @@ for _module in (export, verify, check, inspect, run, meta, build, doctor, setup)
 
 
 def main() -> None:
-    onnxport(prog_name="onnxport")
+    gc.set_threshold(200_000)  # A large graph is many small objects that all stay, so collecting often is wasted.
+    try:
+        onnxport(prog_name="onnxport")
+    finally:
+        gc.freeze()  # Nor is there any point in collecting them on the way out.

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 import onnx_ir as ir
 
 from onnxport.core.interface import Dimension, Input, Interface, Output, Port
+from onnxport.core.traversal import all_nodes
 
 MAIN = "model"
 AnyPort = TypeVar("AnyPort", bound=Port)
@@ -41,7 +42,7 @@ class Model:
         )
 
     def operators(self) -> dict[str, int]:
-        nodes = (node for graph in self.graphs.values() for node in graph.graph.all_nodes())
+        nodes = (node for graph in self.graphs.values() for node in all_nodes(graph.graph))
         return dict(Counter(node.op_type for node in nodes).most_common())
 
     def clone(self) -> Self:

@@ -1,5 +1,6 @@
 """Reading what is constant about a node, whichever way its opset writes it."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,13 @@ def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
 def array_of(value: ir.Value | None, largest: int = 1 << 16) -> Array | None:
     """The contents of a constant that is small enough to be a parameter rather than a weight matrix."""
     tensor = tensor_of(value)
-    return tensor.numpy() if tensor is not None and tensor.size <= largest else None
+    return _read(tensor) if tensor is not None and tensor.size <= largest else None
+
+
+@lru_cache(maxsize=64)
+def _read(tensor: ir.TensorProtocol) -> Array:
+    """One constant may have thousands of readers."""
+    return tensor.numpy()
 
 
 def integers(node: ir.Node, name: str, index: int, default: list[int] | None = None) -> list[int] | None:

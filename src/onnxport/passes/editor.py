@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnxport.core.model import Model
 from onnxport.core.route import Job, Pass
 from onnxport.core.steps import Array
+from onnxport.core.traversal import all_graphs, all_nodes
 from onnxport.passes.constants import array_of
 from onnxport.passes.graph import is_op, is_used, remove_node
 
@@ -31,7 +32,7 @@ class Editor:
     @cached_property
     def _taken(self) -> set[str | None]:
         names: set[str | None] = set()
-        for graph in self.model.graphs():
+        for graph in all_graphs(self.model.graph):
             names.update(graph.initializers, (value.name for value in graph.inputs))
             for node in graph:
                 names.update((node.name, *(value.name for value in node.outputs)))
@@ -40,15 +41,20 @@ class Editor:
     @cached_property
     def _index(self) -> dict[str, list[tuple[int, ir.Node]]]:
         index = defaultdict(list)
-        for position, node in enumerate(self.model.graph.all_nodes()):
+        for position, node in enumerate(all_nodes(self.model.graph)):
             index[node.op_type].append((position, node))
         return index
 
     def nodes(self, *op_types: str) -> Iterator[ir.Node]:
         """In graph order, subgraphs included. Nodes made since the first call are left for a new editor."""
         for _, node in sorted(entry for op_type in op_types for entry in self._index.get(op_type, ())):
-            if node.graph is not None and is_op(node, *op_types) and any(node.inputs):
+            if node.graph is not None and node.op_type in op_types and node.domain in ("", "ai.onnx"):
                 yield node
+
+    def forget(self) -> None:
+        """Look at the graph afresh, after something other than this editor has changed it."""
+        for cached in ("_taken", "_index"):
+            vars(self).pop(cached, None)
 
     def name(self, wanted: str) -> str:
         name = wanted

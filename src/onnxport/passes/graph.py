@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.traversal import subgraphs
 
 SHAPE_READERS = ("Shape", "Size")
 
@@ -16,16 +17,6 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
 def node_text(node: ir.Node) -> str:
     name = node.name or next((value.name for value in node.outputs if value.name), "")
     return f"{node.op_type} {name!r}"
-
-
-def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.is_ref():
-            continue
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield attribute.as_graph()
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            yield from attribute.as_graphs()
 
 
 def data_inputs(node: ir.Node) -> Iterator[ir.Value]:

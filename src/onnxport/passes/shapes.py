@@ -1,10 +1,13 @@
 """Shape inference that trusts only the inputs: stored shapes are often stale."""
 
+from copy import copy
+from functools import lru_cache
+
 import onnx
 import onnx_ir as ir
 
+from onnxport.core.traversal import subgraphs
 from onnxport.formats.onnx import Skeleton
-from onnxport.passes.graph import subgraphs
 
 INFERRED = "onnxport.inferred_shape"
 """The key in a graph output's `meta` of its shape without what was only declared."""
@@ -49,14 +52,22 @@ def _copy_shapes(proto: onnx.GraphProto, graph: ir.Graph, *, main: bool = False)
         for value in node.outputs:
             if (found := types.get(value.name or "")) is None:
                 continue
-            value.type = ir.serde.deserialize_type_proto_for_type(found) or value.type
-            shape = ir.serde.deserialize_type_proto_for_shape(found)
+            kind, sizes = _parsed(found.SerializeToString())
+            value.type, shape = copy(kind) or value.type, None if sizes is None else ir.Shape(sizes)
             if main and value.is_graph_output():
                 value.meta[INFERRED], shape = shape, _with_declared(shape, value.shape)
             value.shape = shape
         inner = [attribute.g for attribute in node_proto.attribute if attribute.HasField("g")]
         for subgraph, subgraph_proto in zip(subgraphs(node), inner, strict=False):
             _copy_shapes(subgraph_proto, subgraph)
+
+
+@lru_cache(maxsize=1024)
+def _parsed(serialized: bytes) -> tuple[ir.TypeProtocol | None, tuple[int | ir.SymbolicDim, ...] | None]:
+    """A large graph has few different types, and parsing them is most of the work."""
+    proto = onnx.TypeProto.FromString(serialized)
+    shape = ir.serde.deserialize_type_proto_for_shape(proto)
+    return ir.serde.deserialize_type_proto_for_type(proto), None if shape is None else shape.dims
 
 
 def _with_declared(inferred: ir.Shape | None, declared: ir.Shape | None) -> ir.Shape | None:

@@ -3,9 +3,9 @@
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from onnxport.core.traversal import all_graphs
 from onnxport.passes.constants import operand, tensor_of
 from onnxport.passes.editor import Editor
-from onnxport.passes.graph import is_op
 
 
 def inline_functions(model: ir.Model) -> int:
@@ -22,8 +22,8 @@ def inline_functions(model: ir.Model) -> int:
 
 def lift_constants(editor: Editor) -> int:
     count = 0
-    for node in editor.model.graph.all_nodes():
-        if is_op(node, "Constant") and (tensor := tensor_of(node.outputs[0])) is not None:
+    for node in editor.nodes("Constant"):
+        if (tensor := tensor_of(node.outputs[0])) is not None:
             node.outputs[0].const_value = None
             editor.become(node, "Identity", tensor)
             count += editor.bypass(node, operand(node))
@@ -32,7 +32,7 @@ def lift_constants(editor: Editor) -> int:
 
 def produce_outputs(editor: Editor) -> None:
     """Give each output a node of its own graph. Folding may leave a weight or an outer tensor there."""
-    for graph in editor.model.graphs():
+    for graph in all_graphs(editor.model.graph):
         for index, value in enumerate(graph.outputs):
             node = value.producer()
             if value.is_graph_input() or (node is not None and node.graph is graph):

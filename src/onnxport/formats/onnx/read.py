@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from onnxport.core.errors import OnnxportError
 from onnxport.formats import onnx_wire as wire
 from onnxport.formats.files import require_content
-from onnxport.formats.onnx.tensors import SMALL, FileTensor, all_graphs, in_memory, swap_tensors
+from onnxport.formats.onnx.tensors import SMALL, FileTensor, graphs_of, in_memory, swap_tensors
 
 _THIS_FILE = "onnxport-inline"
 _RAW_DATA, _DATA_TYPE = 9, 2
@@ -149,7 +149,7 @@ def _tidy(model: ir.Model) -> None:
     graph.inputs.clear()
     graph.inputs.extend(fed)
     in_order = True
-    for each in all_graphs(model):
+    for each in graphs_of(model):
         seen: set[ir.Node] = set()
         for node in each:
             for value in filter(None, node.inputs):

@@ -1,7 +1,5 @@
 """A model as a protobuf without its weights, for the parts of onnx that take nothing else."""
 
-from typing import TypeGuard
-
 import onnx
 import onnx_ir as ir
 
@@ -15,17 +13,11 @@ class Skeleton:
 
     def __init__(self, model: ir.Model) -> None:
         self.weights: list[ir.TensorProtocol] = []
-        swap_tensors(model, self._take_out)
+        undo = swap_tensors(model, self._take_out)
         try:
             self.proto = ir.serde.serialize_model(model)
         finally:
-            swap_tensors(model, self._put_back)
-
-    def restore(self, proto: onnx.ModelProto) -> ir.Model:
-        """A model from `proto`, which was derived from this skeleton, with the weights back in."""
-        model = ir.serde.deserialize_model(proto)
-        swap_tensors(model, self._put_back)
-        return model
+            undo()
 
     def weight_of(self, tensor: onnx.TensorProto) -> ir.TensorProtocol | None:
         location = tensor.external_data[0].value if tensor.external_data else ""
@@ -41,10 +33,3 @@ class Skeleton:
         location = f"{MARK}{len(self.weights) - 1}"
         shape = ir.Shape(tensor.shape.numpy())
         return ir.ExternalTensor(location, None, None, tensor.dtype, shape=shape, name=tensor.name or "")
-
-    def _put_back(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        return self.weights[int(str(tensor.location).removeprefix(MARK))] if _marked(tensor) else tensor
-
-
-def _marked(tensor: ir.TensorProtocol) -> TypeGuard[ir.ExternalTensor]:
-    return isinstance(tensor, ir.ExternalTensor) and str(tensor.location).startswith(MARK)

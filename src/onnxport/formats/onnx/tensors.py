@@ -1,6 +1,6 @@
 """Weights that stay in the file they came from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,10 @@ import onnx_ir as ir
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.steps import Array
+from onnxport.core.traversal import all_graphs
 from onnxport.formats.files import copy_range
 
+_HOLD_TENSORS = (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
 SMALL = 1024
 """Tensors below this many bytes stay in memory, where shape inference can read them."""
 
@@ -55,24 +57,35 @@ def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.TensorProtoTensor(proto)
 
 
-def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
-    yield from model.graphs()
-    for function in model.functions.values():
-        yield function.graph
-        yield from function.subgraphs()
+def graphs_of(model: ir.Model) -> list[ir.Graph]:
+    roots = (model.graph, *(function.graph for function in model.functions.values()))
+    return [graph for root in roots for graph in all_graphs(root)]
 
 
-def swap_tensors(model: ir.Model, swap: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
-    """Replace every tensor of the model, in initializers and in attributes, by `swap(tensor)`."""
-    for graph in all_graphs(model):
-        for value in graph.initializers.values():
-            if value.const_value is not None:
-                value.const_value = swap(value.const_value)
-        for node in graph:
-            for name, attribute in list(node.attributes.items()):
-                if attribute.is_ref():
-                    continue
-                if attribute.type == ir.AttributeType.TENSOR:
-                    node.attributes[name] = ir.AttrTensor(name, swap(attribute.as_tensor()))
-                elif attribute.type == ir.AttributeType.TENSORS:
-                    node.attributes[name] = ir.AttrTensors(name, [swap(t) for t in attribute.as_tensors()])
+def swap_tensors(model: ir.Model, swap: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> Callable[[], None]:
+    """Replace every tensor, in initializers and in attributes, by `swap(tensor)`. Returns the way to undo that."""
+    weights: list[tuple[ir.Value, ir.TensorProtocol]] = []
+    attributes: list[tuple[ir.Node, ir.Attr]] = []
+    for graph in graphs_of(model):
+        weights += [
+            (value, value.const_value) for value in graph.initializers.values() if value.const_value is not None
+        ]
+        attributes += [
+            (node, each)
+            for node in graph
+            for each in node.attributes.data.values()
+            if each.type in _HOLD_TENSORS and not each.is_ref()
+        ]
+    for value, tensor in weights:
+        value.const_value = swap(tensor)
+    for node, each in attributes:
+        swapped = swap(each.value) if each.type == ir.AttributeType.TENSOR else [*map(swap, each.value)]
+        node.attributes[each.name] = ir.Attr(each.name, each.type, swapped)
+
+    def undo() -> None:
+        for value, tensor in weights:
+            value.const_value = tensor
+        for node, each in attributes:
+            node.attributes[each.name] = each
+
+    return undo

@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxport.core.traversal import subgraphs
 from onnxport.passes.constants import tensor_of
 from onnxport.passes.editor import Editor
-from onnxport.passes.graph import data_inputs, is_op, remove_dead, subgraphs
+from onnxport.passes.graph import data_inputs, is_op, remove_dead
 from onnxport.passes.opset.schemas import schema_of
 from onnxport.passes.precision.ranges import Ranges
 from onnxport.passes.shapes import infer_shapes

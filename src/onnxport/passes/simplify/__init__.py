@@ -26,7 +26,7 @@ from onnxport.passes.simplify.reshapes import MERGE_RESHAPES
 from onnxport.passes.simplify.scale_shift import FUSE_SCALE_SHIFT
 from onnxport.passes.simplify.slices import MERGE_SLICES
 from onnxport.passes.simplify.transposes import MERGE_TRANSPOSES
-from onnxport.passes.tidy import inline_functions, lift_constants, produce_outputs
+from onnxport.passes.tidy import inline_functions, lift_constants
 
 Rewrite = Callable[[Editor], int]
 _RULES = (
@@ -69,6 +69,7 @@ class Simplifier:
 
     def passes(self) -> Iterator[Pass]:
         self._shapes_are_stale = True
+        self._editors.clear()
         yield from self._passes(_FIRST)
         for _ in range(_MOST_ROUNDS):
             before = self._counts.total()
@@ -88,9 +89,6 @@ class Simplifier:
                     continue
                 with _only_what_is_inferred(onnx):
                     count += rewrite(self._editors.setdefault(onnx, Editor(onnx)))
-                if name in (*_FIRST, "fold-constants"):  # These may bring in nodes and names of their own.
-                    del self._editors[onnx]
-                    produce_outputs(Editor(onnx))
             self._counts[name] += count
             self._shapes_are_stale |= bool(count) and name in ("fold-constants", CONSTANT_RESHAPES.name)
             return change.format(self._counts[name]) if count else None

@@ -9,10 +9,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
+from onnxport.core.traversal import all_nodes
 from onnxport.passes.constants import attribute, static_shape, tensor_of
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op, remove_dead
 from onnxport.passes.simplify.casts import PLAIN_TYPES
+from onnxport.passes.tidy import produce_outputs
 
 LARGEST_INPUT = 8192
 _LARGEST_OUTPUT = 16384
@@ -36,18 +38,20 @@ logging.getLogger("onnxscript").addHandler(logging.NullHandler())
 def fold_constants(editor: Editor) -> int:
     """Returns how many nodes went."""
     model = editor.model
-    if not any(map(_is_worth_a_try, model.graph.all_nodes())):
+    if not any(map(_is_worth_a_try, all_nodes(model.graph))):
         return 0
     from onnxscript.optimizer import fold_constants as fold
 
-    nodes = list(model.graph.all_nodes())
+    nodes = list(all_nodes(model.graph))
     with _hidden_from_the_folder(model), np.errstate(all="ignore"):
         fold(model, onnx_shape_inference=True, output_size_limit=_LARGEST_OUTPUT, should_fold=_should_fold)
-    for gone in set(nodes).difference(model.graph.all_nodes()):  # A dropped branch still counts as a reader.
+    for gone in set(nodes).difference(all_nodes(model.graph)):  # A dropped branch still counts as a reader.
         gone.resize_inputs(0)
     remove_dead(model.graph)
     NameFixPass()(model)  # An If that was decided brings its branch's names into the graph around it.
-    return max(_count(nodes) - _count(model.graph.all_nodes()), 0)
+    produce_outputs(Editor(model))
+    editor.forget()
+    return max(_count(nodes) - _count(all_nodes(model.graph)), 0)
 
 
 def _count(nodes: Iterable[ir.Node]) -> int:
@@ -77,7 +81,7 @@ def _hidden_from_the_folder(model: ir.Model) -> Iterator[None]:
     """It drops the Abs of `size - 5` as if that were a size, and a CastLike's attributes."""
     hidden = [
         node
-        for node in model.graph.all_nodes()
+        for node in all_nodes(model.graph)
         if (is_op(node, "Abs") and not _is_float(node.inputs[0]) and tensor_of(node.inputs[0]) is None)
         or (
             is_op(node, "CastLike")

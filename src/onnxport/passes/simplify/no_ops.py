@@ -65,7 +65,9 @@ _DOES_NOTHING: dict[str, Callable[[ir.Node], bool]] = {
 def _unchanged_operand(node: ir.Node) -> ir.Value | None:
     for side in (0, 1) if node.op_type in ("Add", "Mul") else (0,):
         value, constant = operand(node, side), array_of(node.inputs[1 - side])
-        if constant is None or not constant.size or not (constant == _NEUTRAL[node.op_type]).all():
+        if constant is None or not constant.size or constant.flat[0] != _NEUTRAL[node.op_type]:
+            continue
+        if not (constant == _NEUTRAL[node.op_type]).all():
             continue
         if constant.ndim == 0:
             return value

@@ -1,0 +1,30 @@
+"""Walking a graph and its subgraphs. onnx-ir's own iterator is several times slower, which shows on large graphs."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.data.values():
+        if attribute.type is _GRAPH and not attribute.is_ref():
+            found.append(attribute.as_graph())
+        elif attribute.type is _GRAPHS and not attribute.is_ref():
+            found += attribute.as_graphs()
+    return found
+
+
+def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """In order, with the nodes of a subgraph after the node that holds it."""
+    for node in graph:
+        yield node
+        if node.attributes.data:
+            for inner in subgraphs(node):
+                yield from all_nodes(inner)
+
+
+def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
+    return [graph, *(inner for node in all_nodes(graph) if node.attributes.data for inner in subgraphs(node))]

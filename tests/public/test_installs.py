@@ -1,0 +1,72 @@
+"""A wheel and a git URL, each into a clean environment outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from support import EXAMPLE, ROOT
+
+pytestmark = [pytest.mark.sweep, pytest.mark.timeout(1800)]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+PYTHONS = [each.rpartition(" ")[2] for each in PROJECT["classifiers"] if ":: 3." in each]
+FACTORY = "import torch\ndef make(): return torch.nn.Linear(4, 3), (torch.ones(1, 4),)\n"
+SPEECH = [ROOT / "examples/digits.nemo", "--to", "sherpa-onnx", "--samples", ROOT / "examples/digits.flac"]
+SEGMENTER = """model = dict(type="EncoderDecoder", backbone=dict(type="ResNet", depth=18, stem_channels=8, base_channels=8),
+    decode_head=dict(type="FCNHead", in_channels=64, in_index=3, channels=8, num_classes=3), test_cfg=dict(mode="whole"))
+"""
+EXPORTS = {
+    "": ([EXAMPLE, "--to", "onnx", "--cut-l2-norm"], "passed"),
+    "sherpa": (SPEECH, "unchecked"),
+    "torch": (["factory.py:make", "--to", "kneron", "--chip", "kl730"], "passed"),
+    "mmseg": (["segmenter.py", "--random-weights", "--shape", "64x64", "--to", "onnx"], "passed"),
+    "nemo": (SPEECH, "passed"),
+}
+
+
+def run(*command, cwd=None):
+    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=clean, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def places(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{ROOT.as_uri()}"}
+
+
+def install_and_export(folder, place, extra="", python=sys.executable, pins=()):
+    programs = folder / "env" / "bin"
+    run(python, "-m", "venv", folder / "env")
+    (folder / "pins.txt").write_text("\n".join(["torch==2.13.0", *pins]))
+    requirement = f"onnxport[{extra}] @ {place}" if extra else f"onnxport @ {place}"
+    run(programs / "pip", "install", "--no-compile", "--constraint", folder / "pins.txt", requirement)
+    (folder / "factory.py").write_text(FACTORY)
+    (folder / "segmenter.py").write_text(SEGMENTER)
+    arguments, verdict = EXPORTS[extra]
+    result = json.loads(run(programs / "onnxport", "export", *arguments, "-o", "out", "--json", cwd=folder))
+    assert result["verdict"] == verdict
+    assert bool(list(folder.glob("env/lib/*/site-packages/torch"))) == (extra in ("torch", "mmseg", "nemo"))
+    shutil.rmtree(folder / "env")
+
+
+@pytest.mark.parametrize("extra", EXPORTS)
+@pytest.mark.parametrize("place", ["wheel", "git"])
+def test_each_extra(tmp_path, places, place, extra):
+    install_and_export(tmp_path, places[place], extra)
+
+
+def test_the_oldest_python_at_the_dependency_floors(tmp_path, places):
+    floors = [each.partition(",")[0].replace(">=", "==") for each in PROJECT["dependencies"]]
+    install_and_export(tmp_path, places["wheel"], python=f"python{PYTHONS[0]}", pins=floors)
+
+
+def test_the_newest_python(tmp_path, places):
+    install_and_export(tmp_path, places["wheel"], python=f"python{PYTHONS[-1]}")
