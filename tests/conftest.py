@@ -27,6 +27,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "data" in item.fixturenames:
             item.add_marker(pytest.mark.acceptance)
+        if "damaged" in item.name:
+            item.add_marker(pytest.mark.fuzz)
 
 
 @pytest.fixture

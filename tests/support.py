@@ -10,6 +10,8 @@ import onnx
 import onnxruntime
 
 ROOT = Path(__file__).parent.parent
+FUZZ = int(os.environ.get("ONNXPORT_FUZZ", "1"))
+"""How many times the usual number of damaged files to try."""
 EXAMPLE = ROOT / "examples" / "embedding.onnx"
 
 

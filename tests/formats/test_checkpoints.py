@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from onnxport import OnnxportError
 from onnxport.formats.checkpoint import Inert, looks_like_checkpoint, read_checkpoint, state_dict_of
 from onnxport.formats.onnx import FileTensor
+from support import FUZZ
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +69,7 @@ def test_a_truncated_checkpoint_is_named(tmp_path, tensors, zipped):
         read_checkpoint(tmp_path / "m.pth")
 
 
-@settings(max_examples=300)
+@settings(max_examples=300 * FUZZ)
 @given(zipped=st.booleans(), changes=st.lists(st.tuples(st.integers(0, 4000), st.integers(0, 255)), max_size=3))
 def test_a_damaged_checkpoint_gives_weights_or_our_error(tmp_path, tensors, zipped, changes):
     content = bytearray(saved(tensors, zipped))

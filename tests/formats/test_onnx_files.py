@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import onnxport
 from onnxport import OnnxportError
 from onnxport.formats.onnx import FileTensor, read_onnx, write_onnx
-from support import EXAMPLE, operators, parse, run_onnx, snapshot, weights
+from support import EXAMPLE, FUZZ, operators, parse, run_onnx, snapshot, weights
 
 MATMUL = "g (float[2,64] x) => (float[2,64] y) { y = MatMul(x, w) }"
 X, W = weights(2, 64, seed=1), weights(64, 64)
@@ -174,7 +174,7 @@ def test_weights_outside_the_folder_are_refused(tmp_path, location):
         read_onnx(path)
 
 
-@settings(max_examples=300)
+@settings(max_examples=300 * FUZZ)
 @given(st.lists(st.tuples(st.integers(0, 1500), st.integers(0, 255)), max_size=4), st.none() | st.integers(1, 50000))
 def test_a_damaged_file_gives_a_model_or_our_error(tmp_path, changes, length):
     content = bytearray(EXAMPLE.read_bytes())

@@ -11,7 +11,7 @@ from onnx import helper
 import onnxport
 from onnxport import OnnxportError
 from onnxport.formats.libspconv import looks_like_libspconv
-from support import EXAMPLE
+from support import EXAMPLE, FUZZ
 
 
 def first(graph, op, skip=0):
@@ -162,12 +162,11 @@ def test_a_broken_file_is_no_source(check, tmp_path, out):
         onnxport.export(tmp_path / "edited.onnx", to="onnx", out=out)
 
 
-@pytest.mark.parametrize("rounds", [60, pytest.param(600, marks=pytest.mark.sweep)])
-def test_damaged_files_raise_only_our_error(bundle, tmp_path, rounds):
+def test_damaged_files_raise_only_our_error(bundle, tmp_path):
     whole, random, path = (bundle / "model.onnx").read_bytes(), np.random.default_rng(0), tmp_path / "damaged.onnx"
     nodes_end = sum(node.ByteSize() + 3 for node in onnx.load_from_string(whole).graph.node)
     outcomes = set()
-    for _ in range(rounds):
+    for _ in range(60 * FUZZ):
         data = bytearray(whole if random.random() < 0.95 else whole[: random.integers(nodes_end, len(whole))])
         for place in random.integers(0, nodes_end, random.integers(1, 3)):
             data[place] = random.choice([0, 1, 2, 3, 127, 255, random.integers(256)])

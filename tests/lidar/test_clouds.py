@@ -17,6 +17,7 @@ from onnxport.formats.samples.clouds import read_bin
 from onnxport.formats.samples.points import point_samples
 from onnxport.formats.samples.scene import generate_scene
 from onnxport.sources.sparse import PRESETS
+from support import FUZZ
 
 KITTI = Voxelize(**PRESETS["kitti"], channels=4)
 SCENE = generate_scene(KITTI, 0, patches=4)
@@ -127,7 +128,7 @@ def test_damaged_files_raise_only_our_error(tmp_path, suffix):
     writers.get(suffix, lambda path, cloud: cloud.tofile(path))(path, SCENE[:30])
     whole = path.read_bytes()
     assert len(read(path)[0][0]) == 30
-    for _ in range(200):
+    for _ in range(200 * FUZZ):
         data = bytearray(whole[: random.integers(1, len(whole))] if random.random() < 0.3 else whole)
         data[random.integers(min(len(data), random.choice([24, 128, 1000])))] = random.integers(256)
         path.write_bytes(data)

@@ -8,6 +8,7 @@ import pytest
 from onnxport import OnnxportError
 from onnxport.sources.mmseg.literal import Code, read_literal_config
 from onnxport.sources.mmseg.testing import read_test_setup
+from support import FUZZ
 
 PATH = Path("model.pth")
 OLD = """
@@ -73,7 +74,7 @@ def test_variables_cannot_multiply_without_end():
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
 def test_a_damaged_config_only_ever_gets_our_error():
     chance, read = random.Random(0), 0
-    for _ in range(1500):
+    for _ in range(1500 * FUZZ):
         start = chance.randrange(len(OLD))
         piece = chance.choice(["", "0", "-", "None", "[]", "'", "dict()", ",", "norm", "1e999", "\0", "*", "(1,)"])
         try:

@@ -15,7 +15,7 @@ import onnxport
 from onnxport import OnnxportError
 from onnxport.formats.samples.audio import read_audio
 from onnxport.sources.nemo import reference
-from support import ROOT
+from support import FUZZ, ROOT
 
 MODEL, CLIP = ROOT / "examples" / "digits.nemo", ROOT / "examples" / "digits.flac"
 NEEDS_NEMO = r".*only NeMo's own exporter.*onnxport\[nemo\]"
@@ -148,7 +148,7 @@ def test_damaged_archives_give_only_our_error(tmp_path, out):
         path.write_bytes(whole[: len(whole) // 2])
         with pytest.raises(OnnxportError, match="truncated"):
             export(path, out)
-    for _ in range(150):
+    for _ in range(150 * FUZZ):
         data = bytearray(plain)
         for _ in range(3):
             data[rng.choice(starts) + rng.randrange(-100, 1200)] = rng.randrange(256)

@@ -16,8 +16,9 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PYTHONS = [each.rpartition(" ")[2] for each in PROJECT["classifiers"] if ":: 3." in each]
 FACTORY = "import torch\ndef make(): return torch.nn.Linear(4, 3), (torch.ones(1, 4),)\n"
 SPEECH = [ROOT / "examples/digits.nemo", "--to", "sherpa-onnx", "--samples", ROOT / "examples/digits.flac"]
-SEGMENTER = """model = dict(type="EncoderDecoder", backbone=dict(type="ResNet", depth=18, stem_channels=8, base_channels=8),
-    decode_head=dict(type="FCNHead", in_channels=64, in_index=3, channels=8, num_classes=3), test_cfg=dict(mode="whole"))
+SEGMENTER = """model = dict(type="EncoderDecoder", test_cfg=dict(mode="whole"),
+    backbone=dict(type="ResNet", depth=18, stem_channels=8, base_channels=8),
+    decode_head=dict(type="FCNHead", in_channels=64, in_index=3, channels=8, num_classes=3))
 """
 EXPORTS = {
     "": ([EXAMPLE, "--to", "onnx", "--cut-l2-norm"], "passed"),

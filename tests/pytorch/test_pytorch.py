@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import onnxport
 from onnxport import OnnxportError
-from support import cli, operators, relative_l2, run_onnx
+from support import FUZZ, cli, operators, relative_l2, run_onnx
 
 FACTORY = """
 import torch
@@ -372,7 +372,7 @@ def test_a_damaged_pt2_file_only_ever_gets_our_error(saved, tmp_path):
         place = chance.randrange(len(content))
         return content[:place] + chance.choice([b"", b"9", b"-", b"x", b'"']) + content[place + 1 :]
 
-    for index in range(40):
+    for index in range(40 * FUZZ):
         path = edited(saved[1], tmp_path / "damaged.pt2", chance.choice(["model.json", "config.json"]), damage)
         if index % 10 == 0:
             path.write_bytes(saved[1].read_bytes()[: 500 + 100 * index])

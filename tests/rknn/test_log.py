@@ -1,7 +1,8 @@
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxport.targets.rknn.build_log import Layer, cause_of, last_error, layers
+from support import FUZZ
 
 TABLE = """D RKNN: [10:00:00.000]    Network Layer Information Table
 D RKNN: [10:00:00.000] 0    InputOperator  FLOAT16  CPU    \\          (1,3,8,8)  0/0/0       0   InputOperator:x
@@ -17,6 +18,7 @@ def test_only_the_last_table_counts_and_the_false_alarm_is_no_error():
     assert last_error(f"E build: no dataset\n{TABLE}") == "build: no dataset"
 
 
+@settings(max_examples=100 * FUZZ)
 @given(st.integers(0, len(TABLE)), st.integers(0, 30), st.text(max_size=20))
 def test_a_damaged_log_is_read_as_far_as_it_goes(position, length, noise):
     log = TABLE[:position] + noise + TABLE[position + length :]

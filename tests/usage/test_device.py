@@ -15,7 +15,7 @@ from onnxport import OnnxportError
 from onnxport.core.options import Options
 from onnxport.core.route import temporary_job
 from onnxport.targets.rknn.toolkit import Toolkit
-from support import EXAMPLE, ROOT, cli, run_onnx, save, weights
+from support import EXAMPLE, FUZZ, ROOT, cli, run_onnx, save, weights
 
 MEAN, STD = np.array([123.7, 116.3, 103.5]), np.array([58.4, 57.1, 57.4])
 FACE = {"mean": MEAN, "std": STD, "cut_l2_norm": True, "save_samples": True}
@@ -207,7 +207,7 @@ def test_damaged_device_files_give_only_our_error(bundles, out):
     on_device(bundles("onnx"), out)
     rng, path = random.Random(0), out / "sample0.output0.npy"
     whole = path.read_bytes()
-    for _ in range(60):
+    for _ in range(60 * FUZZ):
         data = bytearray(whole)
         data[rng.randrange(75)] = rng.choice(b"0123456789,()<>fiucSUV' \x00\xff")
         path.write_bytes(data[: rng.choice([len(data), len(data), rng.randrange(len(data))])])

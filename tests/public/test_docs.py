@@ -1,0 +1,83 @@
+"""The commands and the Python in the README and the guides, with small stand-ins for the reader's own files."""
+
+import re
+import runpy
+import shlex
+import shutil
+import signal
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+from click.testing import CliRunner
+
+from examples.make_lidar import random_backbone, save_checkpoint
+from onnxport.cli import onnxport as command_line
+from onnxport.sources.nemo import reference
+from support import EXAMPLE, ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FACTORY = "import torch\ndef build(): return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU())\n"
+
+
+def blocks(page):
+    return re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def lay_out_stand_ins(text, folder, faces, request):
+    shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("out"))
+    shutil.copytree(ROOT / "docs", folder / "docs")
+    shutil.copytree(faces, folder / "faces")
+    copies = {
+        "face.onnx": EXAMPLE,
+        "parakeet.nemo": ROOT / "examples/digits.nemo",
+        "street.jpg": faces / "mirrored.jpg",
+    }
+    if "stdc.pth" in text:
+        segmenter = request.getfixturevalue("data") / "mmseg/pspnet_v0"
+        copies |= dict.fromkeys(("stdc.pth", "last.pth"), segmenter.with_suffix(".pth"))
+        copies["config.py"] = segmenter.with_suffix(".py")
+    for name, source in copies.items():
+        shutil.copy(source, folder / name)
+    soundfile.write(folder / "speech.wav", *soundfile.read(ROOT / "examples/digits.flac"))
+    save_checkpoint(folder / "centerpoint.pth", random_backbone("VoxelBackBone8x", 5, (4, 4, 4, 4, 4)))
+    points = np.random.default_rng(0).random((2000, 5)) * (8, 8, 0.5, 1, 0.5)
+    points.astype(np.float32).tofile(folder / "frame.bin")
+    if "net.py" in text:
+        import torch
+
+        (folder / "net.py").write_text(FACTORY)
+        module = runpy.run_path(folder / "net.py")["build"]().eval()
+        torch.save(module.state_dict(), folder / "last.pth")
+        torch.export.save(torch.export.export(module, (torch.zeros(1, 3, 16, 16),)), folder / "model.pt2")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_a_page_runs_from_top_to_bottom(page, tmp_path, faces, monkeypatch, request):
+    lay_out_stand_ins(page.read_text(encoding="utf-8"), tmp_path, faces, request)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BROWSER", "true")
+    monkeypatch.setattr(signal, "signal", lambda *handler: None)
+    monkeypatch.setattr(reference, "installed_version", lambda: None)  # NeMo has tests of its own, and starts slowly.
+    for language, code in blocks(page):
+        if language == "python":
+            exec(code, {})
+            continue
+        for program, *arguments in filter(None, (shlex.split(line, comments=True) for line in code.splitlines())):
+            if program == "onnxport":
+                done = CliRunner().invoke(command_line, arguments)
+                assert done.exit_code == 0, f"{arguments}\n{done.output}"
+            elif program == "python":
+                monkeypatch.setattr(sys, "argv", arguments)
+                runpy.run_path(arguments[0], run_name="__main__")
+            else:
+                assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.+?)\)", page.read_text())):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or f"# {anchor.replace('-', ' ')}" in target.read_text().lower(), anchor
