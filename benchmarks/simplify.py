@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import sysconfig
 import time
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import onnxruntime
 from benchmarks.harness import measure, onnxport, peer, table
 from benchmarks.models import chain, resnet18
 
+_ONNXSIM_BESIDE_TORCH = "import sys; sys.path.append(sys.argv.pop(1)); import onnxsim; onnxsim.main()"
 _RANDOM = np.random.default_rng(0)
 _FEEDS = {
     "silero_vad": {"input": np.ones((1, 576), "f"), "state": np.zeros((2, 1, 128), "f"), "sr": np.array(16000)},
@@ -35,10 +37,15 @@ def run(folder: Path) -> str:
 
     long = chain(folder / "chain.onnx", 20_000)
     own = measure(onnxport("export", long, "--to", "onnx", "--no-verify", "-o", ours.parent))
-    other = measure(peer("onnxsim", long, theirs))
-    timing = [
-        [f"{own}, {_nodes(ours):,} nodes", f"{other}, {_nodes(theirs):,} nodes", f"{own.seconds / other.seconds:.2f}"]
-    ]
+    peers = {
+        "torch installed": peer("python", "-c", _ONNXSIM_BESIDE_TORCH, sysconfig.get_path("purelib"), long, theirs),
+        "no torch": peer("onnxsim", long, theirs),
+    }
+    timing = []
+    for name, command in peers.items():
+        other = measure(command)
+        sizes = f"{_nodes(ours):,} and {_nodes(theirs):,}"
+        timing.append([name, own, other, sizes, f"{own.seconds / other.seconds:.2f}"])
     return f"""## Simplification
 
 Nodes, subgraphs included. The last column is the median time of our result over that of onnxslim's, run in turn in
@@ -46,9 +53,9 @@ onnxruntime with its default optimiser on one thread. The first models are those
 
 {table(["Model", "Source", "onnxport", "onnxslim", "Run time ratio"], rows)}
 
-A chain of 20,000 nodes, without verification. onnxsim runs in an environment without torch, which it would import.
+A chain of 20,000 nodes, without verification. onnxsim imports torch wherever it finds it, so it is timed both ways.
 
-{table(["onnxport", "onnxsim", "Time ratio"], timing)}"""
+{table(["Environment", "onnxport", "onnxsim", "Nodes left", "Time ratio"], timing)}"""
 
 
 def _nodes(path: Path) -> int:

@@ -12,8 +12,8 @@ HEAD = """# Options
 The options of `onnxport export`. `scripts/options_page.py` writes this page. In Python and in recipes, a flag is a
 keyword with underscores. An option that does not apply to the route is an error.
 
-Every command also takes `--json` (only the result, on standard output), `--quiet` and `--verbose`. Beside the exit codes
-of the verdicts, 70 is a bug in onnxport and 130 an interruption.
+Every command also takes `--json` (only the result, on standard output), `--quiet` and `--verbose`. Beside the
+exit codes of the verdicts, 70 is a bug in onnxport and 130 an interruption.
 """
 
 

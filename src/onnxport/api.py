@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.system import system_errors_explained as system_errors_explained
+from onnxport.core.system import system_errors_explained
 
 if TYPE_CHECKING:
     from onnxport.core.findings import Findings

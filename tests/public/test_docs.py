@@ -10,7 +10,6 @@ import sys
 import numpy as np
 import pytest
 import soundfile
-from click.testing import CliRunner
 
 from examples.make_lidar import random_backbone, save_checkpoint
 from onnxport.cli import onnxport as command_line
@@ -66,11 +65,14 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, faces, monkeypatch, requ
             continue
         for program, *arguments in filter(None, (shlex.split(line, comments=True) for line in code.splitlines())):
             if program == "onnxport":
-                done = CliRunner().invoke(command_line, arguments)
-                assert done.exit_code == 0, f"{arguments}\n{done.output}"
+                with pytest.raises(SystemExit) as end:
+                    command_line(arguments)
+                assert end.value.code == 0, arguments
             elif program == "python":
                 monkeypatch.setattr(sys, "argv", arguments)
                 runpy.run_path(arguments[0], run_name="__main__")
+            elif program == "pip":
+                assert f"\n{arguments[-1].partition('[')[2][:-1]} = [" in (ROOT / "pyproject.toml").read_text()
             else:
                 assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
 

@@ -3,14 +3,14 @@ from typing import Any
 import click
 
 from onnxport import api
-from onnxport.cli.flags import GroupedCommand, given, with_options
+from onnxport.cli.flags import GroupedCommand, given, target_option, with_options
 from onnxport.cli.output import Outcome, reporting
 
 
 @with_options(api.CHECK_OPTIONS)
 @click.command("check", cls=GroupedCommand)
 @click.argument("model", type=click.Path(readable=False))
-@click.option("--to", required=True, metavar="TARGET", help="The runtime to hold the file against.")
+@target_option("The runtime to hold the file against.")
 @reporting
 def command(model: str, to: str, **options: Any) -> Outcome:
     """Say what a target will refuse in an ONNX file, or run on its CPU. Exits with 1 on findings."""

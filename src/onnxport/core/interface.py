@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from onnxport.core.steps import HostStep
+from onnxport.core.steps import HostStep, Normalize
 from onnxport.core.steps.base import LabelStep
 
 Dimension = int | str | None
@@ -44,6 +44,8 @@ class Input(Port):
     """What `preprocess` starts from."""
     layout: Literal["NCHW", "NHWC"] | None = optional()
     preprocess: list[HostStep] = Field(default_factory=list)
+    baked: Normalize | None = optional()
+    """The source's mean and std, where the graph now applies them."""
     scale: Scale | None = optional()
     window: tuple[int, int] | None = optional()
     """Height and width of the window that slides over a larger picture. Logits are averaged where windows overlap."""

@@ -36,10 +36,7 @@ _SIGNED = Mistake("128-offset", "bytes were mixed up with signed bytes, whose ra
 def source_normalization(manifest: Manifest, port: Input) -> Normalize | None:
     """The mean and std of the source, wherever the export put them."""
     twins = [twin for each in manifest.companions.values() for twin in each.inputs if twin.name == port.name]
-    step = next(filter(None, map(normalization, [*twins, port])), None)
-    if step is None and manifest.options.keys() & {"mean", "std"}:
-        return Normalize(mean=manifest.options.get("mean") or [0], std=manifest.options.get("std") or [1])
-    return step
+    return port.baked or next(filter(None, map(normalization, [*twins, port])), None)
 
 
 def wrong_feedings(port: Input, shape: tuple[int, ...], source: Normalize | None) -> list[Feeding]:

@@ -30,6 +30,7 @@ def normalized_inputs(model: Model, editor: Editor) -> Iterator[tuple[Input, Nor
         value.replace_all_uses_with(normalized)
         node = ir.node("Identity", [value], outputs=[normalized], name=normalized.name)
         graph.insert_before(graph[0], node)
+        port.baked = step
         yield port, step, node
 
 

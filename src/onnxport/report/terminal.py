@@ -1,5 +1,6 @@
 """The summary at the end of a command."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from onnxport.report.wording import (
 )
 
 _COLOURS = {"passed": "green", "unchecked": "yellow", "inconclusive": "yellow", "failed": "red"}
+_STORED_SAMPLE = re.compile(r"sample\d+\.(input|expected)\d+\.")
 _MOST_LINES = 8
 
 
@@ -76,6 +78,8 @@ def print_manifest(console: Console, manifest: Manifest) -> None:
     print_evidence(console, manifest)
     where = f" in {manifest.path}" if isinstance(manifest, Exported) else ""
     files = [f"{name} ({size_text(record.size)})" for name, record in manifest.files.items()]
+    if stored := [line for line in files if _STORED_SAMPLE.search(line)]:
+        files = [*(line for line in files if line not in stored), f"{len(stored)} files of stored samples"]
     if manifest.verdict == "failed":
         _section(console, f"No model was written. The report is{where or ' here'}", files)
         return

@@ -18,8 +18,7 @@ from onnxport.core.steps import Array, Layout, Resize, apply_steps
 from onnxport.formats.samples.audio import AUDIO_SUFFIXES, audio_samples
 from onnxport.formats.samples.dense import SUFFIXES, read_samples
 from onnxport.formats.samples.listing import sample_files
-from onnxport.formats.samples.points import _SUFFIXES as POINT_SUFFIXES
-from onnxport.formats.samples.points import POINTS, given_samples, voxelize_step
+from onnxport.formats.samples.points import POINT_SUFFIXES, POINTS, given_samples, voxelize_step
 
 _AUDIO = "audio"
 

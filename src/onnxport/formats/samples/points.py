@@ -23,7 +23,7 @@ from onnxport.formats.sparse import COORDS, FEATURES
 
 POINTS = "points"
 _PAIR = (".voxels", ".coors")
-_SUFFIXES = (".bin", ".npy", ".npz", ".tensor", *_PAIR)
+POINT_SUFFIXES = (".bin", ".npy", ".npz", ".tensor", *_PAIR)
 _CHECK_GRID = "Check --preset, --point-range and --voxel-size."
 
 
@@ -40,7 +40,7 @@ def point_samples(step: Voxelize, job: Job) -> list[Sample]:
 
 
 def given_samples(step: Voxelize, job: Job) -> list[Sample]:
-    paths = [path for files in sample_files(job, _SUFFIXES) for path in files]
+    paths = [path for files in sample_files(job, POINT_SUFFIXES) for path in files]
     # Either file of a pair names both.
     paths = [path.with_suffix(".voxels") if path.suffix == ".coors" else path for path in paths]
     return [Sample(path.name, {POINTS: read_points(path, step, job)}) for path in dict.fromkeys(paths)]
@@ -68,7 +68,9 @@ def read_points(path: Path, step: Voxelize, job: Job) -> Array:
     elif path.suffix.lower() == ".bin":
         cloud = read_bin(path, step.channels)
     else:
-        raise OnnxportError(f"{path} is not a point cloud that onnxport reads.", f"It takes {', '.join(_SUFFIXES)}.")
+        raise OnnxportError(
+            f"{path} is not a point cloud that onnxport reads.", f"It takes {', '.join(POINT_SUFFIXES)}."
+        )
     return _checked_cloud(path, cloud, step, job)
 
 
