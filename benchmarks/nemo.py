@@ -61,6 +61,9 @@ def run(folder: Path) -> str:
             onnxport("export", model, "--to", "sherpa-onnx", "--no-verify", "-o", ours),
             before=lambda: (copy.unlink(True), shutil.rmtree(ours, ignore_errors=True)),
         ),
+        "onnxport, to int8": measure(
+            onnxport("export", model, "--to", "sherpa-onnx", "--no-verify", "--precision", "int8", "-o", copy), runs=1
+        ),
         "NeMo": measure(python(THROUGH_NEMO, model, theirs), runs=1),
     }
     own = costs["onnxport"]
@@ -71,7 +74,9 @@ def run(folder: Path) -> str:
             for name, cost in costs.items()
         ],
     )
-    encoders = table(["Audio", "onnxport's encoder", "NeMo's", "Ratio", "Largest difference"], speeds(ours, theirs))
+    encoders = table(
+        ["Audio", "onnxport's encoder", "NeMo's", "NeMo's time over ours", "Largest difference"], speeds(ours, theirs)
+    )
     return (
         "## NeMo to sherpa-onnx\n\n"
         f"A TDT model with the dimensions of parakeet-tdt-0.6b-v3 and random weights ({model.stat().st_size / 1e9:.2f} "

@@ -186,5 +186,4 @@ def test_mobilefacenet_meets_its_budget_on_unseen_faces(data, face_sets, out):
     inputs = ((unseen - 127.5) / 128).astype(np.float32).transpose(0, 3, 1, 2)[:, None]
     exact, small = (np.concatenate([run_onnx(model, x)[0] for x in inputs]) for model in (path, out / "model.onnx"))
     cosines = (exact * small).sum(1) / np.linalg.norm(exact, axis=1) / np.linalg.norm(small, axis=1)
-    print([(t.recipe, t.size, t.agreement, t.seconds) for t in result.budget.trials], cosines.mean(), cosines.min())
     assert cosines.mean() >= 0.99

@@ -186,3 +186,10 @@ def test_a_damaged_file_gives_a_model_or_our_error(tmp_path, changes, length):
     except OnnxportError as error:
         outcome = error
     assert isinstance(outcome, ir.Model) or "m.onnx" in outcome.message
+
+
+@pytest.mark.parametrize(("call", "lack"), [("Mul(x)", "an input"), ("MaxPool(x)", "its attribute kernel_shape")])
+def test_a_node_that_lacks_a_part_is_named(tmp_path, out, call, lack):
+    onnx.save(parse(f"g (float[1,1,4] x) => (float[1,1,4] y) {{ y = {call} }}"), tmp_path / "m.onnx")
+    with pytest.raises(OnnxportError, match=f"'y' lacks {lack}"):
+        onnxport.export(tmp_path / "m.onnx", to="onnx", out=out)

@@ -36,9 +36,9 @@ def array_of(value: ir.Value | None, largest: int = 1 << 16) -> Array | None:
 
 
 @lru_cache(maxsize=64)
-def _read(tensor: ir.TensorProtocol) -> Array:
+def _read(tensor: Any) -> Array:
     """One constant may have thousands of readers."""
-    return tensor.numpy()
+    return np.asarray(tensor.numpy())
 
 
 def integers(node: ir.Node, name: str, index: int, default: list[int] | None = None) -> list[int] | None:

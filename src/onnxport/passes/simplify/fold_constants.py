@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import onnx_ir as ir
@@ -43,7 +43,8 @@ def fold_constants(editor: Editor) -> int:
     from onnxscript.optimizer import fold_constants as fold
 
     nodes = list(all_nodes(model.graph))
-    with _hidden_from_the_folder(model), np.errstate(all="ignore"):
+    # Where it gives up on a node, what it folded before is still right.
+    with _hidden_from_the_folder(model), np.errstate(all="ignore"), suppress(RuntimeError):
         fold(model, onnx_shape_inference=True, output_size_limit=_LARGEST_OUTPUT, should_fold=_should_fold)
     for gone in set(nodes).difference(all_nodes(model.graph)):  # A dropped branch still counts as a reader.
         gone.resize_inputs(0)

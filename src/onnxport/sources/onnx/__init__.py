@@ -19,10 +19,12 @@ from onnxport.sources.dense import (
     dense_passes,
     dense_probe,
 )
+from onnxport.sources.onnx.validity import require_well_formed
 
 
 def _load(path: Path, job: Job) -> Loaded:
     file, options = read_onnx(path), job.options
+    require_well_formed(file.model, path)
     model = Model.of(file.model)
     details = {"opset": file.model.opset_imports.get("")}
     outputs = [] if options.cut_l2_norm else options.outputs  # There, it names the tensor before the norm.
@@ -45,6 +47,7 @@ def _load(path: Path, job: Job) -> Loaded:
 
 def _inspect(path: Path, job: Job) -> dict[str, Any]:
     file = read_onnx(path)
+    require_well_formed(file.model, path)
     model = Model.of(file.model)
     ports = model.interface().model_dump(
         mode="json", exclude={side: {"__all__": _HOST} for side in ("inputs", "outputs")}
