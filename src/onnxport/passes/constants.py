@@ -32,13 +32,13 @@ def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
 def array_of(value: ir.Value | None, largest: int = 1 << 16) -> Array | None:
     """The contents of a constant that is small enough to be a parameter rather than a weight matrix."""
     tensor = tensor_of(value)
-    return _read(tensor) if tensor is not None and tensor.size <= largest else None
+    return _read(tensor) if tensor is not None and tensor.size <= largest else None  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=64)
-def _read(tensor: Any) -> Array:
+def _read(tensor: ir.TensorProtocol) -> Array:
     """One constant may have thousands of readers."""
-    return np.asarray(tensor.numpy())
+    return tensor.numpy()
 
 
 def integers(node: ir.Node, name: str, index: int, default: list[int] | None = None) -> list[int] | None:
