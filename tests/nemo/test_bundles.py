@@ -144,7 +144,7 @@ def test_metadata_that_was_edited_later_fails(change, out):
 
 
 def test_without_sherpa_the_summary_says_so(out, monkeypatch):
-    monkeypatch.setattr("onnxport.targets.sherpa.installed_version", lambda: None)
+    monkeypatch.setattr("onnxport.targets.sherpa.bundle.installed_version", lambda: None)
     assert recognizer.INSTALL in export(MODEL, out).warnings[0]
 
 
