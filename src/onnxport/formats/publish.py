@@ -89,7 +89,7 @@ def claim(out: Path) -> Iterator[Destination]:
     stays = folder.exists() and (
         os.path.ismount(folder) or folder == Path.cwd() or not os.access(folder.parent, os.W_OK)
     )
-    beside, inside = folder.with_name(f".{folder.name}{_WORK}"), folder / _WORK
+    beside, inside = _places_to_work(folder)
     work = inside if inside.exists() or (stays and not beside.exists()) else beside
     destination = Destination(folder, work)
     try:
@@ -112,6 +112,13 @@ def claim(out: Path) -> Iterator[Destination]:
                 parent.rmdir()
 
 
+def clear_leftovers(out: Path) -> None:
+    """Remove what a killed export left, without starting another."""
+    if any(work.exists() for work in _places_to_work(out.resolve())):
+        with claim(out):
+            pass
+
+
 def refuse_overlap(out: Path, sources: Iterable[Path]) -> None:
     folder = out.resolve()
     for path in sources:
@@ -129,6 +136,10 @@ def discard(folder: Path) -> None:
             for name in sorted(_contents(folder)[0], key=lambda name: name == MANIFEST):
                 (folder / name).unlink()
             folder.rmdir()
+
+
+def _places_to_work(folder: Path) -> tuple[Path, Path]:
+    return folder.with_name(f".{folder.name}{_WORK}"), folder / _WORK
 
 
 def _contents(folder: Path) -> tuple[set[str], set[str]]:

@@ -10,6 +10,7 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import Verdict
 from onnxport.core.progress import log
 from onnxport.core.system import system_errors_explained
+from onnxport.formats.publish import clear_leftovers
 from onnxport.pipeline import run_export
 from onnxport.recipes.read import Export, read_recipe
 from onnxport.recipes.unchanged import reason_to_build
@@ -53,6 +54,7 @@ def _run(export: Export, force: bool) -> Row:
         with system_errors_explained():
             because = "--force was given" if force else reason_to_build(export)
             if because is None:
+                clear_leftovers(export.out)
                 return row("unchanged")
             result = run_export(export.source, export.to, export.out, export.options)
     except OnnxportError as error:
