@@ -43,12 +43,13 @@ def places(tmp_path_factory):
     return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{ROOT.as_uri()}"}
 
 
-def install_and_export(folder, place, extra="", python=sys.executable, pins=()):
+def install_and_export(folder, place, extra="", python=sys.executable, pins=(), instead_of_the_extra=()):
     programs = folder / "env" / "bin"
     run(python, "-m", "venv", folder / "env")
     (folder / "pins.txt").write_text("\n".join(["torch==2.13.0", *pins]))
-    requirement = f"onnxport[{extra}] @ {place}" if extra else f"onnxport @ {place}"
-    run(programs / "pip", "install", "--no-compile", "--constraint", folder / "pins.txt", requirement)
+    requirement = f"onnxport[{extra}] @ {place}" if extra and not instead_of_the_extra else f"onnxport @ {place}"
+    pip = [programs / "pip", "install", "--no-compile", "--constraint", folder / "pins.txt"]
+    run(*pip, requirement, *instead_of_the_extra)
     (folder / "factory.py").write_text(FACTORY)
     (folder / "segmenter.py").write_text(SEGMENTER)
     arguments, verdict = EXPORTS[extra]
@@ -62,6 +63,11 @@ def install_and_export(folder, place, extra="", python=sys.executable, pins=()):
 @pytest.mark.parametrize("place", ["wheel", "git"])
 def test_each_extra(tmp_path, places, place, extra):
     install_and_export(tmp_path, places[place], extra)
+
+
+def test_the_original_mmsegmentation(tmp_path, places):
+    packages = ["torch", "mmsegmentation==1.2.2", "mmcv-lite==2.1.0", "ftfy", "regex"]
+    install_and_export(tmp_path, places["wheel"], "mmseg", instead_of_the_extra=packages)
 
 
 def test_the_oldest_python_at_the_dependency_floors(tmp_path, places):
