@@ -41,14 +41,15 @@ import sys, time, numpy as np, onnxruntime
 settings = onnxruntime.SessionOptions()
 settings.intra_op_num_threads = 1
 sessions = [onnxruntime.InferenceSession(path, settings) for path in sys.argv[1:]]
-for seconds, runs in ((5, 8), (20, 2)):
+for seconds, runs in ((5, 21), (20, 11)):
     features = np.random.default_rng(0).standard_normal((1, 128, 100 * seconds), np.float32)
     feeds, times, outputs = {"audio_signal": features, "length": np.array([100 * seconds])}, [], []
     for session in sessions * runs:
         start = time.process_time()
         outputs.append(session.run(None, feeds)[0])
         times.append(time.process_time() - start)
-    print(seconds, min(times[::2]), min(times[1::2]), np.abs(outputs[0] - outputs[1]).max())
+    ours, theirs = np.array(times[::2]), np.array(times[1::2])
+    print(seconds, runs, *np.median([ours, theirs, theirs / ours], axis=1), np.abs(outputs[0] - outputs[1]).max())
 """
 
 
@@ -75,7 +76,8 @@ def run(folder: Path) -> str:
         ],
     )
     encoders = table(
-        ["Audio", "onnxport's encoder", "NeMo's", "NeMo's time over ours", "Largest difference"], speeds(ours, theirs)
+        ["Audio", "Pairs", "onnxport's encoder", "NeMo's", "NeMo's time over ours", "Largest difference"],
+        speeds(ours, theirs),
     )
     return (
         "## NeMo to sherpa-onnx\n\n"
@@ -83,7 +85,8 @@ def run(folder: Path) -> str:
         "GB), exported with `--no-verify`. NeMo restores it, exports the three graphs, and gathers the encoder's "
         "weights while adding metadata, in one run. onnxport also hashes the source and the bundle, and takes "
         f"{own.seconds / costs['`cp` of the .nemo'].seconds:.1f} times as long as `cp`.\n\n{exports}\n\n"
-        f"Both encoders in onnxruntime, in turn on one thread, by their best CPU time:\n\n{encoders}"
+        "Both encoders in onnxruntime, in turn on one thread. The times are median CPU times, and the ratio is the "
+        f"median over the pairs of runs.\n\n{encoders}"
     )
 
 
@@ -91,6 +94,6 @@ def speeds(*bundles: Path) -> list[list[str]]:
     output = measure(python(RUN_ENCODERS, *(bundle / "encoder.onnx" for bundle in bundles)), runs=1).output
     rows = [map(float, line.split()) for line in output.splitlines()]
     return [
-        [f"{seconds:g} s", f"{ours:.2f} s", f"{theirs:.2f} s", f"{theirs / ours:.2f}x", f"{difference:.1e}"]
-        for seconds, ours, theirs, difference in rows
+        [f"{seconds:g} s", f"{runs:g}", f"{ours:.2f} s", f"{theirs:.2f} s", f"{ratio:.2f}x", f"{difference:.1e}"]
+        for seconds, runs, ours, theirs, ratio, difference in rows
     ]
