@@ -40,7 +40,8 @@ def run(*command, cwd=None):
 def places(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
-    return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{ROOT.as_uri()}"}
+    git = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older pips want a host in a named URL.
+    return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": git}
 
 
 def install_and_export(folder, place, extra="", python=sys.executable, pins=(), instead_of_the_extra=()):
