@@ -48,17 +48,20 @@ class Scale:
 
     def errors(self, expected: Array, actual: Array) -> Errors:
         """Both have one shape, and are finite in the same places."""
-        wanted, got = finite(expected), finite(actual)
-        difference = np.abs(wanted - got)
+        wanted, difference = finite(expected), finite(actual)  # Copies of our own, and large: they change in place.
+        in_steps = _quantised_near_zero(difference) and (difference.any() or self._usual > 1e-5)
+        difference -= wanted
+        difference = np.abs(difference)
         absolute = rms(difference)
-        if _quantised_near_zero(got) and (got.any() or self._usual > 1e-5):
+        if in_steps:
             difference = np.maximum(difference - _UNIT_ROUNDING["fp32"], 0)
         if self._are_probabilities:
             difference /= _steepness(wanted)
         if not difference.any():
             return Errors(0.0, 0.0, 0.0, "", absolute)
-        size = max(rms(wanted), _QUIET * self._usual) or rms(got)
-        wanted, difference = wanted / size, difference / size
+        size = max(rms(wanted), _QUIET * self._usual) or rms(finite(actual))
+        wanted /= size
+        difference /= size
         worst, channel = 0.0, ""
         for axis, usual in self._channels.items():
             beyond_rounding = slice_rms(difference, axis) - self._rounding * min(1.0, 1 / size)
