@@ -129,6 +129,16 @@ def test_a_write_that_stops_half_way(tmp_path, out, command):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.parametrize("command", ["build", "export m.onnx --to onnx --samples list.txt -o out"])
+def test_a_locale_that_cannot_spell_a_path(tmp_path, command):
+    shutil.copy(EXAMPLE, tmp_path / "m.onnx")
+    (tmp_path / "é.png").touch()
+    (tmp_path / "list.txt").write_text("é.png\n", "utf-8")
+    (tmp_path / "onnxport.toml").write_text('[[export]]\nsource = "m.onnx"\nto = "onnx"\nout = "é"\n', "utf-8")
+    done = cli(*command.split(), cwd=tmp_path, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert (done.returncode, "Use a UTF-8 locale" in done.stdout + done.stderr) == (2, True)
+
+
 def test_exports_into_one_folder_at_once_never_mix(out):
     command = [sys.executable, "-m", "onnxport", "export", EXAMPLE, "--to", "onnx", "-o", out, "--quiet", "--meta"]
     running = [subprocess.Popen([*command, f"made={index}"], env=environment()) for index in range(3)]

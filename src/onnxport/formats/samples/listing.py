@@ -1,6 +1,7 @@
 """From what `--samples` names to the files of each sample."""
 
 import codecs
+import os
 import shlex
 from collections.abc import Collection
 from pathlib import Path
@@ -58,6 +59,7 @@ def _in_list(listing: Path) -> list[tuple[Path, ...]]:
                 samples.append(files)
                 break
         else:
+            os.fsencode(line)  # raises where the locale is to blame: to pathlib such a file is only missing
             raise OnnxportError(
                 f"{listing}, line {number}: there is no file {line[:200]!r}.",
                 "A line holds one path, relative to the list, or one path per input with spaces between.",
