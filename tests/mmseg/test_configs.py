@@ -82,4 +82,4 @@ def test_a_damaged_config_only_ever_gets_our_error():
             read += 1
         except OnnxportError:
             pass
-    assert 100 < read < 1400
+    assert 100 < read / FUZZ < 1400

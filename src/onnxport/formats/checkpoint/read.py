@@ -52,13 +52,13 @@ class _Window(io.RawIOBase):
 def looks_like_checkpoint(path: Path) -> bool:
     """A .pt2 or TorchScript archive is a zip too, and is not one."""
     start = head(path) if path.is_file() else b""
-    if start.startswith(_ZIP) and zipfile.is_zipfile(path):
-        try:
+    try:
+        if start.startswith(_ZIP) and zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 names = {name.partition("/")[2] for name in archive.namelist()}
-        except _DAMAGE:
-            return True
-        return "data.pkl" in names and "constants.pkl" not in names
+            return "data.pkl" in names and "constants.pkl" not in names
+    except _DAMAGE:
+        return True
     return (start.startswith(_ZIP) and b"/data.pkl" in start) or _OLD_MAGIC in start[:32]
 
 
@@ -93,6 +93,8 @@ def _read_zip(file: IO[bytes], path: Path, length: int) -> tuple[Any, Unpickler]
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         if sum(entry.file_size for entry in entries.values()) > MAX_EXPANSION * length:
             raise ValueError(f"it expands to more than {MAX_EXPANSION} times its size")
+        if {entry.compress_type for entry in entries.values()} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+            raise ValueError("it is compressed in a way that torch does not read")
         if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
             raise ValueError("it was saved on a big-endian machine")
         unpickler = Unpickler(io.BytesIO(archive.read(entries["data.pkl"])), path)

@@ -1,7 +1,5 @@
 """The user's images and arrays, fitted to the inputs of a dense network."""
 
-import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +11,7 @@ from onnxport.core.interface import Input, shape_text
 from onnxport.core.route import Job
 from onnxport.core.running import Sample
 from onnxport.core.steps import Array, apply_steps
-from onnxport.formats.files import require_content
+from onnxport.formats.samples.arrays import read_arrays
 from onnxport.formats.samples.images import IMAGE_SUFFIXES, read_image
 from onnxport.formats.samples.listing import sample_files
 
@@ -40,7 +38,7 @@ def _columns(files: tuple[Path, ...], ports: Sequence[Input], job: Job) -> list[
     """For each port, its value in each of the samples that the files hold."""
     names = ", ".join(port.key for port in ports)
     if len(files) == 1 and files[0].suffix.lower() == ".npz":
-        arrays = _read_arrays(files[0])
+        arrays = read_arrays(files[0])
         if len(ports) == len(arrays) == 1 or list(arrays) == [f"arr_{i}" for i in range(len(ports))]:
             arrays = {port.key: array for port, array in zip(ports, arrays.values(), strict=True)}
         if any(port.key not in arrays for port in ports):
@@ -55,24 +53,11 @@ def _columns(files: tuple[Path, ...], ports: Sequence[Input], job: Job) -> list[
             "Use .npz files with one array per input, or a list file with one path per input on each line.",
         )
     return [
-        _fit_array(next(iter(_read_arrays(file).values())), port, file)
+        _fit_array(next(iter(read_arrays(file).values())), port, file)
         if file.suffix.lower() == ".npy"
         else [_fit_pixels(read_image(file)[None], port, file, job)]
         for file, port in zip(files, ports, strict=True)
     ]
-
-
-def _read_arrays(path: Path) -> dict[str, Array]:
-    require_content(path, "a NumPy file")
-    try:
-        with path.open("rb") as file:
-            stored = np.load(file, allow_pickle=False)
-            return {"": stored} if isinstance(stored, np.ndarray) else {k: np.asarray(v) for k, v in stored.items()}
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise OnnxportError(
-            f"{path} cannot be read as a NumPy file: {str(error).split('. ')[0]}.",
-            "Save plain arrays with numpy.save or numpy.savez. Pickled objects are never loaded.",
-        ) from None
 
 
 def _fit_pixels(pixels: Array, port: Input, file: Path, job: Job) -> Array:

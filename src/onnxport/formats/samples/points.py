@@ -1,10 +1,7 @@
 """Samples for a sparse network: point clouds, or voxels that somebody else made."""
 
-import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 
@@ -16,6 +13,7 @@ from onnxport.core.steps import Array
 from onnxport.core.steps.points import Voxelize, Voxels
 from onnxport.formats.files import head, require_content
 from onnxport.formats.libspconv.tensors import MAGIC, read_tensor
+from onnxport.formats.samples.arrays import read_arrays
 from onnxport.formats.samples.clouds import read_bin
 from onnxport.formats.samples.listing import sample_files
 from onnxport.formats.samples.scene import generate_scene
@@ -59,7 +57,7 @@ def read_points(path: Path, step: Voxelize, job: Job) -> Array:
     if start.startswith(MAGIC):
         cloud = read_tensor(path).values
     elif start.startswith((b"\x93NUMPY", b"PK\x03\x04")):
-        arrays = _read_numpy(path)
+        arrays = read_arrays(path)
         if {FEATURES, COORDS} <= arrays.keys():
             return _checked_voxels(path, arrays[FEATURES], arrays[COORDS], step, job)
         if len(arrays) != 1:
@@ -72,17 +70,6 @@ def read_points(path: Path, step: Voxelize, job: Job) -> Array:
             f"{path} is not a point cloud that onnxport reads.", f"It takes {', '.join(POINT_SUFFIXES)}."
         )
     return _checked_cloud(path, cloud, step, job)
-
-
-def _read_numpy(path: Path) -> dict[str, Array]:
-    try:
-        with path.open("rb") as file:
-            content = np.load(file, allow_pickle=False)
-            return (
-                {POINTS: content} if isinstance(content, np.ndarray) else {k: np.asarray(content[k]) for k in content}
-            )
-    except (ValueError, EOFError, MemoryError, SyntaxError, TokenError, RuntimeError, zipfile.BadZipFile, zlib.error):
-        raise OnnxportError(f"{path} is not a whole NumPy file of numbers.", "Save it again.") from None
 
 
 def _checked_cloud(path: Path, cloud: Array, step: Voxelize, job: Job) -> Array:
