@@ -48,7 +48,8 @@ def run(folder: Path) -> str:
         )
     return f"""## The cost of verification, and growth
 
-One run each, on generated inputs.
+One run each, on generated inputs. A small model can exceed the allowance of 1.5 times its size plus 500 MiB: on routes
+that load Rockchip's toolkit, NeMo or torch, and on the LiDAR route, which compares dense maps in float64.
 
 {table(["Export", "`--no-verify`", "Verified"], costs)}
 
