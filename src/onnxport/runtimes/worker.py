@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,7 +42,7 @@ class Worker:
         self._timed_out = False
         (folder / "tmp").mkdir(parents=True, exist_ok=True)
         settings = {"TMPDIR": str(folder / "tmp"), "ORT_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
-        with self.log.open("ab") as output:
+        with _signals_held(), self.log.open("ab") as output:
             self._process = subprocess.Popen(
                 [python or sys.executable, worker_host.__file__, script],
                 stdin=subprocess.PIPE,
@@ -50,20 +52,20 @@ class Worker:
                 env=os.environ | settings,
                 start_new_session=True,
             )
+            # An interrupt may come before the caller's `with` has begun.
+            weakref.finalize(self, _stop, self._process)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._kill()
-        with suppress(BrokenPipeError):
-            self._process.__exit__(None, None, None)
-        self._process.wait()
+        _stop(self._process)
 
     def call(self, function: str, /, **arguments: Any) -> Any:
         assert self._process.stdin
         assert self._process.stdout
         watchdog = threading.Timer(self._seconds, self._time_out)
+        watchdog.daemon = True  # An interrupt may come before it can be cancelled.
         watchdog.start()
         try:
             self._process.stdin.write(worker_host.encode({"call": function, "arguments": arguments}))
@@ -105,7 +107,7 @@ class Worker:
             )
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
-        self._kill()
+        _kill(self._process)
         code = self._process.wait()
         how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
         last = self.output().strip().splitlines()[-1:] or ["nothing"]
@@ -114,13 +116,38 @@ class Worker:
 
     def _time_out(self) -> None:
         self._timed_out = True
-        self._kill()
+        _kill(self._process)
 
-    def _kill(self) -> None:
-        if sys.platform != "win32" and self._process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    if sys.platform != "win32" and process.returncode is None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    _kill(process)
+    with suppress(BrokenPipeError):
+        process.__exit__(None, None, None)
+    process.wait()
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Python's signal handlers run when the block has ended. A signal mask would be inherited by a child."""
+    arrived: list[int] = []
+    try:
+        with ExitStack() as restore:
+            if threading.current_thread() is threading.main_thread():
+                for number in signal.valid_signals():
+                    if callable(handler := signal.getsignal(number)):
+                        restore.callback(signal.signal, number, handler)
+                        signal.signal(number, lambda number, frame: arrived.append(number))
+            yield
+    finally:
+        for caught in arrived:
+            signal.raise_signal(caught)
 
 
 def plain_log(path: Path) -> str:
