@@ -13,6 +13,7 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Output
 from onnxport.core.progress import log
 from onnxport.core.steps import Array
+from onnxport.formats.npy import write_npy
 from onnxport.usage.bundle import Bundle, Result
 from onnxport.usage.pictures import colours
 
@@ -116,7 +117,7 @@ class _Writer:
             return file
 
         for key, value in result.outputs.items():
-            np.save(path(key, ".npy"), value.astype(str) if value.dtype == object else value)
+            write_npy(path(key, ".npy"), value.astype(str) if value.dtype == object else value)
         if result.text is not None:
             path("transcript", ".txt").write_text(result.text + "\n", encoding="utf-8")
         if result.mask is not None:

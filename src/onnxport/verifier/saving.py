@@ -10,6 +10,7 @@ from onnxport.core.route import Built
 from onnxport.core.running import WHOLE_MODEL, Tensors
 from onnxport.core.speech import TRANSCRIPTS
 from onnxport.core.steps import Array, apply_steps
+from onnxport.formats.npy import write_npy
 from onnxport.formats.samples.generated import ENOUGH
 from onnxport.formats.stored_samples import INDEX, StoredIndex, StoredSet
 from onnxport.verifier.checks import Answers
@@ -56,9 +57,9 @@ def _save(answers: Answers, built: Built, folder: Path) -> StoredSet | None:
         for role, tensors in (("input", inputs), ("expected", expected)):
             for position, value in enumerate(tensors.values()):
                 array = np.asarray(value, str if value.dtype == object else None, order="C")
-                np.save(folder / f"{stored.stem(number, role, position)}.npy", array)
+                write_npy(folder / f"{stored.stem(number, role, position)}.npy", array)
                 if role == "input" and probe.subject in (WHOLE_MODEL, TRANSCRIPTS):  # What a device is fed.
-                    array.tofile(folder / f"{stored.stem(number, role, position)}.bin")
+                    (folder / f"{stored.stem(number, role, position)}.bin").write_bytes(array.tobytes())
                 size += array.nbytes
     return stored
 
