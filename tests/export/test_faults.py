@@ -8,12 +8,13 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import onnxport
 from onnxport.formats.bundle import changed_files, read_manifest
 from onnxport.formats.onnx_metadata import read_metadata
-from support import EXAMPLE, cli, environment, snapshot
+from support import EXAMPLE, cli, environment, save, snapshot
 
 # The child imports everything once, then forks for each moment: the nth time that it changes the file system.
 _DRIVER = """
@@ -112,21 +113,44 @@ def test_a_fault_at_every_step(tmp_path, out, struck, name, fault):
     assert moment > 3
 
 
+def _with_files_up_to(size, command, folder):
+    return subprocess.run(
+        [sys.executable, "-B", "-m", "onnxport", *command.split()],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)),
+        cwd=folder,
+        env=environment(),
+        capture_output=True,
+        text=True,
+    )
+
+
 @pytest.mark.parametrize("command", ["export m.onnx --to onnx -o out", "meta m.onnx --set a=b"])
 def test_a_write_that_stops_half_way(tmp_path, out, command):
     shutil.copy(EXAMPLE, tmp_path / "m.onnx")
     onnxport.export(EXAMPLE, to="onnx", out=out)
     before = snapshot(tmp_path)
-    done = subprocess.run(
-        [sys.executable, "-B", "-m", "onnxport", *command.split()],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
-        cwd=tmp_path,
-        env=environment(),
-        capture_output=True,
-        text=True,
-    )
+    done = _with_files_up_to(20_000, command, tmp_path)
     assert (done.returncode, "Free some space" in done.stderr) == (2, True)
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("rows", "command"),
+    [
+        (1 << 20, "export m.onnx --to onnx -o out"),
+        (1 << 16, "export m.onnx --to onnx -o out --save-samples"),
+        (1 << 16, "run out x.npy -o results"),
+    ],
+    ids=["answers", "stored-samples", "results"],
+)
+def test_an_array_that_finds_no_room(tmp_path, out, rows, command):
+    text = f"g (float[1,4] x) => (float[{rows},4] y) {{ y = Expand(x, shape) }}"
+    onnxport.export(save(tmp_path / "m.onnx", text, shape=np.array([rows, 4])), to="onnx", out=out, verify=False)
+    np.save(tmp_path / "x.npy", np.ones((1, 4), np.float32))
+    before = snapshot(out)
+    done = _with_files_up_to(500_000, command, tmp_path)
+    assert (done.returncode, "Free some space" in done.stderr) == (2, True)
+    assert snapshot(out) == before
 
 
 @pytest.mark.parametrize("command", ["build", "export m.onnx --to onnx --samples list.txt -o out"])

@@ -15,7 +15,7 @@ from onnxport.core.running import Candidate, Run, Tensors
 from onnxport.core.steps import Array, L2Normalize, apply_steps
 from onnxport.device.feeding import Mistake, source_normalization, wrong_feedings
 from onnxport.device.stored import Stored, before_host
-from onnxport.verifier.channels import finite, rms
+from onnxport.verifier.arrays import finite, rms
 from onnxport.verifier.judge import OutputJudge
 from onnxport.verifier.standard import Standard
 

@@ -11,49 +11,32 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxport.core.steps import Array
+from onnxport.verifier.arrays import finite, rms, slice_rms
 
 _FEWEST_VALUES = 4
 _CHANCE = 0.05
 
 
-def rms(values: Array) -> float:
-    largest = float(np.abs(values).max(initial=0))
-    if not 1e-100 < largest < 1e100:  # The squares would leave float64.
-        return largest and largest * rms(values / largest)
-    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
-
-
-def finite(values: Array) -> Array:
-    """In float64, with zeros for whatever is not finite."""
-    return np.nan_to_num(values.astype(np.float64), copy=False, nan=0, posinf=0, neginf=0)
-
-
-def _others(values: Array, axis: int) -> tuple[int, ...]:
-    return tuple(other for other in range(values.ndim) if other != axis)
-
-
-def slice_rms(values: Array, axis: int) -> Array:
-    result: Array = np.sqrt(np.mean(values * values, axis=_others(values, axis)))
-    return result
-
-
 def channel_scales(outputs: Sequence[Array]) -> dict[int, Array]:
     """For each axis whose length never changes, each slice's scale relative to the whole output."""
-    usable = [output for output in outputs if output.size]
-    if not usable or len({output.ndim for output in usable}) > 1:
+    shapes = [output.shape for output in outputs if output.size]
+    if len({len(shape) for shape in shapes}) != 1:
         return {}
-    sizes = zip(*(output.shape for output in usable), strict=True)
-    axes = [axis for axis, seen in enumerate(sizes) if len(set(seen)) == 1 and seen[0] > 1]
-    moments: dict[int, list[Array]] = {axis: [] for axis in axes}
-    for output in usable:
-        values = finite(output)
-        if size := rms(values):
-            values /= size
-            for axis in axes:
-                others = _others(values, axis)
-                nonzero = np.count_nonzero(values, axis=others) if others else values != 0
-                moments[axis].append(np.stack([values.mean(others), slice_rms(values, axis), nonzero]))
-    return {axis: _scales(*np.stack(rows, axis=1)) for axis, rows in moments.items() if rows}
+    axes = [axis for axis, seen in enumerate(zip(*shapes, strict=True)) if len(set(seen)) == 1 and seen[0] > 1]
+    moments = [found for output in outputs if (found := _moments(output, axes))]
+    return {axis: _scales(*np.stack([each[axis] for each in moments], axis=1)) for axis in axes if moments}
+
+
+def _moments(output: Array, axes: list[int]) -> dict[int, Array]:
+    """For each axis, its slices' means, sizes and counts of values that are not zero."""
+    values, found = finite(output), {}
+    if size := rms(values):
+        values /= size
+        for axis in axes:
+            others = tuple(other for other in range(values.ndim) if other != axis)
+            nonzero = np.count_nonzero(values, axis=others) if others else values != 0
+            found[axis] = np.stack([values.mean(others), slice_rms(values, axis), nonzero])
+    return found
 
 
 def _scales(means: Array, sizes: Array, nonzero: Array) -> Array:

@@ -10,8 +10,9 @@ from onnxport.core.interface import Output
 from onnxport.core.manifest import Check, Evidence, OutputFigures, Transcript, Verdict, worst
 from onnxport.core.progress import log
 from onnxport.core.route import Job
-from onnxport.core.running import Candidate, Probe, Sample, Tensors
+from onnxport.core.running import Candidate, Probe, Sample
 from onnxport.verifier.judge import OutputJudge
+from onnxport.verifier.shelf import Answer, OneOutput, Shelf
 from onnxport.verifier.standard import Standard
 
 _MOST_EXHIBITS, _EXHIBIT_BYTES = 12, 1 << 26
@@ -24,14 +25,14 @@ class Answers:
 
     probe: Probe
     samples: list[Sample]
-    outputs: list[Tensors]
+    outputs: list[Answer]
 
 
 class Verifier:
     """Asks the reference when it is made, so that bad samples show before anything is built."""
 
     def __init__(self, probes: Sequence[Probe], job: Job) -> None:
-        self._job = job
+        self._job, self._shelf = job, Shelf(job.scratch)
         self.answers = [self._ask(probe) for probe in probes]
         self.logs: list[Path] = []
         """The logs of the runtimes that failed."""
@@ -90,7 +91,7 @@ class Verifier:
         return check
 
     def _compare(
-        self, candidate: Candidate, probe: Probe, samples: list[Sample], expected: list[Tensors]
+        self, candidate: Candidate, probe: Probe, samples: list[Sample], expected: list[Answer]
     ) -> list[OutputFigures]:
         tasks, standard = {**probe.tasks, **candidate.tasks}, Standard.of(candidate.precision, self._job.options)
         # Where the answer is words or labels, a budget is about those, and not about the tensors on the way.
@@ -98,7 +99,7 @@ class Verifier:
         aside = {name for name in expected[0] if has_words and tasks.get(name) != "transcript"}
         aside |= {name for name in expected[0] if Output(name=name).labels_key in expected[0]}
         judges = {
-            name: OutputJudge(name, [each[name] for each in expected], standard, tasks.get(name), aside=name in aside)
+            name: OutputJudge(name, OneOutput(expected, name), standard, tasks.get(name), aside=name in aside)
             for name in expected[0]
         }
         room, failed = _EXHIBIT_BYTES, False
@@ -111,7 +112,8 @@ class Verifier:
                 first_failure, failed = any(problems) and not failed, failed or any(problems)
                 if index == 0 or first_failure or (index < _MOST_EXHIBITS and room > 0):
                     where = (candidate.subject, candidate.file, candidate.runner.runtime)
-                    self.exhibits.append(Exhibit(*where, sample, expected[index], actual, any(problems)))
+                    self.exhibits.append(Exhibit(*where, sample, dict(expected[index]), actual, any(problems)))
+                del actual  # It would stay in memory through the next run.
         fixed = probe.fixed_outputs if judges.keys() - probe.fixed_outputs else frozenset()
         return [judge.figures(fixed=name in fixed) for name, judge in judges.items()]
 
@@ -133,17 +135,17 @@ class Verifier:
         samples = probe.samples()
         if probe.reference is None:
             return Answers(probe, samples, [])
-        kept: list[tuple[Sample, Tensors]] = []
+        kept: list[tuple[Sample, Answer]] = []
         refused: list[tuple[Sample, RunError]] = []
-        nudged: dict[int, Tensors] = {}
+        nudged: dict[int, Answer] = {}
         try:
             with probe.reference.open() as run:
                 for index, sample in enumerate(samples):
                     log.info("Running the source in %s", probe.reference.runtime, extra=_count(index, samples))
                     try:
-                        kept.append((sample, run(sample.values)))
+                        kept.append((sample, self._shelf.keep(run(sample.values))))
                         if sample.nudged is not None:
-                            nudged[len(kept) - 1] = run(sample.nudged)
+                            nudged[len(kept) - 1] = self._shelf.keep(run(sample.nudged))
                     except RunError as error:
                         refused.append((sample, error))
         except RunError as error:
@@ -168,12 +170,12 @@ class Verifier:
         if refused:
             self._job.warn(f"Left out, as the source does not run on it: {_names([s for s, _ in refused])}.")
 
-    def _unstable(self, probe: Probe, kept: list[tuple[Sample, Tensors]], nudged: dict[int, Tensors]) -> set[int]:
+    def _unstable(self, probe: Probe, kept: list[tuple[Sample, Answer]], nudged: dict[int, Answer]) -> set[int]:
         """The samples on which the source cannot even agree with itself."""
         strict = Standard(tolerance=Standard(tolerance=self._job.options.tolerance).limits.relative_l2 / 10)
         unstable = set()
         for name in kept[0][1] if nudged else ():
-            judge = OutputJudge(name, [outputs[name] for _, outputs in kept], strict, probe.tasks.get(name))
+            judge = OutputJudge(name, OneOutput([outputs for _, outputs in kept], name), strict, probe.tasks.get(name))
             unstable |= {index for index, outputs in nudged.items() if judge.compare(index, "", outputs[name])}
         return unstable
 

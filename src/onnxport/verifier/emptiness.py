@@ -1,11 +1,12 @@
 """Answers with which agreeing proves nothing."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from onnxport.core.steps import Array
-from onnxport.verifier.channels import finite, rms
+from onnxport.verifier.arrays import distance, finite, rms
 
 _CONSTANT = "it is the same for every input"
 
@@ -33,9 +34,9 @@ def _variation(answers: Sequence[Array]) -> float:
     """The largest difference from the first answer. Answers of other shapes are compared where they overlap."""
     first, largest = next(answer for answer in answers if answer.size), 0.0
     for answer in answers:
-        if answer is not first and answer.ndim == first.ndim:
+        if answer.ndim == first.ndim:
             overlap = tuple(slice(min(sizes)) for sizes in zip(answer.shape, first.shape, strict=True))
             one, other = np.asarray(answer[overlap]), np.asarray(first[overlap])
-            both = np.isfinite(one) & np.isfinite(other)
-            largest = max(largest, rms(finite(one[both]) - finite(other[both])))
+            if both := np.count_nonzero(np.isfinite(one) & np.isfinite(other)):
+                largest = max(largest, rms(distance(one, other)) * math.sqrt(one.size / both))
     return largest

@@ -8,12 +8,14 @@ import numpy as np
 from onnxport.core.manifest import Limits
 from onnxport.core.options import Precision
 from onnxport.core.steps import Array
-from onnxport.verifier.channels import channel_scales, finite, rms, slice_rms
+from onnxport.verifier.arrays import distance, finite, peak, rms, slice_rms
+from onnxport.verifier.channels import channel_scales
 
 _UNIT_ROUNDING: dict[Precision, float] = {"fp32": 2.0**-22, "fp16": 2.0**-12, "int8": 2.0**-12}
 """The absolute error of a value that was rounded while it was near 1, as a probability is."""
 _QUIET = 1e-3
 """An answer that is this much smaller than the usual one is judged as if it were no smaller."""
+_BLOCK = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -48,38 +50,45 @@ class Scale:
 
     def errors(self, expected: Array, actual: Array) -> Errors:
         """Both have one shape, and are finite in the same places."""
-        wanted, difference = finite(expected), finite(actual)  # Copies of our own, and large: they change in place.
-        in_steps = _quantised_near_zero(difference) and (difference.any() or self._usual > 1e-5)
-        difference -= wanted
-        difference = np.abs(difference)
+        size, largest, slice_sizes = self._sizes(expected, actual)
+        difference = distance(expected, actual)
         absolute = rms(difference)
-        if in_steps:
-            difference = np.maximum(difference - _UNIT_ROUNDING["fp32"], 0)
+        if self._comes_in_steps(actual):
+            difference -= _UNIT_ROUNDING["fp32"]
+            np.maximum(difference, 0, out=difference)
         if self._are_probabilities:
-            difference /= _steepness(wanted)
+            difference /= _steepness(finite(expected))
         if not difference.any():
             return Errors(0.0, 0.0, 0.0, "", absolute)
-        size = max(rms(wanted), _QUIET * self._usual) or rms(finite(actual))
-        wanted /= size
         difference /= size
         worst, channel = 0.0, ""
         for axis, usual in self._channels.items():
             beyond_rounding = slice_rms(difference, axis) - self._rounding * min(1.0, 1 / size)
-            ratios = beyond_rounding / np.maximum(slice_rms(wanted, axis), usual)
+            ratios = beyond_rounding / np.maximum(slice_sizes[axis], usual)
             if ratios.max() > worst:
                 worst, channel = float(ratios.max()), f"channel {ratios.argmax()} of axis {axis}"
-        element = float(difference.max() / max(np.abs(wanted).max(), 1.0))
-        return Errors(rms(difference), element, worst, channel, absolute)
+        return Errors(rms(difference), float(difference.max() / max(largest, 1.0)), worst, channel, absolute)
+
+    def _sizes(self, expected: Array, actual: Array) -> tuple[float, float, dict[int, Array]]:
+        """The size of an answer and, in that unit, its largest value and the sizes of its slices."""
+        wanted = finite(expected)
+        size = max(rms(wanted), _QUIET * self._usual) or rms(finite(actual)) or 1.0
+        wanted /= size
+        return size, peak(wanted), {axis: slice_rms(wanted, axis) for axis in self._channels}
+
+    def _comes_in_steps(self, actual: Array) -> bool:
+        """onnxruntime computes a sigmoid as 0.5 + x, so a small probability comes in steps of 2^-25."""
+        all_zero = True
+        for block in map(finite, np.array_split(actual.ravel(), 1 + actual.size // _BLOCK)):
+            if peak(block) > 1 or np.any(block * 2.0**25 % 1):
+                return False
+            all_zero = all_zero and not block.any()
+        return not all_zero or self._usual > 1e-5
 
 
 def _steepness(probabilities: Array) -> Array:
     """A small probability is the exponential of a logit, so it is off by as much as the whole logit was rounded."""
     return np.clip(-np.log(np.maximum(probabilities, 1e-30)) / 2, 1, 4)
-
-
-def _quantised_near_zero(values: Array) -> bool:
-    """onnxruntime computes a sigmoid as 0.5 + x, so a small probability comes in steps of 2^-25."""
-    return bool(np.abs(values).max(initial=0) <= 1 and not np.any(values * 2.0**25 % 1))
 
 
 def non_finite_mismatch(expected: Array, actual: Array) -> str | None:

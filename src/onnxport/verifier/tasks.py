@@ -9,7 +9,7 @@ import numpy as np
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Task, shape_text
 from onnxport.core.steps import Array
-from onnxport.verifier.channels import finite
+from onnxport.verifier.arrays import finite
 
 Measure = Task | Literal["numbers"]
 MEASURE_NAMES: dict[Measure, str] = {
