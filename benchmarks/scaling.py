@@ -18,10 +18,12 @@ def run(folder: Path) -> str:
 
     resnet, lidar = resnet18(folder / "resnet18.onnx"), folder / "lidar.pth"
     measure([sys.executable, EXAMPLES / "make_lidar.py", lidar], 1)
+    backbone = [lidar, "--preset", "kitti", "--to"]
     routes = {
         "ResNet-18 to onnx": [resnet, "--to", "onnx"],
         "ResNet-18 to rknn": [resnet, "--to", "rknn", "--chip", "rk3588"],
-        "The example LiDAR backbone to libspconv": [lidar, "--to", "libspconv", "--preset", "kitti"],
+        "The example LiDAR backbone to libspconv": [*backbone, "libspconv"],
+        "The example LiDAR backbone to onnx": [*backbone, "onnx"],
         "The example speech model to sherpa-onnx, with NeMo": [EXAMPLES / "digits.nemo", "--to", "sherpa-onnx"],
     }
     if data := os.environ.get("ONNXPORT_TEST_DATA"):
@@ -32,7 +34,8 @@ def run(folder: Path) -> str:
     sizes = {
         "nodes": (2_000, lambda n: [chain(folder / f"{n}.onnx", n), "--to", "onnx", "--no-verify"]),
         "samples": (200, lambda n: [*small, photo_crops(folder / f"crops{n}", n)]),
-        "points": (10_000, lambda n: [lidar, "--to", "libspconv", "--preset", "kitti", "--samples", _cloud(folder, n)]),
+        "points": (10_000, lambda n: [*backbone, "libspconv", "--samples", _clouds(folder, 1, n)]),
+        "clouds": (4, lambda n: [*backbone, "libspconv", "--samples", _clouds(folder, n, 10_000)]),
     }
     growth = []
     for unit, (count, arguments) in sizes.items():
@@ -49,7 +52,7 @@ def run(folder: Path) -> str:
     return f"""## The cost of verification, and growth
 
 One run each, on generated inputs. A small model can exceed the allowance of 1.5 times its size plus 500 MiB: on routes
-that load Rockchip's toolkit, NeMo or torch, and on the LiDAR route, which compares dense maps in float64.
+that load Rockchip's toolkit, NeMo or torch, and when a LiDAR backbone's standard graph runs in onnxruntime.
 
 {table(["Export", "`--no-verify`", "Verified"], costs)}
 
@@ -58,9 +61,12 @@ Ten times the work must take at most ten times as much. Start-up is included.
 {table(["Size", "Cost", "At ten times", "Time ratio", "Memory ratio"], growth)}"""
 
 
-def _cloud(folder: Path, count: int) -> Path:
-    """Points on a wavy ground."""
-    x, y, brightness = np.random.default_rng(0).random((3, count))
-    points = np.stack([70 * x, 80 * y - 40, 0.3 * np.sin(20 * x) - 1.5, brightness], 1)
-    points.astype(np.float32).tofile(folder / f"{count}.bin")
-    return folder / f"{count}.bin"
+def _clouds(parent: Path, count: int, size: int) -> Path:
+    """A folder of clouds, each of `size` points on a wavy ground."""
+    folder = parent / f"clouds-{count}-{size}"
+    folder.mkdir()
+    for seed in range(count):
+        x, y, brightness = np.random.default_rng(seed).random((3, size))
+        points = np.stack([70 * x, 80 * y - 40, 0.3 * np.sin(20 * x) - 1.5, brightness], 1)
+        points.astype(np.float32).tofile(folder / f"{seed}.bin")
+    return folder
