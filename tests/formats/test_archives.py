@@ -8,7 +8,7 @@ import pytest
 
 from onnxport import OnnxportError
 from onnxport.formats.checkpoint import read_checkpoint
-from onnxport.formats.samples.arrays import read_arrays
+from onnxport.formats.npy import read_arrays
 from onnxport.formats.stored_samples import read_array
 from onnxport.sources.pytorch.files import file_kind
 

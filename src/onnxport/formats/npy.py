@@ -1,11 +1,27 @@
-"""Writing an array as a .npy file."""
+"""NumPy's own files: .npy and .npz."""
 
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
+from onnxport.core.errors import OnnxportError
 from onnxport.core.steps import Array
+from onnxport.formats.files import require_content
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    """The arrays by name. The one array of an .npy file has the empty name."""
+    require_content(path, "a NumPy file")
+    try:
+        with path.open("rb") as file:
+            stored = np.load(file, allow_pickle=False)
+            return {"": stored} if isinstance(stored, np.ndarray) else {k: np.asarray(v) for k, v in stored.items()}
+    except Exception as error:  # The header's parser, zipfile and each decompressor have their own kinds.
+        raise OnnxportError(
+            f"{path} is not a whole NumPy file of numbers: {str(error).split('. ')[0][:200]}.",
+            "Save plain arrays with numpy.save or numpy.savez. Pickled objects are never loaded.",
+        ) from None
 
 
 def write_npy(path: Path, array: Array) -> None:

@@ -11,7 +11,7 @@ from onnxport.core.interface import Input, shape_text
 from onnxport.core.route import Job
 from onnxport.core.running import Sample
 from onnxport.core.steps import Array, apply_steps
-from onnxport.formats.samples.arrays import read_arrays
+from onnxport.formats.npy import read_arrays
 from onnxport.formats.samples.images import IMAGE_SUFFIXES, read_image
 from onnxport.formats.samples.listing import sample_files
 

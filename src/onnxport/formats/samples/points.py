@@ -13,7 +13,7 @@ from onnxport.core.steps import Array
 from onnxport.core.steps.points import Voxelize, Voxels
 from onnxport.formats.files import head, require_content
 from onnxport.formats.libspconv.tensors import MAGIC, read_tensor
-from onnxport.formats.samples.arrays import read_arrays
+from onnxport.formats.npy import read_arrays
 from onnxport.formats.samples.clouds import read_bin
 from onnxport.formats.samples.listing import sample_files
 from onnxport.formats.samples.scene import generate_scene
