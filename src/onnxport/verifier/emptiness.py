@@ -32,8 +32,9 @@ def emptiness(answers: Sequence[Array], errors: Sequence[float], *, words: bool)
 
 def _variation(answers: Sequence[Array]) -> float:
     """The largest difference from the first answer. Answers of other shapes are compared where they overlap."""
-    first, largest = next(answer for answer in answers if answer.size), 0.0
-    for answer in answers:
+    filled = (answer for answer in answers if answer.size)
+    first, largest = next(filled), 0.0
+    for answer in filled:
         if answer.ndim == first.ndim:
             overlap = tuple(slice(min(sizes)) for sizes in zip(answer.shape, first.shape, strict=True))
             one, other = np.asarray(answer[overlap]), np.asarray(first[overlap])

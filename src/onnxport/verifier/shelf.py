@@ -41,6 +41,9 @@ class _Shelved(Answer):
         place = self._places[name]
         return np.load(place) if isinstance(place, Path) else place
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._places  # Mapping's own would read the file.
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
 
