@@ -1,36 +1,83 @@
-"""What programs and stored files rely on. Additions are fine. Nothing that is pinned here may change or go."""
+"""What programs and stored files rely on. Additions are fine. Nothing that a release pinned may change or go."""
 
 import json
+import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import onnxport
 from onnxport.formats.bundle import read_manifest
-from scripts import options_page, public_surface
+from scripts import options_page
+from support import ROOT, cli
+from tests.public.surface import surface
 
-FORMAT_1 = Path(__file__).with_name("format1")
+RELEASE = Path(__file__).with_name("f870309")
+BUNDLES = sorted((RELEASE / "bundles").iterdir())
+INPUTS = {
+    "image": [RELEASE / "inputs/pictures/0.png", RELEASE / "inputs/pictures/1.png"],
+    "points": [RELEASE / "inputs/cloud.bin"],
+    "audio": [ROOT / "examples/digits.flac"],
+}
 
 
-def test_the_api_the_flags_and_the_schemas():
-    assert public_surface.surface() == json.loads(public_surface.PINNED.read_text())
+def assert_holds(now, then, path=""):
+    """`now` has every key of `then`, with the same value."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert key in now, f"{path}.{key}"
+            assert_holds(now[key], value, f"{path}.{key}")
+    elif isinstance(then, list):
+        assert len(now) == len(then), path
+        for ours, theirs in zip(now, then, strict=True):
+            assert_holds(ours, theirs, path)
+    else:
+        assert now == (pytest.approx(then, rel=2e-3, abs=1e-4) if isinstance(then, float) else then), path
+
+
+def test_every_released_name_flag_and_key_remains():
+    released = {line for line in (RELEASE / "surface.txt").read_text().splitlines() if not line.startswith("#")}
+    assert len(released) > 400
+    assert released - set(surface()) == set()
 
 
 def test_the_options_page_is_current():
     assert options_page.page() == options_page.PAGE.read_text(encoding="utf-8")
 
 
-def test_a_stored_bundle_still_verifies_and_runs():
-    folder = FORMAT_1 / "bundle"
-    assert onnxport.inspect(folder)["changed"] == []
-    assert onnxport.verify(folder).verdict == "passed"
-    with onnxport.load(folder) as bundle:
-        embedding = bundle.run(np.full((40, 40, 3), 200, np.uint8)).outputs["embedding"]
-    assert np.linalg.norm(embedding) == pytest.approx(1)
-
-
-@pytest.mark.parametrize("path", sorted(FORMAT_1.glob("*.json")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [*sorted(RELEASE.glob("manifests/*.json")), *(bundle / "onnxport.json" for bundle in BUNDLES)],
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
 def test_a_stored_manifest_opens_whole(tmp_path, path):
     (tmp_path / "onnxport.json").write_bytes(path.read_bytes())
     assert read_manifest(tmp_path).model_dump(mode="json") == json.loads(path.read_text())
+
+
+@pytest.mark.parametrize("bundle", BUNDLES, ids=lambda path: path.name)
+def test_a_stored_bundle_verifies(bundle):
+    assert onnxport.inspect(bundle)["changed"] == []
+    assert onnxport.verify(bundle).verdict == ("passed" if (bundle / "samples.json").exists() else "unchecked")
+
+
+@pytest.mark.parametrize("bundle", BUNDLES, ids=lambda path: path.name)
+def test_a_stored_bundle_gives_the_answers_that_it_gave(bundle, tmp_path):
+    done = cli("run", bundle, *INPUTS[read_manifest(bundle).inputs[0].kind], "--json", "-o", "results", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    then, now = json.loads((RELEASE / f"answers/{bundle.name}.json").read_text()), json.loads(done.stdout)
+    assert_holds(now, {key: then[key] for key in ("file", "results")})
+    assert len(now["warnings"]) == len(then["warnings"])
+    assert now["runtime"].split()[0] == then["runtime"].split()[0]
+
+
+def test_a_stored_recipe_writes_files_with_the_same_inputs_and_outputs(tmp_path):
+    shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True)
+    done = cli("build", "--force", "--json", cwd=tmp_path)
+    rows = json.loads(done.stdout)["exports"]
+    assert [row["status"] for row in rows] == ["passed"] * 3
+    for row in rows:
+        now, then = (json.loads((folder / row["out"] / "onnxport.json").read_text()) for folder in (tmp_path, RELEASE))
+        assert_holds(now, {key: then[key] for key in ("inputs", "outputs", "companions", "options", "source")})
+        for key in ("files", "target"):
+            assert now[key].keys() >= then[key].keys()

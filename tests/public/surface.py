@@ -1,0 +1,53 @@
+"""Today's public surface, as the lines in which a release lists its own."""
+
+import dataclasses
+import inspect
+
+import onnxport
+from onnxport.cli import onnxport as command_line
+from onnxport.core.findings import Findings
+from onnxport.core.manifest import EXIT_CODES, Exported
+from onnxport.core.options import Options
+from onnxport.device import DeviceEvidence
+from onnxport.recipes import Row
+from onnxport.usage.bundle import Bundle, Result
+
+
+def surface():
+    yield from (f"name {name}" for name in onnxport.__all__)
+    functions = {name: value for name in onnxport.__all__ if inspect.isfunction(value := getattr(onnxport, name))}
+    functions |= {f"bundle.{name}": value for name, value in vars(Bundle).items() if not name.startswith("_")}
+    for name, function in functions.items():
+        for position, each in enumerate(inspect.signature(function).parameters.values()):
+            place = position if each.kind is each.POSITIONAL_OR_KEYWORD else each.kind.description
+            default = "" if each.default is each.empty else f" = {each.default!r}"
+            yield f"argument {name}({place}: {each.name}{default})"
+    yield from (f"keyword {name}" for name in Options.model_fields)
+    for name, command in command_line.commands.items():
+        yield from (f"flag {name} {flag}" for each in command.params for flag in (*each.opts, *each.secondary_opts))
+    yield from (f"exit {verdict} {code}" for verdict, code in EXIT_CODES.items())
+    yield from (f"key result.{field.name}" for field in dataclasses.fields(Result))
+    yield from (f"key build.exports.{field.name}" for field in dataclasses.fields(Row))
+    for name, model in (("manifest", Exported), ("verify", DeviceEvidence), ("check", Findings)):
+        schema = model.model_json_schema()
+        yield from set(_keys(name, schema, schema["$defs"]))
+
+
+def _keys(path, schema, definitions):
+    """Each JSON key by its path, whatever the classes behind it are called."""
+    schema = definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+    properties = schema.get("properties", {})
+    if "op" in properties:
+        path = f"step.{properties['op']['const']}"
+    for name, part in properties.items():
+        yield f"key {path}.{name}"
+        yield from _keys(f"{path}.{name}", part, definitions)
+    parts = [
+        schema.get("items"),
+        schema.get("additionalProperties"),
+        *schema.get("anyOf", ()),
+        *schema.get("oneOf", ()),
+    ]
+    for part in parts:
+        if isinstance(part, dict):
+            yield from _keys(path, part, definitions)
