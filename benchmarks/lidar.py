@@ -24,8 +24,8 @@ _WAYS = {
 def run(folder: Path) -> str:
     import onnxport
     from examples.make_lidar import random_backbone, save_checkpoint
-    from onnxport.formats.samples.clouds import read_bin
-    from onnxport.formats.samples.scene import generate_scene
+    from onnxport.data.clouds import read_bin
+    from onnxport.data.scene import generate_scene
 
     state = random_backbone("VoxelResBackBone8x", 5, (16, 32, 64, 128, 128))
     checkpoint = save_checkpoint(folder / "backbone.pth", state)

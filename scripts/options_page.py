@@ -4,7 +4,8 @@ from pathlib import Path
 
 from onnxport.cli import onnxport
 from onnxport.core.options import Options
-from onnxport.routes import TARGETS, find_target, sources
+from onnxport.routes import find_target, sources
+from onnxport.targets import TARGETS
 
 PAGE = Path(__file__).parent.parent / "docs" / "options.md"
 HEAD = """# Options
@@ -20,7 +21,7 @@ exit codes of the verdicts, 70 is a bug in onnxport and 130 an interruption.
 def applies_to(name: str) -> str:
     """The targets that honour an option, or else the sources."""
     targets = [target for target in TARGETS if name in find_target(target).options]
-    kinds = [source.name for source in sources() if any(name in each for each in source.routes.values())]
+    kinds = [source.name for source in sources() if name in source.options]
     if name == "samples" or not (targets or kinds):
         return "all"
     return "; ".join(f"{word} {', '.join(names)}" for word, names in (("from", kinds), ("to", targets)) if names)

@@ -10,13 +10,19 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.system import system_errors_explained
 
 if TYPE_CHECKING:
+    from onnxport.core.accuracy import Evaluation
     from onnxport.core.findings import Findings
     from onnxport.core.manifest import Evidence, Exported
     from onnxport.core.options import Options
-    from onnxport.usage.bundle import Bundle
+    from onnxport.inference.bundle import Bundle
 
 CHECK_OPTIONS = ("chip", "shape")
+EVALUATE_OPTIONS = ("samples", "labels")
 VERIFY_OPTIONS = (
+    "task",
+    "classes",
+    "resize",
+    "pad_value",
     "samples",
     "tolerance",
     "min_agreement",
@@ -53,10 +59,10 @@ def export(source: Any, *, to: str, out: str | os.PathLike[str], **options: Any)
     """
     from onnxport.core.options import Options
     from onnxport.pipeline import run_export
-    from onnxport.routes import as_subject
+    from onnxport.routes import as_path
 
     with system_errors_explained():
-        return run_export(as_subject(source), to, Path(out), Options.parse(options))
+        return run_export(as_path(source), to, Path(out), Options.parse(options))
 
 
 def verify(
@@ -67,27 +73,37 @@ def verify(
     A bundle alone is held against its hashes and its stored samples. With `device_outputs`, the answers in that folder
     are judged in place of those of this machine, and `mistakes` names what explains a failure.
     """
-    from onnxport.comparison import run_comparison
-    from onnxport.device import verify_bundle
-    from onnxport.routes import as_subject
+    from onnxport.routes import as_path
+    from onnxport.verification.comparison import run_comparison
+    from onnxport.verification.device import verify_bundle
 
     if candidate is None:
         parsed = _parse_only(options, _BUNDLE_OPTIONS, "a bundle alone")
         with system_errors_explained():
-            return verify_bundle(as_subject(reference), as_subject(device_outputs), parsed)
+            return verify_bundle(as_path(reference), as_path(device_outputs), parsed)
     if device_outputs is not None:
         raise OnnxportError("--device-outputs takes the place of the candidate.", "Name the bundle alone.")
     parsed = _parse_only(options, VERIFY_OPTIONS, "verify")
     with system_errors_explained():
-        return run_comparison(as_subject(reference), as_subject(candidate), parsed)
+        return run_comparison(as_path(reference), as_path(candidate), parsed)
 
 
 def load(bundle: str | os.PathLike[str]) -> Bundle:
     """A bundle, ready to `run` on files or arrays through its host steps."""
-    from onnxport.usage.bundle import Bundle
+    from onnxport.inference.bundle import Bundle
 
     with system_errors_explained():
         return Bundle(Path(bundle))
+
+
+def evaluate(bundle: str | os.PathLike[str], *, samples: Any, labels: str | os.PathLike[str]) -> Evaluation:
+    """The accuracy of a bundle on labelled samples: its `metric` and `value`, with further figures in `metrics`."""
+    from onnxport.inference.evaluation import evaluate_bundle
+
+    with system_errors_explained():
+        return evaluate_bundle(
+            Path(bundle), _parse_only({"samples": samples, "labels": labels}, EVALUATE_OPTIONS, "eval")
+        )
 
 
 def check(model: str | os.PathLike[str], *, to: str, **options: Any) -> Findings:
@@ -101,10 +117,10 @@ def check(model: str | os.PathLike[str], *, to: str, **options: Any) -> Findings
 def inspect(path: Any) -> dict[str, Any]:
     """What a model or bundle is, as the JSON of `onnxport inspect --json`."""
     from onnxport.inspection import describe
-    from onnxport.routes import as_subject
+    from onnxport.routes import as_path
 
     with system_errors_explained():
-        return describe(as_subject(path))
+        return describe(as_path(path))
 
 
 def _parse_only(options: dict[str, Any], allowed: tuple[str, ...], command: str) -> Options:

@@ -6,23 +6,28 @@ from typing import Any
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.findings import Findings
+from onnxport.core.job import temporary_job
 from onnxport.core.options import Options
-from onnxport.core.route import temporary_job
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
-from onnxport.routes import TARGETS, find_source, find_target, refuse_options, sources
+from onnxport.routes import find_source, find_target, refuse_options, sources, targets_for
+from onnxport.targets import TARGETS
 
 
-def describe(subject: Any) -> dict[str, Any]:
-    if isinstance(subject, Path) and is_bundle(subject):
-        manifest = read_manifest(subject)
+def describe(given: Any) -> dict[str, Any]:
+    if isinstance(given, Path) and is_bundle(given):
+        manifest = read_manifest(given)
         return {
             "kind": "bundle",
             **manifest.model_dump(mode="json"),
-            "changed": changed_files(subject, manifest),
+            "changed": changed_files(given, manifest),
         }
-    source = find_source(subject)
+    source = find_source(given)
     with temporary_job("", Options()) as job:
-        return {"kind": source.name, **source.inspect(subject, job), "targets": list(source.routes)}
+        return {
+            "kind": source.name,
+            **source.inspect(given, job),
+            "targets": [each.name for each in targets_for(source)],
+        }
 
 
 def run_check(path: Path, to: str, options: Options) -> Findings:
@@ -47,7 +52,7 @@ def route_states() -> list[dict[str, Any]]:
     states = []
     for source in sources():
         for_source = source.missing()
-        for target in source.routes:
+        for target in (each.name for each in targets_for(source)):
             missing = for_source + for_target[target]
             states.append(
                 {

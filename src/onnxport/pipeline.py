@@ -7,22 +7,28 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from onnxport.budget import check_budget_options, needs_search, search
+from pydantic import BaseModel
+
 from onnxport.core.errors import OnnxportError, RunError
-from onnxport.core.exhibit import Exhibit
+from onnxport.core.job import Job, Pass
 from onnxport.core.manifest import Evidence, Exported, Manifest, Operators, SourceRecord, TargetRecord
 from onnxport.core.options import Options, Precision
 from onnxport.core.progress import log
-from onnxport.core.route import Built, Job, Loaded, Pass, Source, Target
+from onnxport.core.running import END_TO_END, SampleResult
+from onnxport.core.source import Loaded, Source
+from onnxport.core.target import Built, Target
 from onnxport.formats.bundle import REPORT, write_manifest
 from onnxport.formats.files import record_files
 from onnxport.formats.publish import Destination, claim, discard, refuse_overlap
+from onnxport.quantization import check_budget_options, needs_search, search
 from onnxport.report.html import render_report
 from onnxport.routes import check_route, find_source, find_target, name_of
 from onnxport.runtimes.worker import plain_log
-from onnxport.verifier import Verifier
-from onnxport.verifier.blame import blame
-from onnxport.verifier.saving import save_samples
+from onnxport.tasks.labels import record_labels
+from onnxport.verification.accuracy import GroundTruth, read_ground_truth
+from onnxport.verification.blame import blame
+from onnxport.verification.checks import Verifier, add_own_checks
+from onnxport.verification.saving import save_samples
 
 _LIBRARIES = ("onnxport", "onnx", "onnx-ir", "onnxruntime", "numpy")
 _NOT_ASKED = "The files were not compared with the source (--no-verify)."
@@ -32,23 +38,23 @@ _NOT_ASKED = "The files were not compared with the source (--no-verify)."
 class _Outcome:
     built: Built
     evidence: Evidence
-    exhibits: Sequence[Exhibit] = ()
+    results: Sequence[SampleResult] = ()
     precision: Precision | None = None
     """Where it is not the target's own."""
     logs: list[Path] = field(default_factory=list)
 
 
-def run_export(subject: Any, to: str, out: Path, options: Options) -> Exported:
-    target, source = find_target(to), find_source(subject)
+def run_export(origin: Any, to: str, out: Path, options: Options) -> Exported:
+    target, source = find_target(to), find_source(origin)
     check_route(source, target, options)
     check_budget_options(target, options)
-    refuse_overlap(out, [subject] if isinstance(subject, Path) else [])
+    refuse_overlap(out, [origin] if isinstance(origin, Path) else [])
     with claim(out) as destination:
-        job = Job(target.name, options, destination.scratch, target.static_shapes)
+        job = Job(target.name, options, destination.scratch, target.static_shapes, target.precisions[0])
         with job.resources:
             target.check_options(job)
-            log.info("Loading %s", name_of(subject))
-            loaded = source.load(subject, job)
+            log.info("Loading %s", name_of(origin))
+            loaded = source.load(origin, job)
             refuse_overlap(out, loaded.files)
             hashing = job.resources.enter_context(ThreadPoolExecutor(1)).submit(record_files, loaded.files)
             operators = loaded.model.operators()
@@ -58,7 +64,7 @@ def run_export(subject: Any, to: str, out: Path, options: Options) -> Exported:
                 failed = Evidence(verdict="failed", reason=f"{error.message} {error.hint}".strip())
                 outcome = _Outcome(Built("", loaded.model.interface(), []), failed, logs=[*filter(None, [error.log])])
             log.info("Publishing")
-            manifest = _manifest(subject, source, target, loaded, outcome, job)
+            manifest = _manifest(origin, source, target, loaded, outcome, job)
             if manifest.verdict != "failed":
                 manifest.files = record_files(sorted(destination.staging.iterdir()))
             manifest.source.files = hashing.result()
@@ -75,55 +81,90 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
         yield from loaded.passes
         yield from target.passes(job)
 
+    truth = _ground_truth(loaded, job)
     log.info("Rewriting")
     original = loaded.model.clone() if job.options.verify else None
-    for step in passes():
-        if change := step.run(loaded.model, job):
-            job.record(step.name, change)
+    for rewrite in passes():
+        if change := rewrite.run(loaded.model, job):
+            job.record(rewrite.name, change)
 
     if needs_search(target, job.options):
-        kept, verifier = search(loaded, target, job, folder)
+        kept, verifier = search(loaded, target, truth, job, folder)
         built = kept.built or Built("", loaded.model.interface(), [])
-        outcome = _Outcome(built, kept.evidence, kept.exhibits, kept.recipe.precision)
+        outcome = _Outcome(built, kept.evidence, kept.results, kept.scheme.precision)
     else:
-        verifier = Verifier(loaded.probes if original else [], job)
+        verifier = Verifier(loaded.references if original else [], job, loaded.task, truth)
         log.info("Writing the files for %s", target.name)
         built = target.build(loaded.model, job, folder)
-        evidence = verifier.judge(built.candidates) if original else Evidence(verdict="unchecked")
-        outcome = _Outcome(built, evidence, list(verifier.exhibits))
+        evidence = verifier.judge(built.candidates, built.main_file) if original else Evidence(verdict="unchecked")
+        outcome = _Outcome(built, evidence, list(verifier.results))
+    if truth and not outcome.evidence.accuracy and outcome.evidence.verdict != "failed":
+        job.warn("The accuracy was not measured, because the whole model does not run here.")
 
     if job.options.save_samples and outcome.evidence.verdict != "failed":
-        save_samples(verifier.answers, built, folder)
+        save_samples(verifier.expected, built, folder)
     outcome.logs = list(verifier.logs)
     if outcome.evidence.verdict == "unchecked" and not original:
         outcome.evidence.reason = _NOT_ASKED
-    elif outcome.evidence.verdict == "failed" and original:
+    elif outcome.evidence.verdict == "failed" and original and not _lost_only_accuracy(outcome.evidence):
         blame(outcome.evidence, original, passes(), verifier, job)
     elif outcome.evidence.verdict == "unchecked" and loaded.unchecked:
         outcome.evidence.reason = loaded.unchecked
+    if original and outcome.evidence.verdict != "failed":
+        add_own_checks(outcome.evidence, loaded, job)
     return outcome
 
 
-def _manifest(subject: Any, source: Source, target: Target, loaded: Loaded, outcome: _Outcome, job: Job) -> Manifest:
+def _ground_truth(loaded: Loaded, job: Job) -> GroundTruth | None:
+    """Read before anything is built, so that a slip in the labels costs no time."""
+    if job.options.labels is None:
+        return None
+    whole = next(reference for reference in loaded.references if reference.part in END_TO_END)
+    return read_ground_truth(job.options.labels, loaded.task, whole.interface, whole.samples(), job)
+
+
+def _lost_only_accuracy(evidence: Evidence) -> bool:
+    return evidence.accuracy is not None and all(check.verdict != "failed" for check in evidence.checks)
+
+
+def _keys_of(details: BaseModel | None) -> dict[str, Any]:
+    return details.model_dump(mode="json") if details else {}
+
+
+def _manifest(origin: Any, source: Source, target: Target, loaded: Loaded, outcome: _Outcome, job: Job) -> Manifest:
     built, precision = outcome.built, outcome.precision or target.precisions[0]
     samples = record_files(job.sample_files)
+    labels = record_labels(job.options.labels)
+    classes = record_files(filter(None, [job.options.classes]))
     return Manifest(
         **dict(outcome.evidence) | {"warnings": job.warnings},
-        source=SourceRecord(kind=source.name, name=name_of(subject), samples=samples, **loaded.details),
-        target=TargetRecord(name=target.name, precision=precision, file=built.main_file or None, **built.details),
+        task=loaded.task.name,
+        task_assumed=loaded.task.assumed,
+        source=SourceRecord(
+            kind=source.name,
+            name=name_of(origin),
+            samples=samples,
+            labels=labels,
+            classes=classes,
+            **_keys_of(loaded.details),
+        ),
+        target=TargetRecord(
+            name=target.name, precision=precision, file=built.main_file or None, **_keys_of(built.details)
+        ),
         options=job.options.recorded(),
         versions={name: version(name) for name in _LIBRARIES} | loaded.versions | built.versions,
         inputs=built.interface.inputs,
         outputs=built.interface.outputs,
-        companions=built.companions,
-        advice=built.advice,
-        steps=job.steps,
+        companions=built.other_parts | built.equivalents,
+        stages=built.stages,
+        advice=[*built.advice, *loaded.task.advice],
+        steps=job.changes,
     )
 
 
 def _publish(manifest: Manifest, outcome: _Outcome, destination: Destination) -> None:
     folder = destination.staging
-    (folder / REPORT).write_text(render_report(manifest, outcome.exhibits), encoding="utf-8")
+    (folder / REPORT).write_text(render_report(manifest, outcome.results), encoding="utf-8")
     manifest.files |= record_files([folder / REPORT])
     write_manifest(folder, manifest)
     destination.publish()

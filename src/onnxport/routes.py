@@ -1,4 +1,4 @@
-"""The lists of sources and targets. Each is imported when it is first needed."""
+"""Finding sources and targets, and the routes between them: a target accepts the kind of model that a source gives."""
 
 import os
 from collections.abc import Iterator
@@ -8,23 +8,24 @@ from typing import Any
 
 from onnxport.core.errors import OnnxportError, nearest
 from onnxport.core.options import Options
-from onnxport.core.route import Source, Target
+from onnxport.core.source import Source
+from onnxport.core.target import Target
 from onnxport.formats.bundle import is_bundle
 from onnxport.formats.files import require_content
-
-SOURCES = ("lidar", "onnx", "nemo", "mmseg", "spconv", "pytorch")
-"""Folders under sources/, in the order in which they are asked whether they recognise something."""
-TARGETS = {"onnx": "onnx", "rknn": "rknn", "kneron": "kneron", "libspconv": "libspconv", "sherpa-onnx": "sherpa"}
-"""What --to takes, and the folder under targets/."""
+from onnxport.sources import SOURCES
+from onnxport.targets import TARGETS
+from onnxport.tasks import find_task
 
 _ON_EVERY_ROUTE = frozenset(
-    {"samples", "tolerance", "verify", "precision", "save_samples", "min_agreement", "measure", "time_limit", "recipe"}
+    {"task", "samples", "labels", "tolerance", "verify", "precision", "save_samples"}
+    | {"min_agreement", "max_drop", "measure", "time_limit", "recipe"}
 )
 
 
 def sources() -> Iterator[Source]:
-    for folder in SOURCES:
-        yield import_module(f"onnxport.sources.{folder}").SOURCE
+    """Each is imported when it is first needed."""
+    for module in SOURCES:
+        yield import_module(module).SOURCE
 
 
 def find_target(name: str) -> Target:
@@ -33,36 +34,55 @@ def find_target(name: str) -> Target:
             f"There is no target {name!r}.",
             f"Did you mean {nearest(name, TARGETS, 1)[0]}? The targets are: {', '.join(TARGETS)}",
         )
-    target: Target = import_module(f"onnxport.targets.{TARGETS[name.lower()]}").TARGET
+    target: Target = import_module(TARGETS[name.lower()]).TARGET
     return target
 
 
-def as_subject(given: Any) -> Any:
+def all_targets() -> list[Target]:
+    return [find_target(name) for name in TARGETS]
+
+
+def targets_for(source: Source) -> list[Target]:
+    """Those that are made for its kind of model come first."""
+    reached = [target for target in all_targets() if source.gives in target.accepts]
+    return sorted(reached, key=lambda target: target.accepts.index(source.gives))
+
+
+def source_options(source: Source, target: Target) -> frozenset[str]:
+    """The options that the source honours on the way to the target."""
+    return (source.options | {"task"}) - ({"dynamic"} if target.static_shapes else set())
+
+
+def as_path(given: Any) -> Any:
+    """A `Path` for a path, and any other object as it is."""
     return Path(given) if isinstance(given, str | os.PathLike) else given
 
 
-def find_source(subject: Any) -> Source:
+def find_source(given: Any) -> Source:
     """The kind of a model is told from its content, never from its name."""
     for source in sources():
-        if source.recognises(subject):
+        if source.recognises(given):
             return source
     kinds = f"onnxport reads these kinds of model: {', '.join(source.name for source in sources())}."
-    if not isinstance(subject, Path):
-        raise OnnxportError(f"A {type(subject).__name__} is not a model that onnxport knows.", kinds)
-    if is_bundle(subject):
-        raise OnnxportError(f"{subject} is a bundle, not a source.", "Name the model file itself.")
-    require_content(subject)
-    raise OnnxportError(f"{subject} is not a model that onnxport knows.", kinds)
+    if not isinstance(given, Path):
+        raise OnnxportError(f"A {type(given).__name__} is not a model that onnxport knows.", kinds)
+    if is_bundle(given):
+        raise OnnxportError(f"{given} is a bundle, not a source.", "Name the model file itself.")
+    require_content(given)
+    raise OnnxportError(f"{given} is not a model that onnxport knows.", kinds)
 
 
 def check_route(source: Source, target: Target, options: Options) -> None:
-    if target.name not in source.routes:
+    if source.gives not in target.accepts:
         raise OnnxportError(
             f"There is no route from {source.name} to {target.name}.",
-            f"This source can be exported to: {', '.join(source.routes)}",
+            f"This source can be exported to: {', '.join(each.name for each in targets_for(source))}",
         )
-    refuse_options(options, source.routes[target.name] | target.options, f"from {source.name} to {target.name}")
-    precisions = [*target.precisions, *["auto"] * bool(target.ladder)]
+    honoured = source_options(source, target) | target.options
+    refuse_options(options, honoured, f"from {source.name} to {target.name}")
+    if options.task:
+        find_task(options.task)
+    precisions = [*target.precisions, *["auto"] * bool(target.quantization)]
     if options.precision not in (None, *precisions):
         raise OnnxportError(
             f"--precision {options.precision} is not available for {target.name}.",
@@ -70,7 +90,7 @@ def check_route(source: Source, target: Target, options: Options) -> None:
         )
     for name in sorted(options.given() & {"samples", "tolerance", "save_samples"}) if not options.verify else ():
         calibrates = name == "samples" and target.calibrates and (options.precision or options.recipe)
-        if not calibrates and name not in source.routes[target.name] | target.options:
+        if not calibrates and name not in honoured:
             raise OnnxportError(f"{options.flag(name)} has no effect with --no-verify.", "Leave out one of them.")
 
 
@@ -79,5 +99,5 @@ def refuse_options(options: Options, honoured: frozenset[str], where: str) -> No
         raise OnnxportError(f"{options.flag(name)} does not apply {where}.", "Leave it out.")
 
 
-def name_of(subject: Any) -> str:
-    return subject.name if isinstance(subject, Path) else type(subject).__name__
+def name_of(given: Any) -> str:
+    return given.name if isinstance(given, Path) else type(given).__name__

@@ -5,7 +5,7 @@ import pytest
 
 import onnxport
 from onnxport import OnnxportError
-from onnxport.core.steps import apply_steps
+from onnxport.processing import apply_steps
 from support import operators, run_onnx, save, weights
 
 CONSTANTS = {

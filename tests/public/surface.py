@@ -8,9 +8,10 @@ from onnxport.cli import onnxport as command_line
 from onnxport.core.findings import Findings
 from onnxport.core.manifest import EXIT_CODES, Exported
 from onnxport.core.options import Options
-from onnxport.device import DeviceEvidence
+from onnxport.inference.bundle import Bundle
 from onnxport.recipes import Row
-from onnxport.usage.bundle import Bundle, Result
+from onnxport.tasks.base import Result
+from onnxport.verification.device import DeviceEvidence
 
 
 def surface():

@@ -13,7 +13,7 @@ import soundfile
 
 from examples.make_lidar import random_backbone, save_checkpoint
 from onnxport.cli import onnxport as command_line
-from onnxport.sources.nemo import reference
+from onnxport.sources.nemo import framework
 from support import EXAMPLE, ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -58,7 +58,7 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, faces, monkeypatch, requ
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BROWSER", "true")
     monkeypatch.setattr(signal, "signal", lambda *handler: None)
-    monkeypatch.setattr(reference, "installed_version", lambda: None)  # NeMo has tests of its own, and starts slowly.
+    monkeypatch.setattr(framework, "installed_version", lambda: None)  # NeMo has tests of its own, and starts slowly.
     for language, code in blocks(page):
         if language == "python":
             exec(code, {})

@@ -13,14 +13,13 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import onnxport
-from onnxport.core.exhibit import Exhibit
 from onnxport.core.interface import Input, Output
 from onnxport.core.manifest import Budget, LayerError, OutputFigures, Transcript, Trial
-from onnxport.core.running import Sample
-from onnxport.core.steps.segmentation import Argmax
+from onnxport.core.running import Sample, SampleResult
+from onnxport.processing.segmentation import Argmax
 from onnxport.report import html
 from onnxport.report.html import render_report
-from onnxport.verifier.tasks import MEASURE_NAMES
+from onnxport.tasks import all_tasks, task_with_measure
 from support import save
 
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -89,7 +88,7 @@ def with_answers(manifest, source, output, key, answers, verdict="passed", measu
     check = manifest.checks[0].model_copy(update={"outputs": [figures], "verdict": verdict})
     where = (check.subject, check.file, check.runtime)
     exhibits = [
-        Exhibit(*where, Sample(f"sample {index}", {source.key: value}), {key: expected}, {key: actual}, False)
+        SampleResult(*where, Sample(f"sample {index}", {source.key: value}), {key: expected}, {key: actual}, False)
         for index, (value, expected, actual) in enumerate(answers)
     ]
     return manifest.model_copy(update={"inputs": [source], "outputs": [output], "checks": [check]}), exhibits
@@ -215,7 +214,12 @@ def test_the_measure_chooses_the_picture(show, exported):
     for name, answer, expected in (("labels", scores, "No pixel differs"), ("embedding", scores[0, 0], "With itself")):
         answers = [(0, answer, answer)]
         parts = with_answers(
-            exported("onnx"), Input(name="x"), Output(name="y"), "y", answers, measure=MEASURE_NAMES[name]
+            exported("onnx"),
+            Input(name="x"),
+            Output(name="y"),
+            "y",
+            answers,
+            measure=task_with_measure(name).measure_name,
         )
         assert expected in show(render_report(*parts)).inner_text("#answers")
 
@@ -228,7 +232,7 @@ def test_a_changed_winner_is_marked(show, exported):
         Output(name="y", classes=["a", "b", "c"]),
         "y",
         answers,
-        measure=MEASURE_NAMES["classes"],
+        measure="top-1 agreement",
     )
     assert show(render_report(*parts)).locator("mark").all_inner_texts() == ["c", "b"]
 
@@ -247,7 +251,8 @@ def test_names_and_metadata_stay_text(show, exported):
     manifest.first_divergence.tensor = manifest.first_divergence.layers[0].tensor = manifest.inputs[0].name = name
     manifest.warnings = manifest.advice = manifest.checks[0].samples = [name]
     manifest.options["meta"], manifest.operators.before[name] = {name: name}, 1
-    manifest.target.cpu_operators = [{"name": name, "operator": name, "device": "CPU"}]
+    manifest.target.name, manifest.target.chip, manifest.target.opset = "kneron", name, 11
+    manifest.target.findings = [{"node": name, "operator": name, "problem": name, "remedy": name}]
     for manifest.verdict in ("failed", "passed"):
         page = show(render_report(manifest))
         assert not page.locator("#planted").count()
@@ -303,7 +308,7 @@ def test_any_answers_can_be_drawn(exported, data):
             "y",
             answers,
             pick("passed", "failed"),
-            pick(None, *MEASURE_NAMES.values()),
+            pick(None, *(task.measure_name for task in all_tasks())),
         )
     )
 

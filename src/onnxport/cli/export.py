@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from onnxport import api
-from onnxport.cli.flags import TARGETS, GroupedCommand, given, target_option, with_options
+from onnxport.cli.flags import GroupedCommand, given, target_option, with_options
 from onnxport.cli.output import Outcome, reporting
 from onnxport.core.options.graph import ImageOptions
 from onnxport.core.options.lidar import LidarOptions
 from onnxport.core.options.pytorch import PytorchOptions, SegmentationOptions
 from onnxport.core.options.speech import SpeechOptions
+from onnxport.targets import TARGETS
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -68,7 +69,7 @@ class _ByRoute(GroupedCommand):
 @with_options()
 @click.command("export", cls=_ByRoute)
 @click.argument("source", type=click.Path(readable=False))
-@target_option(f"{', '.join(TARGETS[:-1])} or {TARGETS[-1]}.")
+@target_option(f"One of: {', '.join(TARGETS)}.")
 @click.option("-o", "--out", required=True, type=click.Path(), help="A new folder, an empty one or a bundle.")
 @click.option("--show", is_flag=True, help="Open the report in a browser.")
 @reporting

@@ -3,6 +3,7 @@
 import re
 import runpy
 from collections.abc import Callable, Collection, Iterable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -10,9 +11,9 @@ import click
 
 from onnxport.core.options import Options
 from onnxport.core.options.declare import Flag, is_file_option
+from onnxport.targets import TARGETS
+from onnxport.tasks import TASKS
 
-TARGETS = ("onnx", "rknn", "kneron", "libspconv", "sherpa-onnx")
-"""As in `routes`, which takes too long to import for help and completion."""
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
@@ -44,7 +45,7 @@ class GroupedCommand(click.Command):
 
 
 def target_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return click.option("--to", required=True, metavar="TARGET", help=help, shell_complete=_one_of(lambda ctx: TARGETS))
+    return click.option("--to", required=True, metavar="TARGET", help=help, shell_complete=one_of(lambda ctx: TARGETS))
 
 
 def with_options(only: Collection[str] | None = None) -> Callable[[click.Command], click.Command]:
@@ -82,14 +83,16 @@ def _declared() -> Iterator[DeclaredOption]:
             yield option
 
 
-def _one_of(choices: Callable[[click.Context], Iterable[str]]) -> Completer:
+def one_of(choices: Callable[[click.Context], Iterable[str]]) -> Completer:
     return lambda ctx, parameter, typed: [word for word in choices(ctx) if word.startswith(typed.lower())]
 
 
 def _completer(name: str, words: list[str]) -> Completer | None:
     if name == "chip":
-        return _one_of(_chips)
-    return _one_of(lambda ctx: words) if words else None
+        return one_of(_chips)
+    if name == "task":
+        return one_of(lambda ctx: TASKS)
+    return one_of(lambda ctx: words) if words else None
 
 
 def _words(annotation: Any) -> list[str]:
@@ -99,6 +102,8 @@ def _words(annotation: Any) -> list[str]:
 
 def _chips(ctx: click.Context) -> Iterator[str]:
     """Those of the chosen target. Its list is run as a file, since importing its package would load onnx."""
-    for path in sorted(Path(__file__).parents[1].glob("targets/*/chips.py")):
-        if (ctx.params.get("to") or path.parent.name).lower() == path.parent.name:
-            yield from runpy.run_path(str(path))["CHIPS"]
+    for name, module in TARGETS.items():
+        spec = find_spec(module) if (ctx.params.get("to") or name).lower() == name else None
+        for folder in (spec and spec.submodule_search_locations) or ():
+            if (path := Path(folder, "chips.py")).is_file():
+                yield from runpy.run_path(str(path))["CHIPS"]

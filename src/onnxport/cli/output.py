@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 2, 70, 130
-_SECONDS_TO_CLEAN_UP = 3
+_SECONDS_TO_CLEAN_UP, _SECONDS_BETWEEN_COUNTS = 3, 5
 
 
 @dataclass(frozen=True)
@@ -111,12 +111,12 @@ def _fail(console: "Console", error: OnnxportError, as_json: bool, code: int) ->
 
 
 class _Progress(logging.Handler):
-    """A spinner on a terminal. Elsewhere, a line whenever the work changes."""
+    """A spinner on a terminal. Elsewhere, a line whenever the work changes, and its count every few seconds."""
 
     def __init__(self, console: "Console", animate: bool) -> None:
         super().__init__()
         self._console = console
-        self._last = ""
+        self._last, self._said_at = "", 0.0
         self.status = console.status("") if animate else None
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -124,11 +124,12 @@ class _Progress(logging.Handler):
 
         from onnxport.report.terminal import say
 
-        message = record.getMessage()
+        message, count = record.getMessage(), getattr(record, "count", "")
         if self.status and record.levelno == logging.INFO:
-            self.status.update(Text(f"{message} {getattr(record, 'count', '')}"))
-        elif message != self._last:
-            say(self._console, (message, "dim"))
+            self.status.update(Text(f"{message} {count}"))
+        elif message != self._last or (count and record.created - self._said_at > _SECONDS_BETWEEN_COUNTS):
+            say(self._console, (f"{message} {count}".rstrip(), "dim"))
+            self._said_at = record.created
         self._last = message
 
 

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -8,7 +8,7 @@ from onnxport.cli.output import Outcome, reporting
 if TYPE_CHECKING:
     from rich.console import Console
 
-_MOST_SHOWN = 5
+    from onnxport.inference.results import RunReport
 
 
 @click.command("run")
@@ -31,49 +31,24 @@ def command(bundle: Path, inputs: tuple[Path, ...], out: Path | None) -> Outcome
     onnxport run out/face first.jpg second.jpg
     onnxport run out/streets photos/ -o masks/
     """
-    from onnxport.usage.results import run_inputs
+    from onnxport.inference.results import run_inputs
 
-    summary = run_inputs(bundle, inputs, out)
-    return Outcome(summary, lambda console: _show(console, summary))
+    report = run_inputs(bundle, inputs, out)
+    return Outcome(report.figures, lambda console: _show(console, report))
 
 
-def _show(console: "Console", summary: dict[str, Any]) -> None:
+def _show(console: "Console", report: "RunReport") -> None:
     from onnxport.report.terminal import say
+    from onnxport.report.wording import task_text
 
-    say(console, (f"{summary['file']} in {summary['runtime']}", "dim"))
-    for warning in summary["warnings"]:
+    figures = report.figures
+    say(
+        console,
+        (f"{figures['file']} in {figures['runtime']}. {task_text(figures['task'], figures['task_assumed'])}", "dim"),
+    )
+    for warning in figures["warnings"]:
         say(console, ("warning: ", "yellow"), warning)
-    for result in summary["results"]:
+    for result, lines in zip(figures["results"], report.lines, strict=True):
         say(console, (result["input"], "bold"))
-        lines = [f'"{result["text"]}"'] if "text" in result else []
-        lines += [f"{name}: {_output_text(figures)}" for name, figures in result["outputs"].items()]
-        if mask := result.get("mask"):
-            shares = [f"{_class_text(each)} {each['share']:.1%}" for each in mask["classes"]]
-            lines.append("mask: {}x{}, ".format(*mask["shape"]) + _some(shares))
-        for line in lines + [f"wrote {file}" for file in result["files"]]:
+        for line in lines:
             say(console, f"  {line}")
-
-
-def _output_text(figures: dict[str, Any]) -> str:
-    text = f"{figures['dtype']} {figures['shape']}"
-    if "top" in figures:
-        return f"{text}, highest: " + _some([f"{_class_text(e)} {_number(e['score'])}" for e in figures["top"]])
-    if "values" in figures:
-        text += f" = {_some([*map(_number, figures['values'])])}"
-    elif "min" in figures:
-        text += f", from {_number(figures['min'])} to {_number(figures['max'])}"
-    for key, words in (("length", "length"), ("similarity_to_first", "similarity to the first")):
-        text += f"; {words} {_number(figures[key])}" if key in figures else ""
-    return text
-
-
-def _class_text(entry: dict[str, Any]) -> str:
-    return str(entry["name"] or f"#{entry['label']}")
-
-
-def _number(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def _some(texts: list[str]) -> str:
-    return ", ".join(texts[:_MOST_SHOWN] + ["..."] * (len(texts) > _MOST_SHOWN))

@@ -1,21 +1,28 @@
 import click
 
+from onnxport.cli.flags import one_of
 from onnxport.cli.output import Outcome, reporting
+from onnxport.core.errors import OnnxportError
 from onnxport.core.progress import log
+from onnxport.targets import TARGETS
 
 
 @click.command("setup")
-@click.argument("toolchain", type=click.Choice(["rknn"]))
+@click.argument("toolchain", metavar="TARGET", shell_complete=one_of(lambda ctx: TARGETS))
 @click.option("--force", is_flag=True, help="Install it again.")
 @reporting
 def command(toolchain: str, force: bool) -> Outcome:
-    """Install a vendor toolchain into an environment of its own."""
+    """Install a target's toolchain into an environment of its own, such as: onnxport setup rknn"""
     from onnxport.report.terminal import say
-    from onnxport.targets.rknn import environment
+    from onnxport.routes import all_targets, find_target
 
-    log.warning(environment.LICENCE)
-    python = environment.install(force=force)
+    tools = find_target(toolchain).toolchain
+    if tools is None:
+        names = ", ".join(target.name for target in all_targets() if target.toolchain)
+        raise OnnxportError(f"{toolchain} has no toolchain to install.", f"`setup` takes: {names}")
+    log.warning(tools.licence)
+    python = tools.install(force)
     return Outcome(
-        {"toolchain": toolchain, "version": environment.TOOLKIT_VERSION, "python": str(python)},
-        lambda console: say(console, f"rknn-toolkit2 {environment.TOOLKIT_VERSION} is ready in {python.parents[1]}"),
+        {"toolchain": toolchain, "version": tools.version, "python": str(python)},
+        lambda console: say(console, f"{tools.package} {tools.version} is ready in {python.parents[1]}"),
     )

@@ -6,9 +6,12 @@ from typing import Literal
 import numpy as np
 
 from onnxport.core.interface import Input
-from onnxport.core.steps import Array, Cast, ChannelOrder, HostStep, Layout, Normalize, Resize
+from onnxport.core.options.graph import DEFAULT_PAD_VALUE, ResizeMode
+from onnxport.processing import Array, Cast, ChannelOrder, HostStep, Layout, Normalize, Resize
+from onnxport.processing.image import CenterCrop, FitStep, Letterbox
 
 ImageLayout = Literal["NCHW", "NHWC"]
+TAKEN_AS_PIXELS = "Without --mean and --std, the model is taken to expect pixels from 0 to 255."
 
 
 def image_layout(port: Input) -> ImageLayout | None:
@@ -37,6 +40,8 @@ def as_image(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     order: Literal["rgb", "bgr"] = "rgb",
+    resize: ResizeMode | None = None,
+    pad_value: int | None = None,
 ) -> Input:
     """The port with the steps that make its tensor from pixels. `mean` and `std` are in network order."""
     layout, channels = image_layout(port), channel_count(port)
@@ -45,7 +50,7 @@ def as_image(
     height, width = (port.shape[axis] for axis in image_axes(layout)[:2])
     steps: list[HostStep] = []
     if isinstance(height, int) and isinstance(width, int):
-        steps.append(Resize(height=height, width=width))
+        steps.append(fit_step(resize or "stretch", height, width, pad_value))
     steps.append(ChannelOrder(order="grey" if channels == 1 else order))
     if mean or std:
         means, stds = (np.broadcast_to(values, channels).tolist() for values in (mean or 0.0, std or 1.0))
@@ -55,6 +60,30 @@ def as_image(
     if port.dtype != "float32" or not (mean or std):
         steps.append(Cast(dtype=str(port.dtype)))
     return port.model_copy(update={"kind": "image", "layout": layout, "preprocess": steps})
+
+
+def fit_step(
+    mode: ResizeMode, height: int, width: int, pad_value: int | None = None
+) -> Resize | Letterbox | CenterCrop:
+    if mode == "stretch":
+        return Resize(height=height, width=width)
+    if mode == "center-crop":
+        return CenterCrop(height=height, width=width)
+    pad_value = DEFAULT_PAD_VALUE if pad_value is None else pad_value
+    return Letterbox(height=height, width=width, centered=mode == "letterbox", pad_value=pad_value)
+
+
+def fitting(port: Input) -> FitStep | None:
+    return next((step for step in port.preprocess if isinstance(step, FitStep)), None)
+
+
+def before_steps(port: Input) -> Input:
+    """The port on the source's side of a tensor's own host steps, which is where samples are fitted to it."""
+    if port.kind == "tensor" and port.preprocess == [Layout(layout="NCHW")] and port.shape:
+        return port.model_copy(update={"shape": [port.shape[i] for i in (0, 2, 3, 1)], "layout": "NHWC"})
+    if port.kind == "tensor" and port.preprocess == [Layout(layout="NHWC")] and port.shape:
+        return port.model_copy(update={"shape": [port.shape[i] for i in (0, 3, 1, 2)], "layout": None})
+    return port
 
 
 def normalization(port: Input) -> Normalize | None:

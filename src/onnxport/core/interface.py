@@ -4,11 +4,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from onnxport.core.steps import HostStep, Normalize
-from onnxport.core.steps.base import LabelStep
+from onnxport.processing import HostStep, LabelStep, Normalize
 
 Dimension = int | str | None
-Task = Literal["embedding", "classes", "labels", "transcript"]
+DataKind = Literal["tensor", "image", "points", "audio"]
 
 
 def optional(default: Any = None) -> Any:
@@ -40,20 +39,29 @@ class Scale(BaseModel):
 
 
 class Input(Port):
-    kind: Literal["tensor", "image", "points", "audio"] = "tensor"
+    kind: DataKind = "tensor"
     """What `preprocess` starts from."""
     layout: Literal["NCHW", "NHWC"] | None = optional()
     preprocess: list[HostStep] = Field(default_factory=list)
     baked: Normalize | None = optional()
     """The source's mean and std, where the graph now applies them."""
+    absorbed: list[HostStep] = optional([])
+    """The source's host steps that the target's file now takes itself."""
+    sample_rate: int | None = optional()
     scale: Scale | None = optional()
     window: tuple[int, int] | None = optional()
     """Height and width of the window that slides over a larger picture. Logits are averaged where windows overlap."""
     stride: tuple[int, int] | None = optional()
 
+    @property
+    def picture_key(self) -> str:
+        """The name under which a sample also holds the picture that a tensor was made from."""
+        return f"{self.key} as a picture"
+
 
 class Output(Port):
-    task: Task | None = optional()
+    task: str | None = optional()
+    """The measure by which it is compared, where the user, the metadata or the graph says so."""
     postprocess: list[HostStep] = Field(default_factory=list)
     classes: list[str] | None = optional()
     palette: list[tuple[int, int, int]] | None = optional()
@@ -78,6 +86,12 @@ class Output(Port):
 class Interface(BaseModel):
     inputs: list[Input]
     outputs: list[Output]
+
+    @property
+    def measures(self) -> dict[str, str]:
+        """The measure of each result that has one."""
+        labels = {port.labels_key: "labels" for port in self.outputs if port.label_steps}
+        return {port.key: port.task for port in self.outputs if port.task} | labels
 
 
 def shape_text(shape: list[Dimension] | tuple[int, ...] | None) -> str:

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from onnxport.core.accuracy import Accuracy
+from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Input, Interface, Output, optional
 from onnxport.core.options import Precision
+from onnxport.core.stages import joined
 
 FORMAT = 1
+AnyDetails = TypeVar("AnyDetails", bound=BaseModel)
 Verdict = Literal["passed", "unchecked", "inconclusive", "failed"]
 _BEST_TO_WORST: tuple[Verdict, ...] = ("passed", "unchecked", "inconclusive", "failed")
 EXIT_CODES: dict[Verdict, int] = {"passed": 0, "unchecked": 0, "failed": 1, "inconclusive": 3}
@@ -32,6 +36,8 @@ class SourceRecord(BaseModel):
     name: str
     files: dict[str, FileRecord] = Field(default_factory=dict)
     samples: dict[str, FileRecord] = Field(default_factory=dict)
+    labels: dict[str, FileRecord] = optional({})
+    classes: dict[str, FileRecord] = optional({})
 
 
 class TargetRecord(BaseModel):
@@ -42,8 +48,16 @@ class TargetRecord(BaseModel):
     file: str | None = None
     """The file that `inputs` and `outputs` describe."""
 
+    def details(self, kind: type[AnyDetails]) -> AnyDetails:
+        """The keys that are the target's own."""
+        try:
+            return kind.model_validate(self.model_extra)
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            raise OnnxportError(f"The manifest has no valid target.{key}.", "Restore it, or export again.") from None
 
-class StepRecord(BaseModel):
+
+class Change(BaseModel):
     name: str
     change: str
 
@@ -79,11 +93,18 @@ class OutputFigures(BaseModel):
     lowest_agreement: float | None = optional()
     standard_error: float | None = optional()
     min_agreement: float | None = optional()
+    other_measures: dict[str, float] = optional({})
+    """Further figures of agreement, such as that of the worst class."""
+    other_readings: dict[str, float] = optional({})
+    """For an assumed measure: the agreement under each other task that the output could belong to."""
+    answers_decide: bool = optional(False)
+    """Whether the task's answers alone were judged, and not the three errors above."""
     transcripts: list[Transcript] = optional([])
 
 
 class Check(BaseModel):
     subject: str
+    """The part of the model that was compared."""
     file: str
     runtime: str
     reference: str | None
@@ -115,13 +136,14 @@ class Divergence(BaseModel):
 
 
 class Trial(BaseModel):
-    """One recipe that the search for a number format tried."""
+    """One scheme that the search for a number format tried."""
 
     recipe: str
     precision: Precision
     size: int | None
     """Bytes of the model files. None if it could not be built."""
     agreement: float | None
+    accuracy: float | None = optional()
     seconds: float
     kept: bool = False
     reason: str | None = optional()
@@ -130,6 +152,8 @@ class Trial(BaseModel):
 
 class Budget(BaseModel):
     min_agreement: float
+    """Where `max_drop` alone decided: what a later check without labels holds the bundle to."""
+    max_drop: float | None = optional()
     measure: str
     calibration_samples: list[str]
     trials: list[Trial]
@@ -150,13 +174,22 @@ class Evidence(BaseModel):
     """Why the verdict is not `passed`."""
     broken_by: str | None = optional()
     first_divergence: Divergence | None = optional()
+    accuracy: Accuracy | None = optional()
     budget: Budget | None = optional()
     checks: list[Check] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
 
+    def rest_on(self, grounds: "Evidence") -> None:
+        """Take the verdict of other checks where it is worse, as these show no more than those do."""
+        if (verdict := worst([self.verdict, grounds.verdict])) != self.verdict:
+            self.verdict, self.reason = verdict, grounds.reason
+
 
 class Manifest(Evidence):
     format: int = FORMAT
+    task: str | None = optional()
+    """None in a manifest of the first release."""
+    task_assumed: bool = optional(False)
     source: SourceRecord
     target: TargetRecord
     options: dict[str, Any]
@@ -165,12 +198,24 @@ class Manifest(Evidence):
     inputs: list[Input]
     outputs: list[Output]
     companions: dict[str, Interface] = Field(default_factory=dict)
+    stages: list[str] = optional([])
+    """For a chain: its files in the order in which they run."""
     advice: list[str] = Field(default_factory=list)
-    steps: list[StepRecord]
+    steps: list[Change]
     operators: Operators = Field(default_factory=Operators)
 
     def interface_of(self, file: str) -> Interface:
         return self.companions.get(file) or Interface(inputs=self.inputs, outputs=self.outputs)
+
+    @property
+    def chain(self) -> dict[str, Interface]:
+        """The files that run, in order."""
+        return {file: self.interface_of(file) for file in self.stages or [str(self.target.file)]}
+
+    @property
+    def ends(self) -> Interface:
+        """What the caller feeds and reads."""
+        return joined(list(self.chain.values()))
 
 
 class Exported(Manifest):

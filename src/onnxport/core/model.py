@@ -1,8 +1,8 @@
 """The model on its way through the pipeline."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import Literal, Self, TypeVar
 
 import onnx_ir as ir
 
@@ -10,6 +10,8 @@ from onnxport.core.interface import Dimension, Input, Interface, Output, Port
 from onnxport.core.traversal import all_nodes
 
 MAIN = "model"
+ModelKind = Literal["dense graph", "sparse network", "speech model"]
+"""What a source gives, and what a target accepts."""
 AnyPort = TypeVar("AnyPort", bound=Port)
 
 
@@ -20,8 +22,7 @@ class Model:
     graphs: dict[str, ir.Model]
     inputs: list[Input]
     outputs: list[Output]
-    facts: dict[str, Any] = field(default_factory=dict)
-    """What the source knows and a target needs, such as a vocabulary."""
+    kind: ModelKind = "dense graph"
 
     @classmethod
     def of(cls, onnx: ir.Model) -> Self:
@@ -49,7 +50,7 @@ class Model:
         """A copy that shares the weights."""
         graphs = {name: graph.clone() for name, graph in self.graphs.items()}
         ports = self.interface()
-        return type(self)(graphs, ports.inputs, ports.outputs, dict(self.facts))
+        return replace(self, graphs=graphs, inputs=ports.inputs, outputs=ports.outputs)
 
     def _measured(self, port: AnyPort) -> AnyPort:
         graph = self.graphs[port.graph or MAIN].graph

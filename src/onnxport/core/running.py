@@ -1,19 +1,23 @@
-"""Ways to run a model. Sources offer probes, targets offer candidates, and the verifier pairs them."""
+"""Ways to run a model. Sources offer references, targets offer candidates, and the verifier pairs them."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
-from onnxport.core.interface import Interface, Task
+from onnxport.core.errors import RunError
+from onnxport.core.interface import Interface
 from onnxport.core.options import Precision
-from onnxport.core.steps import Array, apply_steps
+from onnxport.core.stages import joined, plan_stages
+from onnxport.processing import Array, run_calls
 
 Tensors = dict[str, Array]
 Run = Callable[[Tensors], Tensors]
-WHOLE_MODEL = "model"
+WHOLE_MODEL, TRANSCRIPTS = "model", "transcripts"
+END_TO_END = (WHOLE_MODEL, TRANSCRIPTS)
+"""The parts that go from a user's input to the answer. The second is a speech model inside its recogniser."""
 
 
 @dataclass(frozen=True)
@@ -21,13 +25,19 @@ class Sample:
     """One input for each port, by `Port.key`, as it is before any host step."""
 
     name: str
-    values: Tensors
+    content: Tensors | Callable[[], Tensors]
+    """A function reads the values anew each time, so that a large set stays out of memory."""
     generated: bool = False
     """Made by us, so it is dropped if the source cannot run it."""
     extreme: bool = False
     """Outside the range that the model is meant for, so only fair in fp32."""
     nudged: Tensors | None = None
     """The values a rounding step away. If the source answers these differently, the sample is dropped."""
+    file: Path | None = None
+
+    @property
+    def values(self) -> Tensors:
+        return self.content() if callable(self.content) else self.content
 
 
 @dataclass(frozen=True)
@@ -38,70 +48,78 @@ class Runner:
     open: Callable[[], AbstractContextManager[Run]]
 
     def through(self, interface: Interface) -> "Runner":
-        """The same runner as the caller sees it: with the host steps on both sides.
-
-        An output whose steps go on to labels gives two results: the scores under `key`, and the labels under
-        `labels_key`. A source that makes labels in its own way hands them in under that key, to be held against ours.
-        """
-
-        @contextmanager
-        def open_with_steps() -> Iterator[Run]:
-            with self.open() as run:
-
-                def run_with_steps(values: Tensors) -> Tensors:
-                    results = run({p.name: apply_steps(p.preprocess, values[p.key]) for p in interface.inputs})
-                    present = [port for port in interface.outputs if port.name in results]
-                    answers = {port.key: apply_steps(port.score_steps, results[port.name]) for port in present}
-                    answers |= {p.labels_key: results[p.labels_key] for p in present if p.labels_key in results}
-                    return with_labels(answers, interface, values)
-
-                yield run_with_steps
-
-        return Runner(self.runtime, open_with_steps)
+        """The same runner as the caller sees it: with the host steps on both sides."""
+        return chain([(self, interface)])
 
 
-def with_labels(results: Tensors, interface: Interface, values: Tensors) -> Tensors:
-    """`results` with the labels that it lacks. `values` are the inputs, whose size an open resize takes."""
-    results = dict(results)
-    for port in interface.outputs:
-        if port.label_steps and port.labels_key not in results and np.ndim(results.get(port.key, 0)) == 4:
-            first = interface.inputs[0]
-            shape = values[first.key].shape
-            labels = results[port.key]
-            for step in port.label_steps:
-                labels = step.for_input(*(shape[1:3] if first.kind == "image" else shape[2:])).apply(labels)
-            results[port.labels_key] = labels
-    return results
+def chain(stages: Sequence[tuple[Runner, Interface]]) -> Runner:
+    """The stages one after the other, each with its host steps, as far as the source's own outputs.
+
+    A source that makes labels in its own way hands them in under `labels_key`, to be held against ours.
+    """
+    interfaces = [interface for _, interface in stages]
+    plans, ends = plan_stages(interfaces), joined(interfaces).outputs
+
+    def run_all(runs: list[Run], values: Tensors) -> Tensors:
+        known, made = dict(values), set[str]()
+        for run, plan in zip(runs, plans, strict=True):
+            known = run_calls(plan.before, known)
+            if lacking := [port for port, name in plan.inputs.items() if name not in known]:
+                raise RunError(f"Nothing gives the input {lacking[0]!r} a value.")
+            results = run({port: known[name] for port, name in plan.inputs.items()})
+            names = plan.outputs | {port.labels_key: port.labels_key for port in ends}
+            present = [port for port in names if port in results]
+            known |= {names[port]: results[port] for port in present}
+            known = run_calls([call for port in present for call in plan.after.get(port, ())], known)
+            made |= {names[port] for port in present}
+        keys = [port.key for port in ends] + [port.labels_key for port in ends]
+        return {key: known[key] for key in keys if key in made}
+
+    @contextmanager
+    def open_all() -> Iterator[Run]:
+        with ExitStack() as stack:
+            yield partial(run_all, [stack.enter_context(runner.open()) for runner, _ in stages])
+
+    return Runner(", then ".join(dict.fromkeys(runner.runtime for runner, _ in stages)), open_all)
 
 
 @dataclass(frozen=True)
-class Probe:
-    """A part of the source that can be compared: its inputs, and the original that gives the answers."""
+class Reference:
+    """A part of the source that can be compared: its samples, and the original that gives the right outputs."""
 
     samples: Callable[[], list[Sample]]
-    reference: Runner | None
+    runner: Runner | None
     """None when the source's framework is missing: candidates still run, but stay `unchecked`."""
-    subject: str = WHOLE_MODEL
-    tasks: Mapping[str, Task] = field(default_factory=dict)
+    part: str = WHOLE_MODEL
+    interface: Interface = field(default_factory=lambda: Interface(inputs=[], outputs=[]))
+    """The ports that the runner has, where they say more than their names."""
     fixed_outputs: frozenset[str] = frozenset()
     """Outputs that do not depend on the input values by construction, such as anchors or lengths."""
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A written file in a runtime. It is compared with every probe of the same subject."""
+    """A written file in a runtime. It is compared with the reference for the same part."""
 
     file: str
     runner: Runner
     precision: Precision = "fp32"
-    subject: str = WHOLE_MODEL
-    tasks: Mapping[str, Task] = field(default_factory=dict)
+    part: str = WHOLE_MODEL
+    interface: Interface = field(default_factory=lambda: Interface(inputs=[], outputs=[]))
     must: Literal["agree", "run", "nothing"] = "agree"
     """What decides the verdict. Whatever else goes wrong becomes a warning."""
     note: str = ""
     """What this check cannot show, or what to do when it disagrees."""
 
 
-def tasks_of(interface: Interface) -> dict[str, Task]:
-    labels: dict[str, Task] = {port.labels_key: "labels" for port in interface.outputs if port.label_steps}
-    return {port.key: port.task for port in interface.outputs if port.task} | labels
+@dataclass(frozen=True)
+class SampleResult:
+    """One sample of the check of `file` in `runtime`, with both sides' outputs, kept for the report."""
+
+    part: str
+    file: str
+    runtime: str
+    sample: Sample
+    expected: Tensors
+    actual: Tensors
+    failed: bool

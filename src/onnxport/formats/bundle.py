@@ -32,7 +32,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise OnnxportError(
             f"{path} is not a valid manifest: {cause}.", "Restore it, or export into a new folder."
         ) from None
-    for name in [*manifest.files, *manifest.companions, manifest.target.file or MANIFEST]:
+    for name in [*manifest.files, *manifest.companions, *manifest.stages, manifest.target.file or MANIFEST]:
         if Path(name).name != name or name in ("", ".."):
             raise OnnxportError(f"{path} lists {name!r}, which is outside the bundle.", "Export into a new folder.")
     return manifest

@@ -1,6 +1,8 @@
 """What holds for any file: telling a broken download from a model, hashing, and replacing atomically."""
 
 import hashlib
+import io
+import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -45,6 +47,15 @@ def require_content(path: Path, expected: str = "a model") -> None:
         )
 
 
+def read_text(path: Path) -> str:
+    """A file that a person typed or saved: UTF-8 or UTF-16, with any line ends."""
+    raw = path.read_bytes()
+    try:
+        return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
+    except UnicodeError:
+        raise OnnxportError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+
+
 def copy_range(source: Path, offset: int, length: int, out: BinaryIO) -> None:
     with source.open("rb") as file:
         file.seek(offset)
@@ -61,15 +72,20 @@ def _record(path: Path) -> FileRecord:
         return FileRecord(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
 
 
-def record_files(paths: Iterable[Path]) -> dict[str, FileRecord]:
-    """Size and hash by file name, with as much of the folder as it takes to tell the files apart."""
+def short_names(paths: Iterable[Path]) -> dict[Path, str]:
+    """For each absolute path the file's name, with as much of the folder as it takes to tell the files apart."""
     unique = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
-    names = [path.name for path in unique]
-    if len(set(names)) < len(names):
-        shared = os.path.commonpath(unique)
-        names = [path.relative_to(shared).as_posix() for path in unique]
+    if len({path.name for path in unique}) == len(unique):
+        return {path: path.name for path in unique}
+    shared = os.path.commonpath(unique)
+    return {path: path.relative_to(shared).as_posix() for path in unique}
+
+
+def record_files(paths: Iterable[Path]) -> dict[str, FileRecord]:
+    """Size and hash by short name."""
+    names = short_names(paths)
     with ThreadPoolExecutor(4) as pool:
-        return dict(zip(names, pool.map(_record, unique), strict=True))
+        return dict(zip(names.values(), pool.map(_record, names), strict=True))
 
 
 @contextmanager

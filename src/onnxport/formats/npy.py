@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.steps import Array
 from onnxport.formats.files import require_content
+from onnxport.processing import Array
 
 
 def read_arrays(path: Path) -> dict[str, Array]:

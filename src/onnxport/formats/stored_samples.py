@@ -7,21 +7,20 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Task
 from onnxport.core.running import WHOLE_MODEL
-from onnxport.core.steps import Array
+from onnxport.processing import Array
 
 INDEX = "samples.json"
 
 
 class StoredSet(BaseModel):
-    """The samples of one subject. The files are numbered by position in these lists, as devices bind tensors."""
+    """The samples of one part of the model. Files are numbered by position in these lists, as devices bind tensors."""
 
     subject: str = Field(pattern=r"^\w+$")
     samples: list[str] = Field(min_length=1)
     inputs: list[str]
     outputs: list[str]
-    tasks: dict[str, Task]
+    tasks: dict[str, str]
     fixed_outputs: list[str]
 
     def stem(self, sample: int, role: str, position: int) -> str:

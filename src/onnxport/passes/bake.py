@@ -8,10 +8,10 @@ import onnx_ir as ir
 from onnxport.core.errors import OnnxportError
 from onnxport.core.images import normalization
 from onnxport.core.interface import Input
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Pass
-from onnxport.core.steps import Cast, Normalize
 from onnxport.passes.editor import Editor
+from onnxport.processing import Cast, Normalize
 
 
 def normalized_inputs(model: Model, editor: Editor) -> Iterator[tuple[Input, Normalize, ir.Node]]:

@@ -3,10 +3,10 @@
 import onnx_ir as ir
 
 from onnxport.core.images import image_layout
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Pass
-from onnxport.core.steps import Layout
 from onnxport.passes.graph import unused_name
+from onnxport.processing import Layout
 
 
 def _channels_first(model: Model, job: Job) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.steps import Array
+from onnxport.processing import Array
 
 
 def input_of(node: ir.Node, index: int) -> ir.Value | None:

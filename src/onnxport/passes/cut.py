@@ -3,8 +3,8 @@
 from onnx_ir import Value
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.route import Job
 from onnxport.passes.graph import find_values, is_used, remove_dead, set_interface
 from onnxport.passes.observe import complete_types
 from onnxport.passes.shapes import infer_shapes
@@ -38,7 +38,9 @@ def cut(model: Model, inputs: list[str], outputs: list[str], job: Job) -> str:
     set_interface(graph, fed + still_needed, ends)
 
     plain = Model.of(model.onnx)
-    model.inputs, model.outputs = plain.inputs, plain.outputs
+    kept_inputs, kept_outputs = {p.name: p for p in model.inputs}, {p.name: p for p in model.outputs}
+    model.inputs = [kept_inputs.get(port.name, port) for port in plain.inputs]
+    model.outputs = [kept_outputs.get(port.name, port) for port in plain.outputs]
     first, last = (", ".join(port.name for port in ports) for ports in (model.inputs, model.outputs))
     return f"kept the graph from {first} to {last}, removing {removed} nodes"
 

@@ -11,12 +11,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Pass
-from onnxport.core.steps import Array
 from onnxport.core.traversal import all_graphs, all_nodes
 from onnxport.passes.constants import array_of
 from onnxport.passes.graph import is_op, is_used, remove_node
+from onnxport.processing import Array
 
 Operand = ir.Value | Array | ir.TensorProtocol | None
 """An array or a tensor becomes a new initializer."""

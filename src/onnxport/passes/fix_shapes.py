@@ -5,9 +5,9 @@ import onnx_ir as ir
 from onnxport.core.errors import OnnxportError, nearest
 from onnxport.core.images import image_axes, image_layout
 from onnxport.core.interface import Dimension, Input, shape_text
+from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options.graph import UNNAMED
-from onnxport.core.route import Job
 from onnxport.passes.shapes import infer_shapes
 
 

@@ -1,7 +1,7 @@
 """`--meta`: the user's metadata, on top of what the source had."""
 
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Pass
 
 
 def _set_metadata(model: Model, job: Job) -> str | None:

@@ -3,18 +3,18 @@
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import onnx_ir as ir
 
 from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.interface import Interface
+from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.route import Job
 from onnxport.core.running import Runner, Tensors
+from onnxport.data.tensor import TensorReader
 from onnxport.formats.onnx import write_onnx
-from onnxport.formats.samples.dense import read_samples
-from onnxport.formats.samples.generated import generate_samples
 from onnxport.passes.graph import remove_dead, set_interface, values_by_name
 from onnxport.runtimes.ort import ort_runner
 
@@ -50,8 +50,9 @@ def observe(model: Model, names: Sequence[str], job: Job) -> list[Tensors]:
     runner = scratch_runner(exposed.onnx, job).through(Interface(inputs=inputs, outputs=exposed.outputs))
     seen = []
     with suppress(OnnxportError), runner.open() as run:
-        samples = read_samples(inputs, job) if job.options.samples else generate_samples(inputs, {})
-        for sample in samples[:4]:
+        reader = TensorReader(inputs, job)
+        given = (sample for entry in reader.entries(job.options.samples) for sample in reader.read(entry))
+        for sample in islice(given if job.options.samples else reader.samples(), 4):
             with suppress(RunError):
                 seen.append(run(sample.values))
     return seen

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Pass
 from onnxport.passes.opset import convert_opset
 from onnxport.passes.simplify import Simplifier, check_skipped
 

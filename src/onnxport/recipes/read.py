@@ -1,6 +1,5 @@
 """Reading onnxport.toml. Users keep these files, so whatever opens today must always open, and mean the same."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -14,7 +13,7 @@ from typing import Any
 from onnxport.core.errors import OnnxportError, nearest
 from onnxport.core.options import Options
 from onnxport.core.options.declare import Flag, is_file_option
-from onnxport.formats.files import require_content
+from onnxport.formats.files import read_text, require_content
 from onnxport.routes import find_target
 
 RECIPE = "onnxport.toml"
@@ -62,14 +61,11 @@ def read_recipe(path: Path) -> list[Export]:
 def _parse(path: Path) -> Table:
     if not path.exists():
         raise OnnxportError(f"{path} does not exist.", f"Name a recipe, or write one. {_SHAPE}")
-    raw = path.read_bytes()
-    if raw:
+    if path.stat().st_size:
         require_content(path, "a recipe")
+    text = read_text(path)
     try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except UnicodeDecodeError:
-        raise OnnxportError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         place = re.search(r"at line (\d+)", str(error))
         line = "".join(text.splitlines()[int(place[1]) - 1 :][:1]) if place else ""

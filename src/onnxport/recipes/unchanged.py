@@ -1,21 +1,21 @@
 """Whether an export can be skipped. The bundle's own manifest is the only record, so there is no state to go stale."""
 
-import subprocess
 from importlib.metadata import PackageNotFoundError, packages_distributions, version
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.job import temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import Options
 from onnxport.core.options.declare import is_file_option
-from onnxport.core.route import temporary_job
+from onnxport.core.target import Toolchain
+from onnxport.data.kinds import reader_for
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
 from onnxport.formats.files import record_files
 from onnxport.formats.onnx import read_onnx
 from onnxport.recipes.read import Export
-from onnxport.routes import name_of
+from onnxport.routes import find_target, name_of
 from onnxport.sources.factory import factory_parts
-from onnxport.targets.rknn.environment import toolkit_python
-from onnxport.usage.inputs import Reader
+from onnxport.tasks.labels import record_labels
 
 
 def reason_to_build(export: Export) -> str | None:
@@ -42,7 +42,8 @@ def _difference(export: Export, manifest: Manifest) -> str | None:
         return f"{', '.join(other)} changed"
     if factory_parts(export.source) or any(name.lower().endswith(".py") for name in manifest.source.files):
         return "its source is Python, which can read any file"
-    if other := [name for name, recorded in manifest.versions.items() if _version(name) != _public(recorded)]:
+    toolchain = find_target(export.to).toolchain
+    if other := [name for name, then in manifest.versions.items() if _version(name, toolchain) != _public(then)]:
         return f"the version of {', '.join(other)} changed"
     if options.verify and export.to not in manifest.versions and _version(export.to):
         return f"{export.to} can now check it"
@@ -50,6 +51,10 @@ def _difference(export: Export, manifest: Manifest) -> str | None:
         return "the source changed"
     if not _same_samples(export, manifest):
         return "the samples changed"
+    if record_labels(options.labels) != manifest.source.labels:
+        return "the labels changed"
+    if record_files(filter(None, [options.classes])) != manifest.source.classes:
+        return "the classes changed"
     if other := changed_files(export.out, manifest):
         return f"{', '.join(other)} changed in the bundle"
     return None
@@ -58,7 +63,11 @@ def _difference(export: Export, manifest: Manifest) -> str | None:
 def _same_source(export: Export, manifest: Manifest) -> bool:
     """The files that the recipe names, and those that came with them, such as external weights."""
     options, recorded = export.options, manifest.source.files
-    values = [getattr(options, key) for key in sorted(options.given() - {"samples"}) if is_file_option(Options, key)]
+    values = [
+        getattr(options, key)
+        for key in sorted(options.given() - {"samples", "labels", "classes"})
+        if is_file_option(Options, key)
+    ]
     if export.source.is_dir():
         own = [path for path in export.source.iterdir() if path.name in recorded]
     else:
@@ -69,8 +78,9 @@ def _same_source(export: Export, manifest: Manifest) -> bool:
 def _same_samples(export: Export, manifest: Manifest) -> bool:
     """They are read as the export read them, so a file that joins a folder or a list counts."""
     with temporary_job(export.to, export.options) as job:
-        files = Reader(manifest, manifest.inputs, job).listed(export.options.samples)
-    return list(record_files(files).items()) == list(manifest.source.samples.items())
+        entries = reader_for(manifest.ends.inputs, job).entries(export.options.samples)
+    now = record_files(file for entry in entries for file in entry.files)
+    return list(now.items()) == list(manifest.source.samples.items())
 
 
 def _public(number: str) -> str:
@@ -78,11 +88,9 @@ def _public(number: str) -> str:
     return number.partition("+")[0]
 
 
-def _version(name: str) -> str | None:
-    if name == "rknn-toolkit2":  # It lives in an environment of its own.
-        script = f"import importlib.metadata as m; print(m.version({name!r}))"
-        answer = subprocess.run([toolkit_python(), "-I", "-c", script], capture_output=True, text=True, check=False)
-        return _public(answer.stdout.strip())
+def _version(name: str, toolchain: Toolchain | None = None) -> str | None:
+    if toolchain and name == toolchain.package:
+        return _public(toolchain.installed_version())
     try:
         return _public(version(name))
     except PackageNotFoundError:

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from onnxport.core.manifest import Budget, Divergence
-from onnxport.report.wording import agreement_text, size_text
+from onnxport.core.panels import Scatter
+from onnxport.core.text import agreement_text
+from onnxport.report.wording import size_text
 
 _MOST_POINTS = 240
 _SMALLEST_ERROR, _LARGEST_ERROR = 1e-9, 1e3
@@ -95,6 +97,12 @@ def layers_chart(divergence: Divergence, limit: float | None) -> Chart | None:
     )
 
 
+def scatter_chart(scatter: Scatter) -> Chart:
+    low, high = min(map(min, scatter.points)), max(map(max, scatter.points))
+    marks = [Mark(x, y, "small") for x, y in scatter.points]
+    return Chart(linear_axis("source", low, high), linear_axis("export", low, high), marks, [(low, low), (high, high)])
+
+
 def _nines(agreement: float) -> float:
     """0.99 is 2 and 0.999 is 3: recipes differ in how near to 1 they come."""
     return -math.log10(min(max(1 - agreement, 1e-12), 1))
@@ -121,7 +129,7 @@ def trials_chart(budget: Budget) -> Chart | None:
         kind = "good" if trial.kept else "hollow" if height < needed else ""
         hint = f"{trial.recipe}: {size_text(size)}, {agreement_text(trial.agreement)}"
         marks.append(Mark(size, height, kind, str(number), hint, _crowd(marks, x, y, size, height)))
-    return Chart(x, y, marks, limit=(needed, f"needed: {budget.min_agreement:g}"))
+    return Chart(x, y, marks, limit=(needed, f"needed: {budget.min_agreement:g}") if budget.max_drop is None else None)
 
 
 def _round_size(size: float) -> str:

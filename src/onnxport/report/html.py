@@ -1,7 +1,6 @@
 """report.html: the manifest for people, in one file that has no script and needs no network."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -9,23 +8,22 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from pydantic import BaseModel
 
-from onnxport.core.exhibit import Exhibit
 from onnxport.core.findings import Finding, grouped
 from onnxport.core.manifest import Manifest
 from onnxport.core.progress import log
+from onnxport.core.running import SampleResult
+from onnxport.core.text import agreement_text, counted
 from onnxport.report import charts, wording
+from onnxport.report.accuracy import accuracy_tables, accuracy_text, further_figures
+from onnxport.report.highlight import tokens
 from onnxport.report.panels import panels_for
-from onnxport.report.snippets import snippets_for
+from onnxport.routes import find_target
 
 T = TypeVar("T")
 _TEMPLATES = Path(__file__).with_name("templates")
 _OPERATOR_ROWS = 10
-_TOKENS = re.compile(
-    r"""(?P<string>"{3}.*?"{3}|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')|(?P<comment>(?:# |// (?=[A-Za-z])).*)"""
-    r"|(?P<keyword>\b(?:import|from|as|def|return|for|in|if|or|is|while|raise|auto)\b|#include)"
-    r"|(?P<number>\b\d[\d.]*(?:e-?\d+)?\b)|\w+|[^\w\"'#/]+|.",
-)
 
 
 @cache
@@ -38,12 +36,21 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         optimized=False,  # Each template is compiled once and rendered once.
     )
-    environment.globals |= {"wording": wording, "error_place": charts.error_place, "tokens": _tokens}
+    environment.globals |= {
+        "wording": wording,
+        "agreement_text": agreement_text,
+        "counted": counted,
+        "error_place": charts.error_place,
+        "tokens": tokens,
+        "scatter": charts.scatter_chart,
+    }
     return environment
 
 
-def render_report(manifest: Manifest, exhibits: Sequence[Exhibit] = ()) -> str:
+def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> str:
     gaps: list[str] = []
+    target, accuracy = find_target(manifest.target.name), manifest.accuracy
+    has_files = manifest.verdict != "failed" and manifest.target.file
 
     def part(name: str, make: Callable[[], T]) -> T | None:
         """An export is not lost over a picture. The page says what it lacks."""
@@ -56,7 +63,7 @@ def render_report(manifest: Manifest, exhibits: Sequence[Exhibit] = ()) -> str:
 
     divergence, budget = manifest.first_divergence, manifest.budget
     limit = next((check.limits.relative_l2 for check in manifest.checks if check.verdict == "failed"), None)
-    findings = part("the findings", lambda: _findings(manifest)) or []
+    findings = part("the findings", lambda: target.findings(manifest) if manifest.target.file else []) or []
     said_as_findings = set(grouped(findings))
     page = partial(
         _environment().get_template("report.html").render,
@@ -64,8 +71,12 @@ def render_report(manifest: Manifest, exhibits: Sequence[Exhibit] = ()) -> str:
         style=(_TEMPLATES / "report.css").read_text(encoding="utf-8"),
         warnings=[warning for warning in manifest.warnings if warning not in said_as_findings],
         findings=_by_kind(findings),
-        snippets=part("the code", lambda: snippets_for(manifest)),
-        panels=part("the pictures", lambda: panels_for(manifest, exhibits)),
+        caveats=target.caveats,
+        steps_around=part("the steps", lambda: wording.steps_around(manifest)) or [],
+        snippets=part("the code", lambda: target.code(manifest) if has_files else []),
+        panels=part("the pictures", lambda: panels_for(manifest, results)),
+        accuracy=accuracy
+        and (accuracy_text(accuracy), further_figures(accuracy.metrics), accuracy_tables(accuracy.metrics)),
         layers_chart=part("the plot of layers", lambda: divergence and charts.layers_chart(divergence, limit)),
         trials_chart=part("the plot of trials", lambda: budget and charts.trials_chart(budget)),
         operators=_operators(manifest),
@@ -74,20 +85,6 @@ def render_report(manifest: Manifest, exhibits: Sequence[Exhibit] = ()) -> str:
     )
     text = part("the details", page) or _environment().get_template("bare.html").render(manifest=manifest, gaps=gaps)
     return wording.printable(text)
-
-
-def _tokens(code: str) -> list[tuple[str | None, str]]:
-    return [(match.lastgroup, match[0]) for match in _TOKENS.finditer(code)]
-
-
-def _findings(manifest: Manifest) -> list[Finding]:
-    remedy = "If it is near the end, cut it off with --outputs."
-    return [*map(Finding.model_validate, getattr(manifest.target, "findings", ()))] + [
-        Finding(
-            node=each["name"], operator=each["operator"], problem=f"It runs on the {each['device']}.", remedy=remedy
-        )
-        for each in getattr(manifest.target, "cpu_operators", ())
-    ]
 
 
 def _by_kind(findings: list[Finding]) -> list[tuple[Finding, list[str]]]:
@@ -107,6 +104,12 @@ def _operators(manifest: Manifest) -> dict[str, Any]:
     return {"rows": rows, "same": same, "most": max(larger.values(), default=1), "all": (before.total(), after.total())}
 
 
+def _lists_records(value: Any) -> bool:
+    """Such as files with their hashes, or findings. The report shows those elsewhere."""
+    entries = list(value.values()) if isinstance(value, dict) else value
+    return isinstance(entries, list) and all(isinstance(entry, dict | BaseModel) for entry in entries)
+
+
 def _records(manifest: Manifest) -> dict[str, dict[str, str]]:
     """What it takes to repeat the export."""
 
@@ -114,7 +117,7 @@ def _records(manifest: Manifest) -> dict[str, dict[str, str]]:
         return {
             key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
             for key, value in values.items()
-            if value is not None and key not in ("files", "samples", "findings", "cpu_operators")
+            if value is not None and not _lists_records(value)
         }
 
     options = {"--" + name.replace("_", "-"): value for name, value in manifest.options.items()}

@@ -6,26 +6,32 @@ from typing import Any
 
 from rich.box import SIMPLE_HEAD
 from rich.console import Console
-from rich.table import Table
+from rich.padding import Padding
+from rich.table import Table as RichTable
 from rich.text import Text
 
+from onnxport.core.accuracy import Evaluation, Metrics
 from onnxport.core.findings import Findings
 from onnxport.core.interface import Input, Output, shape_text
 from onnxport.core.manifest import Budget, Evidence, Exported, Manifest
+from onnxport.core.panels import Table
+from onnxport.core.text import agreement_text, counted
 from onnxport.report.wording import (
-    agreement_text,
+    budget_text,
     figures_text,
     instructions,
     port_text,
     printable,
     size_text,
+    steps_around,
+    task_text,
     trial_outcome,
     verdict_text,
 )
 
 _COLOURS = {"passed": "green", "unchecked": "yellow", "inconclusive": "yellow", "failed": "red"}
 _STORED_SAMPLE = re.compile(r"sample\d+\.(input|expected)\d+\.")
-_MOST_LINES = 8
+_MOST_LINES, _MOST_ROWS_IN_AN_EXPORT = 8, 5
 
 
 def _plain(text: str, style: str = "") -> Text:
@@ -38,8 +44,8 @@ def say(console: Console, *parts: str | tuple[str, str]) -> None:
     console.print(Text.assemble(*(_plain(p) if isinstance(p, str) else _plain(*p) for p in parts)), soft_wrap=True)
 
 
-def _section(console: Console, title: str, lines: list[str], most: int | None = None) -> None:
-    if lines:
+def _section(console: Console, title: str, lines: list[str], most: int | None = None, *, always: bool = False) -> None:
+    if lines or always:
         say(console, (f"\n{title}", "bold"))
     for line in lines[:most]:
         say(console, "  " + line.replace("\n", "\n  "))
@@ -60,16 +66,50 @@ def print_evidence(console: Console, evidence: Evidence) -> None:
         if check.note and check.decisive:
             lines.append(f"  {check.note}")
     _section(console, "Checks", lines)
+    if accuracy := evidence.accuracy:
+        from onnxport.report.accuracy import accuracy_text
+
+        _section(console, "Accuracy", [accuracy_text(accuracy)])
+        _print_metrics(console, accuracy.metrics, _MOST_ROWS_IN_AN_EXPORT)
     if budget := evidence.budget:
-        _section(console, f"Trials, for {budget.measure} of at least {budget.min_agreement:g}", _trials(budget))
+        _section(console, f"Trials, for {budget_text(budget)}", _trials(budget))
     _section(console, "Warnings", evidence.warnings)
+
+
+def print_evaluation(console: Console, result: Evaluation) -> None:
+    from onnxport.report.accuracy import metric_title
+
+    where = f"{counted(result.samples, 'sample')}, with {result.file} ({result.precision}) in {result.runtime}"
+    say(console, (f"{metric_title(result.metric)} {result.value:.4f}", "bold"), f" on {where}")
+    _print_metrics(console, result.metrics)
+    _section(console, "Warnings", result.warnings)
+
+
+def _print_metrics(console: Console, metrics: Metrics, most: int | None = None) -> None:
+    """With `most`, only so many rows of each list, and no heat map."""
+    from onnxport.report.accuracy import accuracy_tables, further_figures
+
+    say(console, f"  {further_figures(metrics)}")
+    for panel in accuracy_tables(metrics):
+        assert isinstance(panel.body, Table)
+        if most and any(cell.shade is not None for cell in panel.body.rows[0]):
+            continue
+        table = RichTable(box=SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for heading in panel.body.headings:
+            table.add_column(_plain(heading), overflow="fold")
+        for row in panel.body.rows[:most]:
+            table.add_row(*(_plain(" ".join(span.text for span in cell.spans)) for cell in row))
+        say(console, (f"\n{panel.title}", "bold"), f" {panel.note}".rstrip())
+        console.print(Padding(table, (0, 0, 0, 2), expand=False))
 
 
 def _trials(budget: Budget) -> list[str]:
     width = max((len(trial.recipe) for trial in budget.trials), default=0)
     return [
         f"{trial.recipe:{width}}  {'-' if trial.size is None else size_text(trial.size):>9}  "
-        f"{agreement_text(trial.agreement):10}  {trial_outcome(trial, budget)}"
+        f"{agreement_text(trial.agreement):10}  "
+        + (f"accuracy {trial.accuracy:.4f}  " if trial.accuracy is not None else "")
+        + trial_outcome(trial, budget)
         for trial in budget.trials
     ]
 
@@ -84,16 +124,21 @@ def print_manifest(console: Console, manifest: Manifest) -> None:
         _section(console, f"No model was written. The report is{where or ' here'}", files)
         return
     _section(console, f"Files{where}", [*files, "onnxport.json"])
-    sides: dict[str, Sequence[Input | Output]] = {"Feed": manifest.inputs, "Read": manifest.outputs}
-    for title, ports in sides.items():
-        lines = []
-        for port in sorted(ports, key=lambda port: not instructions(port)):
-            steps = "; ".join(instructions(port))
-            name = f"{port.graph}: {port.name}" if port.graph else port.name
-            lines.append(f"{name}: {port_text(port)}" + (f"\n  You must: {steps}." if steps else ""))
-        needing_steps = sum(bool(instructions(port)) for port in ports)
-        _section(console, f"{title} {manifest.target.file}", lines, max(_MOST_LINES, needing_steps))
+    if manifest.task:
+        _section(console, task_text(manifest.task, manifest.task_assumed), steps_around(manifest), always=True)
+    for file, interface in manifest.chain.items():
+        _print_ports(console, f"Feed {file}", interface.inputs)
+        _print_ports(console, f"Read {file}", interface.outputs)
     _section(console, "Also", manifest.advice)
+
+
+def _print_ports(console: Console, title: str, ports: Sequence[Input | Output]) -> None:
+    lines = []
+    for port in sorted(ports, key=lambda port: not instructions(port)):
+        steps = "; ".join(instructions(port))
+        name = f"{port.graph}: {port.name}" if port.graph else port.name
+        lines.append(f"{name}: {port_text(port)}" + (f"\n  You must: {steps}." if steps else ""))
+    _section(console, title, lines, max(_MOST_LINES, sum(bool(instructions(port)) for port in ports)))
 
 
 def print_findings(console: Console, result: Findings) -> None:
@@ -104,7 +149,7 @@ def print_findings(console: Console, result: Findings) -> None:
         f": {result.basis}",
     )
     if count:
-        table = Table("Node", "Operator", "Problem", "Remedy", box=SIMPLE_HEAD)
+        table = RichTable("Node", "Operator", "Problem", "Remedy", box=SIMPLE_HEAD)
         for column in table.columns:
             column.overflow = "fold"
         for each in result.findings:

@@ -1,9 +1,11 @@
 """The sentences that the terminal and the HTML report share."""
 
 import re
+from collections.abc import Sequence
 
 from onnxport.core.interface import Input, Output, Port, shape_text
 from onnxport.core.manifest import Budget, Check, Evidence, Manifest, Trial, Verdict
+from onnxport.core.text import agreement_text, counted
 
 _MEANINGS: dict[Verdict, str] = {
     "passed": "The files agree with the source.",
@@ -17,13 +19,6 @@ _STARTS = {
     "points": "start from the point cloud",
     "audio": "start from the audio",
 }
-_NOT_RUN = {
-    "onnx": "Other hardware and execution providers: the file ran on one CPU.",
-    "sherpa-onnx": "Your device: the files ran on the CPU of the computer that wrote them.",
-    "rknn": "Loading the saved file, which the simulator cannot do.",
-    "kneron": "Kneron's compiler and its quantisation, which come after this file.",
-    "libspconv": "libspconv itself, which needs an NVIDIA GPU.",
-}
 # Control codes, marks that turn the direction of writing, and what UTF-8 cannot hold.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -32,21 +27,52 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def meaning(evidence: Evidence) -> str:
     """A pass under a budget promises less than a pass without one, and says so."""
     outputs = [output for check in evidence.checks if check.decisive for output in check.outputs]
     budgets = {f"{o.measure} of at least {o.min_agreement:g}": None for o in outputs if o.measure and o.min_agreement}
+    if evidence.budget and evidence.budget.max_drop is not None:
+        budgets[budget_text(evidence.budget)] = None
     if evidence.verdict == "passed" and budgets:
         return f"The files agree with the source within the budget: {' and '.join(budgets)}."
     return _MEANINGS[evidence.verdict]
 
 
 def verdict_text(evidence: Evidence) -> str:
-    return evidence.reason or meaning(evidence)
+    return f"{evidence.reason or meaning(evidence)} {guess_text(evidence)}".strip()
+
+
+def guess_text(evidence: Evidence) -> str:
+    """What was only assumed belongs in the verdict's own line, with the figure of the other reading."""
+    checks = [check for check in evidence.checks if check.decisive]
+    guessed = [output for check in checks for output in check.outputs if output.assumed and output.measure]
+    if not guessed:
+        return ""
+    output = min(guessed, key=lambda each: min([each.agreement or 0, *each.other_readings.values()]))
+    others = "".join(
+        f"; as {task}, the agreement is {agreement_text(value)}" for task, value in output.other_readings.items()
+    )
+    return (
+        f"The task is a guess from the shape of output {output.output!r}: its {output.measure} is "
+        f"{agreement_text(output.agreement)}{others}. Name the task with --task."
+    )
+
+
+def task_text(task: str, assumed: bool) -> str:
+    return f"Task: {task}" + ", a guess from the shape of the output" * assumed + "."
+
+
+def budget_text(budget: Budget) -> str:
+    if budget.max_drop is not None:
+        return f"a loss of accuracy of at most {budget.max_drop:g}"
+    return f"{budget.measure} of at least {budget.min_agreement:g}"
+
+
+def steps_around(manifest: Manifest) -> list[str]:
+    """The host steps that use the whole model, such as a sliding window."""
+    from onnxport.tasks import find_task
+
+    return [step.describe() for step in find_task(manifest.task).steps_around(manifest.ends)] if manifest.task else []
 
 
 def checked(manifest: Manifest) -> list[str]:
@@ -68,31 +94,30 @@ def checked(manifest: Manifest) -> list[str]:
     return lines
 
 
-def not_checked(manifest: Manifest) -> list[str]:
+def not_checked(manifest: Manifest, caveats: Sequence[str]) -> list[str]:
     lines = [check.reason for check in manifest.checks if check.verdict == "unchecked" and check.reason]
     if not checked(manifest):
         return ["Whether the export computes what the source does.", *lines]
-    if chip := getattr(manifest.target, "chip", None):
+    if chip := manifest.options.get("chip"):
         lines.append(f"The {str(chip).upper()} itself: nothing ran on a device.")
-    if manifest.target.name in _NOT_RUN:
-        lines.append(_NOT_RUN[manifest.target.name])
+    lines += caveats
     if any(port.window for port in manifest.inputs):
-        lines.append("Sliding the window: each sample was one window.")
+        lines.append("The files on a whole picture: each of their samples was one window.")
+    if manifest.accuracy:
+        return lines
     if not manifest.source.samples:
         lines.append("Your own data. Give real inputs with --samples.")
     given = ", or the mean and std that you gave" if manifest.options.keys() & {"mean", "std"} else ""
     return [*lines, f"Whether the source itself is right{given}."]
 
 
-def agreement_text(agreement: float | None) -> str:
-    """Never rounded up to 1, which would say that nothing differs."""
-    if agreement is None:
-        return "-"
-    return "> 0.999999" if 0.999999 < agreement < 1 else f"{agreement:.6g}"
-
-
 def trial_outcome(trial: Trial, budget: Budget) -> str:
-    if trial.agreement is not None and trial.agreement < budget.min_agreement and not trial.kept:
+    if (
+        budget.max_drop is None
+        and trial.agreement is not None
+        and trial.agreement < budget.min_agreement
+        and not trial.kept
+    ):
         return "below the budget"
     return "kept" if trial.kept else trial.reason or "not kept"
 
@@ -121,8 +146,11 @@ def instructions(port: Port) -> list[str]:
 def figures_text(check: Check) -> str:
     """The worst figures of a check, over all its outputs."""
     parts = []
-    if errors := [output.relative_l2 for output in check.outputs if output.relative_l2 is not None]:
-        parts.append(f"relative L2 {max(errors):.2g} (limit {check.limits.relative_l2:g})")
+    measured = [output for output in check.outputs if output.relative_l2 is not None]
+    if limited := [output.relative_l2 or 0 for output in measured if not output.answers_decide]:
+        parts.append(f"relative L2 {max(limited):.2g} (limit {check.limits.relative_l2:g})")
+    elif measured:
+        parts.append(f"relative L2 {max(output.relative_l2 or 0 for output in measured):.2g}")
     for measure in dict.fromkeys(output.measure for output in check.outputs if output.measure):
         lowest = min(output.agreement or 0.0 for output in check.outputs if output.measure == measure)
         parts.append(f"{measure} {agreement_text(lowest)}")

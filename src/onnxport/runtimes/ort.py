@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxport.core.errors import RunError
 from onnxport.core.running import Run, Runner, Tensors
-from onnxport.core.steps import Array
+from onnxport.processing import Array
 
 NEWEST_IR_VERSION = 13
 """What every onnxruntime that we support reads."""

@@ -1,1 +1,4 @@
-"""One folder for each kind of model that can be read."""
+"""Sources: each reads one kind of model file, and says what kind of model it gives."""
+
+SOURCES = [f"onnxport.sources.{folder}" for folder in ("lidar", "onnx", "nemo", "mmseg", "spconv", "pytorch")]
+"""The modules that define a `SOURCE`, in the order in which they are asked whether they recognise something."""

@@ -2,47 +2,110 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 import onnx_ir as ir
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.images import as_image, channel_count, image_layout
-from onnxport.core.interface import Input, Task, shape_text
+from onnxport.core.images import TAKEN_AS_PIXELS, as_image, channel_count, image_axes, image_layout
+from onnxport.core.interface import Input, shape_text
+from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Pass
-from onnxport.core.running import Probe, Runner, Sample, tasks_of
-from onnxport.formats.samples.dense import read_samples
-from onnxport.formats.samples.generated import generate_samples, with_variations
+from onnxport.core.running import Candidate, Reference, Runner, Sample
+from onnxport.core.source import Loaded
+from onnxport.data.generated import generate_samples
+from onnxport.data.tensor import TensorReader
+from onnxport.passes.cut import cut
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.passes.l2_norm import CUT_L2_NORM
+from onnxport.passes.observe import scratch_runner
+from onnxport.tasks import find_task
+from onnxport.tasks.choice import choose_task, with_output_shapes
+from onnxport.tasks.graphs import KEEPS_MEANING
 
-DENSE_TARGETS = ("onnx", "rknn", "kneron")
-DENSE_OPTIONS = frozenset({"shape", "mean", "std", "channel_order", "cut_l2_norm"})
-_KEEPS_MEANING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+IMAGE_OPTIONS = frozenset({"mean", "std", "channel_order", "resize", "pad_value"})
+DENSE_OPTIONS = IMAGE_OPTIONS | {"shape", "cut_l2_norm", "inputs", "outputs", "classes"}
+Shapes = Mapping[str, Sequence[int]]
+_UNCUT, _SAMPLES_FOR_UNCUT = "uncut", 8
 
 
-def dense_passes(job: Job) -> list[Pass]:
-    return [CUT_L2_NORM] if job.options.cut_l2_norm else []
+def load_dense(
+    model: Model,
+    runner: Runner | None,
+    files: list[Path],
+    job: Job,
+    traced: Shapes | None = None,
+    task: str | None = None,
+) -> Loaded:
+    """`runner` is the original, and takes and gives the tensors of `model` as it is now, before any pass.
+
+    `traced` holds the input shapes at which a framework recorded the graph, and `task` is what the source knows.
+    """
+    choice = choose_task(model, job, task)
+    references = [_reference(model, runner, job, traced)] if runner else []
+    return Loaded(model, choice, references, files, [CUT_L2_NORM] if job.options.cut_l2_norm else [])
+
+
+def load_traced(
+    model: Model, runner: Runner, files: list[Path], job: Job, traced: Shapes, task: str | None = None
+) -> Loaded:
+    """For a framework, which cannot start or end at the tensors of --inputs and --outputs.
+
+    The whole graph is held against it, and the cut graph then serves as the reference for the files.
+    """
+    options = job.options
+    if not any(cut_points(job)):
+        return load_dense(model, runner, files, job, traced, task)
+    own_checks = []
+    if options.verify:
+        # Samples are for the new inputs.
+        whole_job = replace(job, options=options.model_copy(update={"samples": []})) if options.inputs else job
+        whole = _reference(model, runner, whole_job, traced)
+        reference = replace(whole, part=_UNCUT, samples=lambda: _few(whole.samples()))
+        graph = scratch_runner(model.onnx, job).through(whole.interface)
+        own_checks.append(
+            (reference, Candidate("the graph before the cut", graph, part=_UNCUT, interface=whole.interface))
+        )
+    job.record("cut", cut(model, *cut_points(job), job))
+    if options.inputs:
+        apply_image_options(model, job)
+    cut_runner = scratch_runner(model.onnx, job) if options.verify or options.samples else None
+    task = task if task and any(map(find_task(task).owns, model.outputs)) else None
+    return replace(
+        load_dense(model, cut_runner, files, job, None if options.inputs else traced, task), own_checks=own_checks
+    )
+
+
+def _few(samples: list[Sample]) -> list[Sample]:
+    real = [sample for sample in samples if not sample.generated]
+    return real[:_SAMPLES_FOR_UNCUT] + [sample for sample in samples if sample.generated]
+
+
+def cut_points(job: Job) -> tuple[list[str], list[str]]:
+    """With --cut-l2-norm, --outputs names the tensor before the norm, and cuts nothing itself."""
+    return job.options.inputs, [] if job.options.cut_l2_norm else job.options.outputs
 
 
 def apply_image_options(model: Model, job: Job) -> None:
-    """Turn --mean, --std and --channel-order into the host steps of every image input."""
-    mean, std, order = job.options.mean, job.options.std, job.options.channel_order
-    if mean is None and std is None and order is None:
+    """Turn --mean, --std, --channel-order and --resize into the host steps of every image input."""
+    options = job.options
+    mean, std, order = options.mean, options.std, options.channel_order
+    if not options.given() & IMAGE_OPTIONS:
         return
     ports = model.interface().inputs
     if not any(map(image_layout, ports)):
         found = "; ".join(f"{port.name} is {port.dtype} {shape_text(port.shape)}" for port in ports)
         raise OnnxportError(
-            f"--mean, --std and --channel-order describe an image input, and this model has none: {found}.",
+            f"--mean, --std, --channel-order and --resize describe an image input, and this model has none: {found}.",
             "An image input has four axes, with 1 or 3 channels first or last. If they are open, give --shape.",
         )
     for index, port in enumerate(ports):
         if image_layout(port):
             check_image_options(port, job)
-            model.inputs[index] = as_image(port, mean, std, order or "rgb")
+            model.inputs[index] = as_image(port, mean, std, order or "rgb", options.resize, options.pad_value)
     if mean is None and std is None:
-        job.warn("Without --mean and --std, the model is taken to expect pixels from 0 to 255.")
+        job.warn(TAKEN_AS_PIXELS)
     elif order is None and any(image_layout(port) and channel_count(port) == 3 for port in ports):
         job.warn("The channel order is assumed to be RGB. If the model expects BGR, give --channel-order bgr.")
 
@@ -59,44 +122,41 @@ def check_image_options(port: Input, job: Job) -> None:
             raise OnnxportError(f"Input {port.name!r} takes uint8 pixels as they are.", f"Leave out {flag}.")
     if channels == 1 and job.options.channel_order == "bgr":
         raise OnnxportError(f"Input {port.name!r} is grey.", "Leave out --channel-order.")
+    if job.options.pad_value is not None and not (job.options.resize or "").startswith("letterbox"):
+        raise OnnxportError(
+            "--pad-value has no effect without a letterbox.", "Add --resize letterbox, or leave it out."
+        )
+    sizes = [(port.shape or [])[axis] for axis in image_axes(image_layout(port))[:2]]
+    if job.options.resize and not all(isinstance(size, int) for size in sizes):
+        raise OnnxportError(
+            f"--resize needs a fixed height and width, and input {port.name!r} has {shape_text(port.shape)}.",
+            f"Fix them, for example with --shape {port.name}=224x224",
+        )
     if max(job.options.std or [2]) < 1 and max(job.options.mean or [0]) < 1:
         job.warn("--mean and --std are on the 0-255 scale, and these look like 0-1 values: multiply them by 255.")
 
 
-def dense_probe(model: Model, reference: Runner, job: Job, traced: Mapping[str, Sequence[int]] | None = None) -> Probe:
-    """`reference` takes and gives the tensors of `model` as it is now, before any pass.
-
-    `traced` holds the input shapes at which a framework recorded the graph.
-    """
+def _reference(model: Model, runner: Runner, job: Job, traced: Shapes | None) -> Reference:
     graph = model.onnx.graph
-    for port, value in zip(model.outputs, graph.outputs, strict=True):
-        port.task = port.task or _task(value)
     interface, varying = model.interface(), varying_values(graph)
     index_limits = {str(value.name): limit for value in graph.inputs if (limit := _index_limit(value))}
     branches = any(is_op(node, "If") for node in graph)
 
+    @cache
     def samples() -> list[Sample]:
         if branches and not job.options.samples:
             job.warn("The model has branches, and generated inputs may not take all of them. Give --samples.")
         if not traced:
-            return dense_samples(interface.inputs, job, index_limits)
+            return TensorReader(interface.inputs, job, index_limits).samples()
         ports = interface.inputs if job.options.samples else _sized(interface.inputs, traced, 0)
-        return dense_samples(ports, job, index_limits) + _at_other_sizes(interface.inputs, traced, index_limits)
+        return TensorReader(ports, job, index_limits).samples() + _at_other_sizes(
+            interface.inputs, traced, index_limits
+        )
 
     # The scores show whether the output follows the input, so their labels may well be all background.
     fixed = [port.labels_key for port in interface.outputs if port.label_steps]
-    return Probe(
-        samples=samples,
-        reference=reference.through(interface),
-        tasks=tasks_of(interface),
-        fixed_outputs=frozenset(str(value.name) for value in graph.outputs if value not in varying).union(fixed),
-    )
-
-
-def dense_samples(ports: Sequence[Input], job: Job, index_limits: dict[str, int]) -> list[Sample]:
-    if job.options.samples:
-        return with_variations(read_samples(ports, job), ports)
-    return generate_samples(ports, index_limits)
+    constant = frozenset(str(value.name) for value in graph.outputs if value not in varying).union(fixed)
+    return Reference(samples, runner.through(interface), interface=with_output_shapes(model), fixed_outputs=constant)
 
 
 def _sized(ports: Sequence[Input], traced: Mapping[str, Sequence[int]], growth: int) -> list[Input]:
@@ -125,16 +185,6 @@ def _at_other_sizes(
     return list(samples.values())
 
 
-def _task(output: ir.Value) -> Task | None:
-    node = output.producer()
-    while node and is_op(node, *_KEEPS_MEANING) and node.inputs[0]:
-        node = node.inputs[0].producer()
-    if is_op(node, "ArgMax", "ArgMin"):
-        return "labels"
-    one_row_each = output.shape is not None and len(output.shape) == 2
-    return "classes" if one_row_each and is_op(node, "Softmax", "LogSoftmax") else None
-
-
 def _index_limit(value: ir.Value) -> int | None:
     """The size of the smallest table in which an integer input looks something up."""
     limits = []
@@ -142,6 +192,6 @@ def _index_limit(value: ir.Value) -> int | None:
         table = node.inputs[0]
         if is_op(node, "Gather") and position == 1 and table is not None and table.shape:
             limits.append(table.shape[node.attributes.get_int("axis", 0)])
-        elif is_op(node, *_KEEPS_MEANING) and position == 0:
+        elif is_op(node, *KEEPS_MEANING) and position == 0:
             limits.append(_index_limit(node.outputs[0]) or 0)
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)

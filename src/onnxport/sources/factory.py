@@ -12,14 +12,14 @@ from onnxport.core.errors import OnnxportError, nearest
 from onnxport.formats.files import require_content
 
 
-def factory_parts(subject: Any) -> tuple[Path, str] | None:
-    match = re.fullmatch(r"(.+\.py):(\w+)", str(subject), re.IGNORECASE) if isinstance(subject, Path) else None
+def factory_parts(given: Any) -> tuple[Path, str] | None:
+    match = re.fullmatch(r"(.+\.py):(\w+)", str(given), re.IGNORECASE) if isinstance(given, Path) else None
     return (Path(match[1]), match[2]) if match else None
 
 
-def call_factory(subject: Path) -> Any:
+def call_factory(given: Path) -> Any:
     """What the named function returns. Sources ask this to recognise it and to load it, and it runs once."""
-    parts = factory_parts(subject)
+    parts = factory_parts(given)
     assert parts is not None
     file, name = parts
     require_content(file, "a Python file")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,18 @@ from pydantic import ValidationError
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Input, Output
+from onnxport.core.job import Job
 from onnxport.core.model import MAIN, Model
 from onnxport.core.options.lidar import VOXEL_OPTIONS, Order
-from onnxport.core.route import Job, Loaded
-from onnxport.core.running import Probe, Runner
-from onnxport.core.steps.points import Voxelize
-from onnxport.formats.samples.points import POINTS, point_samples
+from onnxport.core.running import Reference, Runner
+from onnxport.core.source import Loaded
+from onnxport.data.points import POINTS, PointsReader
 from onnxport.formats.sparse import COORDS, FEATURES, Grid, Network, coords_of, to_graph
-from onnxport.passes.sparse import COORDINATE_ORDER, FUSE, LOWER
+from onnxport.passes.sparse import COORDINATE_ORDER, FUSE
+from onnxport.processing.points import Voxelize
+from onnxport.tasks.choice import only_task
 
 SPARSE_OPTIONS = VOXEL_OPTIONS | {"coordinate_order"}
-SPARSE_TARGETS = ("libspconv", "onnx")
 _SETTINGS = ("range", "voxel_size", "max_points", "max_voxels")
 PRESETS = {
     name: dict[str, Any](zip(_SETTINGS, values, strict=True))
@@ -91,10 +93,11 @@ def load_sparse(
         "dataset": job.options.preset or metadata.get("dataset", "custom"),
         "voxelize": step.model_dump_json(include=set(_SETTINGS)),
     }
-    model = Model({MAIN: to_graph(network, {**metadata, **described})}, inputs, outputs)
-    probe = Probe(lambda: point_samples(step, job), reference.through(model.interface()))
-    passes = [FUSE, COORDINATE_ORDER, *([LOWER] if job.target == "onnx" else [])]
-    return Loaded(model, [probe], files, passes, {"backbone": metadata.get("backbone")})
+    model = Model({MAIN: to_graph(network, {**metadata, **described})}, inputs, outputs, "sparse network")
+    task, interface = only_task("tensors", job), model.interface()
+    samples = cache(PointsReader(interface.inputs, job).samples)
+    references = [Reference(samples, reference.through(interface), interface=interface)]
+    return Loaded(model, task, references, files, [FUSE, COORDINATE_ORDER])
 
 
 def describe_network(network: Network) -> dict[str, Any]:

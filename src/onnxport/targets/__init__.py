@@ -1,1 +1,10 @@
-"""One folder for each runtime that can be exported to."""
+"""Targets: each writes the files for one runtime, and says what kinds of model it accepts."""
+
+TARGETS = {
+    "onnx": "onnxport.targets.onnx",
+    "rknn": "onnxport.targets.rknn",
+    "kneron": "onnxport.targets.kneron",
+    "libspconv": "onnxport.targets.libspconv",
+    "sherpa-onnx": "onnxport.targets.sherpa",
+}
+"""What --to takes, and the module that defines its `TARGET`."""

@@ -1,6 +1,6 @@
 """Every option of an export. A route says which of them it honours; any other is an error."""
 
-from onnxport.core.options.general import Precision, PrecisionOptions, TargetOptions, VerifyOptions
+from onnxport.core.options.general import Precision, PrecisionOptions, TargetOptions, TaskOptions, VerifyOptions
 from onnxport.core.options.graph import CutOptions, ImageOptions, RewriteOptions
 from onnxport.core.options.lidar import LidarOptions
 from onnxport.core.options.pytorch import PytorchOptions, SegmentationOptions
@@ -11,6 +11,7 @@ __all__ = ["Options", "Precision"]
 
 class Options(
     TargetOptions,
+    TaskOptions,
     VerifyOptions,
     PrecisionOptions,
     ImageOptions,

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainSerializer
 
-from onnxport.core.options.declare import AnyCase, Files, Flag, OptionGroup, Pairs
+from onnxport.core.options.declare import AnyCase, File, Files, Flag, OptionGroup, Pairs
 
 Precision = Literal["fp32", "fp16", "int8"]
 DEFAULT_BUDGET = 0.99
@@ -28,6 +28,17 @@ class TargetOptions(OptionGroup):
     )
 
 
+class TaskOptions(OptionGroup):
+    """The task"""
+
+    task: Annotated[
+        str | None,
+        AnyCase,
+        Flag("classification, embedding, segmentation, speech or tensors. Default: from the model.", "NAME"),
+    ] = None
+    classes: Annotated[File | None, Flag("The names of the classes: one a line, or YAML or JSON.", "FILE")] = None
+
+
 class PrecisionOptions(OptionGroup):
     """Smaller models"""
 
@@ -38,6 +49,11 @@ class PrecisionOptions(OptionGroup):
     ] = None
     min_agreement: Annotated[
         float | None, Field(gt=0, le=1), Flag("The budget: the least agreement with the source. Default: 0.99.", "X")
+    ] = None
+    max_drop: Annotated[
+        float | None,
+        Field(ge=0, lt=1),
+        Flag("With --labels: the most accuracy that may be lost, as a share. 0.01 is one point.", "X"),
     ] = None
     measure: Annotated[
         Literal["embedding", "classes", "labels", "numbers"] | Callable[..., Any] | None,
@@ -51,7 +67,7 @@ class PrecisionOptions(OptionGroup):
 
     def budget_for(self, precision: Precision) -> float | None:
         """The least agreement for a build in this format. None where it is held to the limits of rounding."""
-        asked = self.min_agreement or self.precision == "auto"
+        asked = self.min_agreement or self.max_drop is not None or self.precision == "auto"
         return (
             (self.min_agreement or DEFAULT_BUDGET) if precision == "int8" or (precision == "fp16" and asked) else None
         )
@@ -63,6 +79,9 @@ class VerifyOptions(OptionGroup):
     samples: Annotated[
         Files, Flag("Real inputs: a file, a folder or a list file. Repeatable.", "PATH", ("--input-img",))
     ] = Field([])
+    labels: Annotated[
+        File | None, Flag("The true answers for --samples, to measure accuracy: a folder or a file.", "PATH")
+    ] = None
     tolerance: Annotated[
         float | None,
         Field(gt=0, lt=1),

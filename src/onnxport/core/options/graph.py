@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 from onnxport.core.options.declare import AnyCase, Flag, Names, Numbers, OptionGroup, as_list
 
 UNNAMED = ""
+ResizeMode = Literal["stretch", "letterbox", "letterbox-corner", "center-crop"]
+DEFAULT_PAD_VALUE = 114
 
 
 def _as_shapes(value: Any) -> Any:
@@ -31,6 +33,10 @@ def _above_zero(values: list[float] | None) -> list[float] | None:
     return values
 
 
+def _as_resize_mode(value: Any) -> Any:
+    return value.lower().replace("_", "-").replace("centre", "center") if isinstance(value, str) else value
+
+
 class ImageOptions(OptionGroup):
     """What the source network expects"""
 
@@ -48,6 +54,18 @@ class ImageOptions(OptionGroup):
         Flag("What the pixels are then divided by: one value, or one per channel.", "X[,X,X]"),
     ] = None
     channel_order: Annotated[Literal["rgb", "bgr"] | None, AnyCase, Flag("rgb (the default) or bgr.", "ORDER")] = None
+
+    resize: Annotated[
+        ResizeMode | None,
+        BeforeValidator(_as_resize_mode),
+        Flag(
+            "How a picture gets the input's size: stretch (the default), letterbox, letterbox-corner or center-crop.",
+            "MODE",
+        ),
+    ] = None
+    pad_value: Annotated[
+        int | None, Field(ge=0, le=255), Flag("The grey level of a letterbox's padding. Default: 114.", "N")
+    ] = None
 
 
 class CutOptions(OptionGroup):

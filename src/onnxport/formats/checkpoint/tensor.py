@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.steps import Array
 from onnxport.formats.onnx import FileTensor
+from onnxport.processing import Array
 
 MAX_ELEMENTS = 1 << 33
 

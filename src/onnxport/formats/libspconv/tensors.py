@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.steps import Array
 from onnxport.formats.files import require_content
+from onnxport.processing import Array
 
 MAGIC = struct.pack("<i", 0x33FF1101)
 _RUNTIME_CODES = {1: "<i4", 2: "<f2", 3: "<f4", 4: "<i8", 5: "<u8", 6: "<u4", 7: "i1", 8: "u1"}

@@ -9,9 +9,9 @@ import onnx
 import onnx_ir as ir
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.steps import Array
 from onnxport.core.traversal import all_graphs
 from onnxport.formats.files import copy_range
+from onnxport.processing import Array
 
 _HOLD_TENSORS = (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
 SMALL = 1024

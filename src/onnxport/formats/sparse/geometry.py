@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from onnxport.core.steps import Array
+from onnxport.processing import Array
 
 Grid = tuple[int, ...]
 NOWHERE = -1

@@ -5,9 +5,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxport.core.steps import Array
 from onnxport.formats.sparse.geometry import Grid, Window
 from onnxport.formats.sparse.network import CONVOLUTION, FEATURES, Dense, Kind, Layer, Network, Rows
+from onnxport.processing import Array
 
 DOMAIN = "com.nvidia.libspconv"
 """NVIDIA's parser ignores the domain, and with one of its own the file passes onnx's checker."""

@@ -9,9 +9,9 @@ import numpy as np
 
 from onnxport.core.errors import RunError
 from onnxport.core.options.lidar import Order
-from onnxport.core.steps import Array
-from onnxport.core.steps.points import MAX_GRID
 from onnxport.formats.sparse.geometry import Grid, Rulebook, Sites, Window
+from onnxport.processing import Array
+from onnxport.processing.points import MAX_GRID
 
 FEATURES, COORDS = "voxel_features", "voxel_coords"
 CONVOLUTION = "SparseConvolution"

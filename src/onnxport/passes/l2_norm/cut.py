@@ -4,15 +4,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model, dtype_of, shape_of
-from onnxport.core.route import Job, Pass
-from onnxport.core.steps import Cast, HostStep, L2Normalize, Reshape
 from onnxport.passes.graph import find_values, remove_dead, unused_name
 from onnxport.passes.l2_norm.find import Norm, find_norm, likely_tensors
 from onnxport.passes.l2_norm.fit import fit
 from onnxport.passes.l2_norm.tail import Trial, tails
 from onnxport.passes.observe import complete_types, observe
 from onnxport.passes.shapes import infer_shapes
+from onnxport.processing import Cast, HostStep, L2Normalize, Reshape
 
 
 def _cut_l2_norm(model: Model, job: Job) -> str:
@@ -27,7 +27,7 @@ def _cut_l2_norm(model: Model, job: Job) -> str:
         index = graph.outputs.index(norm.output)
         port = model.outputs[index]
         graph.outputs[index] = kept = _own_output(norm.tensor, graph)
-        port.source_name, port.name, port.task = port.key, str(kept.name), "embedding"
+        port.source_name, port.name, port.task = port.key, str(kept.name), port.task or "embedding"
         port.postprocess[:0] = _host_steps(norm)
         changes.append(f"{port.key} is now {port.name}, before its L2 norm")
     return f"{'; '.join(changes)} ({remove_dead(graph)} nodes removed)"

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxport.core.errors import RunError
+from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.route import Job
-from onnxport.core.steps import L2Normalize
 from onnxport.passes.graph import data_inputs, is_op, node_text, varying_values
 from onnxport.passes.l2_norm.fit import fit
 from onnxport.passes.l2_norm.tail import Shapes, Tail, isolate, scalar_constants, tails, try_out
 from onnxport.passes.observe import observe
+from onnxport.processing import L2Normalize
 
 _ROWS = 3
 _MEANS = ("ReduceMean", "RMSNormalization", "SimplifiedLayerNormalization")

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnxport.core.steps import Array, L2Normalize
-from onnxport.core.steps.tensor import USUAL_EPSILON, Guard
 from onnxport.passes.l2_norm.tail import Trial
+from onnxport.processing import Array, L2Normalize
+from onnxport.processing.tensor import USUAL_EPSILON, Guard
 
 LARGEST_EPSILON = 1e-4
 _SHORTEST_THAT_MUST_FIT = 1e-3

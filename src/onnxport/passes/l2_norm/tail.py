@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.route import Job
-from onnxport.core.steps import Array
+from onnxport.core.job import Job
 from onnxport.passes.graph import SHAPE_READERS, data_inputs, is_op, varying_values
 from onnxport.passes.observe import scratch_runner
+from onnxport.processing import Array
 
 _LONGEST = 80
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN")

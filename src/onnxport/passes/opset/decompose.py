@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.steps import Array
 from onnxport.passes.constants import attribute, input_of, operand
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_used
 from onnxport.passes.opset.adapt import InTheWay, known_rank
+from onnxport.processing import Array
 
 
 def _dtype(value: ir.Value) -> ir.DataType:

@@ -7,9 +7,9 @@ because its signed kernels overflow on x86 processors without VNNI.
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.steps import Array
 from onnxport.passes.constants import attribute, input_of, operand, tensor_of
 from onnxport.passes.editor import Editor
+from onnxport.processing import Array
 
 _ZERO = 128
 _SMALLEST_WORTH_IT = 1024

@@ -1,14 +1,14 @@
 """How large each tensor of a graph gets, and the warning that follows for int8."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.interface import Input
-from onnxport.core.route import Job
+from onnxport.core.job import Job
 from onnxport.core.running import Sample, Tensors
-from onnxport.core.steps import apply_steps
+from onnxport.core.stages import feed_for
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
 from onnxport.passes.observe import scratch_runner, without_output_shapes
@@ -21,9 +21,9 @@ _MIXED = 32
 _MOVES_DATA = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat")
 
 
-def feeds_of(ports: Sequence[Input], samples: Iterable[Sample]) -> list[Tensors]:
-    """What the graph itself is given for each sample."""
-    return [{port.name: apply_steps(port.preprocess, each.values[port.key]) for port in ports} for each in samples]
+def feeds_of(ports: Sequence[Input], samples: Iterable[Sample]) -> Iterator[Tensors]:
+    """What the graph itself is given for each sample, one at a time."""
+    return (feed_for(ports, sample.values) for sample in samples)
 
 
 def measure_ranges(model: ir.Model, feeds: Iterable[Tensors], job: Job) -> Ranges:

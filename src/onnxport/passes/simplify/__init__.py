@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import onnx_ir as ir
 
 from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Pass
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import remove_dead
 from onnxport.passes.shapes import INFERRED, infer_shapes

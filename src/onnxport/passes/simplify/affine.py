@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.steps import Array
 from onnxport.passes.constants import array_of, attribute, input_of, operand, rank_of, tensor_of
 from onnxport.passes.editor import Editor, Operand, attributes_of
+from onnxport.processing import Array
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization")
 _LARGEST_COPY = 1 << 20

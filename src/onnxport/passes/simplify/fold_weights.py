@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.steps import Array
 from onnxport.passes.constants import attribute, static_shape, tensor_of
 from onnxport.passes.editor import Editor, Rule
 from onnxport.passes.simplify.fold_constants import LARGEST_INPUT
 from onnxport.passes.simplify.reshapes import RESHAPERS
 from onnxport.passes.simplify.slices import slices_of
 from onnxport.passes.simplify.transposes import permutation
+from onnxport.processing import Array
 
 _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "Add": np.add,

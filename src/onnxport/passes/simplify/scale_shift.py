@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.steps import Array
 from onnxport.passes.constants import array_of, per_channel
 from onnxport.passes.editor import Editor, Rule, only_feeder
 from onnxport.passes.simplify.affine import LAYERS, absorb, as_layer
+from onnxport.processing import Array
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import MAIN, Model
-from onnxport.core.route import Job, Pass
 from onnxport.formats.sparse import Network, from_graph, to_graph
 from onnxport.passes.sparse.fuse import fuse
 from onnxport.passes.sparse.lowering import lower
@@ -29,9 +29,11 @@ def _reorder(model: Model, job: Job) -> str | None:
     return f"reversed the kernels and the grid, from {network.order} to {order}"
 
 
-def _lower(model: Model, job: Job) -> str:
+def _lower(model: Model, job: Job) -> str | None:
+    if model.kind != "sparse network":
+        return None
     network = from_graph(model.onnx)
-    model.graphs[MAIN] = lower(network, model.onnx.metadata_props)
+    model.graphs[MAIN], model.kind = lower(network, model.onnx.metadata_props), "dense graph"
     return f"wrote {len(network.convolutions())} sparse convolutions in standard operators"
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxport.core.steps import Array
 from onnxport.formats.sparse import CONVOLUTION, Layer, Network
+from onnxport.processing import Array
 
 
 def scale_and_shift(norm: Layer) -> tuple[Array, Array]:

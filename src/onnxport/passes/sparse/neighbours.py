@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.steps import Array
 from onnxport.formats.sparse import Rulebook, Sites
 from onnxport.formats.sparse.geometry import NOWHERE
 from onnxport.passes.sparse.builder import Builder
+from onnxport.processing import Array
 
 
 class Line(NamedTuple):

@@ -5,9 +5,9 @@ from concurrent.futures import Executor as Pool
 
 import numpy as np
 
-from onnxport.core.steps import Array
 from onnxport.formats.sparse import Rulebook, Sites
 from onnxport.formats.sparse.geometry import NOWHERE
+from onnxport.processing import Array
 
 _BLOCK = 2048
 _OFF_GRID = -(1 << 60)

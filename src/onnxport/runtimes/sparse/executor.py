@@ -12,9 +12,9 @@ from threadpoolctl import threadpool_limits
 
 from onnxport.core.errors import RunError
 from onnxport.core.running import Run, Runner, Tensors
-from onnxport.core.steps import Array
 from onnxport.formats.libspconv import read_libspconv
 from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Layer, Network, Rows, Rulebook, Sites, coords_of
+from onnxport.processing import Array
 from onnxport.runtimes.sparse.convolution import Neighbours, reached_keys
 from onnxport.runtimes.sparse.int8 import rounded
 

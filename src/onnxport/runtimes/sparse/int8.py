@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from onnxport.core.steps import Array
 from onnxport.formats.sparse import CONVOLUTION, Layer
+from onnxport.processing import Array
 
 _LEVELS = 127
 

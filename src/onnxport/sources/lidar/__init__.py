@@ -1,31 +1,28 @@
 """A sparse LiDAR backbone as a source: a training checkpoint, or an ONNX file written for libspconv."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from onnxport.core.errors import OnnxportError
-from onnxport.core.route import Job, Loaded, Source
+from onnxport.core.job import Job
+from onnxport.core.source import Loaded, Source
 from onnxport.formats.checkpoint import looks_like_checkpoint
 from onnxport.formats.libspconv import looks_like_libspconv
 from onnxport.runtimes.sparse import Executor, sparse_runner
 from onnxport.sources.lidar.architectures import EPSILON
 from onnxport.sources.lidar.checkpoint import Backbone, backbones_in, read_backbone
 from onnxport.sources.lidar.libspconv_file import inspect_file, load_file
-from onnxport.sources.sparse import (
-    SPARSE_OPTIONS,
-    SPARSE_TARGETS,
-    choose_voxels,
-    describe_network,
-    load_sparse,
-    network_grid,
-)
+from onnxport.sources.sparse import SPARSE_OPTIONS, choose_voxels, describe_network, load_sparse, network_grid
 
 
-def _recognises(subject: Any) -> bool:
-    if not isinstance(subject, Path):
+def _recognises(given: Any) -> bool:
+    if not isinstance(given, Path):
         return False
     try:
-        return looks_like_libspconv(subject) or (looks_like_checkpoint(subject) and bool(backbones_in(subject)))
+        return looks_like_libspconv(given) or (looks_like_checkpoint(given) and bool(backbones_in(given)))
     except OnnxportError:
         return False
 
@@ -45,8 +42,7 @@ def _load(path: Path, job: Job) -> Loaded:
         f"{'; '.join(assumed)}. The comparison cannot show that training used these."
     )
     loaded = load_sparse(network, step, sparse_runner(Executor(network)), job, [path], {"backbone": architecture.name})
-    loaded.details |= _details(backbone) | {"assumed": assumed}
-    return loaded
+    return replace(loaded, details=_details(backbone, assumed))
 
 
 def _assumed(backbone: Backbone) -> list[str]:
@@ -55,13 +51,19 @@ def _assumed(backbone: Backbone) -> list[str]:
     return [f"strides {strides}", f"paddings {paddings}", f"ReLU, and BatchNorm epsilon {EPSILON:g}"]
 
 
-def _details(backbone: Backbone) -> dict[str, Any]:
-    return {
-        "backbone": backbone.architecture.name,
-        "framework": backbone.architecture.framework,
-        "prefix": backbone.prefix,
-        "weight_layout": backbone.layout,
-    }
+class _Details(BaseModel):
+    backbone: str
+    framework: str
+    prefix: str
+    weight_layout: str
+    assumed: list[str]
+
+
+def _details(backbone: Backbone, assumed: list[str]) -> _Details:
+    name, framework = backbone.architecture.name, backbone.architecture.framework
+    return _Details(
+        backbone=name, framework=framework, prefix=backbone.prefix, weight_layout=backbone.layout, assumed=assumed
+    )
 
 
 def _inspect(path: Path, job: Job) -> dict[str, Any]:
@@ -71,15 +73,15 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
     network = backbone.network((41, 41, 41))  # No layer depends on the grid.
     return {
         "size": path.stat().st_size,
-        **_details(backbone),
+        **_details(backbone, _assumed(backbone)).model_dump(),
         **describe_network(network),
-        "assumed": _assumed(backbone),
     }
 
 
 SOURCE = Source(
     name="lidar",
-    routes=dict.fromkeys(SPARSE_TARGETS, SPARSE_OPTIONS),
+    gives="sparse network",
+    options=SPARSE_OPTIONS,
     recognises=_recognises,
     load=_load,
     inspect=_inspect,

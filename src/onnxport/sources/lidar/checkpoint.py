@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.errors import OnnxportError, RunError
-from onnxport.core.steps import Array
 from onnxport.formats.checkpoint import Inert, StoredTensor, read_checkpoint
 from onnxport.formats.sparse import FEATURES, Grid, Network, convolution
 from onnxport.formats.sparse.layouts import LAYOUTS, shape_under
+from onnxport.processing import Array
 from onnxport.sources.lidar.architectures import ARCHITECTURES, EPSILON, FIRST_WEIGHT, Architecture, Unit
 
 _NORM = ("weight", "bias", "running_mean", "running_var")

@@ -1,15 +1,25 @@
 """An ONNX file that was written for libspconv, by us or by anybody."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from onnxport.core.findings import grouped
-from onnxport.core.route import Job, Loaded
+from onnxport.core.job import Job
+from onnxport.core.options import Precision
+from onnxport.core.source import Loaded
 from onnxport.formats.libspconv import LibspconvFile, read_libspconv
 from onnxport.formats.sparse import CONVOLUTION, Dense
 from onnxport.runtimes.sparse import Executor, sparse_runner
 from onnxport.sources.sparse import choose_voxels, describe_network, fitted, load_sparse, network_grid
+
+
+class _Details(BaseModel):
+    backbone: str | None
+    precision: Precision = "fp16"
 
 
 def load_file(path: Path, job: Job) -> Loaded:
@@ -24,11 +34,10 @@ def load_file(path: Path, job: Job) -> Loaded:
     name, *others = network.outputs
     if not others and isinstance(network.shapes[name], Dense) and "bev" not in network.shapes:
         network = network.with_layers(network.layers, {name: "bev"})  # NVIDIA's exporters number their tensors.
-    # Standard operators compute in fp32, so they are held to the file's weights without rounding in between.
-    reference = sparse_runner(Executor(network, half=job.target == "libspconv", warn=job.warn))
+    # A target that computes in fp32 is held to the file's weights without rounding in between.
+    reference = sparse_runner(Executor(network, half=job.precision == "fp16", warn=job.warn))
     loaded = load_sparse(network, step, reference, job, [path], file.metadata)
-    loaded.details["precision"] = "fp16"
-    return loaded
+    return replace(loaded, details=_Details(backbone=file.metadata.get("backbone")), precision="fp16")
 
 
 def _recorded_voxels(file: LibspconvFile) -> dict[str, Any]:

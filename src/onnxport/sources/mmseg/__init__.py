@@ -4,10 +4,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.route import Job, Loaded, Missing, Source
+from onnxport.core.job import Job, Missing
+from onnxport.core.source import Loaded, Source
 from onnxport.sources.dense import DENSE_OPTIONS
 from onnxport.sources.mmseg.files import describe, is_checkpoint, is_config
-from onnxport.sources.pytorch import TRACING_OPTIONS, routes_with
+from onnxport.sources.pytorch import TRACING_OPTIONS
 
 _INSTALL = 'pip install "onnxport[mmseg]"'
 _OPTIONS = frozenset({"config", "cfg_options", "output", "random_weights"})
@@ -28,8 +29,9 @@ def _load(path: Path, job: Job) -> Loaded:
 
 SOURCE = Source(
     name="mmseg",
-    routes=routes_with(DENSE_OPTIONS - {"cut_l2_norm"} | TRACING_OPTIONS | _OPTIONS),
-    recognises=lambda subject: isinstance(subject, Path) and (is_checkpoint(subject) or is_config(subject)),
+    gives="dense graph",
+    options=DENSE_OPTIONS - {"cut_l2_norm"} | TRACING_OPTIONS | _OPTIONS,
+    recognises=lambda given: isinstance(given, Path) and (is_checkpoint(given) or is_config(given)),
     load=_load,
     inspect=lambda path, job: describe(path),
     missing=_missing,

@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 from onnxport.core.errors import OnnxportError, nearest
-from onnxport.core.route import Job
+from onnxport.core.job import Job
 from onnxport.formats.files import require_content
 from onnxport.sources.mmseg.literal import Config
 from onnxport.sources.pytorch.failures import error_text

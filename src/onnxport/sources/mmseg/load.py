@@ -2,29 +2,38 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.images import as_image
-from onnxport.core.interface import Input, Output
+from onnxport.core.interface import Input, Output, optional
+from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.progress import log
-from onnxport.core.route import Job, Loaded
-from onnxport.core.steps.segmentation import Argmax, ResizeLogits, Threshold
-from onnxport.sources.dense import check_image_options, dense_probe
+from onnxport.core.source import Loaded
+from onnxport.processing.segmentation import Argmax, ResizeLogits, Threshold
+from onnxport.sources.dense import IMAGE_OPTIONS, check_image_options, cut_points, load_traced
 from onnxport.sources.mmseg.files import Checkpoint, architecture, is_config, section
 from onnxport.sources.mmseg.library import dataset_facts, mmseg_imported, run_config, with_overrides
 from onnxport.sources.mmseg.literal import Config
 from onnxport.sources.mmseg.network import Segmenter, build_segmentor, randomize
 from onnxport.sources.mmseg.testing import Setup, read_test_setup, tested_dataset
+from onnxport.sources.mmseg.window import sliding_window_check
 from onnxport.sources.pytorch.call import FlatCall
 from onnxport.sources.pytorch.export import export_module, quiet
 from onnxport.sources.pytorch.modules import load_weights
 from onnxport.sources.pytorch.reference import VERSIONS, torch_runner
+
+
+class _Details(BaseModel):
+    backbone: str | None = optional()
+    neck: str | None = optional()
+    decode_head: str | None = optional()
 
 
 def load(path: Path, job: Job) -> Loaded:
@@ -53,13 +62,18 @@ def load(path: Path, job: Job) -> Loaded:
     reference = torch_runner(call, call.input_names, call.output_names)
     if output.label_steps:
         reference = torch_runner(network.with_labels, call.input_names, [output.name, output.labels_key])
-    return Loaded(
-        model,
-        [dense_probe(model, reference, job, {call.input_names[0]: shape})],
-        [file for file in (config_file, checkpoint and checkpoint.path) if file],
-        details=architecture(config),
-        versions=VERSIONS | {"mmseg": version},
-    )
+    files = [file for file in (config_file, checkpoint and checkpoint.path) if file]
+    loaded = load_traced(model, reference, files, job, {call.input_names[0]: shape}, "segmentation")
+    source = model.inputs[0]
+    if (
+        job.options.verify
+        and source.kind == "image"
+        and source.window
+        and output.label_steps
+        and not any(cut_points(job))
+    ):
+        loaded.own_checks.append(sliding_window_check(network, loaded.references[0]))
+    return replace(loaded, details=_Details(**architecture(config)), versions=VERSIONS | {"mmseg": version})
 
 
 def _files(path: Path, job: Job) -> tuple[Path | None, Checkpoint | None]:
@@ -117,10 +131,14 @@ def _input(port: Input, setup: Setup, shape: tuple[int, ...], job: Job) -> Input
             raise OnnxportError(
                 f"The config's mean and std do not fit {shape[1]} channel(s).", "Give --mean and --std."
             )
-        port = as_image(port, mean, std, options.channel_order or setup.channel_order)
+        if options.resize and setup.window:
+            raise OnnxportError("--resize does not apply to a model with a sliding window.", "Leave it out.")
+        port = as_image(
+            port, mean, std, options.channel_order or setup.channel_order, options.resize, options.pad_value
+        )
         if not mean:
             job.warn("The config has no normalisation, so the model is taken to expect pixels from 0 to 255.")
-    elif options.mean or options.std or options.channel_order:
+    elif options.given() & IMAGE_OPTIONS:
         raise OnnxportError(f"The model takes {shape[1]} channels, and no picture.", "Leave out the image options.")
     else:
         job.warn(
@@ -161,6 +179,6 @@ def _legend(checkpoint: Checkpoint | None, config: Config, count: int, job: Job)
         with suppress(ValidationError):
             values = getattr(Output.model_validate({"name": "", key: facts.get(key)}), key)
             legend |= {key: values} if values and len(values) == count else {}
-    if "classes" not in legend:
+    if "classes" not in legend and not job.options.classes:
         job.warn(f"Neither the checkpoint nor the config names the {count} classes.")
     return legend

@@ -44,6 +44,16 @@ class Segmenter(torch.nn.Module):  # type: ignore[misc]
         logits = self(input)
         return logits, self._labels(self._resized(logits, input))
 
+    def slide(self, input: Any, window: tuple[int, int], stride: tuple[int, int]) -> Any:
+        """The logits for a larger picture, from MMSegmentation's own sliding window."""
+        segmentor, settings, without_resize = self.segmentor, self.segmentor.test_cfg, self.head.predict_by_feat
+        segmentor.test_cfg = type(settings)({**settings, "crop_size": window, "stride": stride})
+        del self.head.predict_by_feat
+        try:
+            return segmentor.slide_inference(input, [{}])
+        finally:
+            segmentor.test_cfg, self.head.predict_by_feat = settings, without_resize
+
     def _logits(self, input: Any) -> Any:
         return self.segmentor.encode_decode(input, [{"img_shape": input.shape[2:]}])
 

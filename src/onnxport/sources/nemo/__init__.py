@@ -4,25 +4,33 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Input, Output
-from onnxport.core.model import Model
-from onnxport.core.route import Job, Loaded, Missing, Source
-from onnxport.core.speech import SPEECH, VOCABULARY
+from onnxport.core.job import Job, Missing
+from onnxport.core.source import Loaded, Source
+from onnxport.formats.speech import SpeechModel
 from onnxport.sources.nemo.archive import looks_like_nemo, read_archive
+from onnxport.tasks.choice import only_task
 
 _OPTIONS = frozenset({"head", "streaming", "look_ahead"})
 
 
+class _Details(BaseModel):
+    model_class: str
+    nemo_version: str
+
+
 def _load(path: Path, job: Job) -> Loaded:
+    from onnxport.sources.nemo.framework import INSTALL, Nemo
     from onnxport.sources.nemo.graphs import build_graphs
     from onnxport.sources.nemo.network import read_network
-    from onnxport.sources.nemo.probes import probes
-    from onnxport.sources.nemo.reference import INSTALL, Reference
+    from onnxport.sources.nemo.references import references
 
-    network = read_network(read_archive(path, job.scratch), job)
-    reference = Reference.if_installed(network, job)
-    graphs, speech = build_graphs(network, reference, job)
+    task, network = only_task("speech", job), read_network(read_archive(path, job.scratch), job)
+    nemo = Nemo.if_installed(network, job)
+    graphs, speech = build_graphs(network, nemo, job)
     inputs = [
         Input(name=str(value.name), graph=name, kind="audio" if value.name == "audio_signal" else "tensor")
         for name, graph in graphs.items()
@@ -32,13 +40,14 @@ def _load(path: Path, job: Job) -> Loaded:
         Output(name=str(value.name), graph=name) for name, graph in graphs.items() for value in graph.graph.outputs
     ]
     loaded = Loaded(
-        Model(graphs, inputs, outputs, {SPEECH: speech, VOCABULARY: network.vocabulary}),
-        probes(network, reference, job),
+        SpeechModel(graphs, inputs, outputs, speech=speech, vocabulary=network.vocabulary),
+        task,
+        references(network, nemo, job),
         network.archive.files,
-        details={"model_class": network.model_class, "nemo_version": network.archive.nemo_version},
+        details=_Details(model_class=network.model_class, nemo_version=network.archive.nemo_version),
     )
-    if reference:
-        return replace(loaded, versions=reference.versions)
+    if nemo:
+        return replace(loaded, versions=nemo.versions)
     return replace(loaded, unchecked=f"NeMo is not installed, so the files were not compared with it. Run: {INSTALL}")
 
 
@@ -77,15 +86,16 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
 
 
 def _missing() -> list[Missing]:
-    from onnxport.sources.nemo.reference import missing
+    from onnxport.sources.nemo.framework import missing
 
     return missing()
 
 
 SOURCE = Source(
     name="nemo",
-    routes={"sherpa-onnx": _OPTIONS},
-    recognises=lambda subject: isinstance(subject, Path) and looks_like_nemo(subject),
+    gives="speech model",
+    options=_OPTIONS,
+    recognises=lambda given: isinstance(given, Path) and looks_like_nemo(given),
     load=_load,
     inspect=_inspect,
     missing=_missing,

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from onnxport.core.speech import Streaming
+from onnxport.formats.speech import Streaming
 from onnxport.sources.nemo.graph import NotUnderstood
 
 Size = Annotated[int, Field(gt=0, le=1 << 20)]

@@ -4,7 +4,7 @@ import math
 
 from onnx_ir import Value
 
-from onnxport.core.speech import Streaming
+from onnxport.formats.speech import Streaming
 from onnxport.sources.nemo.attention import Attention
 from onnxport.sources.nemo.config import EncoderConfig
 from onnxport.sources.nemo.graph import END, Graph, NotUnderstood

@@ -10,8 +10,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import shape_text
-from onnxport.core.steps import Array
 from onnxport.formats.checkpoint import StoredTensor
+from onnxport.processing import Array
 
 OPSET = 17
 END = 2**62

@@ -4,35 +4,35 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.route import Job
-from onnxport.core.speech import CACHES, Speech
+from onnxport.core.job import Job
 from onnxport.formats.onnx import read_onnx
+from onnxport.formats.speech import CACHES, Speech
 from onnxport.sources.nemo import heads
 from onnxport.sources.nemo.config import CtcConfig, DecoderConfig, EncoderConfig, JointConfig, Jointnet, Prednet
 from onnxport.sources.nemo.conformer import Conformer
+from onnxport.sources.nemo.framework import INSTALL, Nemo
 from onnxport.sources.nemo.graph import Graph, NotUnderstood, Port, Signature
 from onnxport.sources.nemo.network import Network, class_of
-from onnxport.sources.nemo.reference import INSTALL, Reference
 
 _MODULES = {"encoder": ["encoder"], "decoder": ["decoder"], "joiner": ["joint"], "ctc": ["encoder", "decoder"]}
 _CLASSES = ("ConformerEncoder", "RNNTDecoder", "RNNTJoint", "ConvASRDecoder")
 _FLOAT, _LONG, _INT = DataType.FLOAT, DataType.INT64, DataType.INT32
 
 
-def build_graphs(network: Network, reference: Reference | None, job: Job) -> tuple[dict[str, ir.Model], Speech]:
+def build_graphs(network: Network, nemo: Nemo | None, job: Job) -> tuple[dict[str, ir.Model], Speech]:
     graphs, speech = {}, network.speech
     for name in speech.graphs:
         try:
             graphs[name] = build_graph(name, network)
         except NotUnderstood as error:
-            if reference is None:
+            if nemo is None:
                 raise OnnxportError(
                     f"{network.archive.path} uses {error}, which only NeMo's own exporter handles.", f"Run: {INSTALL}"
                 ) from None
-            graphs[name] = _from_nemo(name, network, reference)
+            graphs[name] = _from_nemo(name, network, nemo)
             job.record(name, f"NeMo's own exporter made the {name} graph, because of {error}")
             if "encoder" in _MODULES[name]:
-                speech = speech.model_copy(update={"subsampling_factor": reference.call("subsampling_factor")})
+                speech = speech.model_copy(update={"subsampling_factor": nemo.call("subsampling_factor")})
                 job.warn("NeMo's exporter freezes the table of positions, so audio of several minutes may not run.")
     return graphs, speech
 
@@ -105,9 +105,9 @@ def _classes(speech: Speech) -> int:
     return speech.vocab_size + 1 + len(speech.durations)
 
 
-def _from_nemo(name: str, network: Network, reference: Reference) -> ir.Model:
+def _from_nemo(name: str, network: Network, nemo: Nemo) -> ir.Model:
     """The weights stay in the files that torch scattered, until the target gathers them."""
-    model, ports = read_onnx(reference.export(name)).model, signature(name, network)
+    model, ports = read_onnx(nemo.export(name)).model, signature(name, network)
     graph = model.graph
     if (len(graph.inputs), len(graph.outputs)) != (len(ports.inputs), len(ports.outputs)):
         raise OnnxportError(

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.steps import Array
+from onnxport.processing import Array
 from onnxport.sources.nemo.config import Jointnet, Prednet
 from onnxport.sources.nemo.graph import Graph
 

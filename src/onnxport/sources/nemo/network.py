@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.route import Job
-from onnxport.core.speech import Speech, Streaming, Vocabulary
+from onnxport.core.job import Job
+from onnxport.formats.speech import Speech, Streaming, Vocabulary
 from onnxport.sources.nemo.archive import Archive
 from onnxport.sources.nemo.config import Context, Prednet
 from onnxport.sources.nemo.graph import NotUnderstood

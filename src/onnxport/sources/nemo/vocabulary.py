@@ -3,8 +3,8 @@
 import struct
 from typing import Any
 
-from onnxport.core.speech import Vocabulary
 from onnxport.formats import onnx_wire as wire
+from onnxport.formats.speech import Vocabulary
 
 _PIECES = 1
 _TEXT, _SCORE = 1, 2

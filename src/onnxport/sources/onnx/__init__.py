@@ -1,10 +1,14 @@
 """An ONNX file of ordinary operators as a source."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
+from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Loaded, Source
+from onnxport.core.source import Loaded, Source
 from onnxport.formats.onnx import looks_like_onnx, read_onnx
 from onnxport.passes.cut import cut
 from onnxport.passes.fix_shapes import fix_shapes
@@ -12,25 +16,20 @@ from onnxport.passes.l2_norm import Norm, find_norm
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.shapes import infer_shapes
 from onnxport.runtimes.ort import NEWEST_IR_VERSION, ort_runner
-from onnxport.sources.dense import (
-    DENSE_OPTIONS,
-    DENSE_TARGETS,
-    apply_image_options,
-    dense_passes,
-    dense_probe,
-)
+from onnxport.sources.dense import DENSE_OPTIONS, apply_image_options, cut_points, load_dense
 from onnxport.sources.onnx.validity import require_well_formed
+
+
+class _Details(BaseModel):
+    opset: int | None
 
 
 def _load(path: Path, job: Job) -> Loaded:
     file, options = read_onnx(path), job.options
     require_well_formed(file.model, path)
-    model = Model.of(file.model)
-    details = {"opset": file.model.opset_imports.get("")}
-    outputs = [] if options.cut_l2_norm else options.outputs  # There, it names the tensor before the norm.
-    is_cut = bool(options.inputs or outputs)
-    if is_cut:
-        job.record("cut", cut(model, options.inputs, outputs, job))
+    model, details = Model.of(file.model), _Details(opset=file.model.opset_imports.get(""))
+    if is_cut := any(cut_points(job)):
+        job.record("cut", cut(model, *cut_points(job), job))
 
     reference = None
     if options.verify or options.samples:  # Samples alone are for calibration.
@@ -41,8 +40,7 @@ def _load(path: Path, job: Job) -> Loaded:
     if change := fix_shapes(model, job):
         job.record("shape", change)
     apply_image_options(model, job)
-    probes = [dense_probe(model, reference, job)] if reference else []
-    return Loaded(model, probes, [path, *file.weight_files], dense_passes(job), details)
+    return replace(load_dense(model, reference, [path, *file.weight_files], job), details=details)
 
 
 def _inspect(path: Path, job: Job) -> dict[str, Any]:
@@ -82,8 +80,9 @@ _HOST = {"kind", "preprocess", "postprocess"}
 
 SOURCE = Source(
     name="onnx",
-    routes=dict.fromkeys(DENSE_TARGETS, DENSE_OPTIONS | {"inputs", "outputs"}),
-    recognises=lambda subject: isinstance(subject, Path) and looks_like_onnx(subject),
+    gives="dense graph",
+    options=DENSE_OPTIONS,
+    recognises=lambda given: isinstance(given, Path) and looks_like_onnx(given),
     load=_load,
     inspect=_inspect,
 )

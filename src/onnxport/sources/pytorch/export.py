@@ -14,10 +14,10 @@ import onnx_ir as ir
 import torch
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job
 from onnxport.core.options.graph import UNNAMED
 from onnxport.core.options.pytorch import AXIS_WORDS
 from onnxport.core.progress import log
-from onnxport.core.route import Job
 from onnxport.passes.graph import remove_dead, unused_name, values_by_name
 from onnxport.sources.pytorch.call import FlatCall, index_of_input
 from onnxport.sources.pytorch.failures import causes, export_failure
@@ -49,10 +49,10 @@ def export_program(program: Any, input_names: list[str], output_names: list[str]
         raise OnnxportError(f"PyTorch cannot export the program. {export_failure(error)}", _REWRITE) from None
 
 
-def _convert(subject: Any, input_names: list[str], output_names: list[str], **settings: Any) -> ir.Model:
+def _convert(network: Any, input_names: list[str], output_names: list[str], **settings: Any) -> ir.Model:
     with quiet():
         program = torch.onnx.export(
-            subject,
+            network,
             dynamo=True,
             optimize=False,  # It takes `x + 1e-8` for `x + 0`.
             opset_version=OPSET,

@@ -1,6 +1,7 @@
 """Loading each form of a PyTorch model."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Loaded
 from onnxport.core.running import Runner
+from onnxport.core.source import Loaded
 from onnxport.formats.checkpoint import read_checkpoint, state_dict_of
 from onnxport.passes.fix_shapes import fix_shapes
-from onnxport.sources.dense import apply_image_options, dense_passes, dense_probe
+from onnxport.sources.dense import apply_image_options, load_traced
 from onnxport.sources.factory import call_factory, factory_parts, forget_factory
 from onnxport.sources.pytorch.call import FlatCall, chosen_names
 from onnxport.sources.pytorch.export import export_module, export_program, quiet
@@ -22,8 +24,8 @@ from onnxport.sources.pytorch.program import read_program
 from onnxport.sources.pytorch.reference import VERSIONS, torch_runner
 
 
-def load(subject: Any, job: Job) -> Loaded:
-    network, examples, files = _open(subject)
+def load(given: Any, job: Job) -> Loaded:
+    network, examples, files = _open(given)
     if isinstance(network, torch.export.ExportedProgram):
         return _load_program(network, files, job)
     options, module = job.options, private_copy(network)
@@ -39,8 +41,8 @@ def load(subject: Any, job: Job) -> Loaded:
     return _loaded(model, torch_runner(call, call.input_names, call.output_names), shapes, files, job)
 
 
-def describe(subject: Any) -> dict[str, Any]:
-    network, _, _ = _open(subject)
+def describe(given: Any) -> dict[str, Any]:
+    network, _, _ = _open(given)
     parameters = sum(weight.numel() for weight in network.parameters() if not torch.nn.parameter.is_lazy(weight))
     if isinstance(network, torch.export.ExportedProgram):
         operators = Counter(str(node.target) for node in network.graph.nodes if node.op == "call_function")
@@ -59,22 +61,22 @@ def _size(size: Any) -> int | str:
     return size if isinstance(size, int) else str(size)
 
 
-def _open(subject: Any) -> tuple[Any, Any, list[Path]]:
+def _open(given: Any) -> tuple[Any, Any, list[Path]]:
     """The module or program, the example inputs that came with it, and the files that it was read from."""
-    if not isinstance(subject, Path):
-        return subject, None, []
-    parts = factory_parts(subject)
+    if not isinstance(given, Path):
+        return given, None, []
+    parts = factory_parts(given)
     if parts is None:
         with quiet():
-            return read_program(subject), None, [subject]
+            return read_program(given), None, [given]
     try:
-        made = call_factory(subject)
+        made = call_factory(given)
     finally:
         forget_factory()
     network, examples = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(network, torch.nn.Module | torch.export.ExportedProgram):
         raise OnnxportError(
-            f"{subject} gives a {type(network).__name__}, not a PyTorch module.",
+            f"{given} gives a {type(network).__name__}, not a PyTorch module.",
             "Return the module, or (module, example_inputs).",
         )
     return network, examples, [parts[0]]
@@ -120,6 +122,7 @@ def _output_names(program: Any) -> list[str]:
 
 
 def _loaded(model: Model, reference: Runner, shapes: list[list[int]], files: list[Path], job: Job) -> Loaded:
-    apply_image_options(model, job)
+    if not job.options.inputs:  # They describe the inputs after the cut.
+        apply_image_options(model, job)
     traced = {port.name: shape for port, shape in zip(model.inputs, shapes, strict=True)}
-    return Loaded(model, [dense_probe(model, reference, job, traced)], files, dense_passes(job), versions=VERSIONS)
+    return replace(load_traced(model, reference, files, job, traced), versions=VERSIONS)

@@ -11,8 +11,8 @@ import torch
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import shape_text
-from onnxport.core.steps import Array
 from onnxport.formats.checkpoint import StoredTensor
+from onnxport.processing import Array
 from onnxport.sources.pytorch.failures import error_text
 from onnxport.sources.pytorch.files import no_weights
 

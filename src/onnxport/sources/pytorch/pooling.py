@@ -12,7 +12,7 @@ import onnx_ir as ir
 import torch
 from onnxscript import opset18
 
-from onnxport.core.steps import Array
+from onnxport.processing import Array
 
 op: Any = opset18
 

@@ -6,42 +6,43 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.route import Job, Loaded, Missing, Source
+from onnxport.core.job import Job, Missing
+from onnxport.core.source import Loaded, Source
 from onnxport.sources.factory import call_factory, factory_parts, forget_factory
-from onnxport.sources.sparse import SPARSE_OPTIONS, SPARSE_TARGETS
+from onnxport.sources.sparse import SPARSE_OPTIONS
 
 
-def _module_of(subject: Any) -> Any:
-    made = call_factory(subject) if factory_parts(subject) else subject
+def _module_of(given: Any) -> Any:
+    made = call_factory(given) if factory_parts(given) else given
     return made[0] if isinstance(made, tuple) and len(made) == 2 else made
 
 
-def _recognises(subject: Any) -> bool:
-    if isinstance(subject, Path) and not (factory_parts(subject) and find_spec("spconv") and find_spec("torch")):
+def _recognises(given: Any) -> bool:
+    if isinstance(given, Path) and not (factory_parts(given) and find_spec("spconv") and find_spec("torch")):
         return False
-    module = _module_of(subject)
+    module = _module_of(given)
     conv = sys.modules.get("spconv.pytorch.conv")  # Whoever made such a module has imported it.
     if conv is None or not isinstance(module, sys.modules["torch"].nn.Module):
         return False
     return any(isinstance(part, conv.SparseConvolution) for part in module.modules())
 
 
-def _take(subject: Any) -> Any:
+def _take(given: Any) -> Any:
     try:
-        return _module_of(subject)
+        return _module_of(given)
     finally:
         forget_factory()
 
 
-def _load(subject: Any, job: Job) -> Loaded:
+def _load(given: Any, job: Job) -> Loaded:
     from onnxport.sources.spconv.load import load_module
 
-    parts = factory_parts(subject)
-    return load_module(_take(subject), [parts[0]] if parts else [], job)
+    parts = factory_parts(given)
+    return load_module(_take(given), [parts[0]] if parts else [], job)
 
 
-def _inspect(subject: Any, job: Job) -> dict[str, Any]:
-    module = _take(subject)
+def _inspect(given: Any, job: Job) -> dict[str, Any]:
+    module = _take(given)
     layers = Counter(type(part).__name__ for part in module.modules() if not list(part.children()))
     parameters = sum(weight.numel() for weight in module.parameters())
     return {"form": type(module).__name__, "parameters": parameters, "operators": dict(layers.most_common())}
@@ -54,7 +55,8 @@ def _missing() -> list[Missing]:
 
 SOURCE = Source(
     name="spconv",
-    routes=dict.fromkeys(SPARSE_TARGETS, SPARSE_OPTIONS | {"checkpoint"}),
+    gives="sparse network",
+    options=SPARSE_OPTIONS | {"checkpoint"},
     recognises=_recognises,
     load=_load,
     inspect=_inspect,

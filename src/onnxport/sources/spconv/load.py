@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import spconv
 import torch
+from pydantic import BaseModel
 from spconv.pytorch import SparseConvTensor
 from spconv.pytorch.conv import SparseConvolution
 
 from onnxport.core.errors import OnnxportError, RunError
-from onnxport.core.route import Job, Loaded
+from onnxport.core.job import Job
 from onnxport.core.running import Runner, Tensors
+from onnxport.core.source import Loaded
 from onnxport.formats.sparse import COORDS, FEATURES, Grid, Network, coords_of
 from onnxport.sources.pytorch.failures import error_text
 from onnxport.sources.pytorch.modules import as_tensor, private_copy
@@ -23,6 +25,11 @@ from onnxport.sources.spconv.calling import OPENPCDET_OUTPUT, Call, likely_style
 from onnxport.sources.spconv.cpu import convolve, on_cpu
 from onnxport.sources.spconv.tracer import Tracer
 from onnxport.sources.spconv.weights import load_checkpoint
+
+
+class _Details(BaseModel):
+    backbone: str
+    called_with: str
 
 
 def load_module(given: Any, files: list[Path], job: Job) -> Loaded:
@@ -45,7 +52,7 @@ def load_module(given: Any, files: list[Path], job: Job) -> Loaded:
     step = fitted(choose_voxels(name, job, channels, call.grid), call.grid, name, ("zyx", "xyz"))
     network = _trace(call, Network(call.grid, step.order, channels))
     loaded = load_sparse(network, step, _reference(call, network), job, files, {"backbone": name})
-    loaded.details["called_with"] = call.style
+    loaded.details = _Details(backbone=name, called_with=call.style)
     loaded.versions |= {"torch": str(torch.__version__), "spconv": spconv.__version__}
     return loaded
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxport.core.steps import Array
 from onnxport.formats.sparse import Network, convolution
+from onnxport.processing import Array
 
 
 @dataclass(frozen=True)

@@ -3,22 +3,34 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+from pydantic import BaseModel
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.findings import Findings, grouped
+from onnxport.core.findings import Finding, Findings, grouped
+from onnxport.core.interface import optional
+from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.route import Built, Job, Target
-from onnxport.core.steps import ChannelOrder
+from onnxport.core.target import Built, Target
 from onnxport.formats.onnx import read_onnx, write_onnx
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options
+from onnxport.processing import ChannelOrder
 from onnxport.targets.kneron.bake import PIXEL_OFFSET, bake
 from onnxport.targets.kneron.chips import Chip, find_chip
 from onnxport.targets.kneron.findings import OPSETS, faulty_nodes, findings_of, megabytes_at_8_bits
 from onnxport.targets.kneron.passes import kneron_passes
-from onnxport.targets.onnx_file import onnx_candidate, reopen_onnx
+from onnxport.targets.onnx_file import onnx_candidate, onnxruntime_snippets, reopen_onnx
+
+
+class _Details(BaseModel):
+    chip: str
+    opset: int | None
+    pixel_offset: int | None = optional()
+    channel_order: str | None = optional()
+    findings: list[Finding] = []
+    megabytes_at_8_bits: float = 0
 
 
 def _check_options(job: Job) -> None:
@@ -35,27 +47,24 @@ def _next_step(chip: Chip, file: str) -> str:
 
 def _build(model: Model, job: Job, folder: Path) -> Built:
     chip, name = find_chip(job.options.chip), job.options.name
-    details: dict[str, Any] = {"chip": chip.name, "opset": model.onnx.opset_imports.get("")}
-    advice, companions = [_next_step(chip, f"{name}.onnx")], {}
+    details = _Details(chip=chip.name, opset=model.onnx.opset_imports.get(""))
+    advice, unbaked = [_next_step(chip, f"{name}.onnx")], {}
     if job.options.bake_normalization:
         write_onnx(model.onnx, folder / f"{name}.unbaked.onnx")
-        companions[f"{name}.unbaked.onnx"] = model.interface()
+        unbaked[f"{name}.unbaked.onnx"] = model.interface()
         job.record("bake-normalization", bake(model))
         order = next(step.order for port in model.inputs for step in port.preprocess if isinstance(step, ChannelOrder))
-        details |= {"pixel_offset": PIXEL_OFFSET, "channel_order": order}
+        details.pixel_offset, details.channel_order = PIXEL_OFFSET, order
         advice.insert(0, f"{name}.onnx takes {order.upper()} pixels minus {PIXEL_OFFSET}, for calibration too.")
     write_onnx(model.onnx, folder / f"{name}.onnx")
 
     findings = findings_of(model.onnx, chip)
     for line in grouped(findings):
         job.warn(line)
-    details |= {
-        "findings": [each.model_dump() for each in findings],
-        "megabytes_at_8_bits": megabytes_at_8_bits(model.onnx),
-    }
-    interfaces = {f"{name}.onnx": model.interface(), **companions}
+    details.findings, details.megabytes_at_8_bits = findings, megabytes_at_8_bits(model.onnx)
+    interfaces = {f"{name}.onnx": model.interface(), **unbaked}
     candidates = [onnx_candidate(folder / file, interface) for file, interface in interfaces.items()]
-    return Built(f"{name}.onnx", model.interface(), candidates, companions, details, advice=advice)
+    return Built(f"{name}.onnx", model.interface(), candidates, equivalents=unbaked, details=details, advice=advice)
 
 
 def _check(path: Path, job: Job) -> Findings:
@@ -82,6 +91,7 @@ def _mended_by_export(model: Model, chip: Chip, job: Job) -> set[str | None]:
 
 TARGET = Target(
     name="kneron",
+    accepts=("dense graph",),
     options=STANDARD_OPTIONS | {"chip"},
     precisions=("fp32",),
     passes=kneron_passes,
@@ -90,4 +100,7 @@ TARGET = Target(
     static_shapes=True,
     check=_check,
     check_options=_check_options,
+    caveats=("Kneron's compiler and its quantisation, which come after this file.",),
+    findings=lambda manifest: manifest.target.details(_Details).findings,
+    code=onnxruntime_snippets,
 )

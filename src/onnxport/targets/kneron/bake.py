@@ -4,9 +4,9 @@ import numpy as np
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.model import Model
-from onnxport.core.steps import Normalize
 from onnxport.passes.bake import normalized_inputs
 from onnxport.passes.editor import Editor
+from onnxport.processing import Normalize
 from onnxport.targets.kneron.passes.arithmetic import channels_of, norm_operands
 
 PIXEL_OFFSET = 128

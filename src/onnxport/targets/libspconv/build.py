@@ -1,27 +1,29 @@
 """Writing the file for libspconv, in fp16 or with int8 ranges."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from pydantic import BaseModel
 
 from onnxport.core.errors import RunError
 from onnxport.core.findings import grouped
 from onnxport.core.interface import Interface
-from onnxport.core.ladder import Ladder, Recipe
+from onnxport.core.job import Job
 from onnxport.core.model import MAIN, Model
 from onnxport.core.options import Precision
-from onnxport.core.route import Built, Job
+from onnxport.core.options.lidar import Order
 from onnxport.core.running import Candidate, Sample, Tensors
-from onnxport.core.steps import Cast
+from onnxport.core.stages import feed_for
+from onnxport.core.target import Built, QuantizationPlan, Scheme
+from onnxport.data.points import PointsReader, voxelize_step
 from onnxport.formats.libspconv import read_libspconv, write_tensor
 from onnxport.formats.onnx import write_onnx
-from onnxport.formats.samples.points import given_samples, voxelize_step
 from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Grid, Network, Rulebook, from_graph, to_graph
-from onnxport.passes.precision.ranges import feeds_of
+from onnxport.processing import Cast
 from onnxport.runtimes.sparse import Executor, libspconv_runner
 from onnxport.runtimes.sparse.int8 import rounded
 from onnxport.targets.libspconv.check import LEAST_BOUND, missing_kernels, refused_transposes
@@ -33,14 +35,22 @@ _NOT_RUN = "libspconv itself did not run: onnxport's own executor read the file 
 _SIMULATED = "Its int8 is a simulation, which rounds inputs and weights to the ranges in the file."
 
 
+class Details(BaseModel):
+    grid: list[int]
+    coordinate_order: Order
+    output_bound: int
+    most_sites: int | None
+
+
 def write_bundle(model: Model, job: Job, folder: Path, quantize: Callable[[Network], Network] | None = None) -> Built:
     network, path = from_graph(model.onnx), folder / f"{job.options.name}.onnx"
     _refuse_overflow(network)
     step = voxelize_step(model.inputs)
     assert step is not None
     interface = _interface(model)
-    frames = _frames(interface, given_samples(step, job))
-    most_sites = max((max(Executor(network).site_counts(frame[COORDS])) for frame in frames), default=None)
+    samples = PointsReader(interface.inputs, job).given()
+    counts = (max(Executor(network).site_counts(frame[COORDS])) for frame in _frames(interface, samples))
+    most_sites = max(counts, default=None)
     bound = _output_bound(most_sites, step.max_voxels, job)
 
     complete = _with_rulebooks(network, bound)
@@ -56,17 +66,19 @@ def write_bundle(model: Model, job: Job, folder: Path, quantize: Callable[[Netwo
     job.warn(_NOT_RUN)
 
     advice = [f"Give the engine the grid {list(network.grid)}, and {COORDS} as its indices: they are no graph input."]
-    if frames:
-        _write_demo_files(Executor(written, half=True, before=rounded), frames[0], path)
+    if samples:
+        _write_demo_files(Executor(written, half=True, before=rounded), next(_frames(interface, samples)), path)
         advice.append(f"{path.stem}.voxels, .coors and .info hold the first sample, and .output what it should give.")
     if any(map(network.has_own_coords, network.outputs)):
         advice.append("The engine gives each sparse output with its indices, in an order of its own.")
     if quantize:
         advice.append("Build the engine with int8 precision. An fp16 engine runs every layer in fp16.")
     interface = Model({MAIN: onnx}, interface.inputs, interface.outputs).interface()
-    details = {"grid": list(network.grid), "coordinate_order": network.order, "output_bound": bound}
+    details = Details(
+        grid=list(network.grid), coordinate_order=network.order, output_bound=bound, most_sites=most_sites
+    )
     candidates = [candidate(path, network.grid, interface, "int8" if quantize else "fp16", job)]
-    return Built(path.name, interface, candidates, details=details | {"most_sites": most_sites}, advice=advice)
+    return Built(path.name, interface, candidates, details=details, advice=advice)
 
 
 def _interface(model: Model) -> Interface:
@@ -75,20 +87,22 @@ def _interface(model: Model) -> Interface:
     return interface
 
 
-def _frames(interface: Interface, samples: Iterable[Sample]) -> list[Tensors]:
-    with np.errstate(over="ignore"):
-        return feeds_of(interface.inputs, samples)
+def _frames(interface: Interface, samples: Iterable[Sample]) -> Iterator[Tensors]:
+    for sample in samples:
+        with np.errstate(over="ignore"):
+            frame = feed_for(interface.inputs, sample.values)
+        yield frame
 
 
-def ladder(model: Model, job: Job, calibration: Sequence[Sample]) -> Ladder:
+def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
     def int8(leading: int, folder: Path) -> Built:
         frames = _frames(_interface(model), calibration)
         return write_bundle(model, job, folder, lambda network: with_int8(network, frames, leading))
 
     kept = [count for count in (3, 6, 11) if count + 1 < len([*from_graph(model.onnx).convolutions()])]
-    mixed = [Recipe(f"int8-keep-{count}", "int8", partial(int8, count), mixed=True) for count in kept]
-    return Ladder(
-        [Recipe("int8", "int8", partial(int8, 1)), *mixed, Recipe("fp16", "fp16", partial(write_bundle, model, job))]
+    mixed = [Scheme(f"int8-keep-{count}", "int8", partial(int8, count), mixed=True) for count in kept]
+    return QuantizationPlan(
+        [Scheme("int8", "int8", partial(int8, 1)), *mixed, Scheme("fp16", "fp16", partial(write_bundle, model, job))]
     )
 
 
@@ -144,4 +158,5 @@ def _write_demo_files(executor: Executor, frame: Tensors, model: Path) -> None:
 
 def candidate(path: Path, grid: Grid, interface: Interface, precision: Precision, job: Job) -> Candidate:
     runner = libspconv_runner(path, grid, job.warn, int8=precision == "int8").through(interface)
-    return Candidate(path.name, runner, precision, note=f"{_NOT_RUN} {_SIMULATED}" if precision == "int8" else _NOT_RUN)
+    note = f"{_NOT_RUN} {_SIMULATED}" if precision == "int8" else _NOT_RUN
+    return Candidate(path.name, runner, precision, interface=interface, note=note)

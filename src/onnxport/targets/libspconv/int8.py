@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from onnxport.core.running import Tensors
-from onnxport.core.steps import Array
 from onnxport.formats.sparse import CONVOLUTION, Layer, Network
+from onnxport.processing import Array
 from onnxport.runtimes.sparse import Executor
 
 _QUANTIZED = (CONVOLUTION, "Add")

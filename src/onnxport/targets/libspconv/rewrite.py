@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from onnxport.core.errors import RunError
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import MAIN, Model
-from onnxport.core.route import Job, Pass
-from onnxport.core.steps import Array
-from onnxport.core.steps.points import SwapMapAxes
 from onnxport.formats.sparse import CONVOLUTION, Dense, Layer, Network, Rows, convolution, from_graph, to_graph
 from onnxport.passes.sparse import network_pass
 from onnxport.passes.sparse.fuse import fuse, scale_and_shift
+from onnxport.processing import Array
+from onnxport.processing.points import SwapMapAxes
 
 USE_ONNX = "Export it with --to onnx instead."
 _ON_ROWS, _ON_DENSE = (CONVOLUTION, "Add", "Relu", "ScatterDense"), ("Reshape", "Transpose")

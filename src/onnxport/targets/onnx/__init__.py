@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 
-from onnxport.core.route import Job, Pass, Target
+from onnxport.core.job import Job, Pass
+from onnxport.core.target import Target
 from onnxport.passes.bake import BAKE_NORMALIZATION
 from onnxport.passes.metadata import SET_METADATA
+from onnxport.passes.sparse import LOWER
 from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options, standard_passes
 from onnxport.targets.onnx.files import write_bundle
-from onnxport.targets.onnx.ladder import ladder
-from onnxport.targets.onnx_file import reopen_onnx
+from onnxport.targets.onnx.quantization import quantization_plan
+from onnxport.targets.onnx_file import onnxruntime_snippets, reopen_onnx
 
 
 def _passes(job: Job) -> Iterator[Pass]:
+    yield LOWER
     yield from standard_passes(job)
     if job.options.bake_normalization:
         yield BAKE_NORMALIZATION
@@ -20,11 +23,14 @@ def _passes(job: Job) -> Iterator[Pass]:
 
 TARGET = Target(
     name="onnx",
+    accepts=("dense graph", "sparse network"),
     options=STANDARD_OPTIONS,
     precisions=("fp32", "fp16", "int8"),
     passes=_passes,
     build=lambda model, job, folder: write_bundle(model.onnx, model.interface(), job, folder),
-    ladder=ladder,
+    quantization=quantization_plan,
     reopen=reopen_onnx,
     check_options=check_rewrite_options,
+    caveats=("Other hardware and execution providers: the file ran on one CPU.",),
+    code=onnxruntime_snippets,
 )

@@ -4,17 +4,34 @@ from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
+from pydantic import BaseModel
 
-from onnxport.core.interface import Interface
+from onnxport.core.interface import Interface, optional
+from onnxport.core.job import Job
 from onnxport.core.options import Precision
-from onnxport.core.route import Built, Job
+from onnxport.core.target import Built
 from onnxport.formats.onnx import write_onnx
 from onnxport.targets.onnx_file import onnx_candidate
 
 _HALF_ON_A_CPU = "On a CPU, onnxruntime widens most fp16 operators to fp32, so a GPU or an NPU will round more."
 
 
-def write_bundle(onnx: ir.Model, interface: Interface, job: Job, folder: Path, precision: Precision = "fp32") -> Built:
+class Details(BaseModel):
+    opset: int | None = None
+    float_layers: list[str] | None = optional()
+    """In int8: the layers that stay in float."""
+    float32_nodes: int | None = optional()
+    """In fp16: how many nodes stay in float32."""
+
+
+def write_bundle(
+    onnx: ir.Model,
+    interface: Interface,
+    job: Job,
+    folder: Path,
+    precision: Precision = "fp32",
+    details: Details | None = None,
+) -> Built:
     path = folder / f"{job.options.name}.onnx"
     written = write_onnx(onnx, path)
     candidates = [onnx_candidate(path, interface, precision)] if job.options.verify else []
@@ -28,7 +45,7 @@ def write_bundle(onnx: ir.Model, interface: Interface, job: Job, folder: Path, p
         path.name,
         interface,
         candidates,
-        details={"opset": onnx.opset_imports.get("")},
+        details=(details or Details()).model_copy(update={"opset": onnx.opset_imports.get("")}),
         advice=[f"Keep {weights.name} beside {path.name}: it holds the weights." for weights in written[1:]],
-        model_files=[each.name for each in written],
+        weight_files=[each.name for each in written[1:]],
     )

@@ -5,7 +5,7 @@ file that passed on one machine would be wrong on another.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -22,7 +22,7 @@ LAYERS = ("Conv", "ConvTranspose", *MATRIX_PRODUCTS)
 
 
 def quantize_static(
-    source: Path, out: Path, feeds: Sequence[Tensors], *, only: Sequence[str] = (), exclude: Sequence[str] = ()
+    source: Path, out: Path, feeds: Iterable[Tensors], *, only: Sequence[str] = (), exclude: Sequence[str] = ()
 ) -> None:
     """Only the layers and the activations that fold into them: whatever joins tensors stays in float."""
     remaining = iter({name: np.asarray(value, order="C") for name, value in feed.items()} for feed in feeds)

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from onnxport.core.errors import RunError
 from onnxport.core.findings import Finding, Findings
+from onnxport.core.job import Job, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Pass, Target
 from onnxport.core.running import Candidate
+from onnxport.core.target import Target
 from onnxport.formats.onnx import read_onnx, write_onnx
 from onnxport.passes.bake import BAKE_NORMALIZATION
 from onnxport.passes.channels_first import CHANNELS_FIRST
@@ -17,11 +18,14 @@ from onnxport.passes.metadata import SET_METADATA
 from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options, standard_passes
 from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.rknn import environment
-from onnxport.targets.rknn.build import Builder, ladder
+from onnxport.targets.rknn.build import Builder, quantization_plan
 from onnxport.targets.rknn.build_log import Layer
 from onnxport.targets.rknn.chips import CPU_LIST_VERSION, check_chip, cpu_operators
+from onnxport.targets.rknn.code import snippets
+from onnxport.targets.rknn.details import Details
 from onnxport.targets.rknn.inputs import DROP_UNUSED_INPUTS
 from onnxport.targets.rknn.quirks import SQUARE_AS_POWER
+from onnxport.targets.rknn.rebuild import rebuild
 from onnxport.targets.rknn.toolkit import Toolkit
 
 _NEWEST_OPSET = 19
@@ -68,22 +72,31 @@ def _placement(layer: Layer, chip: str) -> Finding:
     return Finding(node=layer.name, operator=layer.operator, problem=problem, remedy=remedy)
 
 
+def _findings(manifest: Manifest) -> list[Finding]:
+    details = manifest.target.details(Details)
+    return [_placement(layer, details.chip) for layer in details.cpu_operators]
+
+
 def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
-    files = ", ".join(manifest.companions)
-    job.warn(f"A saved .rknn cannot run on a PC, so {files} ran in place of {manifest.target.file}.")
     return [onnx_candidate(folder / file, interface) for file, interface in manifest.companions.items()]
 
 
 TARGET = Target(
     name="rknn",
+    accepts=("dense graph",),
     options=STANDARD_OPTIONS | {"chip"},
     precisions=("fp16", "int8"),
     passes=_passes,
-    build=lambda model, job, folder: Builder(model, job).build("fp16", folder),
-    ladder=ladder,
+    build=lambda model, job, folder: Builder(model, job).build(folder),
+    quantization=quantization_plan,
     reopen=_reopen,
+    rebuild=rebuild,
     static_shapes=True,
     check=_check,
     check_options=_check_options,
     missing=environment.missing,
+    toolchain=environment.TOOLCHAIN,
+    caveats=("Loading the saved file, which the simulator cannot do.",),
+    findings=_findings,
+    code=snippets,
 )

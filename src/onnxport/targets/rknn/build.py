@@ -2,49 +2,33 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from onnxport.core.errors import RunError
 from onnxport.core.interface import Interface
-from onnxport.core.ladder import Ladder, Recipe
+from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.progress import log
-from onnxport.core.route import Built, Job
-from onnxport.core.running import Candidate, Sample, tasks_of
-from onnxport.core.steps import Array
+from onnxport.core.running import Candidate, Sample
+from onnxport.core.target import Built, QuantizationPlan, Scheme
 from onnxport.formats.onnx import write_onnx
 from onnxport.passes.precision.ranges import feeds_of, measure_ranges, warn_of_mixed_scales
 from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.rknn.build_log import Layer
+from onnxport.targets.rknn.calibration import add_fingerprint, calibration_inputs, write_calibration
 from onnxport.targets.rknn.chips import CPU_LIST_VERSION, FP16_CHIPS, cpu_operators
+from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer
+from onnxport.targets.rknn.environment import PACKAGE
 from onnxport.targets.rknn.inputs import device_interface, normalization_config
-from onnxport.targets.rknn.toolkit import LOG_NAME, Toolkit, tensor_names
-
-_NO_BOARD = "The simulator ran the build that was saved: it cannot load the file itself. Nothing ran on a board."
-_SAMPLES_FOR_MMSE = 20
-"""It takes about four seconds for each, on a small model."""
+from onnxport.targets.rknn.toolkit import LOG_NAME, NO_BOARD, Toolkit, tensor_names
 
 
-def ladder(model: Model, job: Job, calibration: Sequence[Sample]) -> Ladder:
+def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
     build = Builder(model, job, calibration).build
-    recipes = [
-        Recipe("int8", "int8", partial(build, "int8")),
-        Recipe("hybrid-proposal", "int8", partial(build, "int8", method="proposal"), mixed=True),
-        Recipe("int8-mmse", "int8", partial(build, "int8", quantized_algorithm="mmse")),
-        *(
-            Recipe(f"auto-hybrid-{at}", "int8", partial(build, "int8", method="auto", auto_hybrid_cos_thresh=at), True)
-            for at in (0.99, 0.999, 0.9995)
-        ),
-        Recipe("int16", "int8", partial(build, "int8", quantized_dtype="w16a16i_dfp"), mixed=True),
-    ]
-    has_fp16 = job.options.chip in FP16_CHIPS
-    return Ladder([*recipes, Recipe("fp16", "fp16", partial(build, "fp16"))] if has_fp16 else recipes)
+    schemes = [Scheme(name, "int8", partial(build, quantizer=each), each.mixed) for name, each in QUANTIZERS.items()]
+    return QuantizationPlan([*schemes, Scheme("fp16", "fp16", build)] if job.options.chip in FP16_CHIPS else schemes)
 
 
 class Builder:
@@ -56,55 +40,58 @@ class Builder:
         self._device = device_interface(self._onnx)
         self._toolkit: Toolkit | None = None
 
-    def build(self, precision: Precision, folder: Path, method: str = "plain", **settings: Any) -> Built:
-        job, chip = self._job, str(self._job.options.chip)
-        onnx_path, path = (folder / f"{job.options.name}.{suffix}" for suffix in ("onnx", "rknn"))
+    def build(self, folder: Path, quantizer: Quantizer | None = None) -> Built:
+        """In fp16 without a quantiser."""
+        job, chip, inputs = self._job, str(self._job.options.chip), len(self._device.inputs)
+        onnx_path, path, calibration = (
+            folder / f"{job.options.name}.{end}" for end in ("onnx", "rknn", "calibration.npz")
+        )
         write_onnx(self._model.onnx, onnx_path)
-        normalization, dataset = normalization_config(self._onnx), None
-        if precision == "int8":
+        details, dataset = Details(chip=chip, **normalization_config(self._device)), None
+        if quantizer:
             warn_of_mixed_scales(self._model.onnx, self._ranges, job)
-            dataset = self._dataset(_SAMPLES_FOR_MMSE if "quantized_algorithm" in settings else None)
+            samples = self._calibration[
+                :: -(-len(self._calibration) // (quantizer.most_samples or len(self._calibration)))
+            ]
+            write_calibration(calibration, feeds_of(self._device.inputs, samples))
+            details.calibration, dataset = calibration.name, calibration_inputs(calibration, inputs)
         if self._toolkit is None or not self._toolkit.worker.is_alive():
             log.info("Starting rknn-toolkit2")
             self._toolkit = Toolkit(job)
         toolkit = self._toolkit
         log.info("Building for the %s", chip)
-        layers = toolkit.build(onnx_path, path, {"target_platform": chip, **normalization, **settings}, dataset, method)
+        layers = toolkit.build(onnx_path, path, details.config(), dataset, quantizer)
         (folder / LOG_NAME).write_text(toolkit.last_log, encoding="utf-8")
         _check_tensor_order(path, self._device, toolkit.worker.log)
-        off_npu = [layer for layer in layers if layer.device != "NPU"]
-        _warn_of_placement(off_npu if layers else None, chip, job)
+        details.layers, details.cpu_operators = len(layers), [layer for layer in layers if layer.device != "NPU"]
+        _warn_of_placement(details.cpu_operators if layers else None, chip, job)
 
         advice = [f"The board needs a runtime (librknnrt) that reads files of toolkit {toolkit.version}."]
-        if precision == "int8":
+        if quantizer:
+            add_fingerprint(calibration, toolkit.simulate(next(calibration_inputs(calibration, inputs))))
             advice.insert(0, "Ask the runtime for float outputs (want_float = 1), and leave pass_through off.")
-        if normalization:
+            advice.append(
+                f"{calibration.name} holds your calibration samples, for `run` and `eval`. The board does not need it."
+            )
+        if details.mean_values:
             advice.insert(0, f"Do not normalise the pixels: {path.name} applies the mean and std itself.")
-        simulator, tasks = toolkit.simulator(self._device), tasks_of(self._device)
+        precision: Precision = "int8" if quantizer else "fp16"
+        simulated = Candidate(
+            path.name, toolkit.simulator(self._device), precision, interface=self._device, note=NO_BOARD
+        )
         return Built(
             path.name,
             self._device,
-            [
-                onnx_candidate(onnx_path, self._onnx),
-                Candidate(path.name, simulator, precision, tasks=tasks, note=_NO_BOARD),
-            ],
-            companions={onnx_path.name: self._onnx},
-            details={"chip": chip, **normalization, "layers": len(layers), "cpu_operators": [*map(asdict, off_npu)]},
-            versions={"rknn-toolkit2": toolkit.version},
+            [onnx_candidate(onnx_path, self._onnx), simulated],
+            equivalents={onnx_path.name: self._onnx},
+            details=details,
+            versions={PACKAGE: toolkit.version},
             advice=advice,
         )
 
     @cached_property
     def _ranges(self) -> dict[str, float]:
         return measure_ranges(self._model.onnx, feeds_of(self._onnx.inputs, self._calibration[:8]), self._job)
-
-    def _dataset(self, most: int | None) -> list[list[Array]]:
-        """Calibration wants raw pixels as inference does, but in NCHW where inference wants NHWC."""
-        samples = self._calibration[:: -(-len(self._calibration) // most) if most else 1]
-        return [
-            [np.ascontiguousarray(x.transpose(0, 3, 1, 2) if x.ndim == 4 else x) for x in feed.values()]
-            for feed in feeds_of(self._device.inputs, samples)
-        ]
 
 
 def _check_tensor_order(path: Path, device: Interface, log: Path) -> None:

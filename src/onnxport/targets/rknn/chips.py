@@ -5,6 +5,8 @@ from onnxport.core.errors import OnnxportError, nearest
 FP16_CHIPS = ("rk2118", "rk3562", "rk3566", "rk3568", "rk3576", "rk3588", "rv1126b")
 INT8_ONLY_CHIPS = ("rv1103", "rv1103b", "rv1106", "rv1106b")
 CHIPS = FP16_CHIPS + INT8_ONLY_CHIPS
+LITE_CHIPS = ("rk3562", "rk3566", "rk3568", "rk3576", "rk3588", "rv1126b")
+"""Those that rknn-toolkit-lite2 runs on."""
 
 # From chapter 4 of Rockchip's "RKNN Compiler Support Operator List", in the spelling of the build log.
 CPU_LIST_VERSION = "2.3.2"

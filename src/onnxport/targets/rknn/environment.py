@@ -11,11 +11,12 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Missing
 from onnxport.core.progress import log
-from onnxport.core.route import Missing
+from onnxport.core.target import Toolchain
 
 PYTHON_VARIABLE = "ONNXPORT_RKNN_PYTHON"
-TOOLKIT_VERSION = "2.5.0"
+PACKAGE, TOOLKIT_VERSION = "rknn-toolkit2", "2.5.0"
 LICENCE = (
     "rknn-toolkit2 is not part of onnxport. It is proprietary, and its licence is Rockchip's: free of charge, "
     "for building applications for Rockchip products only. See LICENSE in github.com/airockchip/rknn-toolkit2."
@@ -74,7 +75,14 @@ def missing() -> list[Missing]:
     return [] if found else [Missing(f"rknn-toolkit2 in {python}", _SETUP)]
 
 
-def install(*, force: bool = False) -> Path:
+def installed_version() -> str:
+    script = f"import importlib.metadata as m; print(m.version({PACKAGE!r}))"
+    return subprocess.run(
+        [toolkit_python(), "-I", "-c", script], capture_output=True, text=True, check=False
+    ).stdout.strip()
+
+
+def install(force: bool = False) -> Path:
     """Install the toolkit with pip, which follows the user's index settings. Returns its interpreter."""
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         raise OnnxportError(
@@ -135,3 +143,6 @@ def _run(doing: str, *command: str | Path) -> None:
             f"{doing} failed:\n    {last}",
             "Check the network, the free space and pip's settings, then run this again.",
         )
+
+
+TOOLCHAIN = Toolchain(PACKAGE, TOOLKIT_VERSION, LICENCE, install, installed_version)

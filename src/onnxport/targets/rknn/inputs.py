@@ -1,13 +1,13 @@
 """How the NPU is fed: NHWC pixels, with the mean and std applied on the device."""
 
+from itertools import takewhile
 from typing import Any
 
-from onnxport.core.images import normalization
 from onnxport.core.interface import Input, Interface
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Pass
-from onnxport.core.steps import ChannelOrder, Layout, Resize
 from onnxport.passes.graph import is_used, set_interface
+from onnxport.processing import Cast, Layout, Normalize
 
 
 def _drop_unused_inputs(model: Model, job: Job) -> str | None:
@@ -22,8 +22,8 @@ def _drop_unused_inputs(model: Model, job: Job) -> str | None:
 DROP_UNUSED_INPUTS = Pass("drop-unused-inputs", _drop_unused_inputs)
 
 
-def normalization_config(onnx: Interface) -> dict[str, Any]:
-    steps = [normalization(port) for port in onnx.inputs]
+def normalization_config(device: Interface) -> dict[str, Any]:
+    steps = [next((step for step in port.absorbed if isinstance(step, Normalize)), None) for port in device.inputs]
     if not any(steps):
         return {}
     return {
@@ -44,9 +44,15 @@ def _device_input(port: Input) -> Input:
     if port.shape is None or len(port.shape) != 4:
         return port
     device = port.model_copy(update={"shape": [port.shape[i] for i in (0, 2, 3, 1)], "layout": "NHWC"})
-    if port.kind == "image":
-        device.dtype = "uint8"
-        device.preprocess = [step for step in port.preprocess if isinstance(step, Resize | ChannelOrder)]
+    on_pixels = list(takewhile(lambda step: step.keeps_pixels, port.preprocess))
+    rest = port.preprocess[len(on_pixels) :]
+    # The file takes the last steps or none: any other step stays with the host, and so must all that come before it.
+    if (
+        port.kind == "image"
+        and all(isinstance(step, Normalize | Layout | Cast) for step in rest)
+        and sum(isinstance(step, Normalize) for step in rest) < 2
+    ):
+        device.dtype, device.preprocess, device.absorbed = "uint8", on_pixels, rest
     elif port.preprocess == [Layout(layout="NCHW")]:
         device.preprocess = []
     else:

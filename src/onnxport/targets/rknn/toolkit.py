@@ -3,8 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,17 @@ import numpy as np
 
 from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.interface import Interface
-from onnxport.core.route import Job
-from onnxport.core.running import Run, Runner, Tensors
-from onnxport.core.steps import Array
+from onnxport.core.job import Job
+from onnxport.core.running import Runner, Tensors
+from onnxport.formats.npy import write_npy
+from onnxport.processing import Array
 from onnxport.runtimes.worker import Worker, WorkerRaised
 from onnxport.targets.rknn.build_log import Layer, cause_of, last_error, layers
+from onnxport.targets.rknn.details import Quantizer
 from onnxport.targets.rknn.environment import PYTHON_VARIABLE, toolkit_python
 
 LOG_NAME = "rknn.log"
+NO_BOARD = "The simulator ran the build that was saved: it cannot load the file itself. Nothing ran on a board."
 
 
 class Toolkit:
@@ -28,7 +31,7 @@ class Toolkit:
         script = Path(__file__).with_name("toolkit_script.py")
         self.worker = Worker("rknn-toolkit2", script, job.scratch / "rknn", LOG_NAME, python)
         job.resources.enter_context(self.worker)
-        self._log_start = 0
+        self._log_start, self._simulating = 0, False
         try:
             self.version: str = self.worker.call("toolkit_version")
         except RunError as error:
@@ -42,37 +45,54 @@ class Toolkit:
         onnx: Path,
         out: Path,
         config: dict[str, Any],
-        dataset: list[list[Array]] | None = None,
-        method: str = "plain",
+        dataset: Iterable[Sequence[Array]] | None = None,
+        quantizer: Quantizer | None = None,
     ) -> list[Layer]:
-        """With a `dataset` to calibrate on, the model is quantised. `method` is plain, proposal or auto."""
+        """With a `dataset` to calibrate on, the model is quantised. It holds each sample's inputs for the device."""
         # Short relative names: the log is kept, and should not hold this machine's folders.
-        source, target = (os.path.relpath(path, self.worker.folder) for path in (onnx, out))
-        self._log_start = len(self.worker.output())
-        self._call("build", "build the model", onnx=source, out=target, config=config, dataset=dataset, method=method)
+        source, target = (os.path.relpath(os.path.realpath(path), self.worker.folder.resolve()) for path in (onnx, out))
+        self._log_start, self._simulating = len(self.worker.output()), False
+        listing, quantizer = None if dataset is None else self._listing(dataset), quantizer or Quantizer()
+        settings = {"config": {**config, **quantizer.settings}, "dataset": listing, "method": quantizer.method}
+        self._call("build", "build the model", onnx=source, out=target, **settings)
         return layers(self.last_log)
+
+    def _listing(self, dataset: Iterable[Sequence[Array]]) -> str:
+        """The toolkit reads a list with one line a sample and one file an input, in NCHW where inference wants NHWC."""
+        lines = []
+        for row, arrays in enumerate(dataset):
+            names = [f"calibration-{row}-{column}.npy" for column in range(len(arrays))]
+            for name, array in zip(names, arrays, strict=True):
+                write_npy(
+                    self.worker.folder / name,
+                    np.asarray(array.transpose(0, 3, 1, 2) if array.ndim == 4 else array, order="C"),
+                )
+            lines.append(" ".join(names))
+        (self.worker.folder / "calibration.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+        return "calibration.txt"
 
     @property
     def last_log(self) -> str:
         return self.worker.output()[self._log_start :]
 
-    def simulator(self, interface: Interface) -> Runner:
-        @contextmanager
-        def start() -> Iterator[Run]:
+    def simulate(self, inputs: Sequence[Array]) -> list[Array]:
+        """The last build, on inputs as the device takes them."""
+        if not self._simulating:
             self._call("start_simulator", "start its simulator")
-            yield simulate
+            self._simulating = True
+        # It refuses float64, and takes any other float as float32.
+        arrays = [np.asarray(x, np.float32 if x.dtype.kind == "f" else None, order="C") for x in inputs]
+        return list(self._call("simulate", "simulate the model", inputs=arrays))
 
+    def simulator(self, interface: Interface) -> Runner:
         def simulate(values: Tensors) -> Tensors:
-            arrays = [values[port.name] for port in interface.inputs]
-            # It refuses float64, and takes any other float as float32.
-            inputs = [np.asarray(x, np.float32 if x.dtype.kind == "f" else None, order="C") for x in arrays]
-            outputs = self._call("simulate", "simulate the model", inputs=inputs)
+            outputs = self.simulate([values[port.name] for port in interface.inputs])
             if len(outputs) != len(interface.outputs):
                 message = f"The simulator gave {len(outputs)} outputs instead of {len(interface.outputs)}."
                 raise RunError(message, log=self.worker.log)
             return {port.name: output for port, output in zip(interface.outputs, outputs, strict=True)}
 
-        return Runner(f"the RKNN simulator {self.version}", start).through(interface)
+        return Runner(f"the RKNN simulator {self.version}", lambda: nullcontext(simulate)).through(interface)
 
     def _call(self, function: str, doing: str, **arguments: Any) -> Any:
         try:

@@ -7,7 +7,6 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rknn.api import RKNN
 
 _built: list[Any] = []
@@ -29,7 +28,7 @@ def toolkit_version() -> str:
         return "unknown"
 
 
-def build(onnx: str, out: str, config: dict[str, Any], dataset: list[list[Any]] | None, method: str) -> None:
+def build(onnx: str, out: str, config: dict[str, Any], dataset: str | None, method: str) -> None:
     while _built:
         _built.pop().release()
     toolkit = RKNN(verbose=True)  # The layer table is printed only when verbose.
@@ -38,27 +37,15 @@ def build(onnx: str, out: str, config: dict[str, Any], dataset: list[list[Any]] 
     if dataset is None:
         _require("build", toolkit.build(do_quantization=False))
     elif method == "proposal":
-        _require("hybrid step 1", toolkit.hybrid_quantization_step1(_listing(dataset), proposal=True))
+        _require("hybrid step 1", toolkit.hybrid_quantization_step1(dataset, proposal=True))
         toolkit.release()
         toolkit, stem = RKNN(verbose=True), Path(onnx).stem
         steps = (f"{stem}.{suffix}" for suffix in ("model", "data", "quantization.cfg"))
         _require("hybrid step 2", toolkit.hybrid_quantization_step2(*steps))
     else:
-        _require("build", toolkit.build(do_quantization=True, dataset=_listing(dataset), auto_hybrid=method == "auto"))
+        _require("build", toolkit.build(do_quantization=True, dataset=dataset, auto_hybrid=method == "auto"))
     _require("export_rknn", toolkit.export_rknn(out))
     _built.append(toolkit)
-
-
-def _listing(dataset: list[list[Any]]) -> str:
-    """The toolkit reads calibration data from a list with one line a sample, and one file an input."""
-    lines = []
-    for row, arrays in enumerate(dataset):
-        names = [f"calibration-{row}-{column}.npy" for column in range(len(arrays))]
-        for column, array in enumerate(arrays):
-            np.save(names[column], array.astype(np.float32) if array.dtype.kind == "f" else array)
-        lines.append(" ".join(names))
-    Path("calibration.txt").write_text("\n".join(lines) + "\n")
-    return "calibration.txt"
 
 
 def start_simulator() -> None:

@@ -2,19 +2,26 @@
 
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from onnxport.core.interface import Interface
+from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
-from onnxport.core.route import Built, Job
 from onnxport.core.running import Candidate
-from onnxport.core.speech import SPEECH, VOCABULARY, Speech
+from onnxport.core.target import Built
+from onnxport.formats.speech import Speech, speech_model
 from onnxport.targets.sherpa.candidates import graph_candidates
 from onnxport.targets.sherpa.files import HOTWORDS, file_of, write_files
 from onnxport.targets.sherpa.recognizer import INSTALL, installed_version, loading_call, transcript_candidate
 
 
+class Details(BaseModel):
+    speech: Speech
+
+
 def write_bundle(model: Model, job: Job, folder: Path, precision: Precision = "fp32") -> Built:
-    speech: Speech = model.facts[SPEECH]
+    speech = speech_model(model).speech
     weight_files = write_files(model, folder, precision)
     ports = model.interface()
     interfaces = {
@@ -28,7 +35,7 @@ def write_bundle(model: Model, job: Job, folder: Path, precision: Precision = "f
         loading_call(speech, precision),
         *(f"Keep {path.name} in the same folder: it holds weights." for path in weight_files),
     ]
-    if model.facts[VOCABULARY].scores and speech.head != "ctc" and not speech.streaming:
+    if speech_model(model).vocabulary.scores and speech.head != "ctc" and not speech.streaming:
         advice.append(
             'For hotwords, add hotwords_file, decoding_method="modified_beam_search", modeling_unit="bpe" '
             f'and bpe_vocab="{HOTWORDS}".'
@@ -38,11 +45,11 @@ def write_bundle(model: Model, job: Job, folder: Path, precision: Precision = "f
         main,
         interfaces.pop(main),
         bundle_candidates(folder, speech, precision, job) if job.options.verify else [],
-        companions=interfaces,
-        details={SPEECH: speech.model_dump(mode="json")},
+        other_parts=interfaces,
+        details=Details(speech=speech),
         versions={"sherpa-onnx": sherpa} if sherpa and job.options.verify else {},
         advice=advice,
-        model_files=[main, *interfaces, *(path.name for path in weight_files)],
+        weight_files=[path.name for path in weight_files],
     )
 
 

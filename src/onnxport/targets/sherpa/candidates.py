@@ -10,7 +10,7 @@ import numpy as np
 from onnxport.core.errors import RunError
 from onnxport.core.options import Precision
 from onnxport.core.running import Candidate, Run, Runner, Tensors
-from onnxport.core.speech import CACHES, Speech, Streaming
+from onnxport.formats.speech import CACHES, Speech, Streaming
 from onnxport.runtimes.ort import ort_runner
 from onnxport.targets.sherpa.durations import columns
 from onnxport.targets.sherpa.files import file_of

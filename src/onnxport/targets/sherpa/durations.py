@@ -6,9 +6,9 @@ So where the durations are not 0, 1, 2, ..., each logit moves to the index of it
 import numpy as np
 import onnx_ir as ir
 
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Pass
-from onnxport.core.speech import SPEECH, Speech
+from onnxport.formats.speech import Speech, speech_model
 
 _NEVER = -10000.0
 
@@ -20,7 +20,7 @@ def columns(speech: Speech) -> list[int]:
 
 
 def _place(model: Model, job: Job) -> str | None:
-    speech: Speech = model.facts[SPEECH]
+    speech = speech_model(model).speech
     if speech.durations == list(range(len(speech.durations))):
         return None
     places = columns(speech)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
-from onnxport.core.speech import VOCABULARY, Vocabulary
 from onnxport.formats.onnx import write_onnx
+from onnxport.formats.speech import speech_model
 
 TOKENS, HOTWORDS, BLANK = "tokens.txt", "bpe.vocab", "<blk>"
 
@@ -20,7 +20,7 @@ def write_files(model: Model, folder: Path, precision: Precision) -> list[Path]:
     for name, graph in model.graphs.items():
         path = folder / file_of(name, precision)
         weight_files += write_onnx(graph, path, weights_name=f"{path.stem}.weights")[1:]
-    vocabulary: Vocabulary = model.facts[VOCABULARY]
+    vocabulary = speech_model(model).vocabulary
     lines = [f"{piece} {index}\n" for index, piece in enumerate([*vocabulary.pieces, BLANK])]
     (folder / TOKENS).write_bytes("".join(lines).encode())
     if vocabulary.scores:

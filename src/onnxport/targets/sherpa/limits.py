@@ -4,9 +4,9 @@ import math
 import re
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Pass
-from onnxport.core.speech import SPEECH, VOCABULARY, Speech, Vocabulary
+from onnxport.formats.speech import Speech, Vocabulary, speech_model
 from onnxport.targets.sherpa.files import BLANK, HOTWORDS, TOKENS
 
 SAMPLE_RATE = 16000
@@ -20,9 +20,9 @@ _RETRAIN = "Fine-tune the model with sherpa-onnx's setting, or use another runti
 
 
 def _check(model: Model, job: Job) -> None:
-    _check_front_end(model.facts[SPEECH], job)
-    _check_streaming(model.facts[SPEECH])
-    _check_vocabulary(model.facts[VOCABULARY], job)
+    _check_front_end(speech_model(model).speech, job)
+    _check_streaming(speech_model(model).speech)
+    _check_vocabulary(speech_model(model).vocabulary, job)
 
 
 def _check_front_end(speech: Speech, job: Job) -> None:

@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 from onnxport.core.errors import OnnxportError, RunError
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Pass
-from onnxport.core.speech import SPEECH, Speech
 from onnxport.formats.onnx_metadata import read_metadata
+from onnxport.formats.speech import Speech, speech_model
 
 _SWITCHES = re.compile(
     r"is_tdt|is_giga_am|streaming_model_type|window_size|chunk_shift|cache_last_\w+|pred_rnn_layers|pred_hidden"
@@ -66,7 +66,7 @@ def confirm_metadata(path: Path, speech: Speech) -> None:
 
 
 def _set(model: Model, job: Job) -> str | None:
-    speech: Speech = model.facts[SPEECH]
+    speech = speech_model(model).speech
     keys, url = metadata(speech, job.options.meta), job.options.meta.get("url")
     model.graphs[speech.graphs[0]].metadata_props.update(keys)
     if url not in (None, keys["url"]):

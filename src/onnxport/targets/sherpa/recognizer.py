@@ -9,10 +9,10 @@ from tempfile import mkdtemp
 
 import numpy as np
 
+from onnxport.core.job import Job
 from onnxport.core.options import Precision
-from onnxport.core.route import Job
-from onnxport.core.running import Candidate, Run, Runner, Tensors
-from onnxport.core.speech import TRANSCRIPTS, Speech
+from onnxport.core.running import TRANSCRIPTS, Candidate, Run, Runner, Tensors
+from onnxport.formats.speech import Speech
 from onnxport.runtimes.worker import Worker
 from onnxport.targets.sherpa.files import TOKENS, file_of
 
@@ -28,7 +28,7 @@ def installed_version() -> str | None:
         return None
 
 
-def _constructor(speech: Speech, precision: Precision) -> tuple[str, dict[str, str], dict[str, object]]:
+def constructor(speech: Speech, precision: Precision) -> tuple[str, dict[str, str], dict[str, object]]:
     """Its name, its files and its other arguments. The advice and the check share them."""
     recognizer = "OnlineRecognizer" if speech.streaming else "OfflineRecognizer"
     files = {"model" if graph == "ctc" else graph: file_of(graph, precision) for graph in speech.graphs}
@@ -44,7 +44,7 @@ def _constructor(speech: Speech, precision: Precision) -> tuple[str, dict[str, s
     )
 
 
-def _silence(speech: Speech) -> tuple[int, int]:
+def silence(speech: Speech) -> tuple[int, int]:
     """Samples to put before and after a stream.
 
     sherpa-onnx takes the start of the first window for the past, and drops what does not fill the last one.
@@ -56,17 +56,17 @@ def _silence(speech: Speech) -> tuple[int, int]:
 
 
 def loading_call(speech: Speech, precision: Precision) -> str:
-    name, files, settings = _constructor(speech, precision)
+    name, files, settings = constructor(speech, precision)
     arguments = ", ".join(f"{key}={json.dumps(value)}" for key, value in (files | settings).items())
     call = f"Load it with:\n  sherpa_onnx.{name}({arguments})"
     if not speech.streaming:
         return call
-    before, after = (samples / speech.sample_rate for samples in _silence(speech))
+    before, after = (samples / speech.sample_rate for samples in silence(speech))
     return f"{call}\nFeed {before:g} s of silence first and {after:g} s last, or the ends of a stream are not heard."
 
 
 def transcript_candidate(folder: Path, speech: Speech, precision: Precision, job: Job) -> Candidate:
-    name, files, settings = _constructor(speech, precision)
+    name, files, settings = constructor(speech, precision)
     runtime = f"sherpa-onnx {installed_version()}"
 
     @contextmanager
@@ -75,7 +75,7 @@ def transcript_candidate(folder: Path, speech: Speech, precision: Precision, job
         with Worker(runtime, _SCRIPT, Path(mkdtemp(dir=job.scratch)).absolute(), "sherpa-onnx.log") as worker:
 
             def transcribe(values: Tensors) -> Tensors:
-                audio = np.pad(values["audio"], _silence(speech))
+                audio = np.pad(values["audio"], silence(speech))
                 return {"text": np.array(worker.call("transcribe", audio=audio, rate=speech.sample_rate))}
 
             worker.call("load", constructor=name, arguments=paths | settings)
@@ -86,8 +86,8 @@ def transcript_candidate(folder: Path, speech: Speech, precision: Precision, job
         file_of(speech.graphs[0], precision),
         Runner(runtime, open_recognizer),
         precision,
-        subject=TRANSCRIPTS,
-        tasks={"text": "transcript"},
+        part=TRANSCRIPTS,
+        interface=speech.recognizer,
         must="agree" if budgeted else "run",
         note=_OWN_FEATURES if precision == "fp32" else "",
     )

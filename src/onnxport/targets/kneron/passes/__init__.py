@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onnxport.core.route import Job, Pass
+from onnxport.core.job import Job, Pass
 from onnxport.passes.channels_first import CHANNELS_FIRST
 from onnxport.passes.metadata import SET_METADATA
 from onnxport.passes.simplify.batch_norm import FUSE_BATCH_NORM

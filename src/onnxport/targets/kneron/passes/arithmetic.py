@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.steps import Array
 from onnxport.passes.constants import array_of, attribute, operand, static_shape, tensor_of
 from onnxport.passes.editor import Editor, Operand, Rule, attributes_of
 from onnxport.passes.simplify.scale_shift import ARITHMETIC, scale_and_shift
+from onnxport.processing import Array
 
 _EPSILON = np.float32(1e-5)
 

@@ -1,7 +1,7 @@
 """Kneron's tools want a name on every node and a shape on every tensor."""
 
+from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.core.route import Job, Pass
 from onnxport.passes.constants import static_shape
 from onnxport.passes.editor import Editor
 from onnxport.passes.shapes import infer_shapes

@@ -1,0 +1,70 @@
+"""Opening a bundle that was written earlier."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job
+from onnxport.core.manifest import Manifest
+from onnxport.core.running import END_TO_END, Candidate
+from onnxport.formats.bundle import MANIFEST, changed_files, is_bundle, read_manifest
+from onnxport.routes import find_target
+
+
+def open_manifest(folder: Path) -> Manifest:
+    if not is_bundle(folder):
+        if not folder.exists():
+            raise OnnxportError(f"{folder} does not exist.", "Name the folder that `onnxport export` wrote.")
+        hint = f"Name its folder: {folder.parent}" if is_bundle(folder.parent) else "Make one with `onnxport export`."
+        raise OnnxportError(f"{folder} is not a bundle, which is a folder with {MANIFEST} in it.", hint)
+    manifest = read_manifest(folder)
+    if manifest.verdict == "failed":
+        raise OnnxportError(f"{folder} holds the report of a failed export, and no model.", "Name a bundle.")
+    return manifest
+
+
+def reopen(folder: Path, manifest: Manifest, job: Job, *, simulate: bool = True) -> list[Candidate]:
+    """Every way to run the bundle here. Where its main file cannot load, an int8 build is made again in a simulator."""
+    target = find_target(manifest.target.name)
+    candidates, why_not = target.reopen(folder, manifest, job), ""
+    if target.rebuild is None:
+        return candidates
+    if simulate and manifest.target.precision == "int8":
+        try:
+            return [*candidates, target.rebuild(folder, manifest, job)]
+        except OnnxportError as error:
+            why_not = f" These are not the answers of the int8 build. {error.message} {error.hint}".rstrip()
+    file, others = Path(str(manifest.target.file)), ", ".join(each.file for each in candidates)
+    job.warn(f"A saved {file.suffix} cannot run on a PC, so {others} ran in place of {file}.{why_not}")
+    return candidates
+
+
+def end_to_end(folder: Path, manifest: Manifest, job: Job) -> Candidate:
+    """The way from a user's input to the answer, with a warning where another file stands in for the build."""
+    return _whole(reopen(folder, manifest, job), folder, manifest)
+
+
+def stand_in(folder: Path, manifest: Manifest, job: Job) -> Candidate:
+    """The quickest such way, for a caller that does not pass its answers off as the build's."""
+    return _whole(reopen(folder, manifest, replace(job, warnings=[]), simulate=False), folder, manifest)
+
+
+def the_build(folder: Path, manifest: Manifest, job: Job) -> Candidate:
+    """The way that gives the answers of the build itself, or an error."""
+    target = find_target(manifest.target.name)
+    return target.rebuild(folder, manifest, job) if target.rebuild else end_to_end(folder, manifest, job)
+
+
+def _whole(candidates: list[Candidate], folder: Path, manifest: Manifest) -> Candidate:
+    if whole := [each for each in candidates if each.part in END_TO_END]:
+        return min(whole, key=lambda each: each.file != manifest.target.file)
+    for missing in find_target(manifest.target.name).missing():
+        raise OnnxportError(f"{folder} runs in {missing.what}, which is not installed.", f"Run: {missing.command}")
+    raise OnnxportError(f"The manifest in {folder} names nothing that runs here.", "Restore it, or export again.")
+
+
+def warn_of_state(folder: Path, manifest: Manifest, job: Job) -> None:
+    if changed := changed_files(folder, manifest):
+        job.warn(f"Changed since the export, so not verified: {', '.join(changed)}.")
+    if manifest.verdict != "passed":
+        job.warn(f"The export's verdict was {manifest.verdict}. {manifest.reason or ''}".strip())

@@ -1,0 +1,23 @@
+import click
+
+from onnxport import api
+from onnxport.cli.flags import GroupedCommand, with_options
+from onnxport.cli.output import Outcome, reporting
+
+
+@with_options(api.EVALUATE_OPTIONS)
+@click.command("eval", cls=GroupedCommand)
+@click.argument("bundle", type=click.Path(readable=False))
+@reporting
+def command(bundle: str, samples: tuple[str, ...], labels: str) -> Outcome:
+    """Measure the accuracy of a bundle on labelled samples.
+
+    \b
+    onnxport eval out/pets --samples photos/ --labels photos/
+    onnxport eval out/streets --samples photos/ --labels masks/
+    onnxport eval out/speech --samples clips/ --labels manifest.jsonl
+    """
+    from onnxport.report.terminal import print_evaluation
+
+    result = api.evaluate(bundle, samples=samples, labels=labels)
+    return Outcome(result.model_dump(mode="json"), lambda console: print_evaluation(console, result))

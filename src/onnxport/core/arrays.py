@@ -1,0 +1,44 @@
+"""Sums over outputs, in float64. An output may be a large map, so these make at most one copy of it."""
+
+import numpy as np
+
+from onnxport.processing import Array
+
+
+def finite(values: Array) -> Array:
+    """In float64, with zeros for whatever is not finite."""
+    result = np.zeros(values.shape)
+    np.copyto(result, values, where=np.isfinite(values))
+    return result
+
+
+def distance(one: Array, other: Array) -> Array:
+    """The absolute difference in float64, with zeros wherever either is not finite."""
+    result = np.zeros(one.shape)
+    np.subtract(one, other, out=result, where=np.isfinite(one) & np.isfinite(other), dtype=np.float64)
+    np.abs(result, out=result)
+    return result
+
+
+def peak(values: Array) -> float:
+    return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+
+
+def rms(values: Array) -> float:
+    largest = peak(values)
+    if largest in (0, np.inf):
+        return largest
+    if not 1e-100 < largest < 1e100:  # The squares would leave float64.
+        return largest * rms(values / largest)
+    return float(np.sqrt(_squares(values, []) / values.size))
+
+
+def slice_rms(values: Array, axis: int) -> Array:
+    result: Array = np.sqrt(_squares(values, [axis]) * values.shape[axis] / values.size)
+    return result
+
+
+def _squares(values: Array, kept_axes: list[int]) -> Array:
+    axes = list(range(values.ndim))
+    result: Array = np.einsum(values, axes, values, axes, kept_axes, dtype=np.float64)
+    return result

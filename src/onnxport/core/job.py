@@ -1,0 +1,62 @@
+"""What the stages of one command share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from onnxport.core.manifest import Change
+from onnxport.core.model import Model
+from onnxport.core.options import Options, Precision
+
+
+@dataclass
+class Job:
+    target: str
+    options: Options
+    scratch: Path
+    """Removed when the job ends."""
+    static_shapes: bool = False
+    """Whether the target needs every size fixed."""
+    precision: Precision = "fp32"
+    """The target's own number format."""
+    resources: ExitStack = field(default_factory=ExitStack)
+    """Closed when the job ends: worker processes and open files."""
+    changes: list[Change] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    sample_files: list[Path] = field(default_factory=list)
+
+    def record(self, name: str, change: str) -> None:
+        """A pass that runs again says what it has changed in all, and keeps its place."""
+        changes = {each.name: each for each in self.changes} | {name: Change(name=name, change=change)}
+        self.changes[:] = changes.values()
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+
+
+@contextmanager
+def temporary_job(target: str, options: Options, *, static_shapes: bool = False) -> Iterator[Job]:
+    """A job for a command that writes no bundle."""
+    with TemporaryDirectory(prefix="onnxport-") as scratch, ExitStack() as resources:
+        yield Job(target, options, Path(scratch), static_shapes, resources=resources)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A rewrite in place. `run` returns what it changed, in words, or None."""
+
+    name: str
+    run: Callable[[Model, Job], str | None]
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Something that is not installed, and the command that adds it."""
+
+    what: str
+    command: str
+    only_for_checks: bool = False
+    """The route works without it, but checks less."""

@@ -1,0 +1,54 @@
+"""What a source is, and what it loads."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from onnxport.core.job import Job, Missing, Pass
+from onnxport.core.model import Model, ModelKind
+from onnxport.core.options import Precision
+from onnxport.core.running import Candidate, Reference
+
+
+@dataclass(frozen=True)
+class TaskChoice:
+    name: str
+    assumed: bool = False
+    """Whether only the shape of an output suggests it."""
+    advice: tuple[str, ...] = ()
+    """What else the model may be, with the option that says so."""
+
+
+@dataclass
+class Loaded:
+    model: Model
+    task: TaskChoice
+    references: list[Reference]
+    files: list[Path]
+    """Every file that the model was read from."""
+    passes: Sequence[Pass] = ()
+    details: BaseModel | None = None
+    """Further keys for the manifest's `source`."""
+    versions: dict[str, str] = field(default_factory=dict)
+    precision: Precision = "fp32"
+    """The number format of the source itself."""
+    unchecked: str = ""
+    """Why the references have no runner, with the command that adds it."""
+    own_checks: list[tuple[Reference, Candidate]] = field(default_factory=list)
+    """Comparisons that need no build, such as of our host steps with the framework's own."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Its functions are given a `Path`, or whatever object a Python caller passed."""
+
+    name: str
+    gives: ModelKind
+    options: frozenset[str]
+    recognises: Callable[[Any], bool]
+    load: Callable[[Any, Job], Loaded]
+    inspect: Callable[[Any, Job], dict[str, Any]]
+    missing: Callable[[], list[Missing]] = list

@@ -1,0 +1,66 @@
+"""Keeping tensors that are needed again, such as a reference's outputs, without holding them all in memory."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+
+from onnxport.core.running import Tensors
+from onnxport.processing import Array
+
+_ROOM, _SMALLEST_STORED = 1 << 22, 1 << 10
+
+
+@dataclass(frozen=True)
+class _Stored:
+    path: Path
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    def read(self) -> Array:
+        return np.fromfile(self.path, self.dtype, math.prod(self.shape), offset=self.offset).reshape(self.shape)
+
+
+class CachedTensors(Mapping[str, Array]):
+    def __init__(self, places: dict[str, Array | _Stored]) -> None:
+        self._places = places
+
+    def __getitem__(self, name: str) -> Array:
+        place = self._places[name]
+        return place.read() if isinstance(place, _Stored) else place
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places  # Mapping's own would read the file.
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def load(self) -> Tensors:
+        return dict(self)
+
+
+class TensorCache:
+    """Holds the first few megabytes in memory, and the rest in a file."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._room = folder / f"cache-{uuid4().hex}", _ROOM
+
+    def keep(self, tensors: Tensors) -> CachedTensors:
+        return CachedTensors({name: self._place(array) for name, array in tensors.items()})
+
+    def _place(self, array: Array) -> Array | _Stored:
+        if array.nbytes <= max(self._room, _SMALLEST_STORED) or array.dtype.kind not in "fiub":
+            self._room -= array.nbytes
+            return array if array.base is None else array.copy()  # A view would keep a whole stack alive.
+        with self._path.open("ab") as file:
+            offset = file.tell()
+            file.write(np.ascontiguousarray(array).data)
+        return _Stored(self._path, offset, array.dtype, array.shape)

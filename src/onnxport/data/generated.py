@@ -1,0 +1,143 @@
+"""Inputs from a fixed seed, chosen to tell apart models that agree on plain noise."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.images import channel_count, fitting, image_axes, image_layout, pixels_for
+from onnxport.core.interface import Input, shape_text
+from onnxport.core.running import Sample
+from onnxport.processing import Array
+from onnxport.processing.image import interpolate
+
+ENOUGH = 4
+"""With fewer samples, a constant output or a small channel cannot be told from chance."""
+_MAX_ELEMENTS = 1 << 28
+Shape = tuple[int, ...]
+Random = np.random.Generator
+
+
+def _signed(scale: float) -> Callable[[Random, Shape], Array]:
+    return lambda random, shape: np.asarray(scale * random.standard_normal(shape))
+
+
+@dataclass(frozen=True)
+class _Kind:
+    name: str
+    values: Callable[[Random, Shape], Array]
+    """For a tensor, and for an image when `picture` is None."""
+    picture: int | None = None
+    """How many patches across a picture has. Pictures span the real range of an image input."""
+    extreme: bool = False
+    resized: bool = False
+
+
+_ZEROS = _Kind("zeros", lambda random, shape: np.zeros(shape))
+_KINDS = (
+    _Kind("signed values", _signed(1)),
+    _Kind("real range 1", lambda random, shape: np.asarray(random.random(shape)), picture=4),
+    _Kind("real range 2", _signed(1), picture=64),
+    _Kind("real range 3", _signed(0.5), picture=12, resized=True),
+    _Kind("real range 4", lambda random, shape: np.asarray(random.uniform(-1, 1, shape)), picture=2),
+    _ZEROS,
+    _Kind("small values", _signed(1e-3), extreme=True),
+    _Kind("large values", _signed(100), extreme=True),
+)
+
+
+def generate_samples(ports: Sequence[Input], index_limits: Mapping[str, int]) -> list[Sample]:
+    """`index_limits` gives, for integer inputs that look something up, the size of the table."""
+    random = np.random.default_rng(0)
+    samples = []
+    for kind in _KINDS:
+        shapes = concrete_shapes(ports, second=kind.resized)
+        values, nudged = {}, {}
+        for port in ports:
+            if port.kind == "image" and kind.picture:
+                values[port.key] = nudged[port.key] = _picture(port, shapes[port.key], kind.picture, random)
+                continue
+            tensor = _tensor(kind, port, shapes[port.key], index_limits.get(port.name, 2), random)
+            pair = (tensor, _nudged(tensor, random))
+            values[port.key], nudged[port.key] = (pixels_for(t, port) if port.kind == "image" else t for t in pair)
+        no_picture = kind.picture is None and any(port.kind == "image" for port in ports)
+        samples.append(
+            Sample(
+                f"generated: {kind.name}",
+                values,
+                generated=True,
+                extreme=kind.extreme or no_picture,
+                nudged=nudged if kind.extreme else None,
+            )
+        )
+    return samples
+
+
+def concrete_shapes(ports: Sequence[Input], *, second: bool = False) -> dict[str, Shape]:
+    """Sizes for the open axes: multiples of 32, as strided networks need, and equal where named alike."""
+    named: dict[str, int] = {}
+    shapes = {}
+    for port in ports:
+        if port.shape is None or port.dtype in (None, "object"):
+            raise OnnxportError(
+                f"No input can be generated for {port.key!r}: {port.dtype or 'no tensor'}, {shape_text(port.shape)}.",
+                "Give real inputs with --samples.",
+            )
+        sizes = []
+        for axis, size in enumerate(port.shape):
+            if not isinstance(size, int):
+                spatial = 128 + 32 * (axis % 2) if len(port.shape) == 4 else 32
+                choice = 1 + second if axis == 0 else spatial + 32 * second
+                size = named.setdefault(size, choice) if size and size != "?" else choice
+            sizes.append(size)
+        if math.prod(sizes) > _MAX_ELEMENTS:
+            raise OnnxportError(
+                f"Input {port.key!r} is too large to generate: {shape_text(tuple(sizes))}.",
+                "Give a smaller --shape, or real inputs with --samples.",
+            )
+        shapes[port.key] = tuple(sizes)
+    return shapes
+
+
+def _picture(port: Input, shape: Shape, across: int, random: Random) -> Array:
+    height, width, _ = (shape[axis] for axis in image_axes(image_layout(port)))
+    patches = random.uniform(-30, 285, (shape[0], across, across, channel_count(port)))
+    picture = interpolate(interpolate(patches, 1, height), 2, width)
+    return np.clip(picture + random.normal(0, 6, picture.shape), 0, 255).astype(np.uint8)
+
+
+def _tensor(kind: _Kind, port: Input, shape: Shape, index_limit: int, random: Random) -> Array:
+    dtype = np.dtype(str(port.dtype))
+    if dtype.kind not in "iub" or kind is _ZEROS:
+        return np.asarray(kind.values(random, shape)).astype(dtype)
+    if dtype.kind != "b" and dtype.itemsize == 1:
+        return np.asarray(random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)).astype(dtype)
+    return np.asarray(random.integers(0, index_limit, shape)).astype(dtype)
+
+
+def _nudged(tensor: Array, random: Random) -> Array:
+    if tensor.dtype.kind != "f":
+        return tensor
+    return np.asarray(tensor * (1 + random.choice([-2e-7, 2e-7], tensor.shape))).astype(tensor.dtype)
+
+
+def with_variations(samples: list[Sample], ports: Sequence[Input]) -> list[Sample]:
+    """Top a few real samples up with dimmed and shifted copies of them."""
+    extra = []
+    for index in range(ENOUGH - len(samples)):
+        original = samples[index % len(samples)]
+        given, values = original.values, {}
+        for port in ports:
+            value = given[port.key]
+            if port.kind == "image" and (step := fitting(port)):
+                value = step.apply(value)  # A copy of a large photo would stay in memory.
+            if port.kind == "image" or value.dtype.kind == "f" or value.dtype == np.uint8:
+                value = np.asarray(value * (0.85 - 0.15 * index)).astype(value.dtype)
+            if value.ndim:
+                axis = 2 if port.kind == "image" else int(np.argmax(value.shape))
+                value = np.roll(value, (index + 1) * max(1, value.shape[axis] // 16), axis)
+            values[port.key] = value
+        extra.append(Sample(f"{original.name}, variation {index + 1}", values, generated=True))
+    return samples + extra

@@ -1,0 +1,21 @@
+"""The list of the kinds of data."""
+
+from collections.abc import Sequence
+
+from onnxport.core.interface import DataKind, Input
+from onnxport.core.job import Job
+from onnxport.data.audio import AudioReader
+from onnxport.data.points import PointsReader
+from onnxport.data.reader import Reader
+from onnxport.data.tensor import TensorReader
+
+READERS: dict[DataKind, type[Reader]] = {
+    "tensor": TensorReader,
+    "image": TensorReader,
+    "points": PointsReader,
+    "audio": AudioReader,
+}
+
+
+def reader_for(ports: Sequence[Input], job: Job) -> Reader:
+    return READERS[ports[0].kind if ports else "tensor"](ports, job)

@@ -1,0 +1,104 @@
+"""From what `--samples` names to the files of each sample."""
+
+import os
+import shlex
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job
+from onnxport.core.text import some_of
+from onnxport.formats.files import read_text
+from onnxport.formats.speech_manifest import JSON_LINES_SUFFIXES, read_speech_manifest
+
+_LIST_SUFFIXES = (".txt", ".lst", ".list")
+
+
+def sample_files(paths: Sequence[Path], suffixes: Collection[str], job: Job) -> list[tuple[Path, ...]]:
+    """The files of each sample: one, or several where a line of a list file names one per input."""
+    found: list[tuple[Path, ...]] = []
+    for path in paths:
+        if not path.exists():
+            raise OnnxportError(
+                f"{'--samples ' * (path in job.options.samples)}{path} does not exist.", "Check the path."
+            )
+        files: list[tuple[Path, ...]]
+        if path.is_dir():
+            files = [(file,) for file in _in_folder(path, suffixes, job)]
+        elif path.suffix.lower() in JSON_LINES_SUFFIXES:
+            files = [(_listed_file(clip.file, path, clip.line),) for clip in read_speech_manifest(path)]
+        else:
+            files = _in_list(path) if path.suffix.lower() in _LIST_SUFFIXES else [(path,)]
+        if not files:
+            raise OnnxportError(f"{path} holds no samples.", f"This model takes {', '.join(suffixes)} files.")
+        found += files
+    return found
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Every file in the folder and below it, apart from hidden ones."""
+    return [
+        path
+        for path in sorted(folder.rglob("*"))
+        if not path.is_dir() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
+
+
+def _in_folder(folder: Path, suffixes: Collection[str], job: Job) -> list[Path]:
+    visible = visible_files(folder)
+    others = [path for path in visible if path.suffix.lower() not in suffixes]
+    if names := [path.name for path in others if not _holds_labels(path, job.options.labels)]:
+        job.warn(f"Not used as samples: {some_of(names)}.")
+    return [path for path in visible if path.suffix.lower() in suffixes]
+
+
+def _holds_labels(path: Path, labels: Path | None) -> bool:
+    if labels is None:
+        return False
+    path, labels = path.resolve(), labels.resolve()
+    return path == labels or (path.suffix.lower() == ".txt" and path.is_relative_to(labels))
+
+
+def _listed_file(name: str, listing: Path, line: int) -> Path:
+    if file := locate(name, listing):
+        return file
+    raise OnnxportError(
+        f"{listing}, line {line}: there is no file {name[:200]!r}.", "Give --samples the folder that holds the files."
+    )
+
+
+def _in_list(listing: Path) -> list[tuple[Path, ...]]:
+    samples = []
+    for number, line in enumerate(map(str.strip, read_text(listing).splitlines()), 1):
+        if not line or line.startswith("#"):
+            continue
+        for names in ([line], _words(line)):
+            files = tuple(file for name in names if (file := locate(name, listing)))
+            if files and len(files) == len(names):
+                samples.append(files)
+                break
+        else:
+            os.fsencode(line)  # raises where the locale is to blame: to pathlib such a file is only missing
+            raise OnnxportError(
+                f"{listing}, line {number}: there is no file {line[:200]!r}.",
+                "A line holds one path, relative to the list, or one path per input with spaces between.",
+            )
+    return samples
+
+
+def _words(line: str) -> list[str]:
+    try:
+        return shlex.split(line.replace("\\", "/"))
+    except ValueError:
+        return line.split()
+
+
+def locate(name: str, listing: Path) -> Path | None:
+    # Lists made with `ls` or `find` are relative to where that ran, not to the list.
+    for path in (listing.parent / name, listing.parent / name.replace("\\", "/"), Path(name)):
+        try:
+            if path.is_file():
+                return path
+        except OSError:
+            continue
+    return None

@@ -1,0 +1,141 @@
+"""Samples for a sparse network: point clouds, or voxels that somebody else made."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Input
+from onnxport.core.job import Job
+from onnxport.core.running import Sample, Tensors
+from onnxport.data.clouds import read_bin
+from onnxport.data.reader import Entry, Reader, required_array
+from onnxport.data.scene import generate_scene
+from onnxport.formats.files import head, require_content
+from onnxport.formats.libspconv.tensors import MAGIC, read_tensor
+from onnxport.formats.npy import read_arrays
+from onnxport.formats.sparse import COORDS, FEATURES
+from onnxport.processing import Array
+from onnxport.processing.points import VOXEL_CELLS, VOXEL_MEANS, Voxelize
+
+POINTS = "points"
+_PAIR = (".voxels", ".coors")
+POINT_SUFFIXES = (".bin", ".npy", ".npz", ".tensor", *_PAIR)
+_CHECK_GRID = "Check --preset, --point-range and --voxel-size."
+
+
+def voxelize_step(ports: Sequence[Input]) -> Voxelize | None:
+    return next((step for port in ports for step in port.preprocess if isinstance(step, Voxelize)), None)
+
+
+class PointsReader(Reader):
+    suffixes = POINT_SUFFIXES
+
+    @property
+    def _step(self) -> Voxelize:
+        step = voxelize_step(self.ports)
+        assert step is not None
+        return step
+
+    def group(self, lines: list[tuple[Path, ...]]) -> list[tuple[Path, ...]]:
+        """Either file of a pair names both."""
+        files = (file for line in lines for file in line)
+        return list(dict.fromkeys(tuple(map(f.with_suffix, _PAIR)) if f.suffix in _PAIR else (f,) for f in files))
+
+    def read(self, entry: Entry) -> Iterator[Sample]:
+        path = entry.files[0]
+        name = entry.name[: entry.name.index(path.name) + len(path.name)] if entry.files[1:] else entry.name
+        yield Sample(name, read_points(path, self._step, self.job), file=path)
+
+    def from_arrays(self, given: Any) -> Tensors:
+        columns = max(self._step.channels, 3)
+        return {POINTS: required_array(given, f"a cloud of [points, {columns}]", ndim=2, columns=columns)}
+
+    def samples(self) -> list[Sample]:
+        """At least two, since one cannot show that the output depends on the input."""
+        samples = self.given()
+        for seed in range(1, 3 - len(samples)):
+            scene = {POINTS: generate_scene(self._step, seed)}
+            samples.append(Sample(f"generated scene {seed}", scene, generated=True))
+        return samples
+
+
+def read_points(path: Path, step: Voxelize, job: Job) -> Tensors:
+    """What `step` starts from: a cloud, or the voxels that somebody else made of one."""
+    if path.is_file() and not path.stat().st_size:
+        raise OnnxportError(f"{path} is an empty cloud (0 bytes).", "Give a frame that has points.")
+    require_content(path, "a point cloud")
+    if path.suffix == ".voxels":
+        features, coords = (read_tensor(path.with_suffix(suffix)).values for suffix in _PAIR)
+        return _checked_voxels(path, features, coords, step, job)
+    start = head(path)
+    if start.startswith(MAGIC):
+        cloud = read_tensor(path).values
+    elif start.startswith((b"\x93NUMPY", b"PK\x03\x04")):
+        arrays = read_arrays(path)
+        if {FEATURES, COORDS} <= arrays.keys():
+            return _checked_voxels(path, arrays[FEATURES], arrays[COORDS], step, job)
+        if len(arrays) != 1:
+            raise OnnxportError(f"{path} holds {list(arrays)}.", f"Give one cloud, or {FEATURES} and {COORDS}.")
+        (cloud,) = arrays.values()
+    elif path.suffix.lower() == ".bin":
+        cloud = read_bin(path, step.channels)
+    else:
+        raise OnnxportError(
+            f"{path} is not a point cloud that onnxport reads.", f"It takes {', '.join(POINT_SUFFIXES)}."
+        )
+    return {POINTS: _checked_cloud(path, cloud, step, job)}
+
+
+def _checked_cloud(path: Path, cloud: Array, step: Voxelize, job: Job) -> Array:
+    needed = max(step.channels, 3)
+    if cloud.ndim != 2 or cloud.dtype.kind not in "fiu" or cloud.shape[1] < needed:
+        raise OnnxportError(
+            f"{path} is {cloud.dtype} {list(cloud.shape)}, and the model takes points with {needed} columns.",
+            "Give a frame of the data set that the model was trained on.",
+        )
+    if not len(cloud):
+        raise OnnxportError(f"{path} is an empty cloud.", "Give a frame that has points.")
+    if cloud.shape[1] > needed:
+        job.warn(f"{path.name} has {cloud.shape[1]} columns, and the model takes the first {step.channels}.")
+    cells = step.cells_of(cloud)
+    if not len(cells):
+        raise OnnxportError(f"No point of {path} lies in the range {list(step.range)}.", _CHECK_GRID)
+    if (outside := 1 - len(cells) / len(cloud)) > 0.5:
+        job.warn(f"{outside:.0%} of the points of {path.name} are outside the range. {_CHECK_GRID}")
+    if len(cells) > step.max_voxels and (dropped := _distinct(cells, step) - step.max_voxels) > 0:
+        job.warn(f"The limit of {step.max_voxels:,} drops {dropped:,} voxels of {path.name}. See --max-voxels.")
+    return cloud
+
+
+def _distinct(cells: Array, step: Voxelize) -> int:
+    return len(np.unique(np.ravel_multi_index(tuple(cells.T.astype(np.int64)), step.grid)))
+
+
+def _checked_voxels(path: Path, features: Array, coords: Array, step: Voxelize, job: Job) -> Tensors:
+    fits = features.shape[1:] == (step.channels,) and coords.shape == (len(features), 4)
+    if not fits or features.dtype.kind != "f" or coords.dtype.kind not in "iu":
+        raise OnnxportError(
+            f"{path} has features {features.dtype} {list(features.shape)} and coordinates {coords.dtype} "
+            f"{list(coords.shape)}.",
+            f"The model takes floats [N, {step.channels}] and integers [N, 4].",
+        )
+    if not len(coords) or not np.isfinite(features).all():
+        raise OnnxportError(f"{path} is empty, or has features that are not finite.", "Give another frame.")
+    if coords[:, 0].any():
+        raise OnnxportError(f"{path} has a batch index other than 0.", "Give one frame a file.")
+
+    def off_grid(cells: Array) -> Array:
+        return np.asarray(((cells < 0) | (cells >= step.grid)).any(1))
+
+    cells = coords[:, 1:] if step.order == "zyx" else coords[:, :0:-1]
+    if (off := off_grid(cells)).any():
+        if off_grid(cells := cells[:, ::-1]).any():
+            grid = " x ".join(map(str, step.grid))
+            raise OnnxportError(f"{path} has the voxel {coords[off][0, 1:].tolist()} off the {grid} grid.", _CHECK_GRID)
+        job.warn(f"The coordinates of {path.name} fit the grid only as {step.order[::-1]}, and were read so.")
+    if repeats := len(cells) - _distinct(cells, step):
+        raise OnnxportError(f"{path} has {repeats} duplicate coordinate(s).", "Merge the voxels of each cell.")
+    return {VOXEL_MEANS: features, VOXEL_CELLS: cells}

@@ -1,0 +1,204 @@
+"""The user's images and arrays, fitted to the inputs of a dense network."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.images import as_image, before_steps, channel_count, image_layout, normalization, pixels_for
+from onnxport.core.interface import Input, shape_text
+from onnxport.core.job import Job
+from onnxport.core.running import Sample, Tensors
+from onnxport.core.stages import feed_for
+from onnxport.data.generated import generate_samples, with_variations
+from onnxport.data.image import IMAGE_SUFFIXES, read_image
+from onnxport.data.reader import Entry, Reader
+from onnxport.formats.npy import read_arrays
+from onnxport.processing import Array, Layout
+
+_ARRAY_SUFFIXES = (".npy", ".npz")
+
+
+class TensorReader(Reader):
+    suffixes = (*IMAGE_SUFFIXES, *_ARRAY_SUFFIXES)
+
+    def __init__(self, ports: Sequence[Input], job: Job, index_limits: Mapping[str, int] | None = None) -> None:
+        """`index_limits` gives, for integer inputs that look something up, the size of the table."""
+        super().__init__([_as_the_source_has_it(port) for port in ports], job)
+        self._index_limits = index_limits or {}
+
+    def group(self, lines: list[tuple[Path, ...]]) -> list[tuple[Path, ...]]:
+        return lines
+
+    def read(self, entry: Entry) -> Iterator[Sample]:
+        if not any(file.suffix.lower() in _ARRAY_SUFFIXES for file in entry.files):
+            # Decoding a picture again costs less than keeping its pixels.
+            yield Sample(entry.name, lambda: self._stack(entry)[0], file=entry.files[0])
+            return
+        stack = self._stack(entry)
+        for index, values in enumerate(stack):
+            yield Sample(f"{entry.name}[{index}]" if stack[1:] else entry.name, values, file=entry.files[0])
+
+    def from_arrays(self, given: Any) -> Tensors:
+        keys = [port.key for port in self.ports]
+        arrays = given if isinstance(given, Mapping) else {keys[0]: given}
+        if set(arrays) != set(keys):
+            raise OnnxportError(f"The model takes {', '.join(keys)}.", "Give a dict with one array under each name.")
+        return _merged(_from_caller(np.asarray(arrays[port.key]), port) for port in self.ports)
+
+    def samples(self) -> list[Sample]:
+        if self.job.options.samples:
+            return with_variations(self.given(), self.ports)
+        return generate_samples(self.ports, self._index_limits)
+
+    def _stack(self, entry: Entry) -> list[Tensors]:
+        columns = _columns(entry.files, self.ports, self.job)
+        count = max(map(len, columns))
+        if any(len(column) not in (1, count) for column in columns):
+            raise OnnxportError(
+                f"The arrays of {entry.name} hold different numbers of samples.", "Give each input the same number."
+            )
+        return [_merged(column[index % len(column)] for column in columns) for index in range(count)]
+
+
+def _as_the_source_has_it(port: Input) -> Input:
+    """An array is the source's own input, whichever of the steps to it a target's file has taken over."""
+    if not port.absorbed or port.shape is None:
+        return before_steps(port)
+    whole = port.model_copy(update={"preprocess": [*port.preprocess, *port.absorbed], "absorbed": []})
+    if Layout(layout="NCHW") in port.absorbed:
+        whole.shape, whole.layout = [port.shape[axis] for axis in (0, 3, 1, 2)], "NCHW"
+    return whole
+
+
+def _merged(parts: Iterable[Tensors]) -> Tensors:
+    return {name: value for part in parts for name, value in part.items()}
+
+
+def _from_caller(array: Array, port: Input) -> Tensors:
+    is_picture = array.dtype == np.uint8 and array.shape[2:] == (3,) and image_layout(port)
+    if port.kind == "image" or is_picture:
+        batch = array[None] if array.ndim == 3 else array
+        if batch.shape[3:] != (3,) or batch.dtype != np.uint8 or not batch.size:
+            raise OnnxportError(
+                f"The input is {array.dtype} {shape_text(array.shape)}, and {port.key!r} takes a picture.",
+                "Give a path, or RGB pixels as uint8 [height, width, 3]. The host steps normalise them.",
+            )
+        return _picture_values(batch, port)
+    if port.dtype and not np.can_cast(array.dtype, port.dtype, "same_kind"):
+        raise OnnxportError(f"The input is {array.dtype}, and {port.key!r} takes {port.dtype}.", "Convert it.")
+    array = array.astype(port.dtype or array.dtype, copy=False)
+    return {port.key: array[None] if port.shape and array.ndim == len(port.shape) - 1 else array}
+
+
+def _columns(files: tuple[Path, ...], ports: Sequence[Input], job: Job) -> list[list[Tensors]]:
+    """For each port, its values in each of the samples that the files hold."""
+    names = ", ".join(port.key for port in ports)
+    if len(files) == 1 and files[0].suffix.lower() == ".npz":
+        arrays = read_arrays(files[0])
+        if len(ports) == len(arrays) == 1 or list(arrays) == [f"arr_{i}" for i in range(len(ports))]:
+            arrays = {port.key: array for port, array in zip(ports, arrays.values(), strict=True)}
+        if any(port.key not in arrays for port in ports):
+            raise OnnxportError(
+                f"{files[0]} holds {', '.join(arrays) or 'nothing'}, and the model's inputs are {names}.",
+                "Save one array per input under its name: numpy.savez(path, **inputs).",
+            )
+        return [_fit_array(arrays[port.key], port, files[0]) for port in ports]
+    if len(files) != len(ports):
+        raise OnnxportError(
+            f"The sample {files[0]} has {len(files)} file(s), and the model takes {len(ports)}: {names}.",
+            "Use .npz files with one array per input, or a list file with one path per input on each line.",
+        )
+    return [
+        _fit_array(next(iter(read_arrays(file).values())), port, file)
+        if file.suffix.lower() == ".npy"
+        else [_fit_pixels(read_image(file)[None], port, file, job)]
+        for file, port in zip(files, ports, strict=True)
+    ]
+
+
+def _fit_pixels(pixels: Array, port: Input, file: Path, job: Job) -> Tensors:
+    if image_layout(port) is None:
+        raise OnnxportError(
+            f"{file} is an image, and input {port.key!r} is {port.dtype} {shape_text(port.shape)}.",
+            "Give this model its samples as .npy or .npz files.",
+        )
+    if port.kind != "image" and port.dtype != "uint8":
+        job.warn("Without --mean and --std, the images were fed as RGB values from 0 to 255.")
+    return _picture_values(pixels, port)
+
+
+def _picture_values(pixels: Array, port: Input) -> Tensors:
+    if port.kind == "image":
+        return {port.key: pixels}
+    return {port.key: feed_for([as_image(port)], {port.key: pixels})[port.name], port.picture_key: pixels}
+
+
+def _fit_array(array: Array, port: Input, file: Path) -> list[Tensors]:
+    batches = _batches(array, port)
+    if not batches and image_layout(port):  # Perhaps it is in the other layout, or grey without an axis.
+        channels_first = image_layout(port) == "NCHW"
+        if array.ndim >= 3:
+            batches = _batches(np.moveaxis(array, *((-1, -3) if channels_first else (-3, -1))), port)
+        if not batches and array.ndim >= 2 and channel_count(port) == 1:
+            batches = _batches(np.expand_dims(array, -3 if channels_first else -1), port)
+    if not batches:
+        raise OnnxportError(
+            f"{file} has shape {shape_text(array.shape)}, and input {port.key!r} takes {shape_text(port.shape)}.",
+            "Save the array in the input's shape, or as a stack of such arrays.",
+        )
+    if port.kind == "image" and array.dtype.kind in "fiu":
+        normalized = not _holds_pixels(array, port)
+        return [{port.key: pixels_for(batch, port, normalized=normalized)} for batch in batches]
+    return [{port.key: _converted(batch, port, file)} for batch in batches]
+
+
+def _batches(array: Array, port: Input) -> list[Array]:
+    """The array as values for the port: itself, with a batch axis added, or split along its first axis."""
+    shape = port.shape
+    if shape is None:
+        return [array]
+    if not shape and array.size == 1:
+        return [array.reshape(())]
+    readings = [[array], [array[None]]]
+    if array.ndim:
+        rows = shape[0] if shape and isinstance(shape[0], int) and shape[0] else 1
+        readings += [
+            [np.asarray(row) for row in array],
+            [array[i : i + rows] for i in range(0, len(array), rows)],
+        ]
+    for parts in readings:
+        if parts and all(
+            part.ndim == len(shape)
+            and all(not isinstance(size, int) or size == got for size, got in zip(shape, part.shape, strict=True))
+            for part in parts
+        ):
+            return parts
+    return []
+
+
+def _holds_pixels(array: Array, port: Input) -> bool:
+    """Integers are pixels. So are floats from 0 to 255 that no picture could be normalised to."""
+    step = normalization(port)
+    if array.dtype.kind != "f" or step is None:
+        return True
+    brightest = max((255 - mean) / std for mean, std in zip(step.mean, step.std, strict=True))
+    return bool(array.min() >= 0 and 2 * abs(brightest) < array.max() <= 255)
+
+
+def _converted(array: Array, port: Input, file: Path) -> Array:
+    if port.dtype is None:
+        return array
+    try:
+        with np.errstate(all="ignore"):
+            converted = array.astype(port.dtype)
+        if converted.dtype.kind not in "iub" or np.array_equal(converted, array):
+            return converted
+    except (ValueError, TypeError):
+        pass
+    raise OnnxportError(
+        f"{file} holds {array.dtype} values that do not fit input {port.key!r}, which is {port.dtype}.",
+        f"Save the array as {port.dtype}.",
+    )

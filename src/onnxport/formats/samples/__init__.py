@@ -1,1 +1,0 @@
-"""Samples: the user's files, and inputs that are generated when there are none."""

@@ -1,0 +1,76 @@
+"""A speech model, as a source gives it and a target accepts it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from onnxport.core.interface import Input, Interface, Output, optional
+from onnxport.core.model import Model, ModelKind
+
+AUDIO, TEXT = "audio", "text"
+CACHES = ("cache_last_channel", "cache_last_time", "cache_last_channel_len")
+"""A streaming encoder's state. Each comes back as an output with `_next` after its name."""
+
+
+class Streaming(BaseModel):
+    window: int
+    """Feature frames that one step takes."""
+    past: int
+    """How many of them the subsampling needs from the step before."""
+    shift: int
+    look_ahead_ms: int
+    attention_cache: tuple[int, int, int]
+    """Layers, frames, width."""
+    convolution_cache: tuple[int, int, int]
+    """Layers, width, frames."""
+
+
+class Speech(BaseModel):
+    """It is also the manifest's `target.speech`."""
+
+    head: Literal["rnnt", "tdt", "ctc"]
+    hybrid: bool
+    vocab_size: int
+    """Without the blank, which comes last."""
+    subsampling_factor: int
+    sample_rate: int
+    features: int
+    normalize: str
+    """Empty for none."""
+    front_end: dict[str, Any]
+    """The other settings of the mel spectrogram, under NeMo's names."""
+    durations: list[int] = optional([])
+    state: tuple[int, int] | None = optional()
+    """Layers and width of the prediction network."""
+    streaming: Streaming | None = optional()
+
+    @property
+    def graphs(self) -> tuple[str, ...]:
+        return ("ctc",) if self.head == "ctc" else ("encoder", "decoder", "joiner")
+
+    @property
+    def recognizer(self) -> Interface:
+        """The ports of the whole recogniser, whose runtime computes the features and decodes."""
+        audio = Input(name=AUDIO, dtype="float32", kind="audio", sample_rate=self.sample_rate)
+        return Interface(inputs=[audio], outputs=[Output(name=TEXT, task="transcript")])
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    pieces: list[str]
+    scores: list[float] | None = None
+    """Only SentencePiece has them."""
+
+
+@dataclass(kw_only=True)
+class SpeechModel(Model):
+    speech: Speech
+    vocabulary: Vocabulary
+    kind: ModelKind = "speech model"
+
+
+def speech_model(model: Model) -> SpeechModel:
+    """For a target that accepts no other kind."""
+    assert isinstance(model, SpeechModel)
+    return model

@@ -1,0 +1,61 @@
+"""`onnxport eval`: the accuracy of a bundle against labels."""
+
+from pathlib import Path
+
+from onnxport.bundles import open_manifest, stand_in, the_build, warn_of_state
+from onnxport.core.accuracy import Evaluation
+from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job, temporary_job
+from onnxport.core.manifest import Manifest
+from onnxport.core.options import Options
+from onnxport.core.progress import with_progress
+from onnxport.data.kinds import reader_for
+from onnxport.formats.files import record_files
+from onnxport.tasks.choice import task_of_bundle
+from onnxport.verification.accuracy import Grades, read_ground_truth
+from onnxport.verification.preparation import near_chance_warning
+
+
+def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
+    if not options.samples or options.labels is None:
+        raise OnnxportError("eval needs --samples and --labels.", "Name the inputs, and their true answers.")
+    manifest = open_manifest(folder)
+    with temporary_job(manifest.target.name, options) as job:
+        warn_of_state(folder, manifest, job)
+        # The labels come first, as a build can take minutes to start.
+        quick = stand_in(folder, manifest, job)
+        choice, samples = task_of_bundle(manifest, quick.interface), reader_for(quick.interface.inputs, job).given()
+        truth = read_ground_truth(options.labels, choice, quick.interface, samples, job)
+        samples = [sample for sample in samples if sample.name in truth.labels]
+        build, grades = the_build(folder, manifest, job), Grades()
+        with build.runner.open() as run:
+            for sample in with_progress(f"Running {build.file} in {build.runner.runtime}", samples):
+                grades |= truth.grades(sample, sample.values, run, build.interface)
+        score = truth.score(grades)
+        if truth.is_near_chance(score):
+            job.warn(near_chance_warning(truth, score, quick.runner, quick.interface, samples))
+        if choice.assumed:
+            job.warn(
+                f"The task, {choice.name}, is a guess from the shape of the output. Export with --task to name it."
+            )
+        _warn_of_calibration(manifest, job)
+        return Evaluation(
+            **dict(score),
+            task=choice.name,
+            task_assumed=choice.assumed,
+            file=build.file,
+            runtime=build.runner.runtime,
+            precision=build.precision,
+            warnings=job.warnings,
+        )
+
+
+def _warn_of_calibration(manifest: Manifest, job: Job) -> None:
+    if manifest.budget is None or manifest.target.precision != "int8":
+        return
+    known = manifest.source.samples
+    calibrated = {known[name].sha256 for name in manifest.budget.calibration_samples if name in known}
+    if seen := sum(record.sha256 in calibrated for record in record_files(job.sample_files).values()):
+        job.warn(
+            f"{seen:,} of the samples calibrated this build, so the figure may be a little better than on new ones."
+        )

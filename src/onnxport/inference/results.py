@@ -1,0 +1,119 @@
+"""`onnxport run`: each result in a few figures and words, and as files."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from onnxport.bundles import open_manifest
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Output
+from onnxport.core.running import Tensors
+from onnxport.formats.npy import write_npy
+from onnxport.inference.session import Session
+from onnxport.processing import Array
+from onnxport.tasks import FALLBACK, likely_tasks, task_with_measure
+from onnxport.tasks.base import Json, Result, ResultFile, Summary, Task, first_few, json_number, number_text
+
+_MOST_VALUES = 4096
+
+
+@dataclass
+class RunReport:
+    figures: Json
+    """What --json prints."""
+    lines: list[list[str]]
+    """For each result, the same in words."""
+
+
+def run_inputs(folder: Path, inputs: Sequence[Path], out: Path | None) -> RunReport:
+    if out and out.exists() and not out.is_dir():
+        raise OnnxportError(f"{out} is a file.", "-o takes a folder.")
+    for path in inputs:
+        if out and out.resolve().is_relative_to(path.resolve()):
+            raise OnnxportError(f"Results in {out} would be among the inputs in {path}.", "Choose another folder.")
+    session, writer = Session(folder, open_manifest(folder)), _Writer(out, inputs) if out else None
+    results, lines, first = list[Json](), list[list[str]](), Tensors()
+    try:
+        for sample in session.samples(inputs):
+            result = session.result(sample)
+            first = first or result.outputs
+            figures, words = _summary(result, first, session)
+            files = writer.write(result, session.task.files(result, session.interface)) if writer else []
+            results.append(figures | {"files": files})
+            lines.append(words + [f"wrote {file}" for file in files])
+    finally:
+        session.close()
+    figures = {"file": session.candidate.file, "runtime": session.candidate.runner.runtime}
+    task = {"task": session.choice.name, "task_assumed": session.choice.assumed}
+    return RunReport(figures | task | {"results": results, "warnings": session.job.warnings}, lines)
+
+
+def _summary(result: Result, first: Tensors, session: Session) -> tuple[Json, list[str]]:
+    figures: Json = {"input": result.name, "outputs": {}}
+    lines = []
+    if whole := session.task.summarize(result, session.interface):
+        figures |= whole.figures
+        lines.append(whole.text)
+    ports = {port.key: port for port in session.interface.outputs}
+    for key, value in result.outputs.items():
+        summary = _values(value)
+        readings = [
+            task.summarize_output(value, ports[key], first[key]) for task in _readings(ports[key], value, session)
+        ]
+        # Where the task is a guess, --json has the figures of the other reading too.
+        figures["outputs"][key] = summary.figures | {k: v for each in readings if each for k, v in each.figures.items()}
+        lines.append(f"{key}: {summary.text}" + (f"; {readings[0].text}" if readings and readings[0] else ""))
+    return figures, lines
+
+
+def _readings(port: Output, value: Array, session: Session) -> list[Task]:
+    """The tasks that the output may belong to, with the one by which the export judged it first."""
+    is_known = not session.choice.assumed and session.choice.name != FALLBACK
+    if is_known and port == session.task.answer(session.interface):
+        return [session.task]
+    marked = task_with_measure(port.task) if port.task else None
+    return [marked] if marked else likely_tasks(value.shape, value.dtype.name)
+
+
+def _values(value: Array) -> Summary:
+    figures: Json = {"dtype": value.dtype.name, "shape": list(value.shape)}
+    text = f"{value.dtype.name} {list(value.shape)}"
+    if not value.size or value.dtype.kind not in "fiub":
+        return Summary(figures, text)
+    figures |= {"min": json_number(value.min()), "max": json_number(value.max())}
+    if value.size > _MOST_VALUES:
+        return Summary(figures, f"{text}, from {number_text(figures['min'])} to {number_text(figures['max'])}")
+    figures["values"] = [json_number(v) if isinstance(v, float) else v for v in value.ravel().tolist()]
+    return Summary(figures, f"{text} = {first_few([*map(number_text, figures['values'][:6])])}")
+
+
+class _Writer:
+    """Names each file after its input and its output. No two get one name, and none gets that of an input."""
+
+    def __init__(self, folder: Path, inputs: Sequence[Path]) -> None:
+        self._folder = folder
+        self._taken = {str(path.resolve()).casefold() for path in inputs}
+
+    def write(self, result: Result, files: list[ResultFile]) -> list[str]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        stem = re.sub(r"\.\w+(?=\[\d+]$|$)", "", result.name.rpartition("/")[2])
+        arrays = {key: value.astype(str) if value.dtype == object else value for key, value in result.outputs.items()}
+        written = []
+        for file in [
+            *(ResultFile(key, ".npy", partial(write_npy, array=value)) for key, value in arrays.items()),
+            *files,
+        ]:
+            file.write(path := self._free_path(stem, file))
+            written.append(os.fspath(path))
+        return written
+
+    def _free_path(self, stem: str, file: ResultFile) -> Path:
+        name, number = ".".join(re.sub(r"[^\w.+-]+", "_", text).strip("._")[:100] for text in (stem, file.part)), 1
+        path = self._folder / f"{name}{file.suffix}"
+        while (key := str(path.resolve()).casefold()) in self._taken:
+            path = self._folder / f"{name}.{(number := number + 1)}{file.suffix}"
+        self._taken.add(key)
+        return path

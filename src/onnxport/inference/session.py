@@ -1,0 +1,47 @@
+"""A bundle that is loaded in its runtime, with its task and the reader for its inputs."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from onnxport.bundles import end_to_end, warn_of_state
+from onnxport.core.errors import OnnxportError
+from onnxport.core.job import temporary_job
+from onnxport.core.manifest import Manifest
+from onnxport.core.options import Options
+from onnxport.core.progress import with_progress
+from onnxport.core.running import Sample
+from onnxport.data.kinds import reader_for
+from onnxport.tasks import find_task
+from onnxport.tasks.base import Result
+from onnxport.tasks.choice import task_of_bundle
+
+
+class Session:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        with ExitStack() as stack:
+            self.job = stack.enter_context(temporary_job(manifest.target.name, Options()))
+            warn_of_state(folder, manifest, self.job)
+            self.candidate = end_to_end(folder, manifest, self.job)
+            self._run = stack.enter_context(self.candidate.runner.open())
+            self.close = weakref.finalize(self, stack.pop_all().close)
+        self._folder, self.interface = folder, self.candidate.interface
+        self.choice = task_of_bundle(manifest, self.interface)
+        self.task = find_task(self.choice.name)
+        self.reader = reader_for(self.interface.inputs, self.job)
+
+    def samples(self, paths: Sequence[Path]) -> Iterator[Sample]:
+        """One at a time, as a folder can be larger than memory."""
+        for entry in with_progress(
+            f"Running {self.candidate.file} in {self.candidate.runner.runtime}", self.reader.entries(paths)
+        ):
+            yield from self.reader.read(entry)
+
+    def result(self, sample: Sample) -> Result:
+        if not self.close.alive:
+            raise OnnxportError(f"The bundle {self._folder} is closed.", "Load it again.")
+        values = sample.values
+        result = self.task.predict(sample.name, self._run, values, self.interface)
+        return replace(result, picture=self.task.draw(result, values, self.interface))

@@ -1,0 +1,50 @@
+"""Host steps: what the caller does before and after the model, as data that can be run and printed as code."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from onnxport.processing.base import Array, Call, LabelStep, Step, Values, apply_steps, calls_of, run_calls
+from onnxport.processing.image import CenterCrop, ChannelOrder, Letterbox, Normalize, Resize
+from onnxport.processing.points import SwapMapAxes, Voxelize
+from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
+from onnxport.processing.tensor import Cast, L2Normalize, Layout, Reshape
+
+__all__ = [
+    "Array",
+    "Call",
+    "Cast",
+    "ChannelOrder",
+    "HostStep",
+    "L2Normalize",
+    "LabelStep",
+    "Layout",
+    "Normalize",
+    "Reshape",
+    "Resize",
+    "Step",
+    "Values",
+    "apply_steps",
+    "calls_of",
+    "run_calls",
+]
+
+HostStep = Annotated[
+    Resize
+    | Letterbox
+    | CenterCrop
+    | ChannelOrder
+    | Normalize
+    | Layout
+    | Cast
+    | Reshape
+    | L2Normalize
+    | Voxelize
+    | SwapMapAxes
+    | ClassesFirst
+    | ResizeLogits
+    | Argmax
+    | Threshold,
+    Field(discriminator="op"),
+]
+"""The steps that a manifest can list."""

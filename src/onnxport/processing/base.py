@@ -1,0 +1,79 @@
+"""What a host step is: calls of plain NumPy functions on named values.
+
+Verification makes those calls, and the code in a report is their source, so a step is written only once. Such a
+function may use NumPy, its arguments and other such functions, and nothing else.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+Array = NDArray[Any]
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    takes: tuple[str, ...]
+    """The names of the values that are its positional arguments."""
+    gives: tuple[str, ...]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Its keyword arguments: numbers, text, and lists of them."""
+    shared: bool = False
+    """Several steps need its results, and only the first one computes them."""
+
+    def is_needed(self, known: Collection[str]) -> bool:
+        return not (self.shared and all(name in known for name in self.gives))
+
+
+def run_calls(calls: Iterable[Call], values: Mapping[str, Any]) -> Values:
+    """The given values, and all that the calls make of them."""
+    known = dict(values)
+    for call in calls:
+        if call.is_needed(known):
+            result = call.function(*(known[name] for name in call.takes), **call.settings)
+            known.update(zip(call.gives, result if len(call.gives) > 1 else [result], strict=True))
+    return known
+
+
+class Step(BaseModel):
+    """Something that the caller does outside the model."""
+
+    model_config = ConfigDict(frozen=True)
+
+    function: ClassVar[Callable[..., Array]]
+    """For a step from one array to another. The step's fields are its keyword arguments."""
+    keeps_pixels: ClassVar[bool] = False
+    """Whether it turns uint8 pixels, [N, H, W, C], into others."""
+
+    def calls(self, source: str, result: str) -> list[Call]:
+        """From the value named `source` to the one named `result`. They may take and give other values too."""
+        return [Call(type(self).function, (source,), (result,), self.settings())]
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name != "op"}
+
+    def describe(self) -> str:
+        """The step as an instruction, starting with a lower-case verb."""
+        raise NotImplementedError
+
+    def apply(self, value: Array) -> Array:
+        return apply_steps([self], value)
+
+
+class LabelStep(Step):
+    """A step from a network's scores towards labels. The source's own output is the value before the first."""
+
+
+def calls_of(steps: Iterable[Step], source: str, result: str) -> list[Call]:
+    return [call for index, step in enumerate(steps) for call in step.calls(result if index else source, result)]
+
+
+def apply_steps(steps: Iterable[Step], value: Array, others: Mapping[str, Any] | None = None) -> Array:
+    """For one array. `others` holds the further values that the steps take."""
+    result: Array = run_calls(calls_of(steps, "", ""), {**(others or {}), "": value})[""]
+    return result

@@ -1,0 +1,152 @@
+"""Steps on pictures. They start from a batch of RGB pixels, [N, H, W, 3] on the 0-255 scale."""
+
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from onnxport.processing.base import Array, Call, Step
+
+
+def interpolate(value: Array, axis: int, size: int, align_corners: bool = False) -> Array:
+    """Linear resize of one axis without antialiasing, as OpenCV and PyTorch do it."""
+    length = value.shape[axis]
+    if length == size:
+        return value
+    if align_corners:
+        position = np.linspace(0, length - 1, size)
+    else:
+        position = np.clip((np.arange(size) + 0.5) * length / size - 0.5, 0, length - 1)
+    below = position.astype(np.intp)
+    above = np.minimum(below + 1, length - 1)
+    weight = (position - below).astype(np.float32).reshape(-1, *[1] * (value.ndim - 1 - axis))
+    return np.asarray(value.take(below, axis) * (1 - weight) + value.take(above, axis) * weight)
+
+
+def resize(pixels: Array, height: int, width: int) -> Array:
+    if pixels.shape[1:3] == (height, width):
+        return pixels
+    resized = interpolate(interpolate(pixels, 1, height), 2, width)
+    return np.rint(resized).astype(np.uint8) if pixels.dtype == np.uint8 else resized
+
+
+def letterbox(pixels: Array, placement: Array, height: int, width: int, pad_value: int) -> Array:
+    top, left, high, wide = placement
+    canvas = np.full((len(pixels), height, width, pixels.shape[3]), pad_value, pixels.dtype)
+    canvas[:, top : top + high, left : left + wide] = resize(pixels, high, wide)
+    return canvas
+
+
+def letterbox_placement(pixels: Array, height: int, width: int, centered: bool) -> Array:
+    """Where the resized picture lies in the model's input: its top, left, height and width."""
+    factor = min(height / pixels.shape[1], width / pixels.shape[2])
+    high, wide = (max(1, round(side * factor)) for side in pixels.shape[1:3])
+    top, left = ((height - high) // 2, (width - wide) // 2) if centered else (0, 0)
+    return np.array([top, left, high, wide])
+
+
+def center_crop(pixels: Array, height: int, width: int) -> Array:
+    factor = max(height / pixels.shape[1], width / pixels.shape[2])
+    high, wide = (round(side * factor) for side in pixels.shape[1:3])
+    top, left = (high - height) // 2, (wide - width) // 2
+    return resize(pixels, high, wide)[:, top : top + height, left : left + width]
+
+
+def order_channels(pixels: Array, order: str) -> Array:
+    if order == "grey" and pixels.shape[-1] == 3:
+        grey = np.asarray(pixels @ np.array([0.299, 0.587, 0.114], np.float32))[..., None]
+        return np.rint(grey).astype(np.uint8) if pixels.dtype == np.uint8 else grey
+    return pixels[..., ::-1] if order == "bgr" else pixels
+
+
+def normalize(pixels: Array, mean: list[float], std: list[float]) -> Array:
+    return np.asarray((pixels - np.array(mean)) / np.array(std), np.float32)
+
+
+def fill_batch(value: Array, batch: int) -> Array:
+    """The model takes `batch` pictures at once."""
+    return value.repeat(batch, 0) if len(value) == 1 else value
+
+
+def size_of(value: Array, axes: tuple[int, int]) -> tuple[int, int]:
+    """The height and the width."""
+    return value.shape[axes[0]], value.shape[axes[1]]
+
+
+class FitStep(Step):
+    """Brings a picture of any size to the size that the model takes."""
+
+    keeps_pixels = True
+    op: str
+    height: int
+    width: int
+
+    def placement(self, source: str) -> Call | None:
+        """The call that says where the picture lies in the result, if it does not fill it."""
+        return None
+
+
+class Resize(FitStep):
+    function = resize
+    op: Literal["resize"] = "resize"
+
+    def describe(self) -> str:
+        return f"resize to {self.height}x{self.width} (height x width, bilinear)"
+
+
+class Letterbox(FitStep):
+    op: Literal["letterbox"] = "letterbox"
+    centered: bool
+    pad_value: int = Field(ge=0, le=255)
+
+    def placement(self, source: str) -> Call:
+        settings = self.model_dump(include={"height", "width", "centered"})
+        return Call(letterbox_placement, (source,), (f"{source} placement",), settings)
+
+    def calls(self, source: str, result: str) -> list[Call]:
+        place, settings = self.placement(source), self.model_dump(include={"height", "width", "pad_value"})
+        return [place, Call(letterbox, (source, *place.gives), (result,), settings)]
+
+    def describe(self) -> str:
+        sides = "evenly on both sides" if self.centered else "at the right and the bottom"
+        return (
+            f"resize to fit inside {self.height}x{self.width} (height x width, bilinear) with the aspect ratio kept, "
+            f"and pad with {self.pad_value} {sides}"
+        )
+
+
+class CenterCrop(FitStep):
+    function = center_crop
+    op: Literal["center_crop"] = "center_crop"
+
+    def describe(self) -> str:
+        return (
+            f"resize to cover {self.height}x{self.width} (height x width, bilinear) with the aspect ratio kept, "
+            "and crop the centre"
+        )
+
+
+class ChannelOrder(Step):
+    function, keeps_pixels = order_channels, True
+    op: Literal["channel_order"] = "channel_order"
+    order: Literal["rgb", "bgr", "grey"]
+
+    def calls(self, source: str, result: str) -> list[Call]:
+        return [] if self.order == "rgb" and source == result else super().calls(source, result)
+
+    def describe(self) -> str:
+        return "convert to grey" if self.order == "grey" else f"order the channels {self.order.upper()}"
+
+
+class Normalize(Step):
+    function = normalize
+    op: Literal["normalize"] = "normalize"
+    mean: list[float]
+    std: list[float]
+
+    def describe(self) -> str:
+        return f"subtract {_numbers(self.mean)} and divide by {_numbers(self.std)}"
+
+
+def _numbers(values: list[float]) -> str:
+    return f"{values[0]:g}" if len(set(values)) == 1 else "(" + ", ".join(f"{v:g}" for v in values) + ")"

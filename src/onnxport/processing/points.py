@@ -1,0 +1,123 @@
+"""Steps on point clouds, and on the maps made from them."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import Field, PositiveInt, model_validator
+
+from onnxport.processing.base import Array, Call, Step
+
+MAX_GRID = 1 << 16
+"""Cells along one axis."""
+
+
+VOXEL_MEANS, VOXEL_CELLS = "voxel means", "voxel cells"
+"""The named values of a voxelised cloud. A sample that already has them needs no points. Cells are z, y, x."""
+
+
+def locate_points(
+    cloud: Array, low: Sequence[float], size: Sequence[float], grid: Sequence[int], channels: int
+) -> tuple[Array, Array]:
+    """The points inside the grid, and their cells as z, y, x. In float32, which decides the cell at a border."""
+    with np.errstate(all="ignore"):
+        points = cloud[:, : max(channels, 3)].astype(np.float32)
+        cells = np.floor((points[:, :3] - np.array(low, np.float32)) / np.array(size, np.float32))[:, ::-1]
+    inside = ((cells >= 0) & (cells < grid)).all(1) & np.isfinite(points).all(1)
+    return points[inside, :channels], cells[inside].astype(np.int32)
+
+
+def voxelize(
+    cloud: Array,
+    low: Sequence[float],
+    size: Sequence[float],
+    grid: Sequence[int],
+    channels: int,
+    max_points: int,
+    max_voxels: int,
+) -> tuple[Array, Array]:
+    """Each voxel's mean point, and its cell. The first points and the first voxels are kept."""
+    points, cells = locate_points(cloud, low, size, grid, channels)
+    keys = np.ravel_multi_index(tuple(cells.T), grid)
+    by_key = np.argsort(keys, kind="stable")
+    starts = np.flatnonzero(np.diff(keys[by_key], prepend=-1))
+    counts = np.minimum(np.diff(starts, append=len(keys)), max_points)
+    kept = np.argsort(by_key[starts])[:max_voxels]
+    starts, counts = starts[kept], counts[kept]
+    sums = np.zeros((len(kept), channels), np.float32)
+    for rank in range(counts.max(initial=0)):
+        rows = np.flatnonzero(counts > rank)
+        sums[rows] += points[by_key[starts[rows] + rank]]
+    return sums / counts[:, None].astype(np.float32), cells[by_key[starts]]
+
+
+def voxel_features(means: Array) -> Array:
+    return np.ascontiguousarray(means, np.float32)
+
+
+def voxel_coords(cells: Array, order: str) -> Array:
+    """The batch index, then the cell."""
+    return np.pad(cells if order == "zyx" else cells[:, ::-1], ((0, 0), (1, 0))).astype(np.int32)
+
+
+def swap_map_axes(value: Array) -> Array:
+    return value.swapaxes(-1, -2)
+
+
+class Voxelize(Step):
+    """Hard voxelisation with mean features, as spconv does it: the first points and the first voxels are kept."""
+
+    op: Literal["voxelize"] = "voxelize"
+    take: Literal["features", "coords"] = "features"
+    range: tuple[float, float, float, float, float, float]
+    voxel_size: tuple[Annotated[float, Field(gt=0)], Annotated[float, Field(gt=0)], Annotated[float, Field(gt=0)]]
+    max_points: PositiveInt
+    max_voxels: PositiveInt
+    channels: PositiveInt
+    order: Literal["zyx", "xyz"] = "zyx"
+
+    @model_validator(mode="after")
+    def _has_a_grid(self) -> Self:
+        if not all(0.5 < cells < MAX_GRID for cells in self._extent):
+            raise ValueError(f"the range must be from 1 to {MAX_GRID - 1} voxels long on each axis")
+        return self
+
+    @property
+    def _extent(self) -> list[float]:
+        return [(self.range[axis + 3] - self.range[axis]) / self.voxel_size[axis] for axis in (2, 1, 0)]
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """Cells along z, y and x."""
+        return tuple(map(round, self._extent))
+
+    def calls(self, source: str, result: str) -> list[Call]:
+        settings = {"low": self.range[:3], "size": self.voxel_size, "grid": self.grid}
+        settings |= self.model_dump(include={"channels", "max_points", "max_voxels"})
+        voxels = Call(voxelize, (source,), (VOXEL_MEANS, VOXEL_CELLS), settings, shared=True)
+        if self.take == "features":
+            return [voxels, Call(voxel_features, (VOXEL_MEANS,), (result,))]
+        return [voxels, Call(voxel_coords, (VOXEL_CELLS,), (result,), {"order": self.order})]
+
+    def cells_of(self, cloud: Array) -> Array:
+        """The cell of each point that lies in the range."""
+        return locate_points(cloud, self.range[:3], self.voxel_size, self.grid, self.channels)[1]
+
+    def describe(self) -> str:
+        if self.take == "coords":
+            return f"take the cells of the same voxels, as batch (0), {', '.join(self.order)}"
+        low, high, size = (
+            ", ".join(f"{v:g}" for v in part) for part in (self.range[:3], self.range[3:], self.voxel_size)
+        )
+        return (
+            f"voxelise from ({low}) to ({high}) in cells of ({size}), keep the first {self.max_voxels:,} voxels, "
+            f"and average {self.channels} columns over the first {self.max_points} points of each"
+        )
+
+
+class SwapMapAxes(Step):
+    function = swap_map_axes
+    op: Literal["swap_map_axes"] = "swap_map_axes"
+
+    def describe(self) -> str:
+        return "swap the last two axes"

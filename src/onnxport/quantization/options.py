@@ -1,0 +1,29 @@
+"""Which options ask for a search, and which of them contradict each other."""
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.options import Options
+from onnxport.core.target import Target
+
+
+def needs_search(target: Target, options: Options) -> bool:
+    asked = options.precision not in (None, target.precisions[0])
+    return asked or bool(options.recipe or options.min_agreement) or options.max_drop is not None
+
+
+def check_budget_options(target: Target, options: Options) -> None:
+    given, auto = options.given(), options.precision == "auto"
+    small = options.recipe or (options.precision or target.precisions[0]) != "fp32"
+    no_budget = (not small and "without --precision") or (not options.verify and "with --no-verify")
+    conflicts = {
+        "labels": (not options.samples and "without --samples") or (not options.verify and "with --no-verify"),
+        "min_agreement": no_budget,
+        "max_drop": (not options.labels and "without --labels") or no_budget,
+        "measure": not options.verify and "with --no-verify",
+        "time_limit": not auto and "without --precision auto",
+        "recipe": (target.quantization is None and f"for {target.name}") or (options.precision and "with --precision"),
+    }
+    for name, conflict in conflicts.items():
+        if name in given and conflict:
+            raise OnnxportError(f"{options.flag(name)} has no effect {conflict}.", "Change one of them.")
+    if auto and not options.verify:
+        raise OnnxportError("--precision auto chooses by verifying.", "Leave out --no-verify, or name a --recipe.")

@@ -1,0 +1,222 @@
+"""Trying a target's quantisation schemes, from the smallest, until one meets the budget."""
+
+import math
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnxport.core.errors import OnnxportError, RunError, nearest
+from onnxport.core.interface import Output
+from onnxport.core.job import Job
+from onnxport.core.manifest import Budget, Change, Evidence, OutputFigures, Trial
+from onnxport.core.options import Options
+from onnxport.core.options.general import DEFAULT_BUDGET
+from onnxport.core.progress import log
+from onnxport.core.running import END_TO_END, WHOLE_MODEL, Reference, Sample, SampleResult
+from onnxport.core.source import Loaded
+from onnxport.core.target import Built, Scheme, Target
+from onnxport.quantization.baseline import against_baseline, rest_on
+from onnxport.quantization.split import split_samples, warn_if_too_few
+from onnxport.verification.accuracy import GroundTruth
+from onnxport.verification.checks import Verifier
+from onnxport.verification.tolerances import Tolerances
+
+_DEFAULT_SECONDS = 1800
+_SPARE_SHARE = 0.1
+"""A scheme has margin if it leaves this share of the allowed loss unused, and two standard errors of agreement too."""
+
+
+@dataclass
+class Attempt:
+    scheme: Scheme
+    trial: Trial
+    folder: Path
+    built: Built | None
+    evidence: Evidence
+    results: list[SampleResult]
+    changes: list[Change]
+    warnings: list[str]
+
+
+def search(
+    loaded: Loaded, target: Target, truth: GroundTruth | None, job: Job, folder: Path
+) -> tuple[Attempt, Verifier]:
+    """Moves the files of the attempt that is kept into `folder`."""
+    assert target.quantization is not None
+    options, calibration = job.options, list[Sample]()
+    plan = target.quantization(loaded.model, job, calibration)
+    schemes = _chosen(plan.schemes, target, options)
+    references, grounds = loaded.references, None
+    if plan.baseline and options.verify:
+        references, grounds = against_baseline(plan, references, job)
+    if target.calibrates:
+        references = [
+            _split(each, schemes, calibration, truth, job) if each.part == WHOLE_MODEL else each for each in references
+        ]
+    verifier = Verifier(references if options.verify else [], job, loaded.task, truth)
+
+    attempts: list[Attempt] = []
+    deadline = time.monotonic() + (options.time_limit or _DEFAULT_SECONDS)
+    for scheme in schemes:
+        if attempts and time.monotonic() > deadline:
+            job.warn(f"The time limit ended the search before {scheme.name}.")
+            break
+        if attempt := _try(scheme, verifier, job):
+            attempts.append(attempt)
+            if attempt.evidence.verdict != "failed" and (options.precision != "auto" or _has_margin(attempt, options)):
+                break
+    if not attempts:
+        raise OnnxportError(f"The recipe {schemes[0].name} changes nothing in this model.", "Choose another.")
+
+    kept = _best(attempts, options)
+    job.changes[:], job.warnings[:] = kept.changes, dict.fromkeys([*job.warnings, *kept.warnings])
+    _conclude(kept, attempts, calibration, job)
+    if grounds:
+        rest_on(kept.evidence, grounds)
+    for path in kept.folder.iterdir():
+        path.rename(folder / path.name)
+    return kept, verifier
+
+
+def _chosen(schemes: Sequence[Scheme], target: Target, options: Options) -> list[Scheme]:
+    names = [scheme.name for scheme in schemes]
+    if options.recipe:
+        if options.recipe not in names:
+            hint = f"Did you mean {nearest(options.recipe, names, 1)[0]}? This model has: {', '.join(names)}"
+            raise OnnxportError(f"--recipe {options.recipe}: there is no such recipe.", hint)
+        return [schemes[names.index(options.recipe)]]
+    wanted = options.precision or target.precisions[0]
+    chosen = [scheme for scheme in schemes if wanted == "auto" or (scheme.precision == wanted and not scheme.mixed)]
+    if not chosen:
+        raise OnnxportError(f"This model cannot be built in {wanted}.", f"Its recipes are: {', '.join(names)}")
+    return chosen
+
+
+def _split(
+    reference: Reference, schemes: list[Scheme], calibration: list[Sample], truth: GroundTruth | None, job: Job
+) -> Reference:
+    """Fills `calibration`, and returns the reference with the samples that are left."""
+    samples = reference.samples()
+    if all(scheme.precision == "fp16" and not scheme.mixed for scheme in schemes):
+        # fp16 only looks for what would overflow, and nothing is fitted to these.
+        calibration += [sample for sample in samples if not sample.extreme]
+        return replace(reference, samples=lambda: samples)
+    calibration[:], judging = split_samples(samples, truth, judged=job.options.verify)
+    return replace(reference, samples=lambda: judging)
+
+
+def _try(scheme: Scheme, verifier: Verifier, job: Job) -> Attempt | None:
+    log.info("Trying %s", scheme.name)
+    folder, start = job.scratch / f"trial-{scheme.name}", time.monotonic()
+    folder.mkdir()
+    changes, warnings, built = list(job.changes), list(job.warnings), None
+    try:
+        if (built := scheme.build(folder)) is None:
+            return None
+        verified = job.options.verify
+        evidence = verifier.judge(built.candidates, built.main_file) if verified else Evidence(verdict="unchecked")
+    except RunError as error:
+        verifier.logs += filter(None, [error.log])
+        evidence = Evidence(verdict="failed", reason=f"{error.message} {error.hint}".strip())
+    agreements = [output.agreement for output in _measured(evidence) if output.agreement is not None]
+    trial = Trial(
+        recipe=scheme.name,
+        precision=scheme.precision,
+        size=built and sum((folder / name).stat().st_size for name in built.model_files),
+        agreement=min(agreements, default=None),
+        accuracy=evidence.accuracy and evidence.accuracy.bundle,
+        seconds=round(time.monotonic() - start, 1),
+        reason=evidence.reason if evidence.verdict == "failed" else None,
+    )
+    if trial.agreement is not None:
+        log.info("%s: agreement %.4f at %s bytes", scheme.name, trial.agreement, f"{trial.size:,}")
+    attempt = Attempt(scheme, trial, folder, built, evidence, verifier.results, list(job.changes), list(job.warnings))
+    job.changes[:], job.warnings[:] = changes, warnings
+    if evidence.verdict == "failed":
+        shutil.rmtree(folder)
+        folder.mkdir()
+    return attempt
+
+
+def _measured(evidence: Evidence) -> list[OutputFigures]:
+    """The outputs that the budget is about: those of the whole model, and not the tensors on the way to labels."""
+    checks = [check for check in evidence.checks if check.precision != "fp32"]
+    whole = [output for check in checks if check.subject in END_TO_END for output in check.outputs if output.measure]
+    names = {output.output for output in whole}
+    answers = [output for output in whole if Output(name=output.output).labels_key not in names]
+    return answers or [output for check in checks for output in check.outputs]
+
+
+def _drop(attempt: Attempt) -> float:
+    accuracy = attempt.evidence.accuracy
+    return math.inf if accuracy is None or accuracy.drop is None else accuracy.drop
+
+
+def _has_margin(attempt: Attempt, options: Options) -> bool:
+    budget = options.min_agreement or DEFAULT_BUDGET
+    spare = _SPARE_SHARE * (1 - budget)
+    agrees = all(
+        (output.agreement or 0) - max(spare, 2 * (output.standard_error or 0)) >= budget
+        for output in _measured(attempt.evidence)
+        if output.min_agreement is not None or options.max_drop is None
+    )
+    keeps_accuracy = options.max_drop is None or _drop(attempt) <= (1 - _SPARE_SHARE) * options.max_drop + 1e-9
+    met = attempt.evidence.verdict == "passed" and agrees and keeps_accuracy
+    attempt.trial.reason = None if met else attempt.evidence.reason or "It meets the budget without margin."
+    return met
+
+
+def _best(attempts: list[Attempt], options: Options) -> Attempt:
+    """The last if it ended the search. Otherwise the one with the best verdict, and then the best figure."""
+    if attempts[-1].trial.reason is None:
+        return attempts[-1]
+    order = ("failed", "inconclusive", "unchecked", "passed")
+
+    def rank(attempt: Attempt) -> tuple[int, float, float]:
+        loss = 0 if options.max_drop is None else _drop(attempt)
+        return order.index(attempt.evidence.verdict), -loss, attempt.trial.agreement or -1e9
+
+    return max(attempts, key=rank)
+
+
+def _conclude(kept: Attempt, attempts: list[Attempt], calibration: list[Sample], job: Job) -> None:
+    evidence, measured, options = kept.evidence, _measured(kept.evidence), job.options
+    budget, by_accuracy = options.min_agreement or DEFAULT_BUDGET, Tolerances.of("int8", options).by_accuracy
+    measure = " and ".join(dict.fromkeys(output.measure for output in measured if output.measure)) or "none"
+    more = "" if options.precision == "auto" else ", or try --precision auto"
+    kept.trial.kept = evidence.verdict != "failed"
+    if kept.trial.kept:
+        job.record("precision", f"built with the recipe {kept.scheme.name}")
+        if evidence.verdict == "passed" and kept.trial.reason:
+            job.warn(f"No recipe met the budget with margin. {kept.scheme.name} only just meets it.")
+        kept.trial.reason = None
+        warn_if_too_few(evidence, budget, job)
+    elif not by_accuracy and kept.trial.agreement is not None and kept.trial.agreement < budget:
+        evidence.reason = (
+            f"No recipe meets the budget of {budget:g}. The best {measure} was {kept.trial.agreement:.6g}, "
+            f"with {kept.scheme.name}. Lower --min-agreement{more}."
+        )
+    elif (
+        options.max_drop is not None
+        and all(check.verdict != "failed" for check in evidence.checks if check.decisive)
+        and evidence.accuracy
+    ):
+        evidence.reason = f"{evidence.reason} No recipe did better than {kept.scheme.name}. Raise --max-drop{more}."
+    for output in measured:
+        if output.min_agreement is not None and output.assumed:
+            job.warn(f"Output {output.output!r} was judged by {output.measure}, from its shape. --task changes that.")
+    evidence.budget = Budget(
+        min_agreement=_later_budget(measured) if by_accuracy else budget,
+        max_drop=options.max_drop,
+        measure=measure,
+        calibration_samples=[sample.name for sample in calibration],
+        trials=[each.trial for each in attempts],
+    )
+
+
+def _later_budget(measured: list[OutputFigures]) -> float:
+    """A device's outputs come without labels, and should agree with the source about as well as this build did."""
+    floors = [(output.agreement or 0) - max(2 * (output.standard_error or 0), 0.005) for output in measured]
+    return round(max(min([DEFAULT_BUDGET, *floors]), 0.001), 3)

@@ -1,0 +1,70 @@
+"""Dividing the samples, so that calibration never sees those that judge."""
+
+import hashlib
+import math
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job
+from onnxport.core.manifest import Evidence
+from onnxport.core.running import Sample
+from onnxport.tasks import task_with_measure, task_with_metric
+from onnxport.verification.accuracy import GroundTruth
+
+_MOST_FOR_CALIBRATION = 100
+_ENOUGH_FOR_A_MEAN = 10
+
+
+def split_samples(
+    samples: list[Sample], truth: GroundTruth | None, *, judged: bool
+) -> tuple[list[Sample], list[Sample]]:
+    """Those that calibrate and those that judge, taken evenly from the whole list. Copies count once."""
+    real = list({_digest(sample): sample for sample in samples if not sample.generated}.values())
+    if len(real) < 1 + judged:
+        raise OnnxportError(
+            f"int8 is calibrated on real inputs{' and judged on others' * judged}, and there are {len(real)}.",
+            "Give a few dozen different ones with --samples. Generated inputs would calibrate it wrongly.",
+        )
+    groups = truth.groups(real) if truth else [[sample] for sample in real]
+    count = max(1, min(len(real) // (1 + judged), _MOST_FOR_CALIBRATION) * len(groups) // len(real))
+    chosen = {index * len(groups) // count for index in range(count)}
+    calibrating = [sample for index in sorted(chosen) for sample in groups[index]][:_MOST_FOR_CALIBRATION]
+    judging = [sample for index, group in enumerate(groups) if index not in chosen for sample in group]
+    if len(judging) == 1:  # One answer cannot show that the output varies.
+        judging += [each for each in samples if each.generated and each.name.startswith(f"{judging[0].name},")]
+    return calibrating, judging
+
+
+def _digest(sample: Sample) -> bytes:
+    digest = hashlib.sha256()
+    for value in sample.values.values():
+        digest.update(value.tobytes())
+    return digest.digest()
+
+
+def warn_if_too_few(evidence: Evidence, budget: float, job: Job) -> None:
+    accuracy, max_drop = evidence.accuracy, job.options.max_drop
+    task = task_with_metric(accuracy.metric) if accuracy else None
+    if (
+        accuracy
+        and max_drop
+        and task
+        and task.metric
+        and task.metric.counts_samples
+        and accuracy.samples * max_drop < 1
+    ):
+        job.warn(
+            f"{accuracy.samples} samples judged the accuracy, and a loss of {max_drop:g} shows only in "
+            f"{math.ceil(1 / max_drop)} or more, beside any that calibrate."
+        )
+    for check in evidence.checks:
+        for output in (output for output in check.outputs if output.min_agreement is not None):
+            # With no miss in n tries, the miss rate is below 3/n at 95% confidence.
+            counted = (measured := task_with_measure(output.measure)) and measured.counts
+            needed = math.ceil(round(3 / max(1 - budget, 1e-4), 6)) if counted else _ENOUGH_FOR_A_MEAN
+            unit = "words" if output.transcripts else "samples"
+            have = sum(len((each.reference or "").split()) for each in output.transcripts) or len(check.samples)
+            if have < needed:
+                job.warn(
+                    f"{have} {unit} judged the {output.measure}, and a claim of {budget:g} needs at least {needed}, "
+                    "beside any that calibrate."
+                )

@@ -1,0 +1,116 @@
+"""What is compared: each graph on identical inputs, and the transcripts of whole recordings."""
+
+from functools import cache
+
+import numpy as np
+
+from onnxport.core.errors import OnnxportError, RunError
+from onnxport.core.job import Job
+from onnxport.core.running import TRANSCRIPTS, Reference, Sample
+from onnxport.data.audio import AudioReader
+from onnxport.formats.speech import CACHES
+from onnxport.processing import Array
+from onnxport.sources.nemo.config import Context
+from onnxport.sources.nemo.framework import Nemo
+from onnxport.sources.nemo.graph import NotUnderstood
+from onnxport.sources.nemo.network import Network
+
+_MOST_CLIPS, _MOST_SECONDS = 8, 30
+"""Of the recordings, for the graph's check. Transcripts are of all of them, whole."""
+_MOST_FRAMES = 6000
+_LENGTHS = frozenset({"encoded_lengths", "prednet_lengths", f"{CACHES[2]}_next"})
+
+
+def references(network: Network, nemo: Nemo | None, job: Job) -> list[Reference]:
+    speech = network.speech
+    recordings = cache(AudioReader(speech.recognizer.inputs, job).samples)
+
+    def features() -> list[Sample]:
+        real = [_features_of(clip, network, nemo) for clip in recordings()[:_MOST_CLIPS] if nemo]
+        return [*real, *_generated_features(network)]
+
+    makers = {
+        "encoder": features,
+        "ctc": features,
+        "decoder": lambda: _tokens(network),
+        "joiner": lambda: _pairs(network),
+    }
+    listens = bool(job.options.samples)
+    found = [
+        Reference(
+            makers[graph],
+            nemo.runner(graph, last=graph == speech.graphs[-1] and not listens) if nemo else None,
+            graph,
+            fixed_outputs=_LENGTHS,
+        )
+        for graph in speech.graphs
+    ]
+    if listens:
+        heard = nemo.runner("transcripts", last=True) if nemo else None
+        return [*found, Reference(recordings, heard, TRANSCRIPTS, speech.recognizer)]
+    # What a model makes of noise is no evidence, but the runtime must still load the bundle and decode.
+    noise = _normal(0, 2 * speech.sample_rate) / 100
+    return [*found, Reference(lambda: [Sample("noise", {"audio": noise}, generated=True)], None, TRANSCRIPTS)]
+
+
+def _normal(seed: int, *shape: int) -> Array:
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def _batch(name: str, features: Array, lengths: list[int], network: Network) -> Sample:
+    """Not marked as generated: a source that cannot run one of these is no reference."""
+    shortest = network.speech.streaming.window if network.speech.streaming else 0
+    padded = np.pad(features, [(0, 0), (0, 0), (0, max(0, shortest - features.shape[2]))])
+    return Sample(name, {"audio_signal": padded, "length": np.array(lengths, np.int64)})
+
+
+def _features_of(clip: Sample, network: Network, nemo: Nemo) -> Sample:
+    try:
+        features = nemo.call("features", audio=clip.values["audio"][: _MOST_SECONDS * network.speech.sample_rate])
+    except RunError as error:
+        raise OnnxportError(f"NeMo cannot compute the features of {clip.name}. {error.message}", error.hint) from None
+    return _batch(clip.name, features[None], [features.shape[1]], network)
+
+
+def _generated_features(network: Network) -> list[Sample]:
+    speech = network.speech
+    try:
+        reach = sum(network.context or Context.parse("encoder", network.config["encoder"]).att_context_size[0])
+    except NotUnderstood:
+        reach = 0
+    # Longer than attention reaches, than a block of it, and than a cache.
+    longest = min((reach + 75) * speech.subsampling_factor + 3, _MOST_FRAMES)
+    cases = {"noise": [150], "other noise": [150], "a short clip": [33], "a padded batch": [longest, longest // 2, 41]}
+    samples = []
+    for seed, (name, lengths) in enumerate(cases.items()):
+        features = _normal(seed, len(lengths), speech.features, max(lengths))
+        samples.append(_batch(name, features if speech.normalize else 3 * features - 8, lengths, network))
+    return samples
+
+
+def _tokens(network: Network) -> list[Sample]:
+    assert network.speech.state
+    (layers, width), blank = network.speech.state, network.speech.vocab_size
+    # The embedding is a table, so every row of it is looked up.
+    every = np.random.default_rng(0).permutation(np.resize(np.arange(blank + 1), (blank // 8 + 1) * 8)).reshape(-1, 8)
+    cases = {"the start": np.array([[blank]]), "one step": np.array([[blank // 2]]), "every token": every}
+    samples = []
+    for seed, (name, targets) in enumerate(cases.items()):
+        h, c = _normal(seed, 2, layers, len(targets), width) * (name != "the start")
+        lengths = np.full(len(targets), targets.shape[1], np.int32)
+        samples.append(
+            Sample(name, {"targets": targets.astype(np.int32), "target_length": lengths, "h": np.tanh(h), "c": c})
+        )
+    return samples
+
+
+def _pairs(network: Network) -> list[Sample]:
+    assert network.speech.state
+    samples = []
+    for seed, (name, (batch, frames, tokens)) in enumerate(
+        {"one step": (1, 1, 1), "another step": (1, 1, 1), "a lattice": (2, 5, 3)}.items()
+    ):
+        encoded = _normal(seed, batch, network.width, frames)
+        predicted = np.tanh(_normal(seed + 10, batch, network.speech.state[1], tokens))
+        samples.append(Sample(name, {"encoder_outputs": encoded, "decoder_outputs": predicted}))
+    return samples

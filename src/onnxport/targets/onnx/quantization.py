@@ -1,0 +1,127 @@
+"""Smaller ONNX files: onnxruntime's quantisers, then the most sensitive layers in float, then fp16."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.core.errors import RunError
+from onnxport.core.job import Job
+from onnxport.core.model import Model
+from onnxport.core.options import Precision
+from onnxport.core.progress import log
+from onnxport.core.running import Sample, Tensors
+from onnxport.core.target import Built, QuantizationPlan, Scheme
+from onnxport.formats.onnx import read_onnx, write_onnx
+from onnxport.passes.constants import input_of, tensor_of
+from onnxport.passes.editor import Editor
+from onnxport.passes.graph import is_op
+from onnxport.passes.opset import convert_opset
+from onnxport.passes.precision.half import to_half
+from onnxport.passes.precision.ranges import Ranges, feeds_of, measure_ranges, warn_of_mixed_scales
+from onnxport.processing import Array
+from onnxport.runtimes.ort import ort_runner
+from onnxport.targets.onnx.files import Details, write_bundle
+from onnxport.targets.onnx.quantizers import LAYERS, MATRIX_PRODUCTS, quantize_dynamic, quantize_static
+
+_PER_CHANNEL_OPSET = 13
+_SAMPLES_FOR_RANKING = 6
+
+
+def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
+    builder = _Builder(model, job, calibration)
+    counts = [2**power for power in range(10) if 2**power < len(builder.weights)]
+    return QuantizationPlan(
+        [
+            Scheme("int8", "int8", partial(builder.static, 0)),
+            Scheme("int8-dynamic", "int8", builder.dynamic),
+            *(Scheme(f"int8-keep-{count}", "int8", partial(builder.static, count), mixed=True) for count in counts),
+            Scheme("fp16", "fp16", builder.half),
+        ]
+    )
+
+
+class _Builder:
+    def __init__(self, model: Model, job: Job, calibration: Sequence[Sample]) -> None:
+        self._model, self._job, self._calibration = model, job, calibration
+        self._draft = job.scratch / "quantized.onnx"
+        editor, seen = Editor(model.onnx), {None, ""}
+        for node in model.onnx.graph:  # The quantisers pick nodes by name.
+            node.name = editor.name(f"{node.outputs[0].name}_node") if node.name in seen else node.name
+            seen.add(node.name)
+        self.weights = {
+            node: weight.size
+            for node in model.onnx.graph
+            if is_op(node, *LAYERS) and (weight := tensor_of(input_of(node, 1))) is not None
+        }
+
+    def static(self, in_float: int, folder: Path) -> Built | None:
+        kept = self._by_sensitivity[:in_float] if in_float else []
+        if not self.weights or 3 * sum(self.weights[node] for node in kept) >= sum(self.weights.values()):
+            return None  # With a third of the weights at four bytes, fp16 is as small.
+        names = [str(node.name) for node in kept]
+        warn_of_mixed_scales(self._model.onnx, self._ranges, self._job)
+        quantize_static(self._source, self._draft, self._feeds(), exclude=names)
+        return self._finish(read_onnx(self._draft).model, "int8", folder, Details(float_layers=names))
+
+    def dynamic(self, folder: Path) -> Built | None:
+        in_products = sum(size for node, size in self.weights.items() if is_op(node, *MATRIX_PRODUCTS))
+        if 3 * in_products <= 2 * sum(self.weights.values()):
+            return None
+        quantize_dynamic(self._source, self._draft)
+        return self._finish(read_onnx(self._draft).model, "int8", folder, Details())
+
+    def half(self, folder: Path) -> Built:
+        halved = self._model.onnx.clone()
+        return self._finish(halved, "fp16", folder, Details(float32_nodes=to_half(halved, self._ranges)))
+
+    def _finish(self, onnx: ir.Model, precision: Precision, folder: Path, details: Details) -> Built:
+        onnx.metadata_props.clear()
+        onnx.metadata_props.update(self._model.onnx.metadata_props)
+        return write_bundle(onnx, self._model.interface(), self._job, folder, precision, details)
+
+    @cached_property
+    def _source(self) -> Path:
+        source, path = self._model.clone(), self._job.scratch / "float.onnx"
+        if source.onnx.opset_imports[""] < _PER_CHANNEL_OPSET:
+            if self._job.options.opset:
+                raise RunError(
+                    f"int8 with a scale for each channel needs opset {_PER_CHANNEL_OPSET}.", "Raise --opset."
+                )
+            convert_opset(source, _PER_CHANNEL_OPSET)
+        write_onnx(source.onnx, path)
+        return path
+
+    def _feeds(self, every: int = 1) -> Iterator[Tensors]:
+        return feeds_of(self._model.interface().inputs, self._calibration[::every])
+
+    @cached_property
+    def _ranges(self) -> Ranges:
+        return measure_ranges(self._model.onnx, self._feeds(), self._job)
+
+    @cached_property
+    def _by_sensitivity(self) -> list[ir.Node]:
+        """The layers by how far the outputs move when that one alone is quantised, worst first."""
+        feeds = list(islice(self._feeds(max(1, len(self._calibration) // _SAMPLES_FOR_RANKING)), _SAMPLES_FOR_RANKING))
+        exact, effects = _outputs(self._source, feeds), {}
+        for index, node in enumerate(self.weights):
+            log.info("Measuring the effect of each layer", extra={"count": f"{index + 1}/{len(self.weights)}"})
+            quantize_static(self._source, self._draft, self._feeds(), only=[str(node.name)])
+            pairs = zip(exact, _outputs(self._draft, feeds), strict=True)
+            effects[node] = sum(_squared_error(expected, actual) for expected, actual in pairs)
+        return sorted(effects, key=effects.__getitem__, reverse=True)
+
+
+def _outputs(path: Path, feeds: Sequence[Tensors]) -> list[Array]:
+    with ort_runner(path).open() as run:
+        return [array for feed in feeds for array in run(feed).values() if array.dtype.kind in "fiu"]
+
+
+def _squared_error(expected: Array, actual: Array) -> float:
+    if expected.shape != actual.shape:
+        return 1.0
+    wanted, got = (np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0) for array in (expected, actual))
+    return float(np.sum((wanted - got) ** 2) / (np.sum(wanted**2) or 1))

@@ -1,0 +1,50 @@
+"""The manifest's `target`, for Rockchip."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from onnxport.core.interface import optional
+from onnxport.targets.rknn.build_log import Layer
+
+Method = Literal["plain", "proposal", "auto"]
+
+
+class Details(BaseModel):
+    chip: str
+    mean_values: list[list[float] | None] | None = optional()
+    std_values: list[list[float] | None] | None = optional()
+    layers: int = 0
+    cpu_operators: list[Layer] = []
+    calibration: str | None = optional()
+    """The file that holds what an int8 build was calibrated on."""
+
+    def config(self) -> dict[str, Any]:
+        """As the toolkit takes it."""
+        return {"target_platform": self.chip, **self.model_dump(include={"mean_values", "std_values"})}
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """How the toolkit is called for one scheme."""
+
+    method: Method = "plain"
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    mixed: bool = False
+    most_samples: int | None = None
+
+
+QUANTIZERS = {
+    "int8": Quantizer(),
+    "hybrid-proposal": Quantizer("proposal", mixed=True),
+    # It takes about four seconds for each sample, on a small model.
+    "int8-mmse": Quantizer(settings={"quantized_algorithm": "mmse"}, most_samples=20),
+    **{
+        f"auto-hybrid-{at}": Quantizer("auto", {"auto_hybrid_cos_thresh": at}, mixed=True)
+        for at in (0.99, 0.999, 0.9995)
+    },
+    "int16": Quantizer(settings={"quantized_dtype": "w16a16i_dfp"}, mixed=True),
+}
+"""From the smallest to the safest. Stored bundles are built again by these names, so an entry never changes."""

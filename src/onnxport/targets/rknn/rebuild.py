@@ -1,0 +1,59 @@
+"""A bundle's build in the simulator again. It cannot load a saved .rknn, and building is repeatable."""
+
+import math
+from pathlib import Path
+
+from onnxport.core.arrays import distance, finite, rms
+from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job
+from onnxport.core.manifest import Manifest
+from onnxport.core.progress import log
+from onnxport.core.running import Candidate
+from onnxport.formats.bundle import changed_files
+from onnxport.targets.rknn.calibration import calibration_inputs, fingerprint
+from onnxport.targets.rknn.details import QUANTIZERS, Details
+from onnxport.targets.rknn.environment import PACKAGE, PYTHON_VARIABLE
+from onnxport.targets.rknn.toolkit import NO_BOARD, Toolkit
+
+_AGAIN = "Export it again with this onnxport."
+_SAME = 1e-3
+"""A relative error between two builds that no quantisation step explains."""
+
+
+def rebuild(folder: Path, manifest: Manifest, job: Job) -> Candidate:
+    details, file, precision = manifest.target.details(Details), str(manifest.target.file), manifest.target.precision
+    kept = [trial.recipe for trial in manifest.budget.trials if trial.kept] if manifest.budget else []
+    quantizer = QUANTIZERS.get(next(iter(kept), "")) if precision == "int8" else None
+    if precision == "int8" and (quantizer is None or details.calibration not in manifest.files):
+        raise OnnxportError(f"{folder} does not hold the calibration samples that {file} was built from.", _AGAIN)
+    onnx = next(iter(manifest.companions), "")
+    if changed := sorted(
+        {file, onnx, f"{onnx}.data", details.calibration} & {*changed_files(folder, manifest)}, key=str
+    ):
+        raise OnnxportError(f"{changed[0]} has changed or is missing, so {file} cannot be built again.", _AGAIN)
+
+    log.info("Starting %s", PACKAGE)
+    toolkit, built_with = Toolkit(job), manifest.versions.get(PACKAGE)
+    if toolkit.version != built_with:
+        raise OnnxportError(
+            f"{file} was built with {PACKAGE} {built_with}, and {toolkit.version} is installed.",
+            f"Export it again, or set {PYTHON_VARIABLE} to an environment with that version.",
+        )
+    log.info("Building %s again for the simulator", file)
+    calibration = folder / details.calibration if quantizer and details.calibration else None
+    dataset = calibration_inputs(calibration, len(manifest.inputs)) if calibration else None
+    toolkit.build((folder / onnx).absolute(), job.scratch / file, details.config(), dataset, quantizer)
+    if calibration:
+        _compare_with_the_export(toolkit, calibration, manifest, job)
+    return Candidate(file, toolkit.simulator(manifest.ends), precision, interface=manifest.ends, note=NO_BOARD)
+
+
+def _compare_with_the_export(toolkit: Toolkit, calibration: Path, manifest: Manifest, job: Job) -> None:
+    now = toolkit.simulate(next(calibration_inputs(calibration, len(manifest.inputs))))
+    pairs = zip(fingerprint(calibration, len(now)), now, strict=True)
+    error = max(rms(distance(a, b)) / (rms(finite(a)) or 1) if a.shape == b.shape else math.inf for a, b in pairs)
+    if error > _SAME:
+        job.warn(
+            f"The build in the simulator is not quite that of the export: their outputs differ by {error:.2g} "
+            "(relative L2). Another processor can round the calibration differently."
+        )

@@ -1,0 +1,242 @@
+"""What a task is. A new one overrides the parts in which it differs from plain tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from onnxport.core.accuracy import Score
+from onnxport.core.interface import Dimension, Input, Interface, Output
+from onnxport.core.job import Job
+from onnxport.core.manifest import OutputFigures
+from onnxport.core.model import Model
+from onnxport.core.panels import Panel
+from onnxport.core.running import Run, Sample, Tensors
+from onnxport.processing import Array, Call, Step
+
+Json = dict[str, Any]
+Warn = Callable[[str], None]
+Label = TypeVar("Label")
+Grade = TypeVar("Grade")
+MOST_WORST_SAMPLES = 10
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a bundle made of one input. The parts that its task does not have are None."""
+
+    name: str
+    outputs: Tensors = field(default_factory=dict)
+    """Under the source's names, after the host steps."""
+    text: str | None = None
+    mask: Array | None = None
+    """A label for each pixel of the picture that was given."""
+    picture: Array | None = None
+    """RGB pixels: the mask over the picture, or the bird's-eye map."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `run` says of an output or a result: as keys for --json, and in words."""
+
+    figures: Json
+    text: str
+
+
+@dataclass(frozen=True)
+class ResultFile:
+    """One that `run -o` writes, as `INPUT.part.suffix`."""
+
+    part: str
+    suffix: str
+    write: Callable[[Path], object]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How far two outputs give the same answer, where 1 is fully."""
+
+    value: float
+    beyond_rounding: bool = False
+    """Whether they differ by more than rounding within the limit explains."""
+    weight: float = 1.0
+
+
+class Tally:
+    """What shows only over all the samples of a check."""
+
+    def add(self, expected: Array, actual: Array) -> None:
+        """Take in both outputs for one sample."""
+
+    def figures(self) -> dict[str, float]:
+        return {}
+
+    def problem(self, budget: float) -> str | None:
+        """Why the build fails, however well it agrees on average."""
+        return None
+
+
+@dataclass(frozen=True)
+class OutputPair:
+    """One output for one sample, from the source and from the export. Both hold numbers, in one shape."""
+
+    sample: Sample
+    expected: Array
+    actual: Array
+    failed: bool
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What a report knows of one output in one check."""
+
+    figures: OutputFigures
+    pairs: Sequence[OutputPair]
+    source: Input
+    port: Output
+
+
+class Metric(Generic[Label, Grade]):
+    """Accuracy against labels. A grade is the little that has to be kept of each result."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    perfect: ClassVar[float] = 1.0
+    counts_samples: ClassVar[bool] = False
+    """Whether it is the share of the samples that are right."""
+
+    def __init__(self, port: Output) -> None:
+        self.port = port
+
+    def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> Mapping[str, Label]:
+        """By the name of the sample."""
+        raise NotImplementedError
+
+    def grade(self, label: Label, result: Result) -> Grade:
+        raise NotImplementedError
+
+    def score(self, grades: Mapping[str, Grade]) -> Score:
+        raise NotImplementedError
+
+    def group(self, label: Label) -> str | None:
+        """Samples of one group are scored against each other, so a selection takes all of them or none."""
+        return None
+
+
+class Task:
+    name: ClassVar[str]
+    measure: ClassVar[str]
+    """The key of its measure of agreement, in `--measure` and in an output's `task`."""
+    measure_name: ClassVar[str]
+    takes: ClassVar[str] = "any outputs"
+    """What `fits` asks for, in words."""
+    counts: ClassVar[bool] = False
+    """Whether agreement is a share of things that are right or wrong, and not a mean."""
+    answers_decide: ClassVar[bool] = False
+    """Whether a build that keeps the answers passes a budget, whatever the error of the tensors behind them."""
+    fewest_axes: ClassVar[int] = 0
+    metric: ClassVar[type[Metric[Any, Any]] | None] = None
+
+    # Deciding the task
+
+    def mark(self, model: Model, job: Job) -> None:
+        """Set `task` on the outputs whose measure the graph or its metadata shows."""
+
+    def recognises(self, interface: Interface) -> bool:
+        """Whether the marked outputs make the whole model one of this task."""
+        return False
+
+    def likelihood(self, shape: Sequence[Dimension], dtype: str) -> int:
+        """How strongly the shape of an output alone suggests this task. 0 is not at all."""
+        return 0
+
+    def advice(self, interface: Interface) -> str | None:
+        """For a model that may be of this task, and is not taken for one: what to add."""
+        return None
+
+    def fits(self, port: Output, interface: Interface) -> bool:
+        """Whether the output can be this task's answer."""
+        return True
+
+    def owns(self, port: Output) -> bool:
+        return port.task == self.measure
+
+    def adopt(self, model: Model, port: Output, job: Job) -> None:
+        """Make the model's own port the answer, because the user named this task."""
+        port.task = port.task or self.measure
+
+    def check_inputs(self, interface: Interface) -> None:
+        """Refuse host steps that do not go with this task."""
+
+    def class_count(self, port: Output) -> int | None:
+        """0 for a task without classes, and None where the output does not say."""
+        return 0
+
+    def answer(self, interface: Interface) -> Output | None:
+        fitting = [port for port in interface.outputs if self.fits(port, interface)]
+        return next(iter([port for port in fitting if self.owns(port)] or fitting), None)
+
+    # Comparing
+
+    def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement | None:
+        """None where the numbers themselves are the answer. `limit` is the relative error that rounding may cause."""
+        return None
+
+    def tally(self) -> Tally:
+        return Tally()
+
+    def panel(self, comparison: Comparison) -> Panel | None:
+        """Both sides' answers for the report, where this task can draw them."""
+        return None
+
+    # Running
+
+    def steps_around(self, interface: Interface) -> list[Step]:
+        """Host steps that use the whole model, and that its ports therefore do not list."""
+        return []
+
+    def predict(self, name: str, run: Run, values: Tensors, interface: Interface) -> Result:
+        return Result(name, run(values))
+
+    def wrapping(self, interface: Interface) -> "Wrapping | None":
+        """How `predict` uses the model, where that is more than to run it once."""
+        return None
+
+    def draw(self, result: Result, values: Tensors, interface: Interface) -> Array | None:
+        return None
+
+    def summarize_output(self, value: Array, port: Output, first: Array) -> Summary | None:
+        """`first` is this output for the first input of the command."""
+        return None
+
+    def summarize(self, result: Result, interface: Interface) -> Summary | None:
+        return None
+
+    def files(self, result: Result, interface: Interface) -> list[ResultFile]:
+        return []
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    """Calls around the whole model. They find it under the name `INFER`, as a function of its only input."""
+
+    output: Output
+    inside: list[Call]
+    """From that output to what `INFER` returns, in place."""
+    calls: list[Call]
+    """From the input. The last one gives the answer."""
+
+
+def json_number(value: Any) -> float | None:
+    """JSON has no NaN."""
+    return float(value) if np.isfinite(value) else None
+
+
+def number_text(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def first_few(texts: Sequence[str]) -> str:
+    return ", ".join([*texts[:5], *["..."] * (len(texts) > 5)])

@@ -1,0 +1,122 @@
+"""Deciding a model's task, once: from the user, the source, the metadata or the graph, and last from a shape."""
+
+from dataclasses import replace
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Interface, Output, shape_text
+from onnxport.core.job import Job
+from onnxport.core.manifest import Manifest
+from onnxport.core.model import Model
+from onnxport.core.source import TaskChoice
+from onnxport.core.text import some_of
+from onnxport.passes.shapes import infer_shapes
+from onnxport.tasks import FALLBACK, all_tasks, find_task, likely_tasks, task_with_measure
+from onnxport.tasks.base import Task
+from onnxport.tasks.classes import read_classes
+
+
+def choose_task(model: Model, job: Job, stated: str | None = None) -> TaskChoice:
+    """Marks the model's outputs, and gives them the task's host steps. `stated` is what the source knows."""
+    options = job.options
+    for task in all_tasks() if model.kind == "dense graph" else ():
+        task.mark(model, job)
+    interface, names = with_output_shapes(model), read_classes(options.classes) if options.classes else None
+    chosen = options.task or (_with_classes(interface, stated) if names else None)
+    known = chosen or stated or _measured_by(options.measure, interface)
+    choice = TaskChoice(known) if known else task_of_interface(interface)
+    if choice.assumed and options.cut_l2_norm:
+        choice = TaskChoice("embedding")
+    task = find_task(choice.name)
+    # Only an option that names the task may add host steps, since they change what the caller has to do.
+    if chosen and chosen != stated:
+        for port in _answers(task, interface, names, job):
+            own = next(each for each in model.outputs if each.key == port.key)
+            own.shape, own.dtype = port.shape, port.dtype
+            task.adopt(model, own, job)
+        interface = with_output_shapes(model)
+    task.check_inputs(interface)
+    if names:
+        _name_classes(task, model, interface, names, job)
+    advice = [] if known or choice.name != FALLBACK else [each.advice(interface) for each in all_tasks()]
+    return replace(choice, advice=tuple(filter(None, advice)))
+
+
+def only_task(name: str, job: Job) -> TaskChoice:
+    """For a source whose models have no other."""
+    if job.options.task and find_task(job.options.task).name != name:
+        raise OnnxportError(f"--task {job.options.task}: this is a model for {name}.", "Leave it out.")
+    return TaskChoice(name)
+
+
+def task_of_interface(interface: Interface) -> TaskChoice:
+    if shown := next((task for task in all_tasks() if task.recognises(interface)), None):
+        return TaskChoice(shown.name)
+    likely = [likely_tasks(port.shape, port.dtype) for port in interface.outputs]
+    if likely and all(likely) and not any(port.task for port in interface.outputs):
+        return TaskChoice(likely[0][0].name, assumed=True)
+    return TaskChoice(FALLBACK)
+
+
+def task_of_bundle(manifest: Manifest, interface: Interface) -> TaskChoice:
+    """The first release stored no task, so that of its bundles follows from their ports."""
+    if manifest.task:
+        return TaskChoice(manifest.task, manifest.task_assumed)
+    measured = _measured_by(manifest.options.get("measure"), interface)
+    return TaskChoice(measured) if measured else task_of_interface(interface)
+
+
+def with_output_shapes(model: Model) -> Interface:
+    """The interface, with the shapes that an exporter left out where inference finds them."""
+    interface = model.interface()
+    shapes = [port.shape for port in interface.outputs]
+    if model.kind == "dense graph" and any(s is None or (s[1:] and not isinstance(s[1], int)) for s in shapes):
+        copy = model.clone()
+        infer_shapes(copy.onnx)
+        return copy.interface()
+    return interface
+
+
+def _measured_by(measure: object, interface: Interface) -> str | None:
+    task = task_with_measure(measure) if isinstance(measure, str) else None
+    return task.name if task and task.answer(interface) else None
+
+
+def _with_classes(interface: Interface, stated: str | None) -> str | None:
+    """--classes says that the answer is classes, and the output says of what."""
+    answers = ((task, task.answer(interface)) for task in ([find_task(stated)] if stated else all_tasks()))
+    fitting = [(task.owns(port), task.name) for task, port in answers if port and task.class_count(port) != 0]
+    return max(fitting, key=lambda each: each[0])[1] if fitting else None
+
+
+def _answers(task: Task, interface: Interface, names: list[str] | None, job: Job) -> list[Output]:
+    fitting = [port for port in interface.outputs if task.fits(port, interface)]
+    if not fitting:
+        found = "; ".join(f"{port.key} is {port.dtype} {shape_text(port.shape)}" for port in interface.outputs[:6])
+        raise OnnxportError(
+            f"--task {task.name} needs {task.takes}, and this model has none: {found}.",
+            "Choose another task, or name the tensor that holds the answer with --outputs.",
+        )
+    if task.name == FALLBACK:
+        return fitting
+    fitting = [port for port in fitting if names and task.class_count(port) == len(names)] or fitting
+    first, *others = [port for port in fitting if task.owns(port)] or fitting
+    if others:
+        job.warn(f"Several outputs fit {task.name}, and {first.key!r} is taken. Choose another with --outputs.")
+    return [first]
+
+
+def _name_classes(task: Task, model: Model, interface: Interface, names: list[str], job: Job) -> None:
+    path = job.options.classes
+    fitting = [port for port in interface.outputs if task.fits(port, interface) and task.class_count(port) != 0]
+    if not fitting:
+        raise OnnxportError(f"--classes does not apply to the task {task.name}.", "Leave it out, or change --task.")
+    port = task.answer(interface) or fitting[0]
+    if (count := task.class_count(port)) not in (None, len(names)):
+        raise OnnxportError(
+            f"{path} names {len(names):,} classes, from {names[0]!r} to {names[-1]!r}, "
+            f"and output {port.key!r} has {count:,}.",
+            "Give one name for each class, in the model's order, with any background class and without a title.",
+        )
+    if port.classes and port.classes != names:
+        job.warn(f"--classes replaces the names that the model has itself, such as {some_of(port.classes)}.")
+    next(each for each in model.outputs if each.key == port.key).classes = names

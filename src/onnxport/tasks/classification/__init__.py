@@ -1,0 +1,111 @@
+"""Classification: a score for each class, of which the highest is the answer."""
+
+import ast
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxport.core.arrays import finite
+from onnxport.core.interface import Dimension, Interface, Output
+from onnxport.core.job import Job
+from onnxport.core.model import Model
+from onnxport.core.panels import Cell, Panel, Span, Table
+from onnxport.passes.graph import is_op
+from onnxport.processing import Array
+from onnxport.tasks.base import Agreement, Comparison, Result, Summary, Task, json_number, number_text
+from onnxport.tasks.classes import class_entry, class_list, class_name
+from onnxport.tasks.classification.accuracy import Top1, as_rows, ranking
+from onnxport.tasks.graphs import has_a_row_each, is_float, last_operation, outputs_of, row_length
+
+_MOST_ROWS = 8
+
+
+class Classification(Task):
+    name, measure, measure_name = "classification", "classes", "top-1 agreement"
+    takes = "an output with one row of class scores for each input"
+    counts = answers_decide = True
+    fewest_axes = 1
+    metric = Top1
+
+    def mark(self, model: Model, job: Job) -> None:
+        metadata = model.onnx.metadata_props
+        is_stated = metadata.get("task") == "classify" and len(model.outputs) == 1  # Ultralytics writes this.
+        for own, port in outputs_of(model):
+            if len(port.shape or ()) == 2 and (
+                is_stated or is_op(last_operation(model, port), "Softmax", "LogSoftmax")
+            ):
+                own.task = own.task or self.measure
+            if is_stated and (names := _stated_names(metadata.get("names", ""))) and len(names) == row_length(port):
+                own.classes = names
+
+    def recognises(self, interface: Interface) -> bool:
+        answer = self.answer(interface)
+        only_rows = all(row_length(port) != 0 and has_a_row_each(port, interface) for port in interface.outputs)
+        return answer is not None and self.owns(answer) and only_rows
+
+    def likelihood(self, shape: Sequence[Dimension], dtype: str) -> int:
+        return 2 if len(shape) == 2 and "float" in dtype and isinstance(shape[1], int) and shape[1] > 1 else 0
+
+    def fits(self, port: Output, interface: Interface) -> bool:
+        if not is_float(port):  # The graph has taken the argmax.
+            return port.task is not None and port.shape is not None and port.shape[1:] in ([], [1])
+        return row_length(port) not in (0, 1) and has_a_row_each(port, interface)
+
+    def adopt(self, model: Model, port: Output, job: Job) -> None:
+        port.task = self.measure if is_float(port) else port.task
+
+    def class_count(self, port: Output) -> int | None:
+        return Top1.class_count(port)
+
+    def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement:
+        scores = finite(as_rows(expected))
+        chosen = np.take_along_axis(scores, finite(as_rows(actual)).argmax(-1)[..., None], -1)[..., 0]
+        behind = scores.max(-1) - chosen
+        # Measured against the spread, as an offset that all scores share would hide a changed winner.
+        tie = np.maximum(10 * limit * scores.std(-1), limit / 10 * np.abs(scores).max(-1))
+        return Agreement(float(np.mean(behind == 0)), bool(np.any(behind > tie)))
+
+    def panel(self, comparison: Comparison) -> Panel | None:
+        pairs, port = comparison.pairs[:_MOST_ROWS], comparison.port
+        if not pairs or any(as_rows(pair.expected).ndim != 2 for pair in pairs) or comparison.source.kind == "points":
+            return None
+        rows = []
+        for pair in pairs:
+            theirs, ours = (as_rows(scores)[0].astype(np.float64) for scores in (pair.expected, pair.actual))
+            rows.append([Cell.of(pair.sample.name), _highest(theirs, theirs, port), _highest(ours, theirs, port)])
+        return Panel(f"Highest values of {comparison.figures.output}", Table(["Sample", "Source", "Export"], rows))
+
+    def summarize_output(self, value: Array, port: Output, first: Array) -> Summary | None:
+        if value.dtype.kind != "f" or as_rows(value).ndim != 2 or not value.size:
+            return None
+        scores = as_rows(value)[0]
+        scored = [(label, json_number(scores[label])) for label in ranking(value)]
+        top = [class_entry(label, port) | {"score": score} for label, score in scored]
+        named = [f"{class_name(label, port)} ({number_text(score)})" for label, score in scored]
+        return Summary({"top": top}, f"highest: {', '.join(named)}")
+
+    def summarize(self, result: Result, interface: Interface) -> Summary | None:
+        port = self.answer(interface)
+        if port is None or not result.outputs[port.key].size or not (port.classes or self.owns(port)):
+            return None
+        label = ranking(result.outputs[port.key])[0]
+        return Summary({"class": class_entry(label, port)}, f"class: {class_name(label, port)}")
+
+
+def _stated_names(text: str) -> list[str] | None:
+    try:
+        return class_list(ast.literal_eval(text))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+
+
+def _highest(scores: Array, source: Array, port: Output) -> Cell:
+    """The three highest, marked where the source has another class in that place."""
+    spans = []
+    for label, theirs in zip(*(np.argsort(-row, kind="stable")[:3] for row in (scores, source)), strict=True):
+        spans.append(Span(class_name(int(label), port), "strong" if label == theirs else "marked"))
+        spans.append(Span(f"{scores[label]:.4g}", "soft"))
+    return Cell(spans)
+
+
+TASK = Classification()

@@ -1,0 +1,90 @@
+"""Top-1 accuracy, with the confusion table behind it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from onnxport.core.accuracy import ClassScore, Confusion, Metrics, SampleScore, Score
+from onnxport.core.arrays import finite
+from onnxport.core.interface import Output
+from onnxport.core.running import Sample
+from onnxport.processing import Array
+from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn
+from onnxport.tasks.classes import class_name, class_numbers
+from onnxport.tasks.graphs import is_float, row_length
+from onnxport.tasks.label_tables import read_word_labels
+
+
+def as_rows(scores: Array) -> Array:
+    """With the classes along the last axis: [C] and [N, C, 1, 1] become [N, C]."""
+    if scores.size and scores.shape[2:] == (1,) * (scores.ndim - 2):
+        return scores.reshape(len(scores) if scores.ndim > 1 else 1, -1)
+    return scores
+
+
+def ranking(output: Array) -> list[int]:
+    """The five best classes of the first row. An integer output is the best one itself."""
+    if output.dtype.kind != "f":
+        return [int(output.flat[0])]
+    return [int(label) for label in np.argsort(-as_rows(output)[0], kind="stable")[:5]]
+
+
+@dataclass(frozen=True)
+class Ranked:
+    label: int
+    top: list[int]
+    lead: float
+    """How far the best score is above that of the true class."""
+
+
+class Top1(Metric[int, Ranked]):
+    name, title = "top1", "top-1 accuracy"
+    counts_samples = True
+
+    @staticmethod
+    def class_count(port: Output) -> int | None:
+        count = row_length(port) if is_float(port) else len(port.classes or ()) or None
+        return count if isinstance(count, int) else None
+
+    def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, int]:
+        entries = read_word_labels(path, samples, warn)
+        numbers = class_numbers(entries.values(), self.port, self.class_count(self.port), warn)
+        return {name: numbers[entry.value] for name, entry in entries.items()}
+
+    def grade(self, label: int, result: Result) -> Ranked:
+        output = result.outputs[self.port.key]
+        scores = finite(as_rows(output)[0])
+        return Ranked(label, ranking(output), float(scores.max() - scores[label]) if label < len(scores) else 0.0)
+
+    def score(self, grades: Mapping[str, Ranked]) -> Score:
+        pairs = np.array([(grade.label, grade.top[0]) for grade in grades.values()])
+        labels, places = np.unique(pairs, return_inverse=True)
+        counts = np.zeros((len(labels), len(labels)), np.int64)
+        np.add.at(counts, tuple(places.reshape(-1, 2).T), 1)
+        names, true, right = [class_name(int(label), self.port) for label in labels], counts.sum(1), counts.diagonal()
+        classes = [ClassScore(name=names[at], value=right[at] / true[at], samples=true[at]) for at in true.nonzero()[0]]
+        wrong = sorted(
+            ((name, grade) for name, grade in grades.items() if grade.top[0] != grade.label),
+            key=lambda each: -each[1].lead,
+        )
+        # With one true class, always answering it is right, and no sign of a model that ignores its input.
+        by_marginals = true @ counts.sum(0) / len(pairs) ** 2
+        metrics = Metrics.of(
+            chance=by_marginals if classes[1:] else 1 / (self.class_count(self.port) or 2),
+            balanced_accuracy=np.mean([each.value for each in classes]),
+            **({"top5": np.mean([each.label in each.top for each in grades.values()])} if self._has_top5 else {}),
+            classes=sorted(classes, key=lambda each: (each.value, -each.samples)),
+            worst_samples=[self._miss(name, grade) for name, grade in wrong[:MOST_WORST_SAMPLES]],
+            confusion=Confusion(classes=names, counts=counts.tolist()),
+        )
+        return Score(metric=self.name, value=right.sum() / len(pairs), samples=len(pairs), metrics=metrics)
+
+    @property
+    def _has_top5(self) -> bool:
+        return is_float(self.port) and (self.class_count(self.port) or 0) > 5
+
+    def _miss(self, name: str, grade: Ranked) -> SampleScore:
+        expected, predicted = (class_name(label, self.port) for label in (grade.label, grade.top[0]))
+        return SampleScore(sample=name, value=0, expected=expected, predicted=predicted)

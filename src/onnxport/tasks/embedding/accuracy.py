@@ -1,0 +1,93 @@
+"""Rank-1 accuracy: how often a sample's nearest neighbour among the others has its identity."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onnxport.core.accuracy import ClassScore, Metrics, SampleScore, Score
+from onnxport.core.arrays import finite, peak
+from onnxport.core.errors import OnnxportError
+from onnxport.core.running import Sample
+from onnxport.core.text import some_of
+from onnxport.processing import Array
+from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn
+from onnxport.tasks.classes import spelling
+from onnxport.tasks.label_tables import read_word_labels
+
+_BLOCK = 256
+
+
+def unit_vector(output: Array) -> Array:
+    """That of the first row. Zeros where it has no direction."""
+    row = finite(output[0] if output.ndim > 1 else output).ravel()
+    row /= peak(row) or 1
+    return np.asarray(row / (np.linalg.norm(row) or 1))
+
+
+def nearest_neighbours(vectors: Array) -> tuple[Array, Array]:
+    """For each unit vector the nearest other one, and the cosine to it."""
+    found, cosines = [], []
+    for start in range(0, len(vectors), _BLOCK):
+        block = vectors[start : start + _BLOCK] @ vectors.T
+        block[np.arange(len(block)), start + np.arange(len(block))] = -np.inf
+        found.append(block.argmax(1))
+        cosines.append(block.max(1))
+    return np.concatenate(found), np.concatenate(cosines)
+
+
+class Rank1(Metric[str, tuple[str, Array]]):
+    name, title = "rank1", "rank-1 accuracy"
+    counts_samples = True
+
+    def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, str]:
+        entries = read_word_labels(path, samples, warn)
+        spelt: dict[str, str] = {}
+        # Folders whose names differ in case are different folders. In a typed table that is a slip.
+        same = str if path.is_dir() else spelling
+        labels = {name: spelt.setdefault(same(entry.value), entry.value) for name, entry in entries.items()}
+        counts = Counter(labels.values())
+        if len(counts) < 2 or max(counts.values()) < 2:
+            raise OnnxportError(
+                f"{path} has {len(counts):,} identities in {len(labels):,} samples, so no search can be scored.",
+                "Give at least two identities, and two samples of one of them.",
+            )
+        if single := [identity for identity, count in counts.items() if count == 1]:
+            warn(f"These identities have one sample, which can be found but is not searched for: {some_of(single)}.")
+        return labels
+
+    def group(self, label: str) -> str:
+        return label
+
+    def grade(self, label: str, result: Result) -> tuple[str, Array]:
+        return label, unit_vector(result.outputs[self.port.key]).astype(np.float32)
+
+    def score(self, grades: Mapping[str, tuple[str, Array]]) -> Score:
+        names, identities = list(grades), [identity for identity, _ in grades.values()]
+        counts = Counter(identities)
+        queries = [index for index, identity in enumerate(identities) if counts[identity] > 1]
+        if not queries or len(counts) < 2:
+            raise OnnxportError(
+                f"The {len(names):,} samples that are left to judge have too few identities to score a search.",
+                "Give at least four identities with two samples each, as half of them calibrate.",
+            )
+        neighbours, cosines = nearest_neighbours(np.stack([vector for _, vector in grades.values()]))
+        missed = [index for index in queries if identities[neighbours[index]] != identities[index]]
+        misses = Counter(identities[index] for index in missed)
+        classes = [ClassScore(name=name, value=1 - misses[name] / n, samples=n) for name, n in counts.items() if n > 1]
+        worst = [
+            SampleScore(
+                sample=names[index],
+                value=0,
+                expected=identities[index],
+                predicted=f"{identities[neighbours[index]]} ({names[neighbours[index]]}, cosine {cosines[index]:.3f})",
+            )
+            for index in sorted(missed, key=lambda index: -cosines[index])[:MOST_WORST_SAMPLES]
+        ]
+        metrics = Metrics.of(
+            chance=np.mean([(counts[identities[index]] - 1) / (len(names) - 1) for index in queries]),
+            classes=sorted(classes, key=lambda each: (each.value, -each.samples)),
+            worst_samples=worst,
+        )
+        return Score(metric=self.name, value=1 - len(missed) / len(queries), samples=len(queries), metrics=metrics)

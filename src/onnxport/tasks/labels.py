@@ -1,0 +1,144 @@
+"""Matching labels with samples, by the file that each label names."""
+
+import hashlib
+import json
+import math
+import os
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.manifest import FileRecord
+from onnxport.core.running import Sample
+from onnxport.core.text import some_of
+from onnxport.data.listing import visible_files
+from onnxport.formats.files import record_files
+from onnxport.tasks.base import Warn
+
+
+@dataclass(frozen=True)
+class LabelEntry:
+    file: str
+    """The sample's file, as the labels spell it: relative to them, or a path of another machine."""
+    value: str
+    where: str
+    """The file that holds the label, and its line."""
+
+
+def require_labels(path: Path) -> None:
+    if not path.exists():
+        raise OnnxportError(f"--labels {path} does not exist.", "Check the path.")
+
+
+def record_labels(path: Path | None) -> dict[str, FileRecord]:
+    """What a manifest records of them. For a folder, one hash covers the contents and the places of its files."""
+    if path is None or not path.is_dir():
+        return record_files([path] if path and path.is_file() else [])
+    files = visible_files(path)
+    records = record_files(files).values()
+    listing = [(file.relative_to(path).as_posix(), record.sha256) for file, record in zip(files, records, strict=True)]
+    digest = hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+    return {Path(os.path.abspath(path)).name: FileRecord(size=sum(each.size for each in records), sha256=digest)}
+
+
+def _key(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+class SampleIndex:
+    """Finds the samples that a label means. `base` is the folder that the labels' paths start from."""
+
+    def __init__(self, samples: Sequence[Sample], base: Path) -> None:
+        self._base = base
+        self._by_name = {sample.name: sample for sample in samples}
+        self._by_file: dict[Path, list[Sample]] = {}
+        for sample in samples:
+            if sample.file:
+                self._by_file.setdefault(Path(os.path.abspath(sample.file)), []).append(sample)
+        self._called: dict[str, set[Path]] = {}
+        for file in self._by_file:
+            for name in (file.name, file.stem):
+                self._called.setdefault(_key(name), set()).add(file)
+        self._folders = {file.parent for file in self._by_file}
+        self._folder_names = {_key(folder.name) for folder in self._folders}
+
+    def knows(self, name: str) -> bool:
+        return name in self._by_name or _key(_as_path(name).name) in self._called
+
+    def find(self, entry: LabelEntry) -> tuple[list[Sample], float]:
+        """The samples, and how many of their folders the label names rightly."""
+        path = _as_path(entry.file)
+        own = Path(os.path.abspath(self._base / path))
+        files = self._called.get(_key(path.name), set())
+        if exact := self._by_file.get(own) or ([self._by_name[entry.file]] if entry.file in self._by_name else None):
+            return exact, math.inf
+        shared = {file: _shared_folders(path, file) for file in files}
+        best = max(shared.values(), default=0)
+        found = sorted(file for file in files if shared[file] == best)
+        if not found or (not best and _key(path.parent.name) in self._folder_names):
+            return [], 0
+        if found[1:]:
+            raise OnnxportError(
+                f"{entry.where}: {entry.file!r} could be {found[0]} or {found[1]}.",
+                "Let the label name the folder and the suffix too.",
+            )
+        another_file = os.path.isfile(own) and own.stat().st_size != found[0].stat().st_size
+        return ([], 0) if another_file else (self._by_file[found[0]], best)
+
+    def exists(self, name: str) -> bool:
+        """Whether the label is that of a real file, which is only not among the samples."""
+        path = _as_path(name)
+        return os.path.isfile(self._base / path) or (not path.parent.name and _key(path.name) in self._beside_samples)
+
+    @cached_property
+    def _beside_samples(self) -> set[str]:
+        suffixes = {file.suffix.lower() for file in self._by_file}
+        files = (file for folder in self._folders for file in folder.iterdir() if file.suffix.lower() in suffixes)
+        return {_key(name) for file in files for name in (file.name, file.stem)}
+
+
+def _as_path(name: str) -> PurePosixPath:
+    return PurePosixPath(name.replace("\\", "/").replace("\0", ""))
+
+
+def _shared_folders(named: PurePosixPath, file: Path) -> int:
+    pairs = zip(reversed(named.parent.parts), reversed(file.parent.parts), strict=False)
+    return sum(1 for _ in takewhile(lambda pair: _key(pair[0]) == _key(pair[1]), pairs))
+
+
+def match_labels(
+    entries: Sequence[LabelEntry], samples: Sequence[Sample], origin: Path, form: str, warn: Warn
+) -> dict[str, LabelEntry]:
+    """By the name of the sample. `form` says how the labels in `origin` are written."""
+    if not entries:
+        raise OnnxportError(f"{origin} holds no labels.", form)
+    index = SampleIndex(samples, origin if origin.is_dir() else origin.parent)
+    found = [(entry, *index.find(entry)) for entry in entries]
+    best: dict[str, tuple[float, LabelEntry]] = {}
+    unmatched = []
+    for entry, meant, closeness in sorted(found, key=lambda each: -each[2]):
+        for sample in meant:
+            earlier_closeness, earlier = best.setdefault(sample.name, (closeness, entry))
+            if earlier_closeness == closeness and earlier.value != entry.value:
+                raise OnnxportError(
+                    f"{entry.where}: {sample.name} already has another label, from {earlier.where}.",
+                    "Give each sample one label.",
+                )
+        if not any(best[sample.name][0] == closeness for sample in meant):
+            unmatched.append(entry)
+    for entry in unmatched:
+        if not best or not index.exists(entry.file):
+            real = [sample.name for sample in samples if sample.file]
+            raise OnnxportError(
+                f"{entry.where}: no sample is called {entry.file[:200]!r}.",
+                f"Correct or remove the label, or add its file to --samples. The samples are {some_of(real)}.",
+            )
+    if unmatched:
+        warn(f"These files have labels, and are not among the samples: {some_of([each.file for each in unmatched])}.")
+    if lacking := [sample.name for sample in samples if sample.file and sample.name not in best]:
+        warn(f"These samples have no label, and do not count for accuracy: {some_of(lacking)}.")
+    return {name: entry for name, (_, entry) in best.items()}

@@ -1,0 +1,158 @@
+"""Mean IoU against a folder of masks, over all pixels, as MMSegmentation and scikit-learn compute it."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from onnxport.core.accuracy import ClassScore, Metrics, SampleScore, Score
+from onnxport.core.errors import OnnxportError
+from onnxport.core.progress import with_progress
+from onnxport.core.running import Sample
+from onnxport.data.listing import visible_files
+from onnxport.processing import Array
+from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn
+from onnxport.tasks.classes import class_name
+from onnxport.tasks.labels import LabelEntry, SampleIndex, match_labels, require_labels
+from onnxport.tasks.segmentation.outputs import class_count
+
+_FORM = "Give a folder with one PNG for each picture, under the same name, whose values are class numbers."
+_IGNORED = 255
+_MASK_ENDING = re.compile(r"[._-](mask|label|seg|gt)s?$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class MaskFile:
+    path: Path
+    white_is_one: bool
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Pixels of each class: in the labels, in the answer, and in both."""
+
+    true: Counter[int]
+    predicted: Counter[int]
+    both: Counter[int]
+
+    def ious(self) -> dict[int, float]:
+        union = self.true + self.predicted - self.both
+        return {label: self.both[label] / pixels for label, pixels in union.items()}
+
+    def mean_iou(self) -> float:
+        return float(np.mean(list(self.ious().values()) or 1))
+
+
+def _counted(labels: Array) -> Counter[int]:
+    return Counter({label: count for label, count in enumerate(np.bincount(labels).tolist()) if count})
+
+
+class MeanIoU(Metric[MaskFile, Overlap]):
+    name, title = "miou", "mean IoU"
+
+    @property
+    def _classes(self) -> int | None:
+        return class_count(self.port) or len(self.port.classes or ()) or None
+
+    def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, MaskFile]:
+        require_labels(path)
+        if not path.is_dir():
+            raise OnnxportError(f"--labels {path} is not a folder.", _FORM)
+        index, entries = SampleIndex(samples, path), []
+        for file in (file for file in visible_files(path) if file.suffix.lower() == ".png"):
+            stem = file.relative_to(path).with_suffix("").as_posix()
+            entries.append(LabelEntry(stem if index.knows(stem) else _MASK_ENDING.sub("", stem), str(file), str(file)))
+        files = {name: Path(each.value) for name, each in match_labels(entries, samples, path, _FORM, warn).items()}
+        for sample in samples:
+            if sample.file and sample.name in files and sample.file.samefile(files[sample.name]):
+                raise OnnxportError(f"{sample.file} is both a sample and a mask.", "Keep them in folders of their own.")
+
+        seen: set[int] = set()
+        for file in with_progress("Reading the masks", list(files.values())):
+            labels = set(_counted(self._read(file).ravel()))
+            if unknown := [label for label in labels - {_IGNORED} if self._classes and label >= self._classes]:
+                raise OnnxportError(
+                    f"{file} has the value {min(unknown)}, and the model has {self._classes} classes.",
+                    f"Save class numbers from 0, with {_IGNORED} for pixels that do not count.",
+                )
+            seen |= labels
+        white_is_one = self._classes in (2, None) and seen == {0, _IGNORED}
+        if white_is_one:
+            warn("The masks are black and white, so white is taken to be class 1.")
+        elif seen == {_IGNORED} and not self._has_class_255:
+            raise OnnxportError(f"Every pixel of the masks in {path} is {_IGNORED}, which does not count.", _FORM)
+        return {name: MaskFile(file, white_is_one) for name, file in files.items()}
+
+    @property
+    def _has_class_255(self) -> bool:
+        return (self._classes or 0) > _IGNORED
+
+    def _read(self, file: Path) -> Array:
+        try:
+            with Image.open(file, formats=["PNG"]) as image:
+                values = np.asarray(image).astype(np.int64)
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise OnnxportError(f"{file} cannot be read as a PNG: {error}.", _FORM) from None
+        if values.ndim == 2:
+            return values
+        if values.shape[2] == 2:  # Grey, with alpha.
+            return values[..., 0]
+        found, places = np.unique(values[..., :3] @ (1 << 16, 1 << 8, 1), return_inverse=True)
+        used = [(code >> 16, code >> 8 & 255, code & 255) for code in found.tolist()]
+        palette = self.port.palette or []
+        if all(colour in palette for colour in used) and any(len(set(colour)) > 1 for colour in used):
+            return np.array([palette.index(colour) for colour in used])[places.reshape(values.shape[:2])]
+        for colour in (colour for colour in used if len(set(colour)) > 1 and colour not in palette):
+            raise OnnxportError(f"{file} has the colour {colour}, which is that of no class of the model.", _FORM)
+        if any(len(set(colour)) > 1 for colour in used):
+            raise OnnxportError(f"{file} mixes the colours of classes with greys that are none.", _FORM)
+        return values[..., 0]
+
+    def grade(self, label: MaskFile, result: Result) -> Overlap:
+        true, predicted = self._read(label.path), result.mask
+        assert predicted is not None
+        if true.shape != predicted.shape:
+            raise OnnxportError(
+                "{} is {}x{}, and {} is {}x{} (height x width).".format(
+                    label.path, *true.shape, result.name, *predicted.shape
+                ),
+                "Give each mask the size of its picture.",
+            )
+        if label.white_is_one:
+            true = true // _IGNORED
+        counts = (true != _IGNORED) | self._has_class_255
+        true, predicted = true[counts], predicted[counts]
+        return Overlap(_counted(true), _counted(predicted), _counted(true[true == predicted]))
+
+    def score(self, grades: Mapping[str, Overlap]) -> Score:
+        total, pictures = Overlap(Counter(), Counter(), Counter()), Counter[int]()
+        for grade in grades.values():
+            total.true.update(grade.true)
+            total.predicted.update(grade.predicted)
+            total.both.update(grade.both)
+            pictures.update(grade.true.keys())
+        ious, pixels = total.ious(), total.true.total() or 1
+        by_chance = {label: total.true[label] * total.predicted[label] / pixels for label in ious}
+        chances = [both / (total.true[label] + total.predicted[label] - both) for label, both in by_chance.items()]
+        classes = [
+            ClassScore(name=class_name(at, self.port), value=iou, samples=pictures[at]) for at, iou in ious.items()
+        ]
+        worst = sorted(grades.items(), key=lambda each: each[1].mean_iou())[:MOST_WORST_SAMPLES]
+        metrics = Metrics.of(
+            chance=np.mean(chances) if len(total.true) > 1 else 0,
+            pixel_accuracy=total.both.total() / pixels,
+            classes=sorted(classes, key=lambda each: (each.value, -each.samples)),
+            worst_samples=[self._sample_score(name, grade) for name, grade in worst if grade.mean_iou() < 1],
+        )
+        return Score(metric=self.name, value=total.mean_iou(), samples=len(grades), metrics=metrics)
+
+    def _sample_score(self, name: str, grade: Overlap) -> SampleScore:
+        expected, predicted = (
+            ", ".join(f"{class_name(label, self.port)} {n / side.total():.0%}" for label, n in side.most_common(3))
+            for side in (grade.true, grade.predicted)
+        )
+        return SampleScore(sample=name, value=grade.mean_iou(), expected=expected, predicted=predicted)

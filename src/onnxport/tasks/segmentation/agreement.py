@@ -1,0 +1,104 @@
+"""Two label maps side by side: how far they agree, and the picture of it."""
+
+from collections import Counter
+
+import numpy as np
+
+from onnxport.core.images import fitting
+from onnxport.core.interface import Input
+from onnxport.core.panels import Gallery, Panel
+from onnxport.processing import Array
+from onnxport.tasks.base import Agreement, Comparison, OutputPair, Tally
+from onnxport.tasks.classes import class_name
+from onnxport.tasks.drawing import backdrop, colour_of, differing, overlay
+
+_MOST_PICTURES, _MOST_CLASSES = 3, 12
+_SMALLEST_SHARE, _FEWEST_PIXELS = 1e-3, 64
+"""A smaller class can be lost to a few ties."""
+
+
+def _as_labels(expected: Array, actual: Array) -> tuple[Array, Array]:
+    """Floats are scores with the classes along axis 1, unless they are labels that were cast."""
+    if (
+        expected.dtype.kind == "f"
+        and expected.ndim > 1
+        and expected.shape[1] > 1
+        and (expected != np.rint(expected)).any()
+    ):
+        return expected.argmax(1), actual.argmax(1)
+    return expected, actual
+
+
+def label_agreement(expected: Array, actual: Array, limit: float) -> Agreement:
+    expected, actual = _as_labels(expected, actual)
+    wrong = int(np.count_nonzero(expected != actual))
+    ties = min(3, expected.size // 1000)  # Among thousands of labels, rounding decides a few.
+    return Agreement(1 - wrong / expected.size, wrong > limit * expected.size + ties)
+
+
+class ClassByClass(Tally):
+    """A small class can vanish while nearly all pixels agree."""
+
+    def __init__(self) -> None:
+        self._pixels, self._kept = Counter[float](), Counter[float]()
+
+    def add(self, expected: Array, actual: Array) -> None:
+        expected, actual = _as_labels(expected, actual)
+        for counter, labels in ((self._pixels, expected), (self._kept, expected[expected == actual])):
+            counter.update(dict(zip(*(part.tolist() for part in np.unique(labels, return_counts=True)), strict=True)))
+
+    def _worst(self) -> tuple[float, float] | None:
+        fewest = max(_SMALLEST_SHARE * self._pixels.total(), _FEWEST_PIXELS)
+        return min(((self._kept[label] / n, label) for label, n in self._pixels.items() if n >= fewest), default=None)
+
+    def figures(self) -> dict[str, float]:
+        return {"agreement of the worst class": worst[0]} if (worst := self._worst()) else {}
+
+    def problem(self, budget: float) -> str | None:
+        worst = self._worst()
+        if worst is None or worst[0] >= budget / 2:
+            return None
+        return f"class {worst[1]:g} keeps only {worst[0]:.0%} of its {self._pixels[worst[1]]:,} pixels"
+
+
+def _label_map(array: Array) -> Array:
+    """That of the first picture in the batch. Floats are scores, with the classes along axis 1."""
+    if array.dtype.kind == "f":
+        return np.asarray(array[0].argmax(0))
+    return np.asarray(array[0, ..., 0] if array.shape[3:] == (1,) else array[(0,) * (array.ndim - 2)])
+
+
+def _seen_by_the_model(pair: OutputPair, source: Input) -> Array | None:
+    given = pair.sample.values.get(source.key if source.kind == "image" else source.picture_key, np.empty(0))
+    if given.ndim != 4 or not given.size or given.shape[3] not in (1, 3):
+        return None
+    step = fitting(source)
+    return np.asarray((step.apply(given[:1]) if step else given)[0])
+
+
+def overlays_panel(comparison: Comparison) -> Panel | None:
+    pairs, port = comparison.pairs, comparison.port
+    axes = {pair.expected.ndim for pair in pairs}
+    whole = all(array.dtype.kind != "f" for pair in pairs for array in (pair.expected, pair.actual))
+    if not pairs or not (axes == {4} or (whole and min(axes) >= 3)):
+        return None
+    real = [pair for pair in pairs if pair.failed or not pair.sample.generated]
+    rows, areas = [], Counter[int]()
+    for pair in (real or pairs)[:_MOST_PICTURES]:
+        expected, actual = _label_map(pair.expected), _label_map(pair.actual)
+        if expected.shape != actual.shape:
+            return None
+        under, wrong = backdrop(_seen_by_the_model(pair, comparison.source), expected), expected != actual
+        count = int(np.count_nonzero(wrong))
+        views = [
+            ("Source", overlay(under, expected, port.palette)),
+            ("Export", overlay(under, actual, port.palette)),
+            (f"{count:,} of {wrong.size:,} pixels differ" if count else "No pixel differs", differing(under, wrong)),
+        ]
+        rows.append((pair.sample.name, views))
+        for label, area in zip(*np.unique([expected[::2, ::2], actual[::2, ::2]], return_counts=True), strict=True):
+            areas[int(label)] += int(area)
+    legend = [
+        (class_name(label, port), colour_of(label, port.palette)) for label, _ in areas.most_common(_MOST_CLASSES)
+    ]
+    return Panel(f"Labels from {port.key}", Gallery(rows, legend, len(areas) - len(legend)))

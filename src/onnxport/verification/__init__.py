@@ -1,0 +1,1 @@
+"""Comparing candidates with the source, and saying what that shows."""

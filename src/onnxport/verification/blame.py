@@ -1,0 +1,70 @@
+"""Naming the step that broke a model, by doing the steps again and checking after each."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from onnxport.core.errors import RunError
+from onnxport.core.job import Job, Pass
+from onnxport.core.manifest import Check, Evidence
+from onnxport.core.model import MAIN, Model
+from onnxport.core.progress import log
+from onnxport.core.running import WHOLE_MODEL, Candidate
+from onnxport.passes.observe import scratch_runner
+from onnxport.passes.simplify import PASS_NAMES
+from onnxport.verification.checks import Verifier
+from onnxport.verification.divergence import first_divergence
+
+_OUTSIDE_THE_PASSES = {
+    "load": "The graph was wrong before any rewrite: it did not come out of its framework as it should.",
+    "build": "The graph was right until the target built it.",
+}
+
+
+def blame(evidence: Evidence, model: Model, passes: Iterable[Pass], verifier: Verifier, job: Job) -> None:
+    """`model` is a copy from before the passes, and is used up. Adds what is found to the evidence."""
+    expected = next((each for each in verifier.expected if each.reference.part == WHOLE_MODEL), None)
+    if expected is None or expected.reference.runner is None or model.graphs.keys() != {MAIN}:
+        return
+    job = replace(job, changes=[], warnings=[])
+
+    def check() -> Check:
+        interface = model.interface()
+        runner = scratch_runner(model.onnx, job).through(interface)
+        return verifier.check(Candidate("the graph", runner, interface=interface), expected)
+
+    last = check()
+    if last.verdict == "failed" and last.outputs:
+        return _name(evidence, "load")
+    # A graph that onnxruntime cannot run, such as a sparse one, says nothing until a pass makes it run.
+    sound = None if last.verdict == "failed" else model.clone()
+    for step in passes:
+        try:
+            changed = step.run(model, job)
+        except RunError:
+            return None
+        if not changed:
+            continue
+        log.info("Looking for the step that broke the model: %s", step.name)
+        last = check()
+        if last.verdict != "failed":
+            sound = model.clone()
+        elif sound or last.outputs:
+            _name(evidence, step.name)
+            return locate(evidence, last, sound, model, verifier, job) if sound else None
+    return _name(evidence, "build") if sound else None
+
+
+def locate(evidence: Evidence, check: Check, reference: Model, candidate: Model, verifier: Verifier, job: Job) -> None:
+    """Add the first tensor that differs on the first sample that failed the check."""
+    failed = {output.sample for output in check.outputs}
+    sample = next((s for expected in verifier.expected for s in expected.samples if s.name in failed), None)
+    if found := sample and first_divergence(reference, candidate, sample, check.limits, job):
+        evidence.first_divergence = found
+        where = f"{found.tensor!r}, from {found.operator}" + (f" {found.node!r}" if found.node else "")
+        evidence.reason = f"{evidence.reason} The first tensor that differs is {where}: {found.reason}."
+
+
+def _name(evidence: Evidence, step: str) -> None:
+    evidence.broken_by = step
+    way_on = f" Go on without it with --skip-pass {step}, and please report this." if step in PASS_NAMES else ""
+    evidence.reason = f"{evidence.reason} {_OUTSIDE_THE_PASSES.get(step, f'The step {step} broke it.')}{way_on}"

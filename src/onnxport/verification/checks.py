@@ -1,0 +1,238 @@
+"""Running the candidates after the reference, one after the other, and recording the checks."""
+
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from onnxport.core.accuracy import Accuracy
+from onnxport.core.errors import RunError
+from onnxport.core.interface import Interface, Output
+from onnxport.core.job import Job
+from onnxport.core.manifest import Check, Evidence, OutputFigures, Transcript, Verdict, worst
+from onnxport.core.progress import with_progress
+from onnxport.core.running import END_TO_END, Candidate, Reference, Sample, SampleResult, Tensors
+from onnxport.core.source import Loaded, TaskChoice
+from onnxport.core.stages import with_labels
+from onnxport.data.cache import TensorCache
+from onnxport.tasks import FALLBACK, find_task
+from onnxport.verification.accuracy import Grades, GroundTruth, judge_drop, remembering
+from onnxport.verification.emptiness import is_text
+from onnxport.verification.judge import OutputJudge, Role
+from onnxport.verification.preparation import near_chance_warning
+from onnxport.verification.reference import Expected, OneOutput, Outputs, run_reference
+from onnxport.verification.tolerances import Tolerances
+
+_MOST_KEPT_RESULTS, _KEPT_BYTES = 12, 1 << 26
+_MOST_CLASSES_IN_A_MANIFEST = 50
+
+
+class Verifier:
+    """Runs the references when it is made, so that bad samples show before anything is built."""
+
+    def __init__(
+        self,
+        references: Sequence[Reference],
+        job: Job,
+        task: TaskChoice | None = None,
+        truth: GroundTruth | None = None,
+    ) -> None:
+        self._job, self._task, self._truth = job, task, truth
+        cache = TensorCache(job.scratch)
+        self.expected = [
+            run_reference(each, cache, truth if each.part in END_TO_END else None, job) for each in references
+        ]
+        self.logs: list[Path] = []
+        """The logs of the runtimes that failed."""
+        self.results: list[SampleResult] = []
+        for each in self.expected:
+            if (
+                truth
+                and each.grades
+                and each.reference.runner
+                and truth.is_near_chance(score := truth.score(each.grades))
+            ):
+                job.warn(
+                    near_chance_warning(truth, score, each.reference.runner, each.reference.interface, each.samples)
+                )
+
+    def judge(self, candidates: Sequence[Candidate], main_file: str | None = None) -> Evidence:
+        """With labels, the accuracy is that of `main_file`."""
+        self.results = []
+        checks: list[Check] = []
+        verdicts: list[tuple[Verdict, str]] = []
+        accuracy = None
+        for candidate in candidates:
+            matching = [expected for expected in self.expected if expected.reference.part == candidate.part]
+            if not matching and candidate.must == "agree":
+                verdicts.append(("unchecked", f"Nothing could be compared with {candidate.file}."))
+            for expected in matching:
+                is_scored = candidate.file == main_file and candidate.part in END_TO_END and accuracy is None
+                grades: Grades | None = {} if self._truth and is_scored else None
+                checks.append(check := self.check(candidate, expected, grades))
+                if check.decisive:
+                    verdicts.append((check.verdict, check.reason or ""))
+                if grades is not None and check.outputs:
+                    accuracy, verdict = self._accuracy(candidate, expected, grades)
+                    verdicts += filter(None, [verdict])
+        for check in checks:
+            if not check.decisive and check.verdict == "failed" and all(v != "failed" for v, _ in verdicts):
+                self._job.warn(f"{check.reason} {check.note}".strip())
+        overall = worst(each for each, _ in verdicts)
+        reason = next((reason for each, reason in verdicts if each == overall), "Nothing was compared.")
+        return Evidence(
+            verdict=overall, reason=reason or None, accuracy=accuracy, checks=checks, warnings=self._job.warnings
+        )
+
+    def check(self, candidate: Candidate, expected: Expected, grades: Grades | None = None) -> Check:
+        """`grades` is filled with those of the candidate."""
+        fair = [i for i, sample in enumerate(expected.samples) if candidate.precision == "fp32" or not sample.extreme]
+        real = [i for i in fair if not expected.samples[i].generated]
+        if len(real) > 1 and self._job.options.budget_for(candidate.precision):
+            fair = real  # A budget is a promise about real inputs, which are all that calibration has seen.
+        samples, reference = [expected.samples[i] for i in fair], expected.reference
+        check = Check(
+            subject=candidate.part,
+            file=candidate.file,
+            runtime=candidate.runner.runtime,
+            reference=reference.runner.runtime if reference.runner else None,
+            precision=candidate.precision,
+            verdict="unchecked",
+            decisive=candidate.must == "agree",
+            note=candidate.note,
+            samples=[sample.name for sample in samples],
+            limits=Tolerances.of(candidate.precision, self._job.options).limits,
+        )
+        where = f"{candidate.file} in {candidate.runner.runtime}"
+        try:
+            with closing(self._outputs(candidate, reference, samples, grades)) as actual:
+                if reference.runner and samples:
+                    check.outputs = self._compare(
+                        candidate, reference, samples, [expected.outputs[i] for i in fair], actual
+                    )
+                    self._conclude(check, where)
+                else:
+                    check.outputs = _transcripts(samples, actual)
+                    check.reason = f"{where} was not compared with the source."
+        except RunError as error:
+            self.logs += [error.log] if error.log else []
+            check.verdict, check.reason = "failed", f"{where}: {error.message} {error.hint}".strip()
+            check.decisive = candidate.must != "nothing"
+        return check
+
+    def _outputs(
+        self, candidate: Candidate, reference: Reference, samples: list[Sample], grades: Grades | None
+    ) -> Generator[Tensors, None, None]:
+        with candidate.runner.open() as run:
+
+            def outputs_for(sample: Sample) -> Tensors:
+                values = sample.values
+                outputs = run(values)
+                if self._truth and grades is not None:
+                    _require_outputs(outputs, reference.interface)
+                    grades.update(
+                        self._truth.grades(sample, values, remembering(run, values, outputs), candidate.interface)
+                    )
+                return with_labels(with_labels(outputs, candidate.interface, values), reference.interface, values)
+
+            yield from map(
+                outputs_for, with_progress(f"Running {candidate.file} in {candidate.runner.runtime}", samples)
+            )
+
+    def _compare(
+        self,
+        candidate: Candidate,
+        reference: Reference,
+        samples: list[Sample],
+        expected: list[Outputs],
+        actual: Iterator[Tensors],
+    ) -> list[OutputFigures]:
+        measures = reference.interface.measures | candidate.interface.measures
+        tolerances = Tolerances.of(candidate.precision, self._job.options)
+        judges = {
+            name: OutputJudge(name, OneOutput(expected, name), tolerances, measures.get(name), role)
+            for name, role in self._roles(candidate, expected[0]).items()
+        }
+        room, failed = _KEPT_BYTES, False
+        for index, sample in enumerate(samples):
+            outputs = next(actual)
+            problems = [judge.compare(index, sample.name, outputs.get(name)) for name, judge in judges.items()]
+            room -= sum(array.nbytes for array in outputs.values())
+            first_failure, failed = any(problems) and not failed, failed or any(problems)
+            if index == 0 or first_failure or (index < _MOST_KEPT_RESULTS and room > 0):
+                where = (candidate.part, candidate.file, candidate.runner.runtime)
+                self.results.append(SampleResult(*where, sample, dict(expected[index]), outputs, any(problems)))
+            del outputs  # It would stay in memory through the next run.
+        fixed = reference.fixed_outputs if judges.keys() - reference.fixed_outputs else frozenset()
+        return [judge.figures(fixed=name in fixed) for name, judge in judges.items()]
+
+    def _roles(self, candidate: Candidate, names: Collection[str]) -> dict[str, Role]:
+        """A budget is about the words or the labels, and not about the tensors on the way to them."""
+        if candidate.part not in END_TO_END:
+            return dict.fromkeys(names, Role(aside=True))
+        roles = {name: Role(aside=Output(name=name).labels_key in names) for name in names}
+        task = find_task(self._task.name) if self._task and self._task.name != FALLBACK else None
+        if task and self._task and (port := task.answer(candidate.interface)):
+            decides = task.answers_decide and task.owns(port) and not self._task.assumed
+            for name in {port.key, port.labels_key} & roles.keys():
+                roles[name] = replace(roles[name], is_answer=True, answers_decide=decides)
+        return roles
+
+    def _conclude(self, check: Check, where: str) -> None:
+        check.verdict = worst(output.verdict for output in check.outputs)
+        culprit = next(output for output in check.outputs if output.verdict == check.verdict)
+        if check.verdict == "failed":
+            check.reason = f"{where} disagrees with the source in output {culprit.output!r}: {culprit.reason}."
+            if check.precision != "fp32" and not self._job.options.samples:
+                check.reason += " Real inputs in --samples are a fairer test of a small number format."
+        elif check.verdict == "inconclusive":
+            next_step = "other" if self._job.options.samples else "real"
+            check.reason = (
+                f"Output {culprit.output!r} proves nothing: {culprit.reason}. "
+                f"Check the model's weights, or give {next_step} inputs with --samples."
+            )
+
+    def _accuracy(
+        self, candidate: Candidate, expected: Expected, grades: Grades
+    ) -> tuple[Accuracy, tuple[Verdict, str] | None]:
+        truth, runner, max_drop = self._truth, expected.reference.runner, self._job.options.max_drop
+        assert truth is not None
+        build, source = truth.score(grades), truth.score(expected.grades) if runner else None
+        if build.metrics.confusion and len(build.metrics.confusion.classes) > _MOST_CLASSES_IN_A_MANIFEST:
+            build.metrics.confusion = None
+        if source is None and truth.is_near_chance(build):
+            self._job.warn(near_chance_warning(truth, build, candidate.runner, candidate.interface, expected.samples))
+        accuracy = Accuracy(
+            metric=build.metric,
+            source=source.value if source else None,
+            bundle=build.value,
+            samples=build.samples,
+            drop=truth.drop(source, build) if source else None,
+            reference=runner.runtime if runner else None,
+            runtime=candidate.runner.runtime,
+            metrics=build.metrics,
+        )
+        return accuracy, judge_drop(truth, source, build, max_drop) if source and max_drop is not None else None
+
+
+def _require_outputs(outputs: Tensors, interface: Interface) -> None:
+    if lacking := [port.key for port in interface.outputs if port.key not in outputs]:
+        raise RunError(f"It gives no output {lacking[0]!r}.")
+
+
+def _transcripts(samples: list[Sample], actual: Iterator[Tensors]) -> list[OutputFigures]:
+    """With no reference, the candidate must still run, and what it says is worth showing."""
+    heard: dict[str, list[Transcript]] = {}
+    for outputs, sample in zip(actual, samples, strict=True):
+        for name in (name for name, output in outputs.items() if is_text(output)):
+            said = Transcript(sample=sample.name, reference=None, candidate=str(outputs[name].item()))
+            heard.setdefault(name, []).append(said)
+    return [OutputFigures(output=name, verdict="unchecked", transcripts=texts) for name, texts in heard.items()]
+
+
+def add_own_checks(evidence: Evidence, loaded: Loaded, job: Job) -> None:
+    """The source's comparisons that need no build. The verdict is no better than theirs."""
+    for reference, candidate in loaded.own_checks:
+        found = Verifier([reference], job).judge([candidate])
+        evidence.checks += found.checks
+        evidence.rest_on(found)

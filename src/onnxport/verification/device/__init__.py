@@ -1,0 +1,97 @@
+"""`verify BUNDLE`: a bundle against its own hashes and stored samples, here or from what a device returned."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnxport.bundles import open_manifest, reopen, stand_in
+from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job, temporary_job
+from onnxport.core.manifest import Evidence, Manifest
+from onnxport.core.options import Options, Precision
+from onnxport.core.running import WHOLE_MODEL, Candidate
+from onnxport.formats.bundle import changed_files, is_bundle
+from onnxport.formats.stored_samples import INDEX
+from onnxport.routes import name_of
+from onnxport.tasks.choice import task_of_bundle
+from onnxport.verification.checks import Verifier
+from onnxport.verification.device.mistakes import explain
+from onnxport.verification.device.returned import read_returned
+from onnxport.verification.device.stored import Stored, read_stored
+from onnxport.verification.tolerances import Tolerances, with_budget_of
+
+_SAVE = "Export it with --save-samples."
+_ON_TRUST = "These outputs were read from files: onnxport cannot tell which device or which build made them."
+
+
+class DeviceEvidence(Evidence):
+    mistakes: list[str]
+    """The usual mistakes that explain a failure."""
+
+
+def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) -> Evidence:
+    if not isinstance(folder, Path) or (folder.is_file() and not is_bundle(folder.parent)):
+        raise OnnxportError(f"There is nothing to compare {name_of(folder)} with.", "Name two models, or a bundle.")
+    precision = options.precision
+    if precision == "auto":
+        raise OnnxportError("--precision auto does not apply to verify.", "Give fp32, fp16 or int8.")
+    manifest = open_manifest(folder)
+    if options.min_agreement and (precision or manifest.target.precision) == "fp32":
+        raise OnnxportError("--min-agreement has no effect in fp32.", "Name the device's format with --precision.")
+    if changed := changed_files(folder, manifest):
+        return Evidence(verdict="failed", reason=f"Changed or missing since the export: {', '.join(changed)}.")
+    if INDEX not in manifest.files:
+        if device_outputs or options.given():
+            raise OnnxportError(f"{folder} holds no stored samples to compare with.", _SAVE)
+        return Evidence(verdict="unchecked", reason=f"The hashes match, but there are no samples to rerun. {_SAVE}")
+    # The export's tolerance was chosen for its own number format.
+    recorded = None if precision not in (None, manifest.target.precision) else manifest.options.get("tolerance")
+    settings = {"tolerance": options.tolerance or recorded, "samples": [folder]}
+    limits = with_budget_of(manifest, options.model_copy(update=settings))
+    stored = read_stored(folder, manifest)
+    with temporary_job(manifest.target.name, limits) as job:
+        if device_outputs:
+            return _judge_device(folder, manifest, stored, device_outputs, precision or manifest.target.precision, job)
+        candidates = [replace(each, precision=precision or each.precision) for each in reopen(folder, manifest, job)]
+        task = task_of_bundle(manifest, manifest.ends)
+        return Verifier([each.reference() for each in stored], job, task).judge(candidates)
+
+
+def _judge_device(
+    folder: Path, manifest: Manifest, sets: list[Stored], outputs: Path, precision: Precision, job: Job
+) -> DeviceEvidence:
+    local = stand_in(folder, manifest, job)
+    stored = next((each for each in sets if each.index.subject == local.part), None)
+    if stored is None:
+        raise OnnxportError(f"{folder} holds no stored samples for the whole model.", _SAVE)
+    reference = "the stored answers"
+    if local.must != "agree":
+        # A runtime that may differ from the source by design must still agree with itself.
+        stored, reference = stored.answered_by(local.runner), f"{local.runner.runtime} on this machine"
+        job.warn(f"The device was compared with {reference}, not with the source. {local.note}")
+    returned = read_returned(outputs, stored)
+    device = Candidate(
+        str(manifest.target.file),
+        stored.replay(f"the device ({outputs.resolve().name})", returned),
+        precision,
+        local.part,
+        local.interface,
+        note=_ON_TRUST,
+    )
+    verifier = Verifier([stored.reference(reference)], job, task_of_bundle(manifest, local.interface))
+    evidence = DeviceEvidence(**dict(verifier.judge([device])), mistakes=[])
+    if evidence.verdict == "failed" and local.part == WHOLE_MODEL:
+        bare = stand_in(folder, _without_postprocess(manifest), job)
+        evidence.mistakes, cause = explain(bare, manifest, stored, returned, Tolerances.of(precision, job.options))
+        evidence.reason = f"{evidence.reason}\n  {cause}"
+    return evidence
+
+
+def _without_postprocess(manifest: Manifest) -> Manifest:
+    """A copy whose runners end with the model, in whichever file they run. The steps between stages remain."""
+    copy = manifest.model_copy(deep=True)
+    last = {port.key for port in copy.ends.outputs}
+    for outputs in (copy.outputs, *(interface.outputs for interface in copy.companions.values())):
+        for port in (port for port in outputs if port.key in last):
+            port.postprocess = []
+    return copy

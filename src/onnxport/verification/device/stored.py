@@ -1,0 +1,80 @@
+"""A bundle's stored samples, as something that the verifier can ask."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.images import pixels_for
+from onnxport.core.interface import Interface, Output
+from onnxport.core.manifest import Manifest
+from onnxport.core.running import WHOLE_MODEL, Reference, Runner, Sample, Tensors
+from onnxport.data.points import voxelize_step
+from onnxport.formats.sparse import COORDS, FEATURES
+from onnxport.formats.stored_samples import INDEX, StoredSet, read_array, read_index
+from onnxport.processing import Layout
+from onnxport.processing.points import VOXEL_CELLS, VOXEL_MEANS
+
+
+@dataclass(frozen=True)
+class Stored:
+    index: StoredSet
+    interface: Interface
+    fed: list[Tensors]
+    """As the device takes them."""
+    samples: list[Sample]
+    """The same before the host steps, as runners take them."""
+    expected: list[Tensors]
+
+    def reference(self, name: str = "the stored answers") -> Reference:
+        runner, index = self.replay(name, self.expected) if all(self.expected) else None, self.index
+        measured = Interface(inputs=[], outputs=[Output(name=key, task=task) for key, task in index.tasks.items()])
+        interface = self.interface if self.interface.inputs else measured
+        return Reference(lambda: self.samples, runner, index.subject, interface, frozenset(index.fixed_outputs))
+
+    def replay(self, name: str, answers: list[Tensors]) -> Runner:
+        """A runner that gives these answers to the samples."""
+        known = {id(sample.values): answer for sample, answer in zip(self.samples, answers, strict=True)}
+        return Runner(name, lambda: nullcontext(lambda values: known[id(values)]))
+
+    def answered_by(self, runner: Runner) -> Self:
+        with runner.open() as run:
+            return replace(self, expected=[run(sample.values) for sample in self.samples])
+
+
+def read_stored(folder: Path, manifest: Manifest) -> list[Stored]:
+    def tensors(index: StoredSet, role: str, names: list[str]) -> list[Tensors]:
+        files = [[f"{index.stem(n, role, i)}.npy" for i in range(len(names))] for n in range(len(index.samples))]
+        if unlisted := [file for row in files for file in row if file not in manifest.files]:
+            raise OnnxportError(f"{folder / INDEX} names {unlisted[0]}, which the manifest lacks.", "Export again.")
+        return [{name: read_array(folder / file) for name, file in zip(names, row, strict=True)} for row in files]
+
+    sets = []
+    for index in read_index(folder):
+        interface = manifest.ends if index.subject == WHOLE_MODEL else Interface(inputs=[], outputs=[])
+        if interface.inputs and index.inputs != [port.name for port in interface.inputs]:
+            raise OnnxportError(f"{folder / INDEX} and the manifest name different inputs.", "Export again.")
+        fed = tensors(index, "input", index.inputs)
+        samples = [Sample(name, before_host(each, interface)) for name, each in zip(index.samples, fed, strict=True)]
+        sets.append(Stored(index, interface, fed, samples, tensors(index, "expected", index.outputs)))
+    return sets
+
+
+def before_host(fed: Tensors, interface: Interface) -> Tensors:
+    """The values that the host steps turn into `fed`. Any file of the bundle can run on those."""
+    if step := voxelize_step(interface.inputs):
+        cells = fed[COORDS][:, 1:] if step.order == "zyx" else fed[COORDS][:, :0:-1]
+        return {VOXEL_MEANS: fed[FEATURES], VOXEL_CELLS: cells}
+    values = {} if interface.inputs else dict(fed)
+    for port in interface.inputs:
+        value = fed[port.name]
+        if port.kind == "image":
+            value = pixels_for(value, port)
+        for layout in reversed(port.preprocess) if port.kind == "tensor" else ():
+            if isinstance(layout, Layout):
+                value = np.moveaxis(value, *((1, 3) if layout.layout == "NCHW" else (3, 1)))
+        values[port.key] = value
+    return values

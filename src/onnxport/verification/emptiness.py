@@ -1,0 +1,48 @@
+"""Answers with which agreeing proves nothing."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxport.core.arrays import distance, finite, rms
+from onnxport.processing import Array
+
+_CONSTANT = "it is the same for every input"
+
+
+def is_text(output: Array) -> bool:
+    """Words, as a recogniser gives them."""
+    return output.dtype.kind == "U" and not output.ndim
+
+
+def emptiness(answers: Sequence[Array], errors: Sequence[float]) -> str | None:
+    """`errors` holds the candidate's root mean square error for each answer."""
+    if is_text(answers[0]):
+        return None if any(answer.item() for answer in answers) else "nothing is heard in any recording"
+    if not any(answer.size for answer in answers):
+        return "it is empty for every input"
+    if answers[0].dtype.kind not in "fiub":
+        return _CONSTANT if len({str(answer.tolist()) for answer in answers}) < 2 else None
+    if not any(np.isfinite(answer).any() for answer in answers):
+        return "it is never finite"
+    if not any(finite(answer).any() for answer in answers):
+        return "it is all zero for every input"
+    if not (variation := _variation(answers)):
+        return _CONSTANT if len(answers) > 1 else "one input cannot show that it varies"
+    if errors and variation < 2 * float(np.median(errors)):
+        return "it varies less from input to input than it differs between the two models"
+    return None
+
+
+def _variation(answers: Sequence[Array]) -> float:
+    """The largest difference from the first answer. Answers of other shapes are compared where they overlap."""
+    filled = (answer for answer in answers if answer.size)
+    first, largest = next(filled), 0.0
+    for answer in filled:
+        if answer.ndim == first.ndim:
+            overlap = tuple(slice(min(sizes)) for sizes in zip(answer.shape, first.shape, strict=True))
+            one, other = np.asarray(answer[overlap]), np.asarray(first[overlap])
+            if both := np.count_nonzero(np.isfinite(one) & np.isfinite(other)):
+                largest = max(largest, rms(distance(one, other)) * math.sqrt(one.size / both))
+    return largest

@@ -1,0 +1,180 @@
+"""The verdict on one output, over all samples."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import shape_text
+from onnxport.core.manifest import OutputFigures, Transcript
+from onnxport.processing import Array
+from onnxport.tasks import FALLBACK, find_task, likely_tasks, task_with_measure
+from onnxport.tasks.base import Agreement, Task
+from onnxport.verification.emptiness import emptiness, is_text
+from onnxport.verification.errors import Errors, Scale, non_finite_mismatch
+from onnxport.verification.tolerances import Tolerances
+
+
+@dataclass(frozen=True)
+class Role:
+    """What an output is to the model's task."""
+
+    aside: bool = False
+    """It leads to another output, which the budget is about."""
+    is_answer: bool = False
+    answers_decide: bool = False
+    """The task is known, and its answers make the error of this tensor irrelevant to a budget."""
+
+
+class OutputJudge:
+    """Knows all the reference's outputs, and is shown the candidate's one at a time."""
+
+    def __init__(
+        self,
+        name: str,
+        expected: Sequence[Array],
+        tolerances: Tolerances,
+        measure: str | None = None,
+        role: Role | None = None,
+    ) -> None:
+        first, role = expected[0], role or Role()
+        self._expected, self._kind = expected, first.dtype.kind
+        if tolerances.precision == "fp32" and self._kind == "f" and first.itemsize < 4:
+            tolerances = replace(tolerances, precision="fp16")  # Such an output cannot be closer than its own type.
+        self._limits, self._budgeted = tolerances.limits, tolerances.budget is not None
+        chosen = tolerances.measure if self._kind == "f" and not role.aside else None
+        self._function = chosen if callable(chosen) else None
+        measure = _usable(chosen, first) if isinstance(chosen, str) else measure
+        guesses = [] if measure or chosen or role.aside else likely_tasks(first.shape, first.dtype.name)
+        self._task = next(iter(guesses), None) or task_with_measure(measure) or find_task(FALLBACK)
+        self._other_readings: dict[Task, list[Agreement]] = {task: [] for task in guesses[1:]}
+        self._tally = self._task.tally()
+        self._is_numbers = self._task.name == FALLBACK and not self._function
+        # Under a budget, a task says whether small channels matter. A guess at the task cannot.
+        by_channel = not self._budgeted or bool(guesses) or (self._task.name == FALLBACK and not role.aside)
+        pooled = self._budgeted and bool(guesses)
+        self._scale = (
+            Scale(expected, tolerances.precision, channels=by_channel, pooled=pooled) if self._kind == "f" else None
+        )
+        self._agreements: list[Agreement] = []
+        self._absolute_errors: list[float] = []
+        self._least: tuple[float, str] = (math.inf, "")
+        self._figures = OutputFigures(
+            output=name,
+            verdict="passed",
+            min_agreement=None if role.aside or (role.is_answer and tolerances.by_accuracy) else tolerances.budget,
+            assumed=bool(guesses),
+            answers_decide=self._budgeted and role.answers_decide and not (tolerances.measure or tolerances.tolerance),
+        )
+
+    def compare(self, index: int, sample: str, actual: Array | None) -> str | None:
+        """Take in the candidate's output for sample number `index`, and say what is wrong with it."""
+        expected = self._expected[index]
+        problem = self._mismatch(expected, actual)
+        if problem is None and actual is not None and expected.size:
+            problem = self._difference(expected, actual)
+            self._least = min(self._least, (self._agreements[-1].value, sample))
+        if is_text(expected) and actual is not None and actual.size == 1:
+            said = Transcript(sample=sample, reference=str(expected.item()), candidate=str(actual.item()))
+            self._figures.transcripts = [*self._figures.transcripts, said]
+        if problem:
+            self._fail(f"{problem}, on {sample}", sample)
+        return problem
+
+    def figures(self, *, fixed: bool) -> OutputFigures:
+        """`fixed` says that the output is meant to be the same for every input."""
+        figures = self._figures
+        if self._agreements and (self._budgeted or not self._is_numbers):
+            values = np.array([each.value for each in self._agreements])
+            figures.measure = getattr(self._function, "__name__", None) or self._task.measure_name
+            figures.agreement, figures.lowest_agreement = _mean(self._agreements), float(values.min())
+            figures.standard_error = float(f"{values.std() / math.sqrt(max(len(values) - 1, 1)):.3g}")
+            figures.other_measures = self._tally.figures()
+            figures.other_readings = {task.name: _mean(found) for task, found in self._other_readings.items() if found}
+            self._hold_to_budget(figures.agreement)
+        if self._scale and (pooled := self._scale.pooled_error()).worst_channel:
+            self._note_errors(pooled)
+            if problem := pooled.excess(self._limits):
+                self._fail(f"{problem}, over all samples", self._least[1])
+        if figures.verdict == "passed" and not fixed:
+            figures.reason = emptiness(self._expected, self._absolute_errors)
+            figures.verdict = "inconclusive" if figures.reason else "passed"
+        return figures
+
+    def _hold_to_budget(self, agreement: float) -> None:
+        figures = self._figures
+        if figures.min_agreement is None:
+            return
+        if not agreement >= figures.min_agreement:
+            figures.verdict = "passed"  # The budget is the more telling cause.
+            self._fail(
+                f"{figures.measure} is {agreement:.6g}, below the budget of {figures.min_agreement:g}", self._least[1]
+            )
+        elif not self._function and (problem := self._tally.problem(figures.min_agreement)):
+            self._fail(problem, self._least[1])
+
+    def _fail(self, reason: str, sample: str) -> None:
+        if self._figures.verdict != "failed":
+            self._figures.verdict, self._figures.reason, self._figures.sample = "failed", reason, sample
+
+    def _mismatch(self, expected: Array, actual: Array | None) -> str | None:
+        """What makes two outputs impossible to measure against each other."""
+        if actual is None:
+            return "the candidate has no such output"
+        if actual.shape != expected.shape:
+            return f"the shape is {shape_text(actual.shape)} instead of {shape_text(expected.shape)}"
+        if (actual.dtype.kind in "fiub") != (self._kind in "fiub") or (self._kind == "f") > (actual.dtype.kind == "f"):
+            return f"the type is {actual.dtype} instead of {expected.dtype}"
+        return non_finite_mismatch(expected, actual) if self._scale else None
+
+    def _note_errors(self, errors: Errors) -> None:
+        for name in ("relative_l2", "worst_element", "worst_channel"):
+            figure = float(f"{min(getattr(errors, name), 1e300):.3g}")
+            setattr(self._figures, name, max(figure, getattr(self._figures, name) or 0.0))
+
+    def _difference(self, expected: Array, actual: Array) -> str | None:
+        problem, found, limit = None, None, self._limits.relative_l2
+        if self._scale:
+            errors = self._scale.errors(expected, actual)
+            self._absolute_errors.append(errors.absolute)
+            self._note_errors(errors)
+            problem = None if self._figures.answers_decide else errors.excess(self._limits)
+            found = Agreement(max(1 - errors.relative_l2, 0.0))
+        if self._function:
+            found = Agreement(_users_measure(self._function, expected, actual))
+        elif by_task := self._task.agreement(expected, actual, limit):
+            found = by_task
+            self._tally.add(expected, actual)
+        elif found is None:
+            wrong = np.count_nonzero(expected != actual)
+            problem = f"{wrong} of {expected.size} values differ" if wrong else None
+            found = Agreement(1 - wrong / expected.size)
+        self._agreements.append(found)
+        for task, agreements in self._other_readings.items():
+            agreements += filter(None, [task.agreement(expected, actual, limit)])
+        if found.beyond_rounding and not self._budgeted:
+            return problem or f"{self._task.measure_name} is {found.value:.4g}"
+        return problem
+
+
+def _usable(measure: str, output: Array) -> str:
+    task = task_with_measure(measure)
+    if task is None or output.ndim < task.fewest_axes:
+        raise OnnxportError(
+            f"--measure {measure} does not fit an output of shape {shape_text(output.shape)}.", "Choose another."
+        )
+    return measure
+
+
+def _mean(agreements: Sequence[Agreement]) -> float:
+    return float(np.average([each.value for each in agreements], weights=[each.weight for each in agreements]))
+
+
+def _users_measure(function: Callable[..., Any], expected: Array, actual: Array) -> float:
+    value = float(function(expected.copy(), actual.copy()))
+    if not math.isfinite(value):
+        raise OnnxportError(f"The measure returned {value}.", "It must give a number, with 1 for full agreement.")
+    return value

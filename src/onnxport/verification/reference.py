@@ -1,0 +1,105 @@
+"""Running a reference on its samples, before any candidate is built."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import overload
+
+from onnxport.core.errors import OnnxportError, RunError
+from onnxport.core.job import Job
+from onnxport.core.progress import with_progress
+from onnxport.core.running import Reference, Sample
+from onnxport.core.stages import with_labels
+from onnxport.data.cache import TensorCache
+from onnxport.processing import Array
+from onnxport.verification.accuracy import Grades, GroundTruth, remembering
+from onnxport.verification.judge import OutputJudge
+from onnxport.verification.tolerances import Tolerances
+
+_GIVE_SAMPLES = "Give real inputs with --samples (an .npz holds one array per input), or fix open sizes with --shape."
+Outputs = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The samples of one reference, each with what the reference made of it."""
+
+    reference: Reference
+    samples: list[Sample]
+    outputs: list[Outputs]
+    grades: Grades = field(default_factory=dict)
+
+
+class OneOutput(Sequence[Array]):
+    """One output for every sample, each fetched only when it is asked for."""
+
+    def __init__(self, outputs: Sequence[Outputs], name: str) -> None:
+        self._outputs, self._name = outputs, name
+
+    @overload
+    def __getitem__(self, index: int) -> Array: ...
+    @overload
+    def __getitem__(self, index: slice) -> "OneOutput": ...
+    def __getitem__(self, index: int | slice) -> "Array | OneOutput":
+        if isinstance(index, slice):
+            return OneOutput(self._outputs[index], self._name)
+        return self._outputs[index][self._name]
+
+    def __len__(self) -> int:
+        return len(self._outputs)
+
+
+def run_reference(reference: Reference, output_cache: TensorCache, truth: GroundTruth | None, job: Job) -> Expected:
+    samples, interface = reference.samples(), reference.interface
+    if reference.runner is None:
+        return Expected(reference, samples, [])
+    kept: list[tuple[Sample, Outputs]] = []
+    refused: list[tuple[Sample, RunError]] = []
+    nudged: dict[int, Outputs] = {}
+    grades: Grades = {}
+    try:
+        with reference.runner.open() as run:
+            for sample in with_progress(f"Running the source in {reference.runner.runtime}", samples):
+                values = sample.values
+                try:
+                    outputs = run(values)
+                    grades |= (
+                        truth.grades(sample, values, remembering(run, values, outputs), interface) if truth else {}
+                    )
+                    kept.append((sample, output_cache.keep(with_labels(outputs, interface, values))))
+                    del outputs  # It would stay in memory through the next run.
+                    if sample.nudged is not None:
+                        nudged[len(kept) - 1] = output_cache.keep(with_labels(run(sample.nudged), interface, values))
+                except RunError as error:
+                    refused.append((sample, error))
+    except RunError as error:
+        raise OnnxportError(
+            f"The source cannot serve as the reference. {error.message}",
+            error.hint or "Mend the model, or export it unchecked with --no-verify.",
+        ) from None
+    _account_for(refused, len(samples), job)
+    unstable = _unstable(reference, [outputs for _, outputs in kept], nudged, job)
+    kept = [pair for index, pair in enumerate(kept) if index not in unstable]
+    return Expected(reference, [sample for sample, _ in kept], [outputs for _, outputs in kept], grades)
+
+
+def _account_for(refused: list[tuple[Sample, RunError]], total: int, job: Job) -> None:
+    for sample, error in refused:
+        if not sample.generated:
+            raise OnnxportError(
+                f"The source does not run on the sample {sample.name}. {error.message}",
+                "Give samples that the model accepts.",
+            )
+    if refused and (len(refused) == total or (not job.options.samples and 2 * len(refused) >= total)):
+        raise OnnxportError(f"The source does not run on generated inputs. {refused[0][1].message}", _GIVE_SAMPLES)
+    if refused:
+        job.warn(f"Left out, as the source does not run on it: {'; '.join(sample.name for sample, _ in refused)}.")
+
+
+def _unstable(reference: Reference, outputs: list[Outputs], nudged: dict[int, Outputs], job: Job) -> set[int]:
+    """The samples on which the source cannot even agree with itself."""
+    strict = Tolerances(tolerance=Tolerances(tolerance=job.options.tolerance).limits.relative_l2 / 10)
+    unstable = set()
+    for name in outputs[0] if nudged else ():
+        judge = OutputJudge(name, OneOutput(outputs, name), strict, reference.interface.measures.get(name))
+        unstable |= {index for index, others in nudged.items() if judge.compare(index, "", others[name])}
+    return unstable

@@ -1,0 +1,73 @@
+"""`--save-samples`: keeping some of the source's answers in the bundle, for a check on the device."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onnxport.core.interface import Input
+from onnxport.core.running import END_TO_END, WHOLE_MODEL
+from onnxport.core.stages import feed_for
+from onnxport.core.target import Built
+from onnxport.data.generated import ENOUGH
+from onnxport.formats.npy import write_npy
+from onnxport.formats.stored_samples import INDEX, StoredIndex, StoredSet
+from onnxport.processing import Array
+from onnxport.verification.reference import Expected
+
+_MOST_SAMPLES, _MOST_BYTES = 8, 1 << 26
+_ADVICE = (
+    f"{INDEX} lists the stored samples. Run their inputs on the device, save each result under the name of its input "
+    'with "output" for "input", and judge the folder with: onnxport verify BUNDLE --device-outputs DIR'
+)
+
+
+def save_samples(expected: Sequence[Expected], built: Built, folder: Path) -> None:
+    sets = [stored for each in expected if (stored := _save(each, built, folder))]
+    (folder / INDEX).write_text(StoredIndex(sets=sets).model_dump_json(indent=2) + "\n", encoding="utf-8")
+    built.advice.append(_ADVICE)
+
+
+def _save(answers: Expected, built: Built, folder: Path) -> StoredSet | None:
+    reference, ends = answers.reference, built.ends
+    # A device rarely computes in fp32, which alone is fair to extreme inputs.
+    fair = [index for index, sample in enumerate(answers.samples) if not sample.extreme]
+    # An accuracy budget is a share of all the samples, which a few of them need not meet.
+    keep_all = any(candidate.precision == "int8" for candidate in built.candidates)
+    stored, size = None, 0
+    for number, index in enumerate(fair):
+        if not keep_all and number >= (ENOUGH if size > _MOST_BYTES else _MOST_SAMPLES):
+            break
+        sample = answers.samples[index]
+        inputs, expected = sample.values, answers.outputs[index] if answers.outputs else {}
+        if reference.part == WHOLE_MODEL:
+            fed = feed_for(ends.inputs, inputs)
+            inputs = {port.name: _as_fed(port, fed[port.name]) for port in ends.inputs}
+            expected = {port.key: expected[port.key] for port in ends.outputs if port.key in expected}
+        if stored is None:
+            stored = StoredSet(
+                subject=reference.part,
+                samples=[sample.name],
+                inputs=list(inputs),
+                outputs=list(expected),
+                tasks=reference.interface.measures,
+                fixed_outputs=sorted(reference.fixed_outputs),
+            )
+        else:
+            stored.samples.append(sample.name)
+        for role, tensors in (("input", inputs), ("expected", expected)):
+            for position, value in enumerate(tensors.values()):
+                array = np.asarray(value, str if value.dtype == object else None, order="C")
+                write_npy(folder / f"{stored.stem(number, role, position)}.npy", array)
+                if role == "input" and reference.part in END_TO_END:  # What a device is fed.
+                    (folder / f"{stored.stem(number, role, position)}.bin").write_bytes(array.tobytes())
+                size += array.nbytes
+    return stored
+
+
+def _as_fed(port: Input, tensor: Array) -> Array:
+    if port.dtype != "uint8" or tensor.dtype.kind != "f":
+        return tensor
+    # A sample that was given as a normalised tensor need not be whole pixels, and rounding would change its answer.
+    pixels: Array = np.rint(tensor).clip(0, 255).astype(np.uint8)
+    return pixels if np.allclose(pixels, tensor, rtol=0, atol=1e-4) else tensor.astype(np.float32)

@@ -1,0 +1,140 @@
+"""Point clouds, voxel files and the voxeliser."""
+
+import contextlib
+import struct
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from onnxport import OnnxportError
+from onnxport.core.interface import Input
+from onnxport.core.job import temporary_job
+from onnxport.core.options import Options
+from onnxport.core.stages import feed_for
+from onnxport.data.clouds import read_bin
+from onnxport.data.points import PointsReader
+from onnxport.data.scene import generate_scene
+from onnxport.formats.libspconv import read_tensor, write_tensor
+from onnxport.processing.points import Voxelize
+from onnxport.sources.sparse import PRESETS
+from support import FUZZ
+
+KITTI = Voxelize(**PRESETS["kitti"], channels=4)
+SCENE = generate_scene(KITTI, 0, patches=4)
+COORDS = KITTI.model_copy(update={"take": "coords"})
+
+
+def read(path, step=KITTI):
+    with temporary_job("", Options.parse({"samples": path})) as job:
+        samples = PointsReader([Input(name="points", preprocess=[step])], job).given()
+        return [sample.values for sample in samples], " ".join(job.warnings)
+
+
+@given(st.integers(0, 300), st.integers(1, 4), st.integers(1, 40))
+def test_voxeliser_agrees_with_a_loop(count, max_points, max_voxels):
+    limits = {"max_points": max_points, "max_voxels": max_voxels}
+    step = Voxelize(range=(0, -1, 0, 2, 1, 1), voxel_size=(0.5, 0.5, 0.5), channels=4, **limits)
+    cloud = np.random.default_rng(count).integers(-5, 10, (count, 5)).astype(np.float32) / 4
+    cloud[::17, count % 4] = np.nan
+    cells = {}
+    for x, y, z, feature, _ in cloud:
+        if 0 <= x < 2 and -1 <= y < 1 and 0 <= z < 1 and not np.isnan(feature):
+            cells.setdefault((int(2 * z), int(2 * y + 2), int(2 * x)), []).append((x, y, z, feature))
+    kept = list(cells)[:max_voxels]
+    assert [tuple(row[1:]) for row in step.model_copy(update={"take": "coords"}).apply(cloud)] == kept
+    np.testing.assert_allclose(step.apply(cloud).ravel(), np.ravel([np.mean(cells[k][:max_points], 0) for k in kept]))
+
+
+@pytest.mark.parametrize("scale", [1, 0.05])
+@pytest.mark.parametrize("columns", [3, 4, 5, 6, 7, 8, 9])
+@pytest.mark.parametrize("types", [["float32"], ["float16"], ["float16", "float32"]])
+def test_bin_type_and_columns_are_found(tmp_path, types, columns, scale):
+    cloud = generate_scene(KITTI.model_copy(update={"channels": columns}), columns)[:2520] * np.float32(scale)
+    for dtype in types:
+        cloud = cloud.astype(dtype)
+    cloud.tofile(tmp_path / "cloud.bin")
+    np.testing.assert_array_equal(read_bin(tmp_path / "cloud.bin", 4), cloud, strict=True)
+
+
+@pytest.mark.parametrize(
+    "content", [SCENE.astype("f8").tobytes(), SCENE.tobytes()[:-4], np.random.default_rng(0).bytes(4800)]
+)
+def test_bin_that_is_no_cloud(tmp_path, content):
+    (tmp_path / "cloud.bin").write_bytes(content)
+    with pytest.raises(OnnxportError, match="not a cloud"):
+        read(tmp_path / "cloud.bin")
+
+
+def test_every_kind_of_file_gives_the_same_voxels(tmp_path):
+    SCENE.tofile(tmp_path / "a.bin")
+    np.save(tmp_path / "b.npy", np.hstack([SCENE, SCENE]))
+    write_tensor(tmp_path / "c.tensor", SCENE)
+    np.savez(tmp_path / "d.npz", voxel_features=KITTI.apply(SCENE), voxel_coords=COORDS.apply(SCENE))
+    write_tensor(tmp_path / "e.voxels", KITTI.apply(SCENE))
+    write_tensor(tmp_path / "e.coors", COORDS.apply(SCENE)[:, [0, 3, 2, 1]])
+    clouds, warnings = read(tmp_path)
+    assert len(clouds) == 5
+    for cloud in clouds:
+        for step in (KITTI, COORDS):
+            fed = feed_for([Input(name="points", preprocess=[step])], cloud)["points"]
+            np.testing.assert_array_equal(fed, step.apply(SCENE), strict=True)
+    assert "b.npy has 8 columns" in warnings
+    assert "e.voxels fit the grid only as xyz" in warnings
+
+
+@pytest.mark.parametrize(("dtype", "runtime", "old"), [("f2", 2, 1), ("i4", 1, 2), ("f4", 3, 0), ("i8", 4, 3)])
+def test_both_tables_of_type_codes(tmp_path, dtype, runtime, old):
+    values, path = np.arange(6, dtype=dtype).reshape(2, 3), tmp_path / "t"
+    for code in (old, runtime):
+        path.write_bytes(content := struct.pack("<5i", 0x33FF1101, 2, code, 2, 3) + values.tobytes())
+        np.testing.assert_array_equal(read_tensor(path).values, values, strict=True)
+        assert read_tensor(path).has_old_code == (code == old)
+    write_tensor(path, values)
+    assert path.read_bytes() == content
+
+
+def test_warnings_about_the_range_and_the_limit(tmp_path):
+    np.save(tmp_path / "a.npy", np.vstack([SCENE, SCENE + 500, SCENE - 500]))
+    _, warnings = read(tmp_path / "a.npy", KITTI.model_copy(update={"max_voxels": 100}))
+    assert "67% of the points" in warnings
+    assert "The limit of 100 drops" in warnings
+
+
+def voxels(*coords):
+    return {"voxel_features": np.ones((len(coords), 4)), "voxel_coords": np.array(coords, int).reshape(-1, 4)}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "words"),
+    [
+        ({"cloud": SCENE[:0]}, "empty cloud"),
+        ({"cloud": SCENE[:, :3]}, "4 columns"),
+        ({"cloud": SCENE + 500}, "No point"),
+        ({"cloud": np.array([None])}, "of numbers"),
+        (voxels(), "is empty"),
+        (voxels([0, 1, 2, 3], [0, 1, 2, 3]), "1 duplicate"),
+        (voxels([0, 1, -2, 3]), r"\[1, -2, 3\] off the"),
+        (voxels([1, 1, 2, 3]), "batch index"),
+    ],
+)
+def test_bad_frames_are_refused_by_name(tmp_path, arrays, words):
+    np.savez(tmp_path / "frame.npz", **arrays)
+    with pytest.raises(OnnxportError, match=words):
+        read(tmp_path / "frame.npz")
+
+
+@pytest.mark.parametrize("suffix", ["bin", "npy", "npz", "tensor"])
+def test_damaged_files_raise_only_our_error(tmp_path, suffix):
+    path, random = tmp_path / f"frame.{suffix}", np.random.default_rng(0)
+    writers = {"npy": np.save, "npz": np.savez_compressed, "tensor": write_tensor}
+    writers.get(suffix, lambda path, cloud: cloud.tofile(path))(path, SCENE[:30])
+    whole = path.read_bytes()
+    assert len(read(path)[0][0]["points"]) == 30
+    for _ in range(200 * FUZZ):
+        data = bytearray(whole[: random.integers(1, len(whole))] if random.random() < 0.3 else whole)
+        data[random.integers(min(len(data), random.choice([24, 128, 1000])))] = random.integers(256)
+        path.write_bytes(data)
+        with contextlib.suppress(OnnxportError):
+            read(path)

@@ -1,0 +1,311 @@
+"""Models that real NeMo builds and saves, against its own answers. This file imports NeMo once, for all of them."""
+
+import json
+
+import numpy as np
+import pytest
+
+import onnxport
+from onnxport.formats.onnx_metadata import read_metadata
+from onnxport.formats.speech import CACHES
+from onnxport.sources.nemo import conformer
+from support import ROOT, operators, relative_l2, run_onnx, weights
+
+MODULES = "nemo.collections.asr.modules."
+LABELS, MELS, WIDTH, HIDDEN = list(" abcdefg"), 80, 24, 16
+CLIP = ROOT / "examples" / "digits.flac"
+FAST = {"subsampling": "dw_striding", "subsampling_factor": 8, "conv_kernel_size": 9}
+CAUSAL = {"causal_downsampling": True, "conv_context_size": "causal", "conv_norm_type": "layer_norm"}
+CHUNKED = {"att_context_style": "chunked_limited", "att_context_size": [[12, 3], [12, 0], [14, 6]]}
+LOCAL = {"self_attention_model": "rel_pos_local_attn", "att_context_size": [16, 16]}
+ENCODERS = {
+    "conformer recipe": {},
+    "fastconformer recipe": FAST,
+    "parakeet-tdt-0.6b-v3": FAST | {"use_bias": False, "xscaling": False, "feat_in": 128},
+    "parakeet-tdt_ctc-110m": FAST | {"xscaling": False},
+    "nemotron": FAST | CAUSAL | CHUNKED | {"use_bias": False, "xscaling": False, "feat_in": 128},
+    "parakeet-unified": FAST
+    | {"att_context_style": "chunked_limited_with_rc", "conv_context_style": "dcc"}
+    | {"att_context_size": [-1, -1, -1], "att_chunk_context_size": [[70], [1, 2, 7], [0, 2, 7]]},
+    "long recipe": FAST | LOCAL | {"att_context_size": [128, 128], "global_tokens": 1},
+    "local": FAST | LOCAL,
+    "local, a global token with weights of its own": LOCAL | {"global_tokens": 1, "global_attn_separate": True},
+    "band": {"att_context_size": [7, 3]},
+    "band open to the left": {"att_context_size": [-1, 2]},
+    "band open to the right": {"att_context_size": [5, -1]},
+    "chunks that do not divide a block": CHUNKED | {"att_context_size": [14, 6]},
+    "chunks open to the left": CHUNKED | {"att_context_size": [-1, 4]},
+    "causal striding": CAUSAL | {"subsampling_factor": 8},
+    "uneven convolution": {"conv_context_size": [20, 10], "subsampling": "dw_striding", "subsampling_factor": 2},
+    "projection, shared biases": {"feat_out": 20, "untie_biases": False, "subsampling_conv_channels": -1},
+    "torch's attention": {"use_pytorch_sdpa": True, "ff_expansion_factor": 2, "n_heads": 3},
+}
+# All of these have kernels in onnxruntime's CUDA provider.
+ON_CUDA = {
+    *("Add", "And", "BatchNormalization", "Cast", "Concat", "Conv", "Cos", "Div", "Equal", "Gather", "Gemm"),
+    *("GreaterOrEqual", "LayerNormalization", "Less", "LessOrEqual", "MatMul", "Max", "Min", "Mul", "Range", "Relu"),
+    *("Reshape", "Shape", "Sigmoid", "Sin", "Slice", "Softmax", "Split", "Squeeze", "Sub", "Transpose"),
+    *("Unsqueeze", "Where", "Abs", "Sign"),
+}
+
+
+@pytest.fixture(scope="module")
+def torch():
+    import torch
+
+    with torch.no_grad():
+        yield torch
+
+
+@pytest.fixture
+def build(torch, tmp_path):
+    """A random model and its archive. Norms, biases and statistics are random too, as their defaults hide mistakes."""
+    from nemo.collections.asr import models
+    from omegaconf import OmegaConf
+
+    def make(
+        encoder,
+        kind="EncDecRNNTModel",
+        *,
+        durations=(),
+        layers=1,
+        jointnet=None,
+        decoder=None,
+        dtype=None,
+        adapters=(),
+    ):
+        encoder = {"feat_in": MELS, "n_layers": 2, "d_model": WIDTH, "subsampling_conv_channels": 4} | encoder
+        width = encoder.get("feat_out", WIDTH)
+        ctc = {"_target_": MODULES + "ConvASRDecoder", "feat_in": width, "num_classes": 8, "vocabulary": LABELS}
+        config = {
+            "sample_rate": 16000,
+            "labels": LABELS,
+            "preprocessor": {"_target_": MODULES + "AudioToMelSpectrogramPreprocessor", "window_size": 0.025}
+            | {"features": encoder["feat_in"], "normalize": "NA"},
+            "encoder": {"_target_": MODULES + "ConformerEncoder"} | encoder,
+            "decoder": ctc,
+        }
+        if "RNNT" in kind:
+            config |= {
+                "model_defaults": {"enc_hidden": width, "pred_hidden": HIDDEN},
+                "decoder": {"_target_": MODULES + "RNNTDecoder"}
+                | {"prednet": {"pred_hidden": HIDDEN, "pred_rnn_layers": layers}},
+                "joint": {"_target_": MODULES + "RNNTJoint", "log_softmax": False, "num_extra_outputs": len(durations)}
+                | {"jointnet": {"joint_hidden": 12, "activation": "relu"} | (jointnet or {})},
+                "aux_ctc": {
+                    "decoder": ctc,
+                    "ctc_loss_weight": 0.3,
+                },  # Published transducers carry this even when they are no hybrids.
+                "decoding": {"strategy": "greedy_batch", "greedy": {}},
+                "loss": {"loss_name": "pytorch"},
+            }
+        if durations:
+            config["decoding"] |= {"model_type": "tdt", "durations": durations}
+            config["loss"] = {"loss_name": "tdt_pytorch", "tdt_pytorch_kwargs": {"durations": durations}}
+        torch.manual_seed(0)
+        model = getattr(models, kind)(OmegaConf.create(config))
+        for module in adapters:
+            linear = "nemo.collections.common.parts.adapter_modules.LinearAdapter"
+            model.add_adapter(
+                f"{module}:in_{module}", OmegaConf.create({"_target_": linear, "in_features": WIDTH, "dim": 4})
+            )
+        for key, tensor in model.state_dict().items():
+            if tensor.is_floating_point() and not key.startswith("preprocessor") and "embed" not in key:
+                tensor += 0.1 * torch.randn_like(tensor)
+        path = tmp_path / "model.nemo"
+        model.to(dtype or torch.float32).save_to(str(path))
+        return model.float().eval(), path
+
+    return make
+
+
+def export(path, out, **options):
+    return onnxport.export(path, to="sherpa-onnx", out=out, **{"verify": False} | options)
+
+
+def assert_close(actual, expected):
+    expected = np.asarray(expected)
+    assert relative_l2(actual, expected) < 1e-4
+    assert np.abs(actual - expected).max() < 1e-4
+
+
+@pytest.mark.usefixtures("without_nemo")
+class TestBuilder:
+    @pytest.mark.parametrize("name", ENCODERS)
+    def test_encoder(self, name, build, torch, out):
+        model, path = build(ENCODERS[name])
+        export(path, out)
+        assert set(operators(out / "encoder.onnx")) <= ON_CUDA
+        longest = 2403 if name == "long recipe" else 150 * model.encoder.subsampling_factor + 3
+        for lengths in ([longest, longest // 2, 5], [64 * model.encoder.subsampling_factor], [37], [1]):
+            features = weights(len(lengths), model.encoder._feat_in, max(lengths))
+            expected = model.encoder(audio_signal=torch.tensor(features), length=torch.tensor(lengths))
+            encoded, encoded_lengths = run_onnx(out / "encoder.onnx", features, np.array(lengths))
+            assert_close(encoded, expected[0])
+            assert encoded_lengths.tolist() == expected[1].tolist()
+
+    @pytest.mark.parametrize(
+        ("layers", "jointnet", "durations", "dtype"),
+        [
+            (1, {}, [], "float32"),
+            (2, {"activation": "tanh", "dropout": 0.2}, [0, 1, 2, 3, 4], "float16"),
+            (3, {"activation": "sigmoid", "dropout": 0.0}, [0, 2, 5, 1], "bfloat16"),
+        ],
+    )
+    def test_transducer(self, layers, jointnet, durations, dtype, build, torch, out):
+        model, path = build(FAST, durations=durations, layers=layers, jointnet=jointnet, dtype=getattr(torch, dtype))
+        export(path, out)
+        model.encoder.set_max_audio_length(6000)  # Makes the table of positions again, now in float32.
+        features, lengths = weights(2, MELS, 60), np.array([60, 41])
+        encoded = model.encoder(audio_signal=torch.tensor(features), length=torch.tensor(lengths))[0]
+        assert_close(run_onnx(out / "encoder.onnx", features, lengths)[0], encoded)
+
+        targets, state = np.array([[8, 1, 5], [0, 7, 8]], np.int32), weights(2, layers, 2, HIDDEN)
+        predicted, next_state = model.decoder.predict(torch.tensor(targets), list(torch.tensor(state)), add_sos=False)
+        outputs, _, *actual_state = run_onnx(out / "decoder.onnx", targets, np.array([3, 3], np.int32), *state)
+        assert_close(outputs, predicted.transpose(1, 2))
+        assert_close(np.stack(actual_state), torch.stack(next_state))
+
+        expected = model.joint.joint(encoded.transpose(1, 2), predicted).numpy()
+        (logits,) = run_onnx(out / "joiner.onnx", encoded.numpy(), outputs)
+        assert_close(logits[..., [*range(9), *(9 + duration for duration in durations)]], expected)
+        if durations:
+            assert (logits[..., 9:].argmax(-1) == np.array(durations)[expected[..., 9:].argmax(-1)]).all()
+        keys = read_metadata(out / "encoder.onnx")
+        assert (keys["pred_rnn_layers"], keys["model_type"]) == (str(layers), "EncDecRNNTBPEModel")
+        assert ("tdt" in keys["url"]) == (keys["is_tdt"] == "1") == bool(durations)
+
+    @pytest.mark.parametrize("kind", ["EncDecCTCModel", "EncDecHybridRNNTCTCModel"])
+    def test_ctc(self, kind, build, torch, out):
+        model, path = build(FAST | {"feat_in": 128}, kind)
+        result = export(path, out, head="ctc", verify=True, samples=CLIP)
+        features, lengths = weights(2, 128, 90), np.array([90, 50])
+        encoded = model.encoder(audio_signal=torch.tensor(features), length=torch.tensor(lengths))[0]
+        expected = getattr(model, "ctc_decoder", model.decoder)(encoder_output=encoded)
+        assert_close(run_onnx(out / "model.onnx", features, lengths)[0], expected)
+        assert result.verdict == "unchecked"
+        assert set(result.checks[-1].outputs[0].transcripts[0].candidate) <= set(LABELS)
+        assert "from_nemo_ctc(" in result.advice[0]
+        assert "feature_dim=128" in result.advice[0]
+
+    @pytest.mark.parametrize(
+        ("encoder", "look_ahead", "context"),
+        [
+            (FAST | CHUNKED, None, [12, 3]),
+            (FAST | CHUNKED, 0, [12, 0]),
+            (FAST | CHUNKED | {"conv_norm_type": "batch_norm"}, 480, [14, 6]),
+            ({"att_context_size": [9, 0]}, None, [9, 0]),
+            (FAST | {"att_context_size": [9, 2]}, 320, [9, 2]),
+        ],
+    )
+    def test_streaming_follows_nemo_chunk_by_chunk(self, encoder, look_ahead, context, build, torch, out):
+        model, path = build(CAUSAL | encoder)
+        assert export(path, out, streaming=True, look_ahead=look_ahead, verify=True).verdict == "unchecked"
+        model.encoder.set_default_att_context_size(context)
+        steps, keys = model.encoder.streaming_cfg, read_metadata(out / "encoder.onnx")
+        window, shift = int(keys["window_size"]), int(keys["chunk_shift"])
+        assert (window, shift) == (steps.chunk_size[1] + steps.pre_encode_cache_size[1], steps.shift_size[1])
+
+        theirs = model.encoder.get_initial_cache_state(2)
+        ours = [np.zeros([2, *(int(keys[f"{c}_dim{n}"]) for n in (1, 2, 3))], np.float32) for c in CACHES[:2]]
+        ours.append(np.zeros(2, np.int64))
+        features = weights(2, MELS, window + 15 * shift)
+        for step in range(16):
+            chunk = features[:, :, step * shift :][:, :, :window].copy()
+            lengths = np.array([window, window if step < 15 else window // 2])
+            expected, expected_lengths, *theirs = model.encoder.cache_aware_stream_step(
+                torch.tensor(chunk), torch.tensor(lengths), *theirs, keep_all_outputs=False
+            )
+            encoded, encoded_lengths, *ours = run_onnx(out / "encoder.onnx", chunk, lengths, *ours)
+            assert_close(encoded, expected)
+            assert_close(ours[0], theirs[0].transpose(0, 1))
+            assert_close(ours[1], theirs[1].transpose(0, 1))
+            assert (encoded_lengths.tolist(), ours[2].tolist()) == (expected_lengths.tolist(), theirs[2].tolist())
+
+    def test_what_cannot_stream_is_refused(self, build, out):
+        _, path = build(FAST | CAUSAL | CHUNKED, "EncDecHybridRNNTCTCModel", durations=[0, 1, 2])
+        warnings = " ".join(export(path, out).warnings)
+        assert "can stream, with a look-ahead of 240 or 0 or 480 ms" in warnings
+        assert "--head ctc" in warnings
+        with pytest.raises(onnxport.OnnxportError, match=r"(?s)TDT model while streaming.*--head ctc"):
+            export(path, out, streaming=True)
+        with pytest.raises(onnxport.OnnxportError, match="Give 240 or 0 or 480"):
+            export(path, out, streaming=True, look_ahead=100)
+
+    def test_a_head_that_does_not_fit_the_encoder_is_refused(self, build, out):
+        _, path = build(FAST | {"feat_out": 20})
+        path.write_bytes(path.read_bytes().replace(b"feat_out: 20", b"feat_out: -1"))
+        with pytest.raises(onnxport.OnnxportError, match="turns 80 features into 24"):
+            export(path, out)
+
+    def test_a_language_prompt_is_not_dropped(self, build, torch, out):
+        model, path = build(FAST)
+        model.prompt_kernel = torch.nn.Linear(2, 2)
+        model.save_to(str(path))
+        with pytest.raises(onnxport.OnnxportError, match="prompt_kernel"):
+            export(path, out)
+
+
+class TestWithTheWorker:
+    """Each of these starts NeMo afresh."""
+
+    def test_the_example_passes_and_is_heard(self, out):
+        result = export(ROOT / "examples" / "digits.nemo", out, verify=True, samples=CLIP)
+        assert result.verdict == "passed"
+        assert [check.subject for check in result.checks] == ["encoder", "decoder", "joiner", "transcripts"]
+        assert {"digits.flac", "a padded batch"} <= set(result.checks[0].samples)
+        (heard,) = result.checks[-1].outputs[0].transcripts
+        assert heard.reference == heard.candidate == "four two seven one"
+        assert "nemo-toolkit" in json.loads((out / "onnxport.json").read_text())["versions"]
+
+    def test_a_wrong_graph_fails(self, build, out, monkeypatch):
+        _, path = build(FAST | CAUSAL | CHUNKED, "EncDecHybridRNNTCTCModel")
+        monkeypatch.setattr(
+            conformer.Conformer, "_latest", lambda self, x, axis, count: self.g.slice(x, axis, 0, count)
+        )
+        result = export(path, out, verify=True, streaming=True, head="ctc")
+        assert result.verdict == "failed"
+        assert "model.onnx in onnxruntime" in result.reason
+        assert "relative L2 error" in result.reason
+        assert not out.exists()
+
+    def test_nemo_exports_what_the_builder_does_not_understand(self, build, out):
+        encoder = {"_target_": MODULES + "conformer_encoder.ConformerEncoderAdapter", "self_attention_model": "abs_pos"}
+        _, path = build(FAST | encoder, durations=[0, 2, 1], adapters=["encoder"])
+        result = export(path, out, verify=True, samples=CLIP)
+        assert result.verdict == "passed", result.reason
+        assert [step.change for step in result.steps if step.name == "encoder"] == [
+            f"NeMo's own exporter made the encoder graph, because of encoder._target_ = {MODULES}"
+            "conformer_encoder.ConformerEncoderAdapter"
+        ]
+        assert set(result.files) == {"encoder.onnx", "decoder.onnx", "joiner.onnx", "tokens.txt", "report.html"}
+        assert read_metadata(out / "encoder.onnx")["subsampling_factor"] == "8"
+
+    @pytest.mark.sweep
+    @pytest.mark.parametrize(
+        ("encoder", "kind", "options"),
+        [
+            (FAST | CAUSAL | CHUNKED, "EncDecHybridRNNTCTCModel", {"streaming": True, "look_ahead": 480}),
+            (FAST | CAUSAL | CHUNKED, "EncDecHybridRNNTCTCModel", {"streaming": True, "head": "ctc"}),
+            (FAST | CAUSAL | CHUNKED | {"conv_norm_type": "group_norm2"}, "EncDecRNNTModel", {"streaming": True}),
+            ({"conv_norm_type": "group_norm2"}, "EncDecCTCModel", {}),
+        ],
+    )
+    def test_other_bundles_pass(self, encoder, kind, options, build, out):
+        _, path = build(encoder, kind)
+        result = export(path, out, verify=True, samples=CLIP, **options)
+        assert result.verdict == "passed", result.reason
+
+    @pytest.mark.sweep
+    def test_nemo_exports_a_decoder_and_a_joint(self, build, out):
+        _, path = build(FAST, layers=2, durations=[0, 2], adapters=["decoder", "joint"])
+        result = export(path, out, verify=True)
+        assert result.verdict == "passed", result.reason
+        assert "made the decoder graph" in result.steps[0].change
+        assert "made the joiner graph" in result.steps[1].change
+
+    @pytest.mark.sweep
+    def test_a_stored_bundle_is_verified_again(self, build, out):
+        _, path = build(FAST | CAUSAL | CHUNKED)
+        export(path, out, streaming=True, look_ahead=0)
+        assert onnxport.verify(path, out).verdict == "passed"
