@@ -34,6 +34,7 @@ def run(folder: Path) -> str:
     sizes = {
         "nodes": (2_000, lambda n: [chain(folder / f"{n}.onnx", n), "--to", "onnx", "--no-verify"]),
         "samples": (200, lambda n: [*small, photo_crops(folder / f"crops{n}", n)]),
+        "photos, in ResNet-18": (100, lambda n: [resnet, *small[1:], photo_crops(folder / f"photos{n}", n)]),
         "points": (10_000, lambda n: [*backbone, "libspconv", "--samples", _clouds(folder, 1, n)]),
         "clouds": (4, lambda n: [*backbone, "libspconv", "--samples", _clouds(folder, n, 10_000)]),
     }
@@ -46,7 +47,7 @@ def run(folder: Path) -> str:
                 few,
                 many,
                 f"{many.seconds / few.seconds:.1f}",
-                f"{many.mebibytes / few.mebibytes:.1f}",
+                f"{many.mebibytes / few.mebibytes:.2f}",
             ]
         )
     return f"""## The cost of verification, and growth

@@ -28,6 +28,9 @@ def lay_out_stand_ins(text, folder, faces, request):
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("out"))
     shutil.copytree(ROOT / "docs", folder / "docs")
     shutil.copytree(faces, folder / "faces")
+    for number, face in enumerate(sorted(faces.iterdir())):
+        (folder / f"people/{number // 2}").mkdir(parents=True, exist_ok=True)
+        shutil.copy(face, folder / f"people/{number // 2}")
     copies = {
         "face.onnx": EXAMPLE,
         "parakeet.nemo": ROOT / "examples/digits.nemo",

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import TAKEN_AS_PIXELS, as_image, channel_count, image_axes, image_layout
 from onnxport.core.interface import Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.model import Model
@@ -20,11 +18,11 @@ from onnxport.passes.cut import cut
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.passes.l2_norm import CUT_L2_NORM
 from onnxport.passes.observe import scratch_runner
+from onnxport.sources.image_options import IMAGE_OPTIONS, apply_image_options
 from onnxport.tasks import find_task
 from onnxport.tasks.choice import choose_task, with_output_shapes
 from onnxport.tasks.graphs import KEEPS_MEANING
 
-IMAGE_OPTIONS = frozenset({"mean", "std", "channel_order", "resize", "pad_value"})
 DENSE_OPTIONS = IMAGE_OPTIONS | {"shape", "cut_l2_norm", "inputs", "outputs", "classes"}
 Shapes = Mapping[str, Sequence[int]]
 _UNCUT, _SAMPLES_FOR_UNCUT = "uncut", 8
@@ -85,55 +83,6 @@ def _few(samples: list[Sample]) -> list[Sample]:
 def cut_points(job: Job) -> tuple[list[str], list[str]]:
     """With --cut-l2-norm, --outputs names the tensor before the norm, and cuts nothing itself."""
     return job.options.inputs, [] if job.options.cut_l2_norm else job.options.outputs
-
-
-def apply_image_options(model: Model, job: Job) -> None:
-    """Turn --mean, --std, --channel-order and --resize into the host steps of every image input."""
-    options = job.options
-    mean, std, order = options.mean, options.std, options.channel_order
-    if not options.given() & IMAGE_OPTIONS:
-        return
-    ports = model.interface().inputs
-    if not any(map(image_layout, ports)):
-        found = "; ".join(f"{port.name} is {port.dtype} {shape_text(port.shape)}" for port in ports)
-        raise OnnxportError(
-            f"--mean, --std, --channel-order and --resize describe an image input, and this model has none: {found}.",
-            "An image input has four axes, with 1 or 3 channels first or last. If they are open, give --shape.",
-        )
-    for index, port in enumerate(ports):
-        if image_layout(port):
-            check_image_options(port, job)
-            model.inputs[index] = as_image(port, mean, std, order or "rgb", options.resize, options.pad_value)
-    if mean is None and std is None:
-        job.warn(TAKEN_AS_PIXELS)
-    elif order is None and any(image_layout(port) and channel_count(port) == 3 for port in ports):
-        job.warn("The channel order is assumed to be RGB. If the model expects BGR, give --channel-order bgr.")
-
-
-def check_image_options(port: Input, job: Job) -> None:
-    channels = channel_count(port)
-    for flag, values in (("--mean", job.options.mean), ("--std", job.options.std)):
-        if values is not None and len(values) not in (1, channels):
-            raise OnnxportError(
-                f"{flag} has {len(values)} values, and input {port.name!r} has {channels} channel(s).",
-                "Give one value, or one per channel with commas between.",
-            )
-        if values is not None and port.dtype == "uint8":
-            raise OnnxportError(f"Input {port.name!r} takes uint8 pixels as they are.", f"Leave out {flag}.")
-    if channels == 1 and job.options.channel_order == "bgr":
-        raise OnnxportError(f"Input {port.name!r} is grey.", "Leave out --channel-order.")
-    if job.options.pad_value is not None and not (job.options.resize or "").startswith("letterbox"):
-        raise OnnxportError(
-            "--pad-value has no effect without a letterbox.", "Add --resize letterbox, or leave it out."
-        )
-    sizes = [(port.shape or [])[axis] for axis in image_axes(image_layout(port))[:2]]
-    if job.options.resize and not all(isinstance(size, int) for size in sizes):
-        raise OnnxportError(
-            f"--resize needs a fixed height and width, and input {port.name!r} has {shape_text(port.shape)}.",
-            f"Fix them, for example with --shape {port.name}=224x224",
-        )
-    if max(job.options.std or [2]) < 1 and max(job.options.mean or [0]) < 1:
-        job.warn("--mean and --std are on the 0-255 scale, and these look like 0-1 values: multiply them by 255.")
 
 
 def _reference(model: Model, runner: Runner, job: Job, traced: Shapes | None) -> Reference:

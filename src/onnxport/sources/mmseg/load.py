@@ -17,7 +17,8 @@ from onnxport.core.model import Model
 from onnxport.core.progress import log
 from onnxport.core.source import Loaded
 from onnxport.processing.segmentation import Argmax, ResizeLogits, Threshold
-from onnxport.sources.dense import IMAGE_OPTIONS, check_image_options, cut_points, load_traced
+from onnxport.sources.dense import cut_points, load_traced
+from onnxport.sources.image_options import IMAGE_OPTIONS, check_image_options
 from onnxport.sources.mmseg.files import Checkpoint, architecture, is_config, section
 from onnxport.sources.mmseg.library import dataset_facts, mmseg_imported, run_config, with_overrides
 from onnxport.sources.mmseg.literal import Config

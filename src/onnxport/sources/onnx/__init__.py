@@ -16,7 +16,8 @@ from onnxport.passes.l2_norm import Norm, find_norm
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.shapes import infer_shapes
 from onnxport.runtimes.ort import NEWEST_IR_VERSION, ort_runner
-from onnxport.sources.dense import DENSE_OPTIONS, apply_image_options, cut_points, load_dense
+from onnxport.sources.dense import DENSE_OPTIONS, cut_points, load_dense
+from onnxport.sources.image_options import apply_image_options
 from onnxport.sources.onnx.validity import require_well_formed
 
 

@@ -15,8 +15,9 @@ from onnxport.core.running import Runner
 from onnxport.core.source import Loaded
 from onnxport.formats.checkpoint import read_checkpoint, state_dict_of
 from onnxport.passes.fix_shapes import fix_shapes
-from onnxport.sources.dense import apply_image_options, load_traced
+from onnxport.sources.dense import load_traced
 from onnxport.sources.factory import call_factory, factory_parts, forget_factory
+from onnxport.sources.image_options import apply_image_options
 from onnxport.sources.pytorch.call import FlatCall, chosen_names
 from onnxport.sources.pytorch.export import export_module, export_program, quiet
 from onnxport.sources.pytorch.modules import load_weights, private_copy
