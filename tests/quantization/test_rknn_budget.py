@@ -21,7 +21,7 @@ def test_a_chip_without_fp16_takes_int8(out, photos, chip):
     assert result.budget.trials[0].agreement > 0.999
 
 
-def test_every_rung_of_the_ladder_builds(out, photos):
+def test_every_scheme_builds(out, photos):
     samples = sorted(photos.iterdir())[::5]
     result = onnxport.export(
         EXAMPLE, out=out, chip="rk3588", precision="auto", min_agreement=1, samples=samples, **IMAGES

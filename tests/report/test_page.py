@@ -83,15 +83,15 @@ def report_of(result):
 
 
 def with_answers(manifest, source, output, key, answers, verdict="passed", measure=None):
-    """The manifest for another interface, and an exhibit for each input with its two answers."""
+    """The manifest for another interface, and a kept result for each input with its two answers."""
     figures = OutputFigures(output=key, verdict=verdict, measure=measure)
     check = manifest.checks[0].model_copy(update={"outputs": [figures], "verdict": verdict})
     where = (check.subject, check.file, check.runtime)
-    exhibits = [
+    results = [
         SampleResult(*where, Sample(f"sample {index}", {source.key: value}), {key: expected}, {key: actual}, False)
         for index, (value, expected, actual) in enumerate(answers)
     ]
-    return manifest.model_copy(update={"inputs": [source], "outputs": [output], "checks": [check]}), exhibits
+    return manifest.model_copy(update={"inputs": [source], "outputs": [output], "checks": [check]}), results
 
 
 def pictures_in(page):
