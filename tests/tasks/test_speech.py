@@ -43,10 +43,11 @@ def manifest_line(file, text):
     ("file", "head", "line"),
     [
         ("m.jsonl", "", lambda name, text: manifest_line(f"/data/elsewhere/{name}.flac", text)),
-        ("metadata.csv", "", lambda name, text: f"{name}|as read|{text}\n"),
+        ("metadata.csv", "", lambda name, text: f"{name}|{text.replace('four', '4')}|{text}\n"),
         ("list.txt", "file|text\n\n", lambda name, text: f"clips/{name}.flac | {text}\r\n"),
         ("list.tsv", "", lambda name, text: f"{name}.flac\t{text}\n"),
         ("list.csv", "", lambda name, text: f'{name}.flac,"{text}"\n'),
+        ("list.csv", "id;text\n", lambda name, text: f"{name};{text}\n"),
         (None, "", None),
     ],
 )
@@ -73,14 +74,15 @@ def test_the_word_error_rate_is_jiwers(recognizer, clips, tmp_path, file, head, 
         (manifest_line("a.flac", "one") + "{oops\n", "line 2: this is not a JSON object"),
         ('{"audio_filepath": "a.flac"}', "line 1: there is no text"),
         ('{"audio_filepath": "a.flac", "text": "a", "offset": 3}', "line 1: it has an offset"),
-        ("a|\nb|...\n", "line 1: this transcript is empty"),
+        (manifest_line("a.flac", "..."), "line 1: this transcript is empty"),
         ("gone|one\na|two\n", "line 1: no sample is called 'gone'"),
+        ("a|one two|checked\n", "line 1: it is unclear which column"),
     ],
 )
 def test_a_slip_in_the_transcripts_is_named_with_its_line(recognizer, clips, tmp_path, text, message):
-    (tmp_path / "m.json").write_text(text)
-    with pytest.raises(OnnxportError, match=f"m.json, {message}"):
-        onnxport.evaluate(recognizer, samples=clips, labels=tmp_path / "m.json")
+    (tmp_path / "m.txt").write_text(text)
+    with pytest.raises(OnnxportError, match=f"m.txt, {message}"):
+        onnxport.evaluate(recognizer, samples=clips, labels=tmp_path / "m.txt")
 
 
 def test_word_agreement_is_one_less_the_error_rate():

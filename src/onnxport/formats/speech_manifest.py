@@ -22,7 +22,8 @@ def read_speech_manifest(path: Path) -> list[Clip]:
     clips = []
     # Not splitlines, which also breaks at characters that JSON allows inside a string.
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip():
+        line = line.strip().strip("[],")  # Some are saved as one JSON list.
+        if not line or line.startswith(("#", "//")):
             continue
         try:
             entry = json.loads(line)

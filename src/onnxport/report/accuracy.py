@@ -1,5 +1,7 @@
 """Accuracy against labels, as the sentences and tables that the terminal and the HTML report share."""
 
+from string import ascii_uppercase
+
 import numpy as np
 
 from onnxport.core.accuracy import Accuracy, Confusion, Metrics
@@ -7,7 +9,7 @@ from onnxport.core.panels import Cell, Panel, Span, Table
 from onnxport.core.text import counted
 from onnxport.tasks import task_with_metric
 
-_MOST_ROWS, _LONGEST_TEXT = 10, 200
+_MOST_ROWS, _LONGEST_TEXT, _ROOM_FOR_HEADINGS = 10, 200, 30
 
 
 def metric_title(metric: str) -> str:
@@ -16,9 +18,10 @@ def metric_title(metric: str) -> str:
 
 
 def accuracy_text(accuracy: Accuracy) -> str:
-    source = "" if accuracy.source is None else f", and {accuracy.source:.4f} in {accuracy.reference}"
+    source = "" if accuracy.source is None else f"{accuracy.source:.4f} for the source and "
     samples = counted(accuracy.samples, "labelled sample")
-    return f"On {samples}, the {metric_title(accuracy.metric)} is {accuracy.bundle:.4f} in {accuracy.runtime}{source}."
+    export = f"{accuracy.bundle:.4f} for the export, in {accuracy.runtime}"
+    return f"On {samples}, the {metric_title(accuracy.metric)} is {source}{export}."
 
 
 def further_figures(metrics: Metrics) -> str:
@@ -34,15 +37,16 @@ def accuracy_tables(metrics: Metrics) -> list[Panel]:
         panels.append(Panel(title, Table(["Class", "Score", "Samples"], rows)))
     if metrics.confusion and metrics.confusion.classes[1:]:
         panels.append(_confusion(metrics.confusion))
-    if metrics.worst_samples:
-        rows = [
-            [
-                Cell.of(text[:_LONGEST_TEXT])
-                for text in (each.sample, f"{each.value:.3f}", each.expected, each.predicted)
-            ]
-            for each in metrics.worst_samples
-        ]
-        panels.append(Panel("The worst samples", Table(["Sample", "Score", "Label", "Answer"], rows)))
+    if worst := metrics.worst_samples:
+        columns = {
+            "Sample": [each.sample for each in worst],
+            "Score": [f"{each.value:.3f}" for each in worst] if any(each.value for each in worst) else [],
+            "Label": [each.expected for each in worst],
+            "Answer": [each.predicted for each in worst],
+        }
+        shown = {heading: texts for heading, texts in columns.items() if texts}
+        rows = [[Cell.of(text[:_LONGEST_TEXT]) for text in row] for row in zip(*shown.values(), strict=True)]
+        panels.append(Panel("The worst samples", Table(list(shown), rows)))
     return panels
 
 
@@ -51,12 +55,15 @@ def _confusion(confusion: Confusion) -> Panel:
     counts = np.array(confusion.counts)
     errors = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
     shown = sorted(np.argsort(-errors, kind="stable")[:_MOST_ROWS].tolist())
+    names = [confusion.classes[at] for at in shown]
+    # Long names head the rows, and letters stand for them above the columns.
+    headings = names if sum(map(len, names)) <= _ROOM_FOR_HEADINGS else list(ascii_uppercase[: len(names)])
     rows = [
         [
-            Cell([Span(str(number), "soft"), Span(confusion.classes[row])]),
+            Cell([Span(name)] if heading == name else [Span(heading, "soft"), Span(name)]),
             *(Cell.of(f"{counts[row, at]:,}", float(counts[row, at] / max(counts[row].sum(), 1))) for at in shown),
         ]
-        for number, row in enumerate(shown, 1)
+        for heading, name, row in zip(headings, names, shown, strict=True)
     ]
     note = f"The {len(shown)} of {len(counts):,} classes that are confused most." if len(shown) < len(counts) else ""
-    return Panel("Confusion table", Table(["Label ↓ Answer →", *map(str, range(1, len(shown) + 1))], rows), note)
+    return Panel("Confusion table", Table(["Label ↓ Answer →", *headings], rows), note)

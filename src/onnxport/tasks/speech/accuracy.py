@@ -14,7 +14,7 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Sample
 from onnxport.data.listing import visible_files
 from onnxport.formats.files import read_text
-from onnxport.formats.speech_manifest import Clip, read_speech_manifest
+from onnxport.formats.speech_manifest import JSON_LINES_SUFFIXES, Clip, read_speech_manifest
 from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn
 from onnxport.tasks.labels import LabelEntry, SampleIndex, match_labels, require_labels
 
@@ -22,7 +22,7 @@ _FORM = (
     "Give a folder with a .txt file for each recording, a NeMo manifest, or a list with lines such as: clip1|the words"
 )
 _HEADING = re.compile(r'"?((audio|wav|clip|utt\w*|file)[ _]?)?(file[ _]?)?(name|path|id)?"?', re.IGNORECASE)
-_LINE = re.compile(r"(.+?)\s*[|\t]\s*(.*)|(\S+?\.\w{3,4})\"?\s*[,;]\s*(.*)|(\S+)\s+(.*)")
+_LINE = re.compile(r"(.+?)\s*[|\t]\s*(.*)|(\S+?)\s*[,;]\s*(.*)|(\S+)\s+(.*)")
 
 
 def normalized_words(text: str) -> list[str]:
@@ -56,7 +56,7 @@ class WordErrorRate(Metric[str, tuple[str, str]]):
         require_labels(path)
         if path.is_dir():
             entries = [_beside(file, path) for file in visible_files(path) if file.suffix.lower() == ".txt"]
-        elif read_text(path).lstrip().startswith("{"):
+        elif path.suffix.lower() in JSON_LINES_SUFFIXES or read_text(path).lstrip().startswith("{"):
             entries = [_from_manifest(clip, path) for clip in read_speech_manifest(path)]
         else:
             entries = _from_list(path, samples)
@@ -96,6 +96,17 @@ def _from_manifest(clip: Clip, path: Path) -> LabelEntry:
     return LabelEntry(clip.file, clip.text, f"{path}, line {clip.line}")
 
 
+def _one_column(text: str, where: str) -> str:
+    """LJ Speech has the words twice: as they were printed, and with numbers and abbreviations spelt out."""
+    from rapidfuzz.fuzz import partial_ratio
+
+    columns = [column.strip() for column in text.split("|") if column.strip()] or [""]
+    has_numbers = " " in columns[0] and any(map(str.isdigit, columns[0]))
+    if columns[1:] and not has_numbers and partial_ratio(columns[0], columns[-1]) < 60:
+        raise OnnxportError(f"{where}: it is unclear which column holds the words.", "Keep two columns: name|text")
+    return columns[-1]
+
+
 def _from_list(path: Path, samples: Sequence[Sample]) -> list[LabelEntry]:
     index, entries = SampleIndex(samples, path.parent), list[LabelEntry]()
     lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1)]
@@ -108,8 +119,6 @@ def _from_list(path: Path, samples: Sequence[Sample]) -> list[LabelEntry]:
         is_heading = _HEADING.fullmatch(name) or not (re.search(r"[|\t]", line) or re.search(r"\d$|\.\w{3,4}$", name))
         if is_heading and not entries and not index.knows(name):
             continue
-        # LJ Speech's last column has numbers and abbreviations spelt out.
-        entries.append(
-            LabelEntry(name.strip('"'), text.rstrip("|").rpartition("|")[2].strip(), f"{path}, line {number}")
-        )
+        where = f"{path}, line {number}"
+        entries.append(LabelEntry(name.strip('"'), _one_column(text, where), where))
     return entries
