@@ -21,6 +21,9 @@ EVALUATE_OPTIONS = ("samples", "labels")
 VERIFY_OPTIONS = (
     "task",
     "classes",
+    "decoder",
+    "score_threshold",
+    "iou_threshold",
     "resize",
     "pad_value",
     "samples",

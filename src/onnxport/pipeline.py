@@ -24,10 +24,11 @@ from onnxport.quantization import check_budget_options, needs_search, search
 from onnxport.report.html import render_report
 from onnxport.routes import check_route, find_source, find_target, name_of
 from onnxport.runtimes.worker import plain_log
+from onnxport.tasks.choice import adopt_budget
 from onnxport.tasks.labels import record_labels
 from onnxport.verification.accuracy import GroundTruth, read_ground_truth
 from onnxport.verification.blame import blame
-from onnxport.verification.checks import Verifier, add_own_checks
+from onnxport.verification.checks import Verifier, own_evidence
 from onnxport.verification.saving import save_samples
 
 _LIBRARIES = ("onnxport", "onnx", "onnx-ir", "onnxruntime", "numpy")
@@ -51,10 +52,12 @@ def run_export(origin: Any, to: str, out: Path, options: Options) -> Exported:
     refuse_overlap(out, [origin] if isinstance(origin, Path) else [])
     with claim(out) as destination:
         job = Job(target.name, options, destination.scratch, target.static_shapes, target.precisions[0])
+        job.small_format = bool(options.recipe) or (options.precision or job.precision) != "fp32"
         with job.resources:
             target.check_options(job)
             log.info("Loading %s", name_of(origin))
             loaded = source.load(origin, job)
+            adopt_budget(job, loaded.task)
             refuse_overlap(out, loaded.files)
             hashing = job.resources.enter_context(ThreadPoolExecutor(1)).submit(record_files, loaded.files)
             operators = loaded.model.operators()
@@ -82,6 +85,9 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
         yield from target.passes(job)
 
     truth = _ground_truth(loaded, job)
+    grounds = own_evidence(loaded, job) if job.options.verify else None
+    if grounds and grounds.verdict == "failed":
+        return _Outcome(Built("", loaded.model.interface(), []), grounds)
     log.info("Rewriting")
     original = loaded.model.clone() if job.options.verify else None
     for rewrite in passes():
@@ -110,8 +116,8 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
         blame(outcome.evidence, original, passes(), verifier, job)
     elif outcome.evidence.verdict == "unchecked" and loaded.unchecked:
         outcome.evidence.reason = loaded.unchecked
-    if original and outcome.evidence.verdict != "failed":
-        add_own_checks(outcome.evidence, loaded, job)
+    if grounds:
+        outcome.evidence.include(grounds)
     return outcome
 
 
@@ -155,6 +161,7 @@ def _manifest(origin: Any, source: Source, target: Target, loaded: Loaded, outco
         versions={name: version(name) for name in _LIBRARIES} | loaded.versions | built.versions,
         inputs=built.interface.inputs,
         outputs=built.interface.outputs,
+        postprocess=built.interface.postprocess,
         companions=built.other_parts | built.equivalents,
         stages=built.stages,
         advice=[*built.advice, *loaded.task.advice],

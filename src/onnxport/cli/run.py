@@ -19,10 +19,13 @@ if TYPE_CHECKING:
     "--out",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="Write each output as .npy, with the mask, overlay, map or transcript.",
+    help="Write each output as .npy, with the mask, boxes, overlay, map or transcript.",
+)
+@click.option(
+    "--crops", is_flag=True, help="Also write each box as a picture into DIR/crops. Faces are aligned to 112x112."
 )
 @reporting
-def command(bundle: Path, inputs: tuple[Path, ...], out: Path | None) -> Outcome:
+def command(bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: bool) -> Outcome:
     """Run a bundle on images, point clouds, audio or arrays.
 
     An input is a file, a folder or a list file. The manifest's host steps are applied on both sides.
@@ -33,7 +36,7 @@ def command(bundle: Path, inputs: tuple[Path, ...], out: Path | None) -> Outcome
     """
     from onnxport.inference.results import run_inputs
 
-    report = run_inputs(bundle, inputs, out)
+    report = run_inputs(bundle, inputs, out, crops=crops)
     return Outcome(report.figures, lambda console: _show(console, report))
 
 

@@ -21,6 +21,7 @@ def add_flow(script: Script, manifest: Manifest, stages: Sequence[tuple[Interfac
     ends, plans = joined(interfaces), plan_stages(interfaces)
     wrapping = find_task(task_of_bundle(manifest, ends).name).wrapping(ends)
     labels = [call for port in ends.outputs for call in label_calls(port)]
+    labels += ends.answer_calls
     around = [*wrapping.inside, *wrapping.calls] if wrapping else [*size_calls(ends), *labels]
     for call in [*(call for plan in plans for call in _calls_in(plan)), *around]:
         script.define(call.function)
@@ -46,7 +47,8 @@ def add_flow(script: Script, manifest: Manifest, stages: Sequence[tuple[Interfac
         _add_calls(script, size_calls(ends))
         add_stages()
         _add_calls(script, labels)
-        shown = [port.labels_key if port.label_steps else port.key for port in ends.outputs]
+        outputs = [port.labels_key if port.label_steps else port.key for port in ends.outputs]
+        shown = list(labels[-1].gives) if ends.postprocess else outputs
     script.add(f"print({', '.join(map(script.variable, shown))})")
 
 

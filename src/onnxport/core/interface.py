@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from onnxport.processing import HostStep, LabelStep, Normalize
+from onnxport.processing import Call, HostAnswerStep, HostStep, LabelStep, Normalize
 
 Dimension = int | str | None
 DataKind = Literal["tensor", "image", "points", "audio"]
@@ -86,6 +86,17 @@ class Output(Port):
 class Interface(BaseModel):
     inputs: list[Input]
     outputs: list[Output]
+    postprocess: list[HostAnswerStep] = optional([])
+    """The steps from all the outputs together to the answer."""
+
+    @property
+    def answer_calls(self) -> list[Call]:
+        return [call for step in self.postprocess for call in step.answer_calls()]
+
+    @property
+    def answer_key(self) -> str | None:
+        """The name under which results hold what `postprocess` makes."""
+        return f"the {self.answer_calls[-1].gives[0]}" if self.postprocess else None
 
     @property
     def measures(self) -> dict[str, str]:

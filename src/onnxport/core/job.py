@@ -21,6 +21,8 @@ class Job:
     """Whether the target needs every size fixed."""
     precision: Precision = "fp32"
     """The target's own number format."""
+    small_format: bool = False
+    """Whether the build computes in less than fp32."""
     resources: ExitStack = field(default_factory=ExitStack)
     """Closed when the job ends: worker processes and open files."""
     changes: list[Change] = field(default_factory=list)

@@ -11,6 +11,7 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Input, Interface, Output, optional
 from onnxport.core.options import Precision
 from onnxport.core.stages import joined
+from onnxport.processing import HostAnswerStep
 
 FORMAT = 1
 AnyDetails = TypeVar("AnyDetails", bound=BaseModel)
@@ -179,6 +180,10 @@ class Evidence(BaseModel):
     checks: list[Check] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
 
+    def include(self, other: "Evidence") -> None:
+        self.checks += other.checks
+        self.rest_on(other)
+
     def rest_on(self, grounds: "Evidence") -> None:
         """Take the verdict of other checks where it is worse, as these show no more than those do."""
         if (verdict := worst([self.verdict, grounds.verdict])) != self.verdict:
@@ -197,6 +202,7 @@ class Manifest(Evidence):
     files: dict[str, FileRecord] = Field(default_factory=dict)
     inputs: list[Input]
     outputs: list[Output]
+    postprocess: list[HostAnswerStep] = optional([])
     companions: dict[str, Interface] = Field(default_factory=dict)
     stages: list[str] = optional([])
     """For a chain: its files in the order in which they run."""
@@ -205,7 +211,9 @@ class Manifest(Evidence):
     operators: Operators = Field(default_factory=Operators)
 
     def interface_of(self, file: str) -> Interface:
-        return self.companions.get(file) or Interface(inputs=self.inputs, outputs=self.outputs)
+        return self.companions.get(file) or Interface(
+            inputs=self.inputs, outputs=self.outputs, postprocess=self.postprocess
+        )
 
     @property
     def chain(self) -> dict[str, Interface]:

@@ -1,13 +1,14 @@
 """The model on its way through the pipeline."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self, TypeVar
 
 import onnx_ir as ir
 
 from onnxport.core.interface import Dimension, Input, Interface, Output, Port
 from onnxport.core.traversal import all_nodes
+from onnxport.processing import HostAnswerStep
 
 MAIN = "model"
 ModelKind = Literal["dense graph", "sparse network", "speech model"]
@@ -23,6 +24,7 @@ class Model:
     inputs: list[Input]
     outputs: list[Output]
     kind: ModelKind = "dense graph"
+    postprocess: list[HostAnswerStep] = field(default_factory=list)
 
     @classmethod
     def of(cls, onnx: ir.Model) -> Self:
@@ -40,6 +42,7 @@ class Model:
         return Interface(
             inputs=[self._measured(port) for port in self.inputs],
             outputs=[self._measured(port) for port in self.outputs],
+            postprocess=list(self.postprocess),
         )
 
     def operators(self) -> dict[str, int]:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxport.core.images import before_steps, image_axes, image_layout
+from onnxport.core.errors import RunError
+from onnxport.core.images import before_steps, fitting, image_axes, image_layout
 from onnxport.core.interface import Input, Interface, Output
 from onnxport.processing import Array, Call, calls_of, run_calls
-from onnxport.processing.image import fill_batch, size_of
+from onnxport.processing.image import PICTURE_SIZE, PLACEMENT, fill_batch, size_of
 from onnxport.processing.segmentation import INPUT_SIZE
 
 
@@ -55,7 +56,7 @@ def joined(stages: Sequence[Interface]) -> Interface:
         made, read = {port.key for port in outputs}, {port.key for port in stage.inputs}
         inputs += [port for port in stage.inputs if port.key not in made]
         outputs = [port for port in outputs if port.key not in read] + stage.outputs
-    return Interface(inputs=inputs, outputs=outputs)
+    return Interface(inputs=inputs, outputs=outputs, postprocess=stages[-1].postprocess)
 
 
 def feed_for(ports: Sequence[Input], values: Mapping[str, Array]) -> dict[str, Array]:
@@ -70,17 +71,36 @@ def label_calls(port: Output) -> list[Call]:
 
 
 def size_calls(interface: Interface) -> list[Call]:
-    """For label steps that resize to the input, whose size is open. They come before all other calls."""
-    if not any(INPUT_SIZE in call.takes for port in interface.outputs for call in label_calls(port)):
+    """What the steps after the model need to know of its first input. They come before all other calls."""
+    later = [*(call for port in interface.outputs for call in label_calls(port)), *interface.answer_calls]
+    if not (needed := {INPUT_SIZE, PICTURE_SIZE, PLACEMENT} & {name for call in later for name in call.takes}):
         return []
     first = before_steps(interface.inputs[0])
     axes = image_axes("NHWC" if first.kind == "image" else image_layout(first))[:2]
-    return [Call(size_of, (first.key,), (INPUT_SIZE,), {"axes": axes})]
+    calls = [Call(size_of, (first.key,), (name,), {"axes": axes}) for name in sorted(needed - {PLACEMENT})]
+    fit = fitting(first)
+    return [*calls, fit.placement(first.key, PLACEMENT)] if fit and PLACEMENT in needed else calls
+
+
+def answer_of(results: Mapping[str, Array], interface: Interface, values: Mapping[str, Array]) -> Array:
+    """What the interface's own `postprocess` makes of the outputs. `values` are the inputs."""
+    calls = interface.answer_calls
+    try:
+        with np.errstate(all="ignore"):
+            known = run_calls(calls, {**run_calls(size_calls(interface), values), **results})
+    except (ValueError, IndexError) as error:
+        raise RunError(f"Its outputs do not have the shapes that the host steps take: {error}.") from None
+    return np.asarray(known[calls[-1].gives[0]])
 
 
 def with_labels(results: dict[str, Array], interface: Interface, values: Mapping[str, Array]) -> dict[str, Array]:
-    """`results` with the labels that it lacks, each under its `labels_key`. `values` are the inputs."""
-    results = dict(results)
+    """`results` with the labels and the answer that it lacks, under their keys. `values` are the inputs."""
+    results, key = dict(results), interface.answer_key
+    # A candidate whose outputs were matched by position leaves this to the reference's steps, which know the names.
+    made = {name for call in [*size_calls(interface), *interface.answer_calls] for name in call.gives}
+    taken = {name for call in interface.answer_calls for name in call.takes}
+    if key and key not in results and taken <= made | results.keys():
+        results[key] = answer_of(results, interface, values)
     for port in interface.outputs:
         if port.label_steps and port.labels_key not in results and np.ndim(results.get(port.key, 0)) == 4:
             sizes = run_calls(size_calls(interface), values)

@@ -28,7 +28,9 @@ class RunReport:
     """For each result, the same in words."""
 
 
-def run_inputs(folder: Path, inputs: Sequence[Path], out: Path | None) -> RunReport:
+def run_inputs(folder: Path, inputs: Sequence[Path], out: Path | None, *, crops: bool = False) -> RunReport:
+    if crops and out is None:
+        raise OnnxportError("--crops writes files.", "Name a folder for them with -o.")
     if out and out.exists() and not out.is_dir():
         raise OnnxportError(f"{out} is a file.", "-o takes a folder.")
     for path in inputs:
@@ -41,7 +43,8 @@ def run_inputs(folder: Path, inputs: Sequence[Path], out: Path | None) -> RunRep
             result = session.result(sample)
             first = first or result.outputs
             figures, words = _summary(result, first, session)
-            files = writer.write(result, session.task.files(result, session.interface)) if writer else []
+            cut_out = session.task.crops(result, sample.values, session.interface) if crops else []
+            files = writer.write(result, session.task.files(result, session.interface) + cut_out) if writer else []
             results.append(figures | {"files": files})
             lines.append(words + [f"wrote {file}" for file in files])
     finally:
@@ -56,7 +59,7 @@ def _summary(result: Result, first: Tensors, session: Session) -> tuple[Json, li
     lines = []
     if whole := session.task.summarize(result, session.interface):
         figures |= whole.figures
-        lines.append(whole.text)
+        lines += whole.text.split("\n")
     ports = {port.key: port for port in session.interface.outputs}
     for key, value in result.outputs.items():
         summary = _values(value)
@@ -65,14 +68,15 @@ def _summary(result: Result, first: Tensors, session: Session) -> tuple[Json, li
         ]
         # Where the task is a guess, --json has the figures of the other reading too.
         figures["outputs"][key] = summary.figures | {k: v for each in readings if each for k, v in each.figures.items()}
-        lines.append(f"{key}: {summary.text}" + (f"; {readings[0].text}" if readings and readings[0] else ""))
+        if not session.interface.postprocess:  # Otherwise they are only the way to the answer.
+            lines.append(f"{key}: {summary.text}" + (f"; {readings[0].text}" if readings and readings[0] else ""))
     return figures, lines
 
 
 def _readings(port: Output, value: Array, session: Session) -> list[Task]:
     """The tasks that the output may belong to, with the one by which the export judged it first."""
     is_known = not session.choice.assumed and session.choice.name != FALLBACK
-    if is_known and port == session.task.answer(session.interface):
+    if is_known and (session.interface.postprocess or port == session.task.answer(session.interface)):
         return [session.task]
     marked = task_with_measure(port.task) if port.task else None
     return [marked] if marked else likely_tasks(value.shape, value.dtype.name)
@@ -112,8 +116,9 @@ class _Writer:
 
     def _free_path(self, stem: str, file: ResultFile) -> Path:
         name, number = ".".join(re.sub(r"[^\w.+-]+", "_", text).strip("._")[:100] for text in (stem, file.part)), 1
-        path = self._folder / f"{name}{file.suffix}"
+        (folder := self._folder / file.folder).mkdir(exist_ok=True)
+        path = folder / f"{name}{file.suffix}"
         while (key := str(path.resolve()).casefold()) in self._taken:
-            path = self._folder / f"{name}.{(number := number + 1)}{file.suffix}"
+            path = folder / f"{name}.{(number := number + 1)}{file.suffix}"
         self._taken.add(key)
         return path

@@ -5,6 +5,9 @@ from typing import Annotated
 from pydantic import Field
 
 from onnxport.processing.base import Array, Call, LabelStep, Step, Values, apply_steps, calls_of, run_calls
+from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
+from onnxport.processing.decoders import DecodeStep
+from onnxport.processing.heads import HeadStep
 from onnxport.processing.image import CenterCrop, ChannelOrder, Letterbox, Normalize, Resize
 from onnxport.processing.points import SwapMapAxes, Voxelize
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
@@ -15,6 +18,7 @@ __all__ = [
     "Call",
     "Cast",
     "ChannelOrder",
+    "HostAnswerStep",
     "HostStep",
     "L2Normalize",
     "LabelStep",
@@ -47,4 +51,6 @@ HostStep = Annotated[
     | Threshold,
     Field(discriminator="op"),
 ]
-"""The steps that a manifest can list."""
+"""The steps that a manifest can list for one input or output."""
+HostAnswerStep = Annotated[HeadStep | DecodeStep | NonMaxSuppression | RestoreBoxes, Field(discriminator="op")]
+"""Those that it can list for all outputs together."""

@@ -69,6 +69,13 @@ class LabelStep(Step):
     """A step from a network's scores towards labels. The source's own output is the value before the first."""
 
 
+class AnswerStep(Step):
+    """A step from all of a model's outputs towards its answer. It names the values that it takes and gives itself."""
+
+    def answer_calls(self) -> list[Call]:
+        raise NotImplementedError
+
+
 def calls_of(steps: Iterable[Step], source: str, result: str) -> list[Call]:
     return [call for index, step in enumerate(steps) for call in step.calls(result if index else source, result)]
 

@@ -1,11 +1,15 @@
 """Steps on pictures. They start from a batch of RGB pixels, [N, H, W, 3] on the 0-255 scale."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
 from onnxport.processing.base import Array, Call, Step
+
+PICTURE_SIZE, PLACEMENT = "picture size", "placement"
+"""The named values that lead back to the picture that the model's first input was made from."""
 
 
 def interpolate(value: Array, axis: int, size: int, align_corners: bool = False) -> Array:
@@ -45,11 +49,20 @@ def letterbox_placement(pixels: Array, height: int, width: int, centered: bool) 
     return np.array([top, left, high, wide])
 
 
-def center_crop(pixels: Array, height: int, width: int) -> Array:
+def stretch_placement(pixels: Array, height: int, width: int) -> Array:
+    return np.array([0, 0, height, width])
+
+
+def crop_placement(pixels: Array, height: int, width: int) -> Array:
+    """Where the resized picture lies, with its top left corner outside the model's input."""
     factor = max(height / pixels.shape[1], width / pixels.shape[2])
     high, wide = (round(side * factor) for side in pixels.shape[1:3])
-    top, left = (high - height) // 2, (wide - width) // 2
-    return resize(pixels, high, wide)[:, top : top + height, left : left + width]
+    return np.array([-((high - height) // 2), -((wide - width) // 2), high, wide])
+
+
+def center_crop(pixels: Array, height: int, width: int) -> Array:
+    top, left, high, wide = crop_placement(pixels, height, width)
+    return resize(pixels, high, wide)[:, -top : height - top, -left : width - left]
 
 
 def order_channels(pixels: Array, order: str) -> Array:
@@ -81,13 +94,16 @@ class FitStep(Step):
     height: int
     width: int
 
-    def placement(self, source: str) -> Call | None:
-        """The call that says where the picture lies in the result, if it does not fill it."""
-        return None
+    place: ClassVar[Callable[..., Array]]
+
+    def placement(self, source: str, result: str) -> Call:
+        """The call that says where the picture lies in the model's input: its top, left, height and width."""
+        settings = self.model_dump(include={"height", "width", "centered"})
+        return Call(type(self).place, (source,), (result,), settings)
 
 
 class Resize(FitStep):
-    function = resize
+    function, place = resize, stretch_placement
     op: Literal["resize"] = "resize"
 
     def describe(self) -> str:
@@ -95,16 +111,16 @@ class Resize(FitStep):
 
 
 class Letterbox(FitStep):
+    place = letterbox_placement
     op: Literal["letterbox"] = "letterbox"
     centered: bool
     pad_value: int = Field(ge=0, le=255)
 
-    def placement(self, source: str) -> Call:
-        settings = self.model_dump(include={"height", "width", "centered"})
-        return Call(letterbox_placement, (source,), (f"{source} placement",), settings)
-
     def calls(self, source: str, result: str) -> list[Call]:
-        place, settings = self.placement(source), self.model_dump(include={"height", "width", "pad_value"})
+        place, settings = (
+            self.placement(source, f"{source} placement"),
+            self.model_dump(include={"height", "width", "pad_value"}),
+        )
         return [place, Call(letterbox, (source, *place.gives), (result,), settings)]
 
     def describe(self) -> str:
@@ -116,7 +132,7 @@ class Letterbox(FitStep):
 
 
 class CenterCrop(FitStep):
-    function = center_crop
+    function, place = center_crop, crop_placement
     op: Literal["center_crop"] = "center_crop"
 
     def describe(self) -> str:

@@ -13,7 +13,6 @@ from onnxport.processing.segmentation import resize_logits
 
 INFER = "infer"
 """The named value that is the model itself: a function from pixels to scores, [1, classes, h, w]."""
-PICTURE_SIZE = "picture size"
 
 
 def rescale(pixels: Array, height: int, width: int, keep_ratio: bool) -> Array:

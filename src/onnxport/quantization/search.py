@@ -155,7 +155,7 @@ def _drop(attempt: Attempt) -> float:
 
 
 def _has_margin(attempt: Attempt, options: Options) -> bool:
-    budget = options.min_agreement or DEFAULT_BUDGET
+    budget = options.budget
     spare = _SPARE_SHARE * (1 - budget)
     agrees = all(
         (output.agreement or 0) - max(spare, 2 * (output.standard_error or 0)) >= budget
@@ -183,7 +183,7 @@ def _best(attempts: list[Attempt], options: Options) -> Attempt:
 
 def _conclude(kept: Attempt, attempts: list[Attempt], calibration: list[Sample], job: Job) -> None:
     evidence, measured, options = kept.evidence, _measured(kept.evidence), job.options
-    budget, by_accuracy = options.min_agreement or DEFAULT_BUDGET, Tolerances.of("int8", options).by_accuracy
+    budget, by_accuracy = options.budget, Tolerances.of("int8", options).by_accuracy
     measure = " and ".join(dict.fromkeys(output.measure for output in measured if output.measure)) or "none"
     more = "" if options.precision == "auto" else ", or try --precision auto"
     kept.trial.kept = evidence.verdict != "failed"

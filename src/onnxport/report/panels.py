@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 
-from onnxport.core.interface import Input, Output
+from onnxport.core.interface import Output
 from onnxport.core.manifest import Check, Manifest
 from onnxport.core.panels import Panel
 from onnxport.core.running import SampleResult
@@ -31,11 +31,12 @@ def _panels(manifest: Manifest, check: Check, results: Sequence[SampleResult]) -
     ]
     own.sort(key=lambda each: (not each.failed, each.sample.generated, each.sample.extreme))
     interface = manifest.ends if check.file in manifest.chain else manifest.interface_of(check.file)
-    source = interface.inputs[0] if interface.inputs else Input(name="")
-    for figures in sorted(check.outputs, key=lambda each: each.verdict != "failed"):
+    for figures in sorted(
+        check.outputs, key=lambda each: (each.verdict != "failed", each.output != interface.answer_key)
+    ):
         key = figures.output
         port = next((port for port in interface.outputs if key in (port.key, port.labels_key)), Output(name=key))
-        comparison = Comparison(figures, list(_pairs(own, key)), source, port)
+        comparison = Comparison(figures, list(_pairs(own, key, key == interface.answer_key)), interface, port)
         measure = figures.measure or interface.measures.get(key)
         task = task_with_measure(measure) or find_task(
             manifest.task if figures.transcripts and manifest.task else FALLBACK
@@ -44,11 +45,11 @@ def _panels(manifest: Manifest, check: Check, results: Sequence[SampleResult]) -
             yield panel
 
 
-def _pairs(results: Sequence[SampleResult], key: str) -> Iterator[OutputPair]:
+def _pairs(results: Sequence[SampleResult], key: str, is_answer: bool) -> Iterator[OutputPair]:
     """Only numbers in the same shape can be drawn side by side. The check says what is wrong with the rest."""
     for result in results:
         expected, actual = result.expected.get(key), result.actual.get(key)
-        if expected is None or actual is None or expected.shape != actual.shape or not expected.size:
+        if expected is None or actual is None or not (is_answer or (expected.shape == actual.shape and expected.size)):
             continue
         if expected.dtype.kind in "fiub" and actual.dtype.kind in "fiub":
             yield OutputPair(result.sample, expected, actual, result.failed)

@@ -129,6 +129,9 @@ def print_manifest(console: Console, manifest: Manifest) -> None:
     for file, interface in manifest.chain.items():
         _print_ports(console, f"Feed {file}", interface.inputs)
         _print_ports(console, f"Read {file}", interface.outputs)
+        _section(
+            console, "Then", [f"{number}. {step.describe()}" for number, step in enumerate(interface.postprocess, 1)]
+        )
     _section(console, "Also", manifest.advice)
 
 

@@ -1,6 +1,7 @@
 """What every source of an ordinary dense network shares: its options, inputs, samples and passes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -10,22 +11,33 @@ import onnx_ir as ir
 from onnxport.core.interface import Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.running import Candidate, Reference, Runner, Sample
+from onnxport.core.running import Candidate, Reference, Run, Runner, Sample, Tensors
 from onnxport.core.source import Loaded
+from onnxport.core.stages import answer_of
 from onnxport.data.generated import generate_samples
 from onnxport.data.tensor import TensorReader
 from onnxport.passes.cut import cut
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.passes.l2_norm import CUT_L2_NORM
 from onnxport.passes.observe import scratch_runner
+from onnxport.processing import run_calls
 from onnxport.sources.image_options import IMAGE_OPTIONS, apply_image_options
 from onnxport.tasks import find_task
 from onnxport.tasks.choice import choose_task, with_output_shapes
 from onnxport.tasks.graphs import KEEPS_MEANING
 
-DENSE_OPTIONS = IMAGE_OPTIONS | {"shape", "cut_l2_norm", "inputs", "outputs", "classes"}
+DENSE_OPTIONS = IMAGE_OPTIONS | {
+    "shape",
+    "cut_l2_norm",
+    "inputs",
+    "outputs",
+    "classes",
+    "decoder",
+    "score_threshold",
+    "iou_threshold",
+}
 Shapes = Mapping[str, Sequence[int]]
-_UNCUT, _SAMPLES_FOR_UNCUT = "uncut", 8
+_UNCUT, _TAIL, _SAMPLES_FOR_UNCUT = "uncut", "tail", 8
 
 
 def load_dense(
@@ -42,7 +54,41 @@ def load_dense(
     """
     choice = choose_task(model, job, task)
     references = [_reference(model, runner, job, traced)] if runner else []
-    return Loaded(model, choice, references, files, [CUT_L2_NORM] if job.options.cut_l2_norm else [])
+    loaded = Loaded(model, choice, references, files, [CUT_L2_NORM] if job.options.cut_l2_norm else [])
+    if job.small_format and find_task(choice.name).cut_tail(model, job) and references:
+        # The cut graph becomes the reference, once it and its host steps have given the source's answers.
+        cut_graph = _reference(model, scratch_runner(model.onnx, job), job, traced)
+        loaded.references = [replace(cut_graph, samples=references[0].samples)]
+        loaded.own_checks.append(_tail_check(references[0], cut_graph))
+    return loaded
+
+
+def _tail_check(source: Reference, cut_graph: Reference) -> tuple[Reference, Candidate]:
+    runner, interface, key = cut_graph.runner, cut_graph.interface, str(source.interface.answer_key)
+    assert source.runner
+    assert runner
+    first = interface.postprocess[0].answer_calls()
+    rebuilt = [port.key for port in source.interface.outputs if port.key in first[-1].gives]
+
+    def changed(original: Runner, change: Callable[[Tensors, Tensors], Tensors]) -> Runner:
+        @contextmanager
+        def open_changed() -> Iterator[Run]:
+            with original.open() as run:
+                yield lambda values: change(run(values), values)
+
+        return Runner(original.runtime, open_changed)
+
+    def ours(outputs: Tensors, values: Tensors) -> Tensors:
+        known = run_calls(first, outputs)
+        return {name: known[name] for name in rebuilt} | {key: answer_of(outputs, interface, values)}
+
+    def theirs(outputs: Tensors, values: Tensors) -> Tensors:
+        return {name: outputs[name] for name in rebuilt} | {key: answer_of(outputs, source.interface, values)}
+
+    reference = replace(
+        source, part=_TAIL, samples=lambda: _few(source.samples()), runner=changed(source.runner, theirs)
+    )
+    return reference, Candidate("the cut graph with its host steps", changed(runner, ours), part=_TAIL)
 
 
 def load_traced(
@@ -70,9 +116,8 @@ def load_traced(
         apply_image_options(model, job)
     cut_runner = scratch_runner(model.onnx, job) if options.verify or options.samples else None
     task = task if task and any(map(find_task(task).owns, model.outputs)) else None
-    return replace(
-        load_dense(model, cut_runner, files, job, None if options.inputs else traced, task), own_checks=own_checks
-    )
+    loaded = load_dense(model, cut_runner, files, job, None if options.inputs else traced, task)
+    return replace(loaded, own_checks=own_checks + loaded.own_checks)
 
 
 def _few(samples: list[Sample]) -> list[Sample]:

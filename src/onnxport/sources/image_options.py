@@ -5,6 +5,8 @@ from onnxport.core.images import TAKEN_AS_PIXELS, as_image, channel_count, image
 from onnxport.core.interface import Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.model import Model
+from onnxport.tasks import find_task
+from onnxport.tasks.choice import named_task
 
 IMAGE_OPTIONS = frozenset({"mean", "std", "channel_order", "resize", "pad_value"})
 
@@ -26,10 +28,17 @@ def apply_image_options(model: Model, job: Job) -> None:
         if image_layout(port):
             check_image_options(port, job)
             model.inputs[index] = as_image(port, mean, std, order or "rgb", options.resize, options.pad_value)
+    if _task_prepares_pictures(job):
+        return
     if mean is None and std is None:
         job.warn(TAKEN_AS_PIXELS)
     elif order is None and any(image_layout(port) and channel_count(port) == 3 for port in ports):
         job.warn("The channel order is assumed to be RGB. If the model expects BGR, give --channel-order bgr.")
+
+
+def _task_prepares_pictures(job: Job) -> bool:
+    name = named_task(job.options)
+    return name is not None and find_task(name).prepares_pictures
 
 
 def check_image_options(port: Input, job: Job) -> None:
@@ -44,7 +53,8 @@ def check_image_options(port: Input, job: Job) -> None:
             raise OnnxportError(f"Input {port.name!r} takes uint8 pixels as they are.", f"Leave out {flag}.")
     if channels == 1 and job.options.channel_order == "bgr":
         raise OnnxportError(f"Input {port.name!r} is grey.", "Leave out --channel-order.")
-    if job.options.pad_value is not None and not (job.options.resize or "").startswith("letterbox"):
+    has_letterbox = (job.options.resize or "").startswith("letterbox") or _task_prepares_pictures(job)
+    if job.options.pad_value is not None and not has_letterbox:
         raise OnnxportError(
             "--pad-value has no effect without a letterbox.", "Add --resize letterbox, or leave it out."
         )

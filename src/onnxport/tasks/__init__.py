@@ -15,6 +15,7 @@ TASKS = {
     "classification": "onnxport.tasks.classification",
     "embedding": "onnxport.tasks.embedding",
     "segmentation": "onnxport.tasks.segmentation",
+    "detection": "onnxport.tasks.detection",
     "speech": "onnxport.tasks.speech",
     "tensors": "onnxport.tasks.tensors",
 }

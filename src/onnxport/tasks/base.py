@@ -8,10 +8,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from onnxport.core.accuracy import Score
+from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Dimension, Input, Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.manifest import OutputFigures
 from onnxport.core.model import Model
+from onnxport.core.options.general import DEFAULT_BUDGET
 from onnxport.core.panels import Panel
 from onnxport.core.running import Run, Sample, Tensors
 from onnxport.processing import Array, Call, Step
@@ -34,7 +36,14 @@ class Result:
     mask: Array | None = None
     """A label for each pixel of the picture that was given."""
     picture: Array | None = None
-    """RGB pixels: the mask over the picture, or the bird's-eye map."""
+    """RGB pixels: the mask or the boxes over the picture, or the bird's-eye map."""
+    boxes: Array | None = None
+    """[K, 4] as x1, y1, x2, y2 in the pixels of the picture that was given, best first."""
+    scores: Array | None = None
+    labels: Array | None = None
+    landmarks: Array | None = None
+    """[K, points, 2], where the detector has them."""
+    picture_size: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,7 @@ class ResultFile:
     part: str
     suffix: str
     write: Callable[[Path], object]
+    folder: str = ""
 
 
 @dataclass(frozen=True)
@@ -80,7 +90,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class OutputPair:
-    """One output for one sample, from the source and from the export. Both hold numbers, in one shape."""
+    """One output for one sample, from the source and from the export. Tensors hold numbers, in one shape."""
 
     sample: Sample
     expected: Array
@@ -94,8 +104,12 @@ class Comparison:
 
     figures: OutputFigures
     pairs: Sequence[OutputPair]
-    source: Input
+    interface: Interface
     port: Output
+
+    @property
+    def source(self) -> Input:
+        return self.interface.inputs[0] if self.interface.inputs else Input(name="")
 
 
 class Metric(Generic[Label, Grade]):
@@ -107,8 +121,15 @@ class Metric(Generic[Label, Grade]):
     counts_samples: ClassVar[bool] = False
     """Whether it is the share of the samples that are right."""
 
-    def __init__(self, port: Output) -> None:
-        self.port = port
+    near_chance: ClassVar[float] = 0.2
+    """The share of the way from chance to a perfect score, below which a model has hardly used its input."""
+
+    def __init__(self, port: Output, interface: Interface) -> None:
+        self.port, self.interface = port, interface
+
+    def for_scoring(self, interface: Interface) -> Interface:
+        """The host steps that the metric's own protocol asks for, such as other thresholds."""
+        return interface
 
     def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> Mapping[str, Label]:
         """By the name of the sample."""
@@ -138,6 +159,11 @@ class Task:
     """Whether a build that keeps the answers passes a budget, whatever the error of the tensors behind them."""
     fewest_axes: ClassVar[int] = 0
     metric: ClassVar[type[Metric[Any, Any]] | None] = None
+    default_budget: ClassVar[float] = DEFAULT_BUDGET
+    options: ClassVar[frozenset[str]] = frozenset()
+    """Those that only this task takes. Each implies it."""
+    prepares_pictures: ClassVar[bool] = False
+    """Whether `adopt` knows how its models take a picture, so that the image options only override."""
 
     # Deciding the task
 
@@ -152,7 +178,7 @@ class Task:
         """How strongly the shape of an output alone suggests this task. 0 is not at all."""
         return 0
 
-    def advice(self, interface: Interface) -> str | None:
+    def advice(self, model: Model, interface: Interface) -> str | None:
         """For a model that may be of this task, and is not taken for one: what to add."""
         return None
 
@@ -170,7 +196,11 @@ class Task:
     def check_inputs(self, interface: Interface) -> None:
         """Refuse host steps that do not go with this task."""
 
-    def class_count(self, port: Output) -> int | None:
+    def cut_tail(self, model: Model, job: Job) -> bool:
+        """For a small number format: move the end of the graph that would suffer in it into host steps."""
+        return False
+
+    def class_count(self, port: Output, interface: Interface) -> int | None:
         """0 for a task without classes, and None where the output does not say."""
         return 0
 
@@ -182,6 +212,14 @@ class Task:
 
     def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement | None:
         """None where the numbers themselves are the answer. `limit` is the relative error that rounding may cause."""
+        return None
+
+    def compare_answers(self, expected: Array, actual: Array, interface: Interface) -> Agreement:
+        """For what an interface's own `postprocess` gives. The weight says how much there was to compare."""
+        raise NotImplementedError
+
+    def too_little(self, expected: Sequence[Array], interface: Interface) -> str | None:
+        """Why agreeing with these answers proves nothing."""
         return None
 
     def tally(self) -> Tally:
@@ -216,6 +254,9 @@ class Task:
 
     def files(self, result: Result, interface: Interface) -> list[ResultFile]:
         return []
+
+    def crops(self, result: Result, values: Tensors, interface: Interface) -> list[ResultFile]:
+        raise OnnxportError(f"--crops needs boxes, and the task of this bundle is {self.name}.", "Leave it out.")
 
 
 @dataclass(frozen=True)

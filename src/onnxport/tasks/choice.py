@@ -7,6 +7,7 @@ from onnxport.core.interface import Interface, Output, shape_text
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
+from onnxport.core.options import Options
 from onnxport.core.source import TaskChoice
 from onnxport.core.text import some_of
 from onnxport.passes.shapes import infer_shapes
@@ -21,7 +22,7 @@ def choose_task(model: Model, job: Job, stated: str | None = None) -> TaskChoice
     for task in all_tasks() if model.kind == "dense graph" else ():
         task.mark(model, job)
     interface, names = with_output_shapes(model), read_classes(options.classes) if options.classes else None
-    chosen = options.task or (_with_classes(interface, stated) if names else None)
+    chosen = named_task(options) or (_with_classes(interface, stated) if names else None)
     known = chosen or stated or _measured_by(options.measure, interface)
     choice = TaskChoice(known) if known else task_of_interface(interface)
     if choice.assumed and options.cut_l2_norm:
@@ -37,8 +38,23 @@ def choose_task(model: Model, job: Job, stated: str | None = None) -> TaskChoice
     task.check_inputs(interface)
     if names:
         _name_classes(task, model, interface, names, job)
-    advice = [] if known or choice.name != FALLBACK else [each.advice(interface) for each in all_tasks()]
+    advice = [] if known or choice.name != FALLBACK else [each.advice(model, interface) for each in all_tasks()]
     return replace(choice, advice=tuple(filter(None, advice)))
+
+
+def named_task(options: Options) -> str | None:
+    """By --task, or by an option that only one task takes."""
+    for task in all_tasks():
+        for name in sorted(task.options & options.given()):
+            if options.task not in (None, task.name):
+                raise OnnxportError(f"{options.flag(name)} does not apply to the task {options.task}.", "Leave it out.")
+            return task.name
+    return options.task
+
+
+def adopt_budget(job: Job, choice: TaskChoice) -> None:
+    """Without --min-agreement, the budget is the task's own."""
+    job.options = job.options.with_default_budget(find_task(choice.name).default_budget)
 
 
 def only_task(name: str, job: Job) -> TaskChoice:
@@ -84,7 +100,9 @@ def _measured_by(measure: object, interface: Interface) -> str | None:
 def _with_classes(interface: Interface, stated: str | None) -> str | None:
     """--classes says that the answer is classes, and the output says of what."""
     answers = ((task, task.answer(interface)) for task in ([find_task(stated)] if stated else all_tasks()))
-    fitting = [(task.owns(port), task.name) for task, port in answers if port and task.class_count(port) != 0]
+    fitting = [
+        (task.owns(port), task.name) for task, port in answers if port and task.class_count(port, interface) != 0
+    ]
     return max(fitting, key=lambda each: each[0])[1] if fitting else None
 
 
@@ -98,7 +116,7 @@ def _answers(task: Task, interface: Interface, names: list[str] | None, job: Job
         )
     if task.name == FALLBACK:
         return fitting
-    fitting = [port for port in fitting if names and task.class_count(port) == len(names)] or fitting
+    fitting = [port for port in fitting if names and task.class_count(port, interface) == len(names)] or fitting
     first, *others = [port for port in fitting if task.owns(port)] or fitting
     if others:
         job.warn(f"Several outputs fit {task.name}, and {first.key!r} is taken. Choose another with --outputs.")
@@ -107,11 +125,13 @@ def _answers(task: Task, interface: Interface, names: list[str] | None, job: Job
 
 def _name_classes(task: Task, model: Model, interface: Interface, names: list[str], job: Job) -> None:
     path = job.options.classes
-    fitting = [port for port in interface.outputs if task.fits(port, interface) and task.class_count(port) != 0]
+    fitting = [
+        port for port in interface.outputs if task.fits(port, interface) and task.class_count(port, interface) != 0
+    ]
     if not fitting:
         raise OnnxportError(f"--classes does not apply to the task {task.name}.", "Leave it out, or change --task.")
     port = task.answer(interface) or fitting[0]
-    if (count := task.class_count(port)) not in (None, len(names)):
+    if (count := task.class_count(port, interface)) not in (None, len(names)):
         raise OnnxportError(
             f"{path} names {len(names):,} classes, from {names[0]!r} to {names[-1]!r}, "
             f"and output {port.key!r} has {count:,}.",

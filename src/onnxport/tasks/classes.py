@@ -1,8 +1,10 @@
 """The names of classes: reading a list of them, and finding a class by what a label calls it."""
 
+import ast
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +86,14 @@ def class_list(content: Any) -> list[str] | None:
     return names if all(isinstance(name, str) for name in names) else None
 
 
+def stated_classes(metadata: Mapping[str, str]) -> list[str] | None:
+    """Ultralytics writes them into a file's metadata, as a Python dict."""
+    try:
+        return class_list(ast.literal_eval(metadata.get("names", "")))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+
+
 def class_name(label: int, port: Output) -> str:
     return port.classes[label] if port.classes and 0 <= label < len(port.classes) else f"#{label}"
 
@@ -99,17 +109,19 @@ def spelling(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
 
 
-def class_numbers(entries: Iterable[LabelEntry], port: Output, count: int | None, warn: Warn) -> dict[str, int]:
-    """The number of the class that each label's text means."""
+def class_numbers(
+    entries: Iterable[LabelEntry], port: Output, count: int | None, warn: Warn, *, in_order: bool = True
+) -> dict[str, int]:
+    """The number of the class that each label's text means. With `in_order`, a full set of names is alphabetical."""
     firsts = {entry.value: entry for entry in reversed(list(entries))}
     names = port.classes
-    if not names and len(firsts) == count and not any(map(_whole_number_in, firsts)):
+    if in_order and not names and len(firsts) == count and not any(map(_whole_number_in, firsts)):
         names = sorted(firsts)
         warn(
             f"The model has no class names, so they are taken to be in alphabetical order: {some_of(names)}. "
             "Give them with --classes when you export."
         )
-    known = _spellings(names or [])
+    known = _spellings(tuple(names or ()))
     return {text: _number_of(entry, known, names, count) for text, entry in reversed(firsts.items())}
 
 
@@ -117,7 +129,8 @@ def _whole_number_in(text: str) -> re.Match[str] | None:
     return re.fullmatch(r"(\d{1,9})([.,]0*)?", text)
 
 
-def _spellings(names: Sequence[str]) -> list[dict[str, set[int]]]:
+@lru_cache(maxsize=1)
+def _spellings(names: tuple[str, ...]) -> list[dict[str, set[int]]]:
     """From the strictest. ImageNet's lists have lines such as "n01440764 tench, Tinca tinca"."""
     levels: list[dict[str, set[int]]] = [{}, {}, {}]
     for number, name in enumerate(names):

@@ -46,7 +46,7 @@ def overlay(under: Image.Image, labels: Array, palette: Sequence[Colour] | None)
     present, places = np.unique(_sampled(labels, under.size), return_inverse=True)
     colours = np.array([colour_of(int(label), palette) for label in present], np.uint8)
     painted = Image.fromarray(colours[places.reshape(under.size[::-1])])
-    return _address(Image.blend(under.convert("RGB"), painted, 0.6), "JPEG", quality=72)
+    return data_address(Image.blend(under.convert("RGB"), painted, 0.6), "JPEG", quality=72)
 
 
 def differing(under: Image.Image, mask: Array) -> str:
@@ -56,7 +56,7 @@ def differing(under: Image.Image, mask: Array) -> str:
         marks = marks.filter(ImageFilter.MaxFilter(5))
     dimmed = under.point(lambda grey: 16 + grey // 3).convert("RGB")
     dimmed.paste(_DIFFERENT, mask=marks)
-    return _address(dimmed, "JPEG", quality=72, subsampling=0)
+    return data_address(dimmed, "JPEG", quality=72, subsampling=0)
 
 
 def heat_map(values: Array, top: float, ramp: str) -> str:
@@ -66,7 +66,7 @@ def heat_map(values: Array, top: float, ramp: str) -> str:
     stops = np.array(RAMPS[ramp])
     colours = [np.interp(np.linspace(0, len(stops) - 1, 64), range(len(stops)), part) for part in stops.T]
     image.putpalette(np.stack(colours, 1).astype(np.uint8).tobytes())
-    return _address(image, "PNG")
+    return data_address(image, "PNG")
 
 
 def birds_eye(features: Array) -> Array:
@@ -97,7 +97,7 @@ def _largest(plane: Array) -> Array:
     return plane
 
 
-def _address(image: Image.Image, kind: str, **settings: int) -> str:
+def data_address(image: Image.Image, kind: str, **settings: int) -> str:
     file = io.BytesIO()
     image.save(file, kind, **settings)
     return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"

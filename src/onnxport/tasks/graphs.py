@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxport.core.interface import Dimension, Interface, Output, Port
+from onnxport.core.images import before_steps, image_layout
+from onnxport.core.interface import Dimension, Input, Interface, Output, Port
 from onnxport.core.model import Model
 from onnxport.passes.graph import is_op
 
@@ -22,6 +23,12 @@ def last_operation(model: Model, port: Output) -> ir.Node | None:
 def outputs_of(model: Model) -> Iterator[tuple[Output, Output]]:
     """Each of the model's own ports, beside a copy that has its shape and type."""
     return zip(model.outputs, model.interface().outputs, strict=True)
+
+
+def picture_input(interface: Interface) -> Input | None:
+    """The model's only input, if that takes a picture."""
+    ports = [before_steps(port) for port in interface.inputs]
+    return ports[0] if len(ports) == 1 and image_layout(ports[0]) else None
 
 
 def is_float(port: Port) -> bool:

@@ -111,7 +111,13 @@ def _shared_folders(named: PurePosixPath, file: Path) -> int:
 
 
 def match_labels(
-    entries: Sequence[LabelEntry], samples: Sequence[Sample], origin: Path, form: str, warn: Warn
+    entries: Sequence[LabelEntry],
+    samples: Sequence[Sample],
+    origin: Path,
+    form: str,
+    warn: Warn,
+    *,
+    warn_of_lacking: bool = True,
 ) -> dict[str, LabelEntry]:
     """By the name of the sample. `form` says how the labels in `origin` are written."""
     if not entries:
@@ -139,6 +145,6 @@ def match_labels(
             )
     if unmatched:
         warn(f"These files have labels, and are not among the samples: {some_of([each.file for each in unmatched])}.")
-    if lacking := [sample.name for sample in samples if sample.file and sample.name not in best]:
+    if warn_of_lacking and (lacking := [sample.name for sample in samples if sample.file and sample.name not in best]):
         warn(f"These samples have no label, and do not count for accuracy: {some_of(lacking)}.")
     return {name: entry for name, (_, entry) in best.items()}

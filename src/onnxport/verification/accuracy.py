@@ -15,8 +15,6 @@ from onnxport.core.source import TaskChoice
 from onnxport.tasks import all_tasks, find_task
 from onnxport.tasks.base import Metric, Task
 
-_NEAR_CHANCE = 0.2
-"""The share of the way from chance to a perfect score, below which a model has hardly used its input."""
 Grades = dict[str, Any]
 
 
@@ -32,7 +30,7 @@ class GroundTruth:
         """That of one sample, under its name. Empty if it has no label."""
         if sample.name not in self.labels or sample.generated:
             return {}
-        result = self.task.predict(sample.name, run, values, interface)
+        result = self.task.predict(sample.name, run, values, self.metric.for_scoring(interface))
         return {sample.name: self.metric.grade(self.labels[sample.name], result)}
 
     def score(self, grades: Grades) -> Score:
@@ -54,7 +52,7 @@ class GroundTruth:
         return (score.value - score.metrics.chance) / room - less / abs(room) if room else 1.0
 
     def is_near_chance(self, score: Score) -> bool:
-        return self.skill(score) < _NEAR_CHANCE
+        return self.skill(score) < self.metric.near_chance
 
     def drop(self, source: Score, build: Score) -> float:
         return abs(self.metric.perfect - build.value) - abs(self.metric.perfect - source.value)
@@ -71,7 +69,7 @@ def read_ground_truth(
             f"The task of this model is {task.name}, and it has no answer that labels can score.",
             f"Export it with --task, as one of: {scored}.",
         )
-    metric = task.metric(port)
+    metric = task.metric(port, interface)
     try:
         return GroundTruth(task, metric, metric.read_labels(path, samples, job.warn))
     except OnnxportError as error:

@@ -16,7 +16,9 @@ from onnxport.core.source import Loaded, TaskChoice
 from onnxport.core.stages import with_labels
 from onnxport.data.cache import TensorCache
 from onnxport.tasks import FALLBACK, find_task
+from onnxport.tasks.choice import task_of_interface
 from onnxport.verification.accuracy import Grades, GroundTruth, judge_drop, remembering
+from onnxport.verification.answers import AnswerJudge
 from onnxport.verification.emptiness import is_text
 from onnxport.verification.judge import OutputJudge, Role
 from onnxport.verification.preparation import near_chance_warning
@@ -147,24 +149,41 @@ class Verifier:
         expected: list[Outputs],
         actual: Iterator[Tensors],
     ) -> list[OutputFigures]:
-        measures = reference.interface.measures | candidate.interface.measures
-        tolerances = Tolerances.of(candidate.precision, self._job.options)
-        judges = {
-            name: OutputJudge(name, OneOutput(expected, name), tolerances, measures.get(name), role)
-            for name, role in self._roles(candidate, expected[0]).items()
-        }
-        room, failed = _KEPT_BYTES, False
+        judges, answer = self._judges(candidate, reference, expected), reference.interface.answer_key
+        room, failed, where = _KEPT_BYTES, False, (candidate.part, candidate.file, candidate.runner.runtime)
         for index, sample in enumerate(samples):
             outputs = next(actual)
             problems = [judge.compare(index, sample.name, outputs.get(name)) for name, judge in judges.items()]
             room -= sum(array.nbytes for array in outputs.values())
             first_failure, failed = any(problems) and not failed, failed or any(problems)
             if index == 0 or first_failure or (index < _MOST_KEPT_RESULTS and room > 0):
-                where = (candidate.part, candidate.file, candidate.runner.runtime)
                 self.results.append(SampleResult(*where, sample, dict(expected[index]), outputs, any(problems)))
+            elif answer and answer in outputs:  # It is small, and only all of them show which samples are the worst.
+                sides = ({answer: side[answer]} for side in (expected[index], outputs))
+                self.results.append(SampleResult(*where, sample, next(sides), next(sides), any(problems)))
             del outputs  # It would stay in memory through the next run.
         fixed = reference.fixed_outputs if judges.keys() - reference.fixed_outputs else frozenset()
         return [judge.figures(fixed=name in fixed) for name, judge in judges.items()]
+
+    def _judges(
+        self, candidate: Candidate, reference: Reference, expected: list[Outputs]
+    ) -> dict[str, OutputJudge | AnswerJudge]:
+        measures, answer = reference.interface.measures | candidate.interface.measures, reference.interface.answer_key
+        tolerances, judges = (
+            Tolerances.of(candidate.precision, self._job.options),
+            dict[str, OutputJudge | AnswerJudge](),
+        )
+        roles = self._roles(candidate, expected[0])
+        if answer is not None:
+            roles = (
+                {} if tolerances.budget is not None else {name: Role(aside=True) for name in roles if name != answer}
+            )
+        for name, role in roles.items():
+            judges[name] = OutputJudge(name, OneOutput(expected, name), tolerances, measures.get(name), role)
+        if answer is not None:
+            task = find_task(task_of_interface(reference.interface).name)
+            judges[answer] = AnswerJudge(answer, OneOutput(expected, answer), tolerances, task, reference.interface)
+        return judges
 
     def _roles(self, candidate: Candidate, names: Collection[str]) -> dict[str, Role]:
         """A budget is about the words or the labels, and not about the tensors on the way to them."""
@@ -230,9 +249,9 @@ def _transcripts(samples: list[Sample], actual: Iterator[Tensors]) -> list[Outpu
     return [OutputFigures(output=name, verdict="unchecked", transcripts=texts) for name, texts in heard.items()]
 
 
-def add_own_checks(evidence: Evidence, loaded: Loaded, job: Job) -> None:
-    """The source's comparisons that need no build. The verdict is no better than theirs."""
-    for reference, candidate in loaded.own_checks:
-        found = Verifier([reference], job).judge([candidate])
-        evidence.checks += found.checks
-        evidence.rest_on(found)
+def own_evidence(loaded: Loaded, job: Job) -> Evidence | None:
+    """From the source's comparisons that need no build."""
+    found = [Verifier([reference], job).judge([candidate]) for reference, candidate in loaded.own_checks]
+    for later in found[1:]:
+        found[0].include(later)
+    return next(iter(found), None)

@@ -24,9 +24,10 @@ from onnxport.formats.onnx import read_onnx
 from onnxport.processing import Cast
 from onnxport.processing.points import Voxelize
 from onnxport.routes import find_source, name_of, refuse_options, source_options, targets_for
-from onnxport.tasks.choice import task_of_bundle
+from onnxport.tasks import FALLBACK
+from onnxport.tasks.choice import adopt_budget, task_of_bundle
 from onnxport.verification.blame import locate
-from onnxport.verification.checks import Verifier, add_own_checks
+from onnxport.verification.checks import Verifier, own_evidence
 from onnxport.verification.tolerances import with_budget_of
 
 _ABOUT_THE_CHECK = {"samples", "tolerance", "precision", "min_agreement", "measure"}
@@ -58,7 +59,9 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence
         if options.precision:
             candidates = [replace(each, precision=options.precision) for each in candidates]
         # What a bundle stores was decided with options that a source is not given again, such as --classes.
-        verifier = Verifier(first.references, job, second.task if manifests[1] and not options.task else first.task)
+        task = second.task if manifests[1] and not options.task else first.task
+        adopt_budget(job, task or TaskChoice(FALLBACK))
+        verifier = Verifier(first.references, job, task)
         evidence = verifier.judge(candidates)
         failed = [check for check in evidence.checks if check.verdict == "failed" and check.precision == "fp32"]
         if failed and first.graph and second.graph:
@@ -69,7 +72,8 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence
             ours.inputs = [port.model_copy(update={"source_name": keys.get(port.key)}) for port in ours.inputs]
             locate(evidence, failed[0], first.graph(), ours, verifier, job)
         for loaded in filter(None, (first.loaded, second.loaded)):
-            add_own_checks(evidence, loaded, job)
+            if grounds := own_evidence(loaded, job):
+                evidence.include(grounds)
         evidence.warnings = job.warnings
     for folder, manifest in zip((reference, candidate), manifests, strict=True):
         if manifest and (changed := changed_files(folder, manifest)):
@@ -149,6 +153,7 @@ def _open_source(model: Any, bundle: Manifest | None, job: Job) -> _Side:
     options = Options.parse(recorded | {name: getattr(job.options, name) for name in job.options.given()})
     static = bundle is not None and target.static_shapes
     own_job = replace(job, target=target.name, options=options, static_shapes=static, precision=target.precisions[0])
+    own_job.small_format = bundle is not None and bundle.target.precision != "fp32"
     loaded = source.load(model, own_job)
     candidates = [
         Candidate(name_of(model), each.runner, loaded.precision, each.part, each.interface)
@@ -184,6 +189,7 @@ def _renamed(candidate: Candidate, theirs: Interface, ours: Interface, job: Job)
             yield run_renamed
 
     interface = Interface(
+        postprocess=candidate.interface.postprocess,
         inputs=[port.model_copy(update={"source_name": inputs[port.key]}) for port in candidate.interface.inputs],
         outputs=[
             port.model_copy(update={"source_name": outputs.get(port.key, port.key)})

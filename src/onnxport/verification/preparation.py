@@ -23,7 +23,7 @@ from onnxport.processing import Array, ChannelOrder, Normalize
 from onnxport.processing.image import order_channels
 from onnxport.verification.accuracy import Grades, GroundTruth
 
-_FEW_SAMPLES, _CLEARLY_BETTER = 24, 0.15
+_FEW_SAMPLES, _CLEARLY_BETTER = 24, 0.1
 _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _SCALES: list[tuple[tuple[float, ...], tuple[float, ...]]] = [
     ((0,), (1,)),
@@ -128,7 +128,7 @@ class _Trials:
         port, own_fit = self._port, fitting(self._port)
         fit = fit_step(preparation.resize, own_fit.height, own_fit.width) if preparation.resize and own_fit else own_fit
         port = port.model_copy(update={"preprocess": [fit if step is own_fit else step for step in port.preprocess]})
-        interface = Interface(inputs=[port], outputs=self._interface.outputs)
+        interface = self._interface.model_copy(update={"inputs": [port]})
 
         def run(values: Tensors) -> Tensors:
             pixels = self._disguised(fit.apply(values[port.key]) if fit else values[port.key], preparation)

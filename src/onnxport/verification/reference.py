@@ -99,7 +99,7 @@ def _unstable(reference: Reference, outputs: list[Outputs], nudged: dict[int, Ou
     """The samples on which the source cannot even agree with itself."""
     strict = Tolerances(tolerance=Tolerances(tolerance=job.options.tolerance).limits.relative_l2 / 10)
     unstable = set()
-    for name in outputs[0] if nudged else ():
+    for name in outputs[0].keys() - {reference.interface.answer_key} if nudged else ():
         judge = OutputJudge(name, OneOutput(outputs, name), strict, reference.interface.measures.get(name))
         unstable |= {index for index, others in nudged.items() if judge.compare(index, "", others[name])}
     return unstable

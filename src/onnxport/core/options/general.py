@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PlainSerializer
 
@@ -34,13 +34,30 @@ class TaskOptions(OptionGroup):
     task: Annotated[
         str | None,
         AnyCase,
-        Flag("classification, embedding, segmentation, speech or tensors. Default: from the model.", "NAME"),
+        Flag("classification, embedding, segmentation, detection, speech or tensors. Default: from the model.", "NAME"),
     ] = None
     classes: Annotated[File | None, Flag("The names of the classes: one a line, or YAML or JSON.", "FILE")] = None
+
+    decoder: Annotated[
+        str | None,
+        AnyCase,
+        Flag(
+            "A detector's family: yolov8, yolov5, yolox, nanodet, fastestdet, yunet, ssd or final. Default: found.",
+            "NAME",
+        ),
+    ] = None
+    score_threshold: Annotated[
+        float | None, Field(ge=0, lt=1), Flag("The score above which a box counts. Default: the family's.", "X")
+    ] = None
+    iou_threshold: Annotated[
+        float | None, Field(gt=0, le=1), Flag("The overlap above which NMS drops a box. Default: the family's.", "X")
+    ] = None
 
 
 class PrecisionOptions(OptionGroup):
     """Smaller models"""
+
+    _default_budget: float = DEFAULT_BUDGET
 
     precision: Annotated[
         Literal[Precision, "auto"] | None,
@@ -48,7 +65,9 @@ class PrecisionOptions(OptionGroup):
         Flag("fp32, fp16, int8, or auto for the smallest that meets the budget. Default: the target's own.", "FORMAT"),
     ] = None
     min_agreement: Annotated[
-        float | None, Field(gt=0, le=1), Flag("The budget: the least agreement with the source. Default: 0.99.", "X")
+        float | None,
+        Field(gt=0, le=1),
+        Flag("The budget: the least agreement with the source. Default: 0.99, or the task's own.", "X"),
     ] = None
     max_drop: Annotated[
         float | None,
@@ -65,12 +84,19 @@ class PrecisionOptions(OptionGroup):
     ] = None
     recipe: Annotated[str | None, Flag("Build one recipe from an earlier search, without searching.", "NAME")] = None
 
+    @property
+    def budget(self) -> float:
+        return self.min_agreement or self._default_budget
+
+    def with_default_budget(self, budget: float) -> Self:
+        copy = self.model_copy()
+        copy._default_budget = budget
+        return copy
+
     def budget_for(self, precision: Precision) -> float | None:
         """The least agreement for a build in this format. None where it is held to the limits of rounding."""
         asked = self.min_agreement or self.max_drop is not None or self.precision == "auto"
-        return (
-            (self.min_agreement or DEFAULT_BUDGET) if precision == "int8" or (precision == "fp16" and asked) else None
-        )
+        return self.budget if precision == "int8" or (precision == "fp16" and asked) else None
 
 
 class VerifyOptions(OptionGroup):

@@ -37,7 +37,9 @@ def device_interface(onnx: Interface) -> Interface:
         port.model_copy(update={"dtype": "float32"}) if (port.dtype or "").startswith("float") else port
         for port in onnx.outputs
     ]
-    return Interface(inputs=[_device_input(port) for port in onnx.inputs], outputs=outputs)
+    return Interface(
+        inputs=[_device_input(port) for port in onnx.inputs], outputs=outputs, postprocess=onnx.postprocess
+    )
 
 
 def _device_input(port: Input) -> Input:

@@ -1,6 +1,5 @@
 """Classification: a score for each class, of which the highest is the answer."""
 
-import ast
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +12,7 @@ from onnxport.core.panels import Cell, Panel, Span, Table
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array
 from onnxport.tasks.base import Agreement, Comparison, Result, Summary, Task, json_number, number_text
-from onnxport.tasks.classes import class_entry, class_list, class_name
+from onnxport.tasks.classes import class_entry, class_name, stated_classes
 from onnxport.tasks.classification.accuracy import Top1, as_rows, ranking
 from onnxport.tasks.graphs import has_a_row_each, is_float, last_operation, outputs_of, row_length
 
@@ -35,7 +34,7 @@ class Classification(Task):
                 is_stated or is_op(last_operation(model, port), "Softmax", "LogSoftmax")
             ):
                 own.task = own.task or self.measure
-            if is_stated and (names := _stated_names(metadata.get("names", ""))) and len(names) == row_length(port):
+            if is_stated and (names := stated_classes(metadata)) and len(names) == row_length(port):
                 own.classes = names
 
     def recognises(self, interface: Interface) -> bool:
@@ -54,7 +53,7 @@ class Classification(Task):
     def adopt(self, model: Model, port: Output, job: Job) -> None:
         port.task = self.measure if is_float(port) else port.task
 
-    def class_count(self, port: Output) -> int | None:
+    def class_count(self, port: Output, interface: Interface) -> int | None:
         return Top1.class_count(port)
 
     def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement:
@@ -90,13 +89,6 @@ class Classification(Task):
             return None
         label = ranking(result.outputs[port.key])[0]
         return Summary({"class": class_entry(label, port)}, f"class: {class_name(label, port)}")
-
-
-def _stated_names(text: str) -> list[str] | None:
-    try:
-        return class_list(ast.literal_eval(text))
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return None
 
 
 def _highest(scores: Array, source: Array, port: Output) -> Cell:

@@ -12,15 +12,15 @@ from onnxport.core.panels import Panel
 from onnxport.core.running import Run, Tensors
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array, Step, run_calls
-from onnxport.processing.image import CenterCrop
-from onnxport.processing.masks import INFER, PICTURE_SIZE
+from onnxport.processing.image import PICTURE_SIZE, CenterCrop
+from onnxport.processing.masks import INFER
 from onnxport.tasks.base import Agreement, Comparison, Result, ResultFile, Summary, Tally, Task, Wrapping, first_few
 from onnxport.tasks.classes import class_entry, class_name
 from onnxport.tasks.drawing import colours
-from onnxport.tasks.graphs import is_float, last_operation, outputs_of
+from onnxport.tasks.graphs import is_float, last_operation, outputs_of, picture_input
 from onnxport.tasks.segmentation.accuracy import MeanIoU
 from onnxport.tasks.segmentation.agreement import ClassByClass, label_agreement, overlays_panel
-from onnxport.tasks.segmentation.outputs import class_count, label_steps_for, map_layout, picture_input, stride_of
+from onnxport.tasks.segmentation.outputs import class_count, label_steps_for, map_layout, stride_of
 from onnxport.tasks.segmentation.predict import MASK, SCORES, picture_of, steps_before, wrapping_for
 
 
@@ -49,7 +49,7 @@ class Segmentation(Task):
         # A detector can have a class for each cell of a coarse grid, beside its boxes.
         return bool(port.label_steps) or len(interface.outputs) == 1 or stride_of(port, interface) == 1
 
-    def advice(self, interface: Interface) -> str | None:
+    def advice(self, model: Model, interface: Interface) -> str | None:
         port = self.answer(interface)
         if port is None or not is_float(port) or (stride_of(port, interface) or 0) not in range(1, 9):
             return None
@@ -81,7 +81,7 @@ class Segmentation(Task):
                 "--resize center-crop would leave the edges of a picture without labels.", "Use stretch or letterbox."
             )
 
-    def class_count(self, port: Output) -> int | None:
+    def class_count(self, port: Output, interface: Interface) -> int | None:
         return class_count(port)
 
     def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement:

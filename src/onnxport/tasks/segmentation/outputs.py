@@ -2,20 +2,15 @@
 
 from typing import Literal, cast
 
-from onnxport.core.images import before_steps, fitting, image_axes, image_layout
+from onnxport.core.images import fitting, image_axes, image_layout
 from onnxport.core.interface import Dimension, Input, Interface, Output
 from onnxport.core.model import Model
 from onnxport.passes.graph import is_op
 from onnxport.processing import HostStep
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
-from onnxport.tasks.graphs import is_float, last_operation
+from onnxport.tasks.graphs import is_float, last_operation, picture_input
 
 MapLayout = Literal["NCHW", "NHWC", "labels"]
-
-
-def picture_input(interface: Interface) -> Input | None:
-    ports = [before_steps(port) for port in interface.inputs]
-    return ports[0] if len(ports) == 1 and image_layout(ports[0]) else None
 
 
 def _map_size(port: Output, layout: MapLayout) -> list[Dimension]:

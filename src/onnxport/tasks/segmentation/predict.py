@@ -6,17 +6,8 @@ from onnxport.core.images import before_steps, fitting, image_axes, image_layout
 from onnxport.core.interface import Input, Interface, Output
 from onnxport.core.running import Tensors
 from onnxport.processing import Array, Call, HostStep, Step
-from onnxport.processing.image import FitStep, size_of
-from onnxport.processing.masks import (
-    INFER,
-    PICTURE_SIZE,
-    Rescale,
-    SlidingWindow,
-    as_scores,
-    fixed_size,
-    infer_once,
-    to_mask,
-)
+from onnxport.processing.image import PICTURE_SIZE, PLACEMENT, FitStep, Letterbox, size_of
+from onnxport.processing.masks import INFER, Rescale, SlidingWindow, as_scores, fixed_size, infer_once, to_mask
 from onnxport.processing.segmentation import INPUT_SIZE, ResizeLogits, Threshold
 from onnxport.tasks.base import Wrapping
 from onnxport.tasks.segmentation.outputs import map_layout
@@ -59,7 +50,7 @@ def wrapping_for(interface: Interface, port: Output) -> Wrapping:
     axes = image_axes("NHWC" if source.kind == "image" else image_layout(source))[:2]
     calls = [Call(size_of, (source.key,), (PICTURE_SIZE,), {"axes": axes}, shared=True)]
     steps, fit = steps_before(interface, port), None if source.window else fitting(source)
-    placement = fit.placement(source.key) if fit else None
+    placement = fit.placement(source.key, PLACEMENT) if isinstance(fit, Letterbox) else None
     calls += filter(None, [placement])
     for step in steps:
         calls += step.calls(source.key, SCORES if isinstance(step, SlidingWindow) else source.key)

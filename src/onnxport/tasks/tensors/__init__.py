@@ -29,7 +29,12 @@ class PlainTensors(Task):
                 "The difference has its own, so it is bright however small it is."
             )
             return Panel(f"{figures.output} from above", Gallery([*map(_maps, pairs[:2])]), note)
-        if not pairs or figures.verdict != "failed" or comparison.port.label_steps:
+        if (
+            not pairs
+            or figures.verdict != "failed"
+            or comparison.port.label_steps
+            or figures.output == comparison.interface.answer_key
+        ):
             return None
         scatter = _scatter(next((pair for pair in pairs if pair.sample.name == figures.sample), pairs[0]))
         note = (

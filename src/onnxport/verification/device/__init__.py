@@ -13,7 +13,7 @@ from onnxport.core.running import WHOLE_MODEL, Candidate
 from onnxport.formats.bundle import changed_files, is_bundle
 from onnxport.formats.stored_samples import INDEX
 from onnxport.routes import name_of
-from onnxport.tasks.choice import task_of_bundle
+from onnxport.tasks.choice import adopt_budget, task_of_bundle
 from onnxport.verification.checks import Verifier
 from onnxport.verification.device.mistakes import explain
 from onnxport.verification.device.returned import read_returned
@@ -50,10 +50,10 @@ def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) ->
     limits = with_budget_of(manifest, options.model_copy(update=settings))
     stored = read_stored(folder, manifest)
     with temporary_job(manifest.target.name, limits) as job:
+        adopt_budget(job, task := task_of_bundle(manifest, manifest.ends))
         if device_outputs:
             return _judge_device(folder, manifest, stored, device_outputs, precision or manifest.target.precision, job)
         candidates = [replace(each, precision=precision or each.precision) for each in reopen(folder, manifest, job)]
-        task = task_of_bundle(manifest, manifest.ends)
         return Verifier([each.reference() for each in stored], job, task).judge(candidates)
 
 

@@ -1,0 +1,165 @@
+"""Each family's outputs as candidate boxes with class scores, for the first picture of a batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from onnxport.processing.base import AnswerStep, Array, Call
+from onnxport.processing.boxes import CANDIDATES, CLASS_SCORES
+
+Size = tuple[int, int]
+"""The height and the width of the model's input."""
+Decoded = tuple[Array, Array]
+
+
+def corners(centers: Array, sizes: Array) -> Array:
+    return np.concatenate([centers - sizes / 2, centers + sizes / 2], -1)
+
+
+def grid_cells(size: Size, strides: Sequence[int]) -> tuple[Array, Array]:
+    """Each cell's x and y, and its stride. The levels follow each other, each row by row."""
+    levels = [np.indices((-(-size[0] // stride), -(-size[1] // stride)))[::-1].reshape(2, -1).T for stride in strides]
+    return np.concatenate(levels), np.repeat(strides, [len(level) for level in levels])[:, None]
+
+
+def softmax(values: Array, axis: int) -> Array:
+    powers = np.exp(values - values.max(axis, keepdims=True))
+    return np.asarray(powers / powers.sum(axis, keepdims=True))
+
+
+def decode_yolov8(output: Array, transposed: bool, scale: list[float]) -> Decoded:
+    rows = output[0] if transposed else output[0].T
+    return corners(rows[:, :2] * scale, rows[:, 2:4] * scale), rows[:, 4:]
+
+
+def decode_yolov5(output: Array, scale: list[float]) -> Decoded:
+    rows = output[0]
+    return corners(rows[:, :2] * scale, rows[:, 2:4] * scale), rows[:, 4:5] * rows[:, 5:]
+
+
+def decode_yolox(output: Array, size: Size, strides: list[int]) -> Decoded:
+    rows, (cells, stride) = output[0], grid_cells(size, strides)
+    boxes = corners((rows[:, :2] + cells) * stride, np.exp(np.minimum(rows[:, 2:4], 30)) * stride)
+    return boxes, rows[:, 4:5] * rows[:, 5:]
+
+
+def decode_nanodet(*outputs: Array, size: Size, strides: list[int]) -> Decoded:
+    """The scores of each level, and then the bins of each. A side's distance is the mean of its distribution."""
+    scores = np.concatenate(outputs[: len(strides)], 1)[0]
+    bins = np.concatenate(outputs[len(strides) :], 1)[0].reshape(len(scores), 4, -1)
+    cells, stride = grid_cells(size, strides)
+    distances, centers = softmax(bins, 2) @ np.arange(bins.shape[2]) * stride, (cells + 0.5) * stride
+    return np.concatenate([centers - distances[:, :2], centers + distances[:, 2:]], 1), scores
+
+
+def decode_fastestdet(output: Array, size: Size) -> Decoded:
+    rows, pixels = output[0].reshape(output.shape[1], -1).T, np.array(size[::-1])
+    centers = (grid_cells(output.shape[2:4], [1])[0] + np.tanh(rows[:, 1:3])) / output.shape[:1:-1]
+    boxes = corners(centers * pixels, (0.5 + 0.5 * np.tanh(rows[:, 3:5] / 2)) * pixels)
+    return boxes, rows[:, :1].clip(0) ** 0.6 * rows[:, 5:].clip(0) ** 0.4
+
+
+def decode_yunet(*outputs: Array, size: Size, strides: list[int]) -> Decoded:
+    """The class scores of each level, and then the objectness, the boxes and the landmarks of each."""
+    count, (cells, stride) = len(strides), grid_cells(size, strides)
+    face, found, boxes, points = (np.concatenate(outputs[at : at + count], 1)[0] for at in range(0, 4 * count, count))
+    boxes = corners((boxes[:, :2] + cells) * stride, np.exp(np.minimum(boxes[:, 2:], 30)) * stride)
+    landmarks = (points + np.tile(cells, points.shape[1] // 2)) * stride
+    return np.concatenate([boxes, landmarks], 1), np.sqrt(face.clip(0, 1) * found.clip(0, 1))
+
+
+def decode_ssd(scores: Array, boxes: Array, size: Size) -> Decoded:
+    """The first class is the background, and the corners are shares of the input."""
+    return boxes[0] * np.tile(size[::-1], 2), scores[0, :, 1:]
+
+
+def decode_final(*outputs: Array, columns: list[int], scale: list[float], batched: bool) -> Decoded:
+    """Side by side, the outputs are a table. `columns` are those of x1, y1, x2, y2, the score and the class."""
+    parts = [output[0] if batched else output for output in outputs]
+    table = np.column_stack(parts).astype(np.float32)[:, columns]
+    table = table[np.isfinite(table).all(1) & (table[:, 5] >= 0) & (table[:, 5] < 65536)]
+    labels = np.rint(table[:, 5]).astype(int)
+    class_scores = np.zeros((len(table), labels.max(initial=0) + 1), np.float32)
+    class_scores[np.arange(len(table)), labels] = table[:, 4]
+    return table[:, :4] * np.tile(scale, 2), class_scores
+
+
+class Decode(AnswerStep):
+    """Its fields, other than `inputs` and `classes`, are the keyword arguments of its function."""
+
+    function: ClassVar[Callable[..., Any]]
+    how: ClassVar[str]
+    op: str
+    inputs: list[str]
+    classes: int | None
+    """How many the model has, where its outputs say."""
+
+    def answer_calls(self) -> list[Call]:
+        settings = {name: value for name, value in self.settings().items() if name not in ("inputs", "classes")}
+        return [Call(type(self).function, tuple(self.inputs), (CANDIDATES, CLASS_SCORES), settings)]
+
+    def describe(self) -> str:
+        return f"decode the boxes: {self.how}"
+
+
+class DecodeYolov8(Decode):
+    function, how = decode_yolov8, "each candidate has its centre and size, and then a score for each class"
+    op: Literal["decode_yolov8"] = "decode_yolov8"
+    transposed: bool
+    """Whether the candidates are rows, and not columns."""
+    scale: list[float]
+    """What x and y are multiplied by to become pixels."""
+
+
+class DecodeYolov5(Decode):
+    function, how = decode_yolov5, "each row has a centre and a size, and its scores are objectness x class"
+    op: Literal["decode_yolov5"] = "decode_yolov5"
+    scale: list[float]
+
+
+class DecodeYolox(Decode):
+    function, how = decode_yolox, "centre = (p + cell) x stride, size = exp(p) x stride, score = objectness x class"
+    op: Literal["decode_yolox"] = "decode_yolox"
+    size: Size
+    strides: list[int]
+
+
+class DecodeNanodet(Decode):
+    function, how = decode_nanodet, "each side is the mean of its bins' softmax x stride from the middle of its cell"
+    op: Literal["decode_nanodet"] = "decode_nanodet"
+    size: Size
+    strides: list[int]
+
+
+class DecodeFastestdet(Decode):
+    function, how = decode_fastestdet, "centre = cell + tanh(p), size = sigmoid(p), score = objectness^0.6 x class^0.4"
+    op: Literal["decode_fastestdet"] = "decode_fastestdet"
+    size: Size
+
+
+class DecodeYunet(Decode):
+    function = decode_yunet
+    how = "centre and landmarks = (p + cell) x stride, size = exp(p) x stride, score = sqrt(class x objectness)"
+    op: Literal["decode_yunet"] = "decode_yunet"
+    size: Size
+    strides: list[int]
+
+
+class DecodeSsd(Decode):
+    function, how = decode_ssd, "the corners are shares of the input, and the first class is the background"
+    op: Literal["decode_ssd"] = "decode_ssd"
+    size: Size
+
+
+class DecodeFinal(Decode):
+    function, how = decode_final, "each row already has its corners, score and class"
+    op: Literal["decode_final"] = "decode_final"
+    columns: list[int]
+    scale: list[float]
+    batched: bool
+
+
+DecodeStep = (
+    DecodeYolov8 | DecodeYolov5 | DecodeYolox | DecodeNanodet | DecodeFastestdet | DecodeYunet | DecodeSsd | DecodeFinal
+)

@@ -1,0 +1,153 @@
+"""The tail of each family's graph, from its last convolutions to the source's outputs, for when it is cut off.
+
+Each function takes one map for each level, [N, channels, H, W]: that level's outputs, joined along the channels.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from onnxport.processing.base import AnswerStep, Array, Call
+from onnxport.processing.decoders import Size, corners, grid_cells, softmax
+
+
+def join_channels(*maps: Array) -> Array:
+    return np.concatenate(maps, 1).astype(np.float32)
+
+
+def sigmoid(values: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -values)))
+
+
+def cell_rows(level: Array) -> Array:
+    """[N, cells, channels]."""
+    return level.reshape(*level.shape[:2], -1).transpose(0, 2, 1)
+
+
+def yolov8_head(*levels: Array, size: Size, strides: list[int], bins: int) -> Array:
+    """The bins of four sides, and then the class logits. With one bin, it is the distance itself."""
+    rows, (cells, stride) = np.concatenate([cell_rows(level) for level in levels], 1), grid_cells(size, strides)
+    sides = rows[..., : 4 * bins].reshape(*rows.shape[:2], 4, bins)
+    distances = softmax(sides, 3) @ np.arange(bins, dtype=np.float32) if bins > 1 else sides[..., 0]
+    centers = (cells + 0.5 + (distances[..., 2:] - distances[..., :2]) / 2) * stride
+    boxes = np.concatenate([centers, (distances[..., :2] + distances[..., 2:]) * stride], 2).astype(np.float32)
+    return np.concatenate([boxes, sigmoid(rows[..., 4 * bins :])], 2).transpose(0, 2, 1)
+
+
+def yolov5_head(*levels: Array, strides: list[int], anchors: list[list[tuple[float, float]]]) -> Array:
+    """Each anchor has its own centre, size, objectness and classes. Its width and height are in pixels."""
+    parts = []
+    for level, stride, sizes in zip(levels, strides, anchors, strict=True):
+        rows = sigmoid(level.reshape(len(level), len(sizes), -1, level[0, 0].size).transpose(0, 1, 3, 2))
+        rows[..., :2] = (2 * rows[..., :2] - 0.5 + grid_cells(level.shape[2:4], [1])[0]) * stride
+        rows[..., 2:4] = (2 * rows[..., 2:4]) ** 2 * np.array(sizes)[:, None]
+        parts.append(rows.reshape(len(level), -1, rows.shape[3]))
+    return np.concatenate(parts, 1)
+
+
+def yolox_head(*levels: Array) -> Array:
+    rows = np.concatenate([cell_rows(level) for level in levels], 1)
+    return np.concatenate([rows[..., :4], sigmoid(rows[..., 4:])], 2)
+
+
+def nanodet_head(*levels: Array, classes: int) -> list[Array]:
+    rows = [cell_rows(level) for level in levels]
+    return [sigmoid(each[..., :classes]) for each in rows] + [each[..., classes:] for each in rows]
+
+
+def fastestdet_head(level: Array) -> Array:
+    return np.concatenate([sigmoid(level[:, :1]), level[:, 1:5], softmax(level[:, 5:], 1)], 1)
+
+
+def yunet_head(*levels: Array) -> list[Array]:
+    rows = [cell_rows(level) for level in levels]
+    scores = [sigmoid(each[..., column : column + 1]) for column in (0, 1) for each in rows]
+    return scores + [each[..., 2:6] for each in rows] + [each[..., 6:] for each in rows]
+
+
+def ssd_head(
+    *levels: Array,
+    steps: list[tuple[float, float]],
+    priors: list[list[tuple[float, float]]],
+    variances: tuple[float, float],
+) -> tuple[Array, Array]:
+    """The logits of each prior, and then the offsets of each. Steps and priors are x and y as shares of the input."""
+    logits, boxes = [], []
+    for level, step, sizes in zip(levels, steps, priors, strict=True):
+        rows, count = cell_rows(level), len(sizes)
+        offsets = rows[..., -4 * count :].reshape(*rows.shape[:2], count, 4)
+        centers = np.minimum((grid_cells(level.shape[2:4], [1])[0][:, None] + 0.5) * step, 1)
+        centers = centers + variances[0] * offsets[..., :2] * sizes
+        found = corners(centers, np.exp(np.minimum(variances[1] * offsets[..., 2:], 30)) * sizes)
+        boxes.append(found.reshape(len(level), -1, 4).astype(np.float32))
+        logits.append(rows[..., : -4 * count].reshape(len(level), boxes[-1].shape[1], -1))
+    return softmax(np.concatenate(logits, 1), 2), np.concatenate(boxes, 1)
+
+
+class Head(AnswerStep):
+    """Its fields, other than `levels` and `outputs`, are the keyword arguments of its function."""
+
+    function: ClassVar[Callable[..., Any]]
+    how: ClassVar[str]
+    op: str
+    levels: list[list[str]]
+    """The file's outputs that make up each level."""
+    outputs: list[str]
+    """The source's outputs, which it gives again."""
+
+    def answer_calls(self) -> list[Call]:
+        names = [f"level {number}" for number in range(len(self.levels))]
+        joins = [Call(join_channels, tuple(level), (name,)) for level, name in zip(self.levels, names, strict=True)]
+        settings = {name: value for name, value in self.settings().items() if name not in ("levels", "outputs")}
+        return [*joins, Call(type(self).function, tuple(names), tuple(self.outputs), settings)]
+
+    def describe(self) -> str:
+        return f"do what was cut off the graph: {self.how}"
+
+
+class Yolov8Head(Head):
+    function, how = yolov8_head, "turn each side's bins into its distance from the cell, and take the classes' sigmoid"
+    op: Literal["yolov8_head"] = "yolov8_head"
+    size: Size
+    strides: list[int]
+    bins: int
+
+
+class Yolov5Head(Head):
+    function, how = yolov5_head, "take the sigmoid, then centre = (2p - 0.5 + cell) x stride and size = (2p)^2 x anchor"
+    op: Literal["yolov5_head"] = "yolov5_head"
+    strides: list[int]
+    anchors: list[list[tuple[float, float]]]
+
+
+class YoloxHead(Head):
+    function, how = yolox_head, "take the sigmoid of the objectness and the classes"
+    op: Literal["yolox_head"] = "yolox_head"
+
+
+class NanodetHead(Head):
+    function, how = nanodet_head, "take the sigmoid of the classes"
+    op: Literal["nanodet_head"] = "nanodet_head"
+    classes: int
+
+
+class FastestdetHead(Head):
+    function, how = fastestdet_head, "take the sigmoid of the objectness and the softmax of the classes"
+    op: Literal["fastestdet_head"] = "fastestdet_head"
+
+
+class YunetHead(Head):
+    function, how = yunet_head, "take the sigmoid of the class and the objectness"
+    op: Literal["yunet_head"] = "yunet_head"
+
+
+class SsdHead(Head):
+    function, how = ssd_head, "take the softmax of the classes, and move and scale each prior by its offsets"
+    op: Literal["ssd_head"] = "ssd_head"
+    steps: list[tuple[float, float]]
+    priors: list[list[tuple[float, float]]]
+    variances: tuple[float, float]
+
+
+HeadStep = Yolov8Head | Yolov5Head | YoloxHead | NanodetHead | FastestdetHead | YunetHead | SsdHead

@@ -1,0 +1,186 @@
+"""Object detection: boxes in a picture, each with a class and a score."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.images import as_image, channel_count
+from onnxport.core.interface import Input, Interface, Output
+from onnxport.core.job import Job
+from onnxport.core.model import Model
+from onnxport.core.options import Options
+from onnxport.core.panels import Gallery, Panel
+from onnxport.core.running import Run, Tensors
+from onnxport.core.stages import answer_of
+from onnxport.core.text import counted
+from onnxport.passes.fix_shapes import fix_shapes
+from onnxport.processing import Array
+from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
+from onnxport.tasks.base import Agreement, Comparison, Result, ResultFile, Summary, Task
+from onnxport.tasks.classes import class_entry, class_name, stated_classes
+from onnxport.tasks.detection.accuracy import (
+    MeanAveragePrecision,
+    count_of_classes,
+    counted_classes,
+    detections_of,
+    suppression,
+)
+from onnxport.tasks.detection.agreement import box_agreement, weights
+from onnxport.tasks.detection.drawing import crop, with_boxes
+from onnxport.tasks.detection.families import Family
+from onnxport.tasks.detection.graph import input_size
+from onnxport.tasks.detection.head import cut_head
+from onnxport.tasks.detection.recognition import find_family, looks_like_a_detector, recognise, usual_size
+from onnxport.tasks.drawing import data_address
+from onnxport.tasks.graphs import picture_input
+
+_MAX_BOXES = 300
+_FEWEST_CONFIDENT_BOXES = 3
+_MOST_PICTURES, _PICTURE_SIDE, _MOST_LINES = 4, 480, 20
+
+
+class Detection(Task):
+    name, measure, measure_name = "detection", "boxes", "box agreement"
+    takes = "one picture as its input"
+    answers_decide = prepares_pictures = True
+    default_budget = 0.85
+    options = frozenset({"decoder", "score_threshold", "iou_threshold"})
+    metric = MeanAveragePrecision
+
+    def recognises(self, interface: Interface) -> bool:
+        return any(isinstance(step, NonMaxSuppression) for step in interface.postprocess)
+
+    def advice(self, model: Model, interface: Interface) -> str | None:
+        if not looks_like_a_detector(model, interface):
+            return None
+        return "This looks like an object detector. Add --task detection to get its boxes, and to judge it by them."
+
+    def fits(self, port: Output, interface: Interface) -> bool:
+        """All the outputs make the answer together. The first holds the names of the classes."""
+        return port.key == interface.outputs[0].key and picture_input(interface) is not None
+
+    def adopt(self, model: Model, port: Output, job: Job) -> None:
+        options, source = job.options, model.interface().inputs[0]
+        named = find_family(options.decoder) if options.decoder else None
+        size = input_size(source) or usual_size(model, named)
+        family, decode = recognise(model, source, size, job)
+        if input_size(source) is None:
+            job.warn(
+                "The file leaves its size open, so it was fixed at {}x{} (height x width). See --shape.".format(*size)
+            )
+            shape = Options.parse({"shape": {source.name: size}})
+            job.record("shape", fix_shapes(model, replace(job, options=shape)) or "")
+        model.inputs[0] = _prepared(model.interface().inputs[0], family, options)
+        threshold = family.score_threshold if options.score_threshold is None else options.score_threshold
+        overlap = options.iou_threshold or family.iou_threshold
+        keep = NonMaxSuppression(score_threshold=threshold, iou_threshold=overlap, max_boxes=_MAX_BOXES)
+        model.postprocess = [decode, keep, RestoreBoxes()]
+        for output in model.outputs:
+            output.task = None
+        names = stated_classes(model.onnx.metadata_props) or list(family.classes)
+        port.classes = names if names and decode.classes in (None, len(names)) else None
+        job.record("decoder", f"{'took' if named else 'recognised'} the family {family.name}")
+        if family.name == "final" and "names" not in model.onnx.metadata_props and not (options.mean or options.std):
+            job.warn(
+                "Final boxes do not show a model's family, so it is taken to expect YOLO's RGB pixels divided by 255."
+            )
+
+    def cut_tail(self, model: Model, job: Job) -> bool:
+        return cut_head(model, job)
+
+    def class_count(self, port: Output, interface: Interface) -> int | None:
+        """--classes alone does not make a model a detector."""
+        return count_of_classes(interface) if self.recognises(interface) else 0
+
+    def compare_answers(self, expected: Array, actual: Array, interface: Interface) -> Agreement:
+        return box_agreement(expected, actual, suppression(interface).score_threshold)
+
+    def too_little(self, expected: Sequence[Array], interface: Interface) -> str | None:
+        if (
+            sum(weights(each, suppression(interface).score_threshold).sum() for each in expected)
+            >= _FEWEST_CONFIDENT_BOXES
+        ):
+            return None
+        found = sum(map(len, expected))
+        return f"the source finds only {found} box{'es' * (found != 1)} in {counted(len(expected), 'sample')}"
+
+    def panel(self, comparison: Comparison) -> Panel | None:
+        interface = comparison.interface
+        if comparison.figures.output != interface.answer_key:
+            return None
+        scored = [(self.compare_answers(pair.expected, pair.actual, interface), pair) for pair in comparison.pairs]
+        scored = sorted(
+            (each for each in scored if each[0].weight), key=lambda each: (each[0].value - 1) * each[0].weight
+        )
+        rows = []
+        for agreement, pair in scored[:_MOST_PICTURES]:
+            pixels, views = pair.sample.values[comparison.source.key][0], []
+            for side, detections in (("Source", pair.expected), ("Export", pair.actual)):
+                image = with_boxes(pixels, detections, interface.outputs[0], _PICTURE_SIDE)
+                caption = f"{side}: {counted_classes(detections[:, 5], interface.outputs[0])}"
+                views.append((caption, data_address(image, "JPEG", quality=70)))
+            rows.append((f"{pair.sample.name}, agreement {agreement.value:.3f}", views))
+        return Panel("Boxes", Gallery(rows), "The pictures that lose the most come first.") if rows else None
+
+    def predict(self, name: str, run: Run, values: Tensors, interface: Interface) -> Result:
+        pixels = values[interface.inputs[0].key]
+        if (pixels != pixels[:1]).any():
+            raise OnnxportError(f"{name} holds {len(pixels)} pictures.", "Give them one at a time.")
+        outputs = run(values)
+        found = answer_of(outputs, interface, values)
+        landmarks = found[:, 6:].reshape(len(found), (found.shape[1] - 6) // 2, 2) if found.shape[1] > 6 else None
+        boxes, scores, labels = found[:, :4], found[:, 4], found[:, 5].astype(np.int64)
+        size = (pixels.shape[1], pixels.shape[2])
+        return Result(name, outputs, boxes=boxes, scores=scores, labels=labels, landmarks=landmarks, picture_size=size)
+
+    def draw(self, result: Result, values: Tensors, interface: Interface) -> Array:
+        return np.asarray(with_boxes(values[interface.inputs[0].key][0], detections_of(result), interface.outputs[0]))
+
+    def summarize(self, result: Result, interface: Interface) -> Summary:
+        port, rows = interface.outputs[0], detections_of(result)
+        boxes, lines = [], [counted_classes(rows[:, 5], port)]
+        for x1, y1, x2, y2, score, label, *points in rows.tolist():
+            entry = class_entry(int(label), port) | {"score": score, "box": [x1, y1, x2, y2]}
+            boxes.append(entry | ({"landmarks": np.reshape(points, (-1, 2)).tolist()} if points else {}))
+            lines.append(f"  {class_name(int(label), port)} {score:.2f}: ({x1:.0f}, {y1:.0f}) to ({x2:.0f}, {y2:.0f})")
+        more = [f"  ... and {len(rows) - _MOST_LINES} more"] * (len(rows) > _MOST_LINES)
+        return Summary({"boxes": boxes}, "\n".join(lines[: 1 + _MOST_LINES] + more))
+
+    def files(self, result: Result, interface: Interface) -> list[ResultFile]:
+        assert result.picture is not None
+        text = json.dumps({"input": result.name, **self.summarize(result, interface).figures}, indent=1) + "\n"
+        return [
+            ResultFile("boxes", ".json", lambda path: path.write_text(text, encoding="utf-8")),
+            ResultFile("overlay", ".png", Image.fromarray(result.picture).save),
+        ]
+
+    def crops(self, result: Result, values: Tensors, interface: Interface) -> list[ResultFile]:
+        pixels, files = values[interface.inputs[0].key][0], []
+        for number, row in enumerate(detections_of(result)):
+            image = crop(pixels, row[:4], None if result.landmarks is None else result.landmarks[number])
+            files.append(
+                ResultFile(f"{number}.{class_name(int(row[5]), interface.outputs[0])}", ".png", image.save, "crops")
+            )
+        return files
+
+
+def _prepared(port: Input, family: Family, options: Options) -> Input:
+    """The family's usual preparation, where no option says otherwise."""
+    order = options.channel_order or family.order
+    mean, std = (list(values if order == family.order else values[::-1]) for values in (family.mean, family.std))
+    if port.dtype == "uint8" or (channel_count(port) == 1 and mean[1:]):
+        mean, std = [], []
+    resize = options.resize or family.resize
+    if options.pad_value is not None and not resize.startswith("letterbox"):
+        raise OnnxportError(
+            "--pad-value has no effect without a letterbox.", "Add --resize letterbox, or leave it out."
+        )
+    pad_value = family.pad_value if options.pad_value is None else options.pad_value
+    return as_image(port, options.mean or mean, options.std or std, order, resize, pad_value)
+
+
+TASK = Detection()

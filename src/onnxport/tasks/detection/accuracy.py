@@ -1,0 +1,119 @@
+"""COCO's mAP, over IoU thresholds from 0.50 to 0.95."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxport.core.accuracy import ClassScore, Metrics, SampleScore, Score
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Interface, Output
+from onnxport.core.running import Sample
+from onnxport.processing import Array
+from onnxport.processing.boxes import NonMaxSuppression
+from onnxport.processing.decoders import Decode
+from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn, first_few
+from onnxport.tasks.classes import class_name
+from onnxport.tasks.detection.agreement import matches
+from onnxport.tasks.detection.labels import TrueBoxes, read_true_boxes
+
+_PROTOCOL = {"score_threshold": 0.001, "iou_threshold": 0.65, "max_boxes": 100, "every_class": True}
+"""A precision-recall curve needs the weak boxes too, so the bundle's own thresholds do not apply."""
+
+
+def suppression(interface: Interface) -> NonMaxSuppression:
+    return next(step for step in interface.postprocess if isinstance(step, NonMaxSuppression))
+
+
+def count_of_classes(interface: Interface) -> int | None:
+    return next((step.classes for step in interface.postprocess if isinstance(step, Decode)), None)
+
+
+class MeanAveragePrecision(Metric[TrueBoxes, tuple[Array, Array]]):
+    name, title = "map", "mAP"
+    near_chance = 0.02
+
+    def for_scoring(self, interface: Interface) -> Interface:
+        own = suppression(interface)
+        changed = own.model_copy(update=_PROTOCOL if own.iou_threshold else _PROTOCOL | {"iou_threshold": None})
+        return interface.model_copy(
+            update={"postprocess": [changed if step is own else step for step in interface.postprocess]}
+        )
+
+    def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, TrueBoxes]:
+        return read_true_boxes(path, samples, self.port, count_of_classes(self.interface), warn)
+
+    def grade(self, label: TrueBoxes, result: Result) -> tuple[Array, Array]:
+        assert result.picture_size is not None
+        true = label.rows.copy()
+        true[:, :4] *= 1 if label.in_pixels else np.tile(result.picture_size[::-1], 2)
+        return true, detections_of(result)[:, :6]
+
+    def score(self, grades: Mapping[str, tuple[Array, Array]]) -> Score:
+        true, found = ([pair[side] for pair in grades.values()] for side in (0, 1))
+        labels = sorted({int(label) for rows in true for label in rows[rows[:, 4] == 0, 5]})
+        if not labels:
+            raise OnnxportError(
+                "The samples that are left to judge have no labelled box.", "Give more labelled samples."
+            )
+        precisions = _average_precisions(true, found, labels)
+        classes = [
+            ClassScore(
+                name=class_name(label, self.port), value=value, samples=sum(label in rows[:, 5] for rows in true)
+            )
+            for label, value in zip(labels, precisions.mean(0), strict=True)
+        ]
+        samples = [self._sample_score(name, *pair) for name, pair in grades.items()]
+        metrics = Metrics.of(
+            chance=0,
+            map50=precisions[0].mean(),
+            map75=precisions[5].mean(),
+            classes=sorted(classes, key=lambda each: (each.value, -each.samples)),
+            worst_samples=sorted((each for each in samples if each.value < 1), key=lambda each: each.value)[
+                :MOST_WORST_SAMPLES
+            ],
+        )
+        return Score(metric=self.name, value=precisions.mean(), samples=len(grades), metrics=metrics)
+
+    def _sample_score(self, name: str, true: Array, found: Array) -> SampleScore:
+        """The F1 of the boxes that `run` shows, at an IoU of 0.5."""
+        true, found = true[true[:, 4] == 0], found[found[:, 4] > suppression(self.interface).score_threshold]
+        value = 2 * len(matches(true, found)) / (len(true) + len(found)) if len(true) + len(found) else 1
+        expected, predicted = (counted_classes(rows[:, 5], self.port) for rows in (true, found))
+        return SampleScore(sample=name, value=value, expected=expected, predicted=predicted)
+
+
+def detections_of(result: Result) -> Array:
+    assert result.boxes is not None
+    assert result.scores is not None
+    assert result.labels is not None
+    landmarks = [] if result.landmarks is None else [result.landmarks.reshape(-1, 2 * result.landmarks.shape[1])]
+    return np.column_stack([result.boxes, result.scores, result.labels, *landmarks])
+
+
+def counted_classes(labels: Array, port: Output) -> str:
+    counts = Counter(labels.astype(int).tolist()).most_common()
+    return first_few([f"{count} {class_name(label, port)}" for label, count in counts]) or "no boxes"
+
+
+def _average_precisions(true: Sequence[Array], found: Sequence[Array], labels: list[int]) -> Array:
+    """[IoU thresholds, classes]."""
+    from faster_coco_eval import COCO, COCOeval_faster
+
+    def data_set(pictures: Sequence[Array], fifth: str, kind: type) -> Any:
+        rows = [(picture, row) for picture, rows in enumerate(pictures, 1) for row in rows.tolist() if row[5] in labels]
+        annotations = [
+            {"id": number, "image_id": picture, "category_id": int(label), "bbox": [x1, y1, x2 - x1, y2 - y1]}
+            | {"area": (x2 - x1) * (y2 - y1), "iscrowd": 0, fifth: kind(value)}
+            for number, (picture, (x1, y1, x2, y2, value, label)) in enumerate(rows, 1)
+        ]
+        images = [{"id": picture} for picture in range(1, len(pictures) + 1)]
+        return COCO({"images": images, "categories": [{"id": label} for label in labels], "annotations": annotations})
+
+    evaluation = COCOeval_faster(data_set(true, "iscrowd", int), data_set(found, "score", float), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    # Its axes are IoU, recall, class, the range of areas, and the limit on boxes.
+    return np.asarray(evaluation.eval["precision"][..., 0, -1].clip(0).mean(1))
