@@ -35,7 +35,7 @@ def section(rows: list[list[str]]) -> str:
 
 `--task detection --precision auto --max-drop 0.01` on 128 photos of COCO val2017, which people labelled for the COCO
 Consortium. 64 calibrate and the other 64 judge, so a loss of under 0.01 is within the noise of the set. Each row is one
-trial, and the one that was kept is in bold. rknn is the rk3588 in Rockchip's simulator. For plain int8 with toolkit 1.4,
+trial, and the one that was kept is in bold. rknn is the rk3588 in Rockchip's simulator. For int8 with toolkit 1.4,
 Rockchip publishes losses of 0.017 for YOLOv5s (0.370 to 0.353) and 0.018 for YOLOX-s (0.391 to 0.373).
 
 {table(["Model", "Target", "Recipe", "Size", "mAP", "Loss", "Box agreement"], rows)}"""

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from detectors import square_detector, write_squares
 from examples.make_lidar import random_backbone, save_checkpoint
 from onnxport.cli import onnxport as command_line
 from onnxport.sources.nemo import framework
@@ -40,6 +41,16 @@ def lay_out_stand_ins(text, folder, faces, request):
         segmenter = request.getfixturevalue("data") / "mmseg/pspnet_v0"
         copies |= dict.fromkeys(("stdc.pth", "last.pth"), segmenter.with_suffix(".pth"))
         copies["config.py"] = segmenter.with_suffix(".py")
+    if "yunet.onnx" in text:
+        data = request.getfixturevalue("data")
+        copies |= {
+            "yunet.onnx": data / "models/yunet_n_dynamic.onnx",
+            "mobilefacenet.onnx": data / "models/mobilefacenet.onnx",
+        }
+        square_detector(folder / "detector.onnx")
+        write_squares(folder)
+        (folder / "photos").mkdir()
+        shutil.copy(data / "coco/images/000000001000.jpg", folder / "photos")
     for name, source in copies.items():
         shutil.copy(source, folder / name)
     soundfile.write(folder / "speech.wav", *soundfile.read(ROOT / "examples/digits.flac"))
