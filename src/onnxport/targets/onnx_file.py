@@ -10,9 +10,11 @@ from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import Precision
-from onnxport.core.running import Candidate, chain
+from onnxport.core.running import Candidate, Runner, chain
 from onnxport.core.stages import joined
 from onnxport.core.target import Snippet
+from onnxport.formats.onnx import read_onnx
+from onnxport.passes.precision.as_written import NOTE, as_written_runner
 from onnxport.runtimes.ort import ort_runner
 
 
@@ -36,8 +38,20 @@ def chain_candidate(
     return Candidate(main_file, runner, precision, interface=joined(list(stages.values())))
 
 
+def as_written_candidate(folder: Path, stages: Mapping[str, Interface], main_file: str, job: Job) -> Candidate:
+    """A build in fp16 needs this beside the plain one, which cannot show an overflow."""
+
+    def runner_of(file: str) -> Runner:
+        return as_written_runner(lambda: read_onnx(folder / file).model, job.scratch)
+
+    runner = chain([(runner_of(file), interface) for file, interface in stages.items()])
+    return Candidate(main_file, runner, "fp16", interface=joined(list(stages.values())), note=NOTE)
+
+
 def reopen_onnx(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
-    return [chain_candidate(folder, manifest.chain, str(manifest.target.file), manifest.target.precision)]
+    stages, file, precision = manifest.chain, str(manifest.target.file), manifest.target.precision
+    candidate = chain_candidate(folder, stages, file, precision)
+    return [candidate, as_written_candidate(folder, stages, file, job)] if precision == "fp16" else [candidate]
 
 
 def onnxruntime_snippets(manifest: Manifest) -> list[Snippet]:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxport.core.arrays import distance, finite, rms
+from onnxport.core.arrays import distance, finite, peak, rms
 from onnxport.processing import Array
 
 _CONSTANT = "it is the same for every input"
+_LAST_DIGITS = 2.0**-21
 
 
 def is_text(output: Array) -> bool:
@@ -16,8 +17,8 @@ def is_text(output: Array) -> bool:
     return output.dtype.kind == "U" and not output.ndim
 
 
-def emptiness(answers: Sequence[Array], errors: Sequence[float]) -> str | None:
-    """`errors` holds the candidate's root mean square error for each answer."""
+def emptiness(answers: Sequence[Array], errors: Sequence[float], *, faint: bool = False) -> str | None:
+    """`errors` holds the candidate's root mean square error for each answer. `faint` answers are lost in rounding."""
     if is_text(answers[0]):
         return None if any(answer.item() for answer in answers) else "nothing is heard in any recording"
     if not any(answer.size for answer in answers):
@@ -30,9 +31,23 @@ def emptiness(answers: Sequence[Array], errors: Sequence[float]) -> str | None:
         return "it is all zero for every input"
     if not (variation := _variation(answers)):
         return _CONSTANT if len(answers) > 1 else "one input cannot show that it varies"
+    if faint:
+        largest = max(peak(finite(answer)) for answer in answers)
+        return f"it never exceeds {largest:.2g}, which is too close to the rounding of a probability"
+    if answers[0].dtype == np.float32 and _varies_by_rounding_alone(answers):
+        return "it varies from input to input only in its last digits"
     if errors and variation < 2 * float(np.median(errors)):
         return "it varies less from input to input than it differs between the two models"
     return None
+
+
+def _varies_by_rounding_alone(answers: Sequence[Array]) -> bool:
+    """As a probability does that is stuck at 1."""
+    first = answers[0]
+    return all(
+        answer.shape == first.shape and np.allclose(answer, first, rtol=_LAST_DIGITS, atol=0, equal_nan=True)
+        for answer in answers
+    )
 
 
 def _variation(answers: Sequence[Array]) -> float:

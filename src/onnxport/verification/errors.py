@@ -15,8 +15,17 @@ _UNIT_ROUNDING: dict[Precision, float] = {"fp32": 2.0**-22, "fp16": 2.0**-12, "i
 """The absolute error of a value that was rounded while it was near 1, as a probability is."""
 _QUIET = 1e-3
 """An answer that is this much smaller than the usual one is judged as if it were no smaller."""
+_FAINT = 1e-5
+"""Probabilities that stay below it have so few steps that the allowance for those would hide a fault."""
 _BLOCK = 1 << 18
 _SAMPLES_FOR_SCALES = 100
+
+
+def figure_beside(figure: float, limit: float, digits: int = 2) -> str:
+    """With as many digits as it takes to show on which side of the limit the figure is."""
+    texts = (f"{figure:.{count}g}" for count in range(digits, 17))
+    shown = float(f"{limit:g}")
+    return next((text for text in texts if np.sign(float(text) - shown) == np.sign(figure - limit)), repr(figure))
 
 
 @dataclass(frozen=True)
@@ -35,7 +44,7 @@ class Errors:
             ("the worst element's error", self.worst_element, limits.worst_element),
         ):
             if not error <= limit:
-                return f"{name} is {error:.2g}, over the limit of {limit:g}"
+                return f"{name} is {figure_beside(error, limit)}, over the limit of {limit:g}"
         return None
 
 
@@ -53,6 +62,12 @@ class Scale:
         self._squared_errors: dict[int, Array] = {}
         self._are_probabilities = precision == "fp16" and all(o.min() >= 0 and o.max() <= 1 for o in expected if o.size)
         self._rounding = _UNIT_ROUNDING[precision]
+        self._largest, self._allowed_for_steps = 0.0, False
+
+    @property
+    def is_lost_in_rounding(self) -> bool:
+        """Whether what was forgiven as rounding is much of the largest answer that was compared."""
+        return self._allowed_for_steps and 0 < self._largest < _FAINT
 
     def errors(self, expected: Array, actual: Array) -> Errors:
         """Both have one shape, and are finite in the same places."""
@@ -60,7 +75,10 @@ class Scale:
         self._compared += 1
         difference = distance(expected, actual)
         absolute = rms(difference)
-        if self._comes_in_steps(actual):
+        self._largest = max(self._largest, size * largest)
+        # All zeros may be a probability below the first step, or a small output that was lost.
+        if _comes_in_steps(actual) and (actual.any() or self._usual > _FAINT or _is_few_steps(expected)):
+            self._allowed_for_steps = True
             difference -= _UNIT_ROUNDING["fp32"]
             np.maximum(difference, 0, out=difference)
         if self._are_probabilities:
@@ -97,14 +115,15 @@ class Scale:
         wanted /= size
         return size, peak(wanted), {axis: slice_rms(wanted, axis) for axis in self._channels_of(wanted)}
 
-    def _comes_in_steps(self, actual: Array) -> bool:
-        """onnxruntime computes a sigmoid as 0.5 + x, so a small probability comes in steps of 2^-25."""
-        all_zero = True
-        for block in map(finite, np.array_split(actual.ravel(), 1 + actual.size // _BLOCK)):
-            if peak(block) > 1 or np.any(block * 2.0**25 % 1):
-                return False
-            all_zero = all_zero and not block.any()
-        return not all_zero or self._usual > 1e-5
+
+def _comes_in_steps(output: Array) -> bool:
+    """onnxruntime computes a sigmoid as 0.5 + x, so a small probability comes in steps of 2^-25."""
+    blocks = map(finite, np.array_split(output.ravel(), 1 + output.size // _BLOCK))
+    return not any(peak(block) > 1 or np.any(block * 2.0**25 % 1) for block in blocks)
+
+
+def _is_few_steps(output: Array) -> bool:
+    return bool(output.any()) and _comes_in_steps(output)
 
 
 def _steepness(probabilities: Array) -> Array:

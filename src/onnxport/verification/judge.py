@@ -9,13 +9,16 @@ import numpy as np
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import shape_text
-from onnxport.core.manifest import OutputFigures, Transcript
+from onnxport.core.manifest import Limits, OutputFigures, Transcript
+from onnxport.core.text import counted
 from onnxport.processing import Array
 from onnxport.tasks import FALLBACK, find_task, likely_tasks, task_with_measure
 from onnxport.tasks.base import Agreement, Task
 from onnxport.verification.emptiness import emptiness, is_text
-from onnxport.verification.errors import Errors, Scale, non_finite_mismatch
-from onnxport.verification.tolerances import Tolerances
+from onnxport.verification.errors import Errors, Scale, figure_beside, non_finite_mismatch
+from onnxport.verification.rounding import Leeway
+from onnxport.verification.ties import decided_by_ties
+from onnxport.verification.tolerances import Tolerances, widened
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,15 @@ class Role:
     is_answer: bool = False
     answers_decide: bool = False
     """The task is known, and its answers make the error of this tensor irrelevant to a budget."""
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One sample's two outputs, measured against each other."""
+
+    errors: Errors | None
+    agreement: Agreement
+    problem: str | None
 
 
 class OutputJudge:
@@ -45,6 +57,10 @@ class OutputJudge:
         if tolerances.precision == "fp32" and self._kind == "f" and first.itemsize < 4:
             tolerances = replace(tolerances, precision="fp16")  # Such an output cannot be closer than its own type.
         self._limits, self._budgeted = tolerances.limits, tolerances.budget is not None
+        self._may_widen = tolerances.precision == "fp16" and tolerances.tolerance is None
+        self.widest_limits = self._limits
+        """Those of the sample that was allowed the most."""
+        self._tied_values = 0
         chosen = tolerances.measure if self._kind == "f" and not role.aside else None
         self._function = chosen if callable(chosen) else None
         measure = _usable(chosen, first) if isinstance(chosen, str) else measure
@@ -70,12 +86,16 @@ class OutputJudge:
             answers_decide=self._budgeted and role.answers_decide and not (tolerances.measure or tolerances.tolerance),
         )
 
-    def compare(self, index: int, sample: str, actual: Array | None) -> str | None:
+    def compare(self, index: int, sample: str, actual: Array | None, leeway: Leeway | None = None) -> str | None:
         """Take in the candidate's output for sample number `index`, and say what is wrong with it."""
         expected = self._expected[index]
         problem = self._mismatch(expected, actual)
         if problem is None and actual is not None and expected.size:
-            problem = self._difference(expected, actual)
+            reading = self._read(expected, actual, self._limits)
+            if reading.problem and leeway and not self._budgeted and self._figures.verdict != "failed":
+                reading = self._allow_for(leeway, expected, actual, reading)
+            self._record(reading, expected, actual)
+            problem = reading.problem
             self._least = min(self._least, (self._agreements[-1].value, sample))
         if is_text(expected) and actual is not None and actual.size == 1:
             said = Transcript(sample=sample, reference=str(expected.item()), candidate=str(actual.item()))
@@ -100,9 +120,26 @@ class OutputJudge:
             if problem := pooled.excess(self._limits):
                 self._fail(f"{problem}, over all samples", self._least[1])
         if figures.verdict == "passed" and not fixed:
-            figures.reason = emptiness(self._expected, self._absolute_errors)
+            faint = self._scale is not None and self._scale.is_lost_in_rounding
+            figures.reason = emptiness(self._expected, self._absolute_errors, faint=faint)
             figures.verdict = "inconclusive" if figures.reason else "passed"
         return figures
+
+    def allowances(self) -> list[str]:
+        """What was put down to the source's own rounding, as warnings."""
+        name, found = self._figures.output, []
+        if self._tied_values:
+            found.append(
+                f"Output {name!r} differs in {counted(self._tied_values, 'value')} for which the source is at a tie, "
+                "before an operator such as ArgMax or Floor. Rounding decides those, so they were not counted."
+            )
+        if self.widest_limits != self._limits:
+            found.append(
+                f"Output {name!r} is sensitive to fp16: rounding the source's weights alone moves it so far that its "
+                f"limit is up to {self.widest_limits.relative_l2:g} in place of {self._limits.relative_l2:g}. "
+                f"To hold it to the usual limit, give --tolerance {self._limits.relative_l2:g}."
+            )
+        return found if self._figures.verdict != "failed" else []
 
     def _hold_to_budget(self, agreement: float) -> None:
         figures = self._figures
@@ -110,9 +147,8 @@ class OutputJudge:
             return
         if not agreement >= figures.min_agreement:
             figures.verdict = "passed"  # The budget is the more telling cause.
-            self._fail(
-                f"{figures.measure} is {agreement:.6g}, below the budget of {figures.min_agreement:g}", self._least[1]
-            )
+            reached = figure_beside(agreement, figures.min_agreement, 6)
+            self._fail(f"{figures.measure} is {reached}, below the budget of {figures.min_agreement:g}", self._least[1])
         elif not self._function and (problem := self._tally.problem(figures.min_agreement)):
             self._fail(problem, self._least[1])
 
@@ -135,29 +171,54 @@ class OutputJudge:
             figure = float(f"{min(getattr(errors, name), 1e300):.3g}")
             setattr(self._figures, name, max(figure, getattr(self._figures, name) or 0.0))
 
-    def _difference(self, expected: Array, actual: Array) -> str | None:
-        problem, found, limit = None, None, self._limits.relative_l2
-        if self._scale:
-            errors = self._scale.errors(expected, actual)
-            self._absolute_errors.append(errors.absolute)
-            self._note_errors(errors)
-            problem = None if self._figures.answers_decide else errors.excess(self._limits)
+    def _read(self, expected: Array, actual: Array, limits: Limits) -> _Reading:
+        problem, found = None, None
+        errors = self._scale.errors(expected, actual) if self._scale else None
+        if errors:
+            problem = None if self._figures.answers_decide else errors.excess(limits)
             found = Agreement(max(1 - errors.relative_l2, 0.0))
         if self._function:
             found = Agreement(_users_measure(self._function, expected, actual))
-        elif by_task := self._task.agreement(expected, actual, limit):
+        elif by_task := self._task.agreement(expected, actual, self._limits.relative_l2):
             found = by_task
-            self._tally.add(expected, actual)
         elif found is None:
             wrong = np.count_nonzero(expected != actual)
             problem = f"{wrong} of {expected.size} values differ" if wrong else None
             found = Agreement(1 - wrong / expected.size)
-        self._agreements.append(found)
-        for task, agreements in self._other_readings.items():
-            agreements += filter(None, [task.agreement(expected, actual, limit)])
         if found.beyond_rounding and not self._budgeted:
-            return problem or f"{self._task.measure_name} is {found.value:.4g}"
-        return problem
+            problem = problem or f"{self._task.measure_name} is {figure_beside(found.value, 1, 4)}"
+        return _Reading(errors, found, problem)
+
+    def _allow_for(self, leeway: Leeway, expected: Array, actual: Array, reading: _Reading) -> _Reading:
+        """The reading without what rounding does to the source itself."""
+        name, limits = self._figures.output, self._limits
+        if self._kind not in "fiub":
+            return reading
+        answers = [answer[name] for answer in leeway.at_ties() if name in answer]
+        if answers and (tied := decided_by_ties(expected, actual, answers, limits.relative_l2)).any():
+            self._tied_values += int(np.count_nonzero(tied))
+            actual = np.where(tied, expected, actual)
+            reading = self._read(expected, actual, limits)
+        if reading.problem and self._may_widen and self._scale:
+            pair = [answer[name] for answer in leeway.half_weights() if name in answer]
+            if pair and pair[0].shape == pair[1].shape == expected.shape:
+                exact, rounded = pair
+                if answers:  # A tie that tips says nothing of how far the other values move.
+                    rounded = np.where(decided_by_ties(exact, rounded, answers, limits.relative_l2), exact, rounded)
+                limits = widened(limits, self._scale.errors(exact, rounded).relative_l2)
+                self.widest_limits = max(self.widest_limits, limits, key=lambda each: each.relative_l2)
+                reading = self._read(expected, actual, limits)
+        return reading
+
+    def _record(self, reading: _Reading, expected: Array, actual: Array) -> None:
+        if reading.errors:
+            self._absolute_errors.append(reading.errors.absolute)
+            self._note_errors(reading.errors)
+        self._agreements.append(reading.agreement)
+        if not self._function:
+            self._tally.add(expected, actual)
+        for task, agreements in self._other_readings.items():
+            agreements += filter(None, [task.agreement(expected, actual, self._limits.relative_l2)])
 
 
 def _usable(measure: str, output: Array) -> str:

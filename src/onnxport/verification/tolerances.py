@@ -11,6 +11,10 @@ from onnxport.tasks import task_with_measure
 
 _RELATIVE_L2: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2}
 _LOST_CHANNEL = 0.5
+_BEYOND_THE_WEIGHTS = 3
+"""A build rounds the tensors between the layers too, and rounds fused weights in its own way."""
+_WIDEST = 5
+"""A model that is more sensitive than this many times the limit does not suit fp16."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,20 @@ class Tolerances:
         limit = self.tolerance or _RELATIVE_L2[self.precision]
         local = min(float(f"{10 * limit:.6g}"), max(limit, _LOST_CHANNEL))
         return Limits(relative_l2=limit, worst_element=local, worst_channel=local)
+
+
+def widened(limits: Limits, by_weights: float) -> Limits:
+    """The limits of fp16 for a sample whose answer moves by `by_weights` when the source's weights are rounded."""
+    limit = min(_BEYOND_THE_WEIGHTS * by_weights, _WIDEST * limits.relative_l2)
+    return Tolerances(tolerance=float(f"{limit:.2g}")).limits if limit > limits.relative_l2 else limits
+
+
+def tolerance_of(manifest: Manifest) -> float | None:
+    """The one that an export was given, or the limit that it measured for a model that is sensitive to fp16."""
+    by_budget = manifest.options.keys() & {"min_agreement", "max_drop"} or manifest.options.get("precision") == "auto"
+    limits = [check.limits.relative_l2 for check in manifest.checks if check.precision == "fp16" and not by_budget]
+    measured = max((limit for limit in limits if limit > _RELATIVE_L2["fp16"]), default=None)
+    return manifest.options.get("tolerance") or measured
 
 
 def with_budget_of(manifest: Manifest | None, options: Options) -> Options:

@@ -11,9 +11,7 @@ from onnxport.core.job import Job
 from onnxport.core.options import Precision
 from onnxport.core.target import Built
 from onnxport.formats.onnx import write_onnx
-from onnxport.targets.onnx_file import onnx_candidate
-
-_HALF_ON_A_CPU = "On a CPU, onnxruntime widens most fp16 operators to fp32, so a GPU or an NPU will round more."
+from onnxport.targets.onnx_file import as_written_candidate, onnx_candidate
 
 
 class Details(BaseModel):
@@ -36,7 +34,7 @@ def write_bundle(
     written = write_onnx(onnx, path)
     candidates = [onnx_candidate(path, interface, precision)] if job.options.verify else []
     if candidates and precision == "fp16":
-        candidates = [replace(candidates[0], note=_HALF_ON_A_CPU)]
+        candidates.append(as_written_candidate(folder, {path.name: interface}, path.name, job))
     elif candidates and precision == "fp32":
         # onnxruntime's optimiser has bugs of its own, and applications leave it on.
         note = "If only this check fails, load the file with graph_optimization_level = ORT_DISABLE_ALL."

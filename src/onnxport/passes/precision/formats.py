@@ -1,0 +1,37 @@
+"""Which number formats a graph has already."""
+
+from collections import Counter
+
+import onnx_ir as ir
+
+from onnxport.core.traversal import all_graphs, all_nodes
+from onnxport.passes.constants import attribute, tensor_of
+from onnxport.passes.graph import is_op
+
+_QUANTIZED = ("QLinear", "QGemm", "QAttention", "DynamicQuantize", "DequantizeLinear", "Integer", "NBits")
+"""Parts of the names of the operators, standard or onnxruntime's own, that read quantised weights."""
+
+
+def weight_bytes(model: ir.Model) -> Counter[ir.DataType]:
+    values = [value for graph in all_graphs(model.graph) for value in graph.initializers.values()]
+    values += [node.outputs[0] for node in all_nodes(model.graph) if is_op(node, "Constant")]
+    sizes = Counter[ir.DataType]()
+    for tensor in (tensor for value in values if (tensor := tensor_of(value)) is not None):
+        sizes[tensor.dtype] += tensor.nbytes
+    return sizes
+
+
+def computes_in_half(model: ir.Model) -> bool:
+    half = ir.DataType.FLOAT16
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    casts = (node for graph in graphs for node in all_nodes(graph) if is_op(node, "Cast"))
+    return (
+        any(value.dtype == half for value in model.graph.inputs)
+        or any(attribute(node, "to") == half for node in casts)
+        or half in weight_bytes(model)
+    )
+
+
+def quantized_operators(model: ir.Model) -> Counter[str]:
+    kinds = (node.op_type for node in all_nodes(model.graph))
+    return Counter(kind for kind in kinds if any(part in kind for part in _QUANTIZED))

@@ -1,0 +1,107 @@
+"""What honest rounding does to the source itself. It is measured only for a sample that is over a limit."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.core.errors import RunError
+from onnxport.core.interface import Input, Interface, Output
+from onnxport.core.job import Job
+from onnxport.core.manifest import Limits
+from onnxport.core.model import Model
+from onnxport.core.running import Runner, Sample, Tensors
+from onnxport.core.stages import with_labels
+from onnxport.formats.onnx.tensors import swap_tensors
+from onnxport.passes.observe import scratch_runner, without_output_shapes
+from onnxport.passes.ties import Decision, open_decisions
+from onnxport.processing import Array
+
+_HALF = np.finfo(np.float16)
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """The source's other honest answers to one sample, each computed when it is first asked for."""
+
+    at_ties: Callable[[], list[Tensors]]
+    """Its graph's own answer, and then those with the ties decided the other way. Empty without ties."""
+    half_weights: Callable[[], list[Tensors]]
+    """Its graph's own answer, and then that with the weights rounded to fp16. Empty if it does not run."""
+
+
+class SourceRounding:
+    """For one check. `source` is the reference as a graph, where it has one."""
+
+    def __init__(self, source: Model | None, limits: Limits, job: Job) -> None:
+        self._source, self._limit, self._job = source, limits.relative_l2, job
+
+    def leeway(self, sample: Sample) -> Leeway | None:
+        if self._source is None:
+            return None
+        return Leeway(cache(lambda: self._at_ties(sample)), cache(lambda: self._half_weights(sample)))
+
+    def _at_ties(self, sample: Sample) -> list[Tensors]:
+        runner, decisions = self._with_decisions
+        if runner is None:
+            return []
+        answers, values = [], sample.values
+        with suppress(RunError), runner.open() as run:
+            answers.append(run(values | {each.shift: np.zeros((), np.float32) for each in decisions}))
+            shifts = [each.shifts([answers[0].pop(name) for name in each.operands], self._limit) for each in decisions]
+            for chosen in zip(*shifts, strict=True):
+                if any(shift.any() for shift in chosen):
+                    answers.append(run(values | {d.shift: shift for d, shift in zip(decisions, chosen, strict=True)}))
+        return self._labelled(answers, values) if answers[1:] else []
+
+    def _half_weights(self, sample: Sample) -> list[Tensors]:
+        answers, values = [], sample.values
+        try:
+            for runner in self._before_and_after_halving:
+                with runner.open() as run:
+                    answers.append(run(values))
+        except RunError:
+            return []
+        return self._labelled(answers, values)
+
+    def _labelled(self, answers: list[Tensors], values: Tensors) -> list[Tensors]:
+        return [with_labels(answer, self._copy[1], values) for answer in answers]
+
+    @cached_property
+    def _copy(self) -> tuple[ir.Model, Interface]:
+        assert self._source is not None
+        return without_output_shapes(self._source.onnx), self._source.interface()
+
+    @cached_property
+    def _with_decisions(self) -> tuple[Runner | None, list[Decision]]:
+        graph, ports = self._copy[0].clone(), self._copy[1]
+        if not (decisions := open_decisions(graph)):
+            return None, []
+        interface = Interface(
+            inputs=[*ports.inputs, *(Input(name=each.shift) for each in decisions)],
+            outputs=[*ports.outputs, *(Output(name=name) for each in decisions for name in each.operands)],
+        )
+        return scratch_runner(graph, self._job).through(interface), decisions
+
+    @cached_property
+    def _before_and_after_halving(self) -> list[Runner]:
+        graph, interface = self._copy
+        halved = graph.clone()
+        swap_tensors(halved, _rounded)
+        return [scratch_runner(each, self._job).through(interface) for each in (graph, halved)]
+
+
+def _rounded(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """To the digits of fp16. What its range would lose, such as an epsilon, is no honest rounding, and stays."""
+    if tensor.dtype != ir.DataType.FLOAT or tensor.size == 1:
+        return tensor
+
+    def compute() -> ir.TensorProtocol:
+        weight: Array = tensor.numpy()
+        in_range = (np.abs(weight) >= _HALF.tiny) & (np.abs(weight) <= _HALF.max)
+        return ir.Tensor(np.where(in_range, np.where(in_range, weight, 0).astype(np.float16), weight))
+
+    return ir.LazyTensor(compute, tensor.dtype, ir.Shape(tensor.shape.numpy()), name=tensor.name)
