@@ -9,6 +9,7 @@ from typing import Literal
 
 from onnxport.core.errors import RunError
 from onnxport.core.interface import Interface
+from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.stages import joined, plan_stages
 from onnxport.processing import Array, run_calls
@@ -95,6 +96,8 @@ class Reference:
     """The ports that the runner has, where they say more than their names."""
     fixed_outputs: frozenset[str] = frozenset()
     """Outputs that do not depend on the input values by construction, such as anchors or lengths."""
+    graph: Model | None = None
+    """The same computation as one graph, before any pass, to measure what rounding does to it."""
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,10 @@ def _reference(model: Model, runner: Runner, job: Job, traced: Shapes | None) ->
     # The scores show whether the output follows the input, so their labels may well be all background.
     fixed = [port.labels_key for port in interface.outputs if port.label_steps]
     constant = frozenset(str(value.name) for value in graph.outputs if value not in varying).union(fixed)
-    return Reference(samples, runner.through(interface), interface=with_output_shapes(model), fixed_outputs=constant)
+    reference = Reference(
+        samples, runner.through(interface), interface=with_output_shapes(model), fixed_outputs=constant
+    )
+    return replace(reference, graph=model.clone())
 
 
 def _sized(ports: Sequence[Input], traced: Mapping[str, Sequence[int]], growth: int) -> list[Input]:

@@ -21,6 +21,7 @@ from onnxport.verification.emptiness import is_text
 from onnxport.verification.judge import OutputJudge, Role
 from onnxport.verification.preparation import near_chance_warning
 from onnxport.verification.reference import Expected, OneOutput, Outputs, run_reference
+from onnxport.verification.rounding import SourceRounding
 from onnxport.verification.tolerances import Tolerances
 
 _MOST_KEPT_RESULTS, _KEPT_BYTES = 12, 1 << 26
@@ -108,7 +109,7 @@ class Verifier:
             with closing(self._outputs(candidate, reference, samples, grades)) as actual:
                 if reference.runner and samples:
                     check.outputs = self._compare(
-                        candidate, reference, samples, [expected.outputs[i] for i in fair], actual
+                        candidate, reference, samples, [expected.outputs[i] for i in fair], actual, check
                     )
                     self._conclude(check, where)
                 else:
@@ -146,6 +147,7 @@ class Verifier:
         samples: list[Sample],
         expected: list[Outputs],
         actual: Iterator[Tensors],
+        check: Check,
     ) -> list[OutputFigures]:
         measures = reference.interface.measures | candidate.interface.measures
         tolerances = Tolerances.of(candidate.precision, self._job.options)
@@ -154,15 +156,20 @@ class Verifier:
             for name, role in self._roles(candidate, expected[0]).items()
         }
         room, failed = _KEPT_BYTES, False
+        rounding = SourceRounding(reference.graph, tolerances.limits, self._job)
         for index, sample in enumerate(samples):
-            outputs = next(actual)
-            problems = [judge.compare(index, sample.name, outputs.get(name)) for name, judge in judges.items()]
+            outputs, leeway = next(actual), rounding.leeway(sample)
+            problems = [judge.compare(index, sample.name, outputs.get(name), leeway) for name, judge in judges.items()]
             room -= sum(array.nbytes for array in outputs.values())
             first_failure, failed = any(problems) and not failed, failed or any(problems)
             if index == 0 or first_failure or (index < _MOST_KEPT_RESULTS and room > 0):
                 where = (candidate.part, candidate.file, candidate.runner.runtime)
                 self.results.append(SampleResult(*where, sample, dict(expected[index]), outputs, any(problems)))
             del outputs  # It would stay in memory through the next run.
+        for judge in judges.values():
+            check.limits = max(check.limits, judge.widest_limits, key=lambda limits: limits.relative_l2)
+            for allowance in judge.allowances():
+                self._job.warn(allowance)
         fixed = reference.fixed_outputs if judges.keys() - reference.fixed_outputs else frozenset()
         return [judge.figures(fixed=name in fixed) for name, judge in judges.items()]
 

@@ -21,6 +21,7 @@ from onnxport.data.kinds import reader_for
 from onnxport.data.points import voxelize_step
 from onnxport.formats.bundle import changed_files, is_bundle
 from onnxport.formats.onnx import read_onnx
+from onnxport.passes.precision.as_written import as_written_candidates
 from onnxport.processing import Cast
 from onnxport.processing.points import Voxelize
 from onnxport.routes import find_source, name_of, refuse_options, source_options, targets_for
@@ -155,6 +156,7 @@ def _open_source(model: Any, bundle: Manifest | None, job: Job) -> _Side:
         for each in loaded.references
         if each.runner
     ]
+    candidates += as_written_candidates(loaded.model, name_of(model), job.scratch)
     graph = loaded.model.clone if MAIN in loaded.model.graphs else None
     return _Side(loaded.model.interface(), loaded.references, candidates, loaded.task, loaded, graph)
 

@@ -18,7 +18,7 @@ from onnxport.verification.checks import Verifier
 from onnxport.verification.device.mistakes import explain
 from onnxport.verification.device.returned import read_returned
 from onnxport.verification.device.stored import Stored, read_stored
-from onnxport.verification.tolerances import Tolerances, with_budget_of
+from onnxport.verification.tolerances import Tolerances, tolerance_of, with_budget_of
 
 _SAVE = "Export it with --save-samples."
 _ON_TRUST = "These outputs were read from files: onnxport cannot tell which device or which build made them."
@@ -45,7 +45,7 @@ def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) ->
             raise OnnxportError(f"{folder} holds no stored samples to compare with.", _SAVE)
         return Evidence(verdict="unchecked", reason=f"The hashes match, but there are no samples to rerun. {_SAVE}")
     # The export's tolerance was chosen for its own number format.
-    recorded = None if precision not in (None, manifest.target.precision) else manifest.options.get("tolerance")
+    recorded = None if precision not in (None, manifest.target.precision) else tolerance_of(manifest)
     settings = {"tolerance": options.tolerance or recorded, "samples": [folder]}
     limits = with_budget_of(manifest, options.model_copy(update=settings))
     stored = read_stored(folder, manifest)
