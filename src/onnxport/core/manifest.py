@@ -13,6 +13,8 @@ from onnxport.core.options import Precision
 from onnxport.core.stages import joined
 
 FORMAT = 1
+NO_MEASURE = "none"
+"""A budget's measure where the limits of fp16 decided, or where nothing was compared."""
 AnyDetails = TypeVar("AnyDetails", bound=BaseModel)
 Verdict = Literal["passed", "unchecked", "inconclusive", "failed"]
 _BEST_TO_WORST: tuple[Verdict, ...] = ("passed", "unchecked", "inconclusive", "failed")
@@ -93,6 +95,8 @@ class OutputFigures(BaseModel):
     lowest_agreement: float | None = optional()
     standard_error: float | None = optional()
     min_agreement: float | None = optional()
+    reachable_budget: float | None = optional()
+    """Where only the budget fails it: a lower one under which it passes."""
     other_measures: dict[str, float] = optional({})
     """Further figures of agreement, such as that of the worst class."""
     other_readings: dict[str, float] = optional({})
