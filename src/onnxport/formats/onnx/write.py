@@ -14,6 +14,14 @@ INLINE_LIMIT = 2**31 - 2**20
 """Protobuf cannot parse a message of 2 GiB."""
 _ALIGNMENT = 4096
 _RAW_DATA = 9
+_NEWER_TYPES = {
+    9: ("FLOAT8E4M3FN", "FLOAT8E4M3FNUZ", "FLOAT8E5M2", "FLOAT8E5M2FNUZ"),
+    10: ("INT4", "UINT4"),
+    11: ("FLOAT4E2M1",),
+    12: ("FLOAT8E8M0",),
+    13: ("INT2", "UINT2"),
+}
+"""By the IR version that brought them."""
 
 
 def write_onnx(
@@ -21,7 +29,7 @@ def write_onnx(
 ) -> list[Path]:
     """Write the weights inline if they fit, and otherwise into one file beside `path`."""
     skeleton = Skeleton(model)
-    skeleton.proto.ir_version = lowest_ir_version(model)
+    skeleton.proto.ir_version = max(lowest_ir_version(model), _ir_version_for_types(skeleton.proto))
     # Names that shape inference invented make onnxruntime keep buffers for reuse, which can double its memory.
     for size in (size for value in skeleton.proto.graph.value_info for size in value.type.tensor_type.shape.dim):
         if size.dim_param.startswith("unk__"):
@@ -56,6 +64,14 @@ def lowest_ir_version(model: ir.Model) -> int:
     needed += [10 if function.overload else 8 for function in model.functions.values()]
     needed += [9 for function in model.functions.values() if function.attributes]
     return max(needed)
+
+
+def _ir_version_for_types(model: onnx.ModelProto) -> int:
+    """An operator of another domain can read a type that is newer than the model's opset."""
+    values = (*model.graph.input, *model.graph.output, *model.graph.value_info)
+    types = {tensor.data_type for tensor in _tensors(model)} | {value.type.tensor_type.elem_type for value in values}
+    names = {name for name, number in onnx.TensorProto.DataType.items() if number in types}
+    return max((version for version, brought in _NEWER_TYPES.items() if names.intersection(brought)), default=0)
 
 
 def _write(piece: wire.Piece, file: BinaryIO) -> None:

@@ -22,7 +22,6 @@ _ADAPTERS = softmax.ADAPTERS | resize.ADAPTERS | operands.ADAPTERS
 # The versions at which an operator changed in a way that onnx's converter handles.
 _LEFT_TO_ONNX = {
     "Clip": 11,
-    "Pad": 11,
     "Scatter": 11,
     "Slice": 10,
     "TopK": 10,

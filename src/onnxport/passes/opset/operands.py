@@ -52,12 +52,25 @@ def _split(node: ir.Node, editor: Editor, current: int) -> object:
 
 
 def _pad(node: ir.Node, editor: Editor, current: int) -> object:
+    if crosses(11, current, editor.opset):
+        return _old_pad(node, editor, current)
     if editor.opset < 19 and attribute(node, "mode") == "wrap":
         raise InTheWay("the mode wrap does not exist there")
     if editor.opset >= 18 or input_of(node, 3) is None:
         return None
     amounts = np.array(known(pad_amounts(node, known_rank(operand(node))), "pads and axes"), np.int64)
     return editor.become(node, "Pad", node.inputs[0], amounts, node.inputs[2], **attributes_of(node))
+
+
+def _old_pad(node: ir.Node, editor: Editor, current: int) -> object:
+    """onnx's converter keeps a value that the mode ignores, and makes any other a float32."""
+    if editor.opset < current:
+        raise InTheWay("its pads are an attribute there")
+    x, mode, value = operand(node), attribute(node, "mode", "constant"), attribute(node, "value", 0.0)
+    amounts, fill = np.array(attribute(node, "pads") or attribute(node, "paddings"), np.int64), None
+    if mode == "constant" and value:
+        fill = np.array(value, (x.dtype or ir.DataType.FLOAT).numpy())
+    return editor.become(node, "Pad", x, amounts, fill, mode=mode)
 
 
 def _reshape(node: ir.Node, editor: Editor, current: int) -> object:

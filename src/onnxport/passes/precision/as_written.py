@@ -17,7 +17,7 @@ from onnxport.formats.onnx import write_onnx
 from onnxport.passes.constants import tensor_of
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
-from onnxport.passes.precision.formats import computes_in_half
+from onnxport.passes.precision.formats import HALF, computes_in_half
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.tidy import inline_functions
 from onnxport.runtimes.ort import onnxruntime, ort_runner
@@ -56,7 +56,7 @@ def _round_each_tensor(model: ir.Model) -> None:
     for node in list(all_nodes(model.graph)):
         for value in node.outputs:
             # Inference knows no types behind an operator of another domain.
-            may_be_half = value.type is None or value.type == ir.TensorType(ir.DataType.FLOAT16)
+            may_be_half = value.type is None or value.type == ir.TensorType(HALF)
             if value.name and may_be_half and not (is_op(node, "Constant") and tensor_of(value)):
                 # onnxruntime would widen a single Identity with its neighbours, but leaves two in a row alone.
                 _copy(_copy(value, editor), editor)

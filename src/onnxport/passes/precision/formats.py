@@ -8,6 +8,7 @@ from onnxport.core.traversal import all_graphs, all_nodes
 from onnxport.passes.constants import attribute, tensor_of
 from onnxport.passes.graph import is_op
 
+FULL, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _QUANTIZED = ("QLinear", "QGemm", "QAttention", "DynamicQuantize", "DequantizeLinear", "Integer", "NBits")
 """Parts of the names of the operators, standard or onnxruntime's own, that read quantised weights."""
 
@@ -22,13 +23,12 @@ def weight_bytes(model: ir.Model) -> Counter[ir.DataType]:
 
 
 def computes_in_half(model: ir.Model) -> bool:
-    half = ir.DataType.FLOAT16
     graphs = (model.graph, *(function.graph for function in model.functions.values()))
     casts = (node for graph in graphs for node in all_nodes(graph) if is_op(node, "Cast"))
     return (
-        any(value.dtype == half for value in model.graph.inputs)
-        or any(attribute(node, "to") == half for node in casts)
-        or half in weight_bytes(model)
+        any(value.dtype == HALF for value in model.graph.inputs)
+        or any(attribute(node, "to") == HALF for node in casts)
+        or HALF in weight_bytes(model)
     )
 
 

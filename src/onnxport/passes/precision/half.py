@@ -1,22 +1,26 @@
 """A graph in float16, with float32 at its ends and wherever float16 would overflow or lose an epsilon."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxport.core.traversal import subgraphs
+from onnxport.core.job import Job
+from onnxport.core.text import some_of
+from onnxport.core.traversal import all_nodes, subgraphs
 from onnxport.passes.constants import tensor_of
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import data_inputs, is_op, remove_dead
 from onnxport.passes.opset.schemas import schema_of
+from onnxport.passes.precision.formats import FULL, HALF, quantized_operators, weight_bytes
 from onnxport.passes.precision.ranges import Ranges
 from onnxport.passes.shapes import infer_shapes
 
-FULL, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _LARGEST = float(np.finfo(np.float16).max) / 2
 """Half of the range is left for inputs that are larger than the samples."""
+_FEW_BYTES = 4096
 _SMALLEST = float(np.finfo(np.float16).tiny)
 # These would turn a guarded value that underflowed back into a division by zero.
 _NEED_THE_EPSILON = ("Sqrt", "Pow", "Log", "Reciprocal", "Div", "Expand", "Max", "Clip")
@@ -60,6 +64,24 @@ def to_half(model: ir.Model, ranges: Ranges) -> int:
                 signal.add(full)
     remove_dead(graph)
     return len(kept)
+
+
+def warn_if_not_halved(model: ir.Model, job: Job) -> None:
+    """Of a graph that has been through `to_half`."""
+    sizes = weight_bytes(model)
+    if sizes[HALF] >= sizes.total() / 2 or sizes.total() < _FEW_BYTES:
+        return
+    if operators := quantized_operators(model):
+        cause = f"the source is already quantised ({some_of(list(operators))})"
+    else:
+        readers = Counter(
+            node.op_type + " in a subgraph" * (node.graph is not model.graph)
+            for node in all_nodes(model.graph)
+            if any(map(_is_a_weight, filter(None, node.inputs)))
+        )
+        where = f" ({some_of([name for name, _ in readers.most_common()])})" if readers else ""
+        cause = f"the rest are not floats, would overflow, or belong to nodes that cannot be converted{where}"
+    job.warn(f"Only {sizes[HALF]:,} of the {sizes.total():,} bytes of weights are fp16: {cause}.")
 
 
 def _is_a_weight(value: ir.Value) -> bool:

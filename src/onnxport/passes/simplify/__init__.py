@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import onnx_ir as ir
 
@@ -26,6 +27,7 @@ from onnxport.passes.simplify.reshapes import MERGE_RESHAPES
 from onnxport.passes.simplify.scale_shift import FUSE_SCALE_SHIFT
 from onnxport.passes.simplify.slices import MERGE_SLICES
 from onnxport.passes.simplify.transposes import MERGE_TRANSPOSES
+from onnxport.passes.simplify.unfuse import unfuse
 from onnxport.passes.tidy import inline_functions, lift_constants
 
 Rewrite = Callable[[Editor], int]
@@ -35,6 +37,7 @@ _RULES = (
 )
 _FIRST: dict[str, tuple[Rewrite, str]] = {
     "inline-functions": (lambda editor: inline_functions(editor.model), "inlined {}"),
+    "unfuse": (unfuse, "wrote {} of onnxruntime's fused node(s) as standard ones"),
     "remove-dead-nodes": (lambda editor: remove_dead(editor.model.graph), "removed {}"),
 }
 _REPEATED: dict[str, tuple[Rewrite, str]] = {
@@ -63,6 +66,9 @@ class Simplifier:
 
     def __init__(self, job: Job) -> None:
         self._skipped = job.options.skip_pass
+        self._repeated = dict(_REPEATED)
+        if not job.static_shapes:  # Such a runtime repeats a constant itself, as it loads the file.
+            self._repeated["fold-constants"] = (partial(fold_constants, repeats=False), _REPEATED["fold-constants"][1])
         self._counts: Counter[str] = Counter()
         self._editors: dict[ir.Model, Editor] = {}
         self._shapes_are_stale = True
@@ -74,7 +80,7 @@ class Simplifier:
         for _ in range(_MOST_ROUNDS):
             before = self._counts.total()
             yield Pass("infer-shapes", self._start_round)
-            yield from self._passes(_REPEATED)
+            yield from self._passes(self._repeated)
             if self._counts.total() == before:
                 return
 

@@ -4,18 +4,36 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnxport.passes.editor import Editor
+from onnxport.passes.simplify.fold_constants import FOLDED
+
+_SMALL = 256
 
 
 def merge_duplicates(editor: Editor) -> int:
     """Returns how many nodes went."""
     model, before = editor.model, len(editor.model.graph)
-    common.DeduplicateInitializersPass(size_limit=256)(model)
+    common.DeduplicateInitializersPass(size_limit=_SMALL)(model)
+    _merge_folded_constants(model.graph)
     # It would merge nodes that differ only in which optional outputs they have, and random Dropouts.
     if _may_have_twins(model.graph) and not any(
         node.op_type == "Dropout" or not all(value.name for value in node.outputs) for node in model.graph
     ):
         common.CommonSubexpressionEliminationPass()(model)
     return max(before - len(model.graph), 0)
+
+
+def _merge_folded_constants(graph: ir.Graph) -> None:
+    """Folding computes the same table once for each block of a model."""
+    first: dict[tuple[ir.DataType, tuple[int, ...], bytes], ir.Value] = {}
+    for name, value in list(graph.initializers.items()):
+        tensor = value.const_value
+        if tensor is None or not value.meta.get(FOLDED) or value.is_graph_output():
+            continue
+        if (
+            same := first.setdefault((tensor.dtype, tuple(tensor.shape.numpy()), tensor.tobytes()), value)
+        ) is not value:
+            value.replace_all_uses_with(same)
+            del graph.initializers[name]
 
 
 def _may_have_twins(graph: ir.Graph) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -17,7 +17,10 @@ from onnxport.passes.simplify.casts import PLAIN_TYPES
 from onnxport.passes.tidy import produce_outputs
 
 LARGEST_INPUT = 8192
+FOLDED = "onnxport.folded"
+"""The key in an initializer's `meta` that marks it as a result of folding."""
 _LARGEST_OUTPUT = 16384
+_REPEATERS, _SMALL_BYTES = ("ConstantOfShape", "Expand", "Tile"), 4096
 
 # It computes with onnx's reference evaluator, which for other operators does not always agree with the
 # runtimes: it takes an old Softmax for a new one, for example.
@@ -35,20 +38,26 @@ _PARTLY_EVALUATED = ("Shape", "Size", "If", "CastLike", "SequenceAt", "ConcatFro
 logging.getLogger("onnxscript").addHandler(logging.NullHandler())
 
 
-def fold_constants(editor: Editor) -> int:
-    """Returns how many nodes went."""
+def fold_constants(editor: Editor, *, repeats: bool = True) -> int:
+    """Returns how many nodes went. Without `repeats`, a large tensor that only repeats a small one is not stored."""
     model = editor.model
-    if not any(map(_is_worth_a_try, all_nodes(model.graph))):
+
+    def should_fold(node: ir.Node) -> bool:
+        return _should_fold(node) and (repeats or not _is_a_large_repeat(node))
+
+    if not any(_is_worth_a_try(node, should_fold) for node in all_nodes(model.graph)):
         return 0
     from onnxscript.optimizer import fold_constants as fold
 
-    nodes = list(all_nodes(model.graph))
+    nodes, weights = list(all_nodes(model.graph)), set(model.graph.initializers.values())
     # Where it gives up on a node, what it folded before is still right.
     with _hidden_from_the_folder(model), np.errstate(all="ignore"), suppress(RuntimeError):
-        fold(model, onnx_shape_inference=True, output_size_limit=_LARGEST_OUTPUT, should_fold=_should_fold)
+        fold(model, onnx_shape_inference=True, output_size_limit=_LARGEST_OUTPUT, should_fold=should_fold)
     for gone in set(nodes).difference(all_nodes(model.graph)):  # A dropped branch still counts as a reader.
         gone.resize_inputs(0)
     remove_dead(model.graph)
+    for value in set(model.graph.initializers.values()) - weights:
+        value.meta[FOLDED] = True
     NameFixPass()(model)  # An If that was decided brings its branch's names into the graph around it.
     produce_outputs(Editor(model))
     editor.forget()
@@ -59,9 +68,9 @@ def _count(nodes: Iterable[ir.Node]) -> int:
     return sum(node.op_type != "Constant" for node in nodes)
 
 
-def _is_worth_a_try(node: ir.Node) -> bool:
+def _is_worth_a_try(node: ir.Node, should_fold: Callable[[ir.Node], bool]) -> bool:
     return node.op_type in _PARTLY_EVALUATED or (
-        all(value is None or value.is_initializer() for value in node.inputs) and _should_fold(node)
+        all(value is None or value.is_initializer() for value in node.inputs) and should_fold(node)
     )
 
 
@@ -75,6 +84,12 @@ def _should_fold(node: ir.Node) -> bool:
     if (shape := static_shape(node.outputs[0])) is not None:
         return math.prod(shape) <= _LARGEST_OUTPUT
     return node.op_type not in _MAY_GROW and math.prod(tensor.size for tensor in tensors if tensor) <= 1 << 24
+
+
+def _is_a_large_repeat(node: ir.Node) -> bool:
+    result = node.outputs[0]
+    count = math.prod(static_shape(result) or [])
+    return is_op(node, *_REPEATERS) and count * (result.dtype or ir.DataType.FLOAT).itemsize > _SMALL_BYTES
 
 
 @contextmanager
