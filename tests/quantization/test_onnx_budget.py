@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 
 import onnxport
 from onnxport import OnnxportError
-from support import EXAMPLE, operators, relative_l2, run_onnx, save, snapshot, weights
+from support import EXAMPLE, cli, operators, relative_l2, run_onnx, save, snapshot, weights
 
 IMAGES = {"to": "onnx", "mean": 127.5, "std": 128, "channel_order": "rgb", "cut_l2_norm": True}
 
@@ -86,12 +87,37 @@ def test_a_budget_that_nothing_meets_fails_and_leaves_the_earlier_bundle(sensiti
     assert snapshot(out) == before
 
 
-def test_the_time_limit_ends_the_search(sensitive, tmp_path, out):
+@pytest.mark.parametrize("precision", ["auto", "int8"])
+def test_the_time_limit_ends_the_search(sensitive, tmp_path, out, precision):
     result = onnxport.export(
-        sensitive, to="onnx", out=out, samples=rows(tmp_path, 20, 64), precision="auto", time_limit=1e-3
+        sensitive, to="onnx", out=out, samples=rows(tmp_path, 20, 64), precision=precision, time_limit=1e-3
     )
     assert (result.verdict, len(result.budget.trials)) == ("failed", 1)
     assert "The time limit ended the search before int8-dynamic." in result.warnings
+
+
+def test_the_lower_budget_that_is_advised_is_met(sensitive, tmp_path, out):
+    options = {"to": "onnx", "out": out, "samples": rows(tmp_path, 20, 64), "precision": "int8"}
+    advised = re.search(r"Lower --min-agreement to ([\d.]+),", onnxport.export(sensitive, **options).reason)
+    assert onnxport.export(sensitive, min_agreement=float(advised[1]), **options).verdict == "passed"
+
+
+def test_a_lower_budget_is_not_advised_where_another_limit_fails(tmp_path, out):
+    w = weights(64, 5) * np.float32([100, 100, 100, 100, 0.01])
+    text = "g (float[1,64,9] x) => (float[1,5,9] y) { y = Conv(x, w) }"
+    path = save(tmp_path / "m.onnx", text, w=w.T[..., None].copy())
+    np.save(tmp_path / "x.npy", weights(24, 64, 9))
+    options = {"to": "onnx", "out": out, "samples": tmp_path / "x.npy", "min_agreement": 0.995}
+    reason = onnxport.export(path, precision="int8", **options).reason
+    assert "a lower budget would fail too: the error of channel 4" in reason
+    assert "Lower --min-agreement" not in reason
+    assert reason.count("Try --precision auto.") == 1
+    assert onnxport.export(path, precision="auto", **options).verdict == "passed"
+
+
+def test_plain_fp16_names_no_budget(out):
+    printed = cli("export", EXAMPLE, "--to", "onnx", "--precision", "fp16", "-o", out)
+    assert "Trials, for the limits of fp16" in printed.stdout + printed.stderr
 
 
 def test_a_measure_can_be_a_function(out, photos):
@@ -160,7 +186,7 @@ def test_int8_without_verification_is_unchecked(out, photos):
     ("options", "message"),
     [
         ({"min_agreement": 0.9}, "no effect without --precision"),
-        ({"precision": "int8", "time_limit": 5}, "without --precision auto"),
+        ({"precision": "fp16", "time_limit": 5}, "without --precision auto or int8"),
         ({"precision": "auto", "verify": False}, "chooses by verifying"),
         ({"recipe": "int9"}, "Did you mean int8"),
         ({"precision": "int8", "to": "kneron", "chip": "kl720"}, "not available for kneron"),

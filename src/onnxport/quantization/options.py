@@ -19,7 +19,7 @@ def check_budget_options(target: Target, options: Options) -> None:
         "min_agreement": no_budget,
         "max_drop": (not options.labels and "without --labels") or no_budget,
         "measure": not options.verify and "with --no-verify",
-        "time_limit": not auto and "without --precision auto",
+        "time_limit": options.precision not in ("auto", "int8") and "without --precision auto or int8",
         "recipe": (target.quantization is None and f"for {target.name}") or (options.precision and "with --precision"),
     }
     for name, conflict in conflicts.items():

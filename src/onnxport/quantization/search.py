@@ -10,7 +10,7 @@ from pathlib import Path
 from onnxport.core.errors import OnnxportError, RunError, nearest
 from onnxport.core.interface import Output
 from onnxport.core.job import Job
-from onnxport.core.manifest import Budget, Change, Evidence, OutputFigures, Trial
+from onnxport.core.manifest import NO_MEASURE, Budget, Change, Evidence, OutputFigures, Trial
 from onnxport.core.options import Options
 from onnxport.core.options.general import DEFAULT_BUDGET
 from onnxport.core.progress import log
@@ -21,6 +21,8 @@ from onnxport.quantization.baseline import against_baseline, rest_on
 from onnxport.quantization.split import split_samples, warn_if_too_few
 from onnxport.verification.accuracy import GroundTruth
 from onnxport.verification.checks import Verifier
+from onnxport.verification.declared import correct_output_shapes
+from onnxport.verification.errors import figure_beside
 from onnxport.verification.tolerances import Tolerances
 
 _DEFAULT_SECONDS = 1800
@@ -56,6 +58,7 @@ def search(
             _split(each, schemes, calibration, truth, job) if each.part == WHOLE_MODEL else each for each in references
         ]
     verifier = Verifier(references if options.verify else [], job, loaded.task, truth)
+    correct_output_shapes(loaded.model, verifier.expected, job)
 
     attempts: list[Attempt] = []
     deadline = time.monotonic() + (options.time_limit or _DEFAULT_SECONDS)
@@ -68,7 +71,11 @@ def search(
             if attempt.evidence.verdict != "failed" and (options.precision != "auto" or _has_margin(attempt, options)):
                 break
     if not attempts:
-        raise OnnxportError(f"The recipe {schemes[0].name} changes nothing in this model.", "Choose another.")
+        others = ", ".join(scheme.name for scheme in plan.schemes if scheme not in schemes and not scheme.mixed)
+        raise OnnxportError(
+            f"The recipe {schemes[0].name} would leave too many of this model's weights as they are.",
+            f"Choose another with --recipe: {others}",
+        )
 
     kept = _best(attempts, options)
     job.changes[:], job.warnings[:] = kept.changes, dict.fromkeys([*job.warnings, *kept.warnings])
@@ -184,7 +191,8 @@ def _best(attempts: list[Attempt], options: Options) -> Attempt:
 def _conclude(kept: Attempt, attempts: list[Attempt], calibration: list[Sample], job: Job) -> None:
     evidence, measured, options = kept.evidence, _measured(kept.evidence), job.options
     budget, by_accuracy = options.min_agreement or DEFAULT_BUDGET, Tolerances.of("int8", options).by_accuracy
-    measure = " and ".join(dict.fromkeys(output.measure for output in measured if output.measure)) or "none"
+    measure = " and ".join(dict.fromkeys(output.measure for output in measured if output.measure))
+    has_budget = options.budget_for(kept.scheme.precision) is not None
     more = "" if options.precision == "auto" else ", or try --precision auto"
     kept.trial.kept = evidence.verdict != "failed"
     if kept.trial.kept:
@@ -193,10 +201,14 @@ def _conclude(kept: Attempt, attempts: list[Attempt], calibration: list[Sample],
             job.warn(f"No recipe met the budget with margin. {kept.scheme.name} only just meets it.")
         kept.trial.reason = None
         warn_if_too_few(evidence, budget, job)
-    elif not by_accuracy and kept.trial.agreement is not None and kept.trial.agreement < budget:
+    elif has_budget and not by_accuracy and kept.trial.agreement is not None and kept.trial.agreement < budget:
+        if lower := _reachable_budget(evidence):
+            next_step = f"Lower --min-agreement to {lower:g}{more}."
+        else:
+            next_step = f"{_hardest_failure(evidence)} {_other_way(options)}"
         evidence.reason = (
-            f"No recipe meets the budget of {budget:g}. The best {measure} was {kept.trial.agreement:.6g}, "
-            f"with {kept.scheme.name}. Lower --min-agreement{more}."
+            f"No recipe meets the budget of {budget:g}. The best {measure} was "
+            f"{figure_beside(kept.trial.agreement, budget, 6)}, with {kept.scheme.name}. {next_step}"
         )
     elif (
         options.max_drop is not None
@@ -210,10 +222,34 @@ def _conclude(kept: Attempt, attempts: list[Attempt], calibration: list[Sample],
     evidence.budget = Budget(
         min_agreement=_later_budget(measured) if by_accuracy else budget,
         max_drop=options.max_drop,
-        measure=measure,
+        measure=measure if measure and has_budget else NO_MEASURE,
         calibration_samples=[sample.name for sample in calibration],
         trials=[each.trial for each in attempts],
     )
+
+
+def _failures(evidence: Evidence) -> list[OutputFigures]:
+    return [
+        output for check in evidence.checks if check.decisive for output in check.outputs if output.verdict == "failed"
+    ]
+
+
+def _reachable_budget(evidence: Evidence) -> float:
+    """0 if something else than the budget fails the build."""
+    if any(check.decisive and check.verdict == "failed" and not check.outputs for check in evidence.checks):
+        return 0
+    return min((output.reachable_budget or 0 for output in _failures(evidence)), default=0)
+
+
+def _hardest_failure(evidence: Evidence) -> str:
+    output = next((output for output in _failures(evidence) if not output.reachable_budget), None)
+    return f"In output {output.output!r}, {output.reason}." if output else evidence.reason or ""
+
+
+def _other_way(options: Options) -> str:
+    if options.precision == "auto":
+        return "This model needs a larger number format."
+    return f"Try --precision auto{' in place of --recipe' if options.recipe else ''}."
 
 
 def _later_budget(measured: list[OutputFigures]) -> float:

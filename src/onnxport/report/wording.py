@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from onnxport.core.interface import Input, Output, Port, shape_text
-from onnxport.core.manifest import Budget, Check, Evidence, Manifest, Trial, Verdict
+from onnxport.core.manifest import NO_MEASURE, Budget, Check, Evidence, Manifest, Trial, Verdict
 from onnxport.core.text import agreement_text, counted
 
 _MEANINGS: dict[Verdict, str] = {
@@ -65,6 +65,9 @@ def task_text(task: str, assumed: bool) -> str:
 def budget_text(budget: Budget) -> str:
     if budget.max_drop is not None:
         return f"a loss of accuracy of at most {budget.max_drop:g}"
+    if budget.measure == NO_MEASURE:
+        only_fp16 = all(trial.precision == "fp16" for trial in budget.trials)
+        return "the limits of fp16" if only_fp16 else f"an agreement of at least {budget.min_agreement:g}"
     return f"{budget.measure} of at least {budget.min_agreement:g}"
 
 

@@ -60,7 +60,7 @@ class OutputJudge:
         self._may_widen = tolerances.precision == "fp16" and tolerances.tolerance is None
         self.widest_limits = self._limits
         """Those of the sample that was allowed the most."""
-        self._tied_values = 0
+        self._tolerances, self._tied_values = tolerances, 0
         chosen = tolerances.measure if self._kind == "f" and not role.aside else None
         self._function = chosen if callable(chosen) else None
         measure = _usable(chosen, first) if isinstance(chosen, str) else measure
@@ -76,7 +76,8 @@ class OutputJudge:
             Scale(expected, tolerances.precision, channels=by_channel, pooled=pooled) if self._kind == "f" else None
         )
         self._agreements: list[Agreement] = []
-        self._absolute_errors: list[float] = []
+        self._errors: list[Errors] = []
+        self._beyond_any_budget: str | None = None
         self._least: tuple[float, str] = (math.inf, "")
         self._figures = OutputFigures(
             output=name,
@@ -90,12 +91,14 @@ class OutputJudge:
         """Take in the candidate's output for sample number `index`, and say what is wrong with it."""
         expected = self._expected[index]
         problem = self._mismatch(expected, actual)
+        self._beyond_any_budget = self._beyond_any_budget or problem
         if problem is None and actual is not None and expected.size:
             reading = self._read(expected, actual, self._limits)
             if reading.problem and leeway and not self._budgeted and self._figures.verdict != "failed":
                 reading = self._allow_for(leeway, expected, actual, reading)
             self._record(reading, expected, actual)
             problem = reading.problem
+            self._beyond_any_budget = self._beyond_any_budget or (None if reading.errors else problem)
             self._least = min(self._least, (self._agreements[-1].value, sample))
         if is_text(expected) and actual is not None and actual.size == 1:
             said = Transcript(sample=sample, reference=str(expected.item()), candidate=str(actual.item()))
@@ -114,14 +117,15 @@ class OutputJudge:
             figures.standard_error = float(f"{values.std() / math.sqrt(max(len(values) - 1, 1)):.3g}")
             figures.other_measures = self._tally.figures()
             figures.other_readings = {task.name: _mean(found) for task, found in self._other_readings.items() if found}
-            self._hold_to_budget(figures.agreement)
         if self._scale and (pooled := self._scale.pooled_error()).worst_channel:
             self._note_errors(pooled)
             if problem := pooled.excess(self._limits):
                 self._fail(f"{problem}, over all samples", self._least[1])
+        if figures.agreement is not None:
+            self._hold_to_budget(figures.agreement)
         if figures.verdict == "passed" and not fixed:
             faint = self._scale is not None and self._scale.is_lost_in_rounding
-            figures.reason = emptiness(self._expected, self._absolute_errors, faint=faint)
+            figures.reason = emptiness(self._expected, [each.absolute for each in self._errors], faint=faint)
             figures.verdict = "inconclusive" if figures.reason else "passed"
         return figures
 
@@ -146,11 +150,26 @@ class OutputJudge:
         if figures.min_agreement is None:
             return
         if not agreement >= figures.min_agreement:
+            lower = math.floor(agreement * 1e4) / 1e4
+            obstacle = self._problem_under(lower) if lower > 0 else None
+            figures.reachable_budget = lower if lower > 0 and not obstacle else None
             figures.verdict = "passed"  # The budget is the more telling cause.
             reached = figure_beside(agreement, figures.min_agreement, 6)
-            self._fail(f"{figures.measure} is {reached}, below the budget of {figures.min_agreement:g}", self._least[1])
+            reason = f"{figures.measure} is {reached}, below the budget of {figures.min_agreement:g}"
+            self._fail(
+                f"{reason}, and a lower budget would fail too: {obstacle}" if obstacle else reason, self._least[1]
+            )
         elif not self._function and (problem := self._tally.problem(figures.min_agreement)):
             self._fail(problem, self._least[1])
+
+    def _problem_under(self, budget: float) -> str | None:
+        """What a budget that the agreement meets would still not allow."""
+        if self._beyond_any_budget:
+            return self._beyond_any_budget
+        errors = [] if self._figures.answers_decide else self._errors
+        limits = replace(self._tolerances, budget=budget).limits
+        problems = [each.excess(limits) for each in (*errors, *([self._scale.pooled_error()] if self._scale else []))]
+        return next(filter(None, problems), None if self._function else self._tally.problem(budget))
 
     def _fail(self, reason: str, sample: str) -> None:
         if self._figures.verdict != "failed":
@@ -212,7 +231,7 @@ class OutputJudge:
 
     def _record(self, reading: _Reading, expected: Array, actual: Array) -> None:
         if reading.errors:
-            self._absolute_errors.append(reading.errors.absolute)
+            self._errors.append(reading.errors)
             self._note_errors(reading.errors)
         self._agreements.append(reading.agreement)
         if not self._function:

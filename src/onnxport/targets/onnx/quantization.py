@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import RunError
+from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
@@ -16,11 +16,13 @@ from onnxport.core.progress import log
 from onnxport.core.running import Sample, Tensors
 from onnxport.core.target import Built, QuantizationPlan, Scheme
 from onnxport.formats.onnx import read_onnx, write_onnx
-from onnxport.passes.constants import input_of, tensor_of
+from onnxport.passes.constants import attribute, input_of, operand, tensor_of
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
 from onnxport.passes.opset import convert_opset
-from onnxport.passes.precision.half import to_half
+from onnxport.passes.precision.formats import FULL, computes_in_half, quantized_operators
+from onnxport.passes.precision.full import to_full
+from onnxport.passes.precision.half import to_half, warn_if_not_halved
 from onnxport.passes.precision.ranges import Ranges, feeds_of, measure_ranges, warn_of_mixed_scales
 from onnxport.processing import Array
 from onnxport.runtimes.ort import ort_runner
@@ -29,10 +31,13 @@ from onnxport.targets.onnx.quantizers import LAYERS, MATRIX_PRODUCTS, quantize_d
 
 _PER_CHANNEL_OPSET = 13
 _SAMPLES_FOR_RANKING = 6
+_ASK_FOR_A_SEARCH = ("precision", "recipe", "min_agreement", "max_drop", "time_limit")
 
 
 def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
     builder = _Builder(model, job, calibration)
+    if not builder.weights:
+        return _without_int8(model, job, builder)
     counts = [2**power for power in range(10) if 2**power < len(builder.weights)]
     return QuantizationPlan(
         [
@@ -44,6 +49,23 @@ def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> 
     )
 
 
+def _without_int8(model: Model, job: Job, builder: "_Builder") -> QuantizationPlan:
+    options = job.options
+    if operators := quantized_operators(model.onnx):
+        found = ", ".join(f"{count} {name}" for name, count in operators.most_common(2))
+        cause = f"The source is already quantised ({found})."
+        step = "Leave out {} to export it as it is, or start from the float model."
+    else:
+        cause = f"The source has no {' or '.join(LAYERS)} with float weights in its main graph."
+        step = "Leave out {}."
+    if options.precision == "int8" or (options.recipe or "").startswith("int8"):
+        flags = [f"--{name.replace('_', '-')}" for name in _ASK_FOR_A_SEARCH if name in options.given()]
+        raise OnnxportError(cause, step.format(" and ".join(flags)))
+    if options.precision == "auto":
+        job.warn(f"{cause} Only fp16 was tried.")
+    return QuantizationPlan([Scheme("fp16", "fp16", builder.half)])
+
+
 class _Builder:
     def __init__(self, model: Model, job: Job, calibration: Sequence[Sample]) -> None:
         self._model, self._job, self._calibration = model, job, calibration
@@ -52,19 +74,26 @@ class _Builder:
         for node in model.onnx.graph:  # The quantisers pick nodes by name.
             node.name = editor.name(f"{node.outputs[0].name}_node") if node.name in seen else node.name
             seen.add(node.name)
+        self._full = model
+        if computes_in_half(model.onnx):
+            self._full = model.clone()
+            to_full(self._full.onnx)
         self.weights = {
             node: weight.size
-            for node in model.onnx.graph
-            if is_op(node, *LAYERS) and (weight := tensor_of(input_of(node, 1))) is not None
+            for node in self._full.onnx.graph
+            if is_op(node, *LAYERS) and (weight := tensor_of(input_of(node, 1))) is not None and weight.dtype == FULL
         }
+        # onnxruntime takes the second axis for the output channels, of which it holds only one group's.
+        grouped = [node for node in self.weights if is_op(node, "ConvTranspose") and attribute(node, "group", 1) > 1]
+        self._per_tensor = [str(operand(node, 1).name) for node in grouped]
 
     def static(self, in_float: int, folder: Path) -> Built | None:
         kept = self._by_sensitivity[:in_float] if in_float else []
-        if not self.weights or 3 * sum(self.weights[node] for node in kept) >= sum(self.weights.values()):
+        if 3 * sum(self.weights[node] for node in kept) >= sum(self.weights.values()):
             return None  # With a third of the weights at four bytes, fp16 is as small.
         names = [str(node.name) for node in kept]
-        warn_of_mixed_scales(self._model.onnx, self._ranges, self._job)
-        quantize_static(self._source, self._draft, self._feeds(), exclude=names)
+        warn_of_mixed_scales(self._full.onnx, self._ranges, self._job)
+        quantize_static(self._source, self._draft, self._feeds(), self._per_tensor, exclude=names)
         return self._finish(read_onnx(self._draft).model, "int8", folder, Details(float_layers=names))
 
     def dynamic(self, folder: Path) -> Built | None:
@@ -76,7 +105,9 @@ class _Builder:
 
     def half(self, folder: Path) -> Built:
         halved = self._model.onnx.clone()
-        return self._finish(halved, "fp16", folder, Details(float32_nodes=to_half(halved, self._ranges)))
+        details = Details(float32_nodes=to_half(halved, self._ranges))
+        warn_if_not_halved(halved, self._job)
+        return self._finish(halved, "fp16", folder, details)
 
     def _finish(self, onnx: ir.Model, precision: Precision, folder: Path, details: Details) -> Built:
         onnx.metadata_props.clear()
@@ -85,7 +116,7 @@ class _Builder:
 
     @cached_property
     def _source(self) -> Path:
-        source, path = self._model.clone(), self._job.scratch / "float.onnx"
+        source, path = self._full.clone(), self._job.scratch / "float.onnx"
         if source.onnx.opset_imports[""] < _PER_CHANNEL_OPSET:
             if self._job.options.opset:
                 raise RunError(
@@ -100,7 +131,7 @@ class _Builder:
 
     @cached_property
     def _ranges(self) -> Ranges:
-        return measure_ranges(self._model.onnx, self._feeds(), self._job)
+        return measure_ranges(self._full.onnx, self._feeds(), self._job)
 
     @cached_property
     def _by_sensitivity(self) -> list[ir.Node]:
@@ -109,7 +140,7 @@ class _Builder:
         exact, effects = _outputs(self._source, feeds), {}
         for index, node in enumerate(self.weights):
             log.info("Measuring the effect of each layer", extra={"count": f"{index + 1}/{len(self.weights)}"})
-            quantize_static(self._source, self._draft, self._feeds(), only=[str(node.name)])
+            quantize_static(self._source, self._draft, self._feeds(), self._per_tensor, only=[str(node.name)])
             pairs = zip(exact, _outputs(self._draft, feeds), strict=True)
             effects[node] = sum(_squared_error(expected, actual) for expected, actual in pairs)
         return sorted(effects, key=effects.__getitem__, reverse=True)

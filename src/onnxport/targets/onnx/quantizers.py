@@ -22,11 +22,21 @@ LAYERS = ("Conv", "ConvTranspose", *MATRIX_PRODUCTS)
 
 
 def quantize_static(
-    source: Path, out: Path, feeds: Iterable[Tensors], *, only: Sequence[str] = (), exclude: Sequence[str] = ()
+    source: Path,
+    out: Path,
+    feeds: Iterable[Tensors],
+    per_tensor: Sequence[str],
+    *,
+    only: Sequence[str] = (),
+    exclude: Sequence[str] = (),
 ) -> None:
-    """Only the layers and the activations that fold into them: whatever joins tensors stays in float."""
+    """Only the layers and the activations that fold into them: whatever joins tensors stays in float.
+
+    The weights that `per_tensor` names get one scale.
+    """
     remaining = iter({name: np.asarray(value, order="C") for name, value in feed.items()} for feed in feeds)
     with _quantization(out) as quantization:
+        one_scale = {"quant_type": quantization.QuantType.QInt8, "symmetric": True, "reduce_range": True}
         quantization.quantize_static(
             source,
             out,
@@ -37,7 +47,10 @@ def quantize_static(
             nodes_to_quantize=list(only),
             nodes_to_exclude=list(exclude),
             use_external_data_format=_has_weights_file(source),
-            extra_options={"MatMulConstBOnly": True},
+            extra_options={
+                "MatMulConstBOnly": True,
+                "TensorQuantOverrides": {name: [one_scale] for name in per_tensor},
+            },
             calibration_cache_path=source.with_suffix(".ranges.json"),
         )
 
