@@ -28,6 +28,7 @@ from onnxport.tasks.labels import record_labels
 from onnxport.verification.accuracy import GroundTruth, read_ground_truth
 from onnxport.verification.blame import blame
 from onnxport.verification.checks import Verifier, add_own_checks
+from onnxport.verification.declared import correct_output_shapes
 from onnxport.verification.saving import save_samples
 
 _LIBRARIES = ("onnxport", "onnx", "onnx-ir", "onnxruntime", "numpy")
@@ -94,6 +95,7 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
         outcome = _Outcome(built, kept.evidence, kept.results, kept.scheme.precision)
     else:
         verifier = Verifier(loaded.references if original else [], job, loaded.task, truth)
+        correct_output_shapes(loaded.model, verifier.expected, job)
         log.info("Writing the files for %s", target.name)
         built = target.build(loaded.model, job, folder)
         evidence = verifier.judge(built.candidates, built.main_file) if original else Evidence(verdict="unchecked")
