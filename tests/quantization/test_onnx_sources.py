@@ -61,6 +61,8 @@ def test_a_source_that_is_already_quantised_is_told_so(export, tmp_path, out, re
         onnxport.export(small, to="onnx", out=out, precision="int8", min_agreement=0.9)
     assert export(small, (1, 96)).verdict == "passed"
     assert any("already quantised" in warning for warning in export(small, (1, 96), precision="fp16").warnings)
+    failed = export(small, (1, 96), precision="auto", min_agreement=1 - 1e-9, measure=lambda expected, actual: 0.5)
+    assert failed.reason.startswith("The source is already quantised")
 
 
 def test_a_recipe_that_does_not_suit_names_one_that_does(export, tmp_path):

@@ -17,6 +17,7 @@ from onnxport.core.progress import log
 from onnxport.core.running import END_TO_END, WHOLE_MODEL, Reference, Sample, SampleResult
 from onnxport.core.source import Loaded
 from onnxport.core.target import Built, Scheme, Target
+from onnxport.passes.precision.formats import already_quantized
 from onnxport.quantization.baseline import against_baseline, rest_on
 from onnxport.quantization.split import split_samples, warn_if_too_few
 from onnxport.verification.accuracy import GroundTruth
@@ -80,6 +81,9 @@ def search(
     kept = _best(attempts, options)
     job.changes[:], job.warnings[:] = kept.changes, dict.fromkeys([*job.warnings, *kept.warnings])
     _conclude(kept, attempts, calibration, job)
+    if kept.evidence.verdict == "failed":
+        for cause in filter(None, map(already_quantized, loaded.model.graphs.values())):
+            kept.evidence.reason = f"{cause} Start from the float model. {kept.evidence.reason}"
     if grounds:
         rest_on(kept.evidence, grounds)
     for path in kept.folder.iterdir():

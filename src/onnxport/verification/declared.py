@@ -25,7 +25,7 @@ def correct_output_shapes(model: Model, expected: Sequence[Expected], job: Job) 
             continue
         seen = {answer[keys[value.name]].shape for answer in answers}
         if value.producer() and (shape := _fitting(declared, seen, is_static=is_static)) != declared:
-            value.shape = None if shape is None else ir.Shape(shape)
+            value.shape = ir.Shape(shape)
             changes.append(f"{value.name}: {shape_text(declared)} to {shape_text(shape)}")
     if changes:
         job.record("output-shapes", "; ".join(changes))
@@ -35,10 +35,10 @@ def _fixed_sizes(value: ir.Value) -> list[int | None]:
     return [size if isinstance(size, int) else None for size in shape_of(value) or []]
 
 
-def _fitting(declared: list[Dimension], seen: set[tuple[int, ...]], *, is_static: bool) -> list[Dimension] | None:
+def _fitting(declared: list[Dimension], seen: set[tuple[int, ...]], *, is_static: bool) -> list[Dimension]:
     """A size that all samples share may still follow an open size of the input."""
     if len({len(shape) for shape in seen}) > 1:
-        return None
+        return declared  # ONNX has no valid way to leave a rank open.
     axes = [set(sizes) for sizes in zip(*seen, strict=True)]
     found: list[Dimension] = [min(sizes) if is_static and len(sizes) == 1 else None for sizes in axes]
     if len(declared) != len(found):

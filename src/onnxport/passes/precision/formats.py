@@ -32,6 +32,12 @@ def computes_in_half(model: ir.Model) -> bool:
     )
 
 
+def already_quantized(model: ir.Model) -> str | None:
+    """A sentence that says so."""
+    found = ", ".join(f"{count} {name}" for name, count in quantized_operators(model).most_common(2))
+    return f"The source is already quantised ({found})." if found else None
+
+
 def quantized_operators(model: ir.Model) -> Counter[str]:
     kinds = (node.op_type for node in all_nodes(model.graph))
     return Counter(kind for kind in kinds if any(part in kind for part in _QUANTIZED))

@@ -20,7 +20,7 @@ from onnxport.passes.constants import attribute, input_of, operand, tensor_of
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
 from onnxport.passes.opset import convert_opset
-from onnxport.passes.precision.formats import FULL, computes_in_half, quantized_operators
+from onnxport.passes.precision.formats import FULL, already_quantized, computes_in_half
 from onnxport.passes.precision.full import to_full
 from onnxport.passes.precision.half import to_half, warn_if_not_halved
 from onnxport.passes.precision.ranges import Ranges, feeds_of, measure_ranges, warn_of_mixed_scales
@@ -51,9 +51,7 @@ def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> 
 
 def _without_int8(model: Model, job: Job, builder: "_Builder") -> QuantizationPlan:
     options = job.options
-    if operators := quantized_operators(model.onnx):
-        found = ", ".join(f"{count} {name}" for name, count in operators.most_common(2))
-        cause = f"The source is already quantised ({found})."
+    if cause := already_quantized(model.onnx):
         step = "Leave out {} to export it as it is, or start from the float model."
     else:
         cause = f"The source has no {' or '.join(LAYERS)} with float weights in its main graph."
