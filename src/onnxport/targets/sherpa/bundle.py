@@ -54,7 +54,7 @@ def write_bundle(model: Model, job: Job, folder: Path, precision: Precision = "f
 
 
 def bundle_candidates(folder: Path, speech: Speech, precision: Precision, job: Job) -> list[Candidate]:
-    candidates = graph_candidates(folder, speech, precision)
+    candidates = graph_candidates(folder, speech, precision, job.scratch)
     if installed_version():
         return [*candidates, transcript_candidate(folder, speech, precision, job)]
     job.warn(f"sherpa-onnx is not installed, so it did not load the bundle. Run: {INSTALL}")

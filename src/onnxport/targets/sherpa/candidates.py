@@ -10,20 +10,26 @@ import numpy as np
 from onnxport.core.errors import RunError
 from onnxport.core.options import Precision
 from onnxport.core.running import Candidate, Run, Runner, Tensors
+from onnxport.formats.onnx import read_onnx
 from onnxport.formats.speech import CACHES, Speech, Streaming
+from onnxport.passes.precision.as_written import as_written_runner
 from onnxport.runtimes.ort import ort_runner
 from onnxport.targets.sherpa.durations import columns
 from onnxport.targets.sherpa.files import file_of
 from onnxport.targets.sherpa.metadata import confirm_metadata
 
 
-def graph_candidates(folder: Path, speech: Speech, precision: Precision) -> list[Candidate]:
-    files = {graph: file_of(graph, precision) for graph in speech.graphs}
-    return [Candidate(file, _runner(folder / file, graph, speech), precision, graph) for graph, file in files.items()]
+def graph_candidates(folder: Path, speech: Speech, precision: Precision, scratch: Path) -> list[Candidate]:
+    def candidate(graph: str) -> Candidate:
+        path = folder / file_of(graph, precision)
+        plain = as_written_runner(lambda: read_onnx(path).model, scratch) if precision == "fp16" else ort_runner(path)
+        return Candidate(path.name, _runner(plain, path, graph, speech), precision, graph)
+
+    return [candidate(graph) for graph in speech.graphs]
 
 
-def _runner(path: Path, graph: str, speech: Speech) -> Runner:
-    plain, is_main = ort_runner(path), graph == speech.graphs[0]
+def _runner(plain: Runner, path: Path, graph: str, speech: Speech) -> Runner:
+    is_main = graph == speech.graphs[0]
 
     @contextmanager
     def open_graph() -> Iterator[Run]:
