@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 
 from onnxport.core.interface import Input, Output, Port, shape_text
-from onnxport.core.manifest import Budget, Check, Evidence, Manifest, Trial, Verdict
+from onnxport.core.manifest import NO_MEASURE, Budget, Check, Evidence, Manifest, Trial, Verdict
 from onnxport.core.text import agreement_text, counted
+from onnxport.verification.errors import figure_beside
 
 _MEANINGS: dict[Verdict, str] = {
     "passed": "The files agree with the source.",
@@ -65,6 +66,9 @@ def task_text(task: str, assumed: bool) -> str:
 def budget_text(budget: Budget) -> str:
     if budget.max_drop is not None:
         return f"a loss of accuracy of at most {budget.max_drop:g}"
+    if budget.measure == NO_MEASURE:
+        only_fp16 = all(trial.precision == "fp16" for trial in budget.trials)
+        return "the limits of fp16" if only_fp16 else f"an agreement of at least {budget.min_agreement:g}"
     return f"{budget.measure} of at least {budget.min_agreement:g}"
 
 
@@ -148,7 +152,8 @@ def figures_text(check: Check) -> str:
     parts = []
     measured = [output for output in check.outputs if output.relative_l2 is not None]
     if limited := [output.relative_l2 or 0 for output in measured if not output.answers_decide]:
-        parts.append(f"relative L2 {max(limited):.2g} (limit {check.limits.relative_l2:g})")
+        limit = check.limits.relative_l2
+        parts.append(f"relative L2 {figure_beside(max(limited), limit)} (limit {limit:g})")
     elif measured:
         parts.append(f"relative L2 {max(output.relative_l2 or 0 for output in measured):.2g}")
     for measure in dict.fromkeys(output.measure for output in check.outputs if output.measure):

@@ -1,5 +1,6 @@
 """The verdict on what all of a model's outputs give together, such as boxes. It has no shape or scale of its own."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,8 @@ from onnxport.core.interface import Interface
 from onnxport.core.manifest import OutputFigures
 from onnxport.processing import Array
 from onnxport.tasks.base import Agreement, Task
+from onnxport.verification.errors import figure_beside
+from onnxport.verification.rounding import Leeway
 from onnxport.verification.tolerances import Tolerances
 
 _CLEAR_LOSS = 1.0
@@ -28,7 +31,8 @@ class AnswerJudge:
             output=name, verdict="passed", min_agreement=budget, answers_decide=self._budgeted
         )
 
-    def compare(self, index: int, sample: str, actual: Array | None) -> str | None:
+    def compare(self, index: int, sample: str, actual: Array | None, leeway: Leeway | None = None) -> str | None:
+        """There is no use for `leeway`: the task's own measure forgives what lies at a threshold."""
         if actual is None:
             self._fail("the candidate's outputs do not give it", sample)
             return self._figures.reason
@@ -54,10 +58,10 @@ class AnswerJudge:
                 and figures.agreement < budget
                 and (not too_little or 2 * losses.sum() >= _CLEAR_LOSS)
             ):
-                self._fail(
-                    f"{figures.measure} is {figures.agreement:.6g}, below the budget of {budget:g}",
-                    found[losses.argmax()][1],
-                )
+                if figures.verdict == "passed" and not too_little:
+                    figures.reachable_budget = math.floor(figures.agreement * 1e4) / 1e4 or None
+                reached = figure_beside(figures.agreement, budget, 6)
+                self._fail(f"{figures.measure} is {reached}, below the budget of {budget:g}", found[losses.argmax()][1])
         if too_little and figures.verdict == "passed":
             figures.verdict, figures.reason = "inconclusive", too_little
         return figures
