@@ -38,6 +38,21 @@ class Scale(BaseModel):
     keep_ratio: bool
 
 
+class Bound(BaseModel):
+    """The smallest and the largest size of an open axis at which a graph computes what its source does."""
+
+    min: int | None = optional()
+    max: int | None = optional()
+
+    def admits(self, size: int) -> bool:
+        return (self.min or 0) <= size <= (self.max or size)
+
+    def __str__(self) -> str:
+        if self.min and self.max:
+            return f"from {self.min} to {self.max}"
+        return f"at least {self.min}" if self.min else f"at most {self.max}"
+
+
 class Input(Port):
     kind: DataKind = "tensor"
     """What `preprocess` starts from."""
@@ -52,6 +67,10 @@ class Input(Port):
     window: tuple[int, int] | None = optional()
     """Height and width of the window that slides over a larger picture. Logits are averaged where windows overlap."""
     stride: tuple[int, int] | None = optional()
+    point_columns: int | None = optional()
+    """Of the .bin files that the export was given, where the user stated it."""
+    bounds: dict[str, Bound] = optional({})
+    """For the open sizes that have one, by their names in `shape`."""
 
     @property
     def picture_key(self) -> str:
