@@ -21,6 +21,7 @@ from onnxport.core.progress import log
 from onnxport.passes.graph import remove_dead, unused_name, values_by_name
 from onnxport.sources.pytorch.call import FlatCall, index_of_input
 from onnxport.sources.pytorch.failures import causes, export_failure
+from onnxport.sources.pytorch.guards import Axes, OpenSizes, read_guards
 from onnxport.sources.pytorch.pooling import translations
 from onnxport.sources.pytorch.tracing import trace, value_read_in_python
 
@@ -29,27 +30,48 @@ OPSET = 18
 _REWRITE = "Write that line with other operators, or leave it to the application."
 
 
+class FixedAxis(OnnxportError):
+    """The exporter took an open axis for a constant. Either the module fixes it, or one of torch's own layers."""
+
+
 def export_module(call: FlatCall, job: Job) -> ir.Model:
-    axes = _open_axes(call, job)
+    return export_with_guards(call, job)[0]
+
+
+def export_with_guards(call: FlatCall, job: Job) -> tuple[ir.Model, OpenSizes | None]:
+    """There are guards only where axes are open and the current exporter made the graph."""
+    axes = open_axes(call, job)
     log.info("Exporting with torch %s", torch.__version__)
     try:
         dynamic = (tuple(axes.get(name) for name in call.input_names),) if axes else None
-        model = _convert(call, call.input_names, call.output_names, args=call.examples(), dynamic_shapes=dynamic)
+        model, program = _convert(
+            call, call.input_names, call.output_names, args=call.examples(), dynamic_shapes=dynamic
+        )
     except Exception as error:
-        model = _fall_back(call, axes, error, job)
+        model, program = _fall_back(call, axes, error, job), None
     _require_open(model, axes)
-    return model
+    return model, read_guards(program, call.input_names, axes) if axes and program is not None else None
+
+
+def trace_module(call: FlatCall, axes: Axes, job: Job) -> ir.Model | None:
+    """With the older exporter, if that can take it."""
+    try:
+        with quiet():
+            return trace(call, axes, OPSET, Path(mkdtemp(dir=job.scratch)))
+    except Exception:
+        return None
 
 
 def export_program(program: Any, input_names: list[str], output_names: list[str]) -> ir.Model:
     log.info("Exporting with torch %s", torch.__version__)
     try:
-        return _convert(program, input_names, output_names)
+        return _convert(program, input_names, output_names)[0]
     except Exception as error:
         raise OnnxportError(f"PyTorch cannot export the program. {export_failure(error)}", _REWRITE) from None
 
 
-def _convert(network: Any, input_names: list[str], output_names: list[str], **settings: Any) -> ir.Model:
+def _convert(network: Any, input_names: list[str], output_names: list[str], **settings: Any) -> tuple[ir.Model, Any]:
+    """The graph, and the exported program that it was translated from."""
     with quiet():
         program = torch.onnx.export(
             network,
@@ -68,7 +90,7 @@ def _convert(network: Any, input_names: list[str], output_names: list[str], **se
         values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
         for part in (graph, *graph, *values):
             part.metadata_props.clear()
-    return model
+    return model, program.exported_program
 
 
 def _name_ports(graph: ir.Graph, input_names: list[str], output_names: list[str]) -> None:
@@ -96,10 +118,8 @@ def _fall_back(call: FlatCall, axes: dict[str, dict[int, str]], error: Exception
             f"The module reads a tensor's value in Python, which a graph cannot do. At {line}",
             "Use torch.where or torch.cond for a branch, or script that part with torch.jit.script.",
         )
-    try:
-        with quiet():
-            model = trace(call, axes, OPSET, Path(mkdtemp(dir=job.scratch)))
-    except Exception:
+    model = trace_module(call, axes, job)
+    if model is None:
         hint = f"If a size cannot stay open, leave out --dynamic. {_REWRITE}" if axes else _REWRITE
         raise OnnxportError(f"PyTorch cannot export the module. {failure}", hint) from None
     job.record("export", "traced with torch's older exporter")
@@ -108,7 +128,7 @@ def _fall_back(call: FlatCall, axes: dict[str, dict[int, str]], error: Exception
     return model
 
 
-def _open_axes(call: FlatCall, job: Job) -> dict[str, dict[int, str]]:
+def open_axes(call: FlatCall, job: Job) -> dict[str, dict[int, str]]:
     """For each input, a name for each axis that --dynamic leaves open."""
     ranks = {name: example.ndim for name, example in zip(call.input_names, call.examples(), strict=True)}
     words = {axis: word for word, axis in AXIS_WORDS.items()}
@@ -132,8 +152,8 @@ def _require_open(model: ir.Model, axes: dict[str, dict[int, str]]) -> None:
                 raise _cannot_stay_open(str(value.name), axis, value.shape[axis])
 
 
-def _cannot_stay_open(name: str, axis: int, size: Any) -> OnnxportError:
-    return OnnxportError(
+def _cannot_stay_open(name: str, axis: int, size: Any) -> FixedAxis:
+    return FixedAxis(
         f"Axis {axis} of input {name!r} cannot stay open: the module fixes it at {size}.", "Leave it out of --dynamic."
     )
 

@@ -19,8 +19,9 @@ from onnxport.sources.dense import load_traced
 from onnxport.sources.factory import call_factory, factory_parts, forget_factory
 from onnxport.sources.image_options import apply_image_options
 from onnxport.sources.pytorch.call import FlatCall, chosen_names
-from onnxport.sources.pytorch.export import export_module, export_program, quiet
+from onnxport.sources.pytorch.export import export_program, quiet
 from onnxport.sources.pytorch.modules import load_weights, private_copy
+from onnxport.sources.pytorch.open_sizes import SizeChecks, export_checked, state_ranges
 from onnxport.sources.pytorch.program import read_program
 from onnxport.sources.pytorch.reference import VERSIONS, torch_runner
 
@@ -37,9 +38,10 @@ def load(given: Any, job: Job) -> Loaded:
     elif files and module.state_dict():
         job.warn("There is no --checkpoint, so the weights are those that the factory gave the module.")
     call = FlatCall(module, examples if options.example_inputs is None else options.example_inputs, options)
-    model = Model.of(export_module(call, job))
+    reference = torch_runner(call, call.input_names, call.output_names)
+    model, size_checks = export_checked(call, reference, job)
     shapes = [list(example.shape) for example in call.examples()]
-    return _loaded(model, torch_runner(call, call.input_names, call.output_names), shapes, files, job)
+    return size_checks.added_to(_loaded(model, reference, shapes, files, job), call.input_names)
 
 
 def describe(given: Any) -> dict[str, Any]:
@@ -104,8 +106,9 @@ def _load_program(program: Any, files: list[Path], job: Job) -> Loaded:
     model = Model.of(export_program(program, inputs, outputs))
     if change := fix_shapes(model, job):
         job.record("shape", change)
+    state_ranges(model, program, list(tensors.values()), job)
     shapes = [[size if isinstance(size, int) else size.node.hint for size in each.shape] for each in tensors.values()]
-    return _loaded(model, torch_runner(run, inputs, outputs), shapes, files, job)
+    return SizeChecks().added_to(_loaded(model, torch_runner(run, inputs, outputs), shapes, files, job), inputs)
 
 
 def _user_inputs(program: Any) -> dict[str, Any]:

@@ -1,0 +1,27 @@
+"""Holding a sample against the bounds of a model's open sizes. A runtime takes any size, and answers wrongly."""
+
+from collections.abc import Sequence
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Input
+from onnxport.core.running import Sample
+from onnxport.core.stages import feed_for
+
+
+def out_of_bounds(sample: Sample, ports: Sequence[Input]) -> str | None:
+    """The first size that the model is not right for, in words."""
+    bounded = [port for port in ports if port.bounds]
+    fed = feed_for(bounded, sample.values) if bounded else {}
+    for port in bounded:
+        for name, size in zip(port.shape or [], fed[port.name].shape, strict=False):
+            if (bound := port.bounds.get(str(name))) and not bound.admits(size):
+                return f"{name} is {size}, and the model is right only when that is {bound}"
+    return None
+
+
+def require_within_bounds(sample: Sample, ports: Sequence[Input]) -> None:
+    if problem := out_of_bounds(sample, ports):
+        raise OnnxportError(
+            f"In {sample.name}, {problem}.",
+            "Resize the input, or export the model again with an example of this size.",
+        )

@@ -1,0 +1,192 @@
+"""The sizes at which a graph is right. Each guard is tried on both sides, since most of them change no answer."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from onnxport.core.interface import Bound
+from onnxport.sources.pytorch.guards import Axes, Formula, OpenSizes, Shapes, Sizes
+from onnxport.sources.pytorch.probe import Outcome, Probe
+
+_NEAR, _LARGEST = 128, 1 << 24
+"""How many sizes in a row are searched for a guard that comes and goes, and where the search ends."""
+_LONGEST_AXIS, _MOST_VALUES = 4200, 1 << 24
+"""Of an input that is tried, unless the example is nearly as large. Attention needs the square of a length."""
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """Input shapes at which the graph is wrong, and that no bound can leave out."""
+
+    shapes: Shapes
+    guard: str | None = None
+    """None where all guards hold, so that the exporter froze a size without knowing it."""
+
+
+@dataclass(frozen=True)
+class _Line:
+    """Some of the open sizes, growing or shrinking in proportion. A point on it is the largest of them."""
+
+    example: Sizes
+    names: tuple[str, ...]
+    direction: int
+
+    @property
+    def start(self) -> int:
+        return max(self.example[name] for name in self.names)
+
+    def at(self, point: int) -> Sizes:
+        return {**self.example, **{name: max(1, self.example[name] * point // self.start) for name in self.names}}
+
+    def onward(self, point: int) -> range:
+        return range(point, max(0, point + self.direction * _NEAR), self.direction)
+
+    def first_break(self, guard: Formula) -> int | None:
+        marks = {*self.onward(self.start), *range(1, _NEAR), *(1 << power for power in range(_LARGEST.bit_length()))}
+        marks |= {number + step for number in guard.numbers for step in (-1, 0, 1) if 1 < number < _LARGEST}
+        held = self.start
+        for point in sorted((each for each in marks if (each - held) * self.direction > 0), reverse=self.direction < 0):
+            if guard(self.at(point)):
+                held = point
+                continue
+            while abs(point - held) > 1:
+                middle = (point + held) // 2
+                held, point = (middle, point) if guard(self.at(middle)) else (held, middle)
+            return point
+        return None
+
+
+def _other_values(sizes: OpenSizes, probe: Probe) -> Iterator[tuple[Shapes, Outcome]]:
+    """Each size at one other value that the guards and the module allow."""
+    for name, size in sizes.example.items():
+        others = (size + 7, size + 32, 2 * size, size + 1, size - 1) if name != "batch" else (size + 1,)
+        allowed = [sizes.shapes(each) for other in others if not sizes.broken(each := sizes.example | {name: other})]
+        yield next(((each, probe(each)) for each in allowed if probe(each) != "unknown"), ({}, "unknown"))
+
+
+def frozen_size(sizes: OpenSizes, probe: Probe) -> Mismatch | None:
+    return next((Mismatch(shapes) for shapes, outcome in _other_values(sizes, probe) if outcome == "differs"), None)
+
+
+def all_open(sizes: OpenSizes, probe: Probe) -> bool:
+    return all(outcome == "agrees" for _, outcome in _other_values(sizes, probe))
+
+
+class BoundSearch:
+    """Narrows each open size to the range around the example in which the graph agrees with the module."""
+
+    def __init__(self, sizes: OpenSizes, axes: Axes, probe: Probe) -> None:
+        self._sizes, self._axes, self._probe = sizes, axes, probe
+        self._low, self._high = dict.fromkeys(sizes.example, 1), dict.fromkeys(sizes.example, _LARGEST)
+        self._mattering: list[Mismatch] = []
+        self.needed: list[Formula] = []
+        """The guards that the bounds come from."""
+
+    def run(self, *, has_guards: bool) -> Mismatch | None:
+        crossed = [line for name in self._low for line in self._lines((name,)) if not has_guards]
+        for line, point, guard in self._breaks():
+            if self._admits(line.at(point)) and self._cross(line, point, guard):
+                crossed.append(line)
+        # torch never saw the code beyond a guard, so there may be branches that it has no guard for.
+        for line in {(each.names, each.direction): each for each in crossed if len(each.names) == 1}.values():
+            self._explore(line)
+        for line in (line for name in self._low for line in self._lines((name,))):
+            self._try_edge(line)
+        return self._unbounded()
+
+    def bounds(self, input_name: str) -> dict[int, Bound]:
+        """For each axis of the input that has one."""
+        found = {}
+        for axis, size in enumerate(self._sizes.formulas[input_name]):
+            low = size(self._low) if any(self._low[name] > 1 for name in size.names) else None
+            high = size(self._high) if size.names and all(self._high[name] < _LARGEST for name in size.names) else None
+            if low or high:
+                found[axis] = Bound(min=low, max=high)
+        return found
+
+    def _lines(self, names: Sequence[str]) -> list[_Line]:
+        return [_Line(self._sizes.example, tuple(names), direction) for direction in (1, -1)]
+
+    def _breaks(self) -> list[tuple[_Line, int, Formula]]:
+        """Where each guard first fails, nearest first. A limit on a product of sizes is met by all of them together."""
+        found = []
+        for guard in self._sizes.guards:
+            for names in dict.fromkeys([guard.names, *((name,) for name in guard.names)]):
+                found += [(line, point, guard) for line in self._lines(names) if (point := line.first_break(guard))]
+        return sorted(found, key=lambda each: (-len(each[0].names), abs(each[1] - each[0].start)))
+
+    def _cross(self, line: _Line, point: int, guard: Formula) -> bool:
+        """Whether the graph is still right beyond the guard. The other guards hold there, as far as they can."""
+        beyond = [sizes for sizes in map(line.at, line.onward(point)) if not guard(sizes) and self._admits(sizes)]
+        fewest = min(map(self._sizes.broken, beyond))
+        beyond = [sizes for sizes in beyond if self._sizes.broken(sizes) == fewest]
+        # Two paths can agree by chance at one size: a stride of 2 hides one more column of padding.
+        for shapes in map(self._sizes.shapes, [*beyond[:2], beyond[len(beyond) // 3]]):
+            if not self._affordable(shapes) or self._probe(shapes) == "differs":  # What is not tried is not promised.
+                self._narrow(line, point - line.direction)
+                self.needed.append(guard)
+                self._mattering.append(Mismatch(shapes, guard.text))
+                return False
+        return True
+
+    def _explore(self, line: _Line) -> None:
+        """Doubles or halves one size, and bisects at the first difference."""
+        right = line.start
+        most = 4 if line.names == ("batch",) else max(8, 2048 // line.start)
+        for factor in (1 << power for power in range(1, most.bit_length())):
+            point = line.start * factor if line.direction > 0 else line.start // factor
+            shapes = self._sizes.shapes(line.at(point))
+            if point < 1 or not self._admits(line.at(point)) or not self._affordable(shapes):
+                return
+            if (outcome := self._probe(shapes)) == "differs":
+                while abs(point - right) > 1:
+                    middle = (point + right) // 2
+                    agrees = self._probe(self._sizes.shapes(line.at(middle))) == "agrees"
+                    right, point = (middle, point) if agrees else (right, middle)
+                self._narrow(line, right)
+                return
+            right = point if outcome == "agrees" else right
+
+    def _try_edge(self, line: _Line) -> None:
+        """The near side of a bound, at the last size that all guards allow."""
+        edge = (self._high if line.direction > 0 else self._low)[line.names[0]]
+        inward = (line.at(edge - line.direction * step) for step in range(_NEAR) if edge not in (1, _LARGEST))
+        sizes = next((each for each in inward if self._admits(each) and not self._sizes.broken(each)), None)
+        if sizes and self._affordable(shapes := self._sizes.shapes(sizes)):
+            self._probe(shapes)
+
+    def _unbounded(self) -> Mismatch | None:
+        """A guard that leaves a size no room, or that the bounds do not keep, such as a test for an even size."""
+        for guard, mismatch in zip(self.needed, self._mattering, strict=True):
+            ends = [(self._low[name], self._high[name]) for name in guard.names]
+            corners = (dict(zip(guard.names, corner, strict=True)) for corner in product(*ends))
+            is_kept = all(low < high for low, high in ends) and all(map(guard, corners))
+            if not is_kept and self._affordable(mismatch.shapes):
+                return mismatch
+        return next((each for each in self._untied() if self._probe(each.shapes) == "differs"), None)
+
+    def _untied(self) -> Iterator[Mismatch]:
+        """Axes that torch took to be equal, or to follow from one another, with one of them changed."""
+        example = self._sizes.shapes(self._sizes.example)
+        for name, axes in self._axes.items():
+            for axis, word in axes.items():
+                if (text := self._sizes.formulas[name][axis].text).rstrip("'") != word:
+                    shape = tuple(size + 32 * (index == axis) for index, size in enumerate(example[name]))
+                    yield Mismatch(example | {name: shape}, f"{word} == {text}")
+
+    def _narrow(self, line: _Line, point: int) -> None:
+        limits, tighter = (self._high, min) if line.direction > 0 else (self._low, max)
+        for name in line.names:
+            limits[name] = tighter(limits[name], line.at(point)[name])
+
+    def _admits(self, sizes: Sizes) -> bool:
+        return all(self._low[name] <= size <= self._high[name] for name, size in sizes.items())
+
+    def _affordable(self, shapes: Shapes) -> bool:
+        example = self._sizes.shapes(self._sizes.example)
+        return all(
+            math.prod(shape) <= max(_MOST_VALUES, 4 * math.prod(example[name]))
+            and all(size <= max(_LONGEST_AXIS, 8 * usual) for size, usual in zip(shape, example[name], strict=True))
+            for name, shape in shapes.items()
+        )

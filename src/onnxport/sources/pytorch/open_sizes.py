@@ -1,0 +1,183 @@
+"""Exporting a module with open axes: where its graph is right, and what the manifest and the checks make of that."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxport.core.errors import OnnxportError, RunError
+from onnxport.core.images import pixels_for
+from onnxport.core.interface import Bound, Input, shape_text
+from onnxport.core.job import Job
+from onnxport.core.model import Model
+from onnxport.core.progress import log
+from onnxport.core.running import Candidate, Reference, Runner, Sample, Tensors
+from onnxport.core.source import Loaded
+from onnxport.data.bounds import out_of_bounds
+from onnxport.passes.observe import scratch_runner, without_output_shapes
+from onnxport.sources.pytorch.bounds import BoundSearch, Mismatch, all_open, frozen_size
+from onnxport.sources.pytorch.call import FlatCall
+from onnxport.sources.pytorch.export import FixedAxis, export_module, export_with_guards, open_axes, trace_module
+from onnxport.sources.pytorch.guards import OpenSizes, Shapes, without_guards
+from onnxport.sources.pytorch.probe import Probe, values_at
+from onnxport.sources.pytorch.tracing import value_read_in_python
+
+_PART, _MOST_SAMPLES = "open sizes", 12
+_FIX_IT = "Leave that axis out of --dynamic, and export one model for each size."
+
+
+@dataclass
+class SizeChecks:
+    """What the search adds to the comparison."""
+
+    examples: Tensors = field(default_factory=dict)
+    agreeing: list[Shapes] = field(default_factory=list)
+    failing: list[tuple[Reference, Candidate]] = field(default_factory=list)
+
+    def added_to(self, loaded: Loaded, input_names: Sequence[str]) -> Loaded:
+        def extended(reference: Reference) -> Reference:
+            ports = reference.interface.inputs
+            if [port.name for port in ports] != list(input_names):  # The graph was cut at other inputs.
+                return reference
+            return replace(reference, samples=cache(lambda: self._samples(reference.samples(), ports)))
+
+        own_checks = [(extended(reference), candidate) for reference, candidate in loaded.own_checks]
+        return replace(loaded, references=[*map(extended, loaded.references)], own_checks=own_checks + self.failing)
+
+    def _samples(self, usual: list[Sample], ports: Sequence[Input]) -> list[Sample]:
+        """The user's own samples stay even beyond a bound: a model that is wrong on them has to fail."""
+        samples = {each.name: each for each in usual}
+        # Noise is no fair test of a small number format.
+        added = [Sample(_name(each), self._values(each, ports), generated=True, extreme=True) for each in self.agreeing]
+        kept = [*usual, *(each for each in added if each.name not in samples)]
+        return [each for each in kept if not (each.generated and out_of_bounds(each, ports))]
+
+    def _values(self, shapes: Shapes, ports: Sequence[Input]) -> Callable[[], Tensors]:
+        def read() -> Tensors:
+            tensors = values_at(shapes, self.examples)
+            return {p.key: pixels_for(tensors[p.name], p) if p.kind == "image" else tensors[p.name] for p in ports}
+
+        return read
+
+
+def export_checked(call: FlatCall, module: Runner, job: Job) -> tuple[Model, SizeChecks]:
+    """`module` runs the call in PyTorch."""
+    if not job.options.dynamic:
+        return Model.of(export_module(call, job)), SizeChecks()
+    return _OpenExport(call, module, job).run()
+
+
+class _OpenExport:
+    def __init__(self, call: FlatCall, module: Runner, job: Job) -> None:
+        self._call, self._module, self._job, self._axes = call, module, job, open_axes(call, job)
+        self._examples = {name: each.numpy() for name, each in zip(call.input_names, call.examples(), strict=True)}
+        self._shapes = {name: each.shape for name, each in self._examples.items()}
+        self._unguarded = without_guards(self._shapes, self._axes)
+
+    def run(self) -> tuple[Model, SizeChecks]:
+        try:
+            graph, guarded = export_with_guards(self._call, self._job)
+        except FixedAxis:
+            if (traced := self._open_trace(self._unguarded)) is None:
+                raise
+            graph, guarded = traced, None
+        log.info("Trying other sizes")
+        # The comparison reports a graph that does not load, or that is wrong at every size.
+        with suppress(RunError), self._probing(graph) as probe:
+            if probe(self._shapes) != "differs":
+                mismatch = frozen_size(guarded or self._unguarded, probe)
+                if not mismatch:
+                    return self._bounded(graph, guarded, probe)
+                if not guarded or (traced := self._open_trace(guarded)) is None:
+                    return self._failing(graph, mismatch)
+                with self._probing(traced) as other:
+                    return self._bounded(traced, guarded, other)
+        return Model.of(graph), SizeChecks()
+
+    @contextmanager
+    def _probing(self, graph: ir.Model) -> Iterator[Probe]:
+        with self._module.open() as run_module, self._runner(graph).open() as run_graph:
+            yield Probe(run_module, run_graph, self._examples, self._job.options.tolerance)
+
+    def _runner(self, graph: ir.Model) -> Runner:
+        return scratch_runner(without_output_shapes(graph), self._job)
+
+    def _open_trace(self, sizes: OpenSizes) -> ir.Model | None:
+        """The older exporter's graph, if every size stays open in it. The current one freezes an LSTM's length."""
+        traced = None if value_read_in_python(self._call) else trace_module(self._call, self._axes, self._job)
+        if traced is None:
+            return None
+        with suppress(RunError), self._probing(traced) as probe:
+            if probe(self._shapes) == "agrees" and all_open(sizes, probe):
+                self._job.record("export", "traced with torch's older exporter")
+                self._job.warn("torch's current exporter froze an open size, so the older one traced the module.")
+                return traced
+        return None
+
+    def _bounded(self, graph: ir.Model, guarded: OpenSizes | None, probe: Probe) -> tuple[Model, SizeChecks]:
+        model, search = Model.of(graph), BoundSearch(guarded or self._unguarded, self._axes, probe)
+        if mismatch := search.run(has_guards=guarded is not None):
+            return self._failing(graph, mismatch)
+        for port in model.inputs:
+            _set_bounds(model, port, search.bounds(port.name))
+        if stated := _bounds_text(model):
+            guards = " and ".join(dict.fromkeys(guard.text for guard in search.needed))
+            self._job.warn(
+                f"The model is right only when {stated}. The graph holds the path that the example took through the "
+                f"module{f', where {guards}' if guards else ''}. For other sizes, export with one of them as --shape."
+            )
+        agreeing = [each for each, outcome in probe.tried if outcome == "agrees" and each != self._shapes]
+        return model, SizeChecks(self._examples, agreeing[-_MOST_SAMPLES:])
+
+    def _failing(self, graph: ir.Model, mismatch: Mismatch) -> tuple[Model, SizeChecks]:
+        """A check of its own, because a smaller number format is judged on real samples only."""
+        cause = "torch's exporter froze a size of the example"
+        if mismatch.guard:
+            cause = f"The graph holds only the path that the module takes when {mismatch.guard}"
+        self._job.warn(f"{cause}, so the model is wrong at {_text(mismatch.shapes)}. {_FIX_IT}")
+        sample = Sample(_name(mismatch.shapes), values_at(mismatch.shapes, self._examples), generated=True)
+        candidate = Candidate("the exported graph", self._runner(graph), part=_PART)
+        return Model.of(graph), SizeChecks(failing=[(Reference(lambda: [sample], self._module, _PART), candidate)])
+
+
+def state_ranges(model: Model, program: Any, tensors: Sequence[Any], job: Job) -> None:
+    """A program has lost its module, so nothing beyond its ranges can be tried. They are stated as they are."""
+    for port, measured, tensor in zip(model.inputs, model.interface().inputs, tensors, strict=True):
+        bounds = {}
+        for axis, size in enumerate(tensor.shape):
+            limits = None if isinstance(size, int) else program.range_constraints.get(size.node.expr)
+            if limits is None:
+                continue
+            # torch writes 2 for a size that has no lower limit.
+            low, high = (int(each) if each.is_Integer else 0 for each in (limits.lower, limits.upper))
+            bound, fixed = Bound(min=low if low > 2 else None, max=high or None), (measured.shape or [])[axis]
+            if isinstance(fixed, int) and not bound.admits(fixed):
+                raise OnnxportError(
+                    f"Axis {axis} of input {port.name!r} is fixed at {fixed}, and in the program it is {bound}.",
+                    "Give a --shape in that range, or export the module itself.",
+                )
+            if bound != Bound() and not isinstance(fixed, int):
+                bounds[axis] = bound
+        _set_bounds(model, port, bounds)
+    if stated := _bounds_text(model):
+        job.warn(f"The program holds only when {stated}, so the model has the same bounds.")
+
+
+def _set_bounds(model: Model, port: Input, bounds: dict[int, Bound]) -> None:
+    shape = next(each.shape for each in model.interface().inputs if each.name == port.name) or []
+    port.bounds = {str(shape[axis]): bound for axis, bound in bounds.items()}
+
+
+def _bounds_text(model: Model) -> str:
+    return " and ".join({f"{name} is {bound}": 0 for port in model.inputs for name, bound in port.bounds.items()})
+
+
+def _text(shapes: Shapes) -> str:
+    return ", ".join(map(shape_text, shapes.values()))
+
+
+def _name(shapes: Shapes) -> str:
+    return f"generated: at {_text(shapes)}"
