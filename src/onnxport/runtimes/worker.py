@@ -19,6 +19,7 @@ from onnxport.runtimes import worker_host
 TIME_LIMIT_VARIABLE = "ONNXPORT_WORKER_TIMEOUT"
 _DEFAULT_SECONDS = 900.0
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_BEFORE_PACKAGES = re.compile(r"(?<![^\s\"'(])/[^\s\"']*/(?=(?:site|dist)-packages/)")
 
 
 class WorkerRaised(RunError):
@@ -151,8 +152,13 @@ def _signals_held() -> Iterator[None]:
 
 
 def plain_log(path: Path) -> str:
-    """A worker's log without colours, redrawn progress bars or the path of its folder."""
-    text = _COLOURS.sub("", path.read_bytes().decode(errors="replace")).replace(f"{path.parent}{os.sep}", "")
+    """A worker's log without colours, redrawn progress bars or this machine's folders. People pass logs on."""
+    text = _COLOURS.sub("", path.read_bytes().decode(errors="replace"))
+    for folder in (os.path.realpath(path.parent), os.path.abspath(path.parent)):
+        text = text.replace(f"{folder}{os.sep}", "")
+    text = _BEFORE_PACKAGES.sub("", text)
+    for home in {os.path.expanduser("~"), os.path.realpath(os.path.expanduser("~"))} - {os.sep}:
+        text = re.sub(rf"(?<![\w./-]){re.escape(home)}(?![\w.-])", "~", text)
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
 
 

@@ -1,7 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxport.targets.rknn.build_log import Layer, cause_of, last_error, layers
+from onnxport.runtimes.worker import plain_log
+from onnxport.targets.rknn.build_log import Layer, cause_of, compiler_errors, last_error, layers
 from support import FUZZ
 
 TABLE = """D RKNN: [10:00:00.000]    Network Layer Information Table
@@ -16,6 +17,21 @@ def test_only_the_last_table_counts_and_the_false_alarm_is_no_error():
     assert layers(TABLE * 2) == [Layer("Conv", "INT8", "NPU", ""), Layer("Atan", "FLOAT16", "CPU", "/head/Atan:0")]
     assert last_error(TABLE) is None
     assert last_error(f"E build: no dataset\n{TABLE}") == "build: no dataset"
+
+
+def test_errors_of_one_kind_are_counted_together():
+    lines = [f"E RKNN: [10:00:00.000] REGTASK: too wide, value: {value}\n" for value in ("0x2170", "0x41af")]
+    assert compiler_errors(TABLE) == []
+    (error,) = compiler_errors(TABLE + "".join(lines))
+    assert (error.message, error.count) == ("REGTASK: too wide, value: 0x2170", 2)
+
+
+def test_a_log_holds_no_folder_of_this_machine(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ann")
+    (tmp_path / "a.log").write_text(
+        f'/data/ann/site-packages/rknn/api.py:5: old\nFile "/home/ann/x.py", {tmp_path}/y, Conv:/m/home/ann/Conv'
+    )
+    assert plain_log(tmp_path / "a.log") == 'site-packages/rknn/api.py:5: old\nFile "~/x.py", y, Conv:/m/home/ann/Conv'
 
 
 @settings(max_examples=100 * FUZZ)

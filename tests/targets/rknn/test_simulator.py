@@ -1,6 +1,7 @@
 """The real rknn-toolkit2. `make test` installs it."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -33,6 +34,7 @@ def test_mobilefacenet_with_a_norm(data, faces, tmp_path):
     assert set(snapshot(tmp_path)) == {"face.onnx", *(f"out/{name}" for name in files)}
     assert "ReduceL2" not in operators(tmp_path / "out/model.onnx")
     assert "L2-normalise" in done.stdout
+    assert "error(s)" not in done.stdout
     assert "Unkown op" not in done.stdout + done.stderr
 
     manifest = json.loads((tmp_path / "out/onnxport.json").read_text())
@@ -131,3 +133,21 @@ def test_check_reports_placement_from_a_trial_build(tmp_path):
     (finding,) = onnxport.check(save(tmp_path / "m.onnx", text), to="rknn", chip="rk3588").findings
     assert (finding.operator, finding.node) == ("Atan", "y")
     assert "may refuse" in finding.problem
+
+
+def test_errors_that_the_simulator_hides_are_named_in_export_and_in_check(tmp_path, out):
+    text = "g (float[1,1,16000] x) => (float[1,32,98] y) { y = Conv<strides=[160]>(x, w) }"
+    path = save(tmp_path / "m.onnx", text, w=weights(32, 1, 400, scale=0.05))
+    result = export(path, out, save_samples=True)
+    log = (out / "rknn.log").read_text()
+    assert sum(error["count"] for error in result.target.compiler_errors) == log.count("REGTASK") > 0
+    assert any("REGTASK" in warning and "board" in warning for warning in result.warnings)
+    assert "REGTASK" in (out / "report.html").read_text()
+    assert "REGTASK" in onnxport.check(path, to="rknn", chip="rk3588").findings[0].problem
+    assert not any(folder in log for folder in (f"{Path.home()}/", str(tmp_path)))
+
+
+def test_check_takes_a_chip_without_fp16(tmp_path):
+    text = "g (float[N,3,8,8] x) => (float[N,4,8,8] y) { a = Conv(x, w) y = Relu(a) }"
+    result = onnxport.check(save(tmp_path / "m.onnx", text, w=weights(4, 3, 1, 1)), to="rknn", chip="rv1106")
+    assert (result.findings, "int8" in result.basis) == ([], True)

@@ -19,14 +19,13 @@ from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options, st
 from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.rknn import environment
 from onnxport.targets.rknn.build import Builder, quantization_plan
-from onnxport.targets.rknn.build_log import Layer
-from onnxport.targets.rknn.chips import CPU_LIST_VERSION, check_chip, cpu_operators
+from onnxport.targets.rknn.chips import INT8_ONLY_CHIPS, check_chip
 from onnxport.targets.rknn.code import snippets
 from onnxport.targets.rknn.details import Details
+from onnxport.targets.rknn.findings import error_finding, placement, trial_findings
 from onnxport.targets.rknn.inputs import DROP_UNUSED_INPUTS
 from onnxport.targets.rknn.quirks import SQUARE_AS_POWER
 from onnxport.targets.rknn.rebuild import rebuild
-from onnxport.targets.rknn.toolkit import Toolkit
 
 _NEWEST_OPSET = 19
 
@@ -46,35 +45,26 @@ def _passes(job: Job) -> Iterator[Pass]:
 
 
 def _check(path: Path, job: Job) -> Findings:
-    _check_options(job)
+    check_chip(job.options.chip, needs_fp16=False)
+    environment.toolkit_python()
     chip, model = str(job.options.chip), Model.of(read_onnx(path).model)
     fix_shapes(model, job)
-    basis = f"{path.name} went through a trial build for the {chip}. Nothing ran on a board."
+    build = "trial int8 build" if chip in INT8_ONLY_CHIPS else "trial build"
+    basis = f"{path.name} went through a {build} for the {chip}. Nothing ran on a board."
     try:
         for step in _passes(job):
             step.run(model, job)
         write_onnx(model.onnx, job.scratch / "trial.onnx")
-        layers = Toolkit(job).build(job.scratch / "trial.onnx", job.scratch / "trial.rknn", {"target_platform": chip})
+        findings = trial_findings(model, job.scratch / "trial.onnx", job)
     except RunError as error:
-        return Findings(target="rknn", basis=basis, findings=[Finding(problem=error.message, remedy=error.hint)])
-    findings = [_placement(layer, chip) for layer in layers if layer.device != "NPU"]
-    if not layers:
-        findings.append(Finding(problem="The toolkit printed no layer table.", remedy="Read its log with --verbose."))
+        findings = [Finding(problem=error.message, remedy=error.hint)]
     return Findings(target="rknn", basis=basis, findings=findings)
-
-
-def _placement(layer: Layer, chip: str) -> Finding:
-    problem, remedy = f"It runs on the {layer.device}.", "If it is near the end, cut it off with --outputs."
-    if layer.operator not in cpu_operators(chip):
-        problem += (
-            f" Rockchip's list of CPU operators (runtime {CPU_LIST_VERSION}) lacks it, so the board may refuse it."
-        )
-    return Finding(node=layer.name, operator=layer.operator, problem=problem, remedy=remedy)
 
 
 def _findings(manifest: Manifest) -> list[Finding]:
     details = manifest.target.details(Details)
-    return [_placement(layer, details.chip) for layer in details.cpu_operators]
+    placements = [placement(layer, details.chip) for layer in details.cpu_operators]
+    return [*map(error_finding, details.compiler_errors), *placements]
 
 
 def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from onnxport.core.errors import RunError
+from onnxport.core.findings import grouped
 from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.model import Model
@@ -16,11 +17,12 @@ from onnxport.core.target import Built, QuantizationPlan, Scheme
 from onnxport.formats.onnx import write_onnx
 from onnxport.passes.precision.ranges import feeds_of, measure_ranges, warn_of_mixed_scales
 from onnxport.targets.onnx_file import onnx_candidate
-from onnxport.targets.rknn.build_log import Layer
+from onnxport.targets.rknn.build_log import Layer, compiler_errors
 from onnxport.targets.rknn.calibration import add_fingerprint, calibration_inputs, write_calibration
 from onnxport.targets.rknn.chips import CPU_LIST_VERSION, FP16_CHIPS, cpu_operators
 from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer
 from onnxport.targets.rknn.environment import PACKAGE
+from onnxport.targets.rknn.findings import error_finding
 from onnxport.targets.rknn.inputs import device_interface, normalization_config
 from onnxport.targets.rknn.toolkit import LOG_NAME, NO_BOARD, Toolkit, tensor_names
 
@@ -64,6 +66,9 @@ class Builder:
         (folder / LOG_NAME).write_text(toolkit.last_log, encoding="utf-8")
         _check_tensor_order(path, self._device, toolkit.worker.log)
         details.layers, details.cpu_operators = len(layers), [layer for layer in layers if layer.device != "NPU"]
+        details.compiler_errors = compiler_errors(toolkit.last_log)
+        for warning in grouped([*map(error_finding, details.compiler_errors)]):
+            job.warn(warning)
         _warn_of_placement(details.cpu_operators if layers else None, chip, job)
 
         advice = [f"The board needs a runtime (librknnrt) that reads files of toolkit {toolkit.version}."]

@@ -1,4 +1,4 @@
-"""What the toolkit says only in its log: where each layer runs, and why it gave up."""
+"""What the toolkit says only in its log: where each layer runs, what went wrong, and why it gave up."""
 
 import re
 from dataclasses import dataclass
@@ -19,6 +19,12 @@ class Layer:
     name: str
 
 
+@dataclass(frozen=True)
+class CompilerError:
+    message: str
+    count: int
+
+
 def layers(log: str) -> list[Layer]:
     """The rows of the last layer table."""
     found = []
@@ -29,9 +35,20 @@ def layers(log: str) -> list[Layer]:
     return found
 
 
+def _errors(log: str) -> list[str]:
+    return [line.strip() for line in _ERROR.findall(log) if not any(noise in line for noise in _NO_CAUSE)]
+
+
 def last_error(log: str) -> str | None:
-    causes = [line.strip() for line in _ERROR.findall(log) if not any(noise in line for noise in _NO_CAUSE)]
-    return causes[-1] if causes else None
+    return next(reversed(_errors(log)), None)
+
+
+def compiler_errors(log: str) -> list[CompilerError]:
+    """Those of a build that went on and succeeded. Lines that differ only in their figures count as one kind."""
+    kinds: dict[str, list[str]] = {}
+    for line in _errors(log):
+        kinds.setdefault(re.sub(r"0x[\da-f]+|\d+", "", line), []).append(line)
+    return [CompilerError(lines[0][:300], len(lines)) for lines in kinds.values()]
 
 
 def cause_of(message: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from onnxport.core.interface import optional
-from onnxport.targets.rknn.build_log import Layer
+from onnxport.targets.rknn.build_log import CompilerError, Layer
 
 Method = Literal["plain", "proposal", "auto"]
 
@@ -18,6 +18,7 @@ class Details(BaseModel):
     std_values: list[list[float] | None] | None = optional()
     layers: int = 0
     cpu_operators: list[Layer] = []
+    compiler_errors: list[CompilerError] = optional([])
     calibration: str | None = optional()
     """The file that holds what an int8 build was calibrated on."""
 

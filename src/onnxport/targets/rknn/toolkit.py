@@ -103,7 +103,7 @@ class Toolkit:
                 cause = last_error(self.last_log) or f"it stopped without a reason ({error.message})"
             raise RunError(
                 f"rknn-toolkit2 cannot {doing}: {cause}",
-                "If an operator near the end is in the way, cut it off with --outputs.",
+                "If an operator near the end is in the way, cut it off with `onnxport export --outputs`.",
                 log=self.worker.log,
             ) from None
 
