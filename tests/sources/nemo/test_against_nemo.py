@@ -74,7 +74,8 @@ def build(torch, tmp_path):
         dtype=None,
         adapters=(),
     ):
-        encoder = {"feat_in": MELS, "n_layers": 2, "d_model": WIDTH, "subsampling_conv_channels": 4} | encoder
+        sizes = {} if "jasper" in encoder else {"n_layers": 2, "d_model": WIDTH, "subsampling_conv_channels": 4}
+        encoder = {"feat_in": MELS} | sizes | encoder
         width = encoder.get("feat_out", WIDTH)
         ctc = {"_target_": MODULES + "ConvASRDecoder", "feat_in": width, "num_classes": 8, "vocabulary": LABELS}
         config = {
@@ -280,6 +281,20 @@ class TestWithTheWorker:
         ]
         assert set(result.files) == {"encoder.onnx", "decoder.onnx", "joiner.onnx", "tokens.txt", "report.html"}
         assert read_metadata(out / "encoder.onnx")["subsampling_factor"] == "8"
+
+    @pytest.mark.parametrize(
+        ("masked", "excited"),
+        [(True, True), *(pytest.param(each, False, marks=pytest.mark.sweep) for each in (True, False))],
+    )
+    def test_citrinet_and_quartznet_take_a_length_and_any_audio(self, masked, excited, build, out):
+        block = {"filters": WIDTH, "repeat": 1, "kernel": [5], "dilation": [1], "dropout": 0.0, "separable": True}
+        blocks = [block | {"stride": [stride], "residual": stride == 1, "se": excited} for stride in (2, 1)]
+        encoder = {"_target_": MODULES + "ConvASREncoder", "activation": "relu", "conv_mask": masked, "jasper": blocks}
+        result = export(build(encoder, "EncDecCTCModel")[1], out, verify=True)
+        assert (result.verdict, result.warnings) == ("passed", []), result.reason
+        assert read_metadata(out / "model.onnx")["subsampling_factor"] == "2"
+        (scores,) = run_onnx(out / "model.onnx", weights(1, MELS, 30_000), length=np.array([30_000]))
+        assert scores.shape == (1, 15_000, 9)
 
     @pytest.mark.sweep
     @pytest.mark.parametrize(

@@ -94,6 +94,13 @@ def test_nemo_is_never_started_on_a_config_that_names_code(changes, digits, out,
         export(digits(changes), out, verify=True)
 
 
+@pytest.mark.parametrize("name", ["RNNEncoder", "rnn_encoder.RNNEncoder", "SqueezeformerEncoder"])
+@pytest.mark.usefixtures("without_nemo")
+def test_another_of_nemos_own_encoders_is_unsupported_and_no_danger(name, digits, out):
+    with pytest.raises(OnnxportError, match=f"NeMo's {name.split('.')[-1]} as its encoder, and onnxport does not supp"):
+        export(digits({"encoder._target_": f"nemo.collections.asr.modules.{name}"}), out)
+
+
 @pytest.mark.sweep
 def test_verifying_runs_nothing_from_the_checkpoint(digits, tmp_path, out):
     import torch

@@ -52,6 +52,7 @@ def _load(path: Path, job: Job) -> Loaded:
 
 
 def _inspect(path: Path, job: Job) -> dict[str, Any]:
+    from onnxport.sources.nemo.framework import refuse_unsupported
     from onnxport.sources.nemo.graph import NotUnderstood
     from onnxport.sources.nemo.graphs import build_graph
     from onnxport.sources.nemo.network import read_network
@@ -65,6 +66,7 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
     }
     try:
         network = read_network(archive, job)
+        refuse_unsupported(network)
         speech, needs_nemo = network.speech, []
         for name in speech.graphs:
             try:

@@ -4,6 +4,7 @@ Restoring a .nemo lets its config name any class to make, and its checkpoint is 
 archive: it gets a config in which every class is one of those below, and tensors from torch's restricted loader.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import PackageNotFoundError, version
@@ -38,6 +39,7 @@ _TRUSTED = {
     }.items()
     for name in names
 }
+_OWN_MODULE = re.compile(rf"{re.escape(_ASR)}\.([a-z_\d]+\.)?[A-Z]\w*")
 _NAMES_CODE = ("cls", "target")
 """Older spellings of `_target_`, which NeMo still follows."""
 
@@ -51,6 +53,13 @@ def installed_version() -> str | None:
 
 def missing() -> list[Missing]:
     return [] if installed_version() else [Missing("NeMo", INSTALL, only_for_checks=True)]
+
+
+def refuse_unsupported(network: Network) -> None:
+    """Before anyone is told to install NeMo for a model that it would not be given."""
+    for part, section in network.config.items():
+        if _OWN_MODULE.fullmatch(str(section.get("_target_"))) and class_of(section) not in _TRUSTED:
+            raise _unsupported(part, class_of(section), network.archive.path)
 
 
 def harmless(value: Any, where: str, file: Path) -> Any:
@@ -70,6 +79,14 @@ def harmless(value: Any, where: str, file: Path) -> Any:
     if not isinstance(value, str | int | float | None) or "${" in str(value):
         raise _untrusted(where.rstrip("."), value, file)
     return value
+
+
+def _unsupported(part: str, name: str, file: Path) -> OnnxportError:
+    cause = ": torch cannot export its LSTMs, which have projections" if name == "RNNEncoder" else ""
+    return OnnxportError(
+        f"{file} has NeMo's {name} as its {part}, and onnxport does not support that module{cause}.",
+        "It exports Conformer, FastConformer, Citrinet, QuartzNet and Jasper models.",
+    )
 
 
 def _untrusted(key: str, value: Any, file: Path) -> OnnxportError:

@@ -10,7 +10,7 @@ from onnxport.formats.speech import CACHES, Speech
 from onnxport.sources.nemo import heads
 from onnxport.sources.nemo.config import CtcConfig, DecoderConfig, EncoderConfig, JointConfig, Jointnet, Prednet
 from onnxport.sources.nemo.conformer import Conformer
-from onnxport.sources.nemo.framework import INSTALL, Nemo
+from onnxport.sources.nemo.framework import INSTALL, Nemo, refuse_unsupported
 from onnxport.sources.nemo.graph import Graph, NotUnderstood, Port, Signature
 from onnxport.sources.nemo.network import Network, class_of
 
@@ -20,6 +20,7 @@ _FLOAT, _LONG, _INT = DataType.FLOAT, DataType.INT64, DataType.INT32
 
 
 def build_graphs(network: Network, nemo: Nemo | None, job: Job) -> tuple[dict[str, ir.Model], Speech]:
+    refuse_unsupported(network)
     graphs, speech = {}, network.speech
     for name in speech.graphs:
         try:
@@ -33,6 +34,7 @@ def build_graphs(network: Network, nemo: Nemo | None, job: Job) -> tuple[dict[st
             job.record(name, f"NeMo's own exporter made the {name} graph, because of {error}")
             if "encoder" in _MODULES[name]:
                 speech = speech.model_copy(update={"subsampling_factor": nemo.call("subsampling_factor")})
+            if "encoder" in _MODULES[name] and class_of(network.config["encoder"]).startswith("Conformer"):
                 job.warn("NeMo's exporter freezes the table of positions, so audio of several minutes may not run.")
     return graphs, speech
 
@@ -109,6 +111,8 @@ def _from_nemo(name: str, network: Network, nemo: Nemo) -> ir.Model:
     """The weights stay in the files that torch scattered, until the target gathers them."""
     model, ports = read_onnx(nemo.export(name)).model, signature(name, network)
     graph = model.graph
+    if [value.name for value in graph.inputs] == ["audio_signal"]:
+        graph.inputs.append(ir.val("length"))  # torch drops an input that nothing reads, and sherpa-onnx feeds it.
     if (len(graph.inputs), len(graph.outputs)) != (len(ports.inputs), len(ports.outputs)):
         raise OnnxportError(
             f"NeMo exports the {name} of {network.archive.path} with the inputs {[v.name for v in graph.inputs]}.",

@@ -9,6 +9,7 @@ import numpy as np
 import sentencepiece
 import torch
 from nemo.collections.asr.models import EncDecCTCModel, EncDecRNNTModel
+from nemo.collections.asr.parts.submodules.jasper import MaskedConv1d, SqueezeExcite
 from omegaconf import OmegaConf
 
 Arrays = dict[str, Any]
@@ -137,8 +138,30 @@ def transcripts(audio: Any) -> Arrays:
 
 def subsampling_factor() -> int:
     frames, mels = 640, _loaded.config["preprocessor"].get("features", 64)
-    _, lengths = _loaded.model.encoder(audio_signal=torch.zeros(1, mels, frames), length=torch.tensor([frames]))
-    return round(frames / int(lengths))
+    encoded, _ = _loaded.model.encoder(audio_signal=torch.zeros(1, mels, frames), length=torch.tensor([frames]))
+    return round(frames / int(encoded.shape[2]))
+
+
+def _valid_frames(lengths: Any, max_audio_length: int, device: Any = None) -> Any:
+    """[batch, 1, frames]"""
+    return (torch.arange(max_audio_length) < lengths[:, None])[:, None]
+
+
+def _mask_padding(module: Any, arguments: tuple[Any, Any]) -> tuple[Any, Any]:
+    x, lengths = arguments
+    return x * _valid_frames(lengths, x.shape[2]), lengths
+
+
+def _keep_masks(model: Any) -> None:
+    """NeMo exports a convolutional encoder without its masks, so that a batch's padding leaks into the clips.
+
+    It also cuts the masks of squeeze-and-excite from a table that ends at two minutes.
+    """
+    for part in model.modules():
+        if isinstance(part, MaskedConv1d) and part.use_mask:
+            part.register_forward_pre_hook(_mask_padding)
+        elif isinstance(part, SqueezeExcite):
+            part.make_pad_mask = _valid_frames
 
 
 def export(graph: str, path: str) -> None:
@@ -146,6 +169,7 @@ def export(graph: str, path: str) -> None:
     model = _loaded.model
     if _loaded.context:
         model.encoder.export_cache_support = True
+    _keep_masks(model)
     module = model if graph == "ctc" else getattr(model, "joint" if graph == "joiner" else graph)
     module.export(path, onnx_opset_version=17)
     del model, module, _loaded.model
