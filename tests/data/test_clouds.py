@@ -1,13 +1,16 @@
 """Point clouds, voxel files and the voxeliser."""
 
 import contextlib
+import json
 import struct
 
 import numpy as np
+import pypcd4
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import onnxport
 from onnxport import OnnxportError
 from onnxport.core.interface import Input
 from onnxport.core.job import temporary_job
@@ -19,7 +22,7 @@ from onnxport.data.scene import generate_scene
 from onnxport.formats.libspconv import read_tensor, write_tensor
 from onnxport.processing.points import Voxelize
 from onnxport.sources.sparse import PRESETS
-from support import FUZZ
+from support import FUZZ, cli
 
 KITTI = Voxelize(**PRESETS["kitti"], channels=4)
 SCENE = generate_scene(KITTI, 0, patches=4)
@@ -138,3 +141,110 @@ def test_damaged_files_raise_only_our_error(tmp_path, suffix):
         path.write_bytes(data)
         with contextlib.suppress(OnnxportError):
             read(path)
+
+
+def firing_order(columns, beams, firings=1001):
+    """A spinning sensor whose beams reach very different distances."""
+    random, azimuth = np.random.default_rng(0), np.linspace(-np.pi, np.pi, firings)[:, None]
+    reach = np.geomspace(3, 40, beams) * random.uniform(0.8, 1.2, (firings, beams))
+    height = np.linspace(-2, 0.8, beams) + random.normal(0, 0.05, reach.shape)
+    xyz = np.stack([reach * np.cos(azimuth), reach * np.sin(azimuth), height], -1).reshape(-1, 3)
+    return np.hstack([xyz, random.random((len(xyz), columns - 3))]).astype(np.float32)
+
+
+@pytest.mark.parametrize(("columns", "beams"), [(4, 2), (4, 3), (4, 4), (5, 2), (5, 3), (6, 2), (4, 32), (5, 16)])
+@pytest.mark.parametrize("dropped", [0, 1])
+def test_beams_that_fire_in_turn_are_not_taken_for_more_columns(tmp_path, columns, beams, dropped):
+    cloud = firing_order(columns, beams)
+    (cloud := cloud[: len(cloud) - dropped]).tofile(tmp_path / "scan.bin")
+    np.testing.assert_array_equal(read_bin(tmp_path / "scan.bin", 4), cloud, strict=True)
+
+
+def test_point_columns_settle_a_doubt_and_stay_with_the_bundle(checkpoint, voxels, tmp_path, out):
+    firing_order(5, 2).tofile(scan := tmp_path / "scan.bin")
+    assert (
+        "scan.bin may have 5 or 10 columns, and was read as 5. If that is wrong, give --point-columns" in read(scan)[1]
+    )
+    result = onnxport.export(checkpoint, to="libspconv", out=out, samples=scan, point_columns=10, **voxels)
+    assert (result.verdict, result.inputs[0].point_columns) == ("passed", 10)
+    for flags, columns in [((), 10), (("--point-columns", 5), 5)]:
+        warnings = json.loads(cli("run", out, scan, "--json", *flags).stdout)["warnings"]
+        assert [each for each in warnings if "columns" in each] == [
+            f"scan.bin has {columns} columns, and the model takes the first 4."
+        ]
+    assert onnxport.verify(checkpoint, out, samples=scan, point_columns=5).verdict == "passed"
+
+
+def test_stated_columns_that_the_file_contradicts(tmp_path):
+    SCENE[:2500].tofile(path := tmp_path / "a.bin")
+    warnings = []
+    assert read_bin(path, 4, 5, warnings.append).shape == (2000, 5)
+    assert "its values look like 4" in warnings[0]
+    with pytest.raises(OnnxportError, match="points of 7 columns"):
+        read_bin(path, 4, 7)
+
+
+def test_a_ring_index_in_place_of_a_time_lag(tmp_path):
+    five = KITTI.model_copy(update={"channels": 5})
+    for name, fifth in {"ring": np.arange(len(SCENE)) % 32, "lag": np.arange(len(SCENE)) % 10 * 0.05}.items():
+        np.save(tmp_path / f"{name}.npy", np.column_stack([SCENE, fifth]))
+    assert "ring index" in read(tmp_path / "ring.npy", five)[1]
+    assert "ring index" not in read(tmp_path / "ring.npy")[1] + read(tmp_path / "lag.npy", five)[1]
+
+
+def named_cloud(path, encoding, cloud=SCENE):
+    """With the fields in another order, and one that the model does not take."""
+    rows = np.rec.fromarrays([np.arange(len(cloud), dtype="u2"), *cloud.T[[3, 0, 1, 2]]], names="ring,intensity,x,y,z")
+    if encoding == "binary_compressed":
+        library = pypcd4.PointCloud.from_points(
+            [rows[n] for n in rows.dtype.names], rows.dtype.names, ["u2"] + ["f4"] * 4
+        )
+        library.save(path, pypcd4.Encoding.BINARY_COMPRESSED)
+        return path
+    if path.suffix == ".pcd":
+        header = "VERSION 0.7\nFIELDS ring intensity x y z\nSIZE 2 4 4 4 4\nTYPE U F F F F\nCOUNT 1 1 1 1 1\n"
+        header += f"WIDTH {len(rows)}\nHEIGHT 1\nVIEWPOINT 0 0 0 1 0 0 0\nPOINTS {len(rows)}\nDATA {encoding}\n"
+    else:
+        header = f"ply\nformat {encoding} 1.0\nelement vertex {len(rows)}\nproperty ushort ring\n"
+        header += "".join(f"property float {name}\n" for name in rows.dtype.names[1:]) + "end_header\n"
+    text = "".join(" ".join(map(str, row)) + "\n" for row in rows.tolist()) if encoding == "ascii" else ""
+    path.write_bytes((header + text).encode() + (b"" if text else rows.tobytes()))
+    return path
+
+
+NAMED = [
+    ("pcd", "ascii"),
+    ("pcd", "binary"),
+    ("pcd", "binary_compressed"),
+    ("ply", "ascii"),
+    ("ply", "binary_little_endian"),
+]
+
+
+@pytest.mark.parametrize(("suffix", "encoding"), NAMED)
+def test_pcd_and_ply_fields_are_found_by_name(tmp_path, suffix, encoding):
+    path = named_cloud(tmp_path / f"a.{suffix}", encoding, np.vstack([SCENE, np.full((1, 4), np.nan, "f")]))
+    (sample,), warnings = read(tmp_path)
+    np.testing.assert_array_equal(sample["points"], SCENE, strict=True)
+    assert not warnings
+    assert "it gets x, y, z, intensity, ring" in read(path, KITTI.model_copy(update={"channels": 5}))[1]
+    with pytest.raises(OnnxportError, match="has the fields ring, intensity, x, y, z"):
+        read(path, KITTI.model_copy(update={"channels": 6}))
+    path.write_bytes(path.read_bytes()[:-1800])
+    with pytest.raises(OnnxportError, match="cannot be read as a point cloud"):
+        read(path)
+
+
+@pytest.mark.parametrize(("suffix", "encoding"), NAMED)
+def test_damaged_pcd_and_ply_files_raise_only_our_error(tmp_path, suffix, encoding):
+    path, random = named_cloud(tmp_path / f"a.{suffix}", encoding, SCENE[:30]), np.random.default_rng(0)
+    whole, refused = path.read_bytes(), 0
+    for _ in range(100 * FUZZ):
+        data = bytearray(whole)
+        data[random.integers(300)] = random.integers(256)
+        path.write_bytes(data)
+        try:
+            read(path)
+        except OnnxportError:
+            refused += 1
+    assert refused > 10

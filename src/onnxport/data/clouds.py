@@ -1,5 +1,7 @@
 """Raw point clouds. A .bin file states neither its type nor its columns, and a wrong guess raises no error."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,23 +12,49 @@ from onnxport.processing import Array
 _MOST_COLUMNS = 16
 _LOOKED_AT = 100_000
 _AS_NPY = "Save the cloud as an .npy file of [points, columns], which states both."
+STATE_COLUMNS = "If that is wrong, give --point-columns."
 
 
-def read_bin(path: Path, expected_columns: int) -> Array:
+@dataclass(frozen=True)
+class _Guess:
+    columns: int
+    other: int | None = None
+    """Another count that the values allow."""
+
+
+def read_bin(
+    path: Path, expected_columns: int, stated: int | None = None, warn: Callable[[str], None] = lambda warning: None
+) -> Array:
     """[points, columns] in the stored type, float32 or float16. `expected_columns` settles a tie."""
     data = path.read_bytes()
     with np.errstate(all="ignore"):
         readings = [np.frombuffer(data, t) for t in ("<f4", "<f2") if len(data) % np.dtype(t).itemsize == 0]
-        clouds = [values.reshape(-1, n) for values in readings if (n := _columns(values, expected_columns))]
-        # Read as float32, pairs of float16 are absurdly large or small. Read as float16, half of float32 is noise.
-        for smallest in (1e-5, 0):
-            for cloud in clouds:
-                sizes = np.abs(cloud[:: 1 + len(cloud) // _LOOKED_AT, :3].astype(np.float32))
-                sizes = sizes[sizes > 0]
-                tiny = sizes < smallest if cloud.itemsize == 4 else False
-                if np.count_nonzero((sizes > 1e4) | tiny) <= 0.01 * sizes.size and not _is_half_of_float32(cloud):
-                    return cloud
-    raise OnnxportError(f"{path} is not a cloud of float32 or float16 points with x, y and z in metres.", _AS_NPY)
+        guesses = [(values, _guess(values, stated or expected_columns)) for values in readings]
+        clouds = [
+            (values.reshape(-1, n), guess)
+            for values, guess in guesses
+            if (n := stated or (guess and guess.columns)) and len(values) % n == 0
+        ]
+        found = next((each for tiny in (1e-5, 0) for each in clouds if _is_in_metres(each[0], tiny)), None)
+    if found is None:
+        points = f"points of {stated} columns," if stated else "points"
+        hint = "Give its number of columns with --point-columns." if stated else _AS_NPY
+        raise OnnxportError(f"{path} is not a cloud of float32 or float16 {points} with x, y and z in metres.", hint)
+    cloud, guess = found
+    if stated and guess and stated not in (guess.columns, guess.other):
+        warn(f"{path.name} was read as {stated} columns, and its values look like {guess.columns}. {STATE_COLUMNS}")
+    elif not stated and guess and guess.other:
+        counts = f"{guess.columns} or {guess.other}"
+        warn(f"{path.name} may have {counts} columns, and was read as {guess.columns}. {STATE_COLUMNS}")
+    return cloud
+
+
+def _is_in_metres(cloud: Array, smallest: float) -> bool:
+    """Read as float32, pairs of float16 are absurdly large or small. Read as float16, half of float32 is noise."""
+    sizes = np.abs(cloud[:: 1 + len(cloud) // _LOOKED_AT, :3].astype(np.float32))
+    sizes = sizes[sizes > 0]
+    tiny = sizes < smallest if cloud.itemsize == 4 else False
+    return int(np.count_nonzero((sizes > 1e4) | tiny)) <= 0.01 * sizes.size and not _is_half_of_float32(cloud)
 
 
 def _is_half_of_float32(cloud: Array) -> bool:
@@ -34,21 +62,49 @@ def _is_half_of_float32(cloud: Array) -> bool:
     return cloud.itemsize == 2 and cloud.size % 2 == 0 and not (cloud.ravel().view("<u2")[::2] & 0x1FFF).any()
 
 
-def _columns(values: Array, expected: int) -> int | None:
-    """The period of the values: x, y, z and the features each have a distribution of their own."""
-    counts = [count for count in range(3, _MOST_COLUMNS + 1) if len(values) % count == 0]
+def _guess(values: Array, expected: int) -> _Guess | None:
+    counts = [count for count in range(3, max(_MOST_COLUMNS, expected) + 1) if len(values) % count == 0]
     start = np.nan_to_num(values[:_LOOKED_AT].astype(np.float32))
-    ranks = np.stack([np.searchsorted(np.sort(each), each) / len(start) for each in (start, np.abs(start))])
+    periods = _periods(start)
+    if not periods:
+        possible = sorted(counts, key=lambda count: (count < expected, count))
+        return _Guess(possible[0], next((n for n in possible[1:] if n > expected), None)) if possible else None
+    # A sensor that fires its beams in turn repeats only after several points.
+    for count in counts:
+        if (
+            count >= expected
+            and periods[0] > count
+            and periods[0] % count == 0
+            and _are_points(start, periods[0], count)
+        ):
+            return _Guess(count, periods[0] if periods[0] in counts else None)
+    # A period that does not divide the file means that it was cut short.
+    return next((_Guess(count) for count in periods if count in counts), None)
+
+
+def _periods(values: Array) -> list[int]:
+    """Those that explain the values best: x, y, z and the features each have a distribution of their own."""
+    if len(values) < 20 * _MOST_COLUMNS:
+        return []
+    ranks = np.stack([np.searchsorted(np.sort(each), each) / len(values) for each in (values, np.abs(values))])
     ranks -= ranks.mean(1, keepdims=True)
 
     def explained(count: int) -> float:
         """The share of the variance that lies between the columns, less what chance gives."""
-        means = ranks[:, : len(start) // count * count].reshape(2, -1, count).mean(1)
-        return float(np.mean(means**2) / max(np.mean(ranks**2), 1e-12)) - 4 * count / len(start)
+        means = ranks[:, : len(values) // count * count].reshape(2, -1, count).mean(1)
+        return float(np.mean(means**2) / max(np.mean(ranks**2), 1e-12)) - 4 * count / len(values)
 
-    scores = {count: explained(count) for count in range(3, min(_MOST_COLUMNS, len(start)) + 1)}
-    best = max(scores.values(), default=0)
-    if best < 0.02 or len(start) < 20 * _MOST_COLUMNS:
-        return next((count for count in (expected, *counts) if count >= 3 and len(values) % count == 0), None)
-    # A period that does not divide the file means that it was cut short.
-    return next((count for count in counts if scores[count] >= 0.95 * best), None)
+    scores = {count: explained(count) for count in range(3, _MOST_COLUMNS + 1)}
+    best = max(scores.values())
+    return [count for count, score in scores.items() if score >= 0.95 * best] if best >= 0.02 else []
+
+
+def _are_points(values: Array, period: int, columns: int) -> bool:
+    """Whether each run of `columns` in a period starts with an x and a y, as the first does, and not with features."""
+    xy = values[: len(values) // period * period].reshape(-1, period // columns, columns)[..., :2].astype(np.float64)
+    directions = xy / np.maximum(np.linalg.norm(xy, axis=2, keepdims=True), 1e-9)
+    if (np.median((directions * directions[:, :1]).sum(2), axis=0) > 0.98).all():  # Beams of one firing.
+        return True
+    low, high = np.percentile(xy, [10, 90], axis=0)
+    spreads, negative = high - low, (xy < 0).mean(0)
+    return bool((spreads.max(0) < 4 * spreads.min(0)).all() and (np.ptp(negative, axis=0) < 0.2).all())

@@ -10,7 +10,8 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Input
 from onnxport.core.job import Job
 from onnxport.core.running import Sample, Tensors
-from onnxport.data.clouds import read_bin
+from onnxport.data import cloud_fields
+from onnxport.data.clouds import STATE_COLUMNS, read_bin
 from onnxport.data.reader import Entry, Reader, required_array
 from onnxport.data.scene import generate_scene
 from onnxport.formats.files import head, require_content
@@ -22,8 +23,8 @@ from onnxport.processing.points import VOXEL_CELLS, VOXEL_MEANS, Voxelize
 
 POINTS = "points"
 _PAIR = (".voxels", ".coors")
-POINT_SUFFIXES = (".bin", ".npy", ".npz", ".tensor", *_PAIR)
-_CHECK_GRID = "Check --preset, --point-range and --voxel-size."
+POINT_SUFFIXES = (".bin", *cloud_fields.READERS, ".npy", ".npz", ".tensor", *_PAIR)
+_CHECK_GRID = "Check the export's --preset, --point-range and --voxel-size."
 
 
 def voxelize_step(ports: Sequence[Input]) -> Voxelize | None:
@@ -47,11 +48,14 @@ class PointsReader(Reader):
     def read(self, entry: Entry) -> Iterator[Sample]:
         path = entry.files[0]
         name = entry.name[: entry.name.index(path.name) + len(path.name)] if entry.files[1:] else entry.name
-        yield Sample(name, read_points(path, self._step, self.job), file=path)
+        columns = self.job.options.point_columns or self.ports[0].point_columns
+        yield Sample(name, read_points(path, self._step, columns, self.job), file=path)
 
     def from_arrays(self, given: Any) -> Tensors:
         columns = max(self._step.channels, 3)
-        return {POINTS: required_array(given, f"a cloud of [points, {columns}]", ndim=2, columns=columns)}
+        cloud = required_array(given, f"a cloud of [points, {columns}]", ndim=2, columns=columns)
+        _warn_of_ring_index("the array", cloud, self._step, self.job)
+        return {POINTS: cloud}
 
     def samples(self) -> list[Sample]:
         """At least two, since one cannot show that the output depends on the input."""
@@ -62,15 +66,15 @@ class PointsReader(Reader):
         return samples
 
 
-def read_points(path: Path, step: Voxelize, job: Job) -> Tensors:
-    """What `step` starts from: a cloud, or the voxels that somebody else made of one."""
+def read_points(path: Path, step: Voxelize, columns: int | None, job: Job) -> Tensors:
+    """What `step` starts from: a cloud, or the voxels that somebody else made of one. `columns` is for a .bin."""
     if path.is_file() and not path.stat().st_size:
         raise OnnxportError(f"{path} is an empty cloud (0 bytes).", "Give a frame that has points.")
     require_content(path, "a point cloud")
     if path.suffix == ".voxels":
         features, coords = (read_tensor(path.with_suffix(suffix)).values for suffix in _PAIR)
         return _checked_voxels(path, features, coords, step, job)
-    start = head(path)
+    start, is_guess = head(path), False
     if start.startswith(MAGIC):
         cloud = read_tensor(path).values
     elif start.startswith((b"\x93NUMPY", b"PK\x03\x04")):
@@ -81,33 +85,51 @@ def read_points(path: Path, step: Voxelize, job: Job) -> Tensors:
             raise OnnxportError(f"{path} holds {list(arrays)}.", f"Give one cloud, or {FEATURES} and {COORDS}.")
         (cloud,) = arrays.values()
     elif path.suffix.lower() == ".bin":
-        cloud = read_bin(path, step.channels)
+        cloud, is_guess = read_bin(path, step.channels, columns, job.warn), columns is None
+    elif path.suffix.lower() in cloud_fields.READERS:
+        cloud = cloud_fields.read_named_cloud(path, max(step.channels, 3), job.warn)
     else:
         raise OnnxportError(
             f"{path} is not a point cloud that onnxport reads.", f"It takes {', '.join(POINT_SUFFIXES)}."
         )
-    return {POINTS: _checked_cloud(path, cloud, step, job)}
+    return {POINTS: _checked_cloud(path, cloud, step, job, f" {STATE_COLUMNS}" if is_guess else "")}
 
 
-def _checked_cloud(path: Path, cloud: Array, step: Voxelize, job: Job) -> Array:
+def _checked_cloud(path: Path, cloud: Array, step: Voxelize, job: Job, doubt: str) -> Array:
     needed = max(step.channels, 3)
     if cloud.ndim != 2 or cloud.dtype.kind not in "fiu" or cloud.shape[1] < needed:
         raise OnnxportError(
-            f"{path} is {cloud.dtype} {list(cloud.shape)}, and the model takes points with {needed} columns.",
+            f"{path} is {cloud.dtype} {list(cloud.shape)}, and the model takes points with {needed} columns.{doubt}",
             "Give a frame of the data set that the model was trained on.",
         )
     if not len(cloud):
         raise OnnxportError(f"{path} is an empty cloud.", "Give a frame that has points.")
     if cloud.shape[1] > needed:
-        job.warn(f"{path.name} has {cloud.shape[1]} columns, and the model takes the first {step.channels}.")
+        job.warn(f"{path.name} has {cloud.shape[1]} columns, and the model takes the first {step.channels}.{doubt}")
+    _warn_of_ring_index(path.name, cloud, step, job)
     cells = step.cells_of(cloud)
     if not len(cells):
         raise OnnxportError(f"No point of {path} lies in the range {list(step.range)}.", _CHECK_GRID)
     if (outside := 1 - len(cells) / len(cloud)) > 0.5:
         job.warn(f"{outside:.0%} of the points of {path.name} are outside the range. {_CHECK_GRID}")
     if len(cells) > step.max_voxels and (dropped := _distinct(cells, step) - step.max_voxels) > 0:
-        job.warn(f"The limit of {step.max_voxels:,} drops {dropped:,} voxels of {path.name}. See --max-voxels.")
+        job.warn(
+            f"The limit of {step.max_voxels:,} drops {dropped:,} voxels of {path.name}. "
+            "The export's --max-voxels sets it."
+        )
     return cloud
+
+
+def _warn_of_ring_index(name: str, cloud: Array, step: Voxelize, job: Job) -> None:
+    """A nuScenes file stores the beam's number where the frameworks' loaders put the age of the sweep."""
+    if step.channels < 5:
+        return
+    fifth = np.unique(cloud[:, 4])
+    if len(fifth) >= 4 and fifth[0] >= 0 and fifth[-1] <= 128 and (fifth == np.round(fifth)).all():
+        job.warn(
+            f"The fifth column of {name} holds whole numbers up to {fifth[-1]:g}, like the ring index of a raw "
+            "nuScenes frame. A network trained on nuScenes expects a time lag there: set it to 0 for one sweep."
+        )
 
 
 def _distinct(cells: Array, step: Voxelize) -> int:

@@ -21,7 +21,7 @@ from onnxport.passes.sparse import COORDINATE_ORDER, FUSE
 from onnxport.processing.points import Voxelize
 from onnxport.tasks.choice import only_task
 
-SPARSE_OPTIONS = VOXEL_OPTIONS | {"coordinate_order"}
+SPARSE_OPTIONS = VOXEL_OPTIONS | {"coordinate_order", "point_columns"}
 _SETTINGS = ("range", "voxel_size", "max_points", "max_voxels")
 PRESETS = {
     name: dict[str, Any](zip(_SETTINGS, values, strict=True))
@@ -84,6 +84,13 @@ def load_sparse(
         Input(name=name, shape=["N", width], dtype=dtype, kind="points", source_name=POINTS, preprocess=[each])
         for name, width, dtype, each in ((FEATURES, step.channels, "float32", step), (COORDS, 4, "int32", coords))
     ]
+    if (columns := job.options.point_columns) and columns < step.channels:
+        raise OnnxportError(
+            f"--point-columns is {columns}, and the model takes points with {step.channels} columns.",
+            "Give frames of the data set that the model was trained on.",
+        )
+    for port in inputs:
+        port.point_columns = columns
     outputs = []
     for name in network.outputs:
         outputs.append(Output(name=name))

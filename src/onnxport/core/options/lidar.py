@@ -37,6 +37,11 @@ class LidarOptions(OptionGroup):
     voxel_size: Annotated[Numbers | None, AfterValidator(_cell), Flag("A voxel's edges in metres.", "X,Y,Z")] = None
     max_points: Annotated[int | None, Field(gt=0, lt=2**31), Flag("The most points averaged in a voxel.", "N")] = None
     max_voxels: Annotated[int | None, Field(gt=0, lt=2**31), Flag("The most voxels kept of a frame.", "N")] = None
+    point_columns: Annotated[
+        int | None,
+        Field(ge=3, le=1024),
+        Flag("The columns of a point in .bin files. Default: as in the export, or else told from the values.", "N"),
+    ] = None
     coordinate_order: Annotated[
         Order | None,
         AnyCase,
