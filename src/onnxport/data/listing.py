@@ -14,7 +14,7 @@ from onnxport.formats.speech_manifest import JSON_LINES_SUFFIXES, read_speech_ma
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
 
 
-def sample_files(paths: Sequence[Path], suffixes: Collection[str], job: Job) -> list[tuple[Path, ...]]:
+def sample_files(paths: Sequence[Path], suffixes: Sequence[str], job: Job) -> list[tuple[Path, ...]]:
     """The files of each sample: one, or several where a line of a list file names one per input."""
     found: list[tuple[Path, ...]] = []
     for path in paths:
@@ -30,7 +30,8 @@ def sample_files(paths: Sequence[Path], suffixes: Collection[str], job: Job) -> 
         else:
             files = _in_list(path) if path.suffix.lower() in _LIST_SUFFIXES else [(path,)]
         if not files:
-            raise OnnxportError(f"{path} holds no samples.", f"This model takes {', '.join(suffixes)} files.")
+            shown = suffixes if len(suffixes) <= 10 else [*suffixes[:6], "...", *suffixes[-2:]]
+            raise OnnxportError(f"{path} holds no samples.", f"This model takes {', '.join(shown)} files.")
         found += files
     return found
 
@@ -63,7 +64,7 @@ def _listed_file(name: str, listing: Path, line: int) -> Path:
     if file := locate(name, listing):
         return file
     raise OnnxportError(
-        f"{listing}, line {line}: there is no file {name[:200]!r}.", "Give --samples the folder that holds the files."
+        f"{listing}, line {line}: there is no file {name[:200]!r}.", "Name the folder that holds the files instead."
     )
 
 

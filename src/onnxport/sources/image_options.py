@@ -1,5 +1,7 @@
 """The options that say how a dense network takes a picture."""
 
+from collections.abc import Iterable
+
 from onnxport.core.errors import OnnxportError
 from onnxport.core.images import TAKEN_AS_PIXELS, as_image, channel_count, image_axes, image_layout
 from onnxport.core.interface import Input, shape_text
@@ -7,6 +9,8 @@ from onnxport.core.job import Job
 from onnxport.core.model import Model
 
 IMAGE_OPTIONS = frozenset({"mean", "std", "channel_order", "resize", "pad_value"})
+_SMALLEST_STD = 0.05
+"""On the 0-1 scale. Below it lie the multipliers of ncnn and others, such as 1/58 and 1/255."""
 
 
 def apply_image_options(model: Model, job: Job) -> None:
@@ -54,5 +58,26 @@ def check_image_options(port: Input, job: Job) -> None:
             f"--resize needs a fixed height and width, and input {port.name!r} has {shape_text(port.shape)}.",
             f"Fix them, for example with --shape {port.name}=224x224",
         )
-    if max(job.options.std or [2]) < 1 and max(job.options.mean or [0]) < 1:
-        job.warn("--mean and --std are on the 0-255 scale, and these look like 0-1 values: multiply them by 255.")
+    if problem := _wrong_scale(job.options.mean or [0], job.options.std or [1]):
+        job.warn(problem)
+
+
+def _wrong_scale(mean: list[float], std: list[float]) -> str | None:
+    """Both sides of a comparison get the same mean and std, so no check can show that they are wrong."""
+    largest_mean, largest_std = max(map(abs, mean)), max(map(abs, std))
+    if largest_std < _SMALLEST_STD:
+        inverse = _listed(1 / value for value in std)
+        return f"Pixels are divided by --std, and {_listed(std)} looks like a multiplier. If so, give --std {inverse}"
+    if largest_std < 1 and largest_mean < 1:
+        return "--mean and --std are on the 0-255 scale, and these look like 0-1 values: multiply them by 255."
+    if largest_std < 1 or 0 < largest_mean < 1:
+        flag, values = ("--std", std) if largest_std < 1 else ("--mean", mean)
+        return (
+            f"--mean and --std are both on the 0-255 scale, and {flag} {_listed(values)} looks like the 0-1 scale. "
+            f"If so, give {flag} {_listed(255 * value for value in values)}"
+        )
+    return None
+
+
+def _listed(values: Iterable[float]) -> str:
+    return ",".join(f"{value:.6g}" for value in values)
