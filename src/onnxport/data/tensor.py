@@ -114,7 +114,7 @@ def _columns(files: tuple[Path, ...], ports: Sequence[Input], job: Job) -> list[
     return [
         _fit_array(next(iter(read_arrays(file).values())), port, file)
         if file.suffix.lower() == ".npy"
-        else [_fit_pixels(read_image(file)[None], port, file, job)]
+        else [_fit_pixels(read_image(file, job.warn)[None], port, file, job)]
         for file, port in zip(files, ports, strict=True)
     ]
 
@@ -125,8 +125,9 @@ def _fit_pixels(pixels: Array, port: Input, file: Path, job: Job) -> Tensors:
             f"{file} is an image, and input {port.key!r} is {port.dtype} {shape_text(port.shape)}.",
             "Give this model its samples as .npy or .npz files.",
         )
-    if port.kind != "image" and port.dtype != "uint8":
-        job.warn("Without --mean and --std, the images were fed as RGB values from 0 to 255.")
+    # A cut looks into the model before --mean and --std have become host steps.
+    if port.kind != "image" and port.dtype != "uint8" and not (job.options.mean or job.options.std):
+        job.warn("The images were fed as RGB values from 0 to 255. To normalise them, export with --mean and --std.")
     return _picture_values(pixels, port)
 
 
