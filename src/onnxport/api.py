@@ -46,6 +46,7 @@ VERIFY_OPTIONS = (
     "voxel_size",
     "max_points",
     "max_voxels",
+    "point_columns",
 )
 
 _BUNDLE_OPTIONS = ("tolerance", "precision", "min_agreement", "measure")

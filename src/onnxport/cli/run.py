@@ -3,7 +3,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from onnxport.cli.flags import with_options
 from onnxport.cli.output import Outcome, reporting
+from onnxport.core.options import Options
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
     from onnxport.inference.results import RunReport
 
 
+@with_options(["point_columns"])
 @click.command("run")
 @click.argument("bundle", type=click.Path(readable=False, path_type=Path))
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path))
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
     help="Write each output as .npy, with the mask, overlay, map or transcript.",
 )
 @reporting
-def command(bundle: Path, inputs: tuple[Path, ...], out: Path | None) -> Outcome:
+def command(bundle: Path, inputs: tuple[Path, ...], out: Path | None, point_columns: str | None) -> Outcome:
     """Run a bundle on images, point clouds, audio or arrays.
 
     An input is a file, a folder or a list file. The manifest's host steps are applied on both sides.
@@ -33,7 +36,7 @@ def command(bundle: Path, inputs: tuple[Path, ...], out: Path | None) -> Outcome
     """
     from onnxport.inference.results import run_inputs
 
-    report = run_inputs(bundle, inputs, out)
+    report = run_inputs(bundle, inputs, out, Options.parse({"point_columns": point_columns}))
     return Outcome(report.figures, lambda console: _show(console, report))
 
 

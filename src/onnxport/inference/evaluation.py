@@ -9,6 +9,7 @@ from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import Options
 from onnxport.core.progress import with_progress
+from onnxport.data.bounds import require_within_bounds
 from onnxport.data.kinds import reader_for
 from onnxport.formats.files import record_files
 from onnxport.tasks.choice import task_of_bundle
@@ -30,6 +31,7 @@ def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
         build, grades = the_build(folder, manifest, job), Grades()
         with build.runner.open() as run:
             for sample in with_progress(f"Running {build.file} in {build.runner.runtime}", samples):
+                require_within_bounds(sample, build.interface.inputs)
                 grades |= truth.grades(sample, sample.values, run, build.interface)
         score = truth.score(grades)
         if truth.is_near_chance(score):

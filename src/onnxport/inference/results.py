@@ -10,6 +10,7 @@ from pathlib import Path
 from onnxport.bundles import open_manifest
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Output
+from onnxport.core.options import Options
 from onnxport.core.running import Tensors
 from onnxport.formats.npy import write_npy
 from onnxport.inference.session import Session
@@ -28,13 +29,13 @@ class RunReport:
     """For each result, the same in words."""
 
 
-def run_inputs(folder: Path, inputs: Sequence[Path], out: Path | None) -> RunReport:
+def run_inputs(folder: Path, inputs: Sequence[Path], out: Path | None, options: Options | None = None) -> RunReport:
     if out and out.exists() and not out.is_dir():
         raise OnnxportError(f"{out} is a file.", "-o takes a folder.")
     for path in inputs:
         if out and out.resolve().is_relative_to(path.resolve()):
             raise OnnxportError(f"Results in {out} would be among the inputs in {path}.", "Choose another folder.")
-    session, writer = Session(folder, open_manifest(folder)), _Writer(out, inputs) if out else None
+    session, writer = Session(folder, open_manifest(folder), options), _Writer(out, inputs) if out else None
     results, lines, first = list[Json](), list[list[str]](), Tensors()
     try:
         for sample in session.samples(inputs):

@@ -13,6 +13,7 @@ from onnxport.core.manifest import Manifest
 from onnxport.core.options import Options
 from onnxport.core.progress import with_progress
 from onnxport.core.running import Sample
+from onnxport.data.bounds import require_within_bounds
 from onnxport.data.kinds import reader_for
 from onnxport.tasks import find_task
 from onnxport.tasks.base import Result
@@ -20,9 +21,9 @@ from onnxport.tasks.choice import task_of_bundle
 
 
 class Session:
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, options: Options | None = None) -> None:
         with ExitStack() as stack:
-            self.job = stack.enter_context(temporary_job(manifest.target.name, Options()))
+            self.job = stack.enter_context(temporary_job(manifest.target.name, options or Options()))
             warn_of_state(folder, manifest, self.job)
             self.candidate = end_to_end(folder, manifest, self.job)
             self._run = stack.enter_context(self.candidate.runner.open())
@@ -30,6 +31,9 @@ class Session:
         self._folder, self.interface = folder, self.candidate.interface
         self.choice = task_of_bundle(manifest, self.interface)
         self.task = find_task(self.choice.name)
+        if self.job.options.point_columns and self.interface.inputs[0].kind != "points":
+            self.close()
+            raise OnnxportError(f"--point-columns does not apply to {folder}, which takes no clouds.", "Leave it out.")
         self.reader = reader_for(self.interface.inputs, self.job)
 
     def samples(self, paths: Sequence[Path]) -> Iterator[Sample]:
@@ -43,5 +47,6 @@ class Session:
         if not self.close.alive:
             raise OnnxportError(f"The bundle {self._folder} is closed.", "Load it again.")
         values = sample.values
+        require_within_bounds(sample, self.interface.inputs)
         result = self.task.predict(sample.name, self._run, values, self.interface)
         return replace(result, picture=self.task.draw(result, values, self.interface))
