@@ -94,11 +94,36 @@ def test_a_guard_that_no_range_keeps_fails_with_its_condition(out, function, gua
     assert export(function, out, dynamic=None).verdict == "passed"
 
 
+def test_a_batch_of_one_that_is_taken_for_a_constant_asks_for_two(out):
+    def function(x):
+        return x * 2 if x.shape[0] == 1 else x
+
+    result = export(function, out, dynamic="batch")
+    assert (result.verdict, "--shape with 2" in result.warnings[0]) == ("failed", True)
+    assert export(function, out, "2x3x32x32", dynamic="batch").verdict == "passed"
+    assert bounds(out) == {"batch": {"min": 2}}
+
+
 def test_a_trace_has_no_guards_and_still_gets_its_bound(out, monkeypatch):
     monkeypatch.setattr(exporter, "_convert", None)
     result = export(halve_if_wide, out)
     assert any("older" in warning for warning in result.warnings)
     assert (result.verdict, bounds(out)) == ("passed", {"width": {"max": 100}})
+
+
+def test_two_unequal_lengths_get_their_own_names_and_bounds(out):
+    class Attend(nn.MultiheadAttention):
+        def forward(self, query, key):
+            key = key[:, ::2] if key.shape[1] > 60 else key
+            return super().forward(query, key, key)[0]
+
+    examples = (torch.rand(2, 5, 8), torch.rand(2, 9, 8))
+    result = onnxport.export(Attend(8, 2, batch_first=True), to="onnx", out=out, example_inputs=examples, dynamic="0,1")
+    assert result.verdict == "passed", result.reason
+    assert [{name: bound.max for name, bound in port.bounds.items()} for port in result.inputs] == [
+        {},
+        {"key_axis1": 60},
+    ]
 
 
 class Backwards(nn.Module):

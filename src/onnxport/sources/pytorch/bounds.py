@@ -117,18 +117,20 @@ class BoundSearch:
         return sorted(found, key=lambda each: (-len(each[0].names), abs(each[1] - each[0].start)))
 
     def _cross(self, line: _Line, point: int, guard: Formula) -> bool:
-        """Whether the graph is still right beyond the guard. The other guards hold there, as far as they can."""
+        """Whether the module runs and the graph is still right beyond the guard. Other guards hold if they can."""
         beyond = [sizes for sizes in map(line.at, line.onward(point)) if not guard(sizes) and self._admits(sizes)]
         fewest = min(map(self._sizes.broken, beyond))
         beyond = [sizes for sizes in beyond if self._sizes.broken(sizes) == fewest]
         # Two paths can agree by chance at one size: a stride of 2 hides one more column of padding.
-        for shapes in map(self._sizes.shapes, [*beyond[:2], beyond[len(beyond) // 3]]):
+        nearest, *others = map(self._sizes.shapes, [*beyond[:2], *beyond[2 : 3 + line.start // 5][-1:]])
+        tried = [nearest, *filter(self._affordable, others)]
+        for shapes in tried:
             if not self._affordable(shapes) or self._probe(shapes) == "differs":  # What is not tried is not promised.
                 self._narrow(line, point - line.direction)
                 self.needed.append(guard)
                 self._mattering.append(Mismatch(shapes, guard.text))
                 return False
-        return True
+        return any(self._probe(shapes) == "agrees" for shapes in tried)
 
     def _explore(self, line: _Line) -> None:
         """Doubles or halves one size, and bisects at the first difference."""
@@ -171,7 +173,7 @@ class BoundSearch:
         example = self._sizes.shapes(self._sizes.example)
         for name, axes in self._axes.items():
             for axis, word in axes.items():
-                if (text := self._sizes.formulas[name][axis].text).rstrip("'") != word:
+                if (text := self._sizes.formulas[name][axis].text) != word:
                     shape = tuple(size + 32 * (index == axis) for index, size in enumerate(example[name]))
                     yield Mismatch(example | {name: shape}, f"{word} == {text}")
 

@@ -4,6 +4,7 @@ import io
 import logging
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -130,7 +131,8 @@ def _fall_back(call: FlatCall, axes: dict[str, dict[int, str]], error: Exception
 
 def open_axes(call: FlatCall, job: Job) -> dict[str, dict[int, str]]:
     """For each input, a name for each axis that --dynamic leaves open."""
-    ranks = {name: example.ndim for name, example in zip(call.input_names, call.examples(), strict=True)}
+    shapes = {name: example.shape for name, example in zip(call.input_names, call.examples(), strict=True)}
+    ranks = {name: len(shape) for name, shape in shapes.items()}
     words = {axis: word for word, axis in AXIS_WORDS.items()}
     axes: dict[str, dict[int, str]] = {}
     for given, numbers in job.options.dynamic.items():
@@ -142,7 +144,13 @@ def open_axes(call: FlatCall, job: Job) -> dict[str, dict[int, str]]:
             for name in having:
                 word = words.get(axis, f"axis{axis}") if ranks[name] == 4 or not axis else f"axis{axis}"
                 axes.setdefault(name, {})[axis] = f"{name}_{word}" if given and axis and len(ranks) > 1 else word
-    return axes
+    # onnxruntime takes sizes of one name to be equal, and gives their tensors one buffer.
+    sizes = {(word, shapes[name][axis]) for name, named in axes.items() for axis, word in named.items()}
+    counts = Counter(word for word, _ in sizes)
+    return {
+        name: {axis: f"{name}_{word}" if counts[word] > 1 else word for axis, word in named.items()}
+        for name, named in axes.items()
+    }
 
 
 def _require_open(model: ir.Model, axes: dict[str, dict[int, str]]) -> None:

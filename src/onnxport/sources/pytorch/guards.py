@@ -112,12 +112,11 @@ def _conditions(program: Any, environment: Any) -> Iterator[Any]:
 
 
 class _Symbols:
-    """Axes that have the same name and the same size in the example change together."""
+    """Axes that have the same name change together."""
 
     def __init__(self) -> None:
         self.example: dict[str, int] = {}
 
     def of(self, name: str, size: int) -> Any:
-        while self.example.setdefault(name, size) != size:
-            name += "'"
+        self.example[name] = size
         return sympy.Symbol(name, integer=True)

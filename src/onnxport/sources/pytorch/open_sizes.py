@@ -26,7 +26,8 @@ from onnxport.sources.pytorch.probe import Probe, values_at
 from onnxport.sources.pytorch.tracing import value_read_in_python
 
 _PART, _MOST_SAMPLES = "open sizes", 12
-_FIX_IT = "Leave that axis out of --dynamic, and export one model for each size."
+_LONGEST_GUARD = 100
+"""A longer one comes from torch's own layers, and tells the user nothing."""
 
 
 @dataclass
@@ -95,6 +96,7 @@ class _OpenExport:
                     return self._failing(graph, mismatch)
                 with self._probing(traced) as other:
                     return self._bounded(traced, guarded, other)
+        self._job.warn("The exporter's graph is wrong at the example's size, so its other sizes were not tried.")
         return Model.of(graph), SizeChecks()
 
     @contextmanager
@@ -135,9 +137,18 @@ class _OpenExport:
     def _failing(self, graph: ir.Model, mismatch: Mismatch) -> tuple[Model, SizeChecks]:
         """A check of its own, because a smaller number format is judged on real samples only."""
         cause = "torch's exporter froze a size of the example"
-        if mismatch.guard:
+        if mismatch.guard and len(mismatch.guard) <= _LONGEST_GUARD:
             cause = f"The graph holds only the path that the module takes when {mismatch.guard}"
-        self._job.warn(f"{cause}, so the model is wrong at {_text(mismatch.shapes)}. {_FIX_IT}")
+        changed = {
+            word: self._shapes[name][axis]
+            for name, axes in self._axes.items()
+            for axis, word in axes.items()
+            if mismatch.shapes[name][axis] != self._shapes[name][axis]
+        }
+        remedy = f"Leave {' and '.join(changed)} out of --dynamic, and export one model for each size."
+        if 1 in changed.values():
+            remedy += " Or try a --shape with 2 there: torch often takes a size of 1 for a constant."
+        self._job.warn(f"{cause}, so the model is wrong at {_text(mismatch.shapes)}. {remedy}")
         sample = Sample(_name(mismatch.shapes), values_at(mismatch.shapes, self._examples), generated=True)
         candidate = Candidate("the exported graph", self._runner(graph), part=_PART)
         return Model.of(graph), SizeChecks(failing=[(Reference(lambda: [sample], self._module, _PART), candidate)])
