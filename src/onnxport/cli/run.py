@@ -3,7 +3,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from onnxport.cli.flags import with_options
 from onnxport.cli.output import Outcome, reporting
+from onnxport.core.options import Options
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
     from onnxport.inference.results import RunReport
 
 
+@with_options(["point_columns"])
 @click.command("run")
 @click.argument("bundle", type=click.Path(readable=False, path_type=Path))
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path))
@@ -25,7 +28,9 @@ if TYPE_CHECKING:
     "--crops", is_flag=True, help="Also write each box as a picture into DIR/crops. Faces are aligned to 112x112."
 )
 @reporting
-def command(bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: bool) -> Outcome:
+def command(
+    bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: bool, point_columns: str | None
+) -> Outcome:
     """Run a bundle on images, point clouds, audio or arrays.
 
     An input is a file, a folder or a list file. The manifest's host steps are applied on both sides.
@@ -36,7 +41,7 @@ def command(bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: boo
     """
     from onnxport.inference.results import run_inputs
 
-    report = run_inputs(bundle, inputs, out, crops=crops)
+    report = run_inputs(bundle, inputs, out, Options.parse({"point_columns": point_columns}), crops=crops)
     return Outcome(report.figures, lambda console: _show(console, report))
 
 

@@ -13,7 +13,6 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.images import as_image
 from onnxport.core.interface import Input, Output, optional
 from onnxport.core.job import Job
-from onnxport.core.model import Model
 from onnxport.core.progress import log
 from onnxport.core.source import Loaded
 from onnxport.processing.segmentation import Argmax, ResizeLogits, Threshold
@@ -26,8 +25,9 @@ from onnxport.sources.mmseg.network import Segmenter, build_segmentor, randomize
 from onnxport.sources.mmseg.testing import Setup, read_test_setup, tested_dataset
 from onnxport.sources.mmseg.window import sliding_window_check
 from onnxport.sources.pytorch.call import FlatCall
-from onnxport.sources.pytorch.export import export_module, quiet
+from onnxport.sources.pytorch.export import quiet
 from onnxport.sources.pytorch.modules import load_weights
+from onnxport.sources.pytorch.open_sizes import export_checked
 from onnxport.sources.pytorch.reference import VERSIONS, torch_runner
 
 
@@ -57,14 +57,15 @@ def load(path: Path, job: Job) -> Loaded:
             randomize(network, shape)
         from mmseg import __version__ as version
 
-    model = Model.of(export_module(call, job))
+    reference = torch_runner(call, call.input_names, call.output_names)
+    model, size_checks = export_checked(call, reference, job)
     model.inputs = [_input(model.interface().inputs[0], setup, shape, job)]
     model.outputs = [output := _output(model.outputs[0], model.inputs[0], network).model_copy(update=legend)]
-    reference = torch_runner(call, call.input_names, call.output_names)
     if output.label_steps:
         reference = torch_runner(network.with_labels, call.input_names, [output.name, output.labels_key])
     files = [file for file in (config_file, checkpoint and checkpoint.path) if file]
     loaded = load_traced(model, reference, files, job, {call.input_names[0]: shape}, "segmentation")
+    loaded = size_checks.added_to(loaded, call.input_names)
     source = model.inputs[0]
     if (
         job.options.verify
