@@ -221,6 +221,8 @@ def test_map_is_that_of_pycocotools_from_each_form_of_labels(model, detector, la
     from pycocotools.cocoeval import COCOeval
 
     random, ids, annotations, found = np.random.default_rng(0), [9, 2, 5], [], []
+    # Equal scores rank by picture: by id for pycocotools, and by file name here.
+    image_ids = {seed: rank for rank, seed in enumerate(sorted(range(16), key=str))}
     onnxport.export(model, out=out, score_threshold=0.001, iou_threshold=0.65, **DETECT)
     with onnxport.load(out) as bundle:
         for seed in range(16):
@@ -231,15 +233,18 @@ def test_map_is_that_of_pycocotools_from_each_form_of_labels(model, detector, la
             lines = [f"{at} {(x + w / 2) / 192} {(y + h / 2) / 64} {w / 192} {h / 64}\r\n" for at, x, y, w, h in rows]
             (labelled["labels"] / f"{seed}.txt").write_text("\n".join(lines))
             annotations += [
-                {"image_id": seed, "category_id": ids[at], "bbox": box, "area": 1, "iscrowd": 0} for at, *box in rows
+                {"image_id": image_ids[seed], "category_id": ids[at], "bbox": box, "area": 1, "iscrowd": 0}
+                for at, *box in rows
             ]
             result = bundle.run(picture)
             for box, score, label in zip(result.boxes.tolist(), result.scores.tolist(), result.labels, strict=True):
                 sizes = [box[2] - box[0], box[3] - box[1]]
-                found.append({"image_id": seed, "category_id": ids[label], "bbox": box[:2] + sizes, "score": score})
+                found.append(
+                    {"image_id": image_ids[seed], "category_id": ids[label], "bbox": box[:2] + sizes, "score": score}
+                )
     coco = {
         "info": {},
-        "images": [{"id": seed, "file_name": f"{seed}.png"} for seed in range(16)],
+        "images": [{"id": image_ids[seed], "file_name": f"{seed}.png"} for seed in range(16)],
         "categories": [{"id": key, "name": name.upper()} for key, name in zip(ids, COLOURS, strict=True)],
         "annotations": [each | {"id": number} for number, each in enumerate(annotations, 1)],
     }

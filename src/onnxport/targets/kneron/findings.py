@@ -15,9 +15,9 @@ from onnxport.targets.kneron.conditions import problem_of
 OPSETS = range(8, 19)
 BY_EXPORT = "`onnxport export --to kneron` rewrites it."
 _REMEDIES = {
-    "ArgMax": "Cut it off with --outputs, and do it on the host.",
-    "Softmax": "If it is at the end, cut it off with --outputs and do it on the host.",
-    "Resize": "If it is at the end, cut it off with --outputs and do it on the host.",
+    "ArgMax": "Cut it off with `onnxport export --outputs`, and do it on the host.",
+    "Softmax": "If it is at the end, cut it off with `onnxport export --outputs` and do it on the host.",
+    "Resize": "If it is at the end, cut it off with `onnxport export --outputs` and do it on the host.",
     "GlobalAveragePool": "Use a smaller input.",
     "Cast": "Keep the model in float32 throughout.",
 }
