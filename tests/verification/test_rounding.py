@@ -165,6 +165,14 @@ def test_probabilities_within_rounding_of_0_or_1_prove_nothing(compare, offset, 
     assert verdict != "inconclusive" or "--samples" in result.reason
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_steps_of_onnxruntimes_sigmoid_are_forgiven_on_either_side(compare, order):
+    start = "t = Tanh(x) l = Add(t, k)"
+    stepped, exact = f"{start} y = Sigmoid(l)", f"{start} e = Exp(l) d = Add(e, one) y = Div(e, d)"
+    result = compare(ROW, *[stepped, exact][::order], k=-11.0, one=1.0)
+    assert result.verdict == "passed", result.reason
+
+
 def test_tiny_outputs_that_keep_their_digits_pass(compare):
     assert compare(ROW, "y = Mul(x, k)", "y = Mul(k, x)", k=1e-12).verdict == "passed"
 
