@@ -60,6 +60,9 @@ def search(
         ]
     verifier = Verifier(references if options.verify else [], job, loaded.task, truth)
     correct_output_shapes(loaded.model, verifier.expected, job)
+    if options.verify:  # The source may have refused a generated input.
+        accepted = {sample.name for each in verifier.expected for sample in each.samples}
+        calibration[:] = [sample for sample in calibration if not sample.generated or sample.name in accepted]
 
     attempts: list[Attempt] = []
     deadline = time.monotonic() + (options.time_limit or _DEFAULT_SECONDS)

@@ -158,3 +158,11 @@ def test_the_range_of_a_program_is_its_bound(tmp_path, out):
     with pytest.raises(OnnxportError, match="from 8 to 50"):
         onnxport.export(tmp_path / "net.pt2", to="onnx", out=out, shape="32x128")
     assert onnxport.export(tmp_path / "net.pt2", to="onnx", out=out, shape="32x48").verdict == "passed"
+
+
+def test_fp16_leaves_out_the_sizes_that_the_source_refuses(out):
+    result = export(
+        lambda x: x + functional.interpolate(functional.max_pool2d(x, 2), scale_factor=2), out, precision="fp16"
+    )
+    assert result.verdict == "passed", result.reason
+    assert any(warning.startswith("Left out") for warning in result.warnings)
