@@ -28,6 +28,7 @@ from onnxport.tasks.labels import record_labels
 from onnxport.verification.accuracy import GroundTruth, read_ground_truth
 from onnxport.verification.blame import blame
 from onnxport.verification.checks import Verifier, add_own_checks
+from onnxport.verification.coverage import Pair, add_coverage
 from onnxport.verification.saving import save_samples
 
 _LIBRARIES = ("onnxport", "onnx", "onnx-ir", "onnxruntime", "numpy")
@@ -92,11 +93,15 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
         kept, verifier = search(loaded, target, truth, job, folder)
         built = kept.built or Built("", loaded.model.interface(), [])
         outcome = _Outcome(built, kept.evidence, kept.results, kept.scheme.precision)
+        if original:  # The kept files have moved, so their candidates no longer run.
+            add_coverage(outcome.evidence, Pair.of_export(original, built, folder, loaded.model), verifier, [], job)
     else:
         verifier = Verifier(loaded.references if original else [], job, loaded.task, truth)
         log.info("Writing the files for %s", target.name)
         built = target.build(loaded.model, job, folder)
         evidence = verifier.judge(built.candidates, built.main_file) if original else Evidence(verdict="unchecked")
+        if original:
+            add_coverage(evidence, Pair(original, lambda: loaded.model), verifier, built.candidates, job)
         outcome = _Outcome(built, evidence, list(verifier.results))
     if truth and not outcome.evidence.accuracy and outcome.evidence.verdict != "failed":
         job.warn("The accuracy was not measured, because the whole model does not run here.")

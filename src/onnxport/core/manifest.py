@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from onnxport.core.accuracy import Accuracy
+from onnxport.core.coverage import Coverage
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Input, Interface, Output, optional
 from onnxport.core.options import Precision
@@ -176,6 +177,7 @@ class Evidence(BaseModel):
     first_divergence: Divergence | None = optional()
     accuracy: Accuracy | None = optional()
     budget: Budget | None = optional()
+    coverage: Coverage | None = optional()
     checks: list[Check] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
 

@@ -1,7 +1,7 @@
 """Inputs from a fixed seed, chosen to tell apart models that agree on plain noise."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,14 +10,24 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.images import channel_count, fitting, image_axes, image_layout, pixels_for
 from onnxport.core.interface import Input, shape_text
 from onnxport.core.running import Sample
+from onnxport.data.domains import (
+    Choices,
+    Domain,
+    Domains,
+    Indices,
+    Length,
+    Mask,
+    Random,
+    Shape,
+    Signal,
+    domain_from_port,
+)
 from onnxport.processing import Array
 from onnxport.processing.image import interpolate
 
 ENOUGH = 4
 """With fewer samples, a constant output or a small channel cannot be told from chance."""
 _MAX_ELEMENTS = 1 << 28
-Shape = tuple[int, ...]
-Random = np.random.Generator
 
 
 def _signed(scale: float) -> Callable[[Random, Shape], Array]:
@@ -48,19 +58,20 @@ _KINDS = (
 )
 
 
-def generate_samples(ports: Sequence[Input], index_limits: Mapping[str, int]) -> list[Sample]:
-    """`index_limits` gives, for integer inputs that look something up, the size of the table."""
+def generate_samples(ports: Sequence[Input], domains: Domains) -> list[Sample]:
+    """`domains` holds what the graph says of the values of its inputs."""
     random = np.random.default_rng(0)
     samples = []
-    for kind in _KINDS:
+    for number, kind in enumerate(_KINDS):
         shapes = concrete_shapes(ports, second=kind.resized)
+        known = _with_lengths(ports, shapes, domains)
         values, nudged = {}, {}
         for port in ports:
             if port.kind == "image" and kind.picture:
                 values[port.key] = nudged[port.key] = _picture(port, shapes[port.key], kind.picture, random)
                 continue
-            tensor = _tensor(kind, port, shapes[port.key], index_limits.get(port.name, 2), random)
-            pair = (tensor, _nudged(tensor, random))
+            tensor = _tensor(kind, number, port, shapes[port.key], known.get(port.name), random)
+            pair = (tensor, nudge(tensor, random))
             values[port.key], nudged[port.key] = (pixels_for(t, port) if port.kind == "image" else t for t in pair)
         no_picture = kind.picture is None and any(port.kind == "image" for port in ports)
         samples.append(
@@ -108,22 +119,48 @@ def _picture(port: Input, shape: Shape, across: int, random: Random) -> Array:
     return np.clip(picture + random.normal(0, 6, picture.shape), 0, 255).astype(np.uint8)
 
 
-def _tensor(kind: _Kind, port: Input, shape: Shape, index_limit: int, random: Random) -> Array:
+def _with_lengths(ports: Sequence[Input], shapes: dict[str, Shape], domains: Domains) -> Domains:
+    """A length whose bound the graph leaves open is bound by the shortest open axis that is not a batch."""
+    sizes = [
+        size
+        for port in ports
+        for declared, size in zip((port.shape or [])[1:], shapes[port.key][1:], strict=True)
+        if not isinstance(declared, int)
+    ]
+    bound = Length(min(sizes, default=1))
+    return {name: bound if domain == Length() else domain for name, domain in domains.items()}
+
+
+def _tensor(kind: _Kind, number: int, port: Input, shape: Shape, domain: Domain | None, random: Random) -> Array:
     dtype = np.dtype(str(port.dtype))
-    if dtype.kind not in "iub" or kind is _ZEROS:
-        return np.asarray(kind.values(random, shape)).astype(dtype)
-    if dtype.kind != "b" and dtype.itemsize == 1:
-        return np.asarray(random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)).astype(dtype)
-    return np.asarray(random.integers(0, index_limit, shape)).astype(dtype)
+    match domain or domain_from_port(port):
+        case Indices() as indices:
+            values = indices.draw(shape, number)
+        case Choices(choices):
+            values = np.full(shape, choices[number % len(choices)])
+        case Mask() as mask:
+            values = mask.draw(shape, number, random)
+        case Length(most):
+            values = np.asarray(random.integers(((most or 1) + 1) // 2, (most or 1) + 1, shape))
+        case Signal() as signal if kind is not _ZEROS:
+            values = signal.scaled(kind.values(random, shape))
+        case _ if dtype.kind not in "iub" or kind is _ZEROS:
+            values = kind.values(random, shape)
+        case _ if dtype.kind != "b" and dtype.itemsize == 1:
+            values = np.asarray(random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape))
+        case _:
+            values = np.asarray(random.integers(0, 2, shape))
+    return np.asarray(values).astype(dtype)
 
 
-def _nudged(tensor: Array, random: Random) -> Array:
+def nudge(tensor: Array, random: Random) -> Array:
+    """The tensor a rounding step away."""
     if tensor.dtype.kind != "f":
         return tensor
     return np.asarray(tensor * (1 + random.choice([-2e-7, 2e-7], tensor.shape))).astype(tensor.dtype)
 
 
-def with_variations(samples: list[Sample], ports: Sequence[Input]) -> list[Sample]:
+def with_variations(samples: list[Sample], ports: Sequence[Input], domains: Domains) -> list[Sample]:
     """Top a few real samples up with dimmed and shifted copies of them."""
     extra = []
     for index in range(ENOUGH - len(samples)):
@@ -133,6 +170,9 @@ def with_variations(samples: list[Sample], ports: Sequence[Input]) -> list[Sampl
             value = given[port.key]
             if port.kind == "image" and (step := fitting(port)):
                 value = step.apply(value)  # A copy of a large photo would stay in memory.
+            if isinstance(domain_from_port(port), Mask) or isinstance(domains.get(port.name), Mask | Choices):
+                values[port.key] = value  # Dimmed or shifted, it would be none that the model could meet.
+                continue
             if port.kind == "image" or value.dtype.kind == "f" or value.dtype == np.uint8:
                 value = np.asarray(value * (0.85 - 0.15 * index)).astype(value.dtype)
             if value.ndim:

@@ -12,6 +12,7 @@ from onnxport.core.interface import Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.running import Sample, Tensors
 from onnxport.core.stages import feed_for
+from onnxport.data.domains import Domains
 from onnxport.data.generated import generate_samples, with_variations
 from onnxport.data.image import IMAGE_SUFFIXES, read_image
 from onnxport.data.reader import Entry, Reader
@@ -24,10 +25,10 @@ _ARRAY_SUFFIXES = (".npy", ".npz")
 class TensorReader(Reader):
     suffixes = (*IMAGE_SUFFIXES, *_ARRAY_SUFFIXES)
 
-    def __init__(self, ports: Sequence[Input], job: Job, index_limits: Mapping[str, int] | None = None) -> None:
-        """`index_limits` gives, for integer inputs that look something up, the size of the table."""
+    def __init__(self, ports: Sequence[Input], job: Job, domains: Domains | None = None) -> None:
+        """`domains` holds what the graph says of the values of its inputs."""
         super().__init__([_as_the_source_has_it(port) for port in ports], job)
-        self._index_limits = index_limits or {}
+        self._domains = domains or {}
 
     def group(self, lines: list[tuple[Path, ...]]) -> list[tuple[Path, ...]]:
         return lines
@@ -50,8 +51,8 @@ class TensorReader(Reader):
 
     def samples(self) -> list[Sample]:
         if self.job.options.samples:
-            return with_variations(self.given(), self.ports)
-        return generate_samples(self.ports, self._index_limits)
+            return with_variations(self.given(), self.ports, self._domains)
+        return generate_samples(self.ports, self._domains)
 
     def _stack(self, entry: Entry) -> list[Tensors]:
         columns = _columns(entry.files, self.ports, self.job)

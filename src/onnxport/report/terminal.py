@@ -16,6 +16,7 @@ from onnxport.core.interface import Input, Output, shape_text
 from onnxport.core.manifest import Budget, Evidence, Exported, Manifest
 from onnxport.core.panels import Table
 from onnxport.core.text import agreement_text, counted
+from onnxport.report.coverage import coverage_lines
 from onnxport.report.wording import (
     budget_text,
     figures_text,
@@ -66,6 +67,7 @@ def print_evidence(console: Console, evidence: Evidence) -> None:
         if check.note and check.decisive:
             lines.append(f"  {check.note}")
     _section(console, "Checks", lines)
+    _section(console, "Coverage", coverage_lines(evidence.coverage))
     if accuracy := evidence.accuracy:
         from onnxport.report.accuracy import accuracy_text
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from onnxport.core.interface import Input, Output, Port, shape_text
 from onnxport.core.manifest import Budget, Check, Evidence, Manifest, Trial, Verdict
 from onnxport.core.text import agreement_text, counted
+from onnxport.report.coverage import coverage_lines
 
 _MEANINGS: dict[Verdict, str] = {
     "passed": "The files agree with the source.",
@@ -91,7 +92,7 @@ def checked(manifest: Manifest) -> list[str]:
         lines.append(f"{files} in {runtime}, on {samples}: {verdicts}.")
     if lines and any(map(instructions, [*manifest.inputs, *manifest.outputs])):
         lines.append("The steps around the model ran as part of the comparison.")
-    return lines
+    return lines + coverage_lines(manifest.coverage)
 
 
 def not_checked(manifest: Manifest, caveats: Sequence[str]) -> list[str]:

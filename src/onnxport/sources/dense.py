@@ -1,27 +1,28 @@
 """What every source of an ordinary dense network shares: its options, inputs, samples and passes."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-import onnx_ir as ir
-
+from onnxport.core.errors import RunError
 from onnxport.core.interface import Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.running import Candidate, Reference, Runner, Sample
 from onnxport.core.source import Loaded
+from onnxport.data.domains import Choices, Domains
 from onnxport.data.generated import generate_samples
 from onnxport.data.tensor import TensorReader
 from onnxport.passes.cut import cut
-from onnxport.passes.graph import is_op, varying_values
+from onnxport.passes.domains import input_domains
+from onnxport.passes.graph import varying_values
 from onnxport.passes.l2_norm import CUT_L2_NORM
 from onnxport.passes.observe import scratch_runner
 from onnxport.sources.image_options import IMAGE_OPTIONS, apply_image_options
 from onnxport.tasks import find_task
 from onnxport.tasks.choice import choose_task, with_output_shapes
-from onnxport.tasks.graphs import KEEPS_MEANING
 
 DENSE_OPTIONS = IMAGE_OPTIONS | {"shape", "cut_l2_norm", "inputs", "outputs", "classes"}
 Shapes = Mapping[str, Sequence[int]]
@@ -88,24 +89,23 @@ def cut_points(job: Job) -> tuple[list[str], list[str]]:
 def _reference(model: Model, runner: Runner, job: Job, traced: Shapes | None) -> Reference:
     graph = model.onnx.graph
     interface, varying = model.interface(), varying_values(graph)
-    index_limits = {str(value.name): limit for value in graph.inputs if (limit := _index_limit(value))}
-    branches = any(is_op(node, "If") for node in graph)
+    domains, whole = input_domains(model), runner.through(interface)
 
     @cache
     def samples() -> list[Sample]:
-        if branches and not job.options.samples:
-            job.warn("The model has branches, and generated inputs may not take all of them. Give --samples.")
-        if not traced:
-            return TensorReader(interface.inputs, job, index_limits).samples()
-        ports = interface.inputs if job.options.samples else _sized(interface.inputs, traced, 0)
-        return TensorReader(ports, job, index_limits).samples() + _at_other_sizes(
-            interface.inputs, traced, index_limits
-        )
+        ports = _sized(interface.inputs, traced, 0) if traced and not job.options.samples else interface.inputs
+        other_sizes = _at_other_sizes(interface.inputs, traced, domains) if traced else []
+        return dense_samples(ports, domains, whole, job) + other_sizes
 
     # The scores show whether the output follows the input, so their labels may well be all background.
     fixed = [port.labels_key for port in interface.outputs if port.label_steps]
     constant = frozenset(str(value.name) for value in graph.outputs if value not in varying).union(fixed)
-    return Reference(samples, runner.through(interface), interface=with_output_shapes(model), fixed_outputs=constant)
+    return Reference(samples, whole, interface=with_output_shapes(model), fixed_outputs=constant)
+
+
+def dense_samples(ports: Sequence[Input], domains: Domains, runner: Runner, job: Job) -> list[Sample]:
+    """Those of --samples, or generated ones that the source in `runner` could meet."""
+    return TensorReader(ports, job, domains if job.options.samples else _runnable(domains, ports, runner)).samples()
 
 
 def _sized(ports: Sequence[Input], traced: Mapping[str, Sequence[int]], growth: int) -> list[Input]:
@@ -120,27 +120,31 @@ def _sized(ports: Sequence[Input], traced: Mapping[str, Sequence[int]], growth: 
     return sized
 
 
-def _at_other_sizes(
-    ports: Sequence[Input], traced: Mapping[str, Sequence[int]], index_limits: dict[str, int]
-) -> list[Sample]:
+def _at_other_sizes(ports: Sequence[Input], traced: Mapping[str, Sequence[int]], domains: Domains) -> list[Sample]:
     """A trace can freeze a size or a branch on one, which only shows at another size, and often only an odd one."""
     samples: dict[str, Sample] = {}
     for growth in (32, 7):
         grown = _sized(ports, traced, growth)
         name = "generated: at " + ", ".join(shape_text(port.shape) for port in grown)
         if name not in samples and any(old.shape != new.shape for old, new in zip(ports, grown, strict=True)):
-            usual = next(sample for sample in generate_samples(grown, index_limits) if not sample.extreme)
+            usual = next(sample for sample in generate_samples(grown, domains) if not sample.extreme)
             samples[name] = replace(usual, name=name)
     return list(samples.values())
 
 
-def _index_limit(value: ir.Value) -> int | None:
-    """The size of the smallest table in which an integer input looks something up."""
-    limits = []
-    for node, position in value.uses():
-        table = node.inputs[0]
-        if is_op(node, "Gather") and position == 1 and table is not None and table.shape:
-            limits.append(table.shape[node.attributes.get_int("axis", 0)])
-        elif is_op(node, *KEEPS_MEANING) and position == 0:
-            limits.append(_index_limit(node.outputs[0]) or 0)
-    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+def _runnable(domains: Domains, ports: Sequence[Input], runner: Runner) -> Domains:
+    """Without the settings on which the source does not run at these sizes, such as a second sample rate."""
+    settings = {name: domain for name, domain in domains.items() if isinstance(domain, Choices)}
+    if not settings:
+        return domains
+    kept = dict(domains)
+    with suppress(RunError), runner.open() as run:
+
+        def runs(name: str, value: float) -> bool:
+            with suppress(RunError):
+                return bool(run(generate_samples(ports, kept | {name: Choices((value,))})[0].values))
+            return False
+
+        for name, setting in settings.items():
+            kept[name] = Choices(tuple(value for value in setting.values if runs(name, value)) or setting.values)
+    return kept

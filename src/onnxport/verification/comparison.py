@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,18 @@ from onnxport.core.running import WHOLE_MODEL, Candidate, Reference, Run, Runner
 from onnxport.core.source import Loaded, TaskChoice
 from onnxport.data.kinds import reader_for
 from onnxport.data.points import voxelize_step
+from onnxport.data.tensor import TensorReader
 from onnxport.formats.bundle import changed_files, is_bundle
 from onnxport.formats.onnx import read_onnx
+from onnxport.passes.domains import input_domains
 from onnxport.processing import Cast
 from onnxport.processing.points import Voxelize
 from onnxport.routes import find_source, name_of, refuse_options, source_options, targets_for
+from onnxport.sources.dense import dense_samples
 from onnxport.tasks.choice import task_of_bundle
 from onnxport.verification.blame import locate
 from onnxport.verification.checks import Verifier, add_own_checks
+from onnxport.verification.coverage import Pair, add_coverage
 from onnxport.verification.tolerances import with_budget_of
 
 _ABOUT_THE_CHECK = {"samples", "tolerance", "precision", "min_agreement", "measure"}
@@ -60,14 +65,11 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence
         # What a bundle stores was decided with options that a source is not given again, such as --classes.
         verifier = Verifier(first.references, job, second.task if manifests[1] and not options.task else first.task)
         evidence = verifier.judge(candidates)
-        failed = [check for check in evidence.checks if check.verdict == "failed" and check.precision == "fp32"]
-        if failed and first.graph and second.graph:
-            ours = second.graph()
-            keys = _pair(
-                [port.key for port in ours.inputs], [port.key for port in first.interface.inputs], "input", job
-            )
-            ours.inputs = [port.model_copy(update={"source_name": keys.get(port.key)}) for port in ours.inputs]
-            locate(evidence, failed[0], first.graph(), ours, verifier, job)
+        if first.graph and second.graph:
+            ours = partial(_fed_like, second.graph, first.interface, job)
+            add_coverage(evidence, Pair(first.graph(), ours, is_export=any(manifests)), verifier, candidates, job)
+            if failed := [each for each in evidence.checks if each.verdict == "failed" and each.precision == "fp32"]:
+                locate(evidence, failed[0], first.graph(), ours(), verifier, job)
         for loaded in filter(None, (first.loaded, second.loaded)):
             add_own_checks(evidence, loaded, job)
         evidence.warnings = job.warnings
@@ -79,6 +81,14 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence
                 evidence.verdict = "failed"
                 evidence.reason = f"{manifest.target.file} cannot be run here, and is not the file that was exported."
     return evidence
+
+
+def _fed_like(graph: Callable[[], Model], reference: Interface, job: Job) -> Model:
+    """The candidate's graph, taking the reference's samples."""
+    model = graph()
+    keys = _pair([port.key for port in model.inputs], [port.key for port in reference.inputs], "input", job)
+    model.inputs = [port.model_copy(update={"source_name": keys.get(port.key)}) for port in model.inputs]
+    return model
 
 
 def _open(
@@ -118,17 +128,21 @@ def _open_bundle(folder: Path, manifest: Manifest, other: Manifest | None, job: 
     first = candidates[0]
     is_whole = first.part == WHOLE_MODEL
     interface = first.interface if is_whole else manifest.interface_of(first.file)
+    has_graph = is_whole and not manifest.stages and first.file.endswith(".onnx")
 
     def samples() -> list[Sample]:
         if not is_whole:
             raise OnnxportError(f"{folder} cannot be the reference.", "Name the model that it was made from.")
-        return reader_for(interface.inputs, job).samples()
+        reader = reader_for(interface.inputs, job)
+        if has_graph and isinstance(reader, TensorReader):
+            return dense_samples(interface.inputs, input_domains(graph()), first.runner, job)
+        return reader.samples()
 
     def graph() -> Model:
         return Model({MAIN: read_onnx(folder / first.file).model}, interface.inputs, interface.outputs)
 
     reference, task = Reference(samples, first.runner, interface=first.interface), task_of_bundle(manifest, interface)
-    return _Side(interface, [reference], candidates, task, graph=graph if is_whole and not manifest.stages else None)
+    return _Side(interface, [reference], candidates, task, graph=graph if has_graph else None)
 
 
 def _open_source(model: Any, bundle: Manifest | None, job: Job) -> _Side:

@@ -1,7 +1,7 @@
 """Running a reference on its samples, before any candidate is built."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import overload
 
 from onnxport.core.errors import OnnxportError, RunError
@@ -10,6 +10,7 @@ from onnxport.core.progress import with_progress
 from onnxport.core.running import Reference, Sample
 from onnxport.core.stages import with_labels
 from onnxport.data.cache import TensorCache
+from onnxport.data.generated import ENOUGH
 from onnxport.processing import Array
 from onnxport.verification.accuracy import Grades, GroundTruth, remembering
 from onnxport.verification.judge import OutputJudge
@@ -48,7 +49,10 @@ class OneOutput(Sequence[Array]):
         return len(self._outputs)
 
 
-def run_reference(reference: Reference, output_cache: TensorCache, truth: GroundTruth | None, job: Job) -> Expected:
+def run_reference(
+    reference: Reference, output_cache: TensorCache, truth: GroundTruth | None, job: Job, *, may_refuse: bool = False
+) -> Expected:
+    """With `may_refuse`, a sample that the source does not run on is left out without a word."""
     samples, interface = reference.samples(), reference.interface
     if reference.runner is None:
         return Expected(reference, samples, [])
@@ -76,10 +80,18 @@ def run_reference(reference: Reference, output_cache: TensorCache, truth: Ground
             f"The source cannot serve as the reference. {error.message}",
             error.hint or "Mend the model, or export it unchecked with --no-verify.",
         ) from None
-    _account_for(refused, len(samples), job)
+    if not may_refuse:
+        _account_for(refused, len(samples), job)
     unstable = _unstable(reference, [outputs for _, outputs in kept], nudged, job)
     kept = [pair for index, pair in enumerate(kept) if index not in unstable]
     return Expected(reference, [sample for sample, _ in kept], [outputs for _, outputs in kept], grades)
+
+
+def with_more_samples(expected: Expected, samples: list[Sample], output_cache: TensorCache, job: Job) -> Expected:
+    """Generated samples that were found later, after a few of the first ones, which give each output its scale."""
+    usual = sorted(expected.samples, key=lambda sample: sample.extreme)[:ENOUGH]
+    reference = replace(expected.reference, samples=lambda: usual + samples)
+    return run_reference(reference, output_cache, None, job, may_refuse=True)
 
 
 def _account_for(refused: list[tuple[Sample, RunError]], total: int, job: Job) -> None:

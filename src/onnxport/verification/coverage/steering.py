@@ -1,0 +1,159 @@
+"""Searching for inputs that reach a site, starting from the samples."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxport.core.images import fitting, image_axes, image_layout
+from onnxport.core.interface import Input
+from onnxport.core.model import Model
+from onnxport.core.running import Sample, Tensors
+from onnxport.data.domains import Choices, Indices, Mask, Signal, domain_from_port
+from onnxport.data.generated import nudge
+from onnxport.passes.domains import input_domains
+from onnxport.processing import Array
+from onnxport.verification.coverage.probes import Probe, Reach
+from onnxport.verification.coverage.sites import Bound, Branch, Table
+
+_STARTS = 8
+_MOST_SAMPLES_FOR_A_TABLE = 64
+_STEPS, _PATIENCE = 800, 150
+_MARGIN = 0.25
+"""A value that barely passes a bound hardly moves the output."""
+
+
+class Steering:
+    """Each search gives samples on which the probe read what was looked for. All are seeded."""
+
+    def __init__(self, model: Model, samples: Sequence[Sample]) -> None:
+        self._ports, self._domains = model.interface().inputs, input_domains(model)
+        self._starts = sorted(samples, key=lambda sample: sample.extreme)[:_STARTS]
+        self._random = np.random.default_rng(0)
+        self._measured = [port for port in self._ports if self._is_measured(port)]
+
+    def to_branches(self, branches: Sequence[Branch], probe: Probe) -> Iterator[Sample]:
+        waiting = list(branches)
+        for trial in self._trials():
+            reach = Reach()
+            reach.add(probe(trial.values))
+            if taken := [branch for branch in waiting if reach.covers(branch)]:
+                yield replace(trial, name=f"steered: to {taken[0]}")
+                waiting = [branch for branch in waiting if branch not in taken]
+            if not waiting:
+                return
+
+    def to_rows(self, table: Table, wanted: Array, probe: Probe) -> Iterator[Sample]:
+        """`wanted` says for each row whether to read it."""
+        wanted, start, made = wanted.copy(), self._starts[0], 0
+        for port in self._ports:
+            domain = self._domains.get(port.name)
+            while isinstance(domain, Indices) and wanted.any() and made < _MOST_SAMPLES_FOR_A_TABLE:
+                values = start.values
+                old = values[port.key]
+                rows = self._random.permutation(np.flatnonzero(wanted)) - table.rows + domain.first + domain.count
+                indices = np.resize(rows, old.shape).clip(domain.first, None).astype(old.dtype)
+                values, reach = self._unmasked(values | {port.key: indices}), Reach()
+                reach.add(probe(values))
+                if not (wanted & reach.rows_read(table)).any():
+                    break
+                wanted &= ~reach.rows_read(table)
+                made += 1
+                yield Sample(f"steered: to {table}, {made}", values, generated=True)
+
+    def past(self, bound: Bound, probe: Probe) -> Iterator[Sample]:
+        """A hill climb: repaint a part of the input, and keep that if the tensor's extreme moved the right way."""
+        trials = [(trial, probe(trial.values).get(bound)) for trial in (*self._starts, *self._trials())]
+        seen = [(trial, reading) for trial, reading in trials if reading is not None and _is_usable(reading)]
+        margin = _MARGIN * (abs(bound.at) or max((float(np.ptp(reading)) for _, reading in seen[:1]), default=0) / 4)
+        for side, word in ((1, "above"), (-1, "below")) if seen else ():
+            # An ordinary input that gets there is a fairer test than an extreme one that gets further.
+            scores = [min(float((side * (reading - bound.at)).max()), margin) for _, reading in seen]
+            best, score = seen[int(np.argmax(scores))][0], max(scores)
+            if score >= margin and any(best is start for start in self._starts):
+                continue
+            values, idle = self._fitted(best.values), 0
+            for _ in range(_STEPS if self._measured else 0):
+                if score >= margin or idle > _PATIENCE:
+                    break
+                tried = self._repainted(values)
+                reading, idle = probe(tried).get(bound), idle + 1
+                if reading is not None and _is_usable(reading) and (new := (side * (reading - bound.at)).max()) > score:
+                    values, score, idle = tried, float(new), 0
+            if score > 0:
+                yield self._sample(f"steered: {word} {bound}", values, extreme=best.extreme)
+
+    def _is_measured(self, port: Input) -> bool:
+        """Whether any value in its range is valid, as for a picture or a recording."""
+        domain = self._domains.get(port.name) or domain_from_port(port)
+        is_number = port.kind == "image" or str(port.dtype).startswith(("float", "uint8", "int8"))
+        return isinstance(domain, Signal) or (domain is None and is_number)
+
+    def _trials(self) -> Iterator[Sample]:
+        """The plain ways to another path: each value of each setting, and inputs of another size or sign."""
+        start = self._starts[0]
+        values = self._fitted(start.values)
+        for port in self._ports:
+            if isinstance(domain := self._domains.get(port.name), Choices):
+                for choice in domain.values:
+                    yield self._sample("", values | {port.key: np.full_like(values[port.key], choice)})
+        for port in self._measured:
+            old = values[port.key]
+            if port.kind == "image" or old.dtype.kind != "f":
+                low, high = self._range(port, old)
+                noise = self._random.choice([low, high], old.shape)
+                for new in (np.full(old.shape, low), np.full(old.shape, high), noise):
+                    yield self._sample("", values | {port.key: new.astype(old.dtype)})
+                continue
+            for scale in (1, 10, 0, 100, 1000):
+                for new in (np.abs(old), -np.abs(old), -old) if scale else (old,):
+                    with np.errstate(over="ignore"):
+                        scaled = np.asarray(new * scale, old.dtype)
+                    yield self._sample("", values | {port.key: scaled}, extreme=scale > 1)
+
+    def _sample(self, name: str, values: Tensors, *, extreme: bool = False) -> Sample:
+        nudged = {key: nudge(value, self._random) for key, value in values.items()} if extreme else None
+        return Sample(name, values, generated=True, extreme=extreme, nudged=nudged)
+
+    def _fitted(self, values: Tensors) -> Tensors:
+        """With pictures at the network's size, and without the ones that tensors were made from."""
+        steps = {port.key: fitting(port) if port.kind == "image" else None for port in self._ports}
+        return {key: step.apply(values[key]) if step else values[key] for key, step in steps.items()}
+
+    def _unmasked(self, values: Tensors) -> Tensors:
+        """A row that is read under a mask moves no output."""
+        masks = [port.key for port in self._ports if self._domains.get(port.name) == Mask(ones_are_kept=True)]
+        return values | {key: np.ones_like(values[key]) for key in masks}
+
+    def _range(self, port: Input, values: Array) -> tuple[float, float]:
+        if isinstance(domain := self._domains.get(port.name) or domain_from_port(port), Signal):
+            return domain.low, domain.high
+        if values.dtype.kind in "iu":
+            return np.iinfo(values.dtype).min, np.iinfo(values.dtype).max
+        if port.kind == "image":
+            return 0, 255
+        return min(float(values.min(initial=0)), -1), max(float(values.max(initial=0)), 1)
+
+    def _repainted(self, values: Tensors) -> Tensors:
+        random = self._random
+        port = self._measured[random.integers(len(self._measured))]
+        old = values[port.key]
+        if not old.size:
+            return values
+        low, high = self._range(port, old)
+        layout = "NHWC" if port.kind == "image" else image_layout(port)
+        channels = image_axes(layout)[2] if layout else None
+        sizes = [max(1, round(size * 2 ** -random.uniform(0.5, 5))) for size in old.shape]
+        corners = [random.integers(size - part + 1) for size, part in zip(old.shape, sizes, strict=True)]
+        box = tuple(
+            slice(None) if axis == channels else slice(corner, corner + part)
+            for axis, (corner, part) in enumerate(zip(corners, sizes, strict=True))
+        )
+        colour = [size if axis == channels and random.random() < 0.7 else 1 for axis, size in enumerate(old.shape)]
+        new = old.astype(np.float64)
+        new[box] += random.choice([-1, 1], colour) * (high - low) * random.choice([0.1, 0.3, 1])
+        return values | {port.key: np.asarray(new.clip(low, high), old.dtype)}
+
+
+def _is_usable(reading: Array) -> bool:
+    return bool(reading.size and np.isfinite(reading).all())

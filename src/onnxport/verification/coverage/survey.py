@@ -1,0 +1,218 @@
+"""Measuring, steering and concluding, for two models that agreed on their samples."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+from onnxport.core.coverage import Coverage, Share
+from onnxport.core.errors import RunError
+from onnxport.core.job import Job
+from onnxport.core.manifest import Check, Evidence
+from onnxport.core.model import MAIN, Model
+from onnxport.core.progress import log
+from onnxport.core.running import WHOLE_MODEL, Candidate, Sample
+from onnxport.core.target import Built
+from onnxport.core.text import some_of
+from onnxport.data.cache import TensorCache
+from onnxport.formats.onnx import read_onnx
+from onnxport.processing import Array
+from onnxport.verification.checks import Verifier
+from onnxport.verification.coverage.probes import Reach, open_probe
+from onnxport.verification.coverage.sites import Bound, Branch, Site, Table
+from onnxport.verification.coverage.steering import Steering
+from onnxport.verification.coverage.structure import Form, Structure
+from onnxport.verification.reference import Expected, with_more_samples
+
+_MOST_SAMPLES_FOR_BOUNDS, _MOST_CLIMBS, _MOST_NAMES = 16, 12, 20
+_LARGE_BYTES, _LARGE_NODES = 1 << 27, 3000
+"""Activations are measured in a second copy of the whole model. Beyond these, the figure is not worth that."""
+_NOTE = "These inputs were steered toward what the others did not reach."
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The two graphs behind a check."""
+
+    source: Model
+    candidate: Callable[[], Model]
+    """Is only called where there is something to compare."""
+    is_export: bool = True
+    """An export may move a clip into a host step, so one that is missing from the graph is not lost."""
+
+    @classmethod
+    def of_export(cls, source: Model, built: Built, folder: Path, rewritten: Model) -> Self:
+        """For a build that changes the graph again: the written file, or else the graph that it was built from."""
+        file = folder / built.main_file
+        if file.suffix != ".onnx" or built.stages:
+            return cls(source, lambda: rewritten)
+        return cls(
+            source, lambda: Model({MAIN: read_onnx(file).model}, built.interface.inputs, built.interface.outputs)
+        )
+
+
+def add_coverage(evidence: Evidence, pair: Pair, verifier: Verifier, candidates: Sequence[Candidate], job: Job) -> None:
+    """`candidates` are those that can still be run, on steered inputs."""
+    expected = next((each for each in verifier.expected if each.reference.part == WHOLE_MODEL and each.outputs), None)
+    checks = [check for check in evidence.checks if check.subject == WHOLE_MODEL and check.decisive and check.outputs]
+    is_one_graph = pair.source.kind == "dense graph" and pair.source.graphs.keys() == {MAIN}
+    has_failed = evidence.verdict == "failed"
+    if has_failed or not expected or not checks or not is_one_graph:
+        return
+    survey = _Survey(pair, checks, expected, job)
+    runnable = [each for each in candidates if each.part == WHOLE_MODEL and each.must == "agree"]
+    # A budget is a promise about real inputs.
+    runnable = [each for each in runnable if not job.options.budget_for(each.precision)]
+    if runnable and (steered := survey.steer()):
+        more = with_more_samples(expected, steered, TensorCache(job.scratch), job)
+        names = {sample.name for sample in steered}
+        _check_again(evidence, verifier, runnable, more, names)
+        survey.take_in([sample for sample in more.samples if sample.name in names], runnable)
+        if evidence.verdict == "failed":  # The search for the cause needs the input that showed it.
+            verifier.expected = [more if each is expected else each for each in verifier.expected]
+    survey.conclude(evidence)
+
+
+def _check_again(
+    evidence: Evidence, verifier: Verifier, candidates: list[Candidate], more: Expected, steered: set[str]
+) -> None:
+    shown = len(verifier.results)
+    for candidate in candidates:
+        if any(each.name in steered and (candidate.precision == "fp32" or not each.extreme) for each in more.samples):
+            check = verifier.check(replace(candidate, note=_NOTE), more)
+            if check.verdict == "failed":
+                evidence.rest_on(Evidence(verdict="failed", reason=check.reason))
+            if check.verdict != "inconclusive":  # Whether the outputs vary is for the whole set of samples to say.
+                evidence.checks.append(check)
+    verifier.results[shown:] = [result for result in verifier.results[shown:] if result.failed]
+
+
+class _Survey:
+    def __init__(self, pair: Pair, checks: list[Check], expected: Expected, job: Job) -> None:
+        self._pair, self._job, self._source, self._reach = pair, job, Form(pair.source), Reach()
+        precisions = {check.precision for check in checks}
+        self._is_quantised = "int8" in precisions
+        self._structure = Structure(self._source, pair.candidate, job, half=precisions != {"fp32"})
+        compared = {name for check in checks for name in check.samples}
+        self._samples = [sample for sample in expected.samples if sample.name in compared]
+        self._steered: list[Sample] = []
+        self._counts_bounds = not _is_large(self._source.model)
+        self._lost: list[Bound] = []
+        self._gained: list[Bound] = []
+        # A quantiser folds clips into its ranges.
+        if not self._is_quantised and (self._counts_bounds or not pair.is_export):
+            self._lost, self._gained = self._structure.changed_bounds()
+        self._sites: list[Site] = [*self._source.branches, *self._source.tables]
+        self._sites += self._source.bounds if self._counts_bounds else self._lost
+        self._is_measured = self._measure(self._samples)
+
+    def _measure(self, samples: Sequence[Sample]) -> bool:
+        gained = list[Site](self._gained)
+        for sites in (self._sites, gained):
+            if not sites:
+                continue
+            log.info("Measuring what the inputs reach")
+            try:
+                with open_probe(self._form_of(sites[0]).model, sites, self._job) as probe:
+                    for number, sample in enumerate(samples):
+                        left = [site for site in sites if not self._reach.covers(site)]
+                        if all(isinstance(site, Bound) for site in left) and (
+                            not left or (number >= _MOST_SAMPLES_FOR_BOUNDS and not self._lost and not gained)
+                        ):
+                            break
+                        self._reach.add(probe(sample.values))
+            except RunError as error:
+                self._job.warn(f"What the inputs reach was not measured. {error.message}")
+                return False
+        return True
+
+    def _form_of(self, site: Site) -> Form:
+        return self._structure.candidate if site in self._gained else self._source
+
+    def _unrun(self) -> list[Branch]:
+        return [branch for branch in self._source.branches if not self._reach.covers(branch)]
+
+    def _unproven_rows(self, table: Table) -> Array:
+        unread = ~self._reach.rows_read(table)
+        return unread & self._structure.changed_rows(table) if unread.any() else unread
+
+    def steer(self) -> list[Sample]:
+        """Toward every branch that did not run, and toward the rows and the bounds that differ."""
+        found: list[Sample] = []
+        with suppress(RunError):
+            for sample in self._search() if self._is_measured else ():
+                found.append(sample)
+        return list({sample.name: sample for sample in found}.values())
+
+    def _search(self) -> Iterator[Sample]:
+        model, job = self._source.model, self._job
+        if unrun := self._unrun():
+            with open_probe(model, unrun, job) as probe:
+                yield from Steering(model, self._samples).to_branches(unrun, probe)
+        for table in self._source.tables:
+            if (wanted := self._unproven_rows(table)).any():
+                with open_probe(model, [table], job) as probe:
+                    yield from Steering(model, self._samples).to_rows(table, wanted, probe)
+        bounds = [bound for bound in (*self._lost, *self._gained) if not self._is_well_met(bound)]
+        for bound in islice(bounds, _MOST_CLIMBS):
+            log.info("Looking for an input that meets %s", bound)
+            with open_probe(self._form_of(bound).model, [bound], job) as probe:
+                yield from Steering(model, self._samples).past(bound, probe)
+
+    def _is_well_met(self, bound: Bound) -> bool:
+        low, high = self._reach.extremes(bound)
+        return min(high - bound.at, bound.at - low) > abs(bound.at) / 4
+
+    def take_in(self, steered: list[Sample], candidates: list[Candidate]) -> None:
+        in_full = all(candidate.precision == "fp32" for candidate in candidates)
+        self._steered = [sample for sample in steered if in_full or not sample.extreme]
+        self._measure(self._steered)
+
+    def conclude(self, evidence: Evidence) -> None:
+        source, reach = self._source, self._reach
+        if not self._sites and not self._gained:
+            return
+        coverage = Coverage(steered_samples=len(self._steered))
+        if self._is_measured:
+            coverage.branches = _share([reach.covers(branch) for branch in source.branches])
+            coverage.activations = _share([reach.covers(bound) for bound in source.bounds if self._counts_bounds])
+            rows = [reach.rows_read(table) for table in source.tables]
+            if rows:
+                coverage.table_rows = Share(reached=sum(int(each.sum()) for each in rows), total=sum(map(len, rows)))
+        evidence.coverage = coverage
+        if evidence.verdict == "failed":
+            return
+        same = self._structure.same_branches(self._unrun())
+        branches = [branch for branch in same if not same[branch]]
+        tables = {table: int(self._unproven_rows(table).sum()) for table in source.tables if not reach.covers(table)}
+        bounds = [
+            bound
+            for bound in (*self._lost, *self._gained)
+            if not self._pair.is_export and not reach.covers(bound) and self._structure.has_lost_or_gained(bound)
+        ]
+        rows_text = [f"{count:,} of the rows of {table}" for table, count in tables.items() if count]
+        unproven = [*map(str, branches), *map(str, bounds)]
+        unchanged = [*filter(same.get, same), *(table for table, count in tables.items() if not count)]
+        coverage.unchanged = [str(site) for site in unchanged[:_MOST_NAMES]]
+        coverage.unproven = [*unproven, *rows_text][:_MOST_NAMES]
+        if self._is_quantised and rows_text:
+            self._job.warn(f"No sample read {some_of(rows_text)}, so the budget says nothing about those.")
+        else:
+            unproven += rows_text
+        if unproven:
+            remedy = "Give inputs that do with --samples"
+            remedy += ", or other sizes with --shape." if branches and self._job.options.shape else "."
+            reason = f"The two models differ in {some_of(unproven)}, which no input reached. {remedy}"
+            evidence.rest_on(Evidence(verdict="inconclusive", reason=reason))
+
+
+def _share(reached: list[bool]) -> Share | None:
+    return Share(reached=sum(reached), total=len(reached)) if reached else None
+
+
+def _is_large(model: Model) -> bool:
+    graph = model.onnx.graph
+    weights = (value.const_value for value in graph.initializers.values())
+    return len(graph) > _LARGE_NODES or sum(each.nbytes for each in weights if each is not None) > _LARGE_BYTES
