@@ -68,7 +68,7 @@ def generate_samples(ports: Sequence[Input], domains: Domains) -> list[Sample]:
         values, nudged = {}, {}
         for port in ports:
             if port.kind == "image" and kind.picture:
-                values[port.key] = nudged[port.key] = _picture(port, shapes[port.key], kind.picture, random)
+                values[port.key] = nudged[port.key] = generate_picture(port, shapes[port.key], kind.picture, random)
                 continue
             tensor = _tensor(kind, number, port, shapes[port.key], known.get(port.name), random)
             pair = (tensor, nudge(tensor, random))
@@ -112,7 +112,8 @@ def concrete_shapes(ports: Sequence[Input], *, second: bool = False) -> dict[str
     return shapes
 
 
-def _picture(port: Input, shape: Shape, across: int, random: Random) -> Array:
+def generate_picture(port: Input, shape: Shape, across: int, random: Random) -> Array:
+    """Smooth patches with some noise, as NHWC pixels. `shape` is that of the network's tensor."""
     height, width, _ = (shape[axis] for axis in image_axes(image_layout(port)))
     patches = random.uniform(-30, 285, (shape[0], across, across, channel_count(port)))
     picture = interpolate(interpolate(patches, 1, height), 2, width)

@@ -15,6 +15,7 @@ from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.l2_norm import Norm, find_norm
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.shapes import infer_shapes
+from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES
 from onnxport.runtimes.ort import NEWEST_IR_VERSION, ort_runner
 from onnxport.sources.dense import DENSE_OPTIONS, cut_points, load_dense
 from onnxport.sources.image_options import apply_image_options
@@ -41,7 +42,8 @@ def _load(path: Path, job: Job) -> Loaded:
     if change := fix_shapes(model, job):
         job.record("shape", change)
     apply_image_options(model, job)
-    return replace(load_dense(model, reference, [path, *file.weight_files], job), details=details)
+    loaded = load_dense(model, reference, [path, *file.weight_files], job)
+    return replace(loaded, details=details, passes=[*loaded.passes, EMPTY_UNFIT_BRANCHES] if change else loaded.passes)
 
 
 def _inspect(path: Path, job: Job) -> dict[str, Any]:

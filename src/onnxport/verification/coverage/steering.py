@@ -1,7 +1,10 @@
 """Searching for inputs that reach a site, starting from the samples."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain, product
+from typing import TypeGuard
 
 import numpy as np
 
@@ -10,7 +13,7 @@ from onnxport.core.interface import Input
 from onnxport.core.model import Model
 from onnxport.core.running import Sample, Tensors
 from onnxport.data.domains import Choices, Indices, Mask, Signal, domain_from_port
-from onnxport.data.generated import nudge
+from onnxport.data.generated import generate_picture, nudge
 from onnxport.passes.domains import input_domains
 from onnxport.processing import Array
 from onnxport.verification.coverage.probes import Probe, Reach
@@ -19,6 +22,9 @@ from onnxport.verification.coverage.sites import Bound, Branch, Table
 _STARTS = 8
 _MOST_SAMPLES_FOR_A_TABLE = 64
 _STEPS, _PATIENCE = 800, 150
+_PICTURE_RANGES = ((0, 1), (-2, 2), (0, 255), (-1, 1))
+_PATCHES = (2, 3, 5, 8, 16, 40)
+_STEPS_APART = 200
 _MARGIN = 0.25
 """A value that barely passes a bound hardly moves the output."""
 
@@ -62,9 +68,14 @@ class Steering:
                 yield Sample(f"steered: to {table}, {made}", values, generated=True)
 
     def past(self, bound: Bound, probe: Probe) -> Iterator[Sample]:
-        """A hill climb: repaint a part of the input, and keep that if the tensor's extreme moved the right way."""
+        """One for each side of the bound that the samples do not pass by a margin."""
+
+        def beyond(side: int, values: Tensors) -> float:
+            reading = probe(values).get(bound)
+            return float((side * (reading - bound.at)).max()) if _is_usable(reading) else -np.inf
+
         trials = [(trial, probe(trial.values).get(bound)) for trial in (*self._starts, *self._trials())]
-        seen = [(trial, reading) for trial, reading in trials if reading is not None and _is_usable(reading)]
+        seen = [(trial, reading) for trial, reading in trials if _is_usable(reading)]
         margin = _MARGIN * (abs(bound.at) or max((float(np.ptp(reading)) for _, reading in seen[:1]), default=0) / 4)
         for side, word in ((1, "above"), (-1, "below")) if seen else ():
             # An ordinary input that gets there is a fairer test than an extreme one that gets further.
@@ -72,16 +83,48 @@ class Steering:
             best, score = seen[int(np.argmax(scores))][0], max(scores)
             if score >= margin and any(best is start for start in self._starts):
                 continue
-            values, idle = self._fitted(best.values), 0
-            for _ in range(_STEPS if self._measured else 0):
-                if score >= margin or idle > _PATIENCE:
-                    break
-                tried = self._repainted(values)
-                reading, idle = probe(tried).get(bound), idle + 1
-                if reading is not None and _is_usable(reading) and (new := (side * (reading - bound.at)).max()) > score:
-                    values, score, idle = tried, float(new), 0
+            values, score = self._climb(self._fitted(best.values), score, margin, partial(beyond, side), _STEPS)
             if score > 0:
                 yield self._sample(f"steered: {word} {bound}", values, extreme=best.extreme)
+
+    def apart(self, difference: Callable[[Tensors], float], enough: float) -> tuple[Sample, float]:
+        """The input on which two models differ most, and by how much."""
+        best, score = self._starts[0], -np.inf
+        for trial in chain(self._starts, self._pictures(), self._trials()):
+            if (found := difference(trial.values)) > score:
+                best, score = trial, found
+            if score >= enough:
+                break
+        values, score = self._climb(self._fitted(best.values), score, enough, difference, _STEPS_APART)
+        return self._sample("steered: to the weights that differ", values, extreme=True), score
+
+    def _climb(
+        self, values: Tensors, score: float, goal: float, measure: Callable[[Tensors], float], steps: int
+    ) -> tuple[Tensors, float]:
+        """Repaint a part of the input, and keep that unless the score falls."""
+        idle = 0
+        for _ in range(steps if self._measured else 0):
+            if score >= goal or idle > _PATIENCE:
+                break
+            tried, idle = self._repainted(values), idle + 1
+            if (new := measure(tried)) >= score:
+                values, score, idle = tried, new, 0 if new > score else idle
+        return values, score
+
+    def _pictures(self) -> Iterator[Sample]:
+        """Without --mean and --std the range of a picture is unknown, so each usual one is tried."""
+        values = self._fitted(self._starts[0].values)
+        for port in (port for port in self._measured if port.kind == "image" or image_layout(port)):
+            old, is_first = values[port.key], image_layout(port) == "NCHW"
+            shape = np.moveaxis(old, -1, 1).shape if port.kind == "image" and is_first else old.shape
+            for across, (low, high) in product(_PATCHES, _PICTURE_RANGES):
+                picture = generate_picture(port, shape, across, self._random)
+                if port.kind != "image":
+                    picture = np.moveaxis(picture, -1, 1) if is_first else picture
+                    picture = (low + picture * ((high - low) / 255) if old.dtype.kind == "f" else picture).astype(
+                        old.dtype
+                    )
+                yield self._sample("", values | {port.key: picture})
 
     def _is_measured(self, port: Input) -> bool:
         """Whether any value in its range is valid, as for a picture or a recording."""
@@ -155,5 +198,5 @@ class Steering:
         return values | {port.key: np.asarray(new.clip(low, high), old.dtype)}
 
 
-def _is_usable(reading: Array) -> bool:
-    return bool(reading.size and np.isfinite(reading).all())
+def _is_usable(reading: Array | None) -> TypeGuard[Array]:
+    return bool(reading is not None and reading.size and np.isfinite(reading).all())

@@ -18,6 +18,7 @@ from onnxport.passes.constants import tensor_of
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.passes.standard import standard_passes
 from onnxport.passes.tidy import inline_functions
+from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES, has_emptied_branches
 from onnxport.processing import Array
 from onnxport.verification.coverage.fingerprints import Fingerprints, stored, weight_digest
 from onnxport.verification.coverage.sites import Bound, Branch, Table, find_sites, is_weight
@@ -63,8 +64,10 @@ class Structure:
         for number, branch in enumerate(Form(source).branches):
             if branch.body is not None:
                 branch.body.name = f"{_MARK}{number}"
+        job = replace(self._job, options=Options(), changes=[], warnings=[])
+        if has_emptied_branches(candidate.onnx.graph):
+            EMPTY_UNFIT_BRANCHES.run(source, job)
         for model in (source, candidate):
-            job = replace(self._job, options=Options(), changes=[], warnings=[])
             with suppress(RunError):
                 for step in standard_passes(job, default_opset=candidate.onnx.opset_imports.get("")):
                     step.run(model, job)

@@ -1,25 +1,30 @@
 """Measuring, steering and concluding, for two models that agreed on their samples."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Self
 
+from onnxport.core.arrays import distance, finite, rms
 from onnxport.core.coverage import Coverage, Share
 from onnxport.core.errors import RunError
 from onnxport.core.job import Job
 from onnxport.core.manifest import Check, Evidence
 from onnxport.core.model import MAIN, Model
 from onnxport.core.progress import log
-from onnxport.core.running import WHOLE_MODEL, Candidate, Sample
+from onnxport.core.running import WHOLE_MODEL, Candidate, Run, Sample, Tensors
 from onnxport.core.target import Built
 from onnxport.core.text import some_of
+from onnxport.core.traversal import all_nodes
 from onnxport.data.cache import TensorCache
 from onnxport.formats.onnx import read_onnx
 from onnxport.processing import Array
 from onnxport.verification.checks import Verifier
+from onnxport.verification.coverage.edits import Edit, edited_weights
 from onnxport.verification.coverage.probes import Reach, open_probe
 from onnxport.verification.coverage.sites import Bound, Branch, Site, Table
 from onnxport.verification.coverage.steering import Steering
@@ -65,7 +70,7 @@ def add_coverage(evidence: Evidence, pair: Pair, verifier: Verifier, candidates:
     runnable = [each for each in candidates if each.part == WHOLE_MODEL and each.must == "agree"]
     # A budget is a promise about real inputs.
     runnable = [each for each in runnable if not job.options.budget_for(each.precision)]
-    if runnable and (steered := survey.steer()):
+    if runnable and (steered := survey.steer(runnable[0])):
         more = with_more_samples(expected, steered, TensorCache(job.scratch), job)
         names = {sample.name for sample in steered}
         _check_again(evidence, verifier, runnable, more, names)
@@ -99,6 +104,8 @@ class _Survey:
         self._samples = [sample for sample in expected.samples if sample.name in compared]
         self._steered: list[Sample] = []
         self._counts_bounds = not _is_large(self._source.model)
+        self._reference, self._tolerance = expected.reference.runner, checks[0].limits.relative_l2
+        self._idle: list[Edit] = []
         self._lost: list[Bound] = []
         self._gained: list[Bound] = []
         # A quantiser folds clips into its ranges.
@@ -138,12 +145,13 @@ class _Survey:
         unread = ~self._reach.rows_read(table)
         return unread & self._structure.changed_rows(table) if unread.any() else unread
 
-    def steer(self) -> list[Sample]:
-        """Toward every branch that did not run, and toward the rows and the bounds that differ."""
+    def steer(self, candidate: Candidate) -> list[Sample]:
+        """Toward every branch that did not run, and toward the rows, bounds and weights that differ."""
         found: list[Sample] = []
         with suppress(RunError):
             for sample in self._search() if self._is_measured else ():
                 found.append(sample)
+            found += self._search_apart(candidate)
         return list({sample.name: sample for sample in found}.values())
 
     def _search(self) -> Iterator[Sample]:
@@ -155,15 +163,34 @@ class _Survey:
             if (wanted := self._unproven_rows(table)).any():
                 with open_probe(model, [table], job) as probe:
                     yield from Steering(model, self._samples).to_rows(table, wanted, probe)
-        bounds = [bound for bound in (*self._lost, *self._gained) if not self._is_well_met(bound)]
+        bounds = [bound for bound in (*self._lost, *self._gained) if self._is_worth_a_climb(bound)]
         for bound in islice(bounds, _MOST_CLIMBS):
             log.info("Looking for an input that meets %s", bound)
             with open_probe(self._form_of(bound).model, [bound], job) as probe:
                 yield from Steering(model, self._samples).past(bound, probe)
 
-    def _is_well_met(self, bound: Bound) -> bool:
+    def _is_worth_a_climb(self, bound: Bound) -> bool:
+        """Its node ran, and its values were not well on both sides."""
         low, high = self._reach.extremes(bound)
-        return min(high - bound.at, bound.at - low) > abs(bound.at) / 4
+        return low <= high and min(high - bound.at, bound.at - low) <= abs(bound.at) / 4
+
+    def _search_apart(self, candidate: Candidate) -> list[Sample]:
+        """A channel that no input switches on hides its weights, as a branch does."""
+        model, reference = self._source.model, self._reference
+        if self._pair.is_export or candidate.precision != "fp32" or not self._counts_bounds or reference is None:
+            return []
+        unrun = {node for branch in self._unrun() if branch.body is not None for node in all_nodes(branch.body)}
+        apart = unrun.union(table.node for table in self._source.tables)
+        edits = edited_weights(model.onnx.graph, self._structure.candidate.model.onnx.graph)
+        if not (edits := [edit for edit in edits if edit.node not in apart]):
+            return []
+        log.info("Looking for an input that shows %s", edits[0])
+        with reference.open() as ours, candidate.runner.open() as theirs:
+            steering = Steering(model, self._samples)
+            sample, most = steering.apart(partial(_difference, ours, theirs), 10 * self._tolerance)
+        # Changes in two nodes may cancel out, as when a channel is scaled up in one and down in the next.
+        self._idle = [edit for edit in edits if edit.is_partial] if most <= 0 and len(edits) == 1 else []
+        return [sample] if most > self._tolerance else []
 
     def take_in(self, steered: list[Sample], candidates: list[Candidate]) -> None:
         in_full = all(candidate.precision == "fp32" for candidate in candidates)
@@ -172,7 +199,7 @@ class _Survey:
 
     def conclude(self, evidence: Evidence) -> None:
         source, reach = self._source, self._reach
-        if not self._sites and not self._gained:
+        if not (self._sites or self._gained or self._idle):
             return
         coverage = Coverage(steered_samples=len(self._steered))
         if self._is_measured:
@@ -193,7 +220,7 @@ class _Survey:
             if not self._pair.is_export and not reach.covers(bound) and self._structure.has_lost_or_gained(bound)
         ]
         rows_text = [f"{count:,} of the rows of {table}" for table, count in tables.items() if count]
-        unproven = [*map(str, branches), *map(str, bounds)]
+        unproven = [*map(str, branches), *map(str, bounds), *map(str, self._idle)]
         unchanged = [*filter(same.get, same), *(table for table, count in tables.items() if not count)]
         coverage.unchanged = [str(site) for site in unchanged[:_MOST_NAMES]]
         coverage.unproven = [*unproven, *rows_text][:_MOST_NAMES]
@@ -206,6 +233,17 @@ class _Survey:
             remedy += ", or other sizes with --shape." if branches and self._job.options.shape else "."
             reason = f"The two models differ in {some_of(unproven)}, which no input reached. {remedy}"
             evidence.rest_on(Evidence(verdict="inconclusive", reason=reason))
+
+
+def _difference(ours: Run, theirs: Run, values: Tensors) -> float:
+    """The largest relative L2 error of any output."""
+    try:
+        expected, actual = ours(values), theirs(values)
+    except RunError:
+        return -math.inf
+    pairs = [(expected[name], actual[name]) for name in expected.keys() & actual.keys()]
+    numbers = [(one, other) for one, other in pairs if one.shape == other.shape and one.dtype.kind in "fiub"]
+    return max((rms(distance(one, other)) / (rms(finite(one)) or 1) for one, other in numbers), default=0)
 
 
 def _share(reached: list[bool]) -> Share | None:
