@@ -22,6 +22,7 @@ def generated(port, body, name="x", **constants):
         ("uint8[1,8] x", "i = Cast<to=7>(x)\n y = Gather(table, i)", range(50)),
         ("int64[1,8] x", "i = Sub(x, ten)\n y = Gather(table, i)", range(10, 60)),
         ("int64[1,8] x", "i = Add(x, ten)\n y = Gather(table, i)", range(40)),
+        ("int64[1,8] x", "t = Neg(table)\n y = Gather(t, x)", range(50)),
         ("int64[1,8] x", "y = OneHot(x, ten, table)", range(10)),
         ("int64[8,1] x", "y = Equal(x, classes)", range(3, 30)),
     ],

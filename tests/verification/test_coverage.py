@@ -75,6 +75,17 @@ def test_unread_rows_that_are_unchanged_pass_in_every_way(tmp_path, out):
         assert onnxport.verify(source, out).verdict == onnxport.verify(out, out).verdict == "passed"
 
 
+def test_positions_that_simplification_makes_constant_are_no_lost_table(tmp_path, out):
+    text = """g (float[n,3,4] x) => (float[n,3,4] y) {
+        shape = Shape(x)
+        length = Gather(shape, one)
+        steps = Range(zero, length, one)
+        positions = Gather(table, steps)
+        y = Add(x, positions) }"""
+    source = save(tmp_path / "m.onnx", text, table=weights(50, 4), zero=0, one=1)
+    assert onnxport.export(source, to="onnx", out=out).verdict == "passed"
+
+
 def test_a_rewritten_table_with_too_many_rows_to_read_asks_for_samples(tmp_path):
     text, table = LOOKUP.replace("1,2", "1,n"), weights(5000, 4)
     halved = text.replace("y = Gather(table, ids)", "half = Gather(table, ids)\n y = Add(half, half)")

@@ -1,6 +1,7 @@
 """The values that an input may take where its type does not say, and drawing them."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -83,6 +84,10 @@ def domain_from_port(port: Input) -> Domain | None:
     is_whole = str(port.dtype).startswith(("int", "uint", "bool"))
     if "mask" in name and (rank == 2 or "attention_mask" in name or (is_whole and rank and port.dtype != "uint8")):
         return Mask(ones_are_kept="attention_mask" in name)
+    if port.dtype == "bool" and rank > 1:
+        return Mask()
+    if port.dtype in ("int32", "int64") and rank < 2 and re.search(r"(?<![a-z])len(s|gths?)?(?![a-z])", name):
+        return Length()
     if port.dtype in ("int16", "uint16"):
         return Signal(np.iinfo(port.dtype).min, np.iinfo(port.dtype).max)
     return None

@@ -121,20 +121,17 @@ def generate_picture(port: Input, shape: Shape, across: int, random: Random) -> 
 
 
 def _with_lengths(ports: Sequence[Input], shapes: dict[str, Shape], domains: Domains) -> Domains:
-    """A length whose bound the graph leaves open is bound by the shortest open axis that is not a batch."""
-    sizes = [
-        size
-        for port in ports
-        for declared, size in zip((port.shape or [])[1:], shapes[port.key][1:], strict=True)
-        if not isinstance(declared, int)
-    ]
-    bound = Length(min(sizes, default=1))
-    return {name: bound if domain == Length() else domain for name, domain in domains.items()}
+    """A length whose bound the graph leaves open is bound by the shortest axis that it could be about."""
+    axes = [pair for port in ports for pair in zip((port.shape or [])[1:], shapes[port.key][1:], strict=True)]
+    open_sizes = [size for declared, size in axes if not isinstance(declared, int)]
+    bound = Length(min(open_sizes or [size for _, size in axes if size > 1], default=2))
+    found = {port.name: domains.get(port.name) or domain_from_port(port) for port in ports}
+    return {name: bound if domain == Length() else domain for name, domain in found.items() if domain}
 
 
 def _tensor(kind: _Kind, number: int, port: Input, shape: Shape, domain: Domain | None, random: Random) -> Array:
     dtype = np.dtype(str(port.dtype))
-    match domain or domain_from_port(port):
+    match domain:
         case Indices() as indices:
             values = indices.draw(shape, number)
         case Choices(choices):

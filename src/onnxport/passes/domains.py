@@ -10,6 +10,7 @@ from onnxport.core.model import Model
 from onnxport.data.domains import Choices, Domain, Domains, Indices, Length, Mask, Signal, domain_from_port
 from onnxport.passes.constants import array_of, attribute, input_of, size_along, tensor_of
 from onnxport.passes.graph import SHAPE_READERS, is_op
+from onnxport.passes.shapes import infer_shapes
 from onnxport.processing import Array
 
 RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
@@ -36,6 +37,7 @@ class _Uses:
     as_mask: bool = False
     as_number: bool = False
     as_size: bool = False
+    lacks_a_shape: bool = False
 
 
 def input_domains(model: Model) -> Domains:
@@ -49,7 +51,11 @@ def input_domains(model: Model) -> Domains:
         if value.dtype == ir.DataType.BOOL:
             found = Choices((1, 0)) if is_setting else domain_from_port(port)
         elif value.dtype.is_integer():
-            found = _integer_domain(_follow(value), value.dtype, is_setting, domain_from_port(port))
+            if (uses := _follow(value)).lacks_a_shape:  # Its table is computed.
+                inferred = model.onnx.clone()
+                infer_shapes(inferred)
+                uses = _follow(next(each for each in inferred.graph.inputs if each.name == port.name))
+            found = _integer_domain(uses, value.dtype, is_setting, domain_from_port(port))
         else:
             found = _float_domain(_follow(value)) if is_setting else None
         if found:
@@ -68,6 +74,8 @@ def _integer_domain(uses: _Uses, dtype: ir.DataType, is_setting: bool, by_port: 
         return by_port
     if uses.lengths and not uses.tables:
         return uses.lengths[0]
+    if isinstance(by_port, Length) and not uses.tables:
+        return by_port
     if ranges := uses.tables or uses.classes:
         first = max(limits.min, *(each.first for each in ranges))
         end = min(limits.max + 1, *(each.first + each.count for each in ranges))
@@ -139,12 +147,12 @@ def _added(node: ir.Node, position: int, other: Array | None, is_float: bool) ->
 
 
 def _note_lookups(uses: _Uses, node: ir.Node, position: int, other: Array | None, offset: int) -> None:
-    if is_op(node, "Gather", "GatherElements", "GatherND") and position == 1:
+    if is_op(node, "Gather", "GatherElements") and position == 1:
         if rows := _size(node.inputs[0], attribute(node, "axis", 0)):
             # Negative indices are valid ONNX, but a real input has none.
             uses.tables.append(Indices(rows - max(offset, 0), max(-offset, 0)))
         else:
-            uses.as_size = True
+            uses.as_size = uses.lacks_a_shape = True
     elif is_op(node, "OneHot", "Mod") and position == 0 and other is not None and other.size == 1:
         uses.classes.append(Indices(max(int(other.item()), 1) * (4 if is_op(node, "Mod") else 1), -offset))
     elif is_op(node, "LSTM", "GRU", "RNN") and position == 4:

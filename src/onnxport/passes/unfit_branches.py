@@ -29,7 +29,7 @@ def _empty_unfit_branches(model: Model, job: Job) -> str | None:
     graph, emptied = model.onnx.graph, []
     choices = [node for node in graph if is_op(node, "If")]
     varying = varying_values(graph) if choices else set()
-    for node in (node for node in choices if node.inputs[0] in varying):
+    for node in (node for node in choices if node.graph is graph and node.inputs[0] in varying):
         forced = {side: _forced(model, list(graph).index(node), side == "then") for side in ("then", "else")}
         failing = [side for side, copy in forced.items() if not observe(copy, [p.name for p in copy.outputs], job)]
         if len(failing) == 1 and not _loads(forced[failing[0]], job) and _empty(node, failing[0], graph):
@@ -43,8 +43,8 @@ def _forced(model: Model, index: int, condition: bool) -> Model:
     forced = model.clone()
     graph = forced.onnx.graph
     node, value = graph[index], ir.Value(name=unused_name(graph, "forced"))
-    graph.insert_before(node, ir.node("Constant", [], {"value": ir.tensor(np.array(condition))}, outputs=[value]))
     _empty(node, "else" if condition else "then", graph)
+    graph.insert_before(node, ir.node("Constant", [], {"value": ir.tensor(np.array(condition))}, outputs=[value]))
     node.replace_input_with(0, value)
     remove_dead(graph)
     return forced
@@ -64,8 +64,9 @@ def _loads(model: Model, job: Job) -> bool:
 
 def _empty(node: ir.Node, side: str, graph: ir.Graph) -> bool:
     body = node.attributes[f"{side}_branch"].as_graph()
-    types = [inner.type or outer.type for inner, outer in zip(body.outputs, node.outputs, strict=True)]
-    if not all(isinstance(each, ir.TensorType) for each in types):
+    declared = [inner.type or outer.type for inner, outer in zip(body.outputs, node.outputs, strict=True)]
+    types = [each for each in declared if isinstance(each, ir.TensorType)]
+    if len(types) < len(declared):
         return False
 
     def add(op: str, *inputs: ir.Value, **attributes: ir.DataType | ir.TensorProtocol) -> ir.Value:
@@ -76,7 +77,7 @@ def _empty(node: ir.Node, side: str, graph: ir.Graph) -> bool:
     # An index that is out of range, and that no optimiser can compute beforehand.
     two = add("Constant", value=ir.tensor(np.array([2])))
     failure = add("Gather", two, add("Add", add("Cast", operand(node), to=ir.DataType.INT64), two))
-    results = [add("Cast", failure, to=each.dtype) for each in types if each]
+    results = [add("Cast", failure, to=each.dtype) for each in types]
     for result, kind in zip(results, types, strict=True):
         result.type = kind
     set_interface(body, [], results)

@@ -76,6 +76,11 @@ class Reach:
     def extremes(self, bound: Bound) -> tuple[float, float]:
         return self._extremes.get(bound, (np.inf, -np.inf))
 
+    def touches(self, bound: Bound) -> bool:
+        """Values that stop exactly at a bound were clipped there before."""
+        low, high = self.extremes(bound)
+        return low <= bound.at <= high
+
     def covers(self, site: Site) -> bool:
         if isinstance(site, Table):
             return bool(self.rows_read(site).all())

@@ -6,7 +6,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from onnxport.core.traversal import subgraphs
+from onnxport.core.traversal import all_nodes, subgraphs
 from onnxport.passes.constants import array_of, attribute, input_of, operand, static_shape, tensor_of
 from onnxport.passes.domains import RESHAPES
 from onnxport.passes.graph import is_op, node_text, varying_values
@@ -90,9 +90,11 @@ def _sites(graph: ir.Graph, varying: set[ir.Value], sizes_vary: bool) -> Iterato
         if node.domain not in ("", "ai.onnx"):
             continue
         if node.op_type in ("If", "Loop"):
+            # Exporters write many branches that only adjust a shape.
+            counts = node.inputs[0] in varying or any(map(_reads_floats, subgraphs(node)))
             for branch in [Branch(node, True), Branch(node, False)][: len(subgraphs(node))]:
                 assert branch.body is not None
-                yield branch
+                yield from [branch] if counts else []
                 varying.update(branch.body.inputs)
                 for inner in branch.body:
                     if subgraphs(inner) or not varying.isdisjoint(inner.inputs):
@@ -105,6 +107,15 @@ def _sites(graph: ir.Graph, varying: set[ir.Value], sizes_vary: bool) -> Iterato
             yield from _tables(node, varying, sizes_vary)
         elif node.outputs and node.outputs[0] in varying:
             yield from _bounds(node)
+
+
+def _reads_floats(body: ir.Graph) -> bool:
+    values = [*body.outputs, *(value for node in all_nodes(body) for value in node.inputs)]
+    return any(is_weight(value) or is_float_constant(value) for value in values)
+
+
+def is_float_constant(value: ir.Value | None) -> bool:
+    return (tensor := tensor_of(value)) is not None and tensor.dtype.is_floating_point()
 
 
 def is_weight(value: ir.Value | None) -> bool:

@@ -74,7 +74,7 @@ class Steering:
             reading = probe(values).get(bound)
             return float((side * (reading - bound.at)).max()) if _is_usable(reading) else -np.inf
 
-        trials = [(trial, probe(trial.values).get(bound)) for trial in (*self._starts, *self._trials())]
+        trials = [(trial, probe(trial.values).get(bound)) for trial in self._openings()]
         seen = [(trial, reading) for trial, reading in trials if _is_usable(reading)]
         margin = _MARGIN * (abs(bound.at) or max((float(np.ptp(reading)) for _, reading in seen[:1]), default=0) / 4)
         for side, word in ((1, "above"), (-1, "below")) if seen else ():
@@ -90,7 +90,7 @@ class Steering:
     def apart(self, difference: Callable[[Tensors], float], enough: float) -> tuple[Sample, float]:
         """The input on which two models differ most, and by how much."""
         best, score = self._starts[0], -np.inf
-        for trial in chain(self._starts, self._pictures(), self._trials()):
+        for trial in self._openings():
             if (found := difference(trial.values)) > score:
                 best, score = trial, found
             if score >= enough:
@@ -110,6 +110,9 @@ class Steering:
             if (new := measure(tried)) >= score:
                 values, score, idle = tried, new, 0 if new > score else idle
         return values, score
+
+    def _openings(self) -> Iterator[Sample]:
+        return chain(self._starts, self._pictures(), self._trials())
 
     def _pictures(self) -> Iterator[Sample]:
         """Without --mean and --std the range of a picture is unknown, so each usual one is tried."""

@@ -1,7 +1,7 @@
 """The structural comparison: whether a part that no input reached is the same in both models."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Set
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
@@ -12,16 +12,15 @@ import onnx_ir as ir
 from onnxport.core.errors import RunError
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.options import Options
+from onnxport.core.options import Options, Precision
 from onnxport.core.traversal import all_graphs, all_nodes, subgraphs
-from onnxport.passes.constants import tensor_of
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.passes.standard import standard_passes
 from onnxport.passes.tidy import inline_functions
 from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES, has_emptied_branches
 from onnxport.processing import Array
 from onnxport.verification.coverage.fingerprints import Fingerprints, stored, weight_digest
-from onnxport.verification.coverage.sites import Bound, Branch, Table, find_sites, is_weight
+from onnxport.verification.coverage.sites import Bound, Branch, Table, find_sites, is_float_constant, is_weight
 
 _MARK = "onnxport.branch."
 _SMALLEST_BOUND, _LARGEST_BOUND = 1e-3, 1e4
@@ -50,9 +49,10 @@ class Form:
 class Structure:
     """Compares the two as they are. Where they differ, it simplifies both and compares again."""
 
-    def __init__(self, source: Form, candidate: Callable[[], Model], job: Job, *, half: bool) -> None:
-        self.source, self._candidate, self._job, self._half = source, candidate, job, half
-        self._digest = cache(lambda table: weight_digest(table.tensor, half=half))
+    def __init__(self, source: Form, candidate: Callable[[], Model], job: Job, precisions: Set[Precision]) -> None:
+        self.source, self._candidate, self._job = source, candidate, job
+        self._half, self._is_quantised = precisions != {"fp32"}, "int8" in precisions
+        self._digest = cache(lambda table: weight_digest(table.tensor, half=self._half))
 
     @cached_property
     def candidate(self) -> Form:
@@ -111,12 +111,15 @@ class Structure:
     def changed_rows(self, table: Table) -> Array:
         """For each row, whether the candidate cannot be shown to hold it."""
         changed = self._changed_rows(table, self.candidate)
-        if changed.all():
-            source, candidate = self._simplified
-            twins = [each for each in source.tables if each.node.outputs[0].name == table.node.outputs[0].name]
-            if twins and twins[0].rows == table.rows:
-                return self._changed_rows(twins[0], candidate)
-        return changed
+        if not changed.all() or self._is_quantised:
+            return changed
+        source, candidate = self._simplified
+        alike = [each for each in source.tables if each.rows == table.rows]
+        twins = [each for each in alike if each.node.outputs[0].name == table.node.outputs[0].name] or alike
+        # Without a twin, its indices turned out to be constant, so no input can read the other rows.
+        return np.asarray(
+            np.any([np.zeros_like(changed), *(self._changed_rows(twin, candidate) for twin in twins)], axis=0)
+        )
 
     def _changed_rows(self, table: Table, candidate: Form) -> Array:
         alike = [each for each in candidate.tables if each.rows == table.rows and each.tensor.size == table.tensor.size]
@@ -139,14 +142,17 @@ class Structure:
         """Those of the source that the candidate may lack, and the other way round."""
         return _lacking(self.source, self.candidate), _lacking(self.candidate, self.source)
 
+    def has_other_activations(self) -> bool:
+        """As when a HardSwish was written out with a Clip."""
+        return _bends(self.source) != _bends(self.candidate)
+
     def has_lost_or_gained(self, bound: Bound) -> bool:
         """Whether the number of such bounds differs, and no activation that was written out can explain that."""
         if bound.kind == "bend":
             return False
         for ours, theirs in self._pairs():
-            bends = [Counter(_kind(each) for each in form.bounds if each.kind == "bend") for form in (ours, theirs)]
             counts = [sum(_kind(each) == _kind(bound) for each in form.bounds) for form in (ours, theirs)]
-            if bends[0] != bends[1] or counts[0] == counts[1]:
+            if _bends(ours) != _bends(theirs) or counts[0] == counts[1]:
                 return False
         return True
 
@@ -157,6 +163,10 @@ class Structure:
 
 def _kind(bound: Bound) -> tuple[str, float]:
     return bound.kind, float(f"{bound.at:.3g}")  # float16 rounds a bound.
+
+
+def _bends(form: Form) -> Counter[tuple[str, float]]:
+    return Counter(_kind(each) for each in form.bounds if each.kind == "bend")
 
 
 def _lacking(ours: Form, theirs: Form) -> list[Bound]:
@@ -192,7 +202,7 @@ def _live(graph: ir.Graph, unrun: Collection[Branch]) -> set[ir.Value]:
 
 
 def _matters(branch: Branch, live: set[ir.Value], unrun: Collection[Branch]) -> bool:
-    """Exporters write many branches that only adjust a shape, and other tools remove them."""
+    """Whether it has weights that nothing else used, or is chosen by the input's values."""
     graph = branch.node.graph
     if any(other.body is not None and graph in all_graphs(other.body) for other in unrun):
         return False
@@ -200,8 +210,7 @@ def _matters(branch: Branch, live: set[ir.Value], unrun: Collection[Branch]) -> 
     has_body = branch.body is not None
     while waiting:
         value = waiting.pop()
-        tensor = tensor_of(value)
-        if is_weight(value) or (has_body and tensor is not None and tensor.dtype.is_floating_point()):
+        if is_weight(value) or (has_body and is_float_constant(value)):
             return True
         if value not in seen and (node := value.producer()):
             waiting += [*filter(None, node.inputs), *(out for body in subgraphs(node) for out in body.outputs)]

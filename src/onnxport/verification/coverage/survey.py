@@ -22,6 +22,7 @@ from onnxport.core.text import some_of
 from onnxport.core.traversal import all_nodes
 from onnxport.data.cache import TensorCache
 from onnxport.formats.onnx import read_onnx
+from onnxport.passes.constants import tensor_of
 from onnxport.processing import Array
 from onnxport.verification.checks import Verifier
 from onnxport.verification.coverage.edits import Edit, edited_weights
@@ -31,7 +32,7 @@ from onnxport.verification.coverage.steering import Steering
 from onnxport.verification.coverage.structure import Form, Structure
 from onnxport.verification.reference import Expected, with_more_samples
 
-_MOST_SAMPLES_FOR_BOUNDS, _MOST_CLIMBS, _MOST_NAMES = 16, 12, 20
+_SAMPLES_FOR_THE_FIGURE, _MOST_CLIMBS, _MOST_NAMES = 32, 12, 20
 _LARGE_BYTES, _LARGE_NODES = 1 << 27, 3000
 """Activations are measured in a second copy of the whole model. Beyond these, the figure is not worth that."""
 _NOTE = "These inputs were steered toward what the others did not reach."
@@ -99,7 +100,7 @@ class _Survey:
         self._pair, self._job, self._source, self._reach = pair, job, Form(pair.source), Reach()
         precisions = {check.precision for check in checks}
         self._is_quantised = "int8" in precisions
-        self._structure = Structure(self._source, pair.candidate, job, half=precisions != {"fp32"})
+        self._structure = Structure(self._source, pair.candidate, job, precisions)
         compared = {name for check in checks for name in check.samples}
         self._samples = [sample for sample in expected.samples if sample.name in compared]
         self._steered: list[Sample] = []
@@ -108,12 +109,22 @@ class _Survey:
         self._idle: list[Edit] = []
         self._lost: list[Bound] = []
         self._gained: list[Bound] = []
-        # A quantiser folds clips into its ranges.
-        if not self._is_quantised and (self._counts_bounds or not pair.is_export):
+        if self._may_differ_in_bounds():
             self._lost, self._gained = self._structure.changed_bounds()
         self._sites: list[Site] = [*self._source.branches, *self._source.tables]
         self._sites += self._source.bounds if self._counts_bounds else self._lost
         self._is_measured = self._measure(self._samples)
+
+    def _may_differ_in_bounds(self) -> bool:
+        if self._is_quantised:  # A quantiser folds clips into its ranges.
+            return False
+        if not self._pair.is_export:
+            return True
+        return bool(self._counts_bounds and self._source.bounds) and not self._structure.has_other_activations()
+
+    def _has_gaps(self) -> bool:
+        unproven = (self._unproven_rows(table).any() for table in self._source.tables if not self._is_quantised)
+        return bool(self._lost or self._gained or self._unrun()) or any(unproven)
 
     def _measure(self, samples: Sequence[Sample]) -> bool:
         gained = list[Site](self._gained)
@@ -124,10 +135,8 @@ class _Survey:
             try:
                 with open_probe(self._form_of(sites[0]).model, sites, self._job) as probe:
                     for number, sample in enumerate(samples):
-                        left = [site for site in sites if not self._reach.covers(site)]
-                        if all(isinstance(site, Bound) for site in left) and (
-                            not left or (number >= _MOST_SAMPLES_FOR_BOUNDS and not self._lost and not gained)
-                        ):
+                        is_done = all(map(self._reach.covers, sites)) and not (self._lost or gained)
+                        if is_done or (number == _SAMPLES_FOR_THE_FIGURE and not self._has_gaps()):
                             break
                         self._reach.add(probe(sample.values))
             except RunError as error:
@@ -217,7 +226,7 @@ class _Survey:
         bounds = [
             bound
             for bound in (*self._lost, *self._gained)
-            if not self._pair.is_export and not reach.covers(bound) and self._structure.has_lost_or_gained(bound)
+            if not self._pair.is_export and not reach.touches(bound) and self._structure.has_lost_or_gained(bound)
         ]
         rows_text = [f"{count:,} of the rows of {table}" for table, count in tables.items() if count]
         unproven = [*map(str, branches), *map(str, bounds), *map(str, self._idle)]
@@ -251,6 +260,8 @@ def _share(reached: list[bool]) -> Share | None:
 
 
 def _is_large(model: Model) -> bool:
-    graph = model.onnx.graph
-    weights = (value.const_value for value in graph.initializers.values())
-    return len(graph) > _LARGE_NODES or sum(each.nbytes for each in weights if each is not None) > _LARGE_BYTES
+    nodes = list(all_nodes(model.onnx.graph))
+    if len(nodes) > _LARGE_NODES:
+        return True
+    weights = map(tensor_of, {value for node in nodes for value in node.inputs})
+    return sum(each.nbytes for each in weights if each is not None) > _LARGE_BYTES
