@@ -164,6 +164,15 @@ def test_a_ceiling_that_only_one_model_has(tmp_path, order, gain, verdict):
     assert onnxport.verify(*models[::order]).verdict == verdict
 
 
+def test_with_samples_a_bound_beyond_their_range_is_a_warning(tmp_path):
+    bounds = {"zero": np.float32(0), "six": np.float32(6), "gain": np.float32(8)}
+    models = pair(tmp_path, _bright("Clip(row, zero, six)"), {}, _bright("Relu(row)"), **bounds)
+    for scale, verdict in ((0.1, "passed"), (2, "failed")):
+        np.save(tmp_path / "x.npy", weights(6, 1, 1, 16, 16, scale=scale))
+        result = onnxport.verify(*models, samples=tmp_path / "x.npy")
+        assert (result.verdict, "bound 6" in str([result.reason, result.warnings])) == (verdict, True)
+
+
 def test_a_clip_that_is_written_out_is_the_same_clip(tmp_path):
     bounds = {"zero": np.float32(0), "six": np.float32(6), "gain": np.float32(5)}
     written_out = _bright("Min(positive, six)").replace("y = ", "positive = Relu(row)\n y = ")

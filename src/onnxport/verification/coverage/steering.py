@@ -35,6 +35,8 @@ class Steering:
     def __init__(self, model: Model, samples: Sequence[Sample]) -> None:
         self._ports, self._domains = model.interface().inputs, input_domains(model)
         self._starts = sorted(samples, key=lambda sample: sample.extreme)[:_STARTS]
+        self._is_given = not all(sample.generated for sample in samples)
+        """Real samples say which range the model meets, and the climbs stay inside it."""
         self._random = np.random.default_rng(0)
         self._measured = [port for port in self._ports if self._is_measured(port)]
 
@@ -112,12 +114,14 @@ class Steering:
         return values, score
 
     def _openings(self) -> Iterator[Sample]:
-        return chain(self._starts, self._pictures(), self._trials())
+        return chain(self._starts, self._pictures(), () if self._is_given else self._trials())
 
     def _pictures(self) -> Iterator[Sample]:
         """Without --mean and --std the range of a picture is unknown, so each usual one is tried."""
         values = self._fitted(self._starts[0].values)
-        for port in (port for port in self._measured if port.kind == "image" or image_layout(port)):
+        for port in (
+            port for port in self._measured if port.kind == "image" or (image_layout(port) and not self._is_given)
+        ):
             old, is_first = values[port.key], image_layout(port) == "NCHW"
             shape = np.moveaxis(old, -1, 1).shape if port.kind == "image" and is_first else old.shape
             for across, (low, high) in product(_PATCHES, _PICTURE_RANGES):
@@ -178,7 +182,8 @@ class Steering:
             return np.iinfo(values.dtype).min, np.iinfo(values.dtype).max
         if port.kind == "image":
             return 0, 255
-        return min(float(values.min(initial=0)), -1), max(float(values.max(initial=0)), 1)
+        least = 0 if self._is_given else 1
+        return min(float(values.min(initial=0)), -least), max(float(values.max(initial=0)), least)
 
     def _repainted(self, values: Tensors) -> Tensors:
         random = self._random

@@ -229,14 +229,18 @@ class _Survey:
             if not self._pair.is_export and not reach.touches(bound) and self._structure.has_lost_or_gained(bound)
         ]
         rows_text = [f"{count:,} of the rows of {table}" for table, count in tables.items() if count]
-        unproven = [*map(str, branches), *map(str, bounds), *map(str, self._idle)]
+        bounds_text, unproven = [*map(str, bounds)], [*map(str, branches), *map(str, self._idle)]
         unchanged = [*filter(same.get, same), *(table for table, count in tables.items() if not count)]
         coverage.unchanged = [str(site) for site in unchanged[:_MOST_NAMES]]
-        coverage.unproven = [*unproven, *rows_text][:_MOST_NAMES]
+        coverage.unproven = [*unproven, *bounds_text, *rows_text][:_MOST_NAMES]
         if self._is_quantised and rows_text:
             self._job.warn(f"No sample read {some_of(rows_text)}, so the budget says nothing about those.")
         else:
             unproven += rows_text
+        if self._job.options.samples and bounds:
+            self._job.warn(f"Only one model has {some_of(bounds_text)}, and no input like the samples reached it.")
+        else:
+            unproven += bounds_text
         if unproven:
             remedy = "Give inputs that do with --samples"
             remedy += ", or other sizes with --shape." if branches and self._job.options.shape else "."
