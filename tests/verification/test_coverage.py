@@ -164,6 +164,16 @@ def test_a_ceiling_that_only_one_model_has(tmp_path, order, gain, verdict):
     assert onnxport.verify(*models[::order]).verdict == verdict
 
 
+def test_a_bound_that_was_only_passed_while_the_output_saturated_is_unproven(tmp_path):
+    bounds = {"zero": np.float32(0), "five": np.float32(5), "six": np.float32(6), "gain": np.float32(8)}
+    texts = [
+        _bright("Sign(shifted)").replace("y = ", f"on = {activation}\n shifted = Sub(on, five)\n z = ")[:-1]
+        + "\n y = Add(z, row) }"
+        for activation in ("Clip(row, zero, six)", "Relu(row)")
+    ]
+    assert onnxport.verify(*pair(tmp_path, texts[0], {}, texts[1], **bounds)).verdict == "inconclusive"
+
+
 def test_with_samples_a_bound_beyond_their_range_is_a_warning(tmp_path):
     bounds = {"zero": np.float32(0), "six": np.float32(6), "gain": np.float32(8)}
     models = pair(tmp_path, _bright("Clip(row, zero, six)"), {}, _bright("Relu(row)"), **bounds)

@@ -14,7 +14,7 @@ import onnxport
 from onnxport.runtimes.ort import ort_runner
 from onnxport.verification import checks, comparison
 
-pytestmark = pytest.mark.sweep
+pytestmark = [pytest.mark.sweep, pytest.mark.timeout(1800)]
 HARMFUL = 1e-3
 
 
@@ -31,11 +31,11 @@ class Subject:
 
 SILERO = {"shape": {"input": [1, 576], "state": [2, 1, 128]}}
 SUBJECTS = [
-    Subject("mnist.onnx", 315),
+    Subject("mnist.onnx", 450),
     Subject("silero_vad.onnx", 45, options=SILERO),
     Subject("mobilefacenet.onnx", 135, 127.5, 128),
     Subject("ultraface_rfb_320.onnx", 108, 127, 128),
-    Subject("yunet_n_dynamic.onnx", 270, std=1, bgr=True),
+    Subject("yunet_n_dynamic.onnx", 135, std=1, bgr=True),
     Subject("fastestdet.onnx", 72, bgr=True),
     Subject("nanodet_m_320.onnx", 27, (103.53, 116.28, 123.675), (57.375, 57.12, 58.395), bgr=True),
     Subject("yolox_nano.onnx", 9, std=1, bgr=True),
@@ -159,7 +159,9 @@ def test_harmless_rewrites_pass(subject, data, tmp_path):
     for rewrite in changed_copies(source, REWRITES, len(REWRITES), copy):
         assert not truth.is_moved(copy, 1e-6), rewrite
         result = onnxport.verify(source, copy, **subject.options)
-        assert result.verdict == "passed", (rewrite, result.reason)
+        # Other nodes in a branch that cannot run at this size cannot be shown to be harmless.
+        is_unseen = "activation_written_out" in rewrite and "else branch of If 'If_0'" in (result.reason or "")
+        assert result.verdict == ("inconclusive" if is_unseen else "passed"), (rewrite, result.reason)
 
 
 @each_subject

@@ -66,6 +66,8 @@ class Fingerprints:
             return operands[0]
         if self._half and is_op(node, "Cast") and attribute(node, "to") in _FLOATS:
             return operands[0]
+        if is_op(node, "Add", "Mul", "And", "Or", "Equal"):
+            operands.sort()
         settings = [
             (name, weight_digest(each.value, half=self._half) if each.type == ir.AttributeType.TENSOR else each.value)
             for name, each in sorted(node.attributes.items())

@@ -76,10 +76,13 @@ class Reach:
     def extremes(self, bound: Bound) -> tuple[float, float]:
         return self._extremes.get(bound, (np.inf, -np.inf))
 
-    def touches(self, bound: Bound) -> bool:
-        """Values that stop exactly at a bound were clipped there before."""
-        low, high = self.extremes(bound)
-        return low <= bound.at <= high
+    def shows_no_effect(self, bound: Bound) -> bool:
+        """For a bound that only one of two agreeing models has.
+
+        Values that stop exactly at it were clipped there before, and many values pass a zero. The few that pass
+        another bound prove little, as they may saturate a later node.
+        """
+        return bound.at in self.extremes(bound) or (not bound.at and self.covers(bound))
 
     def covers(self, site: Site) -> bool:
         if isinstance(site, Table):

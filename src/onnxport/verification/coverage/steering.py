@@ -98,7 +98,7 @@ class Steering:
             if score >= enough:
                 break
         values, score = self._climb(self._fitted(best.values), score, enough, difference, _STEPS_APART)
-        return self._sample("steered: to the weights that differ", values, extreme=True), score
+        return self._sample("steered: to the largest difference", values, extreme=True), score
 
     def _climb(
         self, values: Tensors, score: float, goal: float, measure: Callable[[Tensors], float], steps: int

@@ -191,9 +191,11 @@ class _Survey:
         unrun = {node for branch in self._unrun() if branch.body is not None for node in all_nodes(branch.body)}
         apart = unrun.union(table.node for table in self._source.tables)
         edits = edited_weights(model.onnx.graph, self._structure.candidate.model.onnx.graph)
-        if not (edits := [edit for edit in edits if edit.node not in apart]):
+        edits = [edit for edit in edits if edit.node not in apart]
+        bounds = [bound for bound in (*self._lost, *self._gained) if bound.node not in apart]
+        if not edits and not any(map(self._structure.has_lost_or_gained, bounds)):
             return []
-        log.info("Looking for an input that shows %s", edits[0])
+        log.info("Looking for the input on which the models differ most")
         with reference.open() as ours, candidate.runner.open() as theirs:
             steering = Steering(model, self._samples)
             sample, most = steering.apart(partial(_difference, ours, theirs), 10 * self._tolerance)
@@ -226,7 +228,9 @@ class _Survey:
         bounds = [
             bound
             for bound in (*self._lost, *self._gained)
-            if not self._pair.is_export and not reach.touches(bound) and self._structure.has_lost_or_gained(bound)
+            if not self._pair.is_export
+            and not reach.shows_no_effect(bound)
+            and self._structure.has_lost_or_gained(bound)
         ]
         rows_text = [f"{count:,} of the rows of {table}" for table, count in tables.items() if count]
         bounds_text, unproven = [*map(str, bounds)], [*map(str, branches), *map(str, self._idle)]
@@ -238,13 +242,15 @@ class _Survey:
         else:
             unproven += rows_text
         if self._job.options.samples and bounds:
-            self._job.warn(f"Only one model has {some_of(bounds_text)}, and no input like the samples reached it.")
+            self._job.warn(
+                f"Only one model has {some_of(bounds_text)}, and no input like the samples showed its effect."
+            )
         else:
             unproven += bounds_text
         if unproven:
             remedy = "Give inputs that do with --samples"
             remedy += ", or other sizes with --shape." if branches and self._job.options.shape else "."
-            reason = f"The two models differ in {some_of(unproven)}, which no input reached. {remedy}"
+            reason = f"The two models differ in {some_of(unproven)}, and no input showed the effect. {remedy}"
             evidence.rest_on(Evidence(verdict="inconclusive", reason=reason))
 
 
