@@ -15,6 +15,7 @@ from onnxport.core.model import Model
 from onnxport.core.running import Runner, Tensors
 from onnxport.data.tensor import TensorReader
 from onnxport.formats.onnx import write_onnx
+from onnxport.passes.domains import input_domains
 from onnxport.passes.graph import remove_dead, set_interface, values_by_name
 from onnxport.runtimes.ort import ort_runner
 
@@ -50,7 +51,7 @@ def observe(model: Model, names: Sequence[str], job: Job) -> list[Tensors]:
     runner = scratch_runner(exposed.onnx, job).through(Interface(inputs=inputs, outputs=exposed.outputs))
     seen = []
     with suppress(OnnxportError), runner.open() as run:
-        reader = TensorReader(inputs, job)
+        reader = TensorReader(inputs, job, input_domains(model))
         given = (sample for entry in reader.entries(job.options.samples) for sample in reader.read(entry))
         for sample in islice(given if job.options.samples else reader.samples(), 4):
             with suppress(RunError):
