@@ -22,7 +22,7 @@ def trials(data: Path, name: str, target: str, folder: Path) -> list[list[str]]:
             f"**{trial.recipe}**" if trial.kept else trial.recipe,
             f"{model.stat().st_size / 1e6:.1f} to {trial.size / 1e6:.1f} MB",
             f"{source:.3f} to {trial.accuracy:.3f}",
-            f"{source - trial.accuracy:.3f}",
+            f"{source - trial.accuracy:z.3f}",
             f"{trial.agreement:.3f}",
         ]
         for trial in result.budget.trials

@@ -21,6 +21,7 @@ from onnxport.core.target import Built
 from onnxport.core.text import some_of
 from onnxport.core.traversal import all_nodes
 from onnxport.data.cache import TensorCache
+from onnxport.data.points import voxelize_step
 from onnxport.formats.onnx import read_onnx
 from onnxport.passes.constants import tensor_of
 from onnxport.processing import Array
@@ -64,8 +65,10 @@ def add_coverage(evidence: Evidence, pair: Pair, verifier: Verifier, candidates:
     expected = next((each for each in verifier.expected if each.reference.part == WHOLE_MODEL and each.outputs), None)
     checks = [check for check in evidence.checks if check.subject == WHOLE_MODEL and check.decisive and check.outputs]
     is_one_graph = pair.source.kind == "dense graph" and pair.source.graphs.keys() == {MAIN}
+    # The tables of a sparse network in standard operators find neighbours, and its other forms have none.
+    is_sparse = voxelize_step(pair.source.inputs) is not None
     has_failed = evidence.verdict == "failed"
-    if has_failed or not expected or not checks or not is_one_graph:
+    if has_failed or not expected or not checks or not is_one_graph or is_sparse:
         return
     survey = _Survey(pair, checks, expected, job)
     runnable = [each for each in candidates if each.part == WHOLE_MODEL and each.must == "agree"]
