@@ -162,8 +162,8 @@ class Verifier:
             if index == 0 or first_failure or (index < _MOST_KEPT_RESULTS and room > 0):
                 self.results.append(SampleResult(*where, sample, dict(expected[index]), outputs, any(problems)))
             elif answer and answer in outputs:  # It is small, and only all of them show which samples are the worst.
-                sides = ({answer: side[answer]} for side in (expected[index], outputs))
-                self.results.append(SampleResult(*where, sample, next(sides), next(sides), any(problems)))
+                wanted, given = {answer: expected[index][answer]}, {answer: outputs[answer]}
+                self.results.append(SampleResult(*where, sample, wanted, given, any(problems)))
             del outputs  # It would stay in memory through the next run.
         for judge in (judge for judge in judges.values() if isinstance(judge, OutputJudge)):
             check.limits = max(check.limits, judge.widest_limits, key=lambda limits: limits.relative_l2)
@@ -176,15 +176,13 @@ class Verifier:
         self, candidate: Candidate, reference: Reference, expected: list[Outputs]
     ) -> dict[str, OutputJudge | AnswerJudge]:
         measures, answer = reference.interface.measures | candidate.interface.measures, reference.interface.answer_key
-        tolerances, judges = (
-            Tolerances.of(candidate.precision, self._job.options),
-            dict[str, OutputJudge | AnswerJudge](),
-        )
+        tolerances = Tolerances.of(candidate.precision, self._job.options)
         roles = self._roles(candidate, expected[0])
-        if answer is not None:
-            roles = (
-                {} if tolerances.budget is not None else {name: Role(aside=True) for name in roles if name != answer}
-            )
+        if answer is not None and tolerances.budget is not None:
+            roles = {}
+        elif answer is not None:
+            roles = {name: Role(aside=True) for name in roles if name != answer}
+        judges: dict[str, OutputJudge | AnswerJudge] = {}
         for name, role in roles.items():
             judges[name] = OutputJudge(name, OneOutput(expected, name), tolerances, measures.get(name), role)
         if answer is not None:
