@@ -6,7 +6,7 @@ from onnxport.codegen.script import Script
 from onnxport.core.interface import Input, Interface
 from onnxport.core.manifest import Manifest
 from onnxport.core.stages import StagePlan, joined, label_calls, plan_stages, size_calls
-from onnxport.data.points import voxelize_step
+from onnxport.data.points import grid_step
 from onnxport.processing import Call
 from onnxport.processing.masks import INFER
 from onnxport.tasks import find_task
@@ -79,8 +79,8 @@ def _add_reading(script: Script, inputs: Sequence[Input]) -> None:
             script.require("import cv2")
             file = f"{name}.jpg" if ports[1:] else "picture.jpg"
             script.add(f'{name} = cv2.imread("{file}")[None, ..., ::-1]  # a batch of one, in RGB')
-        elif step := voxelize_step([port]):
-            read = f'np.fromfile("cloud.bin", np.float32).reshape(-1, {max(step.channels, 3)})'
+        elif step := grid_step([port]):
+            read = f'np.fromfile("cloud.bin", np.float32).reshape(-1, {step.width})'
             script.add(f"{name} = {read}  # or as many columns as your file has")
         else:
             script.add(f'{name} = np.load("{name}.npy")')

@@ -1,4 +1,4 @@
-"""Samples for a sparse network: point clouds, or voxels that somebody else made."""
+"""Samples for a LiDAR network: point clouds, or voxels that somebody else made."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,7 +19,7 @@ from onnxport.formats.libspconv.tensors import MAGIC, read_tensor
 from onnxport.formats.npy import read_arrays
 from onnxport.formats.sparse import COORDS, FEATURES
 from onnxport.processing import Array
-from onnxport.processing.points import VOXEL_CELLS, VOXEL_MEANS, Voxelize
+from onnxport.processing.points import VOXEL_CELLS, VOXEL_MEANS, GridStep, Voxelize
 
 POINTS = "points"
 _PAIR = (".voxels", ".coors")
@@ -27,16 +27,22 @@ POINT_SUFFIXES = (".bin", *cloud_fields.READERS, ".npy", ".npz", ".tensor", *_PA
 _CHECK_GRID = "Check the export's --preset, --point-range and --voxel-size."
 
 
+def grid_step(ports: Sequence[Input]) -> GridStep | None:
+    return next((step for port in ports for step in port.preprocess if isinstance(step, GridStep)), None)
+
+
 def voxelize_step(ports: Sequence[Input]) -> Voxelize | None:
-    return next((step for port in ports for step in port.preprocess if isinstance(step, Voxelize)), None)
+    """That of a sparse network."""
+    step = grid_step(ports)
+    return step if isinstance(step, Voxelize) else None
 
 
 class PointsReader(Reader):
     suffixes = POINT_SUFFIXES
 
     @property
-    def _step(self) -> Voxelize:
-        step = voxelize_step(self.ports)
+    def _step(self) -> GridStep:
+        step = grid_step(self.ports)
         assert step is not None
         return step
 
@@ -52,7 +58,7 @@ class PointsReader(Reader):
         yield Sample(name, read_points(path, self._step, columns, self.job), file=path)
 
     def from_arrays(self, given: Any) -> Tensors:
-        columns = max(self._step.channels, 3)
+        columns = self._step.width
         cloud = required_array(given, f"a cloud of [points, {columns}]", ndim=2, columns=columns)
         _warn_of_ring_index("the array", cloud, self._step, self.job)
         return {POINTS: cloud}
@@ -66,7 +72,7 @@ class PointsReader(Reader):
         return samples
 
 
-def read_points(path: Path, step: Voxelize, columns: int | None, job: Job) -> Tensors:
+def read_points(path: Path, step: GridStep, columns: int | None, job: Job) -> Tensors:
     """What `step` starts from: a cloud, or the voxels that somebody else made of one. `columns` is for a .bin."""
     if path.is_file() and not path.stat().st_size:
         raise OnnxportError(f"{path} is an empty cloud (0 bytes).", "Give a frame that has points.")
@@ -85,9 +91,9 @@ def read_points(path: Path, step: Voxelize, columns: int | None, job: Job) -> Te
             raise OnnxportError(f"{path} holds {list(arrays)}.", f"Give one cloud, or {FEATURES} and {COORDS}.")
         (cloud,) = arrays.values()
     elif path.suffix.lower() == ".bin":
-        cloud, is_guess = read_bin(path, step.channels, columns, job.warn), columns is None
+        cloud, is_guess = read_bin(path, step.width, columns, job.warn), columns is None
     elif path.suffix.lower() in cloud_fields.READERS:
-        cloud = cloud_fields.read_named_cloud(path, max(step.channels, 3), job.warn)
+        cloud = cloud_fields.read_named_cloud(path, step.width, job.warn)
     else:
         raise OnnxportError(
             f"{path} is not a point cloud that onnxport reads.", f"It takes {', '.join(POINT_SUFFIXES)}."
@@ -95,8 +101,8 @@ def read_points(path: Path, step: Voxelize, columns: int | None, job: Job) -> Te
     return {POINTS: _checked_cloud(path, cloud, step, job, f" {STATE_COLUMNS}" if is_guess else "")}
 
 
-def _checked_cloud(path: Path, cloud: Array, step: Voxelize, job: Job, doubt: str) -> Array:
-    needed = max(step.channels, 3)
+def _checked_cloud(path: Path, cloud: Array, step: GridStep, job: Job, doubt: str) -> Array:
+    needed = step.width
     if cloud.ndim != 2 or cloud.dtype.kind not in "fiu" or cloud.shape[1] < needed:
         raise OnnxportError(
             f"{path} is {cloud.dtype} {list(cloud.shape)}, and the model takes points with {needed} columns.{doubt}",
@@ -105,7 +111,8 @@ def _checked_cloud(path: Path, cloud: Array, step: Voxelize, job: Job, doubt: st
     if not len(cloud):
         raise OnnxportError(f"{path} is an empty cloud.", "Give a frame that has points.")
     if cloud.shape[1] > needed:
-        job.warn(f"{path.name} has {cloud.shape[1]} columns, and the model takes the first {step.channels}.{doubt}")
+        taken = step.columns_text() if step.columns else f"the first {step.channels}"
+        job.warn(f"{path.name} has {cloud.shape[1]} columns, and the model takes {taken}.{doubt}")
     _warn_of_ring_index(path.name, cloud, step, job)
     cells = step.cells_of(cloud)
     if not len(cells):
@@ -120,9 +127,9 @@ def _checked_cloud(path: Path, cloud: Array, step: Voxelize, job: Job, doubt: st
     return cloud
 
 
-def _warn_of_ring_index(name: str, cloud: Array, step: Voxelize, job: Job) -> None:
+def _warn_of_ring_index(name: str, cloud: Array, step: GridStep, job: Job) -> None:
     """A nuScenes file stores the beam's number where the frameworks' loaders put the age of the sweep."""
-    if step.channels < 5:
+    if 4 not in step.used_columns:
         return
     fifth = np.unique(cloud[:, 4])
     if len(fifth) >= 4 and fifth[0] >= 0 and fifth[-1] <= 128 and (fifth == np.round(fifth)).all():
@@ -132,11 +139,13 @@ def _warn_of_ring_index(name: str, cloud: Array, step: Voxelize, job: Job) -> No
         )
 
 
-def _distinct(cells: Array, step: Voxelize) -> int:
+def _distinct(cells: Array, step: GridStep) -> int:
     return len(np.unique(np.ravel_multi_index(tuple(cells.T.astype(np.int64)), step.grid)))
 
 
-def _checked_voxels(path: Path, features: Array, coords: Array, step: Voxelize, job: Job) -> Tensors:
+def _checked_voxels(path: Path, features: Array, coords: Array, step: GridStep, job: Job) -> Tensors:
+    if not isinstance(step, Voxelize):
+        raise OnnxportError(f"{path} holds the means of voxels, and a pillar needs each point.", "Give the cloud.")
     fits = features.shape[1:] == (step.channels,) and coords.shape == (len(features), 4)
     if not fits or features.dtype.kind != "f" or coords.dtype.kind not in "iu":
         raise OnnxportError(

@@ -3,13 +3,13 @@
 import numpy as np
 
 from onnxport.processing import Array
-from onnxport.processing.points import Voxelize
+from onnxport.processing.points import GridStep
 
 _PATCHES = 24
 _PATCH_CELLS = 28
 
 
-def generate_scene(step: Voxelize, seed: int, patches: int = _PATCHES) -> Array:
+def generate_scene(step: GridStep, seed: int, patches: int = _PATCHES) -> Array:
     """Patches of sloping ground with a wall on each. Two lie in opposite corners, to try the borders of the grid."""
     random = np.random.default_rng(seed)
     low, high = np.array(step.range[:3]), np.array(step.range[3:])
@@ -26,5 +26,5 @@ def generate_scene(step: Voxelize, seed: int, patches: int = _PATCHES) -> Array:
         surfaces += [low + corner + side * surface for surface in (ground, wall)]
     xyz = np.concatenate(surfaces)
     xyz = xyz[(xyz < high).all(1)]
-    features = random.random((len(xyz), max(step.channels - 3, 0)))
+    features = random.random((len(xyz), step.width - 3))
     return random.permutation(np.hstack([xyz, features])).astype(np.float32)

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import optional
 from onnxport.core.running import WHOLE_MODEL
 from onnxport.processing import Array
 
@@ -22,9 +23,11 @@ class StoredSet(BaseModel):
     outputs: list[str]
     tasks: dict[str, str]
     fixed_outputs: list[str]
+    originals: list[str] = optional([])
+    """The samples' own values, where the inputs do not give them back."""
 
     def stem(self, sample: int, role: str, position: int) -> str:
-        """`role` is "input", "expected", or "output" for what the device returned."""
+        """`role` is "input", "original", "expected", or "output" for what the device returned."""
         prefix = "" if self.subject == WHOLE_MODEL else f"{self.subject}."
         return f"{prefix}sample{sample}.{role}{position}"
 

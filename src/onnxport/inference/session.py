@@ -30,7 +30,7 @@ class Session:
             self.close = weakref.finalize(self, stack.pop_all().close)
         self._folder, self.interface = folder, self.candidate.interface
         self.choice = task_of_bundle(manifest, self.interface)
-        self.task = find_task(self.choice.name)
+        self.task = find_task(self.choice.name).for_interface(self.interface)
         if self.job.options.point_columns and self.interface.inputs[0].kind != "points":
             self.close()
             raise OnnxportError(f"--point-columns does not apply to {folder}, which takes no clouds.", "Leave it out.")

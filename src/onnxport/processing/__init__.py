@@ -9,7 +9,10 @@ from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
 from onnxport.processing.decoders import DecodeStep
 from onnxport.processing.heads import HeadStep
 from onnxport.processing.image import CenterCrop, ChannelOrder, Letterbox, Normalize, Resize
+from onnxport.processing.lidar_decoders import DecodeAnchors, DecodeCentres
+from onnxport.processing.pillars import PadPillars, Pillarize, ScatterPillars
 from onnxport.processing.points import SwapMapAxes, Voxelize
+from onnxport.processing.rotated_boxes import RotatedNms
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
 from onnxport.processing.tensor import Cast, L2Normalize, Layout, Reshape
 
@@ -44,6 +47,9 @@ HostStep = Annotated[
     | Reshape
     | L2Normalize
     | Voxelize
+    | Pillarize
+    | PadPillars
+    | ScatterPillars
     | SwapMapAxes
     | ClassesFirst
     | ResizeLogits
@@ -52,5 +58,8 @@ HostStep = Annotated[
     Field(discriminator="op"),
 ]
 """The steps that a manifest can list for one input or output."""
-HostAnswerStep = Annotated[HeadStep | DecodeStep | NonMaxSuppression | RestoreBoxes, Field(discriminator="op")]
+HostAnswerStep = Annotated[
+    HeadStep | DecodeStep | NonMaxSuppression | RestoreBoxes | DecodeAnchors | DecodeCentres | RotatedNms,
+    Field(discriminator="op"),
+]
 """Those that it can list for all outputs together."""

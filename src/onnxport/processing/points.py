@@ -1,10 +1,10 @@
 """Steps on point clouds, and on the maps made from them."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from onnxport.processing.base import Array, Call, Step
 
@@ -17,14 +17,24 @@ VOXEL_MEANS, VOXEL_CELLS = "voxel means", "voxel cells"
 
 
 def locate_points(
-    cloud: Array, low: Sequence[float], size: Sequence[float], grid: Sequence[int], channels: int
+    cloud: Array, low: Sequence[float], size: Sequence[float], grid: Sequence[int], columns: Sequence[int]
 ) -> tuple[Array, Array]:
     """The points inside the grid, and their cells as z, y, x. In float32, which decides the cell at a border."""
     with np.errstate(all="ignore"):
-        points = cloud[:, : max(channels, 3)].astype(np.float32)
-        cells = np.floor((points[:, :3] - np.array(low, np.float32)) / np.array(size, np.float32))[:, ::-1]
-    inside = ((cells >= 0) & (cells < grid)).all(1) & np.isfinite(points).all(1)
-    return points[inside, :channels], cells[inside].astype(np.int32)
+        points = cloud[:, list(columns)].astype(np.float32)
+        cells = np.floor((cloud[:, :3].astype(np.float32) - np.array(low, np.float32)) / np.array(size, np.float32))
+    inside = ((cells >= 0) & (cells < grid[::-1])).all(1) & np.isfinite(points).all(1)
+    return points[inside], cells[inside, ::-1].astype(np.int32)
+
+
+def group_points(cells: Array, grid: Sequence[int], max_points: int, max_voxels: int) -> tuple[Array, Array, Array]:
+    """The points' rows by cell, and where each voxel starts in them and how many it keeps. The first ones are kept."""
+    keys = np.ravel_multi_index(tuple(cells.T), grid)
+    by_cell = np.argsort(keys, kind="stable")
+    starts = np.flatnonzero(np.diff(keys[by_cell], prepend=-1))
+    counts = np.minimum(np.diff(starts, append=len(keys)), max_points)
+    kept = np.argsort(by_cell[starts])[:max_voxels]
+    return by_cell, starts[kept], counts[kept]
 
 
 def voxelize(
@@ -32,23 +42,18 @@ def voxelize(
     low: Sequence[float],
     size: Sequence[float],
     grid: Sequence[int],
-    channels: int,
+    columns: Sequence[int],
     max_points: int,
     max_voxels: int,
 ) -> tuple[Array, Array]:
-    """Each voxel's mean point, and its cell. The first points and the first voxels are kept."""
-    points, cells = locate_points(cloud, low, size, grid, channels)
-    keys = np.ravel_multi_index(tuple(cells.T), grid)
-    by_key = np.argsort(keys, kind="stable")
-    starts = np.flatnonzero(np.diff(keys[by_key], prepend=-1))
-    counts = np.minimum(np.diff(starts, append=len(keys)), max_points)
-    kept = np.argsort(by_key[starts])[:max_voxels]
-    starts, counts = starts[kept], counts[kept]
-    sums = np.zeros((len(kept), channels), np.float32)
+    """Each voxel's mean point, and its cell."""
+    points, cells = locate_points(cloud, low, size, grid, columns)
+    by_cell, starts, counts = group_points(cells, grid, max_points, max_voxels)
+    sums = np.zeros((len(starts), len(columns)), np.float32)
     for rank in range(counts.max(initial=0)):
         rows = np.flatnonzero(counts > rank)
-        sums[rows] += points[by_key[starts[rows] + rank]]
-    return sums / counts[:, None].astype(np.float32), cells[by_key[starts]]
+        sums[rows] += points[by_cell[starts[rows] + rank]]
+    return sums / counts[:, None].astype(np.float32), cells[by_cell[starts]]
 
 
 def voxel_features(means: Array) -> Array:
@@ -64,17 +69,16 @@ def swap_map_axes(value: Array) -> Array:
     return value.swapaxes(-1, -2)
 
 
-class Voxelize(Step):
-    """Hard voxelisation with mean features, as spconv does it: the first points and the first voxels are kept."""
+class GridStep(Step):
+    """Sorts points into the cells of a grid, as spconv does it: the first points and the first voxels are kept."""
 
-    op: Literal["voxelize"] = "voxelize"
-    take: Literal["features", "coords"] = "features"
     range: tuple[float, float, float, float, float, float]
     voxel_size: tuple[Annotated[float, Field(gt=0)], Annotated[float, Field(gt=0)], Annotated[float, Field(gt=0)]]
     max_points: PositiveInt
     max_voxels: PositiveInt
     channels: PositiveInt
-    order: Literal["zyx", "xyz"] = "zyx"
+    columns: tuple[NonNegativeInt, ...] | None = Field(default=None, exclude_if=lambda columns: columns is None)
+    """Those of a point that the model takes, where they are not simply its first."""
 
     @model_validator(mode="after")
     def _has_a_grid(self) -> Self:
@@ -91,27 +95,52 @@ class Voxelize(Step):
         """Cells along z, y and x."""
         return tuple(map(round, self._extent))
 
+    @property
+    def used_columns(self) -> tuple[int, ...]:
+        return self.columns or tuple(range(self.channels))
+
+    @property
+    def width(self) -> int:
+        """How many columns a cloud needs."""
+        return max(2, *self.used_columns) + 1
+
+    def grid_settings(self) -> dict[str, Any]:
+        settings = {"low": self.range[:3], "size": self.voxel_size, "grid": self.grid, "columns": self.used_columns}
+        return settings | {"max_points": self.max_points, "max_voxels": self.max_voxels}
+
+    def cells_of(self, cloud: Array) -> Array:
+        """The cell of each point that lies in the range."""
+        return locate_points(cloud, self.range[:3], self.voxel_size, self.grid, self.used_columns)[1]
+
+    def grid_text(self) -> str:
+        low, high, size = (
+            ", ".join(f"{v:g}" for v in part) for part in (self.range[:3], self.range[3:], self.voxel_size)
+        )
+        return f"from ({low}) to ({high}) in cells of ({size})"
+
+    def columns_text(self) -> str:
+        return f"the columns {list(self.columns)}" if self.columns else f"{self.channels} columns"
+
+
+class Voxelize(GridStep):
+    """Hard voxelisation with mean features."""
+
+    op: Literal["voxelize"] = "voxelize"
+    take: Literal["features", "coords"] = "features"
+    order: Literal["zyx", "xyz"] = "zyx"
+
     def calls(self, source: str, result: str) -> list[Call]:
-        settings = {"low": self.range[:3], "size": self.voxel_size, "grid": self.grid}
-        settings |= self.model_dump(include={"channels", "max_points", "max_voxels"})
-        voxels = Call(voxelize, (source,), (VOXEL_MEANS, VOXEL_CELLS), settings, shared=True)
+        voxels = Call(voxelize, (source,), (VOXEL_MEANS, VOXEL_CELLS), self.grid_settings(), shared=True)
         if self.take == "features":
             return [voxels, Call(voxel_features, (VOXEL_MEANS,), (result,))]
         return [voxels, Call(voxel_coords, (VOXEL_CELLS,), (result,), {"order": self.order})]
 
-    def cells_of(self, cloud: Array) -> Array:
-        """The cell of each point that lies in the range."""
-        return locate_points(cloud, self.range[:3], self.voxel_size, self.grid, self.channels)[1]
-
     def describe(self) -> str:
         if self.take == "coords":
             return f"take the cells of the same voxels, as batch (0), {', '.join(self.order)}"
-        low, high, size = (
-            ", ".join(f"{v:g}" for v in part) for part in (self.range[:3], self.range[3:], self.voxel_size)
-        )
         return (
-            f"voxelise from ({low}) to ({high}) in cells of ({size}), keep the first {self.max_voxels:,} voxels, "
-            f"and average {self.channels} columns over the first {self.max_points} points of each"
+            f"voxelise {self.grid_text()}, keep the first {self.max_voxels:,} voxels, "
+            f"and average {self.columns_text()} over the first {self.max_points} points of each"
         )
 
 

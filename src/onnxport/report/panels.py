@@ -41,7 +41,7 @@ def _panels(manifest: Manifest, check: Check, results: Sequence[SampleResult]) -
         task = task_with_measure(measure) or find_task(
             manifest.task if figures.transcripts and manifest.task else FALLBACK
         )
-        if panel := task.panel(comparison) or find_task(FALLBACK).panel(comparison):
+        if panel := task.for_interface(interface).panel(comparison) or find_task(FALLBACK).panel(comparison):
             yield panel
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input, Output
+from onnxport.core.interface import Dimension, Input, Output
 from onnxport.core.job import Job
 from onnxport.core.model import MAIN, Model
 from onnxport.core.options.lidar import VOXEL_OPTIONS, Order
@@ -18,6 +18,7 @@ from onnxport.core.source import Loaded
 from onnxport.data.points import POINTS, PointsReader
 from onnxport.formats.sparse import COORDS, FEATURES, Grid, Network, coords_of, to_graph
 from onnxport.passes.sparse import COORDINATE_ORDER, FUSE
+from onnxport.processing.pillars import Pillarize
 from onnxport.processing.points import Voxelize
 from onnxport.tasks.choice import only_task
 
@@ -31,8 +32,8 @@ PRESETS = {
         ("waymo", (-75.2, -75.2, -2, 75.2, 75.2, 4), (0.1, 0.1, 0.15), 5, 150_000),
     )
 }
-_USUAL_LIMITS = {"max_points": 10, "max_voxels": 160_000}
-_SAY_GRID = f"Give --preset {', '.join(PRESETS)}, or --point-range and --voxel-size from the training config."
+USUAL_LIMITS = {"max_points": 10, "max_voxels": 160_000}
+SAY_GRID = f"Give --preset {', '.join(PRESETS)}, or --point-range and --voxel-size from the training config."
 
 
 def choose_voxels(
@@ -48,14 +49,14 @@ def choose_voxels(
             job.warn(f"The {preset} preset is assumed, as it has the model's grid.")
             settings = values | settings
     if not {"range", "voxel_size"} <= settings.keys():
-        raise OnnxportError(f"{name} does not say how its points become voxels.", _SAY_GRID)
-    for key in sorted(_USUAL_LIMITS.keys() - settings.keys()):
-        job.warn(f"{options.flag(key)} is assumed to be {_USUAL_LIMITS[key]:,}.")
+        raise OnnxportError(f"{name} does not say how its points become voxels.", SAY_GRID)
+    for key in sorted(USUAL_LIMITS.keys() - settings.keys()):
+        job.warn(f"{options.flag(key)} is assumed to be {USUAL_LIMITS[key]:,}.")
     try:
-        return Voxelize.model_validate(_USUAL_LIMITS | settings | {"channels": channels})
+        return Voxelize.model_validate(USUAL_LIMITS | settings | {"channels": channels})
     except ValidationError as error:
         cause = error.errors()[0]["msg"].removeprefix("Value error, ")
-        raise OnnxportError(f"The voxel grid for {name} is impossible: {cause}.", _SAY_GRID) from None
+        raise OnnxportError(f"The voxel grid for {name} is impossible: {cause}.", SAY_GRID) from None
 
 
 def network_grid(step: Voxelize) -> Grid:
@@ -70,27 +71,36 @@ def fitted(step: Voxelize, grid: Grid, name: str, orders: tuple[Order, ...]) -> 
         height, *plane = grid if order == "zyx" else grid[::-1]
         if tuple(plane) == step.grid[1:] and height - step.grid[0] in (0, 1):
             return step.model_copy(update={"order": order})
-    raise OnnxportError(
-        f"{name} has the grid {list(grid)}, and the voxels have {list(step.grid)} (z, y, x).", _SAY_GRID
-    )
+    raise OnnxportError(f"{name} has the grid {list(grid)}, and the voxels have {list(step.grid)} (z, y, x).", SAY_GRID)
 
 
 def load_sparse(
     network: Network, step: Voxelize, reference: Runner, job: Job, files: list[Path], metadata: Mapping[str, str]
 ) -> Loaded:
     """`reference` takes the features and the coordinates."""
-    coords = step.model_copy(update={"take": "coords"})
-    inputs = [
-        Input(name=name, shape=["N", width], dtype=dtype, kind="points", source_name=POINTS, preprocess=[each])
-        for name, width, dtype, each in ((FEATURES, step.channels, "float32", step), (COORDS, 4, "int32", coords))
-    ]
-    if (columns := job.options.point_columns) and columns < step.channels:
+    model = sparse_model(network, step, job, metadata)
+    task, interface = only_task("tensors", job), model.interface()
+    samples = cache(PointsReader(interface.inputs, job).samples)
+    references = [Reference(samples, reference.through(interface), interface=interface)]
+    return Loaded(model, task, references, files, [FUSE, COORDINATE_ORDER])
+
+
+def cloud_input(name: str, shape: list[Dimension], dtype: str, step: Voxelize | Pillarize, job: Job) -> Input:
+    if (columns := job.options.point_columns) and columns < step.width:
         raise OnnxportError(
-            f"--point-columns is {columns}, and the model takes points with {step.channels} columns.",
+            f"--point-columns is {columns}, and the model takes points with {step.width} columns.",
             "Give frames of the data set that the model was trained on.",
         )
-    for port in inputs:
-        port.point_columns = columns
+    return Input(
+        name=name, shape=shape, dtype=dtype, kind="points", source_name=POINTS, preprocess=[step], point_columns=columns
+    )
+
+
+def sparse_model(network: Network, step: Voxelize, job: Job, metadata: Mapping[str, str]) -> Model:
+    inputs = [
+        cloud_input(FEATURES, ["N", step.channels], "float32", step, job),
+        cloud_input(COORDS, ["N", 4], "int32", step.model_copy(update={"take": "coords"}), job),
+    ]
     outputs = []
     for name in network.outputs:
         outputs.append(Output(name=name))
@@ -98,13 +108,9 @@ def load_sparse(
             outputs.append(Output(name=coords_of(name), shape=[f"{name}_sites", 4], dtype="int32"))
     described = {
         "dataset": job.options.preset or metadata.get("dataset", "custom"),
-        "voxelize": step.model_dump_json(include=set(_SETTINGS)),
+        "voxelize": step.model_dump_json(include={*_SETTINGS, "columns"}),
     }
-    model = Model({MAIN: to_graph(network, {**metadata, **described})}, inputs, outputs, "sparse network")
-    task, interface = only_task("tensors", job), model.interface()
-    samples = cache(PointsReader(interface.inputs, job).samples)
-    references = [Reference(samples, reference.through(interface), interface=interface)]
-    return Loaded(model, task, references, files, [FUSE, COORDINATE_ORDER])
+    return Model({MAIN: to_graph(network, {**metadata, **described})}, inputs, outputs, "sparse network")
 
 
 def describe_network(network: Network) -> dict[str, Any]:

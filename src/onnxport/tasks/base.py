@@ -38,7 +38,10 @@ class Result:
     picture: Array | None = None
     """RGB pixels: the mask or the boxes over the picture, or the bird's-eye map."""
     boxes: Array | None = None
-    """[K, 4] as x1, y1, x2, y2 in the pixels of the picture that was given, best first."""
+    """[K, 4] as x1, y1, x2, y2 in the pixels of the picture that was given, best first.
+
+    In a cloud: [K, 7 or more] as x, y, z of the centre, dx, dy, dz, heading, and any velocity.
+    """
     scores: Array | None = None
     labels: Array | None = None
     landmarks: Array | None = None
@@ -164,6 +167,10 @@ class Task:
     """Those that only this task takes. Each implies it."""
     prepares_pictures: ClassVar[bool] = False
     """Whether `adopt` knows how its models take a picture, so that the image options only override."""
+
+    def for_interface(self, interface: Interface) -> "Task":
+        """The form of this task that takes that kind of data."""
+        return self
 
     # Deciding the task
 

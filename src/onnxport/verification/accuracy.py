@@ -61,8 +61,13 @@ class GroundTruth:
 def read_ground_truth(
     path: Path, choice: TaskChoice, interface: Interface, samples: Sequence[Sample], job: Job
 ) -> GroundTruth:
-    task = find_task(choice.name)
+    task = find_task(choice.name).for_interface(interface)
     port = task.answer(interface)
+    if task.metric is None and find_task(choice.name).metric:
+        raise OnnxportError(
+            f"onnxport has no metric for {task.name} on {interface.inputs[0].kind}.",
+            "Export without --labels, and score what `onnxport run -o` writes with the data set's own tools.",
+        )
     if task.metric is None or port is None:
         scored = ", ".join(each.name for each in all_tasks() if each.metric)
         raise OnnxportError(

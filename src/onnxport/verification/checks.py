@@ -186,7 +186,7 @@ class Verifier:
         for name, role in roles.items():
             judges[name] = OutputJudge(name, OneOutput(expected, name), tolerances, measures.get(name), role)
         if answer is not None:
-            task = find_task(task_of_interface(reference.interface).name)
+            task = find_task(task_of_interface(reference.interface).name).for_interface(reference.interface)
             judges[answer] = AnswerJudge(answer, OneOutput(expected, answer), tolerances, task, reference.interface)
         return judges
 

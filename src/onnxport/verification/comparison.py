@@ -176,7 +176,7 @@ def _open_source(model: Any, bundle: Manifest | None, job: Job) -> _Side:
         if each.runner
     ]
     candidates += as_written_candidates(loaded.model, name_of(model), job.scratch)
-    graph = loaded.model.clone if MAIN in loaded.model.graphs else None
+    graph = loaded.model.clone if loaded.model.graphs.keys() == {MAIN} else None
     return _Side(loaded.model.interface(), loaded.references, candidates, loaded.task, loaded, graph)
 
 

@@ -10,9 +10,11 @@ from onnxport.core.running import END_TO_END, WHOLE_MODEL
 from onnxport.core.stages import feed_for
 from onnxport.core.target import Built
 from onnxport.data.generated import ENOUGH
+from onnxport.data.points import grid_step
 from onnxport.formats.npy import write_npy
 from onnxport.formats.stored_samples import INDEX, StoredIndex, StoredSet
 from onnxport.processing import Array
+from onnxport.processing.pillars import Pillarize
 from onnxport.verification.reference import Expected
 
 _MOST_SAMPLES, _MOST_BYTES = 8, 1 << 26
@@ -40,6 +42,8 @@ def _save(answers: Expected, built: Built, folder: Path) -> StoredSet | None:
             break
         sample = answers.samples[index]
         inputs, expected = sample.values, answers.outputs[index] if answers.outputs else {}
+        # Pillars have lost their cells, which the scatter on the host needs.
+        originals = inputs if isinstance(grid_step(ends.inputs), Pillarize) else {}
         if reference.part == WHOLE_MODEL:
             fed = feed_for(ends.inputs, inputs)
             inputs = {port.name: _as_fed(port, fed[port.name]) for port in ends.inputs}
@@ -52,10 +56,11 @@ def _save(answers: Expected, built: Built, folder: Path) -> StoredSet | None:
                 outputs=list(expected),
                 tasks=reference.interface.measures,
                 fixed_outputs=sorted(reference.fixed_outputs),
+                originals=list(originals),
             )
         else:
             stored.samples.append(sample.name)
-        for role, tensors in (("input", inputs), ("expected", expected)):
+        for role, tensors in (("input", inputs), ("original", originals), ("expected", expected)):
             for position, value in enumerate(tensors.values()):
                 array = np.asarray(value, str if value.dtype == object else None, order="C")
                 write_npy(folder / f"{stored.stem(number, role, position)}.npy", array)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from onnxport import OnnxportError
-from onnxport.sources.mmseg.literal import Code, read_literal_config
+from onnxport.formats.python_config import Code, read_literal_config
 from onnxport.sources.mmseg.testing import read_test_setup
 from support import FUZZ
 

@@ -1,4 +1,4 @@
-"""Options for sparse LiDAR backbones."""
+"""Options for LiDAR networks."""
 
 from typing import Annotated, Literal
 
@@ -24,7 +24,7 @@ def _cell(values: list[float] | None) -> list[float] | None:
 
 
 class LidarOptions(OptionGroup):
-    """LiDAR backbones"""
+    """LiDAR"""
 
     preset: Annotated[
         Literal["kitti", "nuscenes", "waymo"] | None,

@@ -63,7 +63,9 @@ class PytorchOptions(OptionGroup):
 class SegmentationOptions(OptionGroup):
     """MMSegmentation"""
 
-    config: Annotated[File | None, Flag("The config that describes a checkpoint.", "FILE")] = None
+    config: Annotated[File | None, Flag("The config that describes a checkpoint, also a LiDAR detector's.", "FILE")] = (
+        None
+    )
     cfg_options: Annotated[
         dict[str, Any],
         BeforeValidator(_as_settings),

@@ -9,9 +9,13 @@ from numpy.typing import DTypeLike
 OPSET = 18
 
 
+def empty_graph(inputs: list[ir.Value], name: str, opset: int = OPSET) -> ir.Graph:
+    return ir.Graph(inputs, [], nodes=[], opset_imports={"": opset}, name=name)
+
+
 class Builder:
-    def __init__(self, inputs: list[ir.Value]) -> None:
-        self.graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="backbone")
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
         self.scope = "input"
         """Starts the name of what is written next, so that a node can be traced to its layer."""
         self._constants: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}

@@ -10,7 +10,7 @@ from onnxport.core.errors import RunError
 from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Layer, Network, Rows, Rulebook, Sites, coords_of
 from onnxport.formats.sparse.graph import port_shape
 from onnxport.passes.graph import remove_dead
-from onnxport.passes.sparse.builder import Builder
+from onnxport.passes.sparse.builder import Builder, empty_graph
 from onnxport.passes.sparse.fuse import scale_and_shift
 from onnxport.passes.sparse.neighbours import SiteIndex
 
@@ -22,7 +22,7 @@ def lower(network: Network, metadata: Mapping[str, str]) -> ir.Model:
         raise RunError(f"The grid {list(network.grid)} is too wide for the tables that index it.", "Use larger voxels.")
     features = ir.val(FEATURES, ir.DataType.FLOAT, ir.Shape(["N", network.channels]))
     coords = ir.val(COORDS, ir.DataType.INT32, ir.Shape(["N", 4]))
-    op = Builder([features, coords])
+    op = Builder(empty_graph([features, coords], "backbone"))
     index, values = SiteIndex(op, Sites(network.grid), coords), {FEATURES: features}
     for layer in network.layers:
         op.scope = layer.name

@@ -1,4 +1,4 @@
-"""A sparse LiDAR backbone as a source: a training checkpoint, or an ONNX file written for libspconv."""
+"""A sparse LiDAR network as a source: a training checkpoint, or an ONNX file written for libspconv."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,38 +11,85 @@ from onnxport.core.job import Job
 from onnxport.core.source import Loaded, Source
 from onnxport.formats.checkpoint import looks_like_checkpoint
 from onnxport.formats.libspconv import looks_like_libspconv
+from onnxport.formats.sparse import Dense, Network
+from onnxport.processing.points import Voxelize
 from onnxport.runtimes.sparse import Executor, sparse_runner
 from onnxport.sources.lidar.architectures import EPSILON
 from onnxport.sources.lidar.checkpoint import Backbone, backbones_in, read_backbone
+from onnxport.sources.lidar.configs import TrainingConfig, find_config
+from onnxport.sources.lidar.detector import DETECTOR_OPTIONS, load_detector
+from onnxport.sources.lidar.grid import configured_network
 from onnxport.sources.lidar.libspconv_file import inspect_file, load_file
-from onnxport.sources.sparse import SPARSE_OPTIONS, choose_voxels, describe_network, load_sparse, network_grid
+from onnxport.sources.lidar.parts import MAP
+from onnxport.sources.lidar.settings import Unsupported
+from onnxport.sources.lidar.weights import Weights, tensors_in
+from onnxport.sources.sparse import SAY_GRID, SPARSE_OPTIONS, choose_voxels, describe_network, load_sparse, network_grid
+from onnxport.tasks.choice import named_task
 
 
 def _recognises(given: Any) -> bool:
     if not isinstance(given, Path):
         return False
     try:
-        return looks_like_libspconv(given) or (looks_like_checkpoint(given) and bool(backbones_in(given)))
+        return looks_like_libspconv(given) or (looks_like_checkpoint(given) and bool(backbones_in(tensors_in(given))))
     except OnnxportError:
         return False
 
 
 def _load(path: Path, job: Job) -> Loaded:
-    if looks_like_libspconv(path):
-        return load_file(path, job)
-    backbone = read_backbone(path)
-    architecture = backbone.architecture
-    step = choose_voxels(path.name, job, backbone.channels).model_copy(update={"order": architecture.order})
-    network = backbone.network(network_grid(step))
-    assumed = [f"the grid {list(network.grid)} ({network.order})", *_assumed(backbone)]
+    is_file = looks_like_libspconv(path)
+    if not is_file and named_task(job.options) == "detection":
+        return load_detector(path, job)
+    for name in sorted(job.options.given() & (DETECTOR_OPTIONS if is_file else {"classes"})):
+        raise OnnxportError(f"{job.options.flag(name)} does not apply to a backbone alone.", "Leave it out.")
+    return load_file(path, job) if is_file else _load_backbone(path, job)
+
+
+def _load_backbone(path: Path, job: Job) -> Loaded:
+    backbone, config = read_backbone(path), _usable_config(path, job)
+    architecture, assumed = backbone.architecture, []
     for note in backbone.notes:
         job.warn(note)
-    job.warn(
-        f"A checkpoint holds only weights. Assumed, as in {architecture.framework}'s {architecture.name}: "
-        f"{'; '.join(assumed)}. The comparison cannot show that training used these."
+    if config:
+        step, network = configured_network(backbone, config, job, may_crop=True)
+    else:
+        step, network = _from_options(backbone, job)
+        assumed = [f"the grid {list(network.grid)} ({network.order})", *_assumed(backbone)]
+        job.warn(
+            f"A checkpoint holds only weights. Assumed, as in {architecture.framework}'s {architecture.name}: "
+            f"{'; '.join(assumed)}. The comparison cannot show that training used these. --config can."
+        )
+    shape, whole = network.shapes[MAP], architecture.framework in ("OpenPCDet", "mmdet3d")
+    assert isinstance(shape, Dense)
+    next_step = f"For the whole detector and its boxes, add --task detection{'' if config else ' --config FILE'}."
+    Weights(path, tensors_in(path), backbone.prefix).account_for_all_but_the_backbone(
+        shape.shape[1], job, next_step * whole
     )
-    loaded = load_sparse(network, step, sparse_runner(Executor(network)), job, [path], {"backbone": architecture.name})
+    files, metadata = [path, *(config.files if config else ())], {"backbone": architecture.name}
+    loaded = load_sparse(network, step, sparse_runner(Executor(network)), job, files, metadata)
     return replace(loaded, details=_details(backbone, assumed))
+
+
+def _usable_config(path: Path, job: Job) -> TrainingConfig | None:
+    """A backbone can do without the config in its checkpoint, since the options can give the grid."""
+    try:
+        if config := find_config(path, job):
+            config.framework.voxels(config.settings)
+            config.framework.sparse_setup(config.settings)
+    except OnnxportError as error:
+        if job.options.config or isinstance(error, Unsupported):
+            raise
+        if not job.options.preset and not (job.options.point_range and job.options.voxel_size):
+            raise OnnxportError(error.message, f"{SAY_GRID} {error.hint}") from None
+        job.warn(f"The options were not held against the checkpoint's config. {error.message}")
+        return None
+    return config
+
+
+def _from_options(backbone: Backbone, job: Job) -> tuple[Voxelize, Network]:
+    step = choose_voxels(backbone.path.name, job, backbone.channels)
+    step = step.model_copy(update={"order": backbone.architecture.order})
+    return step, backbone.network(network_grid(step))
 
 
 def _assumed(backbone: Backbone) -> list[str]:
@@ -81,7 +128,7 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
 SOURCE = Source(
     name="lidar",
     gives="sparse network",
-    options=SPARSE_OPTIONS,
+    options=SPARSE_OPTIONS | DETECTOR_OPTIONS,
     recognises=_recognises,
     load=_load,
     inspect=_inspect,

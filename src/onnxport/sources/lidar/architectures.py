@@ -1,9 +1,11 @@
 """The backbones that can be rebuilt from a checkpoint, as data. The widths come from the weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from onnxport.core.options.lidar import Order
-from onnxport.formats.sparse import Window
+from onnxport.formats.sparse import Grid, Window
 
 EPSILON = 1e-3
 FIRST_WEIGHT = "conv_input.0.weight"
@@ -31,6 +33,12 @@ class Architecture:
     units: tuple[Unit, ...]
     order: Order = "zyx"
 
+    def with_paddings(self, paddings: Sequence[Grid]) -> Self:
+        """One for each strided convolution."""
+        left = iter(paddings)
+        units = [replace(unit, window=unit.window and replace(unit.window, padding=next(left))) for unit in self.units]
+        return replace(self, units=tuple(units))
+
 
 def _plain(*names: str, window: Window | None = None) -> tuple[Unit, ...]:
     return tuple(Unit(f"{name}.0", f"{name}.1", window) for name in names)
@@ -44,6 +52,8 @@ _HALVE = Window((3, 3, 3), (2, 2, 2), (1, 1, 1))
 _DOWN = {2: _HALVE, 3: _HALVE, 4: replace(_HALVE, padding=(0, 1, 1))}
 """The convolution that leads into each stage."""
 _HALVE_HEIGHT = Window((3, 1, 1), (2, 1, 1))
+PADDINGS = tuple(window.padding for window in (*_DOWN.values(), _HALVE_HEIGHT))
+"""Of the strided convolutions in z, y, x, unless a config says otherwise."""
 _INPUT, _OUTPUT = _plain("conv_input"), _plain("conv_out", window=_HALVE_HEIGHT)
 _LAYER = "encoder_layers.encoder_layer"
 

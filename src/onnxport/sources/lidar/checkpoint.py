@@ -1,49 +1,25 @@
 """Finding a sparse backbone in a checkpoint, and rebuilding it."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Self
 
 from onnxport.core.errors import OnnxportError, RunError
-from onnxport.formats.checkpoint import Inert, StoredTensor, read_checkpoint
+from onnxport.formats.checkpoint import StoredTensor
 from onnxport.formats.sparse import FEATURES, Grid, Network, convolution
 from onnxport.formats.sparse.layouts import LAYOUTS, shape_under
 from onnxport.processing import Array
 from onnxport.sources.lidar.architectures import ARCHITECTURES, EPSILON, FIRST_WEIGHT, Architecture, Unit
+from onnxport.sources.lidar.parts import SparseSetup
+from onnxport.sources.lidar.settings import CHECK_CONFIG
+from onnxport.sources.lidar.weights import NORM, prefixes_of, read_finite, tensors_in, under
 
-_NORM = ("weight", "bias", "running_mean", "running_var")
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _USE_FACTORY = "For any other backbone, export the module itself: file.py:factory --checkpoint FILE."
 
 
-def _tensors(content: Any, prefix: str, seen: set[int], depth: int = 16) -> Iterator[tuple[str, StoredTensor]]:
-    """Every tensor under its dotted path, through dictionaries, lists and pickled modules."""
-    if isinstance(content, StoredTensor):
-        yield prefix.removesuffix("."), content
-    elif isinstance(content, Mapping | list | tuple) and depth and id(content) not in seen:
-        seen.add(id(content))
-        if not isinstance(content, Mapping):
-            content = {str(index): item for index, item in enumerate(content)}
-        state = content.state if isinstance(content, Inert) and isinstance(content.state, Mapping) else {}
-        for part in (content, *(state.get(name) for name in _MODULE_PARTS)):
-            for key, value in part.items() if isinstance(part, Mapping) else ():
-                if isinstance(key, str):
-                    yield from _tensors(value, f"{prefix}{key}.", seen, depth - 1)
-
-
-def backbones_in(path: Path) -> dict[str, dict[str, StoredTensor]]:
-    """The tensors under each prefix that starts like a sparse backbone. Moving averages come last."""
-    tensors = dict(_tensors(read_checkpoint(path), "", set()))
-    firsts = [
-        key for key, tensor in tensors.items() if f".{key}".endswith(f".{FIRST_WEIGHT}") and len(tensor.shape) == 5
-    ]
-    return {
-        prefix: {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
-        for prefix in sorted((key.removesuffix(FIRST_WEIGHT) for key in firsts), key=lambda key: "ema" in key.lower())
-    }
+def backbones_in(tensors: dict[str, StoredTensor]) -> list[str]:
+    """The prefixes under which a sparse backbone starts."""
+    return [prefix for prefix in prefixes_of(FIRST_WEIGHT, tensors) if len(tensors[prefix + FIRST_WEIGHT].shape) == 5]
 
 
 @dataclass(frozen=True)
@@ -55,6 +31,19 @@ class Backbone:
     layout: str
     notes: list[str]
     """Choices that the checkpoint left open."""
+    epsilon: float = EPSILON
+
+    def configured(self, setup: SparseSetup, origin: str) -> Self:
+        """With what the config in `origin` states."""
+        name, biases = self.architecture.name, any(key.endswith(".conv1.bias") for key in self.tensors)
+        if setup.architecture not in (None, name):
+            cause = f"its backbone is {name}, and the config names {setup.architecture}"
+            raise OnnxportError(f"{self.path} does not fit {origin}: {cause}.", CHECK_CONFIG)
+        if setup.block_biases not in (None, biases):
+            cause = f"its residual blocks have {'' if biases else 'no '}biases, against the config's USE_BIAS"
+            raise OnnxportError(f"{self.path} does not fit {origin}: {cause}.", CHECK_CONFIG)
+        architecture = self.architecture.with_paddings(setup.paddings) if setup.paddings else self.architecture
+        return replace(self, architecture=architecture, epsilon=setup.epsilon)
 
     @property
     def channels(self) -> int:
@@ -81,27 +70,26 @@ class Backbone:
             )
         else:
             network.add(convolution(unit.conv, x, weight, bias))
-        statistics = tuple(self._read(f"{unit.norm}.{part}") for part in _NORM)
-        x = network.new("BatchNormalization", unit.norm, unit.conv, weights=statistics, epsilon=EPSILON)
+        statistics = tuple(self._read(f"{unit.norm}.{part}") for part in NORM)
+        x = network.new("BatchNormalization", unit.norm, unit.conv, weights=statistics, epsilon=self.epsilon)
         if unit.ends_block:
             x = network.new("Add", f"{unit.conv}.add", x, before)
         return network.new("Relu", f"{unit.conv}.relu", x)
 
     def _read(self, key: str) -> Array:
-        values = self.tensors[key].numpy().astype(np.float32)
-        if not np.isfinite(values).all():
-            raise OnnxportError(f"{self.path}: {key} is not finite.", "Training diverged: take an earlier checkpoint.")
-        return values
+        return read_finite(self.tensors[key], key, self.path)
 
 
 def read_backbone(path: Path) -> Backbone:
-    (prefix, tensors), *others = backbones_in(path).items()
-    notes = [f"The backbone under {prefix!r} was taken, and not the one under {other!r}." for other, _ in others]
+    everything = tensors_in(path)
+    prefix, *others = backbones_in(everything)
+    tensors = under(prefix, everything)
+    notes = [f"The backbone under {prefix!r} was taken, and not the one under {other!r}." for other in others]
     weights = {key for key, tensor in tensors.items() if len(tensor.shape) == 5}
 
     def differences(architecture: Architecture) -> list[str]:
         units = architecture.units
-        needed = {f"{unit.conv}.weight" for unit in units} | {f"{unit.norm}.{part}" for unit in units for part in _NORM}
+        needed = {f"{unit.conv}.weight" for unit in units} | {f"{unit.norm}.{part}" for unit in units for part in NORM}
         optional = {key for unit in units for key in (f"{unit.conv}.bias", f"{unit.norm}.num_batches_tracked")}
         # A layer that we do not know of would be left out of both sides of the comparison, which would then pass.
         extra = [key for key in tensors.keys() - needed - optional if key in weights or "." in key]

@@ -11,7 +11,7 @@ from typing import Any
 from onnxport.core.errors import OnnxportError
 from onnxport.formats.checkpoint import StoredTensor, looks_like_checkpoint, read_checkpoint, state_dict_of
 from onnxport.formats.files import head
-from onnxport.sources.mmseg.literal import Config, read_literal_config
+from onnxport.formats.python_config import Config, read_literal_config
 from onnxport.sources.mmseg.testing import read_test_setup
 
 _CONFIG = re.compile(rb"^_base_\s*=|^with read_base\(|^model\s*=\s*(dict\(|\{)[\s\S]*decode_head", re.MULTILINE)

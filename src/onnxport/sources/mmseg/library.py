@@ -14,7 +14,7 @@ from unittest.mock import patch
 from onnxport.core.errors import OnnxportError, nearest
 from onnxport.core.job import Job
 from onnxport.formats.files import require_content
-from onnxport.sources.mmseg.literal import Config
+from onnxport.formats.python_config import Config
 from onnxport.sources.pytorch.failures import error_text
 
 _NATIVE = {

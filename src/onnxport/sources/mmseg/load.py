@@ -15,12 +15,12 @@ from onnxport.core.interface import Input, Output, optional
 from onnxport.core.job import Job
 from onnxport.core.progress import log
 from onnxport.core.source import Loaded
+from onnxport.formats.python_config import Config
 from onnxport.processing.segmentation import Argmax, ResizeLogits, Threshold
 from onnxport.sources.dense import cut_points, load_traced
 from onnxport.sources.image_options import IMAGE_OPTIONS, check_image_options
 from onnxport.sources.mmseg.files import Checkpoint, architecture, is_config, section
 from onnxport.sources.mmseg.library import dataset_facts, mmseg_imported, run_config, with_overrides
-from onnxport.sources.mmseg.literal import Config
 from onnxport.sources.mmseg.network import Segmenter, build_segmentor, randomize
 from onnxport.sources.mmseg.testing import Setup, read_test_setup, tested_dataset
 from onnxport.sources.mmseg.window import sliding_window_check

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.options.pytorch import SegmentationOutput
-from onnxport.sources.mmseg.literal import USE_CONFIG, Config, require_data, walk
+from onnxport.formats.python_config import USE_CONFIG, Config, require_data, walk
 from onnxport.sources.pytorch.failures import error_text
 
 _FOR_TRAINING = ("auxiliary_head", "train_cfg", "data_preprocessor", "loss_decode", "sampler")

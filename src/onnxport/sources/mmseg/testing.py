@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Scale
-from onnxport.sources.mmseg.literal import Config, require_data
+from onnxport.formats.python_config import Config, require_data
 
 Size = tuple[PositiveInt, PositiveInt]
 _UNDERSTOOD = frozenset(

@@ -17,7 +17,8 @@ from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.job import Job
 from onnxport.core.running import Runner, Tensors
 from onnxport.core.source import Loaded
-from onnxport.formats.sparse import COORDS, FEATURES, Grid, Network, coords_of
+from onnxport.core.text import some_of
+from onnxport.formats.sparse import COORDS, FEATURES, Dense, Grid, Network, coords_of
 from onnxport.sources.pytorch.failures import error_text
 from onnxport.sources.pytorch.modules import as_tensor, private_copy
 from onnxport.sources.sparse import choose_voxels, fitted, load_sparse, network_grid
@@ -42,15 +43,27 @@ def load_module(given: Any, files: list[Path], job: Job) -> Loaded:
             raise OnnxportError(
                 f"{path} is a {type(part).__name__}, which is not supported.", "End the module before it."
             )
+    checkpoint = None
     if job.options.checkpoint:
-        load_checkpoint(module, job.options.checkpoint)
+        checkpoint = load_checkpoint(module, job.options.checkpoint)
         files = [*files, job.options.checkpoint]
     elif files:
         job.warn("There is no --checkpoint, so the weights are those that the factory gave the module.")
 
     call, channels = _find_call(module, job)
     step = fitted(choose_voxels(name, job, channels, call.grid), call.grid, name, ("zyx", "xyz"))
-    network = _trace(call, Network(call.grid, step.order, channels))
+    network, left_out = _trace(call, Network(call.grid, step.order, channels))
+    if left_out:
+        job.warn(
+            f"The bundle ends at {', '.join(network.outputs)}. Left out of {name}: {some_of(left_out)}. "
+            "For a whole detector, export its checkpoint with --config FILE --task detection."
+        )
+    if checkpoint:
+        shape = network.shapes.get("bev")
+        is_map = isinstance(shape, Dense) and len(shape.shape) == 4
+        checkpoint.account_for_all_but_the_backbone(
+            shape.shape[1] if isinstance(shape, Dense) and is_map else None, job
+        )
     loaded = load_sparse(network, step, _reference(call, network), job, files, {"backbone": name})
     loaded.details = _Details(backbone=name, called_with=call.style)
     loaded.versions |= {"torch": str(torch.__version__), "spconv": spconv.__version__}
@@ -94,7 +107,8 @@ def _find_call(module: Any, job: Job) -> tuple[Call, int]:
     )
 
 
-def _trace(call: Call, network: Network) -> Network:
+def _trace(call: Call, network: Network) -> tuple[Network, list[str]]:
+    """Also the parts of the module that no output depends on."""
     inputs = _corner(network.grid, network.channels)
     tracer = Tracer(network, call.module, *inputs)
     with tracer.recording():
@@ -116,7 +130,18 @@ def _trace(call: Call, network: Network) -> Network:
         raise OnnxportError(f"{type(call.module).__name__} returns no tensor.", "Return the map or the sparse tensor.")
     network.outputs = list(names)
     in_the_way = {name: network.unused_name(f"{name}.layer") for name in names.values() if name in network.shapes}
-    return network.with_layers(network.layers, in_the_way | names)
+    used = tracer.weights_behind({layer.name for layer in network.with_layers(network.layers).layers})
+    return network.with_layers(network.layers, in_the_way | names), list(_unused_parts(call.module, "", used))
+
+
+def _unused_parts(module: Any, path: str, used: set[int]) -> Iterator[str]:
+    """The largest parts with parameters of which none is used."""
+    for name, part in module.named_children():
+        parameters = {id(parameter) for parameter in part.parameters()}
+        if parameters & used:
+            yield from _unused_parts(part, f"{path}{name}.", used)
+        elif parameters:
+            yield f"{path}{name}"
 
 
 def _reference(call: Call, network: Network) -> Runner:

@@ -1,6 +1,7 @@
 """Recording what a module does to its voxels. Every torch call is seen, so that none can go missing."""
 
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -49,6 +50,9 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         self._known: dict[int, tuple[Any, int, Traced | _Unrecorded]] = {}
         self._indices = {Sites(network.grid): coords.clone()}
         self._paused = False
+        self._weights: defaultdict[str, set[int]] = defaultdict(set)
+        """For each layer, the tensors that went into it, by their ids."""
+        self._made_from: dict[int, tuple[Any, set[int]]] = {}
         self._bind(features, Traced(FEATURES))
         self._bind(coords, _COORDINATES)
 
@@ -78,6 +82,14 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
                 )
         return found.name
 
+    def weights_behind(self, layers: set[str]) -> set[int]:
+        """The ids of the parameters that these layers were made from."""
+        return {weight for layer in layers for weight in self._weights[layer]}
+
+    def _origins(self, arguments: Any) -> set[int]:
+        tensors = [each for each in pytree.tree_leaves(arguments) if torch.is_tensor(each)]
+        return {origin for each in tensors for origin in self._made_from.get(id(each), (None, {id(each)}))[1]}
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._paused:
@@ -88,6 +100,8 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         ]
         result = func(*args, **kwargs)
         if not inputs:
+            if torch.is_tensor(result):  # Such as a parameter in another shape.
+                self._made_from[id(result)] = result, self._origins((args, kwargs))
             return result
         full_name = (resolve_name(func) or getattr(func, "__name__", "?")).removesuffix(".__get__")
         name = full_name.rpartition(".")[2].strip("_")
@@ -107,7 +121,9 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
                     raise ValueError("was not recorded: onnxport has no sparse form of it")
                 unchanged = RECORDERS[name] is Recorder.reshape and tensor.shape == args[0].shape
                 recorder = Recorder.same if unchanged else RECORDERS[name]
-                self._bind(tensor, recorder(Recorder(self._network, tensor), *traced_args, **traced_kwargs))
+                traced = recorder(Recorder(self._network, tensor), *traced_args, **traced_kwargs)
+                self._weights[traced.name] |= self._origins((args, kwargs))
+                self._bind(tensor, traced)
             except (ValueError, TypeError, AttributeError, OnnxportError) as error:
                 cause = str(error) if type(error) is ValueError else f"was not recorded in this form: {error}"
                 self._bind(tensor, _Unrecorded(f"{full_name} {cause.rstrip('.')}.{_here()}"))
@@ -146,6 +162,7 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
                 weight = weight.reshape(conv.in_channels, conv.out_channels).T[:, None, None, None]
             geometry = {key: tuple(map(int, getattr(conv, key))) for key in ("stride", "padding", "dilation")}
             self._network.add(convolution(name, source, weight, bias, kind, **geometry))
+            self._weights[name] = {id(parameter) for parameter in conv.parameters()}
             self._indices.setdefault(self._network.rows(name).sites, result.indices.clone())
             self._bind(result.features, Traced(name))
             if result.indices is not x.indices:

@@ -8,15 +8,17 @@ from spconv.pytorch.conv import SparseConvolution
 
 from onnxport.formats.checkpoint import StoredTensor, read_checkpoint, state_dict_of
 from onnxport.formats.sparse.layouts import LAYOUTS, shape_under
+from onnxport.sources.lidar.weights import Weights, under
 from onnxport.sources.pytorch.modules import load_weights
 
 
-def load_checkpoint(module: Any, path: Path) -> None:
+def load_checkpoint(module: Any, path: Path) -> Weights:
+    """Returns all that the checkpoint holds around the module's part."""
     weights, own = state_dict_of(read_checkpoint(path)), module.state_dict()
     first = next(iter(own))
     prefixes = [key.removesuffix(first) for key in weights if f".{key}".endswith(f".{first}")]
     prefix = max(prefixes, key=lambda prefix: sum(prefix + key in weights for key in own), default="")
-    weights = {key.removeprefix(prefix): tensor for key, tensor in weights.items() if key.startswith(prefix)}
+    whole, weights = Weights(path, weights, prefix), under(prefix, weights)
 
     named = ((f"{name}.weight".lstrip("."), part) for name, part in module.named_modules())
     convs = {key: part for key, part in named if isinstance(part, SparseConvolution) and key in weights}
@@ -25,6 +27,7 @@ def load_checkpoint(module: Any, path: Path) -> None:
             weights |= {key: _converted(weights[key], axes, conv) for key, conv in convs.items()}
             break
     load_weights(module, weights, path, "Build the module with the settings it was trained with.")
+    return whole
 
 
 def _converted(stored: StoredTensor, axes: tuple[int, ...], conv: Any) -> StoredTensor:

@@ -13,8 +13,8 @@ from onnxport.targets.libspconv.rewrite import KNOWN_OPERATORS, SWAP_ON_HOST
 
 
 def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
-    file, grid = str(manifest.target.file), manifest.target.details(Details).grid
-    return [candidate(folder / file, tuple(grid), manifest.interface_of(file), manifest.target.precision, job)]
+    grid = tuple(manifest.target.details(Details).grid)
+    return [candidate(folder, manifest.chain, grid, manifest.target.precision, job)]
 
 
 TARGET = Target(

@@ -1,6 +1,6 @@
 """Writing the file for libspconv, in fp16 or with int8 ranges."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,14 +16,15 @@ from onnxport.core.job import Job
 from onnxport.core.model import MAIN, Model
 from onnxport.core.options import Precision
 from onnxport.core.options.lidar import Order
-from onnxport.core.running import Candidate, Sample, Tensors
-from onnxport.core.stages import feed_for
+from onnxport.core.running import Candidate, Sample, Tensors, chain
+from onnxport.core.stages import feed_for, joined
 from onnxport.core.target import Built, QuantizationPlan, Scheme
 from onnxport.data.points import PointsReader, voxelize_step
 from onnxport.formats.libspconv import read_libspconv, write_tensor
 from onnxport.formats.onnx import write_onnx
 from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Grid, Network, Rulebook, from_graph, to_graph
 from onnxport.processing import Cast
+from onnxport.runtimes.ort import ort_runner
 from onnxport.runtimes.sparse import Executor, libspconv_runner
 from onnxport.runtimes.sparse.int8 import rounded
 from onnxport.targets.libspconv.check import LEAST_BOUND, missing_kernels, refused_transposes
@@ -35,6 +36,9 @@ _NOT_RUN = "libspconv itself did not run: onnxport's own executor read the file 
 _SIMULATED = "Its int8 is a simulation, which rounds inputs and weights to the ranges in the file."
 
 
+_NO_TENSORRT = "TensorRT did not run either: the neck and the head ran in onnxruntime, in fp32."
+
+
 class Details(BaseModel):
     grid: list[int]
     coordinate_order: Order
@@ -43,6 +47,26 @@ class Details(BaseModel):
 
 
 def write_bundle(model: Model, job: Job, folder: Path, quantize: Callable[[Network], Network] | None = None) -> Built:
+    backbone, *heads = model.stages()
+    built = _write_backbone(backbone, job, folder, quantize)
+    stages = {built.main_file: built.interface}
+    for head in heads:
+        file = f"{job.options.name}.head.onnx"
+        head.onnx.metadata_props.update(job.options.meta)
+        write_onnx(head.onnx, folder / file)
+        head.inputs[0].preprocess.append(Cast(dtype="float32"))
+        stages[file] = built.other_parts[file] = head.interface()
+        built.stages = list(stages)
+        job.warn(_NO_TENSORRT)
+        built.advice.append(
+            f"Build {file} with TensorRT. With `trtexec --fp16 --inputIOFormats=fp16:chw --outputIOFormats=fp16:chw`, "
+            "as in CUDA-CenterPoint, it takes the engine's output with no cast."
+        )
+    built.candidates = [candidate(folder, stages, from_graph(backbone.onnx).grid, "int8" if quantize else "fp16", job)]
+    return built
+
+
+def _write_backbone(model: Model, job: Job, folder: Path, quantize: Callable[[Network], Network] | None) -> Built:
     network, path = from_graph(model.onnx), folder / f"{job.options.name}.onnx"
     _refuse_overflow(network)
     step = voxelize_step(model.inputs)
@@ -77,8 +101,7 @@ def write_bundle(model: Model, job: Job, folder: Path, quantize: Callable[[Netwo
     details = Details(
         grid=list(network.grid), coordinate_order=network.order, output_bound=bound, most_sites=most_sites
     )
-    candidates = [candidate(path, network.grid, interface, "int8" if quantize else "fp16", job)]
-    return Built(path.name, interface, candidates, details=details, advice=advice)
+    return Built(path.name, interface, [], details=details, advice=advice)
 
 
 def _interface(model: Model) -> Interface:
@@ -156,7 +179,11 @@ def _write_demo_files(executor: Executor, frame: Tensors, model: Path) -> None:
         write_tensor(model.with_suffix(suffix), values)
 
 
-def candidate(path: Path, grid: Grid, interface: Interface, precision: Precision, job: Job) -> Candidate:
-    runner = libspconv_runner(path, grid, job.warn, int8=precision == "int8").through(interface)
-    note = f"{_NOT_RUN} {_SIMULATED}" if precision == "int8" else _NOT_RUN
-    return Candidate(path.name, runner, precision, interface=interface, note=note)
+def candidate(folder: Path, stages: Mapping[str, Interface], grid: Grid, precision: Precision, job: Job) -> Candidate:
+    """The first of the stages is the backbone."""
+    backbone, *heads = stages
+    runners = [libspconv_runner(folder / backbone, grid, job.warn, int8=precision == "int8")]
+    runners += [ort_runner(folder / file, optimize=True) for file in heads]
+    note = " ".join([_NOT_RUN, *[_SIMULATED] * (precision == "int8"), *[_NO_TENSORRT] * bool(heads)])
+    runner = chain(list(zip(runners, stages.values(), strict=True)))
+    return Candidate(backbone, runner, precision, interface=joined(list(stages.values())), note=note)

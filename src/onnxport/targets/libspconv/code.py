@@ -8,6 +8,7 @@ from onnxport.core.manifest import Manifest
 from onnxport.core.target import Snippet
 from onnxport.data.points import voxelize_step
 from onnxport.targets.libspconv.build import Details
+from onnxport.targets.onnx_file import onnxruntime_code
 
 
 def snippets(manifest: Manifest) -> list[Snippet]:
@@ -18,7 +19,15 @@ def snippets(manifest: Manifest) -> list[Snippet]:
     return [
         Snippet("From points to voxels", str(script)),
         Snippet("In libspconv (C++)", _engine(manifest), note, "cpp"),
+        *(Snippet("From the map to boxes, in onnxruntime", _head(manifest, file)) for file in manifest.stages[1:]),
     ]
+
+
+def _head(manifest: Manifest, file: str) -> str:
+    """It starts from the engine's output, saved as .npy."""
+    head = manifest.interface_of(file).model_copy(deep=True)
+    head.inputs[0].preprocess[:0] = manifest.outputs[0].postprocess
+    return onnxruntime_code(manifest, {file: head})
 
 
 def _engine(manifest: Manifest) -> str:

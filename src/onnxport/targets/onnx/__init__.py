@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from onnxport.core.job import Job, Pass
 from onnxport.core.target import Target
 from onnxport.passes.bake import BAKE_NORMALIZATION
+from onnxport.passes.join import JOIN_STAGES
 from onnxport.passes.metadata import SET_METADATA
 from onnxport.passes.sparse import LOWER
 from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options, standard_passes
@@ -14,7 +15,7 @@ from onnxport.targets.onnx_file import onnxruntime_snippets, reopen_onnx
 
 
 def _passes(job: Job) -> Iterator[Pass]:
-    yield LOWER
+    yield from (LOWER, JOIN_STAGES)
     yield from standard_passes(job)
     if job.options.bake_normalization:
         yield BAKE_NORMALIZATION
@@ -23,7 +24,7 @@ def _passes(job: Job) -> Iterator[Pass]:
 
 TARGET = Target(
     name="onnx",
-    accepts=("dense graph", "sparse network"),
+    accepts=("dense graph", "sparse network", "pillar network"),
     options=STANDARD_OPTIONS,
     precisions=("fp32", "fp16", "int8"),
     passes=_passes,

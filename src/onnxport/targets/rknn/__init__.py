@@ -16,12 +16,12 @@ from onnxport.passes.channels_first import CHANNELS_FIRST
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.metadata import SET_METADATA
 from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options, standard_passes
-from onnxport.targets.onnx_file import onnx_candidate
+from onnxport.targets.onnx_file import chain_candidate
 from onnxport.targets.rknn import environment
 from onnxport.targets.rknn.build import Builder, quantization_plan
 from onnxport.targets.rknn.chips import INT8_ONLY_CHIPS, check_chip
 from onnxport.targets.rknn.code import snippets
-from onnxport.targets.rknn.details import Details
+from onnxport.targets.rknn.details import Details, onnx_file, onnx_stages
 from onnxport.targets.rknn.findings import error_finding, placement, trial_findings
 from onnxport.targets.rknn.inputs import DROP_UNUSED_INPUTS
 from onnxport.targets.rknn.quirks import SQUARE_AS_POWER
@@ -68,12 +68,12 @@ def _findings(manifest: Manifest) -> list[Finding]:
 
 
 def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
-    return [onnx_candidate(folder / file, interface) for file, interface in manifest.companions.items()]
+    return [chain_candidate(folder, onnx_stages(manifest), onnx_file(str(manifest.target.file)))]
 
 
 TARGET = Target(
     name="rknn",
-    accepts=("dense graph",),
+    accepts=("dense graph", "pillar network"),
     options=STANDARD_OPTIONS | {"chip"},
     precisions=("fp16", "int8"),
     passes=_passes,

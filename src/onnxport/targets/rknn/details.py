@@ -6,10 +6,25 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from onnxport.core.interface import optional
+from onnxport.core.interface import Interface, optional
+from onnxport.core.manifest import Manifest
 from onnxport.targets.rknn.build_log import CompilerError, Layer
 
 Method = Literal["plain", "proposal", "auto"]
+
+
+def onnx_file(rknn: str) -> str:
+    """The file that it is built from."""
+    return f"{rknn.removesuffix('.rknn')}.onnx"
+
+
+def calibration_file(rknn: str) -> str:
+    return f"{rknn.removesuffix('.rknn')}.calibration.npz"
+
+
+def onnx_stages(manifest: Manifest) -> dict[str, Interface]:
+    """A bundle's ONNX files, in the order in which they run."""
+    return {onnx_file(file): manifest.interface_of(onnx_file(file)) for file in manifest.chain}
 
 
 class Details(BaseModel):

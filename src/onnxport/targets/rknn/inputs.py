@@ -55,8 +55,8 @@ def _device_input(port: Input) -> Input:
         and sum(isinstance(step, Normalize) for step in rest) < 2
     ):
         device.dtype, device.preprocess, device.absorbed = "uint8", on_pixels, rest
-    elif port.preprocess == [Layout(layout="NCHW")]:
-        device.preprocess = []
+    elif port.kind != "image" and port.preprocess[-1:] == [Layout(layout="NCHW")]:
+        device.preprocess = port.preprocess[:-1]
     else:
         device.preprocess = [*port.preprocess, Layout(layout="NHWC")]
     return device

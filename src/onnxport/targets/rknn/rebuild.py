@@ -11,9 +11,9 @@ from onnxport.core.progress import log
 from onnxport.core.running import Candidate
 from onnxport.formats.bundle import changed_files
 from onnxport.targets.rknn.calibration import calibration_inputs, fingerprint
-from onnxport.targets.rknn.details import QUANTIZERS, Details
+from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer, calibration_file, onnx_file
 from onnxport.targets.rknn.environment import PACKAGE, PYTHON_VARIABLE
-from onnxport.targets.rknn.toolkit import NO_BOARD, Toolkit
+from onnxport.targets.rknn.toolkit import Toolkit, simulated
 
 _AGAIN = "Export it again with this onnxport."
 _SAME = 1e-3
@@ -26,12 +26,18 @@ def rebuild(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     quantizer = QUANTIZERS.get(next(iter(kept), "")) if precision == "int8" else None
     if precision == "int8" and (quantizer is None or details.calibration not in manifest.files):
         raise OnnxportError(f"{folder} does not hold the calibration samples that {file} was built from.", _AGAIN)
-    onnx = next(iter(manifest.companions), "")
-    if changed := sorted(
-        {file, onnx, f"{onnx}.data", details.calibration} & {*changed_files(folder, manifest)}, key=str
-    ):
+    needed = {
+        name
+        for each in manifest.chain
+        for name in (each, onnx_file(each), f"{onnx_file(each)}.data", calibration_file(each))
+    }
+    if changed := sorted(needed.intersection(changed_files(folder, manifest))):
         raise OnnxportError(f"{changed[0]} has changed or is missing, so {file} cannot be built again.", _AGAIN)
+    stages = [(_build_again(folder, each, manifest, quantizer, job), ports) for each, ports in manifest.chain.items()]
+    return simulated(stages, file, precision == "int8")
 
+
+def _build_again(folder: Path, file: str, manifest: Manifest, quantizer: Quantizer | None, job: Job) -> Toolkit:
     log.info("Starting %s", PACKAGE)
     toolkit, built_with = Toolkit(job), manifest.versions.get(PACKAGE)
     if toolkit.version != built_with:
@@ -40,16 +46,18 @@ def rebuild(folder: Path, manifest: Manifest, job: Job) -> Candidate:
             f"Export it again, or set {PYTHON_VARIABLE} to an environment with that version.",
         )
     log.info("Building %s again for the simulator", file)
-    calibration = folder / details.calibration if quantizer and details.calibration else None
-    dataset = calibration_inputs(calibration, len(manifest.inputs)) if calibration else None
-    toolkit.build((folder / onnx).absolute(), job.scratch / file, details.config(), dataset, quantizer)
-    if calibration:
-        _compare_with_the_export(toolkit, calibration, manifest, job)
-    return Candidate(file, toolkit.simulator(manifest.ends), precision, interface=manifest.ends, note=NO_BOARD)
+    config, inputs = manifest.target.details(Details).config(), len(manifest.interface_of(file).inputs)
+    source, calibration = (folder / onnx_file(file)).absolute(), folder / calibration_file(file)
+    if quantizer and calibration.name in manifest.files:
+        toolkit.build(source, job.scratch / file, config, calibration_inputs(calibration, inputs), quantizer)
+        _compare_with_the_export(toolkit, calibration, inputs, job)
+    else:
+        toolkit.build(source, job.scratch / file, config)
+    return toolkit
 
 
-def _compare_with_the_export(toolkit: Toolkit, calibration: Path, manifest: Manifest, job: Job) -> None:
-    now = toolkit.simulate(next(calibration_inputs(calibration, len(manifest.inputs))))
+def _compare_with_the_export(toolkit: Toolkit, calibration: Path, inputs: int, job: Job) -> None:
+    now = toolkit.simulate(next(calibration_inputs(calibration, inputs)))
     pairs = zip(fingerprint(calibration, len(now)), now, strict=True)
     error = max(rms(distance(a, b)) / (rms(finite(a)) or 1) if a.shape == b.shape else math.inf for a, b in pairs)
     if error > _SAME:

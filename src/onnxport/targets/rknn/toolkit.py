@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ import numpy as np
 from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.interface import Interface
 from onnxport.core.job import Job
-from onnxport.core.running import Runner, Tensors
+from onnxport.core.running import Candidate, Runner, Tensors, chain
+from onnxport.core.stages import joined
 from onnxport.formats.npy import write_npy
 from onnxport.processing import Array
 from onnxport.runtimes.worker import Worker, WorkerRaised
@@ -22,14 +24,14 @@ from onnxport.targets.rknn.details import Quantizer
 from onnxport.targets.rknn.environment import PYTHON_VARIABLE, toolkit_python
 
 LOG_NAME = "rknn.log"
-NO_BOARD = "The simulator ran the build that was saved: it cannot load the file itself. Nothing ran on a board."
+_NO_BOARD = "The simulator ran the build that was saved: it cannot load the file itself. Nothing ran on a board."
 
 
 class Toolkit:
     def __init__(self, job: Job) -> None:
         python = toolkit_python()
         script = Path(__file__).with_name("toolkit_script.py")
-        self.worker = Worker("rknn-toolkit2", script, job.scratch / "rknn", LOG_NAME, python)
+        self.worker = Worker("rknn-toolkit2", script, Path(mkdtemp(prefix="rknn", dir=job.scratch)), LOG_NAME, python)
         job.resources.enter_context(self.worker)
         self._log_start, self._simulating = 0, False
         try:
@@ -85,6 +87,8 @@ class Toolkit:
         return list(self._call("simulate", "simulate the model", inputs=arrays))
 
     def simulator(self, interface: Interface) -> Runner:
+        """Without the host steps."""
+
         def simulate(values: Tensors) -> Tensors:
             outputs = self.simulate([values[port.name] for port in interface.inputs])
             if len(outputs) != len(interface.outputs):
@@ -92,7 +96,7 @@ class Toolkit:
                 raise RunError(message, log=self.worker.log)
             return {port.name: output for port, output in zip(interface.outputs, outputs, strict=True)}
 
-        return Runner(f"the RKNN simulator {self.version}", lambda: nullcontext(simulate)).through(interface)
+        return Runner(f"the RKNN simulator {self.version}", lambda: nullcontext(simulate))
 
     def _call(self, function: str, doing: str, **arguments: Any) -> Any:
         try:
@@ -106,6 +110,13 @@ class Toolkit:
                 "If an operator near the end is in the way, cut it off with `onnxport export --outputs`.",
                 log=self.worker.log,
             ) from None
+
+
+def simulated(stages: Sequence[tuple[Toolkit, Interface]], file: str, is_int8: bool) -> Candidate:
+    """The last build of each toolkit, one after the other."""
+    runner = chain([(toolkit.simulator(interface), interface) for toolkit, interface in stages])
+    ends = joined([interface for _, interface in stages])
+    return Candidate(file, runner, "int8" if is_int8 else "fp16", interface=ends, note=_NO_BOARD)
 
 
 def tensor_names(path: Path) -> tuple[list[str], list[str]] | None:

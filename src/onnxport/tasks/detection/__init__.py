@@ -1,4 +1,4 @@
-"""Object detection: boxes in a picture, each with a class and a score."""
+"""Object detection: boxes in a picture or in a point cloud, each with a class and a score."""
 
 import json
 from collections.abc import Sequence
@@ -16,10 +16,10 @@ from onnxport.core.options import Options
 from onnxport.core.panels import Gallery, Panel
 from onnxport.core.running import Run, Tensors
 from onnxport.core.stages import answer_of
-from onnxport.core.text import counted
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.processing import Array
 from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
+from onnxport.processing.rotated_boxes import RotatedNms
 from onnxport.tasks.base import Agreement, Comparison, Result, ResultFile, Summary, Task
 from onnxport.tasks.classes import class_entry, class_name, stated_classes
 from onnxport.tasks.detection.accuracy import (
@@ -29,7 +29,8 @@ from onnxport.tasks.detection.accuracy import (
     detections_of,
     suppression,
 )
-from onnxport.tasks.detection.agreement import box_agreement, weights
+from onnxport.tasks.detection.agreement import box_agreement, too_few_boxes, worst_first
+from onnxport.tasks.detection.cloud import CloudDetection
 from onnxport.tasks.detection.drawing import crop, with_boxes
 from onnxport.tasks.detection.families import Family
 from onnxport.tasks.detection.graph import input_size
@@ -39,7 +40,6 @@ from onnxport.tasks.drawing import data_address
 from onnxport.tasks.graphs import picture_input
 
 _MAX_BOXES = 300
-_FEWEST_CONFIDENT_BOXES = 3
 _MOST_PICTURES, _PICTURE_SIDE, _MOST_LINES = 4, 480, 20
 
 
@@ -52,7 +52,10 @@ class Detection(Task):
     metric = MeanAveragePrecision
 
     def recognises(self, interface: Interface) -> bool:
-        return any(isinstance(step, NonMaxSuppression) for step in interface.postprocess)
+        return any(isinstance(step, NonMaxSuppression | RotatedNms) for step in interface.postprocess)
+
+    def for_interface(self, interface: Interface) -> Task:
+        return CloudDetection() if any(isinstance(step, RotatedNms) for step in interface.postprocess) else self
 
     def advice(self, model: Model, interface: Interface) -> str | None:
         if not looks_like_a_detector(model, interface):
@@ -100,24 +103,15 @@ class Detection(Task):
         return box_agreement(expected, actual, suppression(interface).score_threshold)
 
     def too_little(self, expected: Sequence[Array], interface: Interface) -> str | None:
-        if (
-            sum(weights(each, suppression(interface).score_threshold).sum() for each in expected)
-            >= _FEWEST_CONFIDENT_BOXES
-        ):
-            return None
-        found = sum(map(len, expected))
-        return f"the source finds only {found} box{'es' * (found != 1)} in {counted(len(expected), 'sample')}"
+        return too_few_boxes([each[:, 4] for each in expected], suppression(interface).score_threshold)
 
     def panel(self, comparison: Comparison) -> Panel | None:
         interface = comparison.interface
         if comparison.figures.output != interface.answer_key:
             return None
         scored = [(self.compare_answers(pair.expected, pair.actual, interface), pair) for pair in comparison.pairs]
-        scored = sorted(
-            (each for each in scored if each[0].weight), key=lambda each: (each[0].value - 1) * each[0].weight
-        )
         rows = []
-        for agreement, pair in scored[:_MOST_PICTURES]:
+        for agreement, pair in worst_first(scored)[:_MOST_PICTURES]:
             pixels, views = pair.sample.values[comparison.source.key][0], []
             for side, detections in (("Source", pair.expected), ("Export", pair.actual)):
                 image = with_boxes(pixels, detections, interface.outputs[0], _PICTURE_SIDE)

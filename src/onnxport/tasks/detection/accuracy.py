@@ -16,7 +16,7 @@ from onnxport.processing.boxes import NonMaxSuppression
 from onnxport.processing.decoders import Decode
 from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn, first_few
 from onnxport.tasks.classes import class_name
-from onnxport.tasks.detection.agreement import matches
+from onnxport.tasks.detection.agreement import matches, overlaps_in_a_picture
 from onnxport.tasks.detection.labels import TrueBoxes, read_true_boxes
 
 _PROTOCOL = {"score_threshold": 0.001, "iou_threshold": 0.65, "max_boxes": 100, "every_class": True}
@@ -80,7 +80,11 @@ class MeanAveragePrecision(Metric[TrueBoxes, tuple[Array, Array]]):
     def _sample_score(self, name: str, true: Array, found: Array) -> SampleScore:
         """The F1 of the boxes that `run` shows, at an IoU of 0.5."""
         true, found = true[true[:, 4] == 0], found[found[:, 4] > suppression(self.interface).score_threshold]
-        value = 2 * len(matches(true, found)) / (len(true) + len(found)) if len(true) + len(found) else 1
+        value = (
+            2 * len(matches(overlaps_in_a_picture(true, found))) / (len(true) + len(found))
+            if len(true) + len(found)
+            else 1
+        )
         expected, predicted = (counted_classes(rows[:, 5], self.port) for rows in (true, found))
         return SampleScore(sample=name, value=value, expected=expected, predicted=predicted)
 

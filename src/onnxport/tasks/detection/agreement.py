@@ -1,41 +1,96 @@
 """How far two sets of detections are the same answer."""
 
+from collections.abc import Callable, Iterable, Sequence
+
 import numpy as np
 
+from onnxport.core.text import counted
 from onnxport.processing import Array
 from onnxport.processing.boxes import box_iou
-from onnxport.tasks.base import Agreement
+from onnxport.processing.rotated_boxes import shared_area
+from onnxport.tasks.base import Agreement, OutputPair
 
 _SAME_OBJECT, _SAME_PLACE = 0.5, 0.95
 """The IoU at which two boxes begin to count as one, and at which they fully do, as in COCO's mAP."""
-_LIGHTEST = 0.02
+_LIGHTEST, _FEWEST_CONFIDENT_BOXES = 0.02, 3
+_WALKING_PACE = 1.5
+"""In m/s. An error in a lower speed is taken against this."""
 
 
-def weights(detections: Array, threshold: float) -> Array:
+def weights(scores: Array, threshold: float) -> Array:
     """Boxes near the threshold come and go in any honest build. From halfway to a score of 1, a box counts fully."""
-    return np.asarray(np.clip(2 * (detections[:, 4] - threshold) / (1 - threshold), _LIGHTEST, 1), np.float64)
+    return np.asarray(np.clip(2 * (scores - threshold) / (1 - threshold), _LIGHTEST, 1), np.float64)
 
 
-def matches(first: Array, second: Array) -> list[tuple[int, int, float]]:
-    """Pairs of boxes of one class with their IoU, from the closest. No box is in two."""
-    overlaps = box_iou(first, second) * (first[:, None, 5] == second[:, 5])
-    pairs = []
-    while overlaps.size and overlaps.max() >= _SAME_OBJECT:
-        row, column = np.unravel_index(overlaps.argmax(), overlaps.shape)
-        pairs.append((int(row), int(column), float(overlaps[row, column])))
-        overlaps[row], overlaps[:, column] = 0, 0
+def too_few_boxes(scores: Sequence[Array], threshold: float) -> str | None:
+    """Why agreeing with boxes of these scores, one array for each sample, proves nothing."""
+    if sum(weights(each, threshold).sum() for each in scores) >= _FEWEST_CONFIDENT_BOXES:
+        return None
+    found = sum(map(len, scores))
+    unsure = ", with scores near the threshold" * (found > 4 * _FEWEST_CONFIDENT_BOXES)
+    return f"the source finds only {found} box{'es' * (found != 1)} in {counted(len(scores), 'sample')}{unsure}"
+
+
+def worst_first(scored: Iterable[tuple[Agreement, OutputPair]]) -> list[tuple[Agreement, OutputPair]]:
+    return sorted((each for each in scored if each[0].weight), key=lambda each: (each[0].value - 1) * each[0].weight)
+
+
+def overlaps_in_a_picture(first: Array, second: Array) -> Array:
+    """The IoU of each pair of boxes of one class."""
+    return np.asarray(box_iou(first, second) * (first[:, None, 5] == second[:, 5]))
+
+
+def matches(overlaps: Array) -> list[tuple[int, int, float]]:
+    """Pairs of boxes with their IoU, from the closest. No box is in two."""
+    pairs, left = [], overlaps.copy()
+    while left.size and left.max() >= _SAME_OBJECT:
+        row, column = np.unravel_index(left.argmax(), left.shape)
+        pairs.append((int(row), int(column), float(left[row, column])))
+        left[row], left[:, column] = 0, 0
     return pairs
 
 
 def box_agreement(expected: Array, actual: Array, threshold: float) -> Agreement:
-    """The weighted share of the boxes of both sides that the other has too, in the same place and with its score."""
-    theirs, ours = weights(expected, threshold), weights(actual, threshold)
+    """Of boxes in a picture."""
+    overlaps = overlaps_in_a_picture(expected, actual)
+    scores = expected[:, 4], actual[:, 4]
+    return _agreement(overlaps, scores, threshold, lambda a, b: _landmark_closeness(expected[a], actual[b]))
+
+
+def cloud_agreement(expected: Array, actual: Array, threshold: float) -> Agreement:
+    """Of boxes in a cloud, by the volume that they share."""
+    overlaps = np.zeros((len(expected), len(actual)))
+    apart = np.linalg.norm(expected[:, None, :2] - actual[:, :2], axis=2)
+    near = apart < np.hypot(expected[:, 3], expected[:, 4])[:, None]
+    rows, columns = np.nonzero(near & (expected[:, None, -1] == actual[:, -1]))
+    first, second = expected[rows].astype(np.float64), actual[columns].astype(np.float64)
+    tops, bottoms = ([each[:, 2] + side * each[:, 5] / 2 for each in (first, second)] for side in (1, -1))
+    shared = shared_area(first, second) * (np.minimum(*tops) - np.maximum(*bottoms)).clip(0)
+    overlaps[rows, columns] = shared / np.maximum(first[:, 3:6].prod(1) + second[:, 3:6].prod(1) - shared, 1e-30)
+    scores = expected[:, -2], actual[:, -2]
+    return _agreement(overlaps, scores, threshold, lambda a, b: _motion_closeness(expected[a], actual[b]))
+
+
+def _agreement(
+    overlaps: Array, scores: tuple[Array, Array], threshold: float, closeness: Callable[[int, int], float]
+) -> Agreement:
+    """The weighted share of the boxes of both sides that the other has too, in the same place and with its score.
+
+    `closeness` is what the overlap of a pair does not show, on the same scale.
+    """
+    theirs, ours = (weights(each, threshold) for each in scores)
     total, kept = theirs.sum() + ours.sum(), 0.0
-    for row, column, overlap in matches(expected, actual):
-        closeness = min(overlap, _landmark_closeness(expected[row], actual[column]))
-        place = np.clip((closeness - _SAME_OBJECT) / (_SAME_PLACE - _SAME_OBJECT), 0, 1)
-        kept += (theirs[row] + ours[column]) * place * (1 - abs(expected[row, 4] - actual[column, 4]))
+    for row, column, overlap in matches(overlaps):
+        place = np.clip((min(overlap, closeness(row, column)) - _SAME_OBJECT) / (_SAME_PLACE - _SAME_OBJECT), 0, 1)
+        kept += (theirs[row] + ours[column]) * place * (1 - abs(scores[0][row] - scores[1][column]))
     return Agreement(min(float(kept / total), 1.0) if total else 1.0, weight=float(total / 2))
+
+
+def _motion_closeness(expected: Array, actual: Array) -> float:
+    """A box that points backwards covers the same space, and so does one with another velocity."""
+    turned = abs(np.angle(np.exp(1j * (expected[6] - actual[6])))) / np.pi
+    slipped = np.linalg.norm(expected[7:-2] - actual[7:-2]) / max(float(np.linalg.norm(expected[7:-2])), _WALKING_PACE)
+    return float(1 - max(turned, slipped / 2))
 
 
 def _landmark_closeness(expected: Array, actual: Array) -> float:

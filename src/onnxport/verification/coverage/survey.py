@@ -21,7 +21,7 @@ from onnxport.core.target import Built
 from onnxport.core.text import some_of
 from onnxport.core.traversal import all_nodes
 from onnxport.data.cache import TensorCache
-from onnxport.data.points import voxelize_step
+from onnxport.data.points import grid_step
 from onnxport.formats.onnx import read_onnx
 from onnxport.passes.constants import tensor_of
 from onnxport.processing import Array
@@ -66,7 +66,7 @@ def add_coverage(evidence: Evidence, pair: Pair, verifier: Verifier, candidates:
     checks = [check for check in evidence.checks if check.subject == WHOLE_MODEL and check.decisive and check.outputs]
     is_one_graph = pair.source.kind == "dense graph" and pair.source.graphs.keys() == {MAIN}
     # The tables of a sparse network in standard operators find neighbours, and its other forms have none.
-    is_sparse = voxelize_step(pair.source.inputs) is not None
+    is_sparse = grid_step(pair.source.inputs) is not None
     has_failed = evidence.verdict == "failed"
     if has_failed or not expected or not checks or not is_one_graph or is_sparse:
         return

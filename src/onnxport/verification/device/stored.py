@@ -58,7 +58,12 @@ def read_stored(folder: Path, manifest: Manifest) -> list[Stored]:
         if interface.inputs and index.inputs != [port.name for port in interface.inputs]:
             raise OnnxportError(f"{folder / INDEX} and the manifest name different inputs.", "Export again.")
         fed = tensors(index, "input", index.inputs)
-        samples = [Sample(name, before_host(each, interface)) for name, each in zip(index.samples, fed, strict=True)]
+        values = (
+            tensors(index, "original", index.originals)
+            if index.originals
+            else [before_host(each, interface) for each in fed]
+        )
+        samples = [Sample(name, each) for name, each in zip(index.samples, values, strict=True)]
         sets.append(Stored(index, interface, fed, samples, tensors(index, "expected", index.outputs)))
     return sets
 

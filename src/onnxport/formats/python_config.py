@@ -1,4 +1,4 @@
-"""The config that a checkpoint holds is Python text. It is read as data here, and never run."""
+"""The config that an OpenMMLab or det3d checkpoint holds is Python text. It is read as data here, and never run."""
 
 import ast
 import operator
@@ -29,15 +29,15 @@ class Code:
     line: int
 
 
-def read_literal_config(text: str, path: Path) -> Config:
+def read_literal_config(text: str, path: Path, next_step: str = USE_CONFIG) -> Config:
     reader = _Reader()
     try:
         for statement in ast.parse(text).body:
             reader.read(statement)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise OnnxportError(f"The config inside {path} cannot be read as data: {error}.", USE_CONFIG) from None
+        raise OnnxportError(f"The config inside {path} cannot be read as data: {error}.", next_step) from None
     if reader.variables.get("_base_"):
-        raise OnnxportError(f"The config inside {path} builds on other files, through _base_.", USE_CONFIG)
+        raise OnnxportError(f"The config inside {path} builds on other files, through _base_.", next_step)
     return reader.variables
 
 

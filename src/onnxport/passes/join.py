@@ -1,0 +1,51 @@
+"""A chain of stages as one graph, for a runtime that can run them all."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.core.job import Job, Pass
+from onnxport.core.model import MAIN, Model
+from onnxport.formats.sparse import COORDS
+from onnxport.passes.sparse.builder import Builder
+from onnxport.processing.pillars import ScatterPillars
+
+
+def _join(model: Model, job: Job) -> str | None:
+    if not model.is_chain:
+        return None
+    first, second = model.stages()
+    graph, later = first.onnx.graph, second.onnx.graph
+    between, step = graph.outputs.pop(), next(iter(second.inputs[0].preprocess), None)
+    if isinstance(step, ScatterPillars):
+        between = _scatter(between, step, first)
+    model.kept_in_float = frozenset(str(node.name) for node in graph)
+    later.inputs.pop().replace_all_uses_with(between)
+    nodes, outputs, weights = list(later), list(later.outputs), list(later.initializers.values())
+    later.outputs.clear()
+    later.initializers.clear()
+    later.remove(nodes)
+    graph.extend(nodes)
+    graph.outputs.extend(outputs)
+    for weight in weights:
+        graph.register_initializer(weight)
+    model.graphs, model.inputs, model.outputs = {MAIN: first.onnx}, first.inputs, second.outputs
+    model.kind, model.is_chain = "dense graph", False
+    return f"joined the encoder{', the scatter' * bool(step)} and the head in one graph"
+
+
+def _scatter(encoded: ir.Value, step: ScatterPillars, encoder: Model) -> ir.Value:
+    """From [1, channels, pillars, 1] to the map. The cells become a second input."""
+    coords, features = ir.val(COORDS, ir.DataType.INT32, ir.Shape(["N", 4])), encoder.inputs[0]
+    encoder.onnx.graph.inputs.append(coords)
+    steps = [features.preprocess[0].model_copy(update={"take": "coords"})]
+    encoder.inputs.append(features.model_copy(update={"name": COORDS, "preprocess": steps}))
+    assert encoded.shape is not None
+    op, channels = Builder(encoder.onnx.graph), encoded.shape[1]
+    op.scope = "scatter"
+    cells = op("Cast", op("Gather", coords, op.constant([2, 3]), axis=1), to=ir.DataType.INT64)
+    rows = op("Transpose", op("Squeeze", encoded, op.constant([0, 3])), perm=[1, 0])
+    canvas = op("ScatterND", op.zeros(op.constant([step.height, step.width, channels]), np.float32), cells, rows)
+    return op("Unsqueeze", op("Transpose", canvas, perm=[2, 0, 1]), op.constant([0]))
+
+
+JOIN_STAGES = Pass("join-stages", _join)

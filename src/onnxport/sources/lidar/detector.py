@@ -1,0 +1,181 @@
+"""A whole LiDAR detector as a chain of two stages: from voxels or pillars to the map, and from there to the head."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Input, Interface
+from onnxport.core.job import Job
+from onnxport.core.model import MAIN, Model
+from onnxport.core.running import Reference, Runner, Tensors, chain
+from onnxport.core.source import Loaded, TaskChoice
+from onnxport.core.stages import joined
+from onnxport.core.text import some_of
+from onnxport.data.points import PointsReader
+from onnxport.formats.checkpoint import StoredTensor
+from onnxport.formats.sparse import Dense
+from onnxport.passes.sparse import COORDINATE_ORDER, FUSE
+from onnxport.processing import HostAnswerStep, HostStep, Layout
+from onnxport.processing.lidar_decoders import DecodeAnchors
+from onnxport.processing.pillars import PadPillars, ScatterPillars
+from onnxport.processing.points import GridStep
+from onnxport.runtimes.sparse import Executor, sparse_runner
+from onnxport.sources.lidar.checkpoint import backbones_in, read_backbone
+from onnxport.sources.lidar.configs import TrainingConfig, find_config
+from onnxport.sources.lidar.graphs import map_graph, open_pillar_graph
+from onnxport.sources.lidar.grid import configured_network, stated_grid
+from onnxport.sources.lidar.layers import DenseNetwork
+from onnxport.sources.lidar.parts import ENCODED_PILLARS, MAP, PILLAR_FEATURES, Detectors, Head
+from onnxport.sources.lidar.settings import CHECK_CONFIG, Unsupported
+from onnxport.sources.lidar.weights import Weights, prefixes_of, tensors_in
+from onnxport.sources.sparse import cloud_input, sparse_model
+from onnxport.tasks.classes import read_classes
+
+DETECTOR_OPTIONS = frozenset({"config", "classes", "score_threshold", "iou_threshold"})
+_FIRST_OF_PILLARS = ("pfn_layers.0.linear.weight", "vfe_layers.0.linear.weight")
+_NUMPY = "onnxport's NumPy forward pass, fp32"
+
+
+class _Details(BaseModel):
+    framework: str
+    encoder: str
+    head: str
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    """The first stage."""
+
+    name: str
+    model: Model
+    reference: tuple[Runner, Interface]
+    grid: GridStep
+    map_shape: tuple[int, ...]
+    to_the_map: list[HostStep]
+
+
+def pillar_encoders_in(tensors: dict[str, StoredTensor]) -> list[str]:
+    return [prefix for name in _FIRST_OF_PILLARS for prefix in prefixes_of(name, tensors)]
+
+
+def load_detector(path: Path, job: Job) -> Loaded:
+    config, detectors = _config_for(path, job)
+    settings, tensors = config.settings, tensors_in(path)
+    has_pillars, backbones = detectors.uses_pillars(settings), backbones_in(tensors)
+    weights = Weights(path, tensors, [*backbones, *pillar_encoders_in(tensors)][0])
+    weights.described_by = settings.origin
+    if has_pillars == bool(backbones):
+        kinds = ("a sparse backbone", "a pillar encoder")
+        raise weights.mismatch(f"it has {kinds[not backbones]}, and the config describes {kinds[has_pillars]}")
+    encoder = _pillars(config, detectors, weights, job) if has_pillars else _voxels(config, weights, job)
+
+    channels, height, width = encoder.map_shape
+    network = DenseNetwork(weights, MAP, (channels, height, width))
+    head = detectors.neck_and_head(settings, encoder.grid, network)
+    weights.account_for_the_rest(job)
+    if unknown := detectors.unknown_settings(settings):
+        job.warn(
+            f"{config.framework.name} itself does not read these settings, nor does onnxport: {', '.join(unknown)}."
+        )
+    if detectors.caveat:
+        job.warn(detectors.caveat)
+
+    second = Model.of(map_graph(network))
+    second.inputs = [
+        Input(name=MAP, source_name=ENCODED_PILLARS if has_pillars else None, preprocess=encoder.to_the_map)
+    ]
+    second.postprocess, second.outputs[0].classes = _answer_steps(head, job), _class_names(head, job)
+    model = Model.chain({MAIN: encoder.model, "head": second})
+    stages = [encoder.reference, (Runner(_NUMPY, lambda: nullcontext(network)), second.interface())]
+    ends = joined([interface for _, interface in stages])
+    reference = Reference(cache(PointsReader(ends.inputs, job).samples), chain(stages), interface=ends)
+    kind = "anchors" if isinstance(head.decode, DecodeAnchors) else "centres"
+    return Loaded(
+        model,
+        TaskChoice("detection"),
+        [reference],
+        [path, *config.files],
+        [] if has_pillars else [FUSE, COORDINATE_ORDER],
+        _Details(framework=config.framework.name, encoder=encoder.name, head=kind),
+    )
+
+
+def _config_for(path: Path, job: Job) -> tuple[TrainingConfig, Detectors]:
+    config = find_config(path, job)
+    if config is None:
+        raise OnnxportError(f"{path} holds only weights, and no anchors, classes or thresholds.", CHECK_CONFIG)
+    if config.framework.detectors is None:
+        raise OnnxportError(
+            f"The heads of {config.framework.name} are not supported.",
+            "Leave out --task detection to export the sparse backbone alone.",
+        )
+    if config.version.startswith("0."):
+        raise OnnxportError(
+            f"{path} was saved by mmdet3d {config.version}, and 1.0 changed the axes and the heading of a box.",
+            "If these weights give the right boxes in mmdet3d 1.x, name the config that they use there with --config.",
+        )
+    return config, config.framework.detectors
+
+
+def _voxels(config: TrainingConfig, weights: Weights, job: Job) -> _Encoder:
+    backbone = read_backbone(weights.path)
+    weights.take_first_part(str(config.framework.sparse_setup(config.settings).key))
+    step, network = configured_network(backbone, config, job)
+    for note in backbone.notes:
+        job.warn(note)
+    model, shape = sparse_model(network, step, job, {"backbone": backbone.architecture.name}), network.shapes[MAP]
+    assert isinstance(shape, Dense)
+    reference = sparse_runner(Executor(network)), model.interface()
+    return _Encoder(backbone.architecture.name, model, reference, step, shape.shape[1:], [])
+
+
+def _pillars(config: TrainingConfig, detectors: Detectors, weights: Weights, job: Job) -> _Encoder:
+    grid = stated_grid(config, job, None)
+    if grid.grid[0] != 1:
+        raise Unsupported(f"The grid in {config.settings.origin} is {grid.grid[0]} cells high, and a pillar is one.")
+    step, network = detectors.pillar_encoder(config.settings, grid, weights)
+    port = cloud_input(PILLAR_FEATURES, ["N", step.max_points, step.feature_count], "float32", step, job)
+    model = Model.of(map_graph(network) if job.static_shapes else open_pillar_graph(network))
+    model.kind, model.inputs = "pillar network", [port]
+    reference = Interface(inputs=[port], outputs=model.interface().outputs)
+    if job.static_shapes:
+        steps = [step, PadPillars(count=step.max_voxels), Layout(layout="NCHW")]
+        model.inputs = [port.model_copy(update={"preprocess": steps})]
+
+    def encode(values: Tensors) -> Tensors:
+        return network({PILLAR_FEATURES: np.moveaxis(values[PILLAR_FEATURES], -1, 0)[None]})
+
+    height, width = grid.grid[1:]
+    to_the_map: list[HostStep] = [ScatterPillars(height=height, width=width), Layout(layout="NCHW")]
+    shape = (network.shapes[ENCODED_PILLARS][0], height, width)
+    return _Encoder("pillars", model, (Runner(_NUMPY, lambda: nullcontext(encode)), reference), step, shape, to_the_map)
+
+
+def _answer_steps(head: Head, job: Job) -> list[HostAnswerStep]:
+    decode, nms, options = head.decode, head.nms, job.options
+    if options.score_threshold is not None:
+        decode = decode.model_copy(update={"score_threshold": options.score_threshold})
+    if options.iou_threshold is not None:
+        if nms.by != "iou":
+            raise OnnxportError("--iou-threshold has no effect: this config's NMS goes by distance.", "Leave it out.")
+        nms = nms.model_copy(update={"thresholds": [options.iou_threshold] * len(nms.groups)})
+    return [decode, nms]
+
+
+def _class_names(head: Head, job: Job) -> list[str] | None:
+    if job.options.classes is None:
+        return head.classes
+    names = read_classes(job.options.classes)
+    if len(names) != head.class_count:
+        raise OnnxportError(
+            f"{job.options.classes} names {len(names):,} classes, and the detector has {head.class_count:,}.",
+            "Give one name for each class, in the config's order.",
+        )
+    if head.classes and head.classes != names:
+        job.warn(f"--classes replaces the names that the config has, such as {some_of(head.classes)}.")
+    return names

@@ -1,0 +1,46 @@
+"""A checkpoint of a pillar detector as a source. It has no sparse layers, so it can go where those cannot."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job
+from onnxport.core.source import Loaded, Source
+from onnxport.formats.checkpoint import looks_like_checkpoint
+from onnxport.sources.lidar.detector import DETECTOR_OPTIONS, load_detector, pillar_encoders_in
+from onnxport.sources.lidar.weights import tensors_in
+from onnxport.sources.sparse import SPARSE_OPTIONS
+from onnxport.tasks.choice import only_task
+
+
+def _recognises(given: Any) -> bool:
+    try:
+        return isinstance(given, Path) and looks_like_checkpoint(given) and bool(pillar_encoders_in(tensors_in(given)))
+    except OnnxportError:
+        return False
+
+
+def _load(path: Path, job: Job) -> Loaded:
+    only_task("detection", job)
+    return load_detector(path, job)
+
+
+def _inspect(path: Path, job: Job) -> dict[str, Any]:
+    tensors = tensors_in(path)
+    return {
+        "size": path.stat().st_size,
+        "prefix": pillar_encoders_in(tensors)[0],
+        "parameters": sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        "next_step": "Export it with --task detection. OpenPCDet's checkpoints also need --config.",
+    }
+
+
+SOURCE = Source(
+    name="pillars",
+    gives="pillar network",
+    options=SPARSE_OPTIONS - {"coordinate_order"} | DETECTOR_OPTIONS,
+    recognises=_recognises,
+    load=_load,
+    inspect=_inspect,
+)

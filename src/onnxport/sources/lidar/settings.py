@@ -1,0 +1,96 @@
+"""A training config as nested sections that remember what was read, so that no setting is passed over in silence."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+from onnxport.core.errors import OnnxportError
+from onnxport.formats.python_config import Code, walk
+
+Count = Annotated[int, Field(gt=0, lt=2**31)]
+Counts = Annotated[list[Count], Field(min_length=1)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Triple = tuple[Positive, Positive, Positive]
+CHECK_CONFIG = "Give the config that the checkpoint was trained with, with --config."
+_REQUIRED = object()
+
+
+class Unsupported(OnnxportError):
+    """A setting that changes inference in a way that onnxport does not follow."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "docs/lidar.md lists the parts and settings that onnxport builds.")
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True))
+
+
+class Section:
+    def __init__(self, values: Mapping[Any, Any], origin: str, path: str = "") -> None:
+        self.values, self.origin, self.path = values, origin, path
+        """`origin` names the config in messages."""
+        self._read: set[Any] = set()
+        self._parts: dict[str, Section] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def name(self, key: str) -> str:
+        return f"{self.path}.{key}" if self.path else key
+
+    def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        self._read.add(key)
+        if key not in self and default is not _REQUIRED:
+            return default
+        if key not in self:
+            alike = [each for each in self.values if each != key and str(each).lower() == key.lower()]
+            spelling = f" It has {alike[0]}, and letter case counts." if alike else ""
+            raise OnnxportError(f"{self.origin} lacks {self.name(key)}.{spelling}", CHECK_CONFIG)
+        try:
+            return _adapter(kind).validate_python(self.values[key])
+        except ValidationError as error:
+            is_code = isinstance(error.errors()[0]["input"], Code)
+            cause = "is code, which onnxport does not run" if is_code else f"is not valid ({error.errors()[0]['msg']})"
+            raise self.error(key, cause) from None
+
+    def part(self, key: str, *, optional: bool = False) -> "Section":
+        values = self.get(key, dict, {}) if optional else self.get(key, dict)
+        return self._parts.setdefault(key, Section(values, self.origin, self.name(key)))
+
+    def parts(self, key: str) -> list["Section"]:
+        names = {f"{key}[{index}]": values for index, values in enumerate(self.get(key, list[dict[Any, Any]]))}
+        return [self._parts.setdefault(n, Section(each, self.origin, self.name(n))) for n, each in names.items()]
+
+    def choice(self, key: str, *supported: Any, default: Any = _REQUIRED) -> Any:
+        if (value := self.get(key, Any, default)) not in supported:
+            raise self.unsupported(key, f" It supports {', '.join(map(str, supported))}.")
+        return value
+
+    def refuse(self, *keys: str) -> None:
+        """Switches that must be off, and parts that must be absent."""
+        for key in keys:
+            if self.get(key, Any, None):
+                raise self.unsupported(key)
+
+    def ignore(self, *keys: str) -> None:
+        """Settings that only training reads, or that the weights' shapes hold too."""
+        self._read.update(keys)
+
+    def unread(self) -> Iterator[str]:
+        yield from (self.name(str(key)) for key in self.values if key not in self._read and key in self)
+        for part in self._parts.values():
+            yield from part.unread()
+
+    def error(self, key: str, cause: str) -> OnnxportError:
+        return OnnxportError(f"In {self.origin}, {self.name(key)} {cause}.", CHECK_CONFIG)
+
+    def unsupported(self, key: str, more: str = "") -> Unsupported:
+        value = self.values.get(key)
+        value = value.get("NAME", value.get("type", "set")) if isinstance(value, Mapping) else value
+        shown = "code" if any(isinstance(each, Code) for each in walk(value)) else f"{value!s:.80}"
+        return Unsupported(f"In {self.origin}, {self.name(key)} is {shown}, which onnxport does not support.{more}")
