@@ -47,14 +47,17 @@ def pillar_features(pillars: Array) -> Array:
     return np.ascontiguousarray(pillars, np.float32)
 
 
-def pad_pillars(pillars: Array, count: int) -> Array:
-    return np.pad(pillars, ((0, count - len(pillars)), (0, 0), (0, 0)))[None]
+def pad_pillars(pillars: Array, rows: int, per_row: int) -> Array:
+    """[1, rows, per_row * points, features]."""
+    padded = np.pad(pillars, ((0, rows * per_row - len(pillars)), (0, 0), (0, 0)))
+    return padded.reshape(1, rows, -1, pillars.shape[2])
 
 
 def scatter_pillars(encoded: Array, cells: Array, height: int, width: int) -> Array:
-    """From [1, channels, pillars, 1] to [1, y, x, channels]. Pillars beyond the cells are padding."""
-    canvas = np.zeros((1, height, width, encoded.shape[1]), np.float32)
-    canvas[0, cells[:, 1], cells[:, 2]] = encoded[0, :, : len(cells), 0].T
+    """From [1, channels, rows, pillars of a row] to [1, y, x, channels]. Pillars beyond the cells are padding."""
+    _, channels, rows, per_row = encoded.shape
+    canvas = np.zeros((1, height, width, channels), np.float32)
+    canvas[0, cells[:, 1], cells[:, 2]] = encoded.reshape(channels, rows * per_row)[:, : len(cells)].T
     return canvas
 
 
@@ -90,10 +93,11 @@ class Pillarize(GridStep):
 class PadPillars(Step):
     function = pad_pillars
     op: Literal["pad_pillars"] = "pad_pillars"
-    count: PositiveInt
+    rows: PositiveInt
+    per_row: PositiveInt
 
     def describe(self) -> str:
-        return f"add pillars of zeros up to {self.count:,}, and a batch axis"
+        return f"add pillars of zeros up to {self.rows * self.per_row:,}, and read them as {self.rows:,} rows"
 
 
 class ScatterPillars(Step):

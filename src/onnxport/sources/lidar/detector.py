@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input, Interface
+from onnxport.core.interface import Input, Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.model import MAIN, Model
 from onnxport.core.running import Reference, Runner, Tensors, chain
@@ -27,7 +27,7 @@ from onnxport.processing.points import GridStep
 from onnxport.runtimes.sparse import Executor, sparse_runner
 from onnxport.sources.lidar.checkpoint import backbones_in, read_backbone
 from onnxport.sources.lidar.configs import TrainingConfig, find_config
-from onnxport.sources.lidar.graphs import map_graph, open_pillar_graph
+from onnxport.sources.lidar.graphs import fixed_pillar_graph, map_graph, open_pillar_graph
 from onnxport.sources.lidar.grid import configured_network, stated_grid
 from onnxport.sources.lidar.layers import DenseNetwork
 from onnxport.sources.lidar.parts import ENCODED_PILLARS, MAP, PILLAR_FEATURES, Detectors, Head
@@ -38,6 +38,8 @@ from onnxport.tasks.classes import read_classes
 
 DETECTOR_OPTIONS = frozenset({"config", "classes", "score_threshold", "iou_threshold"})
 _FIRST_OF_PILLARS = ("pfn_layers.0.linear.weight", "vfe_layers.0.linear.weight")
+_MOST_ROWS = 4096
+"""An NPU's registers hold no longer axis than 8,192."""
 _NUMPY = "onnxport's NumPy forward pass, fp32"
 
 
@@ -140,12 +142,15 @@ def _pillars(config: TrainingConfig, detectors: Detectors, weights: Weights, job
         raise Unsupported(f"The grid in {config.settings.origin} is {grid.grid[0]} cells high, and a pillar is one.")
     step, network = detectors.pillar_encoder(config.settings, grid, weights)
     port = cloud_input(PILLAR_FEATURES, ["N", step.max_points, step.feature_count], "float32", step, job)
-    model = Model.of(map_graph(network) if job.static_shapes else open_pillar_graph(network))
-    model.kind, model.inputs = "pillar network", [port]
-    reference = Interface(inputs=[port], outputs=model.interface().outputs)
     if job.static_shapes:
-        steps = [step, PadPillars(count=step.max_voxels), Layout(layout="NCHW")]
-        model.inputs = [port.model_copy(update={"preprocess": steps})]
+        per_row = -(-step.max_voxels // _MOST_ROWS)
+        padding = PadPillars(rows=-(-step.max_voxels // per_row), per_row=per_row)
+        graph = fixed_pillar_graph(network, padding.rows, per_row)
+        fed = port.model_copy(update={"preprocess": [step, padding, Layout(layout="NCHW")]})
+    else:
+        graph, fed = open_pillar_graph(network), port
+    model = Model({MAIN: graph}, [fed], [Output(name=ENCODED_PILLARS)], "pillar network")
+    reference = Interface(inputs=[port], outputs=model.outputs)
 
     def encode(values: Tensors) -> Tensors:
         return network({PILLAR_FEATURES: np.moveaxis(values[PILLAR_FEATURES], -1, 0)[None]})

@@ -10,42 +10,55 @@ from onnxport.sources.lidar.layers import DenseNetwork, Layer
 
 _OPSET = 17
 """The newest that TensorRT 8.5 reads."""
+_WIDEST_POOL = 7
 
 
 def map_graph(network: DenseNetwork) -> ir.Model:
     """For an input of [1, channels, height, width]."""
-    given = _value(network.input, [1, *network.shapes[network.input]])
-    return _graph(network, Builder(empty_graph([given], f"from {network.input}", _OPSET)), given)
+    op = _start(network, [1, *network.shapes[network.input]])
+    return _finish(network, op, op.graph.inputs[0], None)
 
 
 def open_pillar_graph(network: DenseNetwork) -> ir.Model:
     """For any number of pillars, as [pillars, points, features]."""
     features, _, points = network.shapes[network.input]
-    given = _value(network.input, ["N", points, features])
-    op = Builder(empty_graph([given], f"from {network.input}", _OPSET))
-    model = _graph(network, op, op("Unsqueeze", op("Transpose", given, perm=[2, 0, 1]), op.constant([0])))
-    model.graph.outputs[0].shape = ir.Shape([1, network.shapes[network.outputs[0]][0], "N", 1])
-    return model
+    op = _start(network, ["N", points, features])
+    first = op("Unsqueeze", op("Transpose", op.graph.inputs[0], perm=[2, 0, 1]), op.constant([0]))
+    return _finish(network, op, first, ["N", 1])
 
 
-def _value(name: str, shape: Sequence[int | str]) -> ir.Value:
-    return ir.val(name, ir.DataType.FLOAT, ir.Shape(shape))
+def fixed_pillar_graph(network: DenseNetwork, rows: int, per_row: int) -> ir.Model:
+    """For pillars side by side, as [1, features, rows, per_row * points]."""
+    features, _, points = network.shapes[network.input]
+    op = _start(network, [1, features, rows, per_row * points])
+    return _finish(network, op, op.graph.inputs[0], [rows, per_row])
 
 
-def _graph(network: DenseNetwork, op: Builder, first: ir.Value) -> ir.Model:
+def _start(network: DenseNetwork, shape: Sequence[int | str]) -> Builder:
+    given = ir.val(network.input, ir.DataType.FLOAT, ir.Shape(shape))
+    return Builder(empty_graph([given], f"from {network.input}", _OPSET))
+
+
+def _finish(network: DenseNetwork, op: Builder, first: ir.Value, plane: Sequence[int | str] | None) -> ir.Model:
+    """`plane` is that of the outputs, where it is not the network's own."""
     values = {network.input: first}
     for layer in network.layers:
         op.scope = layer.name
         values[layer.name] = _layer(op, layer, [values[name] for name in layer.inputs], network)
     for name in network.outputs:
-        value = values[name]
-        value.name, value.type, value.shape = (
-            name,
-            ir.TensorType(ir.DataType.FLOAT),
-            ir.Shape([1, *network.shapes[name]]),
-        )
+        value, (channels, *own) = values[name], network.shapes[name]
+        value.name, value.type = name, ir.TensorType(ir.DataType.FLOAT)
+        value.shape = ir.Shape([1, channels, *(plane or own)])
         op.graph.outputs.append(value)
     return ir.Model(op.graph, ir_version=8, producer_name="onnxport")
+
+
+def _largest_of_each(op: Builder, x: ir.Value, points: int) -> ir.Value:
+    """In steps that an NPU takes as they are."""
+    while points > 1:
+        size = next((size for size in range(_WIDEST_POOL, 1, -1) if points % size == 0), points)
+        x, points = op("MaxPool", x, kernel_shape=[1, size], strides=[1, size]), points // size
+    return x
 
 
 def _layer(op: Builder, layer: Layer, inputs: list[ir.Value], network: DenseNetwork) -> ir.Value:
@@ -54,10 +67,12 @@ def _layer(op: Builder, layer: Layer, inputs: list[ir.Value], network: DenseNetw
         return op("Concat", *inputs, axis=1)
     if layer.weight is None:
         points = network.shapes[layer.inputs[0]][2]
-        largest = op("MaxPool", x, kernel_shape=[1, points], strides=[1, points])
+        largest = _largest_of_each(op, x, points)
         if layer.op == "max of a row":
             return largest
-        return op("Concat", x, op("Tile", largest, op.constant([1, 1, 1, points])), axis=1)
+        no_region, scales = op.constant([], np.float32), op.constant([1, 1, 1, points], np.float32)
+        modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return op("Concat", x, op("Resize", largest, no_region, scales, **modes), axis=1)
     is_transposed = layer.op == "deconvolution"
     weight = layer.weight.astype(np.float64)
     bias = np.zeros(weight.shape[is_transposed]) if layer.bias is None else layer.bias

@@ -81,6 +81,8 @@ class _Builder:
             for node in self._full.onnx.graph
             if is_op(node, *LAYERS) and (weight := tensor_of(input_of(node, 1))) is not None and weight.dtype == FULL
         }
+        self._in_float = [str(node.name) for node in self._full.onnx.graph if node.name in model.kept_in_float]
+        self.weights = {node: size for node, size in self.weights.items() if node.name not in model.kept_in_float}
         # onnxruntime takes the second axis for the output channels, of which it holds only one group's.
         grouped = [node for node in self.weights if is_op(node, "ConvTranspose") and attribute(node, "group", 1) > 1]
         self._per_tensor = [str(operand(node, 1).name) for node in grouped]
@@ -91,7 +93,7 @@ class _Builder:
             return None  # With a third of the weights at four bytes, fp16 is as small.
         names = [str(node.name) for node in kept]
         warn_of_mixed_scales(self._full.onnx, self._ranges, self._job)
-        quantize_static(self._source, self._draft, self._feeds(), self._per_tensor, exclude=names)
+        quantize_static(self._source, self._draft, self._feeds(), self._per_tensor, exclude=[*names, *self._in_float])
         return self._finish(read_onnx(self._draft).model, "int8", folder, Details(float_layers=names))
 
     def dynamic(self, folder: Path) -> Built | None:
