@@ -47,7 +47,8 @@ class RandomWeights(dict):
             values = random.normal(centre, 0.05, shape)
         else:
             inputs = shape[0] if "deblocks" in key else np.prod(shape[1:])
-            takes_large_values = layer.endswith(".0.linear") or re.search(r"\.blocks\.0\.[01]$", layer) and shape[1] > 128
+            follows_a_backbone = re.search(r"\.blocks\.0\.[01]$", layer) and shape[1] > 128
+            takes_large_values = follows_a_backbone or layer.endswith(".0.linear")
             gain = 0.4 if takes_large_values else 5 if self._gives_scores(layer) else 1.2
             values = random.normal(0, gain / np.sqrt(inputs), shape)
         self[key] = values.astype(np.float32)

@@ -253,6 +253,25 @@ def test_an_unrecorded_operation_that_no_output_needs_does_no_harm(out):
     export(Net(on_features(lambda net, a, b: (F.gelu(a), b)[1])), out)
 
 
+def test_layers_that_ran_and_are_not_in_the_bundle_are_named(out):
+    class Detector(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.sparse_shape, self.gain = [9, 64, 64], nn.BatchNorm1d(16)
+            self.backbone = sp.SparseSequential(sp.SubMConv3d(4, 16, 3), sp.SparseConv3d(16, 16, 3, 2))
+            self.rest = nn.ModuleDict({"linear": nn.Linear(16, 16), "neck": nn.Sequential(nn.Conv2d(64, 8, 3))})
+
+        def forward(self, batch_dict):
+            features, coords = batch_dict["voxel_features"], batch_dict["voxel_coords"]
+            x = self.backbone(sp.SparseConvTensor(features, coords, self.sparse_shape, 1))
+            bev = x.replace_feature(self.rest["linear"](self.gain(x.features))).dense().flatten(1, 2)
+            return {"spatial_features": bev, "boxes": self.rest["neck"](bev)}
+
+    grid = {"point_range": "0,-16,-3,32,16,1", "voxel_size": "0.5,0.5,0.5", "max_points": 5, "max_voxels": 4000}
+    (warning,) = onnxport.export(Detector().eval(), to="onnx", out=out, **grid).warnings
+    assert "Left out of Detector: rest.neck. " in warning
+
+
 def test_what_one_trace_cannot_see_fails_verification(out):
     module = Net(on_features(lambda net, a, b: a / len(a)))
     assert onnxport.export(module, to="onnx", out=out, **VOXELS).verdict == "failed"

@@ -16,7 +16,7 @@ _WIDEST_POOL = 7
 def map_graph(network: DenseNetwork) -> ir.Model:
     """For an input of [1, channels, height, width]."""
     op = _start(network, [1, *network.shapes[network.input]])
-    return _finish(network, op, op.graph.inputs[0], None)
+    return _finish(network, op, _layers(network, op, op.graph.inputs[0]), None)
 
 
 def open_pillar_graph(network: DenseNetwork) -> ir.Model:
@@ -24,14 +24,16 @@ def open_pillar_graph(network: DenseNetwork) -> ir.Model:
     features, _, points = network.shapes[network.input]
     op = _start(network, ["N", points, features])
     first = op("Unsqueeze", op("Transpose", op.graph.inputs[0], perm=[2, 0, 1]), op.constant([0]))
-    return _finish(network, op, first, ["N", 1])
+    # onnxruntime's Conv refuses a frame without pillars, so there is always one more.
+    (padded,) = _layers(network, op, op("Pad", first, op.constant([0, 0, 0, 0, 0, 0, 1, 0])))
+    return _finish(network, op, [op("Slice", padded, *(op.constant([each]) for each in (0, -1, 2)))], ["N", 1])
 
 
 def fixed_pillar_graph(network: DenseNetwork, rows: int, per_row: int) -> ir.Model:
     """For pillars side by side, as [1, features, rows, per_row * points]."""
     features, _, points = network.shapes[network.input]
     op = _start(network, [1, features, rows, per_row * points])
-    return _finish(network, op, op.graph.inputs[0], [rows, per_row])
+    return _finish(network, op, _layers(network, op, op.graph.inputs[0]), [rows, per_row])
 
 
 def _start(network: DenseNetwork, shape: Sequence[int | str]) -> Builder:
@@ -39,14 +41,18 @@ def _start(network: DenseNetwork, shape: Sequence[int | str]) -> Builder:
     return Builder(empty_graph([given], f"from {network.input}", _OPSET))
 
 
-def _finish(network: DenseNetwork, op: Builder, first: ir.Value, plane: Sequence[int | str] | None) -> ir.Model:
-    """`plane` is that of the outputs, where it is not the network's own."""
+def _layers(network: DenseNetwork, op: Builder, first: ir.Value) -> list[ir.Value]:
     values = {network.input: first}
     for layer in network.layers:
         op.scope = layer.name
         values[layer.name] = _layer(op, layer, [values[name] for name in layer.inputs], network)
-    for name in network.outputs:
-        value, (channels, *own) = values[name], network.shapes[name]
+    return [values[name] for name in network.outputs]
+
+
+def _finish(network: DenseNetwork, op: Builder, results: list[ir.Value], plane: Sequence[int | str] | None) -> ir.Model:
+    """`plane` is that of the outputs, where it is not the network's own."""
+    for name, value in zip(network.outputs, results, strict=True):
+        channels, *own = network.shapes[name]
         value.name, value.type = name, ir.TensorType(ir.DataType.FLOAT)
         value.shape = ir.Shape([1, channels, *(plane or own)])
         op.graph.outputs.append(value)

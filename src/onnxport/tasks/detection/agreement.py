@@ -10,8 +10,10 @@ from onnxport.processing.boxes import box_iou
 from onnxport.processing.rotated_boxes import shared_area
 from onnxport.tasks.base import Agreement, OutputPair
 
-_SAME_OBJECT, _SAME_PLACE = 0.5, 0.95
+_IN_A_PICTURE = (0.5, 0.95)
 """The IoU at which two boxes begin to count as one, and at which they fully do, as in COCO's mAP."""
+_IN_A_CLOUD = (0.25, 0.9)
+"""Volumes overlap less than areas do. The first is KITTI's lowest threshold."""
 _LIGHTEST, _FEWEST_CONFIDENT_BOXES = 0.02, 3
 _WALKING_PACE = 1.5
 """In m/s. An error in a lower speed is taken against this."""
@@ -40,10 +42,10 @@ def overlaps_in_a_picture(first: Array, second: Array) -> Array:
     return np.asarray(box_iou(first, second) * (first[:, None, 5] == second[:, 5]))
 
 
-def matches(overlaps: Array) -> list[tuple[int, int, float]]:
+def matches(overlaps: Array, least: float = _IN_A_PICTURE[0]) -> list[tuple[int, int, float]]:
     """Pairs of boxes with their IoU, from the closest. No box is in two."""
     pairs, left = [], overlaps.copy()
-    while left.size and left.max() >= _SAME_OBJECT:
+    while left.size and left.max() >= least:
         row, column = np.unravel_index(left.argmax(), left.shape)
         pairs.append((int(row), int(column), float(left[row, column])))
         left[row], left[:, column] = 0, 0
@@ -54,7 +56,9 @@ def box_agreement(expected: Array, actual: Array, threshold: float) -> Agreement
     """Of boxes in a picture."""
     overlaps = overlaps_in_a_picture(expected, actual)
     scores = expected[:, 4], actual[:, 4]
-    return _agreement(overlaps, scores, threshold, lambda a, b: _landmark_closeness(expected[a], actual[b]))
+    return _agreement(
+        overlaps, _IN_A_PICTURE, scores, threshold, lambda a, b: _landmark_closeness(expected[a], actual[b])
+    )
 
 
 def cloud_agreement(expected: Array, actual: Array, threshold: float) -> Agreement:
@@ -68,11 +72,15 @@ def cloud_agreement(expected: Array, actual: Array, threshold: float) -> Agreeme
     shared = shared_area(first, second) * (np.minimum(*tops) - np.maximum(*bottoms)).clip(0)
     overlaps[rows, columns] = shared / np.maximum(first[:, 3:6].prod(1) + second[:, 3:6].prod(1) - shared, 1e-30)
     scores = expected[:, -2], actual[:, -2]
-    return _agreement(overlaps, scores, threshold, lambda a, b: _motion_closeness(expected[a], actual[b]))
+    return _agreement(overlaps, _IN_A_CLOUD, scores, threshold, lambda a, b: _motion_closeness(expected[a], actual[b]))
 
 
 def _agreement(
-    overlaps: Array, scores: tuple[Array, Array], threshold: float, closeness: Callable[[int, int], float]
+    overlaps: Array,
+    ramp: tuple[float, float],
+    scores: tuple[Array, Array],
+    threshold: float,
+    closeness: Callable[[int, int], float],
 ) -> Agreement:
     """The weighted share of the boxes of both sides that the other has too, in the same place and with its score.
 
@@ -80,8 +88,8 @@ def _agreement(
     """
     theirs, ours = (weights(each, threshold) for each in scores)
     total, kept = theirs.sum() + ours.sum(), 0.0
-    for row, column, overlap in matches(overlaps):
-        place = np.clip((min(overlap, closeness(row, column)) - _SAME_OBJECT) / (_SAME_PLACE - _SAME_OBJECT), 0, 1)
+    for row, column, overlap in matches(overlaps, ramp[0]):
+        place = np.interp(min(overlap, closeness(row, column)), ramp, (0, 1))
         kept += (theirs[row] + ours[column]) * place * (1 - abs(scores[0][row] - scores[1][column]))
     return Agreement(min(float(kept / total), 1.0) if total else 1.0, weight=float(total / 2))
 
@@ -90,7 +98,7 @@ def _motion_closeness(expected: Array, actual: Array) -> float:
     """A box that points backwards covers the same space, and so does one with another velocity."""
     turned = abs(np.angle(np.exp(1j * (expected[6] - actual[6])))) / np.pi
     slipped = np.linalg.norm(expected[7:-2] - actual[7:-2]) / max(float(np.linalg.norm(expected[7:-2])), _WALKING_PACE)
-    return float(1 - max(turned, slipped / 2))
+    return float(1 - max(turned, slipped))
 
 
 def _landmark_closeness(expected: Array, actual: Array) -> float:

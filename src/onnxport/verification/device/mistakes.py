@@ -53,6 +53,8 @@ def explain(
 def _feeds(manifest: Manifest, stored: Stored) -> Iterator[Feed]:
     """An application prepares all its pictures in one way, or gets one of them wrong."""
     yield (), lambda fed: fed
+    if stored.index.originals:  # These inputs cannot be changed and run again.
+        return
     feedings = {
         port.name: wrong_feedings(port, stored.fed[0][port.name].shape, source_normalization(manifest, port))
         for port in stored.interface.inputs
@@ -128,6 +130,8 @@ class _Trials:
     def _raw(self, feed: Feed, number: int) -> Tensors:
         try:
             with np.errstate(all="ignore"):
+                if self.stored.index.originals:
+                    return self.run(self.stored.samples[number].values)
                 return self.run(before_host(feed[1](self.stored.fed[number]), self.stored.interface))
         except RunError:
             return {}
