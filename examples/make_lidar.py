@@ -79,7 +79,8 @@ def random_detector(path, backbone=None, widths=(16, 32, 64, 128, 128)):
             state[f"{setup.key}.{key}"] = value
             if setup.block_biases and key.endswith((".conv1.weight", ".conv2.weight")):
                 state.take(f"{setup.key}.{key.removesuffix('weight')}bias", value.shape[:1])
-        for unit in next(each for each in ARCHITECTURES if each.name == name).with_paddings(setup.paddings).units:
+        architecture = next(each for each in ARCHITECTURES if each.name == name)
+        for unit in (architecture.with_paddings(setup.paddings) if setup.paddings else architecture).units:
             cells = unit.window.output_grid(cells) if unit.window else cells
         shape = (widths[-1] * cells[0], *cells[1:])
     detectors.neck_and_head(config.settings, grid, DenseNetwork(state, MAP, shape))

@@ -21,6 +21,7 @@ import onnxport
 from examples.make_lidar import random_backbone, random_detector, save_checkpoint
 
 HEAD, ANCHORS = "MODEL.DENSE_HEAD", "MODEL.DENSE_HEAD.ANCHOR_GENERATOR_CONFIG"
+VOXEL_LAYER = {"point_cloud_range": RANGE, "voxel_size": [0.1, 0.1, 0.1], "max_num_points": 5}
 GRID = {"point_range": RANGE, "voxel_size": [0.1, 0.1, 0.1]}
 
 
@@ -172,6 +173,23 @@ def test_a_stored_config_gives_the_grid_and_options_may_not_contradict_it(checkp
     cropped = export(checkpoint, out, point_range="0,0,-3,8,8,1")
     assert cropped.outputs[0].shape == [1, 256, 10, 10]
     assert any("--point-range is 0,0,-3,8,8,1" in warning for warning in cropped.warnings)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"encoders": {"lidar": {"voxelize": VOXEL_LAYER, "backbone": {"sparse_shape": [160, 128, 41]}}}},
+        {"data_preprocessor": {"voxelize_cfg": VOXEL_LAYER}},
+    ],
+)
+def test_bevfusions_configs_give_the_grid_too(tmp_path, out, model):
+    state = {f"lidar.{key}": value for key, value in random_backbone("SparseEncoder (BEVFusion)", 5, (4,) * 5).items()}
+    text = as_python({"model": model, "test_pipeline": [{"type": "LoadPointsFromFile", "use_dim": 4}]})
+    checkpoint = save_checkpoint(tmp_path / "fusion.pth", state, {"config": text})
+    assert "--preset waymo has" in refusal(checkpoint, out, preset="waymo")
+    result = export(checkpoint, out)
+    assert result.outputs[0].shape == [1, 8, 20, 16]
+    assert any("take points of 5 columns" in warning for warning in result.warnings)
 
 
 def det3d_checkpoint(folder, text):

@@ -51,7 +51,7 @@ def _load_backbone(path: Path, job: Job) -> Loaded:
     for note in backbone.notes:
         job.warn(note)
     if config:
-        step, network = configured_network(backbone, config, job, may_crop=True)
+        step, network = configured_network(backbone, config, job, backbone_alone=True)
     else:
         step, network = _from_options(backbone, job)
         assumed = [f"the grid {list(network.grid)} ({network.order})", *_assumed(backbone)]

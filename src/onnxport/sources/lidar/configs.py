@@ -14,7 +14,6 @@ from onnxport.formats.checkpoint import read_checkpoint
 from onnxport.formats.files import read_text, require_content
 from onnxport.formats.python_config import read_literal_config
 from onnxport.processing.rotated_boxes import Limits
-from onnxport.sources.lidar.architectures import PADDINGS
 from onnxport.sources.lidar.mmdet3d import epsilon_of
 from onnxport.sources.lidar.mmdet3d_heads import MMDET3D
 from onnxport.sources.lidar.openpcdet import OPENPCDET
@@ -115,7 +114,7 @@ def _det3d_voxels(config: Section) -> dict[str, Any]:
 
 def _det3d_setup(config: Section) -> SparseSetup:
     backbone = config.part("model", optional=True).part("backbone", optional=True)
-    return SparseSetup(paddings=PADDINGS, epsilon=epsilon_of(backbone))
+    return SparseSetup(epsilon=epsilon_of(backbone))
 
 
 _DET3D = Framework("det3d", _det3d_voxels, _det3d_setup)

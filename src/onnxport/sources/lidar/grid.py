@@ -18,8 +18,8 @@ from onnxport.sources.sparse import PRESETS, USUAL_LIMITS, network_grid
 _OPTIONS = {"range": "point_range", "voxel_size": "voxel_size", "max_points": "max_points", "max_voxels": "max_voxels"}
 
 
-def stated_grid(config: TrainingConfig, job: Job, channels: int | None, *, may_crop: bool = False) -> GridStep:
-    """`channels` is what the weights take. A backbone alone `may_crop`: it works on any range with the same voxels."""
+def stated_grid(config: TrainingConfig, job: Job, channels: int | None, *, backbone_alone: bool = False) -> GridStep:
+    """`channels` is what the weights take. A backbone alone works on any range that has the same voxels."""
     stated, origin, options = config.framework.voxels(config.settings), config.settings.origin, job.options
     for key in ("voxel_size", "range") if options.preset else ():
         preset = PRESETS[str(options.preset)][key]
@@ -33,7 +33,7 @@ def stated_grid(config: TrainingConfig, job: Job, channels: int | None, *, may_c
         given = getattr(options, option)
         if given is not None and key in stated and _differ(given, stated[key]):
             conflict = f"{options.flag(option)} is {_text(given)}, and {origin} states {_text(stated[key])}."
-            if key == "voxel_size" or (key == "range" and not may_crop):
+            if key == "voxel_size" or (key == "range" and not backbone_alone):
                 raise OnnxportError(conflict, "Leave it out: the config gives the grid.")
             job.warn(f"{conflict} The option was followed.")
         stated |= {key: given} if given is not None else {}
@@ -42,7 +42,10 @@ def stated_grid(config: TrainingConfig, job: Job, channels: int | None, *, may_c
         job.warn(f"{options.flag(key)} is assumed to be {stated[key]:,}.")
 
     columns = stated.pop("columns", None) or list(range(channels or 4))
-    if channels not in (None, len(columns)):
+    if channels and channels != len(columns) and backbone_alone and not config.files:
+        job.warn(f"The weights take points of {channels} columns, and {origin} loads {len(columns)}.")
+        columns = list(range(channels))
+    elif channels not in (None, len(columns)):
         raise OnnxportError(
             f"The weights take points of {channels} columns, and {origin} gives them {len(columns)}.", CHECK_CONFIG
         )
@@ -54,10 +57,10 @@ def stated_grid(config: TrainingConfig, job: Job, channels: int | None, *, may_c
 
 
 def configured_network(
-    backbone: Backbone, config: TrainingConfig, job: Job, *, may_crop: bool = False
+    backbone: Backbone, config: TrainingConfig, job: Job, *, backbone_alone: bool = False
 ) -> tuple[Voxelize, Network]:
     setup, origin = config.framework.sparse_setup(config.settings), config.settings.origin
-    grid = stated_grid(config, job, backbone.channels, may_crop=may_crop)
+    grid = stated_grid(config, job, backbone.channels, backbone_alone=backbone_alone)
     step = Voxelize(**dict(grid), order=backbone.architecture.order)
     cells = setup.grid if setup.grid and not job.options.point_range else network_grid(step)
     if not _holds(cells, step):

@@ -65,7 +65,10 @@ def voxels(config: Section) -> dict[str, Any]:
     layer = _voxel_layer(config)
     layer.ignore("deterministic", "voxelize_reduce")
     most = layer.get("max_voxels", int | tuple[int, int], 20_000)
-    limits = {"max_points": layer.get("max_num_points", int), "max_voxels": most if isinstance(most, int) else most[1]}
+    limits = {
+        "max_points": layer.get("max_num_points", int, -1),
+        "max_voxels": most if isinstance(most, int) else most[1],
+    }
     stated = {"range": layer.get("point_cloud_range", Limits), "voxel_size": layer.get("voxel_size", Triple)}
     columns = _columns(config)
     encoder = config.part("model").part(key_of(config, "voxel_encoder"), optional=True)
@@ -118,23 +121,22 @@ def refuse_other_preparation(config: Section) -> None:
 def sparse_setup(config: Section) -> SparseSetup:
     model = config.part("model")
     is_bevfusion = "encoders" in model
-    encoder = (
-        model.part("encoders").part("lidar").part("backbone") if is_bevfusion else part_of(config, "middle_encoder")
-    )
+    holder = model.part("encoders").part("lidar") if is_bevfusion else model
+    encoder = holder.part("backbone" if is_bevfusion else key_of(config, "middle_encoder"), optional=True)
     encoder.choice("order", ("conv", "norm", "act"), ["conv", "norm", "act"], default=("conv", "norm", "act"))
     encoder.ignore("in_channels", "base_channels", "output_channels", "encoder_channels")
     residual = encoder.choice("block_type", "conv_module", "basicblock", default="conv_module") == "basicblock"
-    paddings = list(PADDINGS)
+    paddings = None
     if stages := encoder.get("encoder_paddings", list[list[_Padding]], None):
         if len(stages) != 4 or not all(stages):
             raise encoder.unsupported("encoder_paddings", " It supports four stages.")
         stated = [stage[-1] for stage in stages[:-1]] if residual else [stage[0] for stage in stages[1:]]
-        paddings[:3] = [(each,) * 3 if isinstance(each, int) else each for each in stated]
+        paddings = [*((each,) * 3 if isinstance(each, int) else each for each in stated), PADDINGS[-1]]
     return SparseSetup(
         None if is_bevfusion else key_of(config, "middle_encoder"),
         paddings=paddings,
         epsilon=epsilon_of(encoder),
-        grid=encoder.get("sparse_shape", tuple[Count, Count, Count]),
+        grid=encoder.get("sparse_shape", tuple[Count, Count, Count], None),
     )
 
 
