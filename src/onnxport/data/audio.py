@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Input
 from onnxport.core.running import Sample, Tensors
+from onnxport.data.pauses import LONGEST_SECONDS, cut_at_pauses
 from onnxport.data.reader import Entry, Reader, required_array
 from onnxport.formats.files import require_content
 from onnxport.processing import Array
@@ -23,34 +25,53 @@ class AudioReader(Reader):
     def read(self, entry: Entry) -> Iterator[Sample]:
         (port,), (path,) = self.ports, entry.files
         assert port.sample_rate
-        yield Sample(entry.name, {port.key: read_audio(path, port.sample_rate)}, file=path)
+        rate, blocks = port.sample_rate, []
+        for block in audio_blocks(path, rate):
+            blocks.append(block)
+            if sum(map(len, blocks)) > LONGEST_SECONDS * rate:
+                yield Sample(entry.name, lambda: {port.key: read_audio(path, rate)}, file=path)
+                return
+        yield Sample(entry.name, {port.key: np.concatenate(blocks)}, file=path)
 
     def from_arrays(self, given: Any) -> Tensors:
         audio = required_array(given, "mono audio, as floats with one axis", ndim=1, kinds="f")
         return {self.ports[0].key: audio.astype(np.float32)}
 
 
+def pieces_of(sample: Sample, port: Input) -> Iterator[Sample]:
+    """A recording, cut at its pauses. A long file is never in memory as a whole."""
+    assert port.sample_rate
+    in_its_file = sample.file if callable(sample.content) else None
+    blocks = audio_blocks(in_its_file, port.sample_rate) if in_its_file else [sample.values[port.key]]
+    return (Sample(sample.name, {port.key: piece}) for piece in cut_at_pauses(blocks, port.sample_rate))
+
+
 def read_audio(path: Path, rate: int) -> Array:
+    return np.concatenate(list(audio_blocks(path, rate)))
+
+
+def audio_blocks(path: Path, rate: int) -> Iterator[Array]:
     """Mono float32 at `rate`, where full scale is 1."""
     import soundfile
     import soxr
 
     require_content(path, "a recording")
-    blocks = []
     try:
         with path.open("rb") as raw, soundfile.SoundFile(raw) as file:
-            # In blocks, because a damaged header can claim any length.
+            own_rate, length = file.samplerate, 0
+            if own_rate < _LOWEST_RATE:
+                raise OnnxportError(f"{path} has a sample rate of {own_rate} Hz.", "Give a recording of speech.")
+            resampler = soxr.ResampleStream(own_rate, rate, 1) if own_rate != rate else None
+            # Not up to the length in the header, because a damaged one can claim any.
             while len(block := file.read(_BLOCK, "float32", always_2d=True)):
-                blocks.append(block.mean(axis=1, dtype=np.float64).astype(np.float32))
-            own_rate = file.samplerate
+                block, length = block.mean(axis=1, dtype=np.float64).astype(np.float32), length + len(block)
+                if not np.isfinite(block).all():
+                    raise OnnxportError(f"{path} holds samples that are not finite.", "Give another recording.")
+                yield resampler.resample_chunk(block) if resampler else block
     except soundfile.SoundFileError as error:
         cause = getattr(error, "error_string", str(error)).rstrip(".")
         raise OnnxportError(f"{path} cannot be read as audio: {cause}.", "Give a WAV, FLAC or Ogg file.") from None
-    if own_rate < _LOWEST_RATE:
-        raise OnnxportError(f"{path} has a sample rate of {own_rate} Hz.", "Give a recording of speech.")
-    if sum(map(len, blocks)) < _SHORTEST_SECONDS * own_rate:
+    if length < _SHORTEST_SECONDS * own_rate:
         raise OnnxportError(f"{path} holds less than {_SHORTEST_SECONDS} s of audio.", "Give a longer recording.")
-    audio = np.concatenate(blocks)
-    if not np.isfinite(audio).all():
-        raise OnnxportError(f"{path} holds samples that are not finite.", "Give another recording.")
-    return audio if own_rate == rate else np.asarray(soxr.resample(audio, own_rate, rate))
+    if resampler:
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)

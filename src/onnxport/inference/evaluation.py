@@ -9,11 +9,14 @@ from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import Options
 from onnxport.core.progress import with_progress
+from onnxport.core.running import Candidate, Sample
 from onnxport.data.bounds import require_within_bounds
 from onnxport.data.kinds import reader_for
 from onnxport.formats.files import record_files
+from onnxport.inference.recordings import in_pieces
+from onnxport.tasks.base import Result
 from onnxport.tasks.choice import task_of_bundle
-from onnxport.verification.accuracy import Grades, read_ground_truth
+from onnxport.verification.accuracy import Grades, GroundTruth, read_ground_truth
 from onnxport.verification.preparation import near_chance_warning
 
 
@@ -28,12 +31,8 @@ def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
         choice, samples = task_of_bundle(manifest, quick.interface), reader_for(quick.interface.inputs, job).given()
         truth = read_ground_truth(options.labels, choice, quick.interface, samples, job)
         samples = [sample for sample in samples if sample.name in truth.labels]
-        build, grades = the_build(folder, manifest, job), Grades()
-        with build.runner.open() as run:
-            for sample in with_progress(f"Running {build.file} in {build.runner.runtime}", samples):
-                require_within_bounds(sample, build.interface.inputs)
-                grades |= truth.grades(sample, sample.values, run, build.interface)
-        score = truth.score(grades)
+        build = the_build(folder, manifest, job)
+        score = truth.score(_grades(build, samples, truth))
         if truth.is_near_chance(score):
             job.warn(near_chance_warning(truth, score, quick.runner, quick.interface, samples))
         if choice.assumed:
@@ -50,6 +49,20 @@ def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
             precision=build.precision,
             warnings=job.warnings,
         )
+
+
+def _grades(build: Candidate, samples: list[Sample], truth: GroundTruth) -> Grades:
+    interface = truth.metric.for_scoring(build.interface)
+    with build.runner.open() as run:
+
+        def predict(sample: Sample) -> Result:
+            require_within_bounds(sample, interface.inputs)
+            return truth.task.predict(sample.name, run, sample.values, interface)
+
+        return {
+            sample.name: truth.metric.grade(truth.labels[sample.name], in_pieces(predict, sample, interface))
+            for sample in with_progress(f"Running {build.file} in {build.runner.runtime}", samples)
+        }
 
 
 def _warn_of_calibration(manifest: Manifest, job: Job) -> None:

@@ -15,6 +15,7 @@ from onnxport.core.progress import with_progress
 from onnxport.core.running import Sample
 from onnxport.data.bounds import require_within_bounds
 from onnxport.data.kinds import reader_for
+from onnxport.inference.recordings import in_pieces
 from onnxport.tasks import find_task
 from onnxport.tasks.base import Result
 from onnxport.tasks.choice import task_of_bundle
@@ -46,6 +47,9 @@ class Session:
     def result(self, sample: Sample) -> Result:
         if not self.close.alive:
             raise OnnxportError(f"The bundle {self._folder} is closed.", "Load it again.")
+        return in_pieces(self._whole, sample, self.interface)
+
+    def _whole(self, sample: Sample) -> Result:
         values = sample.values
         require_within_bounds(sample, self.interface.inputs)
         result = self.task.predict(sample.name, self._run, values, self.interface)

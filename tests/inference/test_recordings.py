@@ -1,0 +1,86 @@
+"""Long recordings in `run` and `eval`."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import soundfile
+import soxr
+
+import onnxport
+from benchmarks.harness import measure
+from benchmarks.harness import onnxport as command
+from onnxport.data.audio import read_audio
+from onnxport.data.pauses import LONGEST_SECONDS, cut_at_pauses
+from support import ROOT, weights
+
+RATE, SPOKEN = 16000, "four two seven one"
+CLIP = soundfile.read(ROOT / "examples/digits.flac", dtype="float32")[0]
+
+
+@pytest.fixture(scope="module")
+def recognizer(tmp_path_factory):
+    out = tmp_path_factory.mktemp("digits")
+    return onnxport.export(ROOT / "examples/digits.nemo", to="sherpa-onnx", out=out, verify=False).path
+
+
+def repeated(path, seconds):
+    count = seconds * RATE // len(CLIP)
+    with soundfile.SoundFile(path, "w", RATE, 1) as file:
+        for _ in range(count):
+            file.write(CLIP)
+    return count
+
+
+@pytest.mark.parametrize("blocks", [1, 7, 1000])
+def test_cuts_fall_in_the_pauses_and_lose_nothing(blocks):
+    audio, pauses = weights(80 * RATE, scale=0.1) + 0.05, [20, 46, 63]
+    for second in pauses:
+        audio[second * RATE - 2400 : second * RATE + 2400] = 0.05
+    audio[25 * RATE : 25 * RATE + 800] = 0  # As short as the closure of a consonant.
+    pieces = list(cut_at_pauses(np.array_split(audio, blocks), RATE))
+    assert np.cumsum([len(piece) / RATE for piece in pieces]) == pytest.approx([*pauses, 80], abs=0.1)
+    assert np.array_equal(np.concatenate(pieces), audio)
+
+
+@pytest.mark.parametrize("extra", [0, 1, 50 * RATE])
+def test_without_a_pause_no_piece_is_too_long_or_too_short(extra):
+    audio = weights(LONGEST_SECONDS * RATE + extra) * np.linspace(1, 0.1, LONGEST_SECONDS * RATE + extra)
+    lengths = [len(piece) for piece in cut_at_pauses([audio], RATE)]
+    assert (sum(lengths), len(lengths) > 1) == (len(audio), extra > 0)
+    assert RATE <= min(lengths) <= max(lengths) <= LONGEST_SECONDS * RATE
+
+
+def test_resampling_in_blocks_is_resampling_the_whole(tmp_path):
+    audio = weights(200_000, scale=0.1)
+    soundfile.write(tmp_path / "a.wav", audio, 44100, "FLOAT")
+    assert np.allclose(read_audio(tmp_path / "a.wav", RATE), soxr.resample(audio, 44100, RATE), atol=1e-6)
+
+
+def test_a_long_file_is_heard_whole_and_never_held_whole(recognizer, tmp_path):
+    count = repeated(tmp_path / "long.wav", 240)
+    (tmp_path / "long.txt").write_text(f"{SPOKEN} " * count)
+    with onnxport.load(recognizer) as bundle:
+        onnxport.evaluate(recognizer, samples=tmp_path / "long.wav", labels=tmp_path)  # The imports take memory too.
+        tracemalloc.start()
+        text = bundle.run(tmp_path / "long.wav").text
+        score = onnxport.evaluate(recognizer, samples=tmp_path / "long.wav", labels=tmp_path)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert bundle.run(read_audio(tmp_path / "long.wav", RATE)).text == text
+    assert text.count(SPOKEN) > 0.95 * count
+    assert score.value < 0.02
+    assert peak < 240 * RATE * 4
+
+
+def test_no_words_are_invented_for_a_long_silence(recognizer):
+    with onnxport.load(recognizer) as bundle:
+        assert bundle.run(np.zeros(70 * RATE)).text == ""
+
+
+@pytest.mark.sweep
+def test_an_hour_fits_in_500_mib(recognizer, tmp_path):
+    count = repeated(tmp_path / "hour.wav", 3600)
+    cost = measure(command("run", recognizer, tmp_path / "hour.wav", "--json"), runs=1)
+    assert cost.output.count(SPOKEN) > 0.95 * count
+    assert 2 * cost.mebibytes < 500  # That is the larger of two processes: ours, and that of sherpa-onnx.
