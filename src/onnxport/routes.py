@@ -12,6 +12,7 @@ from onnxport.core.source import Source
 from onnxport.core.target import Target
 from onnxport.formats.bundle import is_bundle
 from onnxport.formats.files import require_content
+from onnxport.formats.hub import hub_folder, is_hub_name, likely_hub_name, resolve
 from onnxport.sources import SOURCES
 from onnxport.targets import TARGETS
 from onnxport.tasks import find_task
@@ -54,7 +55,9 @@ def source_options(source: Source, target: Target) -> frozenset[str]:
 
 
 def as_path(given: Any) -> Any:
-    """A `Path` for a path, and any other object as it is."""
+    """A `Path` for a path or the name of a hub model, and any other object as it is."""
+    if is_hub_name(given):
+        return resolve(given)
     return Path(given) if isinstance(given, str | os.PathLike) else given
 
 
@@ -68,6 +71,8 @@ def find_source(given: Any) -> Source:
         raise OnnxportError(f"A {type(given).__name__} is not a model that onnxport knows.", kinds)
     if is_bundle(given):
         raise OnnxportError(f"{given} is a bundle, not a source.", "Name the model file itself.")
+    if not given.exists() and (name := likely_hub_name(given)):
+        raise OnnxportError(f"{given} does not exist.", f"Check the path. For a Hugging Face model, write: {name}")
     require_content(given)
     raise OnnxportError(f"{given} is not a model that onnxport knows.", kinds)
 
@@ -100,4 +105,6 @@ def refuse_options(options: Options, honoured: frozenset[str], where: str) -> No
 
 
 def name_of(given: Any) -> str:
+    if (folder := hub_folder(given)) and folder.repository:
+        return folder.name
     return given.name if isinstance(given, Path) else type(given).__name__

@@ -2,7 +2,7 @@
 
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +14,7 @@ from onnxport.formats.publish import clear_leftovers
 from onnxport.pipeline import run_export
 from onnxport.recipes.read import Export, read_recipe
 from onnxport.recipes.unchanged import reason_to_build
+from onnxport.routes import as_path
 
 Status = Literal[Verdict, "unchanged", "error", "bug"]
 
@@ -52,11 +53,12 @@ def _run(export: Export, force: bool) -> Row:
 
     try:
         with system_errors_explained():
-            because = "--force was given" if force else reason_to_build(export)
+            resolved = replace(export, source=as_path(export.source))
+            because = "--force was given" if force else reason_to_build(resolved)
             if because is None:
                 clear_leftovers(export.out)
                 return row("unchanged")
-            result = run_export(export.source, export.to, export.out, export.options)
+            result = run_export(resolved.source, export.to, export.out, export.options)
     except OnnxportError as error:
         return row("error", str(error))
     except Exception as error:

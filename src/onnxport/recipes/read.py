@@ -14,6 +14,7 @@ from onnxport.core.errors import OnnxportError, nearest
 from onnxport.core.options import Options
 from onnxport.core.options.declare import Flag, is_file_option
 from onnxport.formats.files import read_text, require_content
+from onnxport.formats.hub import is_hub_name
 from onnxport.routes import find_target
 
 RECIPE = "onnxport.toml"
@@ -109,7 +110,8 @@ def _expand(table: Table, base: Path, *, own_chip: bool) -> Iterator[Export]:
         )
     if own_chip and not takers:
         raise OnnxportError(f"chip does not apply to {targets[0].name}.", "Leave it out.")
-    source, out = (_path(table[key], key, base) for key in ("source", "out"))
+    source = Path(table["source"]) if is_hub_name(table["source"]) else _path(table["source"], "source", base)
+    out = _path(table["out"], "out", base)
     for target in targets:
         for chip in chips if target.name in takers else [None]:
             options = _options(table, base, chip)

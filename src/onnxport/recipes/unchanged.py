@@ -11,6 +11,7 @@ from onnxport.core.target import Toolchain
 from onnxport.data.kinds import reader_for
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
 from onnxport.formats.files import record_files
+from onnxport.formats.hub import hub_folder
 from onnxport.formats.onnx import read_onnx
 from onnxport.recipes.read import Export
 from onnxport.routes import find_target, name_of
@@ -68,7 +69,10 @@ def _same_source(export: Export, manifest: Manifest) -> bool:
         for key in sorted(options.given() - {"samples", "labels", "classes"})
         if is_file_option(Options, key)
     ]
-    if export.source.is_dir():
+    if folder := hub_folder(export.source):
+        own = list(dict.fromkeys([*folder.files(), *(folder.path / name for name in recorded)]))
+        values = []
+    elif export.source.is_dir():
         own = [path for path in export.source.iterdir() if path.name in recorded]
     else:
         own = [export.source, *(read_onnx(export.source).weight_files if manifest.source.kind == "onnx" else ())]

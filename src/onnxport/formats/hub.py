@@ -1,0 +1,136 @@
+"""A model in the layout of the Hugging Face Hub: a folder with a config.json, saved or in the download cache.
+
+`resolve` brings only the settings. The weights follow when a source asks for them, so a refusal costs no download.
+"""
+
+import json
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import optional
+from onnxport.formats.files import read_text, require_content
+from onnxport.formats.hub_download import download_file, download_settings
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_PREFIX, _INDEX = "hf:", f"{WEIGHTS}.index.json"
+_SETTINGS = (
+    *(CONFIG, _INDEX, "generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "spm.model", "sentencepiece.bpe.model"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", f"[0-9]_*/{CONFIG}"),
+)
+_SNAPSHOT = re.compile(r"models--(?P<repository>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})$")
+
+
+class HubDetails(BaseModel):
+    """For the manifest's `source`."""
+
+    revision: str | None = optional()
+    """The commit on the Hub. A saved folder has none."""
+
+
+@dataclass
+class HubFolder:
+    path: Path
+    _weights: list[Path] = field(default_factory=list)
+
+    @property
+    def repository(self) -> str | None:
+        """The cache has the name and the commit in its path."""
+        found = _SNAPSHOT.search(self.path.as_posix())
+        return found["repository"].replace("--", "/") if found else None
+
+    @property
+    def revision(self) -> str | None:
+        return self.path.name if self.repository else None
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return f"{_PREFIX}{self.repository}" if self.repository else str(self.path)
+
+    @property
+    def details(self) -> HubDetails:
+        return HubDetails(revision=self.revision)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.settings(CONFIG)
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """A JSON file of the model. Empty if it has none."""
+        content = self.read_json(name) if (self.path / name).exists() else {}
+        if not isinstance(content, dict):
+            raise OnnxportError(f"{self.path / name} holds no settings.", "Download or save the model again.")
+        return content
+
+    def read_json(self, name: str) -> Any:
+        path = self.path / name
+        require_content(path, "a JSON file")
+        try:
+            return json.loads(read_text(path))
+        except (ValueError, RecursionError) as error:
+            raise OnnxportError(f"{path} is not valid JSON: {error}.", "Download or save the model again.") from None
+
+    def weights(self, subfolder: str = "") -> list[Path]:
+        """The safetensors files, downloaded where they are still missing."""
+        shards = {} if subfolder or (self.path / WEIGHTS).exists() else self.settings(_INDEX).get("weight_map", {})
+        names = [Path(subfolder, name) for name in sorted(set(map(str, shards.values()))) or [WEIGHTS]]
+        for name in names:
+            if name.is_absolute() or ".." in name.parts or name.suffix != ".safetensors":
+                raise OnnxportError(f"{self.name} lists {name} as its weights.", "Download or save the model again.")
+            if not self._bring(name) and not shards:
+                raise OnnxportError(
+                    f"{self.name} has no {name}. Pickled weights, such as pytorch_model.bin, are not loaded.",
+                    "If you trust them, load the model in its library, save it with save_pretrained(FOLDER), "
+                    "and export that folder.",
+                )
+            require_content(self.path / name, "a file of weights")
+        self._weights += [self.path / name for name in names]
+        return [self.path / name for name in names]
+
+    def files(self) -> list[Path]:
+        """The settings, and the weights that were asked for."""
+        settings = [path for pattern in _SETTINGS for path in sorted(self.path.glob(pattern))]
+        return list(dict.fromkeys([*settings, *self._weights]))
+
+    def _bring(self, name: Path) -> bool:
+        if (self.path / name).exists():
+            return True
+        if not self.repository:
+            return False
+        return download_file(self.repository, self.path.name, name.as_posix(), self.path.parents[2])
+
+
+def hub_folder(given: Any) -> HubFolder | None:
+    """What a source calls to recognise a model: `config["model_type"]` then says which it is."""
+    return HubFolder(given) if isinstance(given, Path) and (given / CONFIG).is_file() else None
+
+
+def is_hub_name(given: Any) -> bool:
+    return isinstance(given, str | Path) and str(given).startswith(_PREFIX) and not Path(given).exists()
+
+
+def resolve(name: str | Path) -> Path:
+    """The folder of `hf:OWNER/NAME[@REVISION]` in the cache."""
+    repository, _, revision = Path(name).as_posix().removeprefix(_PREFIX).lstrip("/").partition("@")
+    folder = download_settings(repository, revision or None, _SETTINGS)
+    if not (folder / CONFIG).is_file():
+        raise OnnxportError(
+            f"{name} has no {CONFIG}, so it is not a transformers, timm or sentence-transformers model.",
+            f"If it holds a model file, fetch that with `hf download {repository} FILE`, and export the file.",
+        )
+    return folder
+
+
+def likely_hub_name(path: Path) -> str | None:
+    """For a path that does not exist: the name that `owner/name`, or the address of a model's page, stands for."""
+    text = re.sub(r"^(https?:/+)?(huggingface\.co|hf\.co)/", "", path.as_posix())
+    is_file = path.suffix.lower() in (".onnx", ".pt", ".pt2", ".pth", ".ckpt", ".nemo", ".py", ".safetensors", ".bin")
+    return _PREFIX + text if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", text) and not is_file else None
