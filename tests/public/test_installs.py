@@ -22,10 +22,10 @@ SEGMENTER = """model = dict(type="EncoderDecoder", test_cfg=dict(mode="whole"),
 """
 EXPORTS = {
     "": ([EXAMPLE, "--to", "onnx", "--cut-l2-norm"], "passed"),
-    "sherpa": (SPEECH, "unchecked"),
+    "sherpa": (SPEECH, "passed"),
     "torch": (["factory.py:make", "--to", "kneron", "--chip", "kl730"], "passed"),
     "mmseg": (["segmenter.py", "--random-weights", "--shape", "64x64", "--to", "onnx"], "passed"),
-    "nemo": (SPEECH, "passed"),
+    "nemo": ([*SPEECH, "--verify-with", "nemo"], "passed"),
 }
 
 

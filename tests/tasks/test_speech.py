@@ -7,18 +7,12 @@ import pytest
 
 import onnxport
 from onnxport import OnnxportError
-from onnxport.sources.nemo import framework
 from onnxport.tasks import find_task
 from support import ROOT, cli
 
 HEARD = "four two seven one"
 TEXTS = {"a": "Four, two seven one.", "b": "four to seven", "c": "nine four two seven one one"}
 PLAIN = ["four two seven one", "four to seven", "nine four two seven one one"]
-
-
-@pytest.fixture(autouse=True)
-def _without_nemo(monkeypatch):
-    monkeypatch.setattr(framework, "installed_version", lambda: None)
 
 
 @pytest.fixture(scope="module")

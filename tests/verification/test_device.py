@@ -273,13 +273,10 @@ def test_lidar_voxels_are_stored_and_rerun(tmp_path, out):
     assert onnxport.verify(bundles["libspconv"], device_outputs=out).verdict == "passed"
 
 
-def test_a_devices_transcripts_are_held_against_sherpa_onnx(monkeypatch, tmp_path, out):
-    from onnxport.sources.nemo import framework
-
-    monkeypatch.setattr(framework, "installed_version", lambda: None)
+def test_a_devices_transcripts_are_held_against_sherpa_onnx(tmp_path, out):
     model, clip = ROOT / "examples/digits.nemo", ROOT / "examples/digits.flac"
     result = onnxport.export(model, to="sherpa-onnx", out=tmp_path / "bundle", samples=clip, save_samples=True)
-    assert onnxport.verify(result.path).verdict == "unchecked"
+    assert onnxport.verify(result.path).verdict == "passed"
     said = result.checks[-1].outputs[0].transcripts[0].candidate
     out.mkdir()
     for text, verdict in ((said, "passed"), (f"{said} nine", "failed")):

@@ -1,14 +1,22 @@
 """Models that real NeMo builds and saves, against its own answers. This file imports NeMo once, for all of them."""
 
+import ast
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 import onnxport
+from onnxport.core.job import Job
+from onnxport.core.options import Options
 from onnxport.formats.onnx_metadata import read_metadata
 from onnxport.formats.speech import CACHES
-from onnxport.sources.nemo import conformer
+from onnxport.sources.nemo import config, conformer, numpy_model
+from onnxport.sources.nemo.archive import read_archive
+from onnxport.sources.nemo.network import read_network
+from onnxport.sources.nemo.references import InNumpy
 from support import ROOT, operators, relative_l2, run_onnx, weights
 
 MODULES = "nemo.collections.asr.modules."
@@ -28,6 +36,9 @@ ENCODERS = {
     | {"att_context_style": "chunked_limited_with_rc", "conv_context_style": "dcc"}
     | {"att_context_size": [-1, -1, -1], "att_chunk_context_size": [[70], [1, 2, 7], [0, 2, 7]]},
     "long recipe": FAST | LOCAL | {"att_context_size": [128, 128], "global_tokens": 1},
+    "unified, saved with a context": FAST
+    | {"att_context_style": "chunked_limited_with_rc"}
+    | {"att_context_size": [6, 2, 3], "att_chunk_context_size": [[6], [2], [3]]},
     "local": FAST | LOCAL,
     "local, a global token with weights of its own": LOCAL | {"global_tokens": 1, "global_attn_separate": True},
     "band": {"att_context_size": [7, 3]},
@@ -73,6 +84,7 @@ def build(torch, tmp_path):
         decoder=None,
         dtype=None,
         adapters=(),
+        preprocessor=None,
     ):
         sizes = {} if "jasper" in encoder else {"n_layers": 2, "d_model": WIDTH, "subsampling_conv_channels": 4}
         encoder = {"feat_in": MELS} | sizes | encoder
@@ -82,7 +94,8 @@ def build(torch, tmp_path):
             "sample_rate": 16000,
             "labels": LABELS,
             "preprocessor": {"_target_": MODULES + "AudioToMelSpectrogramPreprocessor", "window_size": 0.025}
-            | {"features": encoder["feat_in"], "normalize": "NA"},
+            | {"features": encoder["feat_in"], "normalize": "NA"}
+            | (preprocessor or {}),
             "encoder": {"_target_": MODULES + "ConformerEncoder"} | encoder,
             "decoder": ctc,
         }
@@ -124,6 +137,11 @@ def export(path, out, **options):
     return onnxport.export(path, to="sherpa-onnx", out=out, **{"verify": False} | options)
 
 
+def in_numpy(path, function, options=None, **values):
+    job = Job("sherpa-onnx", Options.parse(options or {}), path.parent)
+    return InNumpy(read_network(read_archive(path, path.parent), job)).call(function, **values)
+
+
 def assert_close(actual, expected):
     expected = np.asarray(expected)
     assert relative_l2(actual, expected) < 1e-4
@@ -131,7 +149,7 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.usefixtures("without_nemo")
-class TestBuilder:
+class TestBuilderAndNumpyReference:
     @pytest.mark.parametrize("name", ENCODERS)
     def test_encoder(self, name, build, torch, out):
         model, path = build(ENCODERS[name])
@@ -143,7 +161,36 @@ class TestBuilder:
             expected = model.encoder(audio_signal=torch.tensor(features), length=torch.tensor(lengths))
             encoded, encoded_lengths = run_onnx(out / "encoder.onnx", features, np.array(lengths))
             assert_close(encoded, expected[0])
-            assert encoded_lengths.tolist() == expected[1].tolist()
+            reference = in_numpy(path, "encoder", audio_signal=features, length=np.array(lengths))
+            assert_close(reference["outputs"], expected[0])
+            assert encoded_lengths.tolist() == reference["encoded_lengths"].tolist() == expected[1].tolist()
+
+    def test_every_option_of_the_encoder_is_among_those_cases(self):
+        tried = {key for encoder in ENCODERS.values() for key in encoder}
+        assert set(config.EncoderConfig.model_fields) - tried == {"n_layers", "d_model", "reduction"}
+
+    def test_the_reference_imports_nothing_of_the_builder(self):
+        files = Path(numpy_model.__file__).parent.glob("*.py")
+        nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+        modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        assert {name for name in modules if name.startswith("onnx") and numpy_model.__name__ not in name} == {
+            *("onnxport.core.errors", "onnxport.core.running", "onnxport.formats.checkpoint", "onnxport.processing")
+        }
+
+    @pytest.mark.parametrize(
+        "settings",
+        [
+            {"normalize": "per_feature"},
+            {"window_size": 0.02, "window": "hamming", "preemph": None, "lowfreq": 60, "highfreq": 7000},
+            {"n_fft": 1024, "exact_pad": True, "mag_power": 1.0},
+            {"log_zero_guard_type": "clamp", "log_zero_guard_value": "eps"},
+        ],
+    )
+    def test_features(self, settings, build, torch):
+        model, path = build(FAST, "EncDecCTCModel", preprocessor=settings)
+        audio = weights(8000, scale=0.1) * np.linspace(0, 1, 8000, dtype=np.float32)
+        expected, length = model.preprocessor(input_signal=torch.tensor(audio)[None], length=torch.tensor([8000]))
+        assert relative_l2(in_numpy(path, "features", audio=audio), expected[0, :, : int(length)]) < 1e-4
 
     @pytest.mark.parametrize(
         ("layers", "jointnet", "durations", "dtype"),
@@ -166,10 +213,20 @@ class TestBuilder:
         outputs, _, *actual_state = run_onnx(out / "decoder.onnx", targets, np.array([3, 3], np.int32), *state)
         assert_close(outputs, predicted.transpose(1, 2))
         assert_close(np.stack(actual_state), torch.stack(next_state))
+        reference = in_numpy(path, "decoder", targets=targets, target_length=np.array([3, 3]), h=state[0], c=state[1])
+        assert_close(reference["outputs"], predicted.transpose(1, 2))
+        assert_close(np.stack([reference["h_next"], reference["c_next"]]), torch.stack(next_state))
 
         expected = model.joint.joint(encoded.transpose(1, 2), predicted).numpy()
         (logits,) = run_onnx(out / "joiner.onnx", encoded.numpy(), outputs)
         assert_close(logits[..., [*range(9), *(9 + duration for duration in durations)]], expected)
+        assert_close(
+            in_numpy(path, "joiner", encoder_outputs=encoded.numpy(), decoder_outputs=outputs)["outputs"], expected
+        )
+        audio = soundfile.read(CLIP, dtype="float32")[0]
+        heard = model(input_signal=torch.tensor(audio)[None], input_signal_length=torch.tensor([len(audio)]))
+        tokens = model.decoding.rnnt_decoder_predictions_tensor(*heard, return_hypotheses=True)[0].y_sequence
+        assert in_numpy(path, "transcripts", audio=audio)["text"] == "".join(LABELS[each] for each in tokens).strip()
         if durations:
             assert (logits[..., 9:].argmax(-1) == np.array(durations)[expected[..., 9:].argmax(-1)]).all()
         keys = read_metadata(out / "encoder.onnx")
@@ -184,7 +241,9 @@ class TestBuilder:
         encoded = model.encoder(audio_signal=torch.tensor(features), length=torch.tensor(lengths))[0]
         expected = getattr(model, "ctc_decoder", model.decoder)(encoder_output=encoded)
         assert_close(run_onnx(out / "model.onnx", features, lengths)[0], expected)
-        assert result.verdict == "unchecked"
+        reference = in_numpy(path, "ctc", {"head": "ctc"}, audio_signal=features, length=lengths)
+        assert_close(reference["logprobs"], expected)
+        assert result.verdict == "passed", result.reason
         assert set(result.checks[-1].outputs[0].transcripts[0].candidate) <= set(LABELS)
         assert "from_nemo_ctc(" in result.advice[0]
         assert "feature_dim=128" in result.advice[0]
@@ -201,7 +260,7 @@ class TestBuilder:
     )
     def test_streaming_follows_nemo_chunk_by_chunk(self, encoder, look_ahead, context, build, torch, out):
         model, path = build(CAUSAL | encoder)
-        assert export(path, out, streaming=True, look_ahead=look_ahead, verify=True).verdict == "unchecked"
+        assert export(path, out, streaming=True, look_ahead=look_ahead, verify=True).verdict == "passed"
         model.encoder.set_default_att_context_size(context)
         steps, keys = model.encoder.streaming_cfg, read_metadata(out / "encoder.onnx")
         window, shift = int(keys["window_size"]), int(keys["chunk_shift"])
@@ -211,9 +270,11 @@ class TestBuilder:
         ours = [np.zeros([2, *(int(keys[f"{c}_dim{n}"]) for n in (1, 2, 3))], np.float32) for c in CACHES[:2]]
         ours.append(np.zeros(2, np.int64))
         features = weights(2, MELS, window + 15 * shift)
+        whole = np.array([window + 15 * shift, window // 2 + 15 * shift])
+        chunks, total = [], 0
         for step in range(16):
             chunk = features[:, :, step * shift :][:, :, :window].copy()
-            lengths = np.array([window, window if step < 15 else window // 2])
+            lengths = np.minimum(whole - step * shift, window)
             expected, expected_lengths, *theirs = model.encoder.cache_aware_stream_step(
                 torch.tensor(chunk), torch.tensor(lengths), *theirs, keep_all_outputs=False
             )
@@ -222,6 +283,15 @@ class TestBuilder:
             assert_close(ours[0], theirs[0].transpose(0, 1))
             assert_close(ours[1], theirs[1].transpose(0, 1))
             assert (encoded_lengths.tolist(), ours[2].tolist()) == (expected_lengths.tolist(), theirs[2].tolist())
+            chunks, total = [*chunks, expected], total + expected_lengths
+
+        options = {"streaming": True, "look_ahead": look_ahead}
+        reference = in_numpy(path, "encoder", options, audio_signal=features, length=whole)
+        assert_close(reference["outputs"], torch.cat(chunks, 2))
+        assert_close(reference[f"{CACHES[0]}_next"], theirs[0].transpose(0, 1))
+        assert_close(reference[f"{CACHES[1]}_next"], theirs[1].transpose(0, 1))
+        assert reference[f"{CACHES[2]}_next"].tolist() == theirs[2].tolist()
+        assert reference["encoded_lengths"].tolist() == total.tolist()
 
     def test_what_cannot_stream_is_refused(self, build, out):
         _, path = build(FAST | CAUSAL | CHUNKED, "EncDecHybridRNNTCTCModel", durations=[0, 1, 2])
@@ -251,20 +321,22 @@ class TestWithTheWorker:
     """Each of these starts NeMo afresh."""
 
     def test_the_example_passes_and_is_heard(self, out):
-        result = export(ROOT / "examples" / "digits.nemo", out, verify=True, samples=CLIP)
+        result = export(ROOT / "examples" / "digits.nemo", out, verify=True, samples=CLIP, verify_with="nemo")
         assert result.verdict == "passed"
+        assert all(check.reference.startswith("NeMo 3") for check in result.checks)
         assert [check.subject for check in result.checks] == ["encoder", "decoder", "joiner", "transcripts"]
         assert {"digits.flac", "a padded batch"} <= set(result.checks[0].samples)
         (heard,) = result.checks[-1].outputs[0].transcripts
         assert heard.reference == heard.candidate == "four two seven one"
         assert "nemo-toolkit" in json.loads((out / "onnxport.json").read_text())["versions"]
 
-    def test_a_wrong_graph_fails(self, build, out, monkeypatch):
+    @pytest.mark.parametrize("reference", ["numpy", pytest.param("nemo", marks=pytest.mark.sweep)])
+    def test_a_wrong_graph_fails(self, reference, build, out, monkeypatch):
         _, path = build(FAST | CAUSAL | CHUNKED, "EncDecHybridRNNTCTCModel")
         monkeypatch.setattr(
             conformer.Conformer, "_latest", lambda self, x, axis, count: self.g.slice(x, axis, 0, count)
         )
-        result = export(path, out, verify=True, streaming=True, head="ctc")
+        result = export(path, out, verify=True, streaming=True, head="ctc", verify_with=reference)
         assert result.verdict == "failed"
         assert "model.onnx in onnxruntime" in result.reason
         assert "relative L2 error" in result.reason
@@ -279,6 +351,7 @@ class TestWithTheWorker:
             f"NeMo's own exporter made the encoder graph, because of encoder._target_ = {MODULES}"
             "conformer_encoder.ConformerEncoderAdapter"
         ]
+        assert all(check.reference.startswith("NeMo 3") for check in result.checks)
         assert set(result.files) == {"encoder.onnx", "decoder.onnx", "joiner.onnx", "tokens.txt", "report.html"}
         assert read_metadata(out / "encoder.onnx")["subsampling_factor"] == "8"
 
@@ -308,7 +381,7 @@ class TestWithTheWorker:
     )
     def test_other_bundles_pass(self, encoder, kind, options, build, out):
         _, path = build(encoder, kind)
-        result = export(path, out, verify=True, samples=CLIP, **options)
+        result = export(path, out, verify=True, samples=CLIP, verify_with="nemo", **options)
         assert result.verdict == "passed", result.reason
 
     @pytest.mark.sweep

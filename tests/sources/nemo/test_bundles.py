@@ -26,7 +26,7 @@ def export(source, out, **options):
 
 
 def heard(result):
-    assert result.verdict == "unchecked", result.reason
+    assert result.verdict == "passed", result.reason
     return {each.sample: each.candidate for each in result.checks[-1].outputs[0].transcripts}
 
 
@@ -34,10 +34,11 @@ def model_files(folder):
     return {name: data for name, data in snapshot(folder).items() if name not in ("onnxport.json", "report.html")}
 
 
-def test_without_nemo_the_bundle_is_heard_but_unchecked(out):
+def test_without_nemo_the_bundle_passes_against_numpy(out):
     result = export(MODEL, out, samples=CLIP)
     assert heard(result) == {"digits.flac": SPOKEN}
-    assert "pip install 'onnxport[nemo]'" in result.reason
+    assert all(check.reference.startswith("NumPy") for check in result.checks)
+    assert result.checks[-1].outputs[0].transcripts[0].reference == SPOKEN
     assert set(model_files(out)) == {"encoder.onnx", "decoder.onnx", "joiner.onnx", "tokens.txt", "bpe.vocab"}
     assert (out / "tokens.txt").read_text().endswith("\n<blk> 11\n")
     assert read_metadata(out / "encoder.onnx") == {
@@ -58,6 +59,11 @@ def test_without_nemo_the_bundle_is_heard_but_unchecked(out):
         onnx.checker.check_model(out / f"{name}.onnx", full_check=True)
 
 
+def test_asking_for_nemo_says_how_to_install_it(out):
+    with pytest.raises(onnxport.OnnxportError, match=r"(?s)--verify-with nemo needs NeMo.*onnxport\[nemo\]"):
+        export(MODEL, out, verify_with="nemo")
+
+
 def test_the_printed_call_loads_the_bundle_and_takes_hotwords(out, monkeypatch):
     import sherpa_onnx
 
@@ -75,8 +81,8 @@ def test_the_printed_call_loads_the_bundle_and_takes_hotwords(out, monkeypatch):
         assert stream.result.text.strip() == SPOKEN
 
 
-def test_an_export_imports_neither_torch_nor_nemo(out):
-    done = cli("export", MODEL, "--to", "sherpa-onnx", "--no-verify", "-o", out, PYTHONPROFILEIMPORTTIME=1)
+def test_a_verified_export_imports_neither_torch_nor_nemo(out):
+    done = cli("export", MODEL, "--to", "sherpa-onnx", "-o", out, PYTHONPROFILEIMPORTTIME=1)
     assert done.returncode == 0
     assert not {"torch", "nemo"} & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert 'model_type="nemo_transducer"' in done.stdout
@@ -182,5 +188,8 @@ def test_inspect(digits):
 )
 def test_trained_models_say_what_nemo_says(name, options, share, data, out):
     said = json.loads((data / "nemo" / "transcripts.json").read_text())
-    texts = heard(export(data / "nemo" / f"{name}.nemo", out, samples=data / "nemo" / "clips", **options))
+    result = export(data / "nemo" / f"{name}.nemo", out, samples=data / "nemo" / "clips", **options)
+    texts, references = heard(result), result.checks[-1].outputs[0].transcripts
+    if "look_ahead" not in options:
+        assert {each.sample: each.reference for each in references} == {clip: said[clip][name] for clip in said}
     assert sum(texts[clip] == said[clip][name] for clip in said) >= share * len(said)

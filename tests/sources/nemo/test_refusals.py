@@ -91,7 +91,7 @@ def test_another_window_is_a_warning(digits, out):
 def test_nemo_is_never_started_on_a_config_that_names_code(changes, digits, out, monkeypatch):
     monkeypatch.setattr(framework, "Worker", lambda *arguments: pytest.fail("NeMo was started"))
     with pytest.raises(OnnxportError, match="could make NeMo run code"):
-        export(digits(changes), out, verify=True)
+        export(digits(changes), out, verify=True, verify_with="nemo")
 
 
 @pytest.mark.parametrize("name", ["RNNEncoder", "rnn_encoder.RNNEncoder", "SqueezeformerEncoder"])
@@ -112,7 +112,7 @@ def test_verifying_runs_nothing_from_the_checkpoint(digits, tmp_path, out):
     path = digits() / "model_weights.ckpt"
     torch.save(torch.load(path) | {"extra": Touch()}, path)
     with pytest.raises(OnnxportError, match="cannot load"):
-        export(path.parent, out, verify=True)
+        export(path.parent, out, verify=True, verify_with="nemo")
     assert not (tmp_path / "ran").exists()
 
 

@@ -22,7 +22,7 @@ def transcripts(result):
 def test_each_recipe_is_smaller_and_heard_alike(tmp_path, out, recipe):
     full = export(MODEL, tmp_path / "full", verify=False)
     result = export(MODEL, out, samples=CLIP, recipe=recipe, min_agreement=0.9)
-    assert result.verdict == "unchecked", result.reason  # Without NeMo, nothing vouches for the fp32 build.
+    assert result.verdict == "passed", result.reason
     assert [check.verdict for check in result.checks[4:]] == ["passed"] * 4
     assert [each.sample for each in transcripts(result)] == ["digits.flac", "30 s joined from the others"]
     assert transcripts(result)[0].candidate == "four two seven one"
@@ -42,7 +42,7 @@ def test_the_budget_needs_recordings(out):
 
 def test_tiny_tdt_in_int8_keeps_its_transcripts(data, out):
     result = export(data / "nemo/tiny_tdt.nemo", out, samples=data / "nemo/clips", precision="int8")
-    assert result.verdict == "unchecked", result.reason
+    assert result.verdict == "passed", result.reason
     same = [each.reference == each.candidate for each in transcripts(result)[:40]]
     assert sum(same) >= 0.95 * len(same) == 38
 
@@ -52,4 +52,4 @@ def test_a_streaming_model_in_int8(data, out):
     result = export(
         data / "nemo/tiny_stream.nemo", out, samples=clips, streaming=True, precision="auto", min_agreement=0.9
     )
-    assert (result.verdict, result.target.precision) == ("unchecked", "int8"), result.reason
+    assert (result.verdict, result.target.precision) == ("passed", "int8"), result.reason

@@ -8,7 +8,7 @@ from onnxport.core.options.declare import AnyCase, Flag, OptionGroup
 
 
 class SpeechOptions(OptionGroup):
-    """NeMo speech models"""
+    """Speech models"""
 
     head: Annotated[
         Literal["transducer", "ctc"] | None,
@@ -20,4 +20,9 @@ class SpeechOptions(OptionGroup):
         int | None,
         Field(ge=0),
         Flag("With --streaming: one of the look-aheads that the model was trained with, in milliseconds.", "MS"),
+    ] = None
+    verify_with: Annotated[
+        Literal["numpy", "nemo"] | None,
+        AnyCase,
+        Flag("What runs a .nemo file as the reference: numpy, or nemo itself. Default: numpy, where it can.", "NAME"),
     ] = None

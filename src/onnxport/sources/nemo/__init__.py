@@ -1,6 +1,5 @@
 """A NeMo speech model as a source. The graphs are built from its archive, with neither NeMo nor torch."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +7,13 @@ from pydantic import BaseModel
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Input, Output
-from onnxport.core.job import Job, Missing
+from onnxport.core.job import Job
 from onnxport.core.source import Loaded, Source
 from onnxport.formats.speech import SpeechModel
 from onnxport.sources.nemo.archive import looks_like_nemo, read_archive
 from onnxport.tasks.choice import only_task
 
-_OPTIONS = frozenset({"head", "streaming", "look_ahead"})
+_OPTIONS = frozenset({"head", "streaming", "look_ahead", "verify_with"})
 
 
 class _Details(BaseModel):
@@ -26,11 +25,19 @@ def _load(path: Path, job: Job) -> Loaded:
     from onnxport.sources.nemo.framework import INSTALL, Nemo
     from onnxport.sources.nemo.graphs import build_graphs
     from onnxport.sources.nemo.network import read_network
-    from onnxport.sources.nemo.references import references
+    from onnxport.sources.nemo.references import InNumpy, references
 
     task, network = only_task("speech", job), read_network(read_archive(path, job.scratch), job)
     nemo = Nemo.if_installed(network, job)
+    wanted = job.options.verify_with
+    if wanted and not job.options.verify:
+        raise OnnxportError("--verify-with has no effect with --no-verify.", "Leave out one of them.")
+    if wanted == "nemo" and nemo is None:
+        raise OnnxportError("--verify-with nemo needs NeMo, which is not installed.", f"Run: {INSTALL}")
     graphs, speech = build_graphs(network, nemo, job)
+    needs_nemo = nemo is not None and nemo.has_exported
+    if wanted == "numpy" and needs_nemo:
+        raise OnnxportError(f"{path} has modules that only NeMo can run.", "Leave out --verify-with.")
     inputs = [
         Input(name=str(value.name), graph=name, kind="audio" if value.name == "audio_signal" else "tensor")
         for name, graph in graphs.items()
@@ -39,16 +46,14 @@ def _load(path: Path, job: Job) -> Loaded:
     outputs = [
         Output(name=str(value.name), graph=name) for name, graph in graphs.items() for value in graph.graph.outputs
     ]
-    loaded = Loaded(
+    return Loaded(
         SpeechModel(graphs, inputs, outputs, speech=speech, vocabulary=network.vocabulary),
         task,
-        references(network, nemo, job),
+        references(network, nemo if nemo and (needs_nemo or wanted == "nemo") else InNumpy(network), job),
         network.archive.files,
         details=_Details(model_class=network.model_class, nemo_version=network.archive.nemo_version),
+        versions=nemo.versions if nemo else {},
     )
-    if nemo:
-        return replace(loaded, versions=nemo.versions)
-    return replace(loaded, unchecked=f"NeMo is not installed, so the files were not compared with it. Run: {INSTALL}")
 
 
 def _inspect(path: Path, job: Job) -> dict[str, Any]:
@@ -87,12 +92,6 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
     }
 
 
-def _missing() -> list[Missing]:
-    from onnxport.sources.nemo.framework import missing
-
-    return missing()
-
-
 SOURCE = Source(
     name="nemo",
     gives="speech model",
@@ -100,5 +99,4 @@ SOURCE = Source(
     recognises=lambda given: isinstance(given, Path) and looks_like_nemo(given),
     load=_load,
     inspect=_inspect,
-    missing=_missing,
 )

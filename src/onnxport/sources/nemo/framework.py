@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 
 from onnxport.core.errors import OnnxportError, RunError
-from onnxport.core.job import Job, Missing
+from onnxport.core.job import Job
 from onnxport.core.progress import log
 from onnxport.core.running import Run, Runner
 from onnxport.runtimes.worker import Worker
@@ -49,10 +49,6 @@ def installed_version() -> str | None:
         return version("nemo-toolkit") if find_spec("nemo") and find_spec("torch") else None
     except PackageNotFoundError:
         return None
-
-
-def missing() -> list[Missing]:
-    return [] if installed_version() else [Missing("NeMo", INSTALL, only_for_checks=True)]
 
 
 def refuse_unsupported(network: Network) -> None:
@@ -107,6 +103,7 @@ class Nemo:
         self._version = nemo_version
         self.versions: dict[str, str] = {}
         """Filled in once NeMo has had a part in the export."""
+        self.has_exported = False
 
     @classmethod
     def if_installed(cls, network: Network, job: Job) -> Self | None:
@@ -138,6 +135,7 @@ class Nemo:
             raise OnnxportError(
                 f"NeMo cannot export the {graph} of {self._network.archive.path}. {error.message[:400]}", error.hint
             ) from None
+        self.has_exported = True
         return path
 
     def _started(self) -> Worker:

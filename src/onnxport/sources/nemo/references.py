@@ -1,12 +1,15 @@
 """What is compared: each graph on identical inputs, and the transcripts of whole recordings."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.job import Job
-from onnxport.core.running import TRANSCRIPTS, Reference, Sample
+from onnxport.core.running import TRANSCRIPTS, Reference, Run, Runner, Sample
 from onnxport.data.audio import AudioReader
 from onnxport.formats.speech import CACHES
 from onnxport.processing import Array
@@ -14,19 +17,60 @@ from onnxport.sources.nemo.config import Context
 from onnxport.sources.nemo.framework import Nemo
 from onnxport.sources.nemo.graph import NotUnderstood
 from onnxport.sources.nemo.network import Network
+from onnxport.sources.nemo.numpy_model import NumpyModel
 
 _MOST_CLIPS, _MOST_SECONDS = 8, 30
 """Of the recordings, for the graph's check. Transcripts are of all of them, whole."""
 _MOST_FRAMES = 6000
+_OTHER_REFERENCE = "Save the model again with NeMo, or add --verify-with nemo."
 _LENGTHS = frozenset({"encoded_lengths", "prednet_lengths", f"{CACHES[2]}_next"})
 
 
-def references(network: Network, nemo: Nemo | None, job: Job) -> list[Reference]:
+class InNumpy:
+    """Stands where `Nemo` does."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+
+    def call(self, function: str, /, **arguments: Any) -> Any:
+        with self.runner(function).open() as run:
+            return run(arguments)
+
+    def runner(self, function: str, *, last: bool = False) -> Runner:
+        """Each reads the weights that it needs, and frees them."""
+        network = self._network
+
+        @contextmanager
+        def open_model() -> Iterator[Run]:
+            model: NumpyModel | None = NumpyModel(
+                network.config,
+                network.archive.weights,
+                network.prefixes,
+                network.vocabulary.pieces,
+                network.speech.durations,
+                network.context,
+            )
+
+            def run(values: dict[str, Any]) -> Any:
+                try:
+                    with np.errstate(all="ignore"):  # The comparison reports what is not finite.
+                        return getattr(model, function)(**values)
+                except (KeyError, ValueError, TypeError, IndexError, ArithmeticError, MemoryError) as error:
+                    cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+                    raise RunError(f"NumPy cannot run {network.archive.path}: {cause}.", _OTHER_REFERENCE) from None
+
+            yield run
+            model = None  # The caller may still hold `run` while the candidates load.
+
+        return Runner(f"NumPy {np.__version__}, from the checkpoint", open_model)
+
+
+def references(network: Network, source: Nemo | InNumpy, job: Job) -> list[Reference]:
     speech = network.speech
     recordings = cache(AudioReader(speech.recognizer.inputs, job).samples)
 
     def features() -> list[Sample]:
-        real = [_features_of(clip, network, nemo) for clip in recordings()[:_MOST_CLIPS] if nemo]
+        real = [_features_of(clip, network, source) for clip in recordings()[:_MOST_CLIPS]]
         return [*real, *_generated_features(network)]
 
     makers = {
@@ -39,14 +83,14 @@ def references(network: Network, nemo: Nemo | None, job: Job) -> list[Reference]
     found = [
         Reference(
             makers[graph],
-            nemo.runner(graph, last=graph == speech.graphs[-1] and not listens) if nemo else None,
+            source.runner(graph, last=graph == speech.graphs[-1] and not listens),
             graph,
             fixed_outputs=_LENGTHS,
         )
         for graph in speech.graphs
     ]
     if listens:
-        heard = nemo.runner("transcripts", last=True) if nemo else None
+        heard = source.runner("transcripts", last=True)
         return [*found, Reference(recordings, heard, TRANSCRIPTS, speech.recognizer)]
     # What a model makes of noise is no evidence, but the runtime must still load the bundle and decode.
     noise = _normal(0, 2 * speech.sample_rate) / 100
@@ -64,11 +108,11 @@ def _batch(name: str, features: Array, lengths: list[int], network: Network) -> 
     return Sample(name, {"audio_signal": padded, "length": np.array(lengths, np.int64)})
 
 
-def _features_of(clip: Sample, network: Network, nemo: Nemo) -> Sample:
+def _features_of(clip: Sample, network: Network, source: Nemo | InNumpy) -> Sample:
     try:
-        features = nemo.call("features", audio=clip.values["audio"][: _MOST_SECONDS * network.speech.sample_rate])
+        features = source.call("features", audio=clip.values["audio"][: _MOST_SECONDS * network.speech.sample_rate])
     except RunError as error:
-        raise OnnxportError(f"NeMo cannot compute the features of {clip.name}. {error.message}", error.hint) from None
+        raise OnnxportError(f"The features of {clip.name} cannot be computed. {error.message}", error.hint) from None
     return _batch(clip.name, features[None], [features.shape[1]], network)
 
 

@@ -1,0 +1,81 @@
+"""NeMo's forward pass in NumPy: the reference for a .nemo file where NeMo is not asked for.
+
+It reads the config and the weights itself, and imports nothing of the graph builder, so that a mistake in one is not
+in the other. Its arguments and results are named as the graphs' ports are, like those of `nemo_script`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxport.core.running import Tensors
+from onnxport.formats.checkpoint import StoredTensor
+from onnxport.processing import Array
+from onnxport.sources.nemo.numpy_model.encoder import Encoder
+from onnxport.sources.nemo.numpy_model.features import log_mel
+from onnxport.sources.nemo.numpy_model.layers import Weights, log_softmax
+from onnxport.sources.nemo.numpy_model.transducer import Transducer
+
+
+class NumpyModel:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        weights: Mapping[str, StoredTensor],
+        prefixes: dict[str, str],
+        pieces: Sequence[str],
+        durations: Sequence[int],
+        context: list[int] | None,
+    ) -> None:
+        """`context` is the attention context to stream with. None runs whole clips."""
+        self._config, self._pieces, self._streams = config, pieces, context is not None
+        self._modules = modules = {name: Weights(weights, prefix) for name, prefix in prefixes.items()}
+        self._encoder = Encoder(config["encoder"], modules["encoder"], context)
+        if "joint" in config:
+            self._transducer = Transducer(config, modules["decoder"], modules["joint"], len(pieces), durations)
+
+    def features(self, audio: Array) -> Array:
+        """[mels, frames]"""
+        return log_mel(audio, self._config["preprocessor"], self._modules["preprocessor"]).T
+
+    def encoder(self, audio_signal: Array, length: Array) -> Tensors:
+        encoded, others = self._encode(audio_signal, length)
+        return {"outputs": encoded.transpose(0, 2, 1), **others}
+
+    def ctc(self, audio_signal: Array, length: Array) -> Tensors:
+        encoded, others = self._encode(audio_signal, length)
+        return {"logprobs": self._ctc_scores(encoded), **(others if self._streams else {})}
+
+    def decoder(self, targets: Array, target_length: Array, h: Array, c: Array) -> Tensors:
+        steps = []
+        for tokens in targets.T:
+            h, c = self._transducer.predict(tokens, h, c)
+            steps.append(h[-1])
+        return {"outputs": np.stack(steps, 2), "prednet_lengths": target_length, "h_next": h, "c_next": c}
+
+    def joiner(self, encoder_outputs: Array, decoder_outputs: Array) -> Tensors:
+        encoded, predicted = encoder_outputs.transpose(0, 2, 1), decoder_outputs.transpose(0, 2, 1)
+        return {"outputs": self._transducer.join(encoded[:, :, None], predicted[:, None])}
+
+    def transcripts(self, audio: Array) -> Tensors:
+        """Greedy, over the whole clip."""
+        features = self.features(audio).T
+        encoded, _ = self._encoder.whole(features, len(features))
+        if "joint" in self._config:
+            tokens = self._transducer.decode(encoded)
+        else:
+            best = self._ctc_scores(encoded).argmax(1)
+            tokens = [token for token in best[np.diff(best, prepend=-1) != 0] if token < len(self._pieces)]
+        return {"text": np.array("".join(self._pieces[token] for token in tokens).replace("\u2581", " ").strip())}
+
+    def _ctc_scores(self, encoded: Array) -> Array:
+        return log_softmax(self._modules["decoder"].linear("decoder_layers.0", encoded))
+
+    def _encode(self, features: Array, lengths: Array) -> tuple[Array, Tensors]:
+        """Each clip of the batch by itself."""
+        encode = self._encoder.stream if self._streams else self._encoder.whole
+        clips = [encode(clip.T, int(length)) for clip, length in zip(features, lengths, strict=True)]
+        encoded, *others = map(np.stack, zip(*clips, strict=True))
+        names = ("encoded_lengths", "cache_last_channel_next", "cache_last_time_next", "cache_last_channel_len_next")
+        return encoded, dict(zip(names, others, strict=False))
