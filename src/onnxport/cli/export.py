@@ -45,8 +45,11 @@ ROUTES: dict[type, tuple[str, list[str], str]] = {
         "",
     ),
     SpeechOptions: (
-        "A NeMo speech model to sherpa-onnx",
-        ["parakeet.nemo --to sherpa-onnx --samples speech.wav -o out/"],
+        "A NeMo speech model or Whisper to sherpa-onnx",
+        [
+            "parakeet.nemo --to sherpa-onnx --samples speech.wav -o out/",
+            "hf:openai/whisper-tiny --to sherpa-onnx --precision int8 --samples clips/ -o out/",
+        ],
         "",
     ),
 }

@@ -20,7 +20,7 @@ def cut_at_pauses(blocks: Iterable[Array], rate: int) -> Iterator[Array]:
     for block in blocks:
         waiting = np.concatenate([waiting, block]) if len(waiting) else block
         while len(waiting) > LONGEST_SECONDS * rate:
-            cut, is_cut = _quietest_place(waiting, rate), True
+            cut, is_cut = quietest_place(waiting, rate, _EARLIEST_CUT * rate, _LATEST_CUT * rate), True
             piece, waiting = waiting[:cut], waiting[cut:]
             if not _is_silent(piece):
                 yield piece
@@ -32,10 +32,10 @@ def join_texts(texts: Iterable[str]) -> str:
     return " ".join(filter(None, texts))
 
 
-def _quietest_place(audio: Array, rate: int) -> int:
+def quietest_place(audio: Array, rate: int, start: int, end: int) -> int:
     """The window is wide enough to tell a pause from the closure of a p or a t, and is heaviest where the cut falls."""
-    hop, start = rate // _FRAMES_A_SECOND, _EARLIEST_CUT * rate
-    count = (_LATEST_CUT - _EARLIEST_CUT) * _FRAMES_A_SECOND
+    hop = rate // _FRAMES_A_SECOND
+    count = (end - start) // hop
     loudness = audio[start : start + count * hop].reshape(count, hop).std(axis=1)
     frame = int(np.convolve(loudness, np.hanning(_PAUSE_FRAMES), "valid").argmin()) + _PAUSE_FRAMES // 2
     return start + frame * hop

@@ -1,4 +1,4 @@
-"""A speech model, as a source gives it and a target accepts it."""
+"""A NeMo speech model, as its source gives it and a target accepts it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -51,9 +51,13 @@ class Speech(BaseModel):
 
     @property
     def recognizer(self) -> Interface:
-        """The ports of the whole recogniser, whose runtime computes the features and decodes."""
-        audio = Input(name=AUDIO, dtype="float32", kind="audio", sample_rate=self.sample_rate)
-        return Interface(inputs=[audio], outputs=[Output(name=TEXT, task="transcript")])
+        return recognizer_ports(self.sample_rate)
+
+
+def recognizer_ports(sample_rate: int) -> Interface:
+    """Of a whole recogniser, whose runtime computes the features and decodes."""
+    audio = Input(name=AUDIO, dtype="float32", kind="audio", sample_rate=sample_rate)
+    return Interface(inputs=[audio], outputs=[Output(name=TEXT, task="transcript")])
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,6 @@ class SpeechModel(Model):
 
 
 def speech_model(model: Model) -> SpeechModel:
-    """For a target that accepts no other kind."""
+    """For code that is given no other kind."""
     assert isinstance(model, SpeechModel)
     return model

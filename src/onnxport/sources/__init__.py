@@ -1,4 +1,6 @@
 """Sources: each reads one kind of model file, and says what kind of model it gives."""
 
-SOURCES = [f"onnxport.sources.{folder}" for folder in ("hub", "lidar", "onnx", "nemo", "mmseg", "spconv", "pytorch")]
+SOURCES = [
+    f"onnxport.sources.{folder}" for folder in ("whisper", "hub", "lidar", "onnx", "nemo", "mmseg", "spconv", "pytorch")
+]
 """The modules that define a `SOURCE`, in the order in which they are asked whether they recognise something."""

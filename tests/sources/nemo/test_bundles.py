@@ -8,6 +8,7 @@ import onnx
 import pytest
 import soundfile
 import soxr
+from old_sherpa import use_sherpa
 
 import onnxport
 from onnxport.formats.onnx import write
@@ -150,8 +151,43 @@ def test_metadata_that_was_edited_later_fails(change, out):
 
 
 def test_without_sherpa_the_summary_says_so(out, monkeypatch):
-    monkeypatch.setattr("onnxport.targets.sherpa.bundle.installed_version", lambda: None)
+    monkeypatch.setattr(recognizer, "installed_version", lambda: None)
     assert recognizer.INSTALL in export(MODEL, out).warnings[0]
+
+
+def test_a_sherpa_that_is_too_old_is_named_and_never_used(out, monkeypatch):
+    monkeypatch.setattr(recognizer, "installed_version", lambda: "1.9.30")
+    result = export(MODEL, out)
+    assert (result.verdict, result.target.least_version) == ("passed", "1.12.26")
+    assert "Use sherpa-onnx 1.12.26 or newer" in result.advice[1]
+    assert "sherpa-onnx 1.9.30 is installed, and this model needs 1.12.26" in result.warnings[0]
+    assert not any("sherpa-onnx" in check.runtime for check in result.checks)
+    with pytest.raises(onnxport.OnnxportError, match=r"(?s)needs 1.12.26 or newer.*onnxport\[sherpa\]"):
+        onnxport.load(out)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("name", "options", "too_old"),
+    [
+        ("tiny_tdt", {}, None),
+        ("tiny_hybrid", {"head": "ctc"}, None),
+        ("tiny_stream", {"streaming": True}, "1.13.4"),
+        ("tiny_stream", {"streaming": True, "head": "ctc"}, "2.0.0"),
+    ],
+)
+def test_the_least_version_serves_the_bundle_and_the_one_before_does_not(name, options, too_old, data, tmp_path, out):
+    clips = data / "nemo" / "clips"
+    result = export(data / "nemo" / f"{name}.nemo", out, samples=clips, **options)
+
+    def share_heard_alike(version):
+        with pytest.MonkeyPatch.context() as patch:
+            use_sherpa(version, tmp_path, patch)
+            with onnxport.load(out) as bundle:
+                return np.mean([each.text == heard(result)[each.name] for each in bundle.run_all(clips)])
+
+    assert share_heard_alike(result.target.least_version) > 0.95
+    assert too_old is None or share_heard_alike(too_old) < 0.7
 
 
 @pytest.mark.parametrize(

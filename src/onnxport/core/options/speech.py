@@ -21,6 +21,13 @@ class SpeechOptions(OptionGroup):
         Field(ge=0),
         Flag("With --streaming: one of the look-aheads that the model was trained with, in milliseconds.", "MS"),
     ] = None
+    language: Annotated[
+        str | None,
+        AnyCase,
+        Flag(
+            "Whisper: the spoken language, such as de. Default: the model's own, or else auto, which finds it.", "CODE"
+        ),
+    ] = None
     verify_with: Annotated[
         Literal["numpy", "nemo"] | None,
         AnyCase,

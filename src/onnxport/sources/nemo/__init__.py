@@ -57,8 +57,8 @@ def _load(path: Path, job: Job) -> Loaded:
 
 
 def _inspect(path: Path, job: Job) -> dict[str, Any]:
+    from onnxport.sources.graph import NotUnderstood
     from onnxport.sources.nemo.framework import refuse_unsupported
-    from onnxport.sources.nemo.graph import NotUnderstood
     from onnxport.sources.nemo.graphs import build_graph
     from onnxport.sources.nemo.network import read_network
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 import numpy as np
 from onnx_ir import Value
 
+from onnxport.sources.graph import Graph, NotUnderstood
 from onnxport.sources.nemo.config import EncoderConfig
-from onnxport.sources.nemo.graph import Graph, NotUnderstood
 
 _BLOCK = 64
 _MASKED = -10000.0

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from onnxport.formats.speech import Streaming
-from onnxport.sources.nemo.graph import NotUnderstood
+from onnxport.sources.graph import NotUnderstood
 
 Size = Annotated[int, Field(gt=0, le=1 << 20)]
 Reach = Annotated[int, Field(ge=-1, le=10_000)]

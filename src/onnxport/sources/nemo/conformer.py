@@ -5,9 +5,9 @@ import math
 from onnx_ir import Value
 
 from onnxport.formats.speech import Streaming
+from onnxport.sources.graph import END, Graph, NotUnderstood
 from onnxport.sources.nemo.attention import Attention
 from onnxport.sources.nemo.config import EncoderConfig
-from onnxport.sources.nemo.graph import END, Graph, NotUnderstood
 
 _FRAMES_FROM_THE_PAST = 2
 """What subsampling makes of the part of a streaming window that the last step has already seen."""

@@ -7,11 +7,11 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.formats.onnx import read_onnx
 from onnxport.formats.speech import CACHES, Speech
+from onnxport.sources.graph import Graph, NotUnderstood, Port, Signature
 from onnxport.sources.nemo import heads
 from onnxport.sources.nemo.config import CtcConfig, DecoderConfig, EncoderConfig, JointConfig, Jointnet, Prednet
 from onnxport.sources.nemo.conformer import Conformer
 from onnxport.sources.nemo.framework import INSTALL, Nemo, refuse_unsupported
-from onnxport.sources.nemo.graph import Graph, NotUnderstood, Port, Signature
 from onnxport.sources.nemo.network import Network, class_of
 
 _MODULES = {"encoder": ["encoder"], "decoder": ["decoder"], "joiner": ["joint"], "ctc": ["encoder", "decoder"]}

@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.processing import Array
+from onnxport.sources.graph import Graph
 from onnxport.sources.nemo.config import Jointnet, Prednet
-from onnxport.sources.nemo.graph import Graph
 
 _LSTM = "decoder.prediction.dec_rnn.lstm"
 

@@ -8,9 +8,9 @@ from pydantic import ValidationError
 from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.formats.speech import Speech, Streaming, Vocabulary
+from onnxport.sources.graph import NotUnderstood
 from onnxport.sources.nemo.archive import Archive
 from onnxport.sources.nemo.config import Context, Prednet
-from onnxport.sources.nemo.graph import NotUnderstood
 from onnxport.sources.nemo.vocabulary import read_vocabulary
 
 _MODEL_CLASSES = (

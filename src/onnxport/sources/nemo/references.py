@@ -13,9 +13,10 @@ from onnxport.core.running import TRANSCRIPTS, Reference, Run, Runner, Sample
 from onnxport.data.audio import AudioReader
 from onnxport.formats.speech import CACHES
 from onnxport.processing import Array
+from onnxport.sources.graph import NotUnderstood
+from onnxport.sources.listening import listening_reference
 from onnxport.sources.nemo.config import Context
 from onnxport.sources.nemo.framework import Nemo
-from onnxport.sources.nemo.graph import NotUnderstood
 from onnxport.sources.nemo.network import Network
 from onnxport.sources.nemo.numpy_model import NumpyModel
 
@@ -89,12 +90,7 @@ def references(network: Network, source: Nemo | InNumpy, job: Job) -> list[Refer
         )
         for graph in speech.graphs
     ]
-    if listens:
-        heard = source.runner("transcripts", last=True)
-        return [*found, Reference(recordings, heard, TRANSCRIPTS, speech.recognizer)]
-    # What a model makes of noise is no evidence, but the runtime must still load the bundle and decode.
-    noise = _normal(0, 2 * speech.sample_rate) / 100
-    return [*found, Reference(lambda: [Sample("noise", {"audio": noise}, generated=True)], None, TRANSCRIPTS)]
+    return [*found, listening_reference(recordings, source.runner(TRANSCRIPTS, last=True), speech.recognizer, job)]
 
 
 def _normal(seed: int, *shape: int) -> Array:

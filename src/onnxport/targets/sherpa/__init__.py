@@ -1,23 +1,14 @@
 """sherpa-onnx as a target, for speech recognisers."""
 
-from pathlib import Path
-
-from onnxport.core.job import Job, Missing
-from onnxport.core.manifest import Manifest
-from onnxport.core.running import Candidate
+from onnxport.core.job import Missing
 from onnxport.core.target import Target
-from onnxport.targets.sherpa.bundle import Details, bundle_candidates, write_bundle
+from onnxport.targets.sherpa.bundle import reopen, write_bundle
 from onnxport.targets.sherpa.code import snippets
 from onnxport.targets.sherpa.durations import PLACE_DURATIONS
 from onnxport.targets.sherpa.limits import CHECK_LIMITS
 from onnxport.targets.sherpa.metadata import SET_METADATA
 from onnxport.targets.sherpa.quantization import quantization_plan
 from onnxport.targets.sherpa.recognizer import INSTALL, installed_version
-
-
-def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
-    return bundle_candidates(folder, manifest.target.details(Details).speech, manifest.target.precision, job)
-
 
 TARGET = Target(
     name="sherpa-onnx",
@@ -28,7 +19,7 @@ TARGET = Target(
     build=write_bundle,
     quantization=quantization_plan,
     calibrates=False,
-    reopen=_reopen,
+    reopen=reopen,
     missing=lambda: [] if installed_version() else [Missing("sherpa-onnx", INSTALL, only_for_checks=True)],
     caveats=("Your device: the files ran on the CPU of the computer that wrote them.",),
     code=snippets,

@@ -1,61 +1,90 @@
 """Writing a bundle in one number format, and the ways to run it."""
 
+import json
 from pathlib import Path
+from typing import Self
 
 from pydantic import BaseModel
 
-from onnxport.core.interface import Interface
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Interface, optional
 from onnxport.core.job import Job
+from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.running import Candidate
 from onnxport.core.target import Built
 from onnxport.formats.speech import Speech, speech_model
-from onnxport.targets.sherpa.candidates import graph_candidates
-from onnxport.targets.sherpa.files import HOTWORDS, file_of, write_files
-from onnxport.targets.sherpa.recognizer import INSTALL, installed_version, loading_call, transcript_candidate
+from onnxport.formats.speech_whisper import Whisper, WhisperModel
+from onnxport.targets.sherpa.family import Family
+from onnxport.targets.sherpa.files import file_of, write_graphs
+from onnxport.targets.sherpa.nemo import NemoFamily
+from onnxport.targets.sherpa.recognizer import INSTALL, installed_version, transcript_candidate, why_it_cannot_run
+from onnxport.targets.sherpa.whisper import WhisperFamily
 
 
 class Details(BaseModel):
-    speech: Speech
+    speech: Speech | None = optional()
+    whisper: Whisper | None = optional()
+    least_version: str | None = optional()
+    """Of sherpa-onnx."""
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        return cls(whisper=model.whisper) if isinstance(model, WhisperModel) else cls(speech=speech_model(model).speech)
+
+    @property
+    def family(self) -> Family:
+        if self.whisper:
+            return WhisperFamily(self.whisper)
+        if self.speech:
+            return NemoFamily(self.speech)
+        raise OnnxportError("The manifest has no valid target.speech.", "Restore it, or export again.")
 
 
 def write_bundle(model: Model, job: Job, folder: Path, precision: Precision = "fp32") -> Built:
-    speech = speech_model(model).speech
-    weight_files = write_files(model, folder, precision)
-    ports = model.interface()
+    details = Details.of(model)
+    family, ports = details.family, model.interface()
+    weight_files = write_graphs(model, folder, precision)
+    family.write_tokens(model, folder)
     interfaces = {
         file_of(graph, precision): Interface(
             inputs=[port for port in ports.inputs if port.graph == graph],
             outputs=[port for port in ports.outputs if port.graph == graph],
         )
-        for graph in speech.graphs
+        for graph in family.graphs
     }
+    constructor, least = family.constructor(precision), family.least_version()
+    arguments = ", ".join(f"{k}={json.dumps(value)}" for k, value in (constructor.files | constructor.settings).items())
     advice = [
-        loading_call(speech, precision),
+        f"Load it with:\n  sherpa_onnx.{constructor.name}({arguments})",
+        f"Use sherpa-onnx {least.version} or newer. {least.otherwise}",
         *(f"Keep {path.name} in the same folder: it holds weights." for path in weight_files),
+        *family.advice(model),
     ]
-    if speech_model(model).vocabulary.scores and speech.head != "ctc" and not speech.streaming:
-        advice.append(
-            'For hotwords, add hotwords_file, decoding_method="modified_beam_search", modeling_unit="bpe" '
-            f'and bpe_vocab="{HOTWORDS}".'
-        )
-    main, sherpa = file_of(speech.graphs[0], precision), installed_version()
+    candidates, versions = family.candidates(folder, precision, job.scratch) if job.options.verify else [], {}
+    if candidates and (cause := why_it_cannot_run(family)):
+        job.warn(f"{cause} So it did not load the bundle. Run: {INSTALL}")
+    elif candidates:
+        candidates.append(transcript_candidate(folder, family, precision, job))
+        versions["sherpa-onnx"] = str(installed_version())
+    main = file_of(family.graphs[0], precision)
     return Built(
         main,
         interfaces.pop(main),
-        bundle_candidates(folder, speech, precision, job) if job.options.verify else [],
+        candidates,
         other_parts=interfaces,
-        details=Details(speech=speech),
-        versions={"sherpa-onnx": sherpa} if sherpa and job.options.verify else {},
+        details=details.model_copy(update={"least_version": least.version}),
+        versions=versions,
         advice=advice,
         weight_files=[path.name for path in weight_files],
     )
 
 
-def bundle_candidates(folder: Path, speech: Speech, precision: Precision, job: Job) -> list[Candidate]:
-    candidates = graph_candidates(folder, speech, precision, job.scratch)
+def reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
+    family, precision = manifest.target.details(Details).family, manifest.target.precision
+    candidates = family.candidates(folder, precision, job.scratch)
     if installed_version():
-        return [*candidates, transcript_candidate(folder, speech, precision, job)]
+        return [*candidates, transcript_candidate(folder, family, precision, job)]
     job.warn(f"sherpa-onnx is not installed, so it did not load the bundle. Run: {INSTALL}")
     return candidates

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.formats.speech import Speech, speech_model
+from onnxport.formats.speech import Speech, SpeechModel
 
 _NEVER = -10000.0
 
@@ -20,8 +20,8 @@ def columns(speech: Speech) -> list[int]:
 
 
 def _place(model: Model, job: Job) -> str | None:
-    speech = speech_model(model).speech
-    if speech.durations == list(range(len(speech.durations))):
+    speech = model.speech if isinstance(model, SpeechModel) else None
+    if speech is None or speech.durations == list(range(len(speech.durations))):
         return None
     places = columns(speech)
     order = np.full(max(places) + 1, len(places), np.int64)

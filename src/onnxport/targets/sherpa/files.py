@@ -5,7 +5,6 @@ from pathlib import Path
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.formats.onnx import write_onnx
-from onnxport.formats.speech import speech_model
 
 TOKENS, HOTWORDS, BLANK = "tokens.txt", "bpe.vocab", "<blk>"
 
@@ -14,16 +13,10 @@ def file_of(graph: str, precision: Precision) -> str:
     return ("model" if graph == "ctc" else graph) + (".onnx" if precision == "fp32" else f".{precision}.onnx")
 
 
-def write_files(model: Model, folder: Path, precision: Precision) -> list[Path]:
+def write_graphs(model: Model, folder: Path, precision: Precision) -> list[Path]:
     """Returns the files that hold the weights of graphs too large to hold their own."""
     weight_files = []
     for name, graph in model.graphs.items():
         path = folder / file_of(name, precision)
         weight_files += write_onnx(graph, path, weights_name=f"{path.stem}.weights")[1:]
-    vocabulary = speech_model(model).vocabulary
-    lines = [f"{piece} {index}\n" for index, piece in enumerate([*vocabulary.pieces, BLANK])]
-    (folder / TOKENS).write_bytes("".join(lines).encode())
-    if vocabulary.scores:
-        lines = [f"{piece}\t{score:g}\n" for piece, score in zip(vocabulary.pieces, vocabulary.scores, strict=True)]
-        (folder / HOTWORDS).write_bytes("".join(lines).encode())
     return weight_files

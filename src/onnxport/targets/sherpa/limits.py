@@ -1,4 +1,4 @@
-"""What sherpa-onnx cannot serve. Its features and its decoding are fixed in its code, and it reports no mismatch."""
+"""NeMo models that sherpa-onnx cannot serve. Its features and decoding are fixed, and it reports no mismatch."""
 
 import math
 import re
@@ -6,7 +6,7 @@ import re
 from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.formats.speech import Speech, Vocabulary, speech_model
+from onnxport.formats.speech import Speech, SpeechModel, Vocabulary
 from onnxport.targets.sherpa.files import BLANK, HOTWORDS, TOKENS
 
 SAMPLE_RATE = 16000
@@ -20,9 +20,10 @@ _RETRAIN = "Fine-tune the model with sherpa-onnx's setting, or use another runti
 
 
 def _check(model: Model, job: Job) -> None:
-    _check_front_end(speech_model(model).speech, job)
-    _check_streaming(speech_model(model).speech)
-    _check_vocabulary(speech_model(model).vocabulary, job)
+    if isinstance(model, SpeechModel):
+        _check_front_end(model.speech, job)
+        _check_streaming(model.speech)
+        _check_vocabulary(model.vocabulary, job)
 
 
 def _check_front_end(speech: Speech, job: Job) -> None:

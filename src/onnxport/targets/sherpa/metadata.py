@@ -8,6 +8,7 @@ from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
 from onnxport.formats.onnx_metadata import read_metadata
 from onnxport.formats.speech import Speech, speech_model
+from onnxport.formats.speech_whisper import Whisper, WhisperModel
 
 _SWITCHES = re.compile(
     r"is_tdt|is_giga_am|streaming_model_type|window_size|chunk_shift|cache_last_\w+|pred_rnn_layers|pred_hidden"
@@ -16,17 +17,46 @@ _SWITCHES = re.compile(
 """Keys that sherpa-onnx reads from some kinds of model. In the others they must stay absent."""
 
 
-def metadata(speech: Speech, given: dict[str, str]) -> dict[str, str]:
+def metadata(speech: Speech | Whisper, given: dict[str, str]) -> dict[str, str]:
     derived = {key: str(value) for key, value in _derived(speech).items()}
     for key, value in given.items():
         if (key in derived or _SWITCHES.fullmatch(key)) and value != derived.get(key):
             actual = f"which has {key}={derived[key]}" if key in derived else "to which that key does not apply"
             raise OnnxportError(f"--meta {key}={value} contradicts the model, {actual}.", "Leave it out.")
+    if isinstance(speech, Whisper):
+        return derived | {"comment": "Whisper model, exported by onnxport"} | given
     comment = f"{'Streaming ' if speech.streaming else ''}{speech.head.upper()} model, exported by onnxport"
     return derived | {"comment": comment} | given | {"url": _url(given.get("url", ""), speech)}
 
 
-def _derived(speech: Speech) -> dict[str, object]:
+def _derived(speech: Speech | Whisper) -> dict[str, object]:
+    return _whisper_keys(speech) if isinstance(speech, Whisper) else _nemo_keys(speech)
+
+
+def _whisper_keys(whisper: Whisper) -> dict[str, object]:
+    special = whisper.special
+    keys: dict[str, object] = {
+        "model_type": "whisper-hf",  # Only its start is read.
+        "version": 1,
+        "n_mels": whisper.features,
+        "n_text_layer": whisper.layers,
+        "n_text_ctx": whisper.context,
+        "n_text_state": whisper.width,
+        "n_vocab": whisper.vocab_size,
+        "sot": special.start,
+        "eot": special.end,
+        "blank_id": special.space,
+        **special.model_dump(include={"translate", "transcribe", "no_speech", "no_timestamps"}),
+        "is_multilingual": int(bool(whisper.languages)),
+        "sot_sequence": ",".join(map(str, whisper.prompt)),
+    }
+    if whisper.languages:
+        keys["all_language_codes"] = ",".join(whisper.languages)
+        keys["all_language_tokens"] = ",".join(map(str, whisper.languages.values()))
+    return keys
+
+
+def _nemo_keys(speech: Speech) -> dict[str, object]:
     own_class = "EncDecCTCModelBPE" if speech.head == "ctc" else "EncDecRNNTBPEModel"
     keys: dict[str, object] = {
         "vocab_size": speech.vocab_size,
@@ -57,19 +87,20 @@ def _url(url: str, speech: Speech) -> str:
     return re.sub(r"(?<=t)d(?=t)", "%64", url) if speech.head == "rnnt" else url
 
 
-def confirm_metadata(path: Path, speech: Speech) -> None:
+def confirm_metadata(path: Path, speech: Speech | Whisper) -> None:
     """A wrong key leaves the graph's numbers as they are, and sherpa-onnx then decodes nonsense without a word."""
     written = read_metadata(path)
-    for key, value in (_derived(speech) | {"url": _url(written.get("url", ""), speech)}).items():
+    url = {"url": _url(written.get("url", ""), speech)} if isinstance(speech, Speech) else {}
+    for key, value in (_derived(speech) | url).items():
         if written.get(key) != str(value):
             raise RunError(f"Its metadata has {key}={written.get(key)}, and the model needs {key}={value}.")
 
 
 def _set(model: Model, job: Job) -> str | None:
-    speech = speech_model(model).speech
+    speech = model.whisper if isinstance(model, WhisperModel) else speech_model(model).speech
     keys, url = metadata(speech, job.options.meta), job.options.meta.get("url")
-    model.graphs[speech.graphs[0]].metadata_props.update(keys)
-    if url not in (None, keys["url"]):
+    next(iter(model.graphs.values())).metadata_props.update(keys)
+    if url is not None and url != keys["url"]:
         job.warn(f"The url was written as {keys['url']}, because sherpa-onnx tells TDT from RNNT by a 'tdt' in it.")
     return f"set {', '.join(keys)}"
 

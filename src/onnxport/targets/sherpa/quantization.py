@@ -12,12 +12,13 @@ from onnxport.core.job import Job
 from onnxport.core.model import Model, dtype_of, shape_of
 from onnxport.core.running import Sample, Tensors
 from onnxport.core.target import Built, QuantizationPlan, Scheme
-from onnxport.formats.speech import Speech, speech_model
+from onnxport.formats.speech import Speech
 from onnxport.passes.precision.half import to_half
 from onnxport.passes.precision.integer import quantize_products
 from onnxport.passes.precision.ranges import measure_ranges
-from onnxport.targets.sherpa.bundle import write_bundle
-from onnxport.targets.sherpa.recognizer import INSTALL, installed_version
+from onnxport.targets.sherpa.bundle import Details, write_bundle
+from onnxport.targets.sherpa.recognizer import INSTALL, why_it_cannot_run
+from onnxport.targets.sherpa.whisper_int8 import quantize_whisper
 
 _LONG_SECONDS = 30
 """One scale covers a whole recording, so int8 can be right on short ones and wrong on long ones."""
@@ -25,16 +26,29 @@ _FRAMES_FOR_RANGES = 400
 
 
 def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
-    speech = speech_model(model).speech
-    options = job.options
+    details, options = Details.of(model), job.options
     if options.verify and (options.budget_for("fp16") or "fp16" not in (options.precision, options.recipe)):
         if not options.samples:
             raise OnnxportError(
                 "The budget of a speech model is about its transcripts.", "Give recordings with --samples."
             )
-        if not installed_version():
-            raise OnnxportError("The budget of a speech model is judged in sherpa-onnx.", f"Install it with: {INSTALL}")
+        if cause := why_it_cannot_run(details.family):
+            raise OnnxportError(f"The budget of a speech model is judged in sherpa-onnx. {cause}", f"Run: {INSTALL}")
 
+    return _nemo_plan(model, details.speech, job) if details.speech else _whisper_plan(model, job)
+
+
+def _whisper_plan(model: Model, job: Job) -> QuantizationPlan:
+    def int8(folder: Path, *, weights_only: bool = False) -> Built:
+        small = model.clone()
+        quantize_whisper(small, weights_only=weights_only)
+        return write_bundle(small, job, folder, "int8")
+
+    schemes = [Scheme("int8", "int8", int8), Scheme("int8-weights", "int8", partial(int8, weights_only=True))]
+    return QuantizationPlan(schemes, baseline=partial(write_bundle, model, job))
+
+
+def _nemo_plan(model: Model, speech: Speech, job: Job) -> QuantizationPlan:
     def int8(graphs: Sequence[str], folder: Path, *, weights_only: bool = False) -> Built:
         small = model.clone()
         for name in graphs:

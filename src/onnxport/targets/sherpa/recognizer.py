@@ -1,6 +1,6 @@
 """The bundle in real sherpa-onnx. That ends its process on a bad model, so it runs in a worker."""
 
-import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
@@ -9,16 +9,18 @@ from tempfile import mkdtemp
 
 import numpy as np
 
+from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.job import Job
 from onnxport.core.options import Precision
-from onnxport.core.running import TRANSCRIPTS, Candidate, Run, Runner, Tensors
-from onnxport.formats.speech import Speech
+from onnxport.core.running import TRANSCRIPTS, Candidate, Run, Runner
+from onnxport.formats.speech import AUDIO, TEXT
+from onnxport.processing import Array
 from onnxport.runtimes.worker import Worker
-from onnxport.targets.sherpa.files import TOKENS, file_of
+from onnxport.targets.sherpa.family import Family, Heard
+from onnxport.targets.sherpa.files import file_of
 
 INSTALL = "pip install 'onnxport[sherpa]'"
 _SCRIPT = Path(__file__).with_name("sherpa_script.py")
-_OWN_FEATURES = "sherpa-onnx computes other features than NeMo, so a correct bundle can hear a word differently."
 
 
 def installed_version() -> str | None:
@@ -28,66 +30,47 @@ def installed_version() -> str | None:
         return None
 
 
-def constructor(speech: Speech, precision: Precision) -> tuple[str, dict[str, str], dict[str, object]]:
-    """Its name, its files and its other arguments. The advice and the check share them."""
-    recognizer = "OnlineRecognizer" if speech.streaming else "OfflineRecognizer"
-    files = {"model" if graph == "ctc" else graph: file_of(graph, precision) for graph in speech.graphs}
-    files["tokens"] = TOKENS
-    settings: dict[str, object] = {"feature_dim": speech.features}
-    if speech.head == "ctc":
-        return f"{recognizer}.from_nemo_ctc", files, settings
-    # The online recogniser tells a NeMo model by its decoder, and knows no such model type.
-    return (
-        f"{recognizer}.from_transducer",
-        files,
-        settings | {"model_type": "" if speech.streaming else "nemo_transducer"},
-    )
+def why_it_cannot_run(family: Family) -> str | None:
+    """`INSTALL` mends either cause."""
+    installed, least = installed_version(), family.least_version()
+    if installed is None:
+        return "sherpa-onnx is not installed."
+    if _numbers(installed) < _numbers(least.version):
+        return f"sherpa-onnx {installed} is installed, and this model needs {least.version} or newer. {least.otherwise}"
+    return None
 
 
-def silence(speech: Speech) -> tuple[int, int]:
-    """Samples to put before and after a stream.
-
-    sherpa-onnx takes the start of the first window for the past, and drops what does not fill the last one.
-    """
-    if not speech.streaming:
-        return 0, 0
-    hop = round(speech.sample_rate * speech.front_end["window_stride"])
-    return speech.streaming.past * hop, (speech.streaming.window - speech.streaming.past) * hop
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
-def loading_call(speech: Speech, precision: Precision) -> str:
-    name, files, settings = constructor(speech, precision)
-    arguments = ", ".join(f"{key}={json.dumps(value)}" for key, value in (files | settings).items())
-    call = f"Load it with:\n  sherpa_onnx.{name}({arguments})"
-    if not speech.streaming:
-        return call
-    before, after = (samples / speech.sample_rate for samples in silence(speech))
-    return f"{call}\nFeed {before:g} s of silence first and {after:g} s last, or the ends of a stream are not heard."
-
-
-def transcript_candidate(folder: Path, speech: Speech, precision: Precision, job: Job) -> Candidate:
-    name, files, settings = constructor(speech, precision)
-    runtime = f"sherpa-onnx {installed_version()}"
+def transcript_candidate(folder: Path, family: Family, precision: Precision, job: Job) -> Candidate:
+    constructor, runtime = family.constructor(precision), f"sherpa-onnx {installed_version()}"
 
     @contextmanager
     def open_recognizer() -> Iterator[Run]:
-        paths = {key: str((folder / file).absolute()) for key, file in files.items()}
+        if cause := why_it_cannot_run(family):
+            raise OnnxportError(f"{folder} cannot run here. {cause}", f"Run: {INSTALL}")
+        paths = {key: str((folder / file).absolute()) for key, file in constructor.files.items()}
         with Worker(runtime, _SCRIPT, Path(mkdtemp(dir=job.scratch)).absolute(), "sherpa-onnx.log") as worker:
 
-            def transcribe(values: Tensors) -> Tensors:
-                audio = np.pad(values["audio"], silence(speech))
-                return {"text": np.array(worker.call("transcribe", audio=audio, rate=speech.sample_rate))}
+            def decode(audio: Array) -> Heard:
+                heard = Heard(**worker.call("transcribe", audio=audio, rate=family.recognizer.inputs[0].sample_rate))
+                # When Whisper's graphs raise an error, sherpa-onnx only prints it, and gives an empty text.
+                if not heard.tokens and (caught := re.search(r"Caught exception:\s+(.+)", worker.output())):
+                    raise RunError(f"It cannot run the graphs: {caught[1][-400:]}", log=worker.log)
+                return heard
 
-            worker.call("load", constructor=name, arguments=paths | settings)
-            yield transcribe
+            worker.call("load", constructor=constructor.name, arguments=paths | constructor.settings)
+            yield lambda values: {TEXT: np.array(family.transcribe(values[AUDIO], decode))}
 
     budgeted = job.options.samples and job.options.budget_for(precision)
     return Candidate(
-        file_of(speech.graphs[0], precision),
+        file_of(family.graphs[0], precision),
         Runner(runtime, open_recognizer),
         precision,
         part=TRANSCRIPTS,
-        interface=speech.recognizer,
+        interface=family.recognizer,
         must="agree" if budgeted else "run",
-        note=_OWN_FEATURES if precision == "fp32" else "",
+        note=family.why_words_differ if precision == "fp32" else "",
     )

@@ -14,14 +14,18 @@ def load(constructor: str, arguments: dict[str, Any]) -> None:
     _loaded.recognizer = attrgetter(constructor)(sherpa_onnx)(**arguments, num_threads=min(os.cpu_count() or 1, 4))
 
 
-def transcribe(audio: Any, rate: int) -> str:
+def transcribe(audio: Any, rate: int) -> dict[str, Any]:
     recognizer = _loaded.recognizer
     stream = recognizer.create_stream()
     stream.accept_waveform(rate, audio)
     if isinstance(recognizer, sherpa_onnx.OfflineRecognizer):
         recognizer.decode_stream(stream)
-        return str(stream.result.text).strip()
+        return _heard(stream.result)
     stream.input_finished()
     while recognizer.is_ready(stream):
         recognizer.decode_stream(stream)
-    return str(recognizer.get_result(stream)).strip()
+    return _heard(recognizer.get_result_all(stream))
+
+
+def _heard(result: Any) -> dict[str, Any]:
+    return {"text": str(result.text).strip(), "tokens": len(result.tokens)}

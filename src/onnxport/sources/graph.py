@@ -68,7 +68,7 @@ class Graph:
             found = "is missing" if tensor is None else f"is {tensor.dtype.name.lower()} {shape_text(tensor.shape)}"
             raise OnnxportError(
                 f"In {self._file}, the config asks for {key} with the shape {shape_text(shape)}, and it {found}.",
-                "The config and the weights are not of one model. Save it again with NeMo.",
+                "The config and the weights are not of one model. Download or save it again.",
             )
         return tensor
 

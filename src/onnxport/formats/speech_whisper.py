@@ -1,0 +1,66 @@
+"""A Whisper model, as its source gives it and a target accepts it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from onnxport.core.interface import Interface
+from onnxport.core.model import Model, ModelKind
+from onnxport.formats.speech import recognizer_ports
+
+SAMPLE_RATE, FRAMES = 16000, 3000
+"""Whisper hears 30 s, as frames of 10 ms."""
+CROSS = ("n_layer_cross_k", "n_layer_cross_v")
+"""What the encoder hands to the decoder: each decoder layer's keys and values of the audio."""
+CACHES = ("n_layer_self_k_cache", "n_layer_self_v_cache")
+"""The decoder's state. Its inputs have `in_` before these names, and its outputs `out_`."""
+TOKENS_PART = "tokens"
+"""The part of the model that is no graph: what each token spells, and the tokens that start and end a transcript."""
+
+
+class SpecialTokens(BaseModel):
+    start: int
+    end: int
+    space: int
+    translate: int
+    transcribe: int
+    no_speech: int
+    no_timestamps: int
+
+
+class Whisper(BaseModel):
+    """It is also the manifest's `target.whisper`."""
+
+    features: int
+    layers: int
+    """Of the decoder, as are `width` and `context`."""
+    width: int
+    context: int
+    vocab_size: int
+    special: SpecialTokens
+    languages: dict[str, int]
+    """The token of each. Empty for a model that knows only English."""
+    language: str
+    """Empty where the model finds that of each recording."""
+    task: Literal["transcribe", "translate"]
+
+    @property
+    def recognizer(self) -> Interface:
+        return recognizer_ports(SAMPLE_RATE)
+
+    @property
+    def prompt(self) -> list[int]:
+        """How a transcript starts, up to `no_timestamps`. A runtime puts in the language that it finds."""
+        if not self.languages:
+            return [self.special.start]
+        language = self.languages.get(self.language) or min(self.languages.values())
+        return [self.special.start, language, self.special.transcribe]
+
+
+@dataclass(kw_only=True)
+class WhisperModel(Model):
+    whisper: Whisper
+    spellings: dict[int, bytes]
+    """Of the tokens that are text. One may be a part of a character."""
+    kind: ModelKind = "speech model"

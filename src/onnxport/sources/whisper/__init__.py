@@ -1,0 +1,67 @@
+"""Whisper in the layout of transformers as a source. The graphs are built from its weights, without torch."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from onnxport.core.job import Job, Missing
+from onnxport.core.source import Loaded, Source
+from onnxport.formats.hub import HubFolder, hub_folder
+from onnxport.tasks.choice import only_task
+
+_INSTALL = "pip install 'onnxport[hub]'"
+
+
+def _recognises(given: Any) -> bool:
+    folder = hub_folder(given)
+    return folder is not None and folder.config.get("model_type") == "whisper"
+
+
+def _missing() -> list[Missing]:
+    return [] if find_spec("torch") and find_spec("transformers") else [Missing("transformers", _INSTALL, True)]
+
+
+def _load(path: Path, job: Job) -> Loaded:
+    from onnxport.sources.whisper.graphs import build_model
+    from onnxport.sources.whisper.library import Library
+    from onnxport.sources.whisper.references import references
+    from onnxport.sources.whisper.settings import read_settings
+
+    task, folder = only_task("speech", job), HubFolder(path)
+    model = build_model(folder, read_settings(folder, job.options.language))
+    library = None if _missing() else Library(folder, model.whisper)
+    return Loaded(
+        model,
+        task,
+        references(model, library, job),
+        folder.files(),
+        details=folder.details,
+        versions=library.versions if library else {},
+        unchecked=""
+        if library
+        else f"transformers is not installed, so the files were not compared with it. Run: {_INSTALL}",
+    )
+
+
+def _inspect(path: Path, job: Job) -> dict[str, Any]:
+    from onnxport.sources.whisper.settings import read_settings
+
+    folder = HubFolder(path)
+    settings = read_settings(folder, None)
+    return {
+        **settings.config.model_dump(include={"num_mel_bins", "d_model", "encoder_layers", "decoder_layers"}),
+        "vocab_size": settings.config.vocab_size,
+        "languages": " ".join(sorted(settings.whisper.languages)) or "en",
+        **folder.details.model_dump(),
+    }
+
+
+SOURCE = Source(
+    name="whisper",
+    gives="speech model",
+    options=frozenset({"language"}),
+    recognises=_recognises,
+    load=_load,
+    inspect=_inspect,
+    missing=_missing,
+)

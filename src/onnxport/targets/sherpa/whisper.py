@@ -1,0 +1,145 @@
+"""Whisper in sherpa-onnx."""
+
+import base64
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from onnxport.core.errors import RunError
+from onnxport.core.model import Model
+from onnxport.core.options import Precision
+from onnxport.core.running import Candidate, Run, Runner, Tensors
+from onnxport.data.pauses import LONGEST_SECONDS, cut_at_pauses, join_texts, quietest_place
+from onnxport.formats.onnx_metadata import read_metadata
+from onnxport.formats.speech_whisper import CACHES, SAMPLE_RATE, TOKENS_PART, Whisper, WhisperModel
+from onnxport.processing import Array
+from onnxport.runtimes.ort import ort_runner
+from onnxport.targets.sherpa.family import OLDEST_TRIED, Constructor, Family, Heard, LeastVersion
+from onnxport.targets.sherpa.files import TOKENS, file_of
+from onnxport.targets.sherpa.metadata import confirm_metadata
+
+_TOKENS_A_SECOND = 6
+"""sherpa-onnx decodes no more than this, and does not say when it stops."""
+_UNCOUNTED = 4
+"""Room for special tokens, which it decodes and leaves out of its result."""
+_SHORTEST_TO_HALVE = 6
+"""Seconds. Nobody fills the tokens in less, so the model is repeating itself."""
+
+
+class WhisperFamily(Family):
+    why_words_differ = (
+        "sherpa-onnx computes the features in its own way and suppresses no tokens, "
+        "so a correct bundle can hear a word differently."
+    )
+    graphs = ("encoder", "decoder")
+
+    def __init__(self, whisper: Whisper) -> None:
+        self._whisper, self.recognizer = whisper, whisper.recognizer
+
+    def least_version(self) -> LeastVersion:
+        return OLDEST_TRIED
+
+    def write_tokens(self, model: Model, folder: Path) -> None:
+        assert isinstance(model, WhisperModel)
+        lines = [b"%s %d\n" % (base64.b64encode(text), token) for token, text in sorted(model.spellings.items())]
+        (folder / TOKENS).write_bytes(b"".join(lines))
+
+    def constructor(self, precision: Precision) -> Constructor:
+        files = {graph: file_of(graph, precision) for graph in self.graphs} | {"tokens": TOKENS}
+        settings: dict[str, object] = {"language": self._whisper.language, "task": self._whisper.task}
+        return Constructor("OfflineRecognizer.from_whisper", files, settings)
+
+    def advice(self, model: Model) -> list[str]:
+        return [
+            f"Feed {LONGEST_SECONDS} s at a time: sherpa-onnx drops what comes after 29.5 s, so cut longer audio at "
+            "pauses. Pad shorter audio with silence, as Whisper was trained. Without that it is faster, makes more "
+            f"errors, and stops at {_TOKENS_A_SECOND} tokens for each second of audio."
+        ]
+
+    def candidates(self, folder: Path, precision: Precision, scratch: Path) -> list[Candidate]:
+        encoder, decoder = (folder / file_of(graph, precision) for graph in self.graphs)
+        runtime = ort_runner(encoder).runtime
+
+        @contextmanager
+        def open_encoder() -> Iterator[Run]:
+            with ort_runner(encoder).open() as run:
+                confirm_metadata(encoder, self._whisper)
+                yield run
+
+        @contextmanager
+        def open_decoder() -> Iterator[Run]:
+            with ort_runner(encoder).open() as encode, ort_runner(decoder).open() as decode:
+                yield partial(self._step_by_step, encode, decode)
+
+        @contextmanager
+        def open_tokens() -> Iterator[Run]:
+            yield _token_reader(folder / TOKENS, encoder)
+
+        return [
+            Candidate(encoder.name, Runner(runtime, open_encoder), precision, "encoder"),
+            Candidate(decoder.name, Runner(runtime, open_decoder), precision, "decoder"),
+            Candidate(TOKENS, Runner("onnxport's reader", open_tokens), "fp32", TOKENS_PART),
+        ]
+
+    def _step_by_step(self, encode: Run, decode: Run, values: Tensors) -> Tensors:
+        """From empty caches. Each call gives the logits of its last token."""
+        whisper, tokens, ends = self._whisper, values["tokens"], values["ends"]
+        empty = np.zeros((whisper.layers, len(tokens), whisper.context, whisper.width), np.float32)
+        state, logits = encode({"mel": values["mel"]}) | {f"in_{name}": empty for name in CACHES}, []
+        for start, end in zip([0, *ends], ends, strict=False):
+            results = decode(state | {"tokens": tokens[:, start:end], "offset": np.array([start], np.int64)})
+            state |= {f"in_{name}": results[f"out_{name}"] for name in CACHES}
+            logits.append(results["logits"][:, -1])
+        return {"logits": np.stack(logits, 1)}
+
+    def transcribe(self, audio: Array, decode: Callable[[Array], Heard]) -> str:
+        return join_texts(self._all_words(piece, decode) for piece in cut_at_pauses([audio], SAMPLE_RATE))
+
+    def _all_words(self, audio: Array, decode: Callable[[Array], Heard]) -> str:
+        """Where sherpa-onnx runs out of tokens before the speech ends, each half gets as many as the whole did."""
+        heard = decode(np.pad(audio, (0, LONGEST_SECONDS * SAMPLE_RATE - len(audio))))
+        most = min(_TOKENS_A_SECOND * LONGEST_SECONDS, self._whisper.context // 2)
+        if heard.tokens < most - _UNCOUNTED or len(audio) < _SHORTEST_TO_HALVE * SAMPLE_RATE:
+            return heard.text
+        cut = quietest_place(audio, SAMPLE_RATE, len(audio) // 3, 2 * len(audio) // 3)
+        return join_texts(self._all_words(half, decode) for half in (audio[:cut], audio[cut:]))
+
+    def decoding_code(self) -> list[str]:
+        return [
+            "",
+            "while len(audio):",
+            f"    cut = min(len(audio), {LONGEST_SECONDS} * rate)  # sherpa-onnx would drop the rest",
+            "    if cut < len(audio):  # so cut in the quietest fifth of a second",
+            "        cut = min(range(cut // 2, cut - rate, rate // 20), key=lambda at: audio[at:][: rate // 5].std())",
+            "        cut += rate // 10",
+            "    stream = recognizer.create_stream()",
+            f"    stream.accept_waveform(rate, np.pad(audio[:cut], (0, {LONGEST_SECONDS} * rate - cut)))",
+            "    recognizer.decode_stream(stream)",
+            "    print(stream.result.text.strip())",
+            "    audio = audio[cut:]",
+        ]
+
+
+def _token_reader(tokens: Path, encoder: Path) -> Run:
+    """What sherpa-onnx will make of the written tokens, and of the ids in the metadata."""
+    keys = read_metadata(encoder)
+    try:
+        lines = [line.split() for line in tokens.read_bytes().splitlines()]
+        spellings = {int(token): base64.b64decode(text, validate=True) for text, token in lines}
+        prompt = keys["sot_sequence"].split(",")
+        special = [prompt[0], keys["eot"], keys["no_timestamps"]]
+        if int(keys["is_multilingual"]):
+            languages = zip(keys["all_language_codes"].split(","), keys["all_language_tokens"].split(","), strict=True)
+            special += [prompt[2], keys["translate"], *(token for _, token in sorted(languages))]
+        ids = np.array(special, np.int64)
+    except (OSError, ValueError, LookupError) as error:
+        raise RunError(f"It or the metadata of {encoder.name} cannot be read: {error}.") from None
+
+    def spell(values: Tensors) -> Tensors:
+        text = b"".join(spellings.get(token, b"") for token in values["tokens"].tolist()).decode(errors="replace")
+        return {"spelling": np.frombuffer(text.encode(), np.uint8), "special": ids}
+
+    return spell

@@ -1,0 +1,272 @@
+"""Whisper models that transformers builds and saves, against its own answers and in real sherpa-onnx."""
+
+import json
+import shutil
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+import soundfile
+from old_sherpa import use_sherpa
+
+import onnxport
+from onnxport import OnnxportError
+from onnxport.data.audio import read_audio
+from onnxport.formats.onnx_metadata import edit_metadata, read_metadata
+from onnxport.sources import whisper as source
+from onnxport.sources.whisper import graphs, settings
+from onnxport.targets.sherpa import TARGET
+from onnxport.targets.sherpa.bundle import Details
+from onnxport.targets.sherpa.family import Heard
+from support import ROOT, relative_l2, run_onnx, weights
+
+CLIP, RATE, TINY = ROOT / "examples" / "digits.flac", 16000, "hf:openai/whisper-tiny"
+SPECIAL = "endoftext startoftranscript en de translate transcribe startoflm startofprev nospeech notimestamps"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """The folder of a random model. Norms and biases are random too, as their defaults hide mistakes."""
+    import torch
+    import transformers
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    @cache
+    def make(multilingual=True, mels=80, dtype="float32", tied=True, shard="1GB"):
+        folder, pieces = tmp_path_factory.mktemp("whisper"), [*sorted(ByteLevel.alphabet()), "\u0120the"]
+        ids = {name: len(pieces) + index for index, name in enumerate(SPECIAL.split())}
+        vocab = {piece: index for index, piece in enumerate([*pieces, "<|endoftext|>"])}
+        tokenizer = transformers.WhisperTokenizer(vocab=vocab, merges=[])
+        tokenizer.add_special_tokens({"additional_special_tokens": [f"<|{name}|>" for name in ids]})
+        transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(mels), tokenizer).save_pretrained(folder)
+        ends = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], ids["endoftext"])
+        ends["decoder_start_token_id"] = ids["startoftranscript"]
+        config = transformers.WhisperConfig(
+            vocab_size=len(tokenizer),
+            num_mel_bins=mels,
+            d_model=32,
+            max_target_positions=24,
+            encoder_layers=1,
+            encoder_attention_heads=1,
+            encoder_ffn_dim=48,
+            decoder_layers=2,
+            decoder_attention_heads=2,
+            decoder_ffn_dim=64,
+            **{"tie_word_embeddings": tied, "begin_suppress_tokens": None, **ends},
+        )
+        torch.manual_seed(0)
+        model = transformers.WhisperForConditionalGeneration(config)
+        for parameter in model.parameters():
+            parameter.data += 0.2 * torch.randn_like(parameter)
+        model.proj_out.weight.data[94:] *= 0.1  # So that it says printable letters.
+        model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+        generation = ends | {"is_multilingual": multilingual, "no_timestamps_token_id": ids["notimestamps"]}
+        if multilingual:
+            generation["lang_to_id"] = {f"<|{code}|>": ids[code] for code in ("en", "de")}
+            generation["task_to_id"] = {task: ids[task] for task in ("transcribe", "translate")}
+        (folder / "generation_config.json").write_text(json.dumps(generation | {"max_length": 12}))
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def edited(saved, tmp_path):
+    def edit(file, **changes):
+        path = shutil.copytree(saved(), tmp_path / "edited") / file
+        if changes:
+            path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+        else:
+            path.unlink()
+        return path.parent
+
+    return edit
+
+
+def export(model, out, **options):
+    return onnxport.export(model, to="sherpa-onnx", out=out, **options)
+
+
+@pytest.mark.parametrize(
+    "kind", [{}, {"multilingual": False, "tied": False}, {"mels": 128, "dtype": "float16", "shard": "50KB"}]
+)
+def test_each_kind_passes_and_runs_in_sherpa(kind, saved, out):
+    result = export(saved(**kind), out, samples=CLIP)
+    assert result.verdict == "passed", result.reason
+    assert [check.subject for check in result.checks] == ["encoder", "decoder", "tokens", "transcripts"]
+    assert all(check.reference.startswith("transformers") for check in result.checks)
+    assert result.checks[-1].runtime.startswith("sherpa-onnx")
+    assert all(each.reference and each.candidate for each in result.checks[-1].outputs[0].transcripts)
+    assert f'language="{"" if kind.get("multilingual", True) else "en"}"' in result.advice[0]
+    for name in ("encoder", "decoder"):
+        onnx.checker.check_model(out / f"{name}.onnx", full_check=True)
+    assert run_onnx(out / "encoder.onnx", weights(1, kind.get("mels", 80), 101))[0].shape == (2, 1, 51, 32)
+
+
+def swap_two_spellings(pieces, added, right=settings._spellings):
+    spellings = right(pieces, added)
+    return spellings | {5: spellings[6], 6: spellings[5]}
+
+
+def swap_the_tasks(ids, right=settings._special_tokens):
+    tokens = right(ids)
+    return tokens.model_copy(update={"transcribe": tokens.no_speech})
+
+
+@pytest.mark.parametrize(
+    ("where", "name", "fault", "file"),
+    [
+        (
+            graphs._Layers,
+            "gelu",
+            lambda self, x: self.g("Mul", x, self.g("Sigmoid", self.g("Mul", x, 1.702))),
+            "encoder.onnx",
+        ),
+        (graphs, "_MASKED", 0.0, "decoder.onnx"),
+        (settings, "_spellings", swap_two_spellings, "tokens.txt"),
+        (settings, "_special_tokens", swap_the_tasks, "tokens.txt"),
+    ],
+)
+def test_a_planted_fault_fails(where, name, fault, file, saved, out, monkeypatch):
+    monkeypatch.setattr(where, name, fault)
+    result = export(saved(), out)
+    assert result.verdict == "failed"
+    assert result.reason.startswith(file)
+    assert not out.exists()
+
+
+def test_graphs_that_only_sherpa_cannot_run_fail(saved, out):
+    """It binds the inputs by their order, and answers an error with an empty text."""
+    export(saved(), out, verify=False)
+    model = onnx.load(out / "decoder.onnx")
+    model.graph.input.insert(3, model.graph.input.pop(1))
+    onnx.save(model, out / "decoder.onnx")
+    result = onnxport.verify(saved(), out)
+    assert [check.verdict for check in result.checks] == ["passed", "passed", "passed", "failed"]
+    assert result.verdict == "failed"
+    assert "It cannot run the graphs" in result.reason
+
+
+def test_metadata_that_was_edited_later_fails(saved, out):
+    export(saved(), out, verify=False)
+    edit_metadata(out / "encoder.onnx", lambda keys: keys | {"eot": "3"})
+    assert "the model needs eot=257" in onnxport.verify(saved(), out).reason
+
+
+def test_stored_samples_are_run_again(saved, out):
+    export(saved(), out, samples=CLIP, save_samples=True)
+    assert onnxport.verify(out).verdict == "passed"
+
+
+@pytest.mark.parametrize("recipe", ["int8", "int8-weights"])
+def test_int8_holds_the_table_of_tokens_once(recipe, saved, tmp_path, out):
+    full = export(saved(), tmp_path / "full", verify=False).path
+    export(saved(), out, recipe=recipe, verify=False)
+    tables = [each for each in onnx.load(out / "decoder.int8.onnx").graph.initializer if sorted(each.dims) == [32, 267]]
+    assert [table.data_type for table in tables] == [onnx.TensorProto.UINT8]
+    empty, cross = np.zeros((2, 2, 24, 32), np.float32), weights(2, 2, 9, 32)
+    feeds = np.arange(0, 260, 13).reshape(2, 10), empty, empty, cross, cross, np.array([0])
+    assert (
+        relative_l2(run_onnx(out / "decoder.int8.onnx", *feeds)[0], run_onnx(full / "decoder.onnx", *feeds)[0]) < 0.05
+    )
+
+
+def test_the_language_is_the_option_or_the_one_that_was_saved(edited, out):
+    folder = edited("generation_config.json", language="german", task="translate")
+    assert 'language="de", task="translate"' in export(folder, out, verify=False).advice[0]
+    assert read_metadata(out / "encoder.onnx")["sot_sequence"] == "258,260,262"
+    with pytest.raises(OnnxportError, match="--language auto, or one of: de, en"):
+        export(folder, out, language="xx")
+    assert 'language="en"' in export(folder, out, verify=False, language="EN").advice[0]
+    assert 'language=""' in export(folder, out, verify=False, language="auto").advice[0]
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("config.json", {"activation_function": "relu"}, "activation_function = relu"),
+        ("config.json", {"architectures": ["WhisperForAudioClassification"]}, "speech recognisers"),
+        ("config.json", {"decoder_layers": 1}, "no place for"),
+        ("config.json", {"encoder_ffn_dim": 8}, "not of one model"),
+        ("config.json", {"num_mel_bins": 128}, "makes 80 mel bands, and the model takes 128"),
+        ("config.json", {"vocab_size": 100}, "more tokens than the model"),
+        ("tokenizer.json", {"added_tokens": []}, "lacks '<|startoftranscript|>'"),
+        ("tokenizer.json", {}, "neither tokenizer.json nor vocab.json"),
+        ("model.safetensors", {}, "has no model.safetensors"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_refused(file, changes, message, edited, out):
+    with pytest.raises(OnnxportError) as error:
+        export(edited(file, **changes), out)
+    assert message in str(error.value)
+
+
+def test_weights_that_were_cut_short_are_refused(saved, edited, out):
+    folder = edited("model.safetensors")
+    (folder / "model.safetensors").write_bytes((saved() / "model.safetensors").read_bytes()[:-9])
+    with pytest.raises(OnnxportError, match="truncated or damaged"):
+        export(folder, out)
+
+
+def test_without_transformers_the_bundle_runs_and_is_unchecked(saved, out, monkeypatch):
+    monkeypatch.setattr(source, "find_spec", lambda name: None)
+    result = export(saved(), out, samples=CLIP)
+    assert result.verdict == "unchecked"
+    assert "onnxport[hub]" in result.reason
+    assert result.checks[-1].outputs[0].transcripts[0].candidate
+
+
+def test_no_audio_is_dropped_when_sherpa_runs_out_of_time_or_tokens(saved, out):
+    whisper = export(saved(), out, verify=False).target.details(Details).whisper
+    family, audio = Details(whisper=whisper.model_copy(update={"context": 448})).family, weights(70 * RATE)
+
+    def decode(piece):
+        """Ten tokens a second, with sherpa-onnx's limits. The text says how many samples they cover."""
+        heard = min(np.count_nonzero(piece[: int(29.5 * RATE)]), len(piece) * 6 // 10)
+        return Heard(str(heard), heard * 10 // RATE)
+
+    assert sum(map(int, family.transcribe(audio, decode).split())) == len(audio)
+
+
+class TestPublished:
+    def test_tiny_hears_all_of_a_long_recording(self, data, tmp_path, out, monkeypatch, capsys):
+        clips = sorted((data / "speech/ljspeech").glob("*.wav"))[:6]
+        soundfile.write(tmp_path / "speech.wav", np.concatenate([read_audio(clip, RATE) for clip in clips]), RATE)
+        assert soundfile.info(tmp_path / "speech.wav").duration > 35
+        result = export(TINY, out, verify=False)
+        score = onnxport.evaluate(out, samples=tmp_path / "speech.wav", labels=joined_labels(data, tmp_path, 6))
+        assert score.value < 0.1
+        shutil.copy(tmp_path / "speech.wav", out)
+        monkeypatch.chdir(out)
+        exec(TARGET.code(result)[0].code, {})
+        printed = capsys.readouterr().out
+        assert printed.lower().startswith("printing")
+        assert "fine typography" in printed
+
+    @pytest.mark.sweep
+    @pytest.mark.timeout(1800)
+    @pytest.mark.parametrize("size", ["tiny", "tiny.en", "base"])
+    def test_fp32_and_int8_on_real_speech(self, size, data, tmp_path):
+        clips, scores, sizes = data / "speech/ljspeech", [], []
+        for precision in ("fp32", "int8"):
+            result = export(f"hf:openai/whisper-{size}", tmp_path / precision, samples=clips, precision=precision)
+            assert result.verdict == "passed", result.reason
+            scores.append(onnxport.evaluate(result.path, samples=clips, labels=clips / "transcripts.txt").value)
+            sizes.append(sum(path.stat().st_size for path in result.path.glob("*.onnx")))
+        assert scores[0] <= 0.085
+        assert scores[1] <= scores[0] + 0.01
+        assert sizes[1] <= 0.45 * sizes[0]
+
+    @pytest.mark.sweep
+    def test_the_least_version_hears_german(self, data, tmp_path, out, monkeypatch):
+        clip = data / "speech/fleurs/fleurs-de-001.ogg"
+        result = export(TINY, out, verify=False, recipe="int8-weights")
+        use_sherpa(result.target.least_version, tmp_path, monkeypatch)
+        assert onnxport.evaluate(out, samples=clip, labels=clip.with_suffix(".txt")).value < 0.4
+
+
+def joined_labels(data, folder, count):
+    lines = sorted((data / "speech/ljspeech/transcripts.txt").read_text().splitlines())[:count]
+    (folder / "speech.txt").write_text(" ".join(line.rpartition("|")[2] for line in lines))
+    return folder / "speech.txt"
