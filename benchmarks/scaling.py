@@ -24,7 +24,6 @@ def run(folder: Path) -> str:
         "ResNet-18 to rknn": [resnet, "--to", "rknn", "--chip", "rk3588"],
         "The example LiDAR backbone to libspconv": [*backbone, "libspconv"],
         "The example LiDAR backbone to onnx": [*backbone, "onnx"],
-        "The example speech model to sherpa-onnx, with NeMo": [EXAMPLES / "digits.nemo", "--to", "sherpa-onnx"],
     }
     if data := os.environ.get("ONNXPORT_TEST_DATA"):
         routes["A small PSPNet to kneron"] = [f"{data}/mmseg/pspnet_v0.pth", "--to", "kneron", "--chip", "kl730"]
@@ -53,7 +52,7 @@ def run(folder: Path) -> str:
     return f"""## The cost of verification, and growth
 
 One run each, on generated inputs. A small model can exceed the allowance of 1.5 times its size plus 500 MiB: on routes
-that load Rockchip's toolkit, NeMo or torch, and when a LiDAR backbone's standard graph runs in onnxruntime.
+that load Rockchip's toolkit or torch, and when a LiDAR backbone's standard graph runs in onnxruntime.
 
 {table(["Export", "`--no-verify`", "Verified"], costs)}
 

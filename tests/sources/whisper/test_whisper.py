@@ -1,5 +1,6 @@
 """Whisper models that transformers builds and saves, against its own answers and in real sherpa-onnx."""
 
+import base64
 import json
 import shutil
 from functools import cache
@@ -152,6 +153,14 @@ def test_metadata_that_was_edited_later_fails(saved, out):
     export(saved(), out, verify=False)
     edit_metadata(out / "encoder.onnx", lambda keys: keys | {"eot": "3"})
     assert "the model needs eot=257" in onnxport.verify(saved(), out).reason
+
+
+@pytest.mark.parametrize("spelling", ["\u8a9e".encode()[:2], b'"\\\n\xe8'])
+def test_tokens_that_are_parts_of_characters_do_not_stop_a_run(spelling, saved, out):
+    export(saved(), out, verify=False)
+    (out / "tokens.txt").write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(b"a" + spelling), n) for n in range(257)))
+    with onnxport.load(out) as bundle:
+        assert bundle.run(CLIP).text.count("a") > 3
 
 
 def test_stored_samples_are_run_again(saved, out):

@@ -1,6 +1,8 @@
 """Runs in a worker: greedy decoding in sherpa-onnx."""
 
+import json
 import os
+from contextlib import suppress
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -28,4 +30,15 @@ def transcribe(audio: Any, rate: int) -> dict[str, Any]:
 
 
 def _heard(result: Any) -> dict[str, Any]:
-    return {"text": str(result.text).strip(), "tokens": len(result.tokens)}
+    return {"text": str(result.text).strip(), "tokens": len(_tokens(result))}
+
+
+def _tokens(result: Any) -> list[str]:
+    """A token of Whisper's may be a part of a character. sherpa-onnx then cannot hand it to Python as text."""
+    with suppress(UnicodeDecodeError):
+        return list(result.tokens)
+    try:
+        whole = str(result)
+    except UnicodeDecodeError as error:
+        whole = error.object.decode("latin-1")
+    return list(json.loads(whole, strict=False)["tokens"])

@@ -22,7 +22,7 @@ from onnxport.targets.sherpa.files import TOKENS, file_of
 from onnxport.targets.sherpa.metadata import confirm_metadata
 
 _TOKENS_A_SECOND = 6
-"""sherpa-onnx decodes no more than this, and does not say when it stops."""
+"""sherpa-onnx decodes no more than this, and its result does not say that it stopped early."""
 _UNCOUNTED = 4
 """Room for special tokens, which it decodes and leaves out of its result."""
 _SHORTEST_TO_HALVE = 6
