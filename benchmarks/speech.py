@@ -4,7 +4,7 @@ from pathlib import Path
 
 import soundfile
 
-from benchmarks.harness import measure, onnxport, table
+from benchmarks.harness import RUNS, measure, onnxport, table
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 MODEL, CLIP = EXAMPLES / "digits.nemo", EXAMPLES / "digits.flac"
@@ -12,8 +12,10 @@ MODEL, CLIP = EXAMPLES / "digits.nemo", EXAMPLES / "digits.flac"
 
 def run(folder: Path) -> str:
     export = onnxport("export", MODEL, "--to", "sherpa-onnx", "-o", folder / "out", "--samples", CLIP)
-    costs = {name: measure([*export, "--verify-with", name.lower()]) for name in ("NumPy", "NeMo")}
-    bare = measure([*export[:-2], "--no-verify"])
+    commands = [[*export[:-2], "--no-verify"], export, [*export, "--verify-with", "nemo"]]
+    rounds = [[measure(command, runs=1) for command in commands] for _ in range(RUNS)]  # In turn, under the same load.
+    bare, *verified = (sorted(each, key=lambda cost: cost.seconds)[RUNS // 2] for each in zip(*rounds, strict=True))
+    costs = dict(zip(("NumPy", "NeMo"), verified, strict=True))
     references = table(
         ["Reference", "Export", "Time, against NeMo", "Time beyond `--no-verify`, against NeMo"],
         [

@@ -34,7 +34,7 @@ def repeated(path, seconds):
 
 @pytest.mark.parametrize("blocks", [1, 7, 1000])
 def test_cuts_fall_in_the_pauses_and_lose_nothing(blocks):
-    audio, pauses = weights(80 * RATE, scale=0.1) + 0.05, [20, 46, 63]
+    audio, pauses = weights(80 * RATE, scale=0.1) + 0.05, [20, 43, 60]
     for second in pauses:
         audio[second * RATE - 2400 : second * RATE + 2400] = 0.05
     audio[25 * RATE : 25 * RATE + 800] = 0  # As short as the closure of a consonant.
@@ -48,7 +48,7 @@ def test_without_a_pause_no_piece_is_too_long_or_too_short(extra):
     audio = weights(LONGEST_SECONDS * RATE + extra) * np.linspace(1, 0.1, LONGEST_SECONDS * RATE + extra)
     lengths = [len(piece) for piece in cut_at_pauses([audio], RATE)]
     assert (sum(lengths), len(lengths) > 1) == (len(audio), extra > 0)
-    assert RATE <= min(lengths) <= max(lengths) <= LONGEST_SECONDS * RATE
+    assert 5 * RATE <= min(lengths) <= max(lengths) <= LONGEST_SECONDS * RATE
 
 
 def test_resampling_in_blocks_is_resampling_the_whole(tmp_path):

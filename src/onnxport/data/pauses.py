@@ -8,7 +8,8 @@ from onnxport.processing import Array
 
 LONGEST_SECONDS = 29
 """sherpa-onnx drops what comes after 29.5 s of Whisper's input."""
-_EARLIEST_CUT, _LATEST_CUT = 14, LONGEST_SECONDS - 1
+_EARLIEST_CUT, _LATEST_CUT = 14, 24
+"""Seconds. After a later cut, the last piece is often nothing but the silence at the end."""
 _FRAMES_A_SECOND, _PAUSE_FRAMES = 100, 41
 _SILENCE = 1e-4
 """Three steps of 16-bit audio. Recognisers invent words for a piece that holds no more."""

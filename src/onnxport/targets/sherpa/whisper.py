@@ -113,7 +113,7 @@ class WhisperFamily(Family):
             "while len(audio):",
             f"    cut = min(len(audio), {LONGEST_SECONDS} * rate)  # sherpa-onnx would drop the rest",
             "    if cut < len(audio):  # so cut in the quietest fifth of a second",
-            "        cut = min(range(cut // 2, cut - rate, rate // 20), key=lambda at: audio[at:][: rate // 5].std())",
+            "        cut = min(range(cut // 2, cut - 5 * rate, rate // 20), key=lambda at: audio[at:][: rate // 5].std())",
             "        cut += rate // 10",
             "    stream = recognizer.create_stream()",
             f"    stream.accept_waveform(rate, np.pad(audio[:cut], (0, {LONGEST_SECONDS} * rate - cut)))",
