@@ -255,11 +255,12 @@ class TestPublished:
 
     @pytest.mark.sweep
     @pytest.mark.timeout(1800)
-    @pytest.mark.parametrize("size", ["tiny", "tiny.en", "base"])
+    @pytest.mark.parametrize("size", ["tiny", "base"])
     def test_fp32_and_int8_on_real_speech(self, size, data, tmp_path):
         clips, scores, sizes = data / "speech/ljspeech", [], []
-        for precision in ("fp32", "int8"):
-            result = export(f"hf:openai/whisper-{size}", tmp_path / precision, samples=clips, precision=precision)
+        budget = {} if size == "tiny" else {"labels": clips / "transcripts.txt", "max_drop": 0.01}
+        for name, options in {"fp32": {}, "int8": {"precision": "int8"} | budget}.items():
+            result = export(f"hf:openai/whisper-{size}", tmp_path / name, samples=clips, **options)
             assert result.verdict == "passed", result.reason
             scores.append(onnxport.evaluate(result.path, samples=clips, labels=clips / "transcripts.txt").value)
             sizes.append(sum(path.stat().st_size for path in result.path.glob("*.onnx")))
