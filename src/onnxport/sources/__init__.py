@@ -1,6 +1,7 @@
 """Sources: each reads one kind of model file, and says what kind of model it gives."""
 
 SOURCES = [
-    f"onnxport.sources.{folder}" for folder in ("lidar", "lidar.pillars", "onnx", "nemo", "mmseg", "spconv", "pytorch")
+    f"onnxport.sources.{folder}"
+    for folder in ("whisper", "hub", "lidar", "lidar.pillars", "onnx", "nemo", "mmseg", "spconv", "pytorch")
 ]
 """The modules that define a `SOURCE`, in the order in which they are asked whether they recognise something."""

@@ -1,6 +1,8 @@
 """Runs in a worker: greedy decoding in sherpa-onnx."""
 
+import json
 import os
+from contextlib import suppress
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -14,14 +16,29 @@ def load(constructor: str, arguments: dict[str, Any]) -> None:
     _loaded.recognizer = attrgetter(constructor)(sherpa_onnx)(**arguments, num_threads=min(os.cpu_count() or 1, 4))
 
 
-def transcribe(audio: Any, rate: int) -> str:
+def transcribe(audio: Any, rate: int) -> dict[str, Any]:
     recognizer = _loaded.recognizer
     stream = recognizer.create_stream()
     stream.accept_waveform(rate, audio)
     if isinstance(recognizer, sherpa_onnx.OfflineRecognizer):
         recognizer.decode_stream(stream)
-        return str(stream.result.text).strip()
+        return _heard(stream.result)
     stream.input_finished()
     while recognizer.is_ready(stream):
         recognizer.decode_stream(stream)
-    return str(recognizer.get_result(stream)).strip()
+    return _heard(recognizer.get_result_all(stream))
+
+
+def _heard(result: Any) -> dict[str, Any]:
+    return {"text": str(result.text).strip(), "tokens": len(_tokens(result))}
+
+
+def _tokens(result: Any) -> list[str]:
+    """A token of Whisper's may be a part of a character. sherpa-onnx then cannot hand it to Python as text."""
+    with suppress(UnicodeDecodeError):
+        return list(result.tokens)
+    try:
+        whole = str(result)
+    except UnicodeDecodeError as error:
+        whole = error.object.decode("latin-1")
+    return list(json.loads(whole, strict=False)["tokens"])
