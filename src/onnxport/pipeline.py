@@ -1,5 +1,6 @@
 """An export: load, rewrite, build, verify, publish."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -71,6 +72,8 @@ def run_export(origin: Any, to: str, out: Path, options: Options) -> Exported:
             log.info("Publishing")
             manifest = _manifest(origin, source, target, loaded, outcome, job)
             if manifest.verdict != "failed":
+                for path in loaded.host_files:
+                    shutil.copyfile(path, destination.staging / path.name)
                 manifest.files = record_files(sorted(destination.staging.iterdir()))
             manifest.source.files = hashing.result()
             manifest.operators = Operators(before=operators, after=loaded.model.operators())

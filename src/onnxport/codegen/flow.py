@@ -79,6 +79,9 @@ def _add_reading(script: Script, inputs: Sequence[Input]) -> None:
             script.require("import cv2")
             file = f"{name}.jpg" if ports[1:] else "picture.jpg"
             script.add(f'{name} = cv2.imread("{file}")[None, ..., ::-1]  # a batch of one, in RGB')
+        elif port.kind == "text":
+            script.require("from tokenizers import Tokenizer")
+            script.add(f'{name} = np.array(["A text to try."])')
         elif step := voxelize_step([port]):
             read = f'np.fromfile("cloud.bin", np.float32).reshape(-1, {max(step.channels, 3)})'
             script.add(f"{name} = {read}  # or as many columns as your file has")

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from onnxport.processing import Call, HostAnswerStep, HostStep, LabelStep, Normalize
 
 Dimension = int | str | None
-DataKind = Literal["tensor", "image", "points", "audio"]
+DataKind = Literal["tensor", "image", "points", "audio", "text"]
 
 
 def optional(default: Any = None) -> Any:

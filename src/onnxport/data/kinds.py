@@ -8,12 +8,14 @@ from onnxport.data.audio import AudioReader
 from onnxport.data.points import PointsReader
 from onnxport.data.reader import Reader
 from onnxport.data.tensor import TensorReader
+from onnxport.data.text import TextReader
 
 READERS: dict[DataKind, type[Reader]] = {
     "tensor": TensorReader,
     "image": TensorReader,
     "points": PointsReader,
     "audio": AudioReader,
+    "text": TextReader,
 }
 
 

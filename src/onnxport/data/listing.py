@@ -24,7 +24,7 @@ def sample_files(paths: Sequence[Path], suffixes: Sequence[str], job: Job) -> li
             )
         files: list[tuple[Path, ...]]
         if path.is_dir():
-            files = [(file,) for file in _in_folder(path, suffixes, job)]
+            files = [(file,) for file in files_in_folder(path, suffixes, job)]
         elif path.suffix.lower() in JSON_LINES_SUFFIXES:
             files = [(_listed_file(clip.file, path, clip.line),) for clip in read_speech_manifest(path)]
         else:
@@ -45,7 +45,7 @@ def visible_files(folder: Path) -> list[Path]:
     ]
 
 
-def _in_folder(folder: Path, suffixes: Collection[str], job: Job) -> list[Path]:
+def files_in_folder(folder: Path, suffixes: Collection[str], job: Job) -> list[Path]:
     visible = visible_files(folder)
     others = [path for path in visible if path.suffix.lower() not in suffixes]
     if names := [path.name for path in others if not _holds_labels(path, job.options.labels)]:

@@ -50,9 +50,12 @@ class Reader:
         """The files of each entry, from those that were named together."""
         return [(file,) for line in lines for file in line]
 
+    def files(self, paths: Sequence[Path]) -> list[tuple[Path, ...]]:
+        return self.group(sample_files(paths, self.suffixes, self.job))
+
     def entries(self, paths: Sequence[Path]) -> list[Entry]:
         """What these files, folders and list files hold. Different files get different names."""
-        groups = self.group(sample_files(paths, self.suffixes, self.job))
+        groups = self.files(paths)
         names = short_names(file for files in groups for file in files)
         return [Entry(" ".join(names[Path(os.path.abspath(file))] for file in files), files) for files in groups]
 

@@ -10,8 +10,10 @@ from onnxport.processing.decoders import DecodeStep
 from onnxport.processing.heads import HeadStep
 from onnxport.processing.image import CenterCrop, ChannelOrder, Letterbox, Normalize, Resize
 from onnxport.processing.points import SwapMapAxes, Voxelize
+from onnxport.processing.resample import ResampleAndCrop, ResampleWithin
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
 from onnxport.processing.tensor import Cast, L2Normalize, Layout, Reshape
+from onnxport.processing.text import Tokenize
 
 __all__ = [
     "Array",
@@ -37,12 +39,15 @@ HostStep = Annotated[
     Resize
     | Letterbox
     | CenterCrop
+    | ResampleAndCrop
+    | ResampleWithin
     | ChannelOrder
     | Normalize
     | Layout
     | Cast
     | Reshape
     | L2Normalize
+    | Tokenize
     | Voxelize
     | SwapMapAxes
     | ClassesFirst

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxport.processing.base import AnswerStep, Array, Call
 from onnxport.processing.boxes import CANDIDATES, CLASS_SCORES
+from onnxport.processing.image import PICTURE_SIZE
 
 Size = tuple[int, int]
 """The height and the width of the model's input."""
@@ -85,6 +86,11 @@ def decode_final(*outputs: Array, columns: list[int], scale: list[float], batche
     return table[:, :4] * np.tile(scale, 2), class_scores
 
 
+def decode_detr(logits: Array, boxes: Array, picture_size: Size) -> Decoded:
+    """The last class is "no object". Boxes are shares of the whole picture, so they need no way back to it."""
+    return corners(boxes[0, :, :2], boxes[0, :, 2:]) * np.tile(picture_size[::-1], 2), softmax(logits[0], 1)[:, :-1]
+
+
 class Decode(AnswerStep):
     """Its fields, other than `inputs` and `classes`, are the keyword arguments of its function."""
 
@@ -160,6 +166,22 @@ class DecodeFinal(Decode):
     batched: bool
 
 
+class DecodeDetr(Decode):
+    how = "centre and size are shares of the picture, and the scores are a softmax whose last class is no object"
+    op: Literal["decode_detr"] = "decode_detr"
+
+    def answer_calls(self) -> list[Call]:
+        return [Call(decode_detr, (*self.inputs, PICTURE_SIZE), (CANDIDATES, CLASS_SCORES))]
+
+
 DecodeStep = (
-    DecodeYolov8 | DecodeYolov5 | DecodeYolox | DecodeNanodet | DecodeFastestdet | DecodeYunet | DecodeSsd | DecodeFinal
+    DecodeDetr
+    | DecodeYolov8
+    | DecodeYolov5
+    | DecodeYolox
+    | DecodeNanodet
+    | DecodeFastestdet
+    | DecodeYunet
+    | DecodeSsd
+    | DecodeFinal
 )

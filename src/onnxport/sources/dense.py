@@ -15,6 +15,7 @@ from onnxport.core.source import Loaded
 from onnxport.core.stages import answer_of
 from onnxport.data.domains import Choices, Domains
 from onnxport.data.generated import generate_samples
+from onnxport.data.kinds import reader_for
 from onnxport.data.tensor import TensorReader
 from onnxport.passes.cut import cut
 from onnxport.passes.domains import input_domains
@@ -149,6 +150,8 @@ def _reference(model: Model, runner: Runner, job: Job, traced: Shapes | None) ->
 
 def dense_samples(ports: Sequence[Input], domains: Domains, runner: Runner, job: Job) -> list[Sample]:
     """Those of --samples, or generated ones that the source in `runner` could meet."""
+    if not isinstance(reader := reader_for(ports, job), TensorReader):
+        return reader.samples()
     return TensorReader(ports, job, domains if job.options.samples else _runnable(domains, ports, runner)).samples()
 
 

@@ -8,8 +8,13 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job, Missing
 from onnxport.core.source import Loaded, Source
 from onnxport.formats.hub import HubFolder, hub_folder
+from onnxport.sources.hub.kinds import KINDS, architecture, kind_of
 
 _INSTALL = 'pip install "onnxport[hub]"'
+_OPTIONS = frozenset(
+    {"shape", "dynamic", "outputs", "cut_l2_norm", "input_names", "output_names"}
+    | {"classes", "score_threshold", "iou_threshold"}
+)
 
 
 def _recognises(given: Any) -> bool:
@@ -21,22 +26,32 @@ def _recognises(given: Any) -> bool:
 
 
 def _missing() -> list[Missing]:
-    return [] if find_spec("torch") and find_spec("transformers") else [Missing("transformers", _INSTALL)]
+    libraries = dict.fromkeys(["torch", *(name for kind in KINDS for name in kind.libraries)])
+    lacking = [name for name in libraries if not find_spec(name)]
+    return [Missing(", ".join(lacking), _INSTALL)] if lacking else []
 
 
 def _load(path: Path, job: Job) -> Loaded:
-    raise OnnxportError(f"{HubFolder(path).name} cannot be exported yet.")
+    folder = HubFolder(path)
+    kind = kind_of(folder)
+    if lacking := [name for name in ("torch", *kind.libraries) if not find_spec(name)]:
+        raise OnnxportError(f"{folder.name} needs {lacking[0]}, which is not installed.", f"Add it with: {_INSTALL}")
+    from onnxport.sources.hub.load import load
+
+    return load(folder, kind, job)
 
 
 def _inspect(path: Path, job: Job) -> dict[str, Any]:
     folder = HubFolder(path)
-    return {"model_type": folder.config.get("model_type"), "revision": folder.revision}
+    kind = kind_of(folder)
+    found = {"library": kind.libraries[0], "architecture": architecture(folder), "takes": kind.takes, "task": kind.task}
+    return found | folder.details.model_dump()
 
 
 SOURCE = Source(
     name="hub",
     gives="dense graph",
-    options=frozenset(),
+    options=_OPTIONS,
     recognises=_recognises,
     load=_load,
     inspect=_inspect,

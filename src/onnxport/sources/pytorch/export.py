@@ -39,9 +39,11 @@ def export_module(call: FlatCall, job: Job) -> ir.Model:
     return export_with_guards(call, job)[0]
 
 
-def export_with_guards(call: FlatCall, job: Job) -> tuple[ir.Model, OpenSizes | None]:
+def export_with_guards(
+    call: FlatCall, job: Job, axes: dict[str, dict[int, str]] | None = None
+) -> tuple[ir.Model, OpenSizes | None]:
     """There are guards only where axes are open and the current exporter made the graph."""
-    axes = open_axes(call, job)
+    axes = open_axes(call, job) if axes is None else axes
     log.info("Exporting with torch %s", torch.__version__)
     try:
         dynamic = (tuple(axes.get(name) for name in call.input_names),) if axes else None

@@ -28,6 +28,7 @@ from onnxport.processing import Array
 from onnxport.runtimes.ort import ort_runner
 from onnxport.targets.onnx.files import Details, write_bundle
 from onnxport.targets.onnx.quantizers import LAYERS, MATRIX_PRODUCTS, quantize_dynamic, quantize_static
+from onnxport.targets.onnx.tables import quantize_tables
 
 _PER_CHANNEL_OPSET = 13
 _SAMPLES_FOR_RANKING = 6
@@ -108,6 +109,8 @@ class _Builder:
         return self._finish(halved, "fp16", folder, details)
 
     def _finish(self, onnx: ir.Model, precision: Precision, folder: Path, details: Details) -> Built:
+        if precision == "int8":
+            quantize_tables(onnx)
         onnx.metadata_props.clear()
         onnx.metadata_props.update(self._model.onnx.metadata_props)
         return write_bundle(onnx, self._model.interface(), self._job, folder, precision, details)

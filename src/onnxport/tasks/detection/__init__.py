@@ -20,6 +20,7 @@ from onnxport.core.text import counted
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.processing import Array
 from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
+from onnxport.processing.decoders import DecodeDetr
 from onnxport.tasks.base import Agreement, Comparison, Result, ResultFile, Summary, Task
 from onnxport.tasks.classes import class_entry, class_name, stated_classes
 from onnxport.tasks.detection.accuracy import (
@@ -90,7 +91,8 @@ class Detection(Task):
             )
 
     def cut_tail(self, model: Model, job: Job) -> bool:
-        return cut_head(model, job)
+        """DETR's boxes and scores are apart already, and share no scale."""
+        return not isinstance(model.postprocess[0], DecodeDetr) and cut_head(model, job)
 
     def class_count(self, port: Output, interface: Interface) -> int | None:
         """--classes alone does not make a model a detector."""

@@ -34,6 +34,8 @@ class Steering:
 
     def __init__(self, model: Model, samples: Sequence[Sample]) -> None:
         self._ports, self._domains = model.interface().inputs, input_domains(model)
+        if any(port.kind == "text" for port in self._ports):  # The samples hold the text, and not its tokens.
+            self._domains = {}
         self._starts = sorted(samples, key=lambda sample: sample.extreme)[:_STARTS]
         self._is_given = not all(sample.generated for sample in samples)
         """Real samples say which range the model meets, and the climbs stay inside it."""

@@ -13,10 +13,13 @@ from onnxport.core.interface import Interface, Output
 from onnxport.core.manifest import Manifest
 from onnxport.core.running import WHOLE_MODEL, Reference, Runner, Sample, Tensors
 from onnxport.data.points import voxelize_step
+from onnxport.data.text import tokenize_step
 from onnxport.formats.sparse import COORDS, FEATURES
 from onnxport.formats.stored_samples import INDEX, StoredSet, read_array, read_index
 from onnxport.processing import Layout
 from onnxport.processing.points import VOXEL_CELLS, VOXEL_MEANS
+from onnxport.processing.resample import ResampleAndCrop
+from onnxport.processing.text import TOKEN_VALUES
 
 
 @dataclass(frozen=True)
@@ -68,11 +71,16 @@ def before_host(fed: Tensors, interface: Interface) -> Tensors:
     if step := voxelize_step(interface.inputs):
         cells = fed[COORDS][:, 1:] if step.order == "zyx" else fed[COORDS][:, :0:-1]
         return {VOXEL_MEANS: fed[FEATURES], VOXEL_CELLS: cells}
+    if tokenize_step(interface.inputs):
+        parts = {own.part: fed[port.name] for port in interface.inputs if (own := tokenize_step([port]))}
+        return {name: parts.get(part, np.zeros_like(parts["ids"])) for part, name in TOKEN_VALUES.items()}
     values = {} if interface.inputs else dict(fed)
     for port in interface.inputs:
         value = fed[port.name]
         if port.kind == "image":
             value = pixels_for(value, port)
+            if value.dtype == np.uint8 and any(isinstance(step, ResampleAndCrop) for step in port.preprocess):
+                value = value.astype(np.float32)  # As uint8, it would be enlarged and cropped once more.
         for layout in reversed(port.preprocess) if port.kind == "tensor" else ():
             if isinstance(layout, Layout):
                 value = np.moveaxis(value, *((1, 3) if layout.layout == "NCHW" else (3, 1)))

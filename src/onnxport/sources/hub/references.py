@@ -1,0 +1,94 @@
+"""The library as the reference: for the whole way to the outputs, and for each of our host steps alone."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+
+from onnxport.core.errors import RunError
+from onnxport.core.interface import Input, Interface
+from onnxport.core.running import Candidate, Reference, Run, Runner, Sample, Tensors
+from onnxport.core.stages import answer_of, feed_for
+from onnxport.processing import Array
+from onnxport.sources.hub.network import Decoding, Network
+from onnxport.sources.pytorch.export import quiet
+from onnxport.sources.pytorch.failures import error_text
+
+_PREPARATION, _DECODING, _MOST_SAMPLES = "preparation", "decoding", 16
+_OURS, _GIVEN = "the host steps", "the sample"
+
+
+def library_runner(network: Network, interface: Interface, module: Runner, library: str) -> Runner:
+    """`module` takes what our host steps give. It serves for an array that is the network's own input already."""
+    port, keys = interface.inputs[0], [port.key for port in interface.outputs]
+
+    def run(values: Tensors) -> Tensors:
+        given = values[port.key]
+        if not _is_raw(given, port):
+            with module.through(interface).open() as run_module:
+                return run_module(values)
+        given = _whole_batch(given, port)
+        found = network.predict(given) if network.predict else network.outputs(network.model, network.prepare(given))
+        return {key: each.numpy(force=True).copy() for key, each in zip(keys, found.values(), strict=True)}
+
+    return _in_library(library, run)
+
+
+def preparation_check(
+    network: Network, ports: list[Input], samples: Callable[[], list[Sample]], library: str
+) -> tuple[Reference, Candidate]:
+    first, names = ports[0], dict(zip((port.name for port in ports), network.examples, strict=True))
+
+    def chosen() -> list[Sample]:
+        real = [each for each in samples() if not each.generated][:_MOST_SAMPLES]
+        return [each for each in real if _is_raw(each.values[first.key], first)] + network.edge_cases(ports)
+
+    def theirs(values: Tensors) -> Tensors:
+        prepared = network.prepare(_whole_batch(values[first.key], first))
+        return {ours: prepared[name].numpy() for ours, name in names.items()}
+
+    # A mask may well be all ones, and the types all zeros.
+    reference = Reference(chosen, _in_library(library, theirs), _PREPARATION, fixed_outputs=frozenset([*names][1:]))
+    return reference, Candidate(_OURS, _in_numpy(lambda values: feed_for(ports, values)), part=_PREPARATION)
+
+
+def decoding_check(decoding: Decoding, interface: Interface, library: str) -> tuple[Reference, Candidate]:
+    interface, key = interface.model_copy(update={"postprocess": decoding.steps}), interface.inputs[0].key
+    name = str(interface.answer_key)
+
+    def samples() -> list[Sample]:
+        return [
+            Sample(f"generated: outputs {number}", {**outputs, _GIVEN: given}, generated=True)
+            for number, (outputs, given) in enumerate(decoding.cases(), 1)
+        ]
+
+    theirs = _in_library(library, lambda values: {name: decoding.library(values, values[_GIVEN])})
+    ours = _in_numpy(lambda values: {name: answer_of(values, interface, {key: values[_GIVEN]})})
+    return Reference(samples, theirs, _DECODING), Candidate(_OURS, ours, part=_DECODING)
+
+
+def _is_raw(given: Array, port: Input) -> bool:
+    return port.kind != "image" or given.dtype == np.uint8
+
+
+def _whole_batch(given: Array, port: Input) -> Array:
+    batch = (port.shape or [None])[0]
+    return given.repeat(batch, 0) if port.kind == "image" and isinstance(batch, int) and len(given) == 1 else given
+
+
+def _in_numpy(run: Run) -> Runner:
+    return Runner(f"NumPy {np.__version__}", lambda: nullcontext(run))
+
+
+def _in_library(library: str, run: Run) -> Runner:
+    def guarded(values: Tensors) -> Tensors:
+        try:
+            with torch.no_grad(), quiet():
+                return run(values)
+        except RunError:
+            raise
+        except Exception as error:
+            raise RunError(f"{library} cannot run it. {error_text(error)}") from None
+
+    return Runner(library, lambda: nullcontext(guarded))

@@ -1,0 +1,148 @@
+"""Models for text: transformers' classifiers, and sentence-transformers' encoders with their pooling in the graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Input
+from onnxport.core.job import Job
+from onnxport.data.text import TextReader
+from onnxport.formats.hub import HubFolder
+from onnxport.processing import Array
+from onnxport.processing.text import TOKENIZER, Tokenize, TokenPart
+from onnxport.sources.hub.kinds import sentence_modules
+from onnxport.sources.hub.libraries import LOCAL_ONLY, PLAIN_MODEL, open_model, require_file
+from onnxport.sources.hub.network import Network, TorchTensors, class_names, given_shape, logits
+
+_PARTS: dict[str, TokenPart] = {"input_ids": "ids", "attention_mask": "mask", "token_type_ids": "types"}
+_FILES = (TOKENIZER, "vocab.txt", "vocab.json", "spiece.model", "spm.model", "sentencepiece.bpe.model")
+_STATIC_TOKENS = 128
+
+
+def classifier(folder: HubFolder, job: Job) -> Network:
+    from transformers import AutoTokenizer
+
+    require_file(folder, _FILES, "tokeniser")
+    tokenizer = AutoTokenizer.from_pretrained(folder.path, **LOCAL_ONLY)
+    model, _ = open_model(folder, "AutoModelForSequenceClassification")
+    if model.config.num_labels < 2:
+        raise OnnxportError(
+            f"{folder.name} gives one score, as a model for pairs of texts does, and onnxport takes single texts.",
+            "Load it in a function that returns (module, example_inputs), and export file.py:function.",
+        )
+    most = min(tokenizer.model_max_length, _positions(model) or tokenizer.model_max_length)
+    shape = _fixed_shape(folder, job, most)
+
+    def prepare(texts: Array) -> TorchTensors:
+        padding, length = ("max_length", shape[1]) if shape else (True, most)
+        return dict(tokenizer(texts.tolist(), padding=padding, truncation=True, max_length=length, return_tensors="pt"))
+
+    network = _network(model, logits, prepare, tokenizer, "", most, shape, job)
+    network.classes = class_names(model.config)
+    return network
+
+
+def encoder(folder: HubFolder, job: Job) -> Network:
+    from sentence_transformers import SentenceTransformer
+
+    require_file(folder, _FILES, "tokeniser")
+    modules = sentence_modules(folder)
+    if not modules:
+        job.warn(
+            "The model's files name no pooling, so the mean of its tokens is taken, as sentence-transformers does."
+        )
+    open_model(folder, "AutoModel", optional="pooler.")  # sentence-transformers does not say which weights it missed.
+    for path in (path for path, has_weights in modules if has_weights):
+        folder.weights(path)
+    model = SentenceTransformer(str(folder.path), device="cpu", model_kwargs=dict(PLAIN_MODEL), **LOCAL_ONLY).eval()
+    prefix = model.prompts.get(model.default_prompt_name) or ""
+    most = min(model.max_seq_length, _positions(model[0].auto_model) or model.max_seq_length)
+    shape = _fixed_shape(folder, job, most)
+    model.max_seq_length = shape[1] if shape else most
+    padding = {"processing_kwargs": {"text": {"padding": "max_length"}}} if shape else {}
+    # Besides the tensors, its modules are told such things as the length of the prompt.
+    settings = {name: value for name, value in model.preprocess(["a"], prefix).items() if name not in _PARTS}
+
+    def embedding(model: Any, inputs: TorchTensors) -> TorchTensors:
+        return {"embedding": model({**settings, **inputs})["sentence_embedding"][:, : model.truncate_dim]}
+
+    def prepare(texts: Array) -> TorchTensors:
+        return {
+            name: each for name, each in model.preprocess(texts.tolist(), prefix, **padding).items() if name in _PARTS
+        }
+
+    network = _network(model, embedding, prepare, model.tokenizer, prefix, most, shape, job)
+    network.predict = lambda texts: {
+        "embedding": model.encode(texts.tolist(), convert_to_tensor=True, show_progress_bar=False)
+    }
+    return network
+
+
+def _positions(model: Any) -> int | None:
+    """RoBERTa and its kin count positions from after the padding's."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    count, padding = getattr(model.config, "max_position_embeddings", None), getattr(table, "padding_idx", None)
+    return None if not count or count < 0 else int(count - (0 if padding is None else padding + 1))
+
+
+def _fixed_shape(folder: HubFolder, job: Job, most: int) -> list[int] | None:
+    shape = given_shape(folder, job, 2, f"1x{min(most, _STATIC_TOKENS)}")
+    if shape and not 2 < shape[1] <= most:
+        raise OnnxportError(f"--shape gives {shape[1]} tokens, and {folder.name} takes 3 to {most}.", "Change it.")
+    if not shape and job.static_shapes:
+        shape = [1, min(most, _STATIC_TOKENS)]
+        job.warn(f"{job.target} needs one size, so each text is cut or padded to {shape[1]} tokens. See --shape.")
+    return shape
+
+
+def _network(
+    model: Any,
+    outputs: Callable[[Any, TorchTensors], TorchTensors],
+    prepare: Callable[[Array], TorchTensors],
+    tokenizer: Any,
+    prefix: str,
+    most: int,
+    shape: list[int] | None,
+    job: Job,
+) -> Network:
+    length = shape[1] if shape else most
+    _save_tokenizer(tokenizer, length, padded=bool(shape), job=job)
+    # With padding, or the library leaves the mask out of the graph.
+    texts = ["a b", "a b c d e f"] * (shape[0] if shape else 1)
+    found = prepare(np.array(texts[: shape[0]] if shape else texts))
+    examples = {name: torch.as_tensor(found[name]) for name in _PARTS if name in found}
+
+    def port(port: Input, name: str) -> Input:
+        settings = {"part": _PARTS[name], "max_tokens": length, "padded": bool(shape), "prefix": prefix}
+        step = Tokenize.model_validate(settings, context=job.scratch)
+        return port.model_copy(update={"kind": "text", "source_name": "text", "preprocess": [step]})
+
+    return Network(
+        model,
+        outputs,
+        examples,
+        port,
+        prepare,
+        lambda ports: TextReader(ports, job).generated(),
+        open_axes={} if shape else {0: "batch", 1: "tokens"},
+        host_files=[job.scratch / TOKENIZER],
+    )
+
+
+def _save_tokenizer(tokenizer: Any, length: int, *, padded: bool, job: Job) -> None:
+    """With the cut and the padding inside, so that the file alone gives the right tokens in any language's binding."""
+    from tokenizers import Tokenizer
+
+    own = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    own.enable_truncation(length, direction=tokenizer.truncation_side)
+    own.enable_padding(
+        direction=tokenizer.padding_side,
+        pad_id=tokenizer.pad_token_id,
+        pad_type_id=tokenizer.pad_token_type_id,
+        pad_token=tokenizer.pad_token,
+        length=length if padded else None,
+    )
+    own.save(str(job.scratch / TOKENIZER), pretty=False)
