@@ -1,7 +1,7 @@
 """What a host step is: calls of plain NumPy functions on named values.
 
 Verification makes those calls, and the code in a report is their source, so a step is written only once. Such a
-function may use NumPy, its arguments and other such functions, and nothing else.
+function may use NumPy, its arguments, other such functions and what it imports itself, and nothing else.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping

@@ -1,4 +1,4 @@
-"""Resizing as Pillow does it, to the last bit. transformers and timm prepare their pictures with it.
+"""Resizing with Pillow's antialiased filters, as transformers and timm prepare their pictures.
 
 Pixels that are not uint8 stand for a network's input that someone has prepared already, and keep their size.
 """
@@ -10,39 +10,15 @@ from pydantic import PositiveInt
 
 from onnxport.processing.base import Array, Step
 
-Filter = Literal["bilinear", "bicubic", "lanczos"]
-
-
-def filter_taps(length: int, size: int, kernel: str) -> tuple[Array, Array]:
-    """For each new pixel, the old ones that it is made of and their weights, with 22 bits after the point."""
-    scale = length / size
-    spread = max(scale, 1.0)  # When shrinking, the filter widens, which is the antialiasing.
-    support = {"bilinear": 1, "bicubic": 2, "lanczos": 3}[kernel] * spread
-    centres = (np.arange(size)[:, None] + 0.5) * scale
-    places = np.maximum(centres - support + 0.5, 0).astype(np.intp) + np.arange(2 * int(np.ceil(support)) + 1)
-    x = np.abs((places - centres + 0.5) * (1 / spread))
-    if kernel == "bilinear":
-        weights = np.maximum(1 - x, 0)
-    elif kernel == "bicubic":
-        weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5 * (x < 2))
-    else:
-        weights = np.sinc(x) * np.sinc(x / 3) * (x < 3)
-    weights = weights * (places < np.minimum(centres + support + 0.5, length).astype(np.intp))
-    weights = weights / weights.sum(1, keepdims=True)
-    return np.minimum(places, length - 1), (weights * (1 << 22) + np.copysign(0.5, weights)).astype(np.int32)
+Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 
 
 def resample(pixels: Array, height: int, width: int, kernel: str) -> Array:
-    """The width first and then the height, each rounded to uint8."""
-    for axis, size in ((2, width), (1, height)):
-        if pixels.shape[axis] != size:
-            places, weights = filter_taps(pixels.shape[axis], size, kernel)
-            lines = np.ascontiguousarray(np.moveaxis(pixels, axis, 0))
-            total = np.full((size, *lines.shape[1:]), 1 << 21, np.int32)
-            for place, weight in zip(places.T, weights.T, strict=True):
-                total += lines[place] * weight[:, None, None, None]
-            pixels = np.moveaxis((total >> 22).clip(0, 255).astype(np.uint8), 0, axis)
-    return pixels
+    """Only Pillow gives its result to the last bit: it rounds between two passes, whose order varies."""
+    from PIL import Image
+
+    how = Image.Resampling[kernel.upper()]
+    return np.stack([np.asarray(Image.fromarray(each).resize((width, height), how)) for each in pixels])
 
 
 def resample_and_crop(
@@ -83,7 +59,7 @@ class ResampleAndCrop(Step):
     """Of a margin that is not whole. transformers rounds it down, and torchvision to the even number."""
 
     def describe(self) -> str:
-        how = f"{self.kernel} with antialiasing, as Pillow does it"
+        how = _filter_text(self.kernel)
         crop = f"crop {self.height}x{self.width} from the centre"
         if isinstance(self.resized, int):
             return f"resize the shorter side to {self.resized} ({how}), and {crop}"
@@ -103,5 +79,9 @@ class ResampleWithin(Step):
     def describe(self) -> str:
         return (
             f"resize the shorter side to {self.shorter}, or less where the longer one would exceed {self.longer} "
-            f"({self.kernel} with antialiasing, as Pillow does it)"
+            f"({_filter_text(self.kernel)})"
         )
+
+
+def _filter_text(kernel: Filter) -> str:
+    return f"Pillow's {kernel} filter{'' if kernel == 'nearest' else ', with antialiasing'}"

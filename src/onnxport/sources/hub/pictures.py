@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -20,11 +20,6 @@ from onnxport.processing.resample import Filter, ResampleAndCrop, ResampleWithin
 from onnxport.sources.hub.libraries import LOCAL_ONLY, open_model, require_file
 from onnxport.sources.hub.network import Network, TorchTensors, class_names, given_shape, logits
 
-_FILTERS: dict[int, Filter] = {
-    Image.Resampling.BILINEAR: "bilinear",
-    Image.Resampling.BICUBIC: "bicubic",
-    Image.Resampling.LANCZOS: "lanczos",
-}
 _CONVNEXT_STRETCHES_FROM = 384
 _ODD_SIZES = ((333, 501), (619, 410), (97, 131), (211, 640))
 """Wide and tall, shrunk and enlarged, and with margins that are not whole."""
@@ -129,7 +124,7 @@ def _resize_of(processor: Any, folder: HubFolder) -> ResampleAndCrop | ResampleW
     size, crop = processor.size, processor.crop_size if processor.do_center_crop else None
     if not processor.do_resize:
         raise unknown_preparation(folder, "pictures that are not resized")
-    kernel = filter_of(processor.resample, folder)
+    kernel = filter_of(processor.resample)
     if size.shortest_edge and size.longest_edge and not crop:
         return ResampleWithin(shorter=size.shortest_edge, longer=size.longest_edge, kernel=kernel)
     resized = size.shortest_edge or (size.height, size.width)
@@ -143,12 +138,8 @@ def _resize_of(processor: Any, folder: HubFolder) -> ResampleAndCrop | ResampleW
     return ResampleAndCrop(height=height, width=width, resized=resized, kernel=kernel)
 
 
-def filter_of(resample: int, folder: HubFolder) -> Filter:
-    if resample not in _FILTERS:
-        raise unknown_preparation(
-            folder, f"pictures that are resized with the filter {Image.Resampling(resample).name}"
-        )
-    return _FILTERS[resample]
+def filter_of(resample: int) -> Filter:
+    return cast(Filter, Image.Resampling(resample).name.lower())
 
 
 def own_size_batch(folder: HubFolder, job: Job, preparation: Preparation) -> int:

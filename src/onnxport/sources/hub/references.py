@@ -16,7 +16,7 @@ from onnxport.sources.pytorch.export import quiet
 from onnxport.sources.pytorch.failures import error_text
 
 _PREPARATION, _DECODING, _MOST_SAMPLES = "preparation", "decoding", 16
-_OURS, _GIVEN = "the host steps", "the sample"
+_GIVEN = "the sample"
 
 
 def library_runner(network: Network, interface: Interface, module: Runner, library: str) -> Runner:
@@ -50,7 +50,9 @@ def preparation_check(
 
     # A mask may well be all ones, and the types all zeros.
     reference = Reference(chosen, _in_library(library, theirs), _PREPARATION, fixed_outputs=frozenset([*names][1:]))
-    return reference, Candidate(_OURS, _in_numpy(lambda values: feed_for(ports, values)), part=_PREPARATION)
+    return reference, Candidate(
+        "the preparation", _on_the_host(lambda values: feed_for(ports, values)), part=_PREPARATION
+    )
 
 
 def decoding_check(decoding: Decoding, interface: Interface, library: str) -> tuple[Reference, Candidate]:
@@ -64,8 +66,8 @@ def decoding_check(decoding: Decoding, interface: Interface, library: str) -> tu
         ]
 
     theirs = _in_library(library, lambda values: {name: decoding.library(values, values[_GIVEN])})
-    ours = _in_numpy(lambda values: {name: answer_of(values, interface, {key: values[_GIVEN]})})
-    return Reference(samples, theirs, _DECODING), Candidate(_OURS, ours, part=_DECODING)
+    ours = _on_the_host(lambda values: {name: answer_of(values, interface, {key: values[_GIVEN]})})
+    return Reference(samples, theirs, _DECODING), Candidate("the decoding", ours, part=_DECODING)
 
 
 def _is_raw(given: Array, port: Input) -> bool:
@@ -77,8 +79,8 @@ def _whole_batch(given: Array, port: Input) -> Array:
     return given.repeat(batch, 0) if port.kind == "image" and isinstance(batch, int) and len(given) == 1 else given
 
 
-def _in_numpy(run: Run) -> Runner:
-    return Runner(f"NumPy {np.__version__}", lambda: nullcontext(run))
+def _on_the_host(run: Run) -> Runner:
+    return Runner("the host steps", lambda: nullcontext(run))
 
 
 def _in_library(library: str, run: Run) -> Runner:

@@ -56,7 +56,7 @@ def _preparation(settings: dict[str, Any], folder: HubFolder) -> Preparation:
         height=height,
         width=width,
         resized=(high, wide) if is_squashed else high,
-        kernel=filter_of(str_to_pil_interp(settings["interpolation"]), folder),
+        kernel=filter_of(str_to_pil_interp(settings["interpolation"])),
         crop_rounding="even",
     )
     mean, std = ([float(f"{255 * value:.10g}") for value in settings[name]] for name in ("mean", "std"))

@@ -28,7 +28,7 @@ from onnxport.processing import Array
 from onnxport.runtimes.ort import ort_runner
 from onnxport.targets.onnx.files import Details, write_bundle
 from onnxport.targets.onnx.quantizers import LAYERS, MATRIX_PRODUCTS, quantize_dynamic, quantize_static
-from onnxport.targets.onnx.tables import quantize_tables
+from onnxport.targets.onnx.stored_int8 import embedding_tables, quantize_matrices, quantize_tables
 
 _PER_CHANNEL_OPSET = 13
 _SAMPLES_FOR_RANKING = 6
@@ -44,6 +44,7 @@ def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> 
         [
             Scheme("int8", "int8", partial(builder.static, 0)),
             Scheme("int8-dynamic", "int8", builder.dynamic),
+            *([Scheme("int8-weights", "int8", builder.weights_only)] if embedding_tables(model.onnx) else []),
             *(Scheme(f"int8-keep-{count}", "int8", partial(builder.static, count), mixed=True) for count in counts),
             Scheme("fp16", "fp16", builder.half),
         ]
@@ -101,6 +102,12 @@ class _Builder:
             return None
         quantize_dynamic(self._source, self._draft)
         return self._finish(read_onnx(self._draft).model, "int8", folder, Details())
+
+    def weights_only(self, folder: Path) -> Built:
+        """A text model's activations have outliers, which eight bits lose."""
+        onnx = read_onnx(self._source).model
+        quantize_matrices(onnx)
+        return self._finish(onnx, "int8", folder, Details())
 
     def half(self, folder: Path) -> Built:
         halved = self._model.onnx.clone()
