@@ -60,6 +60,7 @@ rknn-toolkit: .venv/.base
 # The exact torch version is what lets pip take a CPU build where its indexes offer one.
 .venv/.all: .venv/.base
 	$(PIP) install --constraint $(LOCK) --editable ".[torch,hub,mmseg,sherpa,nemo]" --group dev
+	$(BIN)/python scripts/mend_torchvision.py
 	touch $@
 
 # The peers get an environment without torch: some import it when they find it, and would look slower than they are.

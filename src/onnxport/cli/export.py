@@ -78,6 +78,9 @@ def command(source: str, to: str, out: str, show: bool, **options: Any) -> Outco
 
     The kind of SOURCE is told from its content. The options that routes share come first, and then each route
     with its examples and its own options.
+
+    SOURCE can also be a Hugging Face model, as hf:OWNER/NAME[@REVISION] or a saved folder. Its own files give the
+    task and the preparation, so it needs only --to and --samples.
     """
     from onnxport.core.manifest import EXIT_CODES
     from onnxport.formats.bundle import REPORT

@@ -101,6 +101,11 @@ class Output(Port):
         """The name under which results hold what `label_steps` make."""
         return f"{self.key} as labels"
 
+    @property
+    def scores_key(self) -> str | None:
+        """The name under which results also hold the file's own output, where a host step decides from it."""
+        return f"the scores of {self.key}" if any(step.decides for step in self.postprocess) else None
+
 
 class Interface(BaseModel):
     inputs: list[Input]

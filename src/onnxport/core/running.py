@@ -74,7 +74,8 @@ def chain(stages: Sequence[tuple[Runner, Interface]]) -> Runner:
             known = run_calls([call for port in present for call in plan.after.get(port, ())], known)
             made |= {names[port] for port in present}
         keys = [port.key for port in ends] + [port.labels_key for port in ends]
-        return {key: known[key] for key in keys if key in made}
+        scores = {port.scores_key: results[port.name] for port in ends if port.scores_key and port.name in results}
+        return {key: known[key] for key in keys if key in made} | scores
 
     @contextmanager
     def open_all() -> Iterator[Run]:

@@ -12,6 +12,7 @@ from onnxport.processing.image import CenterCrop, ChannelOrder, Letterbox, Norma
 from onnxport.processing.points import SwapMapAxes, Voxelize
 from onnxport.processing.resample import ResampleAndCrop, ResampleWithin
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
+from onnxport.processing.speech import DecodeCtc, Standardize
 from onnxport.processing.tensor import Cast, L2Normalize, Layout, Reshape
 from onnxport.processing.text import Tokenize
 
@@ -48,6 +49,8 @@ HostStep = Annotated[
     | Reshape
     | L2Normalize
     | Tokenize
+    | Standardize
+    | DecodeCtc
     | Voxelize
     | SwapMapAxes
     | ClassesFirst

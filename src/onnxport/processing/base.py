@@ -49,6 +49,8 @@ class Step(BaseModel):
     """For a step from one array to another. The step's fields are its keyword arguments."""
     keeps_pixels: ClassVar[bool] = False
     """Whether it turns uint8 pixels, [N, H, W, C], into others."""
+    decides: ClassVar[bool] = False
+    """Whether it turns an output's scores into the answer. The scores are then compared too, as they show more."""
 
     def calls(self, source: str, result: str) -> list[Call]:
         """From the value named `source` to the one named `result`. They may take and give other values too."""

@@ -194,7 +194,8 @@ class Verifier:
         """A budget is about the words or the labels, and not about the tensors on the way to them."""
         if candidate.part not in END_TO_END:
             return dict.fromkeys(names, Role(aside=True))
-        roles = {name: Role(aside=Output(name=name).labels_key in names) for name in names}
+        scores = {port.scores_key for port in candidate.interface.outputs}
+        roles = {name: Role(aside=name in scores or Output(name=name).labels_key in names) for name in names}
         task = find_task(self._task.name) if self._task and self._task.name != FALLBACK else None
         if task and self._task and (port := task.answer(candidate.interface)):
             decides = task.answers_decide and task.owns(port) and not self._task.assumed

@@ -73,4 +73,4 @@ def _decoding(processor: Any, config: Any, job: Job) -> Decoding:
             made.append((dict(zip(names, outputs, strict=True)), np.zeros((1, *size, 3), np.uint8)))
         return made
 
-    return Decoding([DecodeDetr(inputs=names, classes=config.num_labels), keep], library, cases)
+    return Decoding(library, cases, [DecodeDetr(inputs=names, classes=config.num_labels), keep])

@@ -32,6 +32,7 @@ KINDS = (
     TIMM_EMBEDDING := Kind("timm_model.network", "image", "embedding", _TIMM),
     TEXT_CLASSES := Kind("texts.classifier", "text", "classification"),
     TEXT_EMBEDDING := Kind("texts.encoder", "text", "embedding", _SENTENCES),
+    CTC := Kind("ctc.recognizer", "audio", "speech"),
 )
 
 
@@ -60,6 +61,8 @@ def kind_of(folder: HubFolder) -> Kind:
         return PICTURE_CLASSES
     if name in ("DetrForObjectDetection", "TableTransformerForObjectDetection"):
         return DETR
+    if name.endswith("ForCTC") and "conv_dim" in config:
+        return CTC
     if name.endswith("ForSequenceClassification") and "vocab_size" in config and "conv_dim" not in config:
         return TEXT_CLASSES
     if sentence_modules(folder):
@@ -72,7 +75,7 @@ def kind_of(folder: HubFolder) -> Kind:
         raise needs_own_code(folder)
     raise OnnxportError(
         f"{folder.name} is a {name}. From the Hub, onnxport takes classifiers and embedding models for pictures and "
-        "text, DETR detectors, and Whisper and CTC speech models.",
+        "text, DETR detectors, and Whisper and wav2vec2 speech models.",
         _BY_HAND,
     )
 

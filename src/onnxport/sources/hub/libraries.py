@@ -67,7 +67,7 @@ def open_model(folder: HubFolder, auto_class: str, *, optional: str | None = Non
     )
     missing = sorted(report["missing_keys"])
     # transformers fills them with random numbers, and both sides of a comparison would have those.
-    if needed := [name for name in missing if not (optional and name.startswith(optional))]:
+    if needed := [name for name in missing if not (optional and optional in name)]:
         raise OnnxportError(
             f"{folder.name} has no weights for {some_of(needed)}, which {type(model).__name__} needs.",
             "Check that its config.json and its weights belong together.",

@@ -5,11 +5,13 @@ from functools import cache
 from importlib import import_module
 from importlib.metadata import version
 
+import onnx_ir as ir
+
 from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.progress import log
-from onnxport.core.running import WHOLE_MODEL, Reference
+from onnxport.core.running import Reference, Sample
 from onnxport.core.source import Loaded
 from onnxport.formats.hub import HubFolder
 from onnxport.processing.boxes import NonMaxSuppression
@@ -35,36 +37,51 @@ def load(folder: HubFolder, kind: Kind, job: Job) -> Loaded:
         network: Network = getattr(import_module(f"{__package__}.{module}"), function)(folder, job)
 
     model, call = _export(network, folder, job)
-    first, is_cut = model.outputs[0], any(cut_points(job))
-    first.task, first.classes = None if network.decoding else find_task(kind.task).measure, network.classes
-    whole = model.interface()
-    if network.decoding and not is_cut:
-        model.postprocess = [
-            step.model_copy(update={"iou_threshold": job.options.iou_threshold})
-            if isinstance(step, NonMaxSuppression)
-            else step
-            for step in network.decoding.steps
-        ]
-    in_torch = torch_runner(call, call.input_names, call.output_names)
+    is_cut = any(cut_points(job))
+    _describe_answer(model, network, kind, job)
+    whole, in_torch = model.interface(), torch_runner(call, call.input_names, call.output_names)
     traced = {name: example.shape for name, example in zip(call.input_names, call.examples(), strict=True)}
     loaded = load_traced(model, in_torch, folder.files(), job, traced if kind.takes == "image" else {}, kind.task)
+    runner = library_runner(network, whole, in_torch, library)
 
     def by_library(reference: Reference) -> Reference:
-        samples = reference.samples
-        if kind.takes == "image" and network.open_axes:  # Only other proportions give the graph other sizes.
-            samples = cache(lambda: reference.samples() + network.edge_cases(whole.inputs)[1::2])
-        return replace(reference, samples=samples, runner=library_runner(network, whole, in_torch, library))
+        def samples() -> list[Sample]:
+            if network.samples:
+                return network.samples(whole.inputs)
+            # Only other proportions give the graph other sizes.
+            is_open = kind.takes == "image" and network.open_axes
+            return reference.samples() + (network.edge_cases(whole.inputs)[1::2] if is_open else [])
 
-    if is_cut:
+        # In generated audio there is nothing to hear, and its scores show that the output follows the input.
+        silent = {port.key for port in whole.outputs if port.scores_key and not job.options.samples}
+        return replace(reference, samples=cache(samples), runner=runner, fixed_outputs=reference.fixed_outputs | silent)
+
+    if is_cut:  # The library is then the reference for the whole graph, and the cut graph that for the files.
         loaded.own_checks = [(by_library(reference), candidate) for reference, candidate in loaded.own_checks]
     else:
         loaded.references = [by_library(each) for each in loaded.references]
     if job.options.verify:
-        samples = next(each.samples for each in loaded.references if each.part == WHOLE_MODEL)
-        loaded.own_checks.insert(0, preparation_check(network, whole.inputs, samples, library))
+        checks = [preparation_check(network, whole.inputs, loaded.references[0].samples, library)]
         if network.decoding and not is_cut:
-            loaded.own_checks.insert(1, decoding_check(network.decoding, whole, library))
+            checks.append(decoding_check(network.decoding, whole, library))
+        loaded.own_checks[:0] = checks
     return replace(loaded, details=folder.details, versions=VERSIONS | versions, host_files=network.host_files)
+
+
+def _describe_answer(model: Model, network: Network, kind: Kind, job: Job) -> None:
+    first, measure, decoding = model.outputs[0], find_task(kind.task).measure, network.decoding
+    first.classes = network.classes
+    if decoding is None or decoding.output_steps:
+        first.task = measure
+    if decoding and decoding.output_steps:
+        first.source_name, first.postprocess = measure, decoding.output_steps
+    elif decoding and not any(cut_points(job)):
+        model.postprocess = [
+            step.model_copy(update={"iou_threshold": job.options.iou_threshold})
+            if isinstance(step, NonMaxSuppression)
+            else step
+            for step in decoding.answer_steps
+        ]
 
 
 def _check_options(folder: HubFolder, kind: Kind, job: Job) -> None:
@@ -74,6 +91,8 @@ def _check_options(folder: HubFolder, kind: Kind, job: Job) -> None:
         raise OnnxportError(
             f"{options.flag(flag)} is for {task}, and {folder.name} is a model for {kind.task}.", "Leave it out."
         )
+    if kind.takes == "audio" and options.outputs:
+        raise OnnxportError(f"--outputs does not apply to {folder.name}, a speech model.", "Leave it out.")
     if any(axis for axes in options.dynamic.values() for axis in axes):
         raise OnnxportError(
             f"--dynamic: the files of {folder.name} say which sizes it takes.", "Give only --dynamic batch, or none."
@@ -93,6 +112,8 @@ def _export(network: Network, folder: HubFolder, job: Job) -> tuple[Model, FlatC
             raise
         hint = "Try one fixed size with --shape." if axes else "Please report this."
         raise OnnxportError(f"{folder.name}, a {architecture(folder)}: {error.message}", hint) from None
+    for value in graph.graph.outputs if network.output_axes else ():  # torch names them by a long formula.
+        value.shape = ir.Shape([network.output_axes.get(axis, size) for axis, size in enumerate(value.shape or ())])
     model = Model.of(graph)
     model.inputs = [network.port(port, name) for port, name in zip(model.interface().inputs, examples, strict=True)]
     return model, call

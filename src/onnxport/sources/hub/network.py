@@ -12,7 +12,7 @@ from onnxport.core.interface import Input
 from onnxport.core.job import Job
 from onnxport.core.running import Sample, Tensors
 from onnxport.formats.hub import HubFolder
-from onnxport.processing import Array, HostAnswerStep
+from onnxport.processing import Array, HostAnswerStep, HostStep
 
 TorchTensors = Mapping[str, Any]
 
@@ -21,11 +21,13 @@ TorchTensors = Mapping[str, Any]
 class Decoding:
     """From the model's outputs to the answer."""
 
-    steps: list[HostAnswerStep]
     library: Callable[[Tensors, Array], Array]
     """The library's own, from the outputs and the sample."""
     cases: Callable[[], list[tuple[Tensors, Array]]]
     """Outputs and samples on which to compare the two. Real ones seldom have every case."""
+    answer_steps: list[HostAnswerStep] = field(default_factory=list)
+    output_steps: list[HostStep] = field(default_factory=list)
+    """In their place, where the only output itself becomes the answer."""
 
 
 @dataclass
@@ -40,9 +42,12 @@ class Network:
     """The library's processor, for one sample."""
     edge_cases: Callable[[list[Input]], list[Sample]]
     """Generated samples on which a wrong host step shows."""
+    samples: Callable[[list[Input]], list[Sample]] | None = None
+    """In place of those that the reader of its kind of data gives."""
     predict: Callable[[Array], TorchTensors] | None = None
     """The library's way from a sample to the outputs, where it is more than its processor and its model."""
     open_axes: dict[int, str] = field(default_factory=dict)
+    output_axes: dict[int, str] = field(default_factory=dict)
     classes: list[str] | None = None
     decoding: Decoding | None = None
     host_files: list[Path] = field(default_factory=list)

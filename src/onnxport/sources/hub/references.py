@@ -10,7 +10,7 @@ from onnxport.core.errors import RunError
 from onnxport.core.interface import Input, Interface
 from onnxport.core.running import Candidate, Reference, Run, Runner, Sample, Tensors
 from onnxport.core.stages import answer_of, feed_for
-from onnxport.processing import Array
+from onnxport.processing import Array, apply_steps
 from onnxport.sources.hub.network import Decoding, Network
 from onnxport.sources.pytorch.export import quiet
 from onnxport.sources.pytorch.failures import error_text
@@ -21,7 +21,8 @@ _GIVEN = "the sample"
 
 def library_runner(network: Network, interface: Interface, module: Runner, library: str) -> Runner:
     """`module` takes what our host steps give. It serves for an array that is the network's own input already."""
-    port, keys = interface.inputs[0], [port.key for port in interface.outputs]
+    port, first = interface.inputs[0], interface.outputs[0]
+    keys = [output.scores_key or output.key for output in interface.outputs]
 
     def run(values: Tensors) -> Tensors:
         given = values[port.key]
@@ -30,7 +31,10 @@ def library_runner(network: Network, interface: Interface, module: Runner, libra
                 return run_module(values)
         given = _whole_batch(given, port)
         found = network.predict(given) if network.predict else network.outputs(network.model, network.prepare(given))
-        return {key: each.numpy(force=True).copy() for key, each in zip(keys, found.values(), strict=True)}
+        outputs = {key: each.numpy(force=True).copy() for key, each in zip(keys, found.values(), strict=True)}
+        if network.decoding and first.scores_key:
+            return {first.key: network.decoding.library(outputs, given)} | outputs
+        return outputs
 
     return _in_library(library, run)
 
@@ -56,8 +60,8 @@ def preparation_check(
 
 
 def decoding_check(decoding: Decoding, interface: Interface, library: str) -> tuple[Reference, Candidate]:
-    interface, key = interface.model_copy(update={"postprocess": decoding.steps}), interface.inputs[0].key
-    name = str(interface.answer_key)
+    interface, key = interface.model_copy(update={"postprocess": decoding.answer_steps}), interface.inputs[0].key
+    name = interface.answer_key or interface.outputs[0].key
 
     def samples() -> list[Sample]:
         return [
@@ -65,8 +69,20 @@ def decoding_check(decoding: Decoding, interface: Interface, library: str) -> tu
             for number, (outputs, given) in enumerate(decoding.cases(), 1)
         ]
 
-    theirs = _in_library(library, lambda values: {name: decoding.library(values, values[_GIVEN])})
-    ours = _on_the_host(lambda values: {name: answer_of(values, interface, {key: values[_GIVEN]})})
+    def by_steps(outputs: Tensors, given: Array) -> Array:
+        if decoding.output_steps:
+            return apply_steps(decoding.output_steps, next(iter(outputs.values())))
+        return answer_of(outputs, interface, {key: given})
+
+    def run_of(decode: Callable[[Tensors, Array], Array]) -> Run:
+        def run(values: Tensors) -> Tensors:
+            outputs = {port: value for port, value in values.items() if port != _GIVEN}
+            # With an axis, made-up words are not shown as a transcript.
+            return {name: np.atleast_1d(decode(outputs, values[_GIVEN]))}
+
+        return run
+
+    theirs, ours = _in_library(library, run_of(decoding.library)), _on_the_host(run_of(by_steps))
     return Reference(samples, theirs, _DECODING), Candidate("the decoding", ours, part=_DECODING)
 
 
