@@ -79,6 +79,9 @@ def _add_reading(script: Script, inputs: Sequence[Input]) -> None:
             script.require("import cv2")
             file = f"{name}.jpg" if ports[1:] else "picture.jpg"
             script.add(f'{name} = cv2.imread("{file}")[None, ..., ::-1]  # a batch of one, in RGB')
+        elif port.kind == "audio":
+            script.require("import soundfile")
+            script.add(f'{name}, _ = soundfile.read("speech.wav", dtype="float32")  # mono, at {port.sample_rate} Hz')
         elif port.kind == "text":
             script.require("from tokenizers import Tokenizer")
             script.add(f'{name} = np.array(["A text to try."])')

@@ -13,7 +13,7 @@ from typing import Any
 
 from onnxport.processing import Call
 
-_OUR_NAMES = "np cv2 Tokenizer onnxruntime RKNNLite session settings rknn"
+_OUR_NAMES = "np cv2 soundfile Tokenizer onnxruntime RKNNLite session settings rknn"
 
 
 def literal(text: str) -> str:

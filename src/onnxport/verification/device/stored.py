@@ -81,6 +81,8 @@ def before_host(fed: Tensors, interface: Interface) -> Tensors:
             value = pixels_for(value, port)
             if value.dtype == np.uint8 and any(isinstance(step, ResampleAndCrop) for step in port.preprocess):
                 value = value.astype(np.float32)  # As uint8, it would be enlarged and cropped once more.
+        if port.kind == "audio":  # Standardising it again changes nothing.
+            value = value.ravel()
         for layout in reversed(port.preprocess) if port.kind == "tensor" else ():
             if isinstance(layout, Layout):
                 value = np.moveaxis(value, *((1, 3) if layout.layout == "NCHW" else (3, 1)))

@@ -1,0 +1,97 @@
+"""Tiny models with random weights, saved as their libraries save them."""
+
+import json
+import string
+
+import torch
+
+TEXTS = [
+    "The cat sat on the mat.",
+    "hi",
+    "A dog ran far, far away from us!",
+    "ten cats and a dog",
+    "So it goes",
+    "Why?",
+]
+SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+
+
+def saved(folder, kind, config, *others):
+    torch.manual_seed(0)
+    for part in (kind(config).eval(), *others):
+        part.save_pretrained(folder)
+    return folder
+
+
+def edit(file, **settings):
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
+def resnet(folder, head="ResNetForImageClassification", **processor):
+    import transformers
+
+    names = dict(enumerate(["cat", "dog", "bird"]))
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], id2label=names)
+    saved(folder, getattr(transformers, head), config)
+    settings = processor or {"image_processor_type": "ConvNextImageProcessor", "size": 32, "crop_pct": 0.875}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def detr(folder):
+    import transformers
+
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in _DETR_SIDE.items()}
+    config = transformers.DetrConfig(
+        backbone_config=backbone, d_model=16, num_queries=6, id2label={0: "cat", 1: "dog"}, init_std=0.3, **sizes
+    )
+    processor = transformers.DetrImageProcessorPil(size={"shortest_edge": 40, "longest_edge": 64})
+    return saved(folder, transformers.DetrForObjectDetection, config, processor)
+
+
+_DETR_SIDE = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+
+
+def bert(folder, head="BertModel", **settings):
+    import transformers
+
+    letters = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase)]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *".,!?", "the", "cat", "dog"]
+    tokenizer = transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    settings = SMALL | {"vocab_size": 2048, "max_position_embeddings": 48, "initializer_range": 0.2} | settings
+    return saved(folder, getattr(transformers, head), transformers.BertConfig(**settings), tokenizer)
+
+
+def sentence_encoder(folder, pooling="mean_tokens"):
+    """In the layout of the published models."""
+    bert(folder)
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{name}"}
+        for index, (name, path) in enumerate(paths.items())
+    ]
+    modes = {"pooling_mode_mean_tokens": False, f"pooling_mode_{pooling}": True}
+    files = {
+        "modules.json": modules,
+        "sentence_bert_config.json": {"max_seq_length": 32},
+        "config_sentence_transformers.json": {"prompts": {"query": "q "}, "default_prompt_name": "query"},
+        "1_Pooling/config.json": {"word_embedding_dimension": SMALL["hidden_size"], **modes},
+    }
+    (folder / "1_Pooling").mkdir()
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+def wav2vec2(folder):
+    import transformers
+
+    folder.mkdir()
+    vocabulary = folder / "vocab.json"
+    vocabulary.write_text(json.dumps({token: i for i, token in enumerate(["<pad>", "<s>", "</s>", "<unk>", *"|ABC"])}))
+    convolutions = {"conv_dim": [8, 8], "conv_kernel": [40, 16], "conv_stride": [20, 16]}
+    positions = {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    config = transformers.Wav2Vec2Config(vocab_size=8, initializer_range=0.3, **SMALL, **convolutions, **positions)
+    processor = transformers.Wav2Vec2FeatureExtractor(), transformers.Wav2Vec2CTCTokenizer(vocabulary)
+    return saved(folder, transformers.Wav2Vec2ForCTC, config, *processor)
