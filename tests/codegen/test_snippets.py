@@ -21,7 +21,10 @@ from onnxport.core.stages import with_labels
 from onnxport.data.scene import generate_scene
 from onnxport.processing import Cast, HostStep, L2Normalize, Layout, Reshape, Resize, apply_steps
 from onnxport.processing.points import SwapMapAxes
+from onnxport.processing.resample import ResampleAndCrop, ResampleWithin
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
+from onnxport.processing.speech import DecodeCtc, Standardize
+from onnxport.processing.text import Tokenize
 from onnxport.report.html import render_report
 from onnxport.runtimes.ort import ort_runner
 from onnxport.targets.rknn.environment import toolkit_python
@@ -197,10 +200,25 @@ def test_each_way_to_resize(exported, tmp_path, mode):
     np.testing.assert_array_equal(printed(code_for(exported, [fitted_port(mode)], [Output(name="y")]))[0], expected)
 
 
+RESAMPLING = [
+    ResampleAndCrop(height=20, width=30, resized=33, kernel="bicubic", crop_rounding="even"),
+    ResampleWithin(shorter=20, longer=28, kernel="bilinear"),
+]
+WITH_A_HUB_MODEL = {Tokenize, Standardize, DecodeCtc}
+"""tests/sources/hub runs the code of those."""
+
+
+@pytest.mark.parametrize("step", RESAMPLING, ids=lambda step: step.op)
+def test_each_way_to_resample(exported, tmp_path, step):
+    save(tmp_path / "model.onnx", "g (uint8[1,H,W,3] x) => (uint8[1,H,W,3] y) { y = Identity(x) }")
+    port, expected = Input(name="x", kind="image", preprocess=[step]), step.apply(put_picture(70, 45))
+    np.testing.assert_array_equal(printed(code_for(exported, [port], [Output(name="y")]))[0], expected)
+
+
 def test_no_host_step_is_left_out_of_these_tests(exported):
     ports = [*exported("onnx").inputs, *exported("lidar").inputs, *(fitted_port(mode) for mode in RESIZE_MODES)]
     tested = {type(step) for steps in [*TENSOR_STEPS, *(port.preprocess for port in ports)] for step in steps}
-    assert tested == set(get_args(get_args(HostStep)[0]))
+    assert tested | {*map(type, RESAMPLING)} | WITH_A_HUB_MODEL == set(get_args(get_args(HostStep)[0]))
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,6 @@ def _same_source(export: Export, manifest: Manifest) -> bool:
     ]
     if folder := hub_folder(export.source):
         own = list(dict.fromkeys([*folder.files(), *(folder.path / name for name in recorded)]))
-        values = []
     elif export.source.is_dir():
         own = [path for path in export.source.iterdir() if path.name in recorded]
     else:

@@ -13,13 +13,19 @@ from PIL import Image
 import hub_models
 import onnxport
 from hub_models import TEXTS
+from onnxport.core.interface import Input, Interface, Output
 from onnxport.core.job import temporary_job
 from onnxport.core.options import Options
+from onnxport.core.stages import feed_for
 from onnxport.formats.hub import HubFolder
 from onnxport.processing import decoders, resample, speech, text
+from onnxport.processing.image import resize
 from onnxport.recipes import run_recipe
-from onnxport.sources.hub import SOURCE, pictures
-from onnxport.verification.checks import own_evidence
+from onnxport.sources.hub import pictures
+from onnxport.sources.hub.kinds import kind_of
+from onnxport.sources.hub.load import open_network
+from onnxport.sources.hub.references import decoding_check, preparation_check
+from onnxport.verification.checks import Verifier
 from support import ROOT, relative_l2
 
 DIGITS = ROOT / "examples/digits.flac"
@@ -122,6 +128,7 @@ def test_texts_are_read_whatever_saved_them(encoder_bundle, tmp_path):
         assert relative_l2(found, bundle.run(["# one cat", "a dog"]).outputs["embedding"]) < 1e-5
 
 
+@pytest.mark.sweep
 def test_detr_gives_its_librarys_boxes(tmp_path, faces, out):
     import transformers
 
@@ -161,8 +168,6 @@ def test_wav2vec2_gives_its_librarys_words_and_its_scores_are_compared_too(tmp_p
 
 
 def test_a_resize_without_antialiasing_fails_the_export(tmp_path, faces, out, monkeypatch):
-    from onnxport.processing.image import resize
-
     monkeypatch.setattr(resample, "resample", lambda pixels, height, width, kernel: resize(pixels, height, width))
     result = onnxport.export(hub_models.resnet(tmp_path / "model"), to="onnx", out=out, samples=faces)
     assert (result.verdict, [check.subject for check in result.checks]) == ("failed", ["preparation"])
@@ -177,34 +182,41 @@ def _without_the_prompt(texts, tokenizer, prefix, right=text.tokenize):
     return right(texts, tokenizer, "")
 
 
+def failed_steps(folder):
+    """The export's checks of the host steps, without the seconds that tracing the graph takes."""
+    with temporary_job("onnx", Options()) as job:
+        network = open_network(HubFolder(folder), kind_of(HubFolder(folder)), job)
+        found = network.outputs(network.model, network.examples)
+        shapes = {name: ["batch", *each.shape[1:]] for name, each in network.examples.items()}
+        ports = [network.port(Input(name=name, shape=shape, dtype="float32"), name) for name, shape in shapes.items()]
+        checks = [preparation_check(network, ports, list, "the library")]
+        if network.decoding:
+            interface = Interface(inputs=ports, outputs=[Output(name=name) for name in found])
+            checks.append(decoding_check(network.decoding, interface, "the library"))
+        return [ours.part for theirs, ours in checks if Verifier([theirs], job).judge([ours]).verdict != "passed"]
+
+
 @pytest.mark.parametrize(
     ("make", "owner", "name", "wrong", "part"),
     [
         (hub_models.sentence_encoder, text, "tokenize", _without_the_prompt, "preparation"),
         (hub_models.wav2vec2, speech.DecodeCtc, "function", _keeps_repeats, "decoding"),
-        pytest.param(
+        (
             hub_models.wav2vec2,
             speech.Standardize,
             "function",
             lambda audio, epsilon: audio / audio.std(),
             "preparation",
-            marks=pytest.mark.sweep,
         ),
-        pytest.param(
-            hub_models.detr,
-            decoders,
-            "softmax",
-            lambda x, axis: 1 / (1 + np.exp(-x)),
-            "decoding",
-            marks=pytest.mark.sweep,
-        ),
+        (hub_models.detr, decoders, "softmax", lambda x, axis: 1 / (1 + np.exp(-x)), "decoding"),
     ],
+    ids=["prompt", "repeats", "mean", "softmax"],
 )
 def test_another_wrong_host_step_fails_its_own_check(tmp_path, monkeypatch, make, owner, name, wrong, part):
+    folder = make(tmp_path / "model")
+    assert failed_steps(folder) == []
     monkeypatch.setattr(owner, name, wrong)
-    with temporary_job("onnx", Options()) as job:
-        evidence = own_evidence(SOURCE.load(make(tmp_path / "model"), job), job)
-    assert [check.subject for check in evidence.checks if check.verdict == "failed"] == [part]
+    assert failed_steps(folder) == [part]
 
 
 @pytest.mark.parametrize(
@@ -223,9 +235,6 @@ def test_another_wrong_host_step_fails_its_own_check(tmp_path, monkeypatch, make
     ids=lambda settings: " ".join(map(str, settings.values())),
 )
 def test_the_steps_for_an_image_processor_give_its_tensor(tmp_path, settings):
-    from onnxport.core.interface import Input
-    from onnxport.core.stages import feed_for
-
     folder, random = HubFolder(hub_models.resnet(tmp_path, **settings)), np.random.default_rng(0)
     processor = pictures.open_processor(folder)
     port = pictures.preparation_of(processor, folder).port(Input(name="x", shape=[1, 3, "h", "w"], dtype="float32"), "")

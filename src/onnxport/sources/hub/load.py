@@ -32,10 +32,7 @@ def load(folder: HubFolder, kind: Kind, job: Job) -> Loaded:
     versions = {name.replace("_", "-"): version(name) for name in kind.libraries}
     library = "{} {}".format(*next(iter(versions.items())))
     log.info("Opening the model in %s", library)
-    module, _, function = kind.reader.partition(".")
-    with reading(folder, next(iter(versions))):
-        network: Network = getattr(import_module(f"{__package__}.{module}"), function)(folder, job)
-
+    network = open_network(folder, kind, job)
     model, call = _export(network, folder, job)
     is_cut = any(cut_points(job))
     _describe_answer(model, network, kind, job)
@@ -66,6 +63,13 @@ def load(folder: HubFolder, kind: Kind, job: Job) -> Loaded:
             checks.append(decoding_check(network.decoding, whole, library))
         loaded.own_checks[:0] = checks
     return replace(loaded, details=folder.details, versions=VERSIONS | versions, host_files=network.host_files)
+
+
+def open_network(folder: HubFolder, kind: Kind, job: Job) -> Network:
+    module, _, function = kind.reader.partition(".")
+    with reading(folder, kind.libraries[0].replace("_", "-")):
+        network: Network = getattr(import_module(f"{__package__}.{module}"), function)(folder, job)
+    return network
 
 
 def _describe_answer(model: Model, network: Network, kind: Kind, job: Job) -> None:

@@ -1,10 +1,10 @@
 """Models for text: transformers' classifiers, and sentence-transformers' encoders with their pooling in the graph."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Input
@@ -113,7 +113,9 @@ def _network(
     # With padding, or the library leaves the mask out of the graph.
     texts = ["a b", "a b c d e f"] * (shape[0] if shape else 1)
     found = prepare(np.array(texts[: shape[0]] if shape else texts))
-    examples = {name: torch.as_tensor(found[name]) for name in _PARTS if name in found}
+    # A tokeniser may give type ids to a model that has no use for them.
+    taken = inspect.signature(next(each for each in model.modules() if hasattr(each, "base_model")).forward).parameters
+    examples = {name: found[name] for name in _PARTS if name in found and name in taken}
 
     def port(port: Input, name: str) -> Input:
         settings = {"part": _PARTS[name], "max_tokens": length, "padded": bool(shape), "prefix": prefix}
