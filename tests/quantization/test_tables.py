@@ -1,4 +1,4 @@
-"""int8 of a model with an embedding table."""
+"""int8 of what transformers have: an embedding table, and a bias that layers share."""
 
 import numpy as np
 import pytest
@@ -22,3 +22,16 @@ def test_the_table_is_quantised_row_by_row(tmp_path, out, recipe):
     assert result.verdict == "passed", result.reason
     assert result.budget.trials[0].agreement > 0.999  # One scale for all would leave little of the small rows.
     assert result.files["model.onnx"].size < 0.28 * source.stat().st_size
+
+
+def test_the_copy_of_a_shared_bias_does_not_take_another_tensors_name(tmp_path, out):
+    graph = """g (float[1, 16] x) => (float[1, 16] y) {
+        b1 = Gemm(x, v, b)
+        b2 = Tanh(b1)
+        y = Gemm(b2, w, b)
+    }"""
+    matrices = {"v": weights(16, 16, scale=0.1), "w": weights(16, 16, seed=1)}
+    source = save(tmp_path / "m.onnx", graph, b=weights(16, seed=2, scale=0.1), **matrices)
+    np.save(tmp_path / "x.npy", weights(40, 1, 16, seed=3))
+    result = onnxport.export(source, to="onnx", out=out, samples=tmp_path / "x.npy", task="embedding", recipe="int8")
+    assert result.verdict == "passed", result.reason

@@ -104,7 +104,7 @@ class Output(Port):
     @property
     def scores_key(self) -> str | None:
         """The name under which results also hold the file's own output, where a host step decides from it."""
-        return f"the scores of {self.key}" if any(step.decides for step in self.postprocess) else None
+        return scores_of(self.key) if any(step.decides for step in self.postprocess) else None
 
 
 class Interface(BaseModel):
@@ -127,6 +127,10 @@ class Interface(BaseModel):
         """The measure of each result that has one."""
         labels = {port.labels_key: "labels" for port in self.outputs if port.label_steps}
         return {port.key: port.task for port in self.outputs if port.task} | labels
+
+
+def scores_of(key: str) -> str:
+    return f"the scores of {key}"
 
 
 def shape_text(shape: list[Dimension] | tuple[int, ...] | None) -> str:

@@ -60,7 +60,9 @@ class TextReader(Reader):
         except OnnxportError as error:
             raise OnnxportError(error.message, f"{_FORM} {error.hint}") from None
         texts = [text for line in content.split("\n") if (text := line.strip())]
-        if not texts or "\0" in content:
+        if "\0" in content:
+            raise OnnxportError(f"{path} holds a zero byte, so it is not plain text.", _FORM)
+        if not texts:
             raise OnnxportError(f"{path} holds no text.", _FORM)
         for index, text in enumerate(texts):
             yield Sample(f"{entry.name}[{index}]" if texts[1:] else entry.name, self._values([text], path), file=path)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxport.core.errors import OnnxportError, RunError, nearest
-from onnxport.core.interface import Output
+from onnxport.core.interface import Output, scores_of
 from onnxport.core.job import Job
 from onnxport.core.manifest import NO_MEASURE, Budget, Change, Evidence, OutputFigures, Trial
 from onnxport.core.options import Options
@@ -160,6 +160,7 @@ def _measured(evidence: Evidence) -> list[OutputFigures]:
     whole = [output for check in checks if check.subject in END_TO_END for output in check.outputs if output.measure]
     names = {output.output for output in whole}
     answers = [output for output in whole if Output(name=output.output).labels_key not in names]
+    answers = [output for output in answers if output.output not in map(scores_of, names)]
     return answers or [output for check in checks for output in check.outputs]
 
 

@@ -1,5 +1,6 @@
 """Smaller ONNX files: onnxruntime's quantisers, then the most sensitive layers in float, then fp16."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import islice
@@ -74,6 +75,10 @@ class _Builder:
         for node in model.onnx.graph:  # The quantisers pick nodes by name.
             node.name = editor.name(f"{node.outputs[0].name}_node") if node.name in seen else node.name
             seen.add(node.name)
+        # onnxruntime copies a bias that layers share, and adds a digit to its name, which another tensor may have.
+        biases = Counter(input_of(node, 2) for node in model.onnx.graph if is_op(node, *LAYERS))
+        for bias in (bias for bias, count in biases.items() if count > 1 and bias and bias.is_initializer()):
+            bias.name = editor.name(f"{bias.name}_shared")
         self._full = model
         if computes_in_half(model.onnx):
             self._full = model.clone()
