@@ -26,9 +26,9 @@ def test_the_table_is_quantised_row_by_row(tmp_path, out, recipe):
 
 def test_the_copy_of_a_shared_bias_does_not_take_another_tensors_name(tmp_path, out):
     graph = """g (float[1, 16] x) => (float[1, 16] y) {
-        b1 = Gemm(x, v, b)
-        b2 = Tanh(b1)
-        y = Gemm(b2, w, b)
+        b0 = Gemm(x, v, b)
+        b1 = Tanh(b0)
+        y = Gemm(b1, w, b)
     }"""
     matrices = {"v": weights(16, 16, scale=0.1), "w": weights(16, 16, seed=1)}
     source = save(tmp_path / "m.onnx", graph, b=weights(16, seed=2, scale=0.1), **matrices)
