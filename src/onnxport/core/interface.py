@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from onnxport.processing import Call, HostAnswerStep, HostStep, LabelStep, Normalize
 
 Dimension = int | str | None
-DataKind = Literal["tensor", "image", "points", "audio"]
+DataKind = Literal["tensor", "image", "points", "audio", "text"]
 
 
 def optional(default: Any = None) -> Any:
@@ -101,6 +101,11 @@ class Output(Port):
         """The name under which results hold what `label_steps` make."""
         return f"{self.key} as labels"
 
+    @property
+    def scores_key(self) -> str | None:
+        """The name under which results also hold the file's own output, where a host step decides from it."""
+        return scores_of(self.key) if any(step.decides for step in self.postprocess) else None
+
 
 class Interface(BaseModel):
     inputs: list[Input]
@@ -122,6 +127,10 @@ class Interface(BaseModel):
         """The measure of each result that has one."""
         labels = {port.labels_key: "labels" for port in self.outputs if port.label_steps}
         return {port.key: port.task for port in self.outputs if port.task} | labels
+
+
+def scores_of(key: str) -> str:
+    return f"the scores of {key}"
 
 
 def shape_text(shape: list[Dimension] | tuple[int, ...] | None) -> str:

@@ -13,8 +13,11 @@ from onnxport.processing.lidar_decoders import DecodeAnchors, DecodeCentres
 from onnxport.processing.pillars import PadPillars, Pillarize, ScatterPillars
 from onnxport.processing.points import SwapMapAxes, Voxelize
 from onnxport.processing.rotated_boxes import RotatedNms
+from onnxport.processing.resample import ResampleAndCrop, ResampleWithin
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
+from onnxport.processing.speech import DecodeCtc, Standardize
 from onnxport.processing.tensor import Cast, L2Normalize, Layout, Reshape
+from onnxport.processing.text import Tokenize
 
 __all__ = [
     "Array",
@@ -40,12 +43,17 @@ HostStep = Annotated[
     Resize
     | Letterbox
     | CenterCrop
+    | ResampleAndCrop
+    | ResampleWithin
     | ChannelOrder
     | Normalize
     | Layout
     | Cast
     | Reshape
     | L2Normalize
+    | Tokenize
+    | Standardize
+    | DecodeCtc
     | Voxelize
     | Pillarize
     | PadPillars

@@ -1,7 +1,7 @@
 """What a host step is: calls of plain NumPy functions on named values.
 
 Verification makes those calls, and the code in a report is their source, so a step is written only once. Such a
-function may use NumPy, its arguments and other such functions, and nothing else.
+function may use NumPy, its arguments, other such functions and what it imports itself, and nothing else.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -49,6 +49,8 @@ class Step(BaseModel):
     """For a step from one array to another. The step's fields are its keyword arguments."""
     keeps_pixels: ClassVar[bool] = False
     """Whether it turns uint8 pixels, [N, H, W, C], into others."""
+    decides: ClassVar[bool] = False
+    """Whether it turns an output's scores into the answer. The scores are then compared too, as they show more."""
 
     def calls(self, source: str, result: str) -> list[Call]:
         """From the value named `source` to the one named `result`. They may take and give other values too."""

@@ -1,5 +1,6 @@
 """Smaller ONNX files: onnxruntime's quantisers, then the most sensitive layers in float, then fp16."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import islice
@@ -28,6 +29,7 @@ from onnxport.processing import Array
 from onnxport.runtimes.ort import ort_runner
 from onnxport.targets.onnx.files import Details, write_bundle
 from onnxport.targets.onnx.quantizers import LAYERS, MATRIX_PRODUCTS, quantize_dynamic, quantize_static
+from onnxport.targets.onnx.stored_int8 import embedding_tables, quantize_matrices, quantize_tables
 
 _PER_CHANNEL_OPSET = 13
 _SAMPLES_FOR_RANKING = 6
@@ -43,6 +45,7 @@ def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> 
         [
             Scheme("int8", "int8", partial(builder.static, 0)),
             Scheme("int8-dynamic", "int8", builder.dynamic),
+            *([Scheme("int8-weights", "int8", builder.weights_only)] if embedding_tables(model.onnx) else []),
             *(Scheme(f"int8-keep-{count}", "int8", partial(builder.static, count), mixed=True) for count in counts),
             Scheme("fp16", "fp16", builder.half),
         ]
@@ -72,6 +75,10 @@ class _Builder:
         for node in model.onnx.graph:  # The quantisers pick nodes by name.
             node.name = editor.name(f"{node.outputs[0].name}_node") if node.name in seen else node.name
             seen.add(node.name)
+        # onnxruntime copies a bias that layers share, and adds a digit to its name, which another tensor may have.
+        biases = Counter(input_of(node, 2) for node in model.onnx.graph if is_op(node, *LAYERS))
+        for bias in (bias for bias, count in biases.items() if count > 1 and bias and bias.is_initializer()):
+            bias.name = editor.name(f"{bias.name}_shared")
         self._full = model
         if computes_in_half(model.onnx):
             self._full = model.clone()
@@ -103,6 +110,12 @@ class _Builder:
         quantize_dynamic(self._source, self._draft)
         return self._finish(read_onnx(self._draft).model, "int8", folder, Details())
 
+    def weights_only(self, folder: Path) -> Built:
+        """A text model's activations have outliers, which eight bits lose."""
+        onnx = read_onnx(self._source).model
+        quantize_matrices(onnx)
+        return self._finish(onnx, "int8", folder, Details())
+
     def half(self, folder: Path) -> Built:
         halved = self._model.onnx.clone()
         details = Details(float32_nodes=to_half(halved, self._ranges))
@@ -110,6 +123,8 @@ class _Builder:
         return self._finish(halved, "fp16", folder, details)
 
     def _finish(self, onnx: ir.Model, precision: Precision, folder: Path, details: Details) -> Built:
+        if precision == "int8":
+            quantize_tables(onnx)
         onnx.metadata_props.clear()
         onnx.metadata_props.update(self._model.onnx.metadata_props)
         return write_bundle(onnx, self._model.interface(), self._job, folder, precision, details)
