@@ -19,8 +19,8 @@ from onnxport.core.stages import answer_of
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.processing import Array
 from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
-from onnxport.processing.rotated_boxes import RotatedNms
 from onnxport.processing.decoders import DecodeDetr
+from onnxport.processing.rotated_boxes import RotatedNms
 from onnxport.tasks.base import Agreement, Comparison, Result, ResultFile, Summary, Task
 from onnxport.tasks.classes import class_entry, class_name, stated_classes
 from onnxport.tasks.detection.accuracy import (
