@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from onnxport.core.options import Options
     from onnxport.inference.bundle import Bundle
 
-CHECK_OPTIONS = ("chip", "shape")
+CHECK_OPTIONS = ("chip", "shape", "precision", "toolkit_option")
 EVALUATE_OPTIONS = ("samples", "labels")
 VERIFY_OPTIONS = (
     "task",
@@ -111,7 +111,10 @@ def evaluate(bundle: str | os.PathLike[str], *, samples: Any, labels: str | os.P
 
 
 def check(model: str | os.PathLike[str], *, to: str, **options: Any) -> Findings:
-    """What the target will refuse in an ONNX file, or run on its CPU. No `findings` means nothing was found."""
+    """What the target will refuse in an ONNX file, or run on its CPU. No `findings` means nothing was found.
+
+    `chip` may name several, with commas. `chips` then compares them.
+    """
     from onnxport.inspection import run_check
 
     with system_errors_explained():

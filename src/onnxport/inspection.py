@@ -1,13 +1,15 @@
 """`inspect`, `check` and `doctor`: what a model is, what a target makes of it, and which routes work."""
 
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.findings import Findings
+from onnxport.core.findings import ChipResult, Findings
 from onnxport.core.job import temporary_job
 from onnxport.core.options import Options
+from onnxport.core.target import Target
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
 from onnxport.routes import find_source, find_target, refuse_options, sources, targets_for
 from onnxport.targets import TARGETS
@@ -35,16 +37,44 @@ def run_check(path: Path, to: str, options: Options) -> Findings:
     if target.check is None:
         with_check = ", ".join(name for name in TARGETS if find_target(name).check)
         raise OnnxportError(f"There is nothing to check for {target.name}.", f"`check` takes --to {with_check}.")
-    refuse_options(options, target.options | ({"shape"} if target.static_shapes else set()), f"to {target.name}")
+    allowed = target.options | ({"shape"} if target.static_shapes else set())
+    refuse_options(options, allowed | {"precision"}, f"to {target.name}")
+    if options.precision not in (None, *target.precisions):
+        raise OnnxportError(
+            f"--precision {options.precision} does not apply to a check for {target.name}.",
+            f"Choose one of: {', '.join(target.precisions)}",
+        )
     if is_bundle(path):
         manifest = read_manifest(path)
         path /= (
             next((name for name in (manifest.target.file, *manifest.files) if str(name).endswith(".onnx")), "") or ""
         )
+    chips = list(dict.fromkeys(re.findall(r"[^\s,;]+", options.chip or ""))) or [None]
+    results = {str(chip): _check_one(path, target, options.model_copy(update={"chip": chip})) for chip in chips}
+    return _compared(results) if chips[1:] else results[str(chips[0])]
+
+
+def _check_one(path: Path, target: Target, options: Options) -> Findings:
+    assert target.check is not None
     with temporary_job(target.name, options, static_shapes=target.static_shapes) as job:
         findings = target.check(path, job)
         findings.warnings += job.warnings
         return findings
+
+
+def _compared(results: dict[str, Findings]) -> Findings:
+    def sentences(text: str) -> list[str]:
+        return re.split(r"(?<=\.) ", text)
+
+    # What is said of every chip is said once, at the end.
+    said = [sentence for result in results.values() for sentence in sentences(result.basis)]
+    return Findings(
+        target=next(iter(results.values())).target,
+        basis=" ".join(sorted(dict.fromkeys(said), key=said.count)),
+        findings=[each.model_copy(update={"chip": chip}) for chip in results for each in results[chip].findings],
+        warnings=list(dict.fromkeys(warning for result in results.values() for warning in result.warnings)),
+        chips=[row for chip, result in results.items() for row in result.chips or [ChipResult(chip=chip)]],
+    )
 
 
 def route_states() -> list[dict[str, Any]]:

@@ -113,7 +113,7 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
         evidence = verifier.judge(built.candidates, built.main_file) if original else Evidence(verdict="unchecked")
         if original:
             add_coverage(evidence, Pair(original, lambda: loaded.model), verifier, built.candidates, job)
-        outcome = _Outcome(built, evidence, list(verifier.results))
+        outcome = _Outcome(built, evidence, list(verifier.results), built.precision)
     if truth and not outcome.evidence.accuracy and outcome.evidence.verdict != "failed":
         job.warn("The accuracy was not measured, because the whole model does not run here.")
 
@@ -174,6 +174,7 @@ def _manifest(origin: Any, source: Source, target: Target, loaded: Loaded, outco
         postprocess=built.interface.postprocess,
         companions=built.other_parts | built.equivalents,
         stages=built.stages,
+        cost=built.cost,
         advice=[*built.advice, *loaded.task.advice],
         steps=job.changes,
     )

@@ -2,6 +2,10 @@
 
 from pydantic import BaseModel, Field
 
+from onnxport.core.cost import Cost
+from onnxport.core.interface import optional
+from onnxport.core.options import Precision
+
 
 class Finding(BaseModel):
     node: str | None = None
@@ -9,6 +13,17 @@ class Finding(BaseModel):
     operator: str | None = None
     problem: str
     remedy: str
+    chip: str | None = optional()
+    """Where several chips were checked."""
+
+
+class ChipResult(BaseModel):
+    """A row in the comparison of chips."""
+
+    chip: str
+    precision: Precision | None = None
+    cost: Cost | None = None
+    """None where nothing was built."""
 
 
 class Findings(BaseModel):
@@ -19,6 +34,7 @@ class Findings(BaseModel):
     """What the file was held against, and what did not run."""
     findings: list[Finding] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
+    chips: list[ChipResult] = optional([])
 
 
 def grouped(findings: list[Finding]) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from onnxport.core.accuracy import Accuracy
+from onnxport.core.cost import Cost
 from onnxport.core.coverage import Coverage
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Input, Interface, Output, optional
@@ -212,6 +213,7 @@ class Manifest(Evidence):
     companions: dict[str, Interface] = Field(default_factory=dict)
     stages: list[str] = optional([])
     """For a chain: its files in the order in which they run."""
+    cost: Cost | None = optional()
     advice: list[str] = Field(default_factory=list)
     steps: list[Change]
     operators: Operators = Field(default_factory=Operators)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from onnxport.core.cost import Cost
 from onnxport.core.findings import Finding, Findings
 from onnxport.core.interface import Interface
 from onnxport.core.job import Job, Missing, Pass
@@ -33,6 +34,9 @@ class Built:
     advice: list[str] = field(default_factory=list)
     """What the caller must know beyond the host steps, such as the call that loads the bundle."""
     weight_files: list[str] = field(default_factory=list)
+    precision: Precision | None = None
+    """Where the model decided it, as one that is quantised already does."""
+    cost: Cost | None = None
 
     @property
     def model_files(self) -> list[str]:
@@ -72,10 +76,11 @@ class Toolchain:
     """A vendor's package that `onnxport setup` installs into an environment of its own."""
 
     package: str
-    version: str
+    versions: tuple[str, ...]
+    """The first is the default."""
     licence: str
-    install: Callable[[bool], Path]
-    """Takes whether to install it again, and returns the environment's Python."""
+    install: Callable[[str, bool], Path]
+    """Takes a version and whether to install it again. Makes it the one in use, and returns its Python."""
     installed_version: Callable[[], str]
 
 
@@ -114,7 +119,7 @@ class Target:
     """Its other number formats. The list of calibration samples is filled before any scheme is built."""
     calibrates: bool = True
     check: Callable[[Path, Job], Findings] | None = None
-    """Holds an ONNX file, as it is, against what the target takes."""
+    """Holds an ONNX file, as it is, against what one chip takes."""
     check_options: Callable[[Job], None] = _no_check
     """Runs before the source is loaded, so that a bad option or a missing toolchain costs no time."""
     missing: Callable[[], list[Missing]] = list

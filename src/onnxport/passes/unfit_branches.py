@@ -12,7 +12,6 @@ import onnx_ir as ir
 from onnxport.core.errors import RunError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.core.traversal import subgraphs
 from onnxport.passes.constants import operand
 from onnxport.passes.graph import is_op, node_text, remove_dead, set_interface, unused_name, varying_values
 from onnxport.passes.observe import observe, scratch_runner
@@ -21,8 +20,8 @@ from onnxport.passes.simplify import Simplifier
 _REFUSAL = "this branch does not fit the sizes of the inputs"
 
 
-def has_emptied_branches(graph: ir.Graph) -> bool:
-    return any(_REFUSAL in (inner.name or "") for node in graph for body in subgraphs(node) for inner in body)
+def is_emptied(branch: ir.Graph) -> bool:
+    return any(_REFUSAL in (node.name or "") for node in branch)
 
 
 def _empty_unfit_branches(model: Model, job: Job) -> str | None:

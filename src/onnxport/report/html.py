@@ -17,6 +17,7 @@ from onnxport.core.running import SampleResult
 from onnxport.core.text import agreement_text, counted
 from onnxport.report import charts, wording
 from onnxport.report.accuracy import accuracy_tables, accuracy_text, further_figures
+from onnxport.report.cost import cost_figures, heaviest_layers
 from onnxport.report.highlight import tokens
 from onnxport.report.panels import panels_for
 from onnxport.routes import find_target
@@ -40,6 +41,8 @@ def _environment() -> Environment:
         "wording": wording,
         "agreement_text": agreement_text,
         "counted": counted,
+        "cost_figures": cost_figures,
+        "heaviest_layers": heaviest_layers,
         "error_place": charts.error_place,
         "tokens": tokens,
         "scatter": charts.scatter_chart,

@@ -11,11 +11,12 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from onnxport.core.accuracy import Evaluation, Metrics
-from onnxport.core.findings import Findings
+from onnxport.core.findings import Findings, grouped
 from onnxport.core.interface import Input, Output, shape_text
 from onnxport.core.manifest import Budget, Evidence, Exported, Manifest
 from onnxport.core.panels import Table
 from onnxport.core.text import agreement_text, counted
+from onnxport.report.cost import chip_rows, cost_lines
 from onnxport.report.coverage import coverage_lines
 from onnxport.report.wording import (
     budget_text,
@@ -134,6 +135,7 @@ def print_manifest(console: Console, manifest: Manifest) -> None:
         _section(
             console, "Then", [f"{number}. {step.describe()}" for number, step in enumerate(interface.postprocess, 1)]
         )
+    _section(console, "Cost on the chip", cost_lines(manifest.cost) if manifest.cost else [])
     _section(console, "Also", manifest.advice)
 
 
@@ -153,14 +155,33 @@ def print_findings(console: Console, result: Findings) -> None:
         (f"{count or 'No'} finding{'s' * (count != 1)}", "bold red" if count else "bold green"),
         f": {result.basis}",
     )
-    if count:
-        table = RichTable("Node", "Operator", "Problem", "Remedy", box=SIMPLE_HEAD)
-        for column in table.columns:
-            column.overflow = "fold"
-        for each in result.findings:
-            table.add_row(*(_plain(text or "") for text in (each.node, each.operator, each.problem, each.remedy)))
-        console.print(table)
+    if result.chips[1:]:
+        _print_comparison(console, result)
+    elif count:
+        rows = [[each.node, each.operator, each.problem, each.remedy] for each in result.findings]
+        _print_table(console, ["Node", "Operator", "Problem", "Remedy"], rows)
+    if len(result.chips) == 1 and (cost := result.chips[0].cost):
+        _section(console, "Cost on the chip", cost_lines(cost))
     _section(console, "Warnings", result.warnings)
+
+
+def _print_comparison(console: Console, result: Findings) -> None:
+    by_chip = {row.chip: [each for each in result.findings if each.chip == row.chip] for row in result.chips}
+    counts = ["Findings", *(str(len(findings)) for findings in by_chip.values())]
+    _print_table(console, ["", *by_chip], [*chip_rows(result.chips), counts])
+    if any(row.cost for row in result.chips):
+        say(console, "The times are estimates from the compiler's cycles, for one NPU core. A board will be slower.")
+    for chip, findings in by_chip.items():
+        _section(console, f"Findings for the {chip}", grouped(findings))
+
+
+def _print_table(console: Console, headings: list[str], rows: Sequence[Sequence[str | None]]) -> None:
+    table = RichTable(box=SIMPLE_HEAD)
+    for heading in headings:
+        table.add_column(_plain(heading), overflow="fold")
+    for row in rows:
+        table.add_row(*(_plain(text or "") for text in row))
+    console.print(table)
 
 
 def print_description(console: Console, description: Mapping[str, Any]) -> None:

@@ -31,6 +31,10 @@ class WorkerRaised(RunError):
         self.text = text
 
 
+class WorkerTimedOut(RunError):
+    """The call took too long, and the worker was stopped."""
+
+
 class Worker:
     """Calls the functions of `script` with JSON values and arrays. Whatever it litters goes to `folder`."""
 
@@ -101,7 +105,7 @@ class Worker:
 
     def _died(self) -> RunError:
         if self._timed_out:
-            return RunError(
+            return WorkerTimedOut(
                 f"{self.title} did not answer within {self._seconds:g} s, and was stopped.",
                 f"Set {TIME_LIMIT_VARIABLE} to more seconds if the model is large.",
                 log=self.log,

@@ -48,20 +48,31 @@ def load_dense(
     job: Job,
     traced: Shapes | None = None,
     task: str | None = None,
+    replaces: Runner | None = None,
 ) -> Loaded:
     """`runner` is the original, and takes and gives the tensors of `model` as it is now, before any pass.
 
     `traced` holds the input shapes at which a framework recorded the graph, and `task` is what the source knows.
+    `replaces` is the quantised model that `runner` is the float form of.
     """
     choice = choose_task(model, job, task)
     references = [_reference(model, runner, job, traced)] if runner else []
     loaded = Loaded(model, choice, references, files, [CUT_L2_NORM] if job.options.cut_l2_norm else [])
+    if replaces and references:
+        loaded.own_checks.append(_dequantization_check(references[0], replaces.through(model.interface())))
     if job.small_format and find_task(choice.name).cut_tail(model, job) and references:
         # The cut graph becomes the reference, once it and its host steps have given the source's answers.
         cut_graph = _reference(model, scratch_runner(model.onnx, job), job, traced)
         loaded.references = [replace(cut_graph, samples=references[0].samples)]
         loaded.own_checks.append(_tail_check(references[0], cut_graph))
     return loaded
+
+
+def _dequantization_check(in_floats: Reference, quantized: Runner) -> tuple[Reference, Candidate]:
+    """The two differ by the rounding of int8, so the budget decides."""
+    assert in_floats.runner
+    candidate = Candidate("the float graph", in_floats.runner, "int8", interface=in_floats.interface)
+    return replace(in_floats, runner=quantized, graph=None), candidate
 
 
 def _tail_check(source: Reference, cut_graph: Reference) -> tuple[Reference, Candidate]:

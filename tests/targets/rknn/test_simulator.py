@@ -95,7 +95,7 @@ def test_cpu_operators_are_reported_and_unlisted_ones_warned_of(tmp_path, out):
 
 
 def test_a_wrong_mean_in_the_toolkit_fails(out, monkeypatch):
-    monkeypatch.setattr(rknn.build, "normalization_config", lambda onnx: {"std_values": [[128] * 3]})
+    monkeypatch.setattr(rknn.compiler, "normalization_config", lambda onnx: {"std_values": [[128] * 3]})
     result = export(EXAMPLE, out, mean=127.5, std=128)
     assert [check.verdict for check in result.checks] == ["passed", "failed"]
     assert set(snapshot(result.path)) == {"onnxport.json", "report.html", "rknn.log"}
@@ -117,14 +117,15 @@ def test_a_refusal_is_one_message_with_the_log_kept(tmp_path, out):
     text = "g (float[1,4] x) => (int64[2,?] y) { a = Greater(x, zero) y = NonZero(a) }"
     done = cli("export", save(tmp_path / "m.onnx", text, zero=np.float32(0)), *FACE_JOB[:4], "-o", out)
     assert done.returncode == 1
-    assert "rknn-toolkit2 cannot build the model: The input 0 of NonZero" in done.stdout
+    assert "The build fails at NonZero 'y'" in done.stdout
+    assert 'rknn-toolkit2 cannot build the model: "The input 0 of NonZero' in done.stdout
     assert "Traceback" not in done.stdout + done.stderr
     assert "NonZero" in (tmp_path / "out.failed/rknn.log").read_text()
     assert not out.exists()
 
 
 def test_a_return_of_minus_one_gets_its_cause_from_the_log(out, monkeypatch):
-    monkeypatch.setattr(rknn, "check_chip", lambda chip, needs_fp16: None)
+    monkeypatch.setattr(rknn, "require_format", lambda chip, number_format: None)
     assert "not support do_quantization = False" in export(EXAMPLE, out, "rv1106").reason
 
 

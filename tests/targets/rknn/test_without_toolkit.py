@@ -1,11 +1,13 @@
 """Everything that goes wrong before the toolkit works, and the ways of dying that it cannot show on demand."""
 
+import os
 import sys
 
 import pytest
 
 import onnxport
 from onnxport import OnnxportError
+from onnxport.targets.rknn import environment
 from support import EXAMPLE, cli, save
 
 
@@ -69,6 +71,43 @@ def test_setup_follows_pips_settings_and_leaves_nothing_when_it_fails(tmp_path):
 def test_the_chip_is_checked_first(out, chip, message):
     with pytest.raises(OnnxportError, match=message):
         onnxport.export(EXAMPLE, to="rknn", chip=chip, out=out)
+
+
+@pytest.mark.parametrize(
+    ("chip", "options", "message"),
+    [
+        ("rk2118", {"precision": "int8"}, "has no int8"),
+        ("rk2118", {"recipe": "int16"}, "has no int16"),
+        ("rv1106b", {"recipe": "int16"}, "has no int16"),
+        ("rv1106", {"recipe": "hybrid-proposal"}, "has no fp16"),
+        ("rv1106", {"recipe": "fp16"}, "has no fp16"),
+        ("rk3566,rk3588", {}, "an export is for one chip"),
+    ],
+)
+def test_a_format_that_the_chip_lacks_is_refused_before_any_build(out, fake_toolkit, chip, options, message):
+    with pytest.raises(OnnxportError, match=message):
+        onnxport.export(EXAMPLE, to="rknn", chip=chip, out=out, **options)
+
+
+def test_a_build_that_slices_a_kernel_without_end_names_that_node(out, fake_toolkit, monkeypatch):
+    fake_toolkit("print(\"D seperate_large_kernel_conv: remove node = ['stft'], add\"); time.sleep(600)")
+    monkeypatch.setenv("ONNXPORT_WORKER_TIMEOUT", "3")
+    reason = onnxport.export(EXAMPLE, to="rknn", chip="rk3588", out=out).reason
+    assert "Conv 'stft'" in reason
+    assert "--toolkit-option disable_rules=seperate_large_kernel_conv" in reason
+
+
+def test_the_toolkit_that_was_set_up_last_is_used_unless_a_bundle_needs_the_other(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("ONNXPORT_RKNN_PYTHON", raising=False)
+    for age, version in enumerate(environment.VERSIONS, 1):
+        (tmp_path / f"onnxport/rknn-{version}/bin/python").mkdir(parents=True)
+        (tmp_path / f"onnxport/rknn-{version}/ready").touch()
+        os.utime(tmp_path / f"onnxport/rknn-{version}/ready", (1000 - age, 1000 - age))
+    newer = environment.toolkit_python()
+    assert environment.install("2.3.2") == environment.toolkit_python() != newer
+    assert environment.toolkit_python("2.5.0") == newer
+    assert "2.5.0, 2.3.2" in cli("setup", "rknn", "--version", "1.6").stderr
 
 
 def test_an_open_size_other_than_the_batch_asks_for_shape(tmp_path, out, fake_toolkit):

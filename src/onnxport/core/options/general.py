@@ -21,7 +21,12 @@ def _file_stem(name: str) -> str:
 class TargetOptions(OptionGroup):
     """What to write"""
 
-    chip: Annotated[str | None, AnyCase, Flag("The chip to build for, such as rk3588.", "NAME")] = None
+    chip: Annotated[
+        str | None, AnyCase, Flag("The chip, such as rk3588. `check` takes several, with commas.", "NAME")
+    ] = None
+    toolkit_option: Annotated[
+        Pairs, Flag("A setting for the vendor's toolkit, such as optimization_level=2. Repeatable.", "KEY=VALUE")
+    ] = Field({})
     meta: Annotated[Pairs, Flag("Metadata to write into the model. Repeatable.", "KEY=VALUE")] = Field({})
     name: Annotated[str, AfterValidator(_file_stem), Flag("The stem of the model files. Default: model.", "STEM")] = (
         "model"

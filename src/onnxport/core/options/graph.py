@@ -87,5 +87,6 @@ class RewriteOptions(OptionGroup):
     bake_normalization: Annotated[
         bool, Flag("Move the mean and std into the graph.", aliases=("--normalization-in-onnx",))
     ] = False
+    dequantize: Annotated[bool, Flag("Turn a quantised ONNX file back into a float model, and export that.")] = False
     simplify: Annotated[bool, Flag("Leave the graph as the source has it.")] = True
     skip_pass: Annotated[Names, Flag("Leave out one simplifying pass. Repeatable.", "NAME")] = Field([])

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.source import Loaded, Source
@@ -14,12 +15,14 @@ from onnxport.passes.cut import cut
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.l2_norm import Norm, find_norm
 from onnxport.passes.observe import scratch_runner
+from onnxport.passes.precision.dequantize import dequantize
+from onnxport.passes.precision.formats import quantized_operators
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES
 from onnxport.runtimes.ort import NEWEST_IR_VERSION, ort_runner
 from onnxport.sources.dense import DENSE_OPTIONS, cut_points, load_dense
 from onnxport.sources.image_options import apply_image_options
-from onnxport.sources.onnx.validity import require_well_formed
+from onnxport.sources.onnx.validity import mend_batch_norms, require_well_formed
 
 
 class _Details(BaseModel):
@@ -29,6 +32,7 @@ class _Details(BaseModel):
 def _load(path: Path, job: Job) -> Loaded:
     file, options = read_onnx(path), job.options
     require_well_formed(file.model, path)
+    is_mended = mend_batch_norms(file.model, job)
     model, details = Model.of(file.model), _Details(opset=file.model.opset_imports.get(""))
     if is_cut := any(cut_points(job)):
         job.record("cut", cut(model, *cut_points(job), job))
@@ -36,14 +40,30 @@ def _load(path: Path, job: Job) -> Loaded:
     reference = None
     if options.verify or options.samples:  # Samples alone are for calibration.
         # Only a copy can start or end at inner tensors, or be given an IR version that onnxruntime reads.
-        as_given = not is_cut and file.model.ir_version <= NEWEST_IR_VERSION
+        as_given = not is_cut and not is_mended and file.model.ir_version <= NEWEST_IR_VERSION
         reference = ort_runner(file.path) if as_given else scratch_runner(model.onnx, job)
 
     if change := fix_shapes(model, job):
         job.record("shape", change)
     apply_image_options(model, job)
-    loaded = load_dense(model, reference, [path, *file.weight_files], job)
+    quantized = reference if options.dequantize else None
+    if options.dequantize:
+        _dequantize(model, path, job)
+        reference = reference and scratch_runner(model.onnx, job)
+    loaded = load_dense(model, reference, [path, *file.weight_files], job, replaces=quantized)
     return replace(loaded, details=details, passes=[*loaded.passes, EMPTY_UNFIT_BRANCHES] if change else loaded.passes)
+
+
+def _dequantize(model: Model, path: Path, job: Job) -> None:
+    if not quantized_operators(model.onnx):
+        raise OnnxportError(f"--dequantize: {path.name} is not quantised.", "Leave it out.")
+    count = dequantize(model.onnx)
+    if left := quantized_operators(model.onnx):
+        raise OnnxportError(
+            f"--dequantize cannot turn the {', '.join(left)} of {path.name} into floats.", "Start from the float model."
+        )
+    infer_shapes(model.onnx)
+    job.record("dequantize", f"turned {count} quantised tensor(s) into floats")
 
 
 def _inspect(path: Path, job: Job) -> dict[str, Any]:
@@ -84,7 +104,7 @@ _HOST = {"kind", "preprocess", "postprocess"}
 SOURCE = Source(
     name="onnx",
     gives="dense graph",
-    options=DENSE_OPTIONS,
+    options=DENSE_OPTIONS | {"dequantize"},
     recognises=lambda given: isinstance(given, Path) and looks_like_onnx(given),
     load=_load,
     inspect=_inspect,

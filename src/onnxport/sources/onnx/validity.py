@@ -7,8 +7,10 @@ import onnx
 import onnx_ir as ir
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job
 from onnxport.core.traversal import all_nodes
-from onnxport.passes.graph import node_text
+from onnxport.passes.constants import attribute, rank_of
+from onnxport.passes.graph import is_op, node_text
 from onnxport.passes.opset.schemas import schema_of
 
 
@@ -27,6 +29,17 @@ def require_well_formed(model: ir.Model, path: Path) -> None:
             raise OnnxportError(
                 f"{path} is not a valid ONNX model: {node_text(node)} lacks {lack}.", "Export it again."
             )
+
+
+def mend_batch_norms(model: ir.Model, job: Job) -> bool:
+    """MXNet's exporter says `spatial=0`, a scale for every element, and writes one for each channel."""
+    norms = [node for node in model.graph if is_op(node, "BatchNormalization") and attribute(node, "spatial") == 0]
+    wrong = [node for node in norms if rank_of(node.inputs[1]) == 1]
+    for node in wrong:
+        del node.attributes["spatial"]
+    if wrong:
+        job.record("mend", f"removed spatial=0 from {len(wrong)} BatchNormalization, which onnxruntime cannot run")
+    return bool(wrong)
 
 
 @cache

@@ -1,10 +1,16 @@
-"""What the toolkit says only in its log: where each layer runs, what went wrong, and why it gave up."""
+"""What the toolkit says only in its log: where each layer runs and what it costs, and what went wrong."""
 
+import math
 import re
 from dataclasses import dataclass
 
+SPLITTING_RULE = "seperate_large_kernel_conv"
 _TABLE = "Network Layer Information Table"
 _ROW = re.compile(r"\] \d+ +(\w+) +(\w+) +(CPU|NPU|GPU) +(.*)")
+_FIGURES = re.compile(r"(\S+) +(\S+) +\d+/\d+/(\d+) +(\d+)\b")
+_HEADINGS = re.compile(r"InputShape +OutputShape +Cycles\(DDR/NPU/Total\) +RW\(KB\)")
+_MEMORY = re.compile(r"Total (Internal|Weight) Memory Size: (\d+(?:\.\d+)?(?:e\+\d+)?)KB")
+_FAILED_RULE = re.compile(r"add disable_rules=\['(\w+)'\]")
 _NOT_LAYERS = ("InputOperator", "OutputOperator")
 _ERROR = re.compile(r"^E (?:RKNN: \[[\d:.]+\] )?(.+)", re.MULTILINE)
 # Builds that succeed print the first of these too.
@@ -25,14 +31,57 @@ class CompilerError:
     count: int
 
 
-def layers(log: str) -> list[Layer]:
-    """The rows of the last layer table."""
+@dataclass(frozen=True)
+class LayerFigures:
+    layer: Layer
+    cycles: int
+    constant_bytes: int
+    """What it reads and writes beyond its first input and its output. The log lists only some constants."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    layers: list[LayerFigures]
+    weight_memory: int
+    working_memory: int
+
+
+def _rows(log: str) -> list[tuple[Layer, str]]:
+    """Those of the last layer table, each with the text after its device."""
     found = []
     for operator, dtype, device, rest in _ROW.findall(log.rpartition(_TABLE)[2] if _TABLE in log else ""):
         if operator not in _NOT_LAYERS:
             name = re.search(r"\w+:(\S.*?)\s*$", rest)
-            found.append(Layer(operator, dtype, device, name[1] if name else ""))
+            found.append((Layer(operator, dtype, device, name[1] if name else ""), rest))
     return found
+
+
+def layers(log: str) -> list[Layer]:
+    return [layer for layer, _ in _rows(log)]
+
+
+def figures(log: str) -> Figures | None:
+    """None unless every figure is there, in the form that toolkits 2.3.2 and 2.5.0 print."""
+    table, found = log.rpartition(_TABLE)[2], []
+    memory = {kind: round(float(size) * 1024) for kind, size in _MEMORY.findall(table)}
+    for layer, rest in _rows(log):
+        if (row := _FIGURES.match(rest)) is None:
+            return None
+        values = sum(math.prod(map(int, re.findall(r"\d+", shapes.partition(")")[0]))) for shapes in row.group(1, 2))
+        tensor_bytes = values * (1 if layer.dtype == "INT8" else 2)
+        found.append(LayerFigures(layer, int(row[3]), max(int(row[4]) * 1024 - tensor_bytes, 0)))
+    is_whole = found and len(memory) == 2 and _HEADINGS.search(table)
+    return Figures(found, memory["Weight"], memory["Internal"]) if is_whole else None
+
+
+def failed_rule(log: str) -> str | None:
+    """The rewrite rule of the toolkit that raised an error."""
+    return next(iter(_FAILED_RULE.findall(log)), None)
+
+
+def split_convolution(log: str) -> str | None:
+    """The first whose kernel was too large, so that the toolkit cut it into slices."""
+    return next(iter(re.findall(rf"{SPLITTING_RULE}: remove node = \['([^']*)'", log)), None)
 
 
 def _errors(log: str) -> list[str]:

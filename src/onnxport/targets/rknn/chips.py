@@ -1,10 +1,17 @@
-"""Rockchip's chips, and the operators that their runtime can run on the CPU."""
+"""Rockchip's chips: their number formats, and the operators that their runtime can run on the CPU."""
 
 from onnxport.core.errors import OnnxportError, nearest
 
-FP16_CHIPS = ("rk2118", "rk3562", "rk3566", "rk3568", "rk3576", "rk3588", "rv1126b")
-INT8_ONLY_CHIPS = ("rv1103", "rv1103b", "rv1106", "rv1106b")
-CHIPS = FP16_CHIPS + INT8_ONLY_CHIPS
+FORMATS = {
+    "rk2118": ("fp16",),
+    **dict.fromkeys(("rk3562", "rk3566", "rk3568", "rk3576", "rk3588", "rv1126b"), ("fp16", "int8", "int16")),
+    **dict.fromkeys(("rv1103", "rv1106"), ("int8", "int16")),
+    **dict.fromkeys(("rv1103b", "rv1106b"), ("int8",)),
+}
+"""Those in which toolkit 2.5.0 builds a convolution. It aborts on most of the others."""
+CHIPS = tuple(sorted(FORMATS))
+FP16_CHIPS = tuple(chip for chip in CHIPS if "fp16" in FORMATS[chip])
+INT8_ONLY_CHIPS = tuple(chip for chip in CHIPS if chip not in FP16_CHIPS)
 LITE_CHIPS = ("rk3562", "rk3566", "rk3568", "rk3576", "rk3588", "rv1126b")
 """Those that rknn-toolkit-lite2 runs on."""
 
@@ -34,16 +41,27 @@ def cpu_operators(chip: str) -> frozenset[str]:
     return _SMALL_CHIP_CPU_OPERATORS if chip in INT8_ONLY_CHIPS else _CPU_OPERATORS
 
 
-def check_chip(chip: str | None, needs_fp16: bool) -> None:
+def find_chip(chip: str | None) -> str:
     if chip is None:
         raise OnnxportError("--to rknn needs --chip.", f"Choose one of: {', '.join(CHIPS)}")
+    if "," in chip:
+        raise OnnxportError(
+            f"--chip {chip}: an export is for one chip.", "Name one. `onnxport check` compares several."
+        )
     if chip not in CHIPS:
         raise OnnxportError(
             f"--chip {chip}: rknn-toolkit2 knows no such chip.",
             f"Did you mean {nearest(chip, CHIPS, 1)[0]}? It knows: {', '.join(CHIPS)}",
         )
-    if needs_fp16 and chip in INT8_ONLY_CHIPS:
-        raise OnnxportError(
-            f"The {chip} has no fp16: it runs only quantised models.",
-            "Export with --precision auto or int8, and real inputs in --samples.",
-        )
+    return chip
+
+
+def require_format(chip: str, number_format: str) -> None:
+    if number_format in FORMATS[chip]:
+        return
+    if "int8" not in FORMATS[chip]:
+        raise OnnxportError(f"The {chip} has no {number_format}: it runs only fp16 models.", "Use --precision fp16.")
+    raise OnnxportError(
+        f"The {chip} has no {number_format}: it runs only {' and '.join(FORMATS[chip])} models.",
+        "Use --precision int8. An export also needs real inputs in --samples.",
+    )

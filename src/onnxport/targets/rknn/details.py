@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from onnxport.core.interface import Interface, optional
 from onnxport.core.manifest import Manifest
 from onnxport.targets.rknn.build_log import CompilerError, Layer
+from onnxport.targets.rknn.settings import refuse_reserved
 
 Method = Literal["plain", "proposal", "auto"]
 
@@ -36,10 +37,18 @@ class Details(BaseModel):
     compiler_errors: list[CompilerError] = optional([])
     calibration: str | None = optional()
     """The file that holds what an int8 build was calibrated on."""
+    source_scales: bool = optional(False)
+    """Whether the source was quantised already, so that nothing was calibrated."""
+    toolkit_options: dict[str, Any] = optional({})
+    disabled_rules: list[str] = optional([])
+    """The toolkit's rewrite rules that raised an error, and that the build went without."""
+
+    _only_settings_for_users = field_validator("toolkit_options")(refuse_reserved)
 
     def config(self) -> dict[str, Any]:
         """As the toolkit takes it."""
-        return {"target_platform": self.chip, **self.model_dump(include={"mean_values", "std_values"})}
+        normalization = self.model_dump(include={"mean_values", "std_values"})
+        return {**self.toolkit_options, "target_platform": self.chip, **normalization}
 
 
 @dataclass(frozen=True)
@@ -50,17 +59,19 @@ class Quantizer:
     settings: Mapping[str, Any] = field(default_factory=dict)
     mixed: bool = False
     most_samples: int | None = None
+    formats: tuple[str, ...] = ("int8",)
+    """Those that the chip must have."""
 
 
 QUANTIZERS = {
     "int8": Quantizer(),
-    "hybrid-proposal": Quantizer("proposal", mixed=True),
+    "hybrid-proposal": Quantizer("proposal", mixed=True, formats=("int8", "fp16")),
     # It takes about four seconds for each sample, on a small model.
     "int8-mmse": Quantizer(settings={"quantized_algorithm": "mmse"}, most_samples=20),
     **{
-        f"auto-hybrid-{at}": Quantizer("auto", {"auto_hybrid_cos_thresh": at}, mixed=True)
+        f"auto-hybrid-{at}": Quantizer("auto", {"auto_hybrid_cos_thresh": at}, mixed=True, formats=("int8", "fp16"))
         for at in (0.99, 0.999, 0.9995)
     },
-    "int16": Quantizer(settings={"quantized_dtype": "w16a16i_dfp"}, mixed=True),
+    "int16": Quantizer(settings={"quantized_dtype": "w16a16i_dfp"}, mixed=True, formats=("int16",)),
 }
 """From the smallest to the safest. Stored bundles are built again by these names, so an entry never changes."""

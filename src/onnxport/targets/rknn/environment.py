@@ -16,7 +16,7 @@ from onnxport.core.progress import log
 from onnxport.core.target import Toolchain
 
 PYTHON_VARIABLE = "ONNXPORT_RKNN_PYTHON"
-PACKAGE, TOOLKIT_VERSION = "rknn-toolkit2", "2.5.0"
+PACKAGE, VERSIONS = "rknn-toolkit2", ("2.5.0", "2.3.2")
 LICENCE = (
     "rknn-toolkit2 is not part of onnxport. It is proprietary, and its licence is Rockchip's: free of charge, "
     "for building applications for Rockchip products only. See LICENSE in github.com/airockchip/rknn-toolkit2."
@@ -40,16 +40,17 @@ _DEPENDENCIES = (
 _PYTHONS = ("python3.12", "python3.11", "python3.10")
 
 
-def _home() -> Path:
-    return user_cache_path("onnxport") / f"rknn-{TOOLKIT_VERSION}"
+def _home(version: str) -> Path:
+    return user_cache_path("onnxport") / f"rknn-{version}"
 
 
-def _installed() -> Path | None:
-    python = _home() / "bin" / "python"
-    return python if (_home() / "ready").exists() and python.exists() else None
+def _installed(version: str) -> Path | None:
+    python = _home(version) / "bin" / "python"
+    return python if (_home(version) / "ready").exists() and python.exists() else None
 
 
-def toolkit_python() -> Path:
+def toolkit_python(version: str | None = None) -> Path:
+    """That of `version` if it is installed, or else of the version that was set up last."""
     if named := os.environ.get(PYTHON_VARIABLE):
         found = shutil.which(os.path.expanduser(named))
         if found is None:
@@ -58,8 +59,9 @@ def toolkit_python() -> Path:
                 f"Point it to the python of an environment with rknn-toolkit2, or unset it and run: {_SETUP}",
             )
         return Path(found).absolute()
-    if python := _installed():
-        return python
+    if pythons := {each: python for each in VERSIONS if (python := _installed(each))}:
+        latest = max(pythons, key=lambda each: (_home(each) / "ready").stat().st_mtime_ns)
+        return pythons.get(version or latest, pythons[latest])
     raise OnnxportError(
         "rknn-toolkit2 is not installed.",
         f"Install it with: {_SETUP}\n  Or set {PYTHON_VARIABLE} to the python of an environment that has it.",
@@ -82,30 +84,33 @@ def installed_version() -> str:
     ).stdout.strip()
 
 
-def install(force: bool = False) -> Path:
+def install(version: str, force: bool = False) -> Path:
     """Install the toolkit with pip, which follows the user's index settings. Returns its interpreter."""
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         raise OnnxportError(
             "Rockchip builds rknn-toolkit2 for Linux on x86_64 and aarch64 only.",
             "Use WSL or a Linux container.",
         )
-    home = _home()
+    home = _home(version)
     home.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(home.parent / "rknn.lock"):
-        if not force and (python := _installed()):
-            return python
-        base, python = _base_python(), home / "bin" / "python"
-        pip = (python, "-m", "pip", "install", "--no-input", "--disable-pip-version-check")
-        try:
-            _run("Making an environment", base, "-m", "venv", "--clear", home)
-            _run("Installing the toolkit's dependencies (1.3 GB, or more with CUDA)", *pip, *_DEPENDENCIES)
-            _run("Installing rknn-toolkit2", *pip, "--no-deps", f"rknn-toolkit2=={TOOLKIT_VERSION}")
-            _run("Starting the toolkit", python, "-c", "from rknn.api import RKNN; RKNN().release()")
-        except BaseException:
-            shutil.rmtree(home, ignore_errors=True)
-            raise
+        if force or not _installed(version):
+            _make_environment(home, version)
         (home / "ready").touch()
-    return python
+    return home / "bin" / "python"
+
+
+def _make_environment(home: Path, version: str) -> None:
+    base, python = _base_python(), home / "bin" / "python"
+    pip = (python, "-m", "pip", "install", "--no-input", "--disable-pip-version-check")
+    try:
+        _run("Making an environment", base, "-m", "venv", "--clear", home)
+        _run("Installing the toolkit's dependencies (1.3 GB, or more with CUDA)", *pip, *_DEPENDENCIES)
+        _run("Installing rknn-toolkit2", *pip, "--no-deps", f"{PACKAGE}=={version}")
+        _run("Starting the toolkit", python, "-c", "from rknn.api import RKNN; RKNN().release()")
+    except BaseException:
+        shutil.rmtree(home, ignore_errors=True)
+        raise
 
 
 def _base_python() -> str:
@@ -145,4 +150,4 @@ def _run(doing: str, *command: str | Path) -> None:
         )
 
 
-TOOLCHAIN = Toolchain(PACKAGE, TOOLKIT_VERSION, LICENCE, install, installed_version)
+TOOLCHAIN = Toolchain(PACKAGE, VERSIONS, LICENCE, install, installed_version)

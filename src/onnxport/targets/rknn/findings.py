@@ -1,38 +1,37 @@
 """What a build shows of the board: where layers run, and the errors that the simulator hides."""
 
-from pathlib import Path
+from collections import Counter
 
-import numpy as np
-
-from onnxport.core.findings import Finding
-from onnxport.core.interface import Input
+from onnxport.core.findings import Finding, grouped
 from onnxport.core.job import Job
-from onnxport.core.model import Model
-from onnxport.processing import Array
-from onnxport.targets.rknn.build_log import CompilerError, Layer, compiler_errors
-from onnxport.targets.rknn.chips import CPU_LIST_VERSION, INT8_ONLY_CHIPS, cpu_operators
-from onnxport.targets.rknn.inputs import device_interface
-from onnxport.targets.rknn.toolkit import Toolkit
+from onnxport.targets.rknn.build_log import CompilerError, Layer
+from onnxport.targets.rknn.chips import CPU_LIST_VERSION, cpu_operators
+from onnxport.targets.rknn.details import Details
 
 
-def trial_findings(model: Model, onnx: Path, job: Job) -> list[Finding]:
-    """A chip without fp16 gets an int8 build. Where layers run does not depend on what calibrated it."""
-    chip, toolkit = str(job.options.chip), Toolkit(job)
-    dataset = [[*map(_noise, device_interface(model.interface()).inputs)]] if chip in INT8_ONLY_CHIPS else None
-    layers = toolkit.build(onnx, onnx.with_suffix(".rknn"), {"target_platform": chip}, dataset)
-    findings = [error_finding(error) for error in compiler_errors(toolkit.last_log)]
-    findings += [placement(layer, chip) for layer in layers if layer.device != "NPU"]
-    if not layers:
-        findings.append(Finding(problem="The toolkit printed no layer table.", remedy="Read its log with --verbose."))
-    return findings
+def findings_of(details: Details) -> list[Finding]:
+    placements = [_placement(layer, details.chip) for layer in details.cpu_operators]
+    return [*map(_error_finding, details.compiler_errors), *placements]
 
 
-def _noise(port: Input) -> Array:
-    shape = [size for size in port.shape or [] if isinstance(size, int)]
-    return np.asarray(np.random.default_rng(0).random(shape)).astype(port.dtype or "float32")
+def warn_of_findings(details: Details, job: Job) -> None:
+    for warning in grouped([*map(_error_finding, details.compiler_errors)]):
+        job.warn(warning)
+    if not details.layers:
+        job.warn("The toolkit printed no layer table, so it is unknown which operators run on the CPU.")
+    counts = Counter(layer.operator for layer in details.cpu_operators)
+    if counts:
+        job.warn(
+            "These operators run on the CPU, not the NPU: " + ", ".join(f"{n} {op}" for op, n in counts.items()) + "."
+        )
+    if unlisted := sorted(counts.keys() - cpu_operators(details.chip)):
+        job.warn(
+            f"Rockchip's list of CPU operators for the {details.chip} (runtime {CPU_LIST_VERSION}) lacks "
+            f'{", ".join(unlisted)}. The board may stop with "Unsupport CPU op", whatever the simulator says.'
+        )
 
 
-def placement(layer: Layer, chip: str) -> Finding:
+def _placement(layer: Layer, chip: str) -> Finding:
     problem = f"It runs on the {layer.device}."
     if layer.operator not in cpu_operators(chip):
         problem += (
@@ -42,7 +41,7 @@ def placement(layer: Layer, chip: str) -> Finding:
     return Finding(node=layer.name, operator=layer.operator, problem=problem, remedy=remedy)
 
 
-def error_finding(error: CompilerError) -> Finding:
+def _error_finding(error: CompilerError) -> Finding:
     problem = (
         f'Rockchip\'s compiler logged {error.count} error(s) and built the model all the same: "{error.message}". '
         "The simulator does not show them, and the board may give wrong answers."

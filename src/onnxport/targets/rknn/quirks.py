@@ -3,9 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.passes.constants import operand
-from onnxport.passes.editor import Editor, Rule
+from onnxport.passes.constants import array_of, attribute, operand, static_shape
+from onnxport.passes.editor import Editor, Rule, attributes_of
 from onnxport.passes.graph import is_op
+from onnxport.passes.simplify.pad import pad_amounts, pads_with_zeros
 
 
 def _square_as_power(node: ir.Node, editor: Editor) -> bool:
@@ -16,4 +17,49 @@ def _square_as_power(node: ir.Node, editor: Editor) -> bool:
     return editor.become(node, "Pow", base, np.array(2, (base.dtype or ir.DataType.FLOAT).numpy()))
 
 
-SQUARE_AS_POWER = Rule("square-as-power", ("Mul",), _square_as_power, "{} squared matrix product(s) now use Pow")
+def _pad_into_pool(pool: ir.Node, editor: Editor) -> bool:
+    """The toolkit's own rule for this raises an error, and without it the Pad is a layer of its own."""
+    pad, kernel = operand(pool).producer(), attribute(pool, "kernel_shape")
+    if pad is None or not is_op(pad, "Pad") or not pads_with_zeros(pad):
+        return False
+    rank, own = len(kernel) + 2, attribute(pool, "pads", [0] * 2 * len(kernel))
+    amounts = pad_amounts(pad, rank)
+    if amounts is None or min(amounts) < 0 or any(amounts[:2] + amounts[rank : rank + 2]):
+        return False
+    total = [a + b for a, b in zip(amounts[2:rank] + amounts[rank + 2 :], own, strict=True)]
+    if (
+        attribute(pool, "auto_pad", "NOTSET") not in ("NOTSET", "VALID")
+        or attribute(pool, "ceil_mode")
+        or (any(own) and not attribute(pool, "count_include_pad"))
+        or any(amount >= size for amount, size in zip(total, kernel * 2, strict=True))
+    ):
+        return False
+    others = attributes_of(pool, without=["pads", "auto_pad", "count_include_pad"])
+    return editor.become(pool, "AveragePool", pad.inputs[0], pads=total, count_include_pad=1, **others)
+
+
+def _plain_recurrent(node: ir.Node, editor: Editor) -> bool:
+    """The toolkit fails on the `layout` that torch writes although it is the default, and on an omitted output."""
+    omitted = [value for value in node.outputs if not value.name]
+    for value in omitted:
+        value.name = editor.name(f"{node.name or node.op_type}_unused")
+    if has_layout := attribute(node, "layout") == 0:
+        del node.attributes["layout"]
+    return has_layout or bool(omitted)
+
+
+def _integer_times_zero(node: ir.Node, editor: Editor) -> bool:
+    """Scripts keep an input in the graph this way. The toolkit sees through it, and drops that input silently."""
+    factors, shape = [array_of(value) for value in node.inputs], static_shape(node.outputs[0])
+    zero = next((each for each in factors if each is not None and each.dtype.kind in "iu" and not each.any()), None)
+    if zero is None or shape is None:
+        return False
+    return editor.bypass(node, editor.constant(node, np.zeros(shape, zero.dtype)))
+
+
+INTEGER_TIMES_ZERO = Rule("times-zero", ("Mul",), _integer_times_zero, "made {} product(s) with 0 into constants")
+QUIRKS = (
+    Rule("square-as-power", ("Mul",), _square_as_power, "{} squared matrix product(s) now use Pow"),
+    Rule("pad-into-pool", ("AveragePool",), _pad_into_pool, "folded {} Pad into AveragePool"),
+    Rule("plain-recurrent", ("LSTM", "GRU", "RNN"), _plain_recurrent, "wrote {} recurrent layer(s) in the plain form"),
+)

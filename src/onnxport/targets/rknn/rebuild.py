@@ -12,7 +12,7 @@ from onnxport.core.running import Candidate
 from onnxport.formats.bundle import changed_files
 from onnxport.targets.rknn.calibration import calibration_inputs, fingerprint
 from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer, calibration_file, onnx_file
-from onnxport.targets.rknn.environment import PACKAGE, PYTHON_VARIABLE
+from onnxport.targets.rknn.environment import PACKAGE, PYTHON_VARIABLE, VERSIONS
 from onnxport.targets.rknn.toolkit import Toolkit, simulated
 
 _AGAIN = "Export it again with this onnxport."
@@ -24,7 +24,8 @@ def rebuild(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     details, file, precision = manifest.target.details(Details), str(manifest.target.file), manifest.target.precision
     kept = [trial.recipe for trial in manifest.budget.trials if trial.kept] if manifest.budget else []
     quantizer = QUANTIZERS.get(next(iter(kept), "")) if precision == "int8" else None
-    if precision == "int8" and (quantizer is None or details.calibration not in manifest.files):
+    is_calibrated = precision == "int8" and not details.source_scales
+    if is_calibrated and (quantizer is None or details.calibration not in manifest.files):
         raise OnnxportError(f"{folder} does not hold the calibration samples that {file} was built from.", _AGAIN)
     needed = {
         name
@@ -39,11 +40,13 @@ def rebuild(folder: Path, manifest: Manifest, job: Job) -> Candidate:
 
 def _build_again(folder: Path, file: str, manifest: Manifest, quantizer: Quantizer | None, job: Job) -> Toolkit:
     log.info("Starting %s", PACKAGE)
-    toolkit, built_with = Toolkit(job), manifest.versions.get(PACKAGE)
+    built_with = manifest.versions.get(PACKAGE)
+    toolkit = Toolkit(job, built_with)
     if toolkit.version != built_with:
+        setup = f"run `onnxport setup rknn --version {built_with}`, " if built_with in VERSIONS else ""
         raise OnnxportError(
             f"{file} was built with {PACKAGE} {built_with}, and {toolkit.version} is installed.",
-            f"Export it again, or set {PYTHON_VARIABLE} to an environment with that version.",
+            f"Export it again, {setup}or set {PYTHON_VARIABLE} to an environment with that version.",
         )
     log.info("Building %s again for the simulator", file)
     config, inputs = manifest.target.details(Details).config(), len(manifest.interface_of(file).inputs)

@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError, RunError
+from onnxport.core.errors import OnnxportError, RunError, nearest
 from onnxport.core.interface import Interface
 from onnxport.core.job import Job
+from onnxport.core.progress import log
 from onnxport.core.running import Candidate, Runner, Tensors, chain
 from onnxport.core.stages import joined
 from onnxport.formats.npy import write_npy
 from onnxport.processing import Array
 from onnxport.runtimes.worker import Worker, WorkerRaised
-from onnxport.targets.rknn.build_log import Layer, cause_of, last_error, layers
+from onnxport.targets.rknn.build_log import cause_of, failed_rule, last_error
 from onnxport.targets.rknn.details import Quantizer
 from onnxport.targets.rknn.environment import PYTHON_VARIABLE, toolkit_python
 
@@ -28,9 +29,13 @@ _NO_BOARD = "The simulator ran the build that was saved: it cannot load the file
 
 
 class Toolkit:
-    def __init__(self, job: Job) -> None:
-        python = toolkit_python()
-        script = Path(__file__).with_name("toolkit_script.py")
+    def __init__(self, job: Job, version: str | None = None) -> None:
+        """`version` is taken if it is installed."""
+        self._job, self._python = job, toolkit_python(version)
+        self._start()
+
+    def _start(self) -> None:
+        job, python, script = self._job, self._python, Path(__file__).with_name("toolkit_script.py")
         self.worker = Worker("rknn-toolkit2", script, Path(mkdtemp(prefix="rknn", dir=job.scratch)), LOG_NAME, python)
         job.resources.enter_context(self.worker)
         self._log_start, self._simulating = 0, False
@@ -42,6 +47,19 @@ class Toolkit:
                 f"Run `onnxport setup rknn --force`, and check {PYTHON_VARIABLE} if it is set.",
             ) from None
 
+    def require_settings(self, chip: str, settings: dict[str, Any]) -> None:
+        """Those that the toolkit refuses are the user's slip, and no fault of the model."""
+        try:
+            if settings:
+                self.worker.call("try_config", config={"target_platform": chip, **settings})
+        except WorkerRaised as error:
+            cause, hint = cause_of(error.text), "See `config` in Rockchip's API reference for the names and values."
+            known = re.findall(r"'(\w+)'", error.text.rpartition("Valid input is")[2]) if "Valid input" in cause else []
+            for key in (key for key in settings if known and key not in known):
+                message = f"--toolkit-option {key}: rknn-toolkit2 {self.version} has no such setting."
+                raise OnnxportError(message, f"Did you mean {nearest(key, known, 1)[0]}? {hint}") from None
+            raise OnnxportError(f'rknn-toolkit2 refuses a --toolkit-option: "{cause}".', hint) from None
+
     def build(
         self,
         onnx: Path,
@@ -49,15 +67,30 @@ class Toolkit:
         config: dict[str, Any],
         dataset: Iterable[Sequence[Array]] | None = None,
         quantizer: Quantizer | None = None,
-    ) -> list[Layer]:
-        """With a `dataset` to calibrate on, the model is quantised. It holds each sample's inputs for the device."""
+    ) -> list[str]:
+        """With a `dataset` to calibrate on, the model is quantised. It holds each sample's inputs for the device.
+
+        Returns the toolkit's rewrite rules that raised an error, and that it then built without.
+        """
+        if not self.worker.is_alive():
+            self._start()
         # Short relative names: the log is kept, and should not hold this machine's folders.
         source, target = (os.path.relpath(os.path.realpath(path), self.worker.folder.resolve()) for path in (onnx, out))
-        self._log_start, self._simulating = len(self.worker.output()), False
         listing, quantizer = None if dataset is None else self._listing(dataset), quantizer or Quantizer()
-        settings = {"config": {**config, **quantizer.settings}, "dataset": listing, "method": quantizer.method}
-        self._call("build", "build the model", onnx=source, out=target, **settings)
-        return layers(self.last_log)
+        config, disabled = {**config, **quantizer.settings}, list[str]()
+        while True:
+            self._log_start, self._simulating = len(self.worker.output()), False
+            try:
+                settings = {"config": config, "dataset": listing, "method": quantizer.method}
+                self._call("build", "build the model", onnx=source, out=target, **settings)
+                return disabled
+            except RunError:
+                rule, already = failed_rule(self.last_log), config.get("disable_rules") or []
+                if rule is None or rule in already or not self.worker.is_alive():
+                    raise
+                log.info("Building again without the toolkit's rule %s", rule)
+                disabled.append(rule)
+                config["disable_rules"] = [*already, rule]
 
     def _listing(self, dataset: Iterable[Sequence[Array]]) -> str:
         """The toolkit reads a list with one line a sample and one file an input, in NCHW where inference wants NHWC."""
@@ -105,11 +138,7 @@ class Toolkit:
             cause = cause_of(error.text) or error.kind
             if error.kind in ("Refused", "SystemExit"):
                 cause = last_error(self.last_log) or f"it stopped without a reason ({error.message})"
-            raise RunError(
-                f"rknn-toolkit2 cannot {doing}: {cause}",
-                "If an operator near the end is in the way, cut it off with `onnxport export --outputs`.",
-                log=self.worker.log,
-            ) from None
+            raise RunError(f'rknn-toolkit2 cannot {doing}: "{cause}".', log=self.worker.log) from None
 
 
 def simulated(stages: Sequence[tuple[Toolkit, Interface]], file: str, is_int8: bool) -> Candidate:

@@ -28,6 +28,10 @@ def toolkit_version() -> str:
         return "unknown"
 
 
+def try_config(config: dict[str, Any]) -> None:
+    _require("config", RKNN().config(**config))
+
+
 def build(onnx: str, out: str, config: dict[str, Any], dataset: str | None, method: str) -> None:
     while _built:
         _built.pop().release()

@@ -17,7 +17,7 @@ from onnxport.core.traversal import all_graphs, all_nodes, subgraphs
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.passes.standard import standard_passes
 from onnxport.passes.tidy import inline_functions
-from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES, has_emptied_branches
+from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES, is_emptied
 from onnxport.processing import Array
 from onnxport.verification.coverage.fingerprints import Fingerprints, stored, weight_digest
 from onnxport.verification.coverage.sites import Bound, Branch, Table, find_sites, is_float_constant, is_weight
@@ -65,8 +65,7 @@ class Structure:
             if branch.body is not None:
                 branch.body.name = f"{_MARK}{number}"
         job = replace(self._job, options=Options(), changes=[], warnings=[])
-        if has_emptied_branches(candidate.onnx.graph):
-            EMPTY_UNFIT_BRANCHES.run(source, job)
+        EMPTY_UNFIT_BRANCHES.run(source, job)
         for model in (source, candidate):
             with suppress(RunError):
                 for step in standard_passes(job, default_opset=candidate.onnx.opset_imports.get("")):
@@ -92,7 +91,8 @@ class Structure:
             same = (each for each in simplified.branches if each.node.outputs[0].name == name)
             return next((each for each in same if each.side == branch.side), branch)
         mark = f"{_MARK}{self.source.branches.index(branch)}"
-        return next((each for each in simplified.branches if each.body is not None and each.body.name == mark), None)
+        marked = (each for each in simplified.branches if each.body is not None and each.body.name == mark)
+        return next((each for each in marked if each.body is not None and not is_emptied(each.body)), None)
 
     def _unmatched(
         self, branches: list[Branch], live: set[ir.Value], candidate: Form, source: Form | None = None

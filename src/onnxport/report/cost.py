@@ -1,0 +1,43 @@
+"""The cost of a build on its chip, in words."""
+
+from collections.abc import Sequence
+
+from onnxport.core.cost import Cost
+from onnxport.core.findings import ChipResult
+from onnxport.report.wording import size_text
+
+
+def _count_text(count: int) -> str:
+    scale, unit = (1e9, "G") if count >= 1e9 else (1e6, "M")
+    return f"{count / scale:.2f} {unit}" if count >= 1e5 else f"{count:,}"
+
+
+def cost_figures(cost: Cost) -> dict[str, str]:
+    return {
+        "File size": size_text(cost.file_size),
+        "Weight memory": size_text(cost.weight_memory),
+        "Working memory": size_text(cost.working_memory),
+        "Multiply-accumulates": _count_text(cost.macs),
+        "Cycles": _count_text(cost.cycles),
+        f"Estimated time at {cost.clock_mhz / 1000:g} GHz": f"{cost.estimated_ms:.2f} ms",
+        "On the CPU": ", ".join(f"{count} {name}" for name, count in cost.cpu_operators.items()) or "nothing",
+    }
+
+
+def heaviest_layers(cost: Cost) -> list[str]:
+    return [
+        f"{each.operator} {each.name!r}: {each.cycles / cost.cycles:.0%} of the cycles" for each in cost.heaviest_layers
+    ]
+
+
+def cost_lines(cost: Cost) -> list[str]:
+    figures = [f"{title}: {value}" for title, value in cost_figures(cost).items()]
+    return [*figures, "Heaviest layers:", *(f"  {line}" for line in heaviest_layers(cost)[:3]), cost.basis]
+
+
+def chip_rows(chips: Sequence[ChipResult]) -> list[list[str]]:
+    """A column for each chip, since they are fewer than the figures."""
+    figures = [cost_figures(each.cost) if each.cost else {} for each in chips]
+    titles = dict.fromkeys(title for each in figures for title in each)
+    rows = [[title, *(each.get(title, "-") for each in figures)] for title in titles]
+    return [["Number format", *(each.precision or "-" for each in chips)], *rows] if rows else []

@@ -1,0 +1,107 @@
+"""Finding the node that the toolkit cannot build, by building ever shorter and longer beginnings of the graph."""
+
+import shlex
+from bisect import bisect_left
+from collections.abc import Collection
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxport.core.errors import RunError
+from onnxport.core.job import Job, Pass
+from onnxport.core.model import Model
+from onnxport.core.progress import log
+from onnxport.formats.onnx import write_onnx
+from onnxport.passes.graph import (
+    data_inputs,
+    is_used,
+    node_text,
+    remove_dead,
+    set_interface,
+    values_by_name,
+    varying_values,
+)
+from onnxport.passes.shapes import infer_shapes
+from onnxport.targets.rknn.inputs import noise_dataset
+from onnxport.targets.rknn.toolkit import Toolkit
+
+_SOURCE_TENSORS = "onnxport.source_tensors"
+
+
+def _note_source_tensors(model: Model, job: Job) -> None:
+    """--outputs takes only the names that the source has."""
+    for onnx in model.graphs.values():
+        onnx.meta[_SOURCE_TENSORS] = set(values_by_name(onnx.graph))
+
+
+NOTE_SOURCE_TENSORS = Pass("note-source-tensors", _note_source_tensors)
+
+
+def with_node(error: RunError, model: Model, config: dict[str, Any], quantized: bool, job: Job) -> RunError:
+    """The error of a build, with the first node that causes it and a cut that builds, where those can be found."""
+    onnx, toolkit = model.onnx.clone(), Toolkit(job)
+    infer_shapes(onnx)
+    varying = varying_values(onnx.graph)
+    nodes = [node for node in onnx.graph if node.outputs[0] in varying]
+
+    def builds(part: ir.Model) -> bool:
+        path = Path(mkdtemp(dir=job.scratch), "part.onnx")
+        write_onnx(part, path)
+        dataset = noise_dataset(Model.of(part)) if quantized else None
+        try:
+            toolkit.build(path, path.with_suffix(".rknn"), config, dataset)
+        except RunError:
+            return False
+        return True
+
+    def fails_up_to(index: int) -> bool:
+        log.info("Looking for the node that the toolkit cannot build: %d of %d nodes", index + 1, len(nodes))
+        return not builds(_ending_at(onnx, _ends_without(onnx.graph, nodes[index + 1 :])))
+
+    if not builds(_one_relu()) or (first := bisect_left(range(len(nodes)), True, key=fails_up_to)) == len(nodes):
+        return error
+    known = model.onnx.meta.get(_SOURCE_TENSORS, ())
+    cuts = (_ends_without(onnx.graph, dropped, known) for dropped in (nodes[first : first + 1], nodes[first:]))
+    cut = next((ends for ends in cuts if ends and builds(_ending_at(onnx, ends))), None)
+    return RunError(f"The build fails at {node_text(nodes[first])}. {error.message}", _remedy(cut), log=error.log)
+
+
+def _ends_without(graph: ir.Graph, dropped: Collection[ir.Node], known: Collection[str] | None = None) -> list[str]:
+    """The tensors at which the graph ends, when these nodes and all that follows them are left out.
+
+    With `known`, it ends earlier wherever a tensor has another name than those.
+    """
+    gone, varying = set(dropped), varying_values(graph)
+    for node in graph:
+        if any(value.producer() in gone for value in data_inputs(node)):
+            gone.add(node)
+    read = [*(value for node in graph if node in gone for value in data_inputs(node)), *graph.outputs]
+    ends = {str(v.name): maker for v in read if v in varying and (maker := v.producer()) and maker not in gone}
+    unknown = {node for name, node in ends.items() if known is not None and name not in known}
+    return _ends_without(graph, gone | unknown, known) if unknown else list(ends)
+
+
+def _ending_at(onnx: ir.Model, names: list[str]) -> ir.Model:
+    part = onnx.clone()
+    graph, values = part.graph, values_by_name(part.graph)
+    set_interface(graph, list(graph.inputs), [values[name] for name in names])
+    remove_dead(graph)
+    set_interface(graph, [*filter(is_used, graph.inputs)], list(graph.outputs))
+    return part
+
+
+def _one_relu() -> ir.Model:
+    """If not even this builds, no node is to blame."""
+    return ir.from_onnx_text(
+        '<ir_version: 8, opset_import: ["": 17]> relu (float[1,8,4,4] x) => (float[1,8,4,4] y) { y = Relu(x) }'
+    )
+
+
+def _remedy(cut: list[str] | None) -> str:
+    replace = "Replace that operator in the model, and export it again."
+    if cut is None:
+        return replace
+    outputs = " ".join(f"--outputs {shlex.quote(name)}" for name in cut)
+    return f"{replace} Or export the part before it, which builds, and run the rest on the CPU: {outputs}"
