@@ -103,6 +103,14 @@ class Editor:
         release(earlier)
         return True
 
+    def become_producer_of(self, node: ir.Node, value: ir.Value) -> bool:
+        """Let `node` take the place of the last of the nodes that were added for it."""
+        last = value.producer()
+        assert last is not None
+        self.become(node, last.op_type, *last.inputs, **last.attributes)
+        release([value])
+        return True
+
     def bypass(self, node: ir.Node, value: ir.Value) -> bool:
         """Let the readers of the node's first output read `value`. False if that changes nothing."""
         output, graph = node.outputs[0], node.graph

@@ -26,7 +26,7 @@ def onnxruntime() -> ModuleType:
     return module  # type: ignore[no-any-return]
 
 
-def ort_runner(path: Path, *, optimize: bool = False) -> Runner:
+def ort_runner(path: Path | bytes, *, optimize: bool = False) -> Runner:
     """With its optimiser off, onnxruntime computes what the file says and nothing else."""
     ort = onnxruntime()
 

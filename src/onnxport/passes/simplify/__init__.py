@@ -13,6 +13,7 @@ from onnxport.core.model import Model
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import remove_dead
 from onnxport.passes.shapes import INFERRED, infer_shapes
+from onnxport.passes.simplify.adaptive_pools import ROLL_UP_POOLS
 from onnxport.passes.simplify.batch_norm import FUSE_BATCH_NORM
 from onnxport.passes.simplify.casts import MERGE_CASTS
 from onnxport.passes.simplify.clean_up import merge_duplicates
@@ -33,7 +34,7 @@ from onnxport.passes.tidy import inline_functions, lift_constants
 Rewrite = Callable[[Editor], int]
 _RULES = (
     *(REMOVE_NO_OPS, FOLD_WEIGHTS, CONSTANT_RESHAPES, MERGE_RESHAPES, MERGE_TRANSPOSES, MERGE_SLICES, MERGE_CASTS),
-    *(SCALAR_RANGES, FUSE_PAD, FUSE_GEMM, FUSE_BATCH_NORM, FUSE_SCALE_SHIFT),
+    *(SCALAR_RANGES, ROLL_UP_POOLS, FUSE_PAD, FUSE_GEMM, FUSE_BATCH_NORM, FUSE_SCALE_SHIFT),
 )
 _FIRST: dict[str, tuple[Rewrite, str]] = {
     "inline-functions": (lambda editor: inline_functions(editor.model), "inlined {}"),

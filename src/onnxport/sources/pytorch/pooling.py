@@ -1,27 +1,19 @@
 """Adaptive average pooling in ONNX, exact at any size.
 
-Along an axis of n values, bin i of o spans floor(i * n / o) to ceil((i + 1) * n / o). Where o does not divide n the
-bins differ in size and overlap, and no AveragePool computes that. A product with an averaging matrix does.
+Where the bins do not divide an axis, they differ in size and overlap, and no AveragePool computes that. A product with
+an averaging matrix does.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from onnxscript import opset18
 
-from onnxport.processing import Array
+from onnxport.passes.axis_products import averaging_matrix
 
 op: Any = opset18
-
-
-def averaging_matrix(length: int, bins: int) -> Array:
-    """[length, bins]"""
-    position, index = np.arange(length)[:, None], np.arange(bins)
-    inside = ((position + 1) * bins > index * length) & (position * bins < (index + 1) * length)
-    return np.asarray(inside / inside.sum(0))
 
 
 def translations() -> dict[Any, Callable[..., Any]]:
