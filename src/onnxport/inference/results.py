@@ -17,6 +17,7 @@ from onnxport.inference.session import Session
 from onnxport.processing import Array
 from onnxport.tasks import FALLBACK, likely_tasks, task_with_measure
 from onnxport.tasks.base import Json, Result, ResultFile, Summary, Task, first_few, json_number, number_text
+from onnxport.tasks.graphs import after_steps
 
 _MOST_VALUES = 4096
 
@@ -79,7 +80,7 @@ def _summary(result: Result, first: Tensors, session: Session) -> tuple[Json, li
 def _readings(port: Output, value: Array, session: Session) -> list[Task]:
     """The tasks that the output may belong to, with the one by which the export judged it first."""
     is_known = not session.choice.assumed and session.choice.name != FALLBACK
-    if is_known and (session.interface.postprocess or port == session.task.answer(session.interface)):
+    if is_known and (session.interface.postprocess or after_steps(port) == session.task.answer(session.interface)):
         return [session.task]
     marked = task_with_measure(port.task) if port.task else None
     return [marked] if marked else likely_tasks(value.shape, value.dtype.name)

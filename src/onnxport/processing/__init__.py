@@ -12,10 +12,11 @@ from onnxport.processing.image import CenterCrop, ChannelOrder, Letterbox, Norma
 from onnxport.processing.lidar_decoders import DecodeAnchors, DecodeCentres
 from onnxport.processing.pillars import PadPillars, Pillarize, ScatterPillars
 from onnxport.processing.points import SwapMapAxes, Voxelize
-from onnxport.processing.rotated_boxes import RotatedNms
 from onnxport.processing.resample import ResampleAndCrop, ResampleWithin
+from onnxport.processing.rotated_boxes import RotatedNms
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
 from onnxport.processing.speech import DecodeCtc, Standardize
+from onnxport.processing.tail import Greater, IndexOfMax, Interpolate, Sigmoid, Softmax, Transpose
 from onnxport.processing.tensor import Cast, L2Normalize, Layout, Reshape
 from onnxport.processing.text import Tokenize
 
@@ -51,6 +52,12 @@ HostStep = Annotated[
     | Cast
     | Reshape
     | L2Normalize
+    | Softmax
+    | Sigmoid
+    | IndexOfMax
+    | Greater
+    | Interpolate
+    | Transpose
     | Tokenize
     | Standardize
     | DecodeCtc

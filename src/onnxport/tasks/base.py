@@ -17,6 +17,7 @@ from onnxport.core.options.general import DEFAULT_BUDGET
 from onnxport.core.panels import Panel
 from onnxport.core.running import Run, Sample, Tensors
 from onnxport.processing import Array, Call, Step
+from onnxport.tasks.graphs import after_steps
 
 Json = dict[str, Any]
 Warn = Callable[[str], None]
@@ -212,7 +213,7 @@ class Task:
         return 0
 
     def answer(self, interface: Interface) -> Output | None:
-        fitting = [port for port in interface.outputs if self.fits(port, interface)]
+        fitting = [port for port in map(after_steps, interface.outputs) if self.fits(port, interface)]
         return next(iter([port for port in fitting if self.owns(port)] or fitting), None)
 
     # Comparing

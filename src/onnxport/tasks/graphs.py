@@ -8,6 +8,8 @@ from onnxport.core.images import before_steps, image_layout
 from onnxport.core.interface import Dimension, Input, Interface, Output, Port
 from onnxport.core.model import Model
 from onnxport.passes.graph import is_op
+from onnxport.processing import Cast, Reshape
+from onnxport.processing.tail import Greater, IndexOfMax, Interpolate, Transpose
 
 KEEPS_MEANING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
@@ -29,6 +31,26 @@ def picture_input(interface: Interface) -> Input | None:
     """The model's only input, if that takes a picture."""
     ports = [before_steps(port) for port in interface.inputs]
     return ports[0] if len(ports) == 1 and image_layout(ports[0]) else None
+
+
+def after_steps(port: Output) -> Output:
+    """With the shape and type of the source's own output, where host steps lead from the file's to that."""
+    shape, dtype = port.shape, port.dtype
+    for step in port.score_steps:
+        match step:
+            case Cast():
+                dtype = step.dtype
+            case Greater():
+                dtype = "bool"
+            case Reshape():
+                shape = [None if size < 0 else size for size in step.shape]
+            case Transpose() if shape:
+                shape = [shape[axis] for axis in step.axes]
+            case Interpolate() if shape:
+                shape = [*shape[:2], step.height, step.width]
+            case IndexOfMax() if shape:
+                shape, dtype = [*shape[: step.axis], *[1] * step.keepdims, *shape[step.axis + 1 :]], "int64"
+    return port.model_copy(update={"shape": shape, "dtype": dtype}) if port.score_steps else port
 
 
 def is_float(port: Port) -> bool:

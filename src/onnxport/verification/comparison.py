@@ -168,7 +168,8 @@ def _open_source(model: Any, bundle: Manifest | None, job: Job) -> _Side:
     options = Options.parse(recorded | {name: getattr(job.options, name) for name in job.options.given()})
     static = bundle is not None and target.static_shapes
     own_job = replace(job, target=target.name, options=options, static_shapes=static, precision=target.precisions[0])
-    own_job.small_format = bundle is not None and bundle.target.precision != "fp32"
+    was_cut = bundle is not None and any(step.name == "cut-head" for step in bundle.steps)
+    own_job.small_format = was_cut or (bundle is not None and bundle.target.precision != "fp32")
     loaded = source.load(model, own_job)
     candidates = [
         Candidate(name_of(model), each.runner, loaded.precision, each.part, each.interface)

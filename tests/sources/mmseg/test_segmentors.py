@@ -222,7 +222,7 @@ def test_checkpoints_of_both_generations_for_the_kl730(data, out, name):
 def test_stdc_at_opset_11_is_as_small_as_knerons_optimiser_leaves_it(out):
     bundle = support_table.export("STDC", out, to="kneron", chip="kl720", opset=11, shape="128x256")
     assert bundle.verdict == "passed", bundle.reason
-    assert len(operators(out / "model.onnx")) <= 101
+    assert len(operators(out / "model.onnx")) <= 101 + 3  # That leaves three Resizes whole, and so off the NPU.
     assert bundle.outputs[0].classes[:2] == ["road", "sidewalk"]
 
 

@@ -25,6 +25,9 @@ CONSTANTS = {
     "far": np.int64([0, 0, 40, 0, 0, 0, 0, 0]),
     "four": np.int64([4]),
     "two": np.int64([2]),
+    "one": np.int64([1]),
+    "half": np.float32([1, 1, 0.5, 1]),
+    "taller": np.float32([1, 1, 2, 1]),
 }
 
 
@@ -52,6 +55,19 @@ CASES = [
         f"{POOL} Flatten",
     ),
     ("kl720", "6,6", "a = ReduceMean<axes=[3]>(x) y = ReduceMean<axes=[1]>(a)", "ReduceMean ReduceMean"),
+    ("kl520", "6,6", "a = ReduceSum<keepdims=0>(x, one) b = Unsqueeze(a, one) y = Relu(b)", "ReduceSum Relu"),
+    ("kl720", "6,6", "a = ReduceSum<keepdims=0>(x, one) y = Unsqueeze(a, one)", "ReduceSum"),
+    ("kl720", "6,6", "a = ReduceSum<keepdims=0>(x, one) y = Unsqueeze(a, two)", "ReduceSum Reshape Reshape"),
+    ("kl720", "6,6", "y = ReduceMax<axes=[-1,2], keepdims=0>(x)", "ReduceMax Flatten"),
+    ("kl530", "6,6", "y = ReduceMean<axes=[1], keepdims=0>(x)", "ReduceMean Reshape"),
+    ("kl720", "6,6", "y = ReduceSum(x)", "ReduceSum"),
+    ("kl720", "6,6", "y = ReduceMean<keepdims=0>(x)", "ReduceMean Reshape"),
+    (
+        "kl720",
+        "64,128",
+        "y = AveragePool<kernel_shape=[49,49], strides=[16,20]>(x)",
+        "Transpose MatMul Transpose MatMul",
+    ),
     ("kl520", "6,6", "y = AveragePool<kernel_shape=[6,6]>(x)", POOL),
     ("kl720", "1,1", "y = Squeeze(x, last)", "Flatten"),
     ("kl720", "6,6", "y = Unsqueeze(x, zero)", "Reshape"),
@@ -124,6 +140,8 @@ def test_the_baked_model_takes_pixels_minus_128_and_both_are_verified(out):
         ("kl520", "20,20", f"y = {POOL}(x)", "20x20 cells", "kl720"),
         ("kl720", "2,2,2", "y = Add(x, x)", "5 axes", "kl730"),
         ("kl720", "6,6", "y = Resize(x, , twice)", "rows and columns", "kl630"),
+        ("kl720", "6,6", "y = Resize(x, , taller)", "before the first pixel", "kl630"),
+        ("kl720", "6,6", "y = Resize(x, , half)", "shrinks axis 2", "kl630"),
         ("kl520", "6,6", "y = Resize(x, , twice)", "half_pixel", "kl730"),
         ("kl720", "6,6", "y = Transpose<perm=[0,2,3,1]>(x)", "perm", "kl530"),
         ("kl520", "6,6", "y = MaxPool<kernel_shape=[3,1]>(x)", "3x1 pool", "kl730"),

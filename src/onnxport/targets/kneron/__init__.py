@@ -36,6 +36,7 @@ class _Details(BaseModel):
 def _check_options(job: Job) -> None:
     find_chip(job.options.chip)
     check_rewrite_options(job, OPSETS[-1])
+    job.small_format = True  # The file is fp32, but Kneron's compiler quantises it. So a detector's head is cut off.
 
 
 def _next_step(chip: Chip, file: str) -> str:

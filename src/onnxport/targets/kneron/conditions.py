@@ -1,7 +1,7 @@
 """The conditions that limits.toml names. Each returns what is wrong with a node, or None."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import onnx
@@ -124,6 +124,17 @@ def _zero_phase(node: ir.Node, _: bool) -> str | None:
     return None if floors else "Its nearest_mode is not floor."
 
 
+def _no_negative_phase(node: ir.Node, _: bool) -> str | None:
+    mode = attribute(node, "coordinate_transformation_mode", "half_pixel")
+    enlarges = any(after > before for before, after in _shapes(node))
+    centred = mode in ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
+    return f"It samples by {mode}, which starts before the first pixel." if enlarges and centred else None
+
+
+def _never_shrinks(node: ir.Node, _: bool) -> str | None:
+    return next((f"It shrinks axis {axis}." for axis, (old, new) in enumerate(_shapes(node)) if new < old), None)
+
+
 def _enlarged_axes(node: ir.Node, most: int) -> str | None:
     if sum(after > before for before, after in _shapes(node)) > most:
         return "It enlarges rows and columns at once."
@@ -143,15 +154,16 @@ _CONDITIONS: dict[str, Callable[[ir.Node, Any], str | None]] = {
         for check in (
             *(_rank, _attributes, _kernel, _strides, _square_stride, _area, _fewest_rows, _channels, _clip_from),
             *(_first_changed_axis, _indices, _product_rank, _zero_padding, _exponent, _reduced_axes, _zero_phase),
-            *(_enlarged_axes, _step),
+            *(_no_negative_phase, _never_shrinks, _enlarged_axes, _step),
         )
     },
 }
 
 
-def problem_of(node: ir.Node, chip: Chip) -> str | None:
-    """Why the node will not run on this chip's NPU."""
+def problem_of(node: ir.Node, chip: Chip, *, ignoring: Collection[str] = ()) -> str | None:
+    """Why the node will not run on this chip's NPU. `ignoring` names conditions."""
     if node.domain not in ("", "ai.onnx") or node.op_type not in chip.operators:
         return f"The {chip} has no such operator."
-    problems = (_CONDITIONS[name](node, limit) for name, limit in chip.operators[node.op_type].items())
+    limits = chip.operators[node.op_type]
+    problems = (_CONDITIONS[name](node, limit) for name, limit in limits.items() if name not in ignoring)
     return next(filter(None, problems), None)

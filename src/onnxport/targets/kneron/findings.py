@@ -14,10 +14,11 @@ from onnxport.targets.kneron.conditions import problem_of
 
 OPSETS = range(8, 19)
 BY_EXPORT = "`onnxport export --to kneron` rewrites it."
+_TO_THE_HOST = "If it is at the end, export with --task, which moves it into the host steps."
 _REMEDIES = {
-    "ArgMax": "Cut it off with `onnxport export --outputs`, and do it on the host.",
-    "Softmax": "If it is at the end, cut it off with `onnxport export --outputs` and do it on the host.",
-    "Resize": "If it is at the end, cut it off with `onnxport export --outputs` and do it on the host.",
+    **dict.fromkeys(("ArgMax", "Softmax", "LogSoftmax"), _TO_THE_HOST),
+    "Resize": "Train with a bilinear resize that has align_corners=True, or a nearest one by a whole factor. "
+    "If it is bilinear and at the end, export with --task, which moves it into the host steps.",
     "GlobalAveragePool": "Use a smaller input.",
     "Cast": "Keep the model in float32 throughout.",
 }

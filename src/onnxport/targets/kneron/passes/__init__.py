@@ -9,8 +9,9 @@ from onnxport.passes.metadata import SET_METADATA
 from onnxport.passes.simplify.batch_norm import FUSE_BATCH_NORM
 from onnxport.passes.standard import standard_passes
 from onnxport.targets.kneron.chips import find_chip
-from onnxport.targets.kneron.passes import activations, arithmetic, pooling, shapes
+from onnxport.targets.kneron.passes import activations, arithmetic, pooling, reductions, resizing, shapes
 from onnxport.targets.kneron.passes.finish import FINISH, INFER_SHAPES
+from onnxport.targets.kneron.passes.tail import TAIL_TO_HOST
 
 DEFAULT_OPSET = 13
 
@@ -19,7 +20,15 @@ def kneron_passes(job: Job) -> Iterator[Pass]:
     chip = find_chip(job.options.chip)
     yield CHANNELS_FIRST
     yield from standard_passes(job, default_opset=DEFAULT_OPSET)
-    for stage in (shapes.RULES, activations.rules(chip), pooling.rules(chip), arithmetic.RULES):
+    if job.options.task:
+        yield from (INFER_SHAPES, *TAIL_TO_HOST)
+    for stage in (
+        activations.rules(chip),
+        pooling.rules(chip),
+        [*reductions.rules(chip), *resizing.rules(chip)],
+        shapes.RULES,
+        arithmetic.RULES,
+    ):
         yield INFER_SHAPES
         yield from (rule.as_pass() for rule in stage)
     if job.options.simplify and FUSE_BATCH_NORM.name not in job.options.skip_pass:

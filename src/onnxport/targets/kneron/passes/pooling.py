@@ -1,16 +1,21 @@
 """Means and pools in the forms and sizes that the chip takes."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxport.passes.axis_products import multiply_along
 from onnxport.passes.constants import attribute, integers, operand, static_shape
 from onnxport.passes.editor import Editor, Rule, attributes_of, only_feeder
+from onnxport.passes.evaluate import evaluate_operator
+from onnxport.processing import Array
 from onnxport.targets.kneron.chips import Chip
 from onnxport.targets.kneron.conditions import problem_of
 from onnxport.targets.kneron.passes.arithmetic import channels_of, norm_operands
+from onnxport.targets.kneron.passes.separable import COLUMNS, ROWS, axis_matrices
 from onnxport.targets.kneron.pools import Pool
 
 _WIDEST_STAGE = 32
@@ -108,9 +113,31 @@ def _as_convolution(node: ir.Node, editor: Editor, chip: Chip, pool: Pool, pads:
     return editor.become(node, "Conv", node.inputs[0], weight, group=channels, **geometry)
 
 
+def _as_products(node: ir.Node, editor: Editor, chip: Chip) -> bool:
+    def pool_along(x: Array, axes: Sequence[int]) -> Array | None:
+        attributes: dict[str, object] = dict(node.attributes)
+        for name, neutral in (("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("pads", 0)):
+            if values := attribute(node, name):
+                per_axis = zip(values, (ROWS, COLUMNS, ROWS, COLUMNS), strict=False)
+                attributes[name] = [value if axis in axes else neutral for value, axis in per_axis]
+        return evaluate_operator("AveragePool", [x], attributes, editor.opset)
+
+    if (
+        "MatMul" not in chip.operators
+        or not problem_of(node, chip)
+        or not (matrices := axis_matrices(node, pool_along))
+    ):
+        return False
+    x = operand(node)
+    for axis, matrix in matrices.items():
+        x = multiply_along(node, editor, x, axis, 4, matrix)
+    return editor.become_producer_of(node, x)
+
+
 def rules(chip: Chip) -> list[Rule]:
     return [
         Rule("means-to-global-pool", ("ReduceMean", "AveragePool"), _to_global_pool, "made {} into GlobalAveragePool"),
         Rule("pool-in-stages", ("GlobalAveragePool",), partial(_in_stages, chip=chip), "split {} large pool(s)"),
         Rule("pools-within-limits", ("AveragePool", "MaxPool"), partial(_within_limits, chip=chip), "rewrote {}"),
+        Rule("pools-to-products", ("AveragePool",), partial(_as_products, chip=chip), "made {} into MatMul"),
     ]

@@ -1,0 +1,66 @@
+"""The last nodes before an output, as host steps that give the same tensor."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.core.model import dtype_of
+from onnxport.passes.constants import array_of, attribute, operand, static_shape
+from onnxport.passes.evaluate import evaluate
+from onnxport.passes.graph import is_op
+from onnxport.passes.simplify.reshapes import RESHAPERS
+from onnxport.passes.simplify.transposes import permutation
+from onnxport.processing import Cast, HostStep, Reshape
+from onnxport.processing.tail import Greater, IndexOfMax, Interpolate, Sigmoid, Softmax, Transpose
+
+_NUMPY_TYPES = ("float32", "int64", "int32", "uint8", "bool")
+
+
+def host_tail(output: ir.Value, opset: int) -> Iterator[tuple[ir.Node, HostStep]]:
+    """From the output backwards, for as long as a host step could take a node's place."""
+    while (node := output.producer()) and (step := _step_for(node, opset)):
+        yield node, step
+        output = operand(node)
+
+
+def gives_the_same(node: ir.Node, step: HostStep, opset: int) -> bool:
+    """An operator has more settings than its step, so both are run."""
+    x, shape = operand(node), static_shape(operand(node)) or []
+    values = np.random.default_rng(0).uniform(0, 4, shape).astype(str(dtype_of(x)))
+    constants = {value: array for value in node.inputs[1:] if value and (array := array_of(value)) is not None}
+    expected, actual = evaluate([node], constants | {x: values}, opset), step.apply(values)
+    if expected is None or (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
+        return False
+    # A resize rounds its positions, the more the longer the axis is.
+    rounding = 8 * max(shape) * float(np.finfo(np.float32).eps) if is_op(node, "Resize") else 1e-6
+    return bool(np.allclose(actual, expected, rtol=1e-5, atol=rounding))
+
+
+def _step_for(node: ir.Node, opset: int) -> HostStep | None:
+    if not is_op(node, node.op_type) or not node.inputs:
+        return None
+    before, after, dtype = static_shape(node.inputs[0]), static_shape(node.outputs[0]), dtype_of(node.outputs[0])
+    if not before or after is None or dtype not in _NUMPY_TYPES or dtype_of(operand(node)) not in _NUMPY_TYPES:
+        return None
+    step: HostStep | None = None
+    match node.op_type:
+        case "Softmax" | "LogSoftmax":
+            axis = attribute(node, "axis", -1 if opset >= 13 else 1)
+            step = Softmax(axis=axis % len(before), log=node.op_type == "LogSoftmax")
+        case "Sigmoid":
+            step = Sigmoid()
+        case "ArgMax" if not attribute(node, "select_last_index", 0):
+            step = IndexOfMax(axis=attribute(node, "axis", 0) % len(before), keepdims=attribute(node, "keepdims", 1))
+        case "Greater" if (threshold := array_of(node.inputs[1], 1)) is not None and threshold.size:
+            step = Greater(threshold=threshold.item())
+        case "Resize" if len(after) == 4:
+            aligned = attribute(node, "coordinate_transformation_mode") == "align_corners"
+            step = Interpolate(height=after[2], width=after[3], align_corners=aligned)
+        case "Transpose":
+            step = Transpose(axes=permutation(node) or [])
+        case "Cast":
+            step = Cast(dtype=dtype)
+        case name if name in RESHAPERS:
+            step = Reshape(shape=after)
+    return step

@@ -1,0 +1,74 @@
+"""The end of the graph that cannot stay on the NPU, as host steps. That changes the outputs, so it takes --task."""
+
+from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
+
+import onnx_ir as ir
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.job import Job, Pass
+from onnxport.core.model import Model
+from onnxport.passes.constants import operand
+from onnxport.passes.editor import Editor
+from onnxport.passes.graph import is_op, remove_dead
+from onnxport.passes.host_tail import gives_the_same, host_tail
+from onnxport.passes.l2_norm import CUT_L2_NORM
+from onnxport.passes.simplify.reshapes import RESHAPERS
+from onnxport.processing import HostStep
+from onnxport.targets.kneron.chips import Chip, find_chip
+from onnxport.targets.kneron.conditions import problem_of
+from onnxport.targets.kneron.findings import faulty_nodes
+from onnxport.targets.kneron.passes.arithmetic import channels_of, norm_operands
+from onnxport.targets.kneron.passes.resizing import steps_within_limits
+
+
+def _cannot_stay(node: ir.Node, chip: Chip, opset: int) -> bool:
+    if is_op(node, *RESHAPERS):
+        return "Reshape" not in chip.operators
+    return bool(problem_of(node, chip)) and not (is_op(node, "Resize") and steps_within_limits(node, chip, opset))
+
+
+def _part_for_the_host(output: ir.Value, chip: Chip, opset: int) -> list[tuple[ir.Node, HostStep]]:
+    """From the output backwards. It takes a refused Resize along, which spares the NPU its steps and a large output."""
+    tail = list(host_tail(output, opset))
+    if not any(problem_of(node, chip) for node, _ in tail):
+        return []
+    tail = list(takewhile(lambda each: gives_the_same(*each, opset), tail))
+    if not any(_cannot_stay(node, chip, opset) for node, _ in tail):
+        return []
+    while not problem_of(tail[-1][0], chip):
+        tail.pop()
+    return tail
+
+
+def _move_tails(model: Model, job: Job) -> str | None:
+    chip, graph, editor, changes = find_chip(job.options.chip), model.onnx.graph, Editor(model.onnx), []
+    tails = [_part_for_the_host(output, chip, editor.opset) for output in graph.outputs]
+    for index, (port, tail) in enumerate(zip(model.outputs, tails, strict=True)):
+        if not tail:
+            continue
+        nodes, steps = zip(*reversed(tail), strict=True)
+        start = operand(nodes[0])
+        if start.is_graph_output() or start.producer() is None:
+            if not (channels := channels_of(start)):
+                continue
+            # Each output needs a tensor of its own, and the NPU has no Identity.
+            start = editor.add(nodes[0], "BatchNormalization", start, *norm_operands(channels, 1, 0))
+        graph.outputs[index] = start
+        port.source_name, port.name = port.key, str(start.name)
+        port.postprocess[:0] = steps
+        changes.append(f"{port.key} is now {port.name}, before its {', '.join(node.op_type for node in nodes)}")
+    return f"{'; '.join(changes)} ({remove_dead(graph)} nodes removed)" if changes else None
+
+
+def _cut_refused_norms(model: Model, job: Job) -> str | None:
+    chip, trial = find_chip(job.options.chip), model.clone()
+    job = replace(job, options=job.options.model_copy(update={"outputs": []}))  # The graph ends at those already.
+    if faulty := faulty_nodes(model.onnx, chip):
+        with suppress(OnnxportError):  # It has no norm at its end.
+            CUT_L2_NORM.run(trial, job)
+    return CUT_L2_NORM.run(model, job) if len(faulty_nodes(trial.onnx, chip)) < len(faulty) else None
+
+
+TAIL_TO_HOST = (Pass(CUT_L2_NORM.name, _cut_refused_norms), Pass("tail-to-host", _move_tails))
