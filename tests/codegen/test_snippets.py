@@ -24,6 +24,7 @@ from onnxport.processing.points import SwapMapAxes
 from onnxport.processing.resample import ResampleAndCrop, ResampleWithin
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
 from onnxport.processing.speech import DecodeCtc, Standardize
+from onnxport.processing.tail import Greater, IndexOfMax, Interpolate, Sigmoid, Softmax, Transpose
 from onnxport.processing.text import Tokenize
 from onnxport.report.html import render_report
 from onnxport.runtimes.ort import ort_runner
@@ -163,6 +164,9 @@ def code_for(exported, inputs, outputs, task="tensors"):
 TENSOR_STEPS = [
     [Layout(layout="NHWC"), Cast(dtype="float16"), Reshape(shape=[2, -1])],
     [SwapMapAxes()],
+    [Interpolate(height=9, width=7, align_corners=True), Softmax(axis=1), IndexOfMax(axis=1, keepdims=True)],
+    [Transpose(axes=[0, 3, 2, 1]), Softmax(axis=3, log=True)],
+    [Sigmoid(), Greater(threshold=0.4), Cast(dtype="int64")],
     [L2Normalize(axis=1, scale=3.0)],
     *([L2Normalize(axis=-1, epsilon=2.5, guard=guard)] for guard in ("max", "add", "add_to_square")),
     [ResizeLogits(height=37, width=20, align_corners=False), Argmax()],

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 import onnxport
+from detectors import square_detector, write_squares
 from support import operators, parse, run_onnx, weights
 
 CONSTANTS = {
@@ -75,6 +76,26 @@ def test_without_a_task_the_outputs_stay_and_the_remedy_names_it(tmp_path, out):
     bundle = onnxport.export(saved(tmp_path, f"{ROW} y = Softmax(g)"), to="kneron", chip="kl720", out=out)
     assert (bundle.outputs[0].name, bundle.outputs[0].postprocess) == ("y", [])
     assert "--task" in bundle.target.findings[0]["remedy"]
+
+
+def test_labels_from_the_host_are_scored_like_the_sources(tmp_path, out):
+    source = saved(tmp_path, f"{FULL} y = ArgMax<axis=1, keepdims=0>(r)")
+    (labels,) = run_onnx(source, PICTURE.transpose(2, 0, 1)[None].astype(np.float32) - 128)
+    data = {"samples": tmp_path / "pictures", "labels": tmp_path / "masks"}
+    for folder, content in zip(data.values(), (PICTURE, labels[0].astype(np.uint8)), strict=True):
+        folder.mkdir()
+        Image.fromarray(content).save(folder / "a.png")
+    bundle = onnxport.export(source, to="kneron", chip="kl720", task="segmentation", out=out, **PIXELS, **data)
+    assert (bundle.verdict, bundle.outputs[0].shape) == ("passed", [1, 5, 8, 12]), bundle.reason
+    assert bundle.accuracy.bundle == onnxport.evaluate(out, **data).value == 1
+
+
+def test_a_detectors_head_comes_off(tmp_path, out):
+    source, samples = square_detector(tmp_path / "m.onnx"), write_squares(tmp_path, 8)["samples"]
+    bundle = onnxport.export(source, to="kneron", chip="kl720", task="detection", samples=samples, out=out)
+    assert (bundle.verdict, bundle.target.findings) == ("passed", []), bundle.reason
+    assert bundle.postprocess[0].op == "yolov8_head"
+    assert onnxport.verify(source, out, samples=samples).verdict == "passed"
 
 
 def test_outputs_that_share_a_tail(tmp_path, out):
