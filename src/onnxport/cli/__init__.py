@@ -5,6 +5,7 @@ import gc
 import click
 
 from onnxport.cli import build, check, doctor, evaluate, export, inspect, meta, run, setup, verify
+from onnxport.cli.deferred import defer_sympy
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -19,6 +20,7 @@ for _module in (export, verify, check, inspect, run, evaluate, meta, build, doct
 
 def main() -> None:
     gc.set_threshold(200_000)  # A large graph is many small objects that all stay, so collecting often is wasted.
+    defer_sympy()
     try:
         onnxport(prog_name="onnxport")
     finally:
