@@ -107,7 +107,7 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
             add_coverage(outcome.evidence, Pair.of_export(original, built, folder, loaded.model), verifier, [], job)
     else:
         verifier = Verifier(loaded.references if original else [], job, loaded.task, truth)
-        correct_output_shapes(loaded.model, verifier.expected, job)
+        correct_output_shapes(loaded.model, verifier.before_a_build(), job)
         log.info("Writing the files for %s", target.name)
         built = target.build(loaded.model, job, folder)
         evidence = verifier.judge(built.candidates, built.main_file) if original else Evidence(verdict="unchecked")
@@ -122,7 +122,7 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
     outcome.logs = list(verifier.logs)
     if outcome.evidence.verdict == "unchecked" and not original:
         outcome.evidence.reason = _NOT_ASKED
-    elif outcome.evidence.verdict == "failed" and original and not _lost_only_accuracy(outcome.evidence):
+    elif outcome.evidence.verdict == "failed" and original and _has_a_cause_to_find(outcome.evidence):
         blame(outcome.evidence, original, passes(), verifier, job)
     elif outcome.evidence.verdict == "unchecked" and loaded.unchecked:
         outcome.evidence.reason = loaded.unchecked
@@ -139,8 +139,10 @@ def _ground_truth(loaded: Loaded, job: Job) -> GroundTruth | None:
     return read_ground_truth(job.options.labels, loaded.task, whole.interface, whole.samples(), job)
 
 
-def _lost_only_accuracy(evidence: Evidence) -> bool:
-    return evidence.accuracy is not None and all(check.verdict != "failed" for check in evidence.checks)
+def _has_a_cause_to_find(evidence: Evidence) -> bool:
+    """Not where nothing was built, or where only the accuracy was lost."""
+    lost_accuracy = evidence.accuracy is not None and all(check.verdict != "failed" for check in evidence.checks)
+    return bool(evidence.checks) and not lost_accuracy
 
 
 def _keys_of(details: BaseModel | None) -> dict[str, Any]:

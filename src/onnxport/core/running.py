@@ -1,19 +1,22 @@
 """Ways to run a model. Sources offer references, targets offer candidates, and the verifier pairs them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from onnxport.core.errors import RunError
 from onnxport.core.interface import Interface
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
+from onnxport.core.parallel import in_order
+from onnxport.core.progress import with_progress
 from onnxport.core.stages import joined, plan_stages
 from onnxport.processing import Array, run_calls
 
+T = TypeVar("T")
 Tensors = dict[str, Array]
 Run = Callable[[Tensors], Tensors]
 WHOLE_MODEL, TRANSCRIPTS = "model", "transcripts"
@@ -47,6 +50,16 @@ class Runner:
 
     runtime: str
     open: Callable[[], AbstractContextManager[Run]]
+    concurrent: bool = False
+    """Whether several threads may run samples at once."""
+
+    def each(self, doing: str, work: Callable[[Run, Sample], T], samples: Sequence[Sample]) -> Generator[T, None, None]:
+        """Load the model, and do the work for each sample, on all cores where that is possible."""
+        with (
+            self.open() as run,
+            closing(in_order(partial(work, run), samples, concurrent=self.concurrent)) as results,
+        ):
+            yield from (next(results) for _ in with_progress(doing, samples))
 
     def through(self, interface: Interface) -> "Runner":
         """The same runner as the caller sees it: with the host steps on both sides."""
@@ -82,7 +95,8 @@ def chain(stages: Sequence[tuple[Runner, Interface]]) -> Runner:
         with ExitStack() as stack:
             yield partial(run_all, [stack.enter_context(runner.open()) for runner, _ in stages])
 
-    return Runner(", then ".join(dict.fromkeys(runner.runtime for runner, _ in stages)), open_all)
+    runtimes = dict.fromkeys(runner.runtime for runner, _ in stages)
+    return Runner(", then ".join(runtimes), open_all, all(runner.concurrent for runner, _ in stages))
 
 
 @dataclass(frozen=True)

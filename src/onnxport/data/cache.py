@@ -1,7 +1,9 @@
 """Keeping tensors that are needed again, such as a reference's outputs, without holding them all in memory."""
 
 import math
-from collections.abc import Iterator, Mapping
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from onnxport.core.running import Tensors
 from onnxport.processing import Array
 
 _ROOM, _SMALLEST_STORED = 1 << 22, 1 << 10
+_MOST_REMEMBERED = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,26 @@ class TensorCache:
 
     def __init__(self, folder: Path) -> None:
         self._path, self._room = folder / f"cache-{uuid4().hex}", _ROOM
+        self._room_on_disk, self._lock = min(_MOST_REMEMBERED, shutil.disk_usage(folder).free // 4), threading.Lock()
 
     def keep(self, tensors: Tensors) -> CachedTensors:
-        return CachedTensors({name: self._place(array) for name, array in tensors.items()})
+        with self._lock:
+            return CachedTensors({name: self._place(array) for name, array in tensors.items()})
+
+    def remembering(self, make: Callable[[], Tensors]) -> Callable[[], Tensors]:
+        """For what can be made again, such as a decoded picture: it is kept only while the disk has room to spare."""
+        kept: list[CachedTensors] = []
+
+        def remembered() -> Tensors:
+            if kept:
+                return kept[0].load()
+            tensors = make()
+            if (size := sum(array.nbytes for array in tensors.values())) <= self._room_on_disk:
+                self._room_on_disk -= size
+                kept.append(self.keep(tensors))
+            return tensors
+
+        return remembered
 
     def _place(self, array: Array) -> Array | _Stored:
         if array.nbytes <= max(self._room, _SMALLEST_STORED) or array.dtype.kind not in "fiub":

@@ -47,7 +47,8 @@ def read_image(path: Path, warn: Callable[[str], None] = lambda warning: None) -
             # Pillow opens 16-bit colour as 8-bit, and only the decoder's settings tell.
             is_deep = stored.mode.startswith("I") or bool(re.search(r";16[BLN]", str(stored.tile[:1])))
             has_more = getattr(stored, "is_animated", False) and stored.format not in ("MPO", "PSD")
-            pixels = _rgb(ImageOps.exif_transpose(stored))
+            ImageOps.exif_transpose(stored, in_place=True)
+            pixels = _rgb(stored)
     except MemoryError:
         raise
     except Exception as error:  # Pillow's rarer decoders raise every kind.
@@ -72,4 +73,4 @@ def _rgb(image: Image.Image) -> Array:
         image = Image.fromarray(np.rint(np.clip(values, 0, white) * (255 / white)).astype(np.uint8))
     if image.mode == "P":
         image = image.convert("RGBA")
-    return np.asarray(image.convert("RGB"))
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

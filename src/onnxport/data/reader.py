@@ -59,14 +59,17 @@ class Reader:
         names = short_names(file for files in groups for file in files)
         return [Entry(" ".join(names[Path(os.path.abspath(file))] for file in files), files) for files in groups]
 
-    def given(self) -> list[Sample]:
-        """Those of --samples. Few of them are in memory at any time."""
+    def given(self, *, reread: bool = False) -> list[Sample]:
+        """Those of --samples. Few of them are in memory at any time. `reread` says that each is needed many times."""
         cache, samples = TensorCache(self.job.scratch), []
         for entry in with_progress("Reading the samples", self.entries(self.job.options.samples)):
             self.job.sample_files += entry.files
             for sample in self.read(entry):
-                in_memory = not callable(sample.content)
-                samples.append(replace(sample, content=cache.keep(sample.values).load) if in_memory else sample)
+                if not callable(content := sample.content):
+                    content = cache.keep(content).load
+                elif reread:
+                    content = cache.remembering(content)
+                samples.append(replace(sample, content=content))
         return samples
 
 

@@ -35,7 +35,6 @@ class TensorReader(Reader):
 
     def read(self, entry: Entry) -> Iterator[Sample]:
         if not any(file.suffix.lower() in _ARRAY_SUFFIXES for file in entry.files):
-            # Decoding a picture again costs less than keeping its pixels.
             yield Sample(entry.name, lambda: self._stack(entry)[0], file=entry.files[0])
             return
         stack = self._stack(entry)
@@ -50,9 +49,9 @@ class TensorReader(Reader):
         return _merged(_from_caller(np.asarray(arrays[port.key]), port) for port in self.ports)
 
     def samples(self) -> list[Sample]:
-        if self.job.options.samples:
-            return with_variations(self.given(), self.ports, self._domains)
-        return generate_samples(self.ports, self._domains)
+        if not self.job.options.samples:
+            return generate_samples(self.ports, self._domains)
+        return with_variations(self.given(reread=True), self.ports, self._domains)
 
     def _stack(self, entry: Entry) -> list[Tensors]:
         columns = _columns(entry.files, self.ports, self.job)

@@ -1,5 +1,6 @@
 """`onnxport eval`: the accuracy of a bundle against labels."""
 
+from functools import partial
 from pathlib import Path
 
 from onnxport.bundles import open_manifest, stand_in, the_build, warn_of_state
@@ -8,8 +9,7 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import Options
-from onnxport.core.progress import with_progress
-from onnxport.core.running import Candidate, Sample
+from onnxport.core.running import Candidate, Run, Sample
 from onnxport.data.bounds import require_within_bounds
 from onnxport.data.kinds import reader_for
 from onnxport.formats.files import record_files
@@ -53,16 +53,16 @@ def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
 
 def _grades(build: Candidate, samples: list[Sample], truth: GroundTruth) -> Grades:
     interface = truth.metric.for_scoring(build.interface)
-    with build.runner.open() as run:
 
-        def predict(sample: Sample) -> Result:
-            require_within_bounds(sample, interface.inputs)
-            return truth.task.predict(sample.name, run, sample.values, interface)
+    def predict(run: Run, sample: Sample) -> Result:
+        require_within_bounds(sample, interface.inputs)
+        return truth.task.predict(sample.name, run, sample.values, interface)
 
-        return {
-            sample.name: truth.metric.grade(truth.labels[sample.name], in_pieces(predict, sample, interface))
-            for sample in with_progress(f"Running {build.file} in {build.runner.runtime}", samples)
-        }
+    def grade(run: Run, sample: Sample) -> tuple[str, object]:
+        result = in_pieces(partial(predict, run), sample, interface)
+        return sample.name, truth.metric.grade(truth.labels[sample.name], result)
+
+    return dict(build.runner.each(f"Running {build.file} in {build.runner.runtime}", grade, samples))
 
 
 def _warn_of_calibration(manifest: Manifest, job: Job) -> None:

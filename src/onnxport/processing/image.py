@@ -24,7 +24,13 @@ def interpolate(value: Array, axis: int, size: int, align_corners: bool = False)
     below = position.astype(np.intp)
     above = np.minimum(below + 1, length - 1)
     weight = (position - below).astype(np.float32).reshape(-1, *[1] * (value.ndim - 1 - axis))
-    return np.asarray(value.take(below, axis) * (1 - weight) + value.take(above, axis) * weight)
+    if weight.ndim == 2:  # NumPy is slow where it repeats a weight along an axis as short as the channels.
+        weight = weight.repeat(value.shape[-1], 1)
+    first, second = (value.take(at, axis).astype(np.result_type(value, weight), copy=False) for at in (below, above))
+    first *= 1 - weight
+    second *= weight
+    first += second
+    return first
 
 
 def resize(pixels: Array, height: int, width: int) -> Array:
@@ -73,7 +79,14 @@ def order_channels(pixels: Array, order: str) -> Array:
 
 
 def normalize(pixels: Array, mean: list[float], std: list[float]) -> Array:
-    return np.asarray((pixels - np.array(mean)) / np.array(std), np.float32)
+    if pixels.dtype != np.uint8:
+        return np.asarray((pixels - np.array(mean)) / np.array(std), np.float32)
+    # The same values from a table, which is several times as fast.
+    tables = (np.arange(256)[:, None].repeat(pixels.shape[-1], 1) - np.array(mean)) / np.array(std)
+    planes = np.empty((pixels.shape[-1], *pixels.shape[:-1]), np.float32)
+    for channel, table in enumerate(tables.T.astype(np.float32)):
+        table.take(pixels[..., channel], out=planes[channel, ...], mode="clip")
+    return np.moveaxis(planes, 0, -1)
 
 
 def fill_batch(value: Array, batch: int) -> Array:

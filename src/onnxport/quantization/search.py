@@ -21,7 +21,7 @@ from onnxport.passes.precision.formats import already_quantized
 from onnxport.quantization.baseline import against_baseline, rest_on
 from onnxport.quantization.split import split_samples, warn_if_too_few
 from onnxport.verification.accuracy import GroundTruth
-from onnxport.verification.checks import Verifier
+from onnxport.verification.checks import CannotPass, Verifier
 from onnxport.verification.declared import correct_output_shapes
 from onnxport.verification.errors import figure_beside
 from onnxport.verification.tolerances import Tolerances
@@ -41,6 +41,7 @@ class Attempt:
     results: list[SampleResult]
     changes: list[Change]
     warnings: list[str]
+    given_up: bool
 
 
 def search(
@@ -59,8 +60,8 @@ def search(
             _split(each, schemes, calibration, truth, job) if each.part == WHOLE_MODEL else each for each in references
         ]
     verifier = Verifier(references if options.verify else [], job, loaded.task, truth)
-    correct_output_shapes(loaded.model, verifier.expected, job)
-    if options.verify:  # The source may have refused a generated input.
+    correct_output_shapes(loaded.model, verifier.before_a_build(), job)
+    if options.verify and any(sample.generated for sample in calibration):  # The source may have refused one.
         accepted = {sample.name for each in verifier.expected for sample in each.samples}
         calibration[:] = [sample for sample in calibration if not sample.generated or sample.name in accepted]
 
@@ -70,7 +71,9 @@ def search(
         if attempts and time.monotonic() > deadline:
             job.warn(f"The time limit ended the search before {scheme.name}.")
             break
-        if attempt := _try(scheme, verifier, job):
+        # The first is measured in full, as the figure that the others are read against.
+        give_up = options.precision == "auto" and bool(attempts) and scheme is not schemes[-1]
+        if attempt := _try(scheme, verifier, job, give_up=give_up):
             attempts.append(attempt)
             if attempt.evidence.verdict != "failed" and (options.precision != "auto" or _has_margin(attempt, options)):
                 break
@@ -81,6 +84,9 @@ def search(
             f"Choose another with --recipe: {others}",
         )
 
+    if all(attempt.evidence.verdict == "failed" for attempt in attempts) and time.monotonic() < deadline:
+        # The message names the best figure, so those that were given up need theirs.
+        attempts = [(each.given_up and _try(each.scheme, verifier, job)) or each for each in attempts]
     kept = _best(attempts, options)
     job.changes[:], job.warnings[:] = kept.changes, dict.fromkeys([*job.warnings, *kept.warnings])
     _conclude(kept, attempts, calibration, job)
@@ -121,16 +127,20 @@ def _split(
     return replace(reference, samples=lambda: judging)
 
 
-def _try(scheme: Scheme, verifier: Verifier, job: Job) -> Attempt | None:
+def _try(scheme: Scheme, verifier: Verifier, job: Job, *, give_up: bool = False) -> Attempt | None:
     log.info("Trying %s", scheme.name)
     folder, start = job.scratch / f"trial-{scheme.name}", time.monotonic()
-    folder.mkdir()
-    changes, warnings, built = list(job.changes), list(job.warnings), None
+    folder.mkdir(exist_ok=True)
+    changes, warnings, built, given_up = list(job.changes), list(job.warnings), None, False
     try:
         if (built := scheme.build(folder)) is None:
             return None
-        verified = job.options.verify
-        evidence = verifier.judge(built.candidates, built.main_file) if verified else Evidence(verdict="unchecked")
+        evidence = Evidence(verdict="unchecked")
+        if job.options.verify:
+            warnings += _warnings_of_the_source(verifier, job)
+            evidence = verifier.judge(built.candidates, built.main_file, give_up=give_up)
+    except CannotPass as error:
+        evidence, given_up = Evidence(verdict="failed", reason=str(error)), True
     except RunError as error:
         verifier.logs += filter(None, [error.log])
         evidence = Evidence(verdict="failed", reason=f"{error.message} {error.hint}".strip())
@@ -146,12 +156,19 @@ def _try(scheme: Scheme, verifier: Verifier, job: Job) -> Attempt | None:
     )
     if trial.agreement is not None:
         log.info("%s: agreement %.4f at %s bytes", scheme.name, trial.agreement, f"{trial.size:,}")
-    attempt = Attempt(scheme, trial, folder, built, evidence, verifier.results, list(job.changes), list(job.warnings))
+    noted = list(job.changes), list(job.warnings)
+    attempt = Attempt(scheme, trial, folder, built, evidence, verifier.results, *noted, given_up)
     job.changes[:], job.warnings[:] = changes, warnings
     if evidence.verdict == "failed":
         shutil.rmtree(folder)
         folder.mkdir()
     return attempt
+
+
+def _warnings_of_the_source(verifier: Verifier, job: Job) -> list[str]:
+    """The source runs during the first trial that builds, and what it warns of holds for all of them."""
+    count = len(job.warnings)
+    return job.warnings[count:] if verifier.expected else []
 
 
 def _measured(evidence: Evidence) -> list[OutputFigures]:

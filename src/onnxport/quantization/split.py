@@ -6,6 +6,7 @@ import math
 from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.manifest import Evidence
+from onnxport.core.parallel import in_order
 from onnxport.core.running import Sample
 from onnxport.tasks import task_with_measure, task_with_metric
 from onnxport.verification.accuracy import GroundTruth
@@ -18,7 +19,8 @@ def split_samples(
     samples: list[Sample], truth: GroundTruth | None, *, judged: bool
 ) -> tuple[list[Sample], list[Sample]]:
     """Those that calibrate and those that judge, taken evenly from the whole list. Copies count once."""
-    real = list({_digest(sample): sample for sample in samples if not sample.generated}.values())
+    real = [sample for sample in samples if not sample.generated]
+    real = list(dict(zip(in_order(_digest, real), real, strict=True)).values())
     if len(real) < 1 + judged:
         raise OnnxportError(
             f"int8 is calibrated on real inputs{' and judged on others' * judged}, and there are {len(real)}.",

@@ -53,7 +53,9 @@ def ort_runner(path: Path | bytes, *, optimize: bool = False) -> Runner:
         finally:
             session = None  # The caller may still hold `run` while the next model loads.
 
-    return Runner(f"onnxruntime {ort.__version__}, optimiser {'on' if optimize else 'off'}", open_session)
+    return Runner(
+        f"onnxruntime {ort.__version__}, optimiser {'on' if optimize else 'off'}", open_session, concurrent=True
+    )
 
 
 def _as_array(value: Any) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import cache, cached_property
 from pathlib import Path
 
 from onnxport.core.accuracy import Accuracy
@@ -10,8 +11,7 @@ from onnxport.core.errors import RunError
 from onnxport.core.interface import Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.manifest import Check, Evidence, OutputFigures, Transcript, Verdict, worst
-from onnxport.core.progress import with_progress
-from onnxport.core.running import END_TO_END, Candidate, Reference, Sample, SampleResult, Tensors
+from onnxport.core.running import END_TO_END, WHOLE_MODEL, Candidate, Reference, Run, Sample, SampleResult, Tensors
 from onnxport.core.source import Loaded, TaskChoice
 from onnxport.core.stages import with_labels
 from onnxport.data.cache import TensorCache
@@ -28,10 +28,15 @@ from onnxport.verification.tolerances import Tolerances
 
 _MOST_KEPT_RESULTS, _KEPT_BYTES = 12, 1 << 26
 _MOST_CLASSES_IN_A_MANIFEST = 50
+_FIRST_SAMPLES, _MANY_SAMPLES = 2, 16
+
+
+class CannotPass(Exception):
+    """A check was given up before its last sample."""
 
 
 class Verifier:
-    """Runs the references when it is made, so that bad samples show before anything is built."""
+    """The references run once, when their outputs are first needed."""
 
     def __init__(
         self,
@@ -40,44 +45,59 @@ class Verifier:
         task: TaskChoice | None = None,
         truth: GroundTruth | None = None,
     ) -> None:
+        self._references = [replace(each, samples=cache(each.samples)) for each in references]
         self._job, self._task, self._truth = job, task, truth
-        cache = TensorCache(job.scratch)
-        self.expected = [
-            run_reference(each, cache, truth if each.part in END_TO_END else None, job) for each in references
-        ]
         self.logs: list[Path] = []
         """The logs of the runtimes that failed."""
         self.results: list[SampleResult] = []
-        for each in self.expected:
-            if (
-                truth
-                and each.grades
-                and each.reference.runner
-                and truth.is_near_chance(score := truth.score(each.grades))
-            ):
-                job.warn(
-                    near_chance_warning(truth, score, each.reference.runner, each.reference.interface, each.samples)
-                )
 
-    def judge(self, candidates: Sequence[Candidate], main_file: str | None = None) -> Evidence:
-        """With labels, the accuracy is that of `main_file`."""
+    @cached_property
+    def expected(self) -> list[Expected]:
+        truth, job, outputs = self._truth, self._job, TensorCache(self._job.scratch)
+        found = [
+            run_reference(each, outputs, truth if each.part in END_TO_END else None, job) for each in self._references
+        ]
+        for each in found:
+            runner, interface = each.reference.runner, each.reference.interface
+            if truth and each.grades and runner and truth.is_near_chance(score := truth.score(each.grades)):
+                job.warn(near_chance_warning(truth, score, runner, interface, each.samples))
+        return found
+
+    def before_a_build(self) -> list[Expected]:
+        """What shows bad samples and the real output shapes. A compiler need not wait for more than a few."""
+        whole = next((each for each in self._references if each.part == WHOLE_MODEL), None)
+        real = [sample for sample in whole.samples() if not sample.generated] if whole else []
+        if not self._job.static_shapes or whole is None or len(real) <= _MANY_SAMPLES:
+            return self.expected
+        first = replace(whole, samples=lambda: real[:_FIRST_SAMPLES])
+        return [run_reference(first, TensorCache(self._job.scratch), None, self._job)]
+
+    def judge(
+        self, candidates: Sequence[Candidate], main_file: str | None = None, *, give_up: bool = False
+    ) -> Evidence:
+        """With labels, the accuracy is that of `main_file`. `give_up` raises `CannotPass` once a budget is lost."""
         self.results = []
         checks: list[Check] = []
         verdicts: list[tuple[Verdict, str]] = []
         accuracy = None
-        for candidate in candidates:
+        # One that may be given up goes first, which spares the check of the float file beside it.
+        order = sorted(candidates, key=lambda candidate: give_up and candidate.precision == "fp32")
+        for candidate in order:
             matching = [expected for expected in self.expected if expected.reference.part == candidate.part]
             if not matching and candidate.must == "agree":
                 verdicts.append(("unchecked", f"Nothing could be compared with {candidate.file}."))
             for expected in matching:
                 is_scored = candidate.file == main_file and candidate.part in END_TO_END and accuracy is None
                 grades: Grades | None = {} if self._truth and is_scored else None
-                checks.append(check := self.check(candidate, expected, grades))
+                checks.append(check := self.check(candidate, expected, grades, give_up=give_up))
                 if check.decisive:
                     verdicts.append((check.verdict, check.reason or ""))
                 if grades is not None and check.outputs:
                     accuracy, verdict = self._accuracy(candidate, expected, grades)
                     verdicts += filter(None, [verdict])
+        places = [(each.file, each.runner.runtime, each.part) for each in candidates]
+        checks.sort(key=lambda check: places.index((check.file, check.runtime, check.subject)))
+        self.results.sort(key=lambda result: places.index((result.file, result.runtime, result.part)))
         for check in checks:
             if not check.decisive and check.verdict == "failed" and all(v != "failed" for v, _ in verdicts):
                 self._job.warn(f"{check.reason} {check.note}".strip())
@@ -87,7 +107,9 @@ class Verifier:
             verdict=overall, reason=reason or None, accuracy=accuracy, checks=checks, warnings=self._job.warnings
         )
 
-    def check(self, candidate: Candidate, expected: Expected, grades: Grades | None = None) -> Check:
+    def check(
+        self, candidate: Candidate, expected: Expected, grades: Grades | None = None, *, give_up: bool = False
+    ) -> Check:
         """`grades` is filled with those of the candidate."""
         fair = [i for i, sample in enumerate(expected.samples) if candidate.precision == "fp32" or not sample.extreme]
         real = [i for i in fair if not expected.samples[i].generated]
@@ -110,9 +132,8 @@ class Verifier:
         try:
             with closing(self._outputs(candidate, reference, samples, grades)) as actual:
                 if reference.runner and samples:
-                    check.outputs = self._compare(
-                        candidate, reference, samples, [expected.outputs[i] for i in fair], actual, check
-                    )
+                    wanted, may_end = [expected.outputs[i] for i in fair], give_up and check.decisive
+                    check.outputs = self._compare(candidate, reference, samples, wanted, actual, check, may_end)
                     self._conclude(check, where)
                 else:
                     check.outputs = _transcripts(samples, actual)
@@ -126,21 +147,22 @@ class Verifier:
     def _outputs(
         self, candidate: Candidate, reference: Reference, samples: list[Sample], grades: Grades | None
     ) -> Generator[Tensors, None, None]:
-        with candidate.runner.open() as run:
+        def answer(run: Run, sample: Sample) -> tuple[Tensors, Grades]:
+            values, graded = sample.values, {}
+            outputs = run(values)
+            if self._truth and grades is not None:
+                _require_outputs(outputs, reference.interface)
+                graded = self._truth.grades(sample, values, remembering(run, values, outputs), candidate.interface)
+            return with_labels(with_labels(outputs, candidate.interface, values), reference.interface, values), graded
 
-            def outputs_for(sample: Sample) -> Tensors:
-                values = sample.values
-                outputs = run(values)
-                if self._truth and grades is not None:
-                    _require_outputs(outputs, reference.interface)
-                    grades.update(
-                        self._truth.grades(sample, values, remembering(run, values, outputs), candidate.interface)
-                    )
-                return with_labels(with_labels(outputs, candidate.interface, values), reference.interface, values)
+        def note_grades(found: tuple[Tensors, Grades]) -> Tensors:
+            if grades is not None:
+                grades.update(found[1])
+            return found[0]
 
-            yield from map(
-                outputs_for, with_progress(f"Running {candidate.file} in {candidate.runner.runtime}", samples)
-            )
+        doing = f"Running {candidate.file} in {candidate.runner.runtime}"
+        with closing(candidate.runner.each(doing, answer, samples)) as answers:
+            yield from map(note_grades, answers)
 
     def _compare(
         self,
@@ -150,6 +172,7 @@ class Verifier:
         expected: list[Outputs],
         actual: Iterator[Tensors],
         check: Check,
+        give_up: bool,
     ) -> list[OutputFigures]:
         judges, answer = self._judges(candidate, reference, expected), reference.interface.answer_key
         room, failed, where = _KEPT_BYTES, False, (candidate.part, candidate.file, candidate.runner.runtime)
@@ -157,6 +180,8 @@ class Verifier:
         for index, sample in enumerate(samples):
             outputs, leeway = next(actual), rounding.leeway(sample)
             problems = [judge.compare(index, sample.name, outputs.get(name), leeway) for name, judge in judges.items()]
+            if give_up and any(isinstance(each, OutputJudge) and each.cannot_pass() for each in judges.values()):
+                raise CannotPass(f"Stopped after {index + 1} of {len(samples)} samples: it cannot meet the budget.")
             room -= sum(array.nbytes for array in outputs.values())
             first_failure, failed = any(problems) and not failed, failed or any(problems)
             if index == 0 or first_failure or (index < _MOST_KEPT_RESULTS and room > 0):

@@ -107,6 +107,14 @@ class OutputJudge:
             self._fail(f"{problem}, on {sample}", sample)
         return problem
 
+    def cannot_pass(self) -> bool:
+        """Whether it fails even if every sample that is left agrees fully."""
+        budget = self._figures.min_agreement
+        if budget is None or self._function or self._kind not in "fiub":  # Words weigh by their number.
+            return False
+        best = 1 - sum(1 - each.value for each in self._agreements) / len(self._expected)
+        return self._figures.verdict == "failed" or best < budget - 1e-9
+
     def figures(self, *, fixed: bool) -> OutputFigures:
         """`fixed` says that the output is meant to be the same for every input."""
         figures = self._figures

@@ -1,13 +1,13 @@
 """Running a reference on its samples, before any candidate is built."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import overload
 
 from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.job import Job
-from onnxport.core.progress import with_progress
-from onnxport.core.running import Reference, Sample
+from onnxport.core.running import Reference, Run, Sample, Tensors
 from onnxport.core.stages import with_labels
 from onnxport.data.cache import TensorCache
 from onnxport.data.generated import ENOUGH
@@ -60,21 +60,31 @@ def run_reference(
     refused: list[tuple[Sample, RunError]] = []
     nudged: dict[int, Outputs] = {}
     grades: Grades = {}
+
+    def answer(run: Run, sample: Sample) -> tuple[Tensors, Tensors | None, Grades] | RunError:
+        values = sample.values
+        try:
+            outputs = run(values)
+            graded = truth.grades(sample, values, remembering(run, values, outputs), interface) if truth else {}
+            after_nudge = None if sample.nudged is None else with_labels(run(sample.nudged), interface, values)
+            return with_labels(outputs, interface, values), after_nudge, graded
+        except RunError as error:
+            return error
+
+    def keep(sample: Sample, found: tuple[Tensors, Tensors | None, Grades] | RunError) -> None:
+        if isinstance(found, RunError):
+            return refused.append((sample, found))
+        outputs, after_nudge, graded = found
+        if after_nudge is not None:
+            nudged[len(kept)] = output_cache.keep(after_nudge)
+        kept.append((sample, output_cache.keep(outputs)))
+        grades.update(graded)
+
     try:
-        with reference.runner.open() as run:
-            for sample in with_progress(f"Running the source in {reference.runner.runtime}", samples):
-                values = sample.values
-                try:
-                    outputs = run(values)
-                    grades |= (
-                        truth.grades(sample, values, remembering(run, values, outputs), interface) if truth else {}
-                    )
-                    kept.append((sample, output_cache.keep(with_labels(outputs, interface, values))))
-                    del outputs  # It would stay in memory through the next run.
-                    if sample.nudged is not None:
-                        nudged[len(kept) - 1] = output_cache.keep(with_labels(run(sample.nudged), interface, values))
-                except RunError as error:
-                    refused.append((sample, error))
+        doing = f"Running the source in {reference.runner.runtime}"
+        with closing(reference.runner.each(doing, answer, samples)) as answers:
+            for sample in samples:
+                keep(sample, next(answers))
     except RunError as error:
         raise OnnxportError(
             f"The source cannot serve as the reference. {error.message}",

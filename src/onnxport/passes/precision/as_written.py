@@ -37,7 +37,8 @@ def as_written_runner(graph: Callable[[], ir.Model], scratch: Path) -> Runner:
             with ort_runner(path).open() as run:
                 yield run
 
-    return Runner(f"onnxruntime {onnxruntime().__version__}, every fp16 tensor rounded", open_rounding)
+    runtime = f"onnxruntime {onnxruntime().__version__}, every fp16 tensor rounded"
+    return Runner(runtime, open_rounding, concurrent=True)
 
 
 def as_written_candidates(model: Model, file: str, scratch: Path) -> list[Candidate]:

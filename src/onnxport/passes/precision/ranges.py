@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxport.core.interface import Input
 from onnxport.core.job import Job
-from onnxport.core.running import Sample, Tensors
+from onnxport.core.running import Run, Sample, Tensors
 from onnxport.core.stages import feed_for
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
@@ -26,7 +26,7 @@ def feeds_of(ports: Sequence[Input], samples: Iterable[Sample]) -> Iterator[Tens
     return (feed_for(ports, sample.values) for sample in samples)
 
 
-def measure_ranges(model: ir.Model, feeds: Iterable[Tensors], job: Job) -> Ranges:
+def measure_ranges(model: ir.Model, ports: Sequence[Input], samples: Sequence[Sample], job: Job) -> Ranges:
     probed = without_output_shapes(model)
     infer_shapes(probed)
     graph, editor = probed.graph, Editor(probed)
@@ -39,11 +39,19 @@ def measure_ranges(model: ir.Model, feeds: Iterable[Tensors], job: Job) -> Range
         graph.outputs.append(largest)
         names[str(largest.name)] = str(value.name)
     ranges = dict.fromkeys(names.values(), 0.0)
-    with scratch_runner(probed, job).open() as run:
-        for results in map(run, feeds):
-            for name, tensor in names.items():
-                ranges[tensor] = max(ranges[tensor], float(np.nan_to_num(results[name], nan=0, posinf=np.inf)))
+
+    def probe(run: Run, sample: Sample) -> Tensors:
+        return run(feed_for(ports, sample.values))
+
+    for results in scratch_runner(probed, job).each("Measuring the range of each tensor", probe, samples):
+        for name, tensor in names.items():
+            ranges[tensor] = max(ranges[tensor], float(np.nan_to_num(results[name], nan=0, posinf=np.inf)))
     return ranges
+
+
+def joins_tensors(model: ir.Model) -> bool:
+    """Only then is there anything for `warn_of_mixed_scales` to find."""
+    return any(len(_parts(output)) > 1 for output in model.graph.outputs)
 
 
 def warn_of_mixed_scales(model: ir.Model, ranges: Ranges, job: Job) -> None:

@@ -24,7 +24,7 @@ from onnxport.passes.opset import convert_opset
 from onnxport.passes.precision.formats import FULL, already_quantized, computes_in_half
 from onnxport.passes.precision.full import to_full
 from onnxport.passes.precision.half import to_half, warn_if_not_halved
-from onnxport.passes.precision.ranges import Ranges, feeds_of, measure_ranges, warn_of_mixed_scales
+from onnxport.passes.precision.ranges import Ranges, feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
 from onnxport.processing import Array
 from onnxport.runtimes.ort import ort_runner
 from onnxport.targets.onnx.files import Details, write_bundle
@@ -99,7 +99,8 @@ class _Builder:
         if 3 * sum(self.weights[node] for node in kept) >= sum(self.weights.values()):
             return None  # With a third of the weights at four bytes, fp16 is as small.
         names = [str(node.name) for node in kept]
-        warn_of_mixed_scales(self._full.onnx, self._ranges, self._job)
+        if joins_tensors(self._full.onnx):
+            warn_of_mixed_scales(self._full.onnx, self._ranges, self._job)
         quantize_static(self._source, self._draft, self._feeds(), self._per_tensor, exclude=[*names, *self._in_float])
         return self._finish(read_onnx(self._draft).model, "int8", folder, Details(float_layers=names))
 
@@ -146,7 +147,7 @@ class _Builder:
 
     @cached_property
     def _ranges(self) -> Ranges:
-        return measure_ranges(self._full.onnx, self._feeds(), self._job)
+        return measure_ranges(self._full.onnx, self._model.interface().inputs, self._calibration, self._job)
 
     @cached_property
     def _by_sensitivity(self) -> list[ir.Node]:

@@ -13,7 +13,7 @@ from onnxport.core.stages import plan_stages
 from onnxport.core.target import Built, QuantizationPlan, Scheme
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.precision.formats import quantized_operators
-from onnxport.passes.precision.ranges import feeds_of, measure_ranges, warn_of_mixed_scales
+from onnxport.passes.precision.ranges import feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
 from onnxport.processing import run_calls
 from onnxport.targets.onnx_file import chain_candidate
 from onnxport.targets.rknn.calibration import add_fingerprint, calibration_inputs, write_calibration
@@ -114,8 +114,9 @@ class _Stage(Compiler):
             details, self.compiled = self.compile(folder / self.file)
             return details
         job, graph, inputs = self._job, self.model.onnx, len(self.device.inputs)
-        self._ranges = self._ranges or measure_ranges(graph, feeds_of(self.onnx.inputs, samples[:8]), job)
-        warn_of_mixed_scales(graph, self._ranges, job)
+        if joins_tensors(graph):
+            self._ranges = self._ranges or measure_ranges(graph, self.onnx.inputs, samples[:8], job)
+            warn_of_mixed_scales(graph, self._ranges, job)
         calibration = folder / calibration_file(self.file)
         write_calibration(calibration, feeds_of(self.device.inputs, self._some_of(samples, quantizer)))
         details, self.compiled = self.compile(folder / self.file, calibration_inputs(calibration, inputs), quantizer)

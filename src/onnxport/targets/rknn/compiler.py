@@ -29,6 +29,8 @@ class Compiler:
         self.device = device_interface(model.interface())
         self._settings = toolkit_settings(job.options.toolkit_option)
         self._explained: dict[bool, RunError] = {}
+        self._hopeless: dict[tuple[str, ...], RunError] = {}
+        """By number formats: a node that stopped one recipe stops the next one too."""
 
     @cached_property
     def toolkit(self) -> Toolkit:
@@ -41,6 +43,9 @@ class Compiler:
         self, path: Path, dataset: Iterable[Sequence[Array]] | None = None, quantizer: Quantizer | None = None
     ) -> tuple[Details, Compiled]:
         """Writes the .rknn, and its ONNX file beside it."""
+        formats = quantizer.formats if quantizer else ()
+        if formats in self._hopeless:
+            raise self._hopeless[formats]
         toolkit, source = self.toolkit, path.with_name(onnx_file(path.name))
         write_onnx(self.model.onnx, source)
         details = Details(chip=self._chip, toolkit_options=self._settings, **normalization_config(self.device))
@@ -51,7 +56,10 @@ class Compiler:
         except WorkerTimedOut as error:  # Each step of a bisection could take as long.
             raise _with_slow_node(error, toolkit.last_log) from None
         except RunError as error:
-            raise self._explain(error, dataset is not None) from None
+            log.info("The build failed. %s", error.message)
+            if (explained := self._explain(error, dataset is not None)) is not error:
+                self._hopeless[formats] = explained
+            raise explained from None
         if rules := ", ".join(details.disabled_rules):
             self._job.record("toolkit-rules", f"built without the toolkit's rewrite {rules}, which raised an error")
         self._check_tensor_order(path)
@@ -62,7 +70,6 @@ class Compiler:
         return details, Compiled(path, self.model.onnx, build_log)
 
     def _explain(self, error: RunError, quantized: bool) -> RunError:
-        """A node that stopped one int8 recipe stops the next one too."""
         if quantized in self._explained:
             return self._explained[quantized]
         found = with_node(error, self.model, {**self._settings, "target_platform": self._chip}, quantized, self._job)

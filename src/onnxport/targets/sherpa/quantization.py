@@ -58,7 +58,8 @@ def _nemo_plan(model: Model, speech: Speech, job: Job) -> QuantizationPlan:
     def fp16(folder: Path) -> Built:
         small = model.clone()
         for graph in small.graphs.values():
-            to_half(graph, measure_ranges(graph, [_noise_for(graph, speech)], job))
+            noise = Sample("noise", _noise_for(graph, speech))
+            to_half(graph, measure_ranges(graph, Model.of(graph).inputs, [noise], job))
         return write_bundle(small, job, folder, "fp16")
 
     schemes = [Scheme("int8", "int8", partial(int8, speech.graphs))]

@@ -62,13 +62,15 @@ class Pair:
 
 def add_coverage(evidence: Evidence, pair: Pair, verifier: Verifier, candidates: Sequence[Candidate], job: Job) -> None:
     """`candidates` are those that can still be run, on steered inputs."""
+    has_failed = evidence.verdict == "failed"
+    if has_failed:  # The source may not even have run.
+        return
     expected = next((each for each in verifier.expected if each.reference.part == WHOLE_MODEL and each.outputs), None)
     checks = [check for check in evidence.checks if check.subject == WHOLE_MODEL and check.decisive and check.outputs]
     is_one_graph = pair.source.kind == "dense graph" and pair.source.graphs.keys() == {MAIN}
     # The tables of a sparse network in standard operators find neighbours, and its other forms have none.
     is_sparse = grid_step(pair.source.inputs) is not None
-    has_failed = evidence.verdict == "failed"
-    if has_failed or not expected or not checks or not is_one_graph or is_sparse:
+    if not expected or not checks or not is_one_graph or is_sparse:
         return
     survey = _Survey(pair, checks, expected, job)
     runnable = [each for each in candidates if each.part == WHOLE_MODEL and each.must == "agree"]
