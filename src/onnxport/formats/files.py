@@ -1,6 +1,5 @@
 """What holds for any file: telling a broken download from a model, hashing, and replacing atomically."""
 
-import hashlib
 import io
 import json
 import os
@@ -15,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import FileRecord
+from onnxport.formats.hashing import record_file
 
 _CHUNK = 1 << 20
 
@@ -67,11 +67,6 @@ def copy_range(source: Path, offset: int, length: int, out: BinaryIO) -> None:
             length -= len(chunk)
 
 
-def _record(path: Path) -> FileRecord:
-    with path.open("rb") as file:
-        return FileRecord(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
-
-
 def short_names(paths: Iterable[Path]) -> dict[Path, str]:
     """For each absolute path the file's name, with as much of the folder as it takes to tell the files apart."""
     unique = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
@@ -85,7 +80,7 @@ def record_files(paths: Iterable[Path]) -> dict[str, FileRecord]:
     """Size and hash by short name."""
     names = short_names(paths)
     with ThreadPoolExecutor(4) as pool:
-        return dict(zip(names.values(), pool.map(_record, names), strict=True))
+        return dict(zip(names.values(), pool.map(record_file, names), strict=True))
 
 
 @contextmanager

@@ -8,11 +8,12 @@ import onnx
 import onnx_ir as ir
 
 from onnxport.formats import onnx_wire as wire
+from onnxport.formats.hashing import hashed_writing
 from onnxport.formats.onnx.skeleton import MARK, Skeleton
 
 INLINE_LIMIT = 2**31 - 2**20
 """Protobuf cannot parse a message of 2 GiB."""
-_ALIGNMENT = 4096
+_ALIGNMENT, _WORTH_HASHING_ON_THE_WAY = 4096, 1 << 25
 _RAW_DATA = 9
 _NEWER_TYPES = {
     9: ("FLOAT8E4M3FN", "FLOAT8E4M3FNUZ", "FLOAT8E5M2", "FLOAT8E5M2FNUZ"),
@@ -25,9 +26,14 @@ _NEWER_TYPES = {
 
 
 def write_onnx(
-    model: ir.Model, path: Path, *, weights_name: str | None = None, inline_limit: int | None = None
+    model: ir.Model,
+    path: Path,
+    *,
+    weights_name: str | None = None,
+    inline_limit: int | None = None,
+    hashed: bool = False,
 ) -> list[Path]:
-    """Write the weights inline if they fit, and otherwise into one file beside `path`."""
+    """Write the weights inline if they fit, and otherwise into one file beside `path`. `hashed` is for a bundle."""
     skeleton = Skeleton(model)
     skeleton.proto.ir_version = max(lowest_ir_version(model), _ir_version_for_types(skeleton.proto))
     # Names that shape inference invented make onnxruntime keep buffers for reuse, which can double its memory.
@@ -35,13 +41,14 @@ def write_onnx(
         if size.dim_param.startswith("unk__"):
             size.Clear()
     total = skeleton.proto.ByteSize() + sum(weight.nbytes for weight in skeleton.weights)
+    create = hashed_writing if hashed and total > _WORTH_HASHING_ON_THE_WAY else lambda path: path.open("wb")
     if total <= (INLINE_LIMIT if inline_limit is None else inline_limit):
-        with path.open("wb") as file:
+        with create(path) as file:
             for piece in _with_weights_inline(skeleton):
                 _write(piece, file)
         return [path]
     weights_path = path.with_name(weights_name or f"{path.name}.data")
-    with weights_path.open("wb") as file:
+    with create(weights_path) as file:
         for tensor in _tensors(skeleton.proto):
             if (weight := skeleton.weight_of(tensor)) is not None:
                 file.write(bytes(-file.tell() % _ALIGNMENT))

@@ -31,7 +31,7 @@ def write_bundle(
     details: Details | None = None,
 ) -> Built:
     path = folder / f"{job.options.name}.onnx"
-    written = write_onnx(onnx, path)
+    written = write_onnx(onnx, path, hashed=True)
     candidates = [onnx_candidate(path, interface, precision)] if job.options.verify else []
     if candidates and precision == "fp16":
         candidates.append(as_written_candidate(folder, {path.name: interface}, path.name, job))

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
-from onnxport.core.progress import log
+from onnxport.core.progress import with_progress
 from onnxport.core.running import Sample, Tensors
 from onnxport.core.target import Built, QuantizationPlan, Scheme
 from onnxport.formats.onnx import read_onnx, write_onnx
@@ -32,7 +33,7 @@ from onnxport.targets.onnx.quantizers import LAYERS, MATRIX_PRODUCTS, quantize_d
 from onnxport.targets.onnx.stored_int8 import embedding_tables, quantize_matrices, quantize_tables
 
 _PER_CHANNEL_OPSET = 13
-_SAMPLES_FOR_RANKING = 6
+_SAMPLES_FOR_RANKING, _MANY_WEIGHTS = 6, 50_000_000
 _ASK_FOR_A_SEARCH = ("precision", "recipe", "min_agreement", "max_drop", "time_limit")
 
 
@@ -153,13 +154,22 @@ class _Builder:
     def _by_sensitivity(self) -> list[ir.Node]:
         """The layers by how far the outputs move when that one alone is quantised, worst first."""
         feeds = list(islice(self._feeds(max(1, len(self._calibration) // _SAMPLES_FOR_RANKING)), _SAMPLES_FOR_RANKING))
-        exact, effects = _outputs(self._source, feeds), {}
-        for index, node in enumerate(self.weights):
-            log.info("Measuring the effect of each layer", extra={"count": f"{index + 1}/{len(self.weights)}"})
-            quantize_static(self._source, self._draft, self._feeds(), self._per_tensor, only=[str(node.name)])
-            pairs = zip(exact, _outputs(self._draft, feeds), strict=True)
-            effects[node] = sum(_squared_error(expected, actual) for expected, actual in pairs)
-        return sorted(effects, key=effects.__getitem__, reverse=True)
+        exact, effects = _outputs(self._source, feeds), list[Future[float]]()
+
+        def effect(draft: Path) -> float:
+            pairs = zip(exact, _outputs(draft, feeds), strict=True)
+            return sum(_squared_error(expected, actual) for expected, actual in pairs)
+
+        # One draft runs while the next is quantised, unless both at once would take much memory.
+        drafts = [self._draft, self._draft.with_stem("other")][: 1 + (sum(self.weights.values()) < _MANY_WEIGHTS)]
+        with ThreadPoolExecutor(1) as runner:
+            for node, draft in zip(with_progress("Measuring the effect of each layer", [*self.weights]), cycle(drafts)):
+                if len(effects) >= len(drafts):
+                    effects[-len(drafts)].result()
+                quantize_static(self._source, draft, self._feeds(), self._per_tensor, only=[str(node.name)])
+                effects.append(runner.submit(effect, draft))
+        by_node = {node: each.result() for node, each in zip(self.weights, effects, strict=True)}
+        return sorted(by_node, key=by_node.__getitem__, reverse=True)
 
 
 def _outputs(path: Path, feeds: Sequence[Tensors]) -> list[Array]:

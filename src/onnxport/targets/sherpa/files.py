@@ -18,5 +18,5 @@ def write_graphs(model: Model, folder: Path, precision: Precision) -> list[Path]
     weight_files = []
     for name, graph in model.graphs.items():
         path = folder / file_of(name, precision)
-        weight_files += write_onnx(graph, path, weights_name=f"{path.stem}.weights")[1:]
+        weight_files += write_onnx(graph, path, weights_name=f"{path.stem}.weights", hashed=True)[1:]
     return weight_files
