@@ -10,7 +10,7 @@ from PIL import EpsImagePlugin, Image
 
 import onnxport
 from onnxport import OnnxportError
-from onnxport.data.image import IMAGE_SUFFIXES, read_image
+from onnxport.data.image import image_suffixes, read_image
 from support import EXAMPLE, FUZZ, save, weights
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
@@ -32,7 +32,7 @@ def test_what_pillow_reads_is_a_picture(tmp_path, suffix):
     Image.fromarray(PIXELS).save(tmp_path / f"a{suffix}")
     pixels, warnings = read(tmp_path / f"a{suffix}")
     np.testing.assert_array_equal(pixels, PIXELS)
-    assert (suffix in IMAGE_SUFFIXES, warnings) == (True, "")
+    assert (suffix in image_suffixes(), warnings) == (True, "")
 
 
 @pytest.mark.parametrize("values", [GREY.astype("u2") * 257, GREY.astype("f") / 255, GREY.astype("f")])
@@ -53,7 +53,7 @@ def test_eps_is_refused_by_name_whatever_the_file_is_called(tmp_path, monkeypatc
     Image.fromarray(PIXELS).save(tmp_path / "a.png", "EPS")
     with pytest.raises(OnnxportError, match="is an EPS file"):
         read(tmp_path / "a.png")
-    assert ".eps" not in IMAGE_SUFFIXES
+    assert ".eps" not in image_suffixes()
 
 
 def test_twelve_bits_in_sixteen_get_a_warning(tmp_path, out):

@@ -25,14 +25,11 @@ def _formats() -> list[str]:
     return [name for name in Image.ID if name not in (*_START_A_PROGRAM, *_WITHOUT_DECODER)]
 
 
-def _suffixes() -> tuple[str, ...]:
+def image_suffixes() -> tuple[str, ...]:
     """The usual ones first. A .pcd is a point cloud far more often than a Photo CD."""
     formats = set(_formats()) - {"PCD"}
     others = (suffix for suffix, name in Image.registered_extensions().items() if name in formats)
     return tuple(dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", *others)))
-
-
-IMAGE_SUFFIXES = _suffixes()
 
 
 def read_image(path: Path, warn: Callable[[str], None] = lambda warning: None) -> Array:

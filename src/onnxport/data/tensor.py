@@ -14,7 +14,8 @@ from onnxport.core.running import Sample, Tensors
 from onnxport.core.stages import feed_for
 from onnxport.data.domains import Domains
 from onnxport.data.generated import generate_samples, with_variations
-from onnxport.data.image import IMAGE_SUFFIXES, read_image
+from onnxport.data.image import image_suffixes, read_image
+from onnxport.data.listing import sample_files
 from onnxport.data.reader import Entry, Reader
 from onnxport.formats.npy import read_arrays
 from onnxport.processing import Array, Layout
@@ -23,15 +24,14 @@ _ARRAY_SUFFIXES = (".npy", ".npz")
 
 
 class TensorReader(Reader):
-    suffixes = (*IMAGE_SUFFIXES, *_ARRAY_SUFFIXES)
-
     def __init__(self, ports: Sequence[Input], job: Job, domains: Domains | None = None) -> None:
         """`domains` holds what the graph says of the values of its inputs."""
         super().__init__([_as_the_source_has_it(port) for port in ports], job)
         self._domains = domains or {}
 
-    def group(self, lines: list[tuple[Path, ...]]) -> list[tuple[Path, ...]]:
-        return lines
+    def files(self, paths: Sequence[Path]) -> list[tuple[Path, ...]]:
+        # Asked only now, because Pillow imports all its decoders to answer.
+        return sample_files(paths, (*image_suffixes(), *_ARRAY_SUFFIXES), self.job)
 
     def read(self, entry: Entry) -> Iterator[Sample]:
         if not any(file.suffix.lower() in _ARRAY_SUFFIXES for file in entry.files):
