@@ -16,9 +16,13 @@ NAMES = [module.name for module in pkgutil.iter_modules([str(Path(__file__).pare
 
 
 def hardware() -> str:
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = Path("/proc/cpuinfo").read_text()
+    found = re.search(r"model name\s*: (.*)", processor)
+    sha = "with" if re.search(r"\b(sha_ni|sha2)\b", processor) else "without"
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
-    return f"{found[1] if found else platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GiB"
+    return (
+        f"{found[1] if found else platform.machine()} {sha} SHA instructions, {os.cpu_count()} cores, {memory:.0f} GiB"
+    )
 
 
 def main(wanted: list[str]) -> None:

@@ -1,6 +1,7 @@
 """Measuring whole processes, and writing tables."""
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -10,6 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 RUNS = int(os.environ.get("BENCH_RUNS", "3"))
+ROOT = Path(__file__).parent.parent
+LIMIT_HEADINGS = [
+    "Job",
+    "Processor",
+    "onnxport",
+    "Start-up",
+    "One SHA-256 pass",
+    "`cp` and `sync`",
+    "Ratio to the limit",
+]
+_EXAMPLE = ROOT / "examples/embedding.onnx"
+_HASH = "import hashlib, sys; hashlib.file_digest(open(sys.argv[1], 'rb'), 'sha256')"
 
 # A child's peak memory starts from its parent's, so a fresh, small process does the starting.
 _STARTER = """
@@ -63,6 +76,32 @@ def measure(command: Sequence[object], runs: int = RUNS, before: Callable[[], ob
             output = done.stdout
     seconds, cpu_seconds, mebibytes = zip(*rows, strict=True)
     return Cost(statistics.median(seconds), statistics.median(cpu_seconds), max(mebibytes), output)
+
+
+def in_turn(*commands: Sequence[object], runs: int = 7) -> list[float]:
+    """The median seconds of each, run in turn so that a slow spell of the machine falls on all."""
+    rounds = [[measure(command, 1).seconds for command in commands] for _ in range(runs)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def beside_the_limit(job: str, command: Sequence[object], source: Path, out: Path) -> list[list[object]]:
+    """Rows for `LIMIT_HEADINGS`: a command that turns `source` into the folder `out`, beside what that must cost."""
+    copy = source.with_name("copy")
+
+    def clean() -> None:
+        shutil.rmtree(out, ignore_errors=True)
+        copy.unlink(missing_ok=True)
+        os.sync()
+
+    copying = measure(["sh", "-c", 'cp --reflink=never "$0" "$1" && sync', source, copy], before=clean).seconds
+    start_up = measure(onnxport("export", _EXAMPLE, "--to", "onnx", "--no-verify", "-o", out), before=clean).seconds
+    rows = []
+    for name, prefix in {"as it is": [], "SHA instructions off": ["env", "OPENSSL_ia32cap=:~0x20000000"]}.items():
+        hashing = measure([*prefix, *python(_HASH, source)]).seconds
+        ours = measure([*prefix, *command], before=clean)
+        ratio = (ours.seconds - start_up) / max(hashing, copying)
+        rows.append([job, name, ours, *(f"{each:.2f} s" for each in (start_up, hashing, copying)), f"{ratio:.2f}"])
+    return rows
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

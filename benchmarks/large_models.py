@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from benchmarks.harness import measure, onnxport, peer, table
+from benchmarks.harness import LIMIT_HEADINGS, beside_the_limit, measure, onnxport, peer, table
 from benchmarks.models import wide
 
 _ONNX_IR_CUT = """
@@ -48,7 +48,7 @@ def run(folder: Path) -> str:
         ),
         "`--help`": (onnxport("--help"), {"Polygraphy": peer("polygraphy", "--help")}),
     }
-    rows = []
+    rows, limit = [], beside_the_limit("Cut", jobs["Cut"][0], model, out)
     for job, (command, peers) in jobs.items():
         ours = measure(command, before=clean)
         name, best = min(
@@ -68,6 +68,12 @@ A 1.2 GB model of 216 nodes with inline weights, without verification. onnxport 
 The peers run in an environment without torch, which some of them would import.
 
 {table(["Job", "onnxport", "Fastest peer", "Time ratio"], rows)}
+
+The limit is the slower of one SHA-256 pass and `cp` with `sync`, and the ratio leaves out our start-up, which is the
+export of a tiny model. The result is hashed as it is written. The source is hashed on another core, in a read of its
+own: its weights are copied in the order of the graph, and a hash needs the order of the file. onnxport does not `sync`.
+
+{table(LIMIT_HEADINGS, limit)}
 
 Simplified and verified, in one run each:
 

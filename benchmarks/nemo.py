@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from benchmarks.harness import measure, onnxport, python, table
+from benchmarks.harness import LIMIT_HEADINGS, beside_the_limit, measure, onnxport, python, table
 
 MAKE = """
 import sys, torch
@@ -56,12 +56,10 @@ for seconds, runs in ((5, 21), (20, 11)):
 def run(folder: Path) -> str:
     model, ours, theirs, copy = (folder.absolute() / name for name in ("big.nemo", "ours", "theirs", "copy"))
     measure(python(MAKE, model), runs=1)
+    export = onnxport("export", model, "--to", "sherpa-onnx", "--no-verify", "-o", ours)
+    limit = table(LIMIT_HEADINGS, beside_the_limit("Export", export, model, ours))
     costs = {
-        "`cp` of the .nemo": measure(["cp", "--reflink=never", model, copy], before=lambda: copy.unlink(True)),
-        "onnxport": measure(
-            onnxport("export", model, "--to", "sherpa-onnx", "--no-verify", "-o", ours),
-            before=lambda: (copy.unlink(True), shutil.rmtree(ours, ignore_errors=True)),
-        ),
+        "onnxport": measure(export, before=lambda: shutil.rmtree(ours, ignore_errors=True)),
         "onnxport, to int8": measure(
             onnxport("export", model, "--to", "sherpa-onnx", "--no-verify", "--precision", "int8", "-o", copy), runs=1
         ),
@@ -83,8 +81,8 @@ def run(folder: Path) -> str:
         "## NeMo to sherpa-onnx\n\n"
         f"A TDT model with the dimensions of parakeet-tdt-0.6b-v3 and random weights ({model.stat().st_size / 1e9:.2f} "
         "GB), exported with `--no-verify`. NeMo restores it, exports the three graphs, and gathers the encoder's "
-        "weights while adding metadata, in one run. onnxport also hashes the source and the bundle, and takes "
-        f"{own.seconds / costs['`cp` of the .nemo'].seconds:.1f} times as long as `cp`.\n\n{exports}\n\n"
+        "weights while adding metadata, in one run. onnxport also hashes the source and the bundle.\n\n"
+        f"{exports}\n\nBeside the limit, as for [large ONNX files](#large-onnx-files):\n\n{limit}\n\n"
         "Both encoders in onnxruntime, in turn on one thread. The times are median CPU times, and the ratio is the "
         f"median over the pairs of runs.\n\n{encoders}"
     )

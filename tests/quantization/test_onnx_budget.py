@@ -7,6 +7,8 @@ import pytest
 
 import onnxport
 from onnxport import OnnxportError
+from onnxport.core import parallel
+from onnxport.data import tensor
 from support import EXAMPLE, cli, operators, relative_l2, run_onnx, save, snapshot, weights
 
 IMAGES = {"to": "onnx", "mean": 127.5, "std": 128, "channel_order": "rgb", "cut_l2_norm": True}
@@ -27,6 +29,16 @@ def test_int8_is_judged_on_samples_that_did_not_calibrate_it(out, photos):
     assert [(each.key, each.value) for each in onnx.load(out / "model.onnx").metadata_props] == [("a", "b")]
     assert onnxport.verify(EXAMPLE, out, samples=photos).verdict == "passed"
     assert onnxport.verify(EXAMPLE, out, samples=photos, min_agreement=0.9999999).verdict == "failed"
+
+
+def test_a_picture_is_decoded_once_and_the_cores_change_no_figure(tmp_path, photos, monkeypatch):
+    decoded, read_image, results = [], tensor.read_image, []
+    monkeypatch.setattr(tensor, "read_image", lambda path, warn: decoded.append(path) or read_image(path, warn))
+    for cores in (1, 4):
+        monkeypatch.setattr(parallel, "usable_cores", lambda cores=cores: cores)
+        results.append(onnxport.export(EXAMPLE, out=tmp_path / str(cores), precision="int8", samples=photos, **IMAGES))
+    assert results[0].checks == results[1].checks
+    assert len(decoded) == 2 * 40
 
 
 def test_a_copy_of_a_sample_is_not_a_second_sample(tmp_path, out, photos):
@@ -69,6 +81,10 @@ def test_auto_keeps_the_sensitive_layer_in_float_and_the_winner_replays(sensitiv
     trials = [(trial.recipe, trial.kept) for trial in result.budget.trials]
     assert trials == [("int8", False), ("int8-dynamic", False), ("int8-keep-1", True)]
     assert result.target.float_layers == ["m2_node"]
+    first, given_up, _ = result.budget.trials
+    assert first.agreement < 0.995
+    assert (given_up.agreement, given_up.reason[:13]) == (None, "Stopped after")
+    assert onnxport.export(sensitive, out=tmp_path / "whole", recipe="int8-dynamic", **options).verdict == "failed"
     assert any("judged by embedding similarity, from its shape" in warning for warning in result.warnings)
     replayed = onnxport.export(sensitive, out=tmp_path / "again", recipe="int8-keep-1", **options)
     assert (replayed.verdict, len(replayed.budget.trials)) == ("passed", 1)

@@ -70,12 +70,15 @@ def test_uint8_pixels_a_scalar_and_an_lstm_as_torch_writes_it(tmp_path, out):
     assert np.allclose(found[0, :, 0, 0], 100 * constants["w"].sum((1, 2, 3)), atol=1e-4)
 
 
-def test_the_node_that_fails_is_named_with_a_cut_that_works(tmp_path, out):
+def test_the_node_that_fails_is_named_with_a_cut_that_works(tmp_path, out, caplog):
     text = """g (float[1,3,8,8] x) => (uint8[1,3,8,8] y, float[1,3,8,8] z) {
         r = Relu(x)  s = Sigmoid(r)  a = Mul(s, k)  y = Cast<to=2>(a)  z = Tanh(r) }"""
     path = save(tmp_path / "m.onnx", text, k=np.float32(200))
-    result = export(path, out)
+    np.save(tmp_path / "x.npy", weights(40, 3, 8, 8))
+    with caplog.at_level("INFO", "onnxport"):
+        result = export(path, out, samples=tmp_path / "x.npy")
     assert result.reason.startswith("The build fails at Cast 'y'.")
+    assert sum(message.startswith("Running the source") for message in caplog.messages) == 2
     cut = shlex.split(result.reason.rpartition(": ")[2])[1::2]
     assert cut == ["a", "z"]
     passed(path, out, outputs=cut)

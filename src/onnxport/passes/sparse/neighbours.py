@@ -7,6 +7,7 @@ grid are sent there.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -56,23 +57,25 @@ class SiteIndex:
             taps = [np.where(book.taps(axis) == NOWHERE, grid[axis], book.taps(axis)) for axis in range(3)]
 
             def one_tap_each(axis: int, step: int) -> list[ir.Value]:
-                return [self._look_up(tap[:, None] * step, cells[axis]) for tap in taps[axis].T]  # [sites, 1]
+                return [self._look_up(tap * step, cells[axis]) for tap in taps[axis].T]  # [sites]
 
-            line = self._look_up(taps[along], cells[along])  # [sites, taps]
-            starts = [op("Gather", columns, op("Add", line, each)) for each in one_tap_each(across, grid[along] + 1)]
-            found = [op("Gather", heights, op("Add", start, z)) for z in one_tap_each(height, 1) for start in starts]
+            # [taps, sites], because onnxruntime is slow along so short an axis as the taps.
+            line = op("Concat", *(op("Unsqueeze", each, op.constant([0])) for each in one_tap_each(along, 1)), axis=0)
+            pick = partial(self._pick, taps=taps[along].shape[1])
+            starts = [pick(columns, op("Add", line, each)) for each in one_tap_each(across, grid[along] + 1)]
+            found = [pick(heights, op("Add", start, z)) for z in one_tap_each(height, 1) for start in starts]
             centre = len(found) // 2 if book.source == book.target else None
             self._lines[book] = [
-                Line(rows, None) if number == centre or len(found) == 1 else self._without_empty(rows)
+                Line(op("Transpose", rows), None) if number == centre or len(found) == 1 else self._without_empty(rows)
                 for number, rows in enumerate(found)
             ]
         return self._lines[book]
 
     def _without_empty(self, rows: ir.Value) -> Line:
         op = self._op
-        present = op("Cast", op("ReduceMax", rows, op.constant([1]), keepdims=0), to=ir.DataType.BOOL)
+        present = op("Cast", op("ReduceMax", rows, op.constant([0]), keepdims=0), to=ir.DataType.BOOL)
         ones = op("Cast", present, to=ir.DataType.INT32)
-        kept = op("Gather", rows, self._positions(present))
+        kept = op("Gather", op("Transpose", rows), self._positions(present))
         return Line(op.behind_zero_row(kept), op("Mul", op("CumSum", ones, op.constant(0)), ones))
 
     def _tables_of(self, book: Rulebook) -> tuple[ir.Value, ir.Value]:
@@ -112,7 +115,13 @@ class SiteIndex:
         return self._op("Squeeze", self._op("NonZero", vector), self._op.constant([0]))
 
     def _look_up(self, table: Array, cells: ir.Value) -> ir.Value:
-        return self._op("Gather", self._op.constant(table, np.int32), cells)
+        return self._op("GatherElements", self._op.constant(table, np.int32), cells)
+
+    def _pick(self, vector: ir.Value, places: ir.Value, taps: int) -> ir.Value:
+        """As Gather, which in onnxruntime makes a call for each single value."""
+        op = self._op
+        picked = op("GatherElements", vector, op("Reshape", places, op.constant([-1])))
+        return op("Reshape", picked, op.constant([taps, -1]))
 
     def _combine(self, major: ir.Value, size: int, minor: ir.Value) -> ir.Value:
         return self._op("Add", self._op("Mul", major, self._op.constant(size)), minor)

@@ -1,0 +1,69 @@
+"""Verification and `eval` on many photos, beside the inference that they need."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from benchmarks.harness import measure, onnxport, table
+from benchmarks.models import resnet18
+
+
+def inference_seconds(path: Path, count: int, *, optimize: bool) -> float:
+    """One input after the other on all cores, with no pictures to decode and nothing to compare."""
+    settings = onnxruntime.SessionOptions()
+    if not optimize:
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(path, settings)
+    feeds = {port.name: np.random.default_rng(0).random(port.shape, np.float32) for port in session.get_inputs()}
+    start = time.perf_counter()
+    for _ in range(count):
+        session.run(None, feeds)
+    return time.perf_counter() - start
+
+
+def copies(data: Path, folder: Path, count: int) -> tuple[Path, Path, Path]:
+    """Photos, their boxes, and a made-up class for each."""
+    photos, images, boxes = sorted(data.glob("coco/images/*.jpg")), folder / "images", folder / "labels"
+    for each in (images, boxes):
+        each.mkdir(parents=True)
+    for number in range(count):
+        photo = photos[number % len(photos)]
+        shutil.copyfile(photo, images / f"{number}.jpg")
+        if (label := data / f"coco/labels/{photo.stem}.txt").exists():
+            shutil.copyfile(label, boxes / f"{number}.txt")
+    (folder / "classes.csv").write_text("".join(f"{number}.jpg,{number % 1000}\n" for number in range(count)))
+    return images, boxes, folder / "classes.csv"
+
+
+def run(folder: Path) -> str:
+    data, out, rows = Path(os.environ["ONNXPORT_TEST_DATA"]), folder / "out", []
+    detection, classification = ["--task", "detection"], ["--task", "classification", "--mean", "115", "--std", "58"]
+    models = {
+        "FastestDet": (data / "models/fastestdet.onnx", detection, 1000),
+        "ResNet-18": (resnet18(folder / "resnet18.onnx"), classification, 500),
+        "YOLOv8n": (data / "models/yolov8n.onnx", detection, 128),
+    }
+    for name, (model, task, count) in models.items():
+        images, boxes, classes = copies(data, folder / name, count)
+        export = onnxport("export", model, "--to", "onnx", *task, "-o", out)
+        start_up = measure([*export, "--no-verify"], 1).seconds
+        verified = measure([*export, "--samples", images], 1)
+        labels = boxes if task is detection else classes
+        scored = measure(onnxport("eval", out, "--samples", images, "--labels", labels), 1)
+        optimized = inference_seconds(out / "model.onnx", count, optimize=True)
+        plain = sum(inference_seconds(path, count, optimize=False) for path in (model, out / "model.onnx"))
+        for job, cost, bare in (("export", verified, plain + optimized), ("eval", scored, optimized)):
+            rows.append([f"{name}, {count:,}", job, cost, f"{bare:.1f} s", f"{(cost.seconds - start_up) / bare:.2f}"])
+    return f"""## Many photos
+
+COCO photos, repeated to the number given, in one run each. An export runs the source once, and the result with
+onnxruntime's optimiser off and on. The bare inference is those runs alone, on all cores, with the input ready.
+The ratio leaves out the time of an unverified export. What lies above 1 is mostly the decoding and resizing of the
+photos, so it weighs most with the smallest model.
+
+{table(["Model, photos", "Job", "onnxport", "Bare inference", "Ratio"], rows)}
+"""

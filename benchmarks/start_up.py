@@ -1,0 +1,40 @@
+"""The commonest job, where start-up is most of the time. Each tool has a fresh install of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.harness import ROOT, in_turn, table
+from benchmarks.models import chain
+
+
+def install(folder: Path, *packages: object) -> Path:
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], check=True, capture_output=True)
+    return folder / "bin"
+
+
+def run(folder: Path) -> str:
+    face, long = Path(os.environ["ONNXPORT_TEST_DATA"], "models/mobilefacenet.onnx"), chain(folder / "c.onnx", 20_000)
+    ours, theirs = install(folder / "ours", ROOT) / "onnxport", folder / "theirs.onnx"
+    export = [ours, "export", "--to", "onnx", "-o", folder / "out"]
+    jobs = {
+        "MobileFaceNet, verified": ([*export, face], "onnxslim", [face, theirs, "--model-check"]),
+        "A chain of 20,000 nodes, simplified": ([*export, long, "--no-verify"], "onnxsim", [long, theirs]),
+    }
+    rows = []
+    for job, (command, peer, arguments) in jobs.items():
+        plain = install(folder / peer, peer, "onnxruntime") / peer
+        helped = install(folder / f"{peer}-helped", peer, "onnxruntime", "ml-dtypes!=0.7.0") / peer
+        own, *others = in_turn(command, [plain, *arguments], [helped, *arguments])
+        rows.append([job, f"{own:.2f} s", peer, *(f"{each:.2f} s ({own / each:.2f})" for each in others)])
+    return f"""## Small jobs
+
+Each tool is installed by pip into an empty environment, without torch. Times are medians of 7 runs in turn, with our
+time over the peer's in brackets. onnxslim runs with `--model-check`. Much of the lead comes from one dependency: onnx
+imports ml_dtypes, whose release 0.7.0 takes about a second to import, and onnxport excludes that release. The last
+column gives the peer the same help.
+
+{table(["Job", "onnxport", "Peer", "As pip installs it", "Without ml_dtypes 0.7.0"], rows)}
+"""
