@@ -28,7 +28,7 @@ def test_a_wrong_pass_is_named_with_its_tensor_and_can_be_skipped(out, monkeypat
 
 
 def test_a_fault_after_the_passes_is_laid_on_the_build(out, monkeypatch):
-    def write_wrongly(model, path):
+    def write_wrongly(model, path, hashed):
         proto = ir.to_proto(ir.load(EXAMPLE))
         proto.graph.node[2].op_type = "Abs"
         onnx.save(proto, path)

@@ -49,8 +49,10 @@ class Form:
 class Structure:
     """Compares the two as they are. Where they differ, it simplifies both and compares again."""
 
-    def __init__(self, source: Form, candidate: Callable[[], Model], job: Job, precisions: Set[Precision]) -> None:
-        self.source, self._candidate, self._job = source, candidate, job
+    def __init__(
+        self, source: Form, candidate: Callable[[], Model], job: Job, precisions: Set[Precision], *, is_export: bool
+    ) -> None:
+        self.source, self._candidate, self._job, self._is_export = source, candidate, job, is_export
         self._half, self._is_quantised = precisions != {"fp32"}, "int8" in precisions
         self._digest = cache(lambda table: weight_digest(table.tensor, half=self._half))
 
@@ -65,7 +67,9 @@ class Structure:
             if branch.body is not None:
                 branch.body.name = f"{_MARK}{number}"
         job = replace(self._job, options=Options(), changes=[], warnings=[])
-        EMPTY_UNFIT_BRANCHES.run(source, job)
+        # Our export has fixed the sizes. Another file may still run such a branch at other ones.
+        if self._is_export or any(map(is_emptied, all_graphs(candidate.onnx.graph))):
+            EMPTY_UNFIT_BRANCHES.run(source, job)
         for model in (source, candidate):
             with suppress(RunError):
                 for step in standard_passes(job, default_opset=candidate.onnx.opset_imports.get("")):

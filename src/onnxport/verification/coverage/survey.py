@@ -105,7 +105,7 @@ class _Survey:
         self._pair, self._job, self._source, self._reach = pair, job, Form(pair.source), Reach()
         precisions = {check.precision for check in checks}
         self._is_quantised = "int8" in precisions
-        self._structure = Structure(self._source, pair.candidate, job, precisions)
+        self._structure = Structure(self._source, pair.candidate, job, precisions, is_export=pair.is_export)
         compared = {name for check in checks for name in check.samples}
         self._samples = [sample for sample in expected.samples if sample.name in compared]
         self._steered: list[Sample] = []
