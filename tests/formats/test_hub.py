@@ -16,6 +16,7 @@ from support import environment
 COMMIT = "a" * 40
 FILES = {"config.json": b'{"model_type": "resnet"}', "pytorch_model.bin": b"a pickle", "own.py": b"code"}
 REPOSITORIES = {"open": FILES | {"model.safetensors": b"weights"}, "pickled": FILES, "gated": FILES}
+REPOSITORIES |= {"mirrored": REPOSITORIES["open"], "other": {"model.onnx": b"a graph"}}
 # huggingface_hub reads its settings on import, so this runs in a process of its own.
 PROGRAM = """
 import json, logging, sys
@@ -46,7 +47,8 @@ class Hub(BaseHTTPRequestHandler):
             listing = [{"type": "file", "path": file, "size": len(each), "oid": file} for file, each in files.items()]
             return self.answer(200, body=json.dumps(listing).encode())
         if rest[:1] != ["resolve"]:
-            return self.answer(200, body=json.dumps({"id": f"owner/{name}", "sha": COMMIT}).encode())
+            commit = "b" * 40 if name == "mirrored" else COMMIT
+            return self.answer(200, body=json.dumps({"id": f"owner/{name}", "sha": commit}).encode())
         if name == "gated":
             return self.answer(403, "GatedRepo")
         return self.answer(200, body=files[rest[2]]) if rest[2] in files else self.answer(404, "EntryNotFound")
@@ -87,12 +89,16 @@ def test_a_name_brings_only_what_is_needed_and_each_failure_has_its_cause(hub, t
         "hf:owner/missing": "does not exist, or is private.\n  Check the spelling. For a private model, log in",
         "hf:owner/open@v9": "has no revision 'v9'",
         "hf:owner/pickled": "has no model.safetensors. Pickled weights",
+        "hf:owner/other": "has no config.json",
         "hf:owner/down": "answers 503",
         "hf:a/b/c": "Write it as hf:OWNER/NAME",
     }
-    found, progress = fetch(tmp_path, hub.server_port, "hf:owner/open", "hf:owner/open@v1", *causes)
+    found, progress = fetch(
+        tmp_path, hub.server_port, "hf:owner/open", "hf:owner/open@v1", "hf:owner/mirrored", *causes
+    )
     opened = ["hf:owner/open", COMMIT, ["config.json", "model.safetensors"]]
     assert found["hf:owner/open"] == found["hf:owner/open@v1"] == opened
+    assert found["hf:owner/mirrored"][1:] == opened[1:]
     assert "Downloading model.safetensors" in progress
     for name, cause in causes.items():
         assert cause in found[name]

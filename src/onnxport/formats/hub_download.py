@@ -12,14 +12,20 @@ from onnxport.core.progress import log
 _LOG_IN = "log in with: hf auth login (or set HF_TOKEN)"
 
 
-def download_settings(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """The folder of that revision in the cache, with the small files that match."""
-    from huggingface_hub import snapshot_download
+def download_settings(repository: str, revision: str | None, first: str, patterns: Sequence[str]) -> Path | None:
+    """The folder of that revision in the cache, with the small files that match. None if there is no file `first`."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     log.info("Looking up hf:%s", repository)
     with _explained(repository, revision):
-        folder = snapshot_download(repository, revision=revision, allow_patterns=[*patterns], tqdm_class=_progress(""))
-    return Path(str(folder))
+        # The commit comes from a download, because a mirror's listing may name one whose files it does not have.
+        try:
+            commit = Path(str(hf_hub_download(repository, first, revision=revision, tqdm_class=_progress("")))).parent
+        except RemoteEntryNotFoundError:
+            return None
+        snapshot_download(repository, revision=commit.name, allow_patterns=[*patterns], tqdm_class=_progress(""))
+    return commit
 
 
 def download_file(repository: str, commit: str, name: str, cache: Path) -> bool:
