@@ -42,7 +42,7 @@ class Hub(BaseHTTPRequestHandler):
         if files is None:
             return self.answer(*((503, "") if name == "down" else (401, "RepoNotFound")))
         if rest[1:] and rest[1] not in ("main", "v1", COMMIT):
-            return self.answer(404, "RevisionNotFound")
+            return self.answer(404, "" if name == "mirrored" else "RevisionNotFound")
         if rest[:1] == ["tree"]:
             listing = [{"type": "file", "path": file, "size": len(each), "oid": file} for file, each in files.items()]
             return self.answer(200, body=json.dumps(listing).encode())

@@ -120,7 +120,8 @@ def is_hub_name(given: Any) -> bool:
 def resolve(name: str | Path) -> Path:
     """The folder of `hf:OWNER/NAME[@REVISION]` in the cache."""
     repository, _, revision = Path(name).as_posix().removeprefix(_PREFIX).lstrip("/").partition("@")
-    if (folder := download_settings(repository, revision or None, CONFIG, _SETTINGS)) is None:
+    folder = download_settings(repository, revision or None, _SETTINGS)
+    if not (folder / CONFIG).is_file():
         raise OnnxportError(
             f"{name} has no {CONFIG}, so it is not a transformers, timm or sentence-transformers model.",
             f"If it holds a model file, fetch that with `hf download {repository} FILE`, and export the file.",

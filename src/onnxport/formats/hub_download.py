@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,21 @@ from onnxport.core.progress import log
 _LOG_IN = "log in with: hf auth login (or set HF_TOKEN)"
 
 
-def download_settings(repository: str, revision: str | None, first: str, patterns: Sequence[str]) -> Path | None:
-    """The folder of that revision in the cache, with the small files that match. None if there is no file `first`."""
-    from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+def download_settings(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """The folder of that revision in the cache, with the small files that match."""
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     log.info("Looking up hf:%s", repository)
+    snapshot = partial(snapshot_download, repository, allow_patterns=[*patterns], tqdm_class=_progress(""))
     with _explained(repository, revision):
-        # The commit comes from a download, because a mirror's listing may name one whose files it does not have.
         try:
-            commit = Path(str(hf_hub_download(repository, first, revision=revision, tqdm_class=_progress("")))).parent
-        except RemoteEntryNotFoundError:
-            return None
-        snapshot_download(repository, revision=commit.name, allow_patterns=[*patterns], tqdm_class=_progress(""))
-    return commit
+            return Path(str(snapshot(revision=revision)))
+        except errors.LocalEntryNotFoundError as error:
+            if not isinstance(cause := error.__cause__, errors.HfHubHTTPError) or cause.response.status_code != 404:
+                raise
+        # A mirror may list a commit whose files it does not have. A download names the one that it has.
+        first = hf_hub_download(repository, patterns[0], revision=revision, tqdm_class=_progress(""))
+        return Path(str(snapshot(revision=Path(str(first)).parent.name)))
 
 
 def download_file(repository: str, commit: str, name: str, cache: Path) -> bool:
