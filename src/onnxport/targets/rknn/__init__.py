@@ -19,7 +19,7 @@ from onnxport.targets.onnx_file import chain_candidate
 from onnxport.targets.rknn import environment
 from onnxport.targets.rknn.build import Builder, quantization_plan
 from onnxport.targets.rknn.chips import FORMATS, find_chip, require_format
-from onnxport.targets.rknn.code import snippets
+from onnxport.targets.rknn.code import CODE
 from onnxport.targets.rknn.compiler import Compiler
 from onnxport.targets.rknn.cost import cost_of
 from onnxport.targets.rknn.details import QUANTIZERS, Details, onnx_file, onnx_stages
@@ -90,5 +90,5 @@ TARGET = Target(
     toolchain=environment.TOOLCHAIN,
     caveats=("Loading the saved file, which the simulator cannot do.",),
     findings=lambda manifest: findings_of(manifest.target.details(Details)),
-    code=snippets,
+    code=CODE,
 )

@@ -1,41 +1,26 @@
-"""The code in the report: on the board, and on a PC with the ONNX file."""
+"""The runtimes on a Rockchip board."""
 
-from functools import partial
+from collections.abc import Callable
+from pathlib import Path
 
-from onnxport.codegen.flow import add_flow
-from onnxport.codegen.script import Script, literal
+from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import Manifest
-from onnxport.core.target import Snippet
-from onnxport.targets.onnx_file import onnxruntime_code
+from onnxport.core.target import Language, Runtime
 from onnxport.targets.rknn.chips import LITE_CHIPS
-from onnxport.targets.rknn.details import Details, onnx_stages
+from onnxport.targets.rknn.details import Details
+
+_NOT_RUN = "This program has not run on a board."
 
 
-def snippets(manifest: Manifest) -> list[Snippet]:
-    note = "This needs a board, and has not run on one."
-    if manifest.target.details(Details).chip not in LITE_CHIPS:
-        note += " For this chip, take the same steps around Rockchip's C API."
-    sources = onnx_stages(manifest)
-    return [
-        Snippet("On the board, in rknn-toolkit-lite2", _on_the_board(manifest), note),
-        Snippet(f"On a PC: {' and '.join(sources)} in onnxruntime", onnxruntime_code(manifest, sources)),
+def _in_python(manifest: Manifest, file: str) -> Runtime:
+    if (chip := manifest.target.details(Details).chip) not in LITE_CHIPS:
+        raise OnnxportError(f"Rockchip has no Python runtime for the {chip}.", "Use --language c.")
+    shapes = [
+        port.shape if port.shape and all(isinstance(size, int) for size in port.shape) else None
+        for port in manifest.interface_of(file).outputs
     ]
+    source = Path(__file__).with_name("rknn_network.py")
+    return Runtime(source, "rknn-toolkit-lite2 2.3 or newer", "rknn-toolkit-lite2", {"shapes": shapes}, _NOT_RUN)
 
 
-def _on_the_board(manifest: Manifest) -> str:
-    script, stages = Script("from rknnlite.api import RKNNLite"), manifest.chain
-    runtimes = {file: "rknn" if file == manifest.target.file else script.variable("encoder") for file in stages}
-    for file, runtime in runtimes.items():
-        script.add(
-            f"{runtime} = RKNNLite()",
-            f"if {runtime}.load_rknn({literal(file)}) or {runtime}.init_runtime():",
-            '    raise SystemExit("The NPU could not load the model.")',
-            "",
-        )
-
-    def run_line(runtime: str, fed: list[str]) -> str:
-        return f"{runtime}.inference([{', '.join(f'np.ascontiguousarray({name})' for name in fed)}])"
-
-    add_flow(script, manifest, [(ports, partial(run_line, runtimes[file])) for file, ports in stages.items()])
-    script.add(*(f"{runtime}.release()" for runtime in runtimes.values()))
-    return str(script)
+CODE: dict[Language, Callable[[Manifest, str], Runtime]] = {"python": _in_python}

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError, RunError, nearest
+from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.progress import log
@@ -54,10 +54,9 @@ class Toolkit:
                 self.worker.call("try_config", config={"target_platform": chip, **settings})
         except WorkerRaised as error:
             cause, hint = cause_of(error.text), "See `config` in Rockchip's API reference for the names and values."
-            known = re.findall(r"'(\w+)'", error.text.rpartition("Valid input is")[2]) if "Valid input" in cause else []
-            for key in (key for key in settings if known and key not in known):
-                message = f"--toolkit-option {key}: rknn-toolkit2 {self.version} has no such setting."
-                raise OnnxportError(message, f"Did you mean {nearest(key, known, 1)[0]}? {hint}") from None
+            if slip := re.search(r"'(\w+)' is not support!(?: Maybe you mean '(\w+)')?", error.text):
+                message = f"--toolkit-option {slip[1]}: rknn-toolkit2 {self.version} has no such setting."
+                raise OnnxportError(message, f"Did you mean {slip[2]}? {hint}" if slip[2] else hint) from None
             raise OnnxportError(f'rknn-toolkit2 refuses a --toolkit-option: "{cause}".', hint) from None
 
     def build(
