@@ -1,9 +1,6 @@
 """A new task and a new target are each one module and one entry in a list."""
 
-import html
 import json
-import re
-import shutil
 
 import numpy as np
 import pytest
@@ -14,6 +11,7 @@ import onnxport
 from onnxport.cli import onnxport as command_line
 from onnxport.targets import TARGETS
 from onnxport.tasks import TASKS
+from programs import python_results
 from support import save
 
 GREYS = {"dark": (10, 60, 110), "bright": (140, 200, 250)}
@@ -46,7 +44,7 @@ def command(*arguments):
     return done.stdout
 
 
-def test_the_toys_export_verify_run_and_report(model, pictures, out, tmp_path, monkeypatch):
+def test_the_toys_export_verify_run_and_report(model, pictures, out, tmp_path):
     options = ["--task", "brightness", "--mean", 128, "--std", 64, "--samples", pictures, "--labels", pictures]
     said = command("export", model, "--to", "halves", *options, "--save-samples", "-o", out)
     assert said.startswith("passed")
@@ -67,11 +65,9 @@ def test_the_toys_export_verify_run_and_report(model, pictures, out, tmp_path, m
     assert "A bug in onnxport" not in page
     for text in ("Bright or dark", "The wire between the halves.", "the share of hits is 1.0000"):
         assert text in page
-    shutil.copy(pictures / "bright/200.png", out / "picture.jpg")
-    monkeypatch.chdir(out)
-    printed = []
-    exec(html.unescape(re.sub("<.*?>", "", re.search("<pre.*?</pre>", page, re.S)[0])), {"print": printed.append})
-    assert printed[0].item() == pytest.approx(np.tanh((200 - 128) / 64), rel=1e-5)
+    assert python_results(out, pictures / "bright/200.png")[0].item() == pytest.approx(
+        np.tanh((200 - 128) / 64), rel=1e-5
+    )
 
 
 def test_a_fault_in_the_second_stage_fails(model, out):
@@ -85,6 +81,6 @@ def test_a_target_without_code_is_given_no_other_runtimes(model, out, monkeypatc
 
     from tests.toys import halves
 
-    monkeypatch.setattr(halves, "TARGET", replace(halves.TARGET, code=lambda manifest: []))
+    monkeypatch.setattr(halves, "TARGET", replace(halves.TARGET, code={}))
     onnxport.export(model, to="halves", out=out)
     assert "<pre" not in (out / "report.html").read_text()

@@ -1,7 +1,4 @@
-import html
 import json
-import re
-import shutil
 
 import numpy as np
 import pytest
@@ -15,6 +12,7 @@ from onnxport import OnnxportError
 from onnxport.processing.boxes import box_iou, non_max_suppression
 from onnxport.tasks.detection.agreement import box_agreement
 from onnxport.tasks.detection.drawing import crop
+from programs import python_results
 from support import EXAMPLE, cli
 
 DETECT = {"to": "onnx", "task": "detection"}
@@ -48,7 +46,7 @@ def assert_finds_the_squares(folder):
     assert result.scores.tolist() == sorted(result.scores, reverse=True)
 
 
-def test_boxes_are_in_the_pixels_of_the_picture(detector, labelled, tmp_path, monkeypatch):
+def test_boxes_are_in_the_pixels_of_the_picture(detector, labelled, tmp_path):
     assert_finds_the_squares(detector)
     said = cli("run", detector, labelled["samples"] / "3.png", "-o", tmp_path / "found", "--crops").stdout
     written = json.loads((tmp_path / "found/3.boxes.json").read_text())["boxes"]
@@ -57,12 +55,8 @@ def test_boxes_are_in_the_pixels_of_the_picture(detector, labelled, tmp_path, mo
     assert Image.open(tmp_path / "found/3.overlay.png").size == (192, 64)
     assert [max(Image.open(file).size) <= 34 for file in (tmp_path / "found/crops").iterdir()] == [True, True]
 
-    shutil.copytree(detector, tmp_path / "copy")
-    shutil.copy(labelled["samples"] / "3.png", tmp_path / "copy/picture.jpg")
-    monkeypatch.chdir(tmp_path / "copy")
-    page, printed = (detector / "report.html").read_text(), []
-    exec(html.unescape(re.sub("<.*?>", "", re.search("<pre.*?</pre>", page, re.S)[0])), {"print": printed.append})
-    np.testing.assert_allclose(printed[0][:, :4], [box["box"] for box in written], atol=1e-3)
+    (found,) = python_results(detector, labelled["samples"] / "3.png")
+    np.testing.assert_allclose(found[:, :4], [box["box"] for box in written], atol=1e-3)
 
 
 def test_without_the_task_it_is_exported_as_before_with_a_hint(model, out):

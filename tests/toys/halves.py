@@ -4,7 +4,7 @@ from onnxport.core.target import Built, Target
 from onnxport.formats.onnx import write_onnx
 from onnxport.passes.cut import cut
 from onnxport.processing import Cast
-from onnxport.targets.onnx_file import chain_candidate, onnxruntime_snippets, reopen_onnx
+from onnxport.targets.onnx_file import chain_candidate, onnxruntime_in_python, reopen_onnx
 
 
 def build(model, job, folder):
@@ -29,5 +29,5 @@ TARGET = Target(
     build=build,
     reopen=reopen_onnx,
     caveats=("The wire between the halves.",),
-    code=onnxruntime_snippets,
+    code={"python": onnxruntime_in_python},
 )

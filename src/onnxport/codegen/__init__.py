@@ -1,1 +1,1 @@
-"""Programs that run a bundle without onnxport. They are made of the very functions that verification ran."""
+"""Programs that run a bundle without onnxport: the host steps, around the calls of the target's runtime."""

@@ -19,7 +19,7 @@ from onnxport.processing.segmentation import INPUT_SIZE
 
 @dataclass(frozen=True)
 class StagePlan:
-    """What happens around one stage. It is run in verification and printed in the report."""
+    """What happens around one stage. It is run in verification and written out by `onnxport code`."""
 
     before: list[Call]
     inputs: dict[str, str]

@@ -1,8 +1,9 @@
 """What a target is, and what it builds."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -13,8 +14,10 @@ from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model, ModelKind
 from onnxport.core.options import Precision
-from onnxport.core.running import Candidate, Sample
+from onnxport.core.running import WHOLE_MODEL, Candidate, Sample
 from onnxport.core.stages import joined
+
+Language = Literal["python", "c"]
 
 
 @dataclass
@@ -85,13 +88,25 @@ class Toolchain:
 
 
 @dataclass(frozen=True)
-class Snippet:
-    """Code that runs a bundle in the target's own runtime, free of onnxport."""
+class Runtime:
+    """How the program that `onnxport code` writes runs one file of a bundle."""
 
+    source: Path
+    """The runtime's calls, copied into the program as they are. `onnxruntime_network.py` and `.c` show the form."""
     title: str
-    code: str
+    """Its name, with the versions that the calls fit."""
+    needs: str = ""
+    """In Python, the packages to install. In C, the lines of the Makefile that find the headers and the library."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """In Python, keyword arguments of `Network`. In C, macros, with their names in capitals."""
     note: str = ""
-    language: str = "python"
+    """What the user must do first, and what has not been tried."""
+    file: str | None = None
+    """What it loads, where the user still has to make that from the bundle's file."""
+    interface: Interface | None = None
+    """Where it takes over host steps that the manifest lists, or drives several files as one."""
+    part: str = WHOLE_MODEL
+    """That of the stored samples which it can run."""
 
 
 def _no_check(job: Job) -> None:
@@ -128,5 +143,5 @@ class Target:
     """What its checks on a PC leave unchecked."""
     findings: Callable[[Manifest], list[Finding]] = lambda manifest: []
     """What the device will refuse in a bundle, or run slowly."""
-    code: Callable[[Manifest], list[Snippet]] = lambda manifest: []
-    """The first is the one to start from."""
+    code: Mapping[Language, Callable[[Manifest, str], Runtime]] = field(default_factory=dict)
+    """For each language that it has, the runtime of a file in the manifest's chain. Raises where none fits."""

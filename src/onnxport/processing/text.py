@@ -24,7 +24,7 @@ def tokenize(texts: Array, tokenizer: Any, prefix: str) -> tuple[Array, Array, A
 
 
 class TokenizerFile:
-    """It is read once, when it is first needed. In generated code, it is the line that reads it."""
+    """It is read once, when it is first needed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -37,9 +37,6 @@ class TokenizerFile:
 
     def encode_batch(self, texts: list[str]) -> Any:
         return self._loaded.encode_batch(texts)
-
-    def __repr__(self) -> str:
-        return f'Tokenizer.from_file("{TOKENIZER}")'
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from pydantic import BaseModel
 
+from onnxport.codegen.programs import programs_for
 from onnxport.core.findings import Finding, grouped
 from onnxport.core.manifest import Manifest
 from onnxport.core.progress import log
@@ -76,7 +77,7 @@ def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> s
         findings=_by_kind(findings),
         caveats=target.caveats,
         steps_around=part("the steps", lambda: wording.steps_around(manifest)) or [],
-        snippets=part("the code", lambda: target.code(manifest) if has_files else []),
+        programs=part("the code", lambda: programs_for(manifest, target) if has_files else []),
         panels=part("the pictures", lambda: panels_for(manifest, results)),
         accuracy=accuracy
         and (accuracy_text(accuracy), further_figures(accuracy.metrics), accuracy_tables(accuracy.metrics)),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ Json = dict[str, Any]
 Warn = Callable[[str], None]
 Label = TypeVar("Label")
 Grade = TypeVar("Grade")
+AnswerForm = Literal["values", "classes", "boxes", "cloud_boxes", "mask", "text"]
 MOST_WORST_SAMPLES = 10
 
 
@@ -168,6 +169,8 @@ class Task:
     """Those that only this task takes. Each implies it."""
     prepares_pictures: ClassVar[bool] = False
     """Whether `adopt` knows how its models take a picture, so that the image options only override."""
+    answer_form: ClassVar[AnswerForm] = "values"
+    """Which of the forms that a generated program can print its answer has."""
 
     def for_interface(self, interface: Interface) -> "Task":
         """The form of this task that takes that kind of data."""

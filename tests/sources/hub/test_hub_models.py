@@ -1,7 +1,5 @@
 """Each kind of hub model gives its library's answer, and a host step that is wrong fails the export."""
 
-import html
-import re
 import shutil
 
 import numpy as np
@@ -26,6 +24,7 @@ from onnxport.sources.hub.kinds import kind_of
 from onnxport.sources.hub.load import open_network
 from onnxport.sources.hub.references import decoding_check, preparation_check
 from onnxport.verification.checks import Verifier
+from programs import python_results
 from support import ROOT, relative_l2
 
 DIGITS = ROOT / "examples/digits.flac"
@@ -35,14 +34,6 @@ def passed(source, out, **options):
     result = onnxport.export(source, **{"to": "onnx", "out": out} | options)
     assert result.verdict == "passed", result.reason
     return result
-
-
-def printed_by_the_report(result, monkeypatch):
-    monkeypatch.chdir(result.path)
-    block = re.search("<pre.*?>(.*?)</pre>", (result.path / "report.html").read_text(), re.S)[1]
-    values = []
-    exec(html.unescape(re.sub("<.*?>", "", block)), {"print": lambda *each: values.extend(each)})
-    return values
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +53,7 @@ def encoder_bundle(encoder, sentences):
     return passed(encoder, encoder.with_name("out"), samples=sentences, save_samples=True)
 
 
-def test_a_classifier_has_its_names_and_its_librarys_scores(tmp_path, faces, out, monkeypatch):
+def test_a_classifier_has_its_names_and_its_librarys_scores(tmp_path, faces, out):
     import transformers
 
     folder = hub_models.resnet(tmp_path / "model")
@@ -76,8 +67,7 @@ def test_a_classifier_has_its_names_and_its_librarys_scores(tmp_path, faces, out
     with onnxport.load(out) as bundle:
         assert (bundle.manifest.task, bundle.manifest.outputs[0].classes) == ("classification", ["cat", "dog", "bird"])
         assert relative_l2(bundle.run(faces / "cat.webp").outputs["logits"], expected) < 1e-5
-        Image.open(faces / "cat.webp").save(out / "picture.jpg", "PNG")
-        assert relative_l2(printed_by_the_report(bundle, monkeypatch)[0], expected) < 1e-5
+        assert relative_l2(python_results(out, faces / "cat.webp")[0], expected) < 1e-5
     # The stored inputs have the network's size, and must not be enlarged and cropped again.
     assert onnxport.verify(out).verdict == "passed"
 
@@ -99,12 +89,14 @@ def test_a_sentence_encoder_gives_the_vectors_of_sentence_transformers(encoder, 
             bundle.run("The cat sat. " * 50)
 
 
-def test_a_text_bundle_is_verified_again_and_its_code_runs(encoder_bundle, monkeypatch):
+def test_a_text_bundle_is_verified_again_and_its_code_runs(encoder_bundle):
     assert onnxport.verify(encoder_bundle.path).verdict == "passed"
     assert onnxport.verify(encoder_bundle.path, encoder_bundle.path).verdict == "passed"
     with onnxport.load(encoder_bundle.path) as bundle:
         expected = bundle.run(["A text to try."]).outputs["embedding"]
-    assert relative_l2(printed_by_the_report(encoder_bundle, monkeypatch)[0], expected) < 1e-5
+    assert (
+        relative_l2(python_results(encoder_bundle.path, "A text to try.", packages=["tokenizers"])[0], expected) < 1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -146,7 +138,7 @@ def test_detr_gives_its_librarys_boxes(tmp_path, faces, out):
     assert np.allclose(found.boxes, expected["boxes"][order], atol=0.01)
 
 
-def test_wav2vec2_gives_its_librarys_words_and_its_scores_are_compared_too(tmp_path, out, monkeypatch):
+def test_wav2vec2_gives_its_librarys_words_and_its_scores_are_compared_too(tmp_path, out):
     import soxr
     import transformers
 
@@ -163,8 +155,10 @@ def test_wav2vec2_gives_its_librarys_words_and_its_scores_are_compared_too(tmp_p
         assert bundle.run(audio).text.split() == expected != []
         assert len(bundle.run(tmp_path / "long.wav").text) > len(bundle.run(audio).text)
     assert onnxport.verify(out).verdict == "passed"
-    soundfile.write(out / "speech.wav", audio, 16000, "FLOAT")
-    assert str(printed_by_the_report(result, monkeypatch)[0]).split() == expected
+    soundfile.write(tmp_path / "speech.wav", audio, 16000)
+    assert python_results(result.path, tmp_path / "speech.wav") == [
+        onnxport.load(out).run(tmp_path / "speech.wav").text
+    ]
 
 
 def test_a_resize_without_antialiasing_fails_the_export(tmp_path, faces, out, monkeypatch):

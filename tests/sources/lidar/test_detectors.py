@@ -15,9 +15,8 @@ from onnx import numpy_helper
 from PIL import Image
 
 import onnxport
-from onnxport.formats.libspconv import read_tensor
-from onnxport.routes import find_target
 from onnxport.tasks.detection.agreement import cloud_agreement
+from programs import python_results
 from support import cli, environment
 
 FRAMEWORK_BOXES = json.loads(Path(__file__).with_name("framework_boxes.json").read_text())
@@ -167,17 +166,11 @@ def test_verify_against_the_checkpoint_catches_a_fault_in_any_stage(exported, tm
     assert onnxport.verify(good.with_name("model.pth"), bundle, **options).verdict == "failed"
 
 
-@pytest.mark.parametrize(("name", "to", "options"), [ROUTES[0], ROUTES[2], ROUTES[3]])
-def test_the_reports_code_gives_the_boxes_without_onnxport(exported, tmp_path, name, to, options):
+@pytest.mark.parametrize(("name", "to", "options"), ROUTES[:2])
+def test_the_program_gives_the_boxes_without_onnxport(exported, tmp_path, name, to, options):
     bundle = exported(name, to, **options)
-    folder = shutil.copytree(bundle.path, tmp_path / "bundle")
-    cloud()[:, : bundle.ends.inputs[0].preprocess[0].width].tofile(folder / "cloud.bin")
-    if to == "libspconv":
-        np.save(folder / "bev.npy", read_tensor(folder / "model.output").values)
-    code = find_target(to).code(bundle)[-1].code + "np.save('found.npy', detections)"
-    assert "onnxport" not in code
-    subprocess.run([sys.executable, "-c", code], cwd=folder, env=environment(), check=True, capture_output=True)
-    assert share_found(FRAMEWORK_BOXES[name], np.load(folder / "found.npy"), 0.02) == 1
+    cloud()[:, : bundle.ends.inputs[0].preprocess[0].width].tofile(tmp_path / "cloud.bin")
+    assert share_found(FRAMEWORK_BOXES[name], python_results(bundle.path, tmp_path / "cloud.bin")[0], 0.02) == 1
 
 
 @pytest.mark.parametrize("route", [("pointpillars", "onnx"), ("second", "libspconv")])

@@ -17,9 +17,9 @@ from onnxport.data.audio import read_audio
 from onnxport.formats.onnx_metadata import edit_metadata, read_metadata
 from onnxport.sources import whisper as source
 from onnxport.sources.whisper import graphs, settings
-from onnxport.targets.sherpa import TARGET
 from onnxport.targets.sherpa.bundle import Details
 from onnxport.targets.sherpa.family import Heard
+from programs import python_results
 from support import ROOT, relative_l2, run_onnx, weights
 
 CLIP, RATE, TINY = ROOT / "examples" / "digits.flac", 16000, "hf:openai/whisper-tiny"
@@ -239,17 +239,14 @@ def test_no_audio_is_dropped_when_sherpa_runs_out_of_time_or_tokens(saved, out):
 
 
 class TestPublished:
-    def test_tiny_hears_all_of_a_long_recording(self, data, tmp_path, out, monkeypatch, capsys):
+    def test_tiny_hears_all_of_a_long_recording(self, data, tmp_path, out):
         clips = sorted((data / "speech/ljspeech").glob("*.wav"))[:6]
         soundfile.write(tmp_path / "speech.wav", np.concatenate([read_audio(clip, RATE) for clip in clips]), RATE)
         assert soundfile.info(tmp_path / "speech.wav").duration > 35
         result = export(TINY, out, verify=False)
         score = onnxport.evaluate(out, samples=tmp_path / "speech.wav", labels=joined_labels(data, tmp_path, 6))
         assert score.value < 0.1
-        shutil.copy(tmp_path / "speech.wav", out)
-        monkeypatch.chdir(out)
-        exec(TARGET.code(result)[0].code, {})
-        printed = capsys.readouterr().out
+        printed = python_results(result.path, tmp_path / "speech.wav", packages=["sherpa_onnx"])[0].item()
         assert printed.lower().startswith("printing")
         assert "fine typography" in printed
 

@@ -21,7 +21,7 @@ from onnxport.targets.kneron.bake import PIXEL_OFFSET, bake
 from onnxport.targets.kneron.chips import Chip, find_chip
 from onnxport.targets.kneron.findings import OPSETS, faulty_nodes, findings_of, megabytes_at_8_bits
 from onnxport.targets.kneron.passes import kneron_passes
-from onnxport.targets.onnx_file import onnx_candidate, onnxruntime_snippets, reopen_onnx
+from onnxport.targets.onnx_file import onnx_candidate, onnxruntime_in_python, reopen_onnx
 
 
 class _Details(BaseModel):
@@ -103,5 +103,5 @@ TARGET = Target(
     check_options=_check_options,
     caveats=("Kneron's compiler and its quantisation, which come after this file.",),
     findings=lambda manifest: manifest.target.details(_Details).findings,
-    code=onnxruntime_snippets,
+    code={"python": onnxruntime_in_python},
 )

@@ -3,7 +3,7 @@
 from onnxport.core.job import Missing
 from onnxport.core.target import Target
 from onnxport.targets.sherpa.bundle import reopen, write_bundle
-from onnxport.targets.sherpa.code import snippets
+from onnxport.targets.sherpa.code import CODE
 from onnxport.targets.sherpa.durations import PLACE_DURATIONS
 from onnxport.targets.sherpa.limits import CHECK_LIMITS
 from onnxport.targets.sherpa.metadata import SET_METADATA
@@ -22,5 +22,5 @@ TARGET = Target(
     reopen=reopen,
     missing=lambda: [] if installed_version() else [Missing("sherpa-onnx", INSTALL, only_for_checks=True)],
     caveats=("Your device: the files ran on the CPU of the computer that wrote them.",),
-    code=snippets,
+    code=CODE,
 )

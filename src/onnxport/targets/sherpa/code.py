@@ -1,26 +1,26 @@
-"""The code in the report. It loads the bundle with the call that was checked."""
+"""The runtime of a speech bundle. It is loaded with the call that was checked, and fed in the same way."""
 
-import json
+from collections.abc import Callable
+from pathlib import Path
 
-from onnxport.codegen.script import Script
 from onnxport.core.manifest import Manifest
-from onnxport.core.target import Snippet
+from onnxport.core.running import TRANSCRIPTS
+from onnxport.core.target import Language, Runtime
 from onnxport.targets.sherpa.bundle import Details
 
 
-def snippets(manifest: Manifest) -> list[Snippet]:
+def _in_python(manifest: Manifest, file: str) -> Runtime:
     family = manifest.target.details(Details).family
-    script = Script(f"import sherpa_onnx  # {family.least_version().version} or newer", "import soundfile")
-    constructor = family.constructor(manifest.target.precision)
-    with script.block(f"recognizer = sherpa_onnx.{constructor.name}("):
-        script.add(
-            *(f"{key}={json.dumps(value)}," for key, value in (constructor.files | constructor.settings).items())
-        )
-    script.add(
-        ")",
-        "",
-        'audio, rate = soundfile.read("speech.wav", dtype="float32", always_2d=True)',
-        "audio = audio.mean(axis=1)  # mono; sherpa-onnx resamples it",
-        *family.decoding_code(),
-    )
-    return [Snippet("In sherpa-onnx", str(script))]
+    constructor, least = family.constructor(manifest.target.precision), family.least_version().version
+    settings = {
+        "constructor": constructor.name,
+        "files": constructor.files,
+        "settings": constructor.settings,
+        "rate": family.recognizer.inputs[0].sample_rate,
+        "feed": family.feeding(),
+    }
+    source, title = Path(__file__).with_name("sherpa_network.py"), f"sherpa-onnx {least} or newer"
+    return Runtime(source, title, f'"sherpa-onnx>={least}"', settings, interface=family.recognizer, part=TRANSCRIPTS)
+
+
+CODE: dict[Language, Callable[[Manifest, str], Runtime]] = {"python": _in_python}

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -15,7 +16,7 @@ from onnxport.processing import Array
 
 @dataclass(frozen=True)
 class Constructor:
-    """The call that loads a bundle. The advice, the code in the report and the check share it."""
+    """The call that loads a bundle. The advice, the generated program and the check share it."""
 
     name: str
     files: dict[str, str]
@@ -62,9 +63,8 @@ class Family(ABC):
         """The parts of the bundle, each driven as sherpa-onnx drives it."""
 
     @abstractmethod
-    def transcribe(self, audio: Array, decode: Callable[[Array], Heard]) -> str:
-        """Feed a recording to sherpa-onnx as the advice says."""
+    def feeding(self) -> partial[str]:
+        """Feeds `audio` to `decode` as the advice says. A plain function, as generated programs hold its source."""
 
-    @abstractmethod
-    def decoding_code(self) -> list[str]:
-        """The same in Python, from `recognizer`, `audio` and its `rate`."""
+    def transcribe(self, audio: Array, decode: Callable[[Array], Heard]) -> str:
+        return self.feeding()(audio, decode)

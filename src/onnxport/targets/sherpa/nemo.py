@@ -1,6 +1,7 @@
 """NeMo's transducers and CTC models in sherpa-onnx."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -64,32 +65,9 @@ class NemoFamily(Family):
     def candidates(self, folder: Path, precision: Precision, scratch: Path) -> list[Candidate]:
         return graph_candidates(folder, self._speech, precision, scratch)
 
-    def transcribe(self, audio: Array, decode: Callable[[Array], Heard]) -> str:
-        return decode(np.pad(audio, [round(seconds * self._speech.sample_rate) for seconds in self._silence()])).text
-
-    def decoding_code(self) -> list[str]:
-        if not self._speech.streaming:
-            return [
-                "",
-                "stream = recognizer.create_stream()",
-                "stream.accept_waveform(rate, audio)",
-                "recognizer.decode_stream(stream)",
-                "print(stream.result.text)",
-            ]
-        before, after = self._silence()
-        return [
-            f"audio = np.pad(audio, (round({before:g} * rate), round({after:g} * rate)))  # or the ends are not heard",
-            "",
-            "stream = recognizer.create_stream()",
-            "for start in range(0, len(audio), rate // 10):  # as it would come from a microphone",
-            "    stream.accept_waveform(rate, audio[start : start + rate // 10])",
-            "    while recognizer.is_ready(stream):",
-            "        recognizer.decode_stream(stream)",
-            "stream.input_finished()",
-            "while recognizer.is_ready(stream):",
-            "    recognizer.decode_stream(stream)",
-            "print(recognizer.get_result(stream))",
-        ]
+    def feeding(self) -> partial[str]:
+        before, after = (round(seconds * self._speech.sample_rate) for seconds in self._silence())
+        return partial(feed_between_silence, before=before, after=after)
 
     def _silence(self) -> tuple[float, float]:
         """Seconds to put before and after a stream.
@@ -98,3 +76,8 @@ class NemoFamily(Family):
         """
         steps, hop = self._speech.streaming, self._speech.front_end["window_stride"]
         return (steps.past * hop, (steps.window - steps.past) * hop) if steps else (0, 0)
+
+
+def feed_between_silence(audio: Array, decode: Callable[[Array], Heard], before: int, after: int) -> str:
+    """A streaming model does not hear the ends of a recording without it."""
+    return decode(np.pad(audio, (before, after))).text

@@ -95,32 +95,21 @@ class WhisperFamily(Family):
             logits.append(results["logits"][:, -1])
         return {"logits": np.stack(logits, 1)}
 
-    def transcribe(self, audio: Array, decode: Callable[[Array], Heard]) -> str:
-        return join_texts(self._all_words(piece, decode) for piece in cut_at_pauses([audio], SAMPLE_RATE))
+    def feeding(self) -> partial[str]:
+        return partial(feed_whisper, most_tokens=min(_TOKENS_A_SECOND * LONGEST_SECONDS, self._whisper.context // 2))
 
-    def _all_words(self, audio: Array, decode: Callable[[Array], Heard]) -> str:
-        """Where sherpa-onnx runs out of tokens before the speech ends, each half gets as many as the whole did."""
-        heard = decode(np.pad(audio, (0, LONGEST_SECONDS * SAMPLE_RATE - len(audio))))
-        most = min(_TOKENS_A_SECOND * LONGEST_SECONDS, self._whisper.context // 2)
-        if heard.tokens < most - _UNCOUNTED or len(audio) < _SHORTEST_TO_HALVE * SAMPLE_RATE:
-            return heard.text
-        cut = quietest_place(audio, SAMPLE_RATE, len(audio) // 3, 2 * len(audio) // 3)
-        return join_texts(self._all_words(half, decode) for half in (audio[:cut], audio[cut:]))
 
-    def decoding_code(self) -> list[str]:
-        return [
-            "",
-            "while len(audio):",
-            f"    cut = min(len(audio), {LONGEST_SECONDS} * rate)  # sherpa-onnx would drop the rest",
-            "    if cut < len(audio):  # so cut in the quietest fifth of a second",
-            "        starts = range(cut // 2, cut - 5 * rate, rate // 20)",
-            "        cut = min(starts, key=lambda at: audio[at : at + rate // 5].std()) + rate // 10",
-            "    stream = recognizer.create_stream()",
-            f"    stream.accept_waveform(rate, np.pad(audio[:cut], (0, {LONGEST_SECONDS} * rate - cut)))",
-            "    recognizer.decode_stream(stream)",
-            "    print(stream.result.text.strip())",
-            "    audio = audio[cut:]",
-        ]
+def feed_whisper(audio: Array, decode: Callable[[Array], Heard], most_tokens: int) -> str:
+    return join_texts(_all_words(piece, decode, most_tokens) for piece in cut_at_pauses([audio], SAMPLE_RATE))
+
+
+def _all_words(audio: Array, decode: Callable[[Array], Heard], most_tokens: int) -> str:
+    """Where sherpa-onnx runs out of tokens before the speech ends, each half gets as many as the whole did."""
+    heard = decode(np.pad(audio, (0, LONGEST_SECONDS * SAMPLE_RATE - len(audio))))
+    if heard.tokens < most_tokens - _UNCOUNTED or len(audio) < _SHORTEST_TO_HALVE * SAMPLE_RATE:
+        return heard.text
+    cut = quietest_place(audio, SAMPLE_RATE, len(audio) // 3, 2 * len(audio) // 3)
+    return join_texts(_all_words(half, decode, most_tokens) for half in (audio[:cut], audio[cut:]))
 
 
 def _token_reader(tokens: Path, encoder: Path) -> Run:

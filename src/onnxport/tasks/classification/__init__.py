@@ -25,6 +25,7 @@ class Classification(Task):
     counts = answers_decide = True
     fewest_axes = 1
     metric = Top1
+    answer_form = "classes"
 
     def mark(self, model: Model, job: Job) -> None:
         metadata = model.onnx.metadata_props

@@ -51,6 +51,7 @@ class Detection(Task):
     default_budget = 0.85
     options = frozenset({"decoder", "score_threshold", "iou_threshold"})
     metric = MeanAveragePrecision
+    answer_form = "boxes"
 
     def recognises(self, interface: Interface) -> bool:
         return any(isinstance(step, NonMaxSuppression | RotatedNms) for step in interface.postprocess)

@@ -29,6 +29,7 @@ _SIDE, _SIDE_IN_A_REPORT = 1200, 560
 
 class CloudDetection(Task):
     name, measure, measure_name = "detection", "boxes", "box agreement"
+    answer_form = "cloud_boxes"
 
     def compare_answers(self, expected: Array, actual: Array, interface: Interface) -> Agreement:
         return cloud_agreement(expected, actual, _threshold(interface))

@@ -30,6 +30,7 @@ class Segmentation(Task):
     answers_decide = True
     fewest_axes = 2
     metric = MeanIoU
+    answer_form = "mask"
 
     def mark(self, model: Model, job: Job) -> None:
         """Any ArgMax gives labels that can be counted. Whether they are a mask is for `recognises` to say."""

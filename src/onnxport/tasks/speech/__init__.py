@@ -16,6 +16,7 @@ class SpeechRecognition(Task):
     takes = "a recogniser, from a recording to its words"
     counts = True
     metric = WordErrorRate
+    answer_form = "text"
 
     def recognises(self, interface: Interface) -> bool:
         return self.answer(interface) is not None

@@ -1,0 +1,30 @@
+"""The Python program. `program/` holds the files that are the same for every bundle."""
+
+from pathlib import Path
+
+from onnxport.codegen.flow import Flow
+from onnxport.codegen.program import Program
+from onnxport.codegen.python.model import ModelFile
+from onnxport.codegen.python.steps import steps_file
+
+_EXAMPLES = {"image": "picture.jpg", "points": "cloud.bin", "audio": "speech.wav", "text": '"A text."'}
+_MAKEFILE = "PYTHON ?= python3\n\n.PHONY: selftest\nselftest:\n\t$(PYTHON) selftest.py\n"
+
+
+def python_program(flow: Flow) -> Program:
+    model = ModelFile(flow)
+    own = {"model.py": model.text, "steps.py": steps_file(model.functions)}
+    own |= {each.source.name: each.source.read_text(encoding="utf-8") for each in flow.runtimes}
+    same = sorted(Path(__file__).with_name("program").glob("*.py"))
+    files = own | {path.name: path.read_text(encoding="utf-8") for path in same} | {"Makefile": _MAKEFILE}
+    packages = ["numpy", "pillow", *(each.needs for each in flow.runtimes), *["tokenizers"] * model.has_tokenizer]
+    example = " ".join(_EXAMPLES.get(port.kind, "input.npy") for port in flow.inputs)
+    readme = [
+        "`model.py` holds the constants and the order of the steps. Use its `Model` as `main.py` does.",
+        "",
+        f"    pip install {' '.join(filter(None, packages))}",
+        "    python selftest.py  # the steps, against the results of onnxport",
+        f"    python main.py BUNDLE {example}  # prints the answer; -o DIR also saves it",
+        "    python main.py BUNDLE --check DIR  # then, on the PC: onnxport verify BUNDLE --device-outputs DIR",
+    ]
+    return Program("python", flow, files, list(own)).with_readme(readme)
