@@ -12,6 +12,7 @@ import numpy as np
 from onnxport.inference.project import write_project
 
 BOARD_PACKAGES = ["numpy", "numpy.libs", "PIL", "pillow.libs", "onnxruntime"]
+STRICT = "-Werror -pedantic -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 
 
 def new_program(bundle, language):
@@ -45,3 +46,28 @@ def python_results(bundle, *inputs, packages=()):
     assert "The self-test passed." in run_python(folder, "selftest.py", packages=packages).stdout
     run_python(folder, "main.py", Path(bundle).absolute(), *inputs, "-o", "results", packages=packages)
     return saved_results(folder / "results")
+
+
+def make(folder, *arguments, flags=STRICT):
+    done = subprocess.run(
+        ["make", "-s", f"CFLAGS={flags}", *arguments], cwd=folder, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run_c(folder, *arguments, check=True, **variables):
+    """Vendors' libraries keep memory until the process ends, which the sanitiser would report as a leak."""
+    variables = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"} | {name: str(each) for name, each in variables.items()}
+    command = ["./run", *map(str, arguments)]
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, check=False)
+    assert not (check and done.returncode), done.stdout + done.stderr
+    assert "Sanitizer" not in done.stderr, done.stderr
+    return done
+
+
+def with_onnxruntime():
+    """The argument for make."""
+    prefix = Path(os.environ.get("ONNXRUNTIME", Path(sys.prefix, "onnxruntime-c")))
+    assert (prefix / "lib/libonnxruntime.so").exists(), "Run: make onnxruntime-c"
+    return f"ONNXRUNTIME={prefix}"

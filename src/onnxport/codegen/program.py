@@ -13,6 +13,10 @@ SELFTEST = "selftest"
 """The folder of the arrays that the self-test reads."""
 
 
+class NoCodeError(Exception):
+    """A language lacks something that a bundle needs. The argument names it."""
+
+
 @dataclass(frozen=True)
 class Program:
     language: Language

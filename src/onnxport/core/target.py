@@ -109,6 +109,13 @@ class Runtime:
     """That of the stored samples which it can run."""
 
 
+class Symbol(str):
+    """A setting that C gets without quotes, such as a name from the vendor's header."""
+
+
+RuntimesByLanguage = Mapping[Language, Callable[[Manifest, str], Runtime]]
+
+
 def _no_check(job: Job) -> None:
     """Every combination of this target's options is valid."""
 
@@ -143,5 +150,5 @@ class Target:
     """What its checks on a PC leave unchecked."""
     findings: Callable[[Manifest], list[Finding]] = lambda manifest: []
     """What the device will refuse in a bundle, or run slowly."""
-    code: Mapping[Language, Callable[[Manifest, str], Runtime]] = field(default_factory=dict)
+    code: RuntimesByLanguage = field(default_factory=dict)
     """For each language that it has, the runtime of a file in the manifest's chain. Raises where none fits."""

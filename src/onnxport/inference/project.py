@@ -41,7 +41,7 @@ def write_project(folder: Path, language: Language, out: Path, *, force: bool = 
         warn_of_state(folder, manifest, job)
         arrays = selftest_arrays(folder, manifest, program.flow, job)
     contents = {name: text.encode() for name, text in program.files.items()}
-    contents |= {f"{SELFTEST}/{name}.npy": _as_npy(array) for name, array in arrays.items()}
+    contents |= {f"{SELFTEST}/{name}.npy": _as_npy(array, language) for name, array in arrays.items()}
     if tokenize_step(program.flow.inputs):
         contents[f"{SELFTEST}/{TOKENIZER}"] = (folder / TOKENIZER).read_bytes()
 
@@ -67,7 +67,9 @@ def _differs(path: Path, content: bytes | None) -> bool:
     return path.read_bytes() != content if path.exists() else path.is_symlink()
 
 
-def _as_npy(array: Array) -> bytes:
+def _as_npy(array: Array, language: Language) -> bytes:
+    if language == "c" and array.dtype.kind == "U":
+        array = np.frombuffer(str(array.item()).encode(), np.uint8)
     file = io.BytesIO()
     np.save(file, np.asarray(array, str if array.dtype == object else None, order="C"), allow_pickle=False)
     return file.getvalue()

@@ -67,7 +67,9 @@ def center_crop(pixels: Array, height: int, width: int) -> Array:
 
 def order_channels(pixels: Array, order: str) -> Array:
     if order == "grey" and pixels.shape[-1] == 3:
-        grey = np.asarray(pixels @ np.array([0.299, 0.587, 0.114], np.float32))[..., None]
+        # Summed in a fixed order. A matrix product rounds differently from one machine to the next.
+        shares = pixels * np.array([0.299, 0.587, 0.114], np.float32)
+        grey: Array = shares[..., :1] + shares[..., 1:2] + shares[..., 2:]
         return np.rint(grey).astype(np.uint8) if pixels.dtype == np.uint8 else grey
     return pixels[..., ::-1] if order == "bgr" else pixels
 

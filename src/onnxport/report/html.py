@@ -77,7 +77,7 @@ def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> s
         findings=_by_kind(findings),
         caveats=target.caveats,
         steps_around=part("the steps", lambda: wording.steps_around(manifest)) or [],
-        programs=part("the code", lambda: programs_for(manifest, target) if has_files else []),
+        code=part("the code", lambda: programs_for(manifest, target) if has_files else None) or ([], []),
         panels=part("the pictures", lambda: panels_for(manifest, results)),
         accuracy=accuracy
         and (accuracy_text(accuracy), further_figures(accuracy.metrics), accuracy_tables(accuracy.metrics)),

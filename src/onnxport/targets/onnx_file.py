@@ -1,6 +1,7 @@
 """A bundle's ONNX files in onnxruntime, for the targets that write some: as a candidate, and as code."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from onnxport.core.interface import Interface
@@ -13,6 +14,13 @@ from onnxport.core.target import Runtime
 from onnxport.formats.onnx import read_onnx
 from onnxport.passes.precision.as_written import NOTE, as_written_runner
 from onnxport.runtimes.ort import ort_runner
+
+_MAKEFILE = """
+# A release of onnxruntime, or the prefix where it is installed.
+ONNXRUNTIME ?= /usr/local
+RUNTIME_FLAGS += $(addprefix -isystem $(ONNXRUNTIME)/,include include/onnxruntime include/onnxruntime/core/session)
+RUNTIME_LIBS += -L$(ONNXRUNTIME)/lib -Wl,-rpath,$(abspath $(ONNXRUNTIME))/lib -lonnxruntime
+"""
 
 
 def onnx_candidate(
@@ -54,6 +62,12 @@ def reopen_onnx(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
 def onnxruntime_in_python(manifest: Manifest, file: str) -> Runtime:
     source = Path(__file__).with_name("onnxruntime_network.py")
     return Runtime(source, "onnxruntime 1.24 or newer", "onnxruntime", {"optimize": _optimizes(manifest, file)})
+
+
+def onnxruntime_in_c(manifest: Manifest, file: str) -> Runtime:
+    return replace(
+        runtime := onnxruntime_in_python(manifest, file), source=runtime.source.with_suffix(".c"), needs=_MAKEFILE
+    )
 
 
 def _optimizes(manifest: Manifest, file: str) -> bool:

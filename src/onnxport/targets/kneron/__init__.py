@@ -19,9 +19,10 @@ from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options
 from onnxport.processing import ChannelOrder
 from onnxport.targets.kneron.bake import PIXEL_OFFSET, bake
 from onnxport.targets.kneron.chips import Chip, find_chip
+from onnxport.targets.kneron.code import CODE
 from onnxport.targets.kneron.findings import OPSETS, faulty_nodes, findings_of, megabytes_at_8_bits
 from onnxport.targets.kneron.passes import kneron_passes
-from onnxport.targets.onnx_file import onnx_candidate, onnxruntime_in_python, reopen_onnx
+from onnxport.targets.onnx_file import onnx_candidate, reopen_onnx
 
 
 class _Details(BaseModel):
@@ -103,5 +104,5 @@ TARGET = Target(
     check_options=_check_options,
     caveats=("Kneron's compiler and its quantisation, which come after this file.",),
     findings=lambda manifest: manifest.target.details(_Details).findings,
-    code={"python": onnxruntime_in_python},
+    code=CODE,
 )

@@ -8,6 +8,7 @@ from onnxport.core.running import Candidate
 from onnxport.core.target import Target
 from onnxport.targets.libspconv.build import Details, candidate, quantization_plan, write_bundle
 from onnxport.targets.libspconv.check import check_file
+from onnxport.targets.libspconv.code import CODE
 from onnxport.targets.libspconv.rewrite import KNOWN_OPERATORS, SWAP_ON_HOST
 
 
@@ -27,4 +28,5 @@ TARGET = Target(
     reopen=_reopen,
     check=check_file,
     caveats=("libspconv itself, which needs an NVIDIA GPU.",),
+    code=CODE,
 )

@@ -11,7 +11,7 @@ from onnxport.passes.sparse import LOWER
 from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options, standard_passes
 from onnxport.targets.onnx.files import write_bundle
 from onnxport.targets.onnx.quantization import quantization_plan
-from onnxport.targets.onnx_file import onnxruntime_in_python, reopen_onnx
+from onnxport.targets.onnx_file import onnxruntime_in_c, onnxruntime_in_python, reopen_onnx
 
 
 def _passes(job: Job) -> Iterator[Pass]:
@@ -33,5 +33,5 @@ TARGET = Target(
     reopen=reopen_onnx,
     check_options=check_rewrite_options,
     caveats=("Other hardware and execution providers: the file ran on one CPU.",),
-    code={"python": onnxruntime_in_python},
+    code={"python": onnxruntime_in_python, "c": onnxruntime_in_c},
 )

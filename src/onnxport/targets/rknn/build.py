@@ -17,7 +17,7 @@ from onnxport.passes.precision.ranges import feeds_of, measure_ranges, warn_of_m
 from onnxport.processing import run_calls
 from onnxport.targets.onnx_file import chain_candidate
 from onnxport.targets.rknn.calibration import add_fingerprint, calibration_inputs, write_calibration
-from onnxport.targets.rknn.chips import FORMATS, FP16_CHIPS
+from onnxport.targets.rknn.chips import FORMATS, FP16_CHIPS, LITE_CHIPS, runtime_library
 from onnxport.targets.rknn.compiler import Compiler
 from onnxport.targets.rknn.cost import Compiled, cost_of
 from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer, calibration_file, onnx_file
@@ -27,6 +27,11 @@ from onnxport.targets.rknn.toolkit import LOG_NAME, simulated
 
 _MOST_CALIBRATION_VALUES = 1 << 28
 """The toolkit reads its samples from files, and one bird's-eye map can take 50 MB."""
+_FLOAT_OUTPUTS = "Ask the runtime for float outputs (want_float = 1), and leave pass_through off."
+_ZERO_COPY = (
+    "The {chip} has no float outputs: a program shares its buffers with the NPU, and unpacks and dequantises them. "
+    "`onnxport code --language c` writes that program."
+)
 
 
 def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
@@ -89,10 +94,11 @@ class Builder:
         if details.mean_values:
             advice.append(f"Do not normalise the pixels: {main.file} applies the mean and std itself.")
         if details.calibration or details.source_scales:
-            advice.append("Ask the runtime for float outputs (want_float = 1), and leave pass_through off.")
+            advice.append(_FLOAT_OUTPUTS if details.chip in LITE_CHIPS else _ZERO_COPY.format(chip=details.chip))
             in_fp16 = [stage for stage, part in zip(self._stages, parts, strict=False) if not part.calibration]
             advice += [f"{stage.file} stays in fp16." for stage in in_fp16]
-        advice.append(f"The board needs a runtime (librknnrt) that reads files of toolkit {main.toolkit.version}.")
+        library = runtime_library(details.chip)
+        advice.append(f"The board needs a runtime (lib{library}) that reads files of toolkit {main.toolkit.version}.")
         for name in filter(None, (part.calibration for part in (*parts, details))):
             advice.append(f"{name} holds your calibration samples, for `run` and `eval`. The board does not need it.")
         return advice

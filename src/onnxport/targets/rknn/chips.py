@@ -13,7 +13,7 @@ CHIPS = tuple(sorted(FORMATS))
 FP16_CHIPS = tuple(chip for chip in CHIPS if "fp16" in FORMATS[chip])
 INT8_ONLY_CHIPS = tuple(chip for chip in CHIPS if chip not in FP16_CHIPS)
 LITE_CHIPS = ("rk3562", "rk3566", "rk3568", "rk3576", "rk3588", "rv1126b")
-"""Those that rknn-toolkit-lite2 runs on."""
+"""Those that rknn-toolkit-lite2 runs on. The others have only the zero-copy calls of the C API."""
 
 # From chapter 4 of Rockchip's "RKNN Compiler Support Operator List", in the spelling of the build log.
 CPU_LIST_VERSION = "2.3.2"
@@ -33,6 +33,10 @@ _CPU_OPERATORS = frozenset(
 _SMALL_CHIP_CPU_OPERATORS = frozenset(
     "Concat DataConvert Div exLayerNorm Exp Gather ReduceL2 ReduceMax Reshape ScatterND Softmax".split()  # noqa: SIM905
 )
+
+
+def runtime_library(chip: str) -> str:
+    return "rknnmrt" if chip in INT8_ONLY_CHIPS else "rknnrt"
 
 
 def cpu_operators(chip: str) -> frozenset[str]:

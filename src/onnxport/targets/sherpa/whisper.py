@@ -96,20 +96,20 @@ class WhisperFamily(Family):
         return {"logits": np.stack(logits, 1)}
 
     def feeding(self) -> partial[str]:
-        return partial(feed_whisper, most_tokens=min(_TOKENS_A_SECOND * LONGEST_SECONDS, self._whisper.context // 2))
+        most_tokens = min(_TOKENS_A_SECOND * LONGEST_SECONDS, self._whisper.context // 2) - _UNCOUNTED
+        return partial(feed_whisper, most_tokens=most_tokens, shortest_to_halve=_SHORTEST_TO_HALVE * SAMPLE_RATE)
 
 
-def feed_whisper(audio: Array, decode: Callable[[Array], Heard], most_tokens: int) -> str:
-    return join_texts(_all_words(piece, decode, most_tokens) for piece in cut_at_pauses([audio], SAMPLE_RATE))
+def feed_whisper(audio: Array, decode: Callable[[Array], Heard], most_tokens: int, shortest_to_halve: int) -> str:
+    def all_words(piece: Array) -> str:
+        """Where sherpa-onnx runs out of tokens before the speech ends, each half gets as many as the whole did."""
+        heard = decode(np.pad(piece, (0, LONGEST_SECONDS * SAMPLE_RATE - len(piece))))
+        if heard.tokens < most_tokens or len(piece) < shortest_to_halve:
+            return heard.text
+        cut = quietest_place(piece, SAMPLE_RATE, len(piece) // 3, 2 * len(piece) // 3)
+        return join_texts(map(all_words, (piece[:cut], piece[cut:])))
 
-
-def _all_words(audio: Array, decode: Callable[[Array], Heard], most_tokens: int) -> str:
-    """Where sherpa-onnx runs out of tokens before the speech ends, each half gets as many as the whole did."""
-    heard = decode(np.pad(audio, (0, LONGEST_SECONDS * SAMPLE_RATE - len(audio))))
-    if heard.tokens < most_tokens - _UNCOUNTED or len(audio) < _SHORTEST_TO_HALVE * SAMPLE_RATE:
-        return heard.text
-    cut = quietest_place(audio, SAMPLE_RATE, len(audio) // 3, 2 * len(audio) // 3)
-    return join_texts(_all_words(half, decode, most_tokens) for half in (audio[:cut], audio[cut:]))
+    return join_texts(map(all_words, cut_at_pauses([audio], SAMPLE_RATE)))
 
 
 def _token_reader(tokens: Path, encoder: Path) -> Run:

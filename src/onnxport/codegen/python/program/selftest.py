@@ -12,7 +12,7 @@ from model import Model
 FOLDER = Path(__file__).with_name("selftest")
 MOST_VALUES, STRIDE = 1 << 20, 101
 """Of a larger array, only every 101st value is stored."""
-failures = []
+failures: list[str] = []
 
 
 def stored(stem: str) -> list[Any]:

@@ -1,0 +1,108 @@
+"""bundle.c and bundle.h: a bundle's constants, and its routines as functions."""
+
+from collections.abc import Sequence
+
+from onnxport.codegen.c.library import functions
+from onnxport.codegen.c.literals import member, scalar, string
+from onnxport.codegen.c.routines import Body
+from onnxport.codegen.flow import Flow, Routine
+from onnxport.codegen.program import NoCodeError, wrapped
+from onnxport.core.interface import Input, Port
+from onnxport.data.points import grid_step
+from onnxport.processing.base import AnswerStep
+
+_MAX_RANK = 8
+
+
+class BundleFiles:
+    def __init__(self, flow: Flow) -> None:
+        self._flow, self._headers = flow, set[str]()
+        self._require_steps()
+        parts = [self._constants(), *self._routines()]
+        top = "/* The constants of one bundle, and the order of its steps. Written by `onnxport code`. */"
+        includes = "\n".join(f'#include "{name}"' for name in ["model.h", *sorted(self._headers)])
+        self.source = "\n\n".join([f"{top}\n#include <math.h>", includes, *parts]) + "\n"
+
+    def _require_steps(self) -> None:
+        for step in self._flow.steps:
+            calls = step.answer_calls() if isinstance(step, AnswerStep) else step.calls("source", "result")
+            if any(call.function.__name__ not in functions() for call in calls):
+                raise NoCodeError(f"the step {getattr(step, 'op', type(step).__name__)} ({step.describe()})")
+        if not self._flow.inputs:
+            raise NoCodeError("a model without inputs")
+
+    @property
+    def header(self) -> str:
+        flow = self._flow
+        sides = [side for stage in flow.stages for side in (stage.interface.inputs, stage.interface.outputs)]
+        counts = {
+            "STAGE_COUNT": len(flow.stages),
+            "MOST_PORTS": max(map(len, sides)),
+            "INPUT_COUNT": len(flow.inputs),
+            "RESULT_COUNT": len(flow.answer.gives),
+            "ANSWER": f"ANSWER_{flow.form.upper()}",
+            "STORED_PREFIX": string(flow.stored_prefix),
+            "STORED_ROLE": string(flow.stored_role),
+            "STORED_INPUT_COUNT": len(flow.check.takes),
+            "STORED_OUTPUT_COUNT": len(flow.check.gives),
+        }
+        lines = ["/* The sizes of one bundle, and the settings of its runtime. Written by `onnxport code`. */"]
+        lines += ["#ifndef BUNDLE_H", "#define BUNDLE_H", "", *(f"#define {k} {v}" for k, v in counts.items()), ""]
+        for runtime in flow.runtimes:
+            lines += [f"#define {name.upper()} {scalar(value)}" for name, value in runtime.settings.items()]
+            lines.append(f"extern const struct Runtime {runtime.source.stem};")
+        listed = ", ".join(f"&{stage.runtime.source.stem}" for stage in flow.stages)
+        return "\n".join([*lines, f"#define RUNTIMES ((const Runtime *[]){{{listed}}})", "", "#endif", ""])
+
+    def _constants(self) -> str:
+        flow, lines, stages = self._flow, [], []
+        for index, stage in enumerate(flow.stages):
+            fields = [string(stage.file)]
+            sides: dict[str, Sequence[Port]] = {"INPUTS": stage.interface.inputs, "OUTPUTS": stage.interface.outputs}
+            for side, ports in sides.items():
+                lines.append(_array(f"static const Port STAGE{index}_{side}[]", [*map(_port, ports)]))
+                fields += [str(len(ports)), f"STAGE{index}_{side}"]
+            stages.append(wrapped("{", fields, "}"))
+        lines.append(_array("const Stage STAGES[]", stages))
+        lines.append(_array("const Input INPUTS[]", [*map(_input, flow.inputs)]))
+        lines.append(_array("const char *const RESULT_NAMES[]", [*map(string, flow.answer.gives)]))
+        lines.append(_array("const char *const CLASS_NAMES[]", [*map(string, flow.classes), "NULL"]))
+        return "\n".join(lines)
+
+    def _routines(self) -> list[str]:
+        routines = []
+        if self._flow.infer:
+            body = self._body(self._flow.infer, ["given"])
+            start = ["/* One pass of the model. */", "static Tensor infer(void *context, Tensor given) {"]
+            lines = [*start, "    Model *model = context;", *body.lines, f"    return {body.results[0]};", "}"]
+            routines.append("\n".join(lines))
+        for name, routine in (("run", self._flow.answer), ("check", self._flow.check)):
+            body = self._body(routine, [f"inputs[{at}]" for at in range(len(routine.takes))])
+            start = [f"void bundle_{name}(Model *model, const Tensor *inputs, Tensor *results) {{"]
+            results = [f"    results[{at}] = {result};" for at, result in enumerate(body.results)]
+            routines.append("\n".join([*start, *body.lines, *results, "}"]))
+        return routines
+
+    def _body(self, routine: Routine, inputs: list[str]) -> Body:
+        body = Body(routine, inputs)
+        self._headers |= {function.header for function in body.functions}
+        return body
+
+
+def _array(declaration: str, items: list[str]) -> str:
+    return wrapped(f"{declaration} = {{", items, "};")
+
+
+def _port(port: Port) -> str:
+    if len(port.shape or ()) > _MAX_RANK:
+        raise NoCodeError(f"a tensor with more than {_MAX_RANK} axes")
+    sizes = [str(size) if isinstance(size, int) else "-1" for size in port.shape or [0]]
+    rank = -1 if port.shape is None else len(port.shape)
+    return f"{{{string(port.name)}, {member('Type', port.dtype or 'unknown')}, {rank}, {{{', '.join(sizes)}}}}}"
+
+
+def _input(port: Input) -> str:
+    step = grid_step([port])
+    extra = f", .columns = {port.point_columns or step.width}" if step else ""
+    extra += f", .rate = {port.sample_rate}" if port.kind == "audio" else ""
+    return f"{{.kind = INPUT_{port.kind.upper()}{extra}}}"

@@ -1,0 +1,173 @@
+/* Runs the bundle on files, or on its stored samples for a check of this device. */
+#define _POSIX_C_SOURCE 200809L
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+
+#include "files.h"
+#include "model.h"
+#include "steps/scores.h"
+
+#define SHOWN 5
+
+static Model model;
+static Workspace files; /* The memory of what is read and written. */
+static const char *bundle, *out;
+static char **given;
+static size_t given_count;
+
+static void require(bool has_worked) {
+    if (!has_worked) work_fail(&files, "%s", model.work.error);
+}
+
+static void print_class(double label) {
+    size_t at = 0;
+    while (CLASS_NAMES[at] && at != label) at++;
+    if (CLASS_NAMES[at]) printf("  %s", CLASS_NAMES[at]);
+    else printf("  #%.0f", label);
+}
+
+static void print_boxes(Tensor boxes) {
+    size_t width = boxes.shape[1], score = ANSWER == ANSWER_BOXES ? 4 : width - 2;
+    for (size_t i = 0; i < boxes.shape[0]; i++) {
+        const float *box = (float *)boxes.data + i * width;
+        print_class(box[score + 1]);
+        if (ANSWER == ANSWER_BOXES)
+            printf(" %.2f: (%.0f, %.0f) to (%.0f, %.0f)\n", box[score], box[0], box[1], box[2], box[3]);
+        else
+            printf(" %.2f: at (%.1f, %.1f, %.1f), %.1f x %.1f x %.1f m, heading %.2f\n", box[score], box[0], box[1],
+                   box[2], box[3], box[4], box[5], box[6]);
+    }
+}
+
+static void print_best_classes(Tensor scores) {
+    size_t count = tensor_count(scores) / (scores.rank > 1 ? scores.shape[0] : 1);
+    if (!scores.scale && scores.type > TYPE_FLOAT64) { /* The graph has taken the argmax. */
+        print_class(tensor_get(&scores, 0));
+        puts("");
+        return;
+    }
+    Ranked *ranked = work_take(&files, count, sizeof *ranked);
+    for (size_t i = 0; i < count; i++) ranked[i] = (Ranked){(float)tensor_get(&scores, i), i};
+    sort_best_first(ranked, count);
+    for (size_t i = 0; i < count && i < SHOWN; i++) {
+        print_class((double)ranked[i].index);
+        printf(" (%.4g)\n", ranked[i].score);
+    }
+}
+
+static void print_shares(Tensor mask) {
+    size_t count = tensor_count(mask), classes = 0;
+    for (size_t i = 0; i < count; i++)
+        if (tensor_get(&mask, i) >= (double)classes) classes = (size_t)tensor_get(&mask, i) + 1;
+    size_t *pixels = work_take_zeros(&files, classes, sizeof *pixels);
+    Ranked *ranked = work_take(&files, classes, sizeof *ranked);
+    for (size_t i = 0; i < count; i++)
+        if (tensor_get(&mask, i) >= 0) pixels[(size_t)tensor_get(&mask, i)]++;
+    for (size_t i = 0; i < classes; i++) ranked[i] = (Ranked){(float)pixels[i], i};
+    sort_best_first(ranked, classes);
+    for (size_t i = 0; i < classes && ranked[i].score > 0; i++) {
+        print_class((double)ranked[i].index);
+        printf(" %.1f%%\n", 100.0 * ranked[i].score / (double)count);
+    }
+}
+
+static void print_values(const char *name, Tensor values) {
+    printf("  %s: [", name);
+    for (int axis = 0; axis < values.rank; axis++) printf("%s%zu", axis ? ", " : "", values.shape[axis]);
+    printf("] =");
+    for (size_t i = 0; i < tensor_count(values) && i < SHOWN; i++) printf(" %.4g", tensor_get(&values, i));
+    puts(tensor_count(values) > SHOWN ? " ..." : "");
+}
+
+static void print_answer(const Tensor *results) {
+    if (ANSWER == ANSWER_TEXT) printf("  %.*s\n", (int)tensor_count(*results), (const char *)results->data);
+    else if (ANSWER == ANSWER_BOXES || ANSWER == ANSWER_CLOUD_BOXES) print_boxes(*results);
+    else if (ANSWER == ANSWER_CLASSES && tensor_count(*results)) print_best_classes(*results);
+    else if (ANSWER == ANSWER_MASK) print_shares(*results);
+    else for (size_t i = 0; i < RESULT_COUNT; i++) print_values(RESULT_NAMES[i], results[i]);
+}
+
+static void save(const char *stem, const Tensor *results, size_t count) {
+    if (mkdir(out, 0777) && errno != EEXIST) work_fail(&files, "%s cannot be made: %s.", out, strerror(errno));
+    for (size_t i = 0; i < count; i++) {
+        bool is_text = ANSWER == ANSWER_TEXT && i == 0;
+        const char *path = path_of(&files, "%s/%s%zu.%s", out, stem, i, is_text ? "txt" : "npy");
+        (is_text ? write_text : write_npy)(&files, path, results[i]);
+    }
+}
+
+static Tensor read_input(const char *path, Input input) {
+    const char *suffix = strrchr(path, '.');
+    if (input.kind == INPUT_IMAGE) return read_picture(&files, path);
+    if (input.kind == INPUT_TENSOR || (suffix && !strcmp(suffix, ".npy"))) return read_npy(&files, path);
+    return input.kind == INPUT_POINTS ? read_cloud(&files, path, input.columns) : read_audio(&files, path, input.rate);
+}
+
+static void run_files(void *unused) {
+    (void)unused;
+    require(model_open(&model, bundle, RUNTIMES));
+    for (size_t start = 0; start < given_count; start += INPUT_COUNT, files.used = 0) {
+        Tensor inputs[INPUT_COUNT], results[RESULT_COUNT];
+        for (size_t i = 0; i < INPUT_COUNT; i++) inputs[i] = read_input(given[start + i], INPUTS[i]);
+        require(model_run(&model, inputs, results));
+        puts(given[start]);
+        print_answer(results);
+        if (out) save(path_of(&files, "input%zu.result", start / INPUT_COUNT), results, RESULT_COUNT);
+    }
+}
+
+static double milliseconds(void) {
+    struct timespec now;
+    if (clock_gettime(CLOCK_MONOTONIC, &now)) work_fail(&files, "The clock cannot be read: %s.", strerror(errno));
+    return (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+}
+
+static const char *stored_file(size_t sample, size_t position) {
+    return path_of(&files, "%s/%ssample%zu.%s%zu.npy", bundle, STORED_PREFIX, sample, STORED_ROLE, position);
+}
+
+static void run_stored_samples(void *unused) {
+    size_t count = 0, length = 0;
+    (void)unused;
+    for (; file_exists(stored_file(count, 0)); files.used = 0) count++;
+    if (!count) work_fail(&files, "%s holds no stored samples. Export it with --save-samples.", bundle);
+    require(model_open(&model, bundle, RUNTIMES));
+    char *times = work_take(&files, count, 128);
+    for (size_t sample = 0, mark = files.used; sample < count; sample++, files.used = mark) {
+        Tensor inputs[STORED_INPUT_COUNT], outputs[STORED_OUTPUT_COUNT];
+        for (size_t i = 0; i < STORED_INPUT_COUNT; i++) inputs[i] = read_npy(&files, stored_file(sample, i));
+        double start = milliseconds();
+        require(model_check(&model, inputs, outputs));
+        char *line = times + length;
+        length += (size_t)sprintf(line, "%ssample%zu %.2f ms\n", STORED_PREFIX, sample, milliseconds() - start);
+        fputs(line, stdout);
+        save(path_of(&files, "%ssample%zu.output", STORED_PREFIX, sample), outputs, STORED_OUTPUT_COUNT);
+    }
+    write_text(&files, path_of(&files, "%s/times.txt", out), tensor_of(times, TYPE_UINT8, SHAPE(length - 1)));
+    printf("Now run on the PC: onnxport verify BUNDLE --device-outputs %s\n", out);
+}
+
+int main(int count, char **arguments) {
+    bool checks = count == 4 && !strcmp(arguments[2], "--check");
+    if (checks || (count > 4 && !strcmp(arguments[count - 2], "-o"))) {
+        out = arguments[count - 1];
+        count -= 2;
+    }
+    if (!checks && (count < 3 || (count - 2) % INPUT_COUNT)) {
+        fprintf(stderr, "usage: run BUNDLE INPUT... [-o DIR]   with %d input(s) for each run\n", INPUT_COUNT);
+        fputs("       run BUNDLE --check DIR\n", stderr);
+        return 2;
+    }
+    bundle = arguments[1];
+    given = arguments + 2;
+    given_count = (size_t)count - 2;
+    bool has_worked = work_try(&files, checks ? run_stored_samples : run_files, NULL);
+    if (!has_worked) fprintf(stderr, "error: %s\n", files.error);
+    model_close(&model);
+    work_free(&files);
+    return !has_worked;
+}

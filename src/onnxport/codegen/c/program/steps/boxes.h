@@ -1,0 +1,13 @@
+/* From a detector's candidates to its detections: [K, 6] as x1, y1, x2, y2, score and class, then any landmarks. */
+#ifndef STEPS_BOXES_H
+#define STEPS_BOXES_H
+
+#include "steps/image.h"
+
+/* Best first. A box is dropped if it overlaps a better one of its class, unless `iou_threshold` is NAN. */
+Tensor step_non_max_suppression(Workspace *work, Tensor candidates, Tensor class_scores, double score_threshold,
+                                double iou_threshold, size_t max_boxes);
+/* From the pixels of the model's input to those of the picture, in place. Boxes end at its edges. */
+Tensor step_restore_boxes(Tensor detections, Placement placement, Size picture_size);
+
+#endif

@@ -1,0 +1,81 @@
+"""Kneron PLUS as the runtime, for the .nef file that the user compiles from the bundle."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.images import normalization
+from onnxport.core.interface import Input
+from onnxport.core.manifest import Manifest
+from onnxport.core.target import Runtime, RuntimesByLanguage, Symbol
+from onnxport.processing import Normalize
+
+_MODES = {
+    (128, 1): "KP_NORMALIZE_CUSTOMIZED_SUB128",
+    (128, 256): "KP_NORMALIZE_KNERON",
+    (128, 128): "KP_NORMALIZE_TENSOR_FLOW",
+    (127.5, 127.5): "KP_NORMALIZE_TENSOR_FLOW",
+    (0, 255): "KP_NORMALIZE_YOLO",
+    (0, 256): "KP_NORMALIZE_YOLO",
+}
+"""By mean and std. The hardware only subtracts 128 or halves, and the input's own scale does the rest."""
+_MAKEFILE = """
+KNERON_PLUS ?= kneron_plus
+RUNTIME_FLAGS += -isystem $(KNERON_PLUS)/include
+RUNTIME_LIBS += -L$(KNERON_PLUS)/build/bin -lkplus
+"""
+
+
+def _mode_of(port: Input) -> str:
+    step = normalization(port) or Normalize(mean=[0], std=[1])
+    is_uniform = len({*step.mean}) == len({*step.std}) == 1
+    if port.kind != "image" or not is_uniform or (step.mean[0], step.std[0]) not in _MODES:
+        raise OnnxportError(
+            f"Kneron PLUS sends pictures, and has no mode that makes the input {port.name!r} of this bundle from one.",
+            "Export with --mean, --std and --bake-normalization. For pixels from 0 to 255, the mean is 0 and the std 1.",
+        )
+    return _MODES[step.mean[0], step.std[0]]
+
+
+def _as_pixels(port: Input) -> Input:
+    """The port as the device takes it: it normalises the pixels and lays them out itself."""
+    shape = port.shape or []
+    if shape[:1] != [1]:
+        raise OnnxportError("Kneron PLUS sends one picture at a time.", "Export with a batch of 1 in --shape.")
+    on_host = [step for step in port.preprocess if step.keeps_pixels]
+    changes = {"preprocess": on_host, "absorbed": port.preprocess[len(on_host) :], "dtype": "uint8", "layout": "NHWC"}
+    return port.model_copy(
+        update=changes | {"shape": [shape[i] for i in (0, 2, 3, 1)] if port.layout == "NCHW" else shape}
+    )
+
+
+def _in_c(manifest: Manifest, file: str) -> Runtime:
+    interface, compiled = manifest.interface_of(file), f"{file.removesuffix('.onnx')}.nef"
+    if len(modes := {*map(_mode_of, interface.inputs)}) > 1:
+        raise OnnxportError("The inputs need different modes of normalisation.", "Export with --bake-normalization.")
+    # The default order of the older chips is their own, and not that of the ONNX file.
+    order = "DEFAULT" if (manifest.target.model_extra or {}).get("chip") == "kl730" else "CHW"
+    note = (
+        "Compile the bundle's model with Kneron's toolchain, and put the .nef file beside it under the same name. "
+        "For a device without firmware, name its files in KNERON_SCPU_FIRMWARE and KNERON_NCPU_FIRMWARE. "
+        "This program has not run on a device."
+    )
+    return Runtime(
+        Path(__file__).with_name("kneron_network.c"),
+        "Kneron PLUS 3.1",
+        _MAKEFILE,
+        {"normalize_mode": Symbol(modes.pop()), "output_order": Symbol(f"KP_CHANNEL_ORDERING_{order}")},
+        note,
+        compiled,
+        interface.model_copy(update={"inputs": [*map(_as_pixels, interface.inputs)]}),
+    )
+
+
+def _in_python(manifest: Manifest, file: str) -> Runtime:
+    runtime, outputs = _in_c(manifest, file), manifest.interface_of(file).outputs
+    shapes = [[size if isinstance(size, int) else -1 for size in port.shape or [-1]] for port in outputs]
+    settings = {**runtime.settings, "shapes": shapes}
+    return replace(runtime, source=runtime.source.with_suffix(".py"), needs="KneronPLUS-3.1*.whl", settings=settings)
+
+
+CODE: RuntimesByLanguage = {"python": _in_python, "c": _in_c}

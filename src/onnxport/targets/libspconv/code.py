@@ -1,0 +1,49 @@
+"""The runtimes of a LiDAR bundle: libspconv for the backbone, and onnxruntime for a head, as in its check."""
+
+from pathlib import Path
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.manifest import Manifest
+from onnxport.core.target import Runtime, RuntimesByLanguage
+from onnxport.data.points import voxelize_step
+from onnxport.targets.libspconv.build import Details
+from onnxport.targets.onnx_file import onnxruntime_in_c
+
+_MAKEFILE = """
+# The folder libraries/3DSparseConvolution of NVIDIA's Lidar_AI_Solution. Its parser needs protobuf.
+SPCONV ?= 3DSparseConvolution
+SPCONV_LIB ?= $(SPCONV)/libspconv/lib/aarch64_cuda12.8
+CUDA_HOME ?= /usr/local/cuda
+CXXFLAGS ?= -O2
+SPCONV_FLAGS = -std=c++14 -I. -isystem $(SPCONV)/src -isystem $(SPCONV)/libspconv/include -isystem $(CUDA_HOME)/include
+RUNTIME_FILES += onnx-parser.o onnx-ml.pb.o onnx-operators-ml.pb.o
+RUNTIME_LIBS += -L$(SPCONV_LIB) -lspconv -L$(CUDA_HOME)/lib64 -lcudart -lprotobuf -lstdc++ -pthread
+vpath %.cpp $(SPCONV)/src $(SPCONV)/src/onnx
+libspconv_network.o: bundle.h
+%.o: %.cpp
+\t$(CXX) $(SPCONV_FLAGS) $(CPPFLAGS) $(CXXFLAGS) -c $< -o $@
+"""
+
+
+def _in_c(manifest: Manifest, file: str) -> Runtime:
+    if file != manifest.target.file:
+        return onnxruntime_in_c(manifest, file)
+    for port in manifest.outputs:
+        if not port.shape or not all(isinstance(size, int) for size in port.shape):
+            raise OnnxportError(
+                f"onnxport has no C code for the sparse output {port.name!r}.",
+                "Export the dense map that the backbone makes of it.",
+            )
+    step, grid = voxelize_step(manifest.inputs), manifest.target.details(Details).grid
+    assert step is not None
+    settings = {"int8_engine": manifest.target.precision == "int8", "max_voxels": step.max_voxels}
+    return Runtime(
+        Path(__file__).with_name("libspconv_network.cpp"),
+        "libspconv 1.3",
+        _MAKEFILE,
+        settings | {"channels": step.channels} | {f"grid_{axis}": size for axis, size in enumerate(grid)},
+        "This program needs an NVIDIA GPU, and has not run on one.",
+    )
+
+
+CODE: RuntimesByLanguage = {"c": _in_c}
