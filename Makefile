@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 LOCK := constraints.txt
+C_PROGRAM := src/onnxport/codegen/c/program
 
 .PHONY: demo setup test sweep fuzz bench lint format lock
 
@@ -13,10 +14,10 @@ demo: .venv/.base
 
 setup: .venv/.all
 
-test: setup rknn-toolkit chromium
+test: setup rknn-toolkit chromium onnxruntime-c
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not sweep"
 
-sweep: setup rknn-toolkit
+sweep: setup rknn-toolkit onnxruntime-c
 	$(BIN)/python -m pytest -m sweep
 
 fuzz: setup
@@ -30,6 +31,8 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(CC) -std=c99 -O2 -Wall -Wextra -Wshadow -Werror -pedantic -fsyntax-only -I$(C_PROGRAM) \
+		$(addprefix $(C_PROGRAM)/,steps/*.c tensor.c workspace.c files.c)
 
 format: setup
 	$(BIN)/ruff format
@@ -39,7 +42,13 @@ format: setup
 lock:
 	$(PIP) freeze --exclude-editable | sed 's/+.*//' > $(LOCK)
 
-.PHONY: rknn-toolkit chromium
+.PHONY: rknn-toolkit chromium onnxruntime-c
+# onnxruntime's C library and header, which its wheel lacks. ONNXRUNTIME names a copy that is there already.
+onnxruntime-c: .venv/.pip
+	@test -n "$$ONNXRUNTIME" || test -e .venv/onnxruntime-c/lib/libonnxruntime.so || \
+		micromamba create -q -y -p "$(CURDIR)/.venv/onnxruntime-c" -c conda-forge 'onnxruntime-cpp=1.24.2=*cpu' || \
+		{ echo "The tests of C programs need onnxruntime. Install micromamba, or set ONNXRUNTIME to a release."; exit 1; }
+
 chromium:
 	@{ command -v chromium || command -v chromium-browser || command -v google-chrome; } > /dev/null || \
 		{ test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium > /dev/null; } || \

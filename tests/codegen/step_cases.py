@@ -44,19 +44,19 @@ class Case:
 
 
 class Dice:
-    """Hypothesis draws the sizes and the settings, and the seed of the many values."""
+    """Hypothesis draws the sizes, where it tries the edges. The settings and the many values come from a seed."""
 
-    def __init__(self, draw):
-        self.draw, self.random = draw, np.random.default_rng(draw(st.integers(0, 2**32)))
+    def __init__(self, draw, number):
+        self.draw, self.random = draw, np.random.default_rng([number, draw(st.integers(0, 2**32))])
 
     def size(self, low=1, high=23):
         return self.draw(st.integers(low, high))
 
     def one_of(self, *choices):
-        return self.draw(st.sampled_from(choices))
+        return choices[self.random.integers(len(choices))]
 
     def flip(self):
-        return self.draw(st.booleans())
+        return self.one_of(False, True)
 
     def normal(self, *shape, mean=0.0, spread=1.0):
         return self.random.normal(mean, spread, shape).astype(np.float32)

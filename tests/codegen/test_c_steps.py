@@ -5,7 +5,6 @@ Hypothesis draws the cases first. They are wired as a bundle's steps are, and co
 
 import inspect
 import subprocess
-from functools import partial
 from typing import get_args
 
 import numpy as np
@@ -19,7 +18,7 @@ from onnxport.codegen.flow import Routine
 from onnxport.processing import HostAnswerStep, HostStep, run_calls
 from onnxport.processing.masks import INFER
 from programs import STRICT
-from tests.codegen.step_cases import KINDS, MODELS, Dice
+from tests.codegen.step_cases import FAMILIES, KINDS, MODELS, Dice
 
 HEAD = """
 #include <math.h>
@@ -29,7 +28,8 @@ HEAD = """
 {includes}
 typedef struct {{ Workspace work; }} Model;
 static Tensor load(Model *model, const char *path, float scale, int zero_point) {{
-    Tensor tensor = read_npy(&model->work, path), exact = tensor_new(&model->work, tensor.type, tensor.rank, tensor.shape);
+    Tensor tensor = read_npy(&model->work, path);
+    Tensor exact = tensor_new(&model->work, tensor.type, tensor.rank, tensor.shape);
     for (size_t i = 0; i < tensor_bytes(tensor); i++) ((char *)exact.data)[i] = ((char *)tensor.data)[i];
     exact.scale = scale;
     exact.zero_point = zero_point;
@@ -54,7 +54,7 @@ def drawn(kind, count):
     @settings(max_examples=count, phases=[Phase.generate])
     @given(st.data())
     def collect(data):
-        cases.append(kind(Dice(data.draw)))
+        cases.append(kind(Dice(data.draw, len(cases))))
 
     collect()
     return cases
@@ -128,13 +128,10 @@ def test_c_gives_what_python_gives(compiled, kind):
                 assert found.tobytes().decode() == expected.item(), where
                 continue
             assert found.shape == expected.shape, where
-            is_exact = expected.dtype.kind != "f" or kind.__name__ in ("casts", "resampling")
-            compare = (
-                np.testing.assert_array_equal
-                if is_exact
-                else partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5 if kind not in KINDS[8:15] else 1e-4)
-            )
-            compare(found, expected, err_msg=where)
+            if expected.dtype.kind != "f" or kind.__name__ in ("casts", "resampling"):
+                np.testing.assert_array_equal(found, expected, err_msg=where)
+            else:  # A corner near 0 is the difference of two float32 values of up to a few hundred.
+                np.testing.assert_allclose(found, expected, 1e-5, 1e-4 if kind in FAMILIES else 1e-5, err_msg=where)
 
 
 def all_calls(cases):

@@ -75,8 +75,8 @@ def test_other_recognisers_hear_what_their_check_heard(data, out, tmp_path, mode
 def test_the_report_shows_the_files_that_the_command_writes(exported):
     bundle = exported("onnx").path
     shown = re.findall(r"<summary>(\S+)</summary>\s*<pre.*?>(.*?)</pre>", (bundle / "report.html").read_text(), re.S)
-    written = {path.name: path for language in ("python",) for path in new_program(bundle, language).iterdir()}
-    assert shown[0][0] == "model.py"
+    written = {path.name: path for language in ("python", "c") for path in new_program(bundle, language).iterdir()}
+    assert [name for name, _ in shown][::3] == ["model.py", "bundle.c"]
     for name, block in shown:
         assert html.unescape(re.sub("<.*?>", "", block)) == written[name].read_text()
 

@@ -98,7 +98,7 @@ def _port(port: Port) -> str:
         raise NoCodeError(f"a tensor with more than {_MAX_RANK} axes")
     sizes = [str(size) if isinstance(size, int) else "-1" for size in port.shape or [0]]
     rank = -1 if port.shape is None else len(port.shape)
-    return f"{{{string(port.name)}, {member('Type', port.dtype or 'unknown')}, {rank}, {{{', '.join(sizes)}}}}}"
+    return f"{{{string(port.name)}, {member('Type', port.dtype or 'float32')}, {rank}, {{{', '.join(sizes)}}}}}"
 
 
 def _input(port: Input) -> str:

@@ -32,7 +32,7 @@ def _mode_of(port: Input) -> str:
     if port.kind != "image" or not is_uniform or (step.mean[0], step.std[0]) not in _MODES:
         raise OnnxportError(
             f"Kneron PLUS sends pictures, and has no mode that makes the input {port.name!r} of this bundle from one.",
-            "Export with --mean, --std and --bake-normalization. For pixels from 0 to 255, the mean is 0 and the std 1.",
+            "Export with --mean, --std and --bake-normalization. Plain pixels have a mean of 0 and a std of 1.",
         )
     return _MODES[step.mean[0], step.std[0]]
 

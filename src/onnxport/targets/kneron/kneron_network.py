@@ -69,7 +69,8 @@ class Network:
             kp.inference.generic_image_inference_send(self.device, request)
             raw = kp.inference.generic_image_inference_receive(self.device)
             nodes = [kp.inference.generic_inference_retrieve_float_node(at, raw, self.order) for at in self.nodes]
-        return [np.asarray(node.ndarray, np.float32).reshape(self.shapes[at]) for at, node in enumerate(nodes)]
+        arrays = [node.ndarray if hasattr(node, "ndarray") else node.data for node in nodes]  # 3.1.2 renamed it.
+        return [np.asarray(array, np.float32).reshape(self.shapes[at]) for at, array in enumerate(arrays)]
 
     def close(self) -> None:
         with explained():

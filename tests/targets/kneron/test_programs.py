@@ -1,0 +1,81 @@
+"""The Python program for Kneron PLUS, against a stand-in that runs the bundle's ONNX file as the device would."""
+
+import shutil
+
+import pytest
+
+import onnxport
+from onnxport.codegen.programs import program_for
+from onnxport.processing import Normalize
+from onnxport.routes import find_target
+from programs import new_program, run_python, saved_results
+from support import EXAMPLE, relative_l2
+
+STAND_IN = """
+from types import SimpleNamespace as Record
+import numpy as np, onnxruntime
+
+class Names:
+    def __getattr__(self, name):
+        return name
+
+NormalizeMode = ChannelOrdering = ImageFormat = ResizeMode = PaddingMode = Names()
+GenericInputNodeImage = GenericImageInferenceDescriptor = Record
+ApiKPException = ZeroDivisionError
+
+def load(device_group, file_path):
+    device_group.session = onnxruntime.InferenceSession(open(file_path, "rb").read())
+    return Record(models=[Record(id=9, output_nodes=device_group.session.get_outputs()[::-1])])
+
+def send(device, request):
+    (given,) = request.input_node_image_list
+    modes = given.resize_mode, given.padding_mode, given.normalize_mode, given.image_format
+    assert modes == ("KP_RESIZE_DISABLE", "KP_PADDING_DISABLE", "KP_NORMALIZE_CUSTOMIZED_SUB128", "KP_IMAGE_FORMAT_RGBA8888")
+    assert (request.model_id, given.image.dtype, given.image.shape[2]) == (9, np.uint8, 4)
+    signed = given.image[None, ..., :3].transpose(0, 3, 1, 2) - np.float32(128)
+    device.outputs = device.session.run(None, {device.session.get_inputs()[0].name: signed})[::-1]
+
+core = Record(connect_devices=Record, set_timeout=Record, load_model_from_file=load, disconnect_devices=id)
+inference = Record(
+    generic_image_inference_send=send,
+    generic_image_inference_receive=lambda device: device.outputs,
+    generic_inference_retrieve_float_node=lambda at, raw, order: Record(ndarray=raw[at][..., None, None]),
+)
+"""
+
+
+def test_the_device_gets_pixels_and_only_subtracts_128(faces, out):
+    options = {"mean": "120,125,130", "std": "60,64,68", "channel_order": "bgr", "resize": "letterbox"}
+    onnxport.export(
+        EXAMPLE,
+        to="kneron",
+        out=out,
+        chip="kl720",
+        bake_normalization=True,
+        samples=faces,
+        save_samples=True,
+        **options,
+    )
+    shutil.copy(out / "model.onnx", out / "model.nef")
+    program = new_program(out, "python")
+    (program / "kp.py").write_text(STAND_IN)
+    run_python(program, "main.py", out, faces / "cat.webp", "-o", "results")
+    expected = onnxport.load(out).run(faces / "cat.webp").outputs["embedding"]
+    assert relative_l2(saved_results(program / "results")[0], expected) < 1e-5
+    run_python(program, "main.py", out, "--check", "device")
+    assert onnxport.verify(out, device_outputs=program / "device").verdict == "passed"
+
+
+@pytest.mark.parametrize(
+    ("mean", "std", "mode"), [(128, 256, "KNERON"), (127.5, 127.5, "TENSOR_FLOW"), (0, 255, "YOLO")]
+)
+def test_the_mode_follows_the_mean_and_std(exported, mean, std, mode):
+    manifest = exported("kneron").model_copy(deep=True)
+    steps = manifest.inputs[0].preprocess
+    (at,) = [at for at, step in enumerate(steps) if isinstance(step, Normalize)]
+    steps[at] = Normalize(mean=[mean] * 3, std=[std] * 3)
+    header = program_for(manifest, find_target("kneron"), "c").files["bundle.h"]
+    assert f"#define NORMALIZE_MODE KP_NORMALIZE_{mode}\n" in header
+    steps[at] = Normalize(mean=[mean] * 3, std=[std, std, 58])
+    with pytest.raises(onnxport.OnnxportError, match="--bake-normalization"):
+        program_for(manifest, find_target("kneron"), "c")
