@@ -1,9 +1,9 @@
 """Random cases for each host step: its calls, and the values that they start from."""
 
 from dataclasses import dataclass, field
+from itertools import cycle
 
 import numpy as np
-from hypothesis import strategies as st
 
 from onnxport.codegen.functions import require_size, restore_pixels, transcribe_in_pieces
 from onnxport.processing import (
@@ -46,11 +46,11 @@ class Case:
 class Dice:
     """Hypothesis draws the sizes, where it tries the edges. The settings and the many values come from a seed."""
 
-    def __init__(self, draw, number):
-        self.draw, self.random = draw, np.random.default_rng([number, draw(st.integers(0, 2**32))])
+    def __init__(self, picks, seed):
+        self._picks, self.random = cycle(picks), np.random.default_rng(seed)
 
     def size(self, low=1, high=23):
-        return self.draw(st.integers(low, high))
+        return low + next(self._picks) % (high - low + 1)
 
     def one_of(self, *choices):
         return choices[self.random.integers(len(choices))]
@@ -112,7 +112,7 @@ def tensors(dice):
     guard = dice.one_of("max", "add", "add_to_square")
     choices = [
         [Layout(layout="NHWC"), Reshape(shape=[-1, value.shape[1]])],
-        [SwapMapAxes(), tail.Transpose(axes=dice.draw(st.permutations(range(4))))],
+        [SwapMapAxes(), tail.Transpose(axes=dice.random.permutation(4).tolist())],
         [L2Normalize(axis=axis, scale=3.0, epsilon=dice.one_of(1e-12, 2.5), guard=guard)],
         [tail.Softmax(axis=axis, log=dice.flip())],
         [tail.Sigmoid()],
@@ -271,7 +271,9 @@ def clouds(dice):
         )
     names = ["xyz", "other columns", "xyz - mean", "xyz - centre", "|xyz|", "|xyz - centre|"]
     centres = {"first_centre": (0.05, 0, 1), "centre_step": (0.1, 0.2, 2)}
-    pillars = Pillarize(**grid, **centres, voxel_size=(0.1, 0.2, 2), features=dice.draw(st.permutations(names))[1:])
+    pillars = Pillarize(
+        **grid, **centres, voxel_size=(0.1, 0.2, 2), features=dice.random.permutation(names).tolist()[1:]
+    )
     calls = calls_of([pillars, PadPillars(rows=20, per_row=12)], "x", "a") + ScatterPillars(height=11, width=20).calls(
         "z", "b"
     )

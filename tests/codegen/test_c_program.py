@@ -102,7 +102,8 @@ def test_only_the_first_frame_allocates(detector, tmp_path):
 )
 def test_the_selftest_fails_on_a_wrong_step(detector, file, right, wrong):
     folder = new_program(detector[1], "c")
-    assert right in (text := (folder / file).read_text())
+    text = (folder / file).read_text()
+    assert right in text
     (folder / file).write_text(text.replace(right, wrong))
     done = subprocess.run(["make", "selftest", "CFLAGS="], cwd=folder, capture_output=True, text=True, check=False)
     assert (done.returncode, "DIFFERS" in done.stdout) == (2, True)

@@ -52,9 +52,9 @@ def drawn(kind, count):
     cases = []
 
     @settings(max_examples=count, phases=[Phase.generate])
-    @given(st.data())
-    def collect(data):
-        cases.append(kind(Dice(data.draw, len(cases))))
+    @given(st.lists(st.integers(0, 999), min_size=13, max_size=13))
+    def collect(picks):
+        cases.append(kind(Dice(picks, len(cases))))
 
     collect()
     return cases

@@ -35,7 +35,7 @@ def test_a_released_bundle_gets_programs_that_pass_their_selftests(tmp_path, nam
     write_project(RELEASED / name, "c", tmp_path / "c")
     assert "The self-test passed." in make(tmp_path / "c", "selftest", flags="-Werror -pedantic")
     assert len((tmp_path / "c/README.md").read_text().splitlines()) <= 10
-    if name != "libspconv":
+    if name not in ("libspconv", "rknn-int8"):  # The second is for the RV1106.
         write_project(RELEASED / name, "python", tmp_path / "python")
         assert "The self-test passed." in run_python(tmp_path / "python", "selftest.py").stdout
 

@@ -16,7 +16,7 @@ from PIL import Image
 
 import onnxport
 from onnxport.tasks.detection.agreement import cloud_agreement
-from programs import python_results
+from programs import make, new_program, python_results, run_c, saved_results, with_onnxruntime
 from support import cli, environment
 
 FRAMEWORK_BOXES = json.loads(Path(__file__).with_name("framework_boxes.json").read_text())
@@ -171,6 +171,23 @@ def test_the_program_gives_the_boxes_without_onnxport(exported, tmp_path, name, 
     bundle = exported(name, to, **options)
     cloud()[:, : bundle.ends.inputs[0].preprocess[0].width].tofile(tmp_path / "cloud.bin")
     assert share_found(FRAMEWORK_BOXES[name], python_results(bundle.path, tmp_path / "cloud.bin")[0], 0.02) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "to", "options"), [ROUTES[0], pytest.param(*ROUTES[1], marks=pytest.mark.sweep), *ROUTES[2:]]
+)
+def test_the_c_program_passes_its_selftest_and_gives_the_boxes(exported, tmp_path, name, to, options):
+    bundle = exported(name, to, **options)
+    program = new_program(bundle.path, "c")
+    assert "The self-test passed." in make(program, "selftest", flags="-Werror -pedantic")
+    assert len(np.load(program / "selftest/result0.npy")) >= 5
+    if to == "onnx":
+        make(program, "run", with_onnxruntime(), flags="")
+        np.save(tmp_path / "cloud.npy", np.ascontiguousarray(cloud()))
+        run_c(program, bundle.path, tmp_path / "cloud.npy", "-o", "results")
+        assert share_found(FRAMEWORK_BOXES[name], saved_results(program / "results")[0], 0.02) == 1
+        run_c(program, bundle.path, "--check", "device")
+        assert onnxport.verify(bundle.path, device_outputs=program / "device").verdict == "passed"
 
 
 @pytest.mark.parametrize("route", [("pointpillars", "onnx"), ("second", "libspconv")])

@@ -29,8 +29,9 @@ def load(device_group, file_path):
 
 def send(device, request):
     (given,) = request.input_node_image_list
-    modes = given.resize_mode, given.padding_mode, given.normalize_mode, given.image_format
-    assert modes == ("KP_RESIZE_DISABLE", "KP_PADDING_DISABLE", "KP_NORMALIZE_CUSTOMIZED_SUB128", "KP_IMAGE_FORMAT_RGBA8888")
+    modes = given.resize_mode, given.padding_mode, given.normalize_mode
+    assert modes == ("KP_RESIZE_DISABLE", "KP_PADDING_DISABLE", "KP_NORMALIZE_CUSTOMIZED_SUB128")
+    assert given.image_format == "KP_IMAGE_FORMAT_RGBA8888"
     assert (request.model_id, given.image.dtype, given.image.shape[2]) == (9, np.uint8, 4)
     signed = given.image[None, ..., :3].transpose(0, 3, 1, 2) - np.float32(128)
     device.outputs = device.session.run(None, {device.session.get_inputs()[0].name: signed})[::-1]
