@@ -112,6 +112,16 @@ def in_python(case, model):
     return [known[name] for name in case.results]
 
 
+def with_ties_in_order(found, expected):
+    """expf and NumPy's exp can round two equal scores apart. Only such boxes may change places."""
+    ties = np.cumsum(np.diff(expected[:, 4], prepend=2) < -2e-7)
+    found = found.copy()
+    for tie in np.flatnonzero(np.bincount(ties) > 1):
+        rows = ties == tie
+        found[rows] = found[rows][np.abs(expected[rows][:, None] - found[rows]).max(2).argmin(1)]
+    return found
+
+
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
 def test_c_gives_what_python_gives(compiled, kind):
     folder, cases = compiled[0], compiled[1][kind]
@@ -128,6 +138,8 @@ def test_c_gives_what_python_gives(compiled, kind):
                 assert found.tobytes().decode() == expected.item(), where
                 continue
             assert found.shape == expected.shape, where
+            if kind in FAMILIES:
+                found = with_ties_in_order(found, expected)
             if expected.dtype.kind != "f" or kind.__name__ in ("casts", "resampling"):
                 np.testing.assert_array_equal(found, expected, err_msg=where)
             else:  # A corner near 0 is the difference of two float32 values of up to a few hundred.

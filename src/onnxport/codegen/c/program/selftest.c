@@ -16,17 +16,41 @@ static Workspace files;
 static Tensor expected_inputs[STAGE_COUNT][MOST_PORTS];
 static int failures;
 
+static double largest_of(Tensor values) {
+    double largest = 0;
+    for (size_t i = 0, count = tensor_count(values); i < count; i++)
+        if (isfinite(tensor_get(&values, i))) largest = fmax(largest, fabs(tensor_get(&values, i)));
+    return largest;
+}
+
+static bool is_near(double found, double expected, double share, double largest) {
+    if (!isfinite(expected)) return found == expected || (isnan(found) && isnan(expected));
+    return fabs(found - expected) <= share * (fabs(expected) + largest / 100);
+}
+
+/* Two boxes can change places where their scores are equal but for rounding. */
+static bool same_boxes(Tensor found, Tensor expected) {
+    size_t count = tensor_count(expected), width = found.shape[1], score = ANSWER == ANSWER_BOXES ? 4 : width - 2;
+    const float *ours = found.data, *theirs = expected.data;
+    double largest = largest_of(expected);
+    bool is_same = tensor_count(found) == count;
+    for (size_t row = 0; row < count && is_same; row += width) {
+        size_t alike = 0;
+        for (size_t other = 0; other < count && alike < width; other += width)
+            for (alike = 0; alike < width && is_near(ours[other + alike], theirs[row + alike], 1e-4, largest);) alike++;
+        is_same = alike == width && is_near(ours[row + score], theirs[row + score], 1e-4, 1);
+    }
+    return is_same;
+}
+
 static bool agrees(Tensor found, Tensor expected, bool is_result) {
+    if (is_result && (ANSWER == ANSWER_BOXES || ANSWER == ANSWER_CLOUD_BOXES)) return same_boxes(found, expected);
     size_t stride = tensor_count(found) > MOST_VALUES ? STRIDE : 1, count = tensor_count(expected), different = 0;
     if ((tensor_count(found) + stride - 1) / stride != count) return false;
-    double share = expected.type == TYPE_FLOAT16 ? 1e-2 : expected.type <= TYPE_FLOAT64 ? 1e-4 : 0, largest = 0;
+    double share = expected.type == TYPE_FLOAT16 ? 1e-2 : expected.type <= TYPE_FLOAT64 ? 1e-4 : 0;
+    double largest = largest_of(expected);
     for (size_t i = 0; i < count; i++)
-        if (isfinite(tensor_get(&expected, i))) largest = fmax(largest, fabs(tensor_get(&expected, i)));
-    for (size_t i = 0; i < count; i++) {
-        double ours = tensor_get(&found, i * stride), theirs = tensor_get(&expected, i);
-        bool is_near = isfinite(theirs) && fabs(ours - theirs) <= share * (fabs(theirs) + largest / 100);
-        different += !(is_near || ours == theirs || (isnan(ours) && isnan(theirs)));
-    }
+        different += !is_near(tensor_get(&found, i * stride), tensor_get(&expected, i), share, largest);
     /* A label can differ where two scores are equal but for rounding. */
     return different <= (is_result && share == 0 ? count / 10000 : 0);
 }
