@@ -25,14 +25,11 @@ def _formats() -> list[str]:
     return [name for name in Image.ID if name not in (*_START_A_PROGRAM, *_WITHOUT_DECODER)]
 
 
-def _suffixes() -> tuple[str, ...]:
+def image_suffixes() -> tuple[str, ...]:
     """The usual ones first. A .pcd is a point cloud far more often than a Photo CD."""
     formats = set(_formats()) - {"PCD"}
     others = (suffix for suffix, name in Image.registered_extensions().items() if name in formats)
     return tuple(dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", *others)))
-
-
-IMAGE_SUFFIXES = _suffixes()
 
 
 def read_image(path: Path, warn: Callable[[str], None] = lambda warning: None) -> Array:
@@ -47,7 +44,8 @@ def read_image(path: Path, warn: Callable[[str], None] = lambda warning: None) -
             # Pillow opens 16-bit colour as 8-bit, and only the decoder's settings tell.
             is_deep = stored.mode.startswith("I") or bool(re.search(r";16[BLN]", str(stored.tile[:1])))
             has_more = getattr(stored, "is_animated", False) and stored.format not in ("MPO", "PSD")
-            pixels = _rgb(ImageOps.exif_transpose(stored))
+            ImageOps.exif_transpose(stored, in_place=True)
+            pixels = _rgb(stored)
     except MemoryError:
         raise
     except Exception as error:  # Pillow's rarer decoders raise every kind.
@@ -72,4 +70,4 @@ def _rgb(image: Image.Image) -> Array:
         image = Image.fromarray(np.rint(np.clip(values, 0, white) * (255 / white)).astype(np.uint8))
     if image.mode == "P":
         image = image.convert("RGBA")
-    return np.asarray(image.convert("RGB"))
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

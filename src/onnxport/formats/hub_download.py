@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,19 @@ _LOG_IN = "log in with: hf auth login (or set HF_TOKEN)"
 
 def download_settings(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """The folder of that revision in the cache, with the small files that match."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     log.info("Looking up hf:%s", repository)
+    snapshot = partial(snapshot_download, repository, allow_patterns=[*patterns], tqdm_class=_progress(""))
     with _explained(repository, revision):
-        folder = snapshot_download(repository, revision=revision, allow_patterns=[*patterns], tqdm_class=_progress(""))
-    return Path(str(folder))
+        try:
+            return Path(str(snapshot(revision=revision)))
+        except errors.LocalEntryNotFoundError as error:
+            if not isinstance(cause := error.__cause__, errors.HfHubHTTPError) or cause.response.status_code != 404:
+                raise
+        # A mirror may list a commit whose files it does not have. A download names the one that it has.
+        first = hf_hub_download(repository, patterns[0], revision=revision, tqdm_class=_progress(""))
+        return Path(str(snapshot(revision=Path(str(first)).parent.name)))
 
 
 def download_file(repository: str, commit: str, name: str, cache: Path) -> bool:
