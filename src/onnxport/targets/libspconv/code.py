@@ -1,52 +1,49 @@
-"""The code in the report: the voxels in Python, and the engine in C++."""
+"""The runtimes of a LiDAR bundle: libspconv for the backbone, and onnxruntime for a head, as in its check."""
 
-import json
+from pathlib import Path
 
-from onnxport.codegen.flow import add_inputs
-from onnxport.codegen.script import Script, literal
+from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import Manifest
-from onnxport.core.target import Snippet
+from onnxport.core.target import Runtime, RuntimesByLanguage
 from onnxport.data.points import voxelize_step
 from onnxport.targets.libspconv.build import Details
-from onnxport.targets.onnx_file import onnxruntime_code
+from onnxport.targets.onnx_file import onnxruntime_in_c
+
+_MAKEFILE = """
+# The folder libraries/3DSparseConvolution of NVIDIA's Lidar_AI_Solution. Its parser needs protobuf.
+SPCONV ?= 3DSparseConvolution
+SPCONV_LIB ?= $(SPCONV)/libspconv/lib/aarch64_cuda12.8
+CUDA_HOME ?= /usr/local/cuda
+CXXFLAGS ?= -O2
+SPCONV_FLAGS = -std=c++14 -I. -isystem $(SPCONV)/src -isystem $(SPCONV)/libspconv/include -isystem $(CUDA_HOME)/include
+RUNTIME_FILES += onnx-parser.o onnx-ml.pb.o onnx-operators-ml.pb.o
+RUNTIME_LIBS += -L$(SPCONV_LIB) -lspconv -L$(CUDA_HOME)/lib64 -lcudart -lprotobuf -lstdc++ -pthread
+vpath %.cpp $(SPCONV)/src $(SPCONV)/src/onnx
+libspconv_network.o: bundle.h
+%.o: %.cpp
+\t$(CXX) $(SPCONV_FLAGS) $(CPPFLAGS) $(CXXFLAGS) -c $< -o $@
+"""
 
 
-def snippets(manifest: Manifest) -> list[Snippet]:
-    script = Script()
-    for port, name in add_inputs(script, manifest.ends).items():
-        script.add(f"{name}.tofile({literal(f'{port}.raw')})")
-    note = "This needs an NVIDIA GPU, and has not run. Its calls follow NVIDIA's sample programs."
-    return [
-        Snippet("From points to voxels", str(script)),
-        Snippet("In libspconv (C++)", _engine(manifest), note, "cpp"),
-        *(Snippet("From the map to boxes, in onnxruntime", _head(manifest, file)) for file in manifest.stages[1:]),
-    ]
-
-
-def _head(manifest: Manifest, file: str) -> str:
-    """It starts from the engine's output, saved as .npy."""
-    head = manifest.interface_of(file).model_copy(deep=True)
-    head.inputs[0].preprocess[:0] = manifest.outputs[0].postprocess
-    return onnxruntime_code(manifest, {file: head})
-
-
-def _engine(manifest: Manifest) -> str:
-    grid, step = ", ".join(map(str, manifest.target.details(Details).grid)), voxelize_step(manifest.inputs)
+def _in_c(manifest: Manifest, file: str) -> Runtime:
+    if file != manifest.target.file:
+        return onnxruntime_in_c(manifest, file)
+    for port in manifest.outputs:
+        if not port.shape or not all(isinstance(size, int) for size in port.shape):
+            raise OnnxportError(
+                f"onnxport has no C code for the sparse output {port.name!r}.",
+                "Export the dense map that the backbone makes of it.",
+            )
+    step, grid = voxelize_step(manifest.inputs), manifest.target.details(Details).grid
     assert step is not None
-    file, precision = json.dumps(manifest.target.file), "Int8" if manifest.target.precision == "int8" else "Float16"
-    lines = [
-        '#include "onnx-parser.hpp"',
-        '#include "spconv/engine.hpp"',
-        "",
-        f"auto engine = spconv::load_engine_from_onnx({file}, spconv::Precision::{precision});",
-        "",
-        "// features and coords point to the two arrays from above, in GPU memory. They have `count` rows.",
-        f"engine->input(0)->features().reference(features, {{count, {step.channels}}}, spconv::DataType::Float16);",
-        "engine->input(0)->indices().reference(coords, {count, 4}, spconv::DataType::Int32);",
-        f"engine->input(0)->set_grid_size({{{grid}}});",
-        "engine->forward(stream);",
-        "",
-        "auto& result = engine->output(0)->features();  // float16, in GPU memory",
-        *(f"// Then {step.describe()}." for port in manifest.outputs[:1] for step in port.postprocess),
-    ]
-    return "\n".join(lines) + "\n"
+    settings = {"int8_engine": manifest.target.precision == "int8", "max_voxels": step.max_voxels}
+    return Runtime(
+        Path(__file__).with_name("libspconv_network.cpp"),
+        "libspconv 1.3",
+        _MAKEFILE,
+        settings | {"channels": step.channels} | {f"grid_{axis}": size for axis, size in enumerate(grid)},
+        "This program needs an NVIDIA GPU, and has not run on one.",
+    )
+
+
+CODE: RuntimesByLanguage = {"c": _in_c}

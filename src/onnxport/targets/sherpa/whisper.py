@@ -95,32 +95,21 @@ class WhisperFamily(Family):
             logits.append(results["logits"][:, -1])
         return {"logits": np.stack(logits, 1)}
 
-    def transcribe(self, audio: Array, decode: Callable[[Array], Heard]) -> str:
-        return join_texts(self._all_words(piece, decode) for piece in cut_at_pauses([audio], SAMPLE_RATE))
+    def feeding(self) -> partial[str]:
+        most_tokens = min(_TOKENS_A_SECOND * LONGEST_SECONDS, self._whisper.context // 2) - _UNCOUNTED
+        return partial(feed_whisper, most_tokens=most_tokens, shortest_to_halve=_SHORTEST_TO_HALVE * SAMPLE_RATE)
 
-    def _all_words(self, audio: Array, decode: Callable[[Array], Heard]) -> str:
+
+def feed_whisper(audio: Array, decode: Callable[[Array], Heard], most_tokens: int, shortest_to_halve: int) -> str:
+    def all_words(piece: Array) -> str:
         """Where sherpa-onnx runs out of tokens before the speech ends, each half gets as many as the whole did."""
-        heard = decode(np.pad(audio, (0, LONGEST_SECONDS * SAMPLE_RATE - len(audio))))
-        most = min(_TOKENS_A_SECOND * LONGEST_SECONDS, self._whisper.context // 2)
-        if heard.tokens < most - _UNCOUNTED or len(audio) < _SHORTEST_TO_HALVE * SAMPLE_RATE:
+        heard = decode(np.pad(piece, (0, LONGEST_SECONDS * SAMPLE_RATE - len(piece))))
+        if heard.tokens < most_tokens or len(piece) < shortest_to_halve:
             return heard.text
-        cut = quietest_place(audio, SAMPLE_RATE, len(audio) // 3, 2 * len(audio) // 3)
-        return join_texts(self._all_words(half, decode) for half in (audio[:cut], audio[cut:]))
+        cut = quietest_place(piece, SAMPLE_RATE, len(piece) // 3, 2 * len(piece) // 3)
+        return join_texts(map(all_words, (piece[:cut], piece[cut:])))
 
-    def decoding_code(self) -> list[str]:
-        return [
-            "",
-            "while len(audio):",
-            f"    cut = min(len(audio), {LONGEST_SECONDS} * rate)  # sherpa-onnx would drop the rest",
-            "    if cut < len(audio):  # so cut in the quietest fifth of a second",
-            "        starts = range(cut // 2, cut - 5 * rate, rate // 20)",
-            "        cut = min(starts, key=lambda at: audio[at : at + rate // 5].std()) + rate // 10",
-            "    stream = recognizer.create_stream()",
-            f"    stream.accept_waveform(rate, np.pad(audio[:cut], (0, {LONGEST_SECONDS} * rate - cut)))",
-            "    recognizer.decode_stream(stream)",
-            "    print(stream.result.text.strip())",
-            "    audio = audio[cut:]",
-        ]
+    return join_texts(map(all_words, cut_at_pauses([audio], SAMPLE_RATE)))
 
 
 def _token_reader(tokens: Path, encoder: Path) -> Run:
