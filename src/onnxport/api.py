@@ -132,8 +132,10 @@ def inspect(path: Any) -> dict[str, Any]:
 
 def _parse_only(options: dict[str, Any], allowed: tuple[str, ...], command: str) -> Options:
     from onnxport.core.options import Options
+    from onnxport.routes import require_known_precision
 
     parsed = Options.parse(options)
+    require_known_precision(parsed.precision)
     for name in sorted(parsed.given() - set(allowed)):
         raise OnnxportError(f"{parsed.flag(name)} does not apply to {command}.", "Leave it out.")
     return parsed

@@ -6,6 +6,8 @@ from pathlib import Path
 from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
+from onnxport.core.options import is_quantized
+from onnxport.core.options.general import USUAL_PRECISIONS
 from onnxport.core.running import END_TO_END, Candidate
 from onnxport.formats.bundle import MANIFEST, changed_files, is_bundle, read_manifest
 from onnxport.routes import find_target
@@ -20,6 +22,8 @@ def open_manifest(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
     if manifest.verdict == "failed":
         raise OnnxportError(f"{folder} holds the report of a failed export, and no model.", "Name a bundle.")
+    if manifest.target.precision not in (*USUAL_PRECISIONS, *find_target(manifest.target.name).precisions):
+        raise OnnxportError("The manifest has no valid target.precision.", "Restore it, or export again.")
     return manifest
 
 
@@ -29,7 +33,7 @@ def reopen(folder: Path, manifest: Manifest, job: Job, *, simulate: bool = True)
     candidates, why_not = target.reopen(folder, manifest, job), ""
     if target.rebuild is None:
         return candidates
-    if simulate and manifest.target.precision == "int8":
+    if simulate and is_quantized(manifest.target.precision):
         try:
             return [*candidates, target.rebuild(folder, manifest, job)]
         except OnnxportError as error:

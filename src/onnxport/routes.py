@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from onnxport.core.errors import OnnxportError, nearest
-from onnxport.core.options import Options
+from onnxport.core.options import Options, Precision
+from onnxport.core.options.general import USUAL_PRECISIONS
 from onnxport.core.source import Source
 from onnxport.core.target import Target
 from onnxport.formats.bundle import is_bundle
@@ -97,6 +98,15 @@ def check_route(source: Source, target: Target, options: Options) -> None:
         calibrates = name == "samples" and target.calibrates and (options.precision or options.recipe)
         if not calibrates and name not in honoured:
             raise OnnxportError(f"{options.flag(name)} has no effect with --no-verify.", "Leave out one of them.")
+
+
+def require_known_precision(precision: Precision | None) -> None:
+    """Where no one target decides. A misspelt name would count as a quantised format, and get its wider limits."""
+    if precision in (None, "auto", *USUAL_PRECISIONS):
+        return
+    known = dict.fromkeys([*USUAL_PRECISIONS, *(each for target in all_targets() for each in target.precisions)])
+    if precision not in known:
+        raise OnnxportError(f"There is no number format {precision!r}.", f"The formats are: {', '.join(known)}")
 
 
 def refuse_options(options: Options, honoured: frozenset[str], where: str) -> None:

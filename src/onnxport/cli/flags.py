@@ -11,6 +11,7 @@ import click
 
 from onnxport.core.options import Options
 from onnxport.core.options.declare import Flag, is_file_option
+from onnxport.core.options.general import USUAL_PRECISIONS
 from onnxport.targets import TARGETS
 from onnxport.tasks import TASKS
 
@@ -89,7 +90,9 @@ def one_of(choices: Callable[[click.Context], Iterable[str]]) -> Completer:
 
 def _completer(name: str, words: list[str]) -> Completer | None:
     if name == "chip":
-        return one_of(_chips)
+        return one_of(lambda ctx: _listed(ctx, "CHIPS"))
+    if name == "precision":
+        return one_of(lambda ctx: dict.fromkeys([*USUAL_PRECISIONS, *_listed(ctx, "PRECISIONS"), "auto"]))
     if name == "task":
         return one_of(lambda ctx: TASKS)
     return one_of(lambda ctx: words) if words else None
@@ -100,10 +103,10 @@ def _words(annotation: Any) -> list[str]:
     return list(parts) if get_origin(annotation) is Literal else [word for part in parts for word in _words(part)]
 
 
-def _chips(ctx: click.Context) -> Iterator[str]:
-    """Those of the chosen target. Its list is run as a file, since importing its package would load onnx."""
+def _listed(ctx: click.Context, what: str) -> Iterator[str]:
+    """From the chosen target's chips.py. That is run as a file, since importing its package would load onnx."""
     for name, module in TARGETS.items():
         spec = find_spec(module) if (ctx.params.get("to") or name).lower() == name else None
         for folder in (spec and spec.submodule_search_locations) or ():
             if (path := Path(folder, "chips.py")).is_file():
-                yield from runpy.run_path(str(path))["CHIPS"]
+                yield from runpy.run_path(str(path)).get(what, ())

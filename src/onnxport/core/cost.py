@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel
 
+from onnxport.core.interface import optional
+
 
 class LayerCost(BaseModel):
     name: str
@@ -10,19 +12,19 @@ class LayerCost(BaseModel):
 
 
 class Cost(BaseModel):
-    """Sizes are in bytes. For a chain of files, each figure is the sum."""
+    """Sizes are in bytes. For a chain of files, each figure is the sum. A figure that nobody gives is left out."""
 
     basis: str
     """Where the figures come from, and what they leave out."""
     file_size: int
-    weight_memory: int
-    working_memory: int
-    macs: int
+    weight_memory: int | None = optional()
+    working_memory: int | None = optional()
+    macs: int | None = optional()
     """Multiply-accumulates for one input."""
-    cycles: int
-    clock_mhz: int
-    estimated_ms: float
+    cycles: int | None = optional()
+    clock_mhz: int | None = optional()
+    estimated_ms: float | None = optional()
     """The cycles at that clock."""
-    heaviest_layers: list[LayerCost]
-    cpu_operators: dict[str, int]
+    heaviest_layers: list[LayerCost] | None = optional()
+    cpu_operators: dict[str, int] | None = optional()
     """How many layers of each operator do not run on the NPU."""

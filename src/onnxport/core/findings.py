@@ -20,7 +20,8 @@ class Finding(BaseModel):
 class ChipResult(BaseModel):
     """A row in the comparison of chips."""
 
-    chip: str
+    chip: str | None = None
+    """None for a target that builds one file for every device."""
     precision: Precision | None = None
     cost: Cost | None = None
     """None where nothing was built."""

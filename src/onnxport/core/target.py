@@ -81,7 +81,10 @@ class Toolchain:
     licence: str
     install: Callable[[str, bool], Path]
     """Takes a version and whether to install it again. Makes it the one in use, and returns its Python."""
-    installed_version: Callable[[], str]
+    installed_version: Callable[[str], str | None]
+    """That of a package in its environment."""
+    other_packages: tuple[str, ...] = ()
+    """Those of that environment whose versions a manifest records too."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from onnxport.core.accuracy import Evaluation
 from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
-from onnxport.core.options import Options
+from onnxport.core.options import Options, is_quantized
 from onnxport.core.progress import with_progress
 from onnxport.core.running import Candidate, Sample
 from onnxport.data.bounds import require_within_bounds
@@ -66,7 +66,7 @@ def _grades(build: Candidate, samples: list[Sample], truth: GroundTruth) -> Grad
 
 
 def _warn_of_calibration(manifest: Manifest, job: Job) -> None:
-    if manifest.budget is None or manifest.target.precision != "int8":
+    if manifest.budget is None or not is_quantized(manifest.target.precision):
         return
     known = manifest.source.samples
     calibrated = {known[name].sha256 for name in manifest.budget.calibration_samples if name in known}

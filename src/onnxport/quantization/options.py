@@ -1,7 +1,7 @@
 """Which options ask for a search, and which of them contradict each other."""
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.options import Options
+from onnxport.core.options import Options, is_quantized
 from onnxport.core.target import Target
 
 
@@ -19,7 +19,7 @@ def check_budget_options(target: Target, options: Options) -> None:
         "min_agreement": no_budget,
         "max_drop": (not options.labels and "without --labels") or no_budget,
         "measure": not options.verify and "with --no-verify",
-        "time_limit": options.precision not in ("auto", "int8") and "without --precision auto or int8",
+        "time_limit": not (auto or is_quantized(options.precision)) and "without --precision auto or int8",
         "recipe": (target.quantization is None and f"for {target.name}") or (options.precision and "with --precision"),
     }
     for name, conflict in conflicts.items():

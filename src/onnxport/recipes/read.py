@@ -15,7 +15,7 @@ from onnxport.core.options import Options
 from onnxport.core.options.declare import Flag, is_file_option
 from onnxport.formats.files import read_text, require_content
 from onnxport.formats.hub import is_hub_name
-from onnxport.routes import find_target
+from onnxport.routes import find_target, require_known_precision
 
 RECIPE = "onnxport.toml"
 _REQUIRED = ("source", "to", "out")
@@ -135,10 +135,11 @@ def _options(table: Table, base: Path, chip: str | None = None) -> Options:
         if is_file_option(Options, key):
             given[key] = [_path(v, key, base) for v in value] if isinstance(value, list) else _path(value, key, base)
         try:
-            Options.parse({key: given[key]})
+            parsed = Options.parse({key: given[key]})
         except OnnxportError as error:
             cause = error.message.removeprefix(f"{Options.flag(key)} {given[key]}")
             raise OnnxportError(f"{key} = {value!r}{cause}", error.hint) from None
+        require_known_precision(parsed.precision)
     return Options.parse(given)
 
 

@@ -92,8 +92,8 @@ def _public(number: str) -> str:
 
 
 def _version(name: str, toolchain: Toolchain | None = None) -> str | None:
-    if toolchain and name == toolchain.package:
-        return _public(toolchain.installed_version())
+    if toolchain and name in (toolchain.package, *toolchain.other_packages):
+        return _public(toolchain.installed_version(name) or "")
     try:
         return _public(version(name))
     except PackageNotFoundError:

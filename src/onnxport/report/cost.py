@@ -13,26 +13,30 @@ def _count_text(count: int) -> str:
 
 
 def cost_figures(cost: Cost) -> dict[str, str]:
-    return {
-        "File size": size_text(cost.file_size),
-        "Weight memory": size_text(cost.weight_memory),
-        "Working memory": size_text(cost.working_memory),
-        "Multiply-accumulates": _count_text(cost.macs),
-        "Cycles": _count_text(cost.cycles),
-        f"Estimated time at {cost.clock_mhz / 1000:g} GHz": f"{cost.estimated_ms:.2f} ms",
-        "On the CPU": ", ".join(f"{count} {name}" for name, count in cost.cpu_operators.items()) or "nothing",
-    }
+    sizes = {"File size": cost.file_size, "Weight memory": cost.weight_memory, "Working memory": cost.working_memory}
+    counts = {"Multiply-accumulates": cost.macs, "Cycles": cost.cycles}
+    figures = {title: size_text(size) for title, size in sizes.items() if size is not None}
+    figures |= {title: _count_text(count) for title, count in counts.items() if count is not None}
+    if cost.clock_mhz and cost.estimated_ms is not None:
+        figures[f"Estimated time at {cost.clock_mhz / 1000:g} GHz"] = f"{cost.estimated_ms:.2f} ms"
+    if cost.cpu_operators is not None:
+        figures["On the CPU"] = ", ".join(f"{count} {name}" for name, count in cost.cpu_operators.items()) or "nothing"
+    return figures
 
 
 def heaviest_layers(cost: Cost) -> list[str]:
+    if not (cost.cycles and cost.heaviest_layers):
+        return []
     return [
         f"{each.operator} {each.name!r}: {each.cycles / cost.cycles:.0%} of the cycles" for each in cost.heaviest_layers
     ]
 
 
 def cost_lines(cost: Cost) -> list[str]:
-    figures = [f"{title}: {value}" for title, value in cost_figures(cost).items()]
-    return [*figures, "Heaviest layers:", *(f"  {line}" for line in heaviest_layers(cost)[:3]), cost.basis]
+    lines = [f"{title}: {value}" for title, value in cost_figures(cost).items()]
+    if heaviest := heaviest_layers(cost):
+        lines += ["Heaviest layers:", *(f"  {line}" for line in heaviest[:3])]
+    return [*lines, cost.basis]
 
 
 def chip_rows(chips: Sequence[ChipResult]) -> list[list[str]]:

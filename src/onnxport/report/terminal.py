@@ -166,10 +166,10 @@ def print_findings(console: Console, result: Findings) -> None:
 
 
 def _print_comparison(console: Console, result: Findings) -> None:
-    by_chip = {row.chip: [each for each in result.findings if each.chip == row.chip] for row in result.chips}
+    by_chip = {str(row.chip): [each for each in result.findings if each.chip == row.chip] for row in result.chips}
     counts = ["Findings", *(str(len(findings)) for findings in by_chip.values())]
     _print_table(console, ["", *by_chip], [*chip_rows(result.chips), counts])
-    if any(row.cost for row in result.chips):
+    if any(row.cost and row.cost.cycles for row in result.chips):
         say(console, "The times are estimates from the compiler's cycles, for one NPU core. A board will be slower.")
     for chip, findings in by_chip.items():
         _section(console, f"Findings for the {chip}", grouped(findings))

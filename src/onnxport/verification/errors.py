@@ -11,7 +11,7 @@ from onnxport.core.options import Precision
 from onnxport.processing import Array
 from onnxport.verification.channels import channel_scales
 
-_UNIT_ROUNDING: dict[Precision, float] = {"fp32": 2.0**-22, "fp16": 2.0**-12, "int8": 2.0**-12}
+_FULL_ROUNDING, _SMALL_ROUNDING = 2.0**-22, 2.0**-12
 """The absolute error of a value that was rounded while it was near 1, as a probability is."""
 _QUIET = 1e-3
 """An answer that is this much smaller than the usual one is judged as if it were no smaller."""
@@ -61,7 +61,7 @@ class Scale:
         self._pooled, self._compared = pooled, 0
         self._squared_errors: dict[int, Array] = {}
         self._are_probabilities = precision == "fp16" and all(o.min() >= 0 and o.max() <= 1 for o in expected if o.size)
-        self._rounding = _UNIT_ROUNDING[precision]
+        self._rounding = _FULL_ROUNDING if precision == "fp32" else _SMALL_ROUNDING
         self._largest, self._allowed_for_steps = 0.0, False
 
     @property
@@ -79,7 +79,7 @@ class Scale:
         # All zeros may be a probability below the first step, or a small output that was lost.
         if _is_few_steps(expected) or (_comes_in_steps(actual) and (actual.any() or self._usual > _FAINT)):
             self._allowed_for_steps = True
-            difference -= _UNIT_ROUNDING["fp32"]
+            difference -= _FULL_ROUNDING
             np.maximum(difference, 0, out=difference)
         if self._are_probabilities:
             difference /= _steepness(finite(expected))

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.core.interface import Input
+from onnxport.core.options import is_quantized
 from onnxport.core.running import END_TO_END, WHOLE_MODEL
 from onnxport.core.stages import feed_for
 from onnxport.core.target import Built
@@ -35,7 +36,7 @@ def _save(answers: Expected, built: Built, folder: Path) -> StoredSet | None:
     # A device rarely computes in fp32, which alone is fair to extreme inputs.
     fair = [index for index, sample in enumerate(answers.samples) if not sample.extreme]
     # An accuracy budget is a share of all the samples, which a few of them need not meet.
-    keep_all = any(candidate.precision == "int8" for candidate in built.candidates)
+    keep_all = any(is_quantized(candidate.precision) for candidate in built.candidates)
     stored, size = None, 0
     for number, index in enumerate(fair):
         if not keep_all and number >= (ENOUGH if size > _MOST_BYTES else _MOST_SAMPLES):

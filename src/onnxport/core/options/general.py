@@ -8,8 +8,14 @@ from pydantic import AfterValidator, Field, PlainSerializer
 
 from onnxport.core.options.declare import AnyCase, File, Files, Flag, OptionGroup, Pairs
 
-Precision = Literal["fp32", "fp16", "int8"]
+Precision = str
+"""The name of a number format. Each target lists its own, and any but fp32 and fp16 is quantised."""
+USUAL_PRECISIONS = ("fp32", "fp16", "int8")
 DEFAULT_BUDGET = 0.99
+
+
+def is_quantized(precision: Precision | None) -> bool:
+    return precision not in (None, "auto", "fp32", "fp16")
 
 
 def _file_stem(name: str) -> str:
@@ -65,9 +71,13 @@ class PrecisionOptions(OptionGroup):
     _default_budget: float = DEFAULT_BUDGET
 
     precision: Annotated[
-        Literal[Precision, "auto"] | None,
+        Precision | None,
         AnyCase,
-        Flag("fp32, fp16, int8, or auto for the smallest that meets the budget. Default: the target's own.", "FORMAT"),
+        Flag(
+            "fp32, fp16, int8 or another format of the target, or auto for the smallest that meets the budget. "
+            "Default: the target's own.",
+            "FORMAT",
+        ),
     ] = None
     min_agreement: Annotated[
         float | None,
@@ -101,7 +111,7 @@ class PrecisionOptions(OptionGroup):
     def budget_for(self, precision: Precision) -> float | None:
         """The least agreement for a build in this format. None where it is held to the limits of rounding."""
         asked = self.min_agreement or self.max_drop is not None or self.precision == "auto"
-        return self.budget if precision == "int8" or (precision == "fp16" and asked) else None
+        return self.budget if is_quantized(precision) or (precision == "fp16" and asked) else None
 
 
 class VerifyOptions(OptionGroup):

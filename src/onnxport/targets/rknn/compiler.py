@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from tempfile import mkdtemp
+
+import onnx_ir as ir
 
 from onnxport.core.errors import RunError
 from onnxport.core.job import Job
@@ -12,13 +15,13 @@ from onnxport.formats.onnx import write_onnx
 from onnxport.passes.precision.formats import quantized_operators
 from onnxport.processing import Array
 from onnxport.runtimes.worker import WorkerTimedOut
-from onnxport.targets.rknn.bisection import with_node
 from onnxport.targets.rknn.build_log import SPLITTING_RULE, compiler_errors, layers, split_convolution
 from onnxport.targets.rknn.cost import Compiled
 from onnxport.targets.rknn.details import Details, Quantizer, onnx_file
-from onnxport.targets.rknn.inputs import device_interface, normalization_config
+from onnxport.targets.rknn.inputs import device_interface, noise_dataset, normalization_config
 from onnxport.targets.rknn.settings import toolkit_settings
 from onnxport.targets.rknn.toolkit import Toolkit, tensor_names
+from onnxport.targets.shared.bisection import with_node
 
 
 class Compiler:
@@ -65,7 +68,14 @@ class Compiler:
         """A node that stopped one int8 recipe stops the next one too."""
         if quantized in self._explained:
             return self._explained[quantized]
-        found = with_node(error, self.model, {**self._settings, "target_platform": self._chip}, quantized, self._job)
+        toolkit, config = Toolkit(self._job), {**self._settings, "target_platform": self._chip}
+
+        def build(part: ir.Model) -> None:
+            path = Path(mkdtemp(dir=self._job.scratch), "part.onnx")
+            write_onnx(part, path)
+            toolkit.build(path, path.with_suffix(".rknn"), config, noise_dataset(Model.of(part)) if quantized else None)
+
+        found = with_node(error, self.model, build)
         return found if found is error else self._explained.setdefault(quantized, found)
 
     def _check_tensor_order(self, path: Path) -> None:

@@ -11,14 +11,14 @@ from onnxport.passes.contrib import EXPAND_CONTRIB
 from onnxport.passes.graph import node_text
 from onnxport.passes.inline_branches import INLINE_BRANCHES
 from onnxport.passes.metadata import SET_METADATA
+from onnxport.passes.plain_inputs import DROP_UNUSED_INPUTS, FLOAT_INPUTS, SCALARS_AS_VECTORS
 from onnxport.passes.precision.dequantize import TO_QDQ
 from onnxport.passes.precision.formats import already_quantized
 from onnxport.passes.simplify import Simplifier
 from onnxport.passes.standard import standard_passes
-from onnxport.targets.rknn.bisection import NOTE_SOURCE_TENSORS
 from onnxport.targets.rknn.chips import FORMATS
-from onnxport.targets.rknn.inputs import DROP_UNUSED_INPUTS, FLOAT_INPUTS, SCALARS_AS_VECTORS
 from onnxport.targets.rknn.quirks import INTEGER_TIMES_ZERO, QUIRKS
+from onnxport.targets.shared.bisection import NOTE_SOURCE_TENSORS
 
 NEWEST_OPSET = 19
 _DEQUANTIZE = "Add --dequantize to turn it back into a float model, or start from the float model."

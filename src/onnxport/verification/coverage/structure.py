@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxport.core.errors import RunError
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.options import Options, Precision
+from onnxport.core.options import Options, Precision, is_quantized
 from onnxport.core.traversal import all_graphs, all_nodes, subgraphs
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.passes.standard import standard_passes
@@ -51,7 +51,7 @@ class Structure:
 
     def __init__(self, source: Form, candidate: Callable[[], Model], job: Job, precisions: Set[Precision]) -> None:
         self.source, self._candidate, self._job = source, candidate, job
-        self._half, self._is_quantised = precisions != {"fp32"}, "int8" in precisions
+        self._half, self._is_quantised = precisions != {"fp32"}, any(map(is_quantized, precisions))
         self._digest = cache(lambda table: weight_digest(table.tensor, half=self._half))
 
     @cached_property

@@ -15,6 +15,7 @@ from onnxport.core.errors import RunError
 from onnxport.core.job import Job
 from onnxport.core.manifest import Check, Evidence
 from onnxport.core.model import MAIN, Model
+from onnxport.core.options import is_quantized
 from onnxport.core.progress import log
 from onnxport.core.running import WHOLE_MODEL, Candidate, Run, Sample, Tensors
 from onnxport.core.target import Built
@@ -102,7 +103,7 @@ class _Survey:
     def __init__(self, pair: Pair, checks: list[Check], expected: Expected, job: Job) -> None:
         self._pair, self._job, self._source, self._reach = pair, job, Form(pair.source), Reach()
         precisions = {check.precision for check in checks}
-        self._is_quantised = "int8" in precisions
+        self._is_quantised = any(map(is_quantized, precisions))
         self._structure = Structure(self._source, pair.candidate, job, precisions)
         compared = {name for check in checks for name in check.samples}
         self._samples = [sample for sample in expected.samples if sample.name in compared]

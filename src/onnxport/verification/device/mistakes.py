@@ -11,6 +11,7 @@ from onnxport.core.arrays import finite, rms
 from onnxport.core.errors import RunError
 from onnxport.core.interface import Output
 from onnxport.core.manifest import Manifest
+from onnxport.core.options import is_quantized
 from onnxport.core.progress import log
 from onnxport.core.running import Candidate, Run, Tensors
 from onnxport.processing import Array, L2Normalize, apply_steps
@@ -45,7 +46,7 @@ def explain(
         proof = f"Run so, {bare.file} gives the device's outputs here, within {max(found.values()):.2g}."
         return names, f"The cause: {cause}. {proof}"
     words = "None of the usual mistakes gives these outputs."
-    if tolerances.precision != "int8" and trials.distance(stored.expected) < _ROUNDING:
+    if not is_quantized(tolerances.precision) and trials.distance(stored.expected) < _ROUNDING:
         words += f" If the device computes with fewer bits than {tolerances.precision}, say so with --precision."
     return [], words
 

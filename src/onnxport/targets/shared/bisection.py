@@ -1,11 +1,8 @@
-"""Finding the node that the toolkit cannot build, by building ever shorter and longer beginnings of the graph."""
+"""Finding the node that a toolchain cannot build, by building ever shorter and longer beginnings of the graph."""
 
 import shlex
 from bisect import bisect_left
-from collections.abc import Collection
-from pathlib import Path
-from tempfile import mkdtemp
-from typing import Any
+from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
@@ -13,7 +10,6 @@ from onnxport.core.errors import RunError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
 from onnxport.core.progress import log
-from onnxport.formats.onnx import write_onnx
 from onnxport.passes.graph import (
     data_inputs,
     is_used,
@@ -24,8 +20,6 @@ from onnxport.passes.graph import (
     varying_values,
 )
 from onnxport.passes.shapes import infer_shapes
-from onnxport.targets.rknn.inputs import noise_dataset
-from onnxport.targets.rknn.toolkit import Toolkit
 
 _SOURCE_TENSORS = "onnxport.source_tensors"
 
@@ -39,25 +33,22 @@ def _note_source_tensors(model: Model, job: Job) -> None:
 NOTE_SOURCE_TENSORS = Pass("note-source-tensors", _note_source_tensors)
 
 
-def with_node(error: RunError, model: Model, config: dict[str, Any], quantized: bool, job: Job) -> RunError:
+def with_node(error: RunError, model: Model, build: Callable[[ir.Model], object]) -> RunError:
     """The error of a build, with the first node that causes it and a cut that builds, where those can be found."""
-    onnx, toolkit = model.onnx.clone(), Toolkit(job)
+    onnx = model.onnx.clone()
     infer_shapes(onnx)
     varying = varying_values(onnx.graph)
     nodes = [node for node in onnx.graph if node.outputs[0] in varying]
 
     def builds(part: ir.Model) -> bool:
-        path = Path(mkdtemp(dir=job.scratch), "part.onnx")
-        write_onnx(part, path)
-        dataset = noise_dataset(Model.of(part)) if quantized else None
         try:
-            toolkit.build(path, path.with_suffix(".rknn"), config, dataset)
+            build(part)
         except RunError:
             return False
         return True
 
     def fails_up_to(index: int) -> bool:
-        log.info("Looking for the node that the toolkit cannot build: %d of %d nodes", index + 1, len(nodes))
+        log.info("Looking for the node that cannot be built: %d of %d nodes", index + 1, len(nodes))
         return not builds(_ending_at(onnx, _ends_without(onnx.graph, nodes[index + 1 :])))
 
     if not builds(_one_relu()) or (first := bisect_left(range(len(nodes)), True, key=fails_up_to)) == len(nodes):

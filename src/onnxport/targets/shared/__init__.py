@@ -1,0 +1,1 @@
+"""What several targets have in common. No target imports another."""
