@@ -4,6 +4,8 @@ TARGETS = {
     "onnx": "onnxport.targets.onnx",
     "rknn": "onnxport.targets.rknn",
     "kneron": "onnxport.targets.kneron",
+    "ncnn": "onnxport.targets.ncnn",
+    "openvino": "onnxport.targets.openvino",
     "libspconv": "onnxport.targets.libspconv",
     "sherpa-onnx": "onnxport.targets.sherpa",
 }

@@ -1,0 +1,57 @@
+"""Tencent's ncnn as a target, through its converter pnnx."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from onnxport.core.findings import Findings
+from onnxport.core.job import Job
+from onnxport.core.manifest import Manifest
+from onnxport.core.model import Model
+from onnxport.core.running import Candidate, Sample
+from onnxport.core.target import QuantizationPlan, Scheme, Target
+from onnxport.passes.standard import check_rewrite_options
+from onnxport.targets.ncnn import environment
+from onnxport.targets.ncnn.build import build
+from onnxport.targets.ncnn.rewriting import NEWEST_OPSET, passes
+from onnxport.targets.ncnn.runtime import Details, ncnn_candidate
+from onnxport.targets.shared.converting import CONVERTER_OPTIONS, trial_build
+
+
+def _check_options(job: Job) -> None:
+    check_rewrite_options(job, NEWEST_OPSET)
+    environment.installed_versions()
+
+
+def _check(path: Path, job: Job) -> Findings:
+    _check_options(job)
+    return trial_build(path, job, passes, build, job.options.precision or "fp32")
+
+
+def _quantization(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
+    """No package has ncnn2table and ncnn2int8, so there is no int8."""
+    return QuantizationPlan([Scheme("fp16", "fp16", partial(build, model, job, precision="fp16"))])
+
+
+def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
+    target = manifest.target
+    return [ncnn_candidate(folder / str(target.file), manifest.ends, target.details(Details), target.precision, job)]
+
+
+TARGET = Target(
+    name="ncnn",
+    accepts=("dense graph",),
+    options=CONVERTER_OPTIONS,
+    precisions=("fp32", "fp16"),
+    passes=passes,
+    build=partial(build, precision="fp32"),
+    quantization=_quantization,
+    calibrates=False,
+    reopen=_reopen,
+    static_shapes=True,
+    check=_check,
+    check_options=_check_options,
+    missing=environment.missing,
+    toolchain=environment.TOOLCHAIN,
+    caveats=("Other processors, and Vulkan: the files ran on this PC's CPU, and nothing ran on a device.",),
+)

@@ -1,0 +1,93 @@
+"""A graph through pnnx, and once through ncnn: pnnx reports success for files that ncnn cannot load."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.core.errors import RunError
+from onnxport.core.interface import Input, Interface
+from onnxport.core.job import Job
+from onnxport.core.model import Model
+from onnxport.core.options import Precision
+from onnxport.core.progress import log
+from onnxport.core.running import Sample
+from onnxport.core.target import Built
+from onnxport.processing import Cast
+from onnxport.targets.ncnn.environment import installed_versions
+from onnxport.targets.ncnn.runtime import NCNN, Details, Mat, fixed_shapes, ncnn_candidate, weights_file
+from onnxport.targets.shared.converting import converted, counted_cost, half_arithmetic, scratch_file
+
+_ON_ARM = "ncnn computes in fp16 on ARM, and this check stands in for that. If only it fails, use --precision fp32."
+_FP16_OFF = (
+    "Before load_param, set use_fp16_packed, use_fp16_storage and use_fp16_arithmetic in net.opt to false. "
+    "Otherwise ncnn computes in fp16 on ARM, which was not checked."
+)
+
+
+def build(model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()) -> Built:
+    param, half = folder / f"{job.options.name}.param", precision == "fp16"
+    log.info("Converting with pnnx")
+    details, complaints = converted(model, job, folder, partial(_convert, file=param.name, half=half, job=job))
+    for complaint in complaints:
+        job.warn(f'pnnx could not convert something, and went on: "{complaint}".')
+    interface, weights = _ncnn_interface(model), weights_file(param.name)
+    candidates = [ncnn_candidate(param, interface, details, precision, job)]
+    return Built(
+        param.name,
+        interface,
+        [*candidates, half_arithmetic(model, job, "agree", _ON_ARM)] if half else candidates,
+        details=details,
+        versions=installed_versions(),
+        advice=[_mats_text(details), *([] if half else [_FP16_OFF])],
+        weight_files=[weights],
+        cost=counted_cost(model, [param, folder / weights], "ncnn"),
+    )
+
+
+def _convert(onnx: ir.Model, folder: Path, file: str, half: bool, job: Job) -> tuple[Details, list[str]]:
+    param, interface = str((folder / file).absolute()), _ncnn_interface(Model.of(onnx))
+    shapes, outputs = fixed_shapes(interface), [port.name for port in interface.outputs]
+    with NCNN.start(job) as call:
+        result = call("convert", "convert the model", onnx=scratch_file(onnx, job), param=param, half=half)
+        axes = result["batch_axes"]
+        if axes.keys() != {port.name for port in (*interface.inputs, *interface.outputs)}:
+            raise RunError(
+                f"pnnx gave the tensors {', '.join(axes) or 'no names'}, and the model has "
+                f"{len(interface.inputs)} inputs and {len(outputs)} outputs."
+            )
+        call("load", "load what pnnx wrote", path=param, batch_axes=axes, shapes=shapes, half=half)
+        zeros = {port.name: np.zeros(shapes[port.name], port.dtype) for port in interface.inputs}
+        mats = call("mat_shapes", "run what pnnx wrote", inputs=zeros, outputs=outputs)
+    details = Details(mats={name: Mat(shape=shape, batch_axis=axes[name]) for name, shape in mats.items()})
+    return details, result["complaints"]
+
+
+def _ncnn_interface(model: Model) -> Interface:
+    """pnnx names the tensors by their position in the graph, and a Mat holds float32 or int32."""
+    interface, graph = model.interface(), model.onnx.graph
+    inputs = {value.name: f"in{index}" for index, value in enumerate(graph.inputs)}
+    outputs = {value.name: f"out{index}" for index, value in enumerate(graph.outputs)}
+    for port in interface.inputs:
+        port.name, port.source_name = inputs[port.name], port.key
+        _feed_as_32_bits(port)
+    for output in interface.outputs:
+        output.name, output.source_name, output.dtype = outputs[output.name], output.key, "float32"
+    return interface
+
+
+def _feed_as_32_bits(port: Input) -> None:
+    dtype = "int32" if "int" in str(port.dtype) else "float32"
+    if port.dtype != dtype:
+        port.dtype, port.preprocess = dtype, [*port.preprocess, Cast(dtype=dtype)]
+
+
+def _mats_text(details: Details) -> str:
+    def sizes(mat: Mat) -> str:
+        axes = ("w", "hw", "chw", "cdhw")[len(mat.shape) - 1]
+        return " ".join(f"{axis}={size}" for axis, size in reversed([*zip(axes, mat.shape, strict=True)]))
+
+    mats = "; ".join(f"{name} is {sizes(mat)}" for name, mat in details.mats.items())
+    return f"An ncnn::Mat does not count the batch among its axes: {mats}."

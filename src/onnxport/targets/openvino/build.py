@@ -1,0 +1,110 @@
+"""Writing an OpenVINO IR, in each of its number formats, and running it in the CPU plugin."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import onnx_ir as ir
+from pydantic import BaseModel
+
+from onnxport.core.interface import Interface
+from onnxport.core.job import Job
+from onnxport.core.model import Model
+from onnxport.core.options import Precision
+from onnxport.core.progress import log
+from onnxport.core.running import Candidate, Sample
+from onnxport.core.target import Built, QuantizationPlan, Scheme
+from onnxport.passes.graph import is_op
+from onnxport.passes.precision.formats import quantized_operators
+from onnxport.passes.precision.ranges import feeds_of
+from onnxport.targets.shared.converting import converted, counted_cost, half_arithmetic, scratch_file
+from onnxport.targets.shared.vendor import Vendor, stored_feeds
+
+SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+"""Without these, the CPU plugin computes in bf16 or quantises activations, wherever the processor can."""
+_SOURCE_SCALES = "source-scales"
+_ON_A_GPU = "Intel's GPUs and NPUs compute in fp16, so run this model on the CPU, or on a GPU with the hint f32."
+
+
+class Details(BaseModel):
+    settings: dict[str, str]
+    """For `compile_model`."""
+    layer_formats: dict[str, int]
+    """How many convolutions and matrix products the CPU plugin computed in each type."""
+
+
+def _cause(text: str, log: str) -> str:
+    """Without the places in OpenVINO's source through which the error was passed on."""
+    text = re.sub(r"Exception from \S+:\d+:|Check '.*?' failed at \S+:\d+:|FrontEnd API failed with \w+:", "", text)
+    return re.sub(r"(?<![\w/])/\S+/(?=\w+\.(xml|bin|onnx))", "", text.partition("To facilitate the conversion")[0])
+
+
+_OPENVINO = Vendor("OpenVINO", Path(__file__).with_name("openvino_script.py"), "openvino.log", _cause)
+
+
+def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
+    def scheme(name: str, precision: Precision) -> Scheme:
+        return Scheme(name, precision, partial(_build, model, job, name, precision, calibration))
+
+    if quantized_operators(model.onnx):
+        return QuantizationPlan([scheme(_SOURCE_SCALES, "int8")])
+    has_attention = any(is_op(node, "MatMul") and all(map(_varies, node.inputs)) for node in model.onnx.graph)
+    in_int8 = ["int8-transformer"] * has_attention + ["int8", "int8-weights"]
+    return QuantizationPlan([*(scheme(name, "int8") for name in in_int8), scheme("fp16", "fp16")])
+
+
+def _varies(value: ir.Value | None) -> bool:
+    return value is not None and not value.is_initializer()
+
+
+def build(model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()) -> Built:
+    """A source that is quantised already keeps its scales."""
+    if quantized_operators(model.onnx):
+        return _build(model, job, _SOURCE_SCALES, "int8", (), folder)
+    return _build(model, job, precision, precision, calibration, folder)
+
+
+def _build(
+    model: Model, job: Job, scheme: str, precision: Precision, calibration: Sequence[Sample], folder: Path
+) -> Built:
+    xml, interface = folder / f"{job.options.name}.xml", model.interface()
+    weights, uses_nncf = xml.with_suffix(".bin"), scheme.startswith("int8")
+    feeds = stored_feeds(feeds_of(interface.inputs, calibration), job) if uses_nncf else []
+
+    def convert(onnx: ir.Model, into: Path) -> Details:
+        path, some = str((into / xml.name).absolute()), feeds if onnx is model.onnx else feeds[:1]
+        with _OPENVINO.start(job) as call:
+            call("convert", "convert the model", onnx=scratch_file(onnx, job), xml=path, scheme=scheme, feeds=some)
+            call("load", "compile the model for the CPU", path=path, settings=SETTINGS)
+            return Details(settings=SETTINGS, layer_formats=call("layer_formats", "list the model's layers"))
+
+    log.info("Quantising with NNCF" if uses_nncf else "Converting with OpenVINO")
+    details = converted(model, job, folder, convert)
+    candidates = [openvino_candidate(xml, interface, precision, job)]
+    if precision == "fp16":
+        candidates.append(half_arithmetic(model, job, "nothing", _ON_A_GPU))
+    advice = [
+        f"Keep {weights.name} beside {xml.name}: it holds the weights.",
+        f"Give compile_model the settings {SETTINGS}. Without them, some processors compute in bf16.",
+    ]
+    if scheme == "int8-weights":
+        advice.append("Only the weights are int8. The model computes in float, so it is smaller but hardly faster.")
+    return Built(
+        xml.name,
+        interface,
+        candidates,
+        details=details,
+        versions={package: version(package) for package in ["openvino", *["nncf"] * uses_nncf]},
+        advice=advice,
+        weight_files=[weights.name],
+        precision=precision,
+        cost=counted_cost(model, [xml, weights], "OpenVINO"),
+    )
+
+
+def openvino_candidate(xml: Path, interface: Interface, precision: Precision, job: Job) -> Candidate:
+    runner = _OPENVINO.runner(f"OpenVINO {version('openvino')} on the CPU", xml, interface, job, settings=SETTINGS)
+    note = "The CPU plugin reads fp16 weights and computes in fp32." * (precision == "fp16")
+    return Candidate(xml.name, runner, precision, interface=interface, note=note)

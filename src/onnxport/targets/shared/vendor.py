@@ -1,0 +1,76 @@
+"""A vendor's converter and runtime, behind a worker script, with their many ways of failing turned into one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import numpy as np
+
+from onnxport.core.errors import RunError
+from onnxport.core.interface import Interface
+from onnxport.core.job import Job
+from onnxport.core.running import Run, Runner, Tensors
+from onnxport.runtimes.worker import Worker, WorkerRaised
+
+_LONGEST_QUOTE = 400
+
+
+@dataclass(frozen=True)
+class Vendor:
+    title: str
+    script: Path
+    """Defines `load(path, ...)` and `run(inputs, outputs)`, beside its functions for converting."""
+    log_name: str
+    cause: Callable[[str, str], str]
+    """From the text of an exception and the worker's log to the words that are worth quoting."""
+    python: Callable[[], Path | None] = lambda: None
+
+    @contextmanager
+    def start(self, job: Job) -> Iterator[Callable[..., Any]]:
+        """Gives `call(function, doing, **arguments)`, where `doing` completes the sentence "It cannot ..."."""
+        folder = Path(mkdtemp(prefix=job.target, dir=job.scratch))
+        with Worker(self.title, self.script, folder, self.log_name, self.python()) as worker:
+
+            def call(function: str, doing: str, /, **arguments: Any) -> Any:
+                try:
+                    return worker.call(function, **arguments)
+                except WorkerRaised as error:
+                    cause = " ".join((self.cause(error.text, worker.output()) or error.message).split())
+                    quote = cause[:_LONGEST_QUOTE].rstrip(". ")
+                    raise RunError(f'{self.title} cannot {doing}: "{quote}".', log=worker.log) from None
+
+            yield call
+
+    def runner(self, runtime: str, path: Path, interface: Interface, job: Job, **settings: Any) -> Runner:
+        """The written file, with its host steps. `settings` go to the script's `load`."""
+        names = [port.name for port in interface.outputs]
+
+        @contextmanager
+        def open_file() -> Iterator[Run]:
+            with self.start(job) as call:
+                call("load", f"load {path.name}", path=str(path.absolute()), **settings)
+
+                def run(values: Tensors) -> Tensors:
+                    outputs = call("run", f"run {path.name}", inputs=_contiguous(values), outputs=names)
+                    return dict(zip(names, outputs, strict=True))
+
+                yield run
+
+        return Runner(runtime, open_file).through(interface)
+
+
+def _contiguous(values: Tensors) -> Tensors:
+    return {name: np.asarray(value, order="C") for name, value in values.items()}
+
+
+def stored_feeds(feeds: Iterator[Tensors], job: Job) -> Sequence[dict[str, str]]:
+    """A .npy file for each input of each sample, so that a worker holds one sample at a time."""
+    folder, stored = Path(mkdtemp(prefix="calibration", dir=job.scratch)).absolute(), []
+    for row, feed in enumerate(feeds):
+        stored.append({name: str(folder / f"{row}-{column}.npy") for column, name in enumerate(feed)})
+        for name, value in _contiguous(feed).items():
+            np.save(stored[-1][name], value, allow_pickle=False)
+    return stored
