@@ -13,10 +13,10 @@ demo: .venv/.base
 
 setup: .venv/.all
 
-test: setup rknn-toolkit chromium
+test: setup rknn-toolkit ncnn chromium
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not sweep"
 
-sweep: setup rknn-toolkit
+sweep: setup rknn-toolkit ncnn
 	$(BIN)/python -m pytest -m sweep
 
 fuzz: setup
@@ -39,7 +39,7 @@ format: setup
 lock:
 	$(PIP) freeze --exclude-editable | sed 's/+.*//' > $(LOCK)
 
-.PHONY: rknn-toolkit chromium
+.PHONY: rknn-toolkit ncnn chromium
 chromium:
 	@{ command -v chromium || command -v chromium-browser || command -v google-chrome; } > /dev/null || \
 		{ test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium > /dev/null; } || \
@@ -47,6 +47,9 @@ chromium:
 
 rknn-toolkit: .venv/.base
 	@test -n "$$ONNXPORT_RKNN_PYTHON" || $(BIN)/onnxport setup rknn
+
+ncnn: .venv/.base
+	@test -n "$$ONNXPORT_NCNN_PYTHON" || $(BIN)/onnxport setup ncnn
 
 .venv/.pip:
 	$(PYTHON) -m venv .venv
@@ -59,7 +62,7 @@ rknn-toolkit: .venv/.base
 
 # The exact torch version is what lets pip take a CPU build where its indexes offer one.
 .venv/.all: .venv/.base
-	$(PIP) install --constraint $(LOCK) --editable ".[torch,hub,mmseg,sherpa,nemo]" --group dev
+	$(PIP) install --constraint $(LOCK) --editable ".[torch,hub,mmseg,sherpa,nemo,openvino,qnn]" --group dev
 	$(BIN)/python scripts/mend_torchvision.py
 	touch $@
 

@@ -46,9 +46,10 @@ def run_check(path: Path, to: str, options: Options) -> Findings:
         )
     if is_bundle(path):
         manifest = read_manifest(path)
-        path /= (
-            next((name for name in (manifest.target.file, *manifest.files) if str(name).endswith(".onnx")), "") or ""
-        )
+        graphs = [name for name in (str(manifest.target.file), *manifest.files) if name.endswith(".onnx")]
+        if not graphs:
+            raise OnnxportError(f"{path} holds no ONNX file to check.", "Name the model that it was made from.")
+        path /= graphs[0]
     chips = list(dict.fromkeys(re.findall(r"[^\s,;]+", options.chip or ""))) or [None]
     results = {str(chip): _check_one(path, target, options.model_copy(update={"chip": chip})) for chip in chips}
     return _compared(results) if chips[1:] else results[str(chips[0])]

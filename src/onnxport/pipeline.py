@@ -75,6 +75,7 @@ def run_export(origin: Any, to: str, out: Path, options: Options) -> Exported:
                 for path in loaded.host_files:
                     shutil.copyfile(path, destination.staging / path.name)
                 manifest.files = record_files(sorted(destination.staging.iterdir()))
+                manifest.target.size = sum(manifest.files[name].size for name in {*outcome.built.model_files})
             manifest.source.files = hashing.result()
             manifest.operators = Operators(before=operators, after=loaded.model.operators())
         if manifest.verdict == "failed":
@@ -123,7 +124,7 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
     if outcome.evidence.verdict == "unchecked" and not original:
         outcome.evidence.reason = _NOT_ASKED
     elif outcome.evidence.verdict == "failed" and original and not _lost_only_accuracy(outcome.evidence):
-        blame(outcome.evidence, original, passes(), verifier, job)
+        blame(outcome.evidence, original, passes(), verifier, target, job)
     elif outcome.evidence.verdict == "unchecked" and loaded.unchecked:
         outcome.evidence.reason = loaded.unchecked
     if grounds:

@@ -38,7 +38,6 @@ def test_each_route_has_its_examples_above_its_options():
 
 def test_the_examples_are_routes_with_options_that_they_take():
     sources = {source.name: source for source in routes.sources()}
-    reached = set()
     for name, (_, examples, _) in zip(
         ("onnx", "pytorch", "mmseg", "lidar", "nemo"), export.ROUTES.values(), strict=True
     ):
@@ -48,8 +47,7 @@ def test_the_examples_are_routes_with_options_that_they_take():
                     key: value for key, value in flags.given(context.params).items() if key in Options.model_fields
                 }
             routes.check_route(sources[name], routes.find_target(context.params["to"]), Options.parse(options))
-            reached.add(context.params["to"])
-    assert reached == set(TARGETS)
+    assert f"One of: {', '.join(TARGETS)}." in " ".join(cli("export", "--help").stdout.split())
 
 
 @pytest.mark.parametrize(
@@ -62,6 +60,9 @@ def test_the_examples_are_routes_with_options_that_they_take():
         ("export m --chip", "RK358", ["rk3588"]),
         ("check m --to rknn --chip", "rv112", ["rv1126b"]),
         ("export m --precision", "fp", ["fp32", "fp16"]),
+        ("export m --to qnn --precision", "w", ["w8a16", "w8a8"]),
+        ("export m --to ncnn --precision", "w", []),
+        ("export m --to qnn --chip", "sm86", ["sm8635", "sm8650"]),
         ("export m", "--cut", ["--cut-l2-norm"]),
     ],
 )

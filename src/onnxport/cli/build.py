@@ -39,6 +39,23 @@ def command(recipe: Path, force: bool) -> Outcome:
     return Outcome({"exports": [*map(asdict, rows)]}, lambda console: _show(console, rows), code)
 
 
+def _cells(row: "Row") -> dict[str, str]:
+    from onnxport.core.text import agreement_text
+    from onnxport.report.wording import size_text
+
+    return {
+        "Result": row.status,
+        "Bundle": row.out,
+        "Target": f"{row.to} {row.chip or ''}",
+        "Format": row.precision or "",
+        "Size": "" if row.size is None else size_text(row.size),
+        "Accuracy": "" if row.accuracy is None else f"{row.metric} {row.accuracy:.4f}",
+        "Agreement": "" if row.agreement is None else agreement_text(row.agreement),
+        "Time": f"{row.seconds} s",
+        "Built because": row.built_because or "",
+    }
+
+
 def _show(console: "Console", rows: "list[Row]") -> None:
     from rich.cells import cell_len
 
@@ -50,9 +67,9 @@ def _show(console: "Console", rows: "list[Row]") -> None:
             say(console, "  " + line.replace("\n", "\n  "))
         say(console)
     # Aligned by hand, so that a path is never cut or folded.
-    table = [("Result", "Bundle", "Target", "Time", "Built because")]
-    for row in rows:
-        table.append((row.status, row.out, f"{row.to} {row.chip or ''}", f"{row.seconds} s", row.built_because or ""))
+    named = [_cells(row) for row in rows]
+    headings = [heading for heading in named[0] if any(each[heading] for each in named)]
+    table = [headings, *([each[heading] for heading in headings] for each in named)]
     widths = [max(map(cell_len, column)) + 2 for column in zip(*table, strict=True)]
     for cells in table:
         first, *rest = (cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))

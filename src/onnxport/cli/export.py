@@ -21,21 +21,24 @@ if TYPE_CHECKING:
 # Each route's title, examples and remark stand before the first group of options that is its own.
 ROUTES: dict[type, tuple[str, list[str], str]] = {
     ImageOptions: (
-        "An ONNX file to onnx, rknn or kneron",
+        "An ONNX file",
         [
             "model.onnx --to onnx --outputs features -o out/",
             "face.onnx --to rknn --chip rk3588 --cut-l2-norm --mean 127.5 --std 128 -o out/",
             "face.onnx --to kneron --chip kl720 --mean 127.5 --std 128 --bake-normalization -o out/",
+            "yolo.onnx --to ncnn --task detection --precision fp16 -o out/",
+            "yolo.onnx --to openvino --task detection --precision int8 --samples photos/ -o out/",
+            "face.onnx --to qnn --chip sm8650 --precision w8a16 --samples faces/ -o out/",
         ],
-        "",
+        "`onnxport doctor` lists the targets that each kind of source can reach.",
     ),
     PytorchOptions: (
-        "PyTorch to onnx, rknn or kneron, and spconv modules to libspconv",
+        "PyTorch, and spconv modules",
         ["net.py:build --checkpoint last.pth --shape 1x3x224x224 --to onnx -o out/", "model.pt2 --to onnx -o out/"],
         "A dense network also takes the options for an ONNX file, and a sparse one those for LiDAR.",
     ),
     SegmentationOptions: (
-        "MMSegmentation to onnx, rknn or kneron",
+        "MMSegmentation",
         ["stdc.pth --to kneron --chip kl720 --bake-normalization --samples street.jpg -o out/"],
         "It also takes most options for an ONNX file and for PyTorch.",
     ),

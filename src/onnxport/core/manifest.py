@@ -52,6 +52,8 @@ class TargetRecord(BaseModel):
     precision: Precision
     file: str | None = None
     """The file that `inputs` and `outputs` describe."""
+    size: int | None = optional()
+    """Bytes of the files that go to the device."""
 
     def details(self, kind: type[AnyDetails]) -> AnyDetails:
         """The keys that are the target's own."""

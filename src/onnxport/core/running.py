@@ -114,6 +114,10 @@ class Candidate:
     """What decides the verdict. Whatever else goes wrong becomes a warning."""
     note: str = ""
     """What this check cannot show, or what to do when it disagrees."""
+    most_samples: int | None = None
+    """For a slow runtime, after a quicker candidate that takes all the samples."""
+    is_compiled: bool = False
+    """Whether the file holds no graph to look into, although its suffix may be .onnx."""
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,8 @@ class Target:
     calibrates: bool = True
     check: Callable[[Path, Job], Findings] | None = None
     """Holds an ONNX file, as it is, against what one chip takes."""
+    explain_difference: Callable[[Model, Job, Sample], str | None] | None = None
+    """For a right graph whose build is wrong on this sample: sentences that name the node, if it can be found."""
     check_options: Callable[[Job], None] = _no_check
     """Runs before the source is loaded, so that a bad option or a missing toolchain costs no time."""
     missing: Callable[[], list[Missing]] = list

@@ -64,6 +64,13 @@ class Editor:
         self._taken.add(name)
         return name
 
+    def name_nodes(self) -> None:
+        """Give each node of the main graph a name of its own, for tools that pick or report nodes by name."""
+        seen = {None, ""}
+        for node in self.model.graph:
+            node.name = self.name(f"{node.outputs[0].name}_node") if node.name in seen else node.name
+            seen.add(node.name)
+
     def add(self, before: ir.Node, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         """Put a new node in front of `before`, and return its output."""
         assert before.graph is not None

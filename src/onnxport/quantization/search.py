@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxport.core.errors import OnnxportError, RunError, nearest
-from onnxport.core.interface import Output, scores_of
 from onnxport.core.job import Job
 from onnxport.core.manifest import NO_MEASURE, Budget, Change, Evidence, OutputFigures, Trial
 from onnxport.core.options import Options
 from onnxport.core.options.general import DEFAULT_BUDGET
 from onnxport.core.progress import log
-from onnxport.core.running import END_TO_END, WHOLE_MODEL, Reference, Sample, SampleResult
+from onnxport.core.running import WHOLE_MODEL, Reference, Sample, SampleResult
 from onnxport.core.source import Loaded
 from onnxport.core.target import Built, Scheme, Target
 from onnxport.passes.precision.formats import already_quantized
@@ -24,6 +23,7 @@ from onnxport.verification.accuracy import GroundTruth
 from onnxport.verification.checks import Verifier
 from onnxport.verification.declared import correct_output_shapes
 from onnxport.verification.errors import figure_beside
+from onnxport.verification.figures import answer_figures
 from onnxport.verification.tolerances import Tolerances
 
 _DEFAULT_SECONDS = 1800
@@ -155,13 +155,9 @@ def _try(scheme: Scheme, verifier: Verifier, job: Job) -> Attempt | None:
 
 
 def _measured(evidence: Evidence) -> list[OutputFigures]:
-    """The outputs that the budget is about: those of the whole model, and not the tensors on the way to labels."""
+    """The outputs that the budget is about."""
     checks = [check for check in evidence.checks if check.precision != "fp32"]
-    whole = [output for check in checks if check.subject in END_TO_END for output in check.outputs if output.measure]
-    names = {output.output for output in whole}
-    answers = [output for output in whole if Output(name=output.output).labels_key not in names]
-    answers = [output for output in answers if output.output not in map(scores_of, names)]
-    return answers or [output for check in checks for output in check.outputs]
+    return answer_figures(checks) or [output for check in checks for output in check.outputs]
 
 
 def _drop(attempt: Attempt) -> float:

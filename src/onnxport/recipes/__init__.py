@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Literal
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.manifest import Verdict
+from onnxport.core.manifest import Manifest, Verdict
+from onnxport.core.options import Precision
 from onnxport.core.progress import log
 from onnxport.core.system import system_errors_explained
+from onnxport.formats.bundle import read_manifest
 from onnxport.formats.publish import clear_leftovers
 from onnxport.pipeline import run_export
 from onnxport.recipes.read import Export, read_recipe
 from onnxport.recipes.unchanged import reason_to_build
 from onnxport.routes import as_path
+from onnxport.verification.figures import answer_figures
 
 Status = Literal[Verdict, "unchanged", "error", "bug"]
 
@@ -32,6 +35,14 @@ class Row:
     reason: str | None
     warnings: list[str]
     seconds: float
+    precision: Precision | None = None
+    size: int | None = None
+    """Bytes of the files that go to the device."""
+    metric: str | None = None
+    accuracy: float | None = None
+    """Of the build, where the export had labels."""
+    agreement: float | None = None
+    """With the source, by the task's measure."""
 
 
 def run_recipe(path: Path, *, force: bool) -> list[Row]:
@@ -57,7 +68,7 @@ def _run(export: Export, force: bool) -> Row:
             because = "--force was given" if force else reason_to_build(resolved)
             if because is None:
                 clear_leftovers(export.out)
-                return row("unchanged")
+                return _with_figures(row("unchanged"), read_manifest(export.out))
             result = run_export(resolved.source, export.to, export.out, export.options)
     except OnnxportError as error:
         return row("error", str(error))
@@ -65,4 +76,18 @@ def _run(export: Export, force: bool) -> Row:
         traceback.print_exc()
         return row("bug", f"This is a bug in onnxport: {error!r}\n  Please report it with the lines above.")
     report = f"\n  The report is in {result.path}." if result.verdict == "failed" else ""
-    return row(result.verdict, result.reason and result.reason + report, result.warnings)
+    return _with_figures(row(result.verdict, result.reason and result.reason + report, result.warnings), result)
+
+
+def _with_figures(row: Row, manifest: Manifest) -> Row:
+    target, accuracy = manifest.target, manifest.accuracy
+    of_the_build = [check for check in manifest.checks if check.file == target.file]
+    agreements = [output.agreement for output in answer_figures(of_the_build) if output.agreement is not None]
+    return replace(
+        row,
+        precision=target.precision,
+        size=target.size,
+        metric=accuracy.metric if accuracy else None,
+        accuracy=accuracy.bundle if accuracy else None,
+        agreement=min(agreements, default=None),
+    )

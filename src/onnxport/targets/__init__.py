@@ -6,6 +6,7 @@ TARGETS = {
     "kneron": "onnxport.targets.kneron",
     "ncnn": "onnxport.targets.ncnn",
     "openvino": "onnxport.targets.openvino",
+    "qnn": "onnxport.targets.qnn",
     "libspconv": "onnxport.targets.libspconv",
     "sherpa-onnx": "onnxport.targets.sherpa",
 }

@@ -9,6 +9,7 @@ from onnxport.core.manifest import Check, Evidence
 from onnxport.core.model import MAIN, Model
 from onnxport.core.progress import log
 from onnxport.core.running import WHOLE_MODEL, Candidate
+from onnxport.core.target import Target
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.simplify import PASS_NAMES
 from onnxport.verification.checks import Verifier
@@ -20,7 +21,9 @@ _OUTSIDE_THE_PASSES = {
 }
 
 
-def blame(evidence: Evidence, model: Model, passes: Iterable[Pass], verifier: Verifier, job: Job) -> None:
+def blame(
+    evidence: Evidence, model: Model, passes: Iterable[Pass], verifier: Verifier, target: Target, job: Job
+) -> None:
     """`model` is a copy from before the passes, and is used up. Adds what is found to the evidence."""
     expected = next((each for each in verifier.expected if each.reference.part == WHOLE_MODEL), None)
     if expected is None or expected.reference.runner is None or model.graphs.keys() != {MAIN}:
@@ -51,7 +54,19 @@ def blame(evidence: Evidence, model: Model, passes: Iterable[Pass], verifier: Ve
         elif sound or last.outputs:
             _name(evidence, step.name)
             return locate(evidence, last, sound, model, verifier, job) if sound else None
-    return _name(evidence, "build") if sound else None
+    if sound:
+        _name(evidence, "build")
+        _explain_build(evidence, model, verifier, target, job)
+    return None
+
+
+def _explain_build(evidence: Evidence, model: Model, verifier: Verifier, target: Target, job: Job) -> None:
+    failed = [check for check in evidence.checks if check.decisive and check.verdict == "failed"]
+    if target.explain_difference and failed:
+        samples = {sample.name: sample for expected in verifier.expected for sample in expected.samples}
+        names = [*(output.sample for output in failed[0].outputs if output.sample), *failed[0].samples]
+        if names and names[0] in samples and (found := target.explain_difference(model, job, samples[names[0]])):
+            evidence.reason = f"{evidence.reason} {found}"
 
 
 def locate(evidence: Evidence, check: Check, reference: Model, candidate: Model, verifier: Verifier, job: Job) -> None:

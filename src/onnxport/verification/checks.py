@@ -72,7 +72,9 @@ class Verifier:
             for expected in matching:
                 is_scored = candidate.file == main_file and candidate.part in END_TO_END and accuracy is None
                 grades: Grades | None = {} if self._truth and is_scored else None
-                checks.append(check := self.check(candidate, expected, grades))
+                if candidate.most_samples and any(verdict == "failed" for verdict, _ in verdicts):
+                    continue  # It would take long, and could not change the verdict.
+                checks.append(check := self._check_enough(candidate, expected, grades))
                 if check.decisive:
                     verdicts.append((check.verdict, check.reason or ""))
                 if grades is not None and check.outputs:
@@ -87,12 +89,34 @@ class Verifier:
             verdict=overall, reason=reason or None, accuracy=accuracy, checks=checks, warnings=self._job.warnings
         )
 
-    def check(self, candidate: Candidate, expected: Expected, grades: Grades | None = None) -> Check:
-        """`grades` is filled with those of the candidate."""
+    def _check_enough(self, candidate: Candidate, expected: Expected, grades: Grades | None) -> Check:
+        """A slow runtime takes some of the samples, unless it is scored against labels or those leave a doubt."""
+        fair, most = self._fair(candidate, expected), candidate.most_samples
+        if most and most < len(fair) and grades is None:
+            shown, some = len(self.results), [fair[index * len(fair) // most] for index in range(most)]
+            check = self.check(candidate, expected, only=some)
+            # A budget is a mean over all the samples, which a few of them need not meet.
+            is_budgeted = check.outputs and self._job.options.budget_for(candidate.precision)
+            if check.verdict != "inconclusive" and not (check.verdict == "failed" and is_budgeted):
+                self._job.warn(
+                    f"{candidate.file} ran on {most} of the {len(fair)} samples, because {candidate.runner.runtime} "
+                    "is slow. `onnxport verify SOURCE BUNDLE --samples PATH` runs it on all of them."
+                )
+                return check
+            del self.results[shown:]
+        return self.check(candidate, expected, grades)
+
+    def _fair(self, candidate: Candidate, expected: Expected) -> list[int]:
         fair = [i for i, sample in enumerate(expected.samples) if candidate.precision == "fp32" or not sample.extreme]
         real = [i for i in fair if not expected.samples[i].generated]
-        if len(real) > 1 and self._job.options.budget_for(candidate.precision):
-            fair = real  # A budget is a promise about real inputs, which are all that calibration has seen.
+        # A budget is a promise about real inputs, which are all that calibration has seen.
+        return real if len(real) > 1 and self._job.options.budget_for(candidate.precision) else fair
+
+    def check(
+        self, candidate: Candidate, expected: Expected, grades: Grades | None = None, only: list[int] | None = None
+    ) -> Check:
+        """`grades` is filled with those of the candidate. `only` picks samples by their position."""
+        fair = only or self._fair(candidate, expected)
         samples, reference = [expected.samples[i] for i in fair], expected.reference
         check = Check(
             subject=candidate.part,

@@ -15,6 +15,7 @@ from onnxport.targets.ncnn import environment
 from onnxport.targets.ncnn.build import build
 from onnxport.targets.ncnn.rewriting import NEWEST_OPSET, passes
 from onnxport.targets.ncnn.runtime import Details, ncnn_candidate
+from onnxport.targets.shared.bisection import first_wrong_node
 from onnxport.targets.shared.converting import CONVERTER_OPTIONS, trial_build
 
 
@@ -50,6 +51,7 @@ TARGET = Target(
     reopen=_reopen,
     static_shapes=True,
     check=_check,
+    explain_difference=partial(first_wrong_node, build),
     check_options=_check_options,
     missing=environment.missing,
     toolchain=environment.TOOLCHAIN,

@@ -1,17 +1,19 @@
 """The passes that bring a graph into the forms that pnnx converts. Each is exact."""
 
+import sys
 from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.job import Job, Pass
-from onnxport.passes.constants import integers, operand, static_shape
-from onnxport.passes.editor import Editor, Rule
+from onnxport.passes.constants import array_of, attribute, input_of, integers, operand, static_shape, tensor_of
+from onnxport.passes.editor import Editor, Rule, attributes_of
 from onnxport.passes.plain_inputs import FLOAT_INPUTS, SCALARS_AS_VECTORS
 from onnxport.targets.shared.converting import converter_passes, refuse_quantized
 
 NEWEST_OPSET = 19
+_LARGEST_TRIED_INDEX = 10
 
 
 def _strided_slice(node: ir.Node, editor: Editor) -> bool:
@@ -28,7 +30,50 @@ def _strided_slice(node: ir.Node, editor: Editor) -> bool:
     return editor.become(node, "MaxPool", window, kernel_shape=[1, 1], strides=[strides.get(2, 1), strides.get(3, 1)])
 
 
-QUIRKS = (Rule("strided-slices", ("Slice",), _strided_slice, "wrote {} Slice with a step as a crop and a pool"),)
+def _plain_gemm(node: ir.Node, editor: Editor) -> bool:
+    """pnnx takes a Gemm for a linear layer, whose bias is a vector and which has no factors."""
+    weight, bias = (array_of(input_of(node, index), sys.maxsize) for index in (1, 2))
+    alpha, beta, shape = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0), static_shape(node.outputs[0])
+    if weight is None or bias is None or not shape or (bias.ndim == 2 and len(bias) > 1):
+        return False
+    if (alpha, beta, bias.shape) == (1, 1, (shape[1],)):
+        return False
+    vector = np.ascontiguousarray(np.broadcast_to(beta * bias, (1, shape[1]))[0])
+    settings = attributes_of(node, without=("alpha", "beta"))
+    return editor.become(node, "Gemm", operand(node), alpha * weight, vector, **settings)
+
+
+def _explicit_pads(node: ir.Node, editor: Editor) -> bool:
+    """pnnx ignores the auto_pad of a pool."""
+    mode, before, after = attribute(node, "auto_pad", ""), static_shape(operand(node)), static_shape(node.outputs[0])
+    if not mode.startswith("SAME") or not before or not after or max(attribute(node, "dilations", [1])) > 1:
+        return False
+    kernel = attribute(node, "kernel_shape")
+    sizes = zip(before[2:], after[2:], kernel, attribute(node, "strides", [1] * len(kernel)), strict=True)
+    totals = [max((made - 1) * stride + window - given, 0) for given, made, window, stride in sizes]
+    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    settings = attributes_of(node, without=("auto_pad", "ceil_mode", "pads"))
+    return editor.become(
+        node, node.op_type, operand(node), pads=less + more if mode == "SAME_UPPER" else more + less, **settings
+    )
+
+
+def _embedding(node: ir.Node, editor: Editor) -> bool:
+    """pnnx knows a look-up only without an axis. It tries random indices, and crashes if a short table lacks one."""
+    table, is_fed = tensor_of(operand(node)), operand(node, 1).is_graph_input()
+    if table is None or len(table.shape) != 2 or attribute(node, "axis", 0) or not is_fed:
+        return False
+    if (lacking := _LARGEST_TRIED_INDEX + 1 - table.shape.numpy()[0]) > 0:
+        return editor.become(node, "Gather", np.pad(table.numpy(), ((0, lacking), (0, 0))), operand(node, 1))
+    return node.attributes.pop("axis", None) is not None
+
+
+QUIRKS = (
+    Rule("strided-slices", ("Slice",), _strided_slice, "wrote {} Slice with a step as a crop and a pool"),
+    Rule("plain-gemm", ("Gemm",), _plain_gemm, "gave {} Gemm a vector for its bias, and no factors"),
+    Rule("explicit-pads", ("MaxPool", "AveragePool"), _explicit_pads, "wrote out the padding of {} pool(s)"),
+    Rule("embeddings", ("Gather",), _embedding, "wrote {} Gather as an embedding"),
+)
 
 
 def passes(job: Job) -> Iterator[Pass]:

@@ -71,10 +71,8 @@ class _Builder:
     def __init__(self, model: Model, job: Job, calibration: Sequence[Sample]) -> None:
         self._model, self._job, self._calibration = model, job, calibration
         self._draft = job.scratch / "quantized.onnx"
-        editor, seen = Editor(model.onnx), {None, ""}
-        for node in model.onnx.graph:  # The quantisers pick nodes by name.
-            node.name = editor.name(f"{node.outputs[0].name}_node") if node.name in seen else node.name
-            seen.add(node.name)
+        editor = Editor(model.onnx)
+        editor.name_nodes()
         # onnxruntime copies a bias that layers share, and adds a digit to its name, which another tensor may have.
         biases = Counter(input_of(node, 2) for node in model.onnx.graph if is_op(node, *LAYERS))
         for bias in (bias for bias, count in biases.items() if count > 1 and bias and bias.is_initializer()):

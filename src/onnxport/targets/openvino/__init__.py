@@ -13,6 +13,7 @@ from onnxport.core.target import Target
 from onnxport.passes.precision.dequantize import TO_QDQ
 from onnxport.passes.standard import check_rewrite_options
 from onnxport.targets.openvino.build import build, openvino_candidate, quantization_plan
+from onnxport.targets.shared.bisection import first_wrong_node
 from onnxport.targets.shared.converting import (
     CONVERTER_OPTIONS,
     converter_passes,
@@ -61,6 +62,7 @@ TARGET = Target(
     quantization=quantization_plan,
     reopen=_reopen,
     check=_check,
+    explain_difference=partial(first_wrong_node, build),
     check_options=_check_options,
     missing=_missing,
     caveats=("Intel's GPUs and NPUs, and other processors: the files ran on this PC's CPU.",),

@@ -3,13 +3,21 @@
 import shlex
 from bisect import bisect_left
 from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+from tempfile import mkdtemp
 
+import numpy as np
 import onnx_ir as ir
 
+from onnxport.core.arrays import distance, finite, rms
 from onnxport.core.errors import RunError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
 from onnxport.core.progress import log
+from onnxport.core.running import Sample
+from onnxport.core.stages import feed_for
+from onnxport.core.target import Built
 from onnxport.passes.graph import (
     data_inputs,
     is_used,
@@ -19,9 +27,13 @@ from onnxport.passes.graph import (
     values_by_name,
     varying_values,
 )
+from onnxport.passes.observe import scratch_runner
 from onnxport.passes.shapes import infer_shapes
+from onnxport.processing import Array
 
 _SOURCE_TENSORS = "onnxport.source_tensors"
+_WRONG = 1e-2
+"""A relative L2 error that no rounding in fp32 explains."""
 
 
 def _note_source_tensors(model: Model, job: Job) -> None:
@@ -35,28 +47,60 @@ NOTE_SOURCE_TENSORS = Pass("note-source-tensors", _note_source_tensors)
 
 def with_node(error: RunError, model: Model, build: Callable[[ir.Model], object]) -> RunError:
     """The error of a build, with the first node that causes it and a cut that builds, where those can be found."""
+    if not _succeeds(build, _one_relu()) or (found := _search(model, build)) is None:
+        return error
+    return RunError(f"The build fails at {node_text(found[0])}. {error.message}", _remedy(found[1]), log=error.log)
+
+
+def _succeeds(build: Callable[[ir.Model], object], part: ir.Model) -> bool:
+    try:
+        build(part)
+    except RunError:
+        return False
+    return True
+
+
+def _search(model: Model, build: Callable[[ir.Model], object]) -> tuple[ir.Node, list[str] | None] | None:
+    """The first node with which `build` raises, and the tensors at which to end the graph before it."""
     onnx = model.onnx.clone()
     infer_shapes(onnx)
     varying = varying_values(onnx.graph)
     nodes = [node for node in onnx.graph if node.outputs[0] in varying]
 
-    def builds(part: ir.Model) -> bool:
-        try:
-            build(part)
-        except RunError:
-            return False
-        return True
+    builds = partial(_succeeds, build)
 
     def fails_up_to(index: int) -> bool:
-        log.info("Looking for the node that cannot be built: %d of %d nodes", index + 1, len(nodes))
+        log.info("Looking for the node at which the build goes wrong: %d of %d nodes", index + 1, len(nodes))
         return not builds(_ending_at(onnx, _ends_without(onnx.graph, nodes[index + 1 :])))
 
-    if not builds(_one_relu()) or (first := bisect_left(range(len(nodes)), True, key=fails_up_to)) == len(nodes):
-        return error
+    if (first := bisect_left(range(len(nodes)), True, key=fails_up_to)) == len(nodes):
+        return None
     known = model.onnx.meta.get(_SOURCE_TENSORS, ())
     cuts = (_ends_without(onnx.graph, dropped, known) for dropped in (nodes[first : first + 1], nodes[first:]))
     cut = next((ends for ends in cuts if ends and builds(_ending_at(onnx, ends))), None)
-    return RunError(f"The build fails at {node_text(nodes[first])}. {error.message}", _remedy(cut), log=error.log)
+    return nodes[first], cut
+
+
+def first_wrong_node(build: Callable[..., Built], model: Model, job: Job, sample: Sample) -> str | None:
+    """Where an fp32 build first differs from onnxruntime. A converter may misread an operator and say nothing."""
+    feed = feed_for(model.interface().inputs, sample.values)
+
+    def compare(onnx: ir.Model) -> None:
+        part, values = Model.of(onnx), {str(value.name): feed[str(value.name)] for value in onnx.graph.inputs}
+        built = build(part, job, Path(mkdtemp(dir=job.scratch)), "fp32")
+        with scratch_runner(onnx, job).open() as ours, built.candidates[0].runner.open() as theirs:
+            expected, actual = ours(values), theirs(values)
+        for name in (name for name in expected if _differ(expected[name], actual[name])):
+            raise RunError(name)
+
+    found = _search(model, compare)
+    return f"Its answers first differ at {node_text(found[0])}. {_remedy(found[1])}" if found else None
+
+
+def _differ(expected: Array, actual: Array) -> bool:
+    if actual.shape != expected.shape or (np.isfinite(actual) != np.isfinite(expected)).any():
+        return True
+    return rms(distance(expected, actual)) > _WRONG * rms(finite(expected))
 
 
 def _ends_without(graph: ir.Graph, dropped: Collection[ir.Node], known: Collection[str] | None = None) -> list[str]:

@@ -45,9 +45,9 @@ class Build(Protocol):
     ) -> Built: ...
 
 
-def converter_passes(job: Job, newest_opset: int) -> Iterator[Pass]:
+def converter_passes(job: Job, newest_opset: int, default_opset: int | None = None) -> Iterator[Pass]:
     yield from (NOTE_SOURCE_TENSORS, EXPAND_CONTRIB)
-    yield from standard_passes(job, newest_opset=newest_opset)
+    yield from standard_passes(job, default_opset=default_opset, newest_opset=newest_opset)
     changes = len(job.changes)
     yield INLINE_BRANCHES
     if job.options.simplify and len(job.changes) > changes:
@@ -111,6 +111,8 @@ def trial_build(
 ) -> Findings:
     """`check`. Whether a quantised format builds does not depend on the samples, so a generated one calibrates."""
     model, row = Model.of(read_onnx(path).model), ChipResult(chip=job.options.chip, precision=precision)
+    if any(node.op_type == "EPContext" for node in model.onnx.graph):
+        raise OnnxportError(f"{path.name} is compiled already.", "Name the ONNX file that it was made from.")
     findings = []
     try:
         if fix_shapes(model, job):

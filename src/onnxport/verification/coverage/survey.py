@@ -54,7 +54,7 @@ class Pair:
     def of_export(cls, source: Model, built: Built, folder: Path, rewritten: Model) -> Self:
         """For a build that changes the graph again: the written file, or else the graph that it was built from."""
         file = folder / built.main_file
-        if file.suffix != ".onnx" or built.stages:
+        if file.suffix != ".onnx" or built.stages or any(each.is_compiled for each in built.candidates):
             return cls(source, lambda: rewritten)
         return cls(
             source, lambda: Model({MAIN: read_onnx(file).model}, built.interface.inputs, built.interface.outputs)

@@ -1,0 +1,84 @@
+"""Quantising a graph for Qualcomm's NPU, and compiling it into a context file."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxport.core.job import Job
+from onnxport.core.model import Model
+from onnxport.core.options import Precision, is_quantized
+from onnxport.core.progress import log
+from onnxport.core.running import Sample
+from onnxport.core.target import Built, QuantizationPlan, Scheme
+from onnxport.formats.onnx import write_onnx
+from onnxport.passes.precision.ranges import feeds_of, measure_ranges, warn_of_mixed_scales
+from onnxport.targets.qnn.chips import WITHOUT_FP16
+from onnxport.targets.qnn.runtime import (
+    CONTEXT_SUFFIX,
+    PACKAGE,
+    QNN,
+    Details,
+    context_candidate,
+    graph_candidate,
+    graph_file,
+    provider_options,
+)
+from onnxport.targets.shared.converting import converted, counted_cost, scratch_file
+from onnxport.targets.shared.vendor import stored_feeds
+
+_EMULATED_MACS, _FEWEST_SAMPLES = 8 * 10**9, 4
+"""The emulator takes about a minute for that many multiply-accumulates."""
+_SAMPLES_FOR_RANGES = 8
+
+
+def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
+    formats = ["w8a8", "w8a16", *["fp16"] * (job.options.chip not in WITHOUT_FP16)]
+    return QuantizationPlan(
+        [Scheme(name, name, partial(build, model, job, precision=name, calibration=calibration)) for name in formats]
+    )
+
+
+def build(model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()) -> Built:
+    chip, interface, context = str(job.options.chip), model.interface(), folder / f"{job.options.name}{CONTEXT_SUFFIX}"
+    feeds = stored_feeds(feeds_of(interface.inputs, calibration), job) if is_quantized(precision) else []
+    if precision == "w8a8":
+        few = feeds_of(interface.inputs, calibration[:_SAMPLES_FOR_RANGES])
+        warn_of_mixed_scales(model.onnx, measure_ranges(model.onnx, few, job), job)
+
+    def convert(onnx: ir.Model, into: Path) -> None:
+        graph, out = (str((into / name).absolute()) for name in (graph_file(context.name), context.name))
+        with QNN.start(job) as call:
+            if is_quantized(precision):
+                names = [str(value.name) for value in onnx.graph.inputs]
+                some = [{name: feed[name] for name in names} for feed in (feeds if onnx is model.onnx else feeds[:1])]
+                source = scratch_file(onnx, job)
+                call("quantize", "quantise the model", onnx=source, out=graph, precision=precision, feeds=some)
+            else:
+                write_onnx(onnx, Path(graph))
+            doing = f"put the whole model on the NPU of the {chip}"
+            call("compile_context", doing, onnx=graph, out=out, provider_options=provider_options(chip))
+
+    log.info("Compiling for the %s", chip)
+    converted(model, job, folder, convert)
+    binary = context.with_name(f"{context.stem}_qnn.bin")
+    cost = counted_cost(model, [context, binary], "QNN").model_copy(update={"cpu_operators": {}})
+    most_samples = max(_EMULATED_MACS // max(cost.macs or 0, 1), _FEWEST_SAMPLES)
+    emulated = replace(context_candidate(context, interface, chip, precision, job), most_samples=most_samples)
+    return Built(
+        context.name,
+        interface,
+        [graph_candidate(context, interface, precision), emulated],
+        equivalents={graph_file(context.name): interface},
+        details=Details(chip=chip, context_binary=binary.name, provider_options=provider_options(chip)),
+        versions={PACKAGE: version(PACKAGE)},
+        advice=[
+            f"Keep {binary.name} beside {context.name}: it is the compiled model, for the {chip} only.",
+            f"The device needs {PACKAGE} {version(PACKAGE)} or later, or a QNN SDK that is as new as its own.",
+        ],
+        weight_files=[binary.name],
+        cost=cost,
+    )

@@ -1,0 +1,55 @@
+"""A context file in Qualcomm's NPU back end, which emulates the chip on x86."""
+
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from onnxport.core.interface import Interface
+from onnxport.core.job import Job
+from onnxport.core.options import Precision
+from onnxport.core.running import Candidate
+from onnxport.targets.onnx_file import onnx_candidate
+from onnxport.targets.qnn.chips import SOC_MODELS
+from onnxport.targets.shared.vendor import Vendor
+
+PACKAGE = "onnxruntime-qnn"
+CONTEXT_SUFFIX = "_ctx.onnx"
+
+
+class Details(BaseModel):
+    chip: str
+    context_binary: str
+    provider_options: dict[str, str]
+    """For onnxruntime's QNN provider, beside the path of its back end."""
+
+
+def provider_options(chip: str) -> dict[str, str]:
+    """Without a chip, the emulator computes in fp32. The second keeps the first and last step on the NPU too."""
+    return {"soc_model": str(SOC_MODELS[chip]), "offload_graph_io_quantization": "0"}
+
+
+def _cause(text: str, log: str) -> str:
+    """The exception says only that something would run on the CPU. The log says what."""
+    refused = re.findall(r"Unsupported nodes in QNN EP: .*", log)
+    return refused[0].rstrip(", ") if refused else re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+/", "", text)
+
+
+QNN = Vendor("QNN", Path(__file__).with_name("qnn_script.py"), "qnn.log", _cause)
+
+
+def graph_file(context: str) -> str:
+    """The ONNX file that it was compiled from."""
+    return f"{context.removesuffix(CONTEXT_SUFFIX)}.onnx"
+
+
+def graph_candidate(context: Path, interface: Interface, precision: Precision) -> Candidate:
+    path = context.with_name(graph_file(context.name))
+    return onnx_candidate(path, interface, "fp32" if precision == "fp16" else precision)
+
+
+def context_candidate(context: Path, interface: Interface, chip: str, precision: Precision, job: Job) -> Candidate:
+    runtime = f"the NPU emulator of {PACKAGE} {version(PACKAGE)}"
+    runner = QNN.runner(runtime, context, interface, job, provider_options=provider_options(chip))
+    return Candidate(context.name, runner, precision, interface=interface, is_compiled=True)
