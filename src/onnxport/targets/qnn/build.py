@@ -15,7 +15,7 @@ from onnxport.core.progress import log
 from onnxport.core.running import Sample
 from onnxport.core.target import Built, QuantizationPlan, Scheme
 from onnxport.formats.onnx import write_onnx
-from onnxport.passes.precision.ranges import feeds_of, measure_ranges, warn_of_mixed_scales
+from onnxport.passes.precision.ranges import feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
 from onnxport.targets.qnn.chips import WITHOUT_FP16
 from onnxport.targets.qnn.runtime import (
     CONTEXT_SUFFIX,
@@ -45,9 +45,9 @@ def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> 
 def build(model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()) -> Built:
     chip, interface, context = str(job.options.chip), model.interface(), folder / f"{job.options.name}{CONTEXT_SUFFIX}"
     feeds = stored_feeds(feeds_of(interface.inputs, calibration), job) if is_quantized(precision) else []
-    if precision == "w8a8":
-        few = feeds_of(interface.inputs, calibration[:_SAMPLES_FOR_RANGES])
-        warn_of_mixed_scales(model.onnx, measure_ranges(model.onnx, few, job), job)
+    if precision == "w8a8" and joins_tensors(model.onnx):
+        ranges = measure_ranges(model.onnx, interface.inputs, calibration[:_SAMPLES_FOR_RANGES], job)
+        warn_of_mixed_scales(model.onnx, ranges, job)
 
     def convert(onnx: ir.Model, into: Path) -> None:
         graph, out = (str((into / name).absolute()) for name in (graph_file(context.name), context.name))
