@@ -7,6 +7,7 @@ from onnxport.core.errors import RunError
 from onnxport.core.job import Job, Pass
 from onnxport.core.manifest import Check, Evidence
 from onnxport.core.model import MAIN, Model
+from onnxport.core.options import is_quantized
 from onnxport.core.progress import log
 from onnxport.core.running import WHOLE_MODEL, Candidate
 from onnxport.core.target import Target
@@ -62,7 +63,7 @@ def blame(
 
 def _explain_build(evidence: Evidence, model: Model, verifier: Verifier, target: Target, job: Job) -> None:
     failed = [check for check in evidence.checks if check.decisive and check.verdict == "failed"]
-    if target.explain_difference and failed:
+    if target.explain_difference and failed and not is_quantized(failed[0].precision):
         samples = {sample.name: sample for expected in verifier.expected for sample in expected.samples}
         names = [*(output.sample for output in failed[0].outputs if output.sample), *failed[0].samples]
         if names and names[0] in samples and (found := target.explain_difference(model, job, samples[names[0]])):

@@ -9,12 +9,12 @@ from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
 from onnxport.core.running import Candidate, Sample
-from onnxport.core.target import QuantizationPlan, Scheme, Target
+from onnxport.core.target import QuantizationPlan, Runtime, Scheme, Target
 from onnxport.passes.standard import check_rewrite_options
 from onnxport.targets.ncnn import environment
-from onnxport.targets.ncnn.build import build
+from onnxport.targets.ncnn.build import build_bundle
 from onnxport.targets.ncnn.rewriting import NEWEST_OPSET, passes
-from onnxport.targets.ncnn.runtime import Details, ncnn_candidate
+from onnxport.targets.ncnn.runtime import Details, in_python, ncnn_candidate
 from onnxport.targets.shared.bisection import first_wrong_node
 from onnxport.targets.shared.converting import CONVERTER_OPTIONS, trial_build
 
@@ -26,17 +26,21 @@ def _check_options(job: Job) -> None:
 
 def _check(path: Path, job: Job) -> Findings:
     _check_options(job)
-    return trial_build(path, job, passes, build, job.options.precision or "fp32")
+    return trial_build(path, job, passes, build_bundle, job.options.precision or "fp32")
 
 
 def _quantization(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
     """No package has ncnn2table and ncnn2int8, so there is no int8."""
-    return QuantizationPlan([Scheme("fp16", "fp16", partial(build, model, job, precision="fp16"))])
+    return QuantizationPlan([Scheme("fp16", "fp16", partial(build_bundle, model, job, precision="fp16"))])
 
 
 def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
     target = manifest.target
     return [ncnn_candidate(folder / str(target.file), manifest.ends, target.details(Details), target.precision, job)]
+
+
+def _in_python(manifest: Manifest, file: str) -> Runtime:
+    return in_python(manifest.ends, manifest.target.details(Details), manifest.target.precision)
 
 
 TARGET = Target(
@@ -45,15 +49,16 @@ TARGET = Target(
     options=CONVERTER_OPTIONS,
     precisions=("fp32", "fp16"),
     passes=passes,
-    build=partial(build, precision="fp32"),
+    build=partial(build_bundle, precision="fp32"),
     quantization=_quantization,
     calibrates=False,
     reopen=_reopen,
     static_shapes=True,
     check=_check,
-    explain_difference=partial(first_wrong_node, build),
+    explain_difference=partial(first_wrong_node, build_bundle, "fp32"),
     check_options=_check_options,
     missing=environment.missing,
     toolchain=environment.TOOLCHAIN,
+    code={"python": _in_python},
     caveats=("Other processors, and Vulkan: the files ran on this PC's CPU, and nothing ran on a device.",),
 )

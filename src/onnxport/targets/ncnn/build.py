@@ -13,12 +13,14 @@ from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.progress import log
-from onnxport.core.running import Sample
+from onnxport.core.running import Candidate, Sample
 from onnxport.core.target import Built
+from onnxport.passes.precision.as_written import as_written_runner
+from onnxport.passes.precision.half import to_half
 from onnxport.processing import Cast
 from onnxport.targets.ncnn.environment import installed_versions
-from onnxport.targets.ncnn.runtime import NCNN, Details, Mat, fixed_shapes, ncnn_candidate, weights_file
-from onnxport.targets.shared.converting import converted, counted_cost, half_arithmetic, scratch_file
+from onnxport.targets.ncnn.runtime import NCNN, Details, Mat, ncnn_candidate, network_settings, weights_file
+from onnxport.targets.shared.converting import converted, counted_cost, scratch_file
 
 _ON_ARM = "ncnn computes in fp16 on ARM, and this check stands in for that. If only it fails, use --precision fp32."
 _FP16_OFF = (
@@ -27,10 +29,14 @@ _FP16_OFF = (
 )
 
 
-def build(model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()) -> Built:
+def build_bundle(
+    model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()
+) -> Built:
     param, half = folder / f"{job.options.name}.param", precision == "fp16"
     log.info("Converting with pnnx")
-    details, complaints = converted(model, job, folder, partial(_convert, file=param.name, half=half, job=job))
+    details, complaints = converted(
+        model, job, folder, partial(_convert, file=param.name, precision=precision, job=job)
+    )
     for complaint in complaints:
         job.warn(f'pnnx could not convert something, and went on: "{complaint}".')
     interface, weights = _ncnn_interface(model), weights_file(param.name)
@@ -38,7 +44,7 @@ def build(model: Model, job: Job, folder: Path, precision: Precision, calibratio
     return Built(
         param.name,
         interface,
-        [*candidates, half_arithmetic(model, job, "agree", _ON_ARM)] if half else candidates,
+        [*candidates, _half_arithmetic(model, job)] if half else candidates,
         details=details,
         versions=installed_versions(),
         advice=[_mats_text(details), *([] if half else [_FP16_OFF])],
@@ -47,22 +53,36 @@ def build(model: Model, job: Job, folder: Path, precision: Precision, calibratio
     )
 
 
-def _convert(onnx: ir.Model, folder: Path, file: str, half: bool, job: Job) -> tuple[Details, list[str]]:
+def _convert(onnx: ir.Model, folder: Path, file: str, precision: Precision, job: Job) -> tuple[Details, list[str]]:
     param, interface = str((folder / file).absolute()), _ncnn_interface(Model.of(onnx))
-    shapes, outputs = fixed_shapes(interface), [port.name for port in interface.outputs]
-    with NCNN.start(job) as call:
-        result = call("convert", "convert the model", onnx=scratch_file(onnx, job), param=param, half=half)
+    outputs = [port.name for port in interface.outputs]
+    with NCNN.start(Path(__file__).with_name("ncnn_script.py"), job) as call:
+        source = scratch_file(onnx, job)
+        result = call("convert", "convert the model", onnx=source, param=param, half=precision == "fp16")
         axes = result["batch_axes"]
         if axes.keys() != {port.name for port in (*interface.inputs, *interface.outputs)}:
             raise RunError(
                 f"pnnx gave the tensors {', '.join(axes) or 'no names'}, and the model has "
                 f"{len(interface.inputs)} inputs and {len(outputs)} outputs."
             )
-        call("load", "load what pnnx wrote", path=param, batch_axes=axes, shapes=shapes, half=half)
-        zeros = {port.name: np.zeros(shapes[port.name], port.dtype) for port in interface.inputs}
-        mats = call("mat_shapes", "run what pnnx wrote", inputs=zeros, outputs=outputs)
+        settings = network_settings(interface, axes, precision)
+        zeros = {port.name: np.zeros(settings["shapes"][port.name], port.dtype) for port in interface.inputs}
+        mats = call("mat_shapes", "run what pnnx wrote", param=param, feeds=zeros, outputs=outputs, settings=settings)
     details = Details(mats={name: Mat(shape=shape, batch_axis=axes[name]) for name, shape in mats.items()})
     return details, result["complaints"]
+
+
+def _half_arithmetic(model: Model, job: Job) -> Candidate:
+    """On a PC, ncnn cannot show an overflow."""
+
+    def halved() -> ir.Model:
+        onnx = model.onnx.clone()
+        to_half(onnx, ranges={})
+        return onnx
+
+    interface = model.interface()
+    runner = as_written_runner(halved, job.scratch).through(interface)
+    return Candidate("the graph in fp16", runner, "fp16", interface=interface, note=_ON_ARM)
 
 
 def _ncnn_interface(model: Model) -> Interface:

@@ -1,7 +1,9 @@
 """A .param and its .bin in ncnn, with the tensors as ncnn names and shapes them."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -9,7 +11,8 @@ from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.options import Precision
 from onnxport.core.running import Candidate
-from onnxport.targets.ncnn.environment import installed_versions, ncnn_python
+from onnxport.core.target import Runtime
+from onnxport.targets.ncnn.environment import VERSIONS, installed_versions, ncnn_python
 from onnxport.targets.shared.vendor import Vendor
 
 
@@ -27,25 +30,29 @@ class Details(BaseModel):
 def _cause(text: str, log: str) -> str:
     """ncnn returns a number, and prints why."""
     before = log.rpartition("Traceback (most recent call last)")[0].strip().splitlines()[-3:]
-    return text or next((line for line in before if re.search("not exists|failed|error|too old", line)), "")
+    printed = [line for line in before if re.search("not exists|failed|error|too old", line)]
+    return printed[0] if printed and not text.startswith("pnnx") else text
 
 
-NCNN = Vendor("ncnn", Path(__file__).with_name("ncnn_script.py"), "ncnn.log", _cause, ncnn_python)
+NCNN = Vendor("ncnn", "ncnn.log", _cause, ncnn_python)
 
 
 def weights_file(param: str) -> str:
     return f"{param.removesuffix('.param')}.bin"
 
 
-def fixed_shapes(interface: Interface) -> dict[str, list[int]]:
+def network_settings(interface: Interface, batch_axes: dict[str, int | None], precision: Precision) -> dict[str, Any]:
     ports = [port for port in (*interface.inputs, *interface.outputs) if port.shape is not None]
-    sizes = {port.name: [size for size in port.shape or () if isinstance(size, int)] for port in ports}
-    return {port.name: sizes[port.name] for port in ports if sizes[port.name] == port.shape}
+    shapes = {port.name: port.shape for port in ports if all(isinstance(size, int) for size in port.shape or ())}
+    return {"shapes": shapes, "batch_axes": batch_axes, "half": precision == "fp16"}
+
+
+def in_python(interface: Interface, details: Details, precision: Precision) -> Runtime:
+    settings = network_settings(interface, {name: mat.batch_axis for name, mat in details.mats.items()}, precision)
+    return Runtime(Path(__file__).with_name("ncnn_network.py"), f"ncnn {VERSIONS[0]} or newer", "ncnn", settings)
 
 
 def ncnn_candidate(param: Path, interface: Interface, details: Details, precision: Precision, job: Job) -> Candidate:
-    axes, half = {name: mat.batch_axis for name, mat in details.mats.items()}, precision == "fp16"
-    runtime = f"ncnn {installed_versions()['ncnn']}"
-    runner = NCNN.runner(runtime, param, interface, job, batch_axes=axes, shapes=fixed_shapes(interface), half=half)
-    note = "On x86, ncnn reads fp16 weights and computes in fp32." * half
-    return Candidate(param.name, runner, precision, interface=interface, note=note)
+    runtime, title = in_python(interface, details, precision), f"ncnn {installed_versions()['ncnn']}"
+    note = "On x86, ncnn reads fp16 weights and computes in fp32." * (precision == "fp16")
+    return replace(NCNN.candidate(param, runtime, title, interface, precision, job), note=note)

@@ -12,7 +12,7 @@ from onnxport.core.running import Candidate
 from onnxport.core.target import Target
 from onnxport.passes.precision.dequantize import TO_QDQ
 from onnxport.passes.standard import check_rewrite_options
-from onnxport.targets.openvino.build import build, openvino_candidate, quantization_plan
+from onnxport.targets.openvino.build import IN_PYTHON, build_bundle, openvino_candidate, quantization_plan
 from onnxport.targets.shared.bisection import first_wrong_node
 from onnxport.targets.shared.converting import (
     CONVERTER_OPTIONS,
@@ -44,7 +44,7 @@ def _check_options(job: Job) -> None:
 
 def _check(path: Path, job: Job) -> Findings:
     _check_options(job)
-    return trial_build(path, job, _passes, build, job.options.precision or "fp32")
+    return trial_build(path, job, _passes, build_bundle, job.options.precision or "fp32")
 
 
 def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
@@ -58,12 +58,13 @@ TARGET = Target(
     options=CONVERTER_OPTIONS,
     precisions=("fp32", "fp16", "int8"),
     passes=_passes,
-    build=partial(build, precision="fp32"),
+    build=partial(build_bundle, precision="fp32"),
     quantization=quantization_plan,
     reopen=_reopen,
     check=_check,
-    explain_difference=partial(first_wrong_node, build),
+    explain_difference=partial(first_wrong_node, build_bundle, "fp32"),
     check_options=_check_options,
     missing=_missing,
+    code={"python": lambda manifest, file: IN_PYTHON},
     caveats=("Intel's GPUs and NPUs, and other processors: the files ran on this PC's CPU.",),
 )

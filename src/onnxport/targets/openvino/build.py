@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -15,21 +16,27 @@ from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.progress import log
 from onnxport.core.running import Candidate, Sample
-from onnxport.core.target import Built, QuantizationPlan, Scheme
+from onnxport.core.target import Built, QuantizationPlan, Runtime, Scheme
 from onnxport.passes.graph import is_op
 from onnxport.passes.precision.formats import quantized_operators
-from onnxport.passes.precision.ranges import feeds_of
-from onnxport.targets.shared.converting import converted, counted_cost, half_arithmetic, scratch_file
+from onnxport.passes.precision.ranges import feeds_of, measure_ranges
+from onnxport.targets.shared.converting import converted, counted_cost, scratch_file
 from onnxport.targets.shared.vendor import Vendor, stored_feeds
 
-SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+_CONFIG = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 """Without these, the CPU plugin computes in bf16 or quantises activations, wherever the processor can."""
 _SOURCE_SCALES = "source-scales"
-_ON_A_GPU = "Intel's GPUs and NPUs compute in fp16, so run this model on the CPU, or on a GPU with the hint f32."
+_LARGEST_HALF = 65504
+IN_PYTHON = Runtime(
+    Path(__file__).with_name("openvino_network.py"),
+    "OpenVINO 2026.5 or newer",
+    "openvino",
+    {"device": "CPU", "config": _CONFIG},
+)
 
 
 class Details(BaseModel):
-    settings: dict[str, str]
+    config: dict[str, str]
     """For `compile_model`."""
     layer_formats: dict[str, int]
     """How many convolutions and matrix products the CPU plugin computed in each type."""
@@ -41,7 +48,7 @@ def _cause(text: str, log: str) -> str:
     return re.sub(r"(?<![\w/])/\S+/(?=\w+\.(xml|bin|onnx))", "", text.partition("To facilitate the conversion")[0])
 
 
-_OPENVINO = Vendor("OpenVINO", Path(__file__).with_name("openvino_script.py"), "openvino.log", _cause)
+_OPENVINO = Vendor("OpenVINO", "openvino.log", _cause)
 
 
 def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
@@ -59,7 +66,9 @@ def _varies(value: ir.Value | None) -> bool:
     return value is not None and not value.is_initializer()
 
 
-def build(model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()) -> Built:
+def build_bundle(
+    model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()
+) -> Built:
     """A source that is quantised already keeps its scales."""
     if quantized_operators(model.onnx):
         return _build(model, job, _SOURCE_SCALES, "int8", (), folder)
@@ -75,26 +84,25 @@ def _build(
 
     def convert(onnx: ir.Model, into: Path) -> Details:
         path, some = str((into / xml.name).absolute()), feeds if onnx is model.onnx else feeds[:1]
-        with _OPENVINO.start(job) as call:
+        with _OPENVINO.start(Path(__file__).with_name("openvino_script.py"), job) as call:
             call("convert", "convert the model", onnx=scratch_file(onnx, job), xml=path, scheme=scheme, feeds=some)
-            call("load", "compile the model for the CPU", path=path, settings=SETTINGS)
-            return Details(settings=SETTINGS, layer_formats=call("layer_formats", "list the model's layers"))
+            formats = call("layer_formats", "compile the model for the CPU", xml=path, config=_CONFIG)
+        return Details(config=_CONFIG, layer_formats=formats)
 
     log.info("Quantising with NNCF" if uses_nncf else "Converting with OpenVINO")
     details = converted(model, job, folder, convert)
-    candidates = [openvino_candidate(xml, interface, precision, job)]
     if precision == "fp16":
-        candidates.append(half_arithmetic(model, job, "nothing", _ON_A_GPU))
+        _warn_of_overflow(model, calibration, job)
     advice = [
         f"Keep {weights.name} beside {xml.name}: it holds the weights.",
-        f"Give compile_model the settings {SETTINGS}. Without them, some processors compute in bf16.",
+        f"Give compile_model the config {_CONFIG}. Without it, some processors compute in bf16.",
     ]
     if scheme == "int8-weights":
         advice.append("Only the weights are int8. The model computes in float, so it is smaller but hardly faster.")
     return Built(
         xml.name,
         interface,
-        candidates,
+        [openvino_candidate(xml, interface, precision, job)],
         details=details,
         versions={package: version(package) for package in ["openvino", *["nncf"] * uses_nncf]},
         advice=advice,
@@ -104,7 +112,17 @@ def _build(
     )
 
 
+def _warn_of_overflow(model: Model, samples: Sequence[Sample], job: Job) -> None:
+    """The CPU plugin computes fp16 weights in fp32, so the check cannot show it."""
+    ranges = measure_ranges(model.onnx, model.interface().inputs, samples, job) if samples else {}
+    if name := next((name for name, largest in ranges.items() if largest > _LARGEST_HALF), None):
+        job.warn(
+            f"The tensor {name!r} reaches {ranges[name]:.3g}, which fp16 cannot hold. Intel's GPUs and NPUs compute "
+            "in fp16, so run this model on the CPU, or on a GPU with INFERENCE_PRECISION_HINT set to f32."
+        )
+
+
 def openvino_candidate(xml: Path, interface: Interface, precision: Precision, job: Job) -> Candidate:
-    runner = _OPENVINO.runner(f"OpenVINO {version('openvino')} on the CPU", xml, interface, job, settings=SETTINGS)
+    title = f"OpenVINO {version('openvino')} on the CPU"
     note = "The CPU plugin reads fp16 weights and computes in fp32." * (precision == "fp16")
-    return Candidate(xml.name, runner, precision, interface=interface, note=note)
+    return replace(_OPENVINO.candidate(xml, IN_PYTHON, title, interface, precision, job), note=note)

@@ -1,18 +1,15 @@
-"""Runs as a worker: the only place where OpenVINO and NNCF are imported."""
+"""Runs as a worker that converts and quantises."""
 
-import sys
+import runpy
 from importlib import import_module
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-# Importing either library sends a usage event and writes an id to the home folder, unless this package is absent.
-sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-ov = import_module("openvino")
-
+# That file imports OpenVINO with its telemetry off, which NNCF shares.
+ov = runpy.run_path(str(Path(__file__).with_name("openvino_network.py")))["openvino"]
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
-_loaded = SimpleNamespace()
 
 
 def convert(onnx: str, xml: str, scheme: str, feeds: list[dict[str, str]]) -> None:
@@ -38,17 +35,8 @@ def _quantized(model: Any, scheme: str, feeds: list[dict[str, str]]) -> Any:
     )
 
 
-def load(path: str, settings: dict[str, str]) -> None:
-    _loaded.model = ov.Core().compile_model(path, "CPU", settings)
-
-
-def layer_formats() -> dict[str, int]:
-    """How many of the layers with weights the CPU plugin computes in each type."""
-    layers = [node.get_rt_info() for node in _loaded.model.get_runtime_model().get_ops()]
+def layer_formats(xml: str, config: dict[str, str]) -> dict[str, int]:
+    """How many convolutions and matrix products the CPU plugin computes in each type."""
+    layers = [node.get_rt_info() for node in ov.Core().compile_model(xml, "CPU", config).get_runtime_model().get_ops()]
     types = [each["runtimePrecision"].astype(str) for each in layers if each["layerType"].astype(str) in _LAYERS]
     return {name: types.count(name) for name in sorted(set(types))}
-
-
-def run(inputs: dict[str, Any], outputs: list[str]) -> list[Any]:
-    results = _loaded.model(inputs)
-    return [results[name] for name in outputs]

@@ -12,9 +12,10 @@ from onnxport.core.running import Candidate
 from onnxport.core.target import Target
 from onnxport.passes.editor import Editor
 from onnxport.passes.standard import check_rewrite_options
-from onnxport.targets.qnn.build import build, quantization_plan
+from onnxport.targets.qnn.build import build_bundle, quantization_plan
 from onnxport.targets.qnn.chips import PRECISIONS, WITHOUT_FP16, find_chip
-from onnxport.targets.qnn.runtime import PACKAGE, Details, context_candidate, graph_candidate
+from onnxport.targets.qnn.runtime import PACKAGE, Details, context_candidate, graph_candidate, in_python
+from onnxport.targets.shared.bisection import first_wrong_node
 from onnxport.targets.shared.converting import (
     CONVERTER_OPTIONS,
     converter_passes,
@@ -51,7 +52,7 @@ def _check(path: Path, job: Job) -> Findings:
     if chip in WITHOUT_FP16 and precision == "fp16":
         finding, row = Finding(problem=_NO_FP16[0].format(chip), remedy=_NO_FP16[1]), ChipResult(chip=chip)
         return Findings(target="qnn", basis=f"Nothing was built for the {chip}.", findings=[finding], chips=[row])
-    return trial_build(path, job, _passes, build, precision)
+    return trial_build(path, job, _passes, build_bundle, precision)
 
 
 def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
@@ -70,11 +71,13 @@ TARGET = Target(
     options=(CONVERTER_OPTIONS - {"opset"}) | {"chip"},
     precisions=PRECISIONS,
     passes=_passes,
-    build=partial(build, precision="fp16"),
+    build=partial(build_bundle, precision="fp16"),
     quantization=quantization_plan,
     reopen=_reopen,
     static_shapes=True,
     check=_check,
     check_options=_check_options,
     missing=_missing,
+    explain_difference=partial(first_wrong_node, build_bundle, "fp16"),
+    code={"python": lambda manifest, file: in_python(find_chip(manifest.target.details(Details).chip))},
 )

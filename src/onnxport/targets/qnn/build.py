@@ -31,18 +31,23 @@ from onnxport.targets.shared.converting import converted, counted_cost, scratch_
 from onnxport.targets.shared.vendor import stored_feeds
 
 _EMULATED_MACS, _FEWEST_SAMPLES = 8 * 10**9, 4
-"""The emulator takes about a minute for that many multiply-accumulates."""
+"""The emulator takes up to a minute for that many multiply-accumulates."""
 _SAMPLES_FOR_RANGES = 8
 
 
 def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
     formats = ["w8a8", "w8a16", *["fp16"] * (job.options.chip not in WITHOUT_FP16)]
     return QuantizationPlan(
-        [Scheme(name, name, partial(build, model, job, precision=name, calibration=calibration)) for name in formats]
+        [
+            Scheme(name, name, partial(build_bundle, model, job, precision=name, calibration=calibration))
+            for name in formats
+        ]
     )
 
 
-def build(model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()) -> Built:
+def build_bundle(
+    model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()
+) -> Built:
     chip, interface, context = str(job.options.chip), model.interface(), folder / f"{job.options.name}{CONTEXT_SUFFIX}"
     feeds = stored_feeds(feeds_of(interface.inputs, calibration), job) if is_quantized(precision) else []
     if precision == "w8a8" and joins_tensors(model.onnx):
@@ -51,7 +56,7 @@ def build(model: Model, job: Job, folder: Path, precision: Precision, calibratio
 
     def convert(onnx: ir.Model, into: Path) -> None:
         graph, out = (str((into / name).absolute()) for name in (graph_file(context.name), context.name))
-        with QNN.start(job) as call:
+        with QNN.start(Path(__file__).with_name("qnn_script.py"), job) as call:
             if is_quantized(precision):
                 names = [str(value.name) for value in onnx.graph.inputs]
                 some = [{name: feed[name] for name in names} for feed in (feeds if onnx is model.onnx else feeds[:1])]

@@ -1,16 +1,12 @@
-"""Runs as a worker: Qualcomm's NPU back end, as a plug-in provider of onnxruntime."""
+"""Runs as a worker that quantises and compiles."""
 
+import runpy
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
-import onnxruntime
-import onnxruntime_qnn as plugin
 
-onnxruntime.disable_telemetry_events()
-onnxruntime.register_execution_provider_library(plugin.EP_NAME, plugin.get_library_path())
-_ERRORS_ONLY = 3
-_loaded = SimpleNamespace()
+_NETWORK = runpy.run_path(str(Path(__file__).with_name("qnn_network.py")))
 
 
 def quantize(onnx: str, out: str, precision: str, feeds: list[dict[str, str]]) -> None:
@@ -31,22 +27,4 @@ def quantize(onnx: str, out: str, precision: str, feeds: list[dict[str, str]]) -
 
 def compile_context(onnx: str, out: str, provider_options: dict[str, str]) -> None:
     entries = {"ep.context_enable": "1", "ep.context_file_path": out, "ep.context_embed_mode": "0"}
-    _session(onnx, provider_options, entries)
-
-
-def load(path: str, provider_options: dict[str, str]) -> None:
-    _loaded.session = _session(path, provider_options, {})
-
-
-def run(inputs: dict[str, Any], outputs: list[str]) -> list[Any]:
-    return list(_loaded.session.run(outputs, inputs))
-
-
-def _session(path: str, provider_options: dict[str, str], entries: dict[str, str]) -> Any:
-    settings = onnxruntime.SessionOptions()
-    settings.log_severity_level = _ERRORS_ONLY
-    for key, value in {**entries, "session.disable_cpu_ep_fallback": "1"}.items():
-        settings.add_session_config_entry(key, value)
-    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == plugin.EP_NAME]
-    settings.add_provider_for_devices(devices, {"backend_path": plugin.get_qnn_htp_path(), **provider_options})
-    return onnxruntime.InferenceSession(path, settings, enable_fallback=0)
+    _NETWORK["npu_session"](Path(onnx), provider_options, entries)

@@ -1,6 +1,7 @@
 """A context file in Qualcomm's NPU back end, which emulates the chip on x86."""
 
 import re
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.options import Precision
 from onnxport.core.running import Candidate
+from onnxport.core.target import Runtime
 from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.qnn.chips import SOC_MODELS
 from onnxport.targets.shared.vendor import Vendor
@@ -36,7 +38,7 @@ def _cause(text: str, log: str) -> str:
     return refused[0].rstrip(", ") if refused else re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+/", "", text)
 
 
-QNN = Vendor("QNN", Path(__file__).with_name("qnn_script.py"), "qnn.log", _cause)
+QNN = Vendor("QNN", "qnn.log", _cause)
 
 
 def graph_file(context: str) -> str:
@@ -49,7 +51,12 @@ def graph_candidate(context: Path, interface: Interface, precision: Precision) -
     return onnx_candidate(path, interface, "fp32" if precision == "fp16" else precision)
 
 
+def in_python(chip: str) -> Runtime:
+    source, settings = Path(__file__).with_name("qnn_network.py"), {"provider_options": provider_options(chip)}
+    note = "This program has run in the emulator on a PC, and not on a device."
+    return Runtime(source, f"{PACKAGE} 2.7 or newer", PACKAGE, settings, note)
+
+
 def context_candidate(context: Path, interface: Interface, chip: str, precision: Precision, job: Job) -> Candidate:
-    runtime = f"the NPU emulator of {PACKAGE} {version(PACKAGE)}"
-    runner = QNN.runner(runtime, context, interface, job, provider_options=provider_options(chip))
-    return Candidate(context.name, runner, precision, interface=interface, is_compiled=True)
+    title = f"the NPU emulator of {PACKAGE} {version(PACKAGE)}"
+    return replace(QNN.candidate(context, in_python(chip), title, interface, precision, job), is_compiled=True)

@@ -14,6 +14,7 @@ from onnxport.core.arrays import distance, finite, rms
 from onnxport.core.errors import RunError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
+from onnxport.core.options import Precision
 from onnxport.core.progress import log
 from onnxport.core.running import Sample
 from onnxport.core.stages import feed_for
@@ -32,8 +33,8 @@ from onnxport.passes.shapes import infer_shapes
 from onnxport.processing import Array
 
 _SOURCE_TENSORS = "onnxport.source_tensors"
-_WRONG = 1e-2
-"""A relative L2 error that no rounding in fp32 explains."""
+_WRONG = {"fp32": 1e-2, "fp16": 1e-1}
+"""A relative L2 error that no ordinary rounding explains."""
 
 
 def _note_source_tensors(model: Model, job: Job) -> None:
@@ -81,26 +82,29 @@ def _search(model: Model, build: Callable[[ir.Model], object]) -> tuple[ir.Node,
     return nodes[first], cut
 
 
-def first_wrong_node(build: Callable[..., Built], model: Model, job: Job, sample: Sample) -> str | None:
-    """Where an fp32 build first differs from onnxruntime. A converter may misread an operator and say nothing."""
+def first_wrong_node(
+    build: Callable[..., Built], precision: Precision, model: Model, job: Job, sample: Sample
+) -> str | None:
+    """Where a build first differs from onnxruntime. A converter may misread an operator and say nothing."""
     feed = feed_for(model.interface().inputs, sample.values)
 
     def compare(onnx: ir.Model) -> None:
         part, values = Model.of(onnx), {str(value.name): feed[str(value.name)] for value in onnx.graph.inputs}
-        built = build(part, job, Path(mkdtemp(dir=job.scratch)), "fp32")
-        with scratch_runner(onnx, job).open() as ours, built.candidates[0].runner.open() as theirs:
+        built = build(part, job, Path(mkdtemp(dir=job.scratch)), precision)
+        candidate = next(each for each in built.candidates if each.file == built.main_file)
+        with scratch_runner(onnx, job).open() as ours, candidate.runner.open() as theirs:
             expected, actual = ours(values), theirs(values)
-        for name in (name for name in expected if _differ(expected[name], actual[name])):
+        for name in (name for name in expected if _differ(expected[name], actual[name], _WRONG[precision])):
             raise RunError(name)
 
-    found = _search(model, compare)
+    found = None if _succeeds(compare, model.onnx) else _search(model, compare)
     return f"Its answers first differ at {node_text(found[0])}. {_remedy(found[1])}" if found else None
 
 
-def _differ(expected: Array, actual: Array) -> bool:
+def _differ(expected: Array, actual: Array, limit: float) -> bool:
     if actual.shape != expected.shape or (np.isfinite(actual) != np.isfinite(expected)).any():
         return True
-    return rms(distance(expected, actual)) > _WRONG * rms(finite(expected))
+    return rms(distance(expected, actual)) > limit * rms(finite(expected))
 
 
 def _ends_without(graph: ir.Graph, dropped: Collection[ir.Node], known: Collection[str] | None = None) -> list[str]:

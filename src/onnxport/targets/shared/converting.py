@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Literal, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import onnx_ir as ir
 
@@ -14,7 +14,7 @@ from onnxport.core.findings import ChipResult, Finding, Findings
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
-from onnxport.core.running import Candidate, Sample
+from onnxport.core.running import Sample
 from onnxport.core.target import Built
 from onnxport.data.generated import generate_samples
 from onnxport.formats.onnx import read_onnx, write_onnx
@@ -26,9 +26,7 @@ from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.inline_branches import INLINE_BRANCHES
 from onnxport.passes.macs import count_macs
 from onnxport.passes.plain_inputs import DROP_UNUSED_INPUTS
-from onnxport.passes.precision.as_written import as_written_runner
 from onnxport.passes.precision.formats import already_quantized
-from onnxport.passes.precision.half import to_half
 from onnxport.passes.simplify import Simplifier
 from onnxport.passes.standard import STANDARD_OPTIONS, standard_passes
 from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES
@@ -79,19 +77,6 @@ def scratch_file(onnx: ir.Model, job: Job) -> str:
     path = Path(mkdtemp(dir=job.scratch), "model.onnx").absolute()
     write_onnx(onnx, path)
     return str(path)
-
-
-def half_arithmetic(model: Model, job: Job, must: Literal["agree", "nothing"], note: str) -> Candidate:
-    """For a runtime that computes fp16 weights in fp32 on a PC, which cannot show an overflow."""
-
-    def halved() -> ir.Model:
-        onnx = model.onnx.clone()
-        to_half(onnx, ranges={})
-        return onnx
-
-    interface = model.interface()
-    runner = as_written_runner(halved, job.scratch).through(interface)
-    return Candidate("the graph in fp16", runner, "fp16", interface=interface, must=must, note=note)
 
 
 def counted_cost(model: Model, files: Iterable[Path], runtime: str) -> Cost:

@@ -12,7 +12,9 @@ import numpy as np
 from onnxport.core.errors import RunError
 from onnxport.core.interface import Interface
 from onnxport.core.job import Job
-from onnxport.core.running import Run, Runner, Tensors
+from onnxport.core.options import Precision
+from onnxport.core.running import Candidate, Run, Runner, Tensors
+from onnxport.core.target import Runtime
 from onnxport.runtimes.worker import Worker, WorkerRaised
 
 _LONGEST_QUOTE = 400
@@ -21,18 +23,16 @@ _LONGEST_QUOTE = 400
 @dataclass(frozen=True)
 class Vendor:
     title: str
-    script: Path
-    """Defines `load(path, ...)` and `run(inputs, outputs)`, beside its functions for converting."""
     log_name: str
     cause: Callable[[str, str], str]
     """From the text of an exception and the worker's log to the words that are worth quoting."""
     python: Callable[[], Path | None] = lambda: None
 
     @contextmanager
-    def start(self, job: Job) -> Iterator[Callable[..., Any]]:
+    def start(self, script: Path, job: Job) -> Iterator[Callable[..., Any]]:
         """Gives `call(function, doing, **arguments)`, where `doing` completes the sentence "It cannot ..."."""
         folder = Path(mkdtemp(prefix=job.target, dir=job.scratch))
-        with Worker(self.title, self.script, folder, self.log_name, self.python()) as worker:
+        with Worker(self.title, script, folder, self.log_name, self.python()) as worker:
 
             def call(function: str, doing: str, /, **arguments: Any) -> Any:
                 try:
@@ -44,22 +44,22 @@ class Vendor:
 
             yield call
 
-    def runner(self, runtime: str, path: Path, interface: Interface, job: Job, **settings: Any) -> Runner:
-        """The written file, with its host steps. `settings` go to the script's `load`."""
-        names = [port.name for port in interface.outputs]
+    def candidate(
+        self, path: Path, runtime: Runtime, title: str, interface: Interface, precision: Precision, job: Job
+    ) -> Candidate:
+        """The written file, run by the code that `onnxport code` would write for it."""
+        inputs, outputs = ([port.name for port in ports] for ports in (interface.inputs, interface.outputs))
+        network = {"source": str(runtime.source), "inputs": inputs, "outputs": outputs, "settings": runtime.settings}
 
         @contextmanager
         def open_file() -> Iterator[Run]:
-            with self.start(job) as call:
-                call("load", f"load {path.name}", path=str(path.absolute()), **settings)
+            with self.start(Path(__file__).with_name("network_script.py"), job) as call:
+                call("load", f"load {path.name}", path=str(path.absolute()), **network)
+                yield lambda values: dict(
+                    zip(outputs, call("run", f"run {path.name}", feeds=_contiguous(values)), strict=True)
+                )
 
-                def run(values: Tensors) -> Tensors:
-                    outputs = call("run", f"run {path.name}", inputs=_contiguous(values), outputs=names)
-                    return dict(zip(names, outputs, strict=True))
-
-                yield run
-
-        return Runner(runtime, open_file).through(interface)
+        return Candidate(path.name, Runner(title, open_file).through(interface), precision, interface=interface)
 
 
 def _contiguous(values: Tensors) -> Tensors:

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+import onnxport
+from converted import PICTURES, overflowing, small_network
+from onnxport import OnnxportError
+from support import relative_l2, run_onnx, save, weights
+
+
+@pytest.fixture
+def model(tmp_path):
+    return small_network(tmp_path / "m.onnx")
+
+
+def test_fp32_is_neither_stored_nor_computed_in_less(model, out):
+    result = onnxport.export(model, to="openvino", out=out)
+    assert result.verdict == "passed", result.reason
+    assert result.target.layer_formats == {"f32": 2}
+    assert 'element_type="f16"' not in (out / "model.xml").read_text()
+
+
+def test_open_sizes_stay_open(tmp_path, out):
+    model = save(
+        tmp_path / "m.onnx", "g (float[N,3,H,W] x) => (float[N,4,H,W] y) { y = Conv(x, w) }", w=weights(4, 3, 1, 1)
+    )
+    result = onnxport.export(model, to="openvino", out=out)
+    assert (result.verdict, result.cost.macs) == ("passed", None)
+    x = weights(2, 3, 5, 9)
+    with onnxport.load(out) as bundle:
+        assert relative_l2(bundle.run({"x": x}).outputs["y"], run_onnx(model, x)[0]) < 1e-5
+
+
+def test_int8_computes_in_integers_and_gives_the_same_without_vnni(model, out, photos, monkeypatch):
+    result = onnxport.export(model, to="openvino", out=out, precision="int8", samples=photos, **PICTURES)
+    assert (result.verdict, result.budget.trials[-1].recipe) == ("passed", "int8"), result.reason
+    assert result.target.layer_formats.keys() <= {"u8", "i8"}
+    answers = []
+    for instructions in ("ALL", "AVX2"):
+        monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", instructions)
+        with onnxport.load(out) as bundle:
+            answers.append(np.stack([each.outputs["y"] for each in bundle.run_all(photos)]))
+    assert relative_l2(*answers) < 2e-3
+
+
+def test_a_quantised_source_keeps_its_scales(model, tmp_path, out, photos):
+    source = onnxport.export(model, to="onnx", out=tmp_path / "int8", precision="int8", samples=photos, **PICTURES)
+    result = onnxport.export(source.path / "model.onnx", to="openvino", out=out, samples=photos, **PICTURES)
+    assert (result.verdict, result.target.precision) == ("passed", "int8"), result.reason
+    for options in ({"to": "openvino", "precision": "fp32"}, {"to": "ncnn"}, {"to": "qnn", "chip": "sm8650"}):
+        with pytest.raises(OnnxportError, match="--dequantize"):
+            onnxport.export(source.path / "model.onnx", out=out, **options)
+
+
+def test_fp16_warns_of_a_tensor_that_a_gpu_would_overflow(tmp_path, out, faces):
+    model = overflowing(tmp_path / "m.onnx")
+    result = onnxport.export(model, to="openvino", out=out, precision="fp16", samples=faces, **PICTURES)
+    assert result.verdict == "passed", result.reason
+    assert 'element_type="f16"' in (out / "model.xml").read_text()
+    assert [warning for warning in result.warnings if warning.startswith("The tensor 'q' reaches")]

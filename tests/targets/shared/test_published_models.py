@@ -1,0 +1,53 @@
+"""Models that other people trained, through ncnn, OpenVINO and QNN."""
+
+import shutil
+
+import pytest
+
+import onnxport
+from converted import TARGETS
+
+pytestmark = [pytest.mark.sweep, pytest.mark.timeout(1800)]
+DETECTORS = ["fastestdet", "nanodet_m_320", "ultraface_rfb_320", "yolov5n", "yolov8n", "yolox_nano"]
+MODELS = {
+    "models/mobilefacenet.onnx": {"mean": 127.5, "std": 128, "task": "embedding"},
+    "hf:timm/resnet18.a1_in1k": {},
+    "mmseg/pspnet_v0.pth": {"shape": "96x160"},
+    "models/yunet_n_dynamic.onnx": {"task": "detection", "shape": "320x320"},
+    **{f"models/{name}.onnx": {"task": "detection"} for name in DETECTORS},
+}
+
+
+@pytest.fixture(scope="module")
+def pictures(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("coco")
+    for path in sorted((data / "coco/images").iterdir())[:24]:
+        shutil.copyfile(path, folder / path.name)
+    return folder
+
+
+def export(data, name, target, out, **options):
+    source = name if name.startswith("hf:") else data / name
+    return onnxport.export(source, to=target, out=out, **TARGETS[target], **MODELS.get(name, {}), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [*((name, to) for name in MODELS for to in ("ncnn", "openvino")), *((name, "qnn") for name in [*MODELS][:3])],
+)
+def test_it_passes(data, pictures, out, name, target):
+    result = export(data, name, target, out, samples=pictures)
+    assert result.verdict == "passed", result.reason
+
+
+@pytest.mark.parametrize(("target", "precision"), [("ncnn", "fp16"), ("openvino", "int8"), ("qnn", "w8a16")])
+def test_mobilefacenet_passes_in_a_small_format(data, face_sets, out, target, precision):
+    result = export(data, "models/mobilefacenet.onnx", target, out, samples=face_sets[0], precision=precision)
+    assert (result.verdict, result.target.precision) == ("passed", precision), result.reason
+    assert result.target.size < 0.6 * (data / "models/mobilefacenet.onnx").stat().st_size
+
+
+def test_silero_passes_in_openvino_and_its_lstm_stops_ncnn(data, out):
+    shape = {"input": [1, 576], "state": [2, 1, 128]}
+    assert export(data, "models/silero_vad.onnx", "openvino", out, shape=shape).verdict == "passed"
+    assert "The build fails at LSTM" in export(data, "models/silero_vad.onnx", "ncnn", out, shape=shape).reason
