@@ -26,7 +26,7 @@ def _drop_unused_inputs(model: Model, job: Job) -> str | None:
 
 
 def _float_inputs(model: Model, job: Job) -> str | None:
-    """rknn-toolkit2 and pnnx take no small integers. A float holds them exactly."""
+    """Toolchains abort on small integers, or take them for quantised values. A float holds them exactly."""
     editor, changed = Editor(model.onnx), []
     for value, port in zip(model.onnx.graph.inputs, model.inputs, strict=True):
         if value.dtype not in _SMALL_INTEGERS or not (moved := _until_cast_to_float(value)):

@@ -133,7 +133,7 @@ def _open_bundle(folder: Path, manifest: Manifest, other: Manifest | None, job: 
     first = candidates[0]
     is_whole = first.part == WHOLE_MODEL
     interface = first.interface if is_whole else manifest.interface_of(first.file)
-    has_graph = is_whole and not manifest.stages and first.file.endswith(".onnx") and not first.is_compiled
+    has_graph = is_whole and not manifest.stages and first.file.endswith(".onnx")
 
     def samples() -> list[Sample]:
         if not is_whole:

@@ -8,12 +8,13 @@ import onnxport
 from converted import PICTURES, after_a_conv, overflowing, small_network
 from onnxport import OnnxportError
 from onnxport.targets.ncnn.environment import ncnn_python
-from support import relative_l2, run_onnx, save, weights
+from support import EXAMPLE, relative_l2, run_onnx, save, weights
 
 FOCUS = {"starts": [1, 0], "ends": [8, 8], "axes": [2, 3], "steps": [2, 2]}
 QUIRKS = {
     "strided-slices": ("y = Slice(c, starts, ends, axes, steps)", FOCUS),
     "plain-gemm": ("f = Flatten(c)  y = Gemm<alpha=0.5>(f, m, b)", {"m": weights(512, 5), "b": weights(1, 5)}),
+    "explicit-split": ("a, b = Split<axis=1>(c)  y = Sub(a, b)", {}),
     "explicit-pads": ('y = MaxPool<kernel_shape=[3,3], strides=[2,2], auto_pad="SAME_UPPER">(c)', {}),
 }
 
@@ -44,6 +45,23 @@ def test_what_pnnx_misreads_is_rewritten(tmp_path, out, quirk):
     result = onnxport.export(after_a_conv(tmp_path / "m.onnx", body, **tensors), to="ncnn", out=out)
     assert result.verdict == "passed", result.reason
     assert quirk in [step.name for step in result.steps]
+
+
+def test_a_scalar_input_is_a_mat_of_one_value(tmp_path, out):
+    text = "g (float[1,6] x, float gain) => (float[1,6] y) { t = Tanh(x)  y = Mul(t, gain) }"
+    result = onnxport.export(save(tmp_path / "m.onnx", text), to="ncnn", out=out)
+    assert (result.verdict, result.target.mats["in1"]["shape"]) == ("passed", [1]), result.reason
+
+
+def test_a_gemm_without_a_bias(out):
+    assert onnxport.export(EXAMPLE, to="ncnn", out=out, cut_l2_norm=True, **PICTURES).verdict == "passed"
+
+
+def test_a_source_in_fp16_is_widened(tmp_path, out):
+    text = "g (float16[1,3,8,8] x) => (float16[1,4,8,8] y) { y = Conv(x, w) }"
+    model = save(tmp_path / "m.onnx", text, w=weights(4, 3, 1, 1).astype(np.float16))
+    result = onnxport.export(model, to="ncnn", out=out, std=255)
+    assert (result.verdict, result.inputs[0].dtype) == ("passed", "float32"), result.reason
 
 
 @pytest.mark.parametrize("rows", [2, 40])

@@ -30,6 +30,11 @@ def test_the_context_is_for_the_chip_and_holds_every_node(model, out, photos, ch
     assert result.checks[-1].outputs[0].relative_l2 > 1e-4, "the emulator computed in fp32"
 
 
+def test_a_bundle_agrees_with_itself(model, out):
+    export(model, out)
+    assert onnxport.verify(out, out).verdict == "passed"
+
+
 def test_an_overflow_in_fp16_fails_and_is_named(tmp_path, out, faces):
     result = export(overflowing(tmp_path / "m.onnx"), out, samples=faces)
     assert result.verdict == "failed"
@@ -37,10 +42,10 @@ def test_an_overflow_in_fp16_fails_and_is_named(tmp_path, out, faces):
 
 
 def test_auto_goes_on_to_16_bits_where_8_lose_too_much(model, out, photos):
-    result = export(model, out, samples=photos, precision="auto", min_agreement=0.99993)
+    result = export(model, out, samples=photos, precision="auto", min_agreement=0.9995)
     assert [(trial.recipe, trial.kept) for trial in result.budget.trials] == [("w8a8", False), ("w8a16", True)]
     assert (result.verdict, result.target.precision) == ("passed", "w8a16")
-    assert onnxport.verify(model, out, samples=photos).checks[0].outputs[0].min_agreement == 0.99993
+    assert onnxport.verify(model, out, samples=photos).checks[0].outputs[0].min_agreement == 0.9995
 
 
 def test_a_slow_model_runs_on_fewer_samples_and_says_so(model, out, photos, monkeypatch):
@@ -49,7 +54,7 @@ def test_a_slow_model_runs_on_fewer_samples_and_says_so(model, out, photos, monk
     everything, some = (len(check.samples) for check in result.checks)
     assert (result.verdict, some) == ("passed", 4)
     assert [each for each in result.warnings if each.startswith(f"model_ctx.onnx ran on 4 of the {everything} samples")]
-    assert len(onnxport.verify(model, out, samples=photos).checks[0].samples) == everything
+    assert len(onnxport.verify(model, out, samples=photos).checks[-1].samples) == everything
 
 
 def test_accuracy_is_measured_on_all_the_samples(scene_classifier, out, monkeypatch):

@@ -16,7 +16,7 @@ from onnxport.inspection import route_states
 from onnxport.targets.ncnn.environment import ncnn_python
 from onnxport.targets.shared import converting
 from programs import new_program, run_python, saved_results
-from support import cli, relative_l2, snapshot
+from support import cli, relative_l2, save, snapshot, weights
 
 PACKAGES = {
     "ncnn": ["ncnn", "ncnn.libs"],
@@ -139,6 +139,14 @@ def test_check_names_the_node_that_cannot_be_built(target, model, tmp_path):
     ).findings
     assert finding.problem.startswith("The build fails at Det 'det'.")
     assert finding.remedy.endswith("--outputs c")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_source_that_takes_bytes(target, tmp_path, out, faces):
+    text = "g (uint8[1,8,8,3] x) => (float[1,4,8,8] y) { f = Cast<to=1>(x)  t = Transpose<perm=[0,3,1,2]>(f)"
+    model = save(tmp_path / "m.onnx", text + "  y = Conv(t, w) }", w=weights(4, 3, 1, 1))
+    result = onnxport.export(model, to=target, out=out, samples=faces, **TARGETS[target])
+    assert result.verdict == "passed", result.reason
 
 
 def test_check_of_a_bundle_asks_for_the_model(built):

@@ -41,4 +41,5 @@ def mat_shapes(param: str, feeds: dict[str, Any], outputs: list[str], settings: 
     """From one run. Each is without its batch axis."""
     network = _NETWORK["Network"](Path(param), list(feeds), outputs, **settings)
     axes, arrays = settings["batch_axes"], feeds | network.extract(feeds)
-    return {name: [n for axis, n in enumerate(array.shape) if axis != axes[name]] for name, array in arrays.items()}
+    shapes = {name: [n for axis, n in enumerate(array.shape) if axis != axes[name]] for name, array in arrays.items()}
+    return {name: shape or [1] for name, shape in shapes.items()}  # A scalar is a Mat of one value.

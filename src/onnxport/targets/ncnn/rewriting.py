@@ -7,12 +7,26 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.job import Job, Pass
-from onnxport.passes.constants import array_of, attribute, input_of, integers, operand, static_shape, tensor_of
+from onnxport.core.model import Model
+from onnxport.passes.constants import (
+    array_of,
+    attribute,
+    input_of,
+    integers,
+    operand,
+    size_along,
+    static_shape,
+    tensor_of,
+)
 from onnxport.passes.editor import Editor, Rule, attributes_of
-from onnxport.passes.plain_inputs import FLOAT_INPUTS, SCALARS_AS_VECTORS
+from onnxport.passes.plain_inputs import FLOAT_INPUTS
+from onnxport.passes.precision.formats import FULL, HALF, computes_in_half
+from onnxport.passes.precision.full import to_full
+from onnxport.processing import Cast
 from onnxport.targets.shared.converting import converter_passes, refuse_quantized
 
 NEWEST_OPSET = 19
+_SPLIT_IS_AN_INPUT = 13
 _LARGEST_TRIED_INDEX = 10
 
 
@@ -31,16 +45,17 @@ def _strided_slice(node: ir.Node, editor: Editor) -> bool:
 
 
 def _plain_gemm(node: ir.Node, editor: Editor) -> bool:
-    """pnnx takes a Gemm for a linear layer, whose bias is a vector and which has no factors."""
-    weight, bias = (array_of(input_of(node, index), sys.maxsize) for index in (1, 2))
-    alpha, beta, shape = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0), static_shape(node.outputs[0])
-    if weight is None or bias is None or not shape or (bias.ndim == 2 and len(bias) > 1):
+    """pnnx gets a Gemm right only as a linear layer: weights by rows, a vector for a bias, and no factors."""
+    weight, shape = array_of(input_of(node, 1), sys.maxsize), static_shape(node.outputs[0])
+    bias = array_of(input_of(node, 2), sys.maxsize) if input_of(node, 2) else np.zeros((), np.float32)
+    if weight is None or bias is None or not shape or attribute(node, "transA", 0) or bias.shape[:-1] not in ((), (1,)):
         return False
-    if (alpha, beta, bias.shape) == (1, 1, (shape[1],)):
+    alpha, beta, by_rows = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0), attribute(node, "transB", 0)
+    if (alpha, beta, by_rows, bias.shape) == (1, 1, 1, (shape[1],)):
         return False
+    rows = np.ascontiguousarray(alpha * (weight if by_rows else weight.T))
     vector = np.ascontiguousarray(np.broadcast_to(beta * bias, (1, shape[1]))[0])
-    settings = attributes_of(node, without=("alpha", "beta"))
-    return editor.become(node, "Gemm", operand(node), alpha * weight, vector, **settings)
+    return editor.become(node, "Gemm", operand(node), rows, vector, transB=1)
 
 
 def _explicit_pads(node: ir.Node, editor: Editor) -> bool:
@@ -68,15 +83,44 @@ def _embedding(node: ir.Node, editor: Editor) -> bool:
     return node.attributes.pop("axis", None) is not None
 
 
+def _explicit_split(node: ir.Node, editor: Editor) -> bool:
+    """pnnx writes a Split into equal parts without their sizes, and ncnn crashes on that."""
+    axis = attribute(node, "axis", 0)
+    sizes = [size_along(part, axis) for part in node.outputs]
+    if integers(node, "split", 1) or None in sizes:
+        return False
+    if editor.opset < _SPLIT_IS_AN_INPUT:
+        return editor.become(node, "Split", operand(node), axis=axis, split=sizes)
+    return editor.become(node, "Split", operand(node), np.array(sizes, np.int64), axis=axis)
+
+
 QUIRKS = (
+    Rule("explicit-split", ("Split",), _explicit_split, "wrote out the sizes of {} Split"),
     Rule("strided-slices", ("Slice",), _strided_slice, "wrote {} Slice with a step as a crop and a pool"),
-    Rule("plain-gemm", ("Gemm",), _plain_gemm, "gave {} Gemm a vector for its bias, and no factors"),
+    Rule("plain-gemm", ("Gemm",), _plain_gemm, "wrote {} Gemm as a linear layer"),
     Rule("explicit-pads", ("MaxPool", "AveragePool"), _explicit_pads, "wrote out the padding of {} pool(s)"),
     Rule("embeddings", ("Gather",), _embedding, "wrote {} Gather as an embedding"),
 )
 
 
+def _widen(model: Model, job: Job) -> str | None:
+    """pnnx reads no fp16, and a Mat is fed and read in float32 whatever its weights are."""
+    if not computes_in_half(model.onnx):
+        return None
+    to_full(model.onnx)
+    graph, editor = model.onnx.graph, Editor(model.onnx)
+    for value, port in zip(graph.inputs, model.inputs, strict=True):
+        if value.dtype == HALF:
+            value.dtype, port.preprocess = FULL, [*port.preprocess, Cast(dtype="float32")]
+    for value in (value for value in graph.outputs if value.dtype == HALF):
+        value.dtype = FULL
+    for node in editor.nodes("Cast"):
+        if operand(node).dtype == FULL and attribute(node, "to") in (FULL, HALF):
+            editor.bypass(node, operand(node))
+    return "turned the fp16 source into fp32"
+
+
 def passes(job: Job) -> Iterator[Pass]:
-    yield from (Pass("check-quantized", refuse_quantized), FLOAT_INPUTS)
+    yield from (Pass("check-quantized", refuse_quantized), Pass("widen", _widen), FLOAT_INPUTS)
     yield from converter_passes(job, NEWEST_OPSET)
-    yield from (SCALARS_AS_VECTORS, *(rule.as_pass() for rule in QUIRKS))
+    yield from (rule.as_pass() for rule in QUIRKS)

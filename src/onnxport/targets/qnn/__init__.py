@@ -11,6 +11,7 @@ from onnxport.core.manifest import Manifest
 from onnxport.core.running import Candidate
 from onnxport.core.target import Target
 from onnxport.passes.editor import Editor
+from onnxport.passes.plain_inputs import FLOAT_INPUTS
 from onnxport.passes.standard import check_rewrite_options
 from onnxport.targets.qnn.build import build_bundle, quantization_plan
 from onnxport.targets.qnn.chips import PRECISIONS, WITHOUT_FP16, find_chip
@@ -32,7 +33,7 @@ _missing = partial(missing_from_extra, "qnn", PACKAGE)
 
 
 def _passes(job: Job) -> Iterator[Pass]:
-    yield Pass("check-quantized", refuse_quantized)
+    yield from (Pass("check-quantized", refuse_quantized), FLOAT_INPUTS)
     yield from converter_passes(job, _OPSET, default_opset=_OPSET)
     yield Pass("name-nodes", lambda model, job: Editor(model.onnx).name_nodes())
 
@@ -60,8 +61,8 @@ def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
     context, precision = folder / str(manifest.target.file), manifest.target.precision
     chip = find_chip(manifest.target.details(Details).chip)
     return [
-        context_candidate(context, manifest.ends, chip, precision, job),
         graph_candidate(context, manifest.ends, precision),
+        context_candidate(context, manifest.ends, chip, precision, job),
     ]
 
 
