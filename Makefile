@@ -14,10 +14,10 @@ demo: .venv/.base
 
 setup: .venv/.all
 
-test: setup rknn-toolkit chromium onnxruntime-c
+test: setup rknn-toolkit ncnn chromium onnxruntime-c
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not sweep"
 
-sweep: setup rknn-toolkit onnxruntime-c
+sweep: setup rknn-toolkit ncnn onnxruntime-c
 	$(BIN)/python -m pytest -m sweep
 
 fuzz: setup
@@ -42,7 +42,7 @@ format: setup
 lock:
 	$(PIP) freeze --exclude-editable | sed 's/+.*//' > $(LOCK)
 
-.PHONY: rknn-toolkit chromium onnxruntime-c
+.PHONY: rknn-toolkit ncnn chromium onnxruntime-c
 # onnxruntime's C library and header, which its wheel lacks. ONNXRUNTIME names a copy that is there already.
 onnxruntime-c: .venv/.pip
 	@test -n "$$ONNXRUNTIME" || test -e .venv/onnxruntime-c/lib/libonnxruntime.so || \
@@ -57,6 +57,9 @@ chromium:
 rknn-toolkit: .venv/.base
 	@test -n "$$ONNXPORT_RKNN_PYTHON" || $(BIN)/onnxport setup rknn
 
+ncnn: .venv/.base
+	@test -n "$$ONNXPORT_NCNN_PYTHON" || $(BIN)/onnxport setup ncnn
+
 .venv/.pip:
 	$(PYTHON) -m venv .venv
 	$(PIP) install "pip>=25.1"
@@ -68,7 +71,7 @@ rknn-toolkit: .venv/.base
 
 # The exact torch version is what lets pip take a CPU build where its indexes offer one.
 .venv/.all: .venv/.base
-	$(PIP) install --constraint $(LOCK) --editable ".[torch,hub,mmseg,sherpa,nemo]" --group dev
+	$(PIP) install --constraint $(LOCK) --editable ".[torch,hub,mmseg,sherpa,nemo,openvino,qnn]" --group dev
 	$(BIN)/python scripts/mend_torchvision.py
 	touch $@
 

@@ -84,7 +84,10 @@ class Toolchain:
     licence: str
     install: Callable[[str, bool], Path]
     """Takes a version and whether to install it again. Makes it the one in use, and returns its Python."""
-    installed_version: Callable[[], str]
+    installed_version: Callable[[str], str | None]
+    """That of a package in its environment."""
+    other_packages: tuple[str, ...] = ()
+    """Those of that environment whose versions a manifest records too."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,8 @@ class Target:
     calibrates: bool = True
     check: Callable[[Path, Job], Findings] | None = None
     """Holds an ONNX file, as it is, against what one chip takes."""
+    explain_difference: Callable[[Model, Job, Sample], str | None] | None = None
+    """For a right graph whose build is wrong on this sample: sentences that name the node, if it can be found."""
     check_options: Callable[[Job], None] = _no_check
     """Runs before the source is loaded, so that a bad option or a missing toolchain costs no time."""
     missing: Callable[[], list[Missing]] = list
