@@ -127,7 +127,7 @@ def inspect(path: Any) -> dict[str, Any]:
     from onnxport.routes import as_path
 
     with system_errors_explained():
-        return describe(as_path(path))
+        return describe(as_path(path), os.fspath(path) if isinstance(path, str | os.PathLike) else None)
 
 
 def _parse_only(options: dict[str, Any], allowed: tuple[str, ...], command: str) -> Options:

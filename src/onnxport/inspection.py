@@ -1,6 +1,7 @@
 """`inspect`, `check` and `doctor`: what a model is, what a target makes of it, and which routes work."""
 
 import re
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from onnxport.routes import find_source, find_target, refuse_options, sources, t
 from onnxport.targets import TARGETS
 
 
-def describe(given: Any) -> dict[str, Any]:
+def describe(given: Any, typed: str | None = None) -> dict[str, Any]:
+    """`typed` is the user's own name for a file or a hub model."""
     if isinstance(given, Path) and is_bundle(given):
         manifest = read_manifest(given)
         return {
@@ -25,11 +27,14 @@ def describe(given: Any) -> dict[str, Any]:
         }
     source = find_source(given)
     with temporary_job("", Options()) as job:
-        return {
-            "kind": source.name,
-            **source.inspect(given, job),
-            "targets": [each.name for each in targets_for(source)],
-        }
+        targets = [each.name for each in targets_for(source)]
+        description = {"kind": source.name, **source.inspect(given, job), "targets": targets}
+        if typed and "cannot_be_exported" not in description:
+            stem = re.sub(r"[^\w.-]+", "-", Path(typed.partition("@")[0]).stem).strip(".-") or "model"
+            first, *options = (typed if each == given else str(each) for each in source.export_arguments(given, job))
+            words = [first, "--to", targets[0], *options, "-o", f"out/{stem}"]
+            description["command"] = f"onnxport export {shlex.join(words)}"
+        return description
 
 
 def run_check(path: Path, to: str, options: Options) -> Findings:

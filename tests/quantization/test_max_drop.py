@@ -36,7 +36,7 @@ def test_accuracy_is_that_of_the_samples_that_did_not_calibrate(digit_classifier
     unseen = [file for file, is_judged in zip(digit_classifier.files, judged, strict=True) if is_judged]
     assert onnxport.evaluate(out, samples=unseen, labels=digit_classifier.folder).value == accuracy.bundle
     assert (
-        "100 of the samples calibrated"
+        "100 of the samples were used to calibrate"
         in onnxport.evaluate(out, **{k: options[k] for k in ("samples", "labels")}).warnings[0]
     )
     assert onnxport.verify(out).verdict == "passed"

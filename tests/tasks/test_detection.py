@@ -263,7 +263,7 @@ def test_map_is_that_of_pycocotools_from_each_form_of_labels(model, detector, la
     ("line", "message"),
     [
         ("3 0.5 0.5 0.1 0.1", "there is no class 3"),
-        ("0 96 32 20 20", "not in shares"),
+        ("0 96 32 20 20", "not normalised"),
         ("0 0.5 0.5", "it has 2 numbers"),
     ],
 )

@@ -10,7 +10,7 @@ from onnxport.cli.output import Outcome, reporting
 @with_options(api.CHECK_OPTIONS)
 @click.command("check", cls=GroupedCommand)
 @click.argument("model", type=click.Path(readable=False))
-@target_option("The runtime to hold the file against.")
+@target_option("The target to check the file for.")
 @reporting
 def command(model: str, to: str, **options: Any) -> Outcome:
     """Say what a target will refuse in an ONNX file, or run on its CPU. Exits with 1 on findings."""

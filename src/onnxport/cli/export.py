@@ -79,7 +79,7 @@ class _ByRoute(GroupedCommand):
 def command(source: str, to: str, out: str, show: bool, **options: Any) -> Outcome:
     """Write a verified bundle.
 
-    The kind of SOURCE is told from its content. The options that routes share come first, and then each route
+    The kind of SOURCE is recognised from its content. The options that routes share come first, and then each route
     with its examples and its own options.
 
     SOURCE can also be a Hugging Face model, as hf:OWNER/NAME[@REVISION] or a saved folder. Its own files give the
@@ -87,14 +87,15 @@ def command(source: str, to: str, out: str, show: bool, **options: Any) -> Outco
     """
     from onnxport.core.manifest import EXIT_CODES
     from onnxport.formats.bundle import REPORT
-    from onnxport.report.terminal import print_manifest
+    from onnxport.report.summary import print_bundle_details, print_summary
 
     result = api.export(source, to=to, out=out, **given(options))
     return Outcome(
         result.model_dump(mode="json"),
-        lambda to: print_manifest(to, result),
+        lambda to: print_summary(to, result, samples=options["samples"]),
         EXIT_CODES[result.verdict],
         partial(_open_in_browser, result.path / REPORT) if show else None,
+        lambda to: print_bundle_details(to, result),
     )
 
 

@@ -35,12 +35,14 @@ class Outcome:
     exit_code: int = 0
     afterwards: "Callable[[Console], None] | None" = None
     """Runs when the result has been printed, with the console for errors."""
+    show_details: "Callable[[Console], None] | None" = None
+    """What --verbose prints after the result."""
 
 
 def reporting(command: Callable[..., Outcome]) -> Callable[..., None]:
     @click.option("--json", "as_json", is_flag=True, help="Print only the result, as JSON.")
     @click.option("-q", "--quiet", is_flag=True, help="Print nothing unless something goes wrong.")
-    @click.option("-v", "--verbose", is_flag=True, help="Also print what vendor tools say.")
+    @click.option("-v", "--verbose", is_flag=True, help="Also print every check, and what vendor tools say.")
     @functools.wraps(command)
     def run(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
         errors, interrupts = _console(sys.stderr), list[float]()
@@ -65,7 +67,9 @@ def reporting(command: Callable[..., Outcome]) -> Callable[..., None]:
         if as_json:
             click.echo(json.dumps(outcome.data, indent=2))
         elif not quiet or outcome.exit_code:
-            outcome.show(errors if quiet else _console(sys.stdout))
+            outcome.show(console := errors if quiet else _console(sys.stdout))
+            if verbose and outcome.show_details:
+                outcome.show_details(console)
         if outcome.afterwards:
             outcome.afterwards(errors)
         sys.exit(outcome.exit_code)

@@ -29,7 +29,12 @@ def command(reference: str, candidate: str | None, device_outputs: str | None, *
     onnxport verify out/face --device-outputs from-board/
     """
     from onnxport.core.manifest import EXIT_CODES
-    from onnxport.report.terminal import print_evidence
+    from onnxport.report.summary import print_checks, print_summary
 
     result = api.verify(reference, candidate, device_outputs=device_outputs, **given(options))
-    return Outcome(result.model_dump(mode="json"), lambda to: print_evidence(to, result), EXIT_CODES[result.verdict])
+    return Outcome(
+        result.model_dump(mode="json"),
+        lambda to: print_summary(to, result),
+        EXIT_CODES[result.verdict],
+        show_details=lambda to: print_checks(to, result),
+    )

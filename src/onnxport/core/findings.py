@@ -31,7 +31,7 @@ class Findings(BaseModel):
 
     target: str
     basis: str
-    """What the file was held against, and what did not run."""
+    """What the file was checked against, and what did not run."""
     findings: list[Finding] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
     chips: list[ChipResult] = optional([])

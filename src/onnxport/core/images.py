@@ -11,7 +11,7 @@ from onnxport.processing import Array, Cast, ChannelOrder, HostStep, Layout, Nor
 from onnxport.processing.image import CenterCrop, FitStep, Letterbox
 
 ImageLayout = Literal["NCHW", "NHWC"]
-TAKEN_AS_PIXELS = "Without --mean and --std, the model is taken to expect pixels from 0 to 255."
+TAKEN_AS_PIXELS = "Without --mean and --std, the model is assumed to expect pixels from 0 to 255."
 
 
 def image_layout(port: Input) -> ImageLayout | None:

@@ -22,6 +22,8 @@ Run = Callable[[Tensors], Tensors]
 WHOLE_MODEL, TRANSCRIPTS = "model", "transcripts"
 END_TO_END = (WHOLE_MODEL, TRANSCRIPTS)
 """The parts that go from a user's input to the answer. The second is a speech model inside its recogniser."""
+FP32_BUILD = "the fp32 build"
+"""How the name of a reference starts that is our own fp32 export, and not the source."""
 
 
 @dataclass(frozen=True)

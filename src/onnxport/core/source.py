@@ -54,3 +54,5 @@ class Source:
     load: Callable[[Any, Job], Loaded]
     inspect: Callable[[Any, Job], dict[str, Any]]
     missing: Callable[[], list[Missing]] = list
+    export_arguments: Callable[[Path, Job], list[Path | str]] = lambda path, job: [path]
+    """The source and the options of the command that `inspect` suggests. What the file cannot tell is in capitals."""

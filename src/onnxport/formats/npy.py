@@ -19,7 +19,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
             return {"": stored} if isinstance(stored, np.ndarray) else {k: np.asarray(v) for k, v in stored.items()}
     except Exception as error:  # The header's parser, zipfile and each decompressor have their own kinds.
         raise OnnxportError(
-            f"{path} is not a whole NumPy file of numbers: {str(error).split('. ')[0][:200]}.",
+            f"{path} is not a complete NumPy file of numbers: {str(error).split('. ')[0][:200]}.",
             "Save plain arrays with numpy.save or numpy.savez. Pickled objects are never loaded.",
         ) from None
 

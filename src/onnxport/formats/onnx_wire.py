@@ -137,5 +137,5 @@ def mapped(path: Path) -> Iterator[mmap.mmap]:
             yield data
         except WireError as error:
             raise OnnxportError(
-                f"{path} is not a whole ONNX model: the file {error}.", "Download or export it again."
+                f"{path} is not a complete ONNX model: the file {error}.", "Download or export it again."
             ) from None

@@ -49,5 +49,5 @@ def read_array(path: Path) -> Array:
             return np.asarray(np.lib.format.read_array(file, allow_pickle=False))
     except (ValueError, TypeError, EOFError, MemoryError, OverflowError, SyntaxError, TokenError):
         raise OnnxportError(
-            f"{path} is not a whole .npy file of plain values.", "Save it with numpy.save, or name raw bytes .bin."
+            f"{path} is not a complete .npy file of plain values.", "Save it with numpy.save, or name raw bytes .bin."
         ) from None

@@ -71,6 +71,4 @@ def _warn_of_calibration(manifest: Manifest, job: Job) -> None:
     known = manifest.source.samples
     calibrated = {known[name].sha256 for name in manifest.budget.calibration_samples if name in known}
     if seen := sum(record.sha256 in calibrated for record in record_files(job.sample_files).values()):
-        job.warn(
-            f"{seen:,} of the samples calibrated this build, so the figure may be a little better than on new ones."
-        )
+        job.warn(f"{seen:,} of the samples were used to calibrate this build, so the figure may be a little high.")

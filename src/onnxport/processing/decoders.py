@@ -71,7 +71,7 @@ def decode_yunet(*outputs: Array, size: Size, strides: list[int]) -> Decoded:
 
 
 def decode_ssd(scores: Array, boxes: Array, size: Size) -> Decoded:
-    """The first class is the background, and the corners are shares of the input."""
+    """The first class is the background, and the corners are normalised to 0-1."""
     return boxes[0] * np.tile(size[::-1], 2), scores[0, :, 1:]
 
 
@@ -153,7 +153,7 @@ class DecodeYunet(Decode):
 
 
 class DecodeSsd(Decode):
-    function, how = decode_ssd, "the corners are shares of the input, and the first class is the background"
+    function, how = decode_ssd, "the corners are normalised to 0-1, and the first class is the background"
     op: Literal["decode_ssd"] = "decode_ssd"
     size: Size
 
@@ -167,7 +167,7 @@ class DecodeFinal(Decode):
 
 
 class DecodeDetr(Decode):
-    how = "centre and size are shares of the picture, and the scores are a softmax whose last class is no object"
+    how = "centre and size are normalised to 0-1, and the scores are a softmax whose last class is no object"
     op: Literal["decode_detr"] = "decode_detr"
 
     def answer_calls(self) -> list[Call]:

@@ -7,7 +7,7 @@ from functools import partial
 from onnxport.core.errors import RunError
 from onnxport.core.job import Job
 from onnxport.core.manifest import Evidence
-from onnxport.core.running import Reference
+from onnxport.core.running import FP32_BUILD, Reference
 from onnxport.core.target import QuantizationPlan
 from onnxport.verification.checks import Verifier
 
@@ -30,7 +30,7 @@ def against_baseline(
         # What a recogniser makes of generated samples alone is no evidence.
         if candidate and (candidate.must == "agree" or not all(sample.generated for sample in expected.samples)):
             samples = expected.samples + plan.more_samples(expected.samples)
-            runner = replace(candidate.runner, runtime=f"the fp32 build in {candidate.runner.runtime}")
+            runner = replace(candidate.runner, runtime=f"{FP32_BUILD} in {candidate.runner.runtime}")
             found.append(replace(expected.reference, samples=partial(list, samples), runner=runner))
         elif candidate:
             found.append(expected.reference)

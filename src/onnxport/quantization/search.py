@@ -17,6 +17,7 @@ from onnxport.core.progress import log
 from onnxport.core.running import END_TO_END, WHOLE_MODEL, Reference, Sample, SampleResult
 from onnxport.core.source import Loaded
 from onnxport.core.target import Built, Scheme, Target
+from onnxport.core.text import measure_text
 from onnxport.passes.precision.formats import already_quantized
 from onnxport.quantization.baseline import against_baseline, rest_on
 from onnxport.quantization.split import split_samples, warn_if_too_few
@@ -196,7 +197,7 @@ def _has_margin(attempt: Attempt, options: Options) -> bool:
     )
     keeps_accuracy = options.max_drop is None or _drop(attempt) <= (1 - _SPARE_SHARE) * options.max_drop + 1e-9
     met = attempt.evidence.verdict == "passed" and agrees and keeps_accuracy
-    attempt.trial.reason = None if met else attempt.evidence.reason or "It meets the budget without margin."
+    attempt.trial.reason = None if met else attempt.evidence.reason or "It meets the budget only just."
     return met
 
 
@@ -223,7 +224,7 @@ def _conclude(kept: Attempt, attempts: list[Attempt], calibration: list[Sample],
     if kept.trial.kept:
         job.record("precision", f"built with the recipe {kept.scheme.name}")
         if evidence.verdict == "passed" and kept.trial.reason:
-            job.warn(f"No recipe met the budget with margin. {kept.scheme.name} only just meets it.")
+            job.warn(f"The recipe {kept.scheme.name} only just meets the budget, and no other did better.")
         kept.trial.reason = None
         warn_if_too_few(evidence, budget, job)
     elif has_budget and not by_accuracy and kept.trial.agreement is not None and kept.trial.agreement < budget:
@@ -232,7 +233,7 @@ def _conclude(kept: Attempt, attempts: list[Attempt], calibration: list[Sample],
         else:
             next_step = f"{_hardest_failure(evidence)} {_other_way(options)}"
         evidence.reason = (
-            f"No recipe meets the budget of {budget:g}. The best {measure} was "
+            f"No recipe meets the budget of {budget:g}. The best {measure_text(measure)} was "
             f"{figure_beside(kept.trial.agreement, budget, 6)}, with {kept.scheme.name}. {next_step}"
         )
     elif (
@@ -243,7 +244,10 @@ def _conclude(kept: Attempt, attempts: list[Attempt], calibration: list[Sample],
         evidence.reason = f"{evidence.reason} No recipe did better than {kept.scheme.name}. Raise --max-drop{more}."
     for output in measured:
         if output.min_agreement is not None and output.assumed:
-            job.warn(f"Output {output.output!r} was judged by {output.measure}, from its shape. --task changes that.")
+            job.warn(
+                f"Output {output.output!r} was judged by {measure_text(output.measure)}, which is a guess from its "
+                "shape. Name the task with --task."
+            )
     evidence.budget = Budget(
         min_agreement=_later_budget(measured) if by_accuracy else budget,
         max_drop=options.max_drop,

@@ -8,6 +8,7 @@ from onnxport.core.job import Job
 from onnxport.core.manifest import Evidence
 from onnxport.core.parallel import in_order
 from onnxport.core.running import Sample
+from onnxport.core.text import measure_text
 from onnxport.tasks import task_with_measure, task_with_metric
 from onnxport.verification.accuracy import GroundTruth
 
@@ -23,7 +24,7 @@ def split_samples(
     real = list(dict(zip(in_order(_digest, real), real, strict=True)).values())
     if len(real) < 1 + judged:
         raise OnnxportError(
-            f"int8 is calibrated on real inputs{' and judged on others' * judged}, and there are {len(real)}.",
+            f"int8 is calibrated on real inputs{' and checked on others' * judged}, and there are {len(real)}.",
             "Give a few dozen different ones with --samples. Generated inputs would calibrate it wrongly.",
         )
     groups = truth.groups(real) if truth else [[sample] for sample in real]
@@ -55,8 +56,8 @@ def warn_if_too_few(evidence: Evidence, budget: float, job: Job) -> None:
         and accuracy.samples * max_drop < 1
     ):
         job.warn(
-            f"{accuracy.samples} samples judged the accuracy, and a loss of {max_drop:g} shows only in "
-            f"{math.ceil(1 / max_drop)} or more, beside any that calibrate."
+            f"The accuracy was measured on only {accuracy.samples} samples. To see a loss of {max_drop:g}, give at "
+            f"least {math.ceil(1 / max_drop)}, in addition to those for calibration."
         )
     for check in evidence.checks:
         for output in (output for output in check.outputs if output.min_agreement is not None):
@@ -67,6 +68,6 @@ def warn_if_too_few(evidence: Evidence, budget: float, job: Job) -> None:
             have = sum(len((each.reference or "").split()) for each in output.transcripts) or len(check.samples)
             if have < needed:
                 job.warn(
-                    f"{have} {unit} judged the {output.measure}, and a claim of {budget:g} needs at least {needed}, "
-                    "beside any that calibrate."
+                    f"The {measure_text(output.measure)} was measured on only {have} {unit}. To confirm {budget:g}, "
+                    f"give at least {needed}, in addition to those for calibration."
                 )

@@ -35,6 +35,11 @@ def cost_lines(cost: Cost) -> list[str]:
     return [*figures, "Heaviest layers:", *(f"  {line}" for line in heaviest_layers(cost)[:3]), cost.basis]
 
 
+def cost_sentence(cost: Cost) -> str:
+    figures = [f"{title[0].lower()}{title[1:]} {value}" for title, value in cost_figures(cost).items()]
+    return "; ".join([*figures[1:], *(f"heaviest layer {line}" for line in heaviest_layers(cost)[:1])])
+
+
 def chip_rows(chips: Sequence[ChipResult]) -> list[list[str]]:
     """A column for each chip, since they are fewer than the figures."""
     figures = [cost_figures(each.cost) if each.cost else {} for each in chips]

@@ -8,15 +8,19 @@ def coverage_lines(coverage: Coverage | None) -> list[str]:
     if coverage is None:
         return []
     shares = (
-        (coverage.branches, "ran", "branches"),
-        (coverage.table_rows, "read", "table rows"),
-        (coverage.activations, "met", "bounds of clips and activations on both sides"),
+        (coverage.branches, "The inputs ran {} branches."),
+        (coverage.table_rows, "The inputs read {} table rows."),
+        (coverage.activations, "The inputs reached both sides of {} thresholds in Relu, Clip and similar nodes."),
     )
-    figures = [f"{verb} {share.reached:,} of {share.total:,} {noun}" for share, verb, noun in shares if share]
-    steered = f", with {counted(coverage.steered_samples, 'steered input')}" if coverage.steered_samples else ""
-    lines = [f"The inputs {', and '.join(figures)}{steered}."] if figures else []
+    lines = [text.format(f"{share.reached:,} of {share.total:,}") for share, text in shares if share]
+    if lines and coverage.steered_samples:
+        lines.append(f"That includes {counted(coverage.steered_samples, 'input')} that onnxport made to reach more.")
     if coverage.unchanged:
-        lines.append(f"Not reached in full, but the same in both graphs: {some_of(coverage.unchanged)}.")
+        lines.append(
+            f"The inputs did not fully reach parts that are the same in both graphs: {some_of(coverage.unchanged)}."
+        )
     if coverage.unproven:
-        lines.append(f"Not reached, and not the same in both graphs: {some_of(coverage.unproven)}.")
+        lines.append(
+            f"The inputs did not reach these parts, which differ between the graphs: {some_of(coverage.unproven)}."
+        )
     return lines

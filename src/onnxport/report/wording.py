@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 from onnxport.core.interface import Input, Output, Port, shape_text
 from onnxport.core.manifest import NO_MEASURE, Budget, Check, Evidence, Manifest, Trial, Verdict
-from onnxport.core.text import agreement_text, counted
+from onnxport.core.running import END_TO_END, FP32_BUILD, TRANSCRIPTS
+from onnxport.core.text import agreement_text, counted, measure_text
 from onnxport.report.coverage import coverage_lines
 from onnxport.verification.errors import figure_beside
 
 _MEANINGS: dict[Verdict, str] = {
     "passed": "The files agree with the source.",
     "unchecked": "The files were not compared with the source.",
-    "inconclusive": "The comparison proved nothing.",
+    "inconclusive": "The comparison cannot show whether the files are right.",
     "failed": "No model was written.",
 }
 _STARTS = {
@@ -32,12 +33,44 @@ def printable(text: str) -> str:
 def meaning(evidence: Evidence) -> str:
     """A pass under a budget promises less than a pass without one, and says so."""
     outputs = [output for check in evidence.checks if check.decisive for output in check.outputs]
-    budgets = {f"{o.measure} of at least {o.min_agreement:g}": None for o in outputs if o.measure and o.min_agreement}
+    budgets = {_at_least(o.measure, o.min_agreement): None for o in outputs if o.measure and o.min_agreement}
     if evidence.budget and evidence.budget.max_drop is not None:
         budgets[budget_text(evidence.budget)] = None
-    if evidence.verdict == "passed" and budgets:
-        return f"The files agree with the source within the budget: {' and '.join(budgets)}."
-    return _MEANINGS[evidence.verdict]
+    if evidence.verdict != "passed" or not budgets:
+        return _MEANINGS[evidence.verdict]
+    within = f"within the budget: {' and '.join(budgets)}."
+    if any((check.reference or "").startswith(FP32_BUILD) for check in evidence.checks):
+        return f"The fp32 build agrees with the source, and these files agree with the fp32 build {within}"
+    return f"The files agree with the source {within}"
+
+
+def _at_least(measure: str, budget: float) -> str:
+    return f"{measure_text(measure)} of at least {budget:g}"
+
+
+def reference_text(check: Check) -> str:
+    if check.reference is None:
+        return "nothing"
+    return check.reference if check.reference.startswith(FP32_BUILD) else f"the source, in {check.reference}"
+
+
+def outcome_text(check: Check) -> str:
+    """A check that decides nothing does not get the word of a verdict."""
+    return check.verdict if check.decisive else "for information"
+
+
+def main_checks(evidence: Evidence) -> list[Check]:
+    """Those that say most about the verdict: of the files that are shipped, in one runtime against one reference."""
+
+    def weight(check: Check) -> tuple[bool, ...]:
+        is_whole, is_small = check.subject in END_TO_END, check.precision != "fp32"
+        return check.verdict == evidence.verdict, is_small, is_whole, check.subject == TRANSCRIPTS
+
+    decisive = [check for check in evidence.checks if check.decisive]
+    if (main := max(decisive, key=weight, default=None)) is None:
+        return []
+    alike = [each for each in decisive if (each.runtime, each.reference) == (main.runtime, main.reference)]
+    return [main] if main.subject in END_TO_END else [each for each in alike if weight(each) == weight(main)]
 
 
 def verdict_text(evidence: Evidence) -> str:
@@ -52,11 +85,11 @@ def guess_text(evidence: Evidence) -> str:
         return ""
     output = min(guessed, key=lambda each: min([each.agreement or 0, *each.other_readings.values()]))
     others = "".join(
-        f"; as {task}, the agreement is {agreement_text(value)}" for task, value in output.other_readings.items()
+        f" As {task}, the agreement is {agreement_text(value)}." for task, value in output.other_readings.items()
     )
     return (
-        f"The task is a guess from the shape of output {output.output!r}: its {output.measure} is "
-        f"{agreement_text(output.agreement)}{others}. Name the task with --task."
+        f"The task is a guess from the shape of output {output.output!r}. Its {measure_text(output.measure)} is "
+        f"{agreement_text(output.agreement)}.{others} Name the task with --task."
     )
 
 
@@ -70,7 +103,7 @@ def budget_text(budget: Budget) -> str:
     if budget.measure == NO_MEASURE:
         only_fp16 = all(trial.precision == "fp16" for trial in budget.trials)
         return "the limits of fp16" if only_fp16 else f"an agreement of at least {budget.min_agreement:g}"
-    return f"{budget.measure} of at least {budget.min_agreement:g}"
+    return _at_least(budget.measure, budget.min_agreement)
 
 
 def steps_around(manifest: Manifest) -> list[str]:
@@ -87,15 +120,15 @@ def checked(manifest: Manifest) -> list[str]:
         if check.reference and any(output.verdict != "unchecked" for output in check.outputs):
             groups.setdefault((check.runtime, check.reference), []).append(check)
     lines = []
-    for (runtime, _), checks in groups.items():
+    for (runtime, _), checks in sorted(groups.items(), key=lambda group: not any(c.decisive for c in group[1])):
         files = ", ".join(dict.fromkeys(check.file for check in checks))
         counts = sorted(len(check.samples) for check in checks)
         fewest = f"{counts[0]} to " if counts[0] < counts[-1] else ""
         samples = fewest + counted(counts[-1], "sample") + " each" * (len(checks) > 1)
-        verdicts = " and ".join(dict.fromkeys(check.verdict for check in checks))
+        verdicts = " and ".join(dict.fromkeys(map(outcome_text, checks)))
         lines.append(f"{files} in {runtime}, on {samples}: {verdicts}.")
     if lines and any(map(instructions, [*manifest.inputs, *manifest.outputs])):
-        lines.append("The steps around the model ran as part of the comparison.")
+        lines.append("The preprocessing and postprocessing were part of the comparison.")
     return lines + coverage_lines(manifest.coverage)
 
 
@@ -107,7 +140,7 @@ def not_checked(manifest: Manifest, caveats: Sequence[str]) -> list[str]:
         lines.append(f"The {str(chip).upper()} itself: nothing ran on a device.")
     lines += caveats
     if any(port.window for port in manifest.inputs):
-        lines.append("The files on a whole picture: each of their samples was one window.")
+        lines.append("The files on a whole picture. Each sample was one window of it.")
     if manifest.accuracy:
         return lines
     if not manifest.source.samples:
@@ -148,16 +181,22 @@ def instructions(port: Port) -> list[str]:
     return [_STARTS[port.kind], *steps] if steps and _STARTS[port.kind] else steps
 
 
-def figures_text(check: Check) -> str:
-    """The worst figures of a check, over all its outputs."""
-    parts = []
-    measured = [output for output in check.outputs if output.relative_l2 is not None]
-    if limited := [output.relative_l2 or 0 for output in measured if not output.answers_decide]:
-        limit = check.limits.relative_l2
-        parts.append(f"relative L2 {figure_beside(max(limited), limit)} (limit {limit:g})")
+def figures_text(*checks: Check) -> str:
+    """The worst figures over all outputs: the task's own first, and then the error of the tensors."""
+    parts, outputs = [], [output for check in checks for output in check.outputs]
+    for measure in dict.fromkeys(output.measure for output in outputs if output.measure):
+        lowest = min(output.agreement or 0.0 for output in outputs if output.measure == measure)
+        parts.append(f"{measure_text(measure)} {agreement_text(lowest)}")
+    measured = [(o, check.limits.relative_l2) for check in checks for o in check.outputs if o.relative_l2 is not None]
+    if limited := [(output.relative_l2 or 0, limit) for output, limit in measured if not output.answers_decide]:
+        error, limit = max(limited, key=lambda pair: pair[0] / pair[1])
+        parts.append(f"relative L2 error {figure_beside(error, limit)} (limit {limit:g})")
     elif measured:
-        parts.append(f"relative L2 {max(output.relative_l2 or 0 for output in measured):.2g}")
-    for measure in dict.fromkeys(output.measure for output in check.outputs if output.measure):
-        lowest = min(output.agreement or 0.0 for output in check.outputs if output.measure == measure)
-        parts.append(f"{measure} {agreement_text(lowest)}")
-    return ", ".join([*parts, counted(len(check.samples), "sample")])
+        parts.append(f"relative L2 error {max(output.relative_l2 or 0 for output, _ in measured):.2g}")
+    return ", ".join(parts) or "no figures"
+
+
+def samples_text(*checks: Check) -> str:
+    names = max((check.samples for check in checks), key=len)
+    is_made_up = bool(names) and all(name.startswith(("generated", "steered")) for name in names)
+    return counted(len(names), "generated input" if is_made_up else "sample")

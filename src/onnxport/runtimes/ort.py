@@ -74,4 +74,4 @@ def _as_run_error(verb: str) -> Iterator[None]:
     except Exception as error:  # onnxruntime's errors share no base class.
         text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", str(error))
         text = re.sub(r"/\S+\.(cc|h|cpp):\d+ .*?\)( const)? ", "", " ".join(text.split()))
-        raise RunError(f"onnxruntime cannot {verb} it: {text[:500].rstrip('. ')}.") from None
+        raise RunError(f'onnxruntime cannot {verb} it: "{text[:500].rstrip(". ")}".') from None

@@ -117,7 +117,7 @@ class Worker:
         how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
         last = self.output().strip().splitlines()[-1:] or ["nothing"]
         hint = "The system may have run out of memory." if code == -9 else ""
-        return RunError(f"{self.title} {how}. It last printed: {last[0][-400:]}", hint, log=self.log)
+        return RunError(f'{self.title} {how}. It last printed: "{last[0][-400:]}"', hint, log=self.log)
 
     def _time_out(self) -> None:
         self._timed_out = True

@@ -118,7 +118,7 @@ def class_numbers(
     if in_order and not names and len(firsts) == count and not any(map(_whole_number_in, firsts)):
         names = sorted(firsts)
         warn(
-            f"The model has no class names, so they are taken to be in alphabetical order: {some_of(names)}. "
+            f"The model has no class names, so they are assumed to be in alphabetical order: {some_of(names)}. "
             "Give them with --classes when you export."
         )
     known = _spellings(tuple(names or ()))

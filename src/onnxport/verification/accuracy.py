@@ -35,7 +35,7 @@ class GroundTruth:
 
     def score(self, grades: Grades) -> Score:
         if not grades:
-            raise OnnxportError("Every sample with a label was used to calibrate.", "Give more labelled samples.")
+            raise OnnxportError("Every sample with a label was used for calibration.", "Give more labelled samples.")
         return self.metric.score(grades)
 
     def groups(self, samples: Sequence[Sample]) -> list[list[Sample]]:

@@ -15,8 +15,8 @@ from onnxport.verification.checks import Verifier
 from onnxport.verification.divergence import first_divergence
 
 _OUTSIDE_THE_PASSES = {
-    "load": "The graph was wrong before any rewrite: it did not come out of its framework as it should.",
-    "build": "The graph was right until the target built it.",
+    "load": "The ONNX graph from the framework's exporter already differs, before any rewrite by onnxport.",
+    "build": "The ONNX graph matches the source. The difference comes from the build for the target.",
 }
 
 
@@ -66,5 +66,7 @@ def locate(evidence: Evidence, check: Check, reference: Model, candidate: Model,
 
 def _name(evidence: Evidence, step: str) -> None:
     evidence.broken_by = step
-    way_on = f" Go on without it with --skip-pass {step}, and please report this." if step in PASS_NAMES else ""
-    evidence.reason = f"{evidence.reason} {_OUTSIDE_THE_PASSES.get(step, f'The step {step} broke it.')}{way_on}"
+    way_on = f" To export without it, add --skip-pass {step}. Please report this bug." if step in PASS_NAMES else ""
+    evidence.reason = (
+        f"{evidence.reason} {_OUTSIDE_THE_PASSES.get(step, f'The difference comes from the step {step}.')}{way_on}"
+    )

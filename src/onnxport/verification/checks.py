@@ -11,7 +11,17 @@ from onnxport.core.errors import RunError
 from onnxport.core.interface import Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.manifest import Check, Evidence, OutputFigures, Transcript, Verdict, worst
-from onnxport.core.running import END_TO_END, WHOLE_MODEL, Candidate, Reference, Run, Sample, SampleResult, Tensors
+from onnxport.core.running import (
+    END_TO_END,
+    FP32_BUILD,
+    WHOLE_MODEL,
+    Candidate,
+    Reference,
+    Run,
+    Sample,
+    SampleResult,
+    Tensors,
+)
 from onnxport.core.source import Loaded, TaskChoice
 from onnxport.core.stages import with_labels
 from onnxport.data.cache import TensorCache
@@ -100,7 +110,7 @@ class Verifier:
         self.results.sort(key=lambda result: places.index((result.file, result.runtime, result.part)))
         for check in checks:
             if not check.decisive and check.verdict == "failed" and all(v != "failed" for v, _ in verdicts):
-                self._job.warn(f"{check.reason} {check.note}".strip())
+                self._job.warn(f"This does not change the verdict: {check.reason} {check.note}".strip())
         overall = worst(each for each, _ in verdicts)
         reason = next((reason for each, reason in verdicts if each == overall), "Nothing was compared.")
         return Evidence(
@@ -232,13 +242,14 @@ class Verifier:
         check.verdict = worst(output.verdict for output in check.outputs)
         culprit = next(output for output in check.outputs if output.verdict == check.verdict)
         if check.verdict == "failed":
-            check.reason = f"{where} disagrees with the source in output {culprit.output!r}: {culprit.reason}."
+            other = FP32_BUILD if (check.reference or "").startswith(FP32_BUILD) else "the source"
+            check.reason = f"{where} disagrees with {other} in output {culprit.output!r}: {culprit.reason}."
             if check.precision != "fp32" and not self._job.options.samples:
-                check.reason += " Real inputs in --samples are a fairer test of a small number format."
+                check.reason += " Generated inputs are a hard test of fp16 and int8, so try real ones with --samples."
         elif check.verdict == "inconclusive":
             next_step = "other" if self._job.options.samples else "real"
             check.reason = (
-                f"Output {culprit.output!r} proves nothing: {culprit.reason}. "
+                f"Output {culprit.output!r} cannot show whether the export is right, because {culprit.reason}. "
                 f"Check the model's weights, or give {next_step} inputs with --samples."
             )
 

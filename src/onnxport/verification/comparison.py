@@ -193,7 +193,7 @@ def _renamed(candidate: Candidate, theirs: Interface, ours: Interface, job: Job)
             "If it was cut, name the tensors where it starts with --inputs.",
         )
     if extra := [port.key for port in ours.outputs if port.key not in outputs]:
-        job.warn(f"Not compared, as the reference has no such output: {', '.join(extra)}.")
+        job.warn(f"These outputs were not compared, because the reference does not have them: {', '.join(extra)}.")
 
     @contextmanager
     def open_renamed() -> Iterator[Run]:

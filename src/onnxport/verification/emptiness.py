@@ -20,7 +20,7 @@ def is_text(output: Array) -> bool:
 def emptiness(answers: Sequence[Array], errors: Sequence[float], *, faint: bool = False) -> str | None:
     """`errors` holds the candidate's root mean square error for each answer. `faint` answers are lost in rounding."""
     if is_text(answers[0]):
-        return None if any(answer.item() for answer in answers) else "nothing is heard in any recording"
+        return None if any(answer.item() for answer in answers) else "no words are recognised in any recording"
     if not any(answer.size for answer in answers):
         return "it is empty for every input"
     if answers[0].dtype.kind not in "fiub":

@@ -39,9 +39,9 @@ class Errors:
 
     def excess(self, limits: Limits) -> str | None:
         for name, error, limit in (
-            ("relative L2 error", self.relative_l2, limits.relative_l2),
-            (f"the error of {self.channel}", self.worst_channel, limits.worst_channel),
-            ("the worst element's error", self.worst_element, limits.worst_element),
+            ("the relative L2 error", self.relative_l2, limits.relative_l2),
+            (f"the relative error at {self.channel}", self.worst_channel, limits.worst_channel),
+            ("the largest relative error of one value", self.worst_element, limits.worst_element),
         ):
             if not error <= limit:
                 return f"{name} is {figure_beside(error, limit)}, over the limit of {limit:g}"
@@ -93,7 +93,7 @@ class Scale:
             if self._pooled and len(usual) == expected.size:
                 self._squared_errors[axis] = self._squared_errors.get(axis, 0) + np.maximum(ratios, 0) ** 2
             elif ratios.max() > worst:
-                worst, channel = float(ratios.max()), f"channel {ratios.argmax()} of axis {axis}"
+                worst, channel = float(ratios.max()), f"index {ratios.argmax()} of axis {axis}"
         return Errors(rms(difference), float(difference.max() / max(largest, 1.0)), worst, channel, absolute)
 
     def pooled_error(self) -> Errors:
@@ -101,7 +101,7 @@ class Scale:
         worst, channel = 0.0, ""
         for axis, squares in self._squared_errors.items():
             if (error := float(np.sqrt(squares.max() / self._compared))) > worst:
-                worst, channel = error, f"channel {squares.argmax()} of axis {axis}"
+                worst, channel = error, f"index {squares.argmax()} of axis {axis}"
         return Errors(0.0, 0.0, worst, channel, 0.0)
 
     def _channels_of(self, output: Array) -> dict[int, Array]:
@@ -140,4 +140,4 @@ def non_finite_mismatch(expected: Array, actual: Array) -> str | None:
     if not differing.size:
         return None
     first = differing[0]
-    return f"{differing.size} value(s) are not finite in the same way: {got[first]:.4g} for {wanted[first]:.4g}"
+    return f"{differing.size} value(s) differ by NaN or infinity, such as {got[first]:.4g} for {wanted[first]:.4g}"

@@ -10,7 +10,7 @@ import numpy as np
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import shape_text
 from onnxport.core.manifest import Limits, OutputFigures, Transcript
-from onnxport.core.text import counted
+from onnxport.core.text import counted, measure_text
 from onnxport.processing import Array
 from onnxport.tasks import FALLBACK, find_task, likely_tasks, task_with_measure
 from onnxport.tasks.base import Agreement, Task
@@ -163,7 +163,7 @@ class OutputJudge:
             figures.reachable_budget = lower if lower > 0 and not obstacle else None
             figures.verdict = "passed"  # The budget is the more telling cause.
             reached = figure_beside(agreement, figures.min_agreement, 6)
-            reason = f"{figures.measure} is {reached}, below the budget of {figures.min_agreement:g}"
+            reason = f"{measure_text(figures.measure)} is {reached}, below the budget of {figures.min_agreement:g}"
             self._fail(
                 f"{reason}, and a lower budget would fail too: {obstacle}" if obstacle else reason, self._least[1]
             )

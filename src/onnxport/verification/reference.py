@@ -88,7 +88,7 @@ def run_reference(
     except RunError as error:
         raise OnnxportError(
             f"The source cannot serve as the reference. {error.message}",
-            error.hint or "Mend the model, or export it unchecked with --no-verify.",
+            error.hint or "Fix the model, or export it unchecked with --no-verify.",
         ) from None
     if not may_refuse:
         _account_for(refused, len(samples), job)
@@ -114,7 +114,7 @@ def _account_for(refused: list[tuple[Sample, RunError]], total: int, job: Job) -
     if refused and (len(refused) == total or (not job.options.samples and 2 * len(refused) >= total)):
         raise OnnxportError(f"The source does not run on generated inputs. {refused[0][1].message}", _GIVE_SAMPLES)
     if refused:
-        job.warn(f"Left out, as the source does not run on it: {'; '.join(sample.name for sample, _ in refused)}.")
+        job.warn(f"Inputs that the source cannot run were left out: {'; '.join(sample.name for sample, _ in refused)}.")
 
 
 def _unstable(reference: Reference, outputs: list[Outputs], nudged: dict[int, Outputs], job: Job) -> set[int]:

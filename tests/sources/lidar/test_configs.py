@@ -214,7 +214,7 @@ voxel_generator = dict(range={RANGE}, voxel_size=[0.1, 0.1, 0.1], max_points_in_
 def test_the_options_stand_in_for_a_stored_config_that_is_no_data(tmp_path, out, text):
     checkpoint = det3d_checkpoint(tmp_path, text)
     assert "--preset" in refusal(checkpoint, out)
-    assert any("not held against" in warning for warning in export(checkpoint, out, **GRID).warnings)
+    assert any("not checked against" in warning for warning in export(checkpoint, out, **GRID).warnings)
 
 
 def test_the_layout_of_mmdet3d_before_1_1_is_read_and_its_old_boxes_are_refused(tmp_path, out):

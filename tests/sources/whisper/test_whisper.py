@@ -196,7 +196,7 @@ def test_the_language_is_the_option_or_the_one_that_was_saved(edited, out):
     [
         ("config.json", {"activation_function": "relu"}, "activation_function = relu"),
         ("config.json", {"architectures": ["WhisperForAudioClassification"]}, "speech recognisers"),
-        ("config.json", {"decoder_layers": 1}, "no place for"),
+        ("config.json", {"decoder_layers": 1}, "does not use"),
         ("config.json", {"encoder_ffn_dim": 8}, "not of one model"),
         ("config.json", {"num_mel_bins": 128}, "makes 80 mel bands, and the model takes 128"),
         ("config.json", {"vocab_size": 100}, "more tokens than the model"),

@@ -148,7 +148,7 @@ def test_the_baked_model_takes_pixels_minus_128_and_both_are_verified(out):
         ("kl520", "6,6", "y = ReduceSum(x, last)", "axis 2", "kl720"),
         ("kl730", "6,6", "y = Pow(x, k)", "exponent", None),
         ("kl730", "6,6", "y = Pad(x, far)", "pads by 40", None),
-        ("kl730", "6,6", "y = Gather<axis=1>(x, pair)", "one fixed index", None),
+        ("kl730", "6,6", "y = Gather<axis=1>(x, pair)", "one constant index", None),
         ("kl730", "6,6", "y = Slice(x, zero, four, two, two)", "step", None),
     ],
 )

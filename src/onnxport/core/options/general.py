@@ -77,7 +77,7 @@ class PrecisionOptions(OptionGroup):
     max_drop: Annotated[
         float | None,
         Field(ge=0, lt=1),
-        Flag("With --labels: the most accuracy that may be lost, as a share. 0.01 is one point.", "X"),
+        Flag("With --labels: the most accuracy that may be lost. 0.01 is one percentage point.", "X"),
     ] = None
     measure: Annotated[
         Literal["embedding", "classes", "labels", "numbers"] | Callable[..., Any] | None,
@@ -85,7 +85,7 @@ class PrecisionOptions(OptionGroup):
         Flag("What agreement means: embedding, classes, labels or numbers. Default: inferred.", "KIND"),
     ] = None
     time_limit: Annotated[
-        float | None, Field(gt=0), Flag("Start no further trial after this long. Default: 1800.", "SECONDS")
+        float | None, Field(gt=0), Flag("Start no new trial after this many seconds. Default: 1800.", "SECONDS")
     ] = None
     recipe: Annotated[str | None, Flag("Build one recipe from an earlier search, without searching.", "NAME")] = None
 

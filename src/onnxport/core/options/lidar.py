@@ -40,7 +40,7 @@ class LidarOptions(OptionGroup):
     point_columns: Annotated[
         int | None,
         Field(ge=3, le=1024),
-        Flag("The columns of a point in .bin files. Default: as in the export, or else told from the values.", "N"),
+        Flag("The columns of a point in .bin files. Default: as in the export, or else guessed from the values.", "N"),
     ] = None
     coordinate_order: Annotated[
         Order | None,
@@ -50,5 +50,7 @@ class LidarOptions(OptionGroup):
     output_bound: Annotated[
         int | None,
         Field(gt=0, lt=2**31),
-        Flag("The most sites that libspconv keeps in a layer. Default: from the samples, at least 200000.", "N"),
+        Flag(
+            "The most active voxels that libspconv keeps in a layer. Default: from the samples, at least 200000.", "N"
+        ),
     ] = None

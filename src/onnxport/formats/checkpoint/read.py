@@ -83,7 +83,7 @@ def read_checkpoint(path: Path, offset: int = 0, length: int | None = None) -> A
     except _DAMAGE as error:
         cause = "it is truncated" if isinstance(error, EOFError | zipfile.BadZipFile) else str(error)[:200]
         raise OnnxportError(
-            f"{path} is not a whole PyTorch checkpoint: {cause}.", "Download or save it again."
+            f"{path} is not a complete PyTorch checkpoint: {cause}.", "Download or save it again."
         ) from None
     return content
 

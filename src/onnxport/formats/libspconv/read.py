@@ -142,5 +142,5 @@ def read_libspconv(path: Path) -> LibspconvFile:
     except DecodeError:
         proto = onnx.ModelProto()
     if not proto.graph.node or not proto.graph.output:
-        raise OnnxportError(f"{path} is not a whole ONNX model.", "Download or export it again.")
+        raise OnnxportError(f"{path} is not a complete ONNX model.", "Download or export it again.")
     return LibspconvFile(path, proto)

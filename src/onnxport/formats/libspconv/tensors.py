@@ -32,7 +32,7 @@ def read_tensor(path: Path) -> TensorFile:
         for codes in (_RUNTIME_CODES, _OLD_CODES) if math.prod(filter(None, shape)) < 1 << 40 else ():
             if code in codes and math.prod(shape) * np.dtype(codes[code]).itemsize == len(data) - start:
                 return TensorFile(np.frombuffer(data, codes[code], offset=start).reshape(shape), codes is _OLD_CODES)
-    raise OnnxportError(f"{path} is not a whole NVIDIA tensor file.", "Download or write it again.")
+    raise OnnxportError(f"{path} is not a complete NVIDIA tensor file.", "Download or write it again.")
 
 
 def write_tensor(path: Path, values: Array) -> None:

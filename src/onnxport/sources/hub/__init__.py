@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing
 from onnxport.core.source import Loaded, Source
 from onnxport.formats.hub import HubFolder, hub_folder
 from onnxport.sources.hub.kinds import KINDS, architecture, kind_of
 
-_INSTALL = 'pip install "onnxport[hub]"'
 _OPTIONS = frozenset(
     {"shape", "dynamic", "outputs", "cut_l2_norm", "input_names", "output_names"}
     | {"classes", "score_threshold", "iou_threshold"}
@@ -28,14 +28,16 @@ def _recognises(given: Any) -> bool:
 def _missing() -> list[Missing]:
     libraries = dict.fromkeys(["torch", *(name for kind in KINDS for name in kind.libraries)])
     lacking = [name for name in libraries if not find_spec(name)]
-    return [Missing(", ".join(lacking), _INSTALL)] if lacking else []
+    return [Missing(", ".join(lacking), install_extra("hub"))] if lacking else []
 
 
 def _load(path: Path, job: Job) -> Loaded:
     folder = HubFolder(path)
     kind = kind_of(folder)
     if lacking := [name for name in ("torch", *kind.libraries) if not find_spec(name)]:
-        raise OnnxportError(f"{folder.name} needs {lacking[0]}, which is not installed.", f"Add it with: {_INSTALL}")
+        raise OnnxportError(
+            f"{folder.name} needs {lacking[0]}, which is not installed.", f"Add it with: {install_extra('hub')}"
+        )
     from onnxport.sources.hub.load import load
 
     return load(folder, kind, job)

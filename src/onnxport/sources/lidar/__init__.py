@@ -1,5 +1,6 @@
 """A sparse LiDAR network as a source: a training checkpoint, or an ONNX file written for libspconv."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from onnxport.processing.points import Voxelize
 from onnxport.runtimes.sparse import Executor, sparse_runner
 from onnxport.sources.lidar.architectures import EPSILON
 from onnxport.sources.lidar.checkpoint import Backbone, backbones_in, read_backbone
-from onnxport.sources.lidar.configs import TrainingConfig, find_config
+from onnxport.sources.lidar.configs import TrainingConfig, config_option, find_config
 from onnxport.sources.lidar.detector import DETECTOR_OPTIONS, load_detector
 from onnxport.sources.lidar.grid import configured_network
 from onnxport.sources.lidar.libspconv_file import inspect_file, load_file
@@ -56,8 +57,8 @@ def _load_backbone(path: Path, job: Job) -> Loaded:
         step, network = _from_options(backbone, job)
         assumed = [f"the grid {list(network.grid)} ({network.order})", *_assumed(backbone)]
         job.warn(
-            f"A checkpoint holds only weights. Assumed, as in {architecture.framework}'s {architecture.name}: "
-            f"{'; '.join(assumed)}. The comparison cannot show that training used these. --config can."
+            f"These values are assumed, as in {architecture.framework}'s {architecture.name}: {'; '.join(assumed)}. "
+            "The comparison cannot check them. To be sure, give the training config with --config."
         )
     shape, whole = network.shapes[MAP], architecture.framework in ("OpenPCDet", "mmdet3d")
     assert isinstance(shape, Dense)
@@ -81,7 +82,7 @@ def _usable_config(path: Path, job: Job) -> TrainingConfig | None:
             raise
         if not job.options.preset and not (job.options.point_range and job.options.voxel_size):
             raise OnnxportError(error.message, f"{SAY_GRID} {error.hint}") from None
-        job.warn(f"The options were not held against the checkpoint's config. {error.message}")
+        job.warn(f"The options were not checked against the checkpoint's config. {error.message}")
         return None
     return config
 
@@ -125,6 +126,14 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
     }
 
 
+def _export_arguments(path: Path, job: Job) -> list[Path | str]:
+    if looks_like_libspconv(path):
+        return [path] if inspect_file(path)["grid"] else [path, "--preset", "DATA_SET"]
+    has_head = any(re.search(r"(^|\.)(dense_head|(pts_)?bbox_head)\.", name) for name in tensors_in(path))
+    is_whole = has_head and read_backbone(path).architecture.framework in ("OpenPCDet", "mmdet3d")
+    return [path, *["--task", "detection"] * is_whole, *config_option(path, job)]
+
+
 SOURCE = Source(
     name="lidar",
     gives="sparse network",
@@ -132,4 +141,5 @@ SOURCE = Source(
     recognises=_recognises,
     load=_load,
     inspect=_inspect,
+    export_arguments=_export_arguments,
 )

@@ -2,6 +2,7 @@
 
 import filecmp
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,14 @@ def find_config(checkpoint: Path, job: Job) -> TrainingConfig | None:
         return None
     values = read_literal_config(text, checkpoint, _GIVE_THE_DUMP)
     return _of(values, f"the config inside {checkpoint}", [], str(meta.get("mmdet3d_version", "")))
+
+
+def config_option(checkpoint: Path, job: Job) -> list[str]:
+    """Empty if the checkpoint holds a config that can be read."""
+    with suppress(OnnxportError):
+        if find_config(checkpoint, job):
+            return []
+    return ["--config", "TRAINING_CONFIG"]
 
 
 def _of(values: dict[str, Any], origin: str, files: list[Path], version: str = "") -> TrainingConfig:

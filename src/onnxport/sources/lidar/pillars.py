@@ -8,6 +8,7 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.source import Loaded, Source
 from onnxport.formats.checkpoint import looks_like_checkpoint
+from onnxport.sources.lidar.configs import config_option
 from onnxport.sources.lidar.detector import DETECTOR_OPTIONS, load_detector, pillar_encoders_in
 from onnxport.sources.lidar.weights import tensors_in
 from onnxport.sources.sparse import SPARSE_OPTIONS
@@ -32,7 +33,6 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
         "size": path.stat().st_size,
         "prefix": pillar_encoders_in(tensors)[0],
         "parameters": sum(math.prod(tensor.shape) for tensor in tensors.values()),
-        "next_step": "Export it with --task detection. OpenPCDet's checkpoints also need --config.",
     }
 
 
@@ -43,4 +43,5 @@ SOURCE = Source(
     recognises=_recognises,
     load=_load,
     inspect=_inspect,
+    export_arguments=lambda path, job: [path, "--task", "detection", *config_option(path, job)],
 )

@@ -4,27 +4,35 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing
 from onnxport.core.source import Loaded, Source
 from onnxport.sources.dense import DENSE_OPTIONS
 from onnxport.sources.mmseg.files import describe, is_checkpoint, is_config
 from onnxport.sources.pytorch import TRACING_OPTIONS
 
-_INSTALL = 'pip install "onnxport[mmseg]"'
 _OPTIONS = frozenset({"config", "cfg_options", "output", "random_weights"})
 
 
 def _missing() -> list[Missing]:
     present = all(find_spec(name) for name in ("torch", "mmengine", "mmcv", "mmseg"))
-    return [] if present else [Missing("MMSegmentation", _INSTALL)]
+    return [] if present else [Missing("MMSegmentation", install_extra("mmseg"))]
 
 
 def _load(path: Path, job: Job) -> Loaded:
     if _missing():
-        raise OnnxportError(f"{path} needs MMSegmentation, which is not installed.", f"Add it with: {_INSTALL}")
+        raise OnnxportError(
+            f"{path} needs MMSegmentation, which is not installed.", f"Add it with: {install_extra('mmseg')}"
+        )
     from onnxport.sources.mmseg.load import load
 
     return load(path, job)
+
+
+def _export_arguments(path: Path, job: Job) -> list[Path | str]:
+    if is_config(path):
+        return [path, "--checkpoint", "WEIGHTS"]
+    return [path, "--config", "TRAINING_CONFIG"] if "next_step" in describe(path) else [path]
 
 
 SOURCE = Source(
@@ -35,4 +43,5 @@ SOURCE = Source(
     load=_load,
     inspect=lambda path, job: describe(path),
     missing=_missing,
+    export_arguments=_export_arguments,
 )

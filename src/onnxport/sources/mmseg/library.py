@@ -12,6 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.install import install_extra
 from onnxport.core.job import Job
 from onnxport.formats.files import require_content
 from onnxport.formats.python_config import Config
@@ -56,8 +57,8 @@ def mmseg_imported() -> Iterator[None]:
         except Exception as error:
             raise OnnxportError(
                 f"MMSegmentation cannot be imported. {error_text(error)}",
-                'Install "onnxport[mmseg]" into a fresh environment. mmsegmentation 1.2.2 needs ftfy, regex and an '
-                "mmcv below 2.2.",
+                f"In an environment without an older MMSegmentation, run: {install_extra('mmseg')}\n  "
+                "To keep mmsegmentation 1.2.2, install ftfy, regex and an mmcv below 2.2.",
             ) from None
         from mmengine.registry import DefaultScope
 

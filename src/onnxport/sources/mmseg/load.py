@@ -139,7 +139,7 @@ def _input(port: Input, setup: Setup, shape: tuple[int, ...], job: Job) -> Input
             port, mean, std, options.channel_order or setup.channel_order, options.resize, options.pad_value
         )
         if not mean:
-            job.warn("The config has no normalisation, so the model is taken to expect pixels from 0 to 255.")
+            job.warn("The config has no normalisation, so the model is assumed to expect pixels from 0 to 255.")
     elif options.given() & IMAGE_OPTIONS:
         raise OnnxportError(f"The model takes {shape[1]} channels, and no picture.", "Leave out the image options.")
     else:

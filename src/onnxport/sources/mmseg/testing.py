@@ -45,7 +45,7 @@ def read_test_setup(config: Config, path: Path) -> Setup:
         cause = " ".join(str(error).split("[type=")[0].split())
         raise OnnxportError(
             f"The test settings in {path} make no sense: {type(error).__name__}: {cause}.",
-            "Check the test pipeline, data_preprocessor and test_cfg. --cfg-options can mend them.",
+            "Check the test pipeline, data_preprocessor and test_cfg. --cfg-options can fix them.",
         ) from None
 
 

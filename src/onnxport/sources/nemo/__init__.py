@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.install import install_extra
 from onnxport.core.interface import Input, Output
 from onnxport.core.job import Job
 from onnxport.core.source import Loaded, Source
@@ -22,7 +23,7 @@ class _Details(BaseModel):
 
 
 def _load(path: Path, job: Job) -> Loaded:
-    from onnxport.sources.nemo.framework import INSTALL, Nemo
+    from onnxport.sources.nemo.framework import Nemo
     from onnxport.sources.nemo.graphs import build_graphs
     from onnxport.sources.nemo.network import read_network
     from onnxport.sources.nemo.references import InNumpy, references
@@ -33,7 +34,7 @@ def _load(path: Path, job: Job) -> Loaded:
     if wanted and not job.options.verify:
         raise OnnxportError("--verify-with has no effect with --no-verify.", "Leave out one of them.")
     if wanted == "nemo" and nemo is None:
-        raise OnnxportError("--verify-with nemo needs NeMo, which is not installed.", f"Run: {INSTALL}")
+        raise OnnxportError("--verify-with nemo needs NeMo, which is not installed.", f"Run: {install_extra('nemo')}")
     graphs, speech = build_graphs(network, nemo, job)
     needs_nemo = nemo is not None and nemo.has_exported
     if wanted == "numpy" and needs_nemo:

@@ -66,7 +66,7 @@ def read_archive(path: Path, scratch: Path) -> Archive:
     members, checkpoint = _read_folder(path) if path.is_dir() else _read_tar(path, scratch)
     if CONFIG not in members or checkpoint is None:
         lacking = WEIGHTS if CONFIG in members else CONFIG
-        raise OnnxportError(f"{path} is not a whole NeMo model: it holds no {lacking}.", _AGAIN)
+        raise OnnxportError(f"{path} is not a complete NeMo model: it holds no {lacking}.", _AGAIN)
     config = _parse_config(members[CONFIG], path)
     try:
         weights = state_dict_of(read_checkpoint(checkpoint.path, checkpoint.offset, checkpoint.length))

@@ -22,7 +22,6 @@ from onnxport.core.running import Run, Runner
 from onnxport.runtimes.worker import Worker
 from onnxport.sources.nemo.network import Network, class_of
 
-INSTALL = "pip install 'onnxport[nemo]'"
 _SCRIPT = Path(__file__).with_name("nemo_script.py")
 _ASR, _ADAPTERS = "nemo.collections.asr.modules", "nemo.collections.asr.parts.submodules.adapters"
 _TRUSTED = {

@@ -4,6 +4,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.install import install_extra
 from onnxport.core.job import Job
 from onnxport.formats.onnx import read_onnx
 from onnxport.formats.speech import CACHES, Speech
@@ -11,7 +12,7 @@ from onnxport.sources.graph import Graph, NotUnderstood, Port, Signature
 from onnxport.sources.nemo import heads
 from onnxport.sources.nemo.config import CtcConfig, DecoderConfig, EncoderConfig, JointConfig, Jointnet, Prednet
 from onnxport.sources.nemo.conformer import Conformer
-from onnxport.sources.nemo.framework import INSTALL, Nemo, refuse_unsupported
+from onnxport.sources.nemo.framework import Nemo, refuse_unsupported
 from onnxport.sources.nemo.network import Network, class_of
 
 _MODULES = {"encoder": ["encoder"], "decoder": ["decoder"], "joiner": ["joint"], "ctc": ["encoder", "decoder"]}
@@ -28,7 +29,8 @@ def build_graphs(network: Network, nemo: Nemo | None, job: Job) -> tuple[dict[st
         except NotUnderstood as error:
             if nemo is None:
                 raise OnnxportError(
-                    f"{network.archive.path} uses {error}, which only NeMo's own exporter handles.", f"Run: {INSTALL}"
+                    f"{network.archive.path} uses {error}, which only NeMo's own exporter handles.",
+                    f"Run: {install_extra('nemo')}",
                 ) from None
             graphs[name] = _from_nemo(name, network, nemo)
             job.record(name, f"NeMo's own exporter made the {name} graph, because of {error}")

@@ -69,7 +69,7 @@ def _read(archive: Archive, job: Job) -> Network:
     if model_class not in ("", *_MODEL_CLASSES):
         raise OnnxportError(f"{path} holds a model of the class {model_class}.", _KINDS)
     if foreign := [key for key in weights if key.partition(".")[0] not in _MODULES]:
-        raise OnnxportError(f"{path} has weights that sherpa-onnx's graphs have no place for: {foreign[0]}.", _KINDS)
+        raise OnnxportError(f"{path} has weights that sherpa-onnx's graphs do not use: {foreign[0]}.", _KINDS)
 
     # Some transducers carry an `aux_ctc` section and no such head, so the weights decide.
     transducer = any(key.startswith("joint.") for key in weights)

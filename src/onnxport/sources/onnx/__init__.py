@@ -23,6 +23,8 @@ from onnxport.runtimes.ort import NEWEST_IR_VERSION, ort_runner
 from onnxport.sources.dense import DENSE_OPTIONS, cut_points, load_dense
 from onnxport.sources.image_options import apply_image_options
 from onnxport.sources.onnx.validity import mend_batch_norms, require_well_formed
+from onnxport.tasks import find_task
+from onnxport.tasks.choice import with_output_shapes
 
 
 class _Details(BaseModel):
@@ -101,6 +103,16 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
 
 _HOST = {"kind", "preprocess", "postprocess"}
 
+
+def _export_arguments(path: Path, job: Job) -> list[Path | str]:
+    model = Model.of(read_onnx(path).model)
+    if find_task("detection").advice(model, with_output_shapes(model)):
+        return [path, "--task", "detection"]
+    infer_shapes(model.onnx)
+    ends_in_a_norm = any(isinstance(find_norm(model, output, job), Norm) for output in model.onnx.graph.outputs)
+    return [path, "--cut-l2-norm"] if ends_in_a_norm else [path]
+
+
 SOURCE = Source(
     name="onnx",
     gives="dense graph",
@@ -108,4 +120,5 @@ SOURCE = Source(
     recognises=lambda given: isinstance(given, Path) and looks_like_onnx(given),
     load=_load,
     inspect=_inspect,
+    export_arguments=_export_arguments,
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing
 from onnxport.core.source import Loaded, Source
 from onnxport.sources.dense import DENSE_OPTIONS
@@ -13,7 +14,6 @@ from onnxport.sources.factory import factory_parts
 from onnxport.sources.pytorch.files import describe_weights, file_kind, refuse_unless_program
 
 TRACING_OPTIONS = frozenset({"input_names", "output_names", "checkpoint", "dynamic"})
-_INSTALL = 'pip install "onnxport[torch]"'
 
 
 def _recognises(given: Any) -> bool:
@@ -24,14 +24,16 @@ def _recognises(given: Any) -> bool:
 
 
 def _missing() -> list[Missing]:
-    return [] if find_spec("torch") else [Missing("PyTorch", _INSTALL)]
+    return [] if find_spec("torch") else [Missing("PyTorch", install_extra("torch"))]
 
 
 def _require_model_and_torch(given: Any) -> None:
     if isinstance(given, Path) and not factory_parts(given):
         refuse_unless_program(given)
     if _missing():
-        raise OnnxportError(f"{given} is a PyTorch model, and PyTorch is not installed.", f"Add it with: {_INSTALL}")
+        raise OnnxportError(
+            f"{given} is a PyTorch model, and PyTorch is not installed.", f"Add it with: {install_extra('torch')}"
+        )
 
 
 def _load(given: Any, job: Job) -> Loaded:
@@ -50,6 +52,14 @@ def _inspect(given: Any, job: Job) -> dict[str, Any]:
     return describe(given)
 
 
+def _export_arguments(path: Path, job: Job) -> list[Path | str]:
+    if file_kind(path) == "weights":
+        return ["FILE.py:FUNCTION", "--checkpoint", path, "--shape", "INPUT_SHAPE"]
+    from onnxport.sources.pytorch.load import knows_its_inputs
+
+    return [path] if knows_its_inputs(path) else [path, "--shape", "INPUT_SHAPE"]
+
+
 SOURCE = Source(
     name="pytorch",
     gives="dense graph",
@@ -58,4 +68,5 @@ SOURCE = Source(
     load=_load,
     inspect=_inspect,
     missing=_missing,
+    export_arguments=_export_arguments,
 )

@@ -42,7 +42,7 @@ def error_text(error: BaseException) -> str:
     """The root cause in one line, and where in the model it arose."""
     chain = list(causes(error))
     first_line = next((line.strip() for line in str(chain[-1]).splitlines() if line.strip()), "")
-    text = f"{type(chain[-1]).__name__}: {first_line[:300].rstrip('.')}."
+    text = f'The error is "{type(chain[-1]).__name__}: ' + first_line[:300].rstrip(".") + '".'
     lines = (source_line(frames_of(traceback.extract_tb(cause.__traceback__))) for cause in reversed(chain))
     where = next(filter(None, lines), None)
     return f"{text} At {where}" if where else text

@@ -60,6 +60,11 @@ def describe(given: Any) -> dict[str, Any]:
     return {"form": type(network).__name__, "parameters": parameters, "operators": dict(layers.most_common())}
 
 
+def knows_its_inputs(given: Any) -> bool:
+    network, example, _ = _open(given)
+    return isinstance(network, torch.export.ExportedProgram) or example is not None
+
+
 def _size(size: Any) -> int | str:
     return size if isinstance(size, int) else str(size)
 

@@ -57,7 +57,7 @@ def read_program(path: Path) -> Any:
     except Exception as error:  # torch's deserialiser raises every kind.
         cause = str(error).strip().partition("\n")[0][:200]
         raise OnnxportError(
-            f"{path} is not a whole .pt2 file for torch {torch.__version__}: {type(error).__name__}: {cause}.",
+            f"{path} is not a complete .pt2 file for torch {torch.__version__}: {type(error).__name__}: {cause}.",
             "Download it again, or save it again with torch.export.save.",
         ) from None
 

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from onnxport.core.install import install_extra, install_packages
 from onnxport.core.job import Job, Missing
 from onnxport.core.source import Loaded, Source
 from onnxport.sources.factory import call_factory, factory_parts, forget_factory
@@ -49,7 +50,7 @@ def _inspect(given: Any, job: Job) -> dict[str, Any]:
 
 
 def _missing() -> list[Missing]:
-    needs = (("torch", "PyTorch", 'pip install "onnxport[torch]"'), ("spconv", "spconv", "pip install spconv"))
+    needs = (("torch", "PyTorch", install_extra("torch")), ("spconv", "spconv", install_packages("spconv")))
     return [Missing(what, command) for package, what, command in needs if not find_spec(package)]
 
 
@@ -61,4 +62,5 @@ SOURCE = Source(
     load=_load,
     inspect=_inspect,
     missing=_missing,
+    export_arguments=lambda path, job: [path, "--checkpoint", "WEIGHTS", "--preset", "DATA_SET"],
 )

@@ -4,12 +4,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing
 from onnxport.core.source import Loaded, Source
 from onnxport.formats.hub import HubFolder, hub_folder
 from onnxport.tasks.choice import only_task
-
-_INSTALL = "pip install 'onnxport[hub]'"
 
 
 def _recognises(given: Any) -> bool:
@@ -18,7 +17,11 @@ def _recognises(given: Any) -> bool:
 
 
 def _missing() -> list[Missing]:
-    return [] if find_spec("torch") and find_spec("transformers") else [Missing("transformers", _INSTALL, True)]
+    return (
+        []
+        if find_spec("torch") and find_spec("transformers")
+        else [Missing("transformers", install_extra("whisper"), True)]
+    )
 
 
 def _load(path: Path, job: Job) -> Loaded:
@@ -39,7 +42,7 @@ def _load(path: Path, job: Job) -> Loaded:
         versions=library.versions if library else {},
         unchecked=""
         if library
-        else f"transformers is not installed, so the files were not compared with it. Run: {_INSTALL}",
+        else f"transformers is not installed, so the files were not compared with it. Run: {install_extra('whisper')}",
     )
 
 

@@ -33,7 +33,7 @@ def build_model(folder: HubFolder, settings: Settings) -> WhisperModel:
         }
     except NotUnderstood as error:
         raise OnnxportError(
-            f"{folder.name} has {error}, which Whisper has no place for.", "If that is an adapter, merge it first."
+            f"{folder.name} has {error}, which Whisper does not use.", "If that is an adapter, merge it first."
         ) from None
     inputs = [
         Input(name=str(value.name), graph=name, kind="audio" if name == "encoder" else "tensor")

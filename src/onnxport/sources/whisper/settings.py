@@ -85,7 +85,7 @@ def _config(folder: HubFolder) -> Config:
         problem = error.errors()[0]
         raise OnnxportError(
             f"{folder.name} has {problem['loc'][0]} = {str(problem['input'])[:80]} in its {CONFIG}. {problem['msg']}.",
-            f"onnxport exports Whisper's own architecture, which hears {FRAMES // 100} s. Any size will do.",
+            f"onnxport exports Whisper's own architecture, which takes {FRAMES // 100} s. Any size will do.",
         ) from None
     if config.d_model % config.encoder_attention_heads or config.d_model % config.decoder_attention_heads:
         raise OnnxportError(f"In the {CONFIG} of {folder.name}, the attention heads do not divide d_model.", _AGAIN)

@@ -73,7 +73,7 @@ def _check(path: Path, job: Job) -> Findings:
     fix_shapes(model, replace(job, static_shapes=False))
     infer_shapes(model.onnx)
     size = f"{megabytes_at_8_bits(model.onnx):.1f} MB at 8 bits" + (f", of {chip.megabytes}" if chip.megabytes else "")
-    basis = f"{path.name} was held against {chip.source}, for the {chip}. Its weights take {size}."
+    basis = f"{path.name} was checked against {chip.source}, for the {chip}. Its weights take {size}."
     findings = findings_of(model.onnx, chip, _mended_by_export(model, chip, job))
     return Findings(target="kneron", basis=f"{basis} {_next_step(chip, path.name)}", findings=findings)
 

@@ -51,5 +51,5 @@ class Pool:
 
     def problem(self) -> str:
         flags = [name for name, on in (("ceil_mode", self.rounds_up), ("count_include_pad", self.counts_padding)) if on]
-        with_flags = f" with {' and '.join(flags)}" if flags else ""
-        return f"A {times(self.kernel)} pool of stride {times(self.strides)}{with_flags} is no form that the NPU takes."
+        with_flags = f", and {' and '.join(flags)}" if flags else ""
+        return f"with a {times(self.kernel)} kernel and a {times(self.strides)} stride{with_flags}"

@@ -144,9 +144,11 @@ def _output_bound(most_sites: int | None, max_voxels: int, job: Job) -> int:
     needed = -(-int(_HEADROOM * (most_sites or 0)) // 1000) * 1000
     bound = job.options.output_bound or max(LEAST_BOUND, max_voxels, needed)
     if most_sites is None and not job.options.output_bound:
-        job.warn(f"output_bound is {bound:,}, without a real frame to count sites on. Give --samples a dense one.")
+        job.warn(
+            f"output_bound is {bound:,}, which was not measured on a real frame. Give a dense frame with --samples."
+        )
     elif most_sites and most_sites > bound:
-        job.warn(f"A sample has {most_sites:,} sites in one layer, and --output-bound {bound} truncates them.")
+        job.warn(f"A sample has {most_sites:,} active voxels in one layer, and --output-bound {bound} truncates them.")
     return bound
 
 

@@ -32,6 +32,6 @@ TARGET = Target(
     quantization=quantization_plan,
     reopen=reopen_onnx,
     check_options=check_rewrite_options,
-    caveats=("Other hardware and execution providers: the file ran on one CPU.",),
+    caveats=("Other hardware and execution providers. The file ran only on one CPU.",),
     code=onnxruntime_snippets,
 )

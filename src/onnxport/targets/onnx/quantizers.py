@@ -83,6 +83,6 @@ def _quantization(out: Path) -> Iterator[ModuleType]:
     except OSError:
         raise
     except Exception as error:
-        raise RunError(f"onnxruntime cannot quantise the model: {' '.join(str(error).split())[:300]}") from None
+        raise RunError(f"onnxruntime cannot quantise the model: {' '.join(str(error).split())[:300]!r}.") from None
     finally:
         logging.root.removeHandler(silent)

@@ -43,7 +43,7 @@ def _placement(layer: Layer, chip: str) -> Finding:
 
 def _error_finding(error: CompilerError) -> Finding:
     problem = (
-        f'Rockchip\'s compiler logged {error.count} error(s) and built the model all the same: "{error.message}". '
+        f'Rockchip\'s compiler logged {error.count} error(s) but still built the model: "{error.message}". '
         "The simulator does not show them, and the board may give wrong answers."
     )
     cause = "A size, kernel or stride is too large for a register of the NPU. " if "REGTASK" in error.message else ""

@@ -25,7 +25,7 @@ from onnxport.targets.rknn.details import Quantizer
 from onnxport.targets.rknn.environment import PYTHON_VARIABLE, toolkit_python
 
 LOG_NAME = "rknn.log"
-_NO_BOARD = "The simulator ran the build that was saved: it cannot load the file itself. Nothing ran on a board."
+_NO_BOARD = "The simulator cannot load a saved file, so it ran the same build from memory. Nothing ran on a board."
 
 
 class Toolkit:
@@ -43,7 +43,7 @@ class Toolkit:
             self.version: str = self.worker.call("toolkit_version")
         except RunError as error:
             raise OnnxportError(
-                f"rknn-toolkit2 does not start in {python}: {cause_of(error.message)}",
+                f'rknn-toolkit2 does not start in {python}: "{cause_of(error.message)}".',
                 f"Run `onnxport setup rknn --force`, and check {PYTHON_VARIABLE} if it is set.",
             ) from None
 

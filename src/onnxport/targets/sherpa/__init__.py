@@ -1,5 +1,6 @@
 """sherpa-onnx as a target, for speech recognisers."""
 
+from onnxport.core.install import install_extra
 from onnxport.core.job import Missing
 from onnxport.core.target import Target
 from onnxport.targets.sherpa.bundle import reopen, write_bundle
@@ -8,7 +9,7 @@ from onnxport.targets.sherpa.durations import PLACE_DURATIONS
 from onnxport.targets.sherpa.limits import CHECK_LIMITS
 from onnxport.targets.sherpa.metadata import SET_METADATA
 from onnxport.targets.sherpa.quantization import quantization_plan
-from onnxport.targets.sherpa.recognizer import INSTALL, installed_version
+from onnxport.targets.sherpa.recognizer import installed_version
 
 TARGET = Target(
     name="sherpa-onnx",
@@ -20,7 +21,9 @@ TARGET = Target(
     quantization=quantization_plan,
     calibrates=False,
     reopen=reopen,
-    missing=lambda: [] if installed_version() else [Missing("sherpa-onnx", INSTALL, only_for_checks=True)],
-    caveats=("Your device: the files ran on the CPU of the computer that wrote them.",),
+    missing=lambda: (
+        [] if installed_version() else [Missing("sherpa-onnx", install_extra("sherpa"), only_for_checks=True)]
+    ),
+    caveats=("Your device. The files ran only on the CPU of the computer that exported them.",),
     code=snippets,
 )

@@ -7,6 +7,7 @@ from typing import Self
 from pydantic import BaseModel
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.install import install_extra
 from onnxport.core.interface import Interface, optional
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
@@ -19,7 +20,7 @@ from onnxport.formats.speech_whisper import Whisper, WhisperModel
 from onnxport.targets.sherpa.family import Family
 from onnxport.targets.sherpa.files import file_of, write_graphs
 from onnxport.targets.sherpa.nemo import NemoFamily
-from onnxport.targets.sherpa.recognizer import INSTALL, installed_version, transcript_candidate, why_it_cannot_run
+from onnxport.targets.sherpa.recognizer import installed_version, transcript_candidate, why_it_cannot_run
 from onnxport.targets.sherpa.whisper import WhisperFamily
 
 
@@ -64,7 +65,7 @@ def write_bundle(model: Model, job: Job, folder: Path, precision: Precision = "f
     ]
     candidates, versions = family.candidates(folder, precision, job.scratch) if job.options.verify else [], {}
     if candidates and (cause := why_it_cannot_run(family)):
-        job.warn(f"{cause} So it did not load the bundle. Run: {INSTALL}")
+        job.warn(f"{cause} So it did not load the bundle. Run: {install_extra('sherpa')}")
     elif candidates:
         candidates.append(transcript_candidate(folder, family, precision, job))
         versions["sherpa-onnx"] = str(installed_version())
@@ -86,5 +87,5 @@ def reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
     candidates = family.candidates(folder, precision, job.scratch)
     if installed_version():
         return [*candidates, transcript_candidate(folder, family, precision, job)]
-    job.warn(f"sherpa-onnx is not installed, so it did not load the bundle. Run: {INSTALL}")
+    job.warn(f"sherpa-onnx is not installed, so it did not load the bundle. Run: {install_extra('sherpa')}")
     return candidates

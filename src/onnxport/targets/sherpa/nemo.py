@@ -16,7 +16,9 @@ from onnxport.targets.sherpa.files import BLANK, HOTWORDS, TOKENS, file_of
 
 
 class NemoFamily(Family):
-    why_words_differ = "sherpa-onnx computes other features than NeMo, so a correct bundle can hear a word differently."
+    why_words_differ = (
+        "sherpa-onnx computes other features than NeMo, so a correct bundle can still transcribe a word differently."
+    )
 
     def __init__(self, speech: Speech) -> None:
         self._speech, self.graphs, self.recognizer = speech, speech.graphs, speech.recognizer
@@ -53,7 +55,9 @@ class NemoFamily(Family):
     def advice(self, model: Model) -> list[str]:
         if self._speech.streaming:
             before, after = self._silence()
-            return [f"Feed {before:g} s of silence first and {after:g} s last, or the ends of a stream are not heard."]
+            return [
+                f"Feed {before:g} s of silence first and {after:g} s last, or words at the ends of a stream are lost."
+            ]
         if speech_model(model).vocabulary.scores and self._speech.head != "ctc":
             return [
                 'For hotwords, add hotwords_file, decoding_method="modified_beam_search", modeling_unit="bpe" '

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.install import install_extra
 from onnxport.core.job import Job
 from onnxport.core.model import Model, dtype_of, shape_of
 from onnxport.core.running import Sample, Tensors
@@ -17,7 +18,7 @@ from onnxport.passes.precision.half import to_half
 from onnxport.passes.precision.integer import quantize_products
 from onnxport.passes.precision.ranges import measure_ranges
 from onnxport.targets.sherpa.bundle import Details, write_bundle
-from onnxport.targets.sherpa.recognizer import INSTALL, why_it_cannot_run
+from onnxport.targets.sherpa.recognizer import why_it_cannot_run
 from onnxport.targets.sherpa.whisper_int8 import quantize_whisper
 
 _LONG_SECONDS = 30
@@ -33,7 +34,9 @@ def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> 
                 "The budget of a speech model is about its transcripts.", "Give recordings with --samples."
             )
         if cause := why_it_cannot_run(details.family):
-            raise OnnxportError(f"The budget of a speech model is judged in sherpa-onnx. {cause}", f"Run: {INSTALL}")
+            raise OnnxportError(
+                f"The budget of a speech model is judged in sherpa-onnx. {cause}", f"Run: {install_extra('sherpa')}"
+            )
 
     return _nemo_plan(model, details.speech, job) if details.speech else _whisper_plan(model, job)
 

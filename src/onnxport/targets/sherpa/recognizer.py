@@ -10,6 +10,7 @@ from tempfile import mkdtemp
 import numpy as np
 
 from onnxport.core.errors import OnnxportError, RunError
+from onnxport.core.install import install_extra
 from onnxport.core.job import Job
 from onnxport.core.options import Precision
 from onnxport.core.running import TRANSCRIPTS, Candidate, Run, Runner
@@ -19,7 +20,6 @@ from onnxport.runtimes.worker import Worker
 from onnxport.targets.sherpa.family import Family, Heard
 from onnxport.targets.sherpa.files import file_of
 
-INSTALL = "pip install 'onnxport[sherpa]'"
 _SCRIPT = Path(__file__).with_name("sherpa_script.py")
 
 
@@ -31,7 +31,7 @@ def installed_version() -> str | None:
 
 
 def why_it_cannot_run(family: Family) -> str | None:
-    """`INSTALL` mends either cause."""
+    """Installing the extra mends either cause."""
     installed, least = installed_version(), family.least_version()
     if installed is None:
         return "sherpa-onnx is not installed."
@@ -50,7 +50,7 @@ def transcript_candidate(folder: Path, family: Family, precision: Precision, job
     @contextmanager
     def open_recognizer() -> Iterator[Run]:
         if cause := why_it_cannot_run(family):
-            raise OnnxportError(f"{folder} cannot run here. {cause}", f"Run: {INSTALL}")
+            raise OnnxportError(f"{folder} cannot run here. {cause}", f"Run: {install_extra('sherpa')}")
         paths = {key: str((folder / file).absolute()) for key, file in constructor.files.items()}
         with Worker(runtime, _SCRIPT, Path(mkdtemp(dir=job.scratch)).absolute(), "sherpa-onnx.log") as worker:
 

@@ -32,7 +32,7 @@ _SHORTEST_TO_HALVE = 6
 class WhisperFamily(Family):
     why_words_differ = (
         "sherpa-onnx computes the features in its own way and suppresses no tokens, "
-        "so a correct bundle can hear a word differently."
+        "so a correct bundle can still transcribe a word differently."
     )
     graphs = ("encoder", "decoder")
 

@@ -61,7 +61,7 @@ class Detection(Task):
     def advice(self, model: Model, interface: Interface) -> str | None:
         if not looks_like_a_detector(model, interface):
             return None
-        return "This looks like an object detector. Add --task detection to get its boxes, and to judge it by them."
+        return "This looks like an object detector. Add --task detection to decode its boxes and compare those."
 
     def fits(self, port: Output, interface: Interface) -> bool:
         """All the outputs make the answer together. The first holds the names of the classes."""
@@ -90,7 +90,7 @@ class Detection(Task):
         job.record("decoder", f"{'took' if named else 'recognised'} the family {family.name}")
         if family.name == "final" and "names" not in model.onnx.metadata_props and not (options.mean or options.std):
             job.warn(
-                "Final boxes do not show a model's family, so it is taken to expect YOLO's RGB pixels divided by 255."
+                "Final boxes do not show a model's family, so it is assumed to expect YOLO's RGB pixels divided by 255."
             )
 
     def cut_tail(self, model: Model, job: Job) -> bool:

@@ -56,7 +56,7 @@ class MeanAveragePrecision(Metric[TrueBoxes, tuple[Array, Array]]):
         labels = sorted({int(label) for rows in true for label in rows[rows[:, 4] == 0, 5]})
         if not labels:
             raise OnnxportError(
-                "The samples that are left to judge have no labelled box.", "Give more labelled samples."
+                "The samples that calibration left for the check have no labelled box.", "Give more labelled samples."
             )
         precisions = _average_precisions(true, found, labels)
         classes = [

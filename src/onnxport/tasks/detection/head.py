@@ -56,8 +56,8 @@ def cut_head(model: Model, job: Job) -> bool:
     )
     if not names or steps is None:
         job.warn(
-            "The end of this detector's graph is not that of its family, so it was not cut off. "
-            "A small number format may lose its scores or displace its boxes."
+            "This detector's head has an unusual form, so it was not cut off. "
+            "fp16 or int8 may lose its scores or displace its boxes."
         )
         return False
     classes = model.outputs[0].classes

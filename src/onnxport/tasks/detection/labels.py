@@ -21,7 +21,7 @@ from onnxport.tasks.classes import class_numbers, read_classes
 from onnxport.tasks.labels import LabelEntry, SampleIndex, match_labels, require_labels
 
 _FORM = "Give a folder of YOLO text files, their data set's YAML file, or COCO's JSON."
-_LINE = "A line is a class number, and then the box's centre and size as shares of the picture: 0 0.5 0.5 0.2 0.4"
+_LINE = "A line is a class number, and then the box's centre and size from 0 to 1: 0 0.5 0.5 0.2 0.4"
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class TrueBoxes:
     rows: Array
     """[K, 6] as x1, y1, x2, y2, whether it is a crowd, and its class."""
     in_pixels: bool
-    """Otherwise as shares of the picture."""
+    """Otherwise from 0 to 1."""
 
 
 def read_true_boxes(
@@ -41,7 +41,7 @@ def read_true_boxes(
     else:
         is_yaml = path.suffix.lower() in (".yaml", ".yml") and path.is_file()
         if not is_yaml and not path.is_dir():
-            raise OnnxportError(f"--labels {path} is not a form of labels for boxes.", _FORM)
+            raise OnnxportError(f"--labels {path} is not in a known format for box labels.", _FORM)
         files = _beside_images(path, samples) if is_yaml else _in_folder(path, samples, warn)
         names = read_classes(path) if is_yaml and port.classes else None
         if lacking := [sample.name for sample in samples if sample.file and sample.name not in files]:
@@ -95,7 +95,7 @@ def _from_text(file: Path, names: list[str] | None, port: Output, count: int | N
         else:
             raise OnnxportError(f"{where}: it has {len(values)} numbers after the class.", _LINE)
         if not (np.abs(box - 0.5) <= 1).all():
-            raise OnnxportError(f"{where}: the box is not in shares of the picture.", _LINE)
+            raise OnnxportError(f"{where}: the box is not normalised to 0-1.", _LINE)
         named = names[int(words[0])] if names and words[0].isdecimal() and int(words[0]) < len(names) else words[0]
         rows.append([*box, 0, class_numbers([LabelEntry("", named, where)], port, count, warn, in_order=False)[named]])
     return TrueBoxes(np.array(rows).reshape(-1, 6), in_pixels=False)

@@ -66,7 +66,7 @@ def recognise(model: Model, port: Input, size: Size, job: Job) -> tuple[Family, 
         if family.name not in fitting:
             hint = f"They fit: {', '.join(fitting)}" if fitting else _AS_TENSORS
             raise OnnxportError(
-                f"--decoder {family.name} takes {family.gives}, and the outputs are not such: {found}.", hint
+                f"--decoder {family.name} takes {family.gives}, and this model's outputs are: {found}.", hint
             )
         return family, fitting[family.name]
     likely = _likeliest(fitting, seen)
@@ -74,7 +74,7 @@ def recognise(model: Model, port: Input, size: Size, job: Job) -> tuple[Family, 
         return FAMILIES[likely[0]], fitting[likely[0]]
     if likely:
         raise OnnxportError(
-            f"The outputs could be those of several families: {found}.", f"Name one with --decoder: {', '.join(likely)}"
+            f"The outputs fit several decoders: {found}.", f"Name one with --decoder: {', '.join(likely)}"
         )
     known = "".join(f"\n    {family.name}: {family.gives}" for family in FAMILIES.values())
     raise OnnxportError(

@@ -54,7 +54,7 @@ class Rank1(Metric[str, tuple[str, Array]]):
                 "Give at least two identities, and two samples of one of them.",
             )
         if single := [identity for identity, count in counts.items() if count == 1]:
-            warn(f"These identities have one sample, which can be found but is not searched for: {some_of(single)}.")
+            warn(f"These identities have one sample, so they are not used as queries: {some_of(single)}.")
         return labels
 
     def group(self, label: str) -> str:
@@ -69,8 +69,8 @@ class Rank1(Metric[str, tuple[str, Array]]):
         queries = [index for index, identity in enumerate(identities) if counts[identity] > 1]
         if not queries or len(counts) < 2:
             raise OnnxportError(
-                f"The {len(names):,} samples that are left to judge have too few identities to score a search.",
-                "Give at least four identities with two samples each, as half of them calibrate.",
+                f"The {len(names):,} samples left after calibration have too few identities to score a search.",
+                "Give at least four identities with two samples each, because half of them are used for calibration.",
             )
         neighbours, cosines = nearest_neighbours(np.stack([vector for _, vector in grades.values()]))
         missed = [index for index in queries if identities[neighbours[index]] != identities[index]]

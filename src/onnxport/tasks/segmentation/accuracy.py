@@ -82,7 +82,7 @@ class MeanIoU(Metric[MaskFile, Overlap]):
             seen |= labels
         white_is_one = self._classes in (2, None) and seen == {0, _IGNORED}
         if white_is_one:
-            warn("The masks are black and white, so white is taken to be class 1.")
+            warn("The masks are black and white, so white is assumed to be class 1.")
         elif seen == {_IGNORED} and not self._has_class_255:
             raise OnnxportError(f"Every pixel of the masks in {path} is {_IGNORED}, which does not count.", _FORM)
         return {name: MaskFile(file, white_is_one) for name, file in files.items()}
@@ -107,9 +107,9 @@ class MeanIoU(Metric[MaskFile, Overlap]):
         if all(colour in palette for colour in used) and any(len(set(colour)) > 1 for colour in used):
             return np.array([palette.index(colour) for colour in used])[places.reshape(values.shape[:2])]
         for colour in (colour for colour in used if len(set(colour)) > 1 and colour not in palette):
-            raise OnnxportError(f"{file} has the colour {colour}, which is that of no class of the model.", _FORM)
+            raise OnnxportError(f"{file} has the colour {colour}, and no class of the model has it.", _FORM)
         if any(len(set(colour)) > 1 for colour in used):
-            raise OnnxportError(f"{file} mixes the colours of classes with greys that are none.", _FORM)
+            raise OnnxportError(f"{file} mixes class colours with grey values that belong to no class.", _FORM)
         return values[..., 0]
 
     def grade(self, label: MaskFile, result: Result) -> Overlap:

@@ -38,7 +38,8 @@ class PlainTensors(Task):
             return None
         scatter = _scatter(next((pair for pair in pairs if pair.sample.name == figures.sample), pairs[0]))
         note = (
-            f"A random choice of the values, and the {_FURTHEST} that differ most. Values that agree lie on the line."
+            f"Each point is one output value. The plot shows a random selection, and the {_FURTHEST} that differ most. "
+            "Values that agree lie on the line."
         )
         return Panel(f"Values of {figures.output}", scatter, note) if scatter else None
 

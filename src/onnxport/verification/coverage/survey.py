@@ -36,7 +36,7 @@ from onnxport.verification.reference import Expected, with_more_samples
 _SAMPLES_FOR_THE_FIGURE, _MOST_CLIMBS, _MOST_NAMES = 32, 12, 20
 _LARGE_BYTES, _LARGE_NODES = 1 << 27, 3000
 """Activations are measured in a second copy of the whole model. Beyond these, the figure is not worth that."""
-_NOTE = "These inputs were steered toward what the others did not reach."
+_NOTE = "onnxport made these inputs to reach parts of the graph that the others did not."
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ class _Survey:
         for sites in (self._sites, gained):
             if not sites:
                 continue
-            log.info("Measuring what the inputs reach")
+            log.info("Measuring which parts of the graph the inputs reach")
             try:
                 with open_probe(self._form_of(sites[0]).model, sites, self._job) as probe:
                     for number, sample in enumerate(samples):
@@ -145,7 +145,7 @@ class _Survey:
                             break
                         self._reach.add(probe(sample.values))
             except RunError as error:
-                self._job.warn(f"What the inputs reach was not measured. {error.message}")
+                self._job.warn(f"The coverage of the graph was not measured. {error.message}")
                 return False
         return True
 
@@ -179,7 +179,7 @@ class _Survey:
                     yield from Steering(model, self._samples).to_rows(table, wanted, probe)
         bounds = [bound for bound in (*self._lost, *self._gained) if self._is_worth_a_climb(bound)]
         for bound in islice(bounds, _MOST_CLIMBS):
-            log.info("Looking for an input that meets %s", bound)
+            log.info("Looking for an input that reaches %s", bound)
             with open_probe(self._form_of(bound).model, [bound], job) as probe:
                 yield from Steering(model, self._samples).past(bound, probe)
 

@@ -50,9 +50,7 @@ def wrong_feedings(port: Input, shape: tuple[int, ...], source: Normalize | None
     swap = Mistake("channel-order", f"the channels were swapped, {swapped}")
     orders = [None, swap] if shape[axis] == 3 else [None]
     other = "NHWC" if layout == "NCHW" else "NCHW"
-    layouts = (
-        [None, Mistake("layout", f"the input was laid out as {other} for {layout}")] if shape[axis] > 1 else [None]
-    )
+    layouts = [None, Mistake("layout", f"the input was given as {other} for {layout}")] if shape[axis] > 1 else [None]
 
     def feeding(order: Mistake | None, scaling: tuple[Mistake | None, Change], wrong_layout: Mistake | None) -> Feeding:
         def change(tensor: Array) -> Array:

@@ -42,7 +42,7 @@ def explain(
     if found:
         cause = "; or ".join(", and ".join(mistake.words for mistake in each) for each in found)
         names = list(dict.fromkeys(mistake.name for each in found for mistake in each))
-        proof = f"Run so, {bare.file} gives the device's outputs here, within {max(found.values()):.2g}."
+        proof = f"With that mistake, {bare.file} gives the device's outputs here, within {max(found.values()):.2g}."
         return names, f"The cause: {cause}. {proof}"
     words = "None of the usual mistakes gives these outputs."
     if tolerances.precision != "int8" and trials.distance(stored.expected) < _ROUNDING:

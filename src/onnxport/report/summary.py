@@ -1,0 +1,152 @@
+"""The end of an export or a verification: the verdict in a few lines, and the details that --verbose adds."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+
+from onnxport.core.interface import Input, Output
+from onnxport.core.manifest import Budget, Check, Evidence, Exported, Manifest
+from onnxport.core.text import agreement_text, counted, some_of
+from onnxport.formats.bundle import MANIFEST, REPORT
+from onnxport.report import wording
+from onnxport.report.accuracy import accuracy_text
+from onnxport.report.cost import cost_lines, cost_sentence
+from onnxport.report.coverage import coverage_lines
+from onnxport.report.terminal import print_metrics, say, section
+
+_COLOURS = {"passed": "green", "unchecked": "yellow", "inconclusive": "yellow", "failed": "red"}
+_STORED_SAMPLE = re.compile(r"sample\d+\.(input|expected)\d+\.")
+_MOST_LINES, _MOST_ROWS, _MOST_TRANSCRIPTS = 8, 5, 3
+_INPUTS = {"image": "PHOTO", "points": "CLOUD", "audio": "RECORDING", "text": "TEXT_FILE"}
+
+
+def print_summary(console: Console, evidence: Evidence, samples: Sequence[str] = ()) -> None:
+    """`samples` are the paths that the user gave."""
+    say(console, (evidence.verdict, f"bold {_COLOURS[evidence.verdict]}"), f": {wording.verdict_text(evidence)}")
+    rows = _comparison(evidence)
+    if isinstance(evidence, Manifest) and evidence.cost:
+        rows.append(("Cost", cost_sentence(evidence.cost)))
+    if isinstance(evidence, Exported):
+        rows += _next_steps(evidence, samples)
+    for title, text in rows:
+        say(console, (f"  {title:10}", "bold"), text)
+    section(console, "Warnings", evidence.warnings)
+    if evidence.budget and evidence.budget.trials[1:]:
+        _print_trials(console, evidence.budget)
+    if isinstance(evidence, Manifest) and evidence.verdict != "failed":
+        section(console, "In your application", _duties(evidence))
+
+
+def _comparison(evidence: Evidence) -> list[tuple[str, str]]:
+    if not (checks := wording.main_checks(evidence)):
+        return []
+    main, files = checks[0], some_of([*dict.fromkeys(check.file for check in checks)])
+    others = f" ({counted(more, 'more check')} with --verbose)" if (more := len(evidence.checks) - len(checks)) else ""
+    rows = [("Ran", f"{files} ({main.precision}) in {main.runtime}, on {wording.samples_text(*checks)}")]
+    if main.reference:
+        rows += [("Against", wording.reference_text(main)), ("Result", wording.figures_text(*checks) + others)]
+    if evidence.accuracy:
+        rows.append(("Accuracy", accuracy_text(evidence.accuracy)))
+    spoken = [lines for check in evidence.checks if (lines := _transcripts(check)[:_MOST_TRANSCRIPTS])]
+    rows += [("" if number else "Words", line) for number, line in enumerate(spoken[-1] if spoken else ())]
+    return rows + [("Note", main.note)] * bool(main.note)
+
+
+def _transcripts(check: Check) -> list[str]:
+    """Those that differ come first."""
+    heard = [each for output in check.outputs for each in output.transcripts]
+    heard.sort(key=lambda each: each.reference in (None, each.candidate))
+    return [
+        f'{each.sample}: "{each.candidate}"'
+        + ("" if each.reference in (None, each.candidate) else f', where the source has "{each.reference}"')
+        for each in heard
+    ]
+
+
+def _next_steps(result: Exported, samples: Sequence[str]) -> list[tuple[str, str]]:
+    report = [("Report", str(result.path / REPORT))] * (REPORT in result.files)
+    if result.verdict == "failed":
+        return [("Files", "No model was written."), *report]
+    models = dict.fromkeys([*result.chain, *(name for name in result.files if name in result.companions)])
+    sizes = [f"{name} ({wording.size_text(result.files[name].size)})" for name in models if name in result.files]
+    kind = next((port.kind for port in result.ends.inputs), "tensor") if result.task != "speech" else "audio"
+    command = shlex.join(["onnxport", "run", str(result.path), *(samples[:1] or [_INPUTS.get(kind, "INPUT")])])
+    rows = [("Files", f"{result.path}: {', '.join(sizes)}"), *report, ("Next", command)]
+    if result.verdict == "passed" and not samples:
+        rows.append(("", "To check it on your own data, export again with --samples."))
+    return rows
+
+
+def _duties(manifest: Manifest) -> list[str]:
+    """What gives wrong answers without an error if it is left out."""
+    lines = [f"For a whole picture: {step}." for step in wording.steps_around(manifest)]
+    for file, interface in manifest.chain.items():
+        where = f" of {file}" if manifest.stages else ""
+        for side, ports in (("Input", interface.inputs), ("Output", interface.outputs)):
+            lines += [
+                f"{side} {port.name}{where}, {wording.port_text(port)}: {'; '.join(steps)}."
+                for port in ports
+                if (steps := wording.instructions(port))
+            ]
+        if interface.postprocess:
+            lines.append(f"Then: {'; '.join(step.describe() for step in interface.postprocess)}.")
+    return lines + manifest.advice
+
+
+def _print_trials(console: Console, budget: Budget) -> None:
+    width = max((len(trial.recipe) for trial in budget.trials), default=0)
+    lines = [
+        f"{trial.recipe:{width}}  {'-' if trial.size is None else wording.size_text(trial.size):>9}  "
+        f"{agreement_text(trial.agreement):10}  "
+        + (f"accuracy {trial.accuracy:.4f}  " if trial.accuracy is not None else "")
+        + wording.trial_outcome(trial, budget)
+        for trial in budget.trials
+    ]
+    section(console, f"Trials, for {wording.budget_text(budget)}", lines)
+
+
+def print_checks(console: Console, evidence: Evidence) -> None:
+    lines = []
+    for check in evidence.checks:
+        figures = f"{wording.figures_text(check)}, on {wording.samples_text(check)}"
+        lines.append(f"{wording.outcome_text(check)}: {check.file} in {check.runtime}: {figures}")
+        notes = [f"Compared with {wording.reference_text(check)}.", *[check.note] * bool(check.note and check.decisive)]
+        lines += [f"  {line}" for line in (*notes, *_transcripts(check)[:_MOST_LINES])]
+    section(console, "Checks", lines)
+    section(console, "Coverage", coverage_lines(evidence.coverage))
+    if evidence.accuracy:
+        section(console, "Accuracy of the export", [], always=True)
+        print_metrics(console, evidence.accuracy.metrics, _MOST_ROWS)
+    if evidence.budget and not evidence.budget.trials[1:]:
+        _print_trials(console, evidence.budget)
+
+
+def print_bundle_details(console: Console, manifest: Manifest) -> None:
+    print_checks(console, manifest)
+    files = [f"{name} ({wording.size_text(record.size)})" for name, record in manifest.files.items()]
+    if stored := [line for line in files if _STORED_SAMPLE.search(line)]:
+        files = [*(line for line in files if line not in stored), f"{len(stored)} files of stored samples"]
+    section(console, "Files", [*files, MANIFEST])
+    if manifest.verdict == "failed":
+        return
+    if manifest.task:
+        section(console, wording.task_text(manifest.task, manifest.task_assumed), [], always=True)
+    for file, interface in manifest.chain.items():
+        section(console, f"Inputs of {file}", _ports(interface.inputs), _MOST_LINES)
+        section(console, f"Outputs of {file}", _ports(interface.outputs), _MOST_LINES)
+    section(console, "Cost on the chip", cost_lines(manifest.cost) if manifest.cost else [])
+
+
+def _ports(ports: Sequence[Input | Output]) -> list[str]:
+    return [f"{f'{port.graph}: ' if port.graph else ''}{port.name}: {wording.port_text(port)}" for port in ports]
+
+
+def print_bundle(console: Console, description: Mapping[str, Any]) -> None:
+    """All that `inspect` has to say of one."""
+    manifest = Manifest.model_validate(description)
+    print_summary(console, manifest)
+    print_bundle_details(console, manifest)
+    section(console, "Changed since the export", description["changed"])
