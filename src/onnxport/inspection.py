@@ -27,12 +27,13 @@ def describe(given: Any, typed: str | None = None) -> dict[str, Any]:
         }
     source = find_source(given)
     with temporary_job("", Options()) as job:
-        targets = [each.name for each in targets_for(source)]
-        description = {"kind": source.name, **source.inspect(given, job), "targets": targets}
+        targets = targets_for(source)
+        description = {"kind": source.name, **source.inspect(given, job), "targets": [each.name for each in targets]}
         if typed and "cannot_be_exported" not in description:
             stem = re.sub(r"[^\w.-]+", "-", Path(typed.partition("@")[0]).stem).strip(".-") or "model"
             first, *options = (typed if each == given else str(each) for each in source.export_arguments(given, job))
-            words = [first, "--to", targets[0], *options, "-o", f"out/{stem}"]
+            needs_no_chip = next(each.name for each in targets if "chip" not in each.options)
+            words = [first, "--to", needs_no_chip, *options, "-o", f"out/{stem}"]
             description["command"] = f"onnxport export {shlex.join(words)}"
         return description
 

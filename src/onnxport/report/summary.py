@@ -9,7 +9,7 @@ from rich.console import Console
 
 from onnxport.core.interface import Input, Output
 from onnxport.core.manifest import Budget, Check, Evidence, Exported, Manifest
-from onnxport.core.text import agreement_text, counted, some_of
+from onnxport.core.text import agreement_text, some_of
 from onnxport.formats.bundle import MANIFEST, REPORT
 from onnxport.report import wording
 from onnxport.report.accuracy import accuracy_text
@@ -44,10 +44,9 @@ def _comparison(evidence: Evidence) -> list[tuple[str, str]]:
     if not (checks := wording.main_checks(evidence)):
         return []
     main, files = checks[0], some_of([*dict.fromkeys(check.file for check in checks)])
-    others = f" ({counted(more, 'more check')} with --verbose)" if (more := len(evidence.checks) - len(checks)) else ""
     rows = [("Ran", f"{files} ({main.precision}) in {main.runtime}, on {wording.samples_text(*checks)}")]
     if main.reference:
-        rows += [("Against", wording.reference_text(main)), ("Result", wording.figures_text(*checks) + others)]
+        rows += [("Against", wording.reference_text(main)), ("Result", wording.figures_text(*checks))]
     if evidence.accuracy:
         rows.append(("Accuracy", accuracy_text(evidence.accuracy)))
     spoken = [lines for check in evidence.checks if (lines := _transcripts(check)[:_MOST_TRANSCRIPTS])]
