@@ -1,6 +1,6 @@
-"""Writes a LiDAR checkpoint with random weights, without torch: python examples/make_lidar.py FILE.pth [CONFIG]
+"""Writes a LiDAR checkpoint with random weights, without torch: python examples/make_lidar.py FILE.pth [CONFIG [BIN]]
 
-It holds a sparse backbone, or the whole detector that the training config describes.
+It holds a sparse backbone, or the whole detector that the training config describes. BIN gets a made-up frame.
 """
 
 import pickle
@@ -14,6 +14,7 @@ import numpy as np
 
 from onnxport.core.job import temporary_job
 from onnxport.core.options import Options
+from onnxport.data.scene import generate_scene
 from onnxport.processing.points import Voxelize
 from onnxport.sources.lidar.architectures import ARCHITECTURES
 from onnxport.sources.lidar.configs import find_config
@@ -87,6 +88,11 @@ def random_detector(path, backbone=None, widths=(16, 32, 64, 128, 128)):
     return dict(state)
 
 
+def made_up_frame(path):
+    with temporary_job("", Options.parse({"config": path})) as job:
+        return generate_scene(stated_grid(find_config(path, job), job, None), seed=0)
+
+
 def save_checkpoint(path, state, meta=None):
     """torch.save's zip format. The pickle is put together by hand, since it names torch's functions."""
 
@@ -112,3 +118,5 @@ if __name__ == "__main__":
     target.parent.mkdir(parents=True, exist_ok=True)
     alone = {f"backbone_3d.{key}": value for key, value in random_backbone().items()}
     save_checkpoint(target, random_detector(Path(sys.argv[2])) if sys.argv[2:] else alone)
+    if sys.argv[3:]:
+        made_up_frame(Path(sys.argv[2])).tofile(sys.argv[3])

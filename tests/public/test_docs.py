@@ -19,13 +19,36 @@ from support import EXAMPLE, ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FACTORY = "import torch\ndef build(): return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU())\n"
+SEGMENTER = """model = dict(type="EncoderDecoder", test_cfg=dict(mode="whole"),
+    data_preprocessor=dict(type="SegDataPreProcessor", mean=[124, 116, 104], std=[58, 57, 57], size=(64, 64)),
+    backbone=dict(type="ResNet", depth=18, stem_channels=8, base_channels=8),
+    decode_head=dict(type="FCNHead", in_channels=16, in_index=1, channels=8, num_classes=3))
+test_pipeline = [dict(type="LoadImageFromFile"), dict(type="Resize", scale=(64, 64), keep_ratio=False)]
+"""
 
 
 def blocks(page):
-    return re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    return re.findall(r"```(sh|python)\n(.*?) *```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-def lay_out_stand_ins(text, folder, faces, request):
+def save_segmenter(path):
+    """As training saves one: the weights, and the config as text."""
+    import torch
+    from mmengine import Config
+
+    from onnxport.sources.mmseg.library import mmsegmentation
+
+    config = Config.fromstring(SEGMENTER, ".py")
+    with mmsegmentation():
+        from mmseg.registry import MODELS
+
+        torch.manual_seed(0)
+        weights = MODELS.build(config.model).state_dict()
+    torch.save({"state_dict": weights, "meta": {"cfg": SEGMENTER}}, path)
+
+
+def lay_out_stand_ins(page, folder, faces, request):
+    text = page.read_text(encoding="utf-8")
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("out"))
     shutil.copytree(ROOT / "docs", folder / "docs")
     shutil.copytree(faces, folder / "faces")
@@ -37,7 +60,9 @@ def lay_out_stand_ins(text, folder, faces, request):
         "parakeet.nemo": ROOT / "examples/digits.nemo",
         "street.jpg": faces / "mirrored.jpg",
     }
-    if "stdc.pth" in text:
+    if page.name == "guide-kneron.md":
+        save_segmenter(folder / "stdc.pth")
+    elif "stdc.pth" in text:
         segmenter = request.getfixturevalue("data") / "mmseg/pspnet_v0"
         copies |= dict.fromkeys(("stdc.pth", "last.pth"), segmenter.with_suffix(".pth"))
         copies["config.py"] = segmenter.with_suffix(".py")
@@ -51,6 +76,9 @@ def lay_out_stand_ins(text, folder, faces, request):
         write_squares(folder)
         (folder / "photos").mkdir()
         shutil.copy(data / "coco/images/000000001000.jpg", folder / "photos")
+    if "guide" in page.name and "yolov8n.onnx" in text:
+        square_detector(folder / "yolov8n.onnx")
+        write_squares(folder)
     for name, source in copies.items():
         shutil.copy(source, folder / name)
     soundfile.write(folder / "speech.wav", *soundfile.read(ROOT / "examples/digits.flac"))
@@ -68,7 +96,7 @@ def lay_out_stand_ins(text, folder, faces, request):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_page_runs_from_top_to_bottom(page, tmp_path, faces, monkeypatch, request):
-    lay_out_stand_ins(page.read_text(encoding="utf-8"), tmp_path, faces, request)
+    lay_out_stand_ins(page, tmp_path, faces, request)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BROWSER", "true")
     monkeypatch.setattr(signal, "signal", lambda *handler: None)
@@ -87,6 +115,8 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, faces, monkeypatch, requ
                 runpy.run_path(arguments[0], run_name="__main__")
             elif program == "pip":
                 assert f"\n{arguments[-1].partition('[')[2][:-1]} = [" in (ROOT / "pyproject.toml").read_text()
+            elif program in ("python3", "."):  # test_installs.py runs these, in a fresh clone.
+                assert page.name == "README.md"
             else:
                 assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
 

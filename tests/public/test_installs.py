@@ -66,6 +66,26 @@ def test_each_extra(tmp_path, places, place, extra):
     install_and_export(tmp_path, places[place], extra)
 
 
+def test_the_readme_opens_with_commands_that_run_as_written(tmp_path):
+    run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
+    readme = (ROOT / "README.md").read_text()
+    printed = run("bash", "-ec", readme.split("```")[1].removeprefix("sh"), cwd=tmp_path / "clone")
+    assert "\npassed: " in printed
+    assert printed.splitlines()[-1].strip() in readme
+
+
+def test_a_hint_installs_what_is_missing_without_an_index_that_has_onnxport(tmp_path, places):
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    run("env/bin/pip", "install", "--no-compile", f"onnxport @ {places['wheel']}", cwd=tmp_path)
+
+    def missing():
+        routes = json.loads(run("env/bin/onnxport", "doctor", "--json", cwd=tmp_path))["routes"]
+        return next(each["missing"] for each in routes if each["source"] == "nemo")
+
+    run("bash", "-ec", missing()[0]["command"], cwd=tmp_path)
+    assert missing() == []
+
+
 def test_the_original_mmsegmentation(tmp_path, places):
     packages = ["torch", "mmsegmentation==1.2.2", "mmcv-lite==2.1.0", "ftfy", "regex"]
     install_and_export(tmp_path, places["wheel"], "mmseg", instead_of_the_extra=packages)

@@ -8,7 +8,8 @@ import pytest
 
 import onnxport
 from onnxport.formats.bundle import read_manifest
-from scripts import options_page
+from onnxport.routes import all_targets
+from scripts import options_page, routes_page
 from support import ROOT, cli
 from tests.public.surface import surface
 
@@ -39,6 +40,11 @@ def test_every_released_name_flag_and_key_remains():
     released = {line for line in (RELEASE / "surface.txt").read_text().splitlines() if not line.startswith("#")}
     assert len(released) > 400
     assert released - set(surface()) == set()
+
+
+def test_the_table_of_routes_is_current_and_complete():
+    assert routes_page.page() == routes_page.PAGE.read_text(encoding="utf-8")
+    assert all(target.checked_in for target in all_targets())
 
 
 def test_the_options_page_is_current():

@@ -53,6 +53,8 @@ class Source:
     recognises: Callable[[Any], bool]
     load: Callable[[Any, Job], Loaded]
     inspect: Callable[[Any, Job], dict[str, Any]]
+    checked_against: str
+    """What gives the right outputs, for the table of routes."""
     missing: Callable[[], list[Missing]] = list
     export_arguments: Callable[[Path, Job], list[Path | str]] = lambda path, job: [path]
     """The source and the options of the command that `inspect` suggests. What the file cannot tell is in capitals."""

@@ -124,6 +124,8 @@ class Target:
     """Runs before the source is loaded, so that a bad option or a missing toolchain costs no time."""
     missing: Callable[[], list[Missing]] = list
     toolchain: Toolchain | None = None
+    checked_in: str = ""
+    """What runs its files on a PC, for the table of routes."""
     caveats: tuple[str, ...] = ()
     """What its checks on a PC leave unchecked."""
     findings: Callable[[Manifest], list[Finding]] = lambda manifest: []

@@ -57,5 +57,6 @@ SOURCE = Source(
     recognises=_recognises,
     load=_load,
     inspect=_inspect,
+    checked_against="transformers, timm or sentence-transformers, with their own preprocessing",
     missing=_missing,
 )

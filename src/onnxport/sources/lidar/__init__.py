@@ -141,5 +141,6 @@ SOURCE = Source(
     recognises=_recognises,
     load=_load,
     inspect=_inspect,
+    checked_against="Our sparse executor and NumPy head, which the tests compare with spconv and OpenPCDet's boxes",
     export_arguments=_export_arguments,
 )

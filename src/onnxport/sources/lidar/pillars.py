@@ -43,5 +43,6 @@ SOURCE = Source(
     recognises=_recognises,
     load=_load,
     inspect=_inspect,
+    checked_against="A NumPy forward pass, which the tests compare with OpenPCDet's boxes",
     export_arguments=lambda path, job: [path, "--task", "detection", *config_option(path, job)],
 )

@@ -42,6 +42,7 @@ SOURCE = Source(
     recognises=lambda given: isinstance(given, Path) and (is_checkpoint(given) or is_config(given)),
     load=_load,
     inspect=lambda path, job: describe(path),
+    checked_against="MMSegmentation, with its own preprocessing and masks",
     missing=_missing,
     export_arguments=_export_arguments,
 )

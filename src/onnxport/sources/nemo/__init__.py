@@ -100,4 +100,5 @@ SOURCE = Source(
     recognises=lambda given: isinstance(given, Path) and looks_like_nemo(given),
     load=_load,
     inspect=_inspect,
+    checked_against="A NumPy forward pass that the tests compare with NeMo, or NeMo itself",
 )

@@ -120,5 +120,6 @@ SOURCE = Source(
     recognises=lambda given: isinstance(given, Path) and looks_like_onnx(given),
     load=_load,
     inspect=_inspect,
+    checked_against="The file itself, in onnxruntime with its optimiser off",
     export_arguments=_export_arguments,
 )

@@ -67,6 +67,7 @@ SOURCE = Source(
     recognises=_recognises,
     load=_load,
     inspect=_inspect,
+    checked_against="The module, in PyTorch",
     missing=_missing,
     export_arguments=_export_arguments,
 )

@@ -61,6 +61,7 @@ SOURCE = Source(
     recognises=_recognises,
     load=_load,
     inspect=_inspect,
+    checked_against="The module, in spconv on the CPU",
     missing=_missing,
     export_arguments=lambda path, job: [path, "--checkpoint", "WEIGHTS", "--preset", "DATA_SET"],
 )

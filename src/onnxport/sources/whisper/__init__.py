@@ -66,5 +66,6 @@ SOURCE = Source(
     recognises=_recognises,
     load=_load,
     inspect=_inspect,
+    checked_against="transformers, with its own features",
     missing=_missing,
 )

@@ -95,6 +95,7 @@ TARGET = Target(
     accepts=("dense graph",),
     options=STANDARD_OPTIONS | {"chip"},
     precisions=("fp32",),
+    checked_in="onnxruntime. Kneron's compiler does not run.",
     passes=kneron_passes,
     build=_build,
     reopen=reopen_onnx,

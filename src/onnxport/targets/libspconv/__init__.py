@@ -22,6 +22,7 @@ TARGET = Target(
     accepts=("sparse network",),
     options=frozenset({"meta", "name", "output_bound", "samples"}),
     precisions=("fp16", "int8"),
+    checked_in="our executor, which reads them as NVIDIA's parser does. libspconv does not run.",
     passes=lambda job: [KNOWN_OPERATORS, SWAP_ON_HOST],
     build=write_bundle,
     quantization=quantization_plan,

@@ -27,6 +27,7 @@ TARGET = Target(
     accepts=("dense graph", "sparse network", "pillar network"),
     options=STANDARD_OPTIONS,
     precisions=("fp32", "fp16", "int8"),
+    checked_in="onnxruntime, with its optimiser off and on",
     passes=_passes,
     build=lambda model, job, folder: write_bundle(model.onnx, model.interface(), job, folder),
     quantization=quantization_plan,

@@ -78,6 +78,7 @@ TARGET = Target(
     accepts=("dense graph", "pillar network"),
     options=STANDARD_OPTIONS | {"chip", "toolkit_option"},
     precisions=("fp16", "int8"),
+    checked_in="Rockchip's simulator",
     passes=passes,
     build=lambda model, job, folder: Builder(model, job).build(folder),
     quantization=quantization_plan,

@@ -16,6 +16,7 @@ TARGET = Target(
     accepts=("speech model",),
     options=frozenset({"meta"}),
     precisions=("fp32", "fp16", "int8"),
+    checked_in="onnxruntime and sherpa-onnx",
     passes=lambda job: [CHECK_LIMITS, PLACE_DURATIONS, SET_METADATA],
     build=write_bundle,
     quantization=quantization_plan,

@@ -1,0 +1,41 @@
+"""Writes docs/routes.md from the sources, tasks and targets themselves."""
+
+from pathlib import Path
+
+from onnxport.core.text import measure_text
+from onnxport.routes import all_targets, sources, targets_for
+from onnxport.tasks import all_tasks
+
+PAGE = Path(__file__).parent.parent / "docs" / "routes.md"
+HEAD = """# Sources, tasks and targets
+
+An export takes one source, one task and one target. The source gives the right outputs, the target's files run beside
+it, and the task says how their answers are compared. [Verification](verification.md) has the rules.
+**Nothing has run on a device.** `python scripts/routes_page.py` writes this page.
+
+| Kind | Name | Scope | Checked against |
+|---|---|---|---|
+"""
+
+
+def rows() -> list[list[str]]:
+    found = []
+    for source in sorted(sources(), key=lambda source: source.name):
+        goes_to = ", ".join(target.name for target in targets_for(source))
+        found.append(["Source", source.name, f"Goes to {goes_to}", source.checked_against])
+    for task in all_tasks():
+        labels = f", and your labels by {task.metric.title}" if task.metric else ""
+        against = f"The source by {measure_text(task.measure_name)}{labels}"
+        found.append(["Task", f"`--task {task.name}`", "", against])
+    for target in all_targets():
+        against = f"The source, with the files in {target.checked_in}"
+        found.append(["Target", f"`--to {target.name}`", ", ".join(target.precisions), against])
+    return found
+
+
+def page() -> str:
+    return HEAD + "".join(f"| {' | '.join(row)} |\n" for row in rows())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
