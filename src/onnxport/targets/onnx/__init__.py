@@ -27,11 +27,12 @@ TARGET = Target(
     accepts=("dense graph", "sparse network", "pillar network"),
     options=STANDARD_OPTIONS,
     precisions=("fp32", "fp16", "int8"),
+    checked_in="onnxruntime, with its optimiser off and on",
     passes=_passes,
     build=lambda model, job, folder: write_bundle(model.onnx, model.interface(), job, folder),
     quantization=quantization_plan,
     reopen=reopen_onnx,
     check_options=check_rewrite_options,
-    caveats=("Other hardware and execution providers: the file ran on one CPU.",),
+    caveats=("Other hardware and execution providers. The file ran only on one CPU.",),
     code={"python": onnxruntime_in_python, "c": onnxruntime_in_c},
 )
