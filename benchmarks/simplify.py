@@ -1,8 +1,7 @@
-"""Simplification beside onnxslim and onnxsim."""
+"""Simplification beside onnxslim."""
 
 import os
 import statistics
-import sysconfig
 import time
 from pathlib import Path
 
@@ -11,13 +10,11 @@ import onnx_ir as ir
 import onnxruntime
 
 from benchmarks.harness import measure, onnxport, peer, table
-from benchmarks.models import chain, resnet18
+from benchmarks.models import resnet18
 
-_ONNXSIM_BESIDE_TORCH = "import sys; sys.path.append(sys.argv.pop(1)); import onnxsim; onnxsim.main()"
 _RANDOM = np.random.default_rng(0)
 _FEEDS = {
     "silero_vad": {"input": np.ones((1, 576), "f"), "state": np.zeros((2, 1, 128), "f"), "sr": np.array(16000)},
-    "yunet_n_dynamic": {"input": _RANDOM.random((1, 3, 320, 320), np.float32)},
     "all-MiniLM-L6-v2": dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), np.ones((1, 64), np.int64)),
 }
 
@@ -34,39 +31,27 @@ def run(folder: Path) -> str:
         measure(onnxport("export", path, "--to", "onnx", "--no-verify", "-o", ours.parent), 1)
         measure(peer("onnxslim", path, theirs), 1)
         rows.append([name, *map(_nodes, (path, ours, theirs)), f"{_speed_ratio(ours, theirs, _FEEDS.get(name)):.2f}"])
-
-    long = chain(folder / "chain.onnx", 20_000)
-    own = measure(onnxport("export", long, "--to", "onnx", "--no-verify", "-o", ours.parent))
-    peers = {
-        "torch installed": peer("python", "-c", _ONNXSIM_BESIDE_TORCH, sysconfig.get_path("purelib"), long, theirs),
-        "no torch": peer("onnxsim", long, theirs),
-    }
-    timing = []
-    for name, command in peers.items():
-        other = measure(command)
-        sizes = f"{_nodes(ours):,} and {_nodes(theirs):,}"
-        timing.append([name, own, other, sizes, f"{own.seconds / other.seconds:.2f}"])
     return f"""## Simplification
 
 Nodes, subgraphs included. The last column is the median time of our result over that of onnxslim's, run in turn in
 onnxruntime with its default optimiser on one thread. The first models are those in `ONNXPORT_TEST_DATA`.
 
-{table(["Model", "Source", "onnxport", "onnxslim", "Run time ratio"], rows)}
-
-A chain of 20,000 nodes, without verification. onnxsim imports torch wherever it finds it, so it is timed both ways.
-
-{table(["Environment", "onnxport", "onnxsim", "Nodes left", "Time ratio"], timing)}"""
+{table(["Model", "Source", "onnxport", "onnxslim", "Run time ratio"], rows)}"""
 
 
 def _nodes(path: Path) -> int:
     return sum(1 for _ in ir.load(path.resolve()).graph.all_nodes())
 
 
+def _fixed(shape: list[int | str | None]) -> list[int]:
+    return [size if isinstance(size, int) else 320 if axis else 1 for axis, size in enumerate(shape)]
+
+
 def _speed_ratio(ours: Path, theirs: Path, feeds: dict | None) -> float:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = 1, 4
     sessions = [onnxruntime.InferenceSession(path, settings) for path in (ours, theirs)]
-    feeds = feeds or {each.name: _RANDOM.random(each.shape, np.float32) for each in sessions[0].get_inputs()}
+    feeds = feeds or {each.name: _RANDOM.random(_fixed(each.shape), np.float32) for each in sessions[0].get_inputs()}
     times: list[list[float]] = [[], []]
     end = time.perf_counter() + 3
     while time.perf_counter() < end:

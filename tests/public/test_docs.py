@@ -36,10 +36,10 @@ def save_segmenter(path):
     import torch
     from mmengine import Config
 
-    from onnxport.sources.mmseg.library import mmsegmentation
+    from onnxport.sources.mmseg.library import mmseg_imported
 
     config = Config.fromstring(SEGMENTER, ".py")
-    with mmsegmentation():
+    with mmseg_imported():
         from mmseg.registry import MODELS
 
         torch.manual_seed(0)

@@ -41,6 +41,7 @@ def command(recipe: Path, force: bool) -> Outcome:
 
 def _cells(row: "Row") -> dict[str, str]:
     from onnxport.core.text import agreement_text
+    from onnxport.report.accuracy import metric_title
     from onnxport.report.wording import size_text
 
     return {
@@ -49,7 +50,7 @@ def _cells(row: "Row") -> dict[str, str]:
         "Target": f"{row.to} {row.chip or ''}",
         "Format": row.precision or "",
         "Size": "" if row.size is None else size_text(row.size),
-        "Accuracy": "" if row.accuracy is None else f"{row.metric} {row.accuracy:.4f}",
+        "Accuracy": "" if row.accuracy is None else f"{metric_title(str(row.metric))} {row.accuracy:.4f}",
         "Agreement": "" if row.agreement is None else agreement_text(row.agreement),
         "Time": f"{row.seconds} s",
         "Built because": row.built_because or "",

@@ -12,6 +12,7 @@ import onnxport
 from converted import PICTURES, TARGETS, small_network
 from detectors import square_detector, write_squares
 from onnxport import OnnxportError
+from onnxport.core.install import install_extra
 from onnxport.inspection import route_states
 from onnxport.targets.ncnn.environment import ncnn_python
 from onnxport.targets.shared import converting
@@ -162,7 +163,7 @@ def test_doctor_and_export_give_the_command_that_installs_each(model, out, tmp_p
     monkeypatch.setattr("onnxport.targets.ncnn.environment.find_spec", lambda name: None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("ONNXPORT_NCNN_PYTHON", raising=False)
-    commands = {"ncnn": "onnxport setup ncnn"} | {to: f'pip install "onnxport[{to}]"' for to in ("openvino", "qnn")}
+    commands = {"ncnn": "onnxport setup ncnn"} | {to: install_extra(to) for to in ("openvino", "qnn")}
     routes = {route["target"]: route for route in route_states() if route["source"] == "onnx"}
     for target, command in commands.items():
         assert (routes[target]["ready"], routes[target]["missing"][0]["command"]) == (False, command)
@@ -189,4 +190,4 @@ def test_a_recipe_prints_one_table_of_size_accuracy_and_verdict(tmp_path):
         heading, *rows = cli("build", cwd=tmp_path).stdout.splitlines()[-4:]
         assert heading.split()[:7] == ["Result", "Bundle", "Target", "Format", "Size", "Accuracy", "Agreement"]
         for target, row in zip(keys["to"], rows, strict=True):
-            assert re.match(rf"{status} +out/{target} +{target} +fp32 +[\d.]+ kB +map 1\.0000 ", row), row
+            assert re.match(rf"{status} +out/{target} +{target} +fp32 +[\d.]+ kB +mAP 1\.0000 ", row), row

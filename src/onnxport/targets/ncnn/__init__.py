@@ -60,5 +60,6 @@ TARGET = Target(
     missing=environment.missing,
     toolchain=environment.TOOLCHAIN,
     code={"python": _in_python},
-    caveats=("Other processors, and Vulkan: the files ran on this PC's CPU, and nothing ran on a device.",),
+    checked_in="ncnn, on the CPU",
+    caveats=("Other processors, and Vulkan. The files ran only on this PC's CPU.",),
 )

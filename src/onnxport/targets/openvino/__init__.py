@@ -66,5 +66,6 @@ TARGET = Target(
     check_options=_check_options,
     missing=_missing,
     code={"python": lambda manifest, file: IN_PYTHON},
-    caveats=("Intel's GPUs and NPUs, and other processors: the files ran on this PC's CPU.",),
+    checked_in="OpenVINO, on the CPU",
+    caveats=("Intel's GPUs and NPUs, and other processors. The files ran only on this PC's CPU.",),
 )

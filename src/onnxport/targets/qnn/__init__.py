@@ -80,5 +80,6 @@ TARGET = Target(
     check_options=_check_options,
     missing=_missing,
     explain_difference=partial(first_wrong_node, build_bundle, "fp16"),
+    checked_in="Qualcomm's NPU emulator",
     code={"python": lambda manifest, file: in_python(find_chip(manifest.target.details(Details).chip))},
 )

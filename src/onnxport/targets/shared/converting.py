@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxport.core.cost import Cost
 from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.findings import ChipResult, Finding, Findings
+from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
@@ -122,7 +123,7 @@ def missing_from_extra(extra: str, *packages: str) -> list[Missing]:
             version(package)
         except PackageNotFoundError:
             lacking.append(package)
-    return [Missing(" and ".join(lacking), f'pip install "onnxport[{extra}]"')] if lacking else []
+    return [Missing(" and ".join(lacking), install_extra(extra))] if lacking else []
 
 
 def require(missing: Sequence[Missing]) -> None:
