@@ -46,10 +46,10 @@ def command(*arguments):
 
 def test_the_toys_export_verify_run_and_report(model, pictures, out, tmp_path):
     options = ["--task", "brightness", "--mean", 128, "--std", 64, "--samples", pictures, "--labels", pictures]
-    said = command("export", model, "--to", "halves", *options, "--save-samples", "-o", out)
+    said = command("export", model, "--to", "halves", *options, "--save-samples", "-o", out, "--verbose")
     assert said.startswith("passed")
     assert "sign agreement 1" in said
-    assert "Feed second.onnx" in said
+    assert "Inputs of second.onnx" in said
     manifest = json.loads((out / "onnxport.json").read_text())
     assert (manifest["task"], manifest["stages"]) == ("brightness", ["first.onnx", "second.onnx"])
     assert [manifest["accuracy"][key] for key in ("metric", "source", "bundle", "samples")] == ["hits", 1, 1, 6]

@@ -20,7 +20,7 @@ from onnxport import routes
 from onnxport.cli import export, flags, onnxport
 from onnxport.core.manifest import Budget, Transcript, Trial
 from onnxport.core.options import Options
-from onnxport.report.terminal import print_manifest
+from onnxport.report.summary import print_summary
 from onnxport.targets import TARGETS
 from onnxport.targets.kneron.chips import CHIPS
 from support import EXAMPLE, cli, environment
@@ -151,9 +151,9 @@ def test_the_summary_has_trials_and_differing_transcripts_as_text(exported):
         Trial(recipe="fp16", precision="fp16", size=2_000_000, agreement=0.9999999, seconds=1, kept=True),
     ]
     manifest.budget = Budget(min_agreement=0.99, measure="word agreement", calibration_samples=[], trials=trials)
-    print_manifest(Console(file=(text := io.StringIO())), manifest)
+    print_summary(Console(file=(text := io.StringIO())), manifest)
     lines = [" ".join(line.split()) for line in text.getvalue().splitlines()]
-    assert 'a: "[red]\\x1b[2Jwon", where the source has "one"' in lines
+    assert 'Words a: "[red]\\x1b[2Jwon", where the source has "one"' in lines
     start = lines.index("Trials, for word agreement of at least 0.99")
     assert lines[start + 1 : start + 3] == ["all int8 - - not built", "fp16 2.0 MB > 0.999999 kept"]
 

@@ -121,9 +121,14 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, faces, monkeypatch, requ
                 assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.+?)\)", page.read_text())):
         target = page.parent / path if path else page
         assert target.exists(), path
-        assert not anchor or f"# {anchor.replace('-', ' ')}" in target.read_text().lower(), anchor
+        assert not anchor or anchor in anchors(target), anchor

@@ -58,7 +58,8 @@ def test_too_few_samples_get_the_number_that_the_claim_needs(out, photos):
     }
     result = onnxport.export(EXAMPLE, out=out, **options, **IMAGES)
     assert result.warnings == [
-        "4 samples judged the top-1 agreement, and a claim of 0.5 needs at least 6, beside any that calibrate."
+        "The top-1 agreement was measured on only 4 samples. "
+        "To confirm 0.5, give at least 6, in addition to those for calibration."
     ]
 
 
@@ -85,7 +86,9 @@ def test_auto_keeps_the_sensitive_layer_in_float_and_the_winner_replays(sensitiv
     assert first.agreement < 0.995
     assert (given_up.agreement, given_up.reason[:13]) == (None, "Stopped after")
     assert onnxport.export(sensitive, out=tmp_path / "whole", recipe="int8-dynamic", **options).verdict == "failed"
-    assert any("judged by embedding similarity, from its shape" in warning for warning in result.warnings)
+    assert any(
+        "judged by embedding similarity, which is a guess from its shape" in warning for warning in result.warnings
+    )
     replayed = onnxport.export(sensitive, out=tmp_path / "again", recipe="int8-keep-1", **options)
     assert (replayed.verdict, len(replayed.budget.trials)) == ("passed", 1)
     assert replayed.files["model.onnx"] == result.files["model.onnx"]
@@ -99,7 +102,7 @@ def test_a_budget_that_nothing_meets_fails_and_leaves_the_earlier_bundle(sensiti
     result = onnxport.export(sensitive, to="onnx", out=out, samples=rows(tmp_path, 20, 64), **options)
     reached = max(trial.agreement for trial in result.budget.trials)
     assert result.verdict == "failed"
-    assert f"The best 1 - relative L2 was {reached:.6g}, with {best}" in result.reason
+    assert f"The best numerical agreement was {reached:.6g}, with {best}" in result.reason
     assert snapshot(out) == before
 
 
@@ -125,14 +128,15 @@ def test_a_lower_budget_is_not_advised_where_another_limit_fails(tmp_path, out):
     np.save(tmp_path / "x.npy", weights(24, 64, 9))
     options = {"to": "onnx", "out": out, "samples": tmp_path / "x.npy", "min_agreement": 0.995}
     reason = onnxport.export(path, precision="int8", **options).reason
-    assert "a lower budget would fail too: the error of channel 4" in reason
+    assert "a lower budget would fail too" in reason
+    assert "index 4 of axis 1" in reason
     assert "Lower --min-agreement" not in reason
     assert reason.count("Try --precision auto.") == 1
     assert onnxport.export(path, precision="auto", **options).verdict == "passed"
 
 
 def test_plain_fp16_names_no_budget(out):
-    printed = cli("export", EXAMPLE, "--to", "onnx", "--precision", "fp16", "-o", out)
+    printed = cli("export", EXAMPLE, "--to", "onnx", "--precision", "fp16", "-o", out, "--verbose")
     assert "Trials, for the limits of fp16" in printed.stdout + printed.stderr
 
 

@@ -122,7 +122,10 @@ def test_every_route_starts_with_its_verdict(show, exported, route, section, exp
     page = show(report_of(result))
     assert page.inner_text("main").lower().startswith(result.verdict)
     assert expected in page.inner_text(section)
-    assert bool(page.locator("pre").count()) == (result.verdict != "failed")
+    if route == "findings":  # Exported without a mean and std, so that no program can send it a picture.
+        assert "Export with --mean, --std and --bake-normalization" in page.inner_text("#usage")
+    else:
+        assert bool(page.locator("pre").count()) == (result.verdict != "failed")
 
 
 def test_operators_are_counted_before_and_after(show, exported):

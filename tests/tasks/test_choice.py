@@ -54,7 +54,7 @@ def test_128_classes_are_judged_as_127_are(tmp_path, out):
     assert "a guess" in verdict
     other = json.loads((out / "onnxport.json").read_text())["checks"][0]["outputs"][0]["other_readings"]
     assert other["classification"] <= top1 < 0.99
-    assert f"as classification, the agreement is {other['classification']:.6g}" in verdict
+    assert f"As classification, the agreement is {other['classification']:.6g}" in verdict
 
 
 @pytest.mark.parametrize("count", [1, 64])
@@ -66,7 +66,7 @@ def test_a_guess_does_not_hide_a_lost_column(tmp_path, count):
     models = [save(tmp_path / name, text.format(count, end), **constants) for name, end in ends.items()]
     np.save(tmp_path / "x.npy", weights(20, count, 8))
     (output,) = onnxport.verify(*models, precision="int8", samples=tmp_path / "x.npy").checks[0].outputs
-    assert (output.verdict, output.agreement, "channel 4 of axis 1" in output.reason) == ("failed", 1, True)
+    assert (output.verdict, output.agreement, "index 4 of axis 1" in output.reason) == ("failed", 1, True)
 
 
 def test_known_classes_are_judged_by_the_answers_alone(tmp_path):

@@ -198,7 +198,7 @@ def test_weights_behind_a_channel_that_is_rarely_on(tmp_path, threshold, verdict
 
 
 def test_the_figure_is_in_the_manifest_the_terminal_and_the_report(tmp_path, out):
-    done = cli("export", save(tmp_path / "m.onnx", LOCKED, **BRANCHES), "--to", "onnx", "-o", out)
+    done = cli("export", save(tmp_path / "m.onnx", LOCKED, **BRANCHES), "--to", "onnx", "-o", out, "--verbose")
     assert json.loads((out / "onnxport.json").read_text())["coverage"]["branches"] == {"reached": 1, "total": 2}
     assert "ran 1 of 2 branches" in done.stdout
     assert "ran 1 of 2 branches" in (out / "report.html").read_text()

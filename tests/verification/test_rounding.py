@@ -47,7 +47,7 @@ def test_an_fp16_bundle_fails_on_samples_that_overflow_and_is_built_for_them_whe
     path, loud = save(tmp_path / "m.onnx", text, w=weights(8, 1, 16)), tmp_path / "loud.npy"
     np.save(loud, weights(4, 1, 1, 64, scale=300))
     assert onnxport.export(path, to="onnx", out=out, precision="fp16").verdict == "passed"
-    assert "not finite" in onnxport.verify(path, out, samples=loud).reason
+    assert "NaN or infinity" in onnxport.verify(path, out, samples=loud).reason
     assert onnxport.export(path, to="onnx", out=out, precision="fp16", samples=loud).verdict == "passed"
 
 

@@ -50,7 +50,7 @@ def test_a_dropped_epsilon_fails_behind_image_steps(compare):
     norm, image = "n = ReduceL2<axes=[1]>(x)", "(float[1,3,8,8] x) => (float[1,3,8,8] y)"
     options = {"mean": "123.675,116.28,103.53", "std": 58}
     result = compare(f"{norm} m = Add(n, eps) y = Div(x, m)", f"{norm} y = Div(x, n)", image, options, eps=1e-12)
-    assert "not finite" in result.reason
+    assert "NaN or infinity" in result.reason
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -81,7 +81,7 @@ def test_one_wrong_element_among_many_fails(compare):
     bump[0, 7, 7] = 0.005
     shapes = "(float[1,300,300] x) => (float[1,300,300] y)"
     result = compare("y = Sigmoid(x)", "s = Sigmoid(x) y = Add(s, bump)", shapes, bump=bump)
-    assert "worst element" in result.reason
+    assert "largest relative error of one value" in result.reason
 
 
 def test_a_changed_winner_under_a_large_offset_fails(compare):

@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxport.core.interface import Input
 from onnxport.core.job import Job, Pass
-from onnxport.core.model import Model
+from onnxport.core.model import MAIN, Model
 from onnxport.passes.constants import attribute, static_shape
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import SHAPE_READERS, is_op, is_used, set_interface
@@ -12,6 +13,12 @@ from onnxport.processing import Cast, Reshape
 
 _SMALL_INTEGERS = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT16, ir.DataType.INT16)
 _MOVES = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather")
+
+
+def _main_inputs(model: Model) -> list[tuple[ir.Value, Input]]:
+    """A chain also has ports for its later stages, which are fed by the earlier ones."""
+    ports = [port for port in model.inputs if port.graph in (None, MAIN)]
+    return list(zip(model.onnx.graph.inputs, ports, strict=True))
 
 
 def _drop_unused_inputs(model: Model, job: Job) -> str | None:
@@ -28,7 +35,7 @@ def _drop_unused_inputs(model: Model, job: Job) -> str | None:
 def _float_inputs(model: Model, job: Job) -> str | None:
     """Toolchains abort on small integers, or take them for quantised values. A float holds them exactly."""
     editor, changed = Editor(model.onnx), []
-    for value, port in zip(model.onnx.graph.inputs, model.inputs, strict=True):
+    for value, port in _main_inputs(model):
         if value.dtype not in _SMALL_INTEGERS or not (moved := _until_cast_to_float(value)):
             continue
         for each in moved:
@@ -56,7 +63,7 @@ def _until_cast_to_float(start: ir.Value) -> list[ir.Value]:
 def _scalars_as_vectors(model: Model, job: Job) -> str | None:
     """A device's tensors need an axis."""
     graph, editor, changed = model.onnx.graph, Editor(model.onnx), []
-    for index, (value, port) in enumerate(zip(list(graph.inputs), model.inputs, strict=True)):
+    for index, (value, port) in enumerate(_main_inputs(model)):
         if static_shape(value) == [] and not value.is_graph_output():
             graph.inputs[index] = vector = ir.Value(name=port.name, type=value.type, shape=ir.Shape([1]))
             value.replace_all_uses_with(editor.add(graph[0], "Reshape", vector, np.zeros(0, np.int64)))

@@ -20,8 +20,8 @@ from onnxport.verification.reference import Expected
 
 _MOST_SAMPLES, _MOST_BYTES = 8, 1 << 26
 _ADVICE = (
-    f"{INDEX} lists the stored samples. Run their inputs on the device, save each result under the name of its input "
-    'with "output" for "input", and judge the folder with: onnxport verify BUNDLE --device-outputs DIR'
+    f"{INDEX} lists the stored samples. Run them on the device with the program from `onnxport code`, "
+    "and compare its results with: onnxport verify BUNDLE --device-outputs DIR"
 )
 
 

@@ -43,7 +43,7 @@ def test_every_architecture_in_every_layout_gives_one_file(tmp_path, voxels, nam
         files.append(result.files["model.onnx"])
     assert files[0] == files[1] == files[2]
     assert any("no known kernel for 7x6" in warning for warning in result.warnings)
-    assert any("Assumed" in warning and "paddings" in warning for warning in result.warnings)
+    assert any("assume" in warning and "paddings" in warning for warning in result.warnings)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_activations_that_overflow_fp16_fail(tmp_path, out, voxels):
         state[key] *= 3000
     result = onnxport.export(save_checkpoint(tmp_path / "net.pth", state), to="libspconv", out=out, **voxels)
     assert result.verdict == "failed"
-    assert "not finite" in result.reason
+    assert "NaN or infinity" in result.reason
     assert any("'conv2.2.0' overflow fp16" in warning for warning in result.warnings)
 
 

@@ -61,7 +61,7 @@ def test_without_nemo_the_bundle_passes_against_numpy(out):
 
 
 def test_asking_for_nemo_says_how_to_install_it(out):
-    with pytest.raises(onnxport.OnnxportError, match=r"(?s)--verify-with nemo needs NeMo.*onnxport\[nemo\]"):
+    with pytest.raises(onnxport.OnnxportError, match=r"(?s)--verify-with nemo needs NeMo.*pip install 'nemo-toolkit"):
         export(MODEL, out, verify_with="nemo")
 
 
@@ -152,7 +152,7 @@ def test_metadata_that_was_edited_later_fails(change, out):
 
 def test_without_sherpa_the_summary_says_so(out, monkeypatch):
     monkeypatch.setattr(recognizer, "installed_version", lambda: None)
-    assert recognizer.INSTALL in export(MODEL, out).warnings[0]
+    assert "pip install 'sherpa-onnx" in export(MODEL, out).warnings[0]
 
 
 def test_a_sherpa_that_is_too_old_is_named_and_never_used(out, monkeypatch):
@@ -162,7 +162,7 @@ def test_a_sherpa_that_is_too_old_is_named_and_never_used(out, monkeypatch):
     assert "Use sherpa-onnx 1.12.26 or newer" in result.advice[1]
     assert "sherpa-onnx 1.9.30 is installed, and this model needs 1.12.26" in result.warnings[0]
     assert not any("sherpa-onnx" in check.runtime for check in result.checks)
-    with pytest.raises(onnxport.OnnxportError, match=r"(?s)needs 1.12.26 or newer.*onnxport\[sherpa\]"):
+    with pytest.raises(onnxport.OnnxportError, match=r"(?s)needs 1.12.26 or newer.*pip install 'sherpa-onnx"):
         onnxport.load(out)
 
 

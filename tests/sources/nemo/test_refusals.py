@@ -18,7 +18,7 @@ from onnxport.sources.nemo import framework
 from support import FUZZ, ROOT
 
 MODEL, CLIP = ROOT / "examples" / "digits.nemo", ROOT / "examples" / "digits.flac"
-NEEDS_NEMO = r".*only NeMo's own exporter.*onnxport\[nemo\]"
+NEEDS_NEMO = r".*only NeMo's own exporter.*pip install 'nemo-toolkit"
 
 
 def export(source, out, **options):

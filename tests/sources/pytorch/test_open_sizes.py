@@ -165,4 +165,4 @@ def test_fp16_leaves_out_the_sizes_that_the_source_refuses(out):
         lambda x: x + functional.interpolate(functional.max_pool2d(x, 2), scale_factor=2), out, precision="fp16"
     )
     assert result.verdict == "passed", result.reason
-    assert any(warning.startswith("Left out") for warning in result.warnings)
+    assert any("were left out" in warning for warning in result.warnings)

@@ -222,7 +222,7 @@ def test_without_transformers_the_bundle_runs_and_is_unchecked(saved, out, monke
     monkeypatch.setattr(source, "find_spec", lambda name: None)
     result = export(saved(), out, samples=CLIP)
     assert result.verdict == "unchecked"
-    assert "onnxport[hub]" in result.reason
+    assert "'transformers>=" in result.reason
     assert result.checks[-1].outputs[0].transcripts[0].candidate
 
 
