@@ -31,7 +31,7 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(CC) -std=c99 -O2 -Wall -Wextra -Wshadow -Werror -pedantic -fsyntax-only -I$(C_PROGRAM) \
+	$(CC) -std=c99 -O3 -Wall -Wextra -Wshadow -Werror -pedantic -shared -fPIC -o .venv/steps.so -I$(C_PROGRAM) \
 		$(addprefix $(C_PROGRAM)/,steps/*.c tensor.c workspace.c files.c)
 
 format: setup

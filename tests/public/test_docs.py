@@ -50,7 +50,6 @@ def save_segmenter(path):
 def lay_out_stand_ins(page, folder, faces, request):
     text = page.read_text(encoding="utf-8")
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("out"))
-    shutil.copytree(ROOT / "docs", folder / "docs")
     shutil.copytree(faces, folder / "faces")
     for number, face in enumerate(sorted(faces.iterdir())):
         (folder / f"people/{number // 2}").mkdir(parents=True, exist_ok=True)
@@ -59,6 +58,7 @@ def lay_out_stand_ins(page, folder, faces, request):
         "face.onnx": EXAMPLE,
         "parakeet.nemo": ROOT / "examples/digits.nemo",
         "street.jpg": faces / "mirrored.jpg",
+        "face.jpg": faces / "mirrored.jpg",
     }
     if page.name == "guide-kneron.md":
         save_segmenter(folder / "stdc.pth")

@@ -18,7 +18,9 @@ def cost_figures(cost: Cost) -> dict[str, str]:
     figures = {title: size_text(size) for title, size in sizes.items() if size is not None}
     figures |= {title: _count_text(count) for title, count in counts.items() if count is not None}
     if cost.clock_mhz and cost.estimated_ms is not None:
-        figures[f"Estimated time at {cost.clock_mhz / 1000:g} GHz"] = f"{cost.estimated_ms:.2f} ms"
+        figures[f"Estimated time at {cost.clock_mhz / 1000:g} GHz"] = (
+            f"{cost.estimated_ms:.2f} ms" if cost.estimated_ms >= 0.01 else "under 0.01 ms"
+        )
     if cost.cpu_operators is not None:
         figures["On the CPU"] = ", ".join(f"{count} {name}" for name, count in cost.cpu_operators.items()) or "nothing"
     return figures
@@ -40,8 +42,11 @@ def cost_lines(cost: Cost) -> list[str]:
 
 
 def cost_sentence(cost: Cost) -> str:
-    figures = [f"{title[0].lower()}{title[1:]} {value}" for title, value in cost_figures(cost).items()]
-    return "; ".join([*figures[1:], *(f"heaviest layer {line}" for line in heaviest_layers(cost)[:1])])
+    figures = cost_figures(cost)
+    on_cpu = figures.pop("On the CPU", None)
+    parts = [f"{title[0].lower()}{title[1:]} {value}" for title, value in figures.items() if title != "File size"]
+    parts += [f"heaviest layer {line}" for line in heaviest_layers(cost)[:1]]
+    return "; ".join(parts + [f"{on_cpu} on the CPU"] * bool(on_cpu))
 
 
 def chip_rows(chips: Sequence[ChipResult]) -> list[list[str]]:

@@ -1,6 +1,5 @@
 """The end of an export or a verification: the verdict in a few lines, and the details that --verbose adds."""
 
-import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +17,6 @@ from onnxport.report.coverage import coverage_lines
 from onnxport.report.terminal import print_metrics, say, section
 
 _COLOURS = {"passed": "green", "unchecked": "yellow", "inconclusive": "yellow", "failed": "red"}
-_STORED_SAMPLE = re.compile(r"sample\d+\.(input|expected)\d+\.")
 _MOST_LINES, _MOST_ROWS, _MOST_TRANSCRIPTS = 8, 5, 3
 _INPUTS = {"image": "PHOTO", "points": "CLOUD", "audio": "RECORDING", "text": "TEXT_FILE"}
 
@@ -27,8 +25,8 @@ def print_summary(console: Console, evidence: Evidence, samples: Sequence[str] =
     """`samples` are the paths that the user gave."""
     say(console, (evidence.verdict, f"bold {_COLOURS[evidence.verdict]}"), f": {wording.verdict_text(evidence)}")
     rows = _comparison(evidence)
-    if isinstance(evidence, Manifest) and evidence.cost:
-        rows.append(("Cost", cost_sentence(evidence.cost)))
+    if isinstance(evidence, Manifest) and evidence.cost and (cost := cost_sentence(evidence.cost)):
+        rows.append(("Cost", cost))
     if isinstance(evidence, Exported):
         rows += _next_steps(evidence, samples)
     for title, text in rows:
@@ -85,14 +83,16 @@ def _duties(manifest: Manifest) -> list[str]:
     for file, interface in manifest.chain.items():
         where = f" of {file}" if manifest.stages else ""
         for side, ports in (("Input", interface.inputs), ("Output", interface.outputs)):
-            lines += [
-                f"{side} {port.name}{where}, {wording.port_text(port)}: {'; '.join(steps)}."
-                for port in ports
-                if (steps := wording.instructions(port))
-            ]
-        if interface.postprocess:
-            lines.append(f"Then: {'; '.join(step.describe() for step in interface.postprocess)}.")
+            for port in ports:
+                lines += _listed(f"{side} {port.name}{where}, {wording.port_text(port)}", wording.instructions(port))
+        lines += _listed("From the outputs to the answer", [step.describe() for step in interface.postprocess])
     return lines + manifest.advice
+
+
+def _listed(title: str, steps: Sequence[str]) -> list[str]:
+    if steps[1:]:
+        return [f"{title}:", *(f"  {number}. {step[0].upper()}{step[1:]}." for number, step in enumerate(steps, 1))]
+    return [f"{title}: {step}." for step in steps]
 
 
 def _print_trials(console: Console, budget: Budget) -> None:
@@ -125,10 +125,9 @@ def print_checks(console: Console, evidence: Evidence) -> None:
 
 def print_bundle_details(console: Console, manifest: Manifest) -> None:
     print_checks(console, manifest)
-    files = [f"{name} ({wording.size_text(record.size)})" for name, record in manifest.files.items()]
-    if stored := [line for line in files if _STORED_SAMPLE.search(line)]:
-        files = [*(line for line in files if line not in stored), f"{len(stored)} files of stored samples"]
-    section(console, "Files", [*files, MANIFEST])
+    sizes = {name: record.size for name, record in manifest.files.items() if not wording.is_stored_sample(name)}
+    files = [f"{name} ({wording.size_text(size)})" for name, size in sizes.items()]
+    section(console, "Files", [*files, *filter(None, [wording.stored_samples_text(manifest)]), MANIFEST])
     if manifest.verdict == "failed":
         return
     if manifest.task:

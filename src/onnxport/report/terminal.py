@@ -98,7 +98,7 @@ def _print_comparison(console: Console, result: Findings) -> None:
 def _print_table(console: Console, headings: list[str], rows: Sequence[Sequence[str | None]]) -> None:
     table = RichTable(box=SIMPLE_HEAD)
     for heading in headings:
-        table.add_column(_plain(heading), overflow="fold")
+        table.add_column(_plain(heading), overflow="fold", no_wrap=not heading)
     for row in rows:
         table.add_row(*(_plain(text or "") for text in row))
     console.print(table)

@@ -16,6 +16,8 @@ _MEANINGS: dict[Verdict, str] = {
     "inconclusive": "The comparison cannot show whether the files are right.",
     "failed": "No model was written.",
 }
+_MADE_UP_SAMPLE = re.compile(r"^(generated|steered)|, variation \d+$")
+_STORED_SAMPLE = re.compile(r"sample\d+\.(input|expected|original)\d+\.")
 _STARTS = {
     "tensor": "",
     "image": "start from RGB pixels (0-255, height x width x 3)",
@@ -121,12 +123,13 @@ def checked(manifest: Manifest) -> list[str]:
             groups.setdefault((check.runtime, check.reference), []).append(check)
     lines = []
     for (runtime, _), checks in sorted(groups.items(), key=lambda group: not any(c.decisive for c in group[1])):
-        files = ", ".join(dict.fromkeys(check.file for check in checks))
+        *others, last = dict.fromkeys(check.file for check in checks)
+        files = f"{', '.join(others)} and {last}" if others else last
         counts = sorted(len(check.samples) for check in checks)
         fewest = f"{counts[0]} to " if counts[0] < counts[-1] else ""
-        samples = fewest + counted(counts[-1], "sample") + " each" * (len(checks) > 1)
+        samples = fewest + counted(counts[-1], "input") + " each" * (len(checks) > 1)
         verdicts = " and ".join(dict.fromkeys(map(outcome_text, checks)))
-        lines.append(f"{files} in {runtime}, on {samples}: {verdicts}.")
+        lines.append(f"{re.sub('^the ', 'The ', files)} in {runtime}, on {samples}: {verdicts}.")
     if lines and any(map(instructions, [*manifest.inputs, *manifest.outputs])):
         lines.append("The preprocessing and postprocessing were part of the comparison.")
     return lines + coverage_lines(manifest.coverage)
@@ -198,5 +201,17 @@ def figures_text(*checks: Check) -> str:
 
 def samples_text(*checks: Check) -> str:
     names = max((check.samples for check in checks), key=len)
-    is_made_up = bool(names) and all(name.startswith(("generated", "steered")) for name in names)
-    return counted(len(names), "generated input" if is_made_up else "sample")
+    if checks[0].subject not in END_TO_END:
+        return counted(len(names), "input")
+    made_up = sum(bool(_MADE_UP_SAMPLE.search(name)) for name in names)
+    real = [counted(len(names) - made_up, "sample")] if made_up < len(names) or not names else []
+    return " and ".join(real + [counted(made_up, "generated input")] * bool(made_up))
+
+
+def is_stored_sample(file: str) -> bool:
+    return bool(_STORED_SAMPLE.search(file))
+
+
+def stored_samples_text(manifest: Manifest) -> str:
+    sizes = [record.size for name, record in manifest.files.items() if is_stored_sample(name)]
+    return f"{len(sizes):,} files of stored samples ({size_text(sum(sizes))})" if sizes else ""

@@ -95,11 +95,10 @@ Tensor tensor_as(Workspace *work, Tensor tensor, Type type) {
     if (type == TYPE_FLOAT32 && type_size(tensor.type) == 1) { /* Pixels, and the outputs of an NPU. */
         float table[256], *to = result.data;
         const uint8_t *from = tensor.data;
-        for (int code = 0; code < 256; code++) {
-            uint8_t byte = (uint8_t)code;
-            tensor.data = &byte;
-            table[code] = (float)tensor_get(&tensor, 0);
-        }
+        uint8_t codes[256];
+        for (size_t code = 0; code < 256; code++) codes[code] = (uint8_t)code;
+        tensor.data = codes;
+        for (size_t code = 0; code < 256; code++) table[code] = (float)tensor_get(&tensor, code);
         for (size_t i = 0; i < count; i++) to[i] = table[from[i]];
     } else {
         for (size_t i = 0; i < count; i++) tensor_set(&result, i, tensor_get(&tensor, i));
