@@ -10,6 +10,7 @@ import onnxruntime
 
 from benchmarks.harness import measure, onnxport, table
 from benchmarks.models import resnet18
+from onnxport import load
 
 
 def inference_seconds(path: Path, count: int, *, optimize: bool) -> float:
@@ -25,8 +26,8 @@ def inference_seconds(path: Path, count: int, *, optimize: bool) -> float:
     return time.perf_counter() - start
 
 
-def copies(data: Path, folder: Path, count: int) -> tuple[Path, Path, Path]:
-    """Photos, their boxes, and a made-up class for each."""
+def copies(data: Path, folder: Path, count: int) -> tuple[Path, Path]:
+    """Photos, and their boxes."""
     photos, images, boxes = sorted(data.glob("coco/images/*.jpg")), folder / "images", folder / "labels"
     for each in (images, boxes):
         each.mkdir(parents=True)
@@ -35,8 +36,15 @@ def copies(data: Path, folder: Path, count: int) -> tuple[Path, Path, Path]:
         shutil.copyfile(photo, images / f"{number}.jpg")
         if (label := data / f"coco/labels/{photo.stem}.txt").exists():
             shutil.copyfile(label, boxes / f"{number}.txt")
-    (folder / "classes.csv").write_text("".join(f"{number}.jpg,{number % 1000}\n" for number in range(count)))
-    return images, boxes, folder / "classes.csv"
+    return images, boxes
+
+
+def own_classes(bundle: Path, images: Path) -> Path:
+    """The model's own answers as labels. Near chance, `eval` would also search for a better preparation."""
+    with load(bundle) as model:
+        rows = [f"{result.name},{result.outputs['logits'].argmax()}\n" for result in model.run_all(images)]
+    (path := images.with_name("classes.csv")).write_text("".join(rows))
+    return path
 
 
 def run(folder: Path) -> str:
@@ -48,22 +56,22 @@ def run(folder: Path) -> str:
         "YOLOv8n": (data / "models/yolov8n.onnx", detection, 128),
     }
     for name, (model, task, count) in models.items():
-        images, boxes, classes = copies(data, folder / name, count)
+        images, boxes = copies(data, folder / name, count)
         export = onnxport("export", model, "--to", "onnx", *task, "-o", out)
         start_up = measure([*export, "--no-verify"], 1).seconds
         verified = measure([*export, "--samples", images], 1)
-        labels = boxes if task is detection else classes
+        labels = boxes if task is detection else own_classes(out, images)
         scored = measure(onnxport("eval", out, "--samples", images, "--labels", labels), 1)
         optimized = inference_seconds(out / "model.onnx", count, optimize=True)
-        plain = sum(inference_seconds(path, count, optimize=False) for path in (model, out / "model.onnx"))
-        for job, cost, bare in (("export", verified, plain + optimized), ("eval", scored, optimized)):
+        source, plain = (inference_seconds(path, count, optimize=False) for path in (model, out / "model.onnx"))
+        for job, cost, bare in (("export", verified, source + plain + optimized), ("eval", scored, plain)):
             rows.append([f"{name}, {count:,}", job, cost, f"{bare:.1f} s", f"{(cost.seconds - start_up) / bare:.2f}"])
     return f"""## Many photos
 
 COCO photos, repeated to the number given, in one run each. An export runs the source once, and the result with
-onnxruntime's optimiser off and on. The bare inference is those runs alone, on all cores, with the input ready.
-The ratio leaves out the time of an unverified export. What lies above 1 is mostly the decoding and resizing of the
-photos, so it weighs most with the smallest model.
+onnxruntime's optimiser off and on. `eval` runs it with the optimiser off. The bare inference is those runs alone, on
+all cores, with the input ready. The ratio leaves out the time of an unverified export. What lies above 1 is the decoding
+and resizing of the photos, the decoding of the boxes and the mAP, so it weighs most with the smallest model.
 
 {table(["Model, photos", "Job", "onnxport", "Bare inference", "Ratio"], rows)}
 """

@@ -8,6 +8,13 @@ from pathlib import Path
 from benchmarks.harness import ROOT, in_turn, table
 from benchmarks.models import chain
 
+_IMPORTS = "import click, jinja2, numpy, onnx_ir, onnxruntime, PIL.Image, pydantic.main, rich.console"
+_THROUGH_ONNX_IR = """
+import gc, sys, onnx_ir as ir, onnx_ir.passes.common as common
+gc.disable()
+ir.save(common.ShapeInferencePass()(ir.load(sys.argv[1])).model, sys.argv[2])
+"""
+
 
 def install(folder: Path, *packages: object) -> Path:
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
@@ -29,12 +36,27 @@ def run(folder: Path) -> str:
         helped = install(folder / f"{peer}-helped", peer, "onnxruntime", "ml-dtypes!=0.7.0") / peer
         own, *others = in_turn(command, [plain, *arguments], [helped, *arguments])
         rows.append([job, f"{own:.2f} s", peer, *(f"{each:.2f} s ({own / each:.2f})" for each in others)])
+    python = ours.with_name("python")
+    parts = {
+        "Importing our dependencies": [python, "-c", _IMPORTS],
+        "Exporting a tiny model and writing its report": [*export, ROOT / "examples/embedding.onnx", "--no-verify"],
+        "MobileFaceNet, unverified": [*export, face, "--no-verify"],
+        "MobileFaceNet, verified": [*export, face],
+        "The chain in onnx-ir alone: load, infer shapes, save": [python, "-c", _THROUGH_ONNX_IR, long, theirs],
+    }
+    profile = [[part, f"{seconds:.2f} s"] for part, seconds in zip(parts, in_turn(*parts.values()), strict=True)]
     return f"""## Small jobs
 
 Each tool is installed by pip into an empty environment, without torch. Times are medians of 7 runs in turn, with our
 time over the peer's in brackets. onnxslim runs with `--model-check`. Much of the lead comes from one dependency: onnx
-imports ml_dtypes, whose release 0.7.0 takes about a second to import, and onnxport excludes that release. The last
+imports ml_dtypes, whose release 0.7.0 is slow to import, and onnxport excludes that release. The last
 column gives the peer the same help.
 
 {table(["Job", "onnxport", "Peer", "As pip installs it", "Without ml_dtypes 0.7.0"], rows)}
+
+Where the time goes, as whole processes. Verification runs eight inputs through the source, through the result with the
+optimiser off and on, and through a copy that measures coverage. onnxslim runs one input through two models, and writes
+no report. onnxsim holds its graph in C++, where onnx-ir makes Python objects.
+
+{table(["Process", "Time"], profile)}
 """

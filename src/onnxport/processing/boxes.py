@@ -1,5 +1,6 @@
 """From a detector's candidates to its detections in the user's picture."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
@@ -16,9 +17,12 @@ DETECTIONS = "detections"
 
 def box_iou(first: Array, second: Array) -> Array:
     """[N, M], of boxes that start with x1, y1, x2, y2."""
-    low, high = np.maximum(first[:, None, :2], second[:, :2]), np.minimum(first[:, None, 2:4], second[:, 2:4])
-    shared = (high - low).clip(0).prod(2)
-    areas = [(boxes[:, 2:4] - boxes[:, :2]).clip(0).prod(1) for boxes in (first, second)]
+    sides = [
+        np.minimum(first[:, axis + 2, None], second[:, axis + 2]) - np.maximum(first[:, axis, None], second[:, axis])
+        for axis in (0, 1)
+    ]
+    shared = np.maximum(sides[0], 0) * np.maximum(sides[1], 0)
+    areas = [np.maximum(boxes[:, 2:4] - boxes[:, :2], 0).prod(1) for boxes in (first, second)]
     return np.asarray(shared / np.maximum(areas[0][:, None] + areas[1] - shared, 1e-12))
 
 
@@ -32,21 +36,39 @@ def non_max_suppression(
 ) -> Array:
     """A box is dropped if it overlaps a better one of its class. A candidate has its best class, or `every_class`."""
     counts = every_class or np.arange(class_scores.shape[1]) == class_scores.argmax(1)[:, None]
-    places, labels = np.nonzero((class_scores > score_threshold) & counts)
-    best = np.argsort(-class_scores[places, labels], kind="stable")[:30000]
-    places, labels = places[best], labels[best]
-    rows = np.column_stack([candidates[places, :4], class_scores[places, labels], labels, candidates[places, 4:]])
-    rows = rows[np.isfinite(rows).all(1)]
-    if iou_threshold is None:
-        return np.asarray(rows[:max_boxes], np.float32)
-    kept: list[int] = []
-    waiting = np.arange(len(rows))
-    while len(waiting) and len(kept) < max_boxes:
-        first, waiting = waiting[:1], waiting[1:]
-        kept += first.tolist()
-        rivals = np.flatnonzero(rows[waiting, 5] == rows[first, 5])
-        waiting = np.delete(waiting, rivals[box_iou(rows[first], rows[waiting[rivals]])[0] > iou_threshold])
-    return np.asarray(rows[kept], np.float32)
+    found = np.flatnonzero((class_scores > score_threshold) & counts)
+    scores = class_scores.ravel()[found]
+    kept = np.zeros((0, candidates.shape[1] + 2))
+    for best in best_first(scores, 30000):
+        places, labels = np.divmod(found[best], class_scores.shape[1])
+        rows = np.column_stack([candidates[places, :4], scores[best], labels, candidates[places, 4:]])
+        rows = rows[np.isfinite(rows).all(1)]
+        kept = np.concatenate([kept, rows if iou_threshold is None else not_suppressed(rows, kept, iou_threshold)])
+        if len(kept) >= max_boxes:
+            break
+    return np.asarray(kept[:max_boxes], np.float32)
+
+
+def best_first(scores: Array, most: int) -> Iterator[Array]:
+    """Their positions, a few at a time, since the best thousand of a large head nearly always fill the answer."""
+    bar = np.partition(scores, -1024)[-1024] if len(scores) > 1024 else -np.inf
+    for tier in (scores >= bar, scores < bar):
+        positions = np.flatnonzero(tier)
+        positions = positions[np.argsort(-scores[positions], kind="stable")[:most]]
+        most -= len(positions)
+        for start in range(0, len(positions), 128):
+            yield positions[start : start + 128]
+
+
+def not_suppressed(rows: Array, kept: Array, iou_threshold: float) -> Array:
+    """Those of the rows that overlap neither a kept box of their class, nor an earlier row that stays."""
+    both = np.concatenate([kept, rows])
+    overlaps = (box_iou(both, rows) > iou_threshold) & (both[:, 5, None] == rows[:, 5])
+    stays, among = ~overlaps[: len(kept)].any(0), np.triu(overlaps[len(kept) :], 1)
+    for index in np.flatnonzero(among.any(1)):
+        if stays[index]:
+            stays &= ~among[index]
+    return np.asarray(rows[stays])
 
 
 def restore_boxes(detections: Array, placement: Array, picture_size: tuple[int, int]) -> Array:

@@ -8,8 +8,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from onnxport.core.errors import OnnxportError, nearest
 from onnxport.core.interface import Output
 from onnxport.core.text import some_of
@@ -56,6 +54,8 @@ def _lines(text: str, path: Path) -> list[str]:
 
 
 def _structured(text: str, path: Path) -> list[str]:
+    import yaml
+
     try:
         # The base loader keeps a class named "no" or "on" as text. JSON may be indented with tabs, and YAML not.
         content = yaml.load(text.expandtabs(2), yaml.BaseLoader)
