@@ -70,8 +70,8 @@ def run(folder: Path) -> str:
 
 COCO photos, repeated to the number given, in one run each. An export runs the source once, and the result with
 onnxruntime's optimiser off and on. `eval` runs it with the optimiser off. The bare inference is those runs alone, on
-all cores, with the input ready. The ratio leaves out the time of an unverified export. What lies above 1 is the decoding
-and resizing of the photos, the decoding of the boxes and the mAP, so it weighs most with the smallest model.
+all cores, with the input ready. The ratio leaves out the time of an unverified export. What lies above 1 is the
+decoding and resizing of the photos, the decoding of the boxes and the mAP, so it weighs most with the smallest model.
 
 {table(["Model, photos", "Job", "onnxport", "Bare inference", "Ratio"], rows)}
 """
