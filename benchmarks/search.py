@@ -36,10 +36,8 @@ def searches(model: Path, options: list[object], folder: Path) -> list[list[obje
         trials = [json.loads(cost.output)["budget"]["trials"] for cost in (then, now)]
         kept = [next(trial["recipe"] for trial in each if trial["kept"]) for each in trials]
         times = [f"{cost.seconds:.0f} s, {recipe}" for cost, recipe in zip((then, now), kept, strict=True)]
-        slowest = max(trials[1], key=lambda trial: trial["seconds"])
-        rows.append(
-            [target, *times, f"{now.seconds / then.seconds:.2f}", "{recipe}, {seconds:.0f} s".format(**slowest)]
-        )
+        each_trial = ", ".join("{recipe} {seconds:.0f}".format(**trial) for trial in trials[1])
+        rows.append([target, *times, f"{now.seconds / then.seconds:.2f}", each_trial])
     return rows
 
 
@@ -61,11 +59,12 @@ def run(folder: Path) -> str:
     model, photos = resnet18(folder / "resnet18.onnx"), Path(os.environ["ONNXPORT_TEST_DATA"], "coco/images")
     options = ["--mean", "123.675,116.28,103.53", "--std", "58.395,57.12,57.375", "--samples", photos]
     options += ["-o", folder / "out"]
-    headings = ["Target", f"Release {_FIRST_RELEASE}, and its choice", "Now", "Ratio", "Slowest trial now"]
+    headings = ["Target", f"Release {_FIRST_RELEASE}, and its choice", "Now", "Ratio", "Seconds of each trial now"]
     return f"""## The search, and a build that fails
 
-`--precision auto` for ResNet-18 on 128 COCO photos, in one run each. On rknn most of the time is inside the toolkit's
-builds, and a trial can be given up only after its build.
+`--precision auto` for ResNet-18 on 128 COCO photos, in one run each. A trial can be stopped only after its build, and
+on rknn most of the time is inside the toolkit's builds. On onnx, `int8-keep-1` includes the ranking of the layers, and
+the first and the last trial run on every sample.
 
 {table(headings, searches(model, options, folder))}
 

@@ -187,7 +187,7 @@ def test_agreement_counts_place_class_and_score_and_little_near_the_threshold():
     assert agreement(sure, faint, [0, 60, 30, 90, 0.9, 0]) == pytest.approx(2 / 3, abs=0.01)
 
 
-@given(st.integers(0, 60), st.integers(0, 99))
+@given(st.integers(0, 60) | st.sampled_from([400, 3000]), st.integers(0, 99))
 def test_nms_is_opencvs(count, seed):
     import cv2
 
@@ -196,7 +196,7 @@ def test_nms_is_opencvs(count, seed):
     kept = cv2.dnn.NMSBoxesBatched(boxes.tolist(), scores.max(1).tolist(), scores.argmax(1).tolist(), 0.5, 0.4)
     corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
     np.testing.assert_allclose(
-        non_max_suppression(corners, scores, 0.5, 0.4, 300, False)[:, :4], corners[list(kept)], 1e-6
+        non_max_suppression(corners, scores, 0.5, 0.4, 300, False)[:, :4], corners[list(kept)[:300]], 1e-6
     )
 
 

@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 
 from onnxport.core.errors import RunError
 from onnxport.core.interface import Interface
+from onnxport.core.memory import trimming_heap
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.parallel import in_order
@@ -61,7 +62,7 @@ class Runner:
             self.open() as run,
             closing(in_order(partial(work, run), samples, concurrent=self.concurrent)) as results,
         ):
-            yield from (next(results) for _ in with_progress(doing, samples))
+            yield from (next(results) for _ in trimming_heap(with_progress(doing, samples)))
 
     def through(self, interface: Interface) -> "Runner":
         """The same runner as the caller sees it: with the host steps on both sides."""

@@ -117,6 +117,9 @@ def _average_precisions(true: Sequence[Array], found: Sequence[Array], labels: l
         return COCO({"images": images, "categories": [{"id": label} for label in labels], "annotations": annotations})
 
     evaluation = COCOeval_faster(data_set(true, "iscrowd", int), data_set(found, "score", float), "bbox")
+    # Only the figure for objects of every size is used, and each further range costs as much memory again.
+    parameters = evaluation.params
+    parameters.areaRng, parameters.areaRngLbl = parameters.areaRng[:1], parameters.areaRngLbl[:1]
     evaluation.evaluate()
     evaluation.accumulate()
     # Its axes are IoU, recall, class, the range of areas, and the limit on boxes.
