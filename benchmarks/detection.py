@@ -23,7 +23,7 @@ def trials(data: Path, name: str, target: str, folder: Path) -> list[list[str]]:
             f"{model.stat().st_size / 1e6:.1f} to {trial.size / 1e6:.1f} MB",
             f"{source:.3f} to {trial.accuracy:.3f}",
             f"{source - trial.accuracy:z.3f}",
-            "" if trial.agreement is None else f"{trial.agreement:.3f}",
+            f"{trial.agreement:.3f}",
         ]
         for trial in result.budget.trials
         if trial.accuracy is not None
