@@ -11,10 +11,13 @@ from onnxport.core.options import is_quantized
 from onnxport.core.progress import log
 from onnxport.core.running import WHOLE_MODEL, Candidate
 from onnxport.core.target import Target
+from onnxport.core.text import agreement_text, measure_text
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.simplify import PASS_NAMES
+from onnxport.tasks import FALLBACK, find_task
 from onnxport.verification.checks import Verifier
 from onnxport.verification.divergence import first_divergence
+from onnxport.verification.figures import answer_figures
 
 _OUTSIDE_THE_PASSES = {
     "load": "The ONNX graph from the framework's exporter already differs, before any rewrite by onnxport.",
@@ -63,11 +66,27 @@ def blame(
 
 def _explain_build(evidence: Evidence, model: Model, verifier: Verifier, target: Target, job: Job) -> None:
     failed = [check for check in evidence.checks if check.decisive and check.verdict == "failed"]
+    if failed and (way_on := _budget_that_would_do(failed, job)):
+        evidence.reason = f"{evidence.reason} {way_on}"
     if target.explain_difference and failed and not is_quantized(failed[0].precision):
         samples = {sample.name: sample for expected in verifier.expected for sample in expected.samples}
         names = [*(output.sample for output in failed[0].outputs if output.sample), *failed[0].samples]
         if names and names[0] in samples and (found := target.explain_difference(model, job, samples[names[0]])):
             evidence.reason = f"{evidence.reason} {found}"
+
+
+def _budget_that_would_do(failed: list[Check], job: Job) -> str | None:
+    """An NPU's fp16 can pass the limits of rounding, and still give the same boxes or classes."""
+    budget, answers = job.options.budget, answer_figures(failed)
+    if any(check.precision != "fp16" for check in failed) or job.options.budget_for("fp16") or not answers:
+        return None
+    worst = min(answers, key=lambda each: each.agreement or 0)
+    if worst.assumed or worst.measure == find_task(FALLBACK).measure_name or (worst.agreement or 0) < budget:
+        return None
+    return (
+        f"The {measure_text(worst.measure)} is {agreement_text(worst.agreement)}. "
+        f"To let that decide, give --min-agreement {budget:g}."
+    )
 
 
 def locate(evidence: Evidence, check: Check, reference: Model, candidate: Model, verifier: Verifier, job: Job) -> None:

@@ -37,11 +37,12 @@ from onnxport.tasks.detection.families import Family
 from onnxport.tasks.detection.graph import input_size
 from onnxport.tasks.detection.head import cut_head
 from onnxport.tasks.detection.recognition import find_family, looks_like_a_detector, recognise, usual_size
+from onnxport.tasks.detection.results import box_files, box_summary
 from onnxport.tasks.drawing import data_address
 from onnxport.tasks.graphs import picture_input
 
 _MAX_BOXES = 300
-_MOST_PICTURES, _PICTURE_SIDE, _MOST_LINES = 4, 480, 20
+_MOST_PICTURES, _PICTURE_SIDE = 4, 480
 
 
 class Detection(Task):
@@ -144,16 +145,10 @@ class Detection(Task):
             entry = class_entry(int(label), port) | {"score": score, "box": [x1, y1, x2, y2]}
             boxes.append(entry | ({"landmarks": np.reshape(points, (-1, 2)).tolist()} if points else {}))
             lines.append(f"  {class_name(int(label), port)} {score:.2f}: ({x1:.0f}, {y1:.0f}) to ({x2:.0f}, {y2:.0f})")
-        more = [f"  ... and {len(rows) - _MOST_LINES} more"] * (len(rows) > _MOST_LINES)
-        return Summary({"boxes": boxes}, "\n".join(lines[: 1 + _MOST_LINES] + more))
+        return box_summary(boxes, lines)
 
     def files(self, result: Result, interface: Interface) -> list[ResultFile]:
-        assert result.picture is not None
-        text = json.dumps({"input": result.name, **self.summarize(result, interface).figures}, indent=1) + "\n"
-        return [
-            ResultFile("boxes", ".json", lambda path: path.write_text(text, encoding="utf-8")),
-            ResultFile("overlay", ".png", Image.fromarray(result.picture).save),
-        ]
+        return box_files(result, self.summarize(result, interface))
 
     def crops(self, result: Result, values: Tensors, interface: Interface) -> list[ResultFile]:
         pixels, files = values[interface.inputs[0].key][0], []

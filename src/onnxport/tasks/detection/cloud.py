@@ -1,6 +1,5 @@
 """Detection in a point cloud. A row is x, y, z, dx, dy, dz, heading, any velocity, the score and the class."""
 
-import json
 import math
 from collections.abc import Sequence
 
@@ -21,9 +20,10 @@ from onnxport.tasks.base import Agreement, Comparison, Result, ResultFile, Summa
 from onnxport.tasks.classes import class_entry, class_name
 from onnxport.tasks.detection.accuracy import counted_classes
 from onnxport.tasks.detection.agreement import cloud_agreement, too_few_boxes, worst_first
+from onnxport.tasks.detection.results import box_files, box_summary
 from onnxport.tasks.drawing import RAMPS, colour_of, data_address
 
-_MOST_CLOUDS, _MOST_LINES = 3, 20
+_MOST_CLOUDS = 3
 _SIDE, _SIDE_IN_A_REPORT = 1200, 560
 
 
@@ -73,16 +73,10 @@ class CloudDetection(Task):
             place = "at ({:.1f}, {:.1f}, {:.1f}), {:.1f} x {:.1f} x {:.1f} m, heading {:.2f}".format(*box)
             speed = f", {math.hypot(*box[7:9]):.1f} m/s" if box[7:] else ""
             lines.append(f"  {class_name(int(label), port)} {score:.2f}: {place}{speed}")
-        more = [f"  ... and {len(rows) - _MOST_LINES} more"] * (len(rows) > _MOST_LINES)
-        return Summary({"boxes": boxes}, "\n".join(lines[: 1 + _MOST_LINES] + more))
+        return box_summary(boxes, lines)
 
     def files(self, result: Result, interface: Interface) -> list[ResultFile]:
-        assert result.picture is not None
-        text = json.dumps({"input": result.name, **self.summarize(result, interface).figures}, indent=1) + "\n"
-        return [
-            ResultFile("boxes", ".json", lambda path: path.write_text(text, encoding="utf-8")),
-            ResultFile("overlay", ".png", Image.fromarray(result.picture).save),
-        ]
+        return box_files(result, self.summarize(result, interface))
 
     def crops(self, result: Result, values: Tensors, interface: Interface) -> list[ResultFile]:
         raise OnnxportError("--crops cuts boxes out of pictures, and this bundle takes clouds.", "Leave it out.")
