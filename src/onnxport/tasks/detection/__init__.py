@@ -1,11 +1,9 @@
 """Object detection: boxes in a picture or in a point cloud, each with a class and a score."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from PIL import Image
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.images import as_image, channel_count
