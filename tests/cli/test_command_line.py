@@ -15,7 +15,7 @@ def test_export_prints_a_summary_and_leaves_only_the_bundle(tmp_path):
     flags = ["--to", "onnx", "--cut-l2-norm", "--mean", "127.5", "--std", "128", "--meta", "a=1", "-o", "out"]
     done = cli("export", EXAMPLE, *flags, cwd=tmp_path, TMPDIR=tmp_path / "tmp")
     assert done.returncode == 0, done.stderr
-    for expected in ("passed", "model.onnx", "relative L2", "subtract 127.5", "L2-normalise"):
+    for expected in ("passed", "model.onnx", "relative L2", "Subtract 127.5", "L2-normalise"):
         assert expected in done.stdout
     assert "Loading embedding.onnx" in done.stderr
     assert set(snapshot(tmp_path)) == {"out/model.onnx", "out/onnxport.json", "out/report.html"}

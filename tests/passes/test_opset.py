@@ -68,7 +68,7 @@ def test_an_operator_keeps_its_meaning(rewritten, opset, call, wanted):
 @pytest.mark.parametrize(
     ("opset", "call", "why"),
     [
-        (14, "Trilu(x)", "does not support Sigmoid"),
+        (14, "Trilu(x)", "no such operator"),
         (18, 'Resize<antialias=1, mode="linear">(x, , down)', "antialias"),
         (19, 'Pad<mode="wrap">(x, pads, , axes)', "wrap"),
     ],
