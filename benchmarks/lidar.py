@@ -5,6 +5,7 @@ import os
 import statistics
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +54,23 @@ def run(folder: Path) -> str:
         "folded in. spconv has one thread because its CPU path gives wrong sums on more. "
         "onnxport's two have every core.\n\n"
         + table(["", "Time", "CPU time", "To spconv", "To the products", "Peak memory", "Relative L2"], rows)
+        + f"\n\nIn onnxruntime's profile, the standard graph spends its time in: {_operator_shares(folder, feeds)}."
     )
+
+
+def _operator_shares(folder: Path, feeds: dict) -> str:
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.enable_profiling, settings.profile_file_prefix = True, str(folder / "profile")
+    session = onnxruntime.InferenceSession(folder / "standard/model.onnx", settings)
+    session.run(None, feeds)
+    times = Counter[str]()
+    for event in json.loads(Path(session.end_profiling()).read_text()):
+        operator = event.get("args", {}).get("op_name")
+        if operator and operator not in ("Loop", "Scan", "If"):  # Their bodies are counted by themselves.
+            times[operator] += event["dur"]
+    return ", ".join(f"{operator} {spent / times.total():.0%}" for operator, spent in times.most_common(5))
 
 
 def time_one(way: str, folder: str) -> None:
