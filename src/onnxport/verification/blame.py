@@ -76,7 +76,7 @@ def _explain_build(evidence: Evidence, model: Model, verifier: Verifier, target:
 
 
 def _budget_that_would_do(failed: list[Check], job: Job) -> str | None:
-    """An NPU's fp16 can pass the limits of rounding, and still give the same boxes or classes."""
+    """An NPU's fp16 can exceed the limits of rounding, and still give the same boxes or classes."""
     budget, answers = job.options.budget, answer_figures(failed)
     if any(check.precision != "fp16" for check in failed) or job.options.budget_for("fp16") or not answers:
         return None
