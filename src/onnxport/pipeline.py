@@ -56,6 +56,7 @@ def run_export(origin: Any, to: str, out: Path, options: Options) -> Exported:
     with claim(out) as destination:
         job = Job(target.name, options, destination.scratch, target.static_shapes, target.precisions[0])
         job.small_format = bool(options.recipe) or (options.precision or job.precision) != "fp32"
+        job.lacking_operators = target.lacking_operators
         with job.resources:
             target.check_options(job)
             log.info("Loading %s", name_of(origin))
@@ -129,6 +130,7 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
         outcome.evidence.reason = loaded.unchecked
     if grounds:
         outcome.evidence.include(grounds)
+    outcome.evidence.doubt(job.doubts)
     return outcome
 
 

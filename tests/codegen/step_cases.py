@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import cycle
+from typing import get_args
 
 import numpy as np
 
@@ -176,7 +177,8 @@ def models_for_masks():
 def suppression(dice):
     overlap = dice.one_of(0.45, 0.7, None)
     threshold = dice.one_of(0.25, 0.001, 0.6, 0.0, 0.9999)
-    return NonMaxSuppression(score_threshold=threshold, iou_threshold=overlap, max_boxes=dice.one_of(300, 7, 5000))
+    kind = {"every_class": dice.flip(), "class_agnostic": dice.flip(), "max_boxes": dice.one_of(300, 7, 5000)}
+    return NonMaxSuppression(score_threshold=threshold, iou_threshold=overlap, **kind)
 
 
 def boxes(dice):
@@ -206,8 +208,22 @@ def decoders(dice):
     rows = dice.shares(1, count, 4 + classes)
     values = {"rows": rows if transposed else rows.transpose(0, 2, 1), "x": dice.pixels(), **final}
     values |= {"logits": dice.normal(1, count, classes + 1), "boxes": dice.shares(1, count, 4)}
+    values["nested"], box = (
+        dice.shares(1, count, 1, 4),
+        {"scale": scale, "form": dice.one_of(*get_args(decode.BoxForm))},
+    )
     steps = [
-        decode.DecodeFinal(inputs=[*final], classes=None, columns=[1, 0, 3, 2, 4, 5], scale=scale, batched=bool(batch)),
+        decode.DecodeFinal(inputs=[*final], classes=None, columns=[1, 0, 3, 2, 4, 5], batched=bool(batch), **box),
+        decode.DecodeTable(
+            inputs=["rows", "nested"],
+            classes=classes,
+            columns=[classes + at for at in (5, 4, 7, 6)],
+            objectness=dice.one_of([], [2]),
+            scores=(4, 4 + classes),
+            batched=True,
+            transposed=[] if transposed else [0],
+            **box,
+        ),
         decode.DecodeYolov8(inputs=["rows"], classes=classes, transposed=transposed, scale=scale),
         decode.DecodeDetr(inputs=["logits", "boxes"], classes=classes),
     ]
@@ -217,7 +233,7 @@ def decoders(dice):
     return Case(values, calls, [name for call in calls[1:] for name in call.gives])
 
 
-def head_and_decoder(family, dice):
+def head_and_decoder(family, dice, logits):
     """The channels of each level's outputs, the head's class and its settings, and the decoder."""
     (size, strides, grids), classes, bins = grid_of(dice), dice.size(1, 6), dice.one_of(1, 4, 16)
     on_grid, pairs = {"size": size, "strides": strides, "classes": classes}, [[(9.0, 14.0), (30.0, 21.0)]] * len(grids)
@@ -235,7 +251,7 @@ def head_and_decoder(family, dice):
     grids = grids[:1] if family == "fastestdet" else grids
     levels = [{f"map{at}.{k}": (1, count, *grid) for k, count in enumerate(channels)} for at, grid in enumerate(grids)]
     steps = [
-        head(levels=[[*level] for level in levels], outputs=names, **settings),
+        head(levels=[[*level] for level in levels], outputs=names, logits=logits, **settings),
         decoder(inputs=names, transposed=False, scale=[1, 1], **on_grid),
     ]
     return {name: shape for level in levels for name, shape in level.items()}, steps
@@ -243,12 +259,17 @@ def head_and_decoder(family, dice):
 
 def detector(family):
     def case(dice):
-        shapes, steps = head_and_decoder(family, dice)
+        logits = dice.flip() or not family.startswith("yolo")
+        shapes, steps = head_and_decoder(family, dice, logits)
         # A scale for each map: under one that they share, products of different scores can tie but for rounding.
         scales = {name: (float(np.float32(dice.random.uniform(0.02, 0.05))), dice.size(-40, 60)) for name in shapes}
         values = {name: dice.random.integers(-128, 128, shape, np.int8) for name, shape in shapes.items()}
         if dice.flip():
             values, scales = {name: dice.normal(*shape, mean=-1, spread=2) for name, shape in shapes.items()}, {}
+        if not logits and scales:
+            scales = {name: (float(np.float32(dice.random.uniform(0.003, 0.0039))), -128) for name in shapes}
+        elif not logits:
+            values = {name: dice.shares(*shape) for name, shape in shapes.items()}
         calls = [call for step in (*steps, suppression(dice)) for call in step.answer_calls()]
         return Case(values, calls, scales=scales)
 

@@ -163,7 +163,7 @@ def test_c_takes_every_argument_that_python_takes(compiled):
         for name in inspect.signature(function).parameters.keys() - functions()[function.__name__].parameters.keys()
     }
     # C reads the first two from the tensors, and only `eval` sets the third.
-    assert dropped == {("stretch_placement", "pixels"), ("yolov8_head", "size"), ("non_max_suppression", "every_class")}
+    assert dropped == {("stretch_placement", "pixels"), ("yolov8_head", "size")}
 
 
 def test_only_the_tokeniser_has_no_c():

@@ -23,16 +23,24 @@ class Job:
     """The target's own number format."""
     small_format: bool = False
     """Whether the build computes in less than fp32."""
+    lacking_operators: frozenset[str] = frozenset()
+    """Those that the target cannot run, and that a task may move into host steps."""
     resources: ExitStack = field(default_factory=ExitStack)
     """Closed when the job ends: worker processes and open files."""
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
     sample_files: list[Path] = field(default_factory=list)
 
     def record(self, name: str, change: str) -> None:
         """A pass that runs again says what it has changed in all, and keeps its place."""
         changes = {each.name: each for each in self.changes} | {name: Change(name=name, change=change)}
         self.changes[:] = changes.values()
+
+    def doubt(self, reason: str) -> None:
+        """Note a reason why the result may be wrong that no comparison can show. The verdict is then `inconclusive`."""
+        if reason not in self.doubts:
+            self.doubts.append(reason)
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:

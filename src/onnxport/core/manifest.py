@@ -1,6 +1,6 @@
 """The manifest, onnxport.json. It is public: keys may be added, but none may change its meaning."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -192,6 +192,12 @@ class Evidence(BaseModel):
     def include(self, other: "Evidence") -> None:
         self.checks += other.checks
         self.rest_on(other)
+
+    def doubt(self, reasons: Sequence[str]) -> None:
+        """With any reason for doubt, the verdict is `inconclusive` at best."""
+        if reasons and self.verdict != "failed":
+            earlier = [self.reason] if self.verdict == "inconclusive" and self.reason else []
+            self.verdict, self.reason = "inconclusive", " ".join([*reasons, *earlier])
 
     def rest_on(self, grounds: "Evidence") -> None:
         """Take the verdict of other checks where it is worse, as these show no more than those do."""

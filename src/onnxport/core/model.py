@@ -31,6 +31,8 @@ class Model:
     """Whether the graphs are stages that run one after the other."""
     kept_in_float: frozenset[str] = frozenset()
     """The nodes that no int8 build may quantise, by name."""
+    unfit_for_int8: tuple[str, str] | None = None
+    """Why no quantised build of it can be right, and what to do instead."""
 
     @classmethod
     def of(cls, onnx: ir.Model) -> Self:

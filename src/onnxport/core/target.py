@@ -140,6 +140,8 @@ class Target:
     rebuild: Callable[[Path, Manifest, Job], Candidate] | None = None
     """For a main file that no PC can load: the same build again, in a simulator. Raises where it cannot."""
     static_shapes: bool = False
+    lacking_operators: frozenset[str] = frozenset()
+    """Those of a detector's tail that it cannot run in any precision. Such a tail is cut off."""
     quantization: Callable[[Model, Job, Sequence[Sample]], QuantizationPlan] | None = None
     """Its other number formats. The list of calibration samples is filled before any scheme is built."""
     calibrates: bool = True

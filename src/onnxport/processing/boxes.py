@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
-from pydantic import Field
 
 from onnxport.processing.base import AnswerStep, Array, Call
 from onnxport.processing.image import PICTURE_SIZE, PLACEMENT
@@ -33,8 +32,12 @@ def non_max_suppression(
     iou_threshold: float | None,
     max_boxes: int,
     every_class: bool,
+    class_agnostic: bool = False,
 ) -> Array:
-    """A box is dropped if it overlaps a better one of its class. A candidate has its best class, or `every_class`."""
+    """A box is dropped if it overlaps a better one of its class, or of any class with `class_agnostic`.
+
+    A candidate counts with its best class, or with `every_class`.
+    """
     counts = every_class or np.arange(class_scores.shape[1]) == class_scores.argmax(1)[:, None]
     found = np.flatnonzero((class_scores > score_threshold) & counts)
     scores = class_scores.ravel()[found]
@@ -43,7 +46,9 @@ def non_max_suppression(
         places, labels = np.divmod(found[best], class_scores.shape[1])
         rows = np.column_stack([candidates[places, :4], scores[best], labels, candidates[places, 4:]])
         rows = rows[np.isfinite(rows).all(1)]
-        kept = np.concatenate([kept, rows if iou_threshold is None else not_suppressed(rows, kept, iou_threshold)])
+        if iou_threshold is not None:
+            rows = not_suppressed(rows, kept, iou_threshold, class_agnostic)
+        kept = np.concatenate([kept, rows])
         if len(kept) >= max_boxes:
             break
     return np.asarray(kept[:max_boxes], np.float32)
@@ -60,10 +65,10 @@ def best_first(scores: Array, most: int) -> Iterator[Array]:
             yield positions[start : start + 128]
 
 
-def not_suppressed(rows: Array, kept: Array, iou_threshold: float) -> Array:
-    """Those of the rows that overlap neither a kept box of their class, nor an earlier row that stays."""
+def not_suppressed(rows: Array, kept: Array, iou_threshold: float, class_agnostic: bool) -> Array:
+    """Those of the rows that overlap neither a kept box, nor an earlier row that stays."""
     both = np.concatenate([kept, rows])
-    overlaps = (box_iou(both, rows) > iou_threshold) & (both[:, 5, None] == rows[:, 5])
+    overlaps = (box_iou(both, rows) > iou_threshold) & (class_agnostic | (both[:, 5, None] == rows[:, 5]))
     stays, among = ~overlaps[: len(kept)].any(0), np.triu(overlaps[len(kept) :], 1)
     for index in np.flatnonzero(among.any(1)):
         if stays[index]:
@@ -87,17 +92,20 @@ class NonMaxSuppression(AnswerStep):
     iou_threshold: float | None
     """None for a model that gives each object once."""
     max_boxes: int
-    every_class: bool = Field(default=False, exclude=True)
-    """Only for scoring, which may take several classes of one candidate."""
+    every_class: bool = False
+    """Whether one candidate may give a box for each of several classes."""
+    class_agnostic: bool = False
 
     def answer_calls(self) -> list[Call]:
         return [Call(non_max_suppression, (CANDIDATES, CLASS_SCORES), (DETECTIONS,), self.settings())]
 
     def describe(self) -> str:
-        kept = f"keep the {self.max_boxes} best boxes whose best class scores above {self.score_threshold:g}"
+        which = "for every class that scores" if self.every_class else "whose best class scores"
+        kept = f"keep the {self.max_boxes} best boxes {which} above {self.score_threshold:g}"
         if self.iou_threshold is None:
             return kept
-        return f"{kept}, with non-maximum suppression at an IoU of {self.iou_threshold:g} within each class"
+        among = "across all classes" if self.class_agnostic else "within each class"
+        return f"{kept}, with non-maximum suppression at an IoU of {self.iou_threshold:g} {among}"
 
 
 class RestoreBoxes(AnswerStep):

@@ -12,6 +12,8 @@ from onnxport.processing.image import PICTURE_SIZE
 Size = tuple[int, int]
 """The height and the width of the model's input."""
 Decoded = tuple[Array, Array]
+BoxForm = Literal["corners", "center", "top-left"]
+"""What four numbers are: x1, y1, x2, y2; the centre, the width and the height; or x1, y1, the width and the height."""
 
 
 def corners(centers: Array, sizes: Array) -> Array:
@@ -75,15 +77,53 @@ def decode_ssd(scores: Array, boxes: Array, size: Size) -> Decoded:
     return boxes[0] * np.tile(size[::-1], 2), scores[0, :, 1:]
 
 
-def decode_final(*outputs: Array, columns: list[int], scale: list[float], batched: bool) -> Decoded:
-    """Side by side, the outputs are a table. `columns` are those of x1, y1, x2, y2, the score and the class."""
-    parts = [output[0] if batched else output for output in outputs]
-    table = np.column_stack(parts).astype(np.float32)[:, columns]
+def side_by_side(outputs: Sequence[Array], batched: bool, transposed: Sequence[int]) -> Array:
+    """One table with a row for each box. The outputs at the positions in `transposed` have a column for each."""
+    parts = []
+    for position, output in enumerate(outputs):
+        part = output[0] if batched else output
+        part = part.T if position in transposed else part
+        parts.append(part.reshape(len(part), int(np.prod(part.shape[1:]))))
+    return np.concatenate(parts, 1, dtype=np.float32)
+
+
+def to_corners(boxes: Array, form: str, scale: Sequence[float]) -> Array:
+    """[N, 4] in a `BoxForm` as x1, y1, x2, y2, with x and y multiplied by `scale`."""
+    first, second = boxes[:, :2] * scale, boxes[:, 2:] * scale
+    if form == "center":
+        return corners(first, second)
+    return np.concatenate([first, first + second if form == "top-left" else second], 1)
+
+
+def decode_final(
+    *outputs: Array, columns: list[int], form: str, scale: list[float], batched: bool, transposed: list[int]
+) -> Decoded:
+    """Side by side, the outputs are a table. `columns` are the four of the box, that of the score and the class's."""
+    table = side_by_side(outputs, batched, transposed)[:, columns]
     table = table[np.isfinite(table).all(1) & (table[:, 5] >= 0) & (table[:, 5] < 65536)]
     labels = np.rint(table[:, 5]).astype(int)
     class_scores = np.zeros((len(table), labels.max(initial=0) + 1), np.float32)
     class_scores[np.arange(len(table)), labels] = table[:, 4]
-    return table[:, :4] * np.tile(scale, 2), class_scores
+    return to_corners(table[:, :4], form, scale), class_scores
+
+
+def decode_table(
+    *outputs: Array,
+    columns: list[int],
+    objectness: list[int],
+    scores: tuple[int, int],
+    form: str,
+    scale: list[float],
+    batched: bool,
+    transposed: list[int],
+) -> Decoded:
+    """A table with a score for each class, in the columns from `scores[0]` to before `scores[1]`.
+
+    `columns` are the four of the box. The scores are multiplied by the column in `objectness`, if there is one.
+    """
+    table = side_by_side(outputs, batched, transposed)
+    class_scores = table[:, scores[0] : scores[1]] * table[:, objectness].prod(1, keepdims=True)
+    return to_corners(table[:, columns], form, scale), class_scores
 
 
 def decode_detr(logits: Array, boxes: Array, picture_size: Size) -> Decoded:
@@ -158,12 +198,32 @@ class DecodeSsd(Decode):
     size: Size
 
 
-class DecodeFinal(Decode):
-    function, how = decode_final, "each row already has its corners, score and class"
-    op: Literal["decode_final"] = "decode_final"
+class DecodeRows(Decode):
+    """For outputs that are a table when they stand side by side."""
+
+    function: ClassVar[Callable[..., Any]]
     columns: list[int]
+    form: BoxForm = "corners"
     scale: list[float]
     batched: bool
+    transposed: list[int] = []  # noqa: RUF012
+
+    def describe(self) -> str:
+        box = {"corners": "corners", "center": "centre and size", "top-left": "top left corner and size"}[self.form]
+        units = "" if self.scale == [1, 1] else ", times {:g} for x and {:g} for y".format(*self.scale)
+        return f"decode the boxes: each row has a box's {box} in columns {self.columns[:4]}{units}, {self.how}"
+
+
+class DecodeFinal(DecodeRows):
+    function, how = decode_final, "and its score and class"
+    op: Literal["decode_final"] = "decode_final"
+
+
+class DecodeTable(DecodeRows):
+    function, how = decode_table, "and a score for each class"
+    op: Literal["decode_table"] = "decode_table"
+    objectness: list[int]
+    scores: tuple[int, int]
 
 
 class DecodeDetr(Decode):
@@ -184,4 +244,5 @@ DecodeStep = (
     | DecodeYunet
     | DecodeSsd
     | DecodeFinal
+    | DecodeTable
 )

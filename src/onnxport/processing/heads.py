@@ -25,30 +25,32 @@ def cell_rows(level: Array) -> Array:
     return level.reshape(*level.shape[:2], -1).transpose(0, 2, 1)
 
 
-def yolov8_head(*levels: Array, size: Size, strides: list[int], bins: int) -> Array:
-    """The bins of four sides, and then the class logits. With one bin, it is the distance itself."""
+def yolov8_head(*levels: Array, size: Size, strides: list[int], bins: int, logits: bool) -> Array:
+    """The bins of four sides, and then the classes, as `logits` or as scores. One bin is the distance itself."""
     rows, (cells, stride) = np.concatenate([cell_rows(level) for level in levels], 1), grid_cells(size, strides)
     sides = rows[..., : 4 * bins].reshape(*rows.shape[:2], 4, bins)
     distances = softmax(sides, 3) @ np.arange(bins, dtype=np.float32) if bins > 1 else sides[..., 0]
     centers = (cells + 0.5 + (distances[..., 2:] - distances[..., :2]) / 2) * stride
     boxes = np.concatenate([centers, (distances[..., :2] + distances[..., 2:]) * stride], 2).astype(np.float32)
-    return np.concatenate([boxes, sigmoid(rows[..., 4 * bins :])], 2).transpose(0, 2, 1)
+    scores = sigmoid(rows[..., 4 * bins :]) if logits else rows[..., 4 * bins :]
+    return np.concatenate([boxes, scores], 2).transpose(0, 2, 1)
 
 
-def yolov5_head(*levels: Array, strides: list[int], anchors: list[list[tuple[float, float]]]) -> Array:
+def yolov5_head(*levels: Array, strides: list[int], anchors: list[list[tuple[float, float]]], logits: bool) -> Array:
     """Each anchor has its own centre, size, objectness and classes. Its width and height are in pixels."""
     parts = []
     for level, stride, sizes in zip(levels, strides, anchors, strict=True):
-        rows = sigmoid(level.reshape(len(level), len(sizes), -1, level[0, 0].size).transpose(0, 1, 3, 2))
+        rows = level.reshape(len(level), len(sizes), -1, level[0, 0].size).transpose(0, 1, 3, 2)
+        rows = sigmoid(rows) if logits else rows.copy()
         rows[..., :2] = (2 * rows[..., :2] - 0.5 + grid_cells(level.shape[2:4], [1])[0]) * stride
         rows[..., 2:4] = (2 * rows[..., 2:4]) ** 2 * np.array(sizes)[:, None]
         parts.append(rows.reshape(len(level), -1, rows.shape[3]))
     return np.concatenate(parts, 1)
 
 
-def yolox_head(*levels: Array) -> Array:
+def yolox_head(*levels: Array, logits: bool) -> Array:
     rows = np.concatenate([cell_rows(level) for level in levels], 1)
-    return np.concatenate([rows[..., :4], sigmoid(rows[..., 4:])], 2)
+    return np.concatenate([rows[..., :4], sigmoid(rows[..., 4:])], 2) if logits else rows
 
 
 def nanodet_head(*levels: Array, classes: int) -> list[Array]:
@@ -106,23 +108,37 @@ class Head(AnswerStep):
         return f"do what was cut off the graph: {self.how}"
 
 
-class Yolov8Head(Head):
-    function, how = yolov8_head, "turn each side's bins into its distance from the cell, and take the classes' sigmoid"
+class YoloHead(Head):
+    sigmoid_of: ClassVar[str]
+    logits: bool = True
+    """False where the graph takes the sigmoid itself, as Rockchip's own files do."""
+
+    def describe(self) -> str:
+        first = f"take the sigmoid of {self.sigmoid_of}, then " if self.logits else ""
+        return f"do the head's work on the maps: {first}{self.how}"
+
+
+class Yolov8Head(YoloHead):
+    function, sigmoid_of, how = yolov8_head, "the classes", "turn each side's bins into its distance from the cell"
     op: Literal["yolov8_head"] = "yolov8_head"
     size: Size
     strides: list[int]
     bins: int
 
 
-class Yolov5Head(Head):
-    function, how = yolov5_head, "take the sigmoid, then centre = (2p - 0.5 + cell) x stride and size = (2p)^2 x anchor"
+class Yolov5Head(YoloHead):
+    function, sigmoid_of, how = (
+        yolov5_head,
+        "every value",
+        "centre = (2p - 0.5 + cell) x stride, size = (2p)^2 x anchor",
+    )
     op: Literal["yolov5_head"] = "yolov5_head"
     strides: list[int]
     anchors: list[list[tuple[float, float]]]
 
 
-class YoloxHead(Head):
-    function, how = yolox_head, "take the sigmoid of the objectness and the classes"
+class YoloxHead(YoloHead):
+    function, sigmoid_of, how = yolox_head, "the objectness and the classes", "make a row of each cell"
     op: Literal["yolox_head"] = "yolox_head"
 
 

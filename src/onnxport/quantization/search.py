@@ -11,7 +11,7 @@ from onnxport.core.errors import OnnxportError, RunError, nearest
 from onnxport.core.job import Job
 from onnxport.core.manifest import NO_MEASURE, Budget, Change, Evidence, OutputFigures, Trial
 from onnxport.core.options import Options
-from onnxport.core.options.general import DEFAULT_BUDGET
+from onnxport.core.options.general import DEFAULT_BUDGET, is_quantized
 from onnxport.core.progress import log
 from onnxport.core.running import WHOLE_MODEL, Reference, Sample, SampleResult
 from onnxport.core.source import Loaded
@@ -53,6 +53,10 @@ def search(
     options, calibration = job.options, list[Sample]()
     plan = target.quantization(loaded.model, job, calibration)
     schemes = _chosen(plan.schemes, target, options)
+    if loaded.model.unfit_for_int8:
+        schemes = [scheme for scheme in schemes if not is_quantized(scheme.precision)]
+        if not schemes:
+            raise OnnxportError(*loaded.model.unfit_for_int8)
     references, grounds = loaded.references, None
     if plan.baseline and options.verify:
         references, grounds = against_baseline(plan, references, job)

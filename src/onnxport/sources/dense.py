@@ -34,6 +34,7 @@ DENSE_OPTIONS = IMAGE_OPTIONS | {
     "outputs",
     "classes",
     "decoder",
+    "anchors",
     "score_threshold",
     "iou_threshold",
 }
@@ -60,7 +61,7 @@ def load_dense(
     loaded = Loaded(model, choice, references, files, [CUT_L2_NORM] if job.options.cut_l2_norm else [])
     if replaces and references:
         loaded.own_checks.append(_dequantization_check(references[0], replaces.through(model.interface())))
-    if job.small_format and find_task(choice.name).cut_tail(model, job) and references:
+    if (job.small_format or job.lacking_operators) and find_task(choice.name).cut_tail(model, job) and references:
         # The cut graph becomes the reference, once it and its host steps have given the source's answers.
         cut_graph = _reference(model, scratch_runner(model.onnx, job), job, traced)
         loaded.references = [replace(cut_graph, samples=references[0].samples)]

@@ -200,6 +200,9 @@ class Task:
     def owns(self, port: Output) -> bool:
         return port.task == self.measure
 
+    def settle_shapes(self, model: Model, job: Job) -> None:
+        """Fix the input sizes that are still open, where this task has usual ones."""
+
     def adopt(self, model: Model, port: Output, job: Job) -> None:
         """Make the model's own port the answer, because the user named this task."""
         port.task = port.task or self.measure
@@ -208,7 +211,7 @@ class Task:
         """Refuse host steps that do not go with this task."""
 
     def cut_tail(self, model: Model, job: Job) -> bool:
-        """For a small number format: move the end of the graph that would suffer in it into host steps."""
+        """Move the end of the graph into host steps, if it would suffer in the job's format or its target lacks it."""
         return False
 
     def class_count(self, port: Output, interface: Interface) -> int | None:

@@ -78,6 +78,7 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence
             if grounds := own_evidence(loaded, job):
                 evidence.include(grounds)
         evidence.warnings = job.warnings
+        evidence.doubt(job.doubts)
     for folder, manifest in zip((reference, candidate), manifests, strict=True):
         if manifest and (changed := changed_files(folder, manifest)):
             evidence.warnings.append(f"Changed since the export to {folder.name}: {', '.join(changed)}.")
@@ -168,8 +169,7 @@ def _open_source(model: Any, bundle: Manifest | None, job: Job) -> _Side:
     options = Options.parse(recorded | {name: getattr(job.options, name) for name in job.options.given()})
     static = bundle is not None and target.static_shapes
     own_job = replace(job, target=target.name, options=options, static_shapes=static, precision=target.precisions[0])
-    was_cut = bundle is not None and any(step.name == "cut-head" for step in bundle.steps)
-    own_job.small_format = was_cut or (bundle is not None and bundle.target.precision != "fp32")
+    own_job.small_format = bundle is not None and any(step.name == "cut-head" for step in bundle.steps)
     loaded = source.load(model, own_job)
     candidates = [
         Candidate(name_of(model), each.runner, loaded.precision, each.part, each.interface)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PlainSerializer
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from onnxport.core.options.declare import AnyCase, File, Files, Flag, OptionGroup, Pairs
 
@@ -22,6 +22,10 @@ def _file_stem(name: str) -> str:
     if not re.fullmatch(r"\w[\w.+ -]*", name):
         raise ValueError("this is a file name without a folder or a suffix")
     return name
+
+
+def _as_text(value: Any) -> str:
+    return str(value.tolist() if hasattr(value, "tolist") else value).lower()
 
 
 class TargetOptions(OptionGroup):
@@ -53,9 +57,15 @@ class TaskOptions(OptionGroup):
         str | None,
         AnyCase,
         Flag(
-            "A detector's family: yolov8, yolov5, yolox, nanodet, fastestdet, yunet, ssd or final. Default: found.",
+            "A detector's family, such as yolov8, or the columns of its table, such as x1,y1,x2,y2,score,class. "
+            "Default: found.",
             "NAME",
         ),
+    ] = None
+    anchors: Annotated[
+        str | None,
+        BeforeValidator(_as_text),
+        Flag("For a YOLOv5 file that ends at its maps: yolov5, yolov7, or your own, in pixels.", "W,H,..."),
     ] = None
     score_threshold: Annotated[
         float | None, Field(ge=0, lt=1), Flag("The score above which a box counts. Default: the family's.", "X")

@@ -24,7 +24,7 @@ from onnxport.sources.dense import DENSE_OPTIONS, cut_points, load_dense
 from onnxport.sources.image_options import apply_image_options
 from onnxport.sources.onnx.validity import mend_batch_norms, require_well_formed
 from onnxport.tasks import find_task
-from onnxport.tasks.choice import with_output_shapes
+from onnxport.tasks.choice import named_task, with_output_shapes
 
 
 class _Details(BaseModel):
@@ -45,6 +45,8 @@ def _load(path: Path, job: Job) -> Loaded:
         as_given = not is_cut and not is_mended and file.model.ir_version <= NEWEST_IR_VERSION
         reference = ort_runner(file.path) if as_given else scratch_runner(model.onnx, job)
 
+    if not options.shape and (task := named_task(options)):
+        find_task(task).settle_shapes(model, job)
     if change := fix_shapes(model, job):
         job.record("shape", change)
     apply_image_options(model, job)

@@ -48,6 +48,8 @@ def _next_step(chip: Chip, file: str) -> str:
 
 
 def _build(model: Model, job: Job, folder: Path) -> Built:
+    if model.unfit_for_int8:
+        raise OnnxportError(model.unfit_for_int8[0], "End the graph where boxes and scores are apart, with --outputs.")
     chip, name = find_chip(job.options.chip), job.options.name
     details = _Details(chip=chip.name, opset=model.onnx.opset_imports.get(""))
     advice, unbaked = [_next_step(chip, f"{name}.onnx")], {}

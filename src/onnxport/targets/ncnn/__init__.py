@@ -54,6 +54,9 @@ TARGET = Target(
     calibrates=False,
     reopen=_reopen,
     static_shapes=True,
+    lacking_operators=frozenset(
+        {"TopK", "NonMaxSuppression", "NonZero", "ArgMax", "Gather", "GatherElements", "GatherND"}
+    ),
     check=_check,
     explain_difference=partial(first_wrong_node, build_bundle, "fp32"),
     check_options=_check_options,

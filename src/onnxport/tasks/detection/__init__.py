@@ -1,7 +1,6 @@
 """Object detection: boxes in a picture or in a point cloud, each with a class and a score."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -14,10 +13,10 @@ from onnxport.core.options import Options
 from onnxport.core.panels import Gallery, Panel
 from onnxport.core.running import Run, Tensors
 from onnxport.core.stages import answer_of
-from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.processing import Array
 from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
 from onnxport.processing.decoders import DecodeDetr
+from onnxport.processing.heads import Head
 from onnxport.processing.rotated_boxes import RotatedNms
 from onnxport.tasks.base import Agreement, Comparison, Result, ResultFile, Summary, Task
 from onnxport.tasks.classes import class_entry, class_name, stated_classes
@@ -34,8 +33,9 @@ from onnxport.tasks.detection.drawing import crop, with_boxes
 from onnxport.tasks.detection.families import Family
 from onnxport.tasks.detection.graph import input_size
 from onnxport.tasks.detection.head import cut_head
-from onnxport.tasks.detection.recognition import find_family, looks_like_a_detector, recognise, usual_size
+from onnxport.tasks.detection.recognition import looks_like_a_detector, recognise
 from onnxport.tasks.detection.results import box_files, box_summary
+from onnxport.tasks.detection.sizes import settle_size
 from onnxport.tasks.drawing import data_address
 from onnxport.tasks.graphs import picture_input
 
@@ -48,7 +48,7 @@ class Detection(Task):
     takes = "one picture as its input"
     answers_decide = prepares_pictures = True
     default_budget = 0.85
-    options = frozenset({"decoder", "score_threshold", "iou_threshold"})
+    options = frozenset({"decoder", "anchors", "score_threshold", "iou_threshold"})
     metric = MeanAveragePrecision
     answer_form = "boxes"
 
@@ -67,35 +67,38 @@ class Detection(Task):
         """All the outputs make the answer together. The first holds the names of the classes."""
         return port.key == interface.outputs[0].key and picture_input(interface) is not None
 
+    def settle_shapes(self, model: Model, job: Job) -> None:
+        if picture_input(model.interface()):
+            settle_size(model, job)
+
     def adopt(self, model: Model, port: Output, job: Job) -> None:
+        settle_size(model, job)
         options, source = job.options, model.interface().inputs[0]
-        named = find_family(options.decoder) if options.decoder else None
-        size = input_size(source) or usual_size(model, named)
-        family, decode = recognise(model, source, size, job)
-        if input_size(source) is None:
-            job.warn(
-                "The file leaves its size open, so it was fixed at {}x{} (height x width). See --shape.".format(*size)
-            )
-            shape = Options.parse({"shape": {source.name: size}})
-            job.record("shape", fix_shapes(model, replace(job, options=shape)) or "")
-        model.inputs[0] = _prepared(model.interface().inputs[0], family, options)
-        threshold = family.score_threshold if options.score_threshold is None else options.score_threshold
-        overlap = options.iou_threshold or family.iou_threshold
-        keep = NonMaxSuppression(score_threshold=threshold, iou_threshold=overlap, max_boxes=_MAX_BOXES)
-        model.postprocess = [decode, keep, RestoreBoxes()]
+        size = input_size(source)
+        assert size is not None
+        detector = recognise(model, source, size, job)
+        family = detector.family
+        model.inputs[0] = _prepared(source, family, options)
+        keep = NonMaxSuppression(
+            score_threshold=family.score_threshold if options.score_threshold is None else options.score_threshold,
+            iou_threshold=options.iou_threshold or (None if detector.is_filtered else family.iou_threshold),
+            max_boxes=_MAX_BOXES,
+        )
+        model.postprocess = [*detector.steps, keep, RestoreBoxes()]
         for output in model.outputs:
             output.task = None
         names = stated_classes(model.onnx.metadata_props) or list(family.classes)
-        port.classes = names if names and decode.classes in (None, len(names)) else None
-        job.record("decoder", f"{'took' if named else 'recognised'} the family {family.name}")
-        if family.name == "final" and "names" not in model.onnx.metadata_props and not (options.mean or options.std):
+        port.classes = names if names and count_of_classes(model.interface()) in (None, len(names)) else None
+        columns = f", with the columns {detector.columns}" if detector.columns else ""
+        job.record("decoder", f"{'took' if options.decoder else 'recognised'} the family {family.name}{columns}")
+        if not detector.knows_its_family and source.dtype != "uint8" and not (options.mean or options.std):
             job.warn(
                 "Final boxes do not show a model's family, so it is assumed to expect YOLO's RGB pixels divided by 255."
             )
 
     def cut_tail(self, model: Model, job: Job) -> bool:
-        """DETR's boxes and scores are apart already, and share no scale."""
-        return not isinstance(model.postprocess[0], DecodeDetr) and cut_head(model, job)
+        """DETR's boxes and scores are apart already, and so are those of a graph that ends at its maps."""
+        return not isinstance(model.postprocess[0], DecodeDetr | Head) and cut_head(model, job)
 
     def class_count(self, port: Output, interface: Interface) -> int | None:
         """--classes alone does not make a model a detector."""

@@ -1,6 +1,10 @@
-"""Cutting off the tail that only decodes. In int8 it would give boxes of hundreds of pixels and scores one scale."""
+"""Cutting off the tail that only decodes.
 
-from dataclasses import dataclass
+In int8 it would give boxes of hundreds of pixels and scores one scale, and many runtimes have no top-k or NMS.
+"""
+
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -8,156 +12,166 @@ import numpy as np
 from onnxport.core.interface import Output
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.running import Tensors
+from onnxport.passes.constants import array_of, input_of, size_along
 from onnxport.passes.cut import cut
+from onnxport.passes.graph import is_op
+from onnxport.passes.precision.formats import already_quantized
 from onnxport.processing import Array, HostAnswerStep, decoders, heads, run_calls
-from onnxport.processing.boxes import CANDIDATES, CLASS_SCORES, NonMaxSuppression
-from onnxport.processing.decoders import Decode, Size, grid_cells
+from onnxport.processing.boxes import CANDIDATES, NonMaxSuppression
+from onnxport.processing.decoders import DecodeRows, DecodeStep, grid_cells
 from onnxport.processing.heads import HeadStep
-from onnxport.tasks.detection.graph import generated_picture, input_size, split_tail, tensors_for
+from onnxport.tasks.detection.graph import input_size
+from onnxport.tasks.detection.tail import SELECTING, Tail, open_tail, simplified
+from onnxport.tasks.detection.yolo_heads import HeadGuess, head_guesses
 
-_SAME = 1e-4
 _SSD_VARIANCES = (0.1, 0.2)
 
 
-@dataclass(frozen=True)
-class _Seen:
-    """The last convolutions' outputs and the source's, for one picture."""
-
-    levels: list[list[str]]
-    tensors: Tensors
-    size: Size
-
-    @property
-    def maps(self) -> list[Array]:
-        return [heads.join_channels(*(self.tensors[name] for name in level)) for level in self.levels]
-
-    @property
-    def strides(self) -> list[int]:
-        return [round(self.size[0] / level.shape[2]) for level in self.maps]
-
-
 def cut_head(model: Model, job: Job) -> bool:
-    decode = model.postprocess[0]
-    assert isinstance(decode, Decode)
+    """For a small number format, or a target that lacks one of the tail's operators. Returns whether it was cut."""
+    decode, keep, *rest = model.postprocess
+    assert isinstance(decode, DecodeStep)
+    assert isinstance(keep, NonMaxSuppression)
     source = model.interface().inputs[0]
-    size, last = input_size(source), split_tail(model.onnx.graph, decode.inputs)[0]
+    size = input_size(source)
     assert size is not None
-    names = [str(value.name) for value in last]
-    (tensors,) = tensors_for(model, [*names, *decode.inputs], source, [generated_picture(size)], job)
-    levels: dict[tuple[int, ...], list[str]] = {}
-    for name in names:
-        levels.setdefault(tensors[name].shape[2:], []).append(name)
-    seen = _Seen(list(levels.values()), tensors, size)
-    steps = (
-        _steps_for_final(seen, decode, model)
-        if isinstance(decode, decoders.DecodeFinal)
-        else _steps(seen, decode, model)
-    )
-    if not names or steps is None:
-        job.warn(
-            "This detector's head has an unusual form, so it was not cut off. "
-            "fp16 or int8 may lose its scores or displace its boxes."
+    with open_tail(model, simplified(model, job), decode.inputs, source, size, job) as tail:
+        if not job.small_format and not tail.operators & job.lacking_operators:
+            return False
+        steps = (
+            (_with_the_same_boxes(tail, decode, keep) or _with_the_same_outputs(tail, decode, keep))
+            if tail.levels
+            else None
         )
+    if steps is None:
+        if _joins_boxes_and_scores(decode, tail) and not already_quantized(model.onnx):
+            model.unfit_for_int8 = (
+                "This detector's head has an unusual form and cannot be cut off. In int8 its scores would share one "
+                "scale with its boxes or its class numbers, and round to zero.",
+                "Use --precision fp16, or end the graph where boxes and scores are still apart, with --outputs.",
+            )
         return False
+    head = steps[0]
+    assert isinstance(head, heads.Head)
     classes = model.outputs[0].classes
-    job.record("cut-head", cut(model, [], [name for level in seen.levels for name in level], job))
+    job.record("cut-head", cut(model, [], [name for level in head.levels for name in level], job))
     model.outputs = [Output(name=port.name) for port in model.outputs]
-    model.outputs[0].classes, model.postprocess = classes, steps
+    model.outputs[0].classes, model.postprocess = classes, [*steps, *rest]
     return True
 
 
-def _steps(seen: _Seen, decode: Decode, model: Model) -> list[HostAnswerStep] | None:
-    """With the head's step in front, if that gives the source's outputs again."""
+def _joins_boxes_and_scores(decode: DecodeStep, tail: Tail) -> bool:
+    """Whether the output that holds the scores also holds pixels or class numbers."""
+    if isinstance(decode, decoders.DecodeYolov8 | decoders.DecodeYolov5):
+        return decode.scale == [1, 1]
+    if not isinstance(decode, DecodeRows):
+        return False
+    owners = []
+    for position, name in enumerate(decode.inputs):
+        part = decoders.side_by_side([tail.tensors[name]], decode.batched, [0] if position in decode.transposed else [])
+        owners += [name] * part.shape[1]
+    large = decode.columns[5:] + (decode.columns[:4] if decode.scale == [1, 1] else [])
+    score = decode.scores[0] if isinstance(decode, decoders.DecodeTable) else decode.columns[4]
+    return owners[score] in {owners[column] for column in large}
+
+
+def _with_the_same_boxes(tail: Tail, decode: DecodeStep, keep: NonMaxSuppression) -> list[HostAnswerStep] | None:
+    """A YOLO head behind any table, with the host's NMS in place of the graph's top-k or NMS."""
+    if not isinstance(decode, DecodeRows | decoders.DecodeYolov8 | decoders.DecodeYolov5):
+        return None
+    for guess in head_guesses(tail):
+        if decode.classes not in (None, guess.classes) or not guess.explains(decode):
+            continue
+        head, dense = guess.steps(decode)
+        renamed = head.model_copy(update={"outputs": decode.inputs})
+        if len(decode.inputs) == 1 and type(dense) is type(decode) and _gives_the_outputs(renamed, tail):
+            return [renamed, decode, keep]
+        for ours in _selections(guess, decode, keep):
+            if guess.gives_the_same(decode, keep, ours):
+                return [head, dense, ours]
+    return None
+
+
+def _selections(guess: HeadGuess, decode: DecodeStep, keep: NonMaxSuppression) -> Iterator[NonMaxSuppression]:
+    """The ways in which the graph, and then `keep`, may choose their boxes."""
+    tail, least_score, overlap, most = guess.tail, keep.score_threshold, keep.iou_threshold, keep.max_boxes
+    for node in tail.nodes:
+        if is_op(node, "Greater", "GreaterOrEqual") and 0 < (bar := _number(array_of(node.inputs[1])) or 0) < 1:
+            least_score = max(least_score, bar)
+        if is_op(node, "NonMaxSuppression"):
+            count, iou, score = (_number(array_of(input_of(node, index))) for index in (2, 3, 4))
+            least_score, overlap = max(least_score, score or 0), min(overlap or 1, iou or 0)
+            if count and size_along(node.inputs[1], 1) == 1:  # With several classes, the limit is for each.
+                most = min(most, int(count))
+    if tail.operators & SELECTING:
+        outputs = [tail.tensors, *(scene.outputs for scene in guess.scenes)]
+        rows = {len(run_calls(decode.answer_calls(), each)[CANDIDATES]) for each in outputs}
+        most = min(most, *rows) if len(rows) == 1 else most
+    for every_class, class_agnostic in product((False, True), repeat=2):
+        yield NonMaxSuppression(
+            score_threshold=least_score,
+            iou_threshold=overlap,
+            max_boxes=most,
+            every_class=every_class,
+            class_agnostic=class_agnostic,
+        )
+
+
+def _number(constant: Array | None) -> float | None:
+    return float(f"{constant.item():.6g}") if constant is not None and constant.size == 1 else None
+
+
+def _with_the_same_outputs(tail: Tail, decode: DecodeStep, keep: NonMaxSuppression) -> list[HostAnswerStep] | None:
+    """The head of a family whose outputs have one form."""
+    names: dict[str, Any] = {"levels": tail.levels, "outputs": decode.inputs}
+    head: HeadStep
+    match decode:
+        case decoders.DecodeYolox():
+            head = heads.YoloxHead(**names)
+        case decoders.DecodeNanodet():
+            head = heads.NanodetHead(**names, classes=decode.classes or 0)
+        case decoders.DecodeFastestdet():
+            head = heads.FastestdetHead(**names)
+        case decoders.DecodeYunet():
+            head = heads.YunetHead(**names)
+        case decoders.DecodeSsd() if priors := _priors(tail, decode.inputs[1], 5 + (decode.classes or 0)):
+            head = heads.SsdHead(**names, **priors, variances=_SSD_VARIANCES)
+        case _:
+            return None
+    return [head, decode, keep] if _gives_the_outputs(head, tail) else None
+
+
+def _gives_the_outputs(head: HeadStep, tail: Tail) -> bool:
     try:
         with np.errstate(all="ignore"):
-            head = _head_for(decode, seen)
-            again = run_calls(head.answer_calls(), seen.tensors)
-            same = all(_close(again[name], seen.tensors[name]) for name in decode.inputs)
+            again = run_calls(head.answer_calls(), tail.tensors)
     except (ValueError, IndexError, TypeError, ZeroDivisionError):  # Its maps have other shapes than the family's.
-        return None
-    return [head, *model.postprocess] if same else None
-
-
-def _close(ours: Array, theirs: Array) -> bool:
-    return ours.shape == theirs.shape and np.allclose(
-        ours, theirs, rtol=10 * _SAME, atol=_SAME * np.clip(np.abs(theirs).max(), 0.01, 10)
-    )
-
-
-def _head_for(decode: Decode, seen: _Seen) -> HeadStep:
-    names: dict[str, Any] = {"levels": seen.levels, "outputs": decode.inputs}
-    classes = decode.classes or 0
-    match decode:
-        case decoders.DecodeYolov8():
-            bins = (seen.maps[0].shape[1] - classes) // 4
-            return heads.Yolov8Head(**names, size=seen.size, strides=seen.strides, bins=bins)
-        case decoders.DecodeYolov5():
-            return heads.Yolov5Head(
-                **names, strides=seen.strides, anchors=_anchors(seen, decode.inputs[0], 5 + classes)
-            )
-        case decoders.DecodeYolox():
-            return heads.YoloxHead(**names)
-        case decoders.DecodeNanodet():
-            return heads.NanodetHead(**names, classes=classes)
-        case decoders.DecodeFastestdet():
-            return heads.FastestdetHead(**names)
-        case decoders.DecodeYunet():
-            return heads.YunetHead(**names)
-    return heads.SsdHead(**names, **_priors(seen, decode.inputs[1], 5 + classes), variances=_SSD_VARIANCES)
+        return False
+    limit = 2e-3 if tail.tensors[tail.levels[0][0]].itemsize < 4 else 1e-4
+    for name in head.outputs:
+        ours, theirs = again[name], tail.tensors[name].astype(np.float32)
+        reach = limit * np.clip(np.abs(theirs).max(), 0.01, 10)
+        if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=10 * limit, atol=reach):
+            return False
+    return True
 
 
 def _rounded(values: Array) -> list[Any]:
     return list(np.vectorize(lambda value: float(f"{value:.7g}"))(values).tolist())
 
 
-def _anchors(seen: _Seen, output: str, columns: int) -> list[Any]:
-    """Exporters hold them in many forms, so they are measured: a size over what an anchor of one pixel gives."""
-    counts = [level.shape[1] // columns for level in seen.maps]
-    unit = heads.yolov5_head(*seen.maps, strides=seen.strides, anchors=[[(1.0, 1.0)] * count for count in counts])
-    ratios = seen.tensors[output][0, :, 2:4] / unit[0, :, 2:4]
-    ends = np.cumsum([count * level[0, 0].size for count, level in zip(counts, seen.maps, strict=True)])
-    parts = zip(np.split(ratios, ends[:-1]), counts, strict=True)
-    return [_rounded(np.nanmedian(part.reshape(count, -1, 2), 1)) for part, count in parts]
-
-
-def _priors(seen: _Seen, output: str, columns: int) -> dict[str, Any]:
-    """Measured in the same way: each box with its offsets undone."""
-    steps, priors, start = [], [], 0
-    for level in seen.maps:
-        count, cells = level.shape[1] // columns, level[0, 0].size
-        offsets = heads.cell_rows(level)[0, :, -4 * count :].reshape(cells, count, 4).astype(np.float64)
-        boxes = seen.tensors[output][0, start : (start := start + cells * count)].reshape(cells, count, 4)
+def _priors(tail: Tail, output: str, columns: int) -> dict[str, Any] | None:
+    """Exporters hold them in many forms, so they are measured: each box with its offsets undone."""
+    maps = [heads.join_channels(*(tail.tensors[name] for name in level)) for level in tail.levels]
+    counts = [level.shape[1] // columns * level[0, 0].size for level in maps]
+    if not all(counts) or sum(counts) != tail.tensors[output].shape[1]:
+        return None
+    steps, priors = [], []
+    for level, found in zip(maps, np.split(tail.tensors[output][0], np.cumsum(counts)[:-1]), strict=True):
+        boxes = found.reshape(level[0, 0].size, -1, 4)
+        offsets = heads.cell_rows(level)[0, :, -boxes[0].size :].reshape(boxes.shape).astype(np.float64)
         sizes = np.median((boxes[..., 2:] - boxes[..., :2]) / np.exp(_SSD_VARIANCES[1] * offsets[..., 2:]), 0)
         centers = (boxes[..., :2] + boxes[..., 2:]) / 2 - _SSD_VARIANCES[0] * offsets[..., :2] * sizes
         steps.append(_rounded(np.median(centers / (grid_cells(level.shape[2:4], [1])[0][:, None] + 0.5), (0, 1))))
         priors.append(_rounded(sizes))
     return {"steps": steps, "priors": priors}
-
-
-def _steps_for_final(seen: _Seen, decode: Decode, model: Model) -> list[HostAnswerStep] | None:
-    """A YOLOv8 head behind a top-k, as in YOLO26. Its best boxes must be those that the graph picks."""
-    _, keep, *rest = model.postprocess
-    operators = {node.op_type for node in split_tail(model.onnx.graph, decode.inputs)[1]}
-    if (
-        "NonMaxSuppression" in operators
-        or not isinstance(keep, NonMaxSuppression)
-        or any(len(level) != 2 for level in seen.levels)
-    ):
-        return None
-    bins, classes = (seen.tensors[name].shape[1] for name in seen.levels[0])
-    head = heads.Yolov8Head(levels=seen.levels, outputs=["head"], size=seen.size, strides=seen.strides, bins=bins // 4)
-    dense = decoders.DecodeYolov8(inputs=["head"], classes=classes, transposed=False, scale=[1, 1])
-    try:
-        ours = run_calls([*head.answer_calls(), *dense.answer_calls()], seen.tensors)
-    except (ValueError, IndexError):
-        return None
-    theirs = run_calls(decode.answer_calls(), seen.tensors)
-    places = np.abs(theirs[CANDIDATES][:, None] - ours[CANDIDATES]).max(2).argmin(1)
-    labels = theirs[CLASS_SCORES].argmax(1)
-    same = len(places) and labels.max() < classes and _close(ours[CANDIDATES][places], theirs[CANDIDATES])
-    return (
-        [head, dense, keep, *rest]
-        if same and _close(ours[CLASS_SCORES][places, labels], theirs[CLASS_SCORES].max(1))
-        else None
-    )

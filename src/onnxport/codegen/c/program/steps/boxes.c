@@ -19,16 +19,19 @@ static double box_iou(const float *a, const float *b) {
 }
 
 Tensor step_non_max_suppression(Workspace *work, Tensor candidates, Tensor class_scores, double score_threshold,
-                                double iou_threshold, size_t max_boxes) {
+                                double iou_threshold, size_t max_boxes, bool every_class, bool class_agnostic) {
     REQUIRE(work, candidates.rank == 2 && class_scores.rank == 2 && candidates.shape[0] == class_scores.shape[0]);
     REQUIRE(work, candidates.shape[1] >= 4 && class_scores.shape[1] > 0);
     size_t fields = candidates.shape[1], classes = class_scores.shape[1], width = fields + 2, count = 0, kept = 0;
     const float *boxes = tensor_as(work, candidates, TYPE_FLOAT32).data;
     const float *scores = tensor_as(work, class_scores, TYPE_FLOAT32).data;
-    Ranked *ranked = work_take(work, candidates.shape[0], sizeof *ranked);
+    size_t room = every_class ? 0 : candidates.shape[0];
+    for (size_t at = 0; every_class && at < candidates.shape[0] * classes; at++) room += scores[at] > (float)score_threshold;
+    Ranked *ranked = work_take(work, room, sizeof *ranked);
     for (size_t i = 0; i < candidates.shape[0]; i++) {
-        size_t best = i * classes + best_index(scores + i * classes, classes, 1);
-        if (scores[best] > (float)score_threshold) ranked[count++] = (Ranked){scores[best], best};
+        size_t first = i * classes + (every_class ? 0 : best_index(scores + i * classes, classes, 1));
+        for (size_t at = first; at < first + (every_class ? classes : 1); at++)
+            if (scores[at] > (float)score_threshold) ranked[count++] = (Ranked){scores[at], at};
     }
     sort_best_first(ranked, count);
 
@@ -42,7 +45,7 @@ Tensor step_non_max_suppression(Workspace *work, Tensor candidates, Tensor class
         memcpy(row + 6, box + 4, (fields - 4) * sizeof *row);
         bool stays = all_finite(row, width);
         for (const float *better = rows; stays && better < row; better += width)
-            stays = !(better[5] == row[5] && box_iou(better, row) > iou_threshold);
+            stays = !((class_agnostic || better[5] == row[5]) && box_iou(better, row) > iou_threshold);
         kept += stays;
     }
     return tensor_of(rows, TYPE_FLOAT32, SHAPE(kept, width));

@@ -4,9 +4,10 @@
 
 #include "steps/image.h"
 
-/* Best first. A box is dropped if it overlaps a better one of its class, unless `iou_threshold` is NAN. */
+/* Best first. A box is dropped if it overlaps a better one of its class, or of any class with `class_agnostic`.
+   None is dropped if `iou_threshold` is NAN. A candidate counts with its best class, or with `every_class`. */
 Tensor step_non_max_suppression(Workspace *work, Tensor candidates, Tensor class_scores, double score_threshold,
-                                double iou_threshold, size_t max_boxes);
+                                double iou_threshold, size_t max_boxes, bool every_class, bool class_agnostic);
 /* From the pixels of the model's input to those of the picture, in place. Boxes end at its edges. */
 Tensor step_restore_boxes(Tensor detections, Placement placement, Size picture_size);
 

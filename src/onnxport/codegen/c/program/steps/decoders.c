@@ -165,43 +165,81 @@ void step_decode_ssd(Workspace *work, Tensor scores, Tensor boxes, Size size, Te
     copy_columns(work, classes, 1, classes.width - 1, class_scores);
 }
 
-/* Column `column` of the outputs side by side, as the first value of each row. */
-static Rows table_column(Workspace *work, Tensors outputs, size_t column, bool batched) {
+/* The outputs as one table, with a row for each box. */
+static Rows side_by_side(Workspace *work, Tensors outputs, bool batched, Numbers transposed) {
+    Rows table = {NULL, 0, 0}, *parts = work_take(work, outputs.count, sizeof *parts);
+    bool *turned = work_take_zeros(work, outputs.count, sizeof *turned);
+    for (size_t i = 0; i < transposed.count; i++) {
+        REQUIRE(work, transposed.at[i] < (double)outputs.count);
+        turned[(size_t)transposed.at[i]] = true;
+    }
     for (size_t i = 0; i < outputs.count; i++) {
         Tensor part = outputs.at[i];
-        int axes = part.rank - batched;
-        REQUIRE(work, (axes == 1 || axes == 2) && (!batched || part.shape[0] > 0));
-        size_t count = part.shape[batched], width = axes == 2 ? part.shape[batched + 1] : 1;
-        if (column < width)
-            return (Rows){(float *)tensor_as(work, part, TYPE_FLOAT32).data + (count ? column : 0), count, width};
-        column -= width;
+        REQUIRE(work, part.rank > batched && (!batched || part.shape[0] > 0) && (!turned[i] || part.rank == batched + 2));
+        size_t first = part.shape[batched], rest = 1;
+        for (int axis = batched + 1; axis < part.rank; axis++) rest *= part.shape[axis];
+        parts[i] = (Rows){tensor_as(work, part, TYPE_FLOAT32).data, turned[i] ? rest : first, turned[i] ? first : rest};
+        REQUIRE(work, parts[i].count == parts[0].count);
+        table.count = parts[i].count;
+        table.width += parts[i].width;
     }
-    work_fail(work, "The outputs have too few columns for boxes, scores and classes.");
+    table.data = work_take(work, table.count, table.width * sizeof(float));
+    for (size_t i = 0, start = 0; i < outputs.count; start += parts[i++].width)
+        for (size_t row = 0; row < table.count; row++)
+            for (size_t k = 0; k < parts[i].width; k++)
+                row_at(table, row)[start + k] = turned[i] ? parts[i].data[k * table.count + row] : row_at(parts[i], row)[k];
+    return table;
 }
 
-void step_decode_final(Workspace *work, Tensors outputs, Numbers columns, Numbers scale, bool batched,
-                       Tensor *candidates, Tensor *class_scores) {
-    Rows fields[6];
+static void require_columns(Workspace *work, Rows table, Numbers columns) {
+    for (size_t k = 0; k < columns.count; k++)
+        if (!(columns.at[k] < (double)table.width))
+            work_fail(work, "The outputs have too few columns for boxes, scores and classes.");
+}
+
+static void set_from_columns(float *box, const float *row, Numbers columns, Form form, Numbers scale) {
+    double values[4];
+    for (size_t k = 0; k < 4; k++) values[k] = row[(size_t)columns.at[k]] * scale.at[k % 2];
+    for (size_t k = 0; k < 4; k++) box[k] = (float)(form == FORM_TOP_LEFT && k >= 2 ? values[k - 2] + values[k] : values[k]);
+    if (form == FORM_CENTER) set_corners(box, values[0], values[1], values[2], values[3]);
+}
+
+void step_decode_final(Workspace *work, Tensors outputs, Numbers columns, Form form, Numbers scale, bool batched,
+                       Numbers transposed, Tensor *candidates, Tensor *class_scores) {
+    Rows table = side_by_side(work, outputs, batched, transposed);
     REQUIRE(work, columns.count == 6);
-    for (size_t k = 0; k < 6; k++) {
-        fields[k] = table_column(work, outputs, (size_t)columns.at[k], batched);
-        REQUIRE(work, fields[k].count == fields[0].count);
+    require_columns(work, table, columns);
+    size_t classes = 1, count = 0;
+    for (size_t i = 0; i < table.count; i++) {
+        float fields[6];
+        for (size_t k = 0; k < 6; k++) fields[k] = row_at(table, i)[(size_t)columns.at[k]];
+        if (!all_finite(fields, 6) || fields[5] < 0 || fields[5] >= 65536) continue;
+        if (rintf(fields[5]) >= (float)classes) classes = (size_t)rintf(fields[5]) + 1;
+        memmove(row_at(table, count++), row_at(table, i), table.width * sizeof(float));
     }
-    Rows table = {work_take(work, fields[0].count, 6 * sizeof(float)), 0, 6};
-    size_t classes = 1;
-    for (size_t i = 0; i < fields[0].count; i++) {
-        float *row = row_at(table, table.count);
-        for (size_t k = 0; k < 6; k++) row[k] = *row_at(fields[k], i);
-        if (!all_finite(row, 6) || row[5] < 0 || row[5] >= 65536) continue;
-        if ((row[5] = rintf(row[5])) >= (float)classes) classes = (size_t)row[5] + 1;
-        table.count++;
-    }
-    Rows boxes = new_rows(work, table.count, 4, candidates), scores = new_rows(work, table.count, classes, class_scores);
+    Rows boxes = new_rows(work, count, 4, candidates), scores = new_rows(work, count, classes, class_scores);
     memset(scores.data, 0, tensor_bytes(*class_scores));
+    for (size_t i = 0; i < count; i++) {
+        const float *row = row_at(table, i);
+        set_from_columns(row_at(boxes, i), row, columns, form, scale);
+        row_at(scores, i)[(size_t)rintf(row[(size_t)columns.at[5]])] = row[(size_t)columns.at[4]];
+    }
+}
+
+void step_decode_table(Workspace *work, Tensors outputs, Numbers columns, Numbers objectness, Numbers scores, Form form,
+                       Numbers scale, bool batched, Numbers transposed, Tensor *candidates, Tensor *class_scores) {
+    Rows table = side_by_side(work, outputs, batched, transposed);
+    REQUIRE(work, columns.count == 4 && scores.count == 2 && scores.at[0] < scores.at[1]);
+    require_columns(work, table, columns);
+    require_columns(work, table, objectness);
+    require_columns(work, table, NUMBERS(scores.at[1] - 1));
+    size_t first = (size_t)scores.at[0], classes = (size_t)scores.at[1] - first;
+    Rows boxes = new_rows(work, table.count, 4, candidates), found = new_rows(work, table.count, classes, class_scores);
     for (size_t i = 0; i < table.count; i++) {
         const float *row = row_at(table, i);
-        for (size_t k = 0; k < 4; k++) row_at(boxes, i)[k] = (float)(row[k] * scale.at[k % 2]);
-        row_at(scores, i)[(size_t)row[5]] = row[4];
+        float factor = objectness.count ? row[(size_t)objectness.at[0]] : 1;
+        set_from_columns(row_at(boxes, i), row, columns, form, scale);
+        for (size_t c = 0; c < classes; c++) row_at(found, i)[c] = row[first + c] * factor;
     }
 }
 

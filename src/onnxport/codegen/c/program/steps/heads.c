@@ -27,14 +27,17 @@ Level step_join_channels(Workspace *work, Tensors maps) {
     return level;
 }
 
-/* Marks the cells whose sigmoid may be above the threshold. It errs towards marking: NMS makes the exact comparison. */
-static void mark_above(Plane plane, size_t count, double threshold, uint8_t *restrict marks) {
-    double share = fmin(threshold, 0.99), logit = share > 0 ? log(share / (1 - share)) - 1e-3 : -INFINITY;
+static float score_of(float value, bool is_logit) { return is_logit ? sigmoid(value) : value; }
+
+/* Marks the cells whose score may be above the threshold. It errs towards marking: NMS makes the exact comparison. */
+static void mark_above(Plane plane, size_t count, bool logits, double threshold, uint8_t *restrict marks) {
+    double share = fmin(threshold, 0.99), bar = share - 1e-3;
+    if (logits) bar = share > 0 ? log(share / (1 - share)) - 1e-3 : -INFINITY;
     if (plane.codes) {
-        int8_t least = (int8_t)fmin(fmax(ceil(logit / plane.scale) + plane.zero_point, INT8_MIN), INT8_MAX);
+        int8_t least = (int8_t)fmin(fmax(ceil(bar / plane.scale) + plane.zero_point, INT8_MIN), INT8_MAX);
         for (size_t i = 0; i < count; i++) marks[i] |= plane.codes[i] >= least;
     } else {
-        for (size_t i = 0; i < count; i++) marks[i] |= plane.values[i] >= (float)logit;
+        for (size_t i = 0; i < count; i++) marks[i] |= plane.values[i] >= (float)bar;
     }
 }
 
@@ -54,13 +57,14 @@ static size_t count_cells(Workspace *work, Levels levels, size_t least) {
     return count;
 }
 
-Tensor step_yolov8_head(Workspace *work, Levels levels, Numbers strides, size_t bins, double score_threshold) {
+Tensor step_yolov8_head(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits,
+                        double score_threshold) {
     REQUIRE(work, strides.count == levels.count && bins > 0);
     size_t total = count_cells(work, levels, 4 * bins), classes = levels.at[0].channels - 4 * bins;
     uint8_t *marks = work_take_zeros(work, total, 1);
     for (size_t i = 0, start = 0; i < levels.count; start += cells_of(levels.at[i++]))
         for (size_t c = 0; c < classes; c++)
-            mark_above(levels.at[i].planes[4 * bins + c], cells_of(levels.at[i]), score_threshold, marks + start);
+            mark_above(levels.at[i].planes[4 * bins + c], cells_of(levels.at[i]), logits, score_threshold, marks + start);
 
     size_t kept = count_marks(marks, total);
     Tensor result = tensor_new(work, TYPE_FLOAT32, SHAPE(1, 4 + classes, kept));
@@ -79,14 +83,15 @@ Tensor step_yolov8_head(Workspace *work, Levels levels, Numbers strides, size_t 
                 to[k * kept] = (float)((middle + (distance[k + 2] - distance[k]) / 2) * strides.at[i]);
                 to[(k + 2) * kept] = (float)((distance[k] + distance[k + 2]) * strides.at[i]);
             }
-            for (size_t c = 0; c < classes; c++) to[(4 + c) * kept] = sigmoid(value_at(level, 4 * bins + c, cell));
+            for (size_t c = 0; c < classes; c++) to[(4 + c) * kept] = score_of(value_at(level, 4 * bins + c, cell), logits);
             to++;
         }
     }
     return result;
 }
 
-Tensor step_yolov5_head(Workspace *work, Levels levels, Numbers strides, Table anchors, double score_threshold) {
+Tensor step_yolov5_head(Workspace *work, Levels levels, Numbers strides, Table anchors, bool logits,
+                        double score_threshold) {
     REQUIRE(work, strides.count == levels.count && anchors.count == levels.count && anchors.at[0].count >= 2);
     size_t fields = levels.at[0].channels / (anchors.at[0].count / 2), total = 0;
     for (size_t i = 0; i < levels.count; i++) {
@@ -97,7 +102,7 @@ Tensor step_yolov5_head(Workspace *work, Levels levels, Numbers strides, Table a
     uint8_t *marks = work_take_zeros(work, total, 1);
     for (size_t i = 0, start = 0; i < levels.count; i++)
         for (size_t first = 0; first < levels.at[i].channels; first += fields, start += cells_of(levels.at[i]))
-            mark_above(levels.at[i].planes[first + 4], cells_of(levels.at[i]), score_threshold, marks + start);
+            mark_above(levels.at[i].planes[first + 4], cells_of(levels.at[i]), logits, score_threshold, marks + start);
 
     Tensor result = tensor_new(work, TYPE_FLOAT32, SHAPE(1, count_marks(marks, total), fields));
     float *row = result.data;
@@ -106,7 +111,7 @@ Tensor step_yolov5_head(Workspace *work, Levels levels, Numbers strides, Table a
         for (size_t anchor = 0; anchor * fields < level.channels; anchor++) {
             for (size_t cell = 0; cell < cells_of(level); cell++) {
                 if (!*marks++) continue;
-                for (size_t k = 0; k < fields; k++) row[k] = sigmoid(value_at(level, anchor * fields + k, cell));
+                for (size_t k = 0; k < fields; k++) row[k] = score_of(value_at(level, anchor * fields + k, cell), logits);
                 for (size_t k = 0; k < 2; k++) {
                     row[k] = (float)((2 * row[k] - 0.5 + (k ? cell / level.width : cell % level.width)) * strides.at[i]);
                     row[k + 2] = (float)(4 * row[k + 2] * row[k + 2] * anchors.at[i].at[2 * anchor + k]);
@@ -118,16 +123,16 @@ Tensor step_yolov5_head(Workspace *work, Levels levels, Numbers strides, Table a
     return result;
 }
 
-Tensor step_yolox_head(Workspace *work, Levels levels, double score_threshold) {
+Tensor step_yolox_head(Workspace *work, Levels levels, bool logits, double score_threshold) {
     size_t total = count_cells(work, levels, 5), fields = levels.at[0].channels;
     uint8_t *marks = work_take_zeros(work, total, 1);
     float *row = work_take_zeros(work, total, fields * sizeof *row);
     Tensor result = tensor_of(row, TYPE_FLOAT32, SHAPE(1, total, fields));
     for (const Level *level = levels.at; level < levels.at + levels.count; level++) {
-        mark_above(level->planes[4], cells_of(*level), score_threshold, marks);
+        mark_above(level->planes[4], cells_of(*level), logits, score_threshold, marks);
         for (size_t cell = 0; cell < cells_of(*level); cell++, row += fields, marks++)
             for (size_t k = 0; k < fields && *marks; k++)
-                row[k] = k < 4 ? value_at(*level, k, cell) : sigmoid(value_at(*level, k, cell));
+                row[k] = score_of(value_at(*level, k, cell), logits && k >= 4);
     }
     return result;
 }
@@ -138,8 +143,7 @@ static Tensor cell_rows(Workspace *work, Level level, size_t first, size_t end, 
     Tensor result = tensor_new(work, TYPE_FLOAT32, SHAPE(1, cells_of(level), end - first));
     float *to = result.data;
     for (size_t cell = 0; cell < cells_of(level); cell++)
-        for (size_t c = first; c < end; c++)
-            *to++ = are_logits ? sigmoid(value_at(level, c, cell)) : value_at(level, c, cell);
+        for (size_t c = first; c < end; c++) *to++ = score_of(value_at(level, c, cell), are_logits);
     return result;
 }
 

@@ -1,7 +1,7 @@
 /* The tail of each detector family's graph, from its last convolutions on, for when it was cut off.
 
    These read int8 outputs as they are. The YOLO heads first compare the stored integers with `score_threshold`, and
-   dequantise only the few cells that can pass it. */
+   dequantise only the few cells that can pass it. Without `logits`, the graph has taken the sigmoid itself. */
 #ifndef STEPS_HEADS_H
 #define STEPS_HEADS_H
 
@@ -16,11 +16,13 @@ typedef struct { size_t count; const Level *at; } Levels;
 
 Level step_join_channels(Workspace *work, Tensors maps);
 /* [1, 4 + classes, cells that can pass]. */
-Tensor step_yolov8_head(Workspace *work, Levels levels, Numbers strides, size_t bins, double score_threshold);
+Tensor step_yolov8_head(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits,
+                        double score_threshold);
 /* [1, anchors that can pass, 5 + classes]. `anchors` has each level's widths and heights in turn. */
-Tensor step_yolov5_head(Workspace *work, Levels levels, Numbers strides, Table anchors, double score_threshold);
+Tensor step_yolov5_head(Workspace *work, Levels levels, Numbers strides, Table anchors, bool logits,
+                        double score_threshold);
 /* [1, cells, 5 + classes], with zeros for the cells that cannot pass. */
-Tensor step_yolox_head(Workspace *work, Levels levels, double score_threshold);
+Tensor step_yolox_head(Workspace *work, Levels levels, bool logits, double score_threshold);
 void step_nanodet_head(Workspace *work, Levels levels, size_t classes, Tensor **results);
 Tensor step_fastestdet_head(Workspace *work, Level level);
 void step_yunet_head(Workspace *work, Levels levels, Tensor **results);

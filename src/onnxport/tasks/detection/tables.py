@@ -1,0 +1,216 @@
+"""Outputs that are a table with a row for each box, and the ways in which such a table can be read."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+
+import numpy as np
+
+from onnxport.core.running import Tensors
+from onnxport.processing import Array, decoders
+from onnxport.processing.decoders import BoxForm, DecodeStep, Size
+
+BOX_NAMES: dict[BoxForm, tuple[str, ...]] = {
+    "corners": ("x1", "y1", "x2", "y2"),
+    "center": ("cx", "cy", "w", "h"),
+    "top-left": ("x1", "y1", "w", "h"),
+}
+Scale = tuple[float, float]
+PIXELS: Scale = (1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Outputs that stand side by side."""
+
+    names: tuple[str, ...]
+    widths: tuple[int, ...]
+    batched: bool
+    transposed: tuple[int, ...]
+    """The positions of the outputs that have a column for each box."""
+
+    @property
+    def width(self) -> int:
+        return sum(self.widths)
+
+    def table(self, outputs: Tensors) -> Array:
+        """Without the rows that pad it to a fixed length, or are not finite."""
+        table = decoders.side_by_side([outputs[name] for name in self.names], self.batched, self.transposed)
+        return np.asarray(table[np.isfinite(table).all(1) & (table > 0).any(1)])
+
+    def output_of(self, column: int) -> int:
+        return int(np.searchsorted(np.cumsum(self.widths), column, "right"))
+
+
+@dataclass(frozen=True)
+class ScoreColumns:
+    """Where a row says how sure it is, and of what."""
+
+    scores: range
+    """One column for each class, or the only score where there is a `label`."""
+    label: int | None = None
+    objectness: int | None = None
+    skipped: int | None = None
+    """A softmax's background, or the number of the picture in its batch."""
+
+    def best(self, table: Array) -> tuple[Array, Array]:
+        """Each row's highest score, and its class."""
+        scores = table[:, self.scores.start : self.scores.stop]
+        factor = 1 if self.objectness is None else table[:, self.objectness]
+        return scores.max(1) * factor, scores.argmax(1) if self.label is None else table[:, self.label]
+
+    def others(self, width: int) -> list[int]:
+        taken = {*self.scores, self.label, self.objectness, self.skipped}
+        return [column for column in range(width) if column not in taken]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One meaning for every column of a table."""
+
+    layout: Layout
+    columns: ScoreColumns
+    box: tuple[int, ...]
+    """The columns of the four `BOX_NAMES` of its form."""
+    form: BoxForm
+    scale: Scale = PIXELS
+    """What x and y are multiplied by to become pixels."""
+
+    @property
+    def classes(self) -> int | None:
+        return len(self.columns.scores) if self.columns.label is None else None
+
+    @property
+    def has_background(self) -> bool:
+        return self.columns.label is None and self.columns.skipped is not None
+
+    @property
+    def is_in_the_usual_order(self) -> bool:
+        """The box comes first, with x before y, and the score before the class."""
+        return self.box == (0, 1, 2, 3) and self.columns.scores.start == (4 if self.columns.objectness is None else 5)
+
+    def corners(self, table: Array) -> Array:
+        return decoders.to_corners(table[:, self.box].astype(np.float64), self.form, self.scale)
+
+    def is_normalized(self, size: Size) -> bool:
+        return self.scale == size[::-1]
+
+    def column_names(self) -> str:
+        """As --decoder takes them."""
+        columns = self.columns
+        names = dict(zip(self.box, BOX_NAMES[self.form], strict=True))
+        names[columns.scores.start] = "scores" if columns.label is None else "score"
+        for column, name in ((columns.label, "class"), (columns.objectness, "objectness"), (columns.skipped, "skip")):
+            if column is not None:
+                names[column] = name
+        return ",".join(names[column] for column in sorted(names))
+
+    def step(self, size: Size) -> DecodeStep:
+        """The host step. The tables of the best known families have simpler ones of their own."""
+        layout, columns, scale = self.layout, self.columns, list(self.scale)
+        inputs, is_plain = list(layout.names), layout.batched and not layout.transposed
+        if layout.batched and len(inputs) == 1 and self.form == "center" and self.is_in_the_usual_order:
+            if columns == ScoreColumns(range(4, layout.width)):
+                return decoders.DecodeYolov8(inputs=inputs, classes=self.classes, transposed=is_plain, scale=scale)
+            if columns == ScoreColumns(range(5, layout.width), objectness=4) and is_plain:
+                return decoders.DecodeYolov5(inputs=inputs, classes=self.classes, scale=scale)
+        if is_plain and len(inputs) == 2 and self.is_normalized(size):
+            if self.column_names() == "skip,scores,x1,y1,x2,y2" and layout.widths[1] == 4:
+                return decoders.DecodeSsd(inputs=inputs, classes=self.classes, size=size)
+            if self.column_names() == "x1,y1,x2,y2,skip,scores" and layout.widths[0] == 4:
+                return decoders.DecodeSsd(inputs=inputs[::-1], classes=self.classes, size=size)
+        if columns.label is not None:
+            return decoders.DecodeFinal(
+                inputs=inputs,
+                classes=None,
+                columns=[*self.box, columns.scores.start, columns.label],
+                form=self.form,
+                scale=scale,
+                batched=layout.batched,
+                transposed=list(layout.transposed),
+            )
+        return decoders.DecodeTable(
+            inputs=inputs,
+            classes=self.classes,
+            columns=list(self.box),
+            objectness=[] if columns.objectness is None else [columns.objectness],
+            scores=(columns.scores.start, columns.scores.stop),
+            form=self.form,
+            scale=scale,
+            batched=layout.batched,
+            transposed=list(layout.transposed),
+        )
+
+
+def layouts(outputs: Tensors) -> list[Layout]:
+    """The tables that the outputs could be: all those with one number of rows together, and then each alone."""
+    outputs = {
+        name: output
+        for name, output in outputs.items()
+        if output.size != 1 or not re.search("num|count", name, re.IGNORECASE)
+    }
+    together, alone = [], []
+    for name, output in outputs.items():
+        batched = output.ndim > 2
+        sizes = output.shape[batched:]
+        for rows in dict.fromkeys(sizes if len(sizes) == 2 else sizes[:1] if sizes[1:] else ()):
+            together.append(_layout(outputs, rows, batched))
+            alone.append(_layout({name: output}, rows, batched))
+    return [layout for layout in dict.fromkeys(together + alone) if layout.width > 4]
+
+
+def _layout(outputs: Tensors, rows: int, batched: bool) -> Layout:
+    names, widths, transposed = list[str](), list[int](), list[int]()
+    for name, output in outputs.items():
+        sizes = output.shape[batched:]
+        if sizes[:1] == (rows,) and sum(size != 1 for size in sizes[1:]) < 2:
+            widths.append(int(np.prod(sizes[1:])))
+        elif sizes[1:] == (rows,):
+            transposed.append(len(names))
+            widths.append(sizes[0])
+        else:
+            continue
+        names.append(name)
+    return Layout(tuple(names), tuple(widths), batched, tuple(transposed))
+
+
+def score_columns(layout: Layout, rows: Array) -> Iterator[ScoreColumns]:
+    """Each choice that these rows allow: scores lie from 0 to 1, and classes are whole numbers."""
+    width, lowest, highest = layout.width, rows.min(0, initial=np.inf), rows.max(0, initial=-np.inf)
+    in_range = (lowest >= -1e-4) & (highest <= 1 + 1e-4)
+    is_whole = (rows == np.rint(rows)).all(0)
+    has_fractions = ~is_whole | (len(rows) == 0)
+
+    if width in (6, 7):
+        for *skipped, score, label in permutations(range(width), width - 4):
+            is_picture_number = all(is_whole[column] and highest[column] <= lowest[column] for column in skipped)
+            if in_range[score] and has_fractions[score] and is_whole[label] and is_picture_number:
+                yield ScoreColumns(range(score, score + 1), label, skipped=skipped[0] if skipped else None)
+
+    def are_classes(columns: range) -> bool:
+        """A column of ones, or of ones and zeros, is no class's score."""
+        return has_fractions[columns].any() and not (~has_fractions[columns] & (highest[columns] > 0)).any()
+
+    for block in (range(4, width), range(width - 4)):
+        if not in_range[block].all():
+            continue
+        if len(block) > 1 and len(rows) and np.allclose(rows[:, block].sum(1), 1, atol=0.02):
+            if np.median(rows[:, block[-1]]) > 0.5:
+                yield ScoreColumns(block[:-1], skipped=block[-1])
+            else:
+                yield ScoreColumns(block[1:], skipped=block[0])
+            continue
+        if are_classes(block):
+            yield ScoreColumns(block)
+        for objectness, classes in ((block[0], block[1:]), (block[-1], block[:-1])):
+            if classes and are_classes(classes) and (highest[objectness] > 0 or not len(rows)):
+                yield ScoreColumns(classes, objectness=objectness)
+
+
+def readings(layout: Layout, choices: Sequence[ScoreColumns]) -> Iterator[Reading]:
+    """With the other four columns in every order and form, as pixels."""
+    for columns in choices:
+        for box in permutations(columns.others(layout.width)):
+            for form in BOX_NAMES:
+                yield Reading(layout, columns, box, form)

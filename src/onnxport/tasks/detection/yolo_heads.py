@@ -1,0 +1,201 @@
+"""Whether a tail decodes as YOLOv8, YOLOv5 or YOLOX does. It is shown objects, and must give their boxes back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import permutations
+from typing import Literal
+
+import numpy as np
+
+from onnxport.core.errors import RunError
+from onnxport.core.running import Tensors
+from onnxport.processing import Array, decoders, heads, run_calls
+from onnxport.processing.base import AnswerStep
+from onnxport.processing.boxes import DETECTIONS, NonMaxSuppression
+from onnxport.processing.decoders import DecodeStep
+from onnxport.processing.heads import HeadStep
+from onnxport.tasks.detection.tail import Tail
+
+HEAD_OUTPUT = "head"
+EVERY_BOX = NonMaxSuppression(score_threshold=0.3, iou_threshold=None, max_boxes=1000, every_class=True)
+_USUAL_BINS, _MOST_ANCHORS, _SURE = (16, 17, 8, 1), 9, 8.0
+Kind = Literal["yolov8", "yolov5", "yolox"]
+
+
+@dataclass(frozen=True)
+class Scene:
+    maps: Tensors
+    outputs: Tensors
+
+
+@dataclass(frozen=True)
+class HeadGuess:
+    """One way in which the channels of the maps could be meant."""
+
+    tail: Tail
+    kind: Kind
+    levels: list[list[str]]
+    classes: int
+    bins: int = 1
+    anchors: int = 1
+
+    def steps(self, decode: DecodeStep) -> tuple[HeadStep, DecodeStep]:
+        """From the maps to candidates. `decode` reads the tail's outputs, in which YOLOv5's anchors are measured."""
+        levels, names, size, classes = self.levels, [HEAD_OUTPUT], self.tail.size, self.classes
+        strides = [self.tail.stride(level) for level in levels]
+        if self.kind == "yolov8":
+            return (
+                heads.Yolov8Head(levels=levels, outputs=names, size=size, strides=strides, bins=self.bins),
+                decoders.DecodeYolov8(inputs=names, classes=classes, transposed=False, scale=[1, 1]),
+            )
+        if self.kind == "yolox":
+            return (
+                heads.YoloxHead(levels=levels, outputs=names),
+                decoders.DecodeYolox(inputs=names, classes=classes, size=size, strides=strides),
+            )
+        return (
+            heads.Yolov5Head(levels=levels, outputs=names, strides=strides, anchors=self._anchor_sizes(decode)),
+            decoders.DecodeYolov5(inputs=names, classes=classes, scale=[1, 1]),
+        )
+
+    def explains(self, decode: DecodeStep, *, with_scores: bool = True) -> bool:
+        """Whether each box that `decode` reads in the tail's outputs is one of this head's."""
+        theirs = [decode, EVERY_BOX if with_scores else EVERY_BOX.model_copy(update={"score_threshold": 1e-4})]
+        columns = 6 if with_scores else 4
+        return self._holds(decode, theirs, EVERY_BOX, lambda ours, found: self._within(found, ours, columns))
+
+    def gives_the_same(self, decode: DecodeStep, theirs: NonMaxSuppression, ours: NonMaxSuppression) -> bool:
+        """Whether this head and `ours` keep just the boxes that the tail, `decode` and `theirs` keep."""
+
+        def same(kept: Array, found: Array) -> bool:
+            return len(kept) == len(found) and self._within(found, kept) and self._within(kept, found)
+
+        return self._holds(decode, [decode, theirs], ours, same)
+
+    def _holds(
+        self,
+        decode: DecodeStep,
+        theirs: Sequence[AnswerStep],
+        keep: NonMaxSuppression,
+        relation: Callable[[Array, Array], bool],
+    ) -> bool:
+        count = 0
+        try:
+            ours = [*self.steps(decode), keep]
+            for scene in self.scenes:
+                found = detections(theirs, scene.outputs)
+                if not relation(detections(ours, scene.maps), found):
+                    return False
+                count += len(found)
+        except (RunError, IndexError):  # An anchor that gives no box.
+            return False
+        return count > 0
+
+    def _within(self, some: Array, others: Array, columns: int = 6) -> bool:
+        """Whether each detection is among the others. A tail may clip its boxes, and may compute in fp16."""
+        limits = np.tile(self.tail.size[::-1], 2)
+        first, second = (np.column_stack([rows[:, :4].clip(0, limits), rows[:, 4:]]) for rows in (some, others))
+        is_half = any(self.tail.tensors[name].itemsize < 4 for name in self.levels[0])
+        tolerance = (3e-3 if is_half else 1e-4) * np.array([*[max(limits)] * 4, 1, 1])
+        is_close = np.abs(first[:, None] - second) <= tolerance
+        return bool(is_close[..., :columns].all(2).any(1).all())
+
+    @cached_property
+    def scenes(self) -> list[Scene]:
+        """In each level, two cells with the same box: of one class, of two, and with two classes in one cell."""
+        random, scenes = np.random.default_rng(0), []
+        for first, second in (([0], [0]), ([0], [1]), ([0, 1], [0])):
+            maps = self.tail.empty_maps()
+            for level in self.levels:
+                height, width = self.tail.grid(level)
+                y, x = int(random.integers(height)), int(random.integers(max(width - 1, 1)))
+                half_size, down = random.uniform(1, 2.4, 2), random.uniform(-0.4, 0.4)
+                anchor, labels = int(random.integers(self.anchors)), random.integers(self.classes) + np.arange(2)
+                for column, right, which in ((x, 0.45, first), (min(x + 1, width - 1), -0.5, second)):
+                    logits = {int(labels[at]) % self.classes: random.uniform(0.8, 3.5) for at in which}
+                    box = self._box_values(np.array([right, down]), half_size)
+                    self._put(maps, level, (y, column), anchor, box, random.uniform(2, 4), logits)
+            scenes.append(Scene(maps, self.tail.run(maps)))
+        return scenes
+
+    def _box_values(self, offset: Array, half_size: Array) -> Array:
+        """For a box whose centre is `offset` from the middle of its cell. Both arguments are x and y, in cells."""
+        if self.kind == "yolox":
+            return np.concatenate([0.5 + offset, np.log(2 * half_size)])
+        if self.kind == "yolov5":
+            return np.concatenate([np.log((1 + offset) / (1 - offset)), half_size - 1])
+        distances = np.concatenate([half_size - offset, half_size + offset])
+        if self.bins == 1:
+            return distances
+        return np.ravel(-np.minimum((np.arange(self.bins) - distances[:, None]) ** 2, 20))
+
+    def _put(
+        self,
+        maps: Tensors,
+        level: list[str],
+        cell: tuple[int, int],
+        anchor: int,
+        box: Array,
+        objectness: float,
+        logits: dict[int, float],
+    ) -> None:
+        cells = [maps[name][:, :, cell[0], cell[1]] for name in level]
+        values = np.concatenate([each[0] for each in cells])
+        fields = values.reshape(self.anchors, -1)[anchor]
+        fields[: len(box)] = box
+        if self.kind != "yolov8":
+            fields[4] = objectness
+        for label, logit in logits.items():
+            fields[label - self.classes] = logit
+        for each, part in zip(cells, np.split(values, np.cumsum([each.shape[1] for each in cells])[:-1]), strict=True):
+            each[:] = part
+
+    @cached_property
+    def _anchor_outputs(self) -> list[list[Tensors]]:
+        """For each anchor, with an object of just its size in the middle."""
+        found: list[list[Tensors]] = []
+        for level in self.levels:
+            height, width = self.tail.grid(level)
+            found.append([])
+            for anchor in range(self.anchors):
+                maps = self.tail.empty_maps()
+                self._put(maps, level, (height // 2, width // 2), anchor, np.array([0, 0, -1, -1]), _SURE, {0: _SURE})
+                found[-1].append(self.tail.run(maps))
+        return found
+
+    def _anchor_sizes(self, decode: DecodeStep) -> list[list[tuple[float, float]]]:
+        """Exporters hold them in many forms, so they are measured, on boxes too small to be clipped."""
+        share = float(2 * heads.sigmoid(np.array(-1.0))) ** 2
+
+        def size_in(outputs: Tensors) -> tuple[float, float]:
+            x1, y1, x2, y2 = detections([decode, EVERY_BOX], outputs)[0, :4].astype(float)
+            return float(f"{(x2 - x1) / share:.5g}"), float(f"{(y2 - y1) / share:.5g}")
+
+        return [[size_in(outputs) for outputs in level] for level in self._anchor_outputs]
+
+
+def detections(steps: Sequence[AnswerStep], values: Tensors) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(run_calls([call for step in steps for call in step.answer_calls()], values)[DETECTIONS])
+
+
+def head_guesses(tail: Tail) -> Iterator[HeadGuess]:
+    """Those that the numbers of channels allow. Every level must have the same."""
+    channels = {tuple(tail.tensors[name].shape[1] for name in level) for level in tail.levels}
+    if len(channels) != 1 or len(tail.levels[0]) > 3:
+        return
+    (counts,) = channels
+    total = sum(counts)
+    for order in permutations(range(len(counts))):
+        levels, first = [[level[at] for at in order] for level in tail.levels], counts[order[0]]
+        if len(counts) == 2 and first % 4 == 0:
+            yield HeadGuess(tail, "yolov8", levels, total - first, bins=first // 4)
+        if total > 5 and (len(counts) == 1 or first == 4):
+            yield HeadGuess(tail, "yolox", levels, total - 5)
+    if len(counts) == 1:
+        for anchors in sorted(range(1, _MOST_ANCHORS + 1), key=lambda count: count != 3):
+            if total % anchors == 0 and total // anchors > 5:
+                yield HeadGuess(tail, "yolov5", tail.levels, total // anchors - 5, anchors=anchors)
+        for bins in (bins for bins in _USUAL_BINS if total > 4 * bins):
+            yield HeadGuess(tail, "yolov8", tail.levels, total - 4 * bins, bins=bins)
