@@ -7,18 +7,15 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import onnxport
-from detectors import CELLS, COLOURS, square_detector, squares, write_squares
+from detectors import COLOURS, assert_finds_the_squares, square_detector, squares, write_squares
 from onnxport import OnnxportError
 from onnxport.processing.boxes import box_iou, non_max_suppression
 from onnxport.tasks.detection.agreement import box_agreement
 from onnxport.tasks.detection.drawing import crop
 from programs import python_results
-from support import EXAMPLE, cli
+from support import cli, run_onnx
 
 DETECT = {"to": "onnx", "task": "detection"}
-TOP_K = """best = ReduceMax<axes=[1]>(scores)  which = ArgMax<axis=1>(scores)  kind = Cast<to=1>(which)
-    table = Concat<axis=1>(xyxy, best, kind)  top, places = TopK<axis=2>(best, k)  wide = Expand(places, shape)
-    chosen = GatherElements<axis=2>(table, wide)  y = Transpose<perm=[0,2,1]>(chosen)"""
 
 
 @pytest.fixture(scope="module")
@@ -35,15 +32,6 @@ def labelled(tmp_path):
 def detector(model):
     model.with_name("classes.txt").write_text("\n".join(COLOURS))
     return onnxport.export(model, out=model.with_name("out"), classes=model.with_name("classes.txt"), **DETECT).path
-
-
-def assert_finds_the_squares(folder):
-    picture, expected = squares(3)
-    result = onnxport.load(folder).run(picture)
-    order = np.argsort(result.boxes[:, 0])
-    found = np.column_stack([result.boxes, result.labels])[order]
-    np.testing.assert_allclose(found, expected[np.argsort(expected[:, 0])], atol=0.8)
-    assert result.scores.tolist() == sorted(result.scores, reverse=True)
 
 
 def test_boxes_are_in_the_pixels_of_the_picture(detector, labelled, tmp_path):
@@ -77,82 +65,11 @@ def test_int8_cuts_the_head_off_and_is_judged_by_its_boxes(model, labelled, out)
     assert ("A bug in onnxport" in page, page.count("<img")) == (False, 8)
 
 
-def test_a_tail_of_its_own_stays_and_lost_scores_fail(tmp_path, labelled, out):
-    end = "fewer = Mul(scores, scores)  y = Concat<axis=1>(boxes, fewer)"
-    result = onnxport.export(square_detector(tmp_path / "m.onnx", end), out=out, precision="fp16", **DETECT)
-    assert ([port.name for port in result.outputs], "was not cut off" in result.warnings[0]) == (["y"], True)
-
+def test_lost_scores_fail(tmp_path, labelled):
     end = "fewer = Sub(scores, scores)  y = Concat<axis=1>(boxes, fewer)"
     pair = square_detector(tmp_path / "a.onnx"), square_detector(tmp_path / "b.onnx", end)
     lost = onnxport.verify(*pair, task="detection", precision="int8", samples=labelled["samples"])
     assert (lost.verdict, lost.checks[0].outputs[0].agreement) == ("failed", 0)
-
-
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_an_end_to_end_head(tmp_path, out, precision):
-    path = square_detector(tmp_path / "m.onnx", TOP_K, "float[1,8,6] y", k=np.array([8]), shape=np.array([1, 6, 8]))
-    result = onnxport.export(path, out=out, precision=precision, **DETECT)
-    assert result.verdict == "passed", result.reason
-    assert result.postprocess[0].op == {"fp32": "decode_final", "fp16": "yolov8_head"}[precision]
-    assert_finds_the_squares(out)
-
-
-def test_nms_in_the_graph(tmp_path, labelled, out):
-    end = """rows = Transpose<perm=[0,2,1]>(xyxy)  kept = NonMaxSuppression(rows, scores, most, overlap, least)
-        labels = Gather<axis=1>(kept, one)  places = Gather<axis=1>(kept, two)  all = Squeeze(rows, zero)
-        corners = Gather(all, places)  confidence = GatherND(scores, kept)"""
-    numbers = {"most": [9], "one": 1, "two": 2, "zero": [0], "overlap": np.float32([0.5]), "least": np.float32([0.1])}
-    path = square_detector(
-        tmp_path / "m.onnx", end, "int64[k] labels, float[k] confidence, float[k,4] corners", **numbers
-    )
-    result = onnxport.export(path, out=out, **labelled, **DETECT)
-    assert (result.verdict, result.accuracy.bundle) == ("passed", 1), result.reason
-    assert_finds_the_squares(out)
-
-
-def test_rows_that_fit_several_families_ask_for_the_decoder(tmp_path, out):
-    end = "one = Conv(scores, same)  s = Sigmoid(one)  z = Concat<axis=1>(boxes, s)  y = Transpose<perm=[0,2,1]>(z)"
-    path = square_detector(
-        tmp_path / "m.onnx",
-        end.replace("boxes", "fixed"),
-        f"float[1,{CELLS},7] y",
-        same=np.float32(20 * np.eye(3) - 3)[..., None],
-        fixed=np.float32(
-            [[np.tile(np.arange(8, 96, 16), 5), np.repeat(np.arange(8, 64, 12), 6), [16] * 30, [16] * 30]]
-        ),
-    )
-    with pytest.raises(OnnxportError, match="Name one with --decoder: yolov8, yolov5, yolox"):
-        onnxport.export(path, out=out, **DETECT)
-    assert onnxport.export(path, to="onnx", out=out, decoder="YOLOv5").postprocess[0].classes == 2
-
-
-@pytest.mark.parametrize(
-    ("end", "outputs", "head"),
-    [
-        ("y = Concat<axis=1>(boxes, scores, xyxy)", f"float[1,11,{CELLS}] y", "a pose"),
-        (
-            "y = Concat<axis=1>(boxes, scores)  masks = Relu(b16)",
-            f"float[1,7,{CELLS}] y, float[1,16,4,6] masks",
-            "a mask",
-        ),
-        ("s = Sin(scores)  c = Cos(s)  y = Concat<axis=1>(boxes, c)", f"float[1,7,{CELLS}] y", "an oriented-box"),
-    ],
-)
-@pytest.mark.parametrize("options", [{"task": "detection"}, {"decoder": "yolov8"}])
-def test_other_heads_are_named_and_refused(tmp_path, out, end, outputs, head, options):
-    with pytest.raises(OnnxportError, match=f"has {head} head"):
-        onnxport.export(square_detector(tmp_path / "m.onnx", end, outputs), to="onnx", out=out, **options)
-
-
-def test_options_that_do_not_fit(model, out):
-    for source, options, message in (
-        (model, {"decoder": "ssd"}, "They fit: yolov8"),
-        (model, {"decoder": "yolo8"}, "Did you mean yolov8"),
-        (model, {"task": "tensors", "score_threshold": 0.5}, "does not apply to the task tensors"),
-        (EXAMPLE, {"task": "detection"}, "fit no --decoder"),
-    ):
-        with pytest.raises(OnnxportError, match=message):
-            onnxport.export(source, to="onnx", out=out, **options)
 
 
 def test_samples_without_objects_prove_nothing(model, tmp_path, out):
@@ -279,7 +196,44 @@ def test_trained_detectors_reach_their_map(data, out, name):
     assert result.value == pytest.approx(TRAINED[name], abs=0.01)
 
 
-@pytest.mark.parametrize("name", [*TRAINED, "yunet_n_dynamic", "ultraface_rfb_320"])
+@pytest.mark.sweep
+def test_an_end_to_end_detector_has_the_map_that_onnxruntime_and_pycocotools_give(data, out):
+    import cv2
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    path, photos, true, found = data / "models/yolo26n.onnx", sorted((data / "coco/images").iterdir()), [], []
+    for number, photo in enumerate(photos):
+        pixels = cv2.imread(str(photo))[..., ::-1]
+        size = np.array(pixels.shape[1::-1])
+        ratio = 640 / size.max()
+        width, height = np.rint(size * ratio).astype(int)
+        left, top, canvas = (640 - width) // 2, (640 - height) // 2, np.full((640, 640, 3), 114, np.float32)
+        canvas[top : top + height, left : left + width] = cv2.resize(pixels, (width, height))
+        for *box, score, label in run_onnx(path, canvas.transpose(2, 0, 1)[None] / 255)[0][0]:
+            low, high = ((np.reshape(box, (2, 2)) - (left, top)) / ratio).clip(0, size)
+            found.append({"image_id": number, "category_id": int(label), "bbox": [*low, *high - low], "score": score})
+        labels = data / f"coco/labels/{photo.stem}.txt"
+        for label, *box in np.reshape(labels.read_text().split() if labels.exists() else [], (-1, 5)).astype(float):
+            middle, sides = np.reshape(box, (2, 2)) * size
+            true.append({"image_id": number, "category_id": int(label), "bbox": [*middle - sides / 2, *sides]})
+    truth = COCO()
+    truth.dataset = {
+        "info": {},
+        "images": [{"id": number} for number in range(len(photos))],
+        "categories": [{"id": label} for label in range(80)],
+        "annotations": [each | {"id": number, "area": 1, "iscrowd": 0} for number, each in enumerate(true, 1)],
+    }
+    truth.createIndex()
+    peer = COCOeval(truth, truth.loadRes(found), "bbox")
+    peer.evaluate(), peer.accumulate(), peer.summarize()
+    onnxport.export(path, out=out, verify=False, **DETECT)
+    result = onnxport.evaluate(out, samples=data / "coco/images", labels=data / "coco/labels")
+    print(f"mAP {result.value:.4f}, and {peer.stats[0]:.4f} from the peer")
+    assert 0.4 < result.value == pytest.approx(peer.stats[0], abs=0.01)
+
+
+@pytest.mark.parametrize("name", [*TRAINED, "yolo26n", "yunet_n_dynamic", "ultraface_rfb_320"])
 def test_each_familys_head_comes_off_and_leaves_its_boxes(data, tmp_path, name):
     path, photo = data / f"models/{name}.onnx", data / "coco/images/000000001000.jpg"
     whole, cut = (

@@ -19,6 +19,8 @@ from onnxport.tasks.detection.tail import Tail
 from onnxport.tasks.detection.yolo_heads import Kind, head_guesses
 
 _MOST_ROWS, _ENOUGH_ROWS = 2000, 20
+_BACKGROUND_SCORE = 0.15
+"""Some row of a table with a score for each class stays below it, since not every row holds an object."""
 _LARGEST_SHARE = 3
 """Boxes that stay below it are shares of the input, and not pixels."""
 
@@ -72,9 +74,22 @@ class TableEvidence:
         left = prefer(left, lambda each: (each.box[1] < each.box[0]) == y_first)
         if self.tail.operators & {"TopK"}:
             left = prefer(left, lambda each: bool((np.diff(each.columns.best(self.rows)[0]) <= 0).all()))
-        # A corner with a size is rare, so it cannot push out the usual forms. If it fits as well, the user is asked.
-        least = min((self._imbalance(each) for each in left if each.form != "top-left"), default=np.inf)
-        return [each for each in left if self._imbalance(each) <= 2 * least + 0.005]
+        # Overrunning the picture is weak evidence. It never pushes out the best of the usual readings, and a corner
+        # with a size, which is rare, pushes out none. Where several are left, the user is asked.
+        overruns = {each: self._overrun(each) for each in left}
+        common = sorted((each for each in left if each.form != "top-left"), key=lambda each: overruns[each].sum())
+        if not common:
+            return left
+        usual = [each for each in common if each.has_the_usual_box][:1]
+        return [each for each in left if each in usual or (overruns[each] <= 2 * overruns[common[0]] + 0.005).all()]
+
+    def is_certain(self, reading: Reading) -> bool:
+        """Whether the only reading that is left may be taken unasked. Values alone vouch only for a usual one."""
+        if self.head or self.shows_the_axes:
+            return bool(self.head) or reading.form != "top-left"
+        has_background = not len(self.rows) or reading.columns.best(self.rows)[0].min() < _BACKGROUND_SCORE
+        is_dense = reading.columns.label is None
+        return reading.form != "top-left" and reading.has_the_usual_box and (has_background or not is_dense)
 
     def distinct(self, found: Sequence[Reading]) -> list[Reading]:
         """One of each set of readings that give the same boxes, such as those of a table with two columns of zeros."""
@@ -195,16 +210,16 @@ class TableEvidence:
         if len(boxes) < _ENOUGH_ROWS or self.shows_the_axes:
             return True
         grows = all(correlation(centers[:, axis], sizes[:, axis]) > 0.7 for axis in (0, 1))
-        return not grows and bool((centers.max(0) > 0.15).all())
+        return not grows and bool((np.ptp(centers, 0) > 0.25).all())
 
-    def _imbalance(self, reading: Reading) -> float:
-        """How much more of the boxes lies beyond one edge of the picture than beyond the opposite one."""
+    def _overrun(self, reading: Reading) -> Array:
+        """How much of the boxes lies beyond the picture: in all, and more on one side than on the opposite one."""
         boxes = self._shares(reading)
         if not len(boxes):
-            return 0.0
+            return np.zeros(2)
         sizes = np.maximum(boxes[:, 2:] - boxes[:, :2], 1e-6)
         before, after = ((beyond / sizes).clip(0, 1).mean(0) for beyond in (-boxes[:, :2], boxes[:, 2:] - 1))
-        return float(np.abs(after - before).sum())
+        return np.array([(after + before).sum(), np.abs(after - before).sum()])
 
 
 def prefer(found: Sequence[Reading], is_better: Callable[[Reading], bool]) -> list[Reading]:

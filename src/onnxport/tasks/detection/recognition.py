@@ -41,6 +41,8 @@ class Detector:
     is_filtered: bool = False
     """Whether the graph has chosen its boxes, so that they need no NMS."""
     knows_its_family: bool = True
+    is_certain: bool = True
+    """False where the user must confirm it, even if nothing else fits."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ def recognise(model: Model, port: Input, size: Size, job: Job) -> Detector:
         return _as_a_table(model, port, seen, wish, job)
 
     found = fitting(wish)
-    if len(found) != 1:
+    if len(found) != 1 or not found[0].is_certain:
         raise _refusal(seen, found or (fitting(Wish()) if job.options.decoder else []), job, is_unfit=not found)
     if not isinstance(found[0].steps[0], Yolov5Head) and anchors:
         raise OnnxportError("--anchors is for a YOLOv5 file that ends at its maps.", "Leave it out.")
@@ -140,7 +142,7 @@ def _as_a_table(model: Model, port: Input, seen: Observation, wish: Wish, job: J
     for layout in sorted(layouts(seen.outputs), key=lambda each: (-len(each.names), each.width)):
         with open_tail(model, simple, layout.names, plain_picture(port), seen.size, job) as tail:
             evidence = TableEvidence(layout, tail)
-            if possible := evidence.possible(is_named=wish != Wish()):
+            if possible := evidence.possible(is_named=bool(wish.families or wish.columns)):
                 return list(_detectors(evidence, possible, wish, model))
     return []
 
@@ -166,6 +168,7 @@ def _detectors(evidence: TableEvidence, possible: list[Reading], wish: Wish, mod
             families = [name for name in wish.families if name in families][:1] or [wish.families[0]]
         else:
             families = _likeliest_families(families, reading, evidence)
+        is_named = bool(wish.columns or (wish.families and reading.is_in_the_usual_order))
         for name in families:
             yield Detector(
                 FAMILIES[name],
@@ -173,6 +176,7 @@ def _detectors(evidence: TableEvidence, possible: list[Reading], wish: Wish, mod
                 reading.column_names(),
                 is_filtered=reading.columns.label is not None and bool(tail.operators & SELECTING),
                 knows_its_family=name != "final" or evidence.head is not None or "names" in metadata,
+                is_certain=is_named or evidence.is_certain(reading) or _is_as_stated(reading, metadata, tail.size),
             )
 
 
@@ -247,21 +251,23 @@ def _likeliest_families(families: list[str], reading: Reading, evidence: TableEv
 def _refusal(seen: Observation, found: list[Detector], job: Job, *, is_unfit: bool) -> OnnxportError:
     """`found` is what fits. With `is_unfit`, that is without --decoder."""
     outputs = "; ".join(f"{name} {shape_text(output.shape)}" for name, output in islice(seen.outputs.items(), 6))
-    names = [each.family.name for each in found]
-    choices = [
-        f"--decoder {name}" if names.count(name) == 1 else f"--decoder {name}:{each.columns}"
-        for name, each in zip(names, found, strict=True)
-    ]
-    lines = [
-        f"\n    {choice}  ({each.columns or each.family.gives})" if ":" not in choice else f"\n    {choice}"
-        for choice, each in islice(zip(choices, found, strict=True), _MOST_NAMED)
-    ]
+    names, lines = [each.family.name for each in found], []
+    for name, each in islice(zip(names, found, strict=True), _MOST_NAMED):
+        if each.columns and (names.count(name) > 1 or not each.is_certain):
+            lines.append(f"\n    --decoder {name}:{each.columns}")
+        else:
+            lines.append(f"\n    --decoder {name}  ({each.columns or each.family.gives})")
     if len(found) > _MOST_NAMED:
         lines.append(f"\n    and {len(found) - _MOST_NAMED} more orders of these columns")
     if found and is_unfit:
         return OnnxportError(
             f"--decoder {job.options.decoder} does not fit this model's outputs: {outputs}.",
             f"Leave it out, or name one that fits:{''.join(lines)}",
+        )
+    if len(found) == 1:
+        return OnnxportError(
+            f"The outputs fit only an unusual reading, which the graph does not confirm: {outputs}.",
+            f"If it is right, name it:{lines[0]}",
         )
     if found:
         return OnnxportError(

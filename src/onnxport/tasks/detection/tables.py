@@ -90,6 +90,11 @@ class Reading:
         """The box comes first, with x before y, and the score before the class."""
         return self.box == (0, 1, 2, 3) and self.columns.scores.start == (4 if self.columns.objectness is None else 5)
 
+    @property
+    def has_the_usual_box(self) -> bool:
+        """Its four columns follow each other, with x first or with y first."""
+        return tuple(column - min(self.box) for column in self.box) in ((0, 1, 2, 3), (1, 0, 3, 2))
+
     def corners(self, table: Array) -> Array:
         return decoders.to_corners(table[:, self.box].astype(np.float64), self.form, self.scale)
 
@@ -184,7 +189,7 @@ def score_columns(layout: Layout, rows: Array) -> Iterator[ScoreColumns]:
 
     if width in (6, 7):
         for *skipped, score, label in permutations(range(width), width - 4):
-            is_picture_number = all(is_whole[column] and highest[column] <= lowest[column] for column in skipped)
+            is_picture_number = not rows[:, skipped].any()
             if in_range[score] and has_fractions[score] and is_whole[label] and is_picture_number:
                 yield ScoreColumns(range(score, score + 1), label, skipped=skipped[0] if skipped else None)
 

@@ -19,6 +19,7 @@ ANCHORS = {
 }
 """Those of the models that were trained on COCO: widths and heights in pixels, from the finest level."""
 _BOX_CHANNELS = (64, 68, 4)
+_FEWEST_CELLS = 20
 Found = tuple[str, list[HostAnswerStep]]
 """The name of a family, and the steps from the outputs to candidates."""
 
@@ -51,6 +52,10 @@ def _yolox(seen: Observation) -> Iterator[Found]:
     output = seen.only
     if output is None or output.ndim != 3 or output.shape[2] < 6 or seen.operators & SELECTING:
         return
+    if output.shape[2] > output.shape[1] and (
+        output.shape[1] < _FEWEST_CELLS or strides_for(output.shape[2], seen.size)
+    ):
+        return  # It has a column for each cell.
     rows, strides = output[0].astype(np.float32), strides_for(output.shape[1], seen.size)
     if not strides or not are_scores(rows[:, 4:]) or np.abs(np.median(rows[:, :4], 0)).max() > 6:
         return
@@ -173,7 +178,7 @@ def _one_map_each(
         return
     logits = not are_scores(values)
     fields = np.median(heads.sigmoid(values) if logits else values, 1).reshape(count, -1)
-    if (np.abs(fields[:, :2] - 0.5) < 0.3).all() and (fields[:, 4] < 0.5).all():
+    if (np.abs(fields[:, :2] - 0.5) < 0.3).all():
         sizes = np.resize(anchors or ANCHORS["yolov5"], (len(levels), count, 2)).tolist()
         yolov5 = heads.Yolov5Head(levels=names, outputs=output, strides=strides, anchors=sizes, logits=logits)
         yield "yolov5", [yolov5, decoders.DecodeYolov5(inputs=output, classes=fields.shape[1] - 5, scale=[1, 1])]

@@ -60,10 +60,15 @@ class HeadGuess:
         )
 
     def explains(self, decode: DecodeStep, *, with_scores: bool = True) -> bool:
-        """Whether each box that `decode` reads in the tail's outputs is one of this head's."""
+        """Whether `decode` reads this head's best box in the tail's outputs, and none that the head does not give."""
         theirs = [decode, EVERY_BOX if with_scores else EVERY_BOX.model_copy(update={"score_threshold": 1e-4})]
-        columns = 6 if with_scores else 4
-        return self._holds(decode, theirs, EVERY_BOX, lambda ours, found: self._within(found, ours, columns))
+
+        def is_explained(ours: Array, found: Array) -> bool:
+            if not with_scores:
+                return self._within(ours[:1], found, columns=4)
+            return self._within(ours[:1], found) and self._within(found, ours)
+
+        return self._holds(decode, theirs, EVERY_BOX, is_explained)
 
     def gives_the_same(self, decode: DecodeStep, theirs: NonMaxSuppression, ours: NonMaxSuppression) -> bool:
         """Whether this head and `ours` keep just the boxes that the tail, `decode` and `theirs` keep."""
@@ -105,15 +110,15 @@ class HeadGuess:
     def scenes(self) -> list[Scene]:
         """In each level, two cells with the same box: of one class, of two, and with two classes in one cell."""
         random, scenes = np.random.default_rng(0), []
-        for first, second in (([0], [0]), ([0], [1]), ([0, 1], [0])):
+        for first, second in (([-1], [-1]), ([1], [2]), ([0, 1], [0])):
             maps = self.tail.empty_maps()
             for level in self.levels:
                 height, width = self.tail.grid(level)
                 y, x = int(random.integers(height)), int(random.integers(max(width - 1, 1)))
                 half_size, down = random.uniform(1, 2.4, 2), random.uniform(-0.4, 0.4)
-                anchor, labels = int(random.integers(self.anchors)), random.integers(self.classes) + np.arange(2)
-                for column, right, which in ((x, 0.45, first), (min(x + 1, width - 1), -0.5, second)):
-                    logits = {int(labels[at]) % self.classes: random.uniform(0.8, 3.5) for at in which}
+                anchor = int(random.integers(self.anchors))
+                for column, right, labels in ((x, 0.45, first), (min(x + 1, width - 1), -0.5, second)):
+                    logits = {label % self.classes: random.uniform(0.8, 3.5) for label in labels}
                     box = self._box_values(np.array([right, down]), half_size)
                     self._put(maps, level, (y, column), anchor, box, random.uniform(2, 4), logits)
             scenes.append(Scene(maps, self.tail.run(maps)))
