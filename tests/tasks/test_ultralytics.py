@@ -1,0 +1,96 @@
+"""Ultralytics' own exports give the boxes that the ultralytics package predicts from their checkpoint."""
+
+import subprocess
+import sys
+from functools import cache
+
+import numpy as np
+import pytest
+
+import onnxport
+import ultralytics_exports
+from support import operators
+from ultralytics_exports import HEADS, IOU_THRESHOLD, PICTURES, SCORE_THRESHOLD, file_stem
+
+pytestmark = pytest.mark.sweep
+FILES = [(model, head, half) for model, heads in HEADS.items() for head in heads for half in (False, True)]
+every_file = pytest.mark.parametrize(("model", "head", "half"), FILES, ids=[file_stem(*each) for each in FILES])
+IN_FP32 = {"pixels": 0.05, "score": 0.001}
+IN_FP16 = {"pixels": 2.0, "score": 0.03}
+
+
+@pytest.fixture(scope="module")
+def exports_of(tmp_path_factory):
+    """Gives the folder with a model's files, which are made when a test first needs them."""
+
+    @cache
+    def made(model):
+        folder = tmp_path_factory.mktemp(model)
+        command = [sys.executable, ultralytics_exports.__file__, model, folder]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return folder
+
+    return made
+
+
+def export(folder, model, head, half, out, precision):
+    has_nms = head != "end2end" and not model.startswith("rtdetr")  # Otherwise Ultralytics ignores its `iou`.
+    result = onnxport.export(
+        folder / f"{file_stem(model, head, half)}.onnx",
+        to="onnx",
+        out=out,
+        task="detection",
+        precision=precision,
+        samples=folder / "pictures",
+        score_threshold=SCORE_THRESHOLD,
+        **({"iou_threshold": IOU_THRESHOLD} if has_nms else {}),
+    )
+    assert result.verdict == "passed", result.reason
+    return result
+
+
+def matches(boxes, others, pixels, score):
+    """For rows of x1, y1, x2, y2, score and class: how many of the others are the same as each box."""
+    return (np.abs(boxes[:, None] - others[None]) <= [pixels, pixels, pixels, pixels, score, 0]).all(2).sum(1)
+
+
+def assert_gives_the_boxes(bundle_folder, folder, model, head, half, tolerance):
+    from_checkpoint = np.load(folder / f"{model}_{head}.boxes.npz")
+    # An NMS in fp16 rounds its overlaps, so Ultralytics itself keeps slightly other boxes from such a file.
+    has_own_boxes = head == "nms" and half
+    from_file = np.load(folder / f"{file_stem(model, head, half)}.boxes.npz") if has_own_boxes else from_checkpoint
+    certain = SCORE_THRESHOLD + tolerance["score"]
+    with onnxport.load(bundle_folder) as bundle:
+        for name in PICTURES:
+            result, expected, also = bundle.run(folder / f"pictures/{name}.png"), from_checkpoint[name], from_file[name]
+            found = np.column_stack([result.boxes, result.scores, result.labels])
+            if model.startswith("rtdetr"):  # Ultralytics clips only YOLO's boxes to the picture.
+                for boxes in (found, expected, also):
+                    boxes[:, :4] = boxes[:, :4].clip(0, result.picture_size[::-1] * 2)
+            required = expected[(expected[:, 4] > certain) & (matches(expected, also, **tolerance) > 0)]
+            assert np.count_nonzero(required[:, 4] > 0.5) >= 5
+            missing = required[matches(required, found, **tolerance) != matches(required, expected, **tolerance)]
+            assert missing.tolist() == [], f"{name}: missing or repeated"
+            is_known = matches(found, np.concatenate([expected, also]), **tolerance) > 0
+            assert found[(found[:, 4] > certain) & ~is_known].tolist() == [], f"{name}: surplus"
+
+
+@every_file
+def test_the_fp32_build_gives_the_boxes_of_ultralytics(exports_of, out, model, head, half):
+    folder = exports_of(model)
+    source = operators(folder / f"{file_stem(model, head, half)}.onnx")
+    assert ("NonMaxSuppression" in source) == (head == "nms")
+    assert ("TopK" in source) == (head == "end2end" or model.startswith("rtdetr"))
+    export(folder, model, head, half, out, "fp32")
+    assert_gives_the_boxes(out, folder, model, head, half, IN_FP16 if half else IN_FP32)
+
+
+@every_file
+def test_the_fp16_build_leaves_the_head_to_the_host(exports_of, out, model, head, half):
+    folder = exports_of(model)
+    result = export(folder, model, head, half, out, "fp16")
+    assert_gives_the_boxes(out, folder, model, head, half, IN_FP16)
+    if not model.startswith("rtdetr"):  # Its decoder is a transformer, which no host step replaces.
+        assert "cut-head" in [step.name for step in result.steps]
+        assert not {"TopK", "NonMaxSuppression"} & set(operators(out / result.target.file))
