@@ -1,13 +1,16 @@
 """The task is decided once, and export and run agree on it."""
 
 import json
+import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxport
 from onnxport import OnnxportError
-from support import EXAMPLE, cli, save, weights
+from onnxport.tasks import TASKS
+from support import EXAMPLE, cli, parse, save, weights
 
 ROWS = "g (float[1,16] x) => (float[1,{0}] y) {{ z = MatMul(x, w)  y = {1}(z) }}"
 
@@ -120,3 +123,133 @@ def test_mobilefacenet_is_an_embedding_in_run_too(data, faces, out):
     result = onnxport.export(data / "models/mobilefacenet.onnx", to="onnx", out=out, mean=127.5, std=128)
     said = cli("run", out, faces).stdout
     assert (result.task, "similarity to the first" in said, "highest" in said) == ("embedding", True, False)
+
+
+MAP_AND_ROW = """g (float[1,3,16,16] x) => (float[1,5,4,4] map, float[1,5] row) {
+    map = Conv<strides=[4,4]>(x, w)  pooled = GlobalAveragePool(map)  row = Flatten(pooled) }"""
+OWN_TASKS = {"classify": "classification", "detect": "detection", "semantic": "segmentation"}
+STATED = [*OWN_TASKS, "segment", "pose", "obb", "depth"]
+
+
+def stating(folder, task, text=MAP_AND_ROW):
+    """A model whose metadata states the task. Its shapes fit classes, an embedding and a label map alike."""
+    model = parse(text, w=weights(5, 3, 4, 4))
+    onnx.helper.set_model_props(model, {"task": task})
+    onnx.save(model, folder / "stated.onnx")
+    return folder / "stated.onnx"
+
+
+@pytest.mark.parametrize("stated", STATED)
+def test_no_option_reads_a_stated_task_as_another(tmp_path, out, stated):
+    model, own = stating(tmp_path, stated), OWN_TASKS.get(stated)
+    asking = [({"task": name}, name) for name in TASKS if name != "tensors"]
+    asking += [({"decoder": "yolov8"}, "detection"), ({"measure": "classes"}, "classification")]
+    asking += [({"measure": "labels"}, "segmentation"), ({"measure": "embedding"}, "embedding")]
+    for options in (options for options, task in asking if task != own):
+        with pytest.raises(OnnxportError, match=f"task={stated}") as refusal:
+            onnxport.export(model, to="onnx", out=out, **options)
+        assert (f"with --task {own}" if own else "not supported yet") in refusal.value.hint
+    assert onnxport.export(model, to="onnx", out=out, task="tensors").verdict == "passed"
+
+
+@pytest.mark.parametrize("stated", STATED)
+def test_class_names_go_to_the_stated_task(tmp_path, out, stated):
+    (tmp_path / "names.txt").write_text("\n".join("abcde"))
+    options = {"to": "onnx", "out": out, "classes": tmp_path / "names.txt"}
+    if stated in ("classify", "semantic"):
+        assert onnxport.export(stating(tmp_path, stated), **options).task == OWN_TASKS[stated]
+    else:
+        with pytest.raises(OnnxportError, match=f"--classes does not fit.*task={stated}") as refusal:
+            onnxport.export(stating(tmp_path, stated), **options)
+        assert ("Add --task detection" if stated == "detect" else "Leave out --classes") in refusal.value.hint
+
+
+@pytest.mark.parametrize("stated", ["detect", "Segment", "pose", "obb"])
+@pytest.mark.parametrize(
+    "end",
+    [
+        "(float[1,5] y) {{ {} p = GlobalAveragePool(m)  y = Flatten(p) }}",
+        "(float[1,5] y) {{ {} p = GlobalAveragePool(m)  f = Flatten(p)  y = Softmax(f) }}",
+        "(float[1,5,4,4] y) {{ {} y = Identity(m) }}",
+        "(int64[1,1,4,4] y) {{ {} y = ArgMax<axis=1>(m) }}",
+    ],
+)
+def test_neither_the_graph_nor_a_shape_overrules_a_stated_task(tmp_path, out, stated, end):
+    text = "g (float[1,3,16,16] x) => " + end.format("m = Conv<strides=[4,4]>(x, w)")
+    result = onnxport.export(stating(tmp_path, stated, text), to="onnx", out=out)
+    assert (result.verdict, result.task, result.checks[0].outputs[0].assumed) == ("passed", "tensors", False)
+    assert result.checks[0].outputs[0].measure != "top-1 agreement"
+    assert not any("--task segmentation" in advice for advice in result.advice)
+
+
+def test_the_features_of_a_stated_model_may_be_an_embedding(tmp_path, out):
+    model = stating(tmp_path, "classify")
+    assert onnxport.export(model, to="onnx", out=out, task="embedding", outputs="row").task == "embedding"
+    assert onnxport.verify(model, out).verdict == "passed"
+    assert onnxport.export(model, to="onnx", out=out, outputs="row").task_assumed
+
+
+def test_metadata_that_is_wrong_can_be_removed(tmp_path, out):
+    model = stating(tmp_path, "segment")
+    done = cli("export", model, "--to", "onnx", "--task", "segmentation", "-o", out)
+    assert (done.returncode, "meta FILE --unset task" in " ".join(done.stderr.split())) == (2, True)
+    cli("meta", model, "--unset", "task")
+    assert onnxport.export(model, to="onnx", out=out, task="segmentation").task == "segmentation"
+
+
+def picture_model(path, outputs):
+    """Outputs of these shapes, for a picture of 64x64. Only the shapes mean anything."""
+    ports = ", ".join(f"float{shape} y{at}" for at, shape in enumerate(outputs))
+    nodes = " ".join(f"y{at} = Mul(mean, w{at})" for at in range(len(outputs)))
+    text = f"g (float[1,3,64,64] x) => ({ports}) {{ mean = ReduceMean<keepdims=0>(x)  {nodes} }}"
+    return save(path, text, **{f"w{at}": weights(*shape, seed=at) for at, shape in enumerate(outputs)})
+
+
+LEVELS = [[1, channels, side, side] for side in (8, 4, 2) for channels in (64, 3, 32)]
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        pytest.param([[1, 39, 84], [1, 32, 16, 16]], id="yolov8"),
+        pytest.param([[1, 32, 16, 16], [1, 252, 40]], id="yolov5"),
+        pytest.param([[1, 300, 38], [1, 32, 16, 16]], id="end to end"),
+        pytest.param([[1, 90, 4], [1, 90, 3], [1, 90, 32], [1, 16, 16, 32]], id="yolact"),
+        pytest.param([[1, 100, 4], [1, 100, 64, 64]], id="queries"),
+        pytest.param([[9, 4], [9], [9, 1, 64, 64]], id="mask r-cnn"),
+        pytest.param([*LEVELS, [1, 32, 16, 16]], id="split"),
+    ],
+)
+def test_instance_masks_without_metadata_are_not_classes(tmp_path, out, outputs):
+    model = picture_model(tmp_path / "m.onnx", outputs)
+    (tmp_path / "names.txt").write_text("\n".join(f"class {number}" for number in range(32)))
+    for options in ({"task": "segmentation"}, {"measure": "labels"}):
+        with pytest.raises(OnnxportError, match="instance segmentation"):
+            onnxport.export(model, to="onnx", out=out, **options)
+    with pytest.raises(OnnxportError, match=r"instance segmentation|names 32 classes"):
+        onnxport.export(model, to="onnx", out=out, classes=tmp_path / "names.txt")
+    result = onnxport.export(model, to="onnx", out=out)
+    assert (result.verdict, result.task) == ("passed", "tensors")
+    assert not any("--task segmentation" in advice for advice in result.advice)
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        pytest.param([[1, 252, 85], [1, 2, 64, 64]], id="roads beside boxes"),
+        pytest.param([[1, 252, 85], [1, 19, 64, 64]], id="many classes beside boxes"),
+        pytest.param([[1, 19, 16, 16], [1, 19, 8, 8], [1, 19, 4, 4]], id="auxiliary heads"),
+        pytest.param([[1, 32, 16, 16], [1, 4]], id="one box"),
+    ],
+)
+def test_a_label_map_may_have_other_outputs_beside_it(tmp_path, out, outputs):
+    model = picture_model(tmp_path / "m.onnx", outputs)
+    assert onnxport.export(model, to="onnx", out=out, task="segmentation", verify=False).task == "segmentation"
+
+
+def test_the_real_mask_model_is_refused_with_and_without_its_metadata(data, tmp_path, out):
+    model = shutil.copyfile(data / "models/yolov8n-seg.onnx", tmp_path / "m.onnx")
+    for cause in ("task=segment", "output 'output1' holds"):
+        with pytest.raises(OnnxportError, match=f"instance segmentation.*{cause}"):
+            onnxport.export(model, to="onnx", out=out, task="segmentation", mean=0, std=255)
+        cli("meta", model, "--clear")

@@ -14,6 +14,7 @@ from onnxport.passes.shapes import infer_shapes
 from onnxport.tasks import FALLBACK, all_tasks, find_task, likely_tasks, task_with_measure
 from onnxport.tasks.base import Task
 from onnxport.tasks.classes import read_classes
+from onnxport.tasks.stated import StatedHead, stated_head
 
 
 def choose_task(model: Model, job: Job, stated: str | None = None) -> TaskChoice:
@@ -22,11 +23,17 @@ def choose_task(model: Model, job: Job, stated: str | None = None) -> TaskChoice
     for task in all_tasks() if model.kind == "dense graph" else ():
         task.mark(model, job)
     interface, names = with_output_shapes(model), read_classes(options.classes) if options.classes else None
-    chosen = named_task(options) or (_with_classes(interface, stated) if names else None)
+    if head := stated_head(model):
+        _refuse_other_tasks(head, interface, options)
+    chosen = named_task(options) or (_with_classes(interface, head.task if head else stated) if names else None)
     known = chosen or stated or _measured_by(options.measure, interface)
     choice = TaskChoice(known) if known else task_of_interface(interface)
     if choice.assumed and options.cut_l2_norm:
         choice = TaskChoice("embedding")
+    if head and not head.allows(choice.name, options) and not options.cut_l2_norm:
+        choice = TaskChoice(FALLBACK)
+    if head and choice.name == FALLBACK:
+        _prevent_guesses(model, interface)
     task = find_task(choice.name)
     # Only an option that names the task may add host steps, since they change what the caller has to do.
     if chosen and chosen != stated:
@@ -38,7 +45,8 @@ def choose_task(model: Model, job: Job, stated: str | None = None) -> TaskChoice
     task.check_inputs(interface)
     if names:
         _name_classes(task, model, interface, names, job)
-    advice = [] if known or choice.name != FALLBACK else [each.advice(model, interface) for each in all_tasks()]
+    possible = [each for each in all_tasks() if head is None or head.allows(each.name, options)]
+    advice = [] if known or choice.name != FALLBACK else [each.advice(model, interface) for each in possible]
     return replace(choice, advice=tuple(filter(None, advice)))
 
 
@@ -90,6 +98,26 @@ def with_output_shapes(model: Model) -> Interface:
         infer_shapes(copy.onnx)
         return copy.interface()
     return interface
+
+
+def _refuse_other_tasks(head: StatedHead, interface: Interface, options: Options) -> None:
+    """Raise where an option asks for another task than the one that the metadata states."""
+    if task := named_task(options):
+        if not head.allows(task, options):
+            flags = [options.flag(name) for name in sorted(find_task(task).options & options.given())]
+            raise head.refusal(" and ".join([f"--task {task}", *flags] if options.task else flags))
+        return
+    if (task := _measured_by(options.measure, interface)) and not head.allows(task, options):
+        raise head.refusal(f"--measure {options.measure}")
+    if options.classes and not (head.task and _with_classes(interface, head.task)):
+        raise head.refusal("--classes")
+
+
+def _prevent_guesses(model: Model, interface: Interface) -> None:
+    """Mark rows as plain numbers, or each would be compared and printed as the task that its shape suggests."""
+    for own, port in zip(model.outputs, interface.outputs, strict=True):
+        if likely_tasks(port.shape, port.dtype):
+            own.task = find_task(FALLBACK).measure
 
 
 def _measured_by(measure: object, interface: Interface) -> str | None:

@@ -15,6 +15,7 @@ from onnxport.tasks.base import Agreement, Comparison, Result, Summary, Task, js
 from onnxport.tasks.classes import class_entry, class_name, stated_classes
 from onnxport.tasks.classification.accuracy import Top1, as_rows, ranking
 from onnxport.tasks.graphs import has_a_row_each, is_float, last_operation, outputs_of, row_length
+from onnxport.tasks.stated import stated_head
 
 _MOST_ROWS = 8
 
@@ -28,14 +29,17 @@ class Classification(Task):
     answer_form = "classes"
 
     def mark(self, model: Model, job: Job) -> None:
-        metadata = model.onnx.metadata_props
-        is_stated = metadata.get("task") == "classify" and len(model.outputs) == 1  # Ultralytics writes this.
+        head, names = stated_head(model), stated_classes(model.onnx.metadata_props)
         for own, port in outputs_of(model):
+            is_stated = head is not None and head.task == self.name and len(model.outputs) == 1
+            has_names = names is not None and len(names) == row_length(port)
+            if job.options.outputs and not has_names:  # The features before the head are not classes.
+                is_stated = False
             if len(port.shape or ()) == 2 and (
                 is_stated or is_op(last_operation(model, port), "Softmax", "LogSoftmax")
             ):
                 own.task = own.task or self.measure
-            if is_stated and (names := stated_classes(metadata)) and len(names) == row_length(port):
+            if is_stated and has_names:
                 own.classes = names
 
     def recognises(self, interface: Interface) -> bool:

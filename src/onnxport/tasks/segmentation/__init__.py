@@ -20,6 +20,7 @@ from onnxport.tasks.drawing import colours
 from onnxport.tasks.graphs import is_float, last_operation, outputs_of, picture_input
 from onnxport.tasks.segmentation.accuracy import MeanIoU
 from onnxport.tasks.segmentation.agreement import ClassByClass, label_agreement, overlays_panel
+from onnxport.tasks.segmentation.instances import instance_masks
 from onnxport.tasks.segmentation.outputs import class_count, label_steps_for, map_layout, stride_of
 from onnxport.tasks.segmentation.predict import MASK, SCORES, picture_of, steps_before, wrapping_for
 
@@ -45,7 +46,7 @@ class Segmentation(Task):
 
     def recognises(self, interface: Interface) -> bool:
         port = self.answer(interface)
-        if port is None or not self.owns(port):
+        if port is None or not self.owns(port) or instance_masks(interface):
             return False
         # A detector can have a class for each cell of a coarse grid, beside its boxes.
         return bool(port.label_steps) or len(interface.outputs) == 1 or stride_of(port, interface) == 1
@@ -55,6 +56,8 @@ class Segmentation(Task):
         if port is None or not is_float(port) or (stride_of(port, interface) or 0) not in range(1, 9):
             return None
         if any(map_layout(each, interface) != map_layout(port, interface) for each in interface.outputs):
+            return None
+        if instance_masks(interface):
             return None
         return f"Output {port.key!r} has values for each pixel. If they are class scores, add --task segmentation."
 
@@ -77,6 +80,13 @@ class Segmentation(Task):
             port.task, port.postprocess = None, port.postprocess + label_steps_for(model, port)
 
     def check_inputs(self, interface: Interface) -> None:
+        if masks := instance_masks(interface):
+            raise OnnxportError(
+                f"This model has a mask head, for instance segmentation: output {masks.key!r} holds the masks of "
+                "objects or their prototypes, and not the classes of semantic segmentation.",
+                "That is not supported yet. Leave out --task, --classes and --measure to export the outputs as plain "
+                "tensors. If one output does hold class scores for each pixel, keep only that one with --outputs.",
+            )
         if any(isinstance(fitting(port), CenterCrop) for port in interface.inputs):
             raise OnnxportError(
                 "--resize center-crop would leave the edges of a picture without labels.", "Use stretch or letterbox."
