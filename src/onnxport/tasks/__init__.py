@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 TASKS = {
     "classification": "onnxport.tasks.classification",
+    "multi-label-classification": "onnxport.tasks.classification.multi_label",
     "embedding": "onnxport.tasks.embedding",
     "segmentation": "onnxport.tasks.segmentation",
     "detection": "onnxport.tasks.detection",

@@ -23,7 +23,7 @@ Json = dict[str, Any]
 Warn = Callable[[str], None]
 Label = TypeVar("Label")
 Grade = TypeVar("Grade")
-AnswerForm = Literal["values", "classes", "boxes", "cloud_boxes", "mask", "text"]
+AnswerForm = Literal["values", "classes", "label_set", "boxes", "cloud_boxes", "mask", "text"]
 MOST_WORST_SAMPLES = 10
 
 
@@ -205,7 +205,7 @@ class Task:
         port.task = port.task or self.measure
 
     def check_inputs(self, interface: Interface) -> None:
-        """Refuse host steps that do not go with this task."""
+        """Refuse host steps or ports that do not go with this task."""
 
     def cut_tail(self, model: Model, job: Job) -> bool:
         """For a small number format: move the end of the graph that would suffer in it into host steps."""

@@ -12,7 +12,7 @@ from onnxport.core.job import Job
 from onnxport.core.manifest import Verdict
 from onnxport.core.running import Run, Sample, Tensors
 from onnxport.core.source import TaskChoice
-from onnxport.tasks import all_tasks, find_task
+from onnxport.tasks import FALLBACK, all_tasks, find_task
 from onnxport.tasks.base import Metric, Task
 
 Grades = dict[str, Any]
@@ -63,7 +63,7 @@ def read_ground_truth(
 ) -> GroundTruth:
     task = find_task(choice.name).for_interface(interface)
     port = task.answer(interface)
-    if task.metric is None and find_task(choice.name).metric:
+    if task.metric is None and task.name != FALLBACK:
         raise OnnxportError(
             f"onnxport has no metric for {task.name} on {interface.inputs[0].kind}.",
             "Export without --labels, and score what `onnxport run -o` writes with the data set's own tools.",

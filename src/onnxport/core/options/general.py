@@ -45,7 +45,11 @@ class TaskOptions(OptionGroup):
     task: Annotated[
         str | None,
         AnyCase,
-        Flag("classification, embedding, segmentation, detection, speech or tensors. Default: from the model.", "NAME"),
+        Flag(
+            "classification, multi-label-classification, embedding, segmentation, detection, speech or tensors. "
+            "Default: from the model.",
+            "NAME",
+        ),
     ] = None
     classes: Annotated[File | None, Flag("The names of the classes: one a line, or YAML or JSON.", "FILE")] = None
 

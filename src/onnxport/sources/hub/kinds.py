@@ -1,6 +1,6 @@
 """Which kind of model a folder holds. Its settings tell, before any library is imported or any weight is fetched."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from onnxport.core.errors import OnnxportError
@@ -53,18 +53,18 @@ def kind_of(folder: HubFolder) -> Kind:
             "and export that folder.",
         )
     if "architecture" in config and config.get("model_type") in (None, "timm_wrapper"):
-        return TIMM_EMBEDDING if config.get("num_classes") == 0 else TIMM_CLASSES
+        return TIMM_EMBEDDING if config.get("num_classes") == 0 else _for_its_problem(TIMM_CLASSES, folder)
     is_encoder = not config.get("is_encoder_decoder") and name.endswith(("Model", "ForMaskedLM", "ForPreTraining"))
     is_encoder &= not name.endswith("LMHeadModel") and "vision_config" not in config
     has_tokenizer = any((folder.path / file).exists() for file in ("tokenizer.json", "tokenizer_config.json"))
     if name.endswith(("ForImageClassification", "ForImageClassificationWithTeacher")):
-        return PICTURE_CLASSES
+        return _for_its_problem(PICTURE_CLASSES, folder)
     if name in ("DetrForObjectDetection", "TableTransformerForObjectDetection"):
         return DETR
     if name.endswith("ForCTC") and "conv_dim" in config:
         return CTC
     if name.endswith("ForSequenceClassification") and "vocab_size" in config and "conv_dim" not in config:
-        return TEXT_CLASSES
+        return _for_its_problem(TEXT_CLASSES, folder)
     if sentence_modules(folder):
         return TEXT_EMBEDDING
     if is_encoder and ("num_channels" in config or "image_size" in config):
@@ -78,6 +78,18 @@ def kind_of(folder: HubFolder) -> Kind:
         "text, DETR detectors, and Whisper and wav2vec2 speech models.",
         _BY_HAND,
     )
+
+
+def _for_its_problem(classifier: Kind, folder: HubFolder) -> Kind:
+    """With the task that transformers' pipelines read its logits as. They take the sigmoid of a single one too."""
+    config = folder.config
+    problem, names = config.get("problem_type"), config.get("id2label")
+    count = len(names) if isinstance(names, dict) else config.get("num_labels")
+    if problem == "regression":
+        return replace(classifier, task="tensors")
+    if problem == "multi_label_classification" or count == 1:
+        return replace(classifier, task="multi-label-classification")
+    return classifier
 
 
 def needs_own_code(folder: HubFolder) -> OnnxportError:

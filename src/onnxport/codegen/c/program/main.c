@@ -59,6 +59,20 @@ static void print_best_classes(Tensor scores) {
     }
 }
 
+/* Every class whose sigmoid is above 0.5, which is where its logit is above 0. */
+static void print_label_set(Tensor logits) {
+    size_t count = tensor_count(logits) / (logits.rank > 1 ? logits.shape[0] : 1), present = 0;
+    Ranked *ranked = work_take(&files, count, sizeof *ranked);
+    for (size_t i = 0; i < count; i++)
+        if (tensor_get(&logits, i) > 0) ranked[present++] = (Ranked){(float)tensor_get(&logits, i), i};
+    sort_best_first(ranked, present);
+    for (size_t i = 0; i < present; i++) {
+        print_class((double)ranked[i].index);
+        printf(" (%.4g)\n", sigmoid(ranked[i].score));
+    }
+    if (!present) puts("  no class above 0.5");
+}
+
 static void print_shares(Tensor mask) {
     size_t count = tensor_count(mask), classes = 0;
     for (size_t i = 0; i < count; i++)
@@ -87,6 +101,7 @@ static void print_answer(const Tensor *results) {
     if (ANSWER == ANSWER_TEXT) printf("  %.*s\n", (int)tensor_count(*results), (const char *)results->data);
     else if (ANSWER == ANSWER_BOXES || ANSWER == ANSWER_CLOUD_BOXES) print_boxes(*results);
     else if (ANSWER == ANSWER_CLASSES && tensor_count(*results)) print_best_classes(*results);
+    else if (ANSWER == ANSWER_LABEL_SET && tensor_count(*results)) print_label_set(*results);
     else if (ANSWER == ANSWER_MASK) print_shares(*results);
     else for (size_t i = 0; i < RESULT_COUNT; i++) print_values(RESULT_NAMES[i], results[i]);
 }

@@ -32,6 +32,11 @@ def answer_lines(results: list[Any]) -> list[str]:
         return [f"{class_name(labels[at])} {counts[at] / answer.size:.1%}" for at in np.argsort(-counts, kind="stable")]
     if ANSWER == "classes" and answer.dtype.kind != "f":
         return [class_name(answer.flat[0])]
+    if ANSWER == "label_set":
+        logits = (answer[0] if answer.ndim > 1 else answer).ravel().astype(np.float64)
+        present = [label for label in np.argsort(-logits, kind="stable") if logits[label] > 0]
+        lines = [f"{class_name(label)} ({1 / (1 + np.exp(-logits[label])):.4g})" for label in present]
+        return lines or ["no class above 0.5"]
     if ANSWER == "classes":
         scores = (answer[0] if answer.ndim > 1 else answer).ravel()
         return [f"{class_name(label)} ({scores[label]:.4g})" for label in np.argsort(-scores, kind="stable")[:5]]
