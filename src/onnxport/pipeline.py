@@ -119,7 +119,7 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
         job.warn("The accuracy was not measured, because the whole model does not run here.")
 
     if job.options.save_samples and outcome.evidence.verdict != "failed":
-        save_samples(verifier.expected, built, folder)
+        save_samples(verifier.expected, built, folder, job.options)
     outcome.logs = list(verifier.logs)
     if outcome.evidence.verdict == "unchecked" and not original:
         outcome.evidence.reason = _NOT_ASKED

@@ -1,11 +1,11 @@
 """Ways to run a model. Sources offer references, targets offer candidates, and the verifier pairs them."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 from onnxport.core.errors import RunError
 from onnxport.core.interface import Interface
@@ -14,12 +14,14 @@ from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.parallel import in_order
 from onnxport.core.progress import with_progress
+from onnxport.core.rows import RowPool
 from onnxport.core.stages import joined, plan_stages
 from onnxport.processing import Array, run_calls
 
 T = TypeVar("T")
 Tensors = dict[str, Array]
 Run = Callable[[Tensors], Tensors]
+HalfFormat = Literal["fp16", "bf16"]
 WHOLE_MODEL, TRANSCRIPTS = "model", "transcripts"
 END_TO_END = (WHOLE_MODEL, TRANSCRIPTS)
 """The parts that go from a user's input to the answer. The second is a speech model inside its recogniser."""
@@ -102,6 +104,17 @@ def chain(stages: Sequence[tuple[Runner, Interface]]) -> Runner:
     return Runner(", then ".join(runtimes), open_all, all(runner.concurrent for runner, _ in stages))
 
 
+class Rankings(Protocol):
+    """A source's outputs whose rows a TopK or an NMS chooses, and what rounding can do to those."""
+
+    @property
+    def groups(self) -> list[list[str]]:
+        """The keys of the outputs that share each ranking."""
+
+    def pools(self, sample: Sample, group: int, limit: float) -> Iterator[RowPool]:
+        """For scores that move by `limit` of their size. Each is fuller than the one before."""
+
+
 @dataclass(frozen=True)
 class Reference:
     """A part of the source that can be compared: its samples, and the original that gives the right outputs."""
@@ -116,6 +129,9 @@ class Reference:
     """Outputs that do not depend on the input values by construction, such as anchors or lengths."""
     graph: Model | None = None
     """The same computation as one graph, before any pass, to measure what rounding does to it."""
+    half_outputs: Mapping[str, HalfFormat] = field(default_factory=dict)
+    """Outputs that the source computes in 16 bits. The verifier fills in this and `rankings` from `graph`."""
+    rankings: Rankings | None = None
 
 
 @dataclass(frozen=True)

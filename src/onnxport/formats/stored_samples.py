@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import optional
-from onnxport.core.running import WHOLE_MODEL
+from onnxport.core.running import WHOLE_MODEL, HalfFormat
 from onnxport.processing import Array
 
 INDEX = "samples.json"
@@ -25,11 +25,20 @@ class StoredSet(BaseModel):
     fixed_outputs: list[str]
     originals: list[str] = optional([])
     """The samples' own values, where the inputs do not give them back."""
+    half_outputs: dict[str, HalfFormat] = optional({})
+    """The outputs that the source computes in 16 bits."""
+    rankings: list[list[str]] = optional([])
+    """The outputs that share each TopK or NMS."""
+    tie_limits: list[float] = optional([])
+    """How far the scores were moved, for each stored pool of the rows that rounding can give."""
 
     def stem(self, sample: int, role: str, position: int) -> str:
         """`role` is "input", "original", "expected", or "output" for what the device returned."""
         prefix = "" if self.subject == WHOLE_MODEL else f"{self.subject}."
         return f"{prefix}sample{sample}.{role}{position}"
+
+    def pool_file(self, sample: int, ranking: int, limit: float) -> str:
+        return f"{self.stem(sample, 'ties', ranking)}.{self.tie_limits.index(limit)}.npz"
 
 
 class StoredIndex(BaseModel):

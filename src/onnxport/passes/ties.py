@@ -15,10 +15,10 @@ from onnxport.passes.graph import is_op, varying_values
 from onnxport.passes.shapes import infer_shapes
 from onnxport.processing import Array
 
-_COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _STEPS: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(("Floor", "Ceil", "Cast"), np.rint),
-    **dict.fromkeys(_COMPARISONS, lambda x, other: other),
+    **dict.fromkeys(COMPARISONS, lambda x, other: other),
     "Round": lambda x: np.floor(x) + 0.5,
     "Sign": np.zeros_like,
     "Mod": lambda x, period: np.rint(x / period) * period,

@@ -72,7 +72,7 @@ def _dequantization_check(in_floats: Reference, quantized: Runner) -> tuple[Refe
     """The two differ by the rounding of int8, so the budget decides."""
     assert in_floats.runner
     candidate = Candidate("the float graph", in_floats.runner, "int8", interface=in_floats.interface)
-    return replace(in_floats, runner=quantized, graph=None), candidate
+    return replace(in_floats, runner=quantized), candidate
 
 
 def _tail_check(source: Reference, cut_graph: Reference) -> tuple[Reference, Candidate]:

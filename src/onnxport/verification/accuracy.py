@@ -1,5 +1,6 @@
 """Accuracy against labels: of the source, of a build, and what the difference means for the verdict."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from onnxport.tasks import all_tasks, find_task
 from onnxport.tasks.base import Metric, Task
 
 Grades = dict[str, Any]
+_NO_SKILL = 0.02
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,12 @@ class GroundTruth:
     def is_near_chance(self, score: Score) -> bool:
         return self.skill(score) < self.metric.near_chance
 
+    def is_at_chance(self, score: Score) -> bool:
+        """Whether it is near chance, and no further above it than guessing can get on so few samples."""
+        chance, room = score.metrics.chance, abs(self.metric.perfect - score.metrics.chance)
+        luck = 2 * math.sqrt(max(chance * (1 - chance), 0) / max(score.samples, 1))
+        return self.is_near_chance(score) and self.skill(score) * room <= max(_NO_SKILL * room, luck)
+
     def drop(self, source: Score, build: Score) -> float:
         return abs(self.metric.perfect - build.value) - abs(self.metric.perfect - source.value)
 
@@ -87,6 +95,27 @@ def remembering(run: Run, values: Tensors, outputs: Tensors) -> Run:
     return lambda given: outputs if all(given[key] is values.get(key) for key in given) else run(given)
 
 
+def judge_chance(truth: GroundTruth, source: Score | None, build: Score) -> tuple[Verdict, str] | None:
+    """Both sides share the decoder, the preparation and the labels, so a mistake there agrees with itself."""
+    for side, score in (("source", source), ("build", build)):
+        if score and truth.is_at_chance(score):
+            return "inconclusive", (
+                f"The {side}'s {truth.metric.title} is {score.value:.4g} and chance is {score.metrics.chance:.4g}, "
+                f"so its answers have nothing to do with the labels. {_what_to_check(truth)}"
+            )
+    return None
+
+
+def _what_to_check(truth: GroundTruth) -> str:
+    decoder = "--decoder, " if "decoder" in truth.task.options else ""
+    if truth.task.answer_form == "text":
+        return "Check that the labels belong to these recordings, and are in the model's language."
+    return (
+        f"Check {decoder}how the inputs are prepared (--mean, --std, --channel-order, --resize), "
+        "and that the labels' classes are the model's, in the same order (--classes)."
+    )
+
+
 def judge_drop(truth: GroundTruth, source: Score, build: Score, max_drop: float) -> tuple[Verdict, str]:
     title, drop = truth.metric.title, truth.drop(source, build)
     if drop > max_drop + 1e-9:
@@ -97,6 +126,6 @@ def judge_drop(truth: GroundTruth, source: Score, build: Score, max_drop: float)
     if truth.is_near_chance(source) or truth.skill(source, less=max_drop) <= 0:
         return "inconclusive", (
             f"The source's {title} is {source.value:.4g} and chance is {source.metrics.chance:.4g}, so a broken build "
-            "could meet --max-drop too. Check the labels and how the inputs are prepared."
+            f"could meet --max-drop too. {_what_to_check(truth)}"
         )
     return "passed", ""

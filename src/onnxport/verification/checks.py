@@ -27,13 +27,14 @@ from onnxport.core.stages import with_labels
 from onnxport.data.cache import TensorCache
 from onnxport.tasks import FALLBACK, find_task
 from onnxport.tasks.choice import task_of_interface
-from onnxport.verification.accuracy import Grades, GroundTruth, judge_drop, remembering
+from onnxport.verification.accuracy import Grades, GroundTruth, judge_chance, judge_drop, remembering
 from onnxport.verification.answers import AnswerJudge
 from onnxport.verification.emptiness import is_text
 from onnxport.verification.judge import OutputJudge, Role
 from onnxport.verification.preparation import near_chance_warning
-from onnxport.verification.reference import Expected, OneOutput, Outputs, run_reference
-from onnxport.verification.rounding import SourceRounding
+from onnxport.verification.ranked.rows import compare_ranked
+from onnxport.verification.reference import Expected, OneOutput, Outputs, run_reference, with_graph_facts
+from onnxport.verification.rounding import Leeway, SourceRounding
 from onnxport.verification.tolerances import Tolerances
 
 _MOST_KEPT_RESULTS, _KEPT_BYTES = 12, 1 << 26
@@ -55,7 +56,7 @@ class Verifier:
         task: TaskChoice | None = None,
         truth: GroundTruth | None = None,
     ) -> None:
-        self._references = [replace(each, samples=cache(each.samples)) for each in references]
+        self._references = [replace(with_graph_facts(each, job), samples=cache(each.samples)) for each in references]
         self._job, self._task, self._truth = job, task, truth
         self.logs: list[Path] = []
         """The logs of the runtimes that failed."""
@@ -137,7 +138,9 @@ class Verifier:
         return self.check(candidate, expected, grades, give_up=give_up)
 
     def _fair(self, candidate: Candidate, expected: Expected) -> list[int]:
-        fair = [i for i, sample in enumerate(expected.samples) if candidate.precision == "fp32" or not sample.extreme]
+        ports, halves = expected.reference.interface.outputs, expected.reference.half_outputs
+        in_fp32 = candidate.precision == "fp32" and not (halves and all(port.key in halves for port in ports))
+        fair = [i for i, sample in enumerate(expected.samples) if in_fp32 or not sample.extreme]
         real = [i for i in fair if not expected.samples[i].generated]
         # A budget is a promise about real inputs, which are all that calibration has seen.
         return real if len(real) > 1 and self._job.options.budget_for(candidate.precision) else fair
@@ -217,7 +220,7 @@ class Verifier:
         rounding = SourceRounding(reference.graph, check.limits, self._job)
         for index, sample in enumerate(samples):
             outputs, leeway = next(actual), rounding.leeway(sample)
-            problems = [judge.compare(index, sample.name, outputs.get(name), leeway) for name, judge in judges.items()]
+            problems = _compare_sample(judges, reference, index, sample, expected[index], outputs, leeway)
             if give_up and any(isinstance(each, OutputJudge) and each.cannot_pass() for each in judges.values()):
                 raise CannotPass(f"Stopped after {index + 1} of {len(samples)} samples: it cannot meet the budget.")
             room -= sum(array.nbytes for array in outputs.values())
@@ -246,11 +249,15 @@ class Verifier:
         elif answer is not None:
             roles = {name: Role(aside=True) for name in roles if name != answer}
         judges: dict[str, OutputJudge | AnswerJudge] = {}
+        halves = dict(reference.half_outputs)
+        halves |= {port.labels_key: halves[port.key] for port in reference.interface.outputs if port.key in halves}
         for name, role in roles.items():
-            judges[name] = OutputJudge(name, OneOutput(expected, name), tolerances, measures.get(name), role)
+            own = tolerances.computed_in(halves.get(name))
+            judges[name] = OutputJudge(name, OneOutput(expected, name), own, measures.get(name), role)
         if answer is not None:
             task = find_task(task_of_interface(reference.interface).name).for_interface(reference.interface)
-            judges[answer] = AnswerJudge(answer, OneOutput(expected, answer), tolerances, task, reference.interface)
+            coarsest = tolerances.computed_in(min(halves.values(), default=None))
+            judges[answer] = AnswerJudge(answer, expected, coarsest, task, reference.interface)
         return judges
 
     def _roles(self, candidate: Candidate, names: Collection[str]) -> dict[str, Role]:
@@ -301,7 +308,30 @@ class Verifier:
             runtime=candidate.runner.runtime,
             metrics=build.metrics,
         )
-        return accuracy, judge_drop(truth, source, build, max_drop) if source and max_drop is not None else None
+        by_drop = judge_drop(truth, source, build, max_drop) if source and max_drop is not None else None
+        if by_drop and by_drop[0] != "passed":
+            return accuracy, by_drop
+        return accuracy, judge_chance(truth, source, build) or by_drop
+
+
+def _compare_sample(
+    judges: dict[str, OutputJudge | AnswerJudge],
+    reference: Reference,
+    index: int,
+    sample: Sample,
+    expected: Outputs,
+    actual: Tensors,
+    leeway: Leeway | None,
+) -> list[str | None]:
+    """Show one sample to the judges, and return what is wrong with each output."""
+    tensors = {name: each for name, each in judges.items() if isinstance(each, OutputJudge) and each.is_fair(sample)}
+    problems = compare_ranked(reference.rankings, tensors, index, sample, expected, actual, leeway)
+    for name, judge in judges.items():
+        if isinstance(judge, AnswerJudge):
+            problems[name] = judge.compare(index, sample, actual)
+        elif name in tensors and name not in problems:
+            problems[name] = judge.compare(index, sample.name, actual.get(name), leeway)
+    return list(problems.values())
 
 
 def _require_outputs(outputs: Tensors, interface: Interface) -> None:

@@ -147,6 +147,8 @@ def _open_bundle(folder: Path, manifest: Manifest, other: Manifest | None, job: 
         return Model({MAIN: read_onnx(folder / first.file).model}, interface.inputs, interface.outputs)
 
     reference, task = Reference(samples, first.runner, interface=first.interface), task_of_bundle(manifest, interface)
+    if has_graph and not is_candidate:
+        reference = replace(reference, graph=graph())
     return _Side(interface, [reference], candidates, task, graph=graph if has_graph else None)
 
 

@@ -11,8 +11,9 @@ from onnxport.core.job import Job
 from onnxport.core.manifest import Divergence, LayerError, Limits
 from onnxport.core.model import Model
 from onnxport.core.running import Sample, Tensors
-from onnxport.passes.graph import values_by_name
+from onnxport.passes.graph import is_op, values_by_name
 from onnxport.passes.observe import ending_at, scratch_runner
+from onnxport.passes.rankings import downstream
 from onnxport.processing import Array
 from onnxport.verification.errors import Scale, non_finite_mismatch
 
@@ -23,8 +24,13 @@ def first_divergence(reference: Model, candidate: Model, sample: Sample, limits:
     theirs, ours = values_by_name(reference.onnx.graph), values_by_name(candidate.onnx.graph)
     shared = [name for name, value in ours.items() if value.producer() and name in theirs and theirs[name].producer()]
     found, layers = None, []
+    reordered: set[ir.Value] = set()
     for name, expected, actual in _pairs(reference, candidate, shared, sample, job):
         problem, error = _difference(expected, actual, limits)
+        if problem and found is None and _is_order_of_ties(ours[name], expected, actual):
+            reordered = downstream(candidate.onnx.graph, [*reordered, ours[name]])
+        if ours[name] in reordered:  # Position by position, it says nothing.
+            continue
         layers.append(LayerError(tensor=name, relative_l2=error))
         if problem and found is None:
             node = ours[name].producer()
@@ -38,6 +44,11 @@ def first_divergence(reference: Model, candidate: Model, sample: Sample, limits:
                 relative_l2=error,
             )
     return found and found.model_copy(update={"layers": layers})
+
+
+def _is_order_of_ties(value: ir.Value, expected: Array, actual: Array) -> bool:
+    """For a tensor that differs although all before it agree: a TopK's indices then differ only among equal scores."""
+    return is_op(value.producer(), "TopK") and value.index() == 1 and expected.shape == actual.shape
 
 
 def _pairs(

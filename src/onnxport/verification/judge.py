@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import shape_text
 from onnxport.core.manifest import Limits, OutputFigures, Transcript
+from onnxport.core.running import Sample
 from onnxport.core.text import counted, measure_text
 from onnxport.processing import Array
 from onnxport.tasks import FALLBACK, find_task, likely_tasks, task_with_measure
@@ -55,12 +57,14 @@ class OutputJudge:
         first, role = expected[0], role or Role()
         self._expected, self._kind = expected, first.dtype.kind
         if tolerances.precision == "fp32" and self._kind == "f" and first.itemsize < 4:
-            tolerances = replace(tolerances, precision="fp16")  # Such an output cannot be closer than its own type.
-        self._limits, self._budgeted = tolerances.limits, tolerances.budget is not None
+            tolerances = tolerances.computed_in("fp16")  # Such an output cannot be closer than its own type.
+        self.limits, self.is_budgeted = tolerances.limits, tolerances.budget is not None
         self._may_widen = tolerances.precision == "fp16" and tolerances.tolerance is None
-        self.widest_limits = self._limits
+        self.widest_limits = self.limits
         """Those of the sample that was allowed the most."""
         self._tolerances, self._tied_values = tolerances, 0
+        self._rearranged: list[Sample] = []
+        self._partly_compared: list[Sample] = []
         chosen = tolerances.measure if self._kind == "f" and not role.aside else None
         self._function = chosen if callable(chosen) else None
         measure = _usable(chosen, first) if isinstance(chosen, str) else measure
@@ -70,8 +74,8 @@ class OutputJudge:
         self._tally = self._task.tally()
         self._is_numbers = self._task.name == FALLBACK and not self._function
         # Under a budget, a task says whether small channels matter. A guess at the task cannot.
-        by_channel = not self._budgeted or bool(guesses) or (self._task.name == FALLBACK and not role.aside)
-        pooled = self._budgeted and bool(guesses)
+        by_channel = not self.is_budgeted or bool(guesses) or (self._task.name == FALLBACK and not role.aside)
+        pooled = self.is_budgeted and bool(guesses)
         self._scale = (
             Scale(expected, tolerances.precision, channels=by_channel, pooled=pooled) if self._kind == "f" else None
         )
@@ -84,17 +88,50 @@ class OutputJudge:
             verdict="passed",
             min_agreement=None if role.aside or (role.is_answer and tolerances.by_accuracy) else tolerances.budget,
             assumed=bool(guesses),
-            answers_decide=self._budgeted and role.answers_decide and not (tolerances.measure or tolerances.tolerance),
+            answers_decide=self.is_budgeted
+            and role.answers_decide
+            and not (tolerances.measure or tolerances.tolerance),
         )
 
-    def compare(self, index: int, sample: str, actual: Array | None, leeway: Leeway | None = None) -> str | None:
-        """Take in the candidate's output for sample number `index`, and say what is wrong with it."""
-        expected = self._expected[index]
+    @property
+    def has_failed(self) -> bool:
+        return self._figures.verdict == "failed"
+
+    def is_fair(self, sample: Sample) -> bool:
+        """An input of extreme size overflows or vanishes in 16 bits, in the source too."""
+        return not sample.extreme or self._tolerances.arithmetic is None
+
+    def agrees(self, expected: Array, actual: Array | None) -> bool:
+        """Whether the two are within the limits. Nothing is recorded."""
+        if actual is None or self._mismatch(expected, actual):
+            return False
+        # A scale keeps a record of what it measures.
+        return not expected.size or not self._read(expected, actual, self.limits, deepcopy(self._scale)).problem
+
+    def note_rows(self, sample: Sample, *, is_partial: bool) -> None:
+        """Record that the sample's rows were compared as a set, and whether some were too many to look for."""
+        (self._partly_compared if is_partial else self._rearranged).append(sample)
+
+    def reject(self, index: int, sample: str, actual: Array | None, problem: str) -> str:
+        """Take in an output whose rows are wrong, whatever the figures of its values."""
+        self._beyond_any_budget = self._beyond_any_budget or problem
+        self._fail(f"{problem}, on {sample}", sample)
+        self.compare(index, sample, actual)
+        return problem
+
+    def compare(
+        self, index: int, sample: str, actual: Array | None, leeway: Leeway | None = None, aligned: Array | None = None
+    ) -> str | None:
+        """Take in the candidate's output for sample number `index`, and say what is wrong with it.
+
+        `aligned` is the reference's output with its rows in the candidate's order.
+        """
+        expected = self._expected[index] if aligned is None else aligned
         problem = self._mismatch(expected, actual)
         self._beyond_any_budget = self._beyond_any_budget or problem
         if problem is None and actual is not None and expected.size:
-            reading = self._read(expected, actual, self._limits)
-            if reading.problem and leeway and not self._budgeted and self._figures.verdict != "failed":
+            reading = self._read(expected, actual, self.limits, self._scale)
+            if reading.problem and leeway and not self.is_budgeted and not self.has_failed:
                 reading = self._allow_for(leeway, expected, actual, reading)
             self._record(reading, expected, actual)
             problem = reading.problem
@@ -118,7 +155,7 @@ class OutputJudge:
     def figures(self, *, fixed: bool) -> OutputFigures:
         """`fixed` says that the output is meant to be the same for every input."""
         figures = self._figures
-        if self._agreements and (self._budgeted or not self._is_numbers):
+        if self._agreements and (self.is_budgeted or not self._is_numbers):
             values = np.array([each.value for each in self._agreements])
             figures.measure = getattr(self._function, "__name__", None) or self._task.measure_name
             figures.agreement, figures.lowest_agreement = _mean(self._agreements), float(values.min())
@@ -127,13 +164,14 @@ class OutputJudge:
             figures.other_readings = {task.name: _mean(found) for task, found in self._other_readings.items() if found}
         if self._scale and (pooled := self._scale.pooled_error()).worst_channel:
             self._note_errors(pooled)
-            if problem := pooled.excess(self._limits):
+            if problem := pooled.excess(self.limits):
                 self._fail(f"{problem}, over all samples", self._least[1])
         if figures.agreement is not None:
             self._hold_to_budget(figures.agreement)
         if figures.verdict == "passed" and not fixed:
             faint = self._scale is not None and self._scale.is_lost_in_rounding
             figures.reason = emptiness(self._expected, [each.absolute for each in self._errors], faint=faint)
+            figures.reason = figures.reason or self._too_many_ties()
             figures.verdict = "inconclusive" if figures.reason else "passed"
         return figures
 
@@ -145,13 +183,30 @@ class OutputJudge:
                 f"Output {name!r} differs in {counted(self._tied_values, 'value')} for which the source is at a tie, "
                 "before an operator such as ArgMax or Floor. Rounding decides those, so they were not counted."
             )
-        if self.widest_limits != self._limits:
+        if self._rearranged and not self.is_budgeted:
+            found.append(
+                f"Output {name!r} was compared as a set of rows on {counted(len(self._rearranged), 'sample')}. "
+                "The source is at a tie before a TopK or an NMS, so rounding decides which of those rows come first."
+            )
+        if self._partly_compared:
+            found.append(
+                f"In output {name!r}, too many rows tie to compare them all on: "
+                f"{'; '.join(sample.name for sample in self._partly_compared)}."
+            )
+        if self.widest_limits != self.limits:
             found.append(
                 f"Output {name!r} is sensitive to fp16: rounding the source's weights alone moves it so far that its "
-                f"limit is up to {self.widest_limits.relative_l2:g} in place of {self._limits.relative_l2:g}. "
-                f"To hold it to the usual limit, give --tolerance {self._limits.relative_l2:g}."
+                f"limit is up to {self.widest_limits.relative_l2:g} in place of {self.limits.relative_l2:g}. "
+                f"To hold it to the usual limit, give --tolerance {self.limits.relative_l2:g}."
             )
         return found if self._figures.verdict != "failed" else []
+
+    def _too_many_ties(self) -> str | None:
+        """A few generated inputs may be blank. The others then show the rows."""
+        samples = self._partly_compared
+        if all(sample.generated for sample in samples) and 2 * len(samples) <= len(self._expected):
+            return None
+        return f"so many rows have the same score on {samples[0].name} that rounding alone chooses among them"
 
     def _hold_to_budget(self, agreement: float) -> None:
         figures = self._figures
@@ -198,34 +253,34 @@ class OutputJudge:
             figure = float(f"{min(getattr(errors, name), 1e300):.3g}")
             setattr(self._figures, name, max(figure, getattr(self._figures, name) or 0.0))
 
-    def _read(self, expected: Array, actual: Array, limits: Limits) -> _Reading:
+    def _read(self, expected: Array, actual: Array, limits: Limits, scale: Scale | None) -> _Reading:
         problem, found = None, None
-        errors = self._scale.errors(expected, actual) if self._scale else None
+        errors = scale.errors(expected, actual) if scale else None
         if errors:
             problem = None if self._figures.answers_decide else errors.excess(limits)
             found = Agreement(max(1 - errors.relative_l2, 0.0))
         if self._function:
             found = Agreement(_users_measure(self._function, expected, actual))
-        elif by_task := self._task.agreement(expected, actual, self._limits.relative_l2):
+        elif by_task := self._task.agreement(expected, actual, self.limits.relative_l2):
             found = by_task
         elif found is None:
             wrong = np.count_nonzero(expected != actual)
             problem = f"{wrong} of {expected.size} values differ" if wrong else None
             found = Agreement(1 - wrong / expected.size)
-        if found.beyond_rounding and not self._budgeted:
+        if found.beyond_rounding and not self.is_budgeted:
             problem = problem or f"{self._task.measure_name} is {figure_beside(found.value, 1, 4)}"
         return _Reading(errors, found, problem)
 
     def _allow_for(self, leeway: Leeway, expected: Array, actual: Array, reading: _Reading) -> _Reading:
         """The reading without what rounding does to the source itself."""
-        name, limits = self._figures.output, self._limits
+        name, limits = self._figures.output, self.limits
         if self._kind not in "fiub":
             return reading
         answers = [answer[name] for answer in leeway.at_ties() if name in answer]
         if answers and (tied := decided_by_ties(expected, actual, answers, limits.relative_l2)).any():
             self._tied_values += int(np.count_nonzero(tied))
             actual = np.where(tied, expected, actual)
-            reading = self._read(expected, actual, limits)
+            reading = self._read(expected, actual, limits, self._scale)
         if reading.problem and self._may_widen and self._scale:
             pair = [answer[name] for answer in leeway.half_weights() if name in answer]
             if pair and pair[0].shape == pair[1].shape == expected.shape:
@@ -234,7 +289,7 @@ class OutputJudge:
                     rounded = np.where(decided_by_ties(exact, rounded, answers, limits.relative_l2), exact, rounded)
                 limits = widened(limits, self._scale.errors(exact, rounded).relative_l2)
                 self.widest_limits = max(self.widest_limits, limits, key=lambda each: each.relative_l2)
-                reading = self._read(expected, actual, limits)
+                reading = self._read(expected, actual, limits, self._scale)
         return reading
 
     def _record(self, reading: _Reading, expected: Array, actual: Array) -> None:
@@ -245,7 +300,7 @@ class OutputJudge:
         if not self._function:
             self._tally.add(expected, actual)
         for task, agreements in self._other_readings.items():
-            agreements += filter(None, [task.agreement(expected, actual, self._limits.relative_l2)])
+            agreements += filter(None, [task.agreement(expected, actual, self.limits.relative_l2)])
 
 
 def _usable(measure: str, output: Array) -> str:

@@ -11,9 +11,11 @@ from onnxport.core.running import Reference, Run, Sample, Tensors
 from onnxport.core.stages import with_labels
 from onnxport.data.cache import TensorCache
 from onnxport.data.generated import ENOUGH
+from onnxport.passes.precision.arithmetic import half_outputs
 from onnxport.processing import Array
 from onnxport.verification.accuracy import Grades, GroundTruth, remembering
 from onnxport.verification.judge import OutputJudge
+from onnxport.verification.ranked.source import SourceRankings
 from onnxport.verification.tolerances import Tolerances
 
 _GIVE_SAMPLES = "Give real inputs with --samples (an .npz holds one array per input), or fix open sizes with --shape."
@@ -28,6 +30,13 @@ class Expected:
     samples: list[Sample]
     outputs: list[Outputs]
     grades: Grades = field(default_factory=dict)
+
+
+def with_graph_facts(reference: Reference, job: Job) -> Reference:
+    """The reference with what its graph says about how its outputs must be compared."""
+    if reference.graph is None:
+        return reference
+    return replace(reference, half_outputs=half_outputs(reference.graph), rankings=SourceRankings(reference.graph, job))
 
 
 class OneOutput(Sequence[Array]):

@@ -1,13 +1,14 @@
 """`--save-samples`: keeping some of the source's answers in the bundle, for a check on the device."""
 
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from onnxport.core.interface import Input
-from onnxport.core.options import is_quantized
-from onnxport.core.running import END_TO_END, WHOLE_MODEL
+from onnxport.core.options import Options, is_quantized
+from onnxport.core.running import END_TO_END, WHOLE_MODEL, Reference
 from onnxport.core.stages import feed_for
 from onnxport.core.target import Built
 from onnxport.data.generated import ENOUGH
@@ -16,7 +17,10 @@ from onnxport.formats.npy import write_npy
 from onnxport.formats.stored_samples import INDEX, StoredIndex, StoredSet
 from onnxport.processing import Array
 from onnxport.processing.pillars import Pillarize
+from onnxport.verification.ranked.rows import REACH_OF_HIDDEN_SCORES
+from onnxport.verification.ranked.stored import write_pool
 from onnxport.verification.reference import Expected
+from onnxport.verification.tolerances import Tolerances
 
 _MOST_SAMPLES, _MOST_BYTES = 8, 1 << 26
 _ADVICE = (
@@ -25,19 +29,19 @@ _ADVICE = (
 )
 
 
-def save_samples(expected: Sequence[Expected], built: Built, folder: Path) -> None:
-    sets = [stored for each in expected if (stored := _save(each, built, folder))]
+def save_samples(expected: Sequence[Expected], built: Built, folder: Path, options: Options) -> None:
+    sets = [stored for each in expected if (stored := _save(each, built, folder, options))]
     (folder / INDEX).write_text(StoredIndex(sets=sets).model_dump_json(indent=2) + "\n", encoding="utf-8")
     built.advice.append(_ADVICE)
 
 
-def _save(answers: Expected, built: Built, folder: Path) -> StoredSet | None:
+def _save(answers: Expected, built: Built, folder: Path, options: Options) -> StoredSet | None:
     reference, ends = answers.reference, built.ends
     # A device rarely computes in fp32, which alone is fair to extreme inputs.
     fair = [index for index, sample in enumerate(answers.samples) if not sample.extreme]
     # An accuracy budget is a share of all the samples, which a few of them need not meet.
     keep_all = any(is_quantized(candidate.precision) for candidate in built.candidates)
-    stored, size = None, 0
+    stored, size, groups = None, 0, reference.rankings.groups if reference.rankings else []
     for number, index in enumerate(fair):
         if not keep_all and number >= (ENOUGH if size > _MOST_BYTES else _MOST_SAMPLES):
             break
@@ -58,6 +62,9 @@ def _save(answers: Expected, built: Built, folder: Path) -> StoredSet | None:
                 tasks=reference.interface.measures,
                 fixed_outputs=sorted(reference.fixed_outputs),
                 originals=list(originals),
+                half_outputs=dict(reference.half_outputs),
+                rankings=groups,
+                tie_limits=_tie_limits(reference, built, options) if groups else [],
             )
         else:
             stored.samples.append(sample.name)
@@ -68,7 +75,25 @@ def _save(answers: Expected, built: Built, folder: Path) -> StoredSet | None:
                 if role == "input" and reference.part in END_TO_END:  # What a device is fed.
                     (folder / f"{stored.stem(number, role, position)}.bin").write_bytes(array.tobytes())
                 size += array.nbytes
+        for group, limit in product(range(len(groups)), stored.tie_limits):
+            if reference.rankings and (pools := list(reference.rankings.pools(sample, group, limit))):
+                write_pool(folder / stored.pool_file(number, group, limit), pools[-1])
     return stored
+
+
+def _tie_limits(reference: Reference, built: Built, options: Options) -> list[float]:
+    """Those that a later check can hold ranked outputs to. A device may run an fp32 file in fp16."""
+    precisions = {candidate.precision for candidate in built.candidates}
+    if not any(map(is_quantized, precisions)):
+        precisions.add("fp16")
+    coarsest = min(reference.half_outputs.values(), default=None)
+    found = [Tolerances.of(precision, options).computed_in(coarsest) for precision in precisions]
+    # Under a budget, the answers of a task decide alone.
+    found = [each for each in found if not (each.budget and reference.interface.answer_key)]
+    limits = {each.limits.relative_l2 for each in found}
+    if any(each.budget for each in found):
+        limits.add(REACH_OF_HIDDEN_SCORES)
+    return sorted(limits)
 
 
 def _as_fed(port: Input, tensor: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Self
 
@@ -20,6 +21,7 @@ from onnxport.processing import Layout
 from onnxport.processing.points import VOXEL_CELLS, VOXEL_MEANS
 from onnxport.processing.resample import ResampleAndCrop
 from onnxport.processing.text import TOKEN_VALUES
+from onnxport.verification.ranked.stored import StoredRankings
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,21 @@ class Stored:
     samples: list[Sample]
     """The same before the host steps, as runners take them."""
     expected: list[Tensors]
+    rankings: StoredRankings
 
     def reference(self, name: str = "the stored answers") -> Reference:
         runner, index = self.replay(name, self.expected) if all(self.expected) else None, self.index
         measured = Interface(inputs=[], outputs=[Output(name=key, task=task) for key, task in index.tasks.items()])
         interface = self.interface if self.interface.inputs else measured
-        return Reference(lambda: self.samples, runner, index.subject, interface, frozenset(index.fixed_outputs))
+        return Reference(
+            lambda: self.samples,
+            runner,
+            index.subject,
+            interface,
+            frozenset(index.fixed_outputs),
+            half_outputs=index.half_outputs,
+            rankings=self.rankings,
+        )
 
     def replay(self, name: str, answers: list[Tensors]) -> Runner:
         """A runner that gives these answers to the samples."""
@@ -67,8 +78,20 @@ def read_stored(folder: Path, manifest: Manifest) -> list[Stored]:
             else [before_host(each, interface) for each in fed]
         )
         samples = [Sample(name, each) for name, each in zip(index.samples, values, strict=True)]
-        sets.append(Stored(index, interface, fed, samples, tensors(index, "expected", index.outputs)))
+        expected = tensors(index, "expected", index.outputs)
+        sets.append(Stored(index, interface, fed, samples, expected, _rankings(folder, manifest, index)))
     return sets
+
+
+def _rankings(folder: Path, manifest: Manifest, index: StoredSet) -> StoredRankings:
+    files = {
+        (name, group, limit): folder / file
+        for (number, name), group, limit in product(
+            enumerate(index.samples), range(len(index.rankings)), index.tie_limits
+        )
+        if (file := index.pool_file(number, group, limit)) in manifest.files
+    }
+    return StoredRankings(index.rankings, index.tie_limits, files)
 
 
 def before_host(fed: Tensors, interface: Interface) -> Tensors:

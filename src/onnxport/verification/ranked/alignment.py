@@ -1,0 +1,147 @@
+"""Finding a candidate's rows among those that the source can give, so that the two can be compared row by row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxport.core.arrays import distance, finite, peak
+from onnxport.core.rows import RowPool
+from onnxport.core.running import Tensors
+from onnxport.processing import Array
+from onnxport.verification.ranked.pool import match_rows, outputs_of, table_of
+
+_ENOUGH_MEETINGS = 16
+"""Two rows have a fixed order if they came in it this often, and never in the other."""
+_MISPLACED_UNDER_A_BUDGET, _LEAST_CORRELATION = 0.1, 0.5
+_SORTED_BY_CHANCE, _ONE_STEP = 7, 2.0**-7
+_ELEMENT_LIMITS, _SIGMOID_STEPS = 10, 2.0**-21
+
+
+@dataclass(frozen=True)
+class Alignment:
+    expected: Tensors = field(default_factory=dict)
+    """The source's outputs, with its ties decided as the candidate decided them. Empty with a `problem`."""
+    problem: str | None = None
+    """What no tie explains."""
+    is_partial: bool = False
+    """Whether rows were taken on trust, because too many tie to look for them."""
+
+
+def align(
+    pool: RowPool, expected: Mapping[str, Array], actual: Mapping[str, Array], limit: float, *, budgeted: bool
+) -> Alignment | None:
+    """None where the outputs do not have the form of the pool's rows.
+
+    Under a budget a few rows may be lost or misplaced. A lost one then counts as the error of the row in its place.
+    """
+    theirs, ours = table_of(expected, pool.layouts), table_of(actual, pool.layouts)
+    if theirs is None or ours is None or not theirs.shape[1] == ours.shape[1] == pool.rows.shape[1]:
+        return None
+    name, (lead, axis) = next(iter(pool.layouts.items()))
+    if actual[name].shape[:lead] != expected[name].shape[:lead]:
+        return None
+    their_places, their_distances = match_rows(theirs, pool.rows, pool.identities, is_rough=budgeted)
+    if np.isinf(their_distances).any():
+        return None
+    # The reference may be a framework. Its graph speaks for it only if both have the same rows.
+    reach = _ELEMENT_LIMITS * limit * np.abs(finite(pool.rows)).max(0, initial=0) + _SIGMOID_STEPS
+    if not budgeted and pool.is_complete and (distance(theirs, pool.rows[their_places]) > reach).any():
+        return None
+    places, distances = match_rows(ours, pool.rows, pool.identities, is_rough=budgeted)
+    if problem := _wrong_count(pool, len(ours), distances):
+        return Alignment(problem=problem)
+    if budgeted and (problem := _unsorted(theirs, ours)):
+        return Alignment(problem=problem)
+    identities, their_identities = pool.identities[places], pool.identities[their_places]
+    certain = _certain(pool)
+    lost = np.flatnonzero(np.isin(their_identities, certain) & ~np.isin(their_identities, identities))
+    is_known = np.isin(identities, certain) | pool.is_complete
+    if len(lost) and not budgeted:
+        return Alignment(problem=f"row {lost[0]} of the source is missing, and its score is not at a tie")
+    positions = np.flatnonzero(is_known)
+    misplaced, compared = _misplaced(pool, identities[positions])
+    if len(misplaced) > (_MISPLACED_UNDER_A_BUDGET * compared if budgeted else 0):
+        first, second = positions[list(misplaced[0])]
+        return Alignment(problem=f"rows {first} and {second} are in the wrong order, and their scores do not tie")
+
+    table = pool.rows[places]
+    _, shared, their_shared = np.intersect1d(identities, their_identities, return_indices=True)
+    if budgeted and _is_shuffled(theirs, their_shared, shared):
+        return Alignment(problem="the order of the rows has little to do with the source's")
+    is_same_variant = (places[shared] == their_places[their_shared]) | budgeted
+    table[shared[is_same_variant]] = theirs[their_shared[is_same_variant]]
+    newcomers = np.flatnonzero(~np.isin(identities, their_identities))
+    if len(lost) > len(newcomers) + _MISPLACED_UNDER_A_BUDGET * len(theirs):
+        return Alignment(problem=f"{len(lost)} of the source's {len(theirs)} rows are missing")
+    stand_ins = newcomers[np.argsort(-distances[newcomers])][: len(lost)]
+    table[stand_ins] = theirs[lost[: len(stand_ins)]]
+    if not pool.is_complete:
+        tied = pool.rows[~np.isin(pool.identities, certain)]
+        spread = np.ptp(tied, axis=0)  # The pool holds only some of them.
+        table[~is_known] = np.clip(ours[~is_known], tied.min(0) - spread, tied.max(0) + spread)
+    aligned = outputs_of(table, pool.layouts, expected, actual[name].shape[axis])
+    # A count of rows must fit the rows that came with it.
+    differences = [len(np.setxor1d(order[order >= 0], identities)) for order in pool.orders] if pool.others else []
+    for other, values in pool.others.items():
+        nearest = values[np.equal(differences, min(differences))]
+        aligned[other] = np.asarray(next((v for v in nearest if np.array_equal(v, actual.get(other, ()))), nearest[0]))
+    return Alignment(aligned, is_partial=not pool.is_complete)
+
+
+def score_columns(table: Array) -> list[tuple[int, int]]:
+    """The columns by which each list of the table is sorted, with 1 where they rise and -1 where they fall."""
+    steps = np.sign(np.diff(finite(table), axis=0))[np.diff(table[:, 0]) == 0]
+    is_telling = np.count_nonzero(steps, axis=0) >= max(_SORTED_BY_CHANCE, len(steps) // 2)
+    return [(int(at), way) for way in (1, -1) for at in np.flatnonzero(is_telling & (way * steps >= 0).all(0))]
+
+
+def _unsorted(theirs: Array, ours: Array) -> str | None:
+    """Quantised scores are far from the source's, but the rows must still be sorted by them."""
+    for column, way in score_columns(theirs):
+        scores = way * finite(ours[:, column])
+        is_wrong = (np.diff(scores) < -_ONE_STEP * peak(scores)) & (np.diff(ours[:, 0]) == 0)
+        if is_wrong.any():
+            return f"rows {is_wrong.argmax()} and {is_wrong.argmax() + 1} are not in the order of their scores"
+    return None
+
+
+def _is_shuffled(theirs: Array, their_positions: Array, positions: Array) -> bool:
+    """A budget lets each score move far. Rows that all have each other's scores are still no noise."""
+    if len(positions) <= _SORTED_BY_CHANCE or not score_columns(theirs):
+        return False
+    return bool(np.corrcoef(their_positions, positions)[0, 1] < _LEAST_CORRELATION)
+
+
+def _wrong_count(pool: RowPool, count: int, distances: Array) -> str | None:
+    counts = (pool.orders >= 0).sum(1)
+    # A runtime decides ties by position, which can keep more or fewer rows than chance does.
+    slack = np.ptp(counts)
+    if counts.min() - slack <= count <= counts.max() + slack and np.isfinite(distances).all():
+        return None
+    return f"the number of rows is {count} instead of {counts[0]}, and no tie explains that"
+
+
+def _certain(pool: RowPool) -> Array:
+    """The identities of the rows that every run gave."""
+    return np.flatnonzero(np.bincount(pool.orders[pool.orders >= 0]) == len(pool.orders))
+
+
+def _misplaced(pool: RowPool, identities: Array) -> tuple[list[tuple[int, int]], int]:
+    """The pairs of positions whose rows the source always gives the other way round, and how many have a fixed order."""
+    column_of = np.full(len(pool.rows) + 1, len(identities))  # Other rows and the padding share a last column.
+    column_of[identities] = np.arange(len(identities))
+    places = np.full((len(pool.orders), len(identities) + 1), np.nan)
+    np.put_along_axis(places, column_of[pool.orders], np.arange(pool.orders.shape[1]), 1)
+    places, pairs, compared, step = places[:, :-1], [], 0, 1
+    is_certain = np.isfinite(places).all(0)
+    while step < len(identities):  # Far pairs too: a long run of near ties may not be reversed as a whole.
+        gaps = places[:, step:] - places[:, :-step]
+        meetings = np.isfinite(gaps).sum(0)
+        # A row that is seldom let in was at the cut-off each time, so few meetings show only what lies far ahead of it.
+        is_far = np.nan_to_num(-gaps, nan=np.inf).min(0) > len(identities) / 2
+        is_fixed = (meetings >= _ENOUGH_MEETINGS) | (is_far & is_certain[step:] & (meetings > 0))
+        pairs += [(int(at), int(at) + step) for at in np.flatnonzero(is_fixed & ~(gaps > 0).any(0))]
+        compared += int(np.count_nonzero(is_fixed & ~((gaps > 0).any(0) & (gaps < 0).any(0))))
+        step *= 2
+    return pairs, compared
