@@ -147,6 +147,13 @@ def test_rows_that_pass_through_layers_after_the_ranking(tmp_path, samples):
         assert onnxport.verify(source, model("c.onnx", TIPPED, rows), samples=samples).verdict == "failed"
 
 
+def test_indices_that_are_sorted_only_because_all_scores_tie(tmp_path):
+    text = "g (float[30] x) => (int64[12] i) { s = Add(x, c)  v, i = TopK(s, k) }"
+    np.save(tmp_path / "x.npy", np.concatenate([np.ones((1, 30), np.float32), weights(3, 30)]))
+    pair = [save(tmp_path / f"{n}.onnx", text, k=np.array([12]), c=n * weights(30, scale=1e-6)) for n in (0, 1)]
+    assert onnxport.verify(*pair, samples=tmp_path / "x.npy").verdict == "passed"
+
+
 def test_a_tie_of_too_many_rows_proves_nothing(tmp_path):
     count = 5000
     text = (

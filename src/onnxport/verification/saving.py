@@ -17,7 +17,7 @@ from onnxport.formats.npy import write_npy
 from onnxport.formats.stored_samples import INDEX, StoredIndex, StoredSet
 from onnxport.processing import Array
 from onnxport.processing.pillars import Pillarize
-from onnxport.verification.ranked.rows import REACH_OF_HIDDEN_SCORES
+from onnxport.verification.ranked.rows import reaches
 from onnxport.verification.ranked.stored import write_pool
 from onnxport.verification.reference import Expected
 from onnxport.verification.tolerances import Tolerances
@@ -82,7 +82,7 @@ def _save(answers: Expected, built: Built, folder: Path, options: Options) -> St
 
 
 def _tie_limits(reference: Reference, built: Built, options: Options) -> list[float]:
-    """Those that a later check can hold ranked outputs to. A device may run an fp32 file in fp16."""
+    """How far a later check may let scores move. A device may run an fp32 file in fp16."""
     precisions = {candidate.precision for candidate in built.candidates}
     if not any(map(is_quantized, precisions)):
         precisions.add("fp16")
@@ -90,10 +90,7 @@ def _tie_limits(reference: Reference, built: Built, options: Options) -> list[fl
     found = [Tolerances.of(precision, options).computed_in(coarsest) for precision in precisions]
     # Under a budget, the answers of a task decide alone.
     found = [each for each in found if not (each.budget and reference.interface.answer_key)]
-    limits = {each.limits.relative_l2 for each in found}
-    if any(each.budget for each in found):
-        limits.add(REACH_OF_HIDDEN_SCORES)
-    return sorted(limits)
+    return sorted({r for each in found for r in reaches(each.limits.relative_l2, budgeted=each.budget is not None)})
 
 
 def _as_fed(port: Input, tensor: Array) -> Array:

@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxport.core.arrays import distance, finite, peak
+from onnxport.core.arrays import distance, finite
 from onnxport.core.rows import RowPool
 from onnxport.core.running import Tensors
 from onnxport.processing import Array
 from onnxport.verification.ranked.pool import match_rows, outputs_of, table_of
 
+ScoreColumns = dict[int, int]
+"""For each column that the rows are sorted by, 1 if it rises and -1 if it falls."""
 _ENOUGH_MEETINGS = 16
 """Two rows have a fixed order if they came in it this often, and never in the other."""
 _MISPLACED_UNDER_A_BUDGET, _LEAST_CORRELATION = 0.1, 0.5
-_SORTED_BY_CHANCE, _ONE_STEP = 7, 2.0**-7
+_SORTED_BY_CHANCE, _ALMOST_SORTED, _ONE_STEP = 7, 0.9, 2.0**-7
 _ELEMENT_LIMITS, _SIGMOID_STEPS = 10, 2.0**-21
 
 
@@ -29,7 +31,13 @@ class Alignment:
 
 
 def align(
-    pool: RowPool, expected: Mapping[str, Array], actual: Mapping[str, Array], limit: float, *, budgeted: bool
+    pool: RowPool,
+    expected: Mapping[str, Array],
+    actual: Mapping[str, Array],
+    scores: ScoreColumns,
+    limit: float,
+    *,
+    budgeted: bool,
 ) -> Alignment | None:
     """None where the outputs do not have the form of the pool's rows.
 
@@ -49,9 +57,7 @@ def align(
     if not budgeted and pool.is_complete and (distance(theirs, pool.rows[their_places]) > reach).any():
         return None
     places, distances = match_rows(ours, pool.rows, pool.identities, is_rough=budgeted)
-    if problem := _wrong_count(pool, len(ours), distances):
-        return Alignment(problem=problem)
-    if budgeted and (problem := _unsorted(theirs, ours)):
+    if problem := _wrong_count(pool, len(ours), distances) or _unsorted(ours, scores, limit):
         return Alignment(problem=problem)
     identities, their_identities = pool.identities[places], pool.identities[their_places]
     certain = _certain(pool)
@@ -62,12 +68,12 @@ def align(
     positions = np.flatnonzero(is_known)
     misplaced, compared = _misplaced(pool, identities[positions])
     if len(misplaced) > (_MISPLACED_UNDER_A_BUDGET * compared if budgeted else 0):
-        first, second = positions[list(misplaced[0])]
-        return Alignment(problem=f"rows {first} and {second} are in the wrong order, and their scores do not tie")
+        return Alignment(problem=_wrong_order(*positions[list(misplaced[0])]))
 
     table = pool.rows[places]
     _, shared, their_shared = np.intersect1d(identities, their_identities, return_indices=True)
-    if budgeted and _is_shuffled(theirs, their_shared, shared):
+    # A budget lets each score move far. Rows that all have each other's scores are still no noise.
+    if budgeted and scores and _correlation(their_shared, shared) < _LEAST_CORRELATION:
         return Alignment(problem="the order of the rows has little to do with the source's")
     is_same_variant = (places[shared] == their_places[their_shared]) | budgeted
     table[shared[is_same_variant]] = theirs[their_shared[is_same_variant]]
@@ -89,28 +95,35 @@ def align(
     return Alignment(aligned, is_partial=not pool.is_complete)
 
 
-def score_columns(table: Array) -> list[tuple[int, int]]:
-    """The columns by which each list of the table is sorted, with 1 where they rise and -1 where they fall."""
+def score_columns(pool: RowPool, expected: Mapping[str, Array]) -> ScoreColumns:
+    """The columns by which the source sorts each list."""
+    if (table := table_of(expected, pool.layouts)) is None or table.shape[1] != pool.rows.shape[1]:
+        return {}
     steps = np.sign(np.diff(finite(table), axis=0))[np.diff(table[:, 0]) == 0]
     is_telling = np.count_nonzero(steps, axis=0) >= max(_SORTED_BY_CHANCE, len(steps) // 2)
-    return [(int(at), way) for way in (1, -1) for at in np.flatnonzero(is_telling & (way * steps >= 0).all(0))]
+    found = {int(at): way for way in (1, -1) for at in np.flatnonzero(is_telling & (way * steps >= 0).all(0))}
+    # Equal scores come in the order of their places, so an index can be sorted too. Noise shuffles that one.
+    in_both = (pool.orders[0] >= 0) & (pool.orders[-1] >= 0)
+    exact, noisy = (finite(pool.rows[order[in_both]]) for order in pool.orders[[0, -1]])
+    return {at: way for at, way in found.items() if _correlation(exact[:, at], noisy[:, at]) > _ALMOST_SORTED}
 
 
-def _unsorted(theirs: Array, ours: Array) -> str | None:
-    """Quantised scores are far from the source's, but the rows must still be sorted by them."""
-    for column, way in score_columns(theirs):
-        scores = way * finite(ours[:, column])
-        is_wrong = (np.diff(scores) < -_ONE_STEP * peak(scores)) & (np.diff(ours[:, 0]) == 0)
-        if is_wrong.any():
-            return f"rows {is_wrong.argmax()} and {is_wrong.argmax() + 1} are not in the order of their scores"
+def _correlation(one: Array, other: Array) -> float:
+    return float(np.corrcoef(one, other)[0, 1]) if len(one) and np.ptp(one) and np.ptp(other) else 0.0
+
+
+def _unsorted(table: Array, scores: ScoreColumns, limit: float) -> str | None:
+    """However far the candidate's scores are from the source's, its rows must be sorted by them."""
+    for column, way in scores.items():
+        values = way * finite(table[:, column])
+        reach = min(limit, _ONE_STEP) * np.abs(values[1:]) + _SIGMOID_STEPS
+        if (is_wrong := (np.diff(values) < -reach) & (np.diff(table[:, 0]) == 0)).any():
+            return _wrong_order(int(is_wrong.argmax()), int(is_wrong.argmax()) + 1)
     return None
 
 
-def _is_shuffled(theirs: Array, their_positions: Array, positions: Array) -> bool:
-    """A budget lets each score move far. Rows that all have each other's scores are still no noise."""
-    if len(positions) <= _SORTED_BY_CHANCE or not score_columns(theirs):
-        return False
-    return bool(np.corrcoef(their_positions, positions)[0, 1] < _LEAST_CORRELATION)
+def _wrong_order(first: int, second: int) -> str:
+    return f"rows {first} and {second} are in the wrong order, and their scores do not tie"
 
 
 def _wrong_count(pool: RowPool, count: int, distances: Array) -> str | None:
@@ -128,7 +141,7 @@ def _certain(pool: RowPool) -> Array:
 
 
 def _misplaced(pool: RowPool, identities: Array) -> tuple[list[tuple[int, int]], int]:
-    """The pairs of positions whose rows the source always gives the other way round, and how many have a fixed order."""
+    """The pairs of positions that the source always orders the other way, and how many pairs have a fixed order."""
     column_of = np.full(len(pool.rows) + 1, len(identities))  # Other rows and the padding share a last column.
     column_of[identities] = np.arange(len(identities))
     places = np.full((len(pool.orders), len(identities) + 1), np.nan)

@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from onnxport.core.rows import RowPool
 from onnxport.core.running import Rankings, Sample, Tensors
 from onnxport.processing import Array
 from onnxport.verification.judge import OutputJudge
 from onnxport.verification.ranked.alignment import Alignment, align, score_columns
-from onnxport.verification.ranked.pool import table_of
 from onnxport.verification.rounding import Leeway
 from onnxport.verification.tolerances import Tolerances
 
-REACH_OF_HIDDEN_SCORES = Tolerances("fp16").limits.relative_l2
-"""How far a score may move under a budget if it is in no output, so that only the order shows its error."""
+_SHOWN_SCORES = 5
+"""In limits. A single value may be off by ten, and two scores can move towards each other."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,14 @@ def compare_ranked(
     return problems
 
 
+def reaches(limit: float, *, budgeted: bool) -> tuple[float, float]:
+    """How far a score may move, as a share of its size: if it is in no output, and if it is in one.
+
+    In the first case only the order shows its error. In the second, its value is judged as well.
+    """
+    return (Tolerances("fp16").limits.relative_l2, limit) if budgeted else (limit, _SHOWN_SCORES * limit)
+
+
 def _match(
     rankings: Rankings,
     sample: Sample,
@@ -66,10 +74,14 @@ def _match(
     """With the first pool that explains the candidate's rows, or else with the fullest."""
     limit, match = max(judge.limits.relative_l2 for judge in judges.values()), None
     budgeted = any(judge.is_budgeted for judge in judges.values())
-    if budgeted and not _shows_scores(rankings, sample, group, expected):
-        limit = REACH_OF_HIDDEN_SCORES
-    for pool in rankings.pools(sample, group, limit):
-        if (alignment := align(pool, expected, actual, limit, budgeted=budgeted)) is None:
+    narrow, wide = reaches(limit, budgeted=budgeted)
+    pools = rankings.pools(sample, group, narrow)
+    if (first := next(pools, None)) is None:
+        return None
+    scores = score_columns(first, expected)
+    for pool in chain([] if budgeted and scores else [first], rankings.pools(sample, group, wide) if scores else pools):
+        own = scores if pool.layouts == first.layouts else {}
+        if (alignment := align(pool, expected, actual, own, limit, budgeted=budgeted)) is None:
             continue
         match, wanted = _Match(pool, alignment, limit), alignment.expected
         agrees = wanted and all(judges[n].agrees(wanted[n], actual.get(n)) for n in wanted.keys() & judges.keys())
@@ -78,19 +90,13 @@ def _match(
     return match
 
 
-def _shows_scores(rankings: Rankings, sample: Sample, group: int, expected: Mapping[str, Array]) -> bool:
-    pool = next(rankings.pools(sample, group, REACH_OF_HIDDEN_SCORES), None)
-    table = table_of(expected, pool.layouts) if pool else None
-    return table is not None and bool(score_columns(table))
-
-
 def _without_ties(leeway: Leeway, match: _Match) -> Leeway:
     """The rows have had their ties. Nor may rows that change places count as an effect of rounding the weights."""
 
     def half_weights() -> list[Tensors]:
         if not (pair := leeway.half_weights()):
             return []
-        alignment = align(match.pool, pair[0], pair[1], match.limit, budgeted=False)
+        alignment = align(match.pool, pair[0], pair[1], {}, match.limit, budgeted=False)
         return [alignment.expected, pair[1]] if alignment and alignment.expected else []
 
     return replace(leeway, at_ties=list, half_weights=half_weights)
