@@ -147,6 +147,17 @@ def test_rows_that_pass_through_layers_after_the_ranking(tmp_path, samples):
         assert onnxport.verify(source, model("c.onnx", TIPPED, rows), samples=samples).verdict == "failed"
 
 
+@pytest.mark.parametrize(("precision", "verdict"), [("fp16", "passed"), ("fp32", "failed")])
+def test_low_scores_tie_where_the_limits_cannot_tell_them_apart(tmp_path, precision, verdict):
+    inputs = np.array([cells(seed) for seed in range(4)])
+    inputs[..., 4] = [[np.random.default_rng(seed).permutation(np.geomspace(1e-3, 1e-5, CELLS))] for seed in range(4)]
+    inputs[:, 0, 0, 4] = 0.9
+    np.save(tmp_path / "x.npy", inputs)
+    change = np.random.default_rng(0).uniform(0, 2.5e-4, (1, CELLS, 1))
+    pair = ranker(tmp_path / "a.onnx"), ranker(tmp_path / "b.onnx", change=change)
+    assert onnxport.verify(*pair, samples=tmp_path / "x.npy", precision=precision).verdict == verdict
+
+
 def test_indices_that_are_sorted_only_because_all_scores_tie(tmp_path):
     text = "g (float[30] x) => (int64[12] i) { s = Add(x, c)  v, i = TopK(s, k) }"
     np.save(tmp_path / "x.npy", np.concatenate([np.ones((1, 30), np.float32), weights(3, 30)]))

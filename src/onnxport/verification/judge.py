@@ -63,7 +63,7 @@ class OutputJudge:
         self.widest_limits = self.limits
         """Those of the sample that was allowed the most."""
         self._tolerances, self._tied_values = tolerances, 0
-        self._rearranged: list[Sample] = []
+        self._was_rearranged = False
         self._partly_compared: list[Sample] = []
         chosen = tolerances.measure if self._kind == "f" and not role.aside else None
         self._function = chosen if callable(chosen) else None
@@ -110,7 +110,9 @@ class OutputJudge:
 
     def note_rows(self, sample: Sample, *, is_partial: bool) -> None:
         """Record that the sample's rows were compared as a set, and whether some were too many to look for."""
-        (self._partly_compared if is_partial else self._rearranged).append(sample)
+        self._was_rearranged = True
+        if is_partial:
+            self._partly_compared.append(sample)
 
     def reject(self, index: int, sample: str, actual: Array | None, problem: str) -> str:
         """Take in an output whose rows are wrong, whatever the figures of its values."""
@@ -183,9 +185,9 @@ class OutputJudge:
                 f"Output {name!r} differs in {counted(self._tied_values, 'value')} for which the source is at a tie, "
                 "before an operator such as ArgMax or Floor. Rounding decides those, so they were not counted."
             )
-        if self._rearranged and not self.is_budgeted:
+        if self._was_rearranged and not self.is_budgeted:
             found.append(
-                f"Output {name!r} was compared as a set of rows on {counted(len(self._rearranged), 'sample')}. "
+                f"Output {name!r} was compared as a set of rows. "
                 "The source is at a tie before a TopK or an NMS, so rounding decides which of those rows come first."
             )
         if self._partly_compared:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxport.core.arrays import distance, finite
+from onnxport.core.arrays import distance, finite, peak
 from onnxport.core.rows import RowPool
 from onnxport.core.running import Tensors
 from onnxport.processing import Array
@@ -38,10 +38,12 @@ def align(
     limit: float,
     *,
     budgeted: bool,
+    by_scores: bool = False,
 ) -> Alignment | None:
     """None where the outputs do not have the form of the pool's rows.
 
     Under a budget a few rows may be lost or misplaced. A lost one then counts as the error of the row in its place.
+    With `by_scores`, the pool is too wide to say what ties. It supplies the rows, and their scores say that.
     """
     theirs, ours = table_of(expected, pool.layouts), table_of(actual, pool.layouts)
     if theirs is None or ours is None or not theirs.shape[1] == ours.shape[1] == pool.rows.shape[1]:
@@ -60,6 +62,8 @@ def align(
     if problem := _wrong_count(pool, len(ours), distances) or _unsorted(ours, scores, limit):
         return Alignment(problem=problem)
     identities, their_identities = pool.identities[places], pool.identities[their_places]
+    if by_scores and (problem := _beyond_the_scores(pool, places, their_places, scores, limit)):
+        return Alignment(problem=problem)
     certain = _certain(pool)
     lost = np.flatnonzero(np.isin(their_identities, certain) & ~np.isin(their_identities, identities))
     is_known = np.isin(identities, certain) | pool.is_complete
@@ -119,6 +123,25 @@ def _unsorted(table: Array, scores: ScoreColumns, limit: float) -> str | None:
         reach = min(limit, _ONE_STEP) * np.abs(values[1:]) + _SIGMOID_STEPS
         if (is_wrong := (np.diff(values) < -reach) & (np.diff(table[:, 0]) == 0)).any():
             return _wrong_order(int(is_wrong.argmax()), int(is_wrong.argmax()) + 1)
+    return None
+
+
+def _beyond_the_scores(
+    pool: RowPool, places: Array, their_places: Array, scores: ScoreColumns, limit: float
+) -> str | None:
+    """Scores tie if the limits on values cannot tell them apart. Beside a high score, all very low ones do."""
+    column, way = next(iter(scores.items()))
+    ranks, lists = -way * finite(pool.rows[:, column]), pool.rows[:, 0]
+    for number in np.unique(lists[their_places]):
+        theirs, ours = their_places[lists[their_places] == number], places[lists[places] == number]
+        reach = 2 * limit * peak(ranks[theirs]) + _ELEMENT_LIMITS * limit * np.abs(ranks)
+        is_late = ranks[ours] - np.minimum.accumulate(ranks[ours]) > reach[ours]
+        if is_late.any():
+            late = int(is_late.argmax())
+            return _wrong_order(int(ranks[ours[:late]].argmin()), late)
+        changed = np.setxor1d(theirs, ours)
+        if (np.abs(ranks[changed] - ranks[theirs].min()) > reach[changed]).any():
+            return "a row is missing or is not the source's, and its score is not at the cut-off"
     return None
 
 

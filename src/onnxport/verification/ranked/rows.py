@@ -1,8 +1,9 @@
 """For one check: what the candidate's ranked outputs are held against."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain
+
+import numpy as np
 
 from onnxport.core.rows import RowPool
 from onnxport.core.running import Rankings, Sample, Tensors
@@ -14,6 +15,8 @@ from onnxport.verification.tolerances import Tolerances
 
 _SHOWN_SCORES = 5
 """In limits. A single value may be off by ten, and two scores can move towards each other."""
+_LOW_SCORES, _WIDEST = 50, 0.5
+"""A score far below the best may be off by many limits of its own size. In fp16, YOLO26 moves some by a half."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,14 @@ def compare_ranked(
     return problems
 
 
-def reaches(limit: float, *, budgeted: bool) -> tuple[float, float]:
-    """How far a score may move, as a share of its size: if it is in no output, and if it is in one.
+def reaches(limit: float, *, budgeted: bool) -> list[float]:
+    """How far scores are moved, as a share of their size, from the first try to the last.
 
-    In the first case only the order shows its error. In the second, its value is judged as well.
+    Only the first is for scores that no output shows, since nothing but the order then tells of their error.
     """
-    return (Tolerances("fp16").limits.relative_l2, limit) if budgeted else (limit, _SHOWN_SCORES * limit)
+    if budgeted:
+        return [Tolerances("fp16").limits.relative_l2, limit]
+    return [limit, _SHOWN_SCORES * limit, min(_LOW_SCORES * limit, max(_SHOWN_SCORES * limit, _WIDEST))]
 
 
 def _match(
@@ -71,21 +76,34 @@ def _match(
     expected: Mapping[str, Array],
     actual: Tensors,
 ) -> _Match | None:
-    """With the first pool that explains the candidate's rows, or else with the fullest."""
+    """With the first pool that explains the candidate's rows, or else with the fullest that says what ties."""
     limit, match = max(judge.limits.relative_l2 for judge in judges.values()), None
     budgeted = any(judge.is_budgeted for judge in judges.values())
-    narrow, wide = reaches(limit, budgeted=budgeted)
-    pools = rankings.pools(sample, group, narrow)
+    tries = reaches(limit, budgeted=budgeted)
+    pools = rankings.pools(sample, group, tries[0])
     if (first := next(pools, None)) is None:
         return None
     scores = score_columns(first, expected)
-    for pool in chain([] if budgeted and scores else [first], rankings.pools(sample, group, wide) if scores else pools):
-        own = scores if pool.layouts == first.layouts else {}
-        if (alignment := align(pool, expected, actual, own, limit, budgeted=budgeted)) is None:
+
+    def attempts() -> Iterator[tuple[RowPool, bool]]:
+        """Each pool, and whether it only supplies rows."""
+        if not (budgeted and scores):
+            yield first, False
+        yield from ((pool, False) for pool in (rankings.pools(sample, group, tries[1]) if scores else pools))
+        # Scores that only tie at the cut-off must not explain another number of rows.
+        if scores and not budgeted and all(np.shape(actual.get(n, ())) == expected[n].shape for n in first.layouts):
+            yield from ((pool, True) for pool in rankings.pools(sample, group, tries[2]) if pool.is_complete)
+
+    for pool, by_scores in attempts():
+        if pool.layouts != first.layouts and scores:
             continue
-        match, wanted = _Match(pool, alignment, limit), alignment.expected
-        agrees = wanted and all(judges[n].agrees(wanted[n], actual.get(n)) for n in wanted.keys() & judges.keys())
-        if agrees or any(judge.has_failed for judge in judges.values()):
+        if (alignment := align(pool, expected, actual, scores, limit, budgeted=budgeted, by_scores=by_scores)) is None:
+            continue
+        wanted = alignment.expected
+        if wanted and all(judges[n].agrees(wanted[n], actual.get(n)) for n in wanted.keys() & judges.keys()):
+            return _Match(pool, alignment, limit)
+        match = match if by_scores else _Match(pool, alignment, limit)
+        if any(judge.has_failed for judge in judges.values()):
             break
     return match
 
