@@ -1,0 +1,120 @@
+"""For one check: what the candidate's ranked outputs are held against."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxport.core.rows import RowPool
+from onnxport.core.running import Rankings, Sample, Tensors
+from onnxport.processing import Array
+from onnxport.verification.judge import OutputJudge
+from onnxport.verification.ranked.alignment import Alignment, align, score_columns
+from onnxport.verification.rounding import Leeway
+from onnxport.verification.tolerances import Tolerances
+
+_SHOWN_SCORES = 5
+"""In limits. A single value may be off by ten, and two scores can move towards each other."""
+_LOW_SCORES, _WIDEST = 50, 0.5
+"""A score far below the best may be off by many limits of its own size. In fp16, YOLO26 moves some by a half."""
+
+
+@dataclass(frozen=True)
+class _Match:
+    pool: RowPool
+    alignment: Alignment
+    limit: float
+
+
+def compare_ranked(
+    rankings: Rankings | None,
+    judges: Mapping[str, OutputJudge],
+    index: int,
+    sample: Sample,
+    expected: Mapping[str, Array],
+    actual: Tensors,
+    leeway: Leeway | None,
+) -> dict[str, str | None]:
+    """Compare the ranked outputs of sample number `index` as sets, where they do not agree as they are.
+
+    Returns the problem of each output that was judged here. The caller judges the others.
+    """
+    problems: dict[str, str | None] = {}
+    if rankings is None:
+        return problems
+    for group, names in enumerate(rankings.groups):
+        own = {name: judges[name] for name in names if name in judges}
+        # Under a budget, rows that changed places lower the agreement long before they pass a limit.
+        differing = [n for n, judge in own.items() if judge.is_budgeted or not judge.agrees(expected[n], actual.get(n))]
+        if not differing or (match := _match(rankings, sample, group, own, expected, actual)) is None:
+            continue
+        alignment, rest = match.alignment, leeway and _without_ties(leeway, match)
+        for name, judge in own.items():
+            if alignment.problem and name in differing:
+                problems[name] = judge.reject(index, sample.name, actual.get(name), alignment.problem)
+            elif name in alignment.expected:
+                judge.note_rows(sample, is_partial=alignment.is_partial)
+                problems[name] = judge.compare(index, sample.name, actual.get(name), rest, alignment.expected[name])
+    return problems
+
+
+def reaches(limit: float, *, budgeted: bool) -> list[float]:
+    """How far scores are moved, as a share of their size, from the first try to the last.
+
+    Only the first is for scores that no output shows, since nothing but the order then tells of their error.
+    """
+    if budgeted:
+        return [Tolerances("fp16").limits.relative_l2, limit]
+    return [limit, _SHOWN_SCORES * limit, min(_LOW_SCORES * limit, max(_SHOWN_SCORES * limit, _WIDEST))]
+
+
+def _match(
+    rankings: Rankings,
+    sample: Sample,
+    group: int,
+    judges: dict[str, OutputJudge],
+    expected: Mapping[str, Array],
+    actual: Tensors,
+) -> _Match | None:
+    """With the first pool that explains the candidate's rows, or else with the fullest that says what ties."""
+    limit, match = max(judge.limits.relative_l2 for judge in judges.values()), None
+    budgeted = any(judge.is_budgeted for judge in judges.values())
+    tries = reaches(limit, budgeted=budgeted)
+    pools = rankings.pools(sample, group, tries[0])
+    if (first := next(pools, None)) is None:
+        return None
+    scores = score_columns(first, expected)
+
+    def attempts() -> Iterator[tuple[RowPool, bool]]:
+        """Each pool, and whether it only supplies rows."""
+        if not (budgeted and scores):
+            yield first, False
+        yield from ((pool, False) for pool in (rankings.pools(sample, group, tries[1]) if scores else pools))
+        # Scores that only tie at the cut-off must not explain another number of rows.
+        if scores and not budgeted and all(np.shape(actual.get(n, ())) == expected[n].shape for n in first.layouts):
+            yield from ((pool, True) for pool in rankings.pools(sample, group, tries[2]) if pool.is_complete)
+
+    for pool, by_scores in attempts():
+        if pool.layouts != first.layouts and scores:
+            continue
+        if (alignment := align(pool, expected, actual, scores, limit, budgeted=budgeted, by_scores=by_scores)) is None:
+            continue
+        wanted = alignment.expected
+        if wanted and all(judges[n].agrees(wanted[n], actual.get(n)) for n in wanted.keys() & judges.keys()):
+            return _Match(pool, alignment, limit)
+        match = match if by_scores else _Match(pool, alignment, limit)
+        if any(judge.has_failed for judge in judges.values()):
+            break
+    return match
+
+
+def _without_ties(leeway: Leeway, match: _Match) -> Leeway:
+    """The rows have had their ties. Nor may rows that change places count as an effect of rounding the weights."""
+
+    def half_weights() -> list[Tensors]:
+        if not (pair := leeway.half_weights()):
+            return []
+        alignment = align(match.pool, pair[0], pair[1], {}, match.limit, budgeted=False)
+        return [alignment.expected, pair[1]] if alignment and alignment.expected else []
+
+    return replace(leeway, at_ties=list, half_weights=half_weights)
