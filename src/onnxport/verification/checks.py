@@ -29,7 +29,7 @@ from onnxport.tasks import FALLBACK, find_task
 from onnxport.tasks.choice import task_of_interface
 from onnxport.verification.accuracy import Grades, GroundTruth, judge_chance, judge_drop, remembering
 from onnxport.verification.answers import AnswerJudge
-from onnxport.verification.emptiness import is_text
+from onnxport.verification.emptiness import BELOW_THE_ERROR, is_text
 from onnxport.verification.judge import OutputJudge, Role
 from onnxport.verification.preparation import near_chance_warning
 from onnxport.verification.ranked.rows import compare_ranked
@@ -236,7 +236,10 @@ class Verifier:
             for allowance in judge.allowances():
                 self._job.warn(allowance)
         fixed = reference.fixed_outputs if judges.keys() - reference.fixed_outputs else frozenset()
-        return [judge.figures(fixed=name in fixed) for name, judge in judges.items()]
+        figures = [judge.figures(fixed=name in fixed) for name, judge in judges.items()]
+        if answer:
+            _judge_together([each for each in figures if each.output != answer])
+        return figures
 
     def _judges(
         self, candidate: Candidate, reference: Reference, expected: list[Outputs]
@@ -312,6 +315,14 @@ class Verifier:
         if by_drop and by_drop[0] != "passed":
             return accuracy, by_drop
         return accuracy, judge_chance(truth, source, build) or by_drop
+
+
+def _judge_together(parts: list[OutputFigures]) -> None:
+    """Outputs that make one answer are one table that was cut up, so a part that hardly varies is no cause for doubt."""
+    if any(each.verdict == "passed" for each in parts):
+        for each in parts:
+            if each.reason == BELOW_THE_ERROR:
+                each.verdict, each.reason = "passed", None
 
 
 def _compare_sample(

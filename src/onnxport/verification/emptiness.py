@@ -9,6 +9,7 @@ from onnxport.core.arrays import distance, finite, peak, rms
 from onnxport.processing import Array
 
 _CONSTANT = "it is the same for every input"
+BELOW_THE_ERROR = "it varies less from input to input than it differs between the two models"
 _LAST_DIGITS = 2.0**-21
 
 
@@ -37,7 +38,7 @@ def emptiness(answers: Sequence[Array], errors: Sequence[float], *, faint: bool 
     if answers[0].dtype == np.float32 and _varies_by_rounding_alone(answers):
         return "it varies from input to input only in its last digits"
     if errors and variation < 2 * float(np.median(errors)):
-        return "it varies less from input to input than it differs between the two models"
+        return BELOW_THE_ERROR
     return None
 
 

@@ -22,7 +22,6 @@ from onnxport.tasks.detection.tail import SELECTING, open_tail, simplified
 from onnxport.tasks.detection.undecoded import ANCHORS, Observation, are_scores, undecoded_forms
 from onnxport.tasks.graphs import picture_input
 
-_OTHER_HEADS = {"pose": "pose", "segment": "mask", "obb": "oriented-box"}
 _AS_TENSORS = "Leave out --task and --decoder to export its tensors as they are."
 _COLUMNS = (*dict.fromkeys(name for names in BOX_NAMES.values() for name in names), "score", "class", "scores")
 _ALL_COLUMNS = (*_COLUMNS, "objectness", "skip")
@@ -92,10 +91,8 @@ def plain_picture(port: Input) -> Input:
 
 def recognise(model: Model, port: Input, size: Size, job: Job) -> Detector:
     """Raises unless just one way fits both the model and --decoder."""
-    names, metadata = [each.name for each in model.outputs], model.onnx.metadata_props
+    names = [each.name for each in model.outputs]
     wish, anchors = Wish.parse(job.options.decoder), _anchors(job.options.anchors)
-    if head := _OTHER_HEADS.get(metadata.get("task", "")):
-        raise _not_plain_boxes(head)
     operators = frozenset(node.op_type for node in split_tail(model.onnx.graph, names)[1])
     (outputs,) = tensors_for(model, names, plain_picture(port), [generated_picture(size)], job)
     seen = Observation(outputs, size, operators)
