@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import pytest
 import soundfile
+from PIL import Image
 
 from detectors import square_detector, write_squares
 from examples.make_lidar import random_backbone, save_checkpoint
@@ -52,8 +53,9 @@ def lay_out_stand_ins(page, folder, faces, request):
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("out"))
     shutil.copytree(faces, folder / "faces")
     for number, face in enumerate(sorted(faces.iterdir())):
-        (folder / f"people/{number // 2}").mkdir(parents=True, exist_ok=True)
-        shutil.copy(face, folder / f"people/{number // 2}")
+        (folder / f"people/{number}").mkdir(parents=True)
+        shutil.copy(face, folder / f"people/{number}")
+        Image.open(face).rotate(1).save(folder / f"people/{number}/turned{number}.png")
     copies = {
         "face.onnx": EXAMPLE,
         "parakeet.nemo": ROOT / "examples/digits.nemo",
