@@ -1,6 +1,7 @@
 import os
 import stat
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 import onnxport
 from onnxport import OnnxportError
 from onnxport.formats.onnx import FileTensor, read_onnx, write_onnx
-from support import EXAMPLE, FUZZ, operators, parse, run_onnx, snapshot, weights
+from support import EXAMPLE, FUZZ, operators, parse, run_onnx, save, snapshot, weights
 
 MATMUL = "g (float[2,64] x) => (float[2,64] y) { y = MatMul(x, w) }"
 X, W = weights(2, 64, seed=1), weights(64, 64)
@@ -193,3 +194,12 @@ def test_a_node_that_lacks_a_part_is_named(tmp_path, out, call, lack):
     onnx.save(parse(f"g (float[1,1,4] x) => (float[1,1,4] y) {{ y = {call} }}"), tmp_path / "m.onnx")
     with pytest.raises(OnnxportError, match=f"'y' lacks {lack}"):
         onnxport.export(tmp_path / "m.onnx", to="onnx", out=out)
+
+
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
+def test_a_model_that_is_a_link_exports(tmp_path, out, link):
+    """A weight of 256 floats is small enough to be merged with its twins, and large enough to stay in its file."""
+    (tmp_path / "cache").mkdir()
+    stored = save(tmp_path / "cache/blob", "g (float[1,256] x) => (float[1,256] y) { y = Add(x, b) }", b=weights(256))
+    link(tmp_path / "m.onnx", stored)
+    assert onnxport.export(tmp_path / "m.onnx", to="onnx", out=out).verdict == "passed"

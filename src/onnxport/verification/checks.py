@@ -318,7 +318,7 @@ class Verifier:
 
 
 def _judge_together(parts: list[OutputFigures]) -> None:
-    """Outputs that make one answer are one table that was cut up, so a part that hardly varies is no cause for doubt."""
+    """Outputs that make one answer are one table that was cut up, so a part of it may hardly vary."""
     if any(each.verdict == "passed" for each in parts):
         for each in parts:
             if each.reason == BELOW_THE_ERROR:

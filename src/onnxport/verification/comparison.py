@@ -104,7 +104,22 @@ def _open(
         return _open_bundle(model, own, other, job, is_candidate=reference is not None)
     if reference and (step := voxelize_step(reference.inputs)):
         return _open_for_voxels(model, other, job, step, reference)
-    return _open_source(model, other, job)
+    try:
+        return _open_source(model, other, job)
+    except OnnxportError:
+        if reference is None or not reference.postprocess or len(reference.inputs) != 1:
+            raise
+    return _open_undecoded(model, job, reference)
+
+
+def _open_undecoded(model: Any, job: Job, reference: Interface) -> _Side:
+    """A candidate whose outputs no decoder can read, as when its scores are lost, gets the reference's host steps."""
+    kept = {name: getattr(job.options, name) for name in job.options.given() & {*_ABOUT_THE_CHECK, "shape"}}
+    side = _open_source(model, None, replace(job, options=Options.parse(kept)))
+    inputs = [reference.inputs[0].model_copy(update={"name": side.interface.inputs[0].name, "source_name": None})]
+    interface = Interface(inputs=inputs, outputs=side.interface.outputs)
+    candidates = [replace(each, runner=each.runner.through(interface), interface=interface) for each in side.candidates]
+    return _Side(interface, [], candidates)
 
 
 def _open_for_voxels(model: Any, bundle: Manifest | None, job: Job, step: Voxelize, reference: Interface) -> _Side:

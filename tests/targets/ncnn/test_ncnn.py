@@ -12,6 +12,7 @@ from support import EXAMPLE, relative_l2, run_onnx, save, weights
 
 FOCUS = {"starts": [1, 0], "ends": [8, 8], "axes": [2, 3], "steps": [2, 2]}
 QUIRKS = {
+    "reduce-two-axes": ("s = ReduceSum(c, axis)  t = ReduceSum(s, last)  y = Mul(s, t)", {"axis": [1], "last": [-1]}),
     "strided-slices": ("y = Slice(c, starts, ends, axes, steps)", FOCUS),
     "plain-gemm": ("f = Flatten(c)  y = Gemm<alpha=0.5>(f, m, b)", {"m": weights(512, 5), "b": weights(1, 5)}),
     "explicit-split": ("a, b = Split<axis=1>(c)  y = Sub(a, b)", {}),

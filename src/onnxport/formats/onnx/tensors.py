@@ -30,6 +30,9 @@ class FileTensor(ir.ExternalTensor):
     def __init__(self, path: Path, offset: int, dtype: ir.DataType, shape: ir.Shape, name: str = "") -> None:
         super().__init__(path.name, offset, None, dtype, shape=shape, name=name, base_dir=path.parent)
 
+    def _check_path_containment(self) -> None:
+        """onnx-ir's passes call this too, and it would refuse a model that is a link, as in Hugging Face's cache."""
+
     def numpy(self) -> Array:
         if self.dtype.bitwidth < 8:
             return in_memory(self).numpy()

@@ -1,5 +1,6 @@
 """The passes that bring a graph into the forms that pnnx converts. Each is exact."""
 
+import math
 import sys
 from collections.abc import Iterator
 
@@ -94,7 +95,23 @@ def _explicit_split(node: ir.Node, editor: Editor) -> bool:
     return editor.become(node, "Split", operand(node), np.array(sizes, np.int64), axis=axis)
 
 
+def _reduce_two_axes(node: ir.Node, editor: Editor) -> bool:
+    """pnnx loses the axis of a sum or a mean if it is the only one, and is an input. So it gets a second, of size 1."""
+    axes, before, after = integers(node, "axes", 1), static_shape(operand(node)), static_shape(node.outputs[0])
+    if "axes" in node.attributes or not axes or len(axes) > 1 or not before or not after:
+        return False
+    axis = axes[0] % len(before)
+    if axis == 0:
+        return False
+    folded = [before[0], math.prod(before[1:axis]), before[axis], 1, math.prod(before[axis + 1 :])]
+    reduced = editor.add(
+        node, node.op_type, editor.add(node, "Reshape", operand(node), np.array(folded)), np.array([2, 3]), keepdims=1
+    )
+    return editor.become(node, "Reshape", reduced, np.array(after))
+
+
 QUIRKS = (
+    Rule("reduce-two-axes", ("ReduceSum", "ReduceMean"), _reduce_two_axes, "gave {} reduction(s) a second axis"),
     Rule("explicit-split", ("Split",), _explicit_split, "wrote out the sizes of {} Split"),
     Rule("strided-slices", ("Slice",), _strided_slice, "wrote {} Slice with a step as a crop and a pool"),
     Rule("plain-gemm", ("Gemm",), _plain_gemm, "wrote {} Gemm as a linear layer"),
