@@ -398,3 +398,19 @@ def test_the_forms_that_people_met(data, out, name, to):
     expected = [[32, 0, 64, 32, 0], [96, 64, 128, 96, 1], [0, 96, 32, 128, 2]][: 1 if "one_class" in name else 3]
     np.testing.assert_allclose(np.column_stack([found.boxes, found.labels])[found.labels.argsort()], expected, atol=0.5)
     np.testing.assert_allclose(found.scores, 0.88, atol=0.01)
+
+
+def test_where_layers_follow_the_top_k_the_boxes_decide_in_fp16(tmp_path, out):
+    end = (
+        f"{BEST}  table = Concat<axis=1>(xyxy, best, kind)  {TOP_K.replace(' y =', ' rows =')}  y = MatMul(rows, same)"
+    )
+    path = square_detector(tmp_path / "m.onnx", end, "float[1,8,6] y", same=np.eye(6, dtype=np.float32), **EIGHT)
+    samples = write_squares(tmp_path / "set", 4)["samples"]
+    result = onnxport.export(path, out=out, samples=samples, save_samples=True, **DETECT)
+    assert [each.output for each in result.checks[0].outputs] == ["y", "the detections"]
+    for halved in (
+        onnxport.verify(out, precision="fp16"),
+        onnxport.verify(path, out, precision="fp16", samples=samples),
+    ):
+        (boxes,) = halved.checks[0].outputs
+        assert (halved.verdict, boxes.answers_decide, boxes.min_agreement) == ("passed", True, 0.85)

@@ -132,6 +132,8 @@ class Reference:
     half_outputs: Mapping[str, HalfFormat] = field(default_factory=dict)
     """Outputs that the source computes in 16 bits. The verifier fills in this and `rankings` from `graph`."""
     rankings: Rankings | None = None
+    mixes_rows: bool = False
+    """Whether layers follow a ranking, as in RT-DETR, so that one tie changes every row."""
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class StoredSet(BaseModel):
     """The outputs that the source computes in 16 bits."""
     rankings: list[list[str]] = optional([])
     """The outputs that share each TopK or NMS."""
+    mixes_rows: bool = optional(False)
     tie_limits: list[float] = optional([])
     """How far the scores were moved, for each stored pool of the rows that rounding can give."""
 

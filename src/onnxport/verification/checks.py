@@ -143,7 +143,8 @@ class Verifier:
         fair = [i for i, sample in enumerate(expected.samples) if in_fp32 or not sample.extreme]
         real = [i for i in fair if not expected.samples[i].generated]
         # A budget is a promise about real inputs, which are all that calibration has seen.
-        return real if len(real) > 1 and self._job.options.budget_for(candidate.precision) else fair
+        budget = Tolerances.for_reference(candidate.precision, self._job.options, expected.reference).budget
+        return real if len(real) > 1 and budget else fair
 
     def check(
         self,
@@ -167,7 +168,7 @@ class Verifier:
             decisive=candidate.must == "agree",
             note=candidate.note,
             samples=[sample.name for sample in samples],
-            limits=Tolerances.of(candidate.precision, self._job.options).limits,
+            limits=Tolerances.for_reference(candidate.precision, self._job.options, reference).limits,
         )
         where = f"{candidate.file} in {candidate.runner.runtime}"
         try:
@@ -245,7 +246,7 @@ class Verifier:
         self, candidate: Candidate, reference: Reference, expected: list[Outputs]
     ) -> dict[str, OutputJudge | AnswerJudge]:
         measures, answer = reference.interface.measures | candidate.interface.measures, reference.interface.answer_key
-        tolerances = Tolerances.of(candidate.precision, self._job.options)
+        tolerances = Tolerances.for_reference(candidate.precision, self._job.options, reference)
         roles = self._roles(candidate, expected[0])
         if answer is not None and tolerances.budget is not None:
             roles = {}

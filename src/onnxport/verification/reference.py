@@ -36,7 +36,9 @@ def with_graph_facts(reference: Reference, job: Job) -> Reference:
     """The reference with what its graph says about how its outputs must be compared."""
     if reference.graph is None:
         return reference
-    return replace(reference, half_outputs=half_outputs(reference.graph), rankings=SourceRankings(reference.graph, job))
+    rankings = SourceRankings(reference.graph, job)
+    mixes_rows = reference.interface.answer_key is not None and rankings.mixes_rows
+    return replace(reference, half_outputs=half_outputs(reference.graph), rankings=rankings, mixes_rows=mixes_rows)
 
 
 class OneOutput(Sequence[Array]):

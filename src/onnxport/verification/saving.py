@@ -64,6 +64,7 @@ def _save(answers: Expected, built: Built, folder: Path, options: Options) -> St
                 originals=list(originals),
                 half_outputs=dict(reference.half_outputs),
                 rankings=groups,
+                mixes_rows=reference.mixes_rows,
                 tie_limits=_tie_limits(reference, built, options) if groups else [],
             )
         else:
@@ -87,7 +88,7 @@ def _tie_limits(reference: Reference, built: Built, options: Options) -> list[fl
     if not any(map(is_quantized, precisions)):
         precisions.add("fp16")
     coarsest = min(reference.half_outputs.values(), default=None)
-    found = [Tolerances.of(precision, options).computed_in(coarsest) for precision in precisions]
+    found = [Tolerances.for_reference(precision, options, reference).computed_in(coarsest) for precision in precisions]
     # Under a budget, the answers of a task decide alone.
     found = [each for each in found if not (each.budget and reference.interface.answer_key)]
     return sorted({r for each in found for r in reaches(each.limits.relative_l2, budgeted=each.budget is not None)})

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from onnxport.core.manifest import Limits, Manifest
 from onnxport.core.options import Options, Precision
-from onnxport.core.running import HalfFormat
+from onnxport.core.running import HalfFormat, Reference
 from onnxport.tasks import task_with_measure
 
 _RELATIVE_L2: dict[Precision, float] = {"fp32": 1e-4, "fp16": 1e-2}
@@ -37,6 +37,15 @@ class Tolerances:
     def of(cls, precision: Precision, options: Options) -> Self:
         by_accuracy = options.max_drop is not None and options.min_agreement is None
         return cls(precision, options.tolerance, options.budget_for(precision), options.measure, by_accuracy)
+
+    @classmethod
+    def for_reference(cls, precision: Precision, options: Options, reference: Reference) -> Self:
+        """In 16 bits, rounding picks other queries in a detector like RT-DETR. Only its boxes can be compared then."""
+        own = cls.of(precision, options)
+        is_half = precision == "fp16" or bool(reference.half_outputs)
+        if reference.mixes_rows and is_half and own.budget is None and own.tolerance is None:
+            return replace(own, budget=options.budget)
+        return own
 
     def computed_in(self, arithmetic: HalfFormat | None) -> Self:
         """No build can be closer to the source than the source's own rounding."""

@@ -46,6 +46,7 @@ class Stored:
             interface,
             frozenset(index.fixed_outputs),
             half_outputs=index.half_outputs,
+            mixes_rows=index.mixes_rows,
             rankings=self.rankings,
         )
 

@@ -47,6 +47,10 @@ class SourceRankings:
         """The keys of the outputs that share each ranking."""
         return [[self._keys[name] for name in each.outputs] for each in (self._graph.rankings if self._graph else [])]
 
+    @property
+    def mixes_rows(self) -> bool:
+        return self._graph is not None and any(each.mixes_rows for each in self._graph.rankings)
+
     def pools(self, sample: Sample, group: int, limit: float) -> Iterator[RowPool]:
         """For scores that move by `limit` of their size: a pool from a few runs, then a fuller one if there is any.
 
