@@ -1,16 +1,20 @@
 """Picture formats, and the warnings about pictures and their normalisation."""
 
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
 import onnx
 import pytest
-from PIL import EpsImagePlugin, Image
+from PIL import EpsImagePlugin, Image, ImageOps
 
 import onnxport
 from onnxport import OnnxportError
+from onnxport.data.cache import TensorCache
 from onnxport.data.image import image_suffixes, read_image
+from onnxport.processing.image import resize
 from support import EXAMPLE, FUZZ, save, weights
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
@@ -111,3 +115,47 @@ def test_a_cut_that_looks_into_the_model_does_not_miss_the_mean(tmp_path, out):
     options = {"samples": tmp_path / "a.png", "outputs": "f", "channel_order": "rgb"}
     result = export(out, path, mean=127.5, std=128, **options)
     assert (result.verdict, [each for each in result.warnings if "--mean" in each]) == ("passed", [])
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(
+    ("suffix", "mode"), [(".jpg", "RGB"), (".png", "RGB"), (".png", "RGBA"), (".png", "P"), (".tif", "RGB")]
+)
+def test_strips_give_the_pixels_that_pillow_gives(tmp_path, monkeypatch, suffix, mode, orientation):
+    monkeypatch.setattr("onnxport.data.image._STRIP_PIXELS", 32)
+    exif = Image.Exif()
+    exif[0x112] = orientation
+    Image.fromarray(PIXELS).convert(mode).save(path := tmp_path / f"a{suffix}", exif=exif)
+    with Image.open(path) as stored:
+        expected = np.asarray(ImageOps.exif_transpose(stored).convert("RGB"))
+    np.testing.assert_array_equal(read_image(path), expected)
+    np.testing.assert_array_equal(resize(read_image(path)[None], 4, 5), resize(expected[None], 4, 5))
+
+
+def test_a_turned_picture_comes_back_from_the_cache(tmp_path):
+    turned = np.rot90(np.random.default_rng(0).integers(0, 256, (1200, 1300, 3), np.uint8))
+    np.testing.assert_array_equal(TensorCache(tmp_path).keep({"x": turned})["x"], turned)
+
+
+def test_a_picture_past_the_limit_is_refused_before_it_is_decoded(tmp_path):
+    before = Image.MAX_IMAGE_PIXELS
+    (tmp_path / "a.ppm").write_bytes(b"P6 25000 20001 255 ")
+    with pytest.raises(OnnxportError, match=r"a\.ppm has more than 500 million pixels"):
+        read_image(tmp_path / "a.ppm")
+    assert before == Image.MAX_IMAGE_PIXELS
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc")
+@pytest.mark.parametrize(("name", "mode"), [("a.png", "1"), ("a.jpg", "RGB")])
+def test_a_large_picture_needs_little_more_than_its_pixels(tmp_path, name, mode):
+    Image.new(mode, (6000, 6000)).save(tmp_path / name)
+    script = """
+import pathlib, sys
+from onnxport.data.image import read_image
+def peak():
+    return 1024 * int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+before = peak()
+read_image(pathlib.Path(sys.argv[1]))
+print(peak() - before)"""
+    grown = int(subprocess.check_output([sys.executable, "-c", script, tmp_path / name]))
+    assert grown < 5 * 6000 * 6000

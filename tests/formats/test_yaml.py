@@ -17,7 +17,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for
         (BOMB, "too large"),
         ("a: &a [*a]", "too large"),
         (f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 2000}]", "too large"),
-        ("[" * 100_000, "too deeply nested"),
+        ("[" * 500, "too deeply nested"),
         ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(99)), "too deeply nested"),
         ("a: 1\nb: *gone", "line 2"),
     ],

@@ -82,5 +82,9 @@ class TensorCache:
             return array if array.base is None else array.copy()  # A view would keep a whole stack alive.
         with self._path.open("ab") as file:
             offset = file.tell()
-            file.write(np.ascontiguousarray(array).data)
+            if array.flags.c_contiguous:
+                file.write(array.data)
+            else:  # In parts, since it may be a large photo that is only turned.
+                for part in np.nditer(array, ["external_loop", "buffered"], order="C", buffersize=1 << 20):
+                    file.write(np.ascontiguousarray(part).data)
         return _Stored(self._path, offset, array.dtype, array.shape)

@@ -178,4 +178,5 @@ def with_variations(samples: list[Sample], ports: Sequence[Input], domains: Doma
                 value = np.roll(value, (index + 1) * max(1, value.shape[axis] // 16), axis)
             values[port.key] = value
         extra.append(Sample(f"{original.name}, variation {index + 1}", values, generated=True))
+        del given  # Or two large photos would be in memory while the next is read.
     return samples + extra

@@ -24,10 +24,8 @@ def parse_yaml(text: str | bytes, *, as_text: bool = False) -> Any:
     """Raises a ValueError that names the cause. With `as_text` every scalar stays text, such as a class called "no"."""
     import yaml
 
-    if as_text:
-        loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-    else:
-        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    name = "BaseLoader" if as_text else "SafeLoader"
+    loader = getattr(yaml, f"C{name}", None) or getattr(yaml, name)
     try:
         _require_within_limits(text, loader)
         return yaml.load(text, loader)

@@ -26,7 +26,12 @@ def interpolate(value: Array, axis: int, size: int, align_corners: bool = False)
     weight = (position - below).astype(np.float32).reshape(-1, *[1] * (value.ndim - 1 - axis))
     if weight.ndim == 2:  # NumPy is slow where it repeats a weight along an axis as short as the channels.
         weight = weight.repeat(value.shape[-1], 1)
-    first, second = (value.take(at, axis).astype(np.result_type(value, weight), copy=False) for at in (below, above))
+    # `take` is faster, and would first copy the whole of a picture that is turned or mirrored.
+    taken = (
+        value.take(at, axis) if value.flags.c_contiguous else np.ascontiguousarray(value[(slice(None),) * axis + (at,)])
+        for at in (below, above)
+    )
+    first, second = (part.astype(np.result_type(value, weight), copy=False) for part in taken)
     first *= 1 - weight
     second *= weight
     first += second
