@@ -128,3 +128,18 @@ def test_a_small_class_that_is_lost_fails_a_budget_that_the_pixels_meet(tmp_path
 def test_a_crop_is_refused(tmp_path, out):
     with pytest.raises(OnnxportError, match="without labels"):
         onnxport.export(model(tmp_path, "logits"), out=out, task="segmentation", resize="center-crop", **IMAGE)
+
+
+def test_white_is_class_one_only_where_no_other_class_can_be_meant(tmp_path, out):
+    for name in ("pictures", "masks"):
+        (tmp_path / name).mkdir()
+    for seed, mode in enumerate(["L", "1", "RGB"]):
+        picture, labels = blocks(seed)
+        Image.fromarray(picture).save(tmp_path / f"pictures/{seed}.png")
+        Image.fromarray(labels == 0).convert(mode).save(tmp_path / f"masks/{seed}.png")
+    options = {"task": "segmentation", "samples": tmp_path / "pictures", "labels": tmp_path / "masks", **IMAGE}
+    with pytest.raises(OnnxportError, match="black and white, and the model has 3 classes"):
+        onnxport.export(model(tmp_path, "logits"), out=out, **options)
+    text = "g (float[1,3,32,32] x) => (float[1,1,32,32] y) { y = Conv(x, w) }"
+    red = save(tmp_path / "red.onnx", text, w=np.float32([2, -1, -1]).reshape(1, 3, 1, 1))
+    assert onnxport.export(red, out=out, **options).accuracy.bundle > 0.95

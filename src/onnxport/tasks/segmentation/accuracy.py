@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from onnxport.core.accuracy import ClassScore, Metrics, SampleScore, Score
 from onnxport.core.errors import OnnxportError
 from onnxport.core.progress import with_progress
 from onnxport.core.running import Sample
+from onnxport.data.image import open_picture
 from onnxport.data.listing import visible_files
 from onnxport.processing import Array
 from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn
@@ -72,20 +72,32 @@ class MeanIoU(Metric[MaskFile, Overlap]):
                 raise OnnxportError(f"{sample.file} is both a sample and a mask.", "Keep them in folders of their own.")
 
         seen: set[int] = set()
+        one_bit: set[Path] = set()
         for file in with_progress("Reading the masks", list(files.values())):
-            labels = set(_counted(self._read(file).ravel()))
+            mask = self._read(file)
+            if mask.dtype == bool:  # It has no value for pixels that do not count, and its white is 1 already.
+                one_bit.add(file)
+                continue
+            labels = set(_counted(mask.ravel()))
             if unknown := [label for label in labels - {_IGNORED} if self._classes and label >= self._classes]:
                 raise OnnxportError(
                     f"{file} has the value {min(unknown)}, and the model has {self._classes} classes.",
                     f"Save class numbers from 0, with {_IGNORED} for pixels that do not count.",
                 )
             seen |= labels
-        white_is_one = self._classes in (2, None) and seen == {0, _IGNORED}
+        white_is_one = seen == {0, _IGNORED} and not self._has_class_255
+        if white_is_one and (self._classes or 0) > 2:
+            raise OnnxportError(
+                f"The masks in {path} are black and white, and the model has {self._classes} classes, "
+                "so it is unclear which class is white.",
+                f"Save white as the number of its class. If {_IGNORED} marks pixels that do not count, "
+                "add a picture whose mask has a class other than 0.",
+            )
         if white_is_one:
             warn("The masks are black and white, so white is assumed to be class 1.")
         elif seen == {_IGNORED} and not self._has_class_255:
             raise OnnxportError(f"Every pixel of the masks in {path} is {_IGNORED}, which does not count.", _FORM)
-        return {name: MaskFile(file, white_is_one) for name, file in files.items()}
+        return {name: MaskFile(file, white_is_one and file not in one_bit) for name, file in files.items()}
 
     @property
     def _has_class_255(self) -> bool:
@@ -93,9 +105,9 @@ class MeanIoU(Metric[MaskFile, Overlap]):
 
     def _read(self, file: Path) -> Array:
         try:
-            with Image.open(file, formats=["PNG"]) as image:
-                values = np.asarray(image).astype(np.int64)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            with open_picture(file, ["PNG"]) as image:
+                values = np.asarray(image)
+        except (OSError, ValueError, SyntaxError) as error:
             raise OnnxportError(f"{file} cannot be read as a PNG: {error}.", _FORM) from None
         if values.ndim == 2:
             return values
@@ -122,8 +134,8 @@ class MeanIoU(Metric[MaskFile, Overlap]):
                 ),
                 "Give each mask the size of its picture.",
             )
-        if label.white_is_one:
-            true = true // _IGNORED
+        if label.white_is_one or true.dtype == bool:
+            true = (true != 0).astype(np.uint8)
         counts = (true != _IGNORED) | self._has_class_255
         true, predicted = true[counts], predicted[counts]
         return Overlap(_counted(true), _counted(predicted), _counted(true[true == predicted]))
