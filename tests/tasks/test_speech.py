@@ -103,3 +103,21 @@ def test_a_trained_model_on_a_nemo_manifest(data, tmp_path, out):
     result = json.loads(cli("eval", out, "--samples", manifest, "--labels", manifest, "--json").stdout)
     assert result["samples"] == 40
     assert 0.3 > result["value"] == pytest.approx(jiwer.wer(list(spoken.values()), [heard[name] for name in spoken]))
+
+
+@pytest.mark.parametrize(
+    ("said", "heard", "rate"),
+    [
+        ("今天天气\uff0c很好。", "今天 天汽 很好", 1 / 6),
+        ("「ラーメンです」\uff5e", "ラーメンです", 0),
+        ("ไปมา\u200bนาน", "ไป มา นาง", 1 / 7),
+    ],
+)
+def test_a_script_without_spaces_is_scored_by_characters(said, heard, rate):
+    score = find_task("speech").metric(None, None).score({"a": (said, heard)})
+    assert score.value == score.metrics.cer == pytest.approx(rate)
+
+
+def test_one_wrong_character_is_not_a_whole_wrong_sentence():
+    agreement = find_task("speech").agreement(np.array("我用 python 写"), np.array("我用 python 些"), 0)
+    assert (agreement.value, agreement.weight) == (0.75, 4)

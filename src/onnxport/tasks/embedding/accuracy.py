@@ -14,6 +14,7 @@ from onnxport.core.text import some_of
 from onnxport.processing import Array
 from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn
 from onnxport.tasks.classes import spelling
+from onnxport.tasks.headings import IDENTITY
 from onnxport.tasks.label_tables import read_word_labels
 
 _BLOCK = 256
@@ -42,7 +43,7 @@ class Rank1(Metric[str, tuple[str, Array]]):
     counts_samples = True
 
     def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, str]:
-        entries = read_word_labels(path, samples, warn)
+        entries = read_word_labels(path, samples, warn, IDENTITY)
         spelt: dict[str, str] = {}
         # Folders whose names differ in case are different folders. In a typed table that is a slip.
         same = str if path.is_dir() else spelling

@@ -7,6 +7,7 @@ from onnxport.core.running import Run, Tensors
 from onnxport.processing import Array
 from onnxport.tasks.base import Agreement, Comparison, Result, ResultFile, Summary, Task
 from onnxport.tasks.speech.accuracy import WordErrorRate
+from onnxport.tasks.speech.words import split_words
 
 _MOST_TRANSCRIPTS, _MOST_WORDS = 12, 400
 
@@ -28,7 +29,7 @@ class SpeechRecognition(Task):
         """1 less the word error rate, with the source's words as the truth."""
         from rapidfuzz.distance import Levenshtein
 
-        said, heard = str(expected.item()).split(), str(actual.item()).split()
+        said, heard = split_words(str(expected.item())), split_words(str(actual.item()))
         errors, words = Levenshtein.distance(said, heard), max(len(said), 1)
         return Agreement(1 - errors / words, errors > 0, weight=words if said or heard else 1e-9)
 
