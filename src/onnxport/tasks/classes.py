@@ -12,6 +12,7 @@ from onnxport.core.errors import OnnxportError, nearest
 from onnxport.core.interface import Output
 from onnxport.core.text import some_of
 from onnxport.formats.files import read_text
+from onnxport.formats.yaml_files import parse_yaml
 from onnxport.tasks.base import Json, Warn
 from onnxport.tasks.labels import LabelEntry
 
@@ -54,16 +55,10 @@ def _lines(text: str, path: Path) -> list[str]:
 
 
 def _structured(text: str, path: Path) -> list[str]:
-    import yaml
-
     try:
-        # The base loader keeps a class named "no" or "on" as text. JSON may be indented with tabs, and YAML not.
-        content = yaml.load(text.expandtabs(2), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        raise OnnxportError(
-            f"{path}{f', line {mark.line + 1}' if mark else ''}: this is not YAML or JSON.", _FORM
-        ) from None
+        content = parse_yaml(text.expandtabs(2), as_text=True)  # JSON may be indented with tabs, and YAML not.
+    except ValueError as error:
+        raise OnnxportError(f"{path} cannot be read as YAML or JSON: {error}.", _FORM) from None
     names = class_list(content)
     if names is None:
         raise OnnxportError(f"{path} holds no list of class names that is numbered from 0 without gaps.", _FORM)

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.formats.checkpoint import read_checkpoint
 from onnxport.formats.files import read_text, require_content
 from onnxport.formats.python_config import read_literal_config
+from onnxport.formats.yaml_files import read_yaml
 from onnxport.processing.rotated_boxes import Limits
 from onnxport.sources.lidar.mmdet3d import epsilon_of
 from onnxport.sources.lidar.mmdet3d_heads import MMDET3D
@@ -72,10 +71,7 @@ def _of(values: dict[str, Any], origin: str, files: list[Path], version: str = "
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        values = yaml.safe_load(read_text(path))
-    except (yaml.YAMLError, ValueError) as error:
-        raise OnnxportError(f"{path} is not valid YAML: {' '.join(str(error).split())}.", "Correct it.") from None
+    values = read_yaml(path)
     if not isinstance(values, dict):
         raise OnnxportError(f"{path} holds no settings.", CHECK_CONFIG)
     return values

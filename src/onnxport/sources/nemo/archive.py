@@ -12,12 +12,12 @@ from onnxport.core.errors import OnnxportError
 from onnxport.formats.checkpoint import StoredTensor, read_checkpoint, state_dict_of
 from onnxport.formats.checkpoint.read import MAX_EXPANSION
 from onnxport.formats.files import head, require_content
+from onnxport.formats.yaml_files import parse_yaml
 
 CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
 _TOKENIZER = ".model"
 _GZIP = b"\x1f\x8b"
 _LARGEST_SMALL_MEMBER = 1 << 26
-_DEEPEST, _MOST_VALUES = 40, 2_000_000
 _AGAIN = "Download or save it again."
 
 
@@ -118,30 +118,12 @@ def _read_tar(path: Path, scratch: Path) -> tuple[dict[str, bytes], Place | None
 
 
 def _parse_config(text: bytes, path: Path) -> dict[str, Any]:
-    import yaml
-
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        # The C loader overflows its stack on deep nesting, and aliases can multiply a small file without end.
-        count, opened = 0, []
-        sizes: dict[str | None, int] = {}
-        for event in yaml.parse(text, loader):
-            count += sizes.get(event.anchor, _MOST_VALUES) if isinstance(event, yaml.AliasEvent) else 1
-            if isinstance(event, yaml.CollectionStartEvent):
-                opened.append((event.anchor, count))
-            elif isinstance(event, yaml.CollectionEndEvent):
-                anchor, start = opened.pop()
-                sizes[anchor] = count - start
-            elif isinstance(event, yaml.ScalarEvent):
-                sizes[event.anchor] = 1
-            if len(opened) > _DEEPEST or count > _MOST_VALUES:
-                raise ValueError("it is too large or too deeply nested")
-        config = yaml.load(text, loader)
+        config = parse_yaml(text)
         if not isinstance(config, dict):
             raise ValueError("it is not a mapping")
-    except (yaml.YAMLError, ValueError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise OnnxportError(f"{CONFIG} in {path} cannot be read: {cause}.", _AGAIN) from None
+    except ValueError as error:
+        raise OnnxportError(f"{CONFIG} in {path} cannot be read: {error}.", _AGAIN) from None
     return config
 
 

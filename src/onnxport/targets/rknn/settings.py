@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import yaml
 from pydantic import JsonValue, TypeAdapter
 
 from onnxport.core.errors import OnnxportError
+from onnxport.formats.yaml_files import parse_yaml
 
 _CHANGES_THE_PORTS = "It changes the inputs or outputs in a way that the manifest cannot describe, so leave it out."
 _RESERVED = {
@@ -27,9 +27,9 @@ def toolkit_settings(given: Mapping[str, str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, text in given.items():
         try:
-            value = None if text.strip() == "None" else yaml.safe_load(text)
+            value = None if text.strip() == "None" else parse_yaml(text)
             settings[key.strip()] = TypeAdapter(JsonValue).validate_python(value)
-        except (yaml.YAMLError, ValueError):
+        except ValueError:
             raise OnnxportError(
                 f"--toolkit-option {key}={text}: the value cannot be read.",
                 "Write it as in Python, with names in quotes, such as \"op_target={'111': 'cpu'}\".",
