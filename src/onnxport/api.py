@@ -100,8 +100,13 @@ def load(bundle: str | os.PathLike[str]) -> Bundle:
         return Bundle(Path(bundle))
 
 
-def evaluate(bundle: str | os.PathLike[str], *, samples: Any, labels: str | os.PathLike[str]) -> Evaluation:
-    """The accuracy of a bundle on labelled samples: its `metric` and `value`, with further figures in `metrics`."""
+def evaluate(
+    bundle: str | os.PathLike[str], *, samples: Any, labels: str | os.PathLike[str] | None = None
+) -> Evaluation:
+    """The accuracy of a bundle on labelled samples: its `metric` and `value`, with further figures in `metrics`.
+
+    A data.yaml as `samples` brings its own labels.
+    """
     from onnxport.inference.evaluation import evaluate_bundle
 
     with system_errors_explained():

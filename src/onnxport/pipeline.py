@@ -21,12 +21,14 @@ from onnxport.core.target import Built, Target
 from onnxport.formats.bundle import REPORT, write_manifest
 from onnxport.formats.files import record_files
 from onnxport.formats.publish import Destination, claim, discard, refuse_overlap
-from onnxport.quantization import check_budget_options, needs_search, search
+from onnxport.quantization import Calibration, check_budget_options, needs_search, read_calibration, search
 from onnxport.report.html import render_report
 from onnxport.routes import check_route, find_source, find_target, name_of
 from onnxport.runtimes.worker import plain_log
+from onnxport.tasks import find_task
 from onnxport.tasks.choice import adopt_budget
-from onnxport.tasks.labels import record_labels
+from onnxport.tasks.data_sets import labels_to_score
+from onnxport.tasks.labels import labels_of, record_classes, record_labels
 from onnxport.verification.accuracy import GroundTruth, read_ground_truth
 from onnxport.verification.blame import blame
 from onnxport.verification.checks import Verifier, own_evidence
@@ -65,8 +67,9 @@ def run_export(origin: Any, to: str, out: Path, options: Options) -> Exported:
             refuse_overlap(out, loaded.files)
             hashing = job.resources.enter_context(ThreadPoolExecutor(1)).submit(record_files, loaded.files)
             operators = loaded.model.operators()
+            calibration = read_calibration(loaded, target, job)
             try:
-                outcome = _rewrite_build_verify(loaded, target, job, destination.staging)
+                outcome = _rewrite_build_verify(loaded, target, calibration, job, destination.staging)
             except RunError as error:
                 failed = Evidence(verdict="failed", reason=f"{error.message} {error.hint}".strip())
                 outcome = _Outcome(Built("", loaded.model.interface(), []), failed, logs=[*filter(None, [error.log])])
@@ -78,6 +81,7 @@ def run_export(origin: Any, to: str, out: Path, options: Options) -> Exported:
                 manifest.files = record_files(sorted(destination.staging.iterdir()))
                 manifest.target.size = sum(manifest.files[name].size for name in {*outcome.built.model_files})
             manifest.source.files = hashing.result()
+            manifest.source.calibration = record_files(calibration.files)
             manifest.operators = Operators(before=operators, after=loaded.model.operators())
         if manifest.verdict == "failed":
             return _publish_failure(manifest, outcome, destination, out)
@@ -86,7 +90,7 @@ def run_export(origin: Any, to: str, out: Path, options: Options) -> Exported:
         return Exported(**dict(manifest), path=out)
 
 
-def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path) -> _Outcome:
+def _rewrite_build_verify(loaded: Loaded, target: Target, calibration: Calibration, job: Job, folder: Path) -> _Outcome:
     def passes() -> Iterator[Pass]:
         yield from loaded.passes
         yield from target.passes(job)
@@ -102,7 +106,7 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
             job.record(rewrite.name, change)
 
     if needs_search(target, job.options):
-        kept, verifier = search(loaded, target, truth, job, folder)
+        kept, verifier = search(loaded, target, truth, calibration.samples, job, folder)
         built = kept.built or Built("", loaded.model.interface(), [])
         outcome = _Outcome(built, kept.evidence, kept.results, kept.scheme.precision)
         if original:  # The kept files have moved, so their candidates no longer run.
@@ -136,10 +140,12 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, job: Job, folder: Path
 
 def _ground_truth(loaded: Loaded, job: Job) -> GroundTruth | None:
     """Read before anything is built, so that a slip in the labels costs no time."""
-    if job.options.labels is None:
+    if labels_of(job.options) is None or not job.options.verify:
         return None
     whole = next(reference for reference in loaded.references if reference.part in END_TO_END)
-    return read_ground_truth(job.options.labels, loaded.task, whole.interface, whole.samples(), job)
+    task, samples = find_task(loaded.task.name).for_interface(whole.interface), whole.samples()
+    labels = labels_to_score(task, samples, job, required=job.options.max_drop is not None)
+    return read_ground_truth(labels, loaded.task, whole.interface, samples, job) if labels else None
 
 
 def _has_a_cause_to_find(evidence: Evidence) -> bool:
@@ -155,8 +161,8 @@ def _keys_of(details: BaseModel | None) -> dict[str, Any]:
 def _manifest(origin: Any, source: Source, target: Target, loaded: Loaded, outcome: _Outcome, job: Job) -> Manifest:
     built, precision = outcome.built, outcome.precision or target.precisions[0]
     samples = record_files(job.sample_files)
-    labels = record_labels(job.options.labels)
-    classes = record_files(filter(None, [job.options.classes]))
+    labels = record_labels(job.options, job.sample_files)
+    classes = record_classes(job.options)
     return Manifest(
         **dict(outcome.evidence) | {"warnings": job.warnings},
         task=loaded.task.name,

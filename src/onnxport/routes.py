@@ -20,7 +20,7 @@ from onnxport.tasks import find_task
 
 _ON_EVERY_ROUTE = frozenset(
     {"task", "samples", "labels", "tolerance", "verify", "precision", "save_samples"}
-    | {"min_agreement", "max_drop", "measure", "time_limit", "recipe"}
+    | {"min_agreement", "max_drop", "measure", "time_limit", "recipe", "calibration"}
 )
 
 
@@ -96,7 +96,7 @@ def check_route(source: Source, target: Target, options: Options) -> None:
         )
     for name in sorted(options.given() & {"samples", "tolerance", "save_samples"}) if not options.verify else ():
         calibrates = name == "samples" and target.calibrates and (options.precision or options.recipe)
-        if not calibrates and name not in honoured:
+        if (options.calibration or not calibrates) and name not in honoured:
             raise OnnxportError(f"{options.flag(name)} has no effect with --no-verify.", "Leave out one of them.")
 
 

@@ -9,12 +9,13 @@ from onnxport.cli.output import Outcome, reporting
 @click.command("eval", cls=GroupedCommand)
 @click.argument("bundle", type=click.Path(readable=False))
 @reporting
-def command(bundle: str, samples: tuple[str, ...], labels: str) -> Outcome:
+def command(bundle: str, samples: tuple[str, ...], labels: str | None) -> Outcome:
     """Measure the accuracy of a bundle on labelled samples.
 
     \b
     onnxport eval out/pets --samples photos/ --labels photos/
     onnxport eval out/streets --samples photos/ --labels masks/
+    onnxport eval out/yolo --samples data.yaml
     onnxport eval out/speech --samples clips/ --labels manifest.jsonl
     """
     from onnxport.report.terminal import print_evaluation

@@ -41,6 +41,8 @@ class SourceRecord(BaseModel):
     name: str
     files: dict[str, FileRecord] = Field(default_factory=dict)
     samples: dict[str, FileRecord] = Field(default_factory=dict)
+    calibration: dict[str, FileRecord] = optional({})
+    """The files of --calibration, or of a data set's `train`, that calibrated."""
     labels: dict[str, FileRecord] = optional({})
     classes: dict[str, FileRecord] = optional({})
 

@@ -1,6 +1,7 @@
 """Recordings as samples."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,12 @@ class AudioReader(Reader):
     def from_arrays(self, given: Any) -> Tensors:
         audio = required_array(given, "mono audio, as floats with one axis", ndim=1, kinds="f")
         return {self.ports[0].key: audio.astype(np.float32)}
+
+    def pieces(self, sample: Sample) -> list[Sample]:
+        pieces = list(pieces_of(sample, self.ports[0]))
+        if len(pieces) == 1:
+            return [sample]
+        return [replace(piece, name=f"{sample.name}[{index}]") for index, piece in enumerate(pieces)]
 
 
 def pieces_of(sample: Sample, port: Input) -> Iterator[Sample]:

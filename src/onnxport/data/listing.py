@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections import deque
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -19,9 +20,9 @@ def sample_files(paths: Sequence[Path], suffixes: Sequence[str], job: Job) -> li
     found: list[tuple[Path, ...]] = []
     for path in paths:
         if not path.exists():
-            raise OnnxportError(
-                f"{'--samples ' * (path in job.options.samples)}{path} does not exist.", "Check the path."
-            )
+            flags = dict.fromkeys(job.options.samples, "--samples ")
+            flags |= dict.fromkeys(job.options.calibration, "--calibration ")
+            raise OnnxportError(f"{flags.get(path, '')}{path} does not exist.", "Check the path.")
         files: list[tuple[Path, ...]]
         if path.is_dir():
             files = [(file,) for file in files_in_folder(path, suffixes, job)]
@@ -37,12 +38,27 @@ def sample_files(paths: Sequence[Path], suffixes: Sequence[str], job: Job) -> li
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Every file in the folder and below it, apart from hidden ones."""
-    return [
-        path
-        for path in sorted(folder.rglob("*"))
-        if not path.is_dir() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
+    """Every file in the folder and below it, apart from hidden ones.
+
+    Linked folders are followed. Each real folder is read once, and a link to a folder above itself not at all.
+    """
+    files: list[Path] = []
+    seen: set[Path] = set()
+    # Links wait until the real folders are read, so that a folder with two names keeps its own.
+    waiting = deque([folder])
+    while waiting:
+        for name, folders, names in os.walk(waiting.popleft()):
+            place = Path(name)
+            if (real := place.resolve()) in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            files += [place / each for each in names if not each.startswith(".")]
+            folders[:] = sorted(each for each in folders if not each.startswith("."))
+            for link in (place / each for each in folders if (place / each).is_symlink()):
+                if not any(below.is_relative_to(link.resolve()) for below in (real, folder.resolve())):
+                    waiting.append(link)
+    return sorted(files)
 
 
 def files_in_folder(folder: Path, suffixes: Collection[str], job: Job) -> list[Path]:

@@ -13,7 +13,9 @@ from onnxport.core.interface import Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.progress import with_progress
 from onnxport.core.running import Sample, Tensors
+from onnxport.core.text import some_of
 from onnxport.data.cache import TensorCache
+from onnxport.data.datasets import DataYaml, is_data_yaml, without_training_folders
 from onnxport.data.listing import sample_files
 from onnxport.formats.files import short_names
 from onnxport.processing import Array
@@ -54,16 +56,39 @@ class Reader:
         return self.group(sample_files(paths, self.suffixes, self.job))
 
     def entries(self, paths: Sequence[Path]) -> list[Entry]:
-        """What these files, folders and list files hold. Different files get different names."""
-        groups = self.files(paths)
+        """What these files, folders and lists hold, or a data.yaml's `val`. Different files get different names."""
+        named: list[Path] = []
+        for path in paths:
+            named += self._test_pictures(path) if is_data_yaml(path) else [path]
+        groups = self.files(named)
         names = short_names(file for files in groups for file in files)
         return [Entry(" ".join(names[Path(os.path.abspath(file))] for file in files), files) for files in groups]
 
+    def test_entries(self) -> list[Entry]:
+        """Those of --samples, without the part that a data set trains on."""
+        return self.not_trained_on(self.entries(without_training_folders(self.job.options.samples)))
+
+    def not_trained_on(self, entries: list[Entry]) -> list[Entry]:
+        """Without the `train` of a data.yaml that --labels names, unless the user chose nothing else."""
+        labels = self.job.options.labels
+        if labels is None or not is_data_yaml(labels):
+            return entries
+        in_train = DataYaml.read(labels).in_train([entry.files[0] for entry in entries])
+        kept = [entry for entry in entries if entry.files[0] not in in_train]
+        if kept and in_train:
+            self.job.warn(f"{len(in_train):,} of the samples are in the `train` of {labels.name}, and are left out.")
+        return kept or entries
+
     def given(self, *, reread: bool = False) -> list[Sample]:
-        """Those of --samples. Few of them are in memory at any time. `reread` says that each is needed many times."""
+        """The samples of `test_entries`, whose files the job records."""
+        entries = self.test_entries()
+        self.job.sample_files += [file for entry in entries for file in entry.files]
+        return self.load(entries, reread=reread)
+
+    def load(self, entries: Sequence[Entry], *, reread: bool = False) -> list[Sample]:
+        """Few of the samples are in memory at any time. `reread` says that each is needed many times."""
         cache, samples = TensorCache(self.job.scratch), []
-        for entry in with_progress("Reading the samples", self.entries(self.job.options.samples)):
-            self.job.sample_files += entry.files
+        for entry in with_progress("Reading the samples", entries):
             for sample in self.read(entry):
                 if not callable(content := sample.content):
                     content = cache.keep(content).load
@@ -71,6 +96,22 @@ class Reader:
                     content = cache.remembering(content)
                 samples.append(replace(sample, content=content))
         return samples
+
+    def pieces(self, sample: Sample) -> list[Sample]:
+        """The sample in parts that a network can take at once."""
+        return [sample]
+
+    def _test_pictures(self, data_yaml: Path) -> list[Path]:
+        if kinds := {port.kind for port in self.ports} - {"image", "tensor"}:
+            raise OnnxportError(
+                f"{data_yaml} would be a data set of pictures, and this model takes {min(kinds)}.",
+                f"Give {', '.join(self.suffixes)} files, or their folder.",
+            )
+        pictures, in_train = DataYaml.read(data_yaml).test_pictures()
+        if in_train:
+            names = some_of([picture.name for picture in in_train])
+            self.job.warn(f"These pictures of `val` are also in `train`, and are left out of the test: {names}.")
+        return pictures
 
 
 def required_array(given: Any, what: str, *, ndim: int, kinds: str = "fiu", columns: int = 1) -> Array:

@@ -11,25 +11,38 @@ from onnxport.core.manifest import Manifest
 from onnxport.core.options import Options, is_quantized
 from onnxport.core.running import Candidate, Run, Sample
 from onnxport.data.bounds import require_within_bounds
+from onnxport.data.datasets import split_folders
 from onnxport.data.kinds import reader_for
 from onnxport.formats.files import record_files
 from onnxport.inference.recordings import in_pieces
+from onnxport.tasks import find_task
 from onnxport.tasks.base import Result
 from onnxport.tasks.choice import task_of_bundle
+from onnxport.tasks.data_sets import adopt_class_names, labels_to_score
+from onnxport.tasks.labels import labels_of
 from onnxport.verification.accuracy import Grades, GroundTruth, read_ground_truth
 from onnxport.verification.preparation import near_chance_warning
 
 
 def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
-    if not options.samples or options.labels is None:
-        raise OnnxportError("eval needs --samples and --labels.", "Name the inputs, and their true answers.")
+    if not options.samples or labels_of(options) is None:
+        raise OnnxportError(
+            "eval needs --samples and --labels.",
+            "Name the inputs and their true answers, or give --samples a data.yaml.",
+        )
     manifest = open_manifest(folder)
     with temporary_job(manifest.target.name, options) as job:
         warn_of_state(folder, manifest, job)
         # The labels come first, as a build can take minutes to start.
         quick = stand_in(folder, manifest, job)
-        choice, samples = task_of_bundle(manifest, quick.interface), reader_for(quick.interface.inputs, job).given()
-        truth = read_ground_truth(options.labels, choice, quick.interface, samples, job)
+        choice, reader = task_of_bundle(manifest, quick.interface), reader_for(quick.interface.inputs, job)
+        task = find_task(choice.name).for_interface(quick.interface)
+        entries = reader.not_trained_on(reader.entries(options.samples))
+        samples, files = reader.load(entries), [file for entry in entries for file in entry.files]
+        labels = labels_to_score(task, samples, job, required=True)
+        assert labels is not None
+        adopt_class_names(task, quick.interface, quick.interface.outputs, job)
+        truth = read_ground_truth(labels, choice, quick.interface, samples, job)
         samples = [sample for sample in samples if sample.name in truth.labels]
         build = the_build(folder, manifest, job)
         score = truth.score(_grades(build, samples, truth))
@@ -39,7 +52,8 @@ def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
             job.warn(
                 f"The task, {choice.name}, is a guess from the shape of the output. Export with --task to name it."
             )
-        _warn_of_calibration(manifest, job)
+        _warn_of_training_folders(files, job)
+        _warn_of_calibration(manifest, files, job)
         return Evaluation(
             **dict(score),
             task=choice.name,
@@ -65,10 +79,21 @@ def _grades(build: Candidate, samples: list[Sample], truth: GroundTruth) -> Grad
     return dict(build.runner.each(f"Running {build.file} in {build.runner.runtime}", grade, samples))
 
 
-def _warn_of_calibration(manifest: Manifest, job: Job) -> None:
+def _warn_of_training_folders(files: list[Path], job: Job) -> None:
+    for path in job.options.samples:
+        splits = split_folders(path)
+        if splits and any(file.is_relative_to(splits.train[0]) for file in files):
+            job.warn(
+                f"The figure is for all of {path}, with {splits.train[0].name}/. "
+                f"For samples that the model was not trained on, give --samples {splits.test[0]}"
+            )
+
+
+def _warn_of_calibration(manifest: Manifest, files: list[Path], job: Job) -> None:
     if manifest.budget is None or not is_quantized(manifest.target.precision):
         return
     known = manifest.source.samples
-    calibrated = {known[name].sha256 for name in manifest.budget.calibration_samples if name in known}
-    if seen := sum(record.sha256 in calibrated for record in record_files(job.sample_files).values()):
+    halved = [known[name] for name in manifest.budget.calibration_samples if name in known]
+    calibrated = {record.sha256 for record in manifest.source.calibration.values() or halved}
+    if seen := sum(record.sha256 in calibrated for record in record_files(files).values()):
         job.warn(f"{seen:,} of the samples were used to calibrate this build, so the figure may be a little high.")

@@ -13,13 +13,13 @@ from onnxport.core.manifest import NO_MEASURE, Budget, Change, Evidence, OutputF
 from onnxport.core.options import Options
 from onnxport.core.options.general import DEFAULT_BUDGET, is_quantized
 from onnxport.core.progress import log
-from onnxport.core.running import WHOLE_MODEL, Reference, Sample, SampleResult
+from onnxport.core.running import WHOLE_MODEL, Sample, SampleResult
 from onnxport.core.source import Loaded
 from onnxport.core.target import Built, Scheme, Target
 from onnxport.core.text import measure_text
 from onnxport.passes.precision.formats import already_quantized
 from onnxport.quantization.baseline import against_baseline, rest_on
-from onnxport.quantization.split import split_samples, warn_if_too_few
+from onnxport.quantization.split import left_to_judge, split_samples, warn_if_too_few
 from onnxport.verification.accuracy import GroundTruth
 from onnxport.verification.checks import CannotPass, Verifier
 from onnxport.verification.declared import correct_output_shapes
@@ -46,9 +46,12 @@ class Attempt:
 
 
 def search(
-    loaded: Loaded, target: Target, truth: GroundTruth | None, job: Job, folder: Path
+    loaded: Loaded, target: Target, truth: GroundTruth | None, set_apart: Sequence[Sample], job: Job, folder: Path
 ) -> tuple[Attempt, Verifier]:
-    """Moves the files of the attempt that is kept into `folder`."""
+    """Moves the files of the attempt that is kept into `folder`.
+
+    The samples in `set_apart` calibrate. Without any, half of the reference's own do.
+    """
     assert target.quantization is not None
     options, calibration = job.options, list[Sample]()
     plan = target.quantization(loaded.model, job, calibration)
@@ -60,10 +63,10 @@ def search(
     references, grounds = loaded.references, None
     if plan.baseline and options.verify:
         references, grounds = against_baseline(plan, references, job)
-    if target.calibrates:
-        references = [
-            _split(each, schemes, calibration, truth, job) if each.part == WHOLE_MODEL else each for each in references
-        ]
+    whole = next((each for each in references if each.part == WHOLE_MODEL), None)
+    if target.calibrates and whole:
+        calibration[:], judging = _split(whole.samples(), set_apart, schemes, truth, job)
+        references = [replace(each, samples=lambda: judging) if each is whole else each for each in references]
     verifier = Verifier(references if options.verify else [], job, loaded.task, truth)
     correct_output_shapes(loaded.model, verifier.before_a_build(), job)
     if options.verify and any(sample.generated for sample in calibration):  # The source may have refused one.
@@ -120,16 +123,15 @@ def _chosen(schemes: Sequence[Scheme], target: Target, options: Options) -> list
 
 
 def _split(
-    reference: Reference, schemes: list[Scheme], calibration: list[Sample], truth: GroundTruth | None, job: Job
-) -> Reference:
-    """Fills `calibration`, and returns the reference with the samples that are left."""
-    samples = reference.samples()
+    samples: list[Sample], set_apart: Sequence[Sample], schemes: list[Scheme], truth: GroundTruth | None, job: Job
+) -> tuple[list[Sample], list[Sample]]:
+    """The samples that calibrate, and those that judge."""
+    if set_apart:
+        return list(set_apart), left_to_judge(samples, set_apart, job) if job.options.verify else []
     if all(scheme.precision == "fp16" and not scheme.mixed for scheme in schemes):
         # fp16 only looks for what would overflow, and nothing is fitted to these.
-        calibration += [sample for sample in samples if not sample.extreme]
-        return replace(reference, samples=lambda: samples)
-    calibration[:], judging = split_samples(samples, truth, judged=job.options.verify)
-    return replace(reference, samples=lambda: judging)
+        return [sample for sample in samples if not sample.extreme], samples
+    return split_samples(samples, truth, judged=job.options.verify)
 
 
 def _try(scheme: Scheme, verifier: Verifier, job: Job, *, give_up: bool = False) -> Attempt | None:

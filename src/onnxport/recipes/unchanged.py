@@ -1,6 +1,7 @@
 """Whether an export can be skipped. The bundle's own manifest is the only record, so there is no state to go stale."""
 
 from importlib.metadata import PackageNotFoundError, packages_distributions, version
+from pathlib import Path
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.job import temporary_job
@@ -13,10 +14,11 @@ from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
 from onnxport.formats.files import record_files
 from onnxport.formats.hub import hub_folder
 from onnxport.formats.onnx import read_onnx
+from onnxport.quantization import calibration_entries
 from onnxport.recipes.read import Export
 from onnxport.routes import find_target, name_of
 from onnxport.sources.factory import factory_parts
-from onnxport.tasks.labels import record_labels
+from onnxport.tasks.labels import record_classes, record_labels
 
 
 def reason_to_build(export: Export) -> str | None:
@@ -50,11 +52,14 @@ def _difference(export: Export, manifest: Manifest) -> str | None:
         return f"{export.to} can now check it"
     if name_of(export.source) != manifest.source.name or not _same_source(export, manifest):
         return "the source changed"
-    if not _same_samples(export, manifest):
+    samples, calibration = _sample_files(export, manifest)
+    if list(record_files(samples).items()) != list(manifest.source.samples.items()):
         return "the samples changed"
-    if record_labels(options.labels) != manifest.source.labels:
+    if list(record_files(calibration).items()) != list(manifest.source.calibration.items()):
+        return "the calibration samples changed"
+    if record_labels(options, samples) != manifest.source.labels:
         return "the labels changed"
-    if record_files(filter(None, [options.classes])) != manifest.source.classes:
+    if record_classes(options) != manifest.source.classes:
         return "the classes changed"
     if other := changed_files(export.out, manifest):
         return f"{', '.join(other)} changed in the bundle"
@@ -66,7 +71,7 @@ def _same_source(export: Export, manifest: Manifest) -> bool:
     options, recorded = export.options, manifest.source.files
     values = [
         getattr(options, key)
-        for key in sorted(options.given() - {"samples", "labels", "classes"})
+        for key in sorted(options.given() - {"samples", "calibration", "labels", "classes"})
         if is_file_option(Options, key)
     ]
     if folder := hub_folder(export.source):
@@ -78,12 +83,13 @@ def _same_source(export: Export, manifest: Manifest) -> bool:
     return bool(own) and record_files([*own, *values]) == recorded
 
 
-def _same_samples(export: Export, manifest: Manifest) -> bool:
-    """They are read as the export read them, so a file that joins a folder or a list counts."""
+def _sample_files(export: Export, manifest: Manifest) -> tuple[list[Path], list[Path]]:
+    """Those for the test and for calibration, as the export lists them. A file that joins a folder or a list counts."""
     with temporary_job(export.to, export.options) as job:
-        entries = reader_for(manifest.ends.inputs, job).entries(export.options.samples)
-    now = record_files(file for entry in entries for file in entry.files)
-    return list(now.items()) == list(manifest.source.samples.items())
+        reader = reader_for(manifest.ends.inputs, job)
+        parts = reader.test_entries(), calibration_entries(reader, find_target(export.to), job)
+    samples, calibration = ([file for entry in entries for file in entry.files] for entries in parts)
+    return samples, calibration
 
 
 def _public(number: str) -> str:

@@ -127,7 +127,7 @@ def load_traced(
     job.record("cut", cut(model, *cut_points(job), job))
     if options.inputs:
         apply_image_options(model, job)
-    cut_runner = scratch_runner(model.onnx, job) if options.verify or options.samples else None
+    cut_runner = scratch_runner(model.onnx, job) if options.verify or options.samples or options.calibration else None
     task = task if task and any(map(find_task(task).owns, model.outputs)) else None
     loaded = load_dense(model, cut_runner, files, job, None if options.inputs else traced, task)
     return replace(loaded, own_checks=own_checks + loaded.own_checks)

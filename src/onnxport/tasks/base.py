@@ -125,6 +125,8 @@ class Metric(Generic[Label, Grade]):
     perfect: ClassVar[float] = 1.0
     counts_samples: ClassVar[bool] = False
     """Whether it is the share of the samples that are right."""
+    reads_data_yaml: ClassVar[bool] = False
+    """Whether the labels of an Ultralytics data set are its labels."""
 
     near_chance: ClassVar[float] = 0.2
     """The share of the way from chance to a perfect score, below which a model has hardly used its input."""

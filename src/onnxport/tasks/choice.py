@@ -14,6 +14,7 @@ from onnxport.passes.shapes import infer_shapes
 from onnxport.tasks import FALLBACK, all_tasks, find_task, likely_tasks, task_with_measure
 from onnxport.tasks.base import Task
 from onnxport.tasks.classes import read_classes
+from onnxport.tasks.data_sets import adopt_class_names
 from onnxport.tasks.stated import StatedHead, stated_head
 
 
@@ -45,6 +46,8 @@ def choose_task(model: Model, job: Job, stated: str | None = None) -> TaskChoice
     task.check_inputs(interface)
     if names:
         _name_classes(task, model, interface, names, job)
+    else:
+        adopt_class_names(task, interface, model.outputs, job)
     possible = [each for each in all_tasks() if head is None or head.allows(each.name, options)]
     advice = [] if known or choice.name != FALLBACK else [each.advice(model, interface) for each in possible]
     return replace(choice, advice=tuple(filter(None, advice)))

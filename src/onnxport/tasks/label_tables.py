@@ -8,10 +8,9 @@ from pathlib import Path, PurePosixPath
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Sample
-from onnxport.data.listing import visible_files
 from onnxport.formats.files import read_text
 from onnxport.tasks.base import Warn
-from onnxport.tasks.labels import LabelEntry, SampleIndex, match_labels, require_labels
+from onnxport.tasks.labels import LabelEntry, SampleIndex, labels_from_folders, match_labels, require_labels
 
 _FORM = "Give a folder with one subfolder for each class or identity, or a CSV file with rows such as: cat1.jpg,cat"
 _HEADING = re.compile(r"(true.?)?(class|label|category|identity|person|target|id|name)(e?s)?(.?(name|id|index|idx))?")
@@ -22,13 +21,8 @@ Row = tuple[int, list[str]]
 def read_word_labels(path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, LabelEntry]:
     require_labels(path)
     suffixes = {sample.file.suffix.lower() for sample in samples if sample.file}
-    entries = _in_folders(path, suffixes) if path.is_dir() else _in_table(path, samples, suffixes)
+    entries = labels_from_folders(path, samples) if path.is_dir() else _in_table(path, samples, suffixes)
     return match_labels(entries, samples, path, _FORM, warn)
-
-
-def _in_folders(folder: Path, suffixes: Collection[str]) -> list[LabelEntry]:
-    files = [file.relative_to(folder) for file in visible_files(folder) if file.suffix.lower() in suffixes]
-    return [LabelEntry(file.as_posix(), file.parts[0], str(folder / file)) for file in files if file.parent.parts]
 
 
 def _in_table(path: Path, samples: Sequence[Sample], suffixes: Collection[str]) -> list[LabelEntry]:

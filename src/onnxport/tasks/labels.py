@@ -13,8 +13,10 @@ from pathlib import Path, PurePosixPath
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import FileRecord
+from onnxport.core.options import Options
 from onnxport.core.running import Sample
 from onnxport.core.text import some_of
+from onnxport.data.datasets import data_yaml_among, files_behind, split_called
 from onnxport.data.listing import visible_files
 from onnxport.formats.files import record_files
 from onnxport.tasks.base import Warn
@@ -34,15 +36,55 @@ def require_labels(path: Path) -> None:
         raise OnnxportError(f"--labels {path} does not exist.", "Check the path.")
 
 
-def record_labels(path: Path | None) -> dict[str, FileRecord]:
-    """What a manifest records of them. For a folder, one hash covers the contents and the places of its files."""
-    if path is None or not path.is_dir():
-        return record_files([path] if path and path.is_file() else [])
-    files = visible_files(path)
+def labels_of(options: Options) -> Path | None:
+    """Those of --labels, or else the data set that --samples names."""
+    return options.labels or data_yaml_among(options.samples)
+
+
+def record_labels(options: Options, sample_files: Sequence[Path]) -> dict[str, FileRecord]:
+    """What a manifest records of them. Where they are several files, one hash covers their contents and places."""
+    path = labels_of(options)
+    if path is None or not path.exists():
+        return {}
+    files = [*(visible_files(path) if path.is_dir() else [path]), *files_behind(path, sample_files)]
+    if files == [path]:
+        return record_files(files)
+    files = list(dict.fromkeys(Path(os.path.abspath(file)) for file in files))
     records = record_files(files).values()
-    listing = [(file.relative_to(path).as_posix(), record.sha256) for file, record in zip(files, records, strict=True)]
+    listing = [
+        (Path(os.path.relpath(file, path)).as_posix(), record.sha256)
+        for file, record in zip(files, records, strict=True)
+    ]
     digest = hashlib.sha256(json.dumps(listing).encode()).hexdigest()
     return {Path(os.path.abspath(path)).name: FileRecord(size=sum(each.size for each in records), sha256=digest)}
+
+
+def record_classes(options: Options) -> dict[str, FileRecord]:
+    """What a manifest records of the file that can name the model's classes."""
+    return record_files(filter(None, [options.classes or data_yaml_among(options.samples)]))
+
+
+def labels_from_folders(folder: Path, samples: Sequence[Sample]) -> list[LabelEntry]:
+    """A file's label is the name of the first folder on the way to it that is not a split."""
+    suffixes = {sample.file.suffix.lower() for sample in samples if sample.file}
+    files = [file.relative_to(folder) for file in visible_files(folder) if file.suffix.lower() in suffixes]
+    tops = sorted({file.parts[0] for file in files if file.parent.parts})
+    splits = [name for name in tops if split_called(name)]
+    # Beside car/ and bus/, train/ is a class.
+    if len(splits) < len(tops):
+        if len(splits) > 1:
+            raise OnnxportError(
+                f"{folder} holds {some_of(tops)}, so {' and '.join(splits)} could be splits or labels.",
+                f"Give --labels one split, such as {folder / splits[-1]}, or a table of file and label.",
+            )
+        return [LabelEntry(file.as_posix(), file.parts[0], str(folder / file)) for file in files if file.parent.parts]
+    sample_files = {Path(os.path.abspath(sample.file)) for sample in samples if sample.file}
+    used = {file.parts[0] for file in files if Path(os.path.abspath(folder / file)) in sample_files} or set(splits)
+    return [
+        LabelEntry(file.as_posix(), file.parts[1], str(folder / file))
+        for file in files
+        if len(file.parts) > 2 and file.parts[0] in used
+    ]
 
 
 def _key(text: str) -> str:
@@ -116,8 +158,6 @@ def match_labels(
     origin: Path,
     form: str,
     warn: Warn,
-    *,
-    warn_of_lacking: bool = True,
 ) -> dict[str, LabelEntry]:
     """By the name of the sample. `form` says how the labels in `origin` are written."""
     if not entries:
@@ -145,6 +185,6 @@ def match_labels(
             )
     if unmatched:
         warn(f"These files have labels, and are not among the samples: {some_of([each.file for each in unmatched])}.")
-    if warn_of_lacking and (lacking := [sample.name for sample in samples if sample.file and sample.name not in best]):
+    if lacking := [sample.name for sample in samples if sample.file and sample.name not in best]:
         warn(f"These samples have no label, and do not count for accuracy: {some_of(lacking)}.")
     return {name: entry for name, (_, entry) in best.items()}

@@ -93,6 +93,9 @@ class PrecisionOptions(OptionGroup):
             "FORMAT",
         ),
     ] = None
+    calibration: Annotated[
+        Files, Flag("Samples that calibrate. All of --samples are then for the test. Repeatable.", "PATH")
+    ] = Field([])
     min_agreement: Annotated[
         float | None,
         Field(gt=0, le=1),
@@ -101,7 +104,7 @@ class PrecisionOptions(OptionGroup):
     max_drop: Annotated[
         float | None,
         Field(ge=0, lt=1),
-        Flag("With --labels: the most accuracy that may be lost. 0.01 is one percentage point.", "X"),
+        Flag("With labels: the most accuracy that may be lost. 0.01 is one percentage point.", "X"),
     ] = None
     measure: Annotated[
         Literal["embedding", "classes", "labels", "numbers"] | Callable[..., Any] | None,
@@ -132,7 +135,8 @@ class VerifyOptions(OptionGroup):
     """Verification"""
 
     samples: Annotated[
-        Files, Flag("Real inputs: a file, a folder or a list file. Repeatable.", "PATH", ("--input-img",))
+        Files,
+        Flag("Real inputs: a file, a folder, a list file or a data.yaml. Repeatable.", "PATH", ("--input-img",)),
     ] = Field([])
     labels: Annotated[
         File | None, Flag("The true answers for --samples, to measure accuracy: a folder or a file.", "PATH")

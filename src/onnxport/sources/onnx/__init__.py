@@ -40,7 +40,7 @@ def _load(path: Path, job: Job) -> Loaded:
         job.record("cut", cut(model, *cut_points(job), job))
 
     reference = None
-    if options.verify or options.samples:  # Samples alone are for calibration.
+    if options.verify or options.samples or options.calibration:  # Samples alone are for calibration.
         # Only a copy can start or end at inner tensors, or be given an IR version that onnxruntime reads.
         as_given = not is_cut and not is_mended and file.model.ir_version <= NEWEST_IR_VERSION
         reference = ort_runner(file.path) if as_given else scratch_runner(model.onnx, job)

@@ -17,7 +17,8 @@ from onnxport.processing.decoders import Decode
 from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn, first_few
 from onnxport.tasks.classes import class_name
 from onnxport.tasks.detection.agreement import matches, overlaps_in_a_picture
-from onnxport.tasks.detection.labels import TrueBoxes, read_true_boxes
+from onnxport.tasks.detection.labels import read_true_boxes
+from onnxport.tasks.detection.true_boxes import TrueBoxes
 
 _PROTOCOL = {"score_threshold": 0.001, "iou_threshold": 0.65, "max_boxes": 100, "every_class": True}
 """A precision-recall curve needs the weak boxes too, so the bundle's own thresholds do not apply."""
@@ -34,6 +35,7 @@ def count_of_classes(interface: Interface) -> int | None:
 class MeanAveragePrecision(Metric[TrueBoxes, tuple[Array, Array]]):
     name, title = "map", "mAP"
     near_chance = 0.02
+    reads_data_yaml = True
 
     def for_scoring(self, interface: Interface) -> Interface:
         own = suppression(interface)

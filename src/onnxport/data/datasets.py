@@ -1,0 +1,256 @@
+"""Data sets that come divided: Ultralytics' data.yaml, and folders called train, val or test."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxport.core.errors import OnnxportError
+from onnxport.data.image import image_suffixes
+from onnxport.data.listing import locate, visible_files
+from onnxport.formats.files import read_text
+from onnxport.formats.hashing import record_file
+from onnxport.formats.yaml_files import read_yaml
+
+_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_YAML_SUFFIXES = (".yaml", ".yml")
+_CLASS_FILES = ("classes.txt", "obj.names", "_darknet.labels", "data.yaml", "data.yml", "dataset.yaml", "dataset.yml")
+_LABEL_FOLDERS = ("labels", "images", "obj_train_data", "obj_valid_data", "obj_validation_data", "obj_test_data")
+_FORM = "A data set's YAML file has lines such as `train: images/train` and `val: images/val`."
+
+
+def split_called(name: str) -> str | None:
+    """The split that a folder or a key of this name is: train, val or test."""
+    return _SPLITS.get(name.lower())
+
+
+def is_data_yaml(path: Path) -> bool:
+    return path.suffix.lower() in _YAML_SUFFIXES and path.is_file()
+
+
+def data_yaml_among(samples: Sequence[Path]) -> Path | None:
+    """The data set that --samples names."""
+    found = next(filter(is_data_yaml, samples), None)
+    if found and len(samples) > 1:
+        raise OnnxportError(
+            f"{found} is a data set with labels of its own, so it cannot be mixed with other --samples.",
+            "Give it alone. Its `val` may be a list of folders, and --calibration takes other samples.",
+        )
+    return found
+
+
+@dataclass(frozen=True)
+class DataYaml:
+    """Only its paths and the form of its labels are read. A `download` script is never run."""
+
+    file: Path
+    content: dict[str, Any]
+
+    @classmethod
+    def read(cls, file: Path) -> "DataYaml":
+        content = read_yaml(file, as_text=True, hint=_FORM)
+        if not isinstance(content, dict):
+            raise OnnxportError(f"{file} does not describe a data set.", _FORM)
+        keys = {str(key).lower(): value for key, value in content.items()}
+        return cls(file, {key: value for key, value in keys.items() if value not in ("", "null", "~", [])})
+
+    @property
+    def has_names(self) -> bool:
+        return "names" in self.content
+
+    @property
+    def keypoint_shape(self) -> tuple[int, int] | None:
+        """How many keypoints follow each box, and how many numbers each has."""
+        match self.content.get("kpt_shape"):
+            case None:
+                return None
+            case [str(count), "2" | "3" as width] if count.isdecimal() and len(count) < 9:
+                return int(count), int(width)
+        raise OnnxportError(f"{self.file}: kpt_shape is not a count and 2 or 3.", "Write it as kpt_shape: [17, 3]")
+
+    def train_pictures(self) -> list[Path]:
+        """Empty where it has no `train`."""
+        return self._pictures("train") if self._entries("train") else []
+
+    def test_pictures(self) -> tuple[list[Path], list[Path]]:
+        """The pictures of `val` that are not in `train`, and those that are, themselves or as a copy."""
+        if not self._entries("val"):
+            raise OnnxportError(f"{self.file} has no `val`, which names the pictures for the test.", _FORM)
+        pictures = self._pictures("val")
+        seen = self.in_train(pictures)
+        if len(seen) == len(pictures):
+            raise OnnxportError(
+                f"{self.file}: every picture of `val` is also in `train`, so none is left for a fair test.",
+                f"Give `val` other pictures. To score these anyway, give their folder to --samples, "
+                f"with --labels {self.file}",
+            )
+        return [each for each in pictures if each not in seen], [each for each in pictures if each in seen]
+
+    def in_train(self, files: Sequence[Path]) -> set[Path]:
+        """Those of the files that have the content of a picture of `train`."""
+        return _copies(files, self._pictures("train", required=False))
+
+    def _entries(self, split: str) -> list[str]:
+        entries = []
+        for key in (key for key in self.content if split_called(key) == split):
+            value = self.content[key]
+            entries += value if isinstance(value, list) else [value]
+        if not all(isinstance(entry, str) and entry for entry in entries):
+            raise OnnxportError(f"{self.file}: `{split}` is not a path or a list of paths.", _FORM)
+        return entries
+
+    def _pictures(self, split: str, *, required: bool = True) -> list[Path]:
+        """Without `required`, only those that are on this machine."""
+        files: list[Path] = []
+        for entry in self._entries(split):
+            place = self._place_of(entry, split)
+            if place is None:
+                if required:
+                    raise self._missing(entry, split)
+            elif place.is_dir():
+                files += visible_files(place)
+            elif place.suffix.lower() == ".txt":
+                files += _listed(place, required=required)
+            else:
+                files.append(place)
+        # Label files may lie among the pictures, and so may the .npy copies that Ultralytics caches.
+        suffixes = set(image_suffixes())
+        pictures = [file for file in dict.fromkeys(files) if file.suffix.lower() in suffixes]
+        if required and not pictures:
+            raise OnnxportError(
+                f"{self.file}: `{split}` holds no pictures.",
+                "Let it name a folder of pictures, or a .txt list of them.",
+            )
+        return pictures
+
+    def _place_of(self, entry: str, split: str) -> Path | None:
+        entry, own = entry.replace("\\", "/"), self.file.parent
+        # The folder of the file comes last, for a data set that has moved since `path` was written.
+        for roots in (self._stated_roots(), [own]):
+            # Roboflow writes ../train/images for a folder that lies beside the file.
+            places = [root / name for root in roots for name in (entry, entry.removeprefix("../"))]
+            found = {os.path.realpath(place): place for place in places if os.path.exists(place)}
+            if len(found) > 1:
+                raise OnnxportError(
+                    f"{self.file}: `{split}` could be {' or '.join(found)}.", "Write its absolute path there."
+                )
+            if found:
+                return Path(os.path.normpath(next(iter(found.values()))))
+        return None
+
+    def _stated_roots(self) -> list[Path]:
+        """Ultralytics starts a relative `path` from the working folder or its datasets/, and people from the file."""
+        stated, own = self.content.get("path"), self.file.parent
+        if stated is None:
+            return []
+        if not isinstance(stated, str):
+            raise OnnxportError(f"{self.file}: `path` is not the path of a folder.", "Correct or remove it.")
+        path = os.path.expanduser(stated.replace("\\", "/"))
+        return [base / path for base in (own, Path(), own / "datasets", Path("datasets"), Path("../datasets"))]
+
+    def _missing(self, entry: str, split: str) -> OnnxportError:
+        step = "Set `path` in it to the data set's folder, and write the splits relative to that."
+        if "download" in self.content:
+            step += " Its `download` is not run, so fetch the pictures yourself."
+        if split == "train":
+            step += " Or give other pictures to --calibration."
+        return OnnxportError(f"{self.file}: `{split}` names {entry[:200]!r}, which was not found.", step)
+
+
+def _listed(listing: Path, *, required: bool) -> list[Path]:
+    files = []
+    for number, line in enumerate(map(str.strip, read_text(listing).splitlines()), 1):
+        if not line or line.startswith("#"):
+            continue
+        if file := locate(line, listing):
+            files.append(file)
+        elif required:
+            raise OnnxportError(
+                f"{listing}, line {number}: there is no file {line[:200]!r}.",
+                "Write the paths relative to the list, or let the YAML file name the folder of the pictures.",
+            )
+    return files
+
+
+def _copies(files: Sequence[Path], others: Sequence[Path]) -> set[Path]:
+    """Those of `files` that have the content of one of `others`. Only files of equal size are read."""
+    sizes, other_sizes = ({file: file.stat().st_size for file in each if file.is_file()} for each in (files, others))
+    shared = set(sizes.values()) & set(other_sizes.values())
+    known = {record_file(file).sha256 for file, size in other_sizes.items() if size in shared}
+    return {file for file, size in sizes.items() if size in shared and record_file(file).sha256 in known}
+
+
+@dataclass(frozen=True)
+class SplitFolders:
+    train: list[Path]
+    test: list[Path]
+    """Those called val, valid or validation, or else the one called test."""
+
+
+def split_folders(folder: Path) -> SplitFolders | None:
+    """Where the folder, or its images/, holds train/ and a folder for the test."""
+    for parent in filter(os.path.isdir, (folder, folder / "images")):
+        found: dict[str, list[Path]] = {"train": [], "val": [], "test": []}
+        for child in sorted(parent.iterdir()):
+            if (split := split_called(child.name)) and child.is_dir():
+                found[split].append(child)
+        if found["train"] and (test := found["val"] or found["test"]):
+            return SplitFolders(found["train"], test)
+    return None
+
+
+def without_training_folders(paths: Sequence[Path]) -> list[Path]:
+    """The paths, with each folder of splits replaced by its part for the test."""
+    kept = []
+    for path in paths:
+        splits = split_folders(path)
+        kept += splits.test if splits else [path]
+    return kept
+
+
+def training_part(path: Path) -> list[Path]:
+    """The pictures or folders that a data set trains on. Empty for any other path."""
+    if is_data_yaml(path):
+        return DataYaml.read(path).train_pictures()
+    splits = split_folders(path)
+    return splits.train if splits else []
+
+
+def label_file_of(picture: Path) -> Path | None:
+    """Its YOLO text file: with `labels` for the last `images` in its path, or else beside it."""
+    for path in (Path(os.path.abspath(picture)), picture.parent.resolve() / picture.name):
+        before, found, after = path.as_posix().rpartition("/images/")
+        places = [Path(f"{before}/labels/{after}"), path] if found else [path]
+        for place in places:
+            if (text := place.with_suffix(".txt")).is_file():
+                return text
+    return None
+
+
+def is_class_file(file: Path) -> bool:
+    return file.name.lower() in _CLASS_FILES
+
+
+def class_files_for(folder: Path, root: Path | None = None) -> list[Path]:
+    """The files that name the classes of the YOLO labels in `folder`, from the nearest.
+
+    The search goes up as far as `root`, and beyond that only out of folders such as labels/ and val/.
+    """
+    found: list[Path] = []
+    folder, top = Path(os.path.abspath(folder)), Path(os.path.abspath(root or folder))
+    for place in (folder, *folder.parents):
+        found += sorted(file for file in place.iterdir() if is_class_file(file) and file.is_file())
+        if top not in place.parents and not split_called(place.name) and place.name.lower() not in _LABEL_FOLDERS:
+            break
+    return found
+
+
+def files_behind(labels: Path, pictures: Iterable[Path]) -> list[Path]:
+    """The files outside --labels that can decide what it says of these pictures."""
+    if labels.is_dir():
+        return [file for file in class_files_for(labels) if file.parent != Path(os.path.abspath(labels))]
+    if not is_data_yaml(labels):
+        return []
+    texts = list(filter(None, map(label_file_of, pictures)))
+    return texts + [file for folder in sorted({text.parent for text in texts}) for file in class_files_for(folder)]

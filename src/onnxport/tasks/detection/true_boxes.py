@@ -1,0 +1,78 @@
+"""What the readers of box labels share: the boxes, the model's class for a label's, and signs of another layout."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.interface import Output
+from onnxport.core.text import some_of
+from onnxport.processing import Array
+from onnxport.tasks.base import Warn
+from onnxport.tasks.classes import class_numbers
+from onnxport.tasks.labels import LabelEntry
+
+FORM = "Give a folder of YOLO text files, their data set's YAML file, or COCO's JSON."
+_SLACK = 0.02
+"""Of the picture's side: how far a labelling tool lets a box slip over the edge."""
+
+
+@dataclass(frozen=True)
+class TrueBoxes:
+    rows: Array
+    """[K, 6] as x1, y1, x2, y2, whether it is a crowd, and its class."""
+    in_pixels: bool
+    """Otherwise from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class ModelClasses:
+    """Finds the model's class for a class of the labels. `where` is the file and line, for a message."""
+
+    port: Output
+    count: int | None
+    warn: Warn
+
+    def numbered(self, number: int, where: str) -> int:
+        if self.count is not None and number >= self.count:
+            raise OnnxportError(
+                f"{where}: there is no class {number}.", f"The classes count from 0 to {self.count - 1}."
+            )
+        return number
+
+    def called(self, name: str, where: str) -> int:
+        return class_numbers([LabelEntry("", name, where)], self.port, self.count, self.warn, in_order=False)[name]
+
+    def listed(self, names: list[str], position: int, origin: Path, where: str) -> int:
+        """For one of the classes that the file `origin` lists: by name, or by position if the model has no names."""
+        own, name = self.port.classes, names[position]
+        if not own:
+            if self.count not in (None, len(names)):
+                raise OnnxportError(
+                    f"{origin} has {len(names)} classes, and the model has {self.count} classes without names.",
+                    "Export it with --classes FILE, so that they can be matched by name.",
+                )
+            return position
+        if names == own:
+            return position
+        # A name such as "3" must not pass for class number 3, unless it is only a stand-in for that number.
+        if name.isdecimal() and name not in own and (name != str(position) or any(map(str.isdecimal, own))):
+            raise OnnxportError(
+                f"{where}: {origin.name} calls this class {name!r}, and the model's classes are {some_of(own)}.",
+                f"Use the model's names in {origin}.",
+            )
+        return self.called(name, f"{where}, by the names in {origin}")
+
+
+def overruns(boxes: Array) -> Array:
+    """Which boxes leave their picture. They are [K, 4] corners from 0 to 1."""
+    return np.asarray(((boxes < -_SLACK) | (boxes > 1 + _SLACK)).any(1))
+
+
+def are_probably_corners(written: Array, boxes: Array) -> bool:
+    """Whether many `boxes` leave their pictures, and all would fit if the `written` numbers were x1, y1, x2, y2."""
+    if not len(boxes):
+        return False
+    fit_as_corners = (written[:, 2:] >= written[:, :2]).all() and not overruns(written).any()
+    return bool(fit_as_corners and overruns(boxes).mean() >= 0.1)

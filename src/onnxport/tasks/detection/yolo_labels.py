@@ -1,0 +1,247 @@
+"""YOLO's labels: a text file for each picture, with a line for each object."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from onnxport.core.errors import OnnxportError
+from onnxport.core.running import Sample
+from onnxport.core.text import some_of
+from onnxport.data.datasets import DataYaml, class_files_for, is_class_file, is_data_yaml, label_file_of, split_called
+from onnxport.data.listing import visible_files
+from onnxport.formats.files import read_text
+from onnxport.processing import Array
+from onnxport.processing.decoders import corners
+from onnxport.tasks.base import Warn
+from onnxport.tasks.classes import read_classes, spelling
+from onnxport.tasks.detection.true_boxes import ModelClasses, TrueBoxes, are_probably_corners, overruns
+from onnxport.tasks.labels import LabelEntry, SampleIndex
+
+_LINE = "A line is a class number, and then the box's centre and size from 0 to 1: 0 0.5 0.5 0.2 0.4"
+_STATE_THE_FORM = (
+    "Give --labels a data.yaml. With a line such as `kpt_shape: [17, 2]` they are keypoints, and without it outlines."
+)
+
+
+@dataclass(frozen=True)
+class _Line:
+    where: str
+    label: str
+    values: Array
+    """The numbers after the class."""
+
+
+@dataclass(frozen=True)
+class _Legend:
+    """What the data set says of the label files in one folder."""
+
+    names: list[str] | None
+    names_file: Path | None
+    data_set: DataYaml | None
+
+
+def read_yolo(path: Path, samples: Sequence[Sample], classes: ModelClasses, warn: Warn) -> dict[str, TrueBoxes]:
+    """`path` is a folder of text files, or their data set's YAML."""
+    files = _in_folder(path, samples) if path.is_dir() else _beside_pictures(path, samples)
+    lacking = [sample.name for sample in samples if sample.file and sample.name not in files]
+    if lacking:
+        warn(f"These pictures have no label file, which in YOLO's format means no objects: {some_of(lacking)}.")
+    lines = {name: list(_lines(file)) for name, file in files.items()}
+    every_line = [line for each in lines.values() for line in each]
+    long_lines = [line for line in every_line if len(line.values) > 5]
+    legend_of = cache(lambda folder: _legend(folder, path))
+    has_keypoints = cache(lambda is_described: _are_keypoints(long_lines, is_described=is_described))
+
+    labels = {name: TrueBoxes(np.empty((0, 6)), in_pixels=False) for name in lacking}
+    for name, file in files.items():
+        legend, rows = legend_of(file.parent), []
+        shape = legend.data_set.keypoint_shape if legend.data_set else None
+        for line in lines[name]:
+            if shape:
+                _require_keypoints(line, *shape)
+            is_outline = len(line.values) > 5 and not shape and not has_keypoints(legend.data_set is not None)
+            rows.append([*_box(line, is_outline=is_outline), 0, _class_of(line, legend, classes)])
+        labels[name] = TrueBoxes(np.array(rows).reshape(-1, 6), in_pixels=False)
+    _refuse_corners([line for line in every_line if len(line.values) <= 5], path)
+    return labels
+
+
+def _beside_pictures(path: Path, samples: Sequence[Sample]) -> dict[str, Path]:
+    files = {sample.name: text for sample in samples if sample.file and (text := label_file_of(sample.file))}
+    if not files:
+        raise OnnxportError(
+            f"{path} describes a data set, and no sample has a label file in a folder labels/ beside its images/.",
+            "Give --labels the folder with the text files.",
+        )
+    return files
+
+
+def _in_folder(folder: Path, samples: Sequence[Sample]) -> dict[str, Path]:
+    """Each sample's text file. The folder may also hold those of other pictures, even under the same names."""
+    texts = [file for file in visible_files(folder) if file.suffix.lower() == ".txt" and not is_class_file(file)]
+    by_path = {Path(os.path.abspath(file)): file for file in texts}
+    files = {}
+    for sample in samples:
+        if sample.file and (text := label_file_of(sample.file)) in by_path:
+            files[sample.name] = by_path[text]
+    taken, index = set(files.values()), SampleIndex(samples, folder)
+    candidates: dict[str, list[tuple[float, Path]]] = {}
+    for file in (file for file in texts if file not in taken):
+        relative = file.relative_to(folder)
+        meant, closeness = index.find(LabelEntry(relative.with_suffix("").as_posix(), "", str(file)))
+        for sample in meant:
+            if sample.file and sample.name not in files and not _in_other_splits(relative, sample.file):
+                candidates.setdefault(sample.name, []).append((closeness, file))
+    for name, found in candidates.items():
+        best = max(closeness for closeness, _ in found)
+        first, *others = [file for closeness, file in found if closeness == best]
+        if others:
+            raise OnnxportError(
+                f"The labels of {name} could be {first} or {others[0]}.",
+                "Give --labels the folder that holds only the labels of these pictures.",
+            )
+        files[name] = first
+    return files
+
+
+def _in_other_splits(label: Path, picture: Path) -> bool:
+    """Whether the label is in train/ and the picture in val/, or the like."""
+    label_splits, picture_splits = (
+        {split for part in folder.parts[-2:] if (split := split_called(part))}
+        for folder in (label.parent, Path(os.path.abspath(picture)).parent)
+    )
+    return bool(label_splits and picture_splits) and label_splits.isdisjoint(picture_splits)
+
+
+def _legend(folder: Path, labels: Path) -> _Legend:
+    """From the YAML file that --labels names, or else from the nearest files that name classes."""
+    files = class_files_for(folder, labels if labels.is_dir() else None)
+    given = [labels] if is_data_yaml(labels) else []
+    data_sets = {file: DataYaml.read(file) for file in (*given, *files) if is_data_yaml(file)}
+    data_set = next(iter(data_sets.values()), None)
+    if given and data_sets[labels].has_names:
+        return _Legend(read_classes(labels), labels, data_set)
+    files = [file for file in files if file not in data_sets or data_sets[file].has_names]
+    if not files:
+        return _Legend(None, None, data_set)
+    names = read_classes(files[0])
+    for other in (file for file in files[1:] if file.parent == files[0].parent):
+        if list(map(spelling, read_classes(other))) != list(map(spelling, names)):
+            raise OnnxportError(
+                f"{files[0]} and {other} name different classes.",
+                "Remove the one that the labels were not written for.",
+            )
+    return _Legend(names, files[0], data_set)
+
+
+def _lines(file: Path) -> Iterator[_Line]:
+    for number, text in enumerate(read_text(file).splitlines(), 1):
+        if not (words := _words(text.partition("#")[0])):
+            continue
+        where = f"{file}, line {number}"
+        try:
+            values = np.array(words[1:], float)
+        except ValueError:
+            raise OnnxportError(f"{where}: this is not a class and a box.", _LINE) from None
+        if len(values) < 4:
+            raise OnnxportError(f"{where}: it has {len(values)} numbers after the class.", _LINE)
+        if not np.isfinite(values[:4]).all():
+            raise OnnxportError(f"{where}: the box has a value that is not a number.", _LINE)
+        yield _Line(where, words[0], values)
+
+
+def _words(text: str) -> list[str]:
+    """A comma is a decimal mark inside quotes, and where something else separates the five values."""
+    text = re.sub(r'"([^"]*)"', lambda quoted: quoted[1].replace(",", "."), text)
+    words = [word for each in re.split(r"[\s;|]+", text) if (word := each.strip(","))]
+    if len(words) >= 5:
+        return [word.replace(",", ".") for word in words]
+    if ";" in text or (len(words) > 1 and ", " not in text):  # Too short, which splitting at commas would hide.
+        return words
+    return [word for each in words for word in each.split(",") if word]
+
+
+def _require_keypoints(line: _Line, count: int, width: int) -> None:
+    # One more is a score, in labels that a model made.
+    if len(line.values) - 4 not in (0, 1, count * width, count * width + 1):
+        raise OnnxportError(
+            f"{line.where}: it has {len(line.values)} numbers after the class, and a box with {count} keypoints has "
+            f"{4 + count * width}.",
+            "Correct the line, or kpt_shape in the data set's YAML file.",
+        )
+
+
+def _are_keypoints(lines: list[_Line], *, is_described: bool) -> bool:
+    """Whether these long lines are boxes with keypoints, and not outlines.
+
+    `is_described` says that the data set has a YAML file, and that this has no kpt_shape.
+    """
+    if all(len(line.values) % 3 == 1 and np.isin(line.values[6::3], (0, 1, 2)).all() for line in lines):
+        return True  # Every third number is a visibility.
+    length = len(lines[0].values)
+    if any(len(line.values) != length for line in lines) or (is_described and length % 2 == 0):
+        return False
+    # Up to one more number may follow the keypoints: a score.
+    widths = [width for width in (2, 3) if (length - 4) % width < 2 and length - 4 >= width]
+    if not any(np.mean([_fits_as_keypoints(line.values, width) for line in lines]) >= 0.75 for width in widths):
+        return False
+    if length % 3 == 1 and length % 2:  # No outline has an odd count.
+        return True
+    raise OnnxportError(f"{lines[0].where}: this could be an outline, or a box with keypoints.", _STATE_THE_FORM)
+
+
+def _fits_as_keypoints(values: Array, width: int) -> bool:
+    """Whether the first four numbers are a box inside the picture that holds most of the points after them."""
+    count = (len(values) - 4) // width
+    points = values[4 : 4 + count * width].reshape(count, width)[:, :2]
+    points = points[(points > 0).any(1)]  # A keypoint that is not labelled lies at 0 or -1.
+    inside = (np.abs(points - values[:2]) <= 0.6 * values[2:4]).all(1)
+    return bool(2 * inside.sum() >= len(points)) and not overruns(corners(values[:2], values[2:4])[None])[0]
+
+
+def _box(line: _Line, *, is_outline: bool) -> Array:
+    values = line.values
+    if not is_outline:
+        box = corners(values[:2], values[2:4])
+    elif len(values) % 2:
+        raise OnnxportError(f"{line.where}: it has {len(values)} numbers after the class.", _LINE)
+    else:
+        box = np.concatenate([values.reshape(-1, 2).min(0), values.reshape(-1, 2).max(0)])
+    if not (np.abs(box - 0.5) <= 1).all():
+        raise OnnxportError(f"{line.where}: the box is not normalised to 0-1.", _LINE)
+    if (box[2:] < box[:2]).any():
+        raise OnnxportError(f"{line.where}: the box has a negative size.", _LINE)
+    return box
+
+
+def _class_of(line: _Line, legend: _Legend, classes: ModelClasses) -> int:
+    try:
+        number = float(line.label)
+    except ValueError:
+        return classes.called(line.label, line.where)
+    if not number.is_integer() or not 0 <= number < 1e9:
+        raise OnnxportError(f"{line.where}: {line.label[:100]} is not a class number.", _LINE)
+    if legend.names is None or legend.names_file is None:
+        return classes.numbered(int(number), line.where)
+    if number >= len(legend.names):
+        raise OnnxportError(
+            f"{line.where}: there is no class {int(number)}.",
+            f"The classes in {legend.names_file} count from 0 to {len(legend.names) - 1}.",
+        )
+    return classes.listed(legend.names, int(number), legend.names_file, line.where)
+
+
+def _refuse_corners(lines: list[_Line], origin: Path) -> None:
+    written = np.array([line.values[:4] for line in lines]).reshape(-1, 4)
+    boxes = np.hstack([written[:, :2] - written[:, 2:] / 2, written[:, :2] + written[:, 2:] / 2])
+    if are_probably_corners(written, boxes):
+        raise OnnxportError(
+            f"{origin}: {overruns(boxes).sum():,} of {len(boxes):,} boxes overrun their pictures, so the numbers are "
+            "probably corners: x1, y1, x2, y2.",
+            _LINE,
+        )
