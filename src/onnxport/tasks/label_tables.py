@@ -1,7 +1,7 @@
 """The one reader of tables of labels: which column names the file, and which holds its class, identity or words."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -9,7 +9,6 @@ from urllib.parse import unquote
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Sample
-from onnxport.data.listing import visible_files
 from onnxport.formats.tables import (
     SEPARATORS,
     Row,
@@ -23,7 +22,7 @@ from onnxport.formats.tables import (
 )
 from onnxport.tasks.base import Warn
 from onnxport.tasks.headings import CLASS, DETAIL, FILE, ID, IDENTITY, ROW_NUMBER, TRAIT, TRANSCRIPT, LabelKind
-from onnxport.tasks.labels import LabelEntry, SampleIndex, match_labels, require_labels
+from onnxport.tasks.labels import LabelEntry, SampleIndex, labels_from_folders, match_labels, require_labels
 
 _FORM = "Give a folder with one subfolder for each class or identity, or a CSV file with rows such as: cat1.jpg,cat"
 _UPLOADED = re.compile(r"(?:.*/upload/\d+/)?[0-9a-f]{8}-(.+)|.*/local-files/\?d=(.+)|\w+://([^?]+).*")
@@ -37,14 +36,8 @@ def read_word_labels(
     """The class or identity of each sample, from a folder for each or from a table."""
     require_labels(path)
     refuse_spreadsheet(path)
-    suffixes = {sample.file.suffix.lower() for sample in samples if sample.file}
-    entries = _in_folders(path, suffixes) if path.is_dir() else read_label_table(path, samples, kind)
+    entries = labels_from_folders(path, samples) if path.is_dir() else read_label_table(path, samples, kind)
     return match_labels(entries, samples, path, _FORM, warn)
-
-
-def _in_folders(folder: Path, suffixes: Collection[str]) -> list[LabelEntry]:
-    files = [file.relative_to(folder) for file in visible_files(folder) if file.suffix.lower() in suffixes]
-    return [LabelEntry(file.as_posix(), file.parts[0], str(folder / file)) for file in files if file.parent.parts]
 
 
 class _FileNames:
