@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from onnxport.inference.bundle import Bundle
 
 CHECK_OPTIONS = ("chip", "shape", "precision", "toolkit_option")
-EVALUATE_OPTIONS = ("samples", "labels")
+LOAD_OPTIONS = ("mean", "std", "channel_order", "resize")
+EVALUATE_OPTIONS = ("samples", "labels", *LOAD_OPTIONS)
 VERIFY_OPTIONS = (
     "task",
     "classes",
     "decoder",
+    "anchors",
     "score_threshold",
     "iou_threshold",
     "resize",
@@ -92,26 +94,29 @@ def verify(
         return run_comparison(as_path(reference), as_path(candidate), parsed)
 
 
-def load(bundle: str | os.PathLike[str]) -> Bundle:
-    """A bundle, ready to `run` on files or arrays through its host steps."""
+def load(bundle: str | os.PathLike[str], **options: Any) -> Bundle:
+    """A bundle, ready to `run` on files or arrays through its host steps.
+
+    `mean`, `std`, `channel_order` and `resize` are for a bundle that was exported without a mean and std.
+    """
     from onnxport.inference.bundle import Bundle
 
     with system_errors_explained():
-        return Bundle(Path(bundle))
+        return Bundle(Path(bundle), _parse_only(options, LOAD_OPTIONS, "load"))
 
 
 def evaluate(
-    bundle: str | os.PathLike[str], *, samples: Any, labels: str | os.PathLike[str] | None = None
+    bundle: str | os.PathLike[str], *, samples: Any, labels: str | os.PathLike[str] | None = None, **options: Any
 ) -> Evaluation:
     """The accuracy of a bundle on labelled samples: its `metric` and `value`, with further figures in `metrics`.
 
-    A data.yaml as `samples` brings its own labels.
+    A data.yaml as `samples` brings its own labels. The other keywords are those of `load`.
     """
     from onnxport.inference.evaluation import evaluate_bundle
 
     with system_errors_explained():
         return evaluate_bundle(
-            Path(bundle), _parse_only({"samples": samples, "labels": labels}, EVALUATE_OPTIONS, "eval")
+            Path(bundle), _parse_only({"samples": samples, "labels": labels} | options, EVALUATE_OPTIONS, "eval")
         )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from onnxport.core.errors import OnnxportError, RunError
+from onnxport.core.images import require_normalization
 from onnxport.core.job import Job, Pass
 from onnxport.core.manifest import Evidence, Exported, Manifest, Operators, SourceRecord, TargetRecord
 from onnxport.core.options import Options, Precision
@@ -145,7 +146,10 @@ def _ground_truth(loaded: Loaded, job: Job) -> GroundTruth | None:
     whole = next(reference for reference in loaded.references if reference.part in END_TO_END)
     task, samples = find_task(loaded.task.name).for_interface(whole.interface), whole.samples()
     labels = labels_to_score(task, samples, job, required=job.options.max_drop is not None)
-    return read_ground_truth(labels, loaded.task, whole.interface, samples, job) if labels else None
+    if labels is None:
+        return None
+    require_normalization(whole.interface.inputs, samples[0].values, "be scored")
+    return read_ground_truth(labels, loaded.task, whole.interface, samples, job)
 
 
 def _has_a_cause_to_find(evidence: Evidence) -> bool:

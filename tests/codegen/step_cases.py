@@ -209,7 +209,7 @@ def decoders(dice):
     values = {"rows": rows if transposed else rows.transpose(0, 2, 1), "x": dice.pixels(), **final}
     values |= {"logits": dice.normal(1, count, classes + 1), "boxes": dice.shares(1, count, 4)}
     values["nested"], box = (
-        dice.shares(1, count, 1, 4),
+        dice.shares(*dice.one_of((1, count, 1, 4), (1, 1, count, 4))),
         {"scale": scale, "form": dice.one_of(*get_args(decode.BoxForm))},
     )
     steps = [

@@ -120,7 +120,7 @@ def test_without_names_folders_count_in_alphabetical_order(scene_classifier, out
 
 def test_a_recipe_builds_again_when_the_labels_or_classes_change(digit_classifier, five, tmp_path):
     shutil.copy(digit_classifier.classes, tmp_path)
-    (tmp_path / "labels.csv").write_text("0.png,1\n")
+    (tmp_path / "labels.csv").write_text(f"0.png,{five[1][0]}\n")
     keys = 'to = "onnx"\nout = "out"\nstd = 255\nsamples = "five"\nlabels = "labels.csv"\nclasses = "classes.txt"\n'
     (tmp_path / "onnxport.toml").write_text(f'[[export]]\nsource = "{digit_classifier.model}"\n{keys}')
 
@@ -128,7 +128,7 @@ def test_a_recipe_builds_again_when_the_labels_or_classes_change(digit_classifie
         return json.loads(cli("build", tmp_path, "--json").stdout)["exports"][0]["built_because"]
 
     assert (because(), because()) == ("there is no bundle yet", None)
-    (tmp_path / "labels.csv").write_text("0.png,2\n")
+    (tmp_path / "labels.csv").write_text(f"1.png,{five[1][1]}\n")
     assert because() == "the labels changed"
     (tmp_path / "classes.txt").write_text("\n".join("abcdefghij"))
     assert because() == "the classes changed"

@@ -19,7 +19,7 @@ from detectors import (
 )
 from onnxport import OnnxportError
 from programs import python_results
-from support import EXAMPLE, cli, save
+from support import EXAMPLE, cli, parse, save
 
 DETECT = {"to": "onnx", "task": "detection"}
 ROWS = "Transpose<perm=[0,2,1]>"
@@ -77,6 +77,13 @@ FORMS = {
         f"{BEST}  table = Concat<axis=1>(xyxy, best, kind)  y = {ROWS}(table)",
         f"float[1,{CELLS},6] y",
         {},
+    ),
+    "Caffe": (
+        "final",
+        f"""{BEST}  picture = Sub(kind, kind)  unit = Div(xyxy, units)
+        table = Concat<axis=1>(picture, kind, best, unit)  rows = {ROWS}(table)  y = Unsqueeze(rows, zero)""",
+        f"float[1,1,{CELLS},7] y",
+        {"units": SIDES, "zero": [0]},
     ),
     "corners": ("yolo-nas", "y = Concat<axis=1>(xyxy, scores)", f"float[1,7,{CELLS}] y", {}),
     "maps beside the table": (
@@ -414,3 +421,45 @@ def test_where_layers_follow_the_top_k_the_boxes_decide_in_fp16(tmp_path, out):
     ):
         (boxes,) = halved.checks[0].outputs
         assert (halved.verdict, boxes.answers_decide, boxes.min_agreement) == ("passed", True, 0.85)
+
+
+def with_a_stem(path, nodes, **constants):
+    """`nodes` lead from the input `picture` to `x`."""
+    model = onnx.load(path)
+    stem = parse(f"g (float[1,3,{HEIGHT},{WIDTH}] picture) => (float[1,3,a,b] x) {{ {nodes} }}", **constants).graph
+    model.graph.input[0].name = "picture"
+    for node in reversed(stem.node):
+        model.graph.node.insert(0, node)
+    model.graph.initializer.extend(stem.initializer)
+    onnx.save(model, path)
+    return path
+
+
+def test_what_the_graph_does_to_a_picture_is_not_done_twice(tmp_path, out):
+    nodes = "bgr = Gather<axis=1>(picture, back)  x = Div(bgr, white)"
+    path = with_a_stem(square_detector(tmp_path / "m.onnx"), nodes, back=[2, 1, 0], white=np.float32(255))
+    onnxport.export(path, out=out, **DETECT)
+    assert_finds_the_squares(out)
+
+
+def test_a_detector_that_finds_nothing_is_inconclusive_if_another_preparation_finds_boxes(tmp_path, out):
+    """Its first layer divides by 255, which the graph does not show."""
+    weight = np.eye(3, dtype=np.float32)[..., None, None] / 255
+    path = with_a_stem(square_detector(tmp_path / "m.onnx"), "x = Conv(picture, first)", first=weight)
+    samples = write_squares(tmp_path / "set", 4)["samples"]
+    result = onnxport.export(path, out=out, samples=samples, **DETECT)
+    assert (result.verdict, "from 0 to 8 with: --mean 0 --std 1" in result.reason) == ("inconclusive", True)
+    assert onnxport.export(path, out=out, samples=samples, mean=0, std=1, **DETECT).verdict == "passed"
+
+
+def test_a_table_that_shows_no_family_takes_the_pictures_of_any(tmp_path, out):
+    path = rearranged(tmp_path, "unknown", "corners", "pixels", "top-k", range(6), False)
+    assert onnxport.export(path, out=out, verify=False, **DETECT).inputs[0].preparation_assumed
+    named = onnxport.export(path, to="onnx", out=out, decoder="yolox", verify=False)
+    assert (named.inputs[0].preprocess[1].order, named.warnings) == ("bgr", [])
+
+
+def test_maps_that_are_only_rearranged_are_named(tmp_path, out):
+    path = anchor_detector(tmp_path / "m.onnx", "", "float[1,3,24,8] t16, float[1,3,6,8] t32")
+    with pytest.raises(OnnxportError, match="End the graph at those: --outputs m16 --outputs m32"):
+        onnxport.export(path, out=out, **DETECT)

@@ -1,3 +1,5 @@
+from typing import Any
+
 import click
 
 from onnxport import api
@@ -9,7 +11,7 @@ from onnxport.cli.output import Outcome, reporting
 @click.command("eval", cls=GroupedCommand)
 @click.argument("bundle", type=click.Path(readable=False))
 @reporting
-def command(bundle: str, samples: tuple[str, ...], labels: str | None) -> Outcome:
+def command(bundle: str, samples: tuple[str, ...], labels: str | None, **options: Any) -> Outcome:
     """Measure the accuracy of a bundle on labelled samples.
 
     \b
@@ -20,5 +22,5 @@ def command(bundle: str, samples: tuple[str, ...], labels: str | None) -> Outcom
     """
     from onnxport.report.terminal import print_evaluation
 
-    result = api.evaluate(bundle, samples=samples, labels=labels)
+    result = api.evaluate(bundle, samples=samples, labels=labels, **options)
     return Outcome(result.model_dump(mode="json"), lambda console: print_evaluation(console, result))

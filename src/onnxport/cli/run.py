@@ -1,8 +1,9 @@
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from onnxport.api import LOAD_OPTIONS
 from onnxport.cli.flags import with_options
 from onnxport.cli.output import Outcome, reporting
 from onnxport.core.options import Options
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from onnxport.inference.results import RunReport
 
 
-@with_options(["point_columns"])
+@with_options(["point_columns", *LOAD_OPTIONS])
 @click.command("run")
 @click.argument("bundle", type=click.Path(readable=False, path_type=Path))
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path))
@@ -28,9 +29,7 @@ if TYPE_CHECKING:
     "--crops", is_flag=True, help="Also write each box as a picture into DIR/crops. Faces are aligned to 112x112."
 )
 @reporting
-def command(
-    bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: bool, point_columns: str | None
-) -> Outcome:
+def command(bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: bool, **options: Any) -> Outcome:
     """Run a bundle on images, point clouds, audio or arrays.
 
     An input is a file, a folder or a list file. The manifest's host steps are applied on both sides.
@@ -41,7 +40,7 @@ def command(
     """
     from onnxport.inference.results import run_inputs
 
-    report = run_inputs(bundle, inputs, out, Options.parse({"point_columns": point_columns}), crops=crops)
+    report = run_inputs(bundle, inputs, out, Options.parse(options), crops=crops)
     return Outcome(report.figures, lambda console: _show(console, report))
 
 

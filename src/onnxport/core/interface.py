@@ -58,6 +58,10 @@ class Input(Port):
     """What `preprocess` starts from."""
     layout: Literal["NCHW", "NHWC"] | None = optional()
     preprocess: list[HostStep] = Field(default_factory=list)
+    needs_normalization: bool = optional(False)
+    """Whether it takes pictures although nothing has stated their mean and std."""
+    preparation_assumed: bool = optional(False)
+    """Whether `preprocess` is only the most common one for such a detector."""
     baked: Normalize | None = optional()
     """The source's mean and std, where the graph now applies them."""
     absorbed: list[HostStep] = optional([])

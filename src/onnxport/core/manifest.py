@@ -199,7 +199,7 @@ class Evidence(BaseModel):
         """With any reason for doubt, the verdict is `inconclusive` at best."""
         if reasons and self.verdict != "failed":
             earlier = [self.reason] if self.verdict == "inconclusive" and self.reason else []
-            self.verdict, self.reason = "inconclusive", " ".join([*reasons, *earlier])
+            self.verdict, self.reason = "inconclusive", "\n  ".join([*reasons, *earlier])
 
     def rest_on(self, grounds: "Evidence") -> None:
         """Take the verdict of other checks where it is worse, as these show no more than those do."""

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.images import as_image, before_steps, channel_count, image_layout, normalization, pixels_for
+from onnxport.core.images import (
+    NO_NORMALIZATION,
+    as_image,
+    before_steps,
+    channel_count,
+    image_layout,
+    normalization,
+    pixels_for,
+)
 from onnxport.core.interface import Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.running import Sample, Tensors
@@ -26,7 +34,7 @@ _ARRAY_SUFFIXES = (".npy", ".npz")
 class TensorReader(Reader):
     def __init__(self, ports: Sequence[Input], job: Job, domains: Domains | None = None) -> None:
         """`domains` holds what the graph says of the values of its inputs."""
-        super().__init__([_as_the_source_has_it(port) for port in ports], job)
+        super().__init__([as_the_source_has_it(port) for port in ports], job)
         self._domains = domains or {}
 
     def files(self, paths: Sequence[Path]) -> list[tuple[Path, ...]]:
@@ -63,7 +71,7 @@ class TensorReader(Reader):
         return [_merged(column[index % len(column)] for column in columns) for index in range(count)]
 
 
-def _as_the_source_has_it(port: Input) -> Input:
+def as_the_source_has_it(port: Input) -> Input:
     """An array is the source's own input, whichever of the steps to it a target's file has taken over."""
     if not port.absorbed or port.shape is None:
         return before_steps(port)
@@ -127,7 +135,7 @@ def _fit_pixels(pixels: Array, port: Input, file: Path, job: Job) -> Tensors:
         )
     # A cut looks into the model before --mean and --std have become host steps.
     if port.kind != "image" and port.dtype != "uint8" and not (job.options.mean or job.options.std):
-        job.warn("The images were fed as RGB values from 0 to 255. To normalise them, export with --mean and --std.")
+        job.warn(NO_NORMALIZATION)
     return _picture_values(pixels, port)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from onnxport.bundles import open_manifest, stand_in, the_build, warn_of_state
 from onnxport.core.accuracy import Evaluation
 from onnxport.core.errors import OnnxportError
+from onnxport.core.images import require_normalization
 from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import Options, is_quantized
@@ -14,6 +15,7 @@ from onnxport.data.bounds import require_within_bounds
 from onnxport.data.datasets import split_folders
 from onnxport.data.kinds import reader_for
 from onnxport.formats.files import record_files
+from onnxport.inference.normalization import with_normalization
 from onnxport.inference.recordings import in_pieces
 from onnxport.tasks import find_task
 from onnxport.tasks.base import Result
@@ -21,7 +23,7 @@ from onnxport.tasks.choice import task_of_bundle
 from onnxport.tasks.data_sets import adopt_class_names, labels_to_score
 from onnxport.tasks.labels import labels_of
 from onnxport.verification.accuracy import Grades, GroundTruth, read_ground_truth
-from onnxport.verification.preparation import near_chance_warning
+from onnxport.verification.preparation import better_preparation, near_chance_warning
 
 
 def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
@@ -34,20 +36,25 @@ def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
     with temporary_job(manifest.target.name, options) as job:
         warn_of_state(folder, manifest, job)
         # The labels come first, as a build can take minutes to start.
-        quick = stand_in(folder, manifest, job)
+        quick = with_normalization(stand_in(folder, manifest, job), manifest, job)
         choice, reader = task_of_bundle(manifest, quick.interface), reader_for(quick.interface.inputs, job)
         task = find_task(choice.name).for_interface(quick.interface)
         entries = reader.not_trained_on(reader.entries(options.samples))
         samples, files = reader.load(entries), [file for entry in entries for file in entry.files]
+        require_normalization(reader.ports, samples[0].values, "be scored")
         labels = labels_to_score(task, samples, job, required=True)
         assert labels is not None
         adopt_class_names(task, quick.interface, quick.interface.outputs, job)
         truth = read_ground_truth(labels, choice, quick.interface, samples, job)
         samples = [sample for sample in samples if sample.name in truth.labels]
-        build = the_build(folder, manifest, job)
-        score = truth.score(_grades(build, samples, truth))
-        if truth.is_near_chance(score):
-            job.warn(near_chance_warning(truth, score, quick.runner, quick.interface, samples))
+        build = with_normalization(the_build(folder, manifest, job), manifest, job)
+        grades = _grades(build, samples, truth)
+        score = truth.score(grades)
+        if better := better_preparation(truth, grades, quick.runner, quick.interface, samples):
+            job.warn(better)
+        elif truth.is_near_chance(score):
+            job.warn(near_chance_warning(truth, score))
+        job.warnings += job.doubts
         if choice.assumed:
             job.warn(
                 f"The task, {choice.name}, is a guess from the shape of the output. Export with --task to name it."

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnxport.bundles import end_to_end, warn_of_state
 from onnxport.core.errors import OnnxportError
+from onnxport.core.images import require_normalization
 from onnxport.core.job import temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import Options
@@ -15,6 +16,7 @@ from onnxport.core.progress import with_progress
 from onnxport.core.running import Sample
 from onnxport.data.bounds import require_within_bounds
 from onnxport.data.kinds import reader_for
+from onnxport.inference.normalization import with_normalization
 from onnxport.inference.recordings import in_pieces
 from onnxport.tasks import find_task
 from onnxport.tasks.base import Result
@@ -26,7 +28,8 @@ class Session:
         with ExitStack() as stack:
             self.job = stack.enter_context(temporary_job(manifest.target.name, options or Options()))
             warn_of_state(folder, manifest, self.job)
-            self.candidate = end_to_end(folder, manifest, self.job)
+            self.candidate = with_normalization(end_to_end(folder, manifest, self.job), manifest, self.job)
+            self.job.warnings += self.job.doubts
             self._run = stack.enter_context(self.candidate.runner.open())
             self.close = weakref.finalize(self, stack.pop_all().close)
         self._folder, self.interface = folder, self.candidate.interface
@@ -51,6 +54,7 @@ class Session:
 
     def _whole(self, sample: Sample) -> Result:
         values = sample.values
+        require_normalization(self.reader.ports, values, "be run")
         require_within_bounds(sample, self.interface.inputs)
         result = self.task.predict(sample.name, self._run, values, self.interface)
         return replace(result, picture=self.task.draw(result, values, self.interface))

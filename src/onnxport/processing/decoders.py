@@ -82,6 +82,7 @@ def side_by_side(outputs: Sequence[Array], batched: bool, transposed: Sequence[i
     parts = []
     for position, output in enumerate(outputs):
         part = output[0] if batched else output
+        part = part[0] if part.ndim > 2 and len(part) == 1 else part
         part = part.T if position in transposed else part
         parts.append(part.reshape(len(part), int(np.prod(part.shape[1:]))))
     return np.concatenate(parts, 1, dtype=np.float32)

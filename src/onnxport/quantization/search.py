@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxport.core.errors import OnnxportError, RunError, nearest
+from onnxport.core.images import require_normalization
 from onnxport.core.job import Job
 from onnxport.core.manifest import NO_MEASURE, Budget, Change, Evidence, OutputFigures, Trial
 from onnxport.core.options import Options
@@ -66,6 +67,9 @@ def search(
     whole = next((each for each in references if each.part == WHOLE_MODEL), None)
     if target.calibrates and whole:
         calibration[:], judging = _split(whole.samples(), set_apart, schemes, truth, job)
+        pictures = [sample for sample in calibration if not sample.generated]
+        if pictures and any(is_quantized(scheme.precision) for scheme in schemes):
+            require_normalization(whole.interface.inputs, pictures[0].values, "calibrate")
         references = [replace(each, samples=lambda: judging) if each is whole else each for each in references]
     verifier = Verifier(references if options.verify else [], job, loaded.task, truth)
     correct_output_shapes(loaded.model, verifier.before_a_build(), job)

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.images import TAKEN_AS_PIXELS, as_image, channel_count, image_axes, image_layout
+from onnxport.core.images import NO_NORMALIZATION, as_image, channel_count, image_axes, image_layout
 from onnxport.core.interface import Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.model import Model
+from onnxport.core.options import Options
 from onnxport.tasks import find_task
 from onnxport.tasks.choice import named_task
 
@@ -28,16 +29,26 @@ def apply_image_options(model: Model, job: Job) -> None:
             f"--mean, --std, --channel-order and --resize describe an image input, and this model has none: {found}.",
             "An image input has four axes, with 1 or 3 channels first or last. If they are open, give --shape.",
         )
+    is_unstated = mean is None and std is None and not _task_prepares_pictures(job)
     for index, port in enumerate(ports):
         if image_layout(port):
             check_image_options(port, job)
-            model.inputs[index] = as_image(port, mean, std, order or "rgb", options.resize, options.pad_value)
-    if _task_prepares_pictures(job):
-        return
-    if mean is None and std is None:
-        job.warn(TAKEN_AS_PIXELS)
-    elif order is None and any(image_layout(port) and channel_count(port) == 3 for port in ports):
+            scale = (None, None) if port.dtype == "uint8" else (mean, std)
+            model.inputs[index] = as_image(port, *scale, order or "rgb", options.resize, options.pad_value)
+            model.inputs[index].needs_normalization = is_unstated and port.dtype != "uint8"
+    if any(port.needs_normalization for port in model.inputs):
+        job.warn(NO_NORMALIZATION)
+    elif order is None and not _task_prepares_pictures(job) and any(map(_is_in_colour, ports)):
         job.warn("The channel order is assumed to be RGB. If the model expects BGR, give --channel-order bgr.")
+
+
+def _is_in_colour(port: Input) -> bool:
+    return image_layout(port) is not None and channel_count(port) == 3
+
+
+def is_raw(options: Options) -> bool:
+    """Whether --mean and --std leave the pixels as they are."""
+    return not any(options.mean or [0]) and all(value == 1 for value in options.std or [1])
 
 
 def _task_prepares_pictures(job: Job) -> bool:
@@ -53,7 +64,7 @@ def check_image_options(port: Input, job: Job) -> None:
                 f"{flag} has {len(values)} values, and input {port.name!r} has {channels} channel(s).",
                 "Give one value, or one per channel with commas between.",
             )
-        if values is not None and port.dtype == "uint8":
+        if values is not None and port.dtype == "uint8" and not is_raw(job.options):
             raise OnnxportError(f"Input {port.name!r} takes uint8 pixels as they are.", f"Leave out {flag}.")
     if channels == 1 and job.options.channel_order == "bgr":
         raise OnnxportError(f"Input {port.name!r} is grey.", "Leave out --channel-order.")
@@ -69,7 +80,7 @@ def check_image_options(port: Input, job: Job) -> None:
             f"Fix them, for example with --shape {port.name}=224x224",
         )
     if problem := _wrong_scale(job.options.mean or [0], job.options.std or [1]):
-        job.warn(problem)
+        job.doubt(problem)
 
 
 def _wrong_scale(mean: list[float], std: list[float]) -> str | None:

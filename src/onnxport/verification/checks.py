@@ -18,6 +18,7 @@ from onnxport.core.running import (
     Candidate,
     Reference,
     Run,
+    Runner,
     Sample,
     SampleResult,
     Tensors,
@@ -31,7 +32,7 @@ from onnxport.verification.accuracy import Grades, GroundTruth, judge_chance, ju
 from onnxport.verification.answers import AnswerJudge
 from onnxport.verification.emptiness import BELOW_THE_ERROR, is_text
 from onnxport.verification.judge import OutputJudge, Role
-from onnxport.verification.preparation import near_chance_warning
+from onnxport.verification.preparation import better_preparation, near_chance_warning, preparation_with_more_boxes
 from onnxport.verification.ranked.rows import compare_ranked
 from onnxport.verification.reference import Expected, OneOutput, Outputs, run_reference, with_graph_facts
 from onnxport.verification.rounding import Leeway, SourceRounding
@@ -70,9 +71,27 @@ class Verifier:
         ]
         for each in found:
             runner, interface = each.reference.runner, each.reference.interface
-            if truth and each.grades and runner and truth.is_near_chance(score := truth.score(each.grades)):
-                job.warn(near_chance_warning(truth, score, runner, interface, each.samples))
+            if each.grades and runner:
+                self._check_preparation(each.grades, runner, interface, each.samples)
+            elif runner and each.reference.part == WHOLE_MODEL and (key := interface.answer_key) and self._guesses:
+                real = [at for at, sample in enumerate(each.samples) if sample.file and not sample.generated]
+                answers, samples = [each.outputs[at][key] for at in real], [each.samples[at] for at in real]
+                if better := preparation_with_more_boxes(answers, runner, interface, samples):
+                    job.doubt(better)
         return found
+
+    @property
+    def _guesses(self) -> bool:
+        """Whether the user has left the preparation of pictures to us, for a model whose task is known."""
+        return self._task is not None and not (self._job.options.mean or self._job.options.std)
+
+    def _check_preparation(self, grades: Grades, runner: Runner, interface: Interface, samples: list[Sample]) -> None:
+        truth = self._truth
+        assert truth is not None
+        if better := better_preparation(truth, grades, runner, interface, samples):
+            self._job.doubt(better)
+        elif truth.is_near_chance(score := truth.score(grades)):
+            self._job.warn(near_chance_warning(truth, score))
 
     def before_a_build(self) -> list[Expected]:
         """What shows bad samples and the real output shapes. A compiler need not wait for more than a few."""
@@ -300,8 +319,8 @@ class Verifier:
         build, source = truth.score(grades), truth.score(expected.grades) if runner else None
         if build.metrics.confusion and len(build.metrics.confusion.classes) > _MOST_CLASSES_IN_A_MANIFEST:
             build.metrics.confusion = None
-        if source is None and truth.is_near_chance(build):
-            self._job.warn(near_chance_warning(truth, build, candidate.runner, candidate.interface, expected.samples))
+        if source is None:
+            self._check_preparation(grades, candidate.runner, candidate.interface, expected.samples)
         accuracy = Accuracy(
             metric=build.metric,
             source=source.value if source else None,

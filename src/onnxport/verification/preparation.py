@@ -1,153 +1,171 @@
-"""Why a source scores near chance: the usual mistakes in preparing a picture, tried on a few samples.
+"""Whether the pictures are prepared as in training: the usual other ways are tried against the labels.
 
-No comparison with the source can show them, since both sides are fed alike.
+No comparison with the source can show such a mistake, since both sides are fed alike.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import product
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from onnxport.core.accuracy import Score
 from onnxport.core.errors import OnnxportError
-from onnxport.core.images import as_image, before_steps, channel_count, fit_step, fitting, normalization
+from onnxport.core.images import before_steps, fit_step, fitting
 from onnxport.core.interface import Interface
 from onnxport.core.options.graph import ResizeMode
-from onnxport.core.progress import with_progress
-from onnxport.core.running import Run, Runner, Sample, Tensors
-from onnxport.core.stages import feed_for
+from onnxport.core.progress import log
+from onnxport.core.running import Runner, Sample, Tensors
+from onnxport.core.stages import answer_of
 from onnxport.core.text import counted
-from onnxport.processing import Array, ChannelOrder, Normalize
-from onnxport.processing.image import order_channels
+from onnxport.processing import Array
 from onnxport.verification.accuracy import Grades, GroundTruth
+from onnxport.verification.other_preparations import OWN, Preparation, Preparer
 
-_FEW_SAMPLES, _CLEARLY_BETTER = 24, 0.1
-_IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
-_SCALES: list[tuple[tuple[float, ...], tuple[float, ...]]] = [
-    ((0,), (1,)),
-    ((0,), (255,)),
-    ((127.5,), (127.5,)),
-    (_IMAGENET_MEAN, _IMAGENET_STD),
-    (_IMAGENET_MEAN, (1,)),
-]
-"""Means and stds, in RGB order."""
+_ROUNDS = (12, 48, 256)
+"""How many samples another preparation is tried on, as long as it keeps up."""
+_LEAST_GAIN, _STANDARD_ERRORS, _HALVINGS = 0.02, 2.5, 12
+_FAR_BEHIND, _MOST_OF_A_GROUP = 0.75, 10
 _RESIZE_MODES: tuple[ResizeMode, ...] = ("stretch", "center-crop", "letterbox", "letterbox-corner")
+_FEW_PICTURES, _SURE_SCORE, _MORE_BOXES = 4, 0.5, 1.5
 
 
-@dataclass(frozen=True)
-class Preparation:
-    """How it differs from the model's own. None is no change."""
-
-    scale: Normalize | None = None
-    order: Literal["rgb", "bgr"] | None = None
-    resize: ResizeMode | None = None
-
-    def __str__(self) -> str:
-        scale = self.scale.model_dump(include={"mean", "std"}) if self.scale else {}
-        flags = {name: ",".join(f"{value:g}" for value in values) for name, values in scale.items()}
-        flags |= {"channel-order": self.order or "", "resize": self.resize or ""}
-        return " ".join(f"--{name} {value}" for name, value in flags.items() if value)
-
-
-def near_chance_warning(
-    truth: GroundTruth, score: Score, runner: Runner, interface: Interface, samples: Sequence[Sample]
-) -> str:
-    warning = (
-        f"The {truth.metric.title} is {score.value:.3g}, which is near chance ({score.metrics.chance:.3g}). "
-        "The inputs are probably prepared wrongly, or the labels do not fit the model."
-    )
-    few = _few(truth, samples)
+def better_preparation(
+    truth: GroundTruth, grades: Grades, runner: Runner, interface: Interface, samples: Sequence[Sample]
+) -> str | None:
+    """Sentences that name the options under which `runner` is clearly more accurate. `grades` are its own."""
+    labelled = [sample for sample in samples if sample.name in grades]
+    if len(interface.inputs) != 1 or not labelled or truth.skill(truth.score(grades)) > 1 - _LEAST_GAIN:
+        return None
     source = before_steps(interface.inputs[0])
-    is_picture = source.kind == "image" or all(source.picture_key in sample.values for sample in few)
-    if len(interface.inputs) != 1 or not is_picture:
-        return warning
+    if source.kind != "image" and not (source.kind == "tensor" and source.picture_key in labelled[0].values):
+        return None
+    log.info("Trying the usual ways to prepare a picture")
     with runner.open() as run:
-        trials = _Trials(truth, run, interface, few)
-        own, better = trials.score(Preparation()), trials.best()
-    if (
-        own is None
-        or better is None
-        or truth.skill(better[1]) < truth.skill(own) + _CLEARLY_BETTER
-        or truth.is_near_chance(better[1])
-    ):
-        return f"{warning} No other usual channel order, scale or resize did better."
-    change = f"from {own.value:.3g} to {better[1].value:.3g}"
-    return f"{warning} On {counted(own.samples, 'sample')}, it goes {change} with: {better[0]}"
+        preparer = Preparer(run, interface)
+        trials = _Trials(truth, preparer, labelled, grades)
+        best = trials.best()
+        if best == OWN or not trials.is_clearly_better(best):
+            return None
+        own, better = trials.scores(OWN, best, _ROUNDS[-1])
+    return (
+        f"The pictures are probably prepared wrongly. On {counted(own.samples, 'sample')}, the {truth.metric.title} "
+        f"goes from {own.value:.3g} to {better.value:.3g} with: {best.options(preparer.order)}"
+    )
 
 
-def _few(truth: GroundTruth, samples: Sequence[Sample]) -> list[Sample]:
-    groups = [group[:4] for group in truth.groups([sample for sample in samples if sample.name in truth.labels])]
-    groups = [group for group in groups if group[1:]] or groups
-    count = min(len(groups), max(2, _FEW_SAMPLES * len(groups) // sum(map(len, groups))))
-    # At random: an even step can keep meeting one class of a list whose classes take turns.
-    return [sample for at in np.random.default_rng(0).permutation(len(groups))[:count] for sample in groups[at]]
+def near_chance_warning(truth: GroundTruth, score: Score) -> str:
+    return (
+        f"The {truth.metric.title} is {score.value:.3g}, which is near chance ({score.metrics.chance:.3g}). "
+        "The inputs may be prepared in an unusual way, or the labels may not fit the model."
+    )
+
+
+def preparation_with_more_boxes(
+    answers: Sequence[Array], runner: Runner, interface: Interface, samples: Sequence[Sample]
+) -> str | None:
+    """The same without labels, for a detector that finds nothing or whose family is a guess. `answers` are its own."""
+    port, finds_nothing = interface.inputs[0], not any(map(len, answers))
+    if port.kind != "image" or not samples or not (finds_nothing or port.preparation_assumed):
+        return None
+    log.info("Trying the usual ways to prepare a picture")
+    with runner.open() as run:
+        preparer = Preparer(run, interface)
+        pictures = [preparer.values(sample) for sample in samples[:: -(-len(samples) // _FEW_PICTURES)]]
+        noise = {port.key: np.random.default_rng(0).integers(0, 256, (1, 32, 32, 3), np.uint8)}
+
+        def sure_boxes(preparation: Preparation, given: Sequence[Tensors]) -> int:
+            prepared, _ = preparer.prepared(preparation)
+            found = [answer_of(prepared(values), interface, values) for values in given]
+            return sum(int((boxes[:, 4] > _SURE_SCORE).sum()) for boxes in found)
+
+        others = [
+            *(Preparation(order=order) for order in preparer.other_orders),
+            *preparer.other_scales(with_orders=True),
+        ]
+        # A scale that is far too large finds boxes everywhere.
+        counts = {each: sure_boxes(each, pictures) for each in others if not sure_boxes(each, [noise])}
+        own, best = sure_boxes(OWN, pictures), max(counts, key=counts.__getitem__, default=None)
+    if best is None or counts[best] <= (_MORE_BOXES * own + 2 if own else 0):
+        return None
+    return (
+        f"The pictures are probably prepared wrongly, which --labels would settle. In {counted(len(pictures), 'sample')}, "
+        f"the confident boxes go from {own} to {counts[best]} with: {best.options(preparer.order)}"
+    )
 
 
 class _Trials:
-    """The runner has the model's own steps inside, so it is given the pixels that those turn into the wanted tensor."""
+    def __init__(self, truth: GroundTruth, preparer: Preparer, samples: Sequence[Sample], own: Grades) -> None:
+        self._truth, self._preparer = truth, preparer
+        self._grades: dict[Preparation, Grades] = {OWN: dict(own)}
+        self._is_near_chance = truth.is_near_chance(truth.score(own))
+        groups = [group[:_MOST_OF_A_GROUP] for group in truth.groups(samples)]
+        groups = [group for group in groups if group[1:]] or groups
+        # At random: an even step can keep meeting one class of a list whose classes take turns.
+        self._groups = [groups[at] for at in np.random.default_rng(0).permutation(len(groups))]
 
-    def __init__(self, truth: GroundTruth, run: Run, interface: Interface, samples: Sequence[Sample]) -> None:
-        self._truth, self._run, self._interface, self._samples = truth, run, interface, samples
-        source = before_steps(interface.inputs[0])
-        self._takes_pixels = source.kind == "image"
-        self._port = source if self._takes_pixels else as_image(source)
-        self._scale = self._port.baked or normalization(self._port) or Normalize(mean=[0], std=[1])
-        self._order: Literal["rgb", "bgr"] = "bgr" if ChannelOrder(order="bgr") in self._port.preprocess else "rgb"
-
-    def best(self) -> tuple[Preparation, Score] | None:
-        first = self._best_of(self._scales_and_orders())
-        if first is None or not fitting(self._port) or self._port.window:
-            return first
-        starts = [Preparation()] if first[0] == Preparation() else [Preparation(), first[0]]
-        return self._best_of(
-            [first[0], *(replace(each, resize=mode) for each in starts for mode in _RESIZE_MODES)], 0.1
-        )
-
-    def _best_of(self, preparations: Iterable[Preparation], margin: float = 0.0) -> tuple[Preparation, Score] | None:
-        """An earlier one is the smaller change, and stays unless a later one beats it by the margin."""
-        best = None
-        for preparation in with_progress("Trying the usual ways to prepare a picture", list(preparations)):
-            score = self.score(preparation)
-            if score and (best is None or self._truth.skill(score) > self._truth.skill(best[1]) + margin):
-                best = preparation, score
+    def best(self) -> Preparation:
+        """One thing is changed at a time. Near chance, no single change need show a gain."""
+        port = self._preparer.port
+        best = self._best_of(OWN, self._preparer.other_scales(with_orders=self._is_near_chance))
+        for other in self._preparer.other_orders:
+            best = self._best_of(best, [replace(best, order=None if best.order else other), Preparation(order=other)])
+        # A detector's family says how it is resized, and another way changes its accuracy little.
+        is_known = self._truth.task.prepares_pictures and not self._is_near_chance
+        if (fit := fitting(port)) and not port.window and not is_known:
+            modes = [mode for mode in _RESIZE_MODES if fit_step(mode, fit.height, fit.width) != fit]
+            starts = dict.fromkeys([OWN, best] if self._is_near_chance else [best])
+            best = self._best_of(best, [replace(start, resize=mode) for start in starts for mode in modes])
         return best
 
-    def _scales_and_orders(self) -> Iterator[Preparation]:
-        is_grey = channel_count(self._port) == 1
-        other: Literal["rgb", "bgr"] = "rgb" if self._order == "bgr" else "bgr"
-        orders = [None] if is_grey else [None, other]
-        yield from (Preparation(order=order) for order in orders)
-        for (mean, std), order in product(_SCALES if self._port.dtype != "uint8" else (), orders):
-            step = -1 if (order or self._order) == "bgr" else 1
-            if len(mean) == 1 or not is_grey:
-                yield Preparation(Normalize(mean=mean[::step], std=std[::step]), order)
+    def _best_of(self, best: Preparation, others: Sequence[Preparation]) -> Preparation:
+        """An earlier one is the smaller change, and stays unless a later one gains on it."""
+        for other in others:
+            best = other if self._gains(other, best) else best
+        return best
 
-    def score(self, preparation: Preparation) -> Score | None:
-        port, own_fit = self._port, fitting(self._port)
-        fit = fit_step(preparation.resize, own_fit.height, own_fit.width) if preparation.resize and own_fit else own_fit
-        port = port.model_copy(update={"preprocess": [fit if step is own_fit else step for step in port.preprocess]})
-        interface = self._interface.model_copy(update={"inputs": [port]})
+    def _gains(self, challenger: Preparation, holder: Preparation) -> bool:
+        """Most wrong ones show it on a few samples, and are not run on more."""
+        for count in _ROUNDS:
+            try:
+                theirs, ours = map(self._truth.skill, self.scores(holder, challenger, count))
+            except OnnxportError:  # Too few of these have a label that counts, or the task refuses such a resize.
+                continue
+            is_behind = ours < _FAR_BEHIND * theirs if count == _ROUNDS[0] else ours < theirs
+            # Where both are perfect so far, only more samples can tell them apart.
+            if is_behind or (count != _ROUNDS[0] and ours == theirs < 1):
+                return False
+            if count == _ROUNDS[-1]:
+                return ours > theirs + _LEAST_GAIN / 2
+        return False
 
-        def run(values: Tensors) -> Tensors:
-            pixels = self._disguised(fit.apply(values[port.key]) if fit else values[port.key], preparation)
-            return self._run(
-                {port.key: pixels if self._takes_pixels else feed_for([port], {port.key: pixels})[port.name]}
-            )
+    def is_clearly_better(self, preparation: Preparation) -> bool:
+        """By more than the choice of samples explains. The gains on random halves vary by one standard error."""
+        groups, random, gains = self._first(_ROUNDS[-1]), np.random.default_rng(0), []
+        own, better = self.scores(OWN, preparation, _ROUNDS[-1])
+        for _ in range(_HALVINGS):
+            half = [groups[at] for at in random.permutation(len(groups))[: max(len(groups) // 2, 2)]]
+            try:
+                theirs, ours = (self._truth.skill(self._score(each, half)) for each in (OWN, preparation))
+                gains.append(ours - theirs)
+            except OnnxportError:
+                continue
+        gain = self._truth.skill(better) - self._truth.skill(own)
+        is_sure = len(gains) > 1 and gain > max(_LEAST_GAIN, _STANDARD_ERRORS * float(np.std(gains, ddof=1)))
+        return is_sure and not self._truth.is_near_chance(better)
 
-        grades: Grades = {}
-        try:
-            self._truth.task.check_inputs(interface)
-            for sample in self._samples:
-                values = {port.key: sample.values[port.key if self._takes_pixels else port.picture_key]}
-                grades |= self._truth.grades(sample, values, run, interface)
-            return self._truth.score(grades)
-        except OnnxportError:
-            return None
+    def scores(self, first: Preparation, second: Preparation, count: int) -> tuple[Score, Score]:
+        """Of both, on about the first `count` samples."""
+        return self._score(first, self._first(count)), self._score(second, self._first(count))
 
-    def _disguised(self, pixels: Array, preparation: Preparation) -> Array:
-        ordered = order_channels(pixels, preparation.order or self._order)
-        if preparation.scale:
-            ordered = (preparation.scale.apply(ordered) * self._scale.std + self._scale.mean).astype(np.float32)
-        return order_channels(ordered, self._order)
+    def _first(self, count: int) -> list[list[Sample]]:
+        enough = int(np.searchsorted(np.cumsum([len(group) for group in self._groups]), count)) + 1
+        return self._groups[: max(enough, 2)]
+
+    def _score(self, preparation: Preparation, groups: Sequence[Sequence[Sample]]) -> Score:
+        run, interface = self._preparer.prepared(preparation)
+        self._truth.task.check_inputs(interface)
+        samples, grades = [sample for group in groups for sample in group], self._grades.setdefault(preparation, {})
+        for sample in samples:
+            if sample.name not in grades:
+                grades |= self._truth.grades(sample, self._preparer.values(sample), run, interface)
+        return self._truth.score({sample.name: grades[sample.name] for sample in samples})

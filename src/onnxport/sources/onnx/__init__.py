@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.images import lacks_normalization
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.source import Loaded, Source
@@ -90,6 +91,7 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
         **ports,
         "operators": model.operators(),
         "metadata": dict(model.onnx.metadata_props),
+        **_preparation(model),
         "trailing_l2_norm": [
             {
                 "output": norm.output.name,
@@ -100,6 +102,17 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
             for norm in norms
             if isinstance(norm, Norm)
         ],
+    }
+
+
+def _preparation(model: Model) -> dict[str, str]:
+    """A detector's family says how it takes a picture. For any other model, only its user knows."""
+    interface = with_output_shapes(model)
+    if not any(map(lacks_normalization, interface.inputs)) or find_task("detection").advice(model, interface):
+        return {}
+    return {
+        "preparation": "The file does not say how it takes a picture. To calibrate on pictures, score them or "
+        "run them, add the --mean and --std from training."
     }
 
 

@@ -1,6 +1,8 @@
 """Object detection: boxes in a picture or in a point cloud, each with a class and a score."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -31,7 +33,7 @@ from onnxport.tasks.detection.agreement import box_agreement, too_few_boxes, wor
 from onnxport.tasks.detection.cloud import CloudDetection
 from onnxport.tasks.detection.drawing import crop, with_boxes
 from onnxport.tasks.detection.families import Family
-from onnxport.tasks.detection.graph import input_size
+from onnxport.tasks.detection.graph import Stem, input_size, stem_of
 from onnxport.tasks.detection.head import cut_head
 from onnxport.tasks.detection.recognition import looks_like_a_detector, recognise
 from onnxport.tasks.detection.results import box_files, box_summary
@@ -78,7 +80,7 @@ class Detection(Task):
         assert size is not None
         detector = recognise(model, source, size, job)
         family = detector.family
-        model.inputs[0] = _prepared(source, family, options)
+        model.inputs[0] = _prepared(source, _after(stem_of(model.onnx.graph), family), options)
         keep = NonMaxSuppression(
             score_threshold=family.score_threshold if options.score_threshold is None else options.score_threshold,
             iou_threshold=options.iou_threshold or (None if detector.is_filtered else family.iou_threshold),
@@ -92,8 +94,10 @@ class Detection(Task):
         columns = f", with the columns {detector.columns}" if detector.columns else ""
         job.record("decoder", f"{'took' if options.decoder else 'recognised'} the family {family.name}{columns}")
         if not detector.knows_its_family and source.dtype != "uint8" and not (options.mean or options.std):
+            model.inputs[0].preparation_assumed = True
             job.warn(
-                "Final boxes do not show a model's family, so it is assumed to expect YOLO's RGB pixels divided by 255."
+                "These outputs do not show the model's family, so it is assumed to take pictures as YOLO does. If not, "
+                "name the family with --decoder, or give --mean, --std, --channel-order and --resize."
             )
 
     def cut_tail(self, model: Model, job: Job) -> bool:
@@ -159,6 +163,16 @@ class Detection(Task):
                 ResultFile(f"{number}.{class_name(int(row[5]), interface.outputs[0])}", ".png", image.save, "crops")
             )
         return files
+
+
+def _after(stem: Stem, family: Family) -> Family:
+    """The family's preparation, without what the graph does itself."""
+    if stem.normalizes:
+        family = replace(family, mean=(), std=())
+    if stem.swaps_channels:
+        order: Literal["rgb", "bgr"] = "bgr" if family.order == "rgb" else "rgb"
+        family = replace(family, order=order, mean=family.mean[::-1], std=family.std[::-1])
+    return family
 
 
 def _prepared(port: Input, family: Family, options: Options) -> Input:

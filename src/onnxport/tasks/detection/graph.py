@@ -1,6 +1,7 @@
 """A detector's graph: where its head ends, and what it gives for a picture."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +12,8 @@ from onnxport.core.interface import Input, Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.running import Tensors
-from onnxport.passes.graph import data_inputs, is_op
+from onnxport.passes.constants import array_of
+from onnxport.passes.graph import SHAPE_READERS, data_inputs, is_op
 from onnxport.passes.observe import ending_at, scratch_runner
 from onnxport.processing import Array
 from onnxport.processing.decoders import Size
@@ -44,6 +46,31 @@ def _takes_a_mean_of_bins(node: ir.Node) -> bool:
     while before and is_op(before, "Transpose", "Reshape") and before.inputs[0]:
         before = before.inputs[0].producer()
     return is_op(before, "Softmax")
+
+
+@dataclass(frozen=True)
+class Stem:
+    """What a graph does to the picture itself, before its first layer."""
+
+    normalizes: bool = False
+    swaps_channels: bool = False
+
+
+def stem_of(graph: ir.Graph) -> Stem:
+    value, factor, swaps = graph.inputs[0], 1.0, False
+    while len(readers := [node for node in value.consumers() if not is_op(node, *SHAPE_READERS)]) == 1:
+        node = readers[0]
+        constant = next((array for array in map(array_of, node.inputs) if array is not None), None)
+        if is_op(node, "Mul", "Div") and constant is not None and constant.all():
+            size = float(np.abs(constant.astype(np.float64)).mean())
+            factor *= size if is_op(node, "Mul") else 1 / size
+        elif is_op(node, "Gather") and constant is not None and constant.tolist() == [2, 1, 0]:
+            swaps = not swaps
+        elif not is_op(node, "Add", "Sub", "Cast", "Identity", "Transpose", "Resize", "Pad"):
+            break
+        value = node.outputs[0]
+    # The usual stds of pixels from 0 to 255 are 57 or more.
+    return Stem(factor < 1 / 32, swaps)
 
 
 def input_size(port: Input) -> Size | None:

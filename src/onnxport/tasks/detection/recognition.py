@@ -1,6 +1,7 @@
 """How a detector's outputs are to be read, and its family: from its metadata, its graph and its values."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -26,6 +27,8 @@ _AS_TENSORS = "Leave out --task and --decoder to export its tensors as they are.
 _COLUMNS = (*dict.fromkeys(name for names in BOX_NAMES.values() for name in names), "score", "class", "scores")
 _ALL_COLUMNS = (*_COLUMNS, "objectness", "skip")
 _MOST_NAMED = 6
+_REARRANGING = {"Concat", "Constant", "Flatten", "Gather", "Identity", "Reshape", "Shape", "Sigmoid", "Slice", "Split"}
+_REARRANGING |= {"Squeeze", "Transpose", "Unsqueeze"}
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,13 @@ def recognise(model: Model, port: Input, size: Size, job: Job) -> Detector:
 
     found = fitting(wish)
     if len(found) != 1 or not found[0].is_certain:
-        raise _refusal(seen, found or (fitting(Wish()) if job.options.decoder else []), job, is_unfit=not found)
+        others = found or (fitting(Wish()) if job.options.decoder else [])
+        if not others and (maps := _readable_maps(model, port, seen, job)):
+            raise OnnxportError(
+                f"The outputs fit no --decoder, but the maps that they are made of do: {_outputs_text(seen)}.",
+                f"End the graph at those: {shlex.join(word for name in maps for word in ('--outputs', name))}",
+            )
+        raise _refusal(seen, others, job, is_unfit=not found)
     if not isinstance(found[0].steps[0], Yolov5Head) and anchors:
         raise OnnxportError("--anchors is for a YOLOv5 file that ends at its maps.", "Leave it out.")
     if isinstance(found[0].steps[0], Yolov5Head) and not anchors:
@@ -117,6 +126,15 @@ def recognise(model: Model, port: Input, size: Size, job: Job) -> Detector:
             "or confirm these with --anchors yolov5."
         )
     return found[0]
+
+
+def _readable_maps(model: Model, port: Input, seen: Observation, job: Job) -> list[str]:
+    """The last convolutions' maps, if the tail only rearranges them and they are a known head's."""
+    if not seen.operators <= _REARRANGING:
+        return []
+    names = [str(value.name) for value in split_tail(model.onnx.graph, [*seen.outputs])[0]]
+    (maps,) = tensors_for(model, names, plain_picture(port), [generated_picture(seen.size)], job)
+    return names if undecoded_forms(Observation(maps, seen.size, frozenset()), None) else []
 
 
 def _anchors(text: str | None) -> list[float] | None:
@@ -154,7 +172,7 @@ def _detectors(evidence: TableEvidence, possible: list[Reading], wish: Wish, mod
         stated = prefer(possible, lambda each: _is_as_stated(each, metadata, tail.size))
         left = evidence.likeliest(stated, y_first=is_tensorflow and not evidence.shows_the_axes)
     if wish.families and not wish.columns:
-        left = [each for each in left if set(wish.families) & set(_families(each, evidence, metadata))]
+        left = _of_the_families(left, wish.families, evidence, metadata)
         left = prefer(left, lambda each: each.is_in_the_usual_order and each.form != "top-left")
         left = prefer(left, lambda each: each.form == "corners") if "final" in wish.families else left
     left = evidence.distinct(_by_objectness(left, evidence, metadata))
@@ -172,9 +190,25 @@ def _detectors(evidence: TableEvidence, possible: list[Reading], wish: Wish, mod
                 [reading.step(tail.size)],
                 reading.column_names(),
                 is_filtered=reading.columns.label is not None and bool(tail.operators & SELECTING),
-                knows_its_family=name != "final" or evidence.head is not None or "names" in metadata,
+                knows_its_family=bool(wish.families) or _shows_its_family(reading, evidence, metadata),
                 is_certain=is_named or evidence.is_certain(reading) or _is_as_stated(reading, metadata, tail.size),
             )
+
+
+def _of_the_families(
+    left: list[Reading], families: Sequence[str], evidence: TableEvidence, metadata: Mapping[str, str]
+) -> list[Reading]:
+    """Those of the first family that has any. A table that shows no family can be from any, and takes its pictures."""
+    for family in families:
+        if own := [each for each in left if family in _families(each, evidence, metadata)]:
+            return own
+    return [each for each in left if not _shows_its_family(each, evidence, metadata)]
+
+
+def _shows_its_family(reading: Reading, evidence: TableEvidence, metadata: Mapping[str, str]) -> bool:
+    """Any detector can be given a tail that ends in corners."""
+    is_common_to_all = _families(reading, evidence, metadata)[0] in ("final", "yolo-nas")
+    return not is_common_to_all or evidence.head is not None or "names" in metadata
 
 
 def _is_ultralytics(metadata: Mapping[str, str]) -> bool:
@@ -245,9 +279,16 @@ def _likeliest_families(families: list[str], reading: Reading, evidence: TableEv
     return ["yolox"] if "Exp" in operators else families
 
 
+def _outputs_text(seen: Observation) -> str:
+    """An NMS finds nothing in a generated picture, so a size of 0 is an open one."""
+    shown = [f"{name} {shape_text([size or 'N' for size in each.shape])}" for name, each in seen.outputs.items()]
+    more = f"; and {len(shown) - _MOST_NAMED} more" if len(shown) > _MOST_NAMED else ""
+    return "; ".join(shown[:_MOST_NAMED]) + more
+
+
 def _refusal(seen: Observation, found: list[Detector], job: Job, *, is_unfit: bool) -> OnnxportError:
     """`found` is what fits. With `is_unfit`, that is without --decoder."""
-    outputs = "; ".join(f"{name} {shape_text(output.shape)}" for name, output in islice(seen.outputs.items(), 6))
+    outputs = _outputs_text(seen)
     names, lines = [each.family.name for each in found], []
     for name, each in islice(zip(names, found, strict=True), _MOST_NAMED):
         if each.columns and (names.count(name) > 1 or not each.is_certain):

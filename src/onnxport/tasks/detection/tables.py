@@ -158,17 +158,23 @@ def layouts(outputs: Tensors) -> list[Layout]:
     together, alone = [], []
     for name, output in outputs.items():
         batched = output.ndim > 2
-        sizes = output.shape[batched:]
+        sizes = _sizes(output, batched)
         for rows in dict.fromkeys(sizes if len(sizes) == 2 else sizes[:1] if sizes[1:] else ()):
             together.append(_layout(outputs, rows, batched))
             alone.append(_layout({name: output}, rows, batched))
     return [layout for layout in dict.fromkeys(together + alone) if layout.width > 4]
 
 
+def _sizes(output: Array, batched: bool) -> tuple[int, ...]:
+    """Without the batch, and without the further axis that Caffe's and OpenVINO's [1, 1, N, 7] has."""
+    sizes = output.shape[batched:]
+    return sizes[1:] if len(sizes) > 2 and sizes[0] == 1 else sizes
+
+
 def _layout(outputs: Tensors, rows: int, batched: bool) -> Layout:
     names, widths, transposed = list[str](), list[int](), list[int]()
     for name, output in outputs.items():
-        sizes = output.shape[batched:]
+        sizes = _sizes(output, batched)
         if sizes[:1] == (rows,) and sum(size != 1 for size in sizes[1:]) < 2:
             widths.append(int(np.prod(sizes[1:])))
         elif sizes[1:] == (rows,):
@@ -194,7 +200,9 @@ def score_columns(layout: Layout, rows: Array) -> Iterator[ScoreColumns]:
                 yield ScoreColumns(range(score, score + 1), label, skipped=skipped[0] if skipped else None)
 
     def are_classes(columns: range) -> bool:
-        """A column of ones, or of ones and zeros, is no class's score."""
+        """A column of ones, or of ones and zeros, is no class's score. In a narrow table, nor is one of zeros."""
+        if width <= 7:
+            return bool(has_fractions[columns].all())
         return has_fractions[columns].any() and not (~has_fractions[columns] & (highest[columns] > 0)).any()
 
     for block in (range(4, width), range(width - 4)):

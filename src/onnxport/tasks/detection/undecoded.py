@@ -130,6 +130,10 @@ def _yolo_maps(seen: Observation, anchors: list[float] | None) -> Iterator[Found
             pairs = {stride: [names[box], names[classes]] for stride, names in levels.items()}
             yield _yolov8_maps(pairs, seen.size, len(parts[box]) // 4, parts[classes])
             return
+    if [len(part) for part in parts[:-1]] == [4, 1] and _are_classes(parts[1]):
+        head = heads.YoloxHead(levels=[*levels.values()], outputs=[HEAD_OUTPUT], logits=not are_scores(parts[1]))
+        decode = decoders.DecodeYolox(inputs=[HEAD_OUTPUT], classes=len(parts[2]), size=seen.size, strides=[*levels])
+        yield "yolox", [head, decode]
 
 
 def _is_sum(total: Array, scores: Array) -> bool:

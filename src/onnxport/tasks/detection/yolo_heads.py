@@ -98,11 +98,13 @@ class HeadGuess:
         return count > 0
 
     def _within(self, some: Array, others: Array, columns: int = 6) -> bool:
-        """Whether each detection is among the others. A tail may clip its boxes, and may compute in fp16."""
+        """Whether each detection is among the others. A tail may clip or truncate boxes, or compute in fp16."""
         limits = np.tile(self.tail.size[::-1], 2)
         first, second = (np.column_stack([rows[:, :4].clip(0, limits), rows[:, 4:]]) for rows in (some, others))
         is_half = any(self.tail.tensors[name].itemsize < 4 for name in self.levels[0])
         tolerance = (3e-3 if is_half else 1e-4) * np.array([*[max(limits)] * 4, 1, 1])
+        if any((rows[:, :4] == np.rint(rows[:, :4])).all() for rows in (some, others)):
+            tolerance[:4] += 1
         is_close = np.abs(first[:, None] - second) <= tolerance
         return bool(is_close[..., :columns].all(2).any(1).all())
 

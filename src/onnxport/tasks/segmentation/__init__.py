@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from onnxport.core.errors import OnnxportError
-from onnxport.core.images import TAKEN_AS_PIXELS, as_image, fitting
+from onnxport.core.images import NO_NORMALIZATION, as_image, fitting
 from onnxport.core.interface import Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.model import Model
@@ -73,7 +73,8 @@ class Segmentation(Task):
         if source and source.kind != "image":
             model.inputs[0] = as_image(source)
             if source.dtype != "uint8":
-                job.warn(TAKEN_AS_PIXELS)
+                model.inputs[0].needs_normalization = True
+                job.warn(NO_NORMALIZATION)
         if map_layout(port, interface) == "labels":
             port.task = self.measure
         elif not port.label_steps:

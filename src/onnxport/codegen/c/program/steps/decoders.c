@@ -175,9 +175,11 @@ static Rows side_by_side(Workspace *work, Tensors outputs, bool batched, Numbers
     }
     for (size_t i = 0; i < outputs.count; i++) {
         Tensor part = outputs.at[i];
-        REQUIRE(work, part.rank > batched && (!batched || part.shape[0] > 0) && (!turned[i] || part.rank == batched + 2));
-        size_t first = part.shape[batched], rest = 1;
-        for (int axis = batched + 1; axis < part.rank; axis++) rest *= part.shape[axis];
+        REQUIRE(work, part.rank > batched && (!batched || part.shape[0] > 0));
+        int leading = batched + (part.rank > batched + 2 && part.shape[batched] == 1);
+        REQUIRE(work, !turned[i] || part.rank == leading + 2);
+        size_t first = part.shape[leading], rest = 1;
+        for (int axis = leading + 1; axis < part.rank; axis++) rest *= part.shape[axis];
         parts[i] = (Rows){tensor_as(work, part, TYPE_FLOAT32).data, turned[i] ? rest : first, turned[i] ? first : rest};
         REQUIRE(work, parts[i].count == parts[0].count);
         table.count = parts[i].count;
