@@ -79,6 +79,12 @@ def lay_out_stand_ins(page, folder, faces, request):
     if "guide" in page.name and "yolov8n.onnx" in text:
         square_detector(folder / "yolov8n.onnx")
         write_squares(folder)
+    if "--samples data.yaml" in text:
+        square_detector(folder / "best.onnx")
+        write_squares(folder / "set")
+        for split, seeds in (("train", range(8)), ("val", range(8, 16))):
+            (folder / f"{split}.txt").write_text("".join(f"./set/images/{seed}.png\n" for seed in seeds))
+        (folder / "data.yaml").write_text("train: train.txt\nval: val.txt\nnames: [red, green, blue]\n")
     for name, source in copies.items():
         shutil.copy(source, folder / name)
     soundfile.write(folder / "speech.wav", *soundfile.read(ROOT / "examples/digits.flac"))

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from PIL import ExifTags, Image
+from PIL import ExifTags
 
-from onnxport.data.image import image_suffixes
+from onnxport.data.image import image_suffixes, open_picture
 
 _QUARTER_TURNS = (5, 6, 7, 8)
 
@@ -23,7 +23,7 @@ def picture_size(path: Path) -> PictureSize | None:
     if path.suffix.lower() not in image_suffixes():
         return None
     try:
-        with Image.open(path) as stored:
+        with open_picture(path) as stored:
             width, height = stored.size
             is_turned = stored.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
             if is_turned and stored.format != "TIFF":  # Pillow gives a TIFF's size upright already.
