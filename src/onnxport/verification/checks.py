@@ -30,7 +30,7 @@ from onnxport.tasks import FALLBACK, find_task
 from onnxport.tasks.choice import task_of_interface
 from onnxport.verification.accuracy import Grades, GroundTruth, judge_chance, judge_drop, remembering
 from onnxport.verification.answers import AnswerJudge
-from onnxport.verification.emptiness import BELOW_THE_ERROR, is_text
+from onnxport.verification.emptiness import ALL_ZERO, BELOW_THE_ERROR, CONSTANT, is_text
 from onnxport.verification.judge import OutputJudge, Role
 from onnxport.verification.preparation import better_preparation, near_chance_warning, preparation_with_more_boxes
 from onnxport.verification.ranked.rows import compare_ranked
@@ -258,7 +258,7 @@ class Verifier:
         fixed = reference.fixed_outputs if judges.keys() - reference.fixed_outputs else frozenset()
         figures = [judge.figures(fixed=name in fixed) for name, judge in judges.items()]
         if answer:
-            _judge_together([each for each in figures if each.output != answer])
+            _judge_together(figures, answer)
         return figures
 
     def _judges(
@@ -337,11 +337,16 @@ class Verifier:
         return accuracy, judge_chance(truth, source, build) or by_drop
 
 
-def _judge_together(parts: list[OutputFigures]) -> None:
-    """Outputs that make one answer are one table that was cut up, so a part of it may hardly vary."""
+def _judge_together(figures: list[OutputFigures], answer: str) -> None:
+    """Outputs that make one answer are one table that was cut up, so a part of it may hardly vary.
+
+    Where boxes were compared, a part may even be constant, as the classes of a detector with one class are.
+    """
+    parts = [each for each in figures if each.output != answer]
+    has_boxes = any(each.output == answer and each.agreement is not None for each in figures)
     if any(each.verdict == "passed" for each in parts):
         for each in parts:
-            if each.reason == BELOW_THE_ERROR:
+            if each.reason == BELOW_THE_ERROR or (has_boxes and each.reason in (ALL_ZERO, CONSTANT)):
                 each.verdict, each.reason = "passed", None
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from onnxport.core.arrays import distance, finite, peak, rms
 from onnxport.processing import Array
 
-_CONSTANT = "it is the same for every input"
+CONSTANT = "it is the same for every input"
+ALL_ZERO = "it is all zero for every input"
 BELOW_THE_ERROR = "it varies less from input to input than it differs between the two models"
 _LAST_DIGITS = 2.0**-21
 
@@ -25,13 +26,13 @@ def emptiness(answers: Sequence[Array], errors: Sequence[float], *, faint: bool 
     if not any(answer.size for answer in answers):
         return "it is empty for every input"
     if answers[0].dtype.kind not in "fiub":
-        return _CONSTANT if len({str(answer.tolist()) for answer in answers}) < 2 else None
+        return CONSTANT if len({str(answer.tolist()) for answer in answers}) < 2 else None
     if not any(np.isfinite(answer).any() for answer in answers):
         return "it is never finite"
     if not any(finite(answer).any() for answer in answers):
-        return "it is all zero for every input"
+        return ALL_ZERO
     if not (variation := _variation(answers)):
-        return _CONSTANT if len(answers) > 1 else "one input cannot show that it varies"
+        return CONSTANT if len(answers) > 1 else "one input cannot show that it varies"
     if faint:
         largest = max(peak(finite(answer)) for answer in answers)
         return f"it never exceeds {largest:.2g}, which is too close to the rounding of a probability"

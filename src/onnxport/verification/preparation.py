@@ -88,8 +88,9 @@ def preparation_with_more_boxes(
     if best is None or counts[best] <= (_MORE_BOXES * own + 2 if own else 0):
         return None
     return (
-        f"The pictures are probably prepared wrongly, which --labels would settle. In {counted(len(pictures), 'sample')}, "
-        f"the confident boxes go from {own} to {counts[best]} with: {best.options(preparer.order)}"
+        "The pictures are probably prepared wrongly, which --labels would settle. "
+        f"In {counted(len(pictures), 'sample')}, the confident boxes go from {own} to {counts[best]} "
+        f"with: {best.options(preparer.order)}"
     )
 
 
