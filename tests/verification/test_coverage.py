@@ -207,3 +207,15 @@ def test_the_figure_is_in_the_manifest_the_terminal_and_the_report(tmp_path, out
 def test_a_model_with_nothing_to_cover_has_no_figure(tmp_path, out):
     source = save(tmp_path / "m.onnx", "g (float[1,4] x) => (float[1,4] y) { y = MatMul(x, w) }", w=weights(4, 4))
     assert onnxport.export(source, to="onnx", out=out).coverage is None
+
+
+def test_weights_that_meet_only_padding_at_the_given_size_are_unproven(tmp_path):
+    text = "g (float[1,4,n] x) => (float[1,4,n] y) { c = Conv<pads=[1,1]>(x, v)  y = Conv<pads=[1,1]>(c, w) }"
+    v, w = weights(4, 4, 3), weights(4, 4, 3, seed=1)
+    good, bad = (
+        save(tmp_path / "a.onnx", text, v=v, w=w),
+        save(tmp_path / "b.onnx", text, v=v[..., ::-1], w=w[..., ::-1]),
+    )
+    result = onnxport.verify(good, bad, shape="1x4x1")
+    assert (result.verdict, "--shape" in result.reason) == ("inconclusive", True)
+    assert onnxport.verify(good, bad, shape="1x4x5").verdict == "failed"

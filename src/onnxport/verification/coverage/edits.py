@@ -20,6 +20,8 @@ class Edit:
     node: ir.Node
     is_partial: bool
     """Most of the weight is the same, so what differs may be a channel that no input has switched on."""
+    spares_a_tap: bool
+    """A part of a convolution's kernel is the same, so what differs may meet only padding at these sizes."""
 
     def __str__(self) -> str:
         return f"some weights of {node_text(self.node)}"
@@ -35,8 +37,19 @@ def edited_weights(source: ir.Graph, candidate: ir.Graph) -> list[Edit]:
     edits = []
     for node, twin in zip(ours, theirs, strict=True):
         shares = [share for pair in zip(node.inputs, twin.inputs, strict=False) if (share := _share_changed(*pair))]
-        edits += [Edit(node, max(shares) <= 0.5)] if shares else []
+        if shares:
+            edits.append(Edit(node, max(shares) <= 0.5, _spares_a_tap(node, twin)))
     return edits
+
+
+def _spares_a_tap(node: ir.Node, twin: ir.Node) -> bool:
+    if not is_op(node, "Conv", "ConvTranspose"):
+        return False
+    one, other = tensor_of(node.inputs[1]), tensor_of(twin.inputs[1])
+    if one is None or other is None or one.shape != other.shape:
+        return False
+    is_same = (one.numpy() == other.numpy()).all((0, 1))
+    return bool(is_same.any() and not is_same.all())
 
 
 def _share_changed(ours: ir.Value | None, theirs: ir.Value | None) -> float:

@@ -206,7 +206,8 @@ class _Survey:
             steering = Steering(model, self._samples)
             sample, most = steering.apart(partial(_difference, ours, theirs), 10 * self._tolerance)
         # Changes in two nodes may cancel out, as when a channel is scaled up in one and down in the next.
-        self._idle = [edit for edit in edits if edit.is_partial] if most <= 0 and len(edits) == 1 else []
+        if most <= 0:
+            self._idle = [edit for edit in edits if edit.spares_a_tap or (edit.is_partial and len(edits) == 1)]
         return [sample] if most > self._tolerance else []
 
     def take_in(self, steered: list[Sample], candidates: list[Candidate]) -> None:
@@ -255,7 +256,7 @@ class _Survey:
             unproven += bounds_text
         if unproven:
             remedy = "Give inputs that do with --samples"
-            remedy += ", or other sizes with --shape." if branches and self._job.options.shape else "."
+            remedy += ", or other sizes with --shape." if (branches or self._idle) and self._job.options.shape else "."
             reason = f"The two models differ in {some_of(unproven)}, and no input showed the effect. {remedy}"
             evidence.rest_on(Evidence(verdict="inconclusive", reason=reason))
 
