@@ -98,10 +98,10 @@ def test_a_damaged_picture_raises_only_our_error(tmp_path, suffix):
 )
 def test_a_mean_or_std_on_the_wrong_scale_gets_the_right_value(out, mean, std, remedy):
     options = {"mean": mean, "std": std, "channel_order": "rgb", "verify": False}
-    (warning,) = export(out, **options).warnings
-    assert warning.endswith(f"give {remedy}")
+    wrong = export(out, **options)
+    assert (wrong.verdict, wrong.reason.endswith(f"give {remedy}")) == ("inconclusive", True)
     flag, value = remedy.split()
-    assert export(out, **options | {flag[2:]: value}).warnings == []
+    assert export(out, **options | {flag[2:]: value}).verdict == "unchecked"
 
 
 def test_a_cut_that_looks_into_the_model_does_not_miss_the_mean(tmp_path, out):

@@ -14,7 +14,9 @@ from support import ROOT, cli
 from tests.public.surface import surface
 
 RELEASE = Path(__file__).with_name("f870309")
-BUNDLES = sorted((RELEASE / "bundles").iterdir())
+SECOND = RELEASE.with_name("9836164")
+BUNDLES = [*sorted((RELEASE / "bundles").iterdir()), *sorted((SECOND / "bundles").iterdir())]
+SQUARES = SECOND / "inputs/squares"
 INPUTS = {
     "image": [RELEASE / "inputs/pictures/0.png", RELEASE / "inputs/pictures/1.png"],
     "points": [RELEASE / "inputs/cloud.bin"],
@@ -36,8 +38,9 @@ def assert_holds(now, then, path=""):
         assert now == (pytest.approx(then, rel=2e-3, abs=1e-4) if isinstance(then, float) else then), path
 
 
-def test_every_released_name_flag_and_key_remains():
-    released = {line for line in (RELEASE / "surface.txt").read_text().splitlines() if not line.startswith("#")}
+@pytest.mark.parametrize("release", [RELEASE, SECOND], ids=lambda path: path.name)
+def test_every_released_name_flag_and_key_remains(release):
+    released = {line for line in (release / "surface.txt").read_text().splitlines() if not line.startswith("#")}
     assert len(released) > 400
     assert released - set(surface()) == set()
 
@@ -69,12 +72,27 @@ def test_a_stored_bundle_verifies(bundle):
 
 @pytest.mark.parametrize("bundle", BUNDLES, ids=lambda path: path.name)
 def test_a_stored_bundle_gives_the_answers_that_it_gave(bundle, tmp_path):
-    done = cli("run", bundle, *INPUTS[read_manifest(bundle).inputs[0].kind], "--json", "-o", "results", cwd=tmp_path)
+    release, pictures = bundle.parent.parent, [SQUARES / "images/0.png", SQUARES / "images/1.png"]
+    inputs = pictures if release == SECOND else INPUTS[read_manifest(bundle).inputs[0].kind]
+    done = cli("run", bundle, *inputs, "--json", "-o", "results", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    then, now = json.loads((RELEASE / f"answers/{bundle.name}.json").read_text()), json.loads(done.stdout)
+    then, now = json.loads((release / f"answers/{bundle.name}.json").read_text()), json.loads(done.stdout)
     assert_holds(now, {key: then[key] for key in ("file", "results")})
     assert len(now["warnings"]) == len(then["warnings"])
     assert now["runtime"].split()[0] == then["runtime"].split()[0]
+
+
+def test_a_stored_int8_bundle_is_evaluated_from_the_samples_inside_it():
+    result = onnxport.evaluate(
+        SECOND / "bundles/detector-rknn-int8", samples=SQUARES / "images", labels=SQUARES / "labels"
+    )
+    assert (result.precision, result.value) == ("int8", pytest.approx(1, abs=0.01))
+
+
+@pytest.mark.parametrize("name", ["top-k", "top-k-openvino"])
+def test_a_stored_detector_agrees_with_its_source(name):
+    result = onnxport.verify(SECOND / "inputs/top_k.onnx", SECOND / "bundles" / name, samples=SQUARES / "images")
+    assert result.verdict == "passed", result.reason
 
 
 def test_a_stored_recipe_writes_files_with_the_same_inputs_and_outputs(tmp_path):

@@ -1,18 +1,14 @@
 """What goes into a model and what comes out, with the caller's part on either side."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from onnxport.processing import Call, HostAnswerStep, HostStep, LabelStep, Normalize
+from onnxport.processing.base import optional as optional
 
 Dimension = int | str | None
 DataKind = Literal["tensor", "image", "points", "audio", "text"]
-
-
-def optional(default: Any = None) -> Any:
-    """A field that stays out of the JSON while it has its default."""
-    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 class Port(BaseModel):

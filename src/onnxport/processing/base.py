@@ -9,10 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 Array = NDArray[Any]
 Values = dict[str, Any]
+
+
+def optional(default: Any = None) -> Any:
+    """A field that stays out of the JSON while it has its default."""
+    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 @dataclass(frozen=True)

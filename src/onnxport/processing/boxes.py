@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from onnxport.processing.base import AnswerStep, Array, Call
+from onnxport.processing.base import AnswerStep, Array, Call, optional
 from onnxport.processing.image import PICTURE_SIZE, PLACEMENT
 
 CANDIDATES, CLASS_SCORES = "candidates", "class scores"
@@ -92,9 +92,9 @@ class NonMaxSuppression(AnswerStep):
     iou_threshold: float | None
     """None for a model that gives each object once."""
     max_boxes: int
-    every_class: bool = False
+    every_class: bool = optional(False)
     """Whether one candidate may give a box for each of several classes."""
-    class_agnostic: bool = False
+    class_agnostic: bool = optional(False)
 
     def answer_calls(self) -> list[Call]:
         return [Call(non_max_suppression, (CANDIDATES, CLASS_SCORES), (DETECTIONS,), self.settings())]

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from onnxport.processing.base import AnswerStep, Array, Call
+from onnxport.processing.base import AnswerStep, Array, Call, optional
 from onnxport.processing.boxes import CANDIDATES, CLASS_SCORES
 from onnxport.processing.image import PICTURE_SIZE
 
@@ -204,10 +204,10 @@ class DecodeRows(Decode):
 
     function: ClassVar[Callable[..., Any]]
     columns: list[int]
-    form: BoxForm = "corners"
+    form: BoxForm = optional("corners")
     scale: list[float]
     batched: bool
-    transposed: list[int] = []  # noqa: RUF012
+    transposed: list[int] = optional([])
 
     def describe(self) -> str:
         box = {"corners": "corners", "center": "centre and size", "top-left": "top left corner and size"}[self.form]

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from onnxport.processing.base import AnswerStep, Array, Call
+from onnxport.processing.base import AnswerStep, Array, Call, optional
 from onnxport.processing.decoders import Size, corners, grid_cells, softmax
 
 
@@ -110,7 +110,7 @@ class Head(AnswerStep):
 
 class YoloHead(Head):
     sigmoid_of: ClassVar[str]
-    logits: bool = True
+    logits: bool = optional(True)
     """False where the graph takes the sigmoid itself, as Rockchip's own files do."""
 
     def describe(self) -> str:
