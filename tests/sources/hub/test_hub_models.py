@@ -19,7 +19,7 @@ from onnxport.formats.hub import HubFolder
 from onnxport.processing import decoders, resample, speech, text
 from onnxport.processing.image import resize
 from onnxport.recipes import run_recipe
-from onnxport.sources.hub import pictures
+from onnxport.sources.hub import pictures, timm_model
 from onnxport.sources.hub.kinds import kind_of
 from onnxport.sources.hub.load import open_network
 from onnxport.sources.hub.references import decoding_check, preparation_check
@@ -224,6 +224,20 @@ def test_another_wrong_host_step_fails_its_own_check(tmp_path, monkeypatch, make
         {"image_processor_type": "MobileViTImageProcessor", "size": 36, "crop_size": 32},
         {"image_processor_type": "PoolFormerImageProcessor", "size": 32, "crop_size": 32, "crop_pct": 0.9},
         {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 384},
+        {"image_processor_type": "LevitImageProcessor", "size": {"shortest_edge": 32}, "crop_size": 32},
+        {"image_processor_type": "EfficientNetImageProcessor", "size": 32, "image_std": [0.47, 0.48, 0.49]},
+        {
+            "image_processor_type": "EfficientNetImageProcessor",
+            "size": 32,
+            "rescale_offset": True,
+            "include_top": False,
+        },
+        {
+            "image_processor_type": "EfficientNetImageProcessor",
+            "size": 32,
+            "rescale_offset": True,
+            "do_normalize": False,
+        },
         {"image_processor_type": "DetrImageProcessor", "size": {"shortest_edge": 80, "longest_edge": 133}},
     ],
     ids=lambda settings: " ".join(map(str, settings.values())),
@@ -236,6 +250,33 @@ def test_the_steps_for_an_image_processor_give_its_tensor(tmp_path, settings):
         pixels = random.integers(0, 256, (*size, 3), np.uint8)
         expected = processor(Image.fromarray(pixels), return_tensors="np")["pixel_values"]
         assert relative_l2(feed_for([port], {"x": pixels[None]})["x"], expected) < 1e-6
+
+
+def test_dinov3_differs_from_its_processor_only_by_rounding(tmp_path, faces, out, monkeypatch):
+    import transformers
+
+    config = transformers.DINOv3ViTConfig(image_size=32, patch_size=16, **hub_models.SMALL)
+    processor = transformers.DINOv3ViTImageProcessor(size={"height": 32, "width": 32})
+    folder = hub_models.saved(tmp_path / "model", transformers.DINOv3ViTModel, config, processor)
+    passed(folder, out, samples=faces)
+    model = transformers.DINOv3ViTModel.from_pretrained(folder)
+    expected = model(**processor(Image.open(faces / "cat.webp"), return_tensors="pt")).pooler_output.detach().numpy()
+    assert relative_l2(onnxport.load(out).run(faces / "cat.webp").outputs["embedding"], expected) < 1e-2
+    monkeypatch.setattr(pictures, "filter_of", lambda resample: "nearest")
+    assert failed_steps(folder) == ["preparation"]
+
+
+@pytest.mark.parametrize(("shape", "resized"), [(None, 40), ("48x48", 48), ("64x64", 80)])
+def test_timms_test_size_has_its_own_crop(tmp_path, shape, resized):
+    import timm
+
+    settings = {"input_size": (3, 32, 32), "crop_pct": 0.8, "test_input_size": (3, 48, 48), "test_crop_pct": 1.0}
+    model = timm.create_model("test_resnet", pretrained_cfg_overlay=settings)
+    timm.models.save_for_hf(model, tmp_path, safe_serialization=True)
+    with temporary_job("onnx", Options.parse({"shape": shape})) as job:
+        network = timm_model.network(HubFolder(tmp_path), job)
+    port = network.port(Input(name="x", shape=[1, 3, "h", "w"], dtype="float32"), "")
+    assert port.preprocess[0].resized == resized
 
 
 @pytest.mark.sweep

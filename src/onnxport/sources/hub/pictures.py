@@ -21,6 +21,9 @@ from onnxport.sources.hub.libraries import LOCAL_ONLY, open_model, require_file
 from onnxport.sources.hub.network import Network, TorchTensors, class_names, given_shape, logits
 
 _CONVNEXT_STRETCHES_FROM = 384
+_LEVIT_ENLARGES_BY = 256 / 224
+_ROUNDING_LEVELS = 2
+"""Of 255. Pillow rounds after each of its two passes, and torchvision may do so too."""
 _ODD_SIZES = ((333, 501), (619, 410), (97, 131), (211, 640))
 """Wide and tall, shrunk and enlarged, and with margins that are not whole."""
 
@@ -84,11 +87,29 @@ def picture_network(
     batch: int,
 ) -> Network:
     def prepare(pixels: Array) -> TorchTensors:
-        return dict(processor(images=[*map(Image.fromarray, pixels)], return_tensors="pt"))
+        own = _processed(processor, pixels)
+        return own if processor.backend == "pil" else _rounded_like_pillow(own, processor, pixels, preparation)
 
     return Network(
         model, outputs, {"pixel_values": preparation.example(batch)}, preparation.port, prepare, odd_pictures
     )
+
+
+def _processed(processor: Any, pixels: Array, **settings: bool) -> TorchTensors:
+    return dict(processor(images=[*map(Image.fromarray, pixels)], return_tensors="pt", **settings))
+
+
+def _rounded_like_pillow(own: TorchTensors, processor: Any, pixels: Array, preparation: Preparation) -> TorchTensors:
+    """The processor's result with Pillow's resize in place of its own, if only rounding separates the two.
+
+    DINOv3's has no Pillow back end, and resizes floats. A device takes whole pixels.
+    """
+    rounded = _processed(processor, preparation.resize.apply(pixels), do_resize=False, do_center_crop=False)
+    theirs, ours = own["pixel_values"], rounded["pixel_values"]
+    if theirs.shape != ours.shape:
+        return own
+    levels = (theirs - ours).abs() * torch.tensor(preparation.std).reshape(3, 1, 1)
+    return rounded if levels.max() <= _ROUNDING_LEVELS else own
 
 
 def odd_pictures(ports: list[Input]) -> list[Sample]:
@@ -101,7 +122,7 @@ def odd_pictures(ports: list[Input]) -> list[Sample]:
 
 
 def open_processor(folder: HubFolder) -> Any:
-    """Always the one that uses Pillow. The one that uses torchvision rounds otherwise, and is not always there."""
+    """The one that uses Pillow, if there is one. That of torchvision rounds otherwise, and is not always there."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     require_file(folder, ("preprocessor_config.json", "processor_config.json"), "image processor")
@@ -114,6 +135,11 @@ def preparation_of(processor: Any, folder: HubFolder) -> Preparation:
     """From the processor and not from its file, which leaves out the defaults of its class."""
     scale = processor.rescale_factor if processor.do_rescale else 1.0
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
+    # EfficientNet's can subtract 1 after scaling, and divide by the std a second time.
+    if processor.do_rescale and getattr(processor, "rescale_offset", False):
+        mean = np.add(mean, 1)
+    if getattr(processor, "include_top", False):
+        std = np.multiply(std, processor.image_std)
     mean, std = ([float(f"{value / scale:.10g}") for value in np.broadcast_to(each, 3)] for each in (mean, std))
     if getattr(processor, "do_flip_channel_order", False):
         return Preparation(_resize_of(processor, folder), mean[::-1], std[::-1], "bgr")
@@ -128,6 +154,8 @@ def _resize_of(processor: Any, folder: HubFolder) -> ResampleAndCrop | ResampleW
     if size.shortest_edge and size.longest_edge and not crop:
         return ResampleWithin(shorter=size.shortest_edge, longer=size.longest_edge, kernel=kernel)
     resized = size.shortest_edge or (size.height, size.width)
+    if size.shortest_edge and type(processor).__name__.startswith("Levit"):
+        resized = int(_LEVIT_ENLARGES_BY * size.shortest_edge)
     height, width = (crop.height, crop.width) if crop else (size.height, size.width)
     if getattr(processor, "crop_pct", None) and size.shortest_edge:
         height, width = (height or size.shortest_edge), (width or size.shortest_edge)

@@ -26,6 +26,9 @@ def network(folder: HubFolder, job: Job) -> Network:
     if settings["input_size"][0] != 3:
         raise unknown_preparation(folder, f"{settings['input_size'][0]} channels")
     shape = given_shape(folder, job, 4, "288x288") or [1, *settings["input_size"]]
+    for_testing = timm.data.resolve_model_data_config(model, use_test_size=True)
+    if tuple(shape[1:]) == tuple(for_testing["input_size"]) != tuple(settings["input_size"]):
+        settings = for_testing  # That size has a crop of its own.
     settings["input_size"] = tuple(shape[1:])
     preparation, transform = _preparation(settings, folder), timm.data.create_transform(**settings)
     output = "logits" if model.num_classes else "embedding"
