@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, did_you_mean
 from onnxport.core.options import Options, Precision
 from onnxport.core.options.general import USUAL_PRECISIONS
 from onnxport.core.source import Source
@@ -34,7 +34,7 @@ def find_target(name: str) -> Target:
     if name.lower() not in TARGETS:
         raise OnnxportError(
             f"There is no target {name!r}.",
-            f"Did you mean {nearest(name, TARGETS, 1)[0]}? The targets are: {', '.join(TARGETS)}",
+            did_you_mean(name, TARGETS, f"The targets are: {', '.join(TARGETS)}"),
         )
     target: Target = import_module(TARGETS[name.lower()]).TARGET
     return target

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, nearest_names
 from onnxport.core.images import image_axes, image_layout
 from onnxport.core.interface import Dimension, Input, shape_text
 from onnxport.core.job import Job
@@ -41,8 +41,7 @@ def _port_for(name: str, ports: dict[str, Input]) -> Input:
     if name in ports:
         return ports[name]
     if name != UNNAMED:
-        likely = ", ".join(nearest(name, ports))
-        raise OnnxportError(f"--shape {name}=...: the model has no such input.", f"The nearest names are: {likely}")
+        raise OnnxportError(f"--shape {name}=...: the model has no such input.", nearest_names(name, ports))
     if len(ports) != 1:
         raise OnnxportError(
             f"--shape needs a name, because the model has {len(ports)} inputs: {', '.join(ports)}.",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, nearest_names
 from onnxport.core.traversal import subgraphs
 
 SHAPE_READERS = ("Shape", "Size")
@@ -49,8 +49,8 @@ def find_values(graph: ir.Graph, names: list[str], flag: str) -> list[ir.Value]:
         if name not in known:
             of_node = [str(v.name) for node in graph if node.name == name for v in node.outputs]
             what = "a node, not a tensor" if of_node else "no tensor of the model"
-            likely = ", ".join(of_node or nearest(name, known))
-            raise OnnxportError(f"{flag} {name}: that is {what}.", f"The nearest names are: {likely}")
+            hint = f"The nearest names are: {', '.join(of_node)}" if of_node else nearest_names(name, known)
+            raise OnnxportError(f"{flag} {name}: that is {what}.", hint)
     return [known[name] for name in dict.fromkeys(names)]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError, RunError, nearest
+from onnxport.core.errors import OnnxportError, RunError, did_you_mean
 from onnxport.core.job import Job
 from onnxport.core.manifest import NO_MEASURE, Budget, Change, Evidence, OutputFigures, Trial
 from onnxport.core.options import Options
@@ -43,6 +43,10 @@ class Attempt:
     changes: list[Change]
     warnings: list[str]
     given_up: bool
+    doubts: list[str]
+    """Those that this trial raised."""
+    is_enough: bool = False
+    """Whether its figures would end the search."""
 
 
 def search(
@@ -76,11 +80,16 @@ def search(
         if attempts and time.monotonic() > deadline:
             job.warn(f"The time limit ended the search before {scheme.name}.")
             break
+        if any(each.is_enough and _same_formats(each.scheme, scheme) for each in attempts):
+            continue  # Only a doubt keeps the search going, and other scales do not remove it.
         # The first is measured in full, as the figure that the others are read against.
         give_up = options.precision == "auto" and bool(attempts) and scheme is not schemes[-1]
         if attempt := _try(scheme, verifier, job, give_up=give_up):
             attempts.append(attempt)
-            if attempt.evidence.verdict != "failed" and (options.precision != "auto" or _has_margin(attempt, options)):
+            if attempt.evidence.verdict != "failed":
+                attempt.is_enough = options.precision != "auto" or _has_margin(attempt, options)
+                attempt.trial.reason = " ".join(attempt.doubts) or attempt.trial.reason
+            if attempt.is_enough and not attempt.doubts:
                 break
     if not attempts:
         others = ", ".join(scheme.name for scheme in plan.schemes if scheme not in schemes and not scheme.mixed)
@@ -94,6 +103,7 @@ def search(
         attempts = [(each.given_up and _try(each.scheme, verifier, job)) or each for each in attempts]
     kept = _best(attempts, options)
     job.changes[:], job.warnings[:] = kept.changes, dict.fromkeys([*job.warnings, *kept.warnings])
+    job.doubts += kept.doubts
     _conclude(kept, attempts, calibration, job)
     if kept.evidence.verdict == "failed":
         for cause in filter(None, map(already_quantized, loaded.model.graphs.values())):
@@ -105,11 +115,15 @@ def search(
     return kept, verifier
 
 
+def _same_formats(first: Scheme, second: Scheme) -> bool:
+    return first.precision == second.precision and not first.mixed and not second.mixed
+
+
 def _chosen(schemes: Sequence[Scheme], target: Target, options: Options) -> list[Scheme]:
     names = [scheme.name for scheme in schemes]
     if options.recipe:
         if options.recipe not in names:
-            hint = f"Did you mean {nearest(options.recipe, names, 1)[0]}? This model has: {', '.join(names)}"
+            hint = did_you_mean(options.recipe, names, f"This model has: {', '.join(names)}")
             raise OnnxportError(f"--recipe {options.recipe}: there is no such recipe.", hint)
         return [schemes[names.index(options.recipe)]]
     wanted = options.precision or target.precisions[0]
@@ -137,12 +151,15 @@ def _try(scheme: Scheme, verifier: Verifier, job: Job, *, give_up: bool = False)
     folder, start = job.scratch / f"trial-{scheme.name}", time.monotonic()
     folder.mkdir(exist_ok=True)
     changes, warnings, built, given_up = list(job.changes), list(job.warnings), None, False
+    doubts = list(job.doubts)
     try:
         if (built := scheme.build(folder)) is None:
             return None
         evidence = Evidence(verdict="unchecked")
         if job.options.verify:
+            count = len(job.doubts)
             warnings += _warnings_of_the_source(verifier, job)
+            doubts += job.doubts[count:]
             evidence = verifier.judge(built.candidates, built.main_file, give_up=give_up)
     except CannotPass as error:
         evidence, given_up = Evidence(verdict="failed", reason=str(error)), True
@@ -162,8 +179,9 @@ def _try(scheme: Scheme, verifier: Verifier, job: Job, *, give_up: bool = False)
     if trial.agreement is not None:
         log.info("%s: agreement %.4f at %s bytes", scheme.name, trial.agreement, f"{trial.size:,}")
     noted = list(job.changes), list(job.warnings)
-    attempt = Attempt(scheme, trial, folder, built, evidence, verifier.results, *noted, given_up)
-    job.changes[:], job.warnings[:] = changes, warnings
+    own_doubts = [doubt for doubt in job.doubts if doubt not in doubts]
+    attempt = Attempt(scheme, trial, folder, built, evidence, verifier.results, *noted, given_up, own_doubts)
+    job.changes[:], job.warnings[:], job.doubts[:] = changes, warnings, doubts
     if evidence.verdict == "failed":
         shutil.rmtree(folder)
         folder.mkdir()
@@ -208,8 +226,13 @@ def _best(attempts: list[Attempt], options: Options) -> Attempt:
     order = ("failed", "inconclusive", "unchecked", "passed")
 
     def rank(attempt: Attempt) -> tuple[int, float, float]:
+        verdict = order.index(attempt.evidence.verdict)
+        if attempt.doubts:
+            verdict = min(verdict, order.index("inconclusive"))
+        if attempt.is_enough:  # Of those that only a doubt holds back, the first is the smallest.
+            return verdict, math.inf, 0
         loss = 0 if options.max_drop is None else _drop(attempt)
-        return order.index(attempt.evidence.verdict), -loss, attempt.trial.agreement or -1e9
+        return verdict, -loss, attempt.trial.agreement or -1e9
 
     return max(attempts, key=rank)
 
@@ -223,7 +246,7 @@ def _conclude(kept: Attempt, attempts: list[Attempt], calibration: list[Sample],
     kept.trial.kept = evidence.verdict != "failed"
     if kept.trial.kept:
         job.record("precision", f"built with the recipe {kept.scheme.name}")
-        if evidence.verdict == "passed" and kept.trial.reason:
+        if evidence.verdict == "passed" and kept.trial.reason and not kept.doubts:
             job.warn(f"The recipe {kept.scheme.name} only just meets the budget, and no other did better.")
         kept.trial.reason = None
         warn_if_too_few(evidence, budget, job)

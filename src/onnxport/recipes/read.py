@@ -10,7 +10,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, did_you_mean
 from onnxport.core.options import Options
 from onnxport.core.options.declare import Flag, is_file_option
 from onnxport.formats.files import read_text, require_content
@@ -93,8 +93,9 @@ def _refuse_unknown(table: Table, known: list[str]) -> None:
     synonyms = {"target": "to", "targets": "to", "model": "source", "out_dir": "out", "output_dir": "out"}
     for key in (key for key in table if key not in known):
         spelling = key.lower().replace("-", "_").strip("_")
-        likely = synonyms[spelling] if synonyms.get(spelling) in known else nearest(spelling, known, 1)[0]
-        raise OnnxportError(f"There is no key {key!r}.", f"Did you mean {likely}?")
+        meant = synonyms[spelling] if synonyms.get(spelling) in known else spelling
+        hint = did_you_mean(meant, known) or f"The keys here are: {', '.join(known)}"
+        raise OnnxportError(f"There is no key {key!r}.", hint)
 
 
 def _expand(table: Table, base: Path, *, own_chip: bool) -> Iterator[Export]:

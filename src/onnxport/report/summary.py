@@ -18,6 +18,7 @@ from onnxport.report.terminal import print_metrics, say, section
 
 _COLOURS = {"passed": "green", "unchecked": "yellow", "inconclusive": "yellow", "failed": "red"}
 _MOST_LINES, _MOST_ROWS, _MOST_TRANSCRIPTS = 8, 5, 3
+_WEIGHTS = (".bin", ".data", ".weights")
 _INPUTS = {"image": "PHOTO", "points": "CLOUD", "audio": "RECORDING", "text": "TEXT_FILE"}
 
 
@@ -67,7 +68,8 @@ def _next_steps(result: Exported, samples: Sequence[str]) -> list[tuple[str, str
     report = [("Report", str(result.path / REPORT))] * (REPORT in result.files)
     if result.verdict == "failed":
         return [("Files", "No model was written."), *report]
-    models = dict.fromkeys([*result.chain, *(name for name in result.files if name in result.companions)])
+    weights = [name for name in result.files if name.endswith(_WEIGHTS) and not wording.is_stored_sample(name)]
+    models = dict.fromkeys([*result.chain, *weights, *(name for name in result.files if name in result.companions)])
     sizes = [f"{name} ({wording.size_text(result.files[name].size)})" for name in models if name in result.files]
     kind = next((port.kind for port in result.ends.inputs), "tensor") if result.task != "speech" else "audio"
     command = shlex.join(["onnxport", "run", str(result.path), *(samples[:1] or [_INPUTS.get(kind, "INPUT")])])

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, nearest_names
 from onnxport.formats.files import require_content
 
 
@@ -41,8 +41,8 @@ def _call(file: Path, name: str, modified: int) -> Any:
     try:
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
         if not hasattr(module, name):
-            likely = ", ".join(nearest(name, (key for key in vars(module) if not key.startswith("_")), 3))
-            raise OnnxportError(f"{file} defines no {name}.", f"The nearest names are: {likely}")
+            public = [key for key in vars(module) if not key.startswith("_")]
+            raise OnnxportError(f"{file} defines no {name}.", nearest_names(name, public, 3))
         factory = getattr(module, name)
         return factory if hasattr(factory, "state_dict") and not isinstance(factory, type) else factory()
     except OnnxportError:

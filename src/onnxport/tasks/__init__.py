@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, did_you_mean
 
 if TYPE_CHECKING:
     from onnxport.tasks.base import Task
@@ -28,7 +28,7 @@ def find_task(name: str) -> Task:
     if name not in TASKS:
         raise OnnxportError(
             f"There is no task {name!r}.",
-            f"Did you mean {nearest(name, TASKS, 1)[0]}? The tasks are: {', '.join(TASKS)}",
+            did_you_mean(name, TASKS, f"The tasks are: {', '.join(TASKS)}"),
         )
     task: Task = import_module(TASKS[name]).TASK
     return task

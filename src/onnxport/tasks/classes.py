@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, nearest_names
 from onnxport.core.interface import Output
 from onnxport.core.text import some_of
 from onnxport.formats.tables import whole_number
@@ -104,7 +104,7 @@ def _class_with_name(entry: LabelEntry, text: str, known: list[dict[str, set[int
     if found:
         raise OnnxportError(f"{entry.where}: the classes {sorted(found)} are all called {text!r}.", "Give its number.")
     if names:
-        hint = f"The nearest names are: {', '.join(nearest(text, names, 3))}"
+        hint = nearest_names(text, names, 3)
     else:
         hint = "The model has no class names. Give class numbers, or export it with --classes FILE."
     raise OnnxportError(f"{entry.where}: there is no class {text[:100]!r}.", hint)

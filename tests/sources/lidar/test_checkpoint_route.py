@@ -39,10 +39,11 @@ def test_every_architecture_in_every_layout_gives_one_file(tmp_path, voxels, nam
         stored = {prefix + key: value.transpose(axes) if value.ndim == 5 else value for key, value in state.items()}
         path = save_checkpoint(tmp_path / "net.pth", stored | ({"head.weight": np.ones(3)} if prefix else {}))
         result = onnxport.export(path, to="libspconv", out=tmp_path / "out", verify=not files, **voxels)
-        assert (result.source.backbone, result.verdict) == (name, "unchecked" if files else "passed")
+        assert (result.source.backbone, result.verdict) == (name, "inconclusive")
+        assert [check.verdict for check in result.checks] == ([] if files else ["passed"])
         files.append(result.files["model.onnx"])
     assert files[0] == files[1] == files[2]
-    assert any("no known kernel for 7x6" in warning for warning in result.warnings)
+    assert "no known kernel for 7x6" in result.reason
     assert any("assume" in warning and "paddings" in warning for warning in result.warnings)
 
 
@@ -167,7 +168,7 @@ def test_truncation_is_reported_and_fails(checkpoint, out, voxels):
 @pytest.mark.parametrize("to", ["onnx", "libspconv"])
 @pytest.mark.parametrize(("name", "order"), [("VoxelBackBone8x", "xyz"), ("SparseEncoder (BEVFusion)", "zyx")])
 def test_the_other_coordinate_order(tmp_path, out, voxels, name, order, to):
-    path = save_checkpoint(tmp_path / "net.pth", random_backbone(name, widths=NARROW))
+    path = save_checkpoint(tmp_path / "net.pth", random_backbone(name, widths=(16,) * 5))
     result = onnxport.export(path, to=to, out=out, coordinate_order=order, **voxels)
     assert (result.verdict, result.inputs[1].preprocess[0].order) == ("passed", order)
     assert len(result.outputs[0].postprocess) == (to == "libspconv" and order == "xyz")

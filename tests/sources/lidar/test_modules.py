@@ -170,7 +170,7 @@ BOTH_TARGETS = {
     "1x1x1": lambda: Net(
         lambda net, x: net.extra.a(net.extra.b(x)), a=sp.SparseConv3d(16, 32, 1), b=sp.SubMConv3d(16, 16, 1)
     ),
-    "concat": lambda: Net(lambda net, x: net.extra.mix(joined(net, x)), mix=sp.SubMConv3d(32, 16, 3, dilation=2)),
+    "concat": lambda: Net(lambda net, x: net.extra.mix(joined(net, x)), mix=sp.SubMConv3d(32, 32, 3, dilation=2)),
     "strided concat": lambda: Net(lambda net, x: net.extra.mix(joined(net, x)), mix=sp.SparseConv3d(32, 32, 2, 2)),
     "u-net": lambda: Net(u_net, up=sp.SparseInverseConv3d(32, 16, 3, "down"), mix=sp.SubMConv3d(32, 32, 3)),
     "outputs": lambda: Net(lambda net, x: {"down": net.block(x), "first": x.features, "map": [net.down(x).dense()]}),
@@ -188,7 +188,12 @@ ONNX_ONLY = {
 @pytest.mark.parametrize("to", ["onnx", "libspconv"])
 @pytest.mark.parametrize("case", BOTH_TARGETS)
 def test_operations_that_both_targets_take(out, case, to):
-    export(BOTH_TARGETS[case](), out, to)
+    if (case, to) == ("u-net", "libspconv"):
+        result = onnxport.export(BOTH_TARGETS[case](), to=to, out=out, **VOXELS)
+        assert (result.verdict, {check.verdict for check in result.checks}) == ("inconclusive", {"passed"})
+        assert "no known kernel for 32x16" in result.reason
+    else:
+        export(BOTH_TARGETS[case](), out, to)
     onnx.checker.check_model(out / "model.onnx", full_check=True)
     known = {"SparseConvolution", "Add", "Relu", "ScatterDense"}
     assert to == "onnx" or set(operators(out / "model.onnx")) <= known

@@ -158,11 +158,11 @@ def test_without_sherpa_the_summary_says_so(out, monkeypatch):
 def test_a_sherpa_that_is_too_old_is_named_and_never_used(out, monkeypatch):
     monkeypatch.setattr(recognizer, "installed_version", lambda: "1.9.30")
     result = export(MODEL, out)
-    assert (result.verdict, result.target.least_version) == ("passed", "1.12.26")
-    assert "Use sherpa-onnx 1.12.26 or newer" in result.advice[1]
-    assert "sherpa-onnx 1.9.30 is installed, and this model needs 1.12.26" in result.warnings[0]
+    assert (result.verdict, result.target.least_version) == ("passed", "1.12.36")
+    assert "Use sherpa-onnx 1.12.36 or newer" in result.advice[1]
+    assert "sherpa-onnx 1.9.30 is installed, and this model needs 1.12.36" in result.warnings[0]
     assert not any("sherpa-onnx" in check.runtime for check in result.checks)
-    with pytest.raises(onnxport.OnnxportError, match=r"(?s)needs 1.12.26 or newer.*pip install 'sherpa-onnx"):
+    with pytest.raises(onnxport.OnnxportError, match=r"(?s)needs 1.12.36 or newer.*pip install 'sherpa-onnx"):
         onnxport.load(out)
 
 

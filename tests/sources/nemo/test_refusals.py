@@ -70,9 +70,10 @@ def test_refused(changes, options, message, digits, out):
     assert not out.exists()
 
 
-def test_another_window_is_a_warning(digits, out):
-    (warning,) = export(digits({"preprocessor.window_size": 0.02}), out).warnings
-    assert "window_size = 0.02" in warning
+def test_another_window_is_inconclusive(digits, out):
+    result = export(digits({"preprocessor.window_size": 0.02}), out)
+    assert result.verdict == "inconclusive"
+    assert "window_size = 0.02" in result.reason
 
 
 @pytest.mark.parametrize(

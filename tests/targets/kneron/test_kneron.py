@@ -169,7 +169,7 @@ def test_check_exits_1_and_export_warns(tmp_path, out):
     assert "rewrites it" in remedies["HardSwish"]
     assert "It runs on: KL530" in remedies["Softmax"]
     result = onnxport.export(tmp_path / "m.onnx", to="kneron", chip="kl720", out=out)
-    assert (result.verdict, [warning.split()[0] for warning in result.warnings]) == ("passed", ["Softmax"])
+    assert (result.verdict, result.reason.split()[0]) == ("inconclusive", "Softmax")
     assert cli("check", out, "--to", "kneron", "--chip", "kl730").returncode == 0
 
 

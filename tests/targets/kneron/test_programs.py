@@ -1,6 +1,8 @@
 """The Python program for Kneron PLUS, against a stand-in that runs the bundle's ONNX file as the device would."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -25,7 +27,9 @@ ApiKPException = ZeroDivisionError
 
 def load(device_group, file_path):
     device_group.session = onnxruntime.InferenceSession(open(file_path, "rb").read())
-    return Record(models=[Record(id=9, output_nodes=device_group.session.get_outputs()[::-1])])
+    fixed = Record(quantized_fixed_point_descriptor_list=[Record(radix=0, scale=Record(value=1.0))])
+    inputs = [Record(quantization_parameters=Record(v1=fixed))]
+    return Record(models=[Record(id=9, input_nodes=inputs, output_nodes=device_group.session.get_outputs()[::-1])])
 
 def send(device, request):
     (given,) = request.input_node_image_list
@@ -66,17 +70,33 @@ def test_the_device_gets_pixels_and_only_subtracts_128(faces, out):
     run_python(program, "main.py", out, "--check", "device")
     assert onnxport.verify(out, device_outputs=program / "device").verdict == "passed"
 
+    (program / "kp.py").write_text(STAND_IN.replace("value=1.0", "value=1.25"))
+    command = [sys.executable, "-B", "main.py", out, faces / "cat.webp"]
+    refused = subprocess.run(command, cwd=program, capture_output=True, text=True, check=False)
+    assert refused.returncode
+    assert "scale 1.25 and radix 0, and the device gives scale 1 and radix 0" in refused.stderr
+
+
+def test_the_chip_decides_which_plus_is_needed(exported):
+    manifest = exported("kneron").model_copy(deep=True)
+    manifest.target.chip = "kl730"
+    assert "Kneron PLUS 3.1.2 or newer" in program_for(manifest, find_target("kneron"), "c").files["Makefile"]
+    manifest.target.chip = "kl530"
+    with pytest.raises(onnxport.OnnxportError, match="does not list the KL530"):
+        program_for(manifest, find_target("kneron"), "c")
+
 
 @pytest.mark.parametrize(
-    ("mean", "std", "mode"), [(128, 256, "KNERON"), (127.5, 127.5, "TENSOR_FLOW"), (0, 255, "YOLO")]
+    ("mean", "std", "mode", "radix"), [(128, 256, "KNERON", 8), (127.5, 127.5, "TENSOR_FLOW", 7), (0, 255, "YOLO", 7)]
 )
-def test_the_mode_follows_the_mean_and_std(exported, mean, std, mode):
+def test_the_mode_follows_the_mean_and_std(exported, mean, std, mode, radix):
     manifest = exported("kneron").model_copy(deep=True)
     steps = manifest.inputs[0].preprocess
     (at,) = [at for at, step in enumerate(steps) if isinstance(step, Normalize)]
     steps[at] = Normalize(mean=[mean] * 3, std=[std] * 3)
     header = program_for(manifest, find_target("kneron"), "c").files["bundle.h"]
     assert f"#define NORMALIZE_MODE KP_NORMALIZE_{mode}\n" in header
+    assert f"#define INPUT_RADIX {radix}\n" in header
     steps[at] = Normalize(mean=[mean] * 3, std=[std, std, 58])
     with pytest.raises(onnxport.OnnxportError, match="--bake-normalization"):
         program_for(manifest, find_target("kneron"), "c")

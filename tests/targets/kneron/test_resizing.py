@@ -37,7 +37,7 @@ def exported(model, chip, **options):
     with TemporaryDirectory() as folder:
         onnx.save(model, source := Path(folder) / "m.onnx")
         bundle = onnxport.export(source, to="kneron", chip=chip, out=Path(folder) / "out", verify=False, **options)
-        assert bundle.verdict == "unchecked", bundle.reason
+        assert bundle.verdict == ("inconclusive" if bundle.target.findings else "unchecked"), bundle.reason
         x = weights(*(size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim))
         (actual,), (expected,) = run_onnx(bundle.path / "model.onnx", x), run_onnx(model, x)
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5, strict=True)

@@ -116,5 +116,5 @@ def test_outputs_that_share_a_tail(tmp_path, out):
 )
 def test_what_no_host_step_computes_stays_in_the_graph(tmp_path, out, body, left):
     bundle = onnxport.export(saved(tmp_path, body), to="kneron", chip="kl720", task="tensors", out=out)
-    assert bundle.verdict == "passed", bundle.reason
+    assert bundle.verdict == ("passed" if left == "MatMul" else "inconclusive"), bundle.reason
     assert left in operators(out / "model.onnx")

@@ -7,8 +7,9 @@ import pytest
 import onnxport
 from converted import PICTURES, after_a_conv, overflowing, small_network
 from onnxport import OnnxportError
+from onnxport.targets.ncnn import build
 from onnxport.targets.ncnn.environment import ncnn_python
-from support import EXAMPLE, relative_l2, run_onnx, save, weights
+from support import EXAMPLE, cli, relative_l2, run_onnx, save, weights
 
 FOCUS = {"starts": [1, 0], "ends": [8, 8], "axes": [2, 3], "steps": [2, 2]}
 QUIRKS = {
@@ -120,3 +121,15 @@ def test_int8_is_refused(tmp_path, out):
 def test_the_environment_has_no_torch():
     script = "from importlib.util import find_spec; print(bool(find_spec('pnnx')), bool(find_spec('torch')))"
     assert subprocess.check_output([ncnn_python(), "-I", "-c", script], text=True).split() == ["True", "False"]
+
+
+def test_the_summary_names_the_weights(out):
+    assert "model.bin (" in cli("export", EXAMPLE, "--to", "ncnn", "-o", out).stdout
+
+
+def test_what_pnnx_left_out_is_a_doubt(out, monkeypatch):
+    convert = build._convert
+    monkeypatch.setattr(build, "_convert", lambda *given, **named: (convert(*given, **named)[0], ["unsupported pad"]))
+    result = onnxport.export(EXAMPLE, to="ncnn", out=out)
+    assert result.verdict == "inconclusive"
+    assert '"unsupported pad"' in result.reason

@@ -51,9 +51,9 @@ def test_a_quantised_source_keeps_its_scales(model, tmp_path, out, photos):
             onnxport.export(source.path / "model.onnx", out=out, **options)
 
 
-def test_fp16_warns_of_a_tensor_that_a_gpu_would_overflow(tmp_path, out, faces):
+def test_fp16_is_inconclusive_with_a_tensor_that_a_gpu_would_overflow(tmp_path, out, faces):
     model = overflowing(tmp_path / "m.onnx")
     result = onnxport.export(model, to="openvino", out=out, precision="fp16", samples=faces, **PICTURES)
-    assert result.verdict == "passed", result.reason
+    assert result.verdict == "inconclusive"
     assert 'element_type="f16"' in (out / "model.xml").read_text()
-    assert [warning for warning in result.warnings if warning.startswith("The tensor 'q' reaches")]
+    assert result.reason.startswith("The tensor 'q' reaches")

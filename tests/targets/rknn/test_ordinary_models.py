@@ -126,8 +126,9 @@ def test_silero_runs_the_branch_that_fits(data, out):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in ("fastestdet", "mnist", "nanodet_m_320", "ultraface_rfb_320", "yolov5n", "yolov8n")),
-        ("yolov8n_dynamic_int8", {"dequantize": True}),
+        *((name, {}) for name in ("fastestdet", "mnist", "nanodet_m_320", "ultraface_rfb_320", "yolov5n")),
+        ("yolov8n", {"task": "detection"}),
+        ("yolov8n_dynamic_int8", {"dequantize": True, "task": "detection"}),
         ("yolox_nano", {"task": "detection"}),
         ("yunet_n_dynamic", {"shape": "320x320"}),
     ],
@@ -172,3 +173,10 @@ def test_the_older_toolkit_is_installed_on_request(tmp_path, out):
     manifest = json.loads(done.stdout)
     assert (manifest["verdict"], manifest["versions"]["rknn-toolkit2"]) == ("passed", "2.3.2")
     assert manifest["cost"]["cycles"] > 0
+
+
+@sweep
+def test_yolov8s_head_overflows_a_register_and_the_message_says_how_to_cut_it_off(data, out):
+    result = export(data / "models/yolov8n.onnx", out, verify=False)
+    assert result.verdict == "inconclusive"
+    assert all(words in result.reason for words in ("REGTASK", "/model.22/", "--task detection"))

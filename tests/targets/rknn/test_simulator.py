@@ -86,12 +86,14 @@ def test_several_inputs_and_outputs_in_either_layout(tmp_path, out):
     assert any("cannot run on a PC" in warning for warning in again.warnings)
 
 
-def test_cpu_operators_are_reported_and_unlisted_ones_warned_of(tmp_path, out):
+def test_cpu_operators_are_reported_and_unlisted_ones_are_inconclusive(tmp_path, out):
     text = "g (float[1,3,8,8] x) => (float[1,3,8,8] y) { a = Atan(x) b = Relu(a) y = Log(c) }"
     result = export(save(tmp_path / "m.onnx", text.replace("y = Log(c)", "c = Exp(b) y = Log(c)")), out)
-    assert result.verdict == "passed", result.reason
+    assert result.verdict == "inconclusive"
     assert {"Atan", "Log"} <= {layer["operator"] for layer in result.target.cpu_operators}
-    assert any("lacks Atan." in warning for warning in result.warnings)
+    assert result.reason.startswith("Atan 'a': It runs on the CPU.")
+    assert "Log" not in result.reason
+    assert onnxport.verify(tmp_path / "m.onnx", out).verdict == "inconclusive"
 
 
 def test_a_wrong_mean_in_the_toolkit_fails(out, monkeypatch):
@@ -136,13 +138,25 @@ def test_check_reports_placement_from_a_trial_build(tmp_path):
     assert "may refuse" in finding.problem
 
 
-def test_errors_that_the_simulator_hides_are_named_in_export_and_in_check(tmp_path, out):
-    text = "g (float[1,1,16000] x) => (float[1,32,98] y) { y = Conv<strides=[160]>(x, w) }"
-    path = save(tmp_path / "m.onnx", text, w=weights(32, 1, 400, scale=0.05))
+@pytest.mark.parametrize(
+    ("length", "kernel", "stride"), [(16000, 400, 160), (2000, 3, 9), (16000, 65, 1), (48000, 64, 2)]
+)
+def test_a_long_or_strided_conv_builds_without_errors(tmp_path, out, length, kernel, stride):
+    text = f"g (float[1,1,{length}] x) => (float[1,8,?] y) {{ y = Conv<strides=[{stride}]>(x, w) }}"
+    result = export(save(tmp_path / "m.onnx", text, w=weights(8, 1, kernel, scale=0.05)), out)
+    assert result.verdict == "passed", result.reason
+    assert "REGTASK" not in (out / "rknn.log").read_text()
+
+
+def test_errors_that_the_simulator_hides_are_named_in_export_and_in_check(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(rknn.rewriting, "QUIRKS", ())
+    text = "g (float[1,1,2000] x) => (float[1,8,222] y) { a = Tanh(x) b = Conv<strides=[9]>(a, w) y = Sigmoid(b) }"
+    path = save(tmp_path / "m.onnx", text, w=weights(8, 1, 3))
     result = export(path, out, save_samples=True)
     log = (out / "rknn.log").read_text()
     assert sum(error["count"] for error in result.target.compiler_errors) == log.count("REGTASK") > 0
-    assert any("REGTASK" in warning and "board" in warning for warning in result.warnings)
+    assert result.verdict == "inconclusive"
+    assert all(words in result.reason for words in ("REGTASK", "first at Conv", "--outputs a"))
     assert "REGTASK" in (out / "report.html").read_text()
     assert "REGTASK" in onnxport.check(path, to="rknn", chip="rk3588").findings[0].problem
     assert not any(folder in log for folder in (f"{Path.home()}/", str(tmp_path)))

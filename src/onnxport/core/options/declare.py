@@ -71,7 +71,8 @@ class OptionGroup(BaseModel):
         """Validate what the user gave. `None` means "not given"."""
         for name in given.keys() - cls.model_fields.keys():
             likely = " or ".join(nearest(name, cls.model_fields, 2))
-            raise OnnxportError(f"There is no option {name!r}.", f"Did you mean {likely}?")
+            hint = f"Did you mean {likely}?" if likely else "`onnxport export --help` lists the options."
+            raise OnnxportError(f"There is no option {name!r}.", hint)
         try:
             return cls.model_validate({name: value for name, value in given.items() if value is not None})
         except ValidationError as error:

@@ -7,7 +7,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, did_you_mean
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
 from onnxport.passes.editor import Editor
@@ -58,7 +58,7 @@ def check_skipped(names: list[str]) -> None:
         if name not in PASS_NAMES:
             raise OnnxportError(
                 f"--skip-pass {name}: there is no such simplifying pass.",
-                f"Did you mean {nearest(name, PASS_NAMES, 1)[0]}? The passes are: {', '.join(PASS_NAMES)}",
+                did_you_mean(name, PASS_NAMES, f"The passes are: {', '.join(PASS_NAMES)}"),
             )
 
 

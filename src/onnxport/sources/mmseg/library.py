@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, nearest_names
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job
 from onnxport.formats.files import require_content
@@ -95,8 +95,7 @@ def with_overrides(config: Config, job: Job) -> Config:
     for key, value in job.options.cfg_options.items():
         root = key.partition(".")[0]
         if root not in config:
-            likely = ", ".join(nearest(root, config, 3))
-            raise OnnxportError(f"--cfg-options {key}: the config has no {root}.", f"The nearest names are: {likely}")
+            raise OnnxportError(f"--cfg-options {key}: the config has no {root}.", nearest_names(root, config, 3))
         if root not in _READ:
             used = " and ".join(name for name in _READ if name in config)
             job.warn(f"--cfg-options {key} does not reach the copies of {root} in {used}, which the export reads.")

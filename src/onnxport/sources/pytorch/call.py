@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, nearest_names
 from onnxport.core.options import Options
 from onnxport.core.options.graph import UNNAMED
 from onnxport.sources.pytorch.failures import error_text
@@ -93,8 +93,7 @@ def index_of_input(name: str, names: list[str], flag: str) -> int:
             f"{flag} needs a name, because the model has {len(names)} inputs: {', '.join(names)}.",
             f"Write it as {flag} {names[0]}=...",
         )
-    likely = ", ".join(nearest(name, names))
-    raise OnnxportError(f"{flag} {name}=...: the model has no such input.", f"The nearest names are: {likely}")
+    raise OnnxportError(f"{flag} {name}=...: the model has no such input.", nearest_names(name, names))
 
 
 def _parameter_names(model: Any) -> list[str]:

@@ -43,7 +43,8 @@ def _check_options(job: Job) -> None:
 def _next_step(chip: Chip, file: str) -> str:
     return (
         f"Kneron's compiler did not run. In their toolchain, pass {file} through kneronnxopt.optimize, then "
-        f'ktc.ModelConfig(..., "{chip.name[2:]}", onnx_model=...), its analysis() and ktc.compile().'
+        f'ktc.ModelConfig(..., "{chip.name[2:]}", onnx_model=...), its analysis() and ktc.compile(). '
+        "For a detector, give analysis() percentage=1.0 and percentage_16b=1.0, or it clips the highest scores."
     )
 
 
@@ -64,7 +65,7 @@ def _build(model: Model, job: Job, folder: Path) -> Built:
 
     findings = findings_of(model.onnx, chip)
     for line in grouped(findings):
-        job.warn(line)
+        job.doubt(line)
     details.findings, details.megabytes_at_8_bits = findings, megabytes_at_8_bits(model.onnx)
     interfaces = {f"{name}.onnx": model.interface(), **unbaked}
     candidates = [onnx_candidate(folder / file, interface) for file, interface in interfaces.items()]
@@ -82,7 +83,7 @@ def _check(path: Path, job: Job) -> Findings:
 
 
 def _mended_by_export(model: Model, chip: Chip, job: Job) -> set[str | None]:
-    trial, job = model.clone(), replace(job, warnings=[])
+    trial, job = model.clone(), replace(job, warnings=[], doubts=[])
     with suppress(OnnxportError):
         fix_shapes(trial, job)
         for step in kneron_passes(job):

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, did_you_mean
 
 CHIPS = ("kl520", "kl530", "kl630", "kl720", "kl730")
 _NEWER = ("kl530", "kl630", "kl730")
@@ -29,9 +29,8 @@ def find_chip(name: str | None) -> Chip:
     if name is None:
         raise OnnxportError("--to kneron needs --chip.", f"Choose one of: {', '.join(CHIPS)}")
     if name not in CHIPS:
-        likely = nearest(name, CHIPS, 1)[0]
         raise OnnxportError(
-            f"--chip {name}: Kneron has no such chip.", f"Did you mean {likely}? It has: {', '.join(CHIPS)}"
+            f"--chip {name}: Kneron has no such chip.", did_you_mean(name, CHIPS, f"It has: {', '.join(CHIPS)}")
         )
     limits = tomllib.loads(files(__package__).joinpath("limits.toml").read_text(encoding="utf-8"))
     least_to_most_specific = ("all", "newer", name) if name in _NEWER else ("all", name)

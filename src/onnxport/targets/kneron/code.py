@@ -19,6 +19,13 @@ _MODES = {
     (0, 256): "KP_NORMALIZE_YOLO",
 }
 """By mean and std. The hardware only subtracts 128 or halves, and the input's own scale does the rest."""
+_RADIXES = {
+    "KP_NORMALIZE_CUSTOMIZED_SUB128": 0,
+    "KP_NORMALIZE_KNERON": 8,
+    "KP_NORMALIZE_TENSOR_FLOW": 7,
+    "KP_NORMALIZE_YOLO": 7,
+}
+"""The NPU divides its input by scale * 2^radix, so a mode is right only with this radix at a scale of 1."""
 _MAKEFILE = """
 KNERON_PLUS ?= kneron_plus
 RUNTIME_FLAGS += -isystem $(KNERON_PLUS)/include
@@ -50,11 +57,18 @@ def _as_pixels(port: Input) -> Input:
 
 
 def _in_c(manifest: Manifest, file: str) -> Runtime:
+    chip = (manifest.target.model_extra or {}).get("chip")
+    if chip == "kl530":
+        raise OnnxportError(
+            "onnxport's programs use Kneron PLUS, which does not list the KL530 among its devices.",
+            "Load the compiled model with the KL530's own SDK, and follow the host steps in the manifest.",
+        )
     interface, compiled = manifest.interface_of(file), f"{file.removesuffix('.onnx')}.nef"
     if len(modes := {*map(_mode_of, interface.inputs)}) > 1:
         raise OnnxportError("The inputs need different modes of normalisation.", "Export with --bake-normalization.")
     # The default order of the older chips is their own, and not that of the ONNX file.
-    order = "DEFAULT" if (manifest.target.model_extra or {}).get("chip") == "kl730" else "CHW"
+    order = "DEFAULT" if chip == "kl730" else "CHW"
+    mode = modes.pop()
     note = (
         "Compile the bundle's model with Kneron's toolchain, and put the .nef file beside it under the same name. "
         "For a device without firmware, name its files in KNERON_SCPU_FIRMWARE and KNERON_NCPU_FIRMWARE. "
@@ -62,9 +76,13 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
     )
     return Runtime(
         Path(__file__).with_name("kneron_network.c"),
-        "Kneron PLUS 3.1",
+        "Kneron PLUS 3.1.2 or newer" if chip == "kl730" else "Kneron PLUS 3.1 or newer",
         _MAKEFILE,
-        {"normalize_mode": Symbol(modes.pop()), "output_order": Symbol(f"KP_CHANNEL_ORDERING_{order}")},
+        {
+            "normalize_mode": Symbol(mode),
+            "input_radix": _RADIXES[mode],
+            "output_order": Symbol(f"KP_CHANNEL_ORDERING_{order}"),
+        },
         note,
         compiled,
         interface.model_copy(update={"inputs": [*map(_as_pixels, interface.inputs)]}),
@@ -75,7 +93,7 @@ def _in_python(manifest: Manifest, file: str) -> Runtime:
     runtime, outputs = _in_c(manifest, file), manifest.interface_of(file).outputs
     shapes = [[size if isinstance(size, int) else -1 for size in port.shape or [-1]] for port in outputs]
     settings = {**runtime.settings, "shapes": shapes}
-    return replace(runtime, source=runtime.source.with_suffix(".py"), needs="KneronPLUS-3.1*.whl", settings=settings)
+    return replace(runtime, source=runtime.source.with_suffix(".py"), needs="KneronPLUS-3.*.whl", settings=settings)
 
 
 CODE: RuntimesByLanguage = {"python": _in_python, "c": _in_c}

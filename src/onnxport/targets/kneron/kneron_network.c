@@ -12,6 +12,7 @@
 #include "model.h"
 
 #define TIMEOUT_MILLISECONDS 10000
+#define SCALE_TOLERANCE 0.01 /* About one step of a signed byte. */
 
 typedef struct {
     kp_device_group_t device;
@@ -34,6 +35,19 @@ static uint32_t node_of(const kp_single_model_descriptor_t *model, const char *n
     return position;
 }
 
+/* The device only shifts the pixels. The compiled model's own scale must do the rest of the normalisation. */
+static void check_scale(Workspace *work, const kp_tensor_descriptor_t *node, const char *path) {
+    kp_quantization_parameters_v1_t parameters = node->quantization_parameters.quantization_parameters_data.v1;
+    for (uint32_t i = 0; i < parameters.quantized_fixed_point_descriptor_num; i++) {
+        const kp_quantized_fixed_point_descriptor_t *each = &parameters.quantized_fixed_point_descriptor[i];
+        double scale = each->scale.scale_float32;
+        if (each->scale_dtype != KP_DTYPE_FLOAT32 || fabs(ldexp(scale, each->radix - INPUT_RADIX) - 1) > SCALE_TOLERANCE)
+            work_fail(work, "%s takes its input with scale %g and radix %d, and the device gives scale 1 and radix %d.\n"
+                      "  Compile it again. Prepare the calibration pictures as the manifest says, with some black and some "
+                      "white in them.", path, scale, (int)each->radix, INPUT_RADIX);
+    }
+}
+
 static void open_network(Workspace *work, void *state, const Stage *stage, const char *path) {
     Network *network = state;
     int any_port = 0, code = KP_SUCCESS;
@@ -49,6 +63,7 @@ static void open_network(Workspace *work, void *state, const Stage *stage, const
     if (network->file.num_models != 1 || model->input_nodes_num != stage->input_count ||
         model->output_nodes_num != stage->output_count || stage->input_count > KP_MAX_INPUT_NODE_COUNT)
         work_fail(work, "%s is not the model that this program was written for. Compile the bundle's file alone.", path);
+    for (uint32_t i = 0; i < model->input_nodes_num; i++) check_scale(work, &model->input_nodes[i], path);
     for (uint32_t i = 0; i < stage->output_count; i++) network->nodes[i] = node_of(model, stage->outputs[i].name, i);
 }
 

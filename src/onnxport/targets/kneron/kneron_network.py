@@ -16,6 +16,7 @@ import kp
 import numpy as np
 
 TIMEOUT_MILLISECONDS = 10000
+SCALE_TOLERANCE = 0.01  # About one step of a signed byte.
 
 
 @contextmanager
@@ -26,6 +27,17 @@ def explained() -> Iterator[None]:
         raise RuntimeError(f"The device cannot load or run the model. Kneron PLUS says:\n  {error}") from None
 
 
+def check_scale(node: Any, radix: int, path: Path) -> None:
+    """The device only shifts the pixels. The compiled model's own scale must do the rest of the normalisation."""
+    for each in node.quantization_parameters.v1.quantized_fixed_point_descriptor_list:
+        if abs(each.scale.value * 2.0 ** (each.radix - radix) - 1) > SCALE_TOLERANCE:
+            raise RuntimeError(
+                f"{path} takes its input with scale {each.scale.value:g} and radix {each.radix}, and the device gives "
+                f"scale 1 and radix {radix}.\n  Compile it again. Prepare the calibration pictures as the manifest "
+                "says, with some black and some white in them."
+            )
+
+
 class Network:
     def __init__(
         self,
@@ -33,6 +45,7 @@ class Network:
         inputs: list[str],
         outputs: list[str],
         normalize_mode: str,
+        input_radix: int,
         output_order: str,
         shapes: list[list[int]],
     ) -> None:
@@ -46,6 +59,8 @@ class Network:
         names = [node.name for node in models[0].output_nodes]
         if len(models) != 1 or len(names) != len(outputs):
             raise RuntimeError(f"{path} is not the model of this program. Compile the bundle's file alone.")
+        for node in models[0].input_nodes:
+            check_scale(node, input_radix, path)
         # The compiler may reorder the outputs. Where it has also dropped their names, only the order is left.
         self.nodes = [names.index(name) if name in names else at for at, name in enumerate(outputs)]
         self.model_id, self.shapes = models[0].id, shapes

@@ -32,6 +32,8 @@ from onnxport.targets.libspconv.int8 import with_int8
 from onnxport.targets.libspconv.rewrite import USE_ONNX
 
 _HEADROOM = 1.5
+_GROWTH = 2
+"""Sites for each voxel, where no sample shows it. A KITTI frame has 1.55 after its first strided convolution."""
 _NOT_RUN = "libspconv itself did not run: onnxport's own executor read the file as NVIDIA's parser does, on the CPU."
 _SIMULATED = "Its int8 is a simulation, which rounds inputs and weights to the ranges in the file."
 
@@ -85,8 +87,8 @@ def _write_backbone(model: Model, job: Job, folder: Path, quantize: Callable[[Ne
     written = file.network(network.grid)
     for refusal in grouped(list(refused_transposes(file))):
         raise RunError(refusal)
-    for warning in grouped(list(missing_kernels(file))):
-        job.warn(warning)
+    for reason in grouped(list(missing_kernels(file))):
+        job.doubt(reason)
     job.warn(_NOT_RUN)
 
     advice = [f"Give the engine the grid {list(network.grid)}, and {COORDS} as its indices: they are no graph input."]
@@ -141,14 +143,17 @@ def _refuse_overflow(network: Network) -> None:
 
 def _output_bound(most_sites: int | None, max_voxels: int, job: Job) -> int:
     """Sites can multiply at a strided convolution, so the voxel limit alone is no bound."""
-    needed = -(-int(_HEADROOM * (most_sites or 0)) // 1000) * 1000
+    needed = -(-int(_GROWTH * max_voxels if most_sites is None else _HEADROOM * most_sites) // 1000) * 1000
     bound = job.options.output_bound or max(LEAST_BOUND, max_voxels, needed)
     if most_sites is None and not job.options.output_bound:
         job.warn(
             f"output_bound is {bound:,}, which was not measured on a real frame. Give a dense frame with --samples."
         )
     elif most_sites and most_sites > bound:
-        job.warn(f"A sample has {most_sites:,} active voxels in one layer, and --output-bound {bound} truncates them.")
+        job.doubt(
+            f"A sample has {most_sites:,} active voxels in one layer, and --output-bound {bound} truncates them. "
+            "Raise it, or leave it out."
+        )
     return bound
 
 
@@ -184,7 +189,12 @@ def _write_demo_files(executor: Executor, frame: Tensors, model: Path) -> None:
 def candidate(folder: Path, stages: Mapping[str, Interface], grid: Grid, precision: Precision, job: Job) -> Candidate:
     """The first of the stages is the backbone."""
     backbone, *heads = stages
-    runners = [libspconv_runner(folder / backbone, grid, job.warn, int8=precision == "int8")]
+
+    def report_loss(message: str) -> None:
+        job.warn(message)  # It explains a failure too, and `run` has no verdict.
+        job.doubt(message)
+
+    runners = [libspconv_runner(folder / backbone, grid, report_loss, int8=precision == "int8")]
     runners += [ort_runner(folder / file, optimize=True) for file in heads]
     note = " ".join([_NOT_RUN, *[_SIMULATED] * (precision == "int8"), *[_NO_TENSORRT] * bool(heads)])
     runner = chain(list(zip(runners, stages.values(), strict=True)))

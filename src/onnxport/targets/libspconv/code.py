@@ -10,14 +10,16 @@ from onnxport.targets.libspconv.build import Details
 from onnxport.targets.onnx_file import onnxruntime_in_c
 
 _MAKEFILE = """
-# The folder libraries/3DSparseConvolution of NVIDIA's Lidar_AI_Solution. Its parser needs protobuf.
+# The folder libraries/3DSparseConvolution of NVIDIA's Lidar_AI_Solution. Its parser needs protobuf 3.21.
+# With another version, first run: bash $(SPCONV)/src/onnx/make_pb.sh
 SPCONV ?= 3DSparseConvolution
 SPCONV_LIB ?= $(SPCONV)/libspconv/lib/aarch64_cuda12.8
 CUDA_HOME ?= /usr/local/cuda
 CXXFLAGS ?= -O2
 SPCONV_FLAGS = -std=c++14 -I. -isystem $(SPCONV)/src -isystem $(SPCONV)/libspconv/include -isystem $(CUDA_HOME)/include
 RUNTIME_FILES += onnx-parser.o onnx-ml.pb.o onnx-operators-ml.pb.o
-RUNTIME_LIBS += -L$(SPCONV_LIB) -lspconv -L$(CUDA_HOME)/lib64 -lcudart -lprotobuf -lstdc++ -pthread
+RUNTIME_LIBS += -L$(SPCONV_LIB) -Wl,-rpath,$(abspath $(SPCONV_LIB)) -lspconv
+RUNTIME_LIBS += -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(abspath $(CUDA_HOME))/lib64 -lcudart -lprotobuf -lstdc++ -pthread
 vpath %.cpp $(SPCONV)/src $(SPCONV)/src/onnx
 libspconv_network.o: bundle.h
 %.o: %.cpp
@@ -42,6 +44,7 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
         "libspconv 1.3",
         _MAKEFILE,
         settings | {"channels": step.channels} | {f"grid_{axis}": size for axis, size in enumerate(grid)},
+        "Unless `protoc --version` gives 3.21, first run src/onnx/make_pb.sh in NVIDIA's 3DSparseConvolution. "
         "This program needs an NVIDIA GPU, and has not run on one.",
     )
 

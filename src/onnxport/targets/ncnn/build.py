@@ -38,7 +38,10 @@ def build_bundle(
         model, job, folder, partial(_convert, file=param.name, precision=precision, job=job)
     )
     for complaint in complaints:
-        job.warn(f'pnnx could not convert something, and went on: "{complaint}".')
+        job.doubt(
+            f'pnnx could not convert something, and went on: "{complaint}". Other inputs may show the difference. '
+            "Replace that operator in the model, or end the graph before it with --outputs."
+        )
     interface, weights = _ncnn_interface(model), weights_file(param.name)
     candidates = [ncnn_candidate(param, interface, details, precision, job)]
     return Built(

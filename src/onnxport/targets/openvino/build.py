@@ -92,7 +92,7 @@ def _build(
     log.info("Quantising with NNCF" if uses_nncf else "Converting with OpenVINO")
     details = converted(model, job, folder, convert)
     if precision == "fp16":
-        _warn_of_overflow(model, calibration, job)
+        _doubt_overflow(model, calibration, job)
     advice = [
         f"Keep {weights.name} beside {xml.name}: it holds the weights.",
         f"Give compile_model the config {_CONFIG}. Without it, some processors compute in bf16.",
@@ -112,13 +112,13 @@ def _build(
     )
 
 
-def _warn_of_overflow(model: Model, samples: Sequence[Sample], job: Job) -> None:
+def _doubt_overflow(model: Model, samples: Sequence[Sample], job: Job) -> None:
     """The CPU plugin computes fp16 weights in fp32, so the check cannot show it."""
     ranges = measure_ranges(model.onnx, model.interface().inputs, samples, job) if samples else {}
     if name := next((name for name, largest in ranges.items() if largest > _LARGEST_HALF), None):
-        job.warn(
+        job.doubt(
             f"The tensor {name!r} reaches {ranges[name]:.3g}, which fp16 cannot hold. Intel's GPUs and NPUs compute "
-            "in fp16, so run this model on the CPU, or on a GPU with INFERENCE_PRECISION_HINT set to f32."
+            "in fp16. Use --precision fp32, and run the model on the CPU or a GPU."
         )
 
 

@@ -1,6 +1,6 @@
 """Qualcomm's chips, and the number formats of their NPU (the Hexagon tensor processor, HTP)."""
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, did_you_mean
 
 PRECISIONS = ("fp16", "w8a16", "w8a8")
 SOC_MODELS = {
@@ -34,6 +34,6 @@ def find_chip(chip: str | None) -> str:
     if chip not in CHIPS:
         raise OnnxportError(
             f"--chip {chip}: that is not one of the Qualcomm chips that onnxport builds for.",
-            f"Did you mean {nearest(chip, CHIPS, 1)[0]}? Name one of: {known}",
+            did_you_mean(chip, CHIPS, f"Name one of: {known}"),
         )
     return chip

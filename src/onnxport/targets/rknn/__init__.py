@@ -23,7 +23,7 @@ from onnxport.targets.rknn.code import CODE
 from onnxport.targets.rknn.compiler import Compiler
 from onnxport.targets.rknn.cost import cost_of
 from onnxport.targets.rknn.details import QUANTIZERS, Details, onnx_file, onnx_stages
-from onnxport.targets.rknn.findings import findings_of
+from onnxport.targets.rknn.findings import findings_of, raise_doubts
 from onnxport.targets.rknn.inputs import noise_dataset
 from onnxport.targets.rknn.rebuild import rebuild
 from onnxport.targets.rknn.rewriting import NEWEST_OPSET, passes
@@ -70,6 +70,7 @@ def _check(path: Path, job: Job) -> Findings:
 
 
 def _reopen(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
+    raise_doubts(manifest.target.details(Details), job)
     return [chain_candidate(folder, onnx_stages(manifest), onnx_file(str(manifest.target.file)))]
 
 

@@ -17,12 +17,12 @@ from onnxport.passes.precision.ranges import feeds_of, joins_tensors, measure_ra
 from onnxport.processing import run_calls
 from onnxport.targets.onnx_file import chain_candidate
 from onnxport.targets.rknn.calibration import add_fingerprint, calibration_inputs, write_calibration
-from onnxport.targets.rknn.chips import FORMATS, FP16_CHIPS, LITE_CHIPS, runtime_library
+from onnxport.targets.rknn.chips import FORMATS, FP16_CHIPS, LITE_CHIPS, runtime_advice
 from onnxport.targets.rknn.compiler import Compiler
 from onnxport.targets.rknn.cost import Compiled, cost_of
 from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer, calibration_file, onnx_file
 from onnxport.targets.rknn.environment import PACKAGE
-from onnxport.targets.rknn.findings import warn_of_findings
+from onnxport.targets.rknn.findings import report_findings
 from onnxport.targets.rknn.toolkit import LOG_NAME, simulated
 
 _MOST_CALIBRATION_VALUES = 1 << 28
@@ -70,7 +70,7 @@ class Builder:
             details.layers += part.layers
             details.cpu_operators[:0], details.compiler_errors[:0] = part.cpu_operators, part.compiler_errors
             details.disabled_rules = [*dict.fromkeys([*part.disabled_rules, *details.disabled_rules])]
-        warn_of_findings(details, job)
+        report_findings(details, job)
 
         sources = {onnx_file(stage.file): stage.onnx for stage in self._stages}
         is_int8 = bool(quantizer) or details.source_scales
@@ -97,8 +97,7 @@ class Builder:
             advice.append(_FLOAT_OUTPUTS if details.chip in LITE_CHIPS else _ZERO_COPY.format(chip=details.chip))
             in_fp16 = [stage for stage, part in zip(self._stages, parts, strict=False) if not part.calibration]
             advice += [f"{stage.file} stays in fp16." for stage in in_fp16]
-        library = runtime_library(details.chip)
-        advice.append(f"The board needs a runtime (lib{library}) that reads files of toolkit {main.toolkit.version}.")
+        advice.append(runtime_advice(details.chip, main.toolkit.version))
         for name in filter(None, (part.calibration for part in (*parts, details))):
             advice.append(f"{name} holds your calibration samples, for `run` and `eval`. The board does not need it.")
         return advice

@@ -15,6 +15,8 @@ _NOT_LAYERS = ("InputOperator", "OutputOperator")
 _ERROR = re.compile(r"^E (?:RKNN: \[[\d:.]+\] )?(.+)", re.MULTILINE)
 # Builds that succeed print the first of these too.
 _NO_CAUSE = ("Unkown op target", "rknn-toolkit2 version", "Traceback (most recent call last)", "=====")
+# The toolkit stops applying a rewrite that goes round in a circle. The simulator runs the graph that is left.
+_CIRCLING_RULE = "may fall into an infinite loop"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class Layer:
 class CompilerError:
     message: str
     count: int
+    node: str | None = None
+    """The first that brings errors, as a sentence names it."""
+    remedy: str | None = None
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,8 @@ def compiler_errors(log: str) -> list[CompilerError]:
     """Those of a build that went on and succeeded. Lines that differ only in their figures count as one kind."""
     kinds: dict[str, list[str]] = {}
     for line in _errors(log):
-        kinds.setdefault(re.sub(r"0x[\da-f]+|\d+", "", line), []).append(line)
+        if _CIRCLING_RULE not in line:
+            kinds.setdefault(re.sub(r"0x[\da-f]+|\d+", "", line), []).append(line)
     return [CompilerError(lines[0][:300], len(lines)) for lines in kinds.values()]
 
 

@@ -1,6 +1,6 @@
 """Rockchip's chips: their number formats, and the operators that their runtime can run on the CPU."""
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, did_you_mean
 
 FORMATS = {
     "rk2118": ("fp16",),
@@ -14,6 +14,8 @@ FP16_CHIPS = tuple(chip for chip in CHIPS if "fp16" in FORMATS[chip])
 INT8_ONLY_CHIPS = tuple(chip for chip in CHIPS if chip not in FP16_CHIPS)
 LITE_CHIPS = ("rk3562", "rk3566", "rk3568", "rk3576", "rk3588", "rv1126b")
 """Those that rknn-toolkit-lite2 runs on. The others have only the zero-copy calls of the C API."""
+_OLDER_CHIPS = ("rk1806", "rk1808", "rk3399pro", "rv1109", "rv1126")
+"""The rv1126b has another NPU than the rv1126."""
 
 # From chapter 4 of Rockchip's "RKNN Compiler Support Operator List", in the spelling of the build log.
 CPU_LIST_VERSION = "2.3.2"
@@ -39,6 +41,13 @@ def runtime_library(chip: str) -> str:
     return "rknnmrt" if chip in INT8_ONLY_CHIPS else "rknnrt"
 
 
+def runtime_advice(chip: str, toolkit_version: str) -> str:
+    return (
+        f"The board needs lib{runtime_library(chip)}.so {toolkit_version} or newer. pip does not update it: "
+        "copy it from rknpu2/runtime in Rockchip's rknn-toolkit2."
+    )
+
+
 def cpu_operators(chip: str) -> frozenset[str]:
     if chip == "rk2118":
         return frozenset()
@@ -52,10 +61,16 @@ def find_chip(chip: str | None) -> str:
         raise OnnxportError(
             f"--chip {chip}: an export is for one chip.", "Name one. `onnxport check` compares several."
         )
+    if chip in _OLDER_CHIPS:
+        raise OnnxportError(
+            f"--chip {chip}: that chip has an older NPU, which cannot load the files of rknn-toolkit2.",
+            "It needs Rockchip's older rknn-toolkit (version 1), which onnxport does not drive. "
+            "Export with --to onnx, and convert that file with it.",
+        )
     if chip not in CHIPS:
         raise OnnxportError(
             f"--chip {chip}: rknn-toolkit2 knows no such chip.",
-            f"Did you mean {nearest(chip, CHIPS, 1)[0]}? It knows: {', '.join(CHIPS)}",
+            did_you_mean(chip, CHIPS, f"It knows: {', '.join(CHIPS)}"),
         )
     return chip
 

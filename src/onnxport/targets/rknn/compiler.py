@@ -1,7 +1,9 @@
 """One graph through the toolkit, with what its log says of the result."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -12,16 +14,17 @@ from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.progress import log
 from onnxport.formats.onnx import write_onnx
+from onnxport.passes.graph import node_text
 from onnxport.passes.precision.formats import quantized_operators
 from onnxport.processing import Array
 from onnxport.runtimes.worker import WorkerTimedOut
-from onnxport.targets.rknn.build_log import SPLITTING_RULE, compiler_errors, layers, split_convolution
+from onnxport.targets.rknn.build_log import SPLITTING_RULE, CompilerError, compiler_errors, layers, split_convolution
 from onnxport.targets.rknn.cost import Compiled
 from onnxport.targets.rknn.details import Details, Quantizer, onnx_file
 from onnxport.targets.rknn.inputs import device_interface, noise_dataset, normalization_config
 from onnxport.targets.rknn.settings import toolkit_settings
 from onnxport.targets.rknn.toolkit import Toolkit, tensor_names
-from onnxport.targets.shared.bisection import with_node
+from onnxport.targets.shared.bisection import first_failing_node, remedy_for, with_node
 
 
 class Compiler:
@@ -32,6 +35,7 @@ class Compiler:
         self.device = device_interface(model.interface())
         self._settings = toolkit_settings(job.options.toolkit_option)
         self._explained: dict[bool, RunError] = {}
+        self._causes: dict[bool, tuple[ir.Node, list[str] | None] | None] = {}
         self._hopeless: dict[tuple[str, ...], RunError] = {}
         """By number formats: a node that stopped one recipe stops the next one too."""
 
@@ -69,21 +73,38 @@ class Compiler:
         build_log = toolkit.last_log
         placed = layers(build_log)
         details.layers, details.cpu_operators = len(placed), [layer for layer in placed if layer.device != "NPU"]
-        details.compiler_errors = compiler_errors(build_log)
+        details.compiler_errors = self._located(compiler_errors(build_log), dataset is not None)
         return details, Compiled(path, self.model.onnx, build_log)
 
     def _explain(self, error: RunError, quantized: bool) -> RunError:
         if quantized in self._explained:
             return self._explained[quantized]
-        toolkit, config = Toolkit(self._job), {**self._settings, "target_platform": self._chip}
-
-        def build(part: ir.Model) -> None:
-            path = Path(mkdtemp(dir=self._job.scratch), "part.onnx")
-            write_onnx(part, path)
-            toolkit.build(path, path.with_suffix(".rknn"), config, noise_dataset(Model.of(part)) if quantized else None)
-
-        found = with_node(error, self.model, build)
+        found = with_node(error, self.model, partial(self._build_part, Toolkit(self._job), quantized))
         return found if found is error else self._explained.setdefault(quantized, found)
+
+    def _located(self, errors: list[CompilerError], quantized: bool) -> list[CompilerError]:
+        """The log names no layer, so beginnings of the graph are built until one has errors."""
+        if errors and quantized not in self._causes:
+            toolkit = Toolkit(self._job)
+
+            def build_cleanly(part: ir.Model) -> None:
+                with suppress(RunError):  # A part that does not build at all says nothing about these errors.
+                    self._build_part(toolkit, quantized, part)
+                if compiler_errors(toolkit.last_log):
+                    raise RunError("The compiler logged errors.")
+
+            self._causes[quantized] = first_failing_node(self.model, build_cleanly)
+        if not errors or (cause := self._causes[quantized]) is None:
+            return errors
+        return [replace(errors[0], node=node_text(cause[0]), remedy=remedy_for(cause[1])), *errors[1:]]
+
+    def _build_part(self, toolkit: Toolkit, quantized: bool, part: ir.Model) -> None:
+        path, config = (
+            Path(mkdtemp(dir=self._job.scratch), "part.onnx"),
+            {**self._settings, "target_platform": self._chip},
+        )
+        write_onnx(part, path)
+        toolkit.build(path, path.with_suffix(".rknn"), config, noise_dataset(Model.of(part)) if quantized else None)
 
     def _check_tensor_order(self, path: Path) -> None:
         """The device binds tensors by position, and the simulator does not read the file."""

@@ -3,10 +3,58 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.passes.constants import array_of, attribute, operand, static_shape
+from onnxport.passes.constants import array_of, attribute, input_of, operand, static_shape
 from onnxport.passes.editor import Editor, Rule, attributes_of
 from onnxport.passes.graph import is_op
+from onnxport.passes.long_conv import along_rows, fold_strides
 from onnxport.passes.simplify.pad import pad_amounts, pads_with_zeros
+
+_MOST_STRIDE, _MOST_WIDTH, _MOST_WHOLE_KERNEL = 7, 8192, 16
+_MOST_RESIZE_FACTOR = 8
+
+
+def _is_sliced_too_wide(conv: ir.Node) -> bool:
+    """The toolkit cuts a long kernel into slices of the input, and the register for a slice's width has 13 bits."""
+    shape, weight = static_shape(operand(conv)), static_shape(operand(conv, 1))
+    return bool(shape and weight and shape[-1] > _MOST_WIDTH and weight[-1] > _MOST_WHOLE_KERNEL)
+
+
+def _stride_as_reshape(conv: ir.Node, editor: Editor) -> bool:
+    """The register for a stride has 3 bits. The toolkit gets round that for a picture's patches, but not always."""
+    strides, weight = attribute(conv, "strides", []), static_shape(operand(conv, 1)) or []
+    if len(strides) == 2 and weight[2:] == strides and min(strides) > 1:
+        return False
+    limits = [_MOST_STRIDE] * len(strides)
+    if strides and _is_sliced_too_wide(conv):
+        limits[-1] = 1
+    return fold_strides(conv, [axis for axis, stride in enumerate(strides) if stride > limits[axis]], editor)
+
+
+def _long_conv_along_rows(conv: ir.Node, editor: Editor) -> bool:
+    return _is_sliced_too_wide(conv) and along_rows(conv, editor)
+
+
+def _repeat_in_steps(resize: ir.Node, editor: Editor) -> bool:
+    """A pillar encoder repeats each column once for each point, and the NPU's Resize is for factors up to 8."""
+    before, after = static_shape(operand(resize)), static_shape(resize.outputs[0])
+    modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    if attribute(resize, "mode", "nearest") != "nearest" or any(attribute(resize, key) != modes[key] for key in modes):
+        return False
+    if not before or not after or not all(before + after) or before[:-1] != after[:-1] or after[-1] % before[-1]:
+        return False
+    left, factors = after[-1] // before[-1], []
+    if (scales := array_of(input_of(resize, 2))) is None or scales.tolist() != [1] * (len(before) - 1) + [left]:
+        return False
+    while factor := next((each for each in range(_MOST_RESIZE_FACTOR, 1, -1) if left % each == 0), None):
+        left //= factor
+        factors.append(factor)
+    if left > 1 or len(factors) < 2:
+        return False
+    data = operand(resize)
+    for factor in factors:
+        step = np.array([*scales[:-1], factor], np.float32)
+        data = editor.add(resize, "Resize", data, np.array([], np.float32), step, **modes)
+    return editor.become_producer_of(resize, data)
 
 
 def _square_as_power(node: ir.Node, editor: Editor) -> bool:
@@ -59,6 +107,9 @@ def _integer_times_zero(node: ir.Node, editor: Editor) -> bool:
 
 INTEGER_TIMES_ZERO = Rule("times-zero", ("Mul",), _integer_times_zero, "made {} product(s) with 0 into constants")
 QUIRKS = (
+    Rule("stride-as-reshape", ("Conv",), _stride_as_reshape, "turned the stride of {} Conv into a reshape"),
+    Rule("conv-along-rows", ("Conv",), _long_conv_along_rows, "{} long Conv now run(s) along the rows"),
+    Rule("repeat-in-steps", ("Resize",), _repeat_in_steps, "split {} Resize into smaller factors"),
     Rule("square-as-power", ("Mul",), _square_as_power, "{} squared matrix product(s) now use Pow"),
     Rule("pad-into-pool", ("AveragePool",), _pad_into_pool, "folded {} Pad into AveragePool"),
     Rule("plain-recurrent", ("LSTM", "GRU", "RNN"), _plain_recurrent, "wrote {} recurrent layer(s) in the plain form"),

@@ -64,7 +64,9 @@ def _compare_with_the_export(toolkit: Toolkit, calibration: Path, inputs: int, j
     pairs = zip(fingerprint(calibration, len(now)), now, strict=True)
     error = max(rms(distance(a, b)) / (rms(finite(a)) or 1) if a.shape == b.shape else math.inf for a, b in pairs)
     if error > _SAME:
-        job.warn(
+        difference = (
             f"The build in the simulator is not quite that of the export: their outputs differ by {error:.2g} "
             "(relative L2). Another processor can round the calibration differently."
         )
+        job.warn(difference)  # `run` and `eval` have no verdict.
+        job.doubt(difference)

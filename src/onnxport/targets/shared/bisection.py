@@ -48,9 +48,9 @@ NOTE_SOURCE_TENSORS = Pass("note-source-tensors", _note_source_tensors)
 
 def with_node(error: RunError, model: Model, build: Callable[[ir.Model], object]) -> RunError:
     """The error of a build, with the first node that causes it and a cut that builds, where those can be found."""
-    if not _succeeds(build, _one_relu()) or (found := _search(model, build)) is None:
+    if not _succeeds(build, _one_relu()) or (found := first_failing_node(model, build)) is None:
         return error
-    return RunError(f"The build fails at {node_text(found[0])}. {error.message}", _remedy(found[1]), log=error.log)
+    return RunError(f"The build fails at {node_text(found[0])}. {error.message}", remedy_for(found[1]), log=error.log)
 
 
 def _succeeds(build: Callable[[ir.Model], object], part: ir.Model) -> bool:
@@ -61,7 +61,7 @@ def _succeeds(build: Callable[[ir.Model], object], part: ir.Model) -> bool:
     return True
 
 
-def _search(model: Model, build: Callable[[ir.Model], object]) -> tuple[ir.Node, list[str] | None] | None:
+def first_failing_node(model: Model, build: Callable[[ir.Model], object]) -> tuple[ir.Node, list[str] | None] | None:
     """The first node with which `build` raises, and the tensors at which to end the graph before it."""
     onnx = model.onnx.clone()
     infer_shapes(onnx)
@@ -97,8 +97,8 @@ def first_wrong_node(
         for name in (name for name in expected if _differ(expected[name], actual[name], _WRONG[precision])):
             raise RunError(name)
 
-    found = None if _succeeds(compare, model.onnx) else _search(model, compare)
-    return f"Its answers first differ at {node_text(found[0])}. {_remedy(found[1])}" if found else None
+    found = None if _succeeds(compare, model.onnx) else first_failing_node(model, compare)
+    return f"Its answers first differ at {node_text(found[0])}. {remedy_for(found[1])}" if found else None
 
 
 def _differ(expected: Array, actual: Array, limit: float) -> bool:
@@ -138,7 +138,7 @@ def _one_relu() -> ir.Model:
     )
 
 
-def _remedy(cut: list[str] | None) -> str:
+def remedy_for(cut: list[str] | None) -> str:
     replace = "Replace that operator in the model, and export it again."
     if cut is None:
         return replace

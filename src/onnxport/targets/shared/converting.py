@@ -111,6 +111,9 @@ def trial_build(
         row.precision, row.cost = built.precision or precision, built.cost
     except RunError as error:
         findings.append(Finding(problem=error.message, remedy=error.hint))
+    findings += [
+        Finding(problem=doubt, remedy="An export is inconclusive until that is mended.") for doubt in job.doubts
+    ]
     basis = f"{path.name} went through a trial {row.precision} build. Only an export compares its answers."
     return Findings(target=job.target, basis=basis, findings=findings, chips=[row])
 

@@ -40,9 +40,9 @@ def _check_front_end(speech: Speech, job: Job) -> None:
         )
     for key, usual in _EXPECTED.items():
         if settings[key] not in usual:
-            job.warn(
+            job.doubt(
                 f"The model has {key} = {settings[key]}, and sherpa-onnx's features are made for {usual[0]}. "
-                "That may cost accuracy: compare the transcripts of real recordings with --samples."
+                "That may cost accuracy: measure it on real recordings with --samples and --labels."
             )
 
 

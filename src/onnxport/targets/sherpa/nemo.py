@@ -12,7 +12,7 @@ from onnxport.core.running import Candidate
 from onnxport.formats.speech import Speech, speech_model
 from onnxport.processing import Array
 from onnxport.targets.sherpa.candidates import graph_candidates
-from onnxport.targets.sherpa.family import OLDEST_TRIED, Constructor, Family, Heard, LeastVersion
+from onnxport.targets.sherpa.family import Constructor, Family, Heard, LeastVersion
 from onnxport.targets.sherpa.files import BLANK, HOTWORDS, TOKENS, file_of
 
 
@@ -31,7 +31,7 @@ class NemoFamily(Family):
             )
         if self._speech.streaming:
             return LeastVersion("1.13.5", "Older ones decode a streaming transducer wrongly, and report no error.")
-        return OLDEST_TRIED
+        return LeastVersion("1.12.36", "Older ones look for a large model's weights in the current folder.")
 
     def write_tokens(self, model: Model, folder: Path) -> None:
         vocabulary = speech_model(model).vocabulary

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.core.errors import OnnxportError, did_you_mean
 from onnxport.core.images import as_image
 from onnxport.core.interface import Input, Interface, shape_text
 from onnxport.core.job import Job
@@ -57,10 +57,8 @@ class Wish:
         families = ALIASES.get(words[0], [words[0]]) if words and words[0] not in _ALL_COLUMNS else []
         columns = words[1:] if families else words
         if families and families[0] not in FAMILIES:
-            likely = nearest(words[0], FAMILIES, 1)[0]
-            raise OnnxportError(
-                f"There is no decoder {words[0]!r}.", f"Did you mean {likely}? There are: {', '.join(FAMILIES)}"
-            )
+            hint = did_you_mean(words[0], FAMILIES, f"There are: {', '.join(FAMILIES)}")
+            raise OnnxportError(f"There is no decoder {words[0]!r}.", hint)
         if unknown := [word for word in columns if word not in _ALL_COLUMNS]:
             raise OnnxportError(
                 f"--decoder {text}: there is no column called {unknown[0]!r}.", f"There are: {', '.join(_ALL_COLUMNS)}"

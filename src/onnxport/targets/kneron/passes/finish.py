@@ -16,7 +16,7 @@ def _finish(model: Model, job: Job) -> str | None:
         seen.add(node.name)
     infer_shapes(model.onnx)
     if unknown := [v.name for node in model.onnx.graph for v in node.outputs if v.name and static_shape(v) is None]:
-        job.warn(
+        job.doubt(
             f"{len(unknown)} tensor(s) have no fixed shape, starting with {unknown[0]!r}. Kneron's compiler needs one."
         )
     return f"named {named} node(s)" if named else None
