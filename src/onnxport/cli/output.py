@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
@@ -55,6 +55,9 @@ def reporting(command: Callable[..., Outcome]) -> Callable[..., None]:
                 system_errors_explained(),
             ):
                 outcome = command(**arguments)
+            # An error that escaped from here would exit with 1, which means `failed`.
+            with system_errors_explained():
+                _print(outcome, errors, as_json, quiet, verbose)
         except (Exception, KeyboardInterrupt) as error:
             # A library that is interrupted may raise an error of its own in its place.
             if interrupts or isinstance(error, KeyboardInterrupt):
@@ -64,26 +67,45 @@ def reporting(command: Callable[..., Outcome]) -> Callable[..., None]:
             traceback.print_exc()
             bug = OnnxportError(f"This is a bug in onnxport: {error!r}", "Please report it with the lines above.")
             _fail(errors, bug, as_json, INTERNAL_ERROR)
-        if as_json:
-            click.echo(json.dumps(outcome.data, indent=2))
-        elif not quiet or outcome.exit_code:
-            outcome.show(console := errors if quiet else _console(sys.stdout))
-            if verbose and outcome.show_details:
-                outcome.show_details(console)
-        if outcome.afterwards:
-            outcome.afterwards(errors)
-        sys.exit(outcome.exit_code)
+        _exit(outcome.exit_code)
 
     return run
+
+
+def _print(outcome: Outcome, errors: "Console", as_json: bool, quiet: bool, verbose: bool) -> None:
+    if as_json:
+        with suppress(BrokenPipeError):
+            click.echo(json.dumps(outcome.data, indent=2))
+    elif not quiet or outcome.exit_code:
+        outcome.show(console := errors if quiet else _console(sys.stdout))
+        if verbose and outcome.show_details:
+            outcome.show_details(console)
+    if outcome.afterwards:
+        outcome.afterwards(errors)
+
+
+def _exit(code: int) -> NoReturn:
+    """Python would change the code if it could not flush a stream, so what cannot be written is dropped."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(code)
 
 
 def _console(stream: TextIO) -> "Console":
     """Under NO_COLOR it writes as it does to a pipe. Left to itself, Rich would keep bold text and the spinner."""
     from rich.console import Console
 
+    class PipeConsole(Console):
+        def on_broken_pipe(self) -> None:
+            """A reader such as `head` has seen enough. Rich would exit with 1."""
+            self.quiet = True
+
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="backslashreplace")  # The terminal's encoding may lack the letters of a name.
-    return Console(stderr=stream is sys.stderr, force_terminal=False if os.environ.get("NO_COLOR") else None)
+    return PipeConsole(stderr=stream is sys.stderr, force_terminal=False if os.environ.get("NO_COLOR") else None)
 
 
 @contextmanager
@@ -108,10 +130,11 @@ def _interruptible(interrupts: list[float]) -> Iterator[None]:
 def _fail(console: "Console", error: OnnxportError, as_json: bool, code: int) -> NoReturn:
     from onnxport.report.terminal import say
 
-    say(console, ("error: ", "bold red"), str(error))
-    if as_json:
-        click.echo(json.dumps({"error": error.message, "hint": error.hint}))
-    sys.exit(code)
+    with suppress(OSError):  # The stream itself may be what failed.
+        say(console, ("error: ", "bold red"), str(error))
+        if as_json:
+            click.echo(json.dumps({"error": error.message, "hint": error.hint}))
+    _exit(code)
 
 
 class _Progress(logging.Handler):

@@ -1,10 +1,7 @@
 """`onnxport run`: each result in a few figures and words, and as files."""
 
-import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from onnxport.bundles import open_manifest
@@ -12,11 +9,11 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Output
 from onnxport.core.options import Options
 from onnxport.core.running import Tensors
-from onnxport.formats.npy import write_npy
+from onnxport.inference.result_folder import ResultFolder
 from onnxport.inference.session import Session
 from onnxport.processing import Array
 from onnxport.tasks import FALLBACK, likely_tasks, task_with_measure
-from onnxport.tasks.base import Json, Result, ResultFile, Summary, Task, first_few, json_number, number_text
+from onnxport.tasks.base import Json, Result, Summary, Task, first_few, json_number, number_text
 from onnxport.tasks.graphs import after_steps
 
 _MOST_VALUES = 4096
@@ -40,7 +37,7 @@ def run_inputs(
     for path in inputs:
         if out and out.resolve().is_relative_to(path.resolve()):
             raise OnnxportError(f"Results in {out} would be among the inputs in {path}.", "Choose another folder.")
-    session, writer = Session(folder, open_manifest(folder), options), _Writer(out, inputs) if out else None
+    session, writer = Session(folder, open_manifest(folder), options), ResultFolder(out, inputs) if out else None
     results, lines, first = list[Json](), list[list[str]](), Tensors()
     try:
         for sample in session.samples(inputs):
@@ -96,33 +93,3 @@ def _values(value: Array) -> Summary:
         return Summary(figures, f"{text}, from {number_text(figures['min'])} to {number_text(figures['max'])}")
     figures["values"] = [json_number(v) if isinstance(v, float) else v for v in value.ravel().tolist()]
     return Summary(figures, f"{text} = {first_few([*map(number_text, figures['values'][:6])])}")
-
-
-class _Writer:
-    """Names each file after its input and its output. No two get one name, and none gets that of an input."""
-
-    def __init__(self, folder: Path, inputs: Sequence[Path]) -> None:
-        self._folder = folder
-        self._taken = {str(path.resolve()).casefold() for path in inputs}
-
-    def write(self, result: Result, files: list[ResultFile]) -> list[str]:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        stem = re.sub(r"\.\w+(?=\[\d+]$|$)", "", result.name.rpartition("/")[2])
-        arrays = {key: value.astype(str) if value.dtype == object else value for key, value in result.outputs.items()}
-        written = []
-        for file in [
-            *(ResultFile(key, ".npy", partial(write_npy, array=value)) for key, value in arrays.items()),
-            *files,
-        ]:
-            file.write(path := self._free_path(stem, file))
-            written.append(os.fspath(path))
-        return written
-
-    def _free_path(self, stem: str, file: ResultFile) -> Path:
-        name, number = ".".join(re.sub(r"[^\w.+-]+", "_", text).strip("._")[:100] for text in (stem, file.part)), 1
-        (folder := self._folder / file.folder).mkdir(exist_ok=True)
-        path = folder / f"{name}{file.suffix}"
-        while (key := str(path.resolve()).casefold()) in self._taken:
-            path = folder / f"{name}.{(number := number + 1)}{file.suffix}"
-        self._taken.add(key)
-        return path

@@ -1,14 +1,15 @@
 """The last nodes before an output, taken out as a function that can be tried on any rows."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.job import Job
-from onnxport.passes.graph import SHAPE_READERS, data_inputs, is_op, varying_values
+from onnxport.core.traversal import all_nodes, subgraphs
+from onnxport.passes.graph import data_inputs, is_op, varying_values
 from onnxport.passes.observe import scratch_runner
 from onnxport.processing import Array
 
@@ -30,27 +31,34 @@ class Trial:
 
 @dataclass(frozen=True)
 class Tail:
-    """`end` is computed from `start` alone by `nodes`, though they may read other tensors' shapes."""
+    """`end` is computed from `start` alone by `nodes`, though they may read other tensors' shapes and types."""
 
     start: ir.Value
     end: ir.Value
     nodes: tuple[ir.Node, ...]
+    varying: Set[ir.Value] = field(compare=False, repr=False)
+    """The graph's values that depend on what its inputs hold."""
 
     def measured(self) -> list[ir.Value]:
-        """The tensors outside the tail whose shape it reads."""
-        inside = {self.start, *(value for node in self.nodes for value in node.outputs)}
-        found, seen = [], set()
-        pending = [value for node in self.nodes for value in node.inputs]
+        """The varying tensors outside the tail that it needs, for their shape or their type alone."""
+        seen = {self.start, *(value for node in self.nodes for value in node.outputs)}
+        found, pending = [], [value for node in self.nodes for value in _needed_by(node)]
         while pending:
             value = pending.pop()
-            if value is None or value in inside or value in seen or (node := value.producer()) is None:
+            if value in seen:
                 continue
             seen.add(value)
-            if not is_op(node, *SHAPE_READERS):
-                pending += node.inputs
-            elif (read := node.inputs[0]) and read not in inside and not read.is_initializer():
-                found.append(read)
-        return list(dict.fromkeys(found))
+            if value in self.varying:
+                found.append(value)
+            elif (node := value.producer()) is not None:
+                pending += _needed_by(node)
+        return found
+
+
+def _needed_by(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and those of the nodes in its subgraphs."""
+    readers = [node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))]
+    return [value for reader in readers for value in reader.inputs if value is not None]
 
 
 def tails(end: ir.Value) -> Iterator[Tail]:
@@ -68,7 +76,7 @@ def tails(end: ir.Value) -> Iterator[Tail]:
         nodes.append(node)
         open_values = (open_values - set(node.outputs)) | (set(data_inputs(node)) & varying)
         if len(open_values) == 1:
-            yield Tail(next(iter(open_values)), end, tuple(nodes))
+            yield Tail(next(iter(open_values)), end, tuple(nodes), varying)
 
 
 def isolate(tail: Tail, model: ir.Model) -> ir.Model:
