@@ -122,9 +122,10 @@ def _second_fpn(channels, strides):
 
 def mmdet3d_pointpillars():
     """With the legacy encoder, and centres on another grid than the pillars."""
-    encoder = {"type": "PillarFeatureNet", "feat_channels": [16], "with_distance": True}
+    encoder = {"type": "PillarFeatureNet", "feat_channels": [16], "with_distance": True, "voxel_size": [0.2, 0.2, 4]}
     ranges = [[0, -6.4, z, 16, 6.4, z] for z in (-1.7, -0.6)]
     anchors = {"type": "AlignedAnchor3DRangeGenerator", "ranges": ranges, "sizes": [[4.2, 1.8, 1.5], [0.7, 0.7, 1.8]]}
+    anchors["rotations"] = [0, 1.5707963]
     head = {"type": "Anchor3DHead", "num_classes": 2, "in_channels": 32, "feat_channels": 32}
     return {"class_names": ["Car", "Pedestrian"]} | _mmdet3d(
         "",
@@ -140,6 +141,7 @@ def mmdet3d_pointpillars():
 
 def mmdet3d_hard_vfe():
     encoder = {"type": "HardVFE", "feat_channels": [8, 16], "with_cluster_center": True, "with_voxel_center": True}
+    encoder["voxel_size"] = [0.2, 0.2, 4]
     pipeline = [{"type": "LoadPointsFromFile", "load_dim": 5, "use_dim": 5}, {"type": "LoadPointsFromMultiSweeps"}]
     changes = {
         "test_dataloader.dataset.pipeline": pipeline,

@@ -65,7 +65,7 @@ def _check_one(path: Path, target: Target, options: Options) -> Findings:
     assert target.check is not None
     with temporary_job(target.name, options, static_shapes=target.static_shapes) as job:
         findings = target.check(path, job)
-        findings.warnings += job.warnings
+        findings.warnings += [*job.warnings, *job.doubts]
         return findings
 
 

@@ -162,9 +162,10 @@ def test_beams_that_fire_in_turn_are_not_taken_for_more_columns(tmp_path, column
 
 def test_point_columns_settle_a_doubt_and_stay_with_the_bundle(checkpoint, voxels, tmp_path, out):
     firing_order(5, 2).tofile(scan := tmp_path / "scan.bin")
-    assert (
-        "scan.bin may have 5 or 10 columns, and was read as 5. If that is wrong, give --point-columns" in read(scan)[1]
-    )
+    doubt = "scan.bin may have 5 or 10 columns, and was read as 5. Give --point-columns."
+    result = onnxport.export(checkpoint, to="libspconv", out=out, samples=scan, **voxels)
+    assert (result.verdict, result.reason) == ("inconclusive", doubt)
+    assert doubt in json.loads(cli("run", out, scan, "--json").stdout)["warnings"]
     result = onnxport.export(checkpoint, to="libspconv", out=out, samples=scan, point_columns=10, **voxels)
     assert (result.verdict, result.inputs[0].point_columns) == ("passed", 10)
     for flags, columns in [((), 10), (("--point-columns", 5), 5)]:
@@ -190,6 +191,23 @@ def test_a_ring_index_in_place_of_a_time_lag(tmp_path):
         np.save(tmp_path / f"{name}.npy", np.column_stack([SCENE, fifth]))
     assert "ring index" in read(tmp_path / "ring.npy", five)[1]
     assert "ring index" not in read(tmp_path / "ring.npy")[1] + read(tmp_path / "lag.npy", five)[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "is_doubt"),
+    [
+        ({}, False),
+        ({"precision": "fp16"}, False),
+        ({"precision": "int8"}, True),
+        ({"precision": "int8", "point_columns": 5}, False),
+    ],
+)
+def test_a_ring_index_is_a_doubt_where_it_would_calibrate(tmp_path, options, is_doubt):
+    np.save(tmp_path / "ring.npy", np.column_stack([SCENE, np.arange(len(SCENE)) % 32]))
+    port = Input(name="points", preprocess=[KITTI.model_copy(update={"channels": 5})])
+    with temporary_job("", Options.parse({"samples": tmp_path} | options)) as job:
+        assert PointsReader([port], job).given()[0].values
+    assert "ring index" in " ".join(job.doubts if is_doubt else job.warnings)
 
 
 def named_cloud(path, encoding, cloud=SCENE):

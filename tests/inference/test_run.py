@@ -191,3 +191,36 @@ def test_a_dropped_bundle_leaves_nothing_and_a_changed_one_says_so(tmp_path, out
     assert "report.html" in onnxport.load(out).warnings[0]
     gc.collect()
     assert not list((tmp_path / "tmp").iterdir())
+
+
+def test_run_replaces_only_what_it_wrote_itself(face, tmp_path, out):
+    picture, result = tmp_path / "face.png", out / "face.embedding.npy"
+    for pixels in (PIXELS, PIXELS[::-1]):
+        Image.fromarray(pixels).save(picture)
+        run(face, picture, out)
+        assert relative_l2(np.load(result), embedding_of(pixels)) < 1e-5
+    (own := tmp_path / "own").mkdir()
+    for folder in (out, own):
+        (folder / result.name).write_bytes(b"the user's own")
+        before = snapshot(folder)
+        with pytest.raises(OnnxportError, match=r"face.embedding.npy exists, .* not replaced"):
+            run(face, picture, folder)
+        assert snapshot(folder) == before
+        (folder / result.name).rename(folder / "kept")
+        assert run(face, picture, folder)["results"][0]["files"] == [str(folder / result.name)]
+
+
+def test_a_run_that_fails_while_writing_keeps_the_earlier_result(face, tmp_path, out, monkeypatch):
+    def write_half(path, array):
+        path.write_bytes(b"half")
+        raise OSError("full")
+
+    Image.fromarray(PIXELS).save(picture := tmp_path / "face.png")
+    run(face, picture, out)
+    before = snapshot(out)
+    with monkeypatch.context() as patch:
+        patch.setattr("onnxport.inference.result_folder.write_npy", write_half)
+        with pytest.raises(OSError, match="full"):
+            run(face, picture, out)
+    assert snapshot(out) == before
+    assert run(face, picture, out)["results"][0]["files"]

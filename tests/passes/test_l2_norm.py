@@ -136,3 +136,12 @@ def test_every_shared_case_gets_its_answer(data, out):
             answer["scale"],
         )
         assert len(result.outputs) == len(onnxport.inspect(path)["outputs"])
+
+
+@pytest.mark.parametrize("like", ["x", "e", "r"])
+def test_a_constant_that_is_cast_like_another_tensor(tmp_path, out, like):
+    tail = f"r = Relu(e)  n = ReduceL2<axes=[1]>(r)  c = CastLike(tiny, {like})  m = Max(n, c)  y = Div(r, m)"
+    text = f"g (float[N,8] x) => (float[N,16] y) {{ e = MatMul(x, w) {tail} }}"
+    model = save(tmp_path / "m.onnx", text, w=CONSTANTS["w"], tiny=np.float64(1e-6))
+    assert onnxport.export(model, to="onnx", out=out, cut_l2_norm=True).verdict == "passed"
+    assert operators(out / "model.onnx") == ["MatMul", "Relu"]

@@ -253,3 +253,15 @@ def test_the_real_mask_model_is_refused_with_and_without_its_metadata(data, tmp_
         with pytest.raises(OnnxportError, match=f"instance segmentation.*{cause}"):
             onnxport.export(model, to="onnx", out=out, task="segmentation", mean=0, std=255)
         cli("meta", model, "--clear")
+
+
+def test_two_heads_that_fit_the_task_need_outputs(tmp_path, out):
+    text = "g (float[1,16] x) => (float[1,5] a, float[1,5] b) {{ a = MatMul(x, v)  b = {} }}"
+    heads = save(tmp_path / "heads.onnx", text.format("MatMul(x, w)"), v=weights(16, 5), w=weights(16, 5, seed=1))
+    options = {"to": "onnx", "out": out, "task": "classification"}
+    result = onnxport.export(heads, **options)
+    assert (result.verdict, "--outputs" in result.reason) == ("inconclusive", True)
+    result = onnxport.export(heads, outputs=["b", "a"], **options)
+    assert (result.verdict, [port.name for port in result.outputs if port.task]) == ("passed", ["b"])
+    one_head = save(tmp_path / "one.onnx", text.format("Softmax(a)"), v=weights(16, 5))
+    assert onnxport.export(one_head, **options).verdict == "passed"

@@ -25,6 +25,8 @@ class Job:
     """Whether the build computes in less than fp32."""
     lacking_operators: frozenset[str] = frozenset()
     """Those that the target cannot run, and that a task may move into host steps."""
+    ships_host_steps: bool = True
+    """False where two plain models are compared, so that the host steps only feed the comparison."""
     resources: ExitStack = field(default_factory=ExitStack)
     """Closed when the job ends: worker processes and open files."""
     changes: list[Change] = field(default_factory=list)
@@ -41,6 +43,21 @@ class Job:
         """Note a reason why the result may be wrong that no comparison can show. The verdict is then `inconclusive`."""
         if reason not in self.doubts:
             self.doubts.append(reason)
+
+    def doubt_host_steps(self, reason: str) -> None:
+        """A doubt about the steps around the model, which matters only where a bundle holds them."""
+        if self.ships_host_steps:
+            self.doubt(reason)
+        else:
+            self.warn(reason)
+
+    def doubt_samples(self, reason: str) -> None:
+        """A sign that samples are unlike the model's real inputs. A comparison in float holds on any input."""
+        options = self.options
+        if options.labels or {options.precision, options.recipe} - {None, "fp32", "fp16"}:
+            self.doubt(reason)
+        else:
+            self.warn(reason)
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:

@@ -23,9 +23,16 @@ class _Guess:
 
 
 def read_bin(
-    path: Path, expected_columns: int, stated: int | None = None, warn: Callable[[str], None] = lambda warning: None
+    path: Path,
+    expected_columns: int,
+    stated: int | None = None,
+    warn: Callable[[str], None] = lambda warning: None,
+    doubt: Callable[[str], None] = lambda reason: None,
 ) -> Array:
-    """[points, columns] in the stored type, float32 or float16. `expected_columns` settles a tie."""
+    """[points, columns] in the stored type, float32 or float16. `expected_columns` settles a tie.
+
+    `warn` is told if the values contradict the `stated` columns, and `doubt` if none are stated and two counts fit.
+    """
     data = path.read_bytes()
     with np.errstate(all="ignore"):
         readings = [np.frombuffer(data, t) for t in ("<f4", "<f2") if len(data) % np.dtype(t).itemsize == 0]
@@ -45,7 +52,7 @@ def read_bin(
         warn(f"{path.name} was read as {stated} columns, and its values look like {guess.columns}. {STATE_COLUMNS}")
     elif not stated and guess and guess.other:
         counts = f"{guess.columns} or {guess.other}"
-        warn(f"{path.name} may have {counts} columns, and was read as {guess.columns}. {STATE_COLUMNS}")
+        doubt(f"{path.name} may have {counts} columns, and was read as {guess.columns}. Give --point-columns.")
     return cloud
 
 

@@ -77,8 +77,10 @@ def image_suffixes() -> tuple[str, ...]:
     return tuple(dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", *others)))
 
 
-def read_image(path: Path, warn: Callable[[str], None] = lambda warning: None) -> Array:
-    """Upright RGB pixels, uint8 [H, W, 3]."""
+def read_image(
+    path: Path, warn: Callable[[str], None] = lambda warning: None, doubt: Callable[[str], None] = lambda reason: None
+) -> Array:
+    """Upright RGB pixels, uint8 [H, W, 3]. `doubt` is told if they seem to be on the wrong scale."""
     require_content(path, "an image")
     if head(path).startswith(_POSTSCRIPT):
         raise OnnxportError(
@@ -100,9 +102,10 @@ def read_image(path: Path, warn: Callable[[str], None] = lambda warning: None) -
     if has_more:
         warn(f"{path.name} holds several pictures, and only the first is used.")
     if is_deep and (brightest := pixels.max(initial=0)) <= _DARK:
-        warn(
+        doubt(
             f"{path.name} reads almost black (0-{brightest} of 255), because it has 16 bits a value and uses only "
-            "the low ones. If your camera gives 10, 12 or 14 bits, scale the values to 16 bits or to 8."
+            "the low ones. If your camera gives 10, 12 or 14 bits, scale the values to 16 bits or to 8. "
+            "If the picture is really so dark, save it with 8 bits."
         )
     return pixels
 

@@ -1,6 +1,7 @@
 """Samples for a LiDAR network: point clouds, or voxels that somebody else made."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ class PointsReader(Reader):
     def from_arrays(self, given: Any) -> Tensors:
         columns = self._step.width
         cloud = required_array(given, f"a cloud of [points, {columns}]", ndim=2, columns=columns)
-        _warn_of_ring_index("the array", cloud, self._step, self.job)
+        _check_for_ring_index("the array", cloud, self._step, self.job)
         return {POINTS: cloud}
 
     def samples(self) -> list[Sample]:
@@ -91,9 +92,9 @@ def read_points(path: Path, step: GridStep, columns: int | None, job: Job) -> Te
             raise OnnxportError(f"{path} holds {list(arrays)}.", f"Give one cloud, or {FEATURES} and {COORDS}.")
         (cloud,) = arrays.values()
     elif path.suffix.lower() == ".bin":
-        cloud, is_guess = read_bin(path, step.width, columns, job.warn), columns is None
+        cloud, is_guess = read_bin(path, step.width, columns, job.warn, job.doubt), columns is None
     elif path.suffix.lower() in cloud_fields.READERS:
-        cloud = cloud_fields.read_named_cloud(path, step.width, job.warn)
+        cloud = cloud_fields.read_named_cloud(path, step.width, partial(_doubt_features, step.width, job))
     else:
         raise OnnxportError(
             f"{path} is not a point cloud that onnxport reads.", f"It takes {', '.join(POINT_SUFFIXES)}."
@@ -113,7 +114,7 @@ def _checked_cloud(path: Path, cloud: Array, step: GridStep, job: Job, doubt: st
     if cloud.shape[1] > needed:
         taken = step.columns_text() if step.columns else f"the first {step.channels}"
         job.warn(f"{path.name} has {cloud.shape[1]} columns, and the model takes {taken}.{doubt}")
-    _warn_of_ring_index(path.name, cloud, step, job)
+    _check_for_ring_index(path.name, cloud, step, job)
     cells = step.cells_of(cloud)
     if not len(cells):
         raise OnnxportError(f"No point of {path} lies in the range {list(step.range)}.", _CHECK_GRID)
@@ -127,15 +128,25 @@ def _checked_cloud(path: Path, cloud: Array, step: GridStep, job: Job, doubt: st
     return cloud
 
 
-def _warn_of_ring_index(name: str, cloud: Array, step: GridStep, job: Job) -> None:
+def _doubt_features(columns: int, job: Job, reason: str) -> None:
+    """The `columns` of a cloud may not mean what they did in training, unless the user has vouched for them."""
+    if job.options.point_columns:
+        job.warn(reason)
+    else:
+        job.doubt_samples(f"{reason} If training had the same columns, say so with --point-columns {columns}.")
+
+
+def _check_for_ring_index(name: str, cloud: Array, step: GridStep, job: Job) -> None:
     """A nuScenes file stores the beam's number where the frameworks' loaders put the age of the sweep."""
     if 4 not in step.used_columns:
         return
     fifth = np.unique(cloud[:, 4])
     if len(fifth) >= 4 and fifth[0] >= 0 and fifth[-1] <= 128 and (fifth == np.round(fifth)).all():
-        job.warn(
+        _doubt_features(
+            cloud.shape[1],
+            job,
             f"The fifth column of {name} holds whole numbers up to {fifth[-1]:g}, like the ring index of a raw "
-            "nuScenes frame. A network trained on nuScenes expects a time lag there: set it to 0 for one sweep."
+            "nuScenes frame. A network trained on nuScenes expects a time lag there: set it to 0 for one sweep.",
         )
 
 

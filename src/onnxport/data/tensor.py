@@ -122,7 +122,7 @@ def _columns(files: tuple[Path, ...], ports: Sequence[Input], job: Job) -> list[
     return [
         _fit_array(next(iter(read_arrays(file).values())), port, file)
         if file.suffix.lower() == ".npy"
-        else [_fit_pixels(read_image(file, job.warn)[None], port, file, job)]
+        else [_fit_pixels(read_image(file, job.warn, job.doubt_samples)[None], port, file, job)]
         for file, port in zip(files, ports, strict=True)
     ]
 

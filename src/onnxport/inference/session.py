@@ -27,9 +27,9 @@ class Session:
     def __init__(self, folder: Path, manifest: Manifest, options: Options | None = None) -> None:
         with ExitStack() as stack:
             self.job = stack.enter_context(temporary_job(manifest.target.name, options or Options()))
+            self.job.doubts = self.job.warnings  # There is no verdict, and any later input can raise a doubt.
             warn_of_state(folder, manifest, self.job)
             self.candidate = with_normalization(end_to_end(folder, manifest, self.job), manifest, self.job)
-            self.job.warnings += self.job.doubts
             self._run = stack.enter_context(self.candidate.runner.open())
             self.close = weakref.finalize(self, stack.pop_all().close)
         self._folder, self.interface = folder, self.candidate.interface

@@ -12,6 +12,7 @@ from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Dimension, Input, Output
 from onnxport.core.job import Job
 from onnxport.core.model import MAIN, Model
+from onnxport.core.options import Options
 from onnxport.core.options.lidar import VOXEL_OPTIONS, Order
 from onnxport.core.running import Reference, Runner
 from onnxport.core.source import Loaded
@@ -36,6 +37,11 @@ USUAL_LIMITS = {"max_points": 10, "max_voxels": 160_000}
 SAY_GRID = f"Give --preset {', '.join(PRESETS)}, or --point-range and --voxel-size from the training config."
 
 
+def gives_grid(options: Options) -> bool:
+    """Whether the user has stated both the range and the voxel size."""
+    return bool(options.preset or (options.point_range and options.voxel_size))
+
+
 def choose_voxels(
     name: str, job: Job, channels: int, grid: Grid | None = None, known: Mapping[str, Any] | None = None
 ) -> Voxelize:
@@ -46,7 +52,10 @@ def choose_voxels(
     for preset, values in PRESETS.items() if grid and not {"range", "voxel_size"} & settings.keys() else ():
         usual = network_grid(Voxelize(**values, channels=channels))
         if grid in (usual, usual[::-1]):
-            job.warn(f"The {preset} preset is assumed, as it has the model's grid.")
+            job.doubt_host_steps(
+                f"The {preset} preset is assumed, as it has the model's grid, but other ranges and voxel sizes have "
+                f"that grid too. Give --preset {preset}, or --point-range and --voxel-size from the training config."
+            )
             settings = values | settings
     if not {"range", "voxel_size"} <= settings.keys():
         raise OnnxportError(f"{name} does not say how its points become voxels.", SAY_GRID)

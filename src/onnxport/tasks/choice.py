@@ -10,12 +10,15 @@ from onnxport.core.model import Model
 from onnxport.core.options import Options
 from onnxport.core.source import TaskChoice
 from onnxport.core.text import some_of
+from onnxport.passes.graph import is_op
 from onnxport.passes.shapes import infer_shapes
 from onnxport.tasks import FALLBACK, all_tasks, find_task, likely_tasks, task_with_measure
 from onnxport.tasks.base import Task
 from onnxport.tasks.classes import read_classes
 from onnxport.tasks.data_sets import adopt_class_names
 from onnxport.tasks.stated import StatedHead, stated_head
+
+_SAME_ANSWER = ("Identity", "Cast", "Softmax", "LogSoftmax", "Sigmoid", "ArgMax", "LpNormalization")
 
 
 def choose_task(model: Model, job: Job, stated: str | None = None) -> TaskChoice:
@@ -38,7 +41,7 @@ def choose_task(model: Model, job: Job, stated: str | None = None) -> TaskChoice
     task = find_task(choice.name)
     # Only an option that names the task may add host steps, since they change what the caller has to do.
     if chosen and chosen != stated:
-        for port in _answers(task, interface, names, job):
+        for port in _answers(task, model, interface, names, job):
             own = next(each for each in model.outputs if each.key == port.key)
             own.shape, own.dtype = port.shape, port.dtype
             task.adopt(model, own, job)
@@ -137,7 +140,7 @@ def _with_classes(interface: Interface, stated: str | None) -> str | None:
     return max(fitting, key=lambda each: each[0])[1] if fitting else None
 
 
-def _answers(task: Task, interface: Interface, names: list[str] | None, job: Job) -> list[Output]:
+def _answers(task: Task, model: Model, interface: Interface, names: list[str] | None, job: Job) -> list[Output]:
     fitting = [port for port in interface.outputs if task.fits(port, interface)]
     if not fitting:
         found = "; ".join(f"{port.key} is {port.dtype} {shape_text(port.shape)}" for port in interface.outputs[:6])
@@ -150,8 +153,23 @@ def _answers(task: Task, interface: Interface, names: list[str] | None, job: Job
     fitting = [port for port in fitting if names and task.class_count(port, interface) == len(names)] or fitting
     first, *others = [port for port in fitting if task.owns(port)] or fitting
     if others:
-        job.warn(f"Several outputs fit {task.name}, and {first.key!r} is taken. Choose another with --outputs.")
+        taken = f"Several outputs fit {task.name}, and {first.key!r} is taken."
+        if job.options.outputs or _are_one_answer([first, *others], model):
+            job.warn(f"{taken} Choose another with --outputs.")
+        else:
+            rivals = some_of([port.key for port in others])
+            job.doubt_host_steps(f"{taken} The answer may be in {rivals}. Name the right one first with --outputs.")
     return [first]
+
+
+def _are_one_answer(ports: list[Output], model: Model) -> bool:
+    """Whether the outputs are forms of one tensor, such as logits and their softmax."""
+    names, origins = {port.name for port in ports}, set()
+    for value in (value for value in model.onnx.graph.outputs if value.name in names):
+        while (node := value.producer()) and is_op(node, *_SAME_ANSWER) and node.inputs[0]:
+            value = node.inputs[0]
+        origins.add(value)
+    return len(origins) == 1
 
 
 def _name_classes(task: Task, model: Model, interface: Interface, names: list[str], job: Job) -> None:

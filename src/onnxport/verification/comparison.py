@@ -27,7 +27,7 @@ from onnxport.passes.domains import input_domains
 from onnxport.passes.precision.as_written import as_written_candidates
 from onnxport.processing import Cast
 from onnxport.processing.points import Voxelize
-from onnxport.routes import find_source, name_of, refuse_options, source_options, targets_for
+from onnxport.routes import find_source, find_target, name_of, refuse_options, source_options, targets_for
 from onnxport.sources.dense import dense_samples
 from onnxport.tasks import FALLBACK
 from onnxport.tasks.choice import adopt_budget, task_of_bundle
@@ -82,11 +82,20 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence
     for folder, manifest in zip((reference, candidate), manifests, strict=True):
         if manifest and (changed := changed_files(folder, manifest)):
             evidence.warnings.append(f"Changed since the export to {folder.name}: {', '.join(changed)}.")
-            ran = {check.file for check in evidence.checks}
-            if evidence.verdict == "passed" and manifest.target.file in set(changed) - ran and folder is candidate:
+            unrun = _not_run(changed, manifest, evidence)
+            if evidence.verdict == "passed" and unrun and folder is candidate:
                 evidence.verdict = "failed"
-                evidence.reason = f"{manifest.target.file} cannot be run here, and is not the file that was exported."
+                evidence.reason = f"{unrun[0]} cannot be run here, and is not the file that was exported."
     return evidence
+
+
+def _not_run(files: list[str], manifest: Manifest, evidence: Evidence) -> list[str]:
+    """Those of the bundle's files that a device loads and that no check has loaded."""
+    main = str(manifest.target.file)
+    if find_target(manifest.target.name).rebuild:  # A simulator runs a new build, for each stage of a chain.
+        return [name for name in files if Path(name).suffix == Path(main).suffix]
+    ran = {check.file for check in evidence.checks}
+    return [name for name in files if name == main and name not in ran]
 
 
 def _fed_like(graph: Callable[[], Model], reference: Interface, job: Job) -> Model:
@@ -186,6 +195,7 @@ def _open_source(model: Any, bundle: Manifest | None, job: Job) -> _Side:
     options = Options.parse(recorded | {name: getattr(job.options, name) for name in job.options.given()})
     static = bundle is not None and target.static_shapes
     own_job = replace(job, target=target.name, options=options, static_shapes=static, precision=target.precisions[0])
+    own_job.ships_host_steps = bundle is not None
     own_job.small_format = bundle is not None and any(step.name == "cut-head" for step in bundle.steps)
     loaded = source.load(model, own_job)
     candidates = [

@@ -205,8 +205,10 @@ def test_somebody_elses_file_becomes_standard_onnx(tmp_path, checkpoint, out):
     model.graph.input[0].name, model.graph.output[0].name = "0", numbers["bev"]
     onnx.save(model, tmp_path / "theirs.onnx")
     result = onnxport.export(tmp_path / "theirs.onnx", to="onnx", out=tmp_path / "standard")
-    assert (result.verdict, result.outputs[0].name) == ("passed", "bev")
-    assert any("kitti preset is assumed" in warning for warning in result.warnings)
+    assert (result.verdict, result.outputs[0].name) == ("inconclusive", "bev")
+    assert "Give --preset kitti" in result.reason
+    assert onnxport.export(tmp_path / "theirs.onnx", to="onnx", out=result.path, preset="kitti").verdict == "passed"
+    assert onnxport.verify(tmp_path / "theirs.onnx", out / "model.onnx").verdict == "passed"
     with pytest.raises(OnnxportError, match="has the grid"):
         onnxport.export(tmp_path / "theirs.onnx", to="onnx", out=tmp_path / "standard", preset="waymo")
 

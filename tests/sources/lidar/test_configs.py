@@ -232,3 +232,51 @@ def test_the_layout_of_mmdet3d_before_1_1_is_read_and_its_old_boxes_are_refused(
     assert (
         export(old, out, task="detection", config=path).postprocess == export(newer, out, task="detection").postprocess
     )
+
+
+@pytest.mark.parametrize(
+    "key", ["bbox_head.anchor_generator.rotations", "voxel_encoder.voxel_size", "voxel_encoder.point_cloud_range"]
+)
+def test_assumed_anchors_or_centres_are_inconclusive(checkpoint_of, tmp_path, out, key):
+    config = write_config(tmp_path, changed(mmdet3d_pointpillars(), {f"model.{key}": None}))
+    result = export(checkpoint_of(mmdet3d_pointpillars), out, config=config)
+    assert result.verdict == "inconclusive"
+    assert re.search(f"model.{key} = .*--config", result.reason)
+
+
+@pytest.mark.parametrize(
+    ("key", "option", "assumed"), [("max_voxels", "max_voxels", 20_000), ("max_num_points", "max_points", 10)]
+)
+def test_an_option_settles_a_limit_that_the_config_lacks(checkpoint_of, tmp_path, out, key, option, assumed):
+    config = write_config(
+        tmp_path, changed(mmdet3d_centerpoint(), {f"model.data_preprocessor.voxel_layer.{key}": None})
+    )
+    checkpoint = checkpoint_of(mmdet3d_centerpoint)
+    result = export(checkpoint, out, config=config, task="detection")
+    assert (result.verdict, getattr(result.inputs[0].preprocess[0], option)) == ("inconclusive", assumed)
+    assert f"Give --{option.replace('_', '-')}" in result.reason
+    assert export(checkpoint, out, config=config, task="detection", **{option: 7}).verdict == "unchecked"
+    assert export(checkpoint, out, config=config).verdict == "unchecked"
+
+
+def test_two_base_configs_that_differ_are_inconclusive(checkpoint_of, tmp_path, out):
+    own, base, beside = pointpillars(), tmp_path / "cfgs/base.yaml", tmp_path / "base.yaml"
+    data = own["DATA_CONFIG"]
+    base.parent.mkdir()
+    base.write_text(yaml.safe_dump(data))
+
+    def verdict(name):
+        config = write_config(tmp_path, own | {"DATA_CONFIG": {"_BASE_CONFIG_": name}})
+        return export(checkpoint_of(pointpillars), out, config=config).verdict
+
+    beside.write_text(f"# A copy.\n{base.read_text()}")
+    assert verdict("cfgs/base.yaml") == "unchecked"
+    beside.write_text(yaml.safe_dump(data | {"POINT_CLOUD_RANGE": [0, 0, 0, 1, 1, 1]}))
+    assert (verdict("cfgs/base.yaml"), verdict(str(base))) == ("inconclusive", "unchecked")
+
+
+@pytest.mark.parametrize(("other", "verdict"), [("model_ema", "unchecked"), ("teacher", "inconclusive")])
+def test_a_checkpoint_with_two_networks(tmp_path, out, other, verdict):
+    weights = random_backbone(widths=(4,) * 5)
+    state = {f"{part}.{key}": value for part in ("model", other) for key, value in weights.items()}
+    assert export(save_checkpoint(tmp_path / "two.pth", state), out, **GRID).verdict == verdict

@@ -173,6 +173,20 @@ def test_the_export_scripts_spellings_where_opencv_cannot_load(trained, tmp_path
     assert "normalize" not in [step["op"] for step in manifest["inputs"][0]["preprocess"]]
 
 
+@pytest.mark.parametrize(("transform", "verdict"), [("CLAHE", "inconclusive"), ("Pad", "unchecked")])
+def test_a_transform_that_the_host_steps_leave_out(trained, tmp_path, out, transform, verdict):
+    (config := tmp_path / "more.py").write_text(CONFIG.replace("pipeline=[", f"pipeline=[dict(type='{transform}'), "))
+    result = onnxport.export(trained[1], to="onnx", out=out, config=config, verify=False)
+    assert result.verdict == verdict
+    assert transform in " ".join([result.reason, *result.warnings])
+
+
+def test_an_override_of_the_preparation_that_has_no_effect_is_refused(trained, tmp_path, out):
+    (config := tmp_path / "more.py").write_text(f"{CONFIG}data_preprocessor = dict(mean=[100, 110, 120])")
+    with pytest.raises(OnnxportError, match="does not reach the copies"):
+        onnxport.export(trained[1], to="onnx", out=out, config=config, cfg_options="data_preprocessor.mean=0,0,0")
+
+
 @pytest.mark.parametrize(
     ("suffix", "options", "message"),
     [

@@ -12,6 +12,7 @@ import soundfile
 from old_sherpa import use_sherpa
 
 import onnxport
+from hub_models import whisper
 from onnxport import OnnxportError
 from onnxport.data.audio import read_audio
 from onnxport.formats.onnx_metadata import edit_metadata, read_metadata
@@ -23,51 +24,15 @@ from programs import python_results
 from support import ROOT, relative_l2, run_onnx, weights
 
 CLIP, RATE, TINY = ROOT / "examples" / "digits.flac", 16000, "hf:openai/whisper-tiny"
-SPECIAL = "endoftext startoftranscript en de translate transcribe startoflm startofprev nospeech notimestamps"
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """The folder of a random model. Norms and biases are random too, as their defaults hide mistakes."""
-    import torch
-    import transformers
-    from tokenizers.pre_tokenizers import ByteLevel
+    """The folder of a random model."""
 
     @cache
-    def make(multilingual=True, mels=80, dtype="float32", tied=True, shard="1GB"):
-        folder, pieces = tmp_path_factory.mktemp("whisper"), [*sorted(ByteLevel.alphabet()), "\u0120the"]
-        ids = {name: len(pieces) + index for index, name in enumerate(SPECIAL.split())}
-        vocab = {piece: index for index, piece in enumerate([*pieces, "<|endoftext|>"])}
-        tokenizer = transformers.WhisperTokenizer(vocab=vocab, merges=[])
-        tokenizer.add_special_tokens({"additional_special_tokens": [f"<|{name}|>" for name in ids]})
-        transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(mels), tokenizer).save_pretrained(folder)
-        ends = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], ids["endoftext"])
-        ends["decoder_start_token_id"] = ids["startoftranscript"]
-        config = transformers.WhisperConfig(
-            vocab_size=len(tokenizer),
-            num_mel_bins=mels,
-            d_model=32,
-            max_target_positions=24,
-            encoder_layers=1,
-            encoder_attention_heads=1,
-            encoder_ffn_dim=48,
-            decoder_layers=2,
-            decoder_attention_heads=2,
-            decoder_ffn_dim=64,
-            **{"tie_word_embeddings": tied, "begin_suppress_tokens": None, **ends},
-        )
-        torch.manual_seed(0)
-        model = transformers.WhisperForConditionalGeneration(config)
-        for parameter in model.parameters():
-            parameter.data += 0.2 * torch.randn_like(parameter)
-        model.proj_out.weight.data[94:] *= 0.1  # So that it says printable letters.
-        model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
-        generation = ends | {"is_multilingual": multilingual, "no_timestamps_token_id": ids["notimestamps"]}
-        if multilingual:
-            generation["lang_to_id"] = {f"<|{code}|>": ids[code] for code in ("en", "de")}
-            generation["task_to_id"] = {task: ids[task] for task in ("transcribe", "translate")}
-        (folder / "generation_config.json").write_text(json.dumps(generation | {"max_length": 12}))
-        return folder
+    def make(*arguments, **settings):
+        return whisper(tmp_path_factory.mktemp("whisper"), *arguments, **settings)
 
     return make
 

@@ -23,8 +23,16 @@ from onnxport.sources.lidar.grid import configured_network
 from onnxport.sources.lidar.libspconv_file import inspect_file, load_file
 from onnxport.sources.lidar.parts import MAP
 from onnxport.sources.lidar.settings import Unsupported
-from onnxport.sources.lidar.weights import Weights, tensors_in
-from onnxport.sources.sparse import SAY_GRID, SPARSE_OPTIONS, choose_voxels, describe_network, load_sparse, network_grid
+from onnxport.sources.lidar.weights import Weights, note_other_copies, tensors_in
+from onnxport.sources.sparse import (
+    SAY_GRID,
+    SPARSE_OPTIONS,
+    choose_voxels,
+    describe_network,
+    gives_grid,
+    load_sparse,
+    network_grid,
+)
 from onnxport.tasks.choice import named_task
 
 
@@ -49,8 +57,9 @@ def _load(path: Path, job: Job) -> Loaded:
 def _load_backbone(path: Path, job: Job) -> Loaded:
     backbone, config = read_backbone(path), _usable_config(path, job)
     architecture, assumed = backbone.architecture, []
-    for note in backbone.notes:
-        job.warn(note)
+    note_other_copies(backbones_in(tensors_in(path)), job)
+    for reason in backbone.doubts:
+        job.doubt(reason)
     if config:
         step, network = configured_network(backbone, config, job, backbone_alone=True)
     else:
@@ -80,7 +89,7 @@ def _usable_config(path: Path, job: Job) -> TrainingConfig | None:
     except OnnxportError as error:
         if job.options.config or isinstance(error, Unsupported):
             raise
-        if not job.options.preset and not (job.options.point_range and job.options.voxel_size):
+        if not gives_grid(job.options):
             raise OnnxportError(error.message, f"{SAY_GRID} {error.hint}") from None
         job.warn(f"The options were not checked against the checkpoint's config. {error.message}")
         return None

@@ -29,7 +29,7 @@ class Backbone:
     tensors: dict[str, StoredTensor]
     architecture: Architecture
     layout: str
-    notes: list[str]
+    doubts: list[str]
     """Choices that the checkpoint left open."""
     epsilon: float = EPSILON
 
@@ -82,9 +82,8 @@ class Backbone:
 
 def read_backbone(path: Path) -> Backbone:
     everything = tensors_in(path)
-    prefix, *others = backbones_in(everything)
+    prefix = backbones_in(everything)[0]
     tensors = under(prefix, everything)
-    notes = [f"The backbone under {prefix!r} was taken, and not the one under {other!r}." for other in others]
     weights = {key for key, tensor in tensors.items() if len(tensor.shape) == 5}
 
     def differences(architecture: Architecture) -> list[str]:
@@ -112,9 +111,10 @@ def read_backbone(path: Path) -> Backbone:
     ]
     if not fits:
         raise OnnxportError(f"{path} has the keys of {nearest.name}, but not its kernels or widths.", _USE_FACTORY)
+    doubts = []
     if len(fits) > 1:
-        notes.append(f"The weights fit more than one layout, and {fits[0][1]} was taken.")
-    return Backbone(path, prefix, tensors, *fits[0], notes)
+        doubts.append(f"The weights fit more than one layout, and {fits[0][1]} was taken. {_USE_FACTORY}")
+    return Backbone(path, prefix, tensors, *fits[0], doubts)
 
 
 def _has_shapes(tensors: dict[str, StoredTensor], architecture: Architecture, layout: str) -> bool:

@@ -1,9 +1,8 @@
 """Finding a checkpoint's training config, and telling whose it is. None is ever run."""
 
-import filecmp
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +31,8 @@ class TrainingConfig:
     """Empty for one that is stored in the checkpoint."""
     version: str = ""
     """Of mmdet3d, where the checkpoint states it."""
+    ambiguities: list[str] = field(default_factory=list)
+    """Where the search for a base config found files that differ."""
 
 
 def find_config(checkpoint: Path, job: Job) -> TrainingConfig | None:
@@ -40,9 +41,10 @@ def find_config(checkpoint: Path, job: Job) -> TrainingConfig | None:
         require_content(path, "a config")
         if path.suffix.lower() == ".py":
             return _of(read_literal_config(read_text(path), path, _GIVE_THE_DUMP), str(path), [path])
-        files = [path]
+        files, ambiguities = [path], list[str]()
         try:
-            return _of(_merged({}, _read_yaml(path), files, job), str(path), files)
+            values = _merged({}, _read_yaml(path), files, ambiguities)
+            return replace(_of(values, str(path), files), ambiguities=ambiguities)
         except RecursionError:
             raise OnnxportError(f"{path} refers to itself.", CHECK_CONFIG) from None
     content = read_checkpoint(checkpoint)
@@ -77,22 +79,24 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     return values
 
 
-def _merged(config: dict[str, Any], new: dict[str, Any], files: list[Path], job: Job) -> dict[str, Any]:
+def _merged(config: dict[str, Any], new: dict[str, Any], files: list[Path], ambiguities: list[str]) -> dict[str, Any]:
     """As in OpenPCDet: a base comes first and has no base of its own, mappings merge, and lists are replaced."""
     config = dict(config)
     if _BASE in new:
-        files.append(_find_base(str(new[_BASE]), files[0], job))
+        files.append(_find_base(str(new[_BASE]), files[0], ambiguities))
         config |= _read_yaml(files[-1])
     for key, value in new.items():
         before = config[key] if isinstance(config.get(key), dict) else {}
-        config[key] = _merged(before, value, files, job) if isinstance(value, dict) else value
+        config[key] = _merged(before, value, files, ambiguities) if isinstance(value, dict) else value
     config.pop(_BASE, None)
     return config
 
 
-def _find_base(name: str, config: Path, job: Job) -> Path:
+def _find_base(name: str, config: Path, ambiguities: list[str]) -> Path:
     """OpenPCDet looks in its working directory, which is tools/: above a config, or beside the output's copy of it."""
     relative, above = Path(name.replace("\\", "/")), config.absolute().parents
+    if relative.is_absolute() and relative.is_file():
+        return relative
     folders = [Path(), *(folder for each in above for folder in (each, each / "tools"))]
     found = [path for path in (*(folder / relative for folder in folders), above[0] / relative.name) if path.is_file()]
     found = [path for path in found if not path.samefile(config)]
@@ -101,8 +105,12 @@ def _find_base(name: str, config: Path, job: Job) -> Path:
             f"{config} builds on {name} ({_BASE}), which is not beside it, above it or in the working directory.",
             f"Run this in OpenPCDet's tools folder, or copy {relative.name} beside the config.",
         )
-    for other in [path for path in found if not filecmp.cmp(path, found[0], shallow=False)][:1]:
-        job.warn(f"{_BASE} was read from {found[0]}, and {other} differs from it.")
+    settings = _read_yaml(found[0])
+    if others := [path for path in found[1:] if read_yaml(path) != settings]:
+        ambiguities.append(
+            f"{_BASE} was read from {found[0]}, and {others[0]} differs from it. "
+            f"In the file that you give with --config, set {_BASE} to the full path of the one that training used."
+        )
     return found[0]
 
 

@@ -32,7 +32,7 @@ from onnxport.sources.lidar.grid import configured_network, stated_grid
 from onnxport.sources.lidar.layers import DenseNetwork
 from onnxport.sources.lidar.parts import ENCODED_PILLARS, MAP, PILLAR_FEATURES, Detectors, Head
 from onnxport.sources.lidar.settings import CHECK_CONFIG, Unsupported
-from onnxport.sources.lidar.weights import Weights, prefixes_of, tensors_in
+from onnxport.sources.lidar.weights import Weights, note_other_copies, prefixes_of, tensors_in
 from onnxport.sources.sparse import cloud_input, sparse_model
 from onnxport.tasks.classes import read_classes
 
@@ -69,7 +69,9 @@ def load_detector(path: Path, job: Job) -> Loaded:
     config, detectors = _config_for(path, job)
     settings, tensors = config.settings, tensors_in(path)
     has_pillars, backbones = detectors.uses_pillars(settings), backbones_in(tensors)
-    weights = Weights(path, tensors, [*backbones, *pillar_encoders_in(tensors)][0])
+    prefixes = backbones or pillar_encoders_in(tensors)
+    note_other_copies(prefixes, job)
+    weights = Weights(path, tensors, prefixes[0])
     weights.described_by = settings.origin
     if has_pillars == bool(backbones):
         kinds = ("a sparse backbone", "a pillar encoder")
@@ -83,6 +85,11 @@ def load_detector(path: Path, job: Job) -> Loaded:
     if unknown := detectors.unknown_settings(settings):
         job.warn(
             f"{config.framework.name} itself does not read these settings, nor does onnxport: {', '.join(unknown)}."
+        )
+    if assumed := list(settings.assumed()):
+        job.doubt_host_steps(
+            f"These are missing from {settings.origin}, so {config.framework.name}'s defaults are assumed: "
+            f"{'; '.join(assumed)}. Write the values of training into a copy of the config, and give it with --config."
         )
     if detectors.caveat:
         job.warn(detectors.caveat)
@@ -128,8 +135,8 @@ def _voxels(config: TrainingConfig, weights: Weights, job: Job) -> _Encoder:
     backbone = read_backbone(weights.path)
     weights.take_first_part(str(config.framework.sparse_setup(config.settings).key))
     step, network = configured_network(backbone, config, job)
-    for note in backbone.notes:
-        job.warn(note)
+    for reason in backbone.doubts:
+        job.doubt(reason)
     model, shape = sparse_model(network, step, job, {"backbone": backbone.architecture.name}), network.shapes[MAP]
     assert isinstance(shape, Dense)
     reference = sparse_runner(Executor(network)), model.interface()

@@ -13,7 +13,7 @@ from onnxport.processing.points import GridStep, Voxelize
 from onnxport.sources.lidar.checkpoint import Backbone
 from onnxport.sources.lidar.configs import TrainingConfig
 from onnxport.sources.lidar.settings import CHECK_CONFIG
-from onnxport.sources.sparse import PRESETS, USUAL_LIMITS, network_grid
+from onnxport.sources.sparse import PRESETS, USUAL_LIMITS, gives_grid, network_grid
 
 _OPTIONS = {"range": "point_range", "voxel_size": "voxel_size", "max_points": "max_points", "max_voxels": "max_voxels"}
 
@@ -37,9 +37,19 @@ def stated_grid(config: TrainingConfig, job: Job, channels: int | None, *, backb
                 raise OnnxportError(conflict, "Leave it out: the config gives the grid.")
             job.warn(f"{conflict} The option was followed.")
         stated |= {key: given} if given is not None else {}
+    defaults = USUAL_LIMITS | stated.pop("default_limits", {})
     for key in sorted(USUAL_LIMITS.keys() - stated.keys()):
-        stated[key] = (PRESETS[options.preset] if options.preset else USUAL_LIMITS)[key]
-        job.warn(f"{options.flag(key)} is assumed to be {stated[key]:,}.")
+        stated[key] = (PRESETS[options.preset] if options.preset else defaults)[key]
+        assumed = f"{options.flag(key)} is assumed to be {stated[key]:,}, as {origin} sets no such limit."
+        if backbone_alone or options.preset:
+            job.warn(assumed)
+        else:
+            job.doubt_host_steps(f"{assumed} Give {options.flag(key)} the value that the detector was tested with.")
+    for ambiguity in config.ambiguities:
+        if backbone_alone and gives_grid(options):
+            job.warn(ambiguity)
+        else:
+            job.doubt_host_steps(ambiguity)
 
     columns = stated.pop("columns", None) or list(range(channels or 4))
     if channels and channels != len(columns) and backbone_alone and not config.files:

@@ -64,12 +64,14 @@ def _voxel_layer(config: Section) -> Section:
 def voxels(config: Section) -> dict[str, Any]:
     layer = _voxel_layer(config)
     layer.ignore("deterministic", "voxelize_reduce")
-    most = layer.get("max_voxels", int | tuple[int, int], 20_000)
+    most = layer.get("max_voxels", int | tuple[int, int], -1)
     limits = {
         "max_points": layer.get("max_num_points", int, -1),
         "max_voxels": most if isinstance(most, int) else most[1],
     }
     stated = {"range": layer.get("point_cloud_range", Limits), "voxel_size": layer.get("voxel_size", Triple)}
+    if "max_voxels" not in layer:
+        stated["default_limits"] = {"max_voxels": 20_000}
     columns = _columns(config)
     encoder = config.part("model").part(key_of(config, "voxel_encoder"), optional=True)
     if columns and encoder.values.get("type") == "HardSimpleVFE":
@@ -152,10 +154,10 @@ def pillar_encoder(config: Section, grid: GridStep, weights: Weights) -> tuple[P
     xyz = "xyz - centre" if is_pfn and encoder.get("legacy", bool, True) and from_centre else "xyz"
     features = [xyz, "other columns", *["xyz - mean"] * encoder.get("with_cluster_center", bool, is_pfn)]
     features += ["xyz - centre"] * from_centre + [f"|{xyz}|"] * encoder.get("with_distance", bool, False)
-    low = encoder.get("point_cloud_range", Limits, (0, -40, -3))
-    step = Pillarize(
-        **dict(grid), features=features, **parts.cell_centres(low, encoder.get("voxel_size", Triple, (0.2, 0.2, 4)))
-    )
+    read = encoder.get_or_assume if from_centre else encoder.get  # Only the centres depend on these two.
+    low = read("point_cloud_range", Limits, (0, -40, -3, 70.4, 40, 1))
+    centres = parts.cell_centres(low, read("voxel_size", Triple, (0.2, 0.2, 4)))
+    step = Pillarize(**dict(grid), features=features, **centres)
 
     scatter = part_of(config, "middle_encoder")
     scatter.ignore("in_channels")

@@ -123,10 +123,12 @@ def _anchors(generator: Section, plane: tuple[int, ...]) -> list[tuple[float, ..
     scale, *others = generator.get("scales", Annotated[list[Positive], Field(min_length=1)], [1])
     if others:
         raise generator.unsupported("scales", " It supports one.")
-    sizes, ranges = generator.get("sizes", list[Triple], [(3.9, 1.6, 1.56)]), generator.get("ranges", list[Limits])
+    sizes = generator.get_or_assume("sizes", list[Triple], [(3.9, 1.6, 1.56)])
+    turns = generator.get_or_assume("rotations", list[float], [0, 1.5707963])
+    ranges = generator.get("ranges", list[Limits])
     kinds = parts.side_by_side(generator, sizes=sizes, ranges=ranges * len(sizes) if len(ranges) == 1 else ranges)
     anchors = []
-    for (size, limits), turn in product(kinds, generator.get("rotations", list[float], [0, 1.5707963])):
+    for (size, limits), turn in product(kinds, turns):
         first, steps = parts.anchor_grid(limits, plane, "centres" if centred else "corners" if aligned else "ends")
         bottom = (limits[2] + limits[5]) / 2 if centred else limits[2]
         anchors.append((*first, *steps, bottom + scale * size[2] / 2, *(scale * side for side in size), turn))

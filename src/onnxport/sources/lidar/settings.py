@@ -36,6 +36,7 @@ class Section:
         """`origin` names the config in messages."""
         self._read: set[Any] = set()
         self._parts: dict[str, Section] = {}
+        self._assumed: dict[str, Any] = {}
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -57,6 +58,18 @@ class Section:
             is_code = isinstance(error.errors()[0]["input"], Code)
             cause = "is code, which onnxport does not run" if is_code else f"is not valid ({error.errors()[0]['msg']})"
             raise self.error(key, cause) from None
+
+    def get_or_assume(self, key: str, kind: Any, default: Any) -> Any:
+        """For anchors and grids. No weight's shape confirms a default, which may not be that of the training code."""
+        if key not in self:
+            self._assumed[key] = default
+        return self.get(key, kind, default)
+
+    def assumed(self) -> Iterator[str]:
+        """Each setting for which `get_or_assume` took the default, as `name = value`."""
+        yield from (f"{self.name(key)} = {value}" for key, value in self._assumed.items())
+        for part in self._parts.values():
+            yield from part.assumed()
 
     def part(self, key: str, *, optional: bool = False) -> "Section":
         values = self.get(key, dict, {}) if optional else self.get(key, dict)

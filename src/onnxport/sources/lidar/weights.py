@@ -52,7 +52,21 @@ def under(prefix: str, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredT
 def prefixes_of(name: str, tensors: Mapping[str, StoredTensor]) -> list[str]:
     """What stands before `name` in each key that ends with it. Moving averages come last."""
     found = [key.removesuffix(name) for key in tensors if f".{key}".endswith(f".{name}")]
-    return sorted(found, key=lambda prefix: "ema" in prefix.lower())
+    return sorted(found, key=_is_moving_average)
+
+
+def note_other_copies(prefixes: list[str], job: Job) -> None:
+    """The network under the first prefix is exported. A framework tests that one too, if the rest are its averages."""
+    for other in prefixes[1:]:
+        taken = f"The network under {prefixes[0]!r} was taken, and not the one under {other!r}."
+        if _is_moving_average(other) and not _is_moving_average(prefixes[0]):
+            job.warn(taken)
+        else:
+            job.doubt(f"{taken} Save the weights that you want in a checkpoint of their own.")
+
+
+def _is_moving_average(prefix: str) -> bool:
+    return "ema" in prefix.lower()
 
 
 def read_finite(tensor: StoredTensor, key: str, path: Path) -> Array:

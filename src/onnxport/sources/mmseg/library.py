@@ -16,6 +16,8 @@ from onnxport.core.install import install_extra
 from onnxport.core.job import Job
 from onnxport.formats.files import require_content
 from onnxport.formats.python_config import Config
+from onnxport.sources.mmseg.files import section
+from onnxport.sources.mmseg.testing import tested_dataset
 from onnxport.sources.pytorch.failures import error_text
 
 _NATIVE = {
@@ -24,6 +26,8 @@ _NATIVE = {
 }
 _READ = ("model", "data", "test_dataloader")
 """The parts of a config that an export depends on. The others are mostly variables that were copied into these."""
+_PREPARATION = ("data_preprocessor", "img_norm_cfg", "test_pipeline")
+"""Variables that say how pictures are prepared, which the weights cannot contradict."""
 
 
 class _StandIn(ModuleType):
@@ -99,7 +103,10 @@ def with_overrides(config: Config, job: Job) -> Config:
             raise OnnxportError(f"--cfg-options {key}: the config has no {root}.", f"The nearest names are: {likely}")
         if root not in _READ:
             used = " and ".join(name for name in _READ if name in config)
-            job.warn(f"--cfg-options {key} does not reach the copies of {root} in {used}, which the export reads.")
+            problem = f"--cfg-options {key} does not reach the copies of {root} in {used}, which the export reads."
+            if root in _PREPARATION and _is_copied(root, config):
+                raise OnnxportError(problem, f"Set the key inside {used}, or give --mean, --std and --shape.")
+            job.warn(problem)
         try:
             merger = Merger({root: config[root]})
             merger.merge_from_dict({key: DictAction._parse_iterable(value) if isinstance(value, str) else value})
@@ -109,6 +116,13 @@ def with_overrides(config: Config, job: Job) -> Config:
             ) from None
         config = config | merger.to_dict()
     return config
+
+
+def _is_copied(variable: str, config: Config) -> bool:
+    """Whether the parts that an export reads have their own form of a variable in `_PREPARATION`."""
+    if variable == "data_preprocessor":
+        return bool(section(config, "model").get(variable))
+    return bool(tested_dataset({key: config[key] for key in config if key != variable})["pipeline"])
 
 
 def dataset_facts(dataset: Config) -> Config:

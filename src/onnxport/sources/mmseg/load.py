@@ -147,7 +147,13 @@ def _input(port: Input, setup: Setup, shape: tuple[int, ...], job: Job) -> Input
             f"The model takes {shape[1]} channels, and no picture. Normalise them yourself: mean {mean}, std {std}."
         )
     if setup.other_transforms:
-        job.warn(f"The test pipeline also has {', '.join(setup.other_transforms)}, which the host steps leave out.")
+        left_out = f"The test pipeline also has {', '.join(setup.other_transforms)}, which the host steps leave out."
+        if port.kind == "image" and setup.changes_pixels:
+            job.doubt_host_steps(
+                f"{left_out} Do that to each picture yourself, and give --config a copy of the config without it."
+            )
+        else:
+            job.warn(left_out)
     port.scale = setup.scale
     if setup.window and setup.stride:
         # Another --shape is another window, with the same share of overlap.

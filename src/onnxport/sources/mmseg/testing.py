@@ -19,6 +19,7 @@ _UNDERSTOOD = frozenset(
     {"LoadImageFromFile", "LoadImageFromNDArray", "LoadAnnotations", "MultiScaleFlipAug", "Resize", "RandomFlip"}
     | {"ResizeToMultiple", "Normalize", "ImageToTensor", "DefaultFormatBundle", "Collect", "PackSegInputs"}
 )
+_KEEP_PIXEL_VALUES = frozenset({"Pad", "ResizeShortestEdge", "ToTensor", "ToDataContainer"})
 
 
 class Setup(BaseModel):
@@ -36,6 +37,11 @@ class Setup(BaseModel):
     size_divisor: PositiveInt = 1
     training_crop: Size | None = None
     other_transforms: list[str] = []
+
+    @property
+    def changes_pixels(self) -> bool:
+        """Whether any of the other transforms may change more than the picture's size or container."""
+        return not _KEEP_PIXEL_VALUES.issuperset(self.other_transforms)
 
 
 def read_test_setup(config: Config, path: Path) -> Setup:

@@ -96,7 +96,10 @@ class _OpenExport:
                     return self._failing(graph, mismatch)
                 with self._probing(traced) as other:
                     return self._bounded(traced, guarded, other)
-        self._job.warn("The exporter's graph is wrong at the example's size, so its other sizes were not tried.")
+        self._job.doubt(
+            "The exporter's graph is wrong at the example's size, so its other sizes were not tried. "
+            "Leave out --dynamic, or give a wider --tolerance if the difference is only rounding."
+        )
         return Model.of(graph), SizeChecks()
 
     @contextmanager
@@ -148,7 +151,11 @@ class _OpenExport:
         remedy = f"Leave {' and '.join(changed)} out of --dynamic, and export one model for each size."
         if 1 in changed.values():
             remedy += " Or try a --shape with 2 there: torch often takes a size of 1 for a constant."
-        self._job.warn(f"{cause}, so the model is wrong at {_text(mismatch.shapes)}. {remedy}")
+        problem = f"{cause}, so the model is wrong at {_text(mismatch.shapes)}. {remedy}"
+        if self._job.options.verify:
+            self._job.warn(problem)
+        else:  # The check that would fail does not run.
+            self._job.doubt(problem)
         sample = Sample(_name(mismatch.shapes), values_at(mismatch.shapes, self._examples), generated=True)
         candidate = Candidate("the exported graph", self._runner(graph), part=_PART)
         return Model.of(graph), SizeChecks(failing=[(Reference(lambda: [sample], self._module, _PART), candidate)])
