@@ -115,6 +115,15 @@ def test_pillars_on_rknn_have_their_scatter_on_the_host(exported):
     np.testing.assert_allclose(found, FRAMEWORK_BOXES["mmdet3d_hard_vfe"], atol=1e-3)
 
 
+def test_verify_fails_when_a_stage_that_cannot_run_here_has_changed(exported, tmp_path):
+    good = exported("mmdet3d_hard_vfe", "rknn", chip="rk3588").path
+    bundle = shutil.copytree(good, tmp_path / "bundle")
+    (bundle / "model.encoder.rknn").write_bytes(b"another file")
+    result = onnxport.verify(good.with_name("model.pth"), bundle)
+    assert result.verdict == "failed"
+    assert result.reason.startswith("model.encoder.rknn cannot be run here")
+
+
 def test_an_int8_chain_is_built_again_for_run(exported):
     bundle = exported("centerpoint", "rknn", chip="rk3588", recipe="int8", min_agreement=0.5)
     assert "model.encoder.rknn stays in fp16." in bundle.advice

@@ -94,6 +94,12 @@ def test_a_guard_that_no_range_keeps_fails_with_its_condition(out, function, gua
     assert export(function, out, dynamic=None).verdict == "passed"
 
 
+def test_a_graph_that_is_known_to_be_wrong_is_not_merely_unchecked(out):
+    result = export(lambda x: x * 2 if x.shape[-1] == x.shape[-2] else x, out, verify=False)
+    assert result.verdict == "inconclusive"
+    assert "out of --dynamic" in result.reason
+
+
 def test_a_batch_of_one_that_is_taken_for_a_constant_asks_for_two(out):
     def function(x):
         return x * 2 if x.shape[0] == 1 else x
