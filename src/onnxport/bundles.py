@@ -8,8 +8,9 @@ from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import is_quantized
 from onnxport.core.options.general import USUAL_PRECISIONS
-from onnxport.core.running import END_TO_END, Candidate
+from onnxport.core.running import END_TO_END, WHOLE_MODEL, Candidate
 from onnxport.formats.bundle import MANIFEST, changed_files, is_bundle, read_manifest
+from onnxport.processing.text import TOKENIZER
 from onnxport.routes import find_target
 
 
@@ -20,6 +21,10 @@ def open_manifest(folder: Path) -> Manifest:
         hint = f"Name its folder: {folder.parent}" if is_bundle(folder.parent) else "Make one with `onnxport export`."
         raise OnnxportError(f"{folder} is not a bundle, which is a folder with {MANIFEST} in it.", hint)
     manifest = read_manifest(folder)
+    if manifest.contents == "private":
+        raise OnnxportError(
+            f"{folder} holds the private files of an export, and no model.", "Name the bundle beside it."
+        )
     if manifest.verdict == "failed":
         raise OnnxportError(f"{folder} holds the report of a failed export, and no model.", "Name a bundle.")
     if manifest.target.precision not in (*USUAL_PRECISIONS, *find_target(manifest.target.name).precisions):
@@ -27,10 +32,29 @@ def open_manifest(folder: Path) -> Manifest:
     return manifest
 
 
+def device_files(manifest: Manifest) -> list[str]:
+    """The bundle's files that the device or its host program loads."""
+    external_data = [f"{file}.data" for file in manifest.chain]
+    needed = {*manifest.chain, *external_data, *find_target(manifest.target.name).side_files(manifest), TOKENIZER}
+    return [name for name in manifest.files if name in needed]
+
+
+def runs_here(manifest: Manifest) -> bool:
+    """False for a pack whose main file no PC can load, as it lacks the file that would run in its place."""
+    return manifest.contents != "pack" or find_target(manifest.target.name).rebuild is None
+
+
 def reopen(folder: Path, manifest: Manifest, job: Job, *, simulate: bool = True) -> list[Candidate]:
     """Every way to run the bundle here. Where its main file cannot load, an int8 build is made again in a simulator."""
+    if not runs_here(manifest):
+        raise OnnxportError(
+            f"{folder} is a pack, and its {manifest.target.file} runs only on the device.",
+            "Name the bundle that it was packed from.",
+        )
     target = find_target(manifest.target.name)
     candidates, why_not = target.reopen(folder, manifest, job), ""
+    if manifest.contents == "pack":
+        candidates = [each for each in candidates if each.file in manifest.files or each.part != WHOLE_MODEL]
     if target.rebuild is None:
         return candidates
     if simulate and is_quantized(manifest.target.precision):
@@ -56,7 +80,9 @@ def stand_in(folder: Path, manifest: Manifest, job: Job) -> Candidate:
 def the_build(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     """The way that gives the answers of the build itself, or an error."""
     target = find_target(manifest.target.name)
-    return target.rebuild(folder, manifest, job) if target.rebuild else end_to_end(folder, manifest, job)
+    if target.rebuild and runs_here(manifest):
+        return target.rebuild(folder, manifest, job)
+    return end_to_end(folder, manifest, job)
 
 
 def _whole(candidates: list[Candidate], folder: Path, manifest: Manifest) -> Candidate:

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -10,20 +11,22 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from onnxport.bundles import device_files
 from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.images import require_normalization
 from onnxport.core.job import Job, Pass
 from onnxport.core.manifest import Evidence, Exported, Manifest, Operators, SourceRecord, TargetRecord
 from onnxport.core.options import Options, Precision
+from onnxport.core.private import data_record
 from onnxport.core.progress import log
 from onnxport.core.running import END_TO_END, SampleResult
 from onnxport.core.source import Loaded, Source
 from onnxport.core.target import Built, Target
-from onnxport.formats.bundle import REPORT, write_manifest
+from onnxport.formats.bundle import private_folder
 from onnxport.formats.files import record_files
-from onnxport.formats.publish import Destination, claim, discard, refuse_overlap
+from onnxport.formats.publish import Destination, claim, discard_failure, refuse_overlap
+from onnxport.publishing import claim_private, publish_apart, publish_whole, remove_private
 from onnxport.quantization import Calibration, check_budget_options, needs_search, read_calibration, search
-from onnxport.report.html import render_report
 from onnxport.routes import check_route, find_source, find_target, name_of
 from onnxport.runtimes.worker import plain_log
 from onnxport.tasks import find_task
@@ -49,6 +52,8 @@ class _Outcome:
     precision: Precision | None = None
     """Where it is not the target's own."""
     logs: list[Path] = field(default_factory=list)
+    stored_samples: set[str] = field(default_factory=set)
+    """The files that --save-samples wrote."""
 
 
 def run_export(origin: Any, to: str, out: Path, options: Options) -> Exported:
@@ -56,7 +61,8 @@ def run_export(origin: Any, to: str, out: Path, options: Options) -> Exported:
     check_route(source, target, options)
     check_budget_options(target, options)
     refuse_overlap(out, [origin] if isinstance(origin, Path) else [])
-    with claim(out) as destination:
+    has_user_data = bool(options.samples or options.calibration or options.labels)
+    with claim(out) as destination, claim_private(destination) if has_user_data else nullcontext() as private:
         job = Job(target.name, options, destination.scratch, target.static_shapes, target.precisions[0])
         job.small_format = bool(options.recipe) or (options.precision or job.precision) != "fp32"
         job.lacking_operators = target.lacking_operators
@@ -83,12 +89,16 @@ def run_export(origin: Any, to: str, out: Path, options: Options) -> Exported:
                 manifest.target.size = sum(manifest.files[name].size for name in {*outcome.built.model_files})
             manifest.source.files = hashing.result()
             manifest.source.calibration = record_files(calibration.files)
+            if has_user_data:
+                manifest.source.data = data_record(manifest.source, manifest.options)
             manifest.operators = Operators(before=operators, after=loaded.model.operators())
         if manifest.verdict == "failed":
-            return _publish_failure(manifest, outcome, destination, out)
-        _publish(manifest, outcome, destination)
-        discard(destination.failed)
-        return Exported(**dict(manifest), path=out)
+            return _publish_failure(manifest, outcome, job, destination, out)
+        _publish(manifest, outcome, job, destination, private)
+        discard_failure(destination.failed)
+        remove_private(destination.failed)
+        private_path = _beside(out, private_folder(out)) if private else None
+        return Exported(**dict(manifest), path=out, private_path=private_path)
 
 
 def _rewrite_build_verify(loaded: Loaded, target: Target, calibration: Calibration, job: Job, folder: Path) -> _Outcome:
@@ -96,7 +106,7 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, calibration: Calibrati
         yield from loaded.passes
         yield from target.passes(job)
 
-    truth = _ground_truth(loaded, job)
+    truth = _ground_truth(loaded, job.for_user_data())
     grounds = own_evidence(loaded, job) if job.options.verify else None
     if grounds and grounds.verdict == "failed":
         return _Outcome(Built("", loaded.model.interface(), []), grounds)
@@ -125,7 +135,7 @@ def _rewrite_build_verify(loaded: Loaded, target: Target, calibration: Calibrati
         job.warn("The accuracy was not measured, because the whole model does not run here.")
 
     if job.options.save_samples and outcome.evidence.verdict != "failed":
-        save_samples(verifier.expected, built, folder, job.options)
+        outcome.stored_samples = save_samples(verifier.expected, built, folder, job)
     outcome.logs = list(verifier.logs)
     if outcome.evidence.verdict == "unchecked" and not original:
         outcome.evidence.reason = _NOT_ASKED
@@ -195,24 +205,38 @@ def _manifest(origin: Any, source: Source, target: Target, loaded: Loaded, outco
     )
 
 
-def _publish(manifest: Manifest, outcome: _Outcome, destination: Destination) -> None:
-    folder = destination.staging
-    (folder / REPORT).write_text(render_report(manifest, outcome.results), encoding="utf-8")
-    manifest.files |= record_files([folder / REPORT])
-    write_manifest(folder, manifest)
-    destination.publish()
+def _publish(
+    manifest: Manifest, outcome: _Outcome, job: Job, destination: Destination, private: Destination | None
+) -> None:
+    if manifest.source.data is None:
+        return publish_whole(manifest, outcome.results, destination)
+    # Only what is known to be a model stays. Logs, calibration arrays and a vendor's demo inputs go.
+    models = [*outcome.built.model_files, *manifest.companions]
+    public = {*device_files(manifest), *models, *(f"{name}.data" for name in models), *outcome.stored_samples}
+    return publish_apart(manifest, outcome.results, job.private, public, destination, private)
 
 
-def _publish_failure(manifest: Manifest, outcome: _Outcome, bundle: Destination, out: Path) -> Exported:
+def _publish_failure(manifest: Manifest, outcome: _Outcome, job: Job, bundle: Destination, out: Path) -> Exported:
     """The report and the logs, but no model: a wrong file that looks right does the most harm."""
     texts = {path.name: plain_log(path) for path in (*bundle.staging.glob("*.log"), *outcome.logs)}
+    private_path = None
     try:
-        with claim(bundle.failed) as destination:
+        with claim(bundle.failed) as destination, ExitStack() as stack:
+            private = None
+            if manifest.source.data:
+                with suppress(OnnxportError):  # The report is still worth having, and says what it lacks.
+                    private = stack.enter_context(claim_private(destination))
             for name, text in texts.items():
                 (destination.staging / name).write_text(text, encoding="utf-8")
             manifest.files = record_files(destination.staging / name for name in texts)
-            _publish(manifest, outcome, destination)
+            _publish(manifest, outcome, job, destination, private)
+            private_path = _beside(out, private_folder(bundle.failed)) if private else None
     except (OnnxportError, OSError) as error:
         manifest.warnings.append(f"The report could not be written: {error}")
-    shown = out.with_name(f"{out.name}.failed") if out.name and not out.is_symlink() else bundle.failed
-    return Exported(**dict(manifest), path=shown)
+    return Exported(**dict(manifest), path=_beside(out, bundle.failed), private_path=private_path)
+
+
+def _beside(out: Path, folder: Path) -> Path:
+    """`folder`, spelt the way that the user spelt `out` if that leads to it."""
+    short = out.parent / folder.name
+    return short if short.resolve() == folder else folder

@@ -1,7 +1,9 @@
 """`onnxport code`: what it writes, what it refuses, and that a user's text stays text."""
 
+import errno
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -112,3 +114,21 @@ def test_text_stays_text(tmp_path, out):
         assert "Axis 1 of the input is 100" in run(*[inputs[3]] * 3, check=False).stderr
     for folder in (c, python):
         assert not any(name in (folder / each).read_text() for name in TEXTS for each in ("Makefile", "README.md"))
+
+
+@pytest.mark.parametrize("earlier", [None, "lidar-onnx"])
+def test_a_full_disk_leaves_no_part_of_a_program(tmp_path, out, monkeypatch, earlier):
+    def fill_up(self, content):
+        if next(count) == 3:
+            write_bytes(self, b"")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write_bytes(self, content)
+
+    if earlier:
+        write_project(RELEASED / earlier, "c", out)
+    before, write_bytes, count = snapshot(tmp_path), Path.write_bytes, iter(range(999))
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    with pytest.raises(OSError, match="No space"):
+        write_project(RELEASED / "onnx", "c", out, force=True)
+    assert (snapshot(tmp_path), out.exists()) == (before, bool(earlier))
+    assert write_project(RELEASED / "onnx", "c", out, force=bool(earlier)).files

@@ -4,7 +4,7 @@ import gc
 
 import click
 
-from onnxport.cli import build, check, code, doctor, evaluate, export, inspect, meta, run, setup, verify
+from onnxport.cli import build, check, code, doctor, evaluate, export, inspect, meta, pack, run, setup, verify
 from onnxport.cli.deferred import defer_sympy
 
 
@@ -14,7 +14,7 @@ def onnxport() -> None:
     """Export a trained model to an edge runtime, and check that it computes the same thing."""
 
 
-for _module in (export, verify, check, inspect, run, evaluate, code, meta, build, doctor, setup):
+for _module in (export, verify, check, inspect, run, evaluate, code, pack, meta, build, doctor, setup):
     onnxport.add_command(_module.command)
 
 

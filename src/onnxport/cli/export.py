@@ -89,15 +89,14 @@ def command(source: str, to: str, out: str, show: bool, **options: Any) -> Outco
     task and the preparation, so it needs only --to and --samples.
     """
     from onnxport.core.manifest import EXIT_CODES
-    from onnxport.formats.bundle import REPORT
-    from onnxport.report.summary import print_bundle_details, print_summary
+    from onnxport.report.summary import print_bundle_details, print_summary, report_of
 
     result = api.export(source, to=to, out=out, **given(options))
     return Outcome(
         result.model_dump(mode="json"),
         lambda to: print_summary(to, result, samples=options["samples"]),
         EXIT_CODES[result.verdict],
-        partial(_open_in_browser, result.path / REPORT) if show else None,
+        partial(_open_in_browser, report_of(result)) if show else None,
         lambda to: print_bundle_details(to, result),
     )
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Self
 
 from onnxport.core.manifest import Change
 from onnxport.core.model import Model
 from onnxport.core.options import Options, Precision
+from onnxport.core.private import PrivateText
 
 
 @dataclass
@@ -31,6 +33,12 @@ class Job:
     warnings: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     sample_files: list[Path] = field(default_factory=list)
+    private: PrivateText = field(default_factory=PrivateText)
+    reads_user_data: bool = False
+
+    def for_user_data(self) -> Self:
+        """The same job for a reader of samples or labels. Its warnings and doubts stay out of the bundle."""
+        return replace(self, reads_user_data=True)
 
     def record(self, name: str, change: str) -> None:
         """A pass that runs again says what it has changed in all, and keeps its place."""
@@ -41,10 +49,16 @@ class Job:
         """Note a reason why the result may be wrong that no comparison can show. The verdict is then `inconclusive`."""
         if reason not in self.doubts:
             self.doubts.append(reason)
+            self._note_if_private(reason)
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:
             self.warnings.append(warning)
+            self._note_if_private(warning)
+
+    def _note_if_private(self, sentence: str) -> None:
+        if self.reads_user_data:
+            self.private.sentences.add(sentence)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ NO_MEASURE = "none"
 """A budget's measure where the limits of fp16 decided, or where nothing was compared."""
 AnyDetails = TypeVar("AnyDetails", bound=BaseModel)
 Verdict = Literal["passed", "unchecked", "inconclusive", "failed"]
+Contents = Literal["bundle", "pack", "private"]
 _BEST_TO_WORST: tuple[Verdict, ...] = ("passed", "unchecked", "inconclusive", "failed")
 EXIT_CODES: dict[Verdict, int] = {"passed": 0, "unchecked": 0, "failed": 1, "inconclusive": 3}
 
@@ -34,6 +35,16 @@ class FileRecord(BaseModel):
     sha256: str
 
 
+class DataRecord(BaseModel):
+    """All that a bundle says of the user's files. The private folder lists them."""
+
+    samples: int
+    calibration: int
+    has_labels: bool
+    sha256: str
+    """Of the names and contents of the samples, the calibration samples, the labels and the classes."""
+
+
 class SourceRecord(BaseModel):
     model_config = ConfigDict(extra="allow")
 
@@ -45,6 +56,8 @@ class SourceRecord(BaseModel):
     """The files of --calibration, or of a data set's `train`, that calibrated."""
     labels: dict[str, FileRecord] = optional({})
     classes: dict[str, FileRecord] = optional({})
+    data: DataRecord | None = optional()
+    """For an export with samples or labels. The four lists above are then empty outside the private folder."""
 
 
 class TargetRecord(BaseModel):
@@ -209,6 +222,8 @@ class Evidence(BaseModel):
 
 class Manifest(Evidence):
     format: int = FORMAT
+    contents: Contents = optional("bundle")
+    """What kind of folder this manifest describes."""
     task: str | None = optional()
     """None in a manifest of the first release."""
     task_assumed: bool = optional(False)
@@ -217,6 +232,8 @@ class Manifest(Evidence):
     options: dict[str, Any]
     versions: dict[str, str]
     files: dict[str, FileRecord] = Field(default_factory=dict)
+    bundle_files: dict[str, FileRecord] = optional({})
+    """In a private folder: the files of the bundle that it belongs to."""
     inputs: list[Input]
     outputs: list[Output]
     postprocess: list[HostAnswerStep] = optional([])
@@ -248,3 +265,5 @@ class Exported(Manifest):
     """The result of `export`: the manifest, and the folder that holds it."""
 
     path: Path
+    private_path: Path | None = optional()
+    """The folder with the illustrated report, and all else that comes from the samples and labels."""

@@ -139,6 +139,8 @@ class Target:
     """Ways to run the files of a bundle that was written earlier."""
     rebuild: Callable[[Path, Manifest, Job], Candidate] | None = None
     """For a main file that no PC can load: the same build again, in a simulator. Raises where it cannot."""
+    side_files: Callable[[Manifest], Iterable[str]] = lambda manifest: ()
+    """What the device loads beside the manifest's chain and its ONNX external data, such as weights or tokens."""
     static_shapes: bool = False
     lacking_operators: frozenset[str] = frozenset()
     """Those of a detector's tail that it cannot run in any precision. Such a tail is cut off."""

@@ -35,7 +35,7 @@ class Reader:
     suffixes: ClassVar[tuple[str, ...]]
 
     def __init__(self, ports: Sequence[Input], job: Job) -> None:
-        self.ports, self.job = ports, job
+        self.ports, self.job = ports, job.for_user_data()
 
     def read(self, entry: Entry) -> Iterator[Sample]:
         raise NotImplementedError
@@ -62,7 +62,12 @@ class Reader:
             named += self._test_pictures(path) if is_data_yaml(path) else [path]
         groups = self.files(named)
         names = short_names(file for files in groups for file in files)
-        return [Entry(" ".join(names[Path(os.path.abspath(file))] for file in files), files) for files in groups]
+        entries = []
+        for files in groups:
+            own_names = [names[Path(os.path.abspath(file))] for file in files]
+            entries.append(Entry(" ".join(own_names), files))
+            self.job.private.add_sample(entries[-1].name, [*own_names, *(file.name for file in files)])
+        return entries
 
     def test_entries(self) -> list[Entry]:
         """Those of --samples, without the part that a data set trains on."""

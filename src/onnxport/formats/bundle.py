@@ -1,6 +1,7 @@
-"""Reading a bundle."""
+"""Reading a bundle, and the private folder beside it."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -36,6 +37,21 @@ def read_manifest(folder: Path) -> Manifest:
         if Path(name).name != name or name in ("", ".."):
             raise OnnxportError(f"{path} lists {name!r}, which is outside the bundle.", "Export into a new folder.")
     return manifest
+
+
+def private_folder(bundle: Path) -> Path:
+    """Where all that comes from the samples and labels of this bundle goes."""
+    folder = bundle.resolve()
+    return folder.with_name(f"{folder.name}.private")
+
+
+def read_private(bundle: Path, manifest: Manifest) -> Manifest | None:
+    """The manifest of the private folder. None if that is missing, cannot be read, or is from another export."""
+    with suppress(OnnxportError, OSError):
+        record = read_manifest(private_folder(bundle))
+        if record.contents == "private" and record.bundle_files == manifest.files:
+            return record
+    return None
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

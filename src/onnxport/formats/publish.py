@@ -4,17 +4,19 @@ import ctypes
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnxport.core.errors import OnnxportError
+from onnxport.core.manifest import Contents, Manifest
 from onnxport.formats.bundle import MANIFEST, is_bundle, read_manifest
 from onnxport.formats.files import exclusive
 
 _WORK = ".onnxport"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_NAMES: dict[Contents, str] = {"bundle": "bundle", "pack": "pack", "private": "private folder"}
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,18 @@ class Destination:
     def failed(self) -> Path:
         return self.folder.with_name(self.folder.name + ".failed")
 
-    def publish(self) -> None:
-        """Make the staging folder the bundle."""
-        ours, theirs = _contents(self.folder)
-        for name in sorted(theirs & set(os.listdir(self.staging))):
+    def refuse_overwriting(self) -> None:
+        """Raise if a staged file has the name of one of the user's own."""
+        if names := sorted(_contents(self.folder)[1] & set(os.listdir(self.staging))):
             raise OnnxportError(
-                f"{self.folder / name} is not part of the earlier bundle, and would be overwritten.",
+                f"{self.folder / names[0]} is not part of the earlier bundle, and would be overwritten.",
                 "Move it away, or export into a new folder.",
             )
+
+    def publish(self) -> None:
+        """Make the staging folder the bundle."""
+        self.refuse_overwriting()
+        ours, theirs = _contents(self.folder)
         if not self.folder.exists():
             self.staging.rename(self.folder)
         elif theirs or self.work.parent == self.folder or not _exchange(self.staging, self.folder):
@@ -78,11 +84,11 @@ class Destination:
 
 
 @contextmanager
-def claim(out: Path) -> Iterator[Destination]:
-    """Lock `out`, which must be new, empty or an earlier bundle, and clean up afterwards."""
+def claim(out: Path, contents: Contents = "bundle") -> Iterator[Destination]:
+    """Lock `out`, which must be new, empty or an earlier folder with such `contents`, and clean up afterwards."""
     folder = out.resolve()
     if folder.exists() and not folder.is_dir():
-        raise OnnxportError(f"{out} is a file.", "-o takes a folder: a new one, an empty one or a bundle.")
+        raise OnnxportError(f"{out} is a file.", _what_to_give(contents))
     made = [parent for parent in folder.parents if not parent.exists()]
     folder.parent.mkdir(parents=True, exist_ok=True)
     # A mount point cannot be renamed, and the working directory must not be.
@@ -95,12 +101,13 @@ def claim(out: Path) -> Iterator[Destination]:
     try:
         with exclusive(work, str(out)):
             destination.clear()
-            if _contents(folder)[1] and not is_bundle(folder):
+            if any(_contents(folder)) and not (is_bundle(folder) and read_manifest(folder).contents == contents):
                 raise OnnxportError(
-                    f"{out} holds other files and is not a bundle.",
-                    "-o takes a new folder, an empty one or an earlier bundle.",
+                    f"{out} holds other files and is not a {_NAMES[contents]}.", _what_to_give(contents)
                 )
             try:
+                with suppress(OSError):  # Some file systems have no permissions.
+                    work.chmod(0o700)  # Samples pass through it.
                 destination.staging.mkdir()
                 destination.scratch.mkdir()
                 yield destination
@@ -112,11 +119,41 @@ def claim(out: Path) -> Iterator[Destination]:
                 parent.rmdir()
 
 
-def clear_leftovers(out: Path) -> None:
+def _what_to_give(contents: Contents) -> str:
+    if contents == "private":
+        return "What comes from your samples goes there. Rename it, or give -o another folder."
+    return f"-o takes a new folder, an empty one or an earlier {contents}."
+
+
+def clear_leftovers(out: Path, contents: Contents = "bundle") -> None:
     """Remove what a killed export left, without starting another."""
     if any(work.exists() for work in _places_to_work(out.resolve())):
-        with claim(out):
+        with claim(out, contents):
             pass
+
+
+def write_together(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Write files by their paths in `folder`. None takes its place until all are complete."""
+    parents = {parent for name in contents for parent in (folder / name).parents}
+    made = sorted((parent for parent in parents if not parent.exists()), key=lambda path: len(path.parts))
+    try:
+        for parent in made:
+            parent.mkdir(exist_ok=True)
+        with exclusive(work := folder / f"{_WORK}-files", str(folder)):
+            drafts = {name: work / "drafts" / str(number) for number, name in enumerate(contents)}
+            try:
+                (work / "drafts").mkdir(exist_ok=True)
+                for name, draft in drafts.items():
+                    draft.write_bytes(contents[name])
+                for name, draft in drafts.items():
+                    draft.replace(folder / name)
+            finally:
+                shutil.rmtree(work / "drafts", ignore_errors=True)
+    except BaseException:
+        for parent in reversed(made):
+            with suppress(OSError):
+                parent.rmdir()
+        raise
 
 
 def refuse_overlap(out: Path, sources: Iterable[Path]) -> None:
@@ -129,10 +166,20 @@ def refuse_overlap(out: Path, sources: Iterable[Path]) -> None:
             )
 
 
-def discard(folder: Path) -> None:
+def discard_failure(folder: Path) -> None:
+    """Delete the report of a failed export, if that is what the folder holds."""
+    _discard(folder, lambda manifest: manifest.verdict == "failed")
+
+
+def discard_private(folder: Path) -> None:
+    """Delete the private files of an export, if that is what the folder holds."""
+    _discard(folder, lambda manifest: manifest.contents == "private")
+
+
+def _discard(folder: Path, is_stale: Callable[[Manifest], bool]) -> None:
     """Delete what the folder's manifest lists, and the folder if nothing else is in it."""
     with suppress(OnnxportError, OSError):
-        if is_bundle(folder) and read_manifest(folder).verdict == "failed":
+        if is_bundle(folder) and is_stale(read_manifest(folder)):
             for name in sorted(_contents(folder)[0], key=lambda name: name == MANIFEST):
                 (folder / name).unlink()
             folder.rmdir()

@@ -14,6 +14,7 @@ from onnxport.core.running import Candidate, Run, Sample
 from onnxport.data.bounds import require_within_bounds
 from onnxport.data.datasets import split_folders
 from onnxport.data.kinds import reader_for
+from onnxport.formats.bundle import read_private
 from onnxport.formats.files import record_files
 from onnxport.inference.normalization import with_normalization
 from onnxport.inference.recordings import in_pieces
@@ -60,7 +61,7 @@ def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
                 f"The task, {choice.name}, is a guess from the shape of the output. Export with --task to name it."
             )
         _warn_of_training_folders(files, job)
-        _warn_of_calibration(manifest, files, job)
+        _warn_of_calibration(read_private(folder, manifest) or manifest, files, job)
         return Evaluation(
             **dict(score),
             task=choice.name,

@@ -14,6 +14,7 @@ from onnxport.core.job import temporary_job
 from onnxport.core.options import Options
 from onnxport.core.target import Language
 from onnxport.data.text import tokenize_step
+from onnxport.formats.publish import write_together
 from onnxport.inference.selftest import selftest_arrays
 from onnxport.processing import Array
 from onnxport.processing.text import TOKENIZER
@@ -54,12 +55,10 @@ def write_project(folder: Path, language: Language, out: Path, *, force: bool = 
             f"{out} already has {first_few(changed)} with other content.",
             "Choose another folder, or add --force to replace those files.",
         )
-    for name in changed:
+    new = {name: content for name, content in contents.items() if name in changed or not (out / name).exists()}
+    write_together(out, new)
+    for name in set(changed) - contents.keys():
         (out / name).unlink()
-    for name, content in contents.items():
-        if not (out / name).exists():
-            (out / name).parent.mkdir(parents=True, exist_ok=True)
-            (out / name).write_bytes(content)
     return Project(str(out), program.title, sorted(contents), program.notes, job.warnings)
 
 

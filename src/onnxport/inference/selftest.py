@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.bundles import stand_in
+from onnxport.bundles import runs_here, stand_in
 from onnxport.codegen.flow import Flow
+from onnxport.core.errors import RunError
 from onnxport.core.images import fitting
-from onnxport.core.interface import Input
+from onnxport.core.interface import Input, Output
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.running import Run, Runner, Tensors, chain
@@ -17,10 +18,8 @@ from onnxport.core.stages import with_labels
 from onnxport.data.kinds import reader_for
 from onnxport.data.points import grid_step
 from onnxport.data.scene import generate_scene
-from onnxport.formats.stored_samples import INDEX
 from onnxport.processing import Array
 from onnxport.processing.image import resize
-from onnxport.verification.device.stored import read_stored
 
 _MOST_VALUES, _STRIDE = 1 << 20, 101
 """Of a larger array to compare, only every 101st value is stored. The programs' self-tests have the same rule."""
@@ -29,7 +28,7 @@ _ENOUGH_BOXES = 5
 
 def selftest_arrays(folder: Path, manifest: Manifest, flow: Flow, job: Job) -> Tensors:
     """By the names of their files."""
-    values = _inputs(folder, manifest, flow, job)
+    values = _inputs(manifest, flow, job)
     raw: list[Tensors] = []
     fed: dict[int, Tensors] = {}
 
@@ -73,23 +72,41 @@ def _results(run: Run, values: Tensors, flow: Flow) -> list[Array]:
 
 
 def _raw_outputs(folder: Path, manifest: Manifest, flow: Flow, index: int, values: Tensors, job: Job) -> Tensors:
-    """From a copy of the bundle that ends with this stage's file."""
+    """From a copy of the bundle that ends with this stage's file.
+
+    The test is of the steps and not of the model, so noise serves where the model cannot run here or on this input.
+    """
     copy, ports = manifest.model_copy(deep=True), flow.stages[index].interface.outputs
+    if not runs_here(manifest):
+        return _noise_for(ports, flow)
     copy.stages = copy.stages[: index + 1]
     for outputs in (copy.outputs, *(interface.outputs for interface in copy.companions.values())):
         for port in outputs:
             port.postprocess = [] if any(port.key == each.key for each in ports) else port.postprocess
     with stand_in(folder, copy, job).runner.open() as run:
-        results = run(values)
+        try:
+            results = run(values)
+        except RunError:
+            if any(port.shape is None for port in ports):
+                raise
+            return _noise_for(ports, flow)
     return {port.name: results[port.key].astype(port.dtype or results[port.key].dtype) for port in ports}
 
 
-def _inputs(folder: Path, manifest: Manifest, flow: Flow, job: Job) -> Tensors:
-    """The first stored sample, where the steps before the model can be undone, and otherwise a generated one."""
-    sets = read_stored(folder, manifest) if INDEX in manifest.files else []
-    stored = (each.samples[0].values for each in sets if each.index.subject == flow.stages[0].runtime.part)
-    values = next((each for each in stored if all(port.key in each for port in flow.inputs)), None)
-    values = values or _generated(manifest, flow.inputs[0] if flow.inputs else Input(name=""), job)
+def _noise_for(ports: list[Output], flow: Flow) -> Tensors:
+    """A detector's is so low that it holds no box until peaks are added."""
+    random, mean, outputs = np.random.default_rng(0), -6 if flow.ends.postprocess else 0, {}
+    for port in ports:
+        shape = [size if isinstance(size, int) else 1 for size in port.shape or ()]
+        dtype = np.dtype(port.dtype or "float32")
+        values = random.normal(mean, 1, shape) if dtype.kind == "f" else random.integers(0, 2, shape)
+        outputs[port.name] = np.asarray(values, dtype)
+    return outputs
+
+
+def _inputs(manifest: Manifest, flow: Flow, job: Job) -> Tensors:
+    """Always generated, as a program is handed to others."""
+    values = _generated(manifest, flow.inputs[0] if flow.inputs else Input(name=""), job)
     return {p.key: _as_photo(values[p.key], p) if p.kind == "image" else values[p.key] for p in flow.inputs}
 
 

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.job import temporary_job
-from onnxport.core.manifest import Manifest
+from onnxport.core.manifest import Manifest, SourceRecord
 from onnxport.core.options import Options
 from onnxport.core.options.declare import is_file_option
+from onnxport.core.private import DATA_OPTIONS, data_record
 from onnxport.core.target import Toolchain
 from onnxport.data.kinds import reader_for
-from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
+from onnxport.formats.bundle import changed_files, is_bundle, read_manifest, read_private
 from onnxport.formats.files import record_files
 from onnxport.formats.hub import hub_folder
 from onnxport.formats.onnx import read_onnx
@@ -36,44 +37,69 @@ def reason_to_build(export: Export) -> str | None:
 
 def _difference(export: Export, manifest: Manifest) -> str | None:
     options = export.options
+    if manifest.contents != "bundle":
+        return "there is no bundle yet"
     if manifest.verdict != ("passed" if options.verify else "unchecked"):
         return f"the last verdict was {manifest.verdict}"
     if manifest.target.name != export.to:
         return "the target changed"
-    now = options.recorded()
-    if other := [key for key in sorted(now | manifest.options) if now.get(key) != manifest.options.get(key)]:
+    # Only the private folder, or a bundle that has none, names the user's files.
+    listing = read_private(export.out, manifest) if manifest.source.data else manifest
+    now, then = options.recorded(), (listing or manifest).options
+    keys = {*now, *then} if listing else {*now, *then} - DATA_OPTIONS
+    if other := [key for key in sorted(keys) if now.get(key) != then.get(key)]:
         return f"{', '.join(other)} changed"
     if factory_parts(export.source) or any(name.lower().endswith(".py") for name in manifest.source.files):
         return "its source is Python, which can read any file"
     toolchain = find_target(export.to).toolchain
-    if other := [name for name, then in manifest.versions.items() if _version(name, toolchain) != _public(then)]:
+    if other := [name for name, used in manifest.versions.items() if _version(name, toolchain) != _public(used)]:
         return f"the version of {', '.join(other)} changed"
     if options.verify and export.to not in manifest.versions and _version(export.to):
         return f"{export.to} can now check it"
     if name_of(export.source) != manifest.source.name or not _same_source(export, manifest):
         return "the source changed"
-    samples, calibration = _sample_files(export, manifest)
-    if list(record_files(samples).items()) != list(manifest.source.samples.items()):
-        return "the samples changed"
-    if list(record_files(calibration).items()) != list(manifest.source.calibration.items()):
-        return "the calibration samples changed"
-    if record_labels(options, samples) != manifest.source.labels:
-        return "the labels changed"
-    if record_classes(options) != manifest.source.classes:
-        return "the classes changed"
+    if changed := _changed_data(export, manifest, listing.source if listing else None):
+        return f"{changed} changed"
     if other := changed_files(export.out, manifest):
         return f"{', '.join(other)} changed in the bundle"
     return None
 
 
+def _changed_data(export: Export, manifest: Manifest, listed: SourceRecord | None) -> str | None:
+    """Which of the user's files differ from `listed`. Without that list, the bundle's counts and digest decide."""
+    samples, calibration = _sample_files(export, manifest)
+    now = SourceRecord(
+        kind=manifest.source.kind,
+        name=manifest.source.name,
+        samples=record_files(samples),
+        calibration=record_files(calibration),
+        labels=record_labels(export.options, samples),
+        classes=record_classes(export.options),
+    )
+    if listed:
+        differences = {
+            "the samples": list(now.samples.items()) != list(listed.samples.items()),
+            "the calibration samples": list(now.calibration.items()) != list(listed.calibration.items()),
+            "the labels": now.labels != listed.labels,
+            "the classes": now.classes != listed.classes,
+        }
+    else:
+        ours, theirs = data_record(now, export.options.recorded()), manifest.source.data
+        assert theirs is not None
+        any_of_them = "the samples, the labels or the classes" if now.labels or now.classes else "the samples"
+        differences = {
+            "the samples": ours.samples != theirs.samples,
+            "the calibration samples": ours.calibration != theirs.calibration,
+            "the labels": ours.has_labels != theirs.has_labels,
+        }
+        differences[any_of_them] = differences.get(any_of_them, False) or ours.sha256 != theirs.sha256
+    return next((what for what, differs in differences.items() if differs), None)
+
+
 def _same_source(export: Export, manifest: Manifest) -> bool:
     """The files that the recipe names, and those that came with them, such as external weights."""
     options, recorded = export.options, manifest.source.files
-    values = [
-        getattr(options, key)
-        for key in sorted(options.given() - {"samples", "calibration", "labels", "classes"})
-        if is_file_option(Options, key)
-    ]
+    values = [getattr(options, key) for key in sorted(options.given() - DATA_OPTIONS) if is_file_option(Options, key)]
     if folder := hub_folder(export.source):
         own = list(dict.fromkeys([*folder.files(), *(folder.path / name for name in recorded)]))
     elif export.source.is_dir():

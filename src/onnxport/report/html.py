@@ -54,6 +54,7 @@ def _environment() -> Environment:
 def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> str:
     gaps: list[str] = []
     target, accuracy = find_target(manifest.target.name), manifest.accuracy
+    is_illustrated = manifest.source.data is None or manifest.contents == "private"
     has_files = manifest.verdict != "failed" and manifest.target.file
 
     def part(name: str, make: Callable[[], T]) -> T | None:
@@ -78,7 +79,8 @@ def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> s
         caveats=target.caveats,
         steps_around=part("the steps", lambda: wording.steps_around(manifest)) or [],
         code=part("the code", lambda: programs_for(manifest, target) if has_files else None) or ([], []),
-        panels=part("the pictures", lambda: panels_for(manifest, results)),
+        panels=part("the pictures", lambda: panels_for(manifest, results) if is_illustrated else []),
+        is_illustrated=is_illustrated,
         accuracy=accuracy
         and (accuracy_text(accuracy), further_figures(accuracy.metrics), accuracy_tables(accuracy.metrics)),
         layers_chart=part("the plot of layers", lambda: divergence and charts.layers_chart(divergence, limit)),
@@ -121,7 +123,7 @@ def _records(manifest: Manifest) -> dict[str, dict[str, str]]:
         return {
             key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
             for key, value in values.items()
-            if value is not None and not _lists_records(value)
+            if value is not None and not isinstance(value, BaseModel) and not _lists_records(value)
         }
 
     options = {"--" + name.replace("_", "-"): value for name, value in manifest.options.items()}

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -18,6 +19,10 @@ from onnxport.report.terminal import print_metrics, say, section
 
 _COLOURS = {"passed": "green", "unchecked": "yellow", "inconclusive": "yellow", "failed": "red"}
 _MOST_LINES, _MOST_ROWS, _MOST_TRANSCRIPTS = 8, 5, 3
+_CONTENTS = {
+    "pack": "A pack: only the device's files, from this export.",
+    "private": "The private folder of this export. Do not hand it over.",
+}
 _INPUTS = {"image": "PHOTO", "points": "CLOUD", "audio": "RECORDING", "text": "TEXT_FILE"}
 
 
@@ -63,8 +68,15 @@ def _transcripts(check: Check) -> list[str]:
     ]
 
 
+def report_of(result: Exported) -> Path:
+    """The illustrated report."""
+    return (result.private_path or result.path) / REPORT
+
+
 def _next_steps(result: Exported, samples: Sequence[str]) -> list[tuple[str, str]]:
-    report = [("Report", str(result.path / REPORT))] * (REPORT in result.files)
+    report = [("Report", str(report_of(result)))] if REPORT in result.files else []
+    if result.private_path:
+        report.append(("Private", f"{result.private_path} holds what comes from your samples. Do not hand it over."))
     if result.verdict == "failed":
         return [("Files", "No model was written."), *report]
     models = dict.fromkeys([*result.chain, *(name for name in result.files if name in result.companions)])
@@ -145,6 +157,8 @@ def _ports(ports: Sequence[Input | Output]) -> list[str]:
 def print_bundle(console: Console, description: Mapping[str, Any]) -> None:
     """All that `inspect` has to say of one."""
     manifest = Manifest.model_validate(description)
+    if manifest.contents != "bundle":
+        say(console, (_CONTENTS[manifest.contents], "bold"))
     print_summary(console, manifest)
     print_bundle_details(console, manifest)
     section(console, "Changed since the export", description["changed"])

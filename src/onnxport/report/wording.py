@@ -146,7 +146,7 @@ def not_checked(manifest: Manifest, caveats: Sequence[str]) -> list[str]:
         lines.append("The files on a whole picture. Each sample was one window of it.")
     if manifest.accuracy:
         return lines
-    if not manifest.source.samples:
+    if not manifest.source.samples and not (manifest.source.data and manifest.source.data.samples):
         lines.append("Your own data. Give real inputs with --samples.")
     given = ", or the mean and std that you gave" if manifest.options.keys() & {"mean", "std"} else ""
     return [*lines, f"Whether the source itself is right{given}."]
@@ -203,9 +203,14 @@ def samples_text(*checks: Check) -> str:
     names = max((check.samples for check in checks), key=len)
     if checks[0].subject not in END_TO_END:
         return counted(len(names), "input")
-    made_up = sum(bool(_MADE_UP_SAMPLE.search(name)) for name in names)
+    made_up = sum(map(is_made_up, names))
     real = [counted(len(names) - made_up, "sample")] if made_up < len(names) or not names else []
     return " and ".join(real + [counted(made_up, "generated input")] * bool(made_up))
+
+
+def is_made_up(sample: str) -> bool:
+    """Whether this is the name of an input that onnxport generated."""
+    return bool(_MADE_UP_SAMPLE.search(sample))
 
 
 def is_stored_sample(file: str) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.core.interface import Input
+from onnxport.core.job import Job
 from onnxport.core.options import Options, is_quantized
 from onnxport.core.running import END_TO_END, WHOLE_MODEL, Reference
 from onnxport.core.stages import feed_for
@@ -29,10 +30,17 @@ _ADVICE = (
 )
 
 
-def save_samples(expected: Sequence[Expected], built: Built, folder: Path, options: Options) -> None:
-    sets = [stored for each in expected if (stored := _save(each, built, folder, options))]
+def save_samples(expected: Sequence[Expected], built: Built, folder: Path, job: Job) -> set[str]:
+    """Store samples in `folder`, numbered in place of their file names. Returns the names of the new files."""
+    earlier = {path.name for path in folder.iterdir()}
+    sets = [stored for each in expected if (stored := _save(each, built, folder, job.options))]
+    for stored in sets:
+        for number, name in enumerate(stored.samples):
+            if job.private.numbered(name) != name:
+                stored.samples[number] = f"stored sample {number}"
     (folder / INDEX).write_text(StoredIndex(sets=sets).model_dump_json(indent=2) + "\n", encoding="utf-8")
     built.advice.append(_ADVICE)
+    return {path.name for path in folder.iterdir()} - earlier
 
 
 def _save(answers: Expected, built: Built, folder: Path, options: Options) -> StoredSet | None:

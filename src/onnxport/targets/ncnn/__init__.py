@@ -53,6 +53,7 @@ TARGET = Target(
     quantization=_quantization,
     calibrates=False,
     reopen=_reopen,
+    side_files=lambda manifest: [Path(str(manifest.target.file)).with_suffix(".bin").name],
     static_shapes=True,
     lacking_operators=frozenset(
         {"TopK", "NonMaxSuppression", "NonZero", "ArgMax", "Gather", "GatherElements", "GatherND"}

@@ -61,6 +61,7 @@ TARGET = Target(
     build=partial(build_bundle, precision="fp32"),
     quantization=quantization_plan,
     reopen=_reopen,
+    side_files=lambda manifest: [Path(str(manifest.target.file)).with_suffix(".bin").name],
     check=_check,
     explain_difference=partial(first_wrong_node, build_bundle, "fp32"),
     check_options=_check_options,

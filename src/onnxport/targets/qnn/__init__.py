@@ -75,6 +75,7 @@ TARGET = Target(
     build=partial(build_bundle, precision="fp16"),
     quantization=quantization_plan,
     reopen=_reopen,
+    side_files=lambda manifest: [manifest.target.details(Details).context_binary],
     static_shapes=True,
     check=_check,
     check_options=_check_options,

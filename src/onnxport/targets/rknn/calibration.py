@@ -1,4 +1,4 @@
-"""The calibration samples in a bundle. The toolkit cannot be handed scales, so only they give the same build again."""
+"""A build's calibration samples. The toolkit cannot be handed scales, so only they give the same build again."""
 
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -9,7 +9,7 @@ from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.progress import log
 from onnxport.core.running import Candidate
-from onnxport.formats.bundle import changed_files
+from onnxport.formats.bundle import changed_files, private_folder, read_private
 from onnxport.targets.rknn.calibration import calibration_inputs, fingerprint
 from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer, calibration_file, onnx_file
 from onnxport.targets.rknn.environment import PACKAGE, PYTHON_VARIABLE, VERSIONS
@@ -25,20 +25,48 @@ def rebuild(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     kept = [trial.recipe for trial in manifest.budget.trials if trial.kept] if manifest.budget else []
     quantizer = QUANTIZERS.get(next(iter(kept), "")) if precision == "int8" else None
     is_calibrated = precision == "int8" and not details.source_scales
-    if is_calibrated and (quantizer is None or details.calibration not in manifest.files):
+    if is_calibrated and (quantizer is None or details.calibration is None):
         raise OnnxportError(f"{folder} does not hold the calibration samples that {file} was built from.", _AGAIN)
-    needed = {
-        name
-        for each in manifest.chain
-        for name in (each, onnx_file(each), f"{onnx_file(each)}.data", calibration_file(each))
-    }
-    if changed := sorted(needed.intersection(changed_files(folder, manifest))):
-        raise OnnxportError(f"{changed[0]} has changed or is missing, so {file} cannot be built again.", _AGAIN)
-    stages = [(_build_again(folder, each, manifest, quantizer, job), ports) for each, ports in manifest.chain.items()]
+    needed = {name for each in manifest.chain for name in (each, onnx_file(each), f"{onnx_file(each)}.data")}
+    _require_unchanged(needed, folder, manifest, file)
+    calibration = _calibration_files(folder, manifest, str(details.calibration)) if is_calibrated else {}
+    stages = [
+        (_build_again(folder, each, manifest, quantizer, calibration.get(each), job), ports)
+        for each, ports in manifest.chain.items()
+    ]
     return simulated(stages, file, precision == "int8")
 
 
-def _build_again(folder: Path, file: str, manifest: Manifest, quantizer: Quantizer | None, job: Job) -> Toolkit:
+def _calibration_files(bundle: Path, manifest: Manifest, main: str) -> dict[str, Path]:
+    """The calibration samples of each stage that has some. `main` names those of the last stage.
+
+    The user's own are in the private folder. Generated ones, and those of an earlier release, are in the bundle.
+    """
+    folder, record, file = bundle, manifest, str(manifest.target.file)
+    if main not in manifest.files:
+        folder, private = private_folder(bundle), read_private(bundle, manifest)
+        if private is None:
+            raise OnnxportError(
+                f"To simulate {file}, its calibration samples are needed: {folder / main}. "
+                "That folder is missing, cannot be read, or is from another export.",
+                "Put the private folder of this export beside the bundle, or export again.",
+            )
+        record = private
+    names = {each: calibration_file(each) for each in manifest.chain if calibration_file(each) in record.files}
+    _require_unchanged(set(names.values()), folder, record, file)
+    return {each: folder / name for each, name in names.items()}
+
+
+def _require_unchanged(names: set[str], folder: Path, manifest: Manifest, file: str) -> None:
+    if changed := sorted(names.intersection(changed_files(folder, manifest))):
+        raise OnnxportError(
+            f"{folder / changed[0]} has changed or is missing, so {file} cannot be built again.", _AGAIN
+        )
+
+
+def _build_again(
+    folder: Path, file: str, manifest: Manifest, quantizer: Quantizer | None, calibration: Path | None, job: Job
+) -> Toolkit:
     log.info("Starting %s", PACKAGE)
     built_with = manifest.versions.get(PACKAGE)
     toolkit = Toolkit(job, built_with)
@@ -50,8 +78,8 @@ def _build_again(folder: Path, file: str, manifest: Manifest, quantizer: Quantiz
         )
     log.info("Building %s again for the simulator", file)
     config, inputs = manifest.target.details(Details).config(), len(manifest.interface_of(file).inputs)
-    source, calibration = (folder / onnx_file(file)).absolute(), folder / calibration_file(file)
-    if quantizer and calibration.name in manifest.files:
+    source = (folder / onnx_file(file)).absolute()
+    if quantizer and calibration:
         toolkit.build(source, job.scratch / file, config, calibration_inputs(calibration, inputs), quantizer)
         _compare_with_the_export(toolkit, calibration, inputs, job)
     else:

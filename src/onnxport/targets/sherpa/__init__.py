@@ -6,6 +6,7 @@ from onnxport.core.target import Target
 from onnxport.targets.sherpa.bundle import reopen, write_bundle
 from onnxport.targets.sherpa.code import CODE
 from onnxport.targets.sherpa.durations import PLACE_DURATIONS
+from onnxport.targets.sherpa.files import side_files
 from onnxport.targets.sherpa.limits import CHECK_LIMITS
 from onnxport.targets.sherpa.metadata import SET_METADATA
 from onnxport.targets.sherpa.quantization import quantization_plan
@@ -22,6 +23,7 @@ TARGET = Target(
     quantization=quantization_plan,
     calibrates=False,
     reopen=reopen,
+    side_files=side_files,
     missing=lambda: (
         [] if installed_version() else [Missing("sherpa-onnx", install_extra("sherpa"), only_for_checks=True)]
     ),

@@ -40,6 +40,10 @@ def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) ->
         raise OnnxportError("--min-agreement has no effect in fp32.", "Name the device's format with --precision.")
     if changed := changed_files(folder, manifest):
         return Evidence(verdict="failed", reason=f"Changed or missing since the export: {', '.join(changed)}.")
+    if manifest.contents == "pack":
+        if device_outputs or options.given():
+            raise OnnxportError(f"{folder} is a pack, and holds no samples.", "Name the bundle that it came from.")
+        return Evidence(verdict="unchecked", reason="The hashes match. A pack holds no samples to rerun.")
     if INDEX not in manifest.files:
         if device_outputs or options.given():
             raise OnnxportError(f"{folder} holds no stored samples to compare with.", _SAVE)
