@@ -61,7 +61,7 @@ def test_the_toys_export_verify_run_and_report(model, pictures, out, tmp_path):
     assert (tmp_path / "results/60.light.txt").read_text() == "It is dark."
     assert "share of hits 1.0000" in command("eval", out, "--samples", pictures, "--labels", pictures)
 
-    page = (out / "report.html").read_text()
+    page = (out.with_name(f"{out.name}.private") / "report.html").read_text()
     assert "A bug in onnxport" not in page
     for text in ("Bright or dark", "The wire between the halves.", "the share of hits is 1.0000"):
         assert text in page

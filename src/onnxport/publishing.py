@@ -57,7 +57,7 @@ def publish_apart(
         lost = ", ".join(["The illustrated report", *others])
         manifest.warnings.append(
             f"{lost} could not be kept, because {private_folder(bundle.folder).name} cannot be written. "
-            "To keep the private files, make that folder beside the bundle, or export into a subfolder."
+            "To keep the private files, make that an empty folder that you can write to, or export into a subfolder."
         )
     for name in others:
         if private:

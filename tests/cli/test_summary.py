@@ -21,7 +21,7 @@ def test_the_summary_leads_with_the_verdict_and_its_next_step_runs(tmp_path, fac
     export = ["export", EXAMPLE, "--to", "onnx", "--mean", "127.5", "--std", "128", "--samples", faces, "-o", "my out"]
     short = cli(*export, cwd=tmp_path).stdout
     titles = [line.split()[0] for line in short.partition("\n\n")[0].splitlines()]
-    assert titles == ["passed:", "Ran", "Against", "Result", "Files", "Report", "Next"]
+    assert titles == ["passed:", "Ran", "Against", "Result", "Files", "Report", "Private", "Next"]
     assert "Result    embedding similarity" in short
     assert cli(*shlex.split(short.partition("Next")[2].splitlines()[0])[1:], cwd=tmp_path).returncode == 0
     long = cli(*export, "--verbose", cwd=tmp_path).stdout

@@ -44,7 +44,10 @@ def test_the_manifest_describes_the_bundle(out, faces):
     assert {"op": "normalize", "mean": [1, 2, 3], "std": [128] * 3} in manifest["inputs"][0]["preprocess"]
     assert manifest["outputs"][0]["postprocess"] == [{"op": "l2_normalize", "axis": 1, "scale": 1.0}]
     assert manifest["source"]["files"]["embedding.onnx"]["sha256"] == hashlib.sha256(EXAMPLE.read_bytes()).hexdigest()
-    assert manifest["checks"][0]["samples"] == list(manifest["source"]["samples"]) == sorted(snapshot(faces))
+    assert manifest["checks"][0]["samples"] == [f"sample {number}" for number in range(1, 7)]
+    assert (manifest["source"]["samples"], manifest["source"]["data"]["samples"]) == ({}, 6)
+    private = json.loads(out.with_name("out.private").joinpath("onnxport.json").read_text())
+    assert private["checks"][0]["samples"] == list(private["source"]["samples"]) == sorted(snapshot(faces))
     assert '"/' not in text
 
 

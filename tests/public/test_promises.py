@@ -84,6 +84,9 @@ def test_a_stored_recipe_writes_files_with_the_same_inputs_and_outputs(tmp_path)
     assert [row["status"] for row in rows] == ["passed"] * 3
     for row in rows:
         now, then = (json.loads((folder / row["out"] / "onnxport.json").read_text()) for folder in (tmp_path, RELEASE))
-        assert_holds(now, {key: then[key] for key in ("inputs", "outputs", "companions", "options", "source")})
-        for key in ("files", "target"):
-            assert now[key].keys() >= then[key].keys()
+        private = json.loads((tmp_path / f"{row['out']}.private/onnxport.json").read_text())
+        assert_holds(now, {key: then[key] for key in ("inputs", "outputs", "companions")})
+        assert_holds(private, {key: then[key] for key in ("options", "source")})
+        assert now["target"].keys() >= then["target"].keys()
+        assert now["files"].keys() >= then["files"].keys() - {"rknn.log"}
+        assert now["files"].keys() | private["files"].keys() >= then["files"].keys()

@@ -79,7 +79,7 @@ def show(browser, tmp_path):
 
 
 def report_of(result):
-    return (result.path / "report.html").read_text(encoding="utf-8")
+    return ((result.private_path or result.path) / "report.html").read_text(encoding="utf-8")
 
 
 def with_answers(manifest, source, output, key, answers, verdict="passed", measure=None):

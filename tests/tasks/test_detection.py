@@ -61,7 +61,7 @@ def test_int8_cuts_the_head_off_and_is_judged_by_its_boxes(model, labelled, out)
     assert result.accuracy.source == 1
     assert_finds_the_squares(out)
     assert onnxport.verify(out).verdict == onnxport.verify(model, out, samples=labelled["samples"]).verdict == "passed"
-    page = (out / "report.html").read_text()
+    page = (result.private_path / "report.html").read_text()
     assert ("A bug in onnxport" in page, page.count("<img")) == (False, 8)
 
 

@@ -92,7 +92,7 @@ def test_run_and_the_report_give_the_labels_with_their_sigmoids(tagger):
     assert "classes: none above 0.5" in said
     two, none = json.loads(cli("run", tagger, *inputs, "--json").stdout)["results"]
     assert ([each["name"] for each in two["classes"]], none["classes"], "class" in two) == (["bird", "cat"], [], False)
-    page = (tagger / "report.html").read_text()
+    page = (tagger.with_name(f"{tagger.name}.private") / "report.html").read_text()
     assert ("Labels from y" in page, "0.8808" in page, "top-1" in page) == (True, True, False)
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from onnxport.core.interface import Input, Output, Port, shape_text
+from onnxport.core.interface import DataKind, Input, Output, Port, shape_text
 from onnxport.core.manifest import NO_MEASURE, Budget, Check, Evidence, Manifest, Trial, Verdict
 from onnxport.core.running import END_TO_END, FP32_BUILD, TRANSCRIPTS
 from onnxport.core.text import agreement_text, counted, measure_text
@@ -18,11 +18,11 @@ _MEANINGS: dict[Verdict, str] = {
 }
 _MADE_UP_SAMPLE = re.compile(r"^(generated|steered)|, variation \d+$")
 _STORED_SAMPLE = re.compile(r"sample\d+\.(input|expected|original)\d+\.")
-_STARTS = {
-    "tensor": "",
+_STARTS: dict[DataKind, str] = {
     "image": "start from RGB pixels (0-255, height x width x 3)",
     "points": "start from the point cloud",
     "audio": "start from the audio",
+    "text": "start from the text",
 }
 # Control codes, marks that turn the direction of writing, and what UTF-8 cannot hold.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -181,7 +181,7 @@ def instructions(port: Port) -> list[str]:
         return [step.describe() for step in port.postprocess]
     assert isinstance(port, Input)
     steps = [step.describe() for step in port.preprocess]
-    return [_STARTS[port.kind], *steps] if steps and _STARTS[port.kind] else steps
+    return [_STARTS[port.kind], *steps] if steps and port.kind in _STARTS else steps
 
 
 def figures_text(*checks: Check) -> str:

@@ -197,7 +197,7 @@ def test_in_int8_the_boxes_decide(tmp_path, out, clouds, route):
     strict = onnxport.export(checkpoint, min_agreement=0.999, **options)
     (figures,) = strict.checks[0].outputs
     assert (strict.verdict, figures.measure) == ("failed", "box agreement")
-    assert "Boxes from above" in (strict.path / "report.html").read_text()
+    assert "Boxes from above" in (strict.private_path / "report.html").read_text()
     assert onnxport.export(checkpoint, min_agreement=figures.reachable_budget, **options).verdict == "passed"
     assert onnxport.export(checkpoint, score_threshold=0.9999999, **options).verdict == "inconclusive"
 

@@ -66,5 +66,5 @@ def test_nvidias_tensor_files_come_back_unchanged(data, out):
     )
     assert result.verdict == "passed"
     for suffix in (".voxels", ".coors"):
-        assert (out / f"model{suffix}").read_bytes() == sample.with_suffix(suffix).read_bytes()
-    assert read_tensor(out / "model.info").values.tolist() == [1, 1440, 1440, 41]
+        assert (result.private_path / f"model{suffix}").read_bytes() == sample.with_suffix(suffix).read_bytes()
+    assert read_tensor(result.private_path / "model.info").values.tolist() == [1, 1440, 1440, 41]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ import onnxport
 from onnxport import OnnxportError
 from onnxport.core.images import as_image
 from onnxport.core.interface import Input, Interface
+from onnxport.formats.bundle import read_manifest, write_manifest
+from onnxport.formats.files import record_files
 from onnxport.processing import Cast, ChannelOrder, L2Normalize, Layout, Normalize, Resize
 from onnxport.targets.rknn.details import QUANTIZERS
 from onnxport.targets.rknn.inputs import device_interface, normalization_config
@@ -70,9 +73,19 @@ def test_without_the_toolkit_run_warns_and_eval_refuses(quantized, digit_classif
 
 def test_changed_calibration_samples_are_not_used(quantized, digit_classifier, out):
     shutil.copytree(quantized.path, out)
-    (out / "model.calibration.npz").unlink()
+    with pytest.raises(OnnxportError, match=r"calibration samples are needed: .*out\.private"):
+        onnxport.evaluate(out, samples=digit_classifier.folder, labels=digit_classifier.folder)
+    (shutil.copytree(quantized.private_path, out.with_name("out.private")) / "model.calibration.npz").unlink()
     with pytest.raises(OnnxportError, match=r"model.calibration.npz has changed or is missing"):
         onnxport.evaluate(out, samples=digit_classifier.folder, labels=digit_classifier.folder)
+
+
+def test_calibration_samples_in_the_bundle_are_used_as_in_the_last_release(quantized, out):
+    manifest = read_manifest(shutil.copytree(quantized.path, out))
+    manifest.files |= record_files([Path(shutil.copy(quantized.private_path / "model.calibration.npz", out))])
+    write_manifest(out, manifest)
+    with onnxport.load(out) as bundle:
+        assert (bundle.file, bundle.warnings) == ("model.rknn", [])
 
 
 def test_of_an_older_bundle_only_fp16_can_be_scored(tmp_path):

@@ -30,8 +30,9 @@ def test_mobilefacenet_with_a_norm(data, faces, tmp_path):
         "export", "face.onnx", *FACE_JOB, "--samples", faces, "-o", "out/", cwd=tmp_path, TMPDIR=tmp_path / "tmp"
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    files = ("model.rknn", "model.onnx", "onnxport.json", "report.html", "rknn.log")
-    assert set(snapshot(tmp_path)) == {"face.onnx", *(f"out/{name}" for name in files)}
+    files = ("model.rknn", "model.onnx", "onnxport.json", "report.html")
+    private = {f"out.private/{name}" for name in ("onnxport.json", "report.html", "rknn.log")}
+    assert set(snapshot(tmp_path)) == {"face.onnx", *(f"out/{name}" for name in files), *private}
     assert "ReduceL2" not in operators(tmp_path / "out/model.onnx")
     assert "L2-normalise" in done.stdout
     assert "error(s)" not in done.stdout

@@ -14,6 +14,7 @@ from detectors import square_detector, write_squares
 from onnxport import OnnxportError
 from onnxport.core.install import install_extra
 from onnxport.inspection import route_states
+from onnxport.packing import write_pack
 from onnxport.targets.ncnn.environment import ncnn_python
 from onnxport.targets.shared import converting
 from programs import new_program, run_python, saved_results
@@ -38,6 +39,14 @@ def built(request, model):
     result = onnxport.export(model, to=request.param, out=model.with_name(request.param), save_samples=True, **options)
     assert result.verdict == "passed", result.reason
     return result
+
+
+def test_a_pack_holds_what_the_device_loads_and_runs(built, out):
+    pack = write_pack(built.path, out)
+    assert sum(record.size for record in pack.files.values()) == built.target.size
+    with onnxport.load(out) as bundle:
+        assert bundle.file == built.target.file
+        assert bundle.run(np.zeros((8, 8, 3), np.uint8)).outputs
 
 
 def test_the_manifest_names_what_ran_and_what_it_costs(built):
