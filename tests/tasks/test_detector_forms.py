@@ -204,8 +204,9 @@ def test_a_yolov8_file_that_ends_at_its_maps(tmp_path, out, names):
 def test_a_yolov5_file_that_ends_at_its_maps_is_inconclusive_without_its_anchors(tmp_path, out, operator):
     end = f"y = {operator}(m16)  z = {operator}(m32)"
     path = anchor_detector(tmp_path / "m.onnx", end, "float[1,24,4,6] y, float[1,24,2,3] z")
-    assumed = cli("export", path, "--to", "onnx", "--task", "detection", "-o", out)
+    assumed = cli("export", path, "--to", "onnx", "--task", "detection", "--save-samples", "-o", out)
     assert (assumed.returncode, "--anchors" in assumed.stdout) == (3, True), assumed.stdout + assumed.stderr
+    assert onnxport.verify(out).verdict == onnxport.verify(out, out).verdict == "inconclusive"
     assert onnxport.export(path, to="onnx", out=out, anchors=ANCHORS).verdict == "passed"
     assert_finds_the_squares(out)
     for anchors, message in (("1,2,3,4,5", "has 5 numbers"), ("small", "not sizes")):

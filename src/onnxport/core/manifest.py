@@ -196,6 +196,8 @@ class Evidence(BaseModel):
     verdict: Verdict
     reason: str | None = None
     """Why the verdict is not `passed`."""
+    doubts: list[str] = optional([])
+    """The reasons for `inconclusive` that no comparison on this machine can remove."""
     broken_by: str | None = optional()
     first_divergence: Divergence | None = optional()
     accuracy: Accuracy | None = optional()
@@ -211,8 +213,9 @@ class Evidence(BaseModel):
     def doubt(self, reasons: Sequence[str]) -> None:
         """With any reason for doubt, the verdict is `inconclusive` at best."""
         if reasons and self.verdict != "failed":
+            self.doubts = list(dict.fromkeys(reasons))
             earlier = [self.reason] if self.verdict == "inconclusive" and self.reason else []
-            self.verdict, self.reason = "inconclusive", "\n  ".join([*reasons, *earlier])
+            self.verdict, self.reason = "inconclusive", "\n  ".join([*self.doubts, *earlier])
 
     def rest_on(self, grounds: "Evidence") -> None:
         """Take the verdict of other checks where it is worse, as these show no more than those do."""

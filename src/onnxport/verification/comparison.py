@@ -78,7 +78,7 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence
             if grounds := own_evidence(loaded, job):
                 evidence.include(grounds)
         evidence.warnings = job.warnings
-        evidence.doubt(job.doubts)
+        evidence.doubt([*(manifests[1].doubts if manifests[1] else ()), *job.doubts])
     for folder, manifest in zip((reference, candidate), manifests, strict=True):
         if manifest and (changed := changed_files(folder, manifest)):
             evidence.warnings.append(f"Changed since the export to {folder.name}: {', '.join(changed)}.")
@@ -190,7 +190,8 @@ def _open_source(model: Any, bundle: Manifest | None, job: Job) -> _Side:
         for name, value in (bundle.options if bundle else {}).items()
         if name in honoured and not is_file_option(Options, name)
     }
-    if bundle and "classes" in bundle.options:  # Its file is gone, and it may have decided the task.
+    # The file of --classes is gone, and it may have decided the task.
+    if bundle and bundle.task and not bundle.task_assumed and any(port.classes for port in bundle.outputs):
         recorded["task"] = bundle.task
     options = Options.parse(recorded | {name: getattr(job.options, name) for name in job.options.given()})
     static = bundle is not None and target.static_shapes

@@ -58,7 +58,9 @@ def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) ->
         if device_outputs:
             return _judge_device(folder, manifest, stored, device_outputs, precision or manifest.target.precision, job)
         candidates = [replace(each, precision=precision or each.precision) for each in reopen(folder, manifest, job)]
-        return Verifier([each.reference() for each in stored], job, task).judge(candidates)
+        evidence = Verifier([each.reference() for each in stored], job, task).judge(candidates)
+        evidence.doubt([*manifest.doubts, *job.doubts])
+        return evidence
 
 
 def _judge_device(
