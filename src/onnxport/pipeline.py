@@ -13,7 +13,6 @@ from pydantic import BaseModel
 
 from onnxport.bundles import device_files
 from onnxport.core.errors import OnnxportError, RunError
-from onnxport.core.images import require_normalization
 from onnxport.core.job import Job, Pass
 from onnxport.core.manifest import Evidence, Exported, Manifest, Operators, SourceRecord, TargetRecord
 from onnxport.core.options import Options, Precision
@@ -22,6 +21,7 @@ from onnxport.core.progress import log
 from onnxport.core.running import END_TO_END, SampleResult
 from onnxport.core.source import Loaded, Source
 from onnxport.core.target import Built, Target
+from onnxport.data.tensor import require_normalization
 from onnxport.formats.bundle import private_folder
 from onnxport.formats.files import record_files
 from onnxport.formats.publish import Destination, claim, discard_failure, refuse_overlap
@@ -158,7 +158,7 @@ def _ground_truth(loaded: Loaded, job: Job) -> GroundTruth | None:
     labels = labels_to_score(task, samples, job, required=job.options.max_drop is not None)
     if labels is None:
         return None
-    require_normalization(whole.interface.inputs, samples[0].values, "be scored")
+    require_normalization(samples[0], whole.interface.inputs, "be scored")
     return read_ground_truth(labels, loaded.task, whole.interface, samples, job)
 
 

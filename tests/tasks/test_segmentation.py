@@ -80,7 +80,7 @@ def test_without_the_option_the_interface_stays(tmp_path, out, kind, task):
     result = onnxport.export(model(tmp_path, kind), to="onnx", out=out)
     assert (result.task, result.outputs[0].postprocess, result.inputs[0].preprocess) == (task, [], [])
     assert any("add --task segmentation" in line for line in result.advice) == (task == "tensors")
-    mask = onnxport.load(out).run(blocks(0)[0]).mask
+    mask = onnxport.load(out, mean=0, std=1).run(blocks(0)[0]).mask
     assert mask is None if task == "tensors" else np.mean(mask == blocks(0)[1]) > 0.98
 
 

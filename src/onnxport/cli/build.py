@@ -60,6 +60,7 @@ def _cells(row: "Row") -> dict[str, str]:
 def _show(console: "Console", rows: "list[Row]") -> None:
     from rich.cells import cell_len
 
+    from onnxport.formats.bundle import private_folder
     from onnxport.report.terminal import say
 
     for row in (row for row in rows if row.reason or row.warnings):
@@ -76,3 +77,6 @@ def _show(console: "Console", rows: "list[Row]") -> None:
         first, *rest = (cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))
         heading = "bold" if cells is table[0] else ""
         say(console, (first, heading or _COLOURS.get(cells[0], "red")), ("".join(rest).rstrip(), heading))
+    if private := [str(folder) for row in rows if (folder := private_folder(Path(row.out))).is_dir()]:
+        say(console)
+        say(console, ("Do not hand over what comes from your samples: ", "bold"), ", ".join(private))

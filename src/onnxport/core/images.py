@@ -1,11 +1,10 @@
 """Inputs that are pictures: recognising them, and the way between pixels and the network's tensor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Input
 from onnxport.core.options.graph import DEFAULT_PAD_VALUE, ResizeMode
 from onnxport.processing import Array, Cast, ChannelOrder, HostStep, Layout, Normalize, Resize
@@ -70,19 +69,6 @@ def lacks_normalization(port: Input) -> bool:
     if port.kind == "tensor":
         return port.dtype != "uint8" and image_layout(before_steps(port)) is not None
     return port.needs_normalization
-
-
-def require_normalization(ports: Sequence[Input], values: Mapping[str, Array], purpose: str) -> None:
-    """Refuse a sample's `values` if they hold a picture for such an input. `purpose` says what it is for."""
-    for port in filter(lacks_normalization, ports):
-        if port.picture_key in values or (port.kind == "image" and values[port.key].dtype == np.uint8):
-            raise OnnxportError(
-                f"Pictures are to {purpose}, and nothing says how input {port.key!r} takes them. "
-                "With a wrong guess the answers are worse, and no comparison shows it.",
-                "Give the --mean and --std from training, on the 0-255 scale. Usual ones are --mean 0 --std 255, "
-                "--mean 127.5 --std 127.5, and --mean 123.675,116.28,103.53 --std 58.395,57.12,57.375. "
-                "For raw pixels, give --mean 0 --std 1.",
-            )
 
 
 def fit_step(

@@ -81,7 +81,8 @@ def without_private(manifest: Manifest, private: PrivateText) -> Manifest:
     for key in _DATA_FILES:
         setattr(public.source, key, {})
     public.options = {key: value for key, value in manifest.options.items() if key not in DATA_OPTIONS}
-    public.reason, public.doubts = hidden(public.reason), [private.hidden(each) for each in public.doubts]
+    public.doubts = list(dict.fromkeys(map(private.hidden, public.doubts)))
+    public.reason = public.reason and "\n  ".join(dict.fromkeys(private.hidden(public.reason).split("\n  ")))
     public.warnings = [private.hidden(each) for each in manifest.warnings if each not in private.sentences]
     if left_out := len(manifest.warnings) - len(public.warnings):
         public.warnings.append(f"The private report has {counted(left_out, 'warning')} on the samples or the labels.")

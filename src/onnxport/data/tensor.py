@@ -8,11 +8,11 @@ import numpy as np
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.images import (
-    NO_NORMALIZATION,
     as_image,
     before_steps,
     channel_count,
     image_layout,
+    lacks_normalization,
     normalization,
     pixels_for,
 )
@@ -71,6 +71,27 @@ class TensorReader(Reader):
         return [_merged(column[index % len(column)] for column in columns) for index in range(count)]
 
 
+def is_a_raw_picture(sample: Sample, ports: Sequence[Input]) -> bool:
+    """Whether the sample holds a picture for an input whose mean and std nothing has stated."""
+    return any(
+        port.picture_key in sample.values or (port.kind == "image" and sample.values[port.key].dtype == np.uint8)
+        for port in ports
+        if lacks_normalization(port)
+    )
+
+
+def require_normalization(sample: Sample, ports: Sequence[Input], purpose: str) -> None:
+    """Refuse such a sample. `purpose` says what it is for."""
+    if is_a_raw_picture(sample, ports):
+        raise OnnxportError(
+            f"Pictures are to {purpose}, and nothing says how the model takes them. "
+            "With a wrong guess the answers are worse, and no comparison shows it.",
+            "Give the --mean and --std from training, on the 0-255 scale. Usual ones are --mean 0 --std 255, "
+            "--mean 127.5 --std 127.5, and --mean 123.675,116.28,103.53 --std 58.395,57.12,57.375. "
+            "For raw pixels, give --mean 0 --std 1.",
+        )
+
+
 def as_the_source_has_it(port: Input) -> Input:
     """An array is the source's own input, whichever of the steps to it a target's file has taken over."""
     if not port.absorbed or port.shape is None:
@@ -122,20 +143,17 @@ def _columns(files: tuple[Path, ...], ports: Sequence[Input], job: Job) -> list[
     return [
         _fit_array(next(iter(read_arrays(file).values())), port, file)
         if file.suffix.lower() == ".npy"
-        else [_fit_pixels(read_image(file, job.warn, job.doubt_samples)[None], port, file, job)]
+        else [_fit_pixels(read_image(file, job.warn, job.doubt_samples)[None], port, file)]
         for file, port in zip(files, ports, strict=True)
     ]
 
 
-def _fit_pixels(pixels: Array, port: Input, file: Path, job: Job) -> Tensors:
+def _fit_pixels(pixels: Array, port: Input, file: Path) -> Tensors:
     if image_layout(port) is None:
         raise OnnxportError(
             f"{file} is an image, and input {port.key!r} is {port.dtype} {shape_text(port.shape)}.",
             "Give this model its samples as .npy or .npz files.",
         )
-    # A cut looks into the model before --mean and --std have become host steps.
-    if port.kind != "image" and port.dtype != "uint8" and not (job.options.mean or job.options.std):
-        job.warn(NO_NORMALIZATION)
     return _picture_values(pixels, port)
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from onnxport.bundles import open_manifest, stand_in, the_build, warn_of_state
 from onnxport.core.accuracy import Evaluation
 from onnxport.core.errors import OnnxportError
-from onnxport.core.images import require_normalization
 from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import Options, is_quantized
@@ -14,6 +13,7 @@ from onnxport.core.running import Candidate, Run, Sample
 from onnxport.data.bounds import require_within_bounds
 from onnxport.data.datasets import split_folders
 from onnxport.data.kinds import reader_for
+from onnxport.data.tensor import require_normalization
 from onnxport.formats.bundle import read_private
 from onnxport.formats.files import record_files
 from onnxport.inference.normalization import with_normalization
@@ -42,7 +42,7 @@ def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
         task = find_task(choice.name).for_interface(quick.interface)
         entries = reader.not_trained_on(reader.entries(options.samples))
         samples, files = reader.load(entries), [file for entry in entries for file in entry.files]
-        require_normalization(reader.ports, samples[0].values, "be scored")
+        require_normalization(samples[0], reader.ports, "be scored")
         labels = labels_to_score(task, samples, job, required=True)
         assert labels is not None
         adopt_class_names(task, quick.interface, quick.interface.outputs, job)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from onnxport.bundles import end_to_end, warn_of_state
 from onnxport.core.errors import OnnxportError
-from onnxport.core.images import require_normalization
 from onnxport.core.job import temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import Options
@@ -16,6 +15,7 @@ from onnxport.core.progress import with_progress
 from onnxport.core.running import Sample
 from onnxport.data.bounds import require_within_bounds
 from onnxport.data.kinds import reader_for
+from onnxport.data.tensor import require_normalization
 from onnxport.inference.normalization import with_normalization
 from onnxport.inference.recordings import in_pieces
 from onnxport.tasks import find_task
@@ -54,7 +54,7 @@ class Session:
 
     def _whole(self, sample: Sample) -> Result:
         values = sample.values
-        require_normalization(self.reader.ports, values, "be run")
+        require_normalization(replace(sample, content=values), self.reader.ports, "be run")
         require_within_bounds(sample, self.interface.inputs)
         result = self.task.predict(sample.name, self._run, values, self.interface)
         return replace(result, picture=self.task.draw(result, values, self.interface))

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxport.core.errors import OnnxportError, RunError, did_you_mean
-from onnxport.core.images import require_normalization
 from onnxport.core.job import Job
 from onnxport.core.manifest import NO_MEASURE, Budget, Change, Evidence, OutputFigures, Trial
 from onnxport.core.options import Options
@@ -18,6 +17,7 @@ from onnxport.core.running import WHOLE_MODEL, Sample, SampleResult
 from onnxport.core.source import Loaded
 from onnxport.core.target import Built, Scheme, Target
 from onnxport.core.text import measure_text
+from onnxport.data.tensor import require_normalization
 from onnxport.passes.precision.formats import already_quantized
 from onnxport.quantization.baseline import against_baseline, rest_on
 from onnxport.quantization.split import left_to_judge, split_samples, warn_if_too_few
@@ -73,7 +73,7 @@ def search(
         calibration[:], judging = _split(whole.samples(), set_apart, schemes, truth, job)
         pictures = [sample for sample in calibration if not sample.generated]
         if pictures and any(is_quantized(scheme.precision) for scheme in schemes):
-            require_normalization(whole.interface.inputs, pictures[0].values, "calibrate")
+            require_normalization(pictures[0], whole.interface.inputs, "calibrate")
         references = [replace(each, samples=lambda: judging) if each is whole else each for each in references]
     verifier = Verifier(references if options.verify else [], job, loaded.task, truth)
     correct_output_shapes(loaded.model, verifier.before_a_build(), job)

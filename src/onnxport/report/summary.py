@@ -78,6 +78,8 @@ def _next_steps(result: Exported, samples: Sequence[str]) -> list[tuple[str, str
     report = [("Report", str(report_of(result)))] if REPORT in result.files else []
     if result.private_path:
         report.append(("Private", f"{result.private_path} holds what comes from your samples. Do not hand it over."))
+        if any(map(wording.is_stored_sample, result.files)):
+            report.append(("", "With --save-samples the bundle holds samples too. `onnxport pack` leaves them out."))
     if result.verdict == "failed":
         return [("Files", "No model was written."), *report]
     weights = [name for name in result.files if name.endswith(_WEIGHTS) and not wording.is_stored_sample(name)]

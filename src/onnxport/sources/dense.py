@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from onnxport.core.errors import RunError
+from onnxport.core.images import NO_NORMALIZATION
 from onnxport.core.interface import Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.model import Model
@@ -16,7 +17,7 @@ from onnxport.core.stages import answer_of
 from onnxport.data.domains import Choices, Domains
 from onnxport.data.generated import generate_samples
 from onnxport.data.kinds import reader_for
-from onnxport.data.tensor import TensorReader
+from onnxport.data.tensor import TensorReader, is_a_raw_picture
 from onnxport.passes.cut import cut
 from onnxport.passes.domains import input_domains
 from onnxport.passes.graph import varying_values
@@ -164,7 +165,10 @@ def dense_samples(ports: Sequence[Input], domains: Domains, runner: Runner, job:
     """Those of --samples, or generated ones that the source in `runner` could meet."""
     if not isinstance(reader := reader_for(ports, job), TensorReader):
         return reader.samples()
-    return TensorReader(ports, job, domains if job.options.samples else _runnable(domains, ports, runner)).samples()
+    samples = TensorReader(ports, job, domains if job.options.samples else _runnable(domains, ports, runner)).samples()
+    if not samples[0].generated and is_a_raw_picture(samples[0], ports):
+        job.warn(NO_NORMALIZATION)
+    return samples
 
 
 def _sized(ports: Sequence[Input], traced: Mapping[str, Sequence[int]], growth: int) -> list[Input]:

@@ -99,7 +99,7 @@ class Builder:
             advice += [f"{stage.file} stays in fp16." for stage in in_fp16]
         advice.append(runtime_advice(details.chip, main.toolkit.version))
         for name in filter(None, (part.calibration for part in (*parts, details))):
-            advice.append(f"{name} holds your calibration samples, for `run` and `eval`. The board does not need it.")
+            advice.append(f"{name}, in the private folder, holds your calibration samples for `run` and `eval`.")
         return advice
 
 

@@ -64,7 +64,7 @@ class MultiLabel(Task):
 
     def panel(self, comparison: Comparison) -> Panel | None:
         pairs, port = comparison.pairs[:_MOST_ROWS], comparison.port
-        if not pairs or any(as_rows(pair.expected).ndim != 2 for pair in pairs):
+        if not pairs or any(as_rows(pair.expected).ndim != 2 or pair.expected.dtype.kind != "f" for pair in pairs):
             return None
         rows = [
             [

@@ -19,6 +19,10 @@ def read_input(given: str, port: dict[str, Any]) -> Any:
         return read_audio(given, port["rate"])
     if port["kind"] == "points" and not given.endswith(".npy"):
         return read_cloud(given, port["columns"])
+    if not given.lower().endswith(".npy"):
+        raise ValueError(
+            f"{given} is not a .npy file. For a program that takes pictures, export with --mean and --std."
+        )
     array = np.load(given)
     return array.astype(port.get("dtype", array.dtype), casting="same_kind", copy=False)
 
