@@ -216,3 +216,53 @@ def test_coco_in_any_format_is_the_same_or_refused(shared_root, number, size, in
     may_be_refused = [OnnxportError] if number(1) == "1,0" else []
     with suppress(*may_be_refused):
         assert_true(file, shared_root / "images")
+
+
+@pytest.mark.parametrize(
+    ("pictures", "labels", "file"),
+    [
+        ("images/val2017", "labels/val2017", "data.yaml"),
+        ("images/val", "labels/val", "custom.yaml"),
+        ("JPEGImages", "YOLO", "classes.txt"),
+        ("JPEGImages", "YOLO", "YOLO/classes.names"),
+    ],
+)
+def test_the_names_are_found_in_other_layouts(root, pictures, labels, file):
+    write_yolo(root, lambda label, *box: spaced(2 - label, *box))
+    moved = root.parent / "moved"
+    shutil.copytree(root / "images", moved / pictures)
+    shutil.copytree(root / "labels", moved / labels)
+    described = f"names: [blue, green, red]\nval: {pictures}"
+    (moved / file).write_text(described if file.endswith("yaml") else "blue\ngreen\nred\n")
+    (moved / "other.yaml").write_text("names: [a, b]\nval: elsewhere")
+    (moved / "broken.yaml").write_text("{")
+    assert_true(moved / labels, moved / pictures)
+
+
+def test_names_in_two_folders_must_agree(root):
+    (root / "labels/classes.txt").write_text("red\ngreen\nblue\n")
+    (root / "data.yaml").write_text("names: [blue, green, red]")
+    with pytest.raises(OnnxportError, match="name different classes"):
+        read(root / "labels", root / "images")
+
+
+def test_a_score_before_the_box_is_refused(root):
+    write_yolo(root, lambda label, *box: spaced(label, 0.9, *box))
+    with pytest.raises(OnnxportError, match="probably a score"):
+        read(root / "labels", root / "images")
+
+
+def test_label_studios_prefix_is_removed(root):
+    for file in list((root / "labels").iterdir()):
+        file.rename(file.with_name(f"0a1b2c3d-{file.name}"))
+    assert_true(root / "labels", root / "images")
+    coco = write_coco(root)
+    coco.write_text(coco.read_text().replace('"file_name": "', '"file_name": "images/0a1b2c3d-'))
+    assert_true(coco, root / "images")
+
+
+def test_xml_is_named(root):
+    (root / "voc").mkdir()
+    (root / "voc/0.xml").write_text("<annotation/>")
+    with pytest.raises(OnnxportError, match="Pascal VOC"):
+        read(root / "voc", root / "images")

@@ -1,7 +1,9 @@
 """Data sets that come divided: Ultralytics' data.yaml, and folders called train, val or test."""
 
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,16 +15,24 @@ from onnxport.formats.files import read_text
 from onnxport.formats.hashing import record_file
 from onnxport.formats.yaml_files import read_yaml
 
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_SPLITS = _SPLIT_KEYS | {"training": "train", "testing": "test"}
 _YAML_SUFFIXES = (".yaml", ".yml")
-_CLASS_FILES = ("classes.txt", "obj.names", "_darknet.labels", "data.yaml", "data.yml", "dataset.yaml", "dataset.yml")
+_CLASS_FILES = ("classes.txt", "_darknet.labels", "data.yaml", "data.yml", "dataset.yaml", "dataset.yml")
 _LABEL_FOLDERS = ("labels", "images", "obj_train_data", "obj_valid_data", "obj_validation_data", "obj_test_data")
+_YAML_LEVELS = 4
+"""From project/datasets/pets/labels/val up to project."""
 _FORM = "A data set's YAML file has lines such as `train: images/train` and `val: images/val`."
 
 
 def split_called(name: str) -> str | None:
-    """The split that a folder or a key of this name is: train, val or test."""
+    """The split that a folder of this name is: train, val or test."""
     return _SPLITS.get(name.lower())
+
+
+def splits_in(name: str) -> set[str]:
+    """The splits that the words of a name mention, as in train_labels or val2017."""
+    return {split for word in re.findall("[A-Za-z]+", name) if (split := split_called(word))}
 
 
 def is_data_yaml(path: Path) -> bool:
@@ -91,9 +101,19 @@ class DataYaml:
         """Those of the files that have the content of a picture of `train`."""
         return _copies(files, self._pictures("train", required=False))
 
+    def leads_to(self, pictures: Sequence[Path]) -> bool:
+        """Whether one of its splits holds one of the pictures."""
+        held: set[Path] = set()
+        for split in ("train", "val", "test"):
+            for place in filter(None, (self._place_of(entry, split) for entry in self._entries(split))):
+                held.update(_listed(place, required=False) if place.suffix.lower() == ".txt" else [place])
+        held = {place.resolve() for place in held}
+        places = (picture.parent.resolve() / picture.name for picture in pictures)
+        return any(not held.isdisjoint((place, *place.parents)) for place in places)
+
     def _entries(self, split: str) -> list[str]:
         entries = []
-        for key in (key for key in self.content if split_called(key) == split):
+        for key in (key for key in self.content if _SPLIT_KEYS.get(key) == split):
             value = self.content[key]
             entries += value if isinstance(value, list) else [value]
         if not all(isinstance(entry, str) and entry for entry in entries):
@@ -229,28 +249,39 @@ def label_file_of(picture: Path) -> Path | None:
 
 
 def is_class_file(file: Path) -> bool:
-    return file.name.lower() in _CLASS_FILES
+    return file.name.lower() in _CLASS_FILES or file.suffix.lower() == ".names"
 
 
-def class_files_for(folder: Path, root: Path | None = None) -> list[Path]:
-    """The files that name the classes of the YOLO labels in `folder`, from the nearest.
+def class_files_for(folder: Path, pictures: Sequence[Path], root: Path | None = None) -> list[Path]:
+    """The files that name the classes of the YOLO labels in `folder`, which are those of `pictures`.
 
-    The search goes up as far as `root`, and beyond that only out of folders such as labels/ and val/.
+    The search goes up as far as `root`. Beyond that, it only leaves a part of the data set: a folder such as labels/
+    or val/, or one beside the pictures. A YAML file of any name counts if it leads to the pictures.
     """
     found: list[Path] = []
     folder, top = Path(os.path.abspath(folder)), Path(os.path.abspath(root or folder))
+    picture_folders = {Path(os.path.abspath(picture)).parent for picture in pictures}
     for place in (folder, *folder.parents):
         found += sorted(file for file in place.iterdir() if is_class_file(file) and file.is_file())
-        if top not in place.parents and not split_called(place.name) and place.name.lower() not in _LABEL_FOLDERS:
+        is_part = split_called(place.name) or place.name.lower() in _LABEL_FOLDERS
+        is_in_labels = place.parent.name.lower() in _LABEL_FOLDERS
+        is_beside_pictures = any(each != place and place.parent in (each, each.parent) for each in picture_folders)
+        if not (top in place.parents or is_part or is_in_labels or is_beside_pictures):
             break
+    for place in (folder, *folder.parents[:_YAML_LEVELS]):
+        for file in sorted(filter(is_data_yaml, place.glob("*.[yY]*"))):
+            with suppress(OnnxportError, OSError):  # Most YAML files are not data sets.
+                if file not in found and DataYaml.read(file).leads_to(pictures):
+                    found.append(file)
     return found
 
 
-def files_behind(labels: Path, pictures: Iterable[Path]) -> list[Path]:
+def files_behind(labels: Path, pictures: Sequence[Path]) -> list[Path]:
     """The files outside --labels that can decide what it says of these pictures."""
     if labels.is_dir():
-        return [file for file in class_files_for(labels) if file.parent != Path(os.path.abspath(labels))]
+        return [file for file in class_files_for(labels, pictures) if file.parent != Path(os.path.abspath(labels))]
     if not is_data_yaml(labels):
         return []
     texts = list(filter(None, map(label_file_of, pictures)))
-    return texts + [file for folder in sorted({text.parent for text in texts}) for file in class_files_for(folder)]
+    folders = sorted({text.parent for text in texts})
+    return texts + [file for folder in folders for file in class_files_for(folder, pictures)]

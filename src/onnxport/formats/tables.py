@@ -82,9 +82,12 @@ def _split_line(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def json_rows(text: str, path: Path) -> list[Row]:
-    """JSON Lines, or a JSON list of objects, as a table. The first row holds the keys."""
-    decoder, records = json.JSONDecoder(parse_int=str, parse_float=str), []
+def json_rows(text: str, path: Path, missing: str) -> list[Row]:
+    """JSON Lines, or a JSON list of objects, as a table. The first row holds the keys.
+
+    `missing` is the cell for null, for NaN, and for a key that an object lacks.
+    """
+    decoder, records = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None), []
     between = re.compile(r"(?:[\s,\[\]]|(?:#|//).*)*")
     position, line = 0, 1
     while (skipped := between.match(text, position)) and skipped.end() < len(text):
@@ -101,13 +104,16 @@ def json_rows(text: str, path: Path) -> list[Row]:
         records.append((line, record))
         line += text.count("\n", skipped.end(), position)
     keys = list(dict.fromkeys(key for _, record in records for key in record))
-    return [Row(0, keys), *(Row(line, [_json_cell(record.get(key)) for key in keys]) for line, record in records)]
+    rows = [Row(line, [_json_cell(record.get(key), missing) for key in keys]) for line, record in records]
+    return [Row(0, keys), *rows]
 
 
-def _json_cell(value: object) -> str:
+def _json_cell(value: object, missing: str) -> str:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    return "" if value is None else str(value).strip().encode(errors="replace").decode()
+    if isinstance(value, dict) and "path" in value:  # Hugging Face's audio and image columns.
+        value = value["path"]
+    return missing if value is None else str(value).strip().encode(errors="replace").decode()
 
 
 def heading_key(heading: str) -> str:

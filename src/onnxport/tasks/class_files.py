@@ -25,6 +25,9 @@ _NUMBER_FIRST = re.compile(
 )
 _NUMBER_LAST = re.compile(r"(?P<name>.*?\S)(?P<mark>\s?[:=] *| )(?P<number>\d{1,9})")
 _NAME_IN_BRACKETS = re.compile(r"""[\[{][^\[\]{}"',:\n]*[\]}]\s*[^\s#]""")
+_CVAT_LABEL = re.compile(r"^([^#:\n][^:\n]*):\d+,\d+,\d+:.*:.*$", re.MULTILINE)
+_PBTXT_ITEM = re.compile(r"^\s?item *:? *\{", re.MULTILINE)
+_WORDNET_ID = re.compile(r"n\d{8}")
 _PLACEHOLDER = re.compile(r"n/?a|none|null|unused|reserved|\W*", re.IGNORECASE)
 _TWICE_IN_IMAGENET = ("crane", "maillot")
 
@@ -37,6 +40,13 @@ def read_class_file(path: Path) -> list[str]:
         names = _structured(text, path)
     elif is_alphabet:
         names = [line for line in text.splitlines() if line]
+    elif _PBTXT_ITEM.search(text):
+        raise OnnxportError(
+            f"{path} is a TensorFlow label map, and that format is not read.",
+            'Write its names in a text file, one a line, in the order of their ids. Write "N/A" for an unused id.',
+        )
+    elif _CVAT_LABEL.search(text):
+        names = [line.partition(":")[0].strip() for line in text.splitlines() if line.strip() and line[0] != "#"]
     elif start.startswith(("{", "[")) and not _NAME_IN_BRACKETS.match(start):
         names = _structured(text, path)
     else:
@@ -194,5 +204,20 @@ def class_list(content: Any) -> list[str] | None:
         content = [by_number.get(number) for number in range(len(content))]
     if not isinstance(content, list):
         return None
-    names = [" ".join(map(str, name)) if isinstance(name, list) else name for name in content]
-    return names if all(isinstance(name, str) for name in names) else None
+    names = [_name_in(entry) for entry in content]
+    if not all(isinstance(name, str) for name in names):
+        return None
+    if any(isinstance(entry, dict) and "id" in entry for entry in content):
+        ids = [entry.get("id") if isinstance(entry, dict) else None for entry in content]
+        return _by_numbers(names, [whole_number(str(each)) for each in ids])
+    return names
+
+
+def _name_in(entry: Any) -> Any:
+    """CVAT writes a class as {"name": "cat"}, and Keras as ["n02123045", "tabby"]."""
+    if isinstance(entry, dict):
+        return entry.get("name")
+    if isinstance(entry, list) and entry:
+        # ImageNet's folders are called by the WordNet id, so a label may give that.
+        return " ".join(map(str, entry)) if _WORDNET_ID.fullmatch(str(entry[0])) else entry[-1]
+    return entry

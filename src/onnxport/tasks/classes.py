@@ -70,7 +70,7 @@ def class_numbers(
     found = {}
     for text, entry in reversed(firsts.items()):
         if text in numbers and not are_names:
-            found[text] = _class_with_number(entry, numbers[text], count)
+            found[text] = _class_with_number(entry, numbers[text], count, has_names=bool(names))
         else:
             name = str(numbers[text]) if text in numbers and text not in known[0] else text
             found[text] = _class_with_name(entry, name, known, names)
@@ -89,11 +89,12 @@ def _spellings(names: tuple[str, ...]) -> list[dict[str, set[int]]]:
     return levels
 
 
-def _class_with_number(entry: LabelEntry, number: int, count: int | None) -> int:
+def _class_with_number(entry: LabelEntry, number: int, count: int | None, *, has_names: bool) -> int:
     if count is not None and number >= count:
-        raise OnnxportError(
-            f"{entry.where}: there is no class {entry.value}.", f"The classes count from 0 to {count - 1}."
-        )
+        hint = f"The classes count from 0 to {count - 1}."
+        if not has_names:
+            hint += " If these numbers are their names, list them in the model's order, and export with --classes FILE."
+        raise OnnxportError(f"{entry.where}: there is no class {entry.value}.", hint)
     return number
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from urllib.parse import unquote
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Sample
@@ -21,22 +20,26 @@ from onnxport.formats.tables import (
     whole_number,
 )
 from onnxport.tasks.base import Warn
+from onnxport.tasks.classes import spelling
 from onnxport.tasks.headings import CLASS, DETAIL, FILE, ID, IDENTITY, ROW_NUMBER, TRAIT, TRANSCRIPT, LabelKind
 from onnxport.tasks.labels import LabelEntry, SampleIndex, labels_from_folders, match_labels, require_labels
 
 _FORM = "Give a folder with one subfolder for each class or identity, or a CSV file with rows such as: cat1.jpg,cat"
-_UPLOADED = re.compile(r"(?:.*/upload/\d+/)?[0-9a-f]{8}-(.+)|.*/local-files/\?d=(.+)|\w+://([^?]+).*")
-"""Label Studio's names for an uploaded file, a local one, and one in a bucket."""
+_MISSING = re.compile(r"#(\w/\w|NV|NA|[¡¿]?\w+(/0)?[!?])|Err:5\d\d|NaN|N/A|<NA>")
+"""What spreadsheets, in several languages, and pandas write where a value is missing."""
+_TRUTH = dict.fromkeys(("true", "wahr", "vrai", "verdadero", "vero"), 1) | dict.fromkeys(
+    ("false", "falsch", "faux", "falso"), 0
+)
 _DECIMAL = re.compile(r"\d+[.,]\d+")
 
 
 def read_word_labels(
-    path: Path, samples: Sequence[Sample], warn: Warn, kind: LabelKind = CLASS
+    path: Path, samples: Sequence[Sample], warn: Warn, kind: LabelKind = CLASS, classes: Sequence[str] = ()
 ) -> dict[str, LabelEntry]:
-    """The class or identity of each sample, from a folder for each or from a table."""
+    """The class or identity of each sample, from a folder for each or from a table. `classes` are the model's."""
     require_labels(path)
     refuse_spreadsheet(path)
-    entries = labels_from_folders(path, samples) if path.is_dir() else read_label_table(path, samples, kind)
+    entries = labels_from_folders(path, samples) if path.is_dir() else read_label_table(path, samples, kind, classes)
     return match_labels(entries, samples, path, _FORM, warn)
 
 
@@ -44,13 +47,9 @@ class _FileNames:
     """Tells the cells that name files."""
 
     def __init__(self, samples: Sequence[Sample], base: Path) -> None:
-        self._knows = cache(SampleIndex(samples, base).knows)
+        self.index = SampleIndex(samples, base)
+        self._knows, self.original = cache(self.index.knows), cache(self.index.original)
         self._suffixes = tuple({sample.file.suffix.lower() for sample in samples if sample.file} - {""})
-
-    def original(self, cell: str) -> str:
-        """The name that the file had before a labelling tool stored it."""
-        found = _UPLOADED.fullmatch(cell)
-        return unquote(found[1] or found[2] or found[3]) if found and not self._knows(cell) else cell
 
     def is_sample(self, cell: str) -> bool:
         return self._knows(self.original(cell))
@@ -85,21 +84,34 @@ class _Table:
 
     def unclear(self, what: str, kind: LabelKind) -> OnnxportError:
         line = (self.headings.line if self.headings else 0) or self.rows[0].line
+        if self.separator:
+            step = (
+                f'In a first row of headings, call exactly one column "file" and one "{kind.heading}". '
+                "Put a cell that holds the separator in quotes."
+            )
+        elif self.headings and {"annotations", "data"} <= set(self.headings.cells):
+            step = "This is Label Studio's full JSON. Export the labels there as CSV or JSON-MIN."
+        else:
+            step = f'Write a JSON list of objects such as {{"file": "...", "{kind.heading}": "..."}}.'
         return OnnxportError(
             f"{self.path}, line {line}: it is unclear which column {what}. {column_list(self.headings, self.rows[0])}.",
-            f'In a first row of headings, call exactly one column "file" and one "{kind.heading}". '
-            "Put a cell that holds the separator in quotes.",
+            step,
         )
 
 
-def read_label_table(path: Path, samples: Sequence[Sample], kind: LabelKind) -> list[LabelEntry]:
+def read_label_table(
+    path: Path, samples: Sequence[Sample], kind: LabelKind, classes: Sequence[str] = ()
+) -> list[LabelEntry]:
     """The labels in a table of text or JSON. Where the table could mean two things, the error lists its columns."""
     names = _FileNames(samples, path.parent)
     text, separators = read_table_text(path)
     if not text.strip():
         return []
     if re.match(r"\s*(\[\s*)?\{", text):
-        headings, *rows = json_rows(text, path)
+        headings, *rows = json_rows(text, path, missing="NaN" if kind is TRANSCRIPT else "")
+        if len(rows) == 1 and any(map(names.is_file, headings.cells)) and not any(map(names.has_suffix, rows[0].cells)):
+            pairs = zip(headings.cells, rows[0].cells, strict=True)  # One object, from file to label.
+            headings, rows = Row(0, ["file", kind.heading]), [Row(rows[0].line, list(pair)) for pair in pairs]
         table = _Table(path, "", headings, rows)
     else:
         table = _text_table(path, text, separators, names, kind)
@@ -107,12 +119,18 @@ def read_label_table(path: Path, samples: Sequence[Sample], kind: LabelKind) -> 
     table = _with_whole_labels(table, file, kind)
     for row in table.rows:
         _require_one_row(row, table, names)
-    label_of = _label_reader(table, file, kind)
+    label_of = _label_reader(table, file, kind, classes)
+    _require_same_classes(table, file, label_of, classes)
     entries = []
     for row in table.rows:
         where, label = f"{path}, line {row.line}", label_of(row)
         if not row.cell(file) or not (label or kind is TRANSCRIPT):  # A recording may be silent.
             raise OnnxportError(f"{where}: it lacks the file or its label.", "Complete or remove the row.")
+        if _MISSING.fullmatch(label) and label not in classes:
+            raise OnnxportError(
+                f"{where}: the label of {row.cell(file)[:200]} is missing ({label[:30]}).",
+                "Complete or remove the row.",
+            )
         entries.append(LabelEntry(names.original(row.cell(file)), label, where))
     return entries
 
@@ -148,7 +166,8 @@ def _text_table(path: Path, text: str, separators: list[str], names: _FileNames,
     if start is None:
         raise OnnxportError(
             f"{path}, line {rows[0].line if rows else 1}: no row holds the name of a sample and its label.",
-            "Give each row the name of a file in --samples, then a comma, then its label.",
+            names.index.dropped_zeros(cell for row in rows for cell in row.cells)
+            or "Give each row the name of a file in --samples, then a comma, then its label.",
         )
     first = rows[start]
     column = next(at for at, cell in enumerate(first.cells) if names.is_file(cell))
@@ -168,8 +187,8 @@ def _text_table(path: Path, text: str, separators: list[str], names: _FileNames,
 
 
 def _is_comment(row: Row, separator: str, names: _FileNames) -> bool:
-    is_heading = row.cells[0] == "#" and separator != " "
-    return row.text.lstrip().startswith("#") and not is_heading and not names.is_sample(row.cells[0])
+    is_cell = (row.cells[0] == "#" and separator != " ") or _MISSING.fullmatch(row.cells[0])
+    return row.text.lstrip().startswith("#") and not is_cell and not names.is_sample(row.cells[0])
 
 
 def _name_form(cell: str) -> tuple[bool, bool]:
@@ -258,13 +277,13 @@ def _require_one_row(row: Row, table: _Table, names: _FileNames) -> None:
         )
 
 
-def _label_reader(table: _Table, file: int, kind: LabelKind) -> Callable[[Row], str]:
+def _label_reader(table: _Table, file: int, kind: LabelKind, classes: Sequence[str]) -> Callable[[Row], str]:
     """The function that takes the label from a row."""
     width = max(table.width, *(row.width for row in table.rows))
     others = [at for at in range(width) if at != file]
     ranks = {at: rank for at in others if (rank := kind.rank(table.key(at) or "")) is not None}
-    if kind is CLASS and 0 not in ranks.values() and (classes := _one_hot_columns(table, others)):
-        return lambda row: next(name for at, name in classes.items() if whole_number(row.cell(at)))
+    if kind is CLASS and 0 not in ranks.values() and (one_hot := _one_hot_columns(table, others, classes)):
+        return lambda row: next(name for at, name in one_hot.items() if _flag(row.cell(at)))
     if kind is TRANSCRIPT and width > table.width and table.separator in (",", ";"):  # It may have split a sentence.
         raise table.unclear("holds the label, since some cells have no heading", kind)
     found = [at for at in ranks if ranks[at] == min(ranks.values())]
@@ -279,6 +298,31 @@ def _label_reader(table: _Table, file: int, kind: LabelKind) -> Callable[[Row], 
     return lambda row: row.cell(found[0])
 
 
+def _require_same_classes(table: _Table, file: int, label_of: Callable[[Row], str], classes: Sequence[str]) -> None:
+    """A data set may number its classes in another order than the model. A column of their names shows that."""
+    numbers = [whole_number(label_of(row)) for row in table.rows]
+    if None in numbers or not classes:
+        return
+    by_name = {spelling(name): number for number, name in enumerate(classes) if whole_number(name) is None}
+    for at in (at for at in range(table.width) if at != file):
+        named = [
+            (row, number, by_name[name])
+            for row, number in zip(table.rows, numbers, strict=True)
+            if (name := spelling(row.cell(at))) in by_name
+        ]
+        # A column of predictions has class names too, but not always the same one beside a number.
+        is_legend = len({(number, own) for _, number, own in named}) == len({number for _, number, _ in named})
+        is_label = CLASS.rank(table.key(at) or "") is not None
+        wrong = next((each for each in named if each[1] != each[2]), None)
+        if wrong and 2 * len(named) > len(numbers) and (is_legend or is_label):
+            row, number, own = wrong
+            raise OnnxportError(
+                f"{table.path}, line {row.line}: the label is {number}, and another column says {row.cell(at)!r}, "
+                f"which is class {own} of the model.",
+                'Keep only the column that is right, usually that of the names, and call it "label".',
+            )
+
+
 def _can_be_the_label(table: _Table, column: int, kind: LabelKind) -> bool:
     """For the only column beside the files."""
     key = table.key(column)
@@ -289,16 +333,26 @@ def _can_be_the_label(table: _Table, column: int, kind: LabelKind) -> bool:
     return not key or not table.is_headed(column, FILE, ID, ROW_NUMBER, DETAIL)
 
 
-def _one_hot_columns(table: _Table, others: list[int]) -> dict[int, str]:
+def _flag(cell: str) -> int | None:
+    return _TRUTH.get(cell.casefold(), whole_number(cell))
+
+
+def _one_hot_columns(table: _Table, others: list[int], classes: Sequence[str]) -> dict[int, str]:
     """The class of each column, where each class has one and each row has a 1 in exactly one of them."""
     columns = [at for at in others if not table.is_headed(at, FILE, ID, ROW_NUMBER, DETAIL)]
     if table.headings is None or len(columns) < 2:
         return {}
     for row in table.rows:
-        values = [whole_number(row.cell(at)) for at in columns]
+        values = [_flag(row.cell(at)) for at in columns]
         if values.count(1) != 1 or values.count(0) != len(columns) - 1:
             return {}
-    return {at: table.headings.cell(at) for at in columns}
+    names = {at: table.headings.cell(at) for at in columns}
+    # pandas' get_dummies puts the name of the column before each class: label_cat, label_dog.
+    first, known = names[columns[0]], set(map(spelling, classes))
+    prefixes = ["", *(first[: found.end()] for found in re.finditer("_", first))]
+    starts = [len(prefix) for prefix in prefixes if all(name.startswith(prefix) for name in names.values())]
+    start = next((at for at in starts if all(spelling(name[at:]) in known for name in names.values())), starts[-1])
+    return {at: name[start:] for at, name in names.items()}
 
 
 def _is_lj_speech(table: _Table) -> bool:

@@ -4,22 +4,29 @@ import hashlib
 import json
 import math
 import os
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import FileRecord
 from onnxport.core.options import Options
 from onnxport.core.running import Sample
 from onnxport.core.text import some_of
-from onnxport.data.datasets import data_yaml_among, files_behind, split_called
+from onnxport.data.datasets import data_yaml_among, files_behind, split_called, splits_in
 from onnxport.data.listing import visible_files
 from onnxport.formats.files import record_files
 from onnxport.tasks.base import Warn
+
+_STORED = re.compile(r".*/local-files/\?d=(.+)|\w+://([^?]+).*")
+"""Label Studio's names for a local file, and for one in a bucket."""
+_UPLOADED = re.compile(r"(?:.*/upload/\d+/|(.*[/\\]))?(?!20\d\d[01]\d[0-3]\d)[0-9a-f]{8}-([^/\\]+)")
+"""It puts eight hexadecimal digits before the name of an uploaded file. A date there is the user's own."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,27 @@ class SampleIndex:
     def knows(self, name: str) -> bool:
         return name in self._by_name or _key(_as_path(name).name) in self._called
 
+    def original(self, name: str) -> str:
+        """The name that the file had before a labelling tool stored it."""
+        if self.knows(name):
+            return name
+        if found := _UPLOADED.fullmatch(name):
+            return unquote((found[1] or "") + found[2])
+        if found := _STORED.fullmatch(name):
+            return unquote(found[1] or found[2])
+        return name
+
+    def dropped_zeros(self, names: Iterable[str]) -> str | None:
+        """The next step, if one of the names is that of a sample without its leading zeros."""
+        padded = {stem.lstrip("0"): stem for stem in self._called if re.fullmatch(r"0+[1-9]\d*", stem)}
+        name = next((name for name in names if name in padded), None)
+        if name is None:
+            return None
+        return (
+            f"A sample is called {padded[name]}, and the table has {name}: a spreadsheet drops leading zeros. "
+            f"Give that column the number format {'0' * len(padded[name])}, and save it again."
+        )
+
     def find(self, entry: LabelEntry) -> tuple[list[Sample], float]:
         """The samples, and how many of their folders the label names rightly."""
         path = _as_path(entry.file)
@@ -152,6 +180,25 @@ def _shared_folders(named: PurePosixPath, file: Path) -> int:
     return sum(1 for _ in takewhile(lambda pair: _key(pair[0]) == _key(pair[1]), pairs))
 
 
+def _refuse_other_split(table: Path, matches: list[tuple[LabelEntry, Path]]) -> None:
+    """train.csv names the files of train/, even where test/ has files of the same names."""
+    splits = splits_in(table.stem)
+    if len(splits) != 1:
+        return
+    own_folders = [folder for folder in table.parent.iterdir() if splits_in(folder.name) == splits]
+    for entry, file in matches:
+        named, folders = _as_path(entry.file), Path(os.path.abspath(file)).parent.parts[-2:]
+        file_splits = splits_in(" ".join(folders))
+        if not file_splits or splits <= file_splits or file_splits & splits_in(str(named.parent)):
+            continue
+        for other in (folder / named.parent / file.name for folder in own_folders):
+            if other.is_file() and other.read_bytes() != file.read_bytes():
+                raise OnnxportError(
+                    f"{entry.where}: by the table's name, this is the label of {other}, and the sample is {file}.",
+                    "Give --labels the table of these samples. If this is it, let each row name the folder too.",
+                )
+
+
 def match_labels(
     entries: Sequence[LabelEntry],
     samples: Sequence[Sample],
@@ -164,6 +211,8 @@ def match_labels(
         raise OnnxportError(f"{origin} holds no labels.", form)
     index = SampleIndex(samples, origin if origin.is_dir() else origin.parent)
     found = [(entry, *index.find(entry)) for entry in entries]
+    if origin.is_file():
+        _refuse_other_split(origin, [(entry, each.file) for entry, meant, _ in found for each in meant if each.file])
     best: dict[str, tuple[float, LabelEntry]] = {}
     unmatched = []
     for entry, meant, closeness in sorted(found, key=lambda each: -each[2]):
@@ -181,7 +230,8 @@ def match_labels(
             real = [sample.name for sample in samples if sample.file]
             raise OnnxportError(
                 f"{entry.where}: no sample is called {entry.file[:200]!r}.",
-                f"Correct or remove the label, or add its file to --samples. The samples are {some_of(real)}.",
+                index.dropped_zeros([entry.file])
+                or f"Correct or remove the label, or add its file to --samples. The samples are {some_of(real)}.",
             )
     if unmatched:
         warn(f"These files have labels, and are not among the samples: {some_of([each.file for each in unmatched])}.")

@@ -49,7 +49,7 @@ class Top1(Metric[int, Ranked]):
         return count if isinstance(count, int) else None
 
     def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, int]:
-        entries = read_word_labels(path, samples, warn)
+        entries = read_word_labels(path, samples, warn, classes=self.port.classes or ())
         numbers = class_numbers(entries.values(), self.port, self.class_count(self.port), warn)
         return {name: numbers[entry.value] for name, entry in entries.items()}
 

@@ -46,6 +46,8 @@ class _Coco(BaseModel):
 
 def read_coco(path: Path, samples: Sequence[Sample], classes: ModelClasses, warn: Warn) -> dict[str, TrueBoxes]:
     coco, index = _parse(path), SampleIndex(samples, path.parent)
+    for image in coco.images:
+        image.file_name = index.original(image.file_name)
     # One such file describes a whole data set, of which people score a part.
     images = {str(each.id): each for each in [one for one in coco.images if index.knows(one.file_name)] or coco.images}
     if len(images) < len(coco.images):

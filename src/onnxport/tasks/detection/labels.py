@@ -6,7 +6,8 @@ from pathlib import Path
 from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Output
 from onnxport.core.running import Sample
-from onnxport.data.datasets import is_data_yaml
+from onnxport.data.datasets import is_class_file, is_data_yaml
+from onnxport.data.listing import visible_files
 from onnxport.tasks.base import Warn
 from onnxport.tasks.detection.coco_labels import read_coco
 from onnxport.tasks.detection.true_boxes import FORM, ModelClasses, TrueBoxes
@@ -19,6 +20,13 @@ def read_true_boxes(
 ) -> dict[str, TrueBoxes]:
     """By the name of the sample. `count` is how many classes the model has, where that is known."""
     require_labels(path)
+    files = visible_files(path) if path.is_dir() else [path]
+    suffixes = {file.suffix.lower() for file in files if not is_class_file(file)}
+    if ".xml" in suffixes and ".txt" not in suffixes:
+        raise OnnxportError(
+            f"{path} has labels in XML, as Pascal VOC and CVAT write them, and that format is not read.",
+            f"Export them from your labelling tool as YOLO or COCO. {FORM}",
+        )
     classes = ModelClasses(port, count, warn)
     if path.is_dir() or is_data_yaml(path):
         labels = read_yolo(path, samples, classes, warn)

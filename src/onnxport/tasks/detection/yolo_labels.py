@@ -54,7 +54,9 @@ def read_yolo(path: Path, samples: Sequence[Sample], classes: ModelClasses, warn
     lines = {name: list(_lines(file)) for name, file in files.items()}
     every_line = [line for each in lines.values() for line in each]
     long_lines = [line for line in every_line if len(line.values) > 5]
-    legend_of = cache(lambda folder: _legend(folder, path))
+    _refuse_score_first([line for line in every_line if len(line.values) == 5], path)
+    pictures = [sample.file for sample in samples if sample.file]
+    legend_of = cache(lambda folder: _legend(folder, path, pictures))
     has_keypoints = cache(lambda is_described: _are_keypoints(long_lines, is_described=is_described))
 
     labels = {name: TrueBoxes(np.empty((0, 6)), in_pixels=False) for name in lacking}
@@ -93,7 +95,8 @@ def _in_folder(folder: Path, samples: Sequence[Sample]) -> dict[str, Path]:
     candidates: dict[str, list[tuple[float, Path]]] = {}
     for file in (file for file in texts if file not in taken):
         relative = file.relative_to(folder)
-        meant, closeness = index.find(LabelEntry(relative.with_suffix("").as_posix(), "", str(file)))
+        stem = index.original(relative.with_suffix("").as_posix())
+        meant, closeness = index.find(LabelEntry(stem, "", str(file)))
         for sample in meant:
             if sample.file and sample.name not in files and not _in_other_splits(relative, sample.file):
                 candidates.setdefault(sample.name, []).append((closeness, file))
@@ -118,9 +121,9 @@ def _in_other_splits(label: Path, picture: Path) -> bool:
     return bool(label_splits and picture_splits) and label_splits.isdisjoint(picture_splits)
 
 
-def _legend(folder: Path, labels: Path) -> _Legend:
-    """From the YAML file that --labels names, or else from the nearest files that name classes."""
-    files = class_files_for(folder, labels if labels.is_dir() else None)
+def _legend(folder: Path, labels: Path, pictures: Sequence[Path]) -> _Legend:
+    """From the YAML file that --labels names, or else from the files that name classes, which must agree."""
+    files = class_files_for(folder, pictures, labels if labels.is_dir() else None)
     given = [labels] if is_data_yaml(labels) else []
     data_sets = {file: DataYaml.read(file) for file in (*given, *files) if is_data_yaml(file)}
     data_set = next(iter(data_sets.values()), None)
@@ -130,7 +133,7 @@ def _legend(folder: Path, labels: Path) -> _Legend:
     if not files:
         return _Legend(None, None, data_set)
     names = read_classes(files[0])
-    for other in (file for file in files[1:] if file.parent == files[0].parent):
+    for other in files[1:]:
         if list(map(spelling, read_classes(other))) != list(map(spelling, names)):
             raise OnnxportError(
                 f"{files[0]} and {other} name different classes.",
@@ -234,6 +237,20 @@ def _class_of(line: _Line, legend: _Legend, classes: ModelClasses) -> int:
             f"The classes in {legend.names_file} count from 0 to {len(legend.names) - 1}.",
         )
     return classes.listed(legend.names, int(number), legend.names_file, line.where)
+
+
+def _refuse_score_first(lines: list[_Line], origin: Path) -> None:
+    """`lines` have five numbers after the class, of which the last should be the score."""
+    if not lines:
+        return
+    values = np.array([line.values for line in lines])
+    as_written, shifted = (overruns(corners(values[:, at : at + 2], values[:, at + 2 : at + 4])) for at in (0, 1))
+    if as_written.mean() >= 0.1 and not shifted.any():
+        raise OnnxportError(
+            f"{origin}: {as_written.sum():,} of {len(lines):,} boxes overrun their pictures, so the number after the "
+            "class is probably a score.",
+            f"Remove it, or move it to the end. {_LINE}",
+        )
 
 
 def _refuse_corners(lines: list[_Line], origin: Path) -> None:

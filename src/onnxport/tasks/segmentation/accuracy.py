@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxport.core.accuracy import ClassScore, Metrics, SampleScore, Score
 from onnxport.core.errors import OnnxportError
+from onnxport.core.panels import Colour
 from onnxport.core.progress import with_progress
 from onnxport.core.running import Sample
 from onnxport.data.image import open_picture
@@ -21,7 +22,13 @@ from onnxport.tasks.labels import LabelEntry, SampleIndex, match_labels, require
 from onnxport.tasks.segmentation.outputs import class_count
 
 _FORM = "Give a folder with one PNG for each picture, under the same name, whose values are class numbers."
+_TO_NUMBERS = (
+    "Save the masks as grey PNGs of class numbers. With Pillow and NumPy, and `colours` as the RGB of each class in "
+    'order: hit = (np.array(Image.open(old).convert("RGB"))[:, :, None] == colours).all(3); '
+    'Image.fromarray(np.where(hit.any(2), hit.argmax(2), 255).astype("uint8")).save(new)'
+)
 _IGNORED = 255
+_BLACK, _WHITE = (0, 0, 0), (255, 255, 255)
 _MASK_ENDING = re.compile(r"[._-](mask|label|seg|gt)s?$", re.IGNORECASE)
 
 
@@ -51,6 +58,12 @@ def _counted(labels: Array) -> Counter[int]:
     return Counter({label: count for label, count in enumerate(np.bincount(labels).tolist()) if count})
 
 
+def _voc_colour(label: int) -> Colour:
+    """Pascal VOC deals the bits of a class number out to red, green and blue, from their highest bit."""
+    red, green, blue = (sum((label >> (3 * bit + part) & 1) << (7 - bit) for bit in range(3)) for part in range(3))
+    return red, green, blue
+
+
 class MeanIoU(Metric[MaskFile, Overlap]):
     name, title = "miou", "mean IoU"
 
@@ -66,6 +79,11 @@ class MeanIoU(Metric[MaskFile, Overlap]):
         for file in (file for file in visible_files(path) if file.suffix.lower() == ".png"):
             stem = file.relative_to(path).with_suffix("").as_posix()
             entries.append(LabelEntry(stem if index.knows(stem) else _MASK_ENDING.sub("", stem), str(file), str(file)))
+        if not entries and any(file.suffix.lower() in (".jpg", ".jpeg") for file in visible_files(path)):
+            raise OnnxportError(
+                f"{path} holds JPEG files and no PNG. JPEG changes the values of pixels, so it cannot hold a mask.",
+                "Export the masks again from your labelling tool, as PNG. Converting these files keeps their errors.",
+            )
         files = {name: Path(each.value) for name, each in match_labels(entries, samples, path, _FORM, warn).items()}
         for sample in samples:
             if sample.file and sample.name in files and sample.file.samefile(files[sample.name]):
@@ -73,8 +91,17 @@ class MeanIoU(Metric[MaskFile, Overlap]):
 
         seen: set[int] = set()
         one_bit: set[Path] = set()
+        first_uses: dict[Colour, tuple[int, Path]] = {}
         for file in with_progress("Reading the masks", list(files.values())):
-            mask = self._read(file)
+            mask, indices = self._read(file)
+            for colour, label in indices.items():
+                earlier, other = first_uses.setdefault(colour, (label, file))
+                if earlier != label:
+                    raise OnnxportError(
+                        f"The colour {colour} has the palette index {earlier} in {other} and {label} in {file}, "
+                        "so the indices are not class numbers.",
+                        _TO_NUMBERS,
+                    )
             if mask.dtype == bool:  # It has no value for pixels that do not count, and its white is 1 already.
                 one_bit.add(file)
                 continue
@@ -103,12 +130,38 @@ class MeanIoU(Metric[MaskFile, Overlap]):
     def _has_class_255(self) -> bool:
         return (self._classes or 0) > _IGNORED
 
-    def _read(self, file: Path) -> Array:
+    def _read(self, file: Path) -> tuple[Array, dict[Colour, int]]:
+        """The class of each pixel. Where those are palette indices, also the index of each colour that has one."""
         try:
             with open_picture(file, ["PNG"]) as image:
                 values = np.asarray(image)
+                palette = image.getpalette() if image.mode == "P" else None
         except (OSError, ValueError, SyntaxError) as error:
             raise OnnxportError(f"{file} cannot be read as a PNG: {error}.", _FORM) from None
+        if palette:
+            return self._from_palette(values, list(zip(palette[::3], palette[1::3], palette[2::3], strict=True)), file)
+        return self._from_pixels(values, file), {}
+
+    def _from_palette(self, indices: Array, palette: list[Colour], file: Path) -> tuple[Array, dict[Colour, int]]:
+        """A program that saves or shrinks a PNG may put its palette in another order."""
+        used = {at: palette[at] for at in _counted(indices.ravel()) if at < len(palette)}
+        count = self._classes or len(palette)
+        is_grey = all(red == green == blue and (red < count or red == _IGNORED) for red, green, blue in used.values())
+        if is_grey and any(colour not in (_BLACK, _WHITE) for colour in used.values()):
+            return np.array([red for red, _, _ in palette], np.uint8).take(indices, mode="clip"), {}
+        known = list(self.port.palette or map(_voc_colour, range(min(count, _IGNORED))))
+        # Unused places of a palette are black, so black alone shows nothing.
+        colours = set(used.values()) - {_BLACK}
+        is_moved = any(colour in colours and known[at : at + 1] != [colour] for at, colour in used.items())
+        if (is_moved and colours <= set(known)) or palette == [_WHITE, _BLACK]:
+            raise OnnxportError(
+                f"{file}: its palette is in an unusual order, so its indices and its colours mean different classes.",
+                _TO_NUMBERS,
+            )
+        uses = Counter(palette[:count])
+        return indices, {colour: at for at, colour in used.items() if at < count and uses[colour] == 1}
+
+    def _from_pixels(self, values: Array, file: Path) -> Array:
         if values.ndim == 2:
             return values
         if values.shape[2] == 2:  # Grey, with alpha.
@@ -119,13 +172,13 @@ class MeanIoU(Metric[MaskFile, Overlap]):
         if all(colour in palette for colour in used) and any(len(set(colour)) > 1 for colour in used):
             return np.array([palette.index(colour) for colour in used])[places.reshape(values.shape[:2])]
         for colour in (colour for colour in used if len(set(colour)) > 1 and colour not in palette):
-            raise OnnxportError(f"{file} has the colour {colour}, and no class of the model has it.", _FORM)
+            raise OnnxportError(f"{file} has the colour {colour}, and no class of the model has it.", _TO_NUMBERS)
         if any(len(set(colour)) > 1 for colour in used):
-            raise OnnxportError(f"{file} mixes class colours with grey values that belong to no class.", _FORM)
+            raise OnnxportError(f"{file} mixes class colours with grey values that belong to no class.", _TO_NUMBERS)
         return values[..., 0]
 
     def grade(self, label: MaskFile, result: Result) -> Overlap:
-        true, predicted = self._read(label.path), result.mask
+        true, predicted = self._read(label.path)[0], result.mask
         assert predicted is not None
         if true.shape != predicted.shape:
             raise OnnxportError(

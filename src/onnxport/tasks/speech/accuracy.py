@@ -11,6 +11,7 @@ import numpy as np
 from onnxport.core.accuracy import Metrics, SampleScore, Score
 from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Sample
+from onnxport.core.text import some_of
 from onnxport.data.listing import visible_files
 from onnxport.formats.files import read_text
 from onnxport.formats.speech_manifest import Clip, read_speech_manifest
@@ -24,6 +25,14 @@ from onnxport.tasks.speech.words import characters, normalized_words, split_word
 _FORM = (
     "Give a folder with a .txt file for each recording, a NeMo manifest, or a list with lines such as: clip1|the words"
 )
+_TAG = re.compile(r"<[^<>\s]+>")
+_BRACKETS = re.compile(r"\[([^\[\]]*)\]")
+_NOT_SPEECH = re.compile(
+    r"(\w+[ _-])?(noise|laugh(s|ter)?|music|sil(ence)?|unk|cough|breath|applause|inaudible|unintelligible|spn|nsn)",
+    re.IGNORECASE,
+)
+_TIMIT_SPAN = re.compile(r"0 \d{4,} ")
+_TIMED_SEGMENT = re.compile(r"[^\s,;|]+ [12AB] (\S+ )?\d+\.\d+ \d+\.\d+( |$)")
 
 
 @dataclass(frozen=True)
@@ -54,13 +63,15 @@ class WordErrorRate(Metric[str, tuple[str, str]]):
             entries = [_beside(file, path) for file in visible_files(path) if file.suffix.lower() == ".txt"]
         else:
             entries = _in_file(path, samples)
-        labels = {name: entry.value for name, entry in match_labels(entries, samples, path, _FORM, warn).items()}
+        labels = _spoken(match_labels(entries, samples, path, _FORM, warn))
         if not any(map(normalized_words, labels.values())):
             raise OnnxportError(f"{entries[0].where}: this transcript is empty, and so are all the others.", _FORM)
+        if empty := [name for name, text in labels.items() if not normalized_words(text)]:
+            warn(f"These transcripts have no words, so their recordings count as silence: {some_of(empty)}.")
         return labels
 
     def grade(self, label: str, result: Result) -> tuple[str, str]:
-        return label, result.text or ""
+        return label, _without_markup(result.text or "")
 
     def score(self, grades: Mapping[str, tuple[str, str]]) -> Score:
         texts = {name: [normalized_words(text) for text in pair] for name, pair in grades.items()}
@@ -80,6 +91,26 @@ class WordErrorRate(Metric[str, tuple[str, str]]):
         return Score(metric=self.name, value=_rate(words.values()), samples=len(grades), metrics=metrics)
 
 
+def _without_markup(text: str) -> str:
+    """Without tags such as <PERIOD>, and events such as [noise]."""
+    text = _BRACKETS.sub(lambda found: " " if _NOT_SPEECH.fullmatch(found[1]) else found[0], _TAG.sub(" ", text))
+    return " ".join(text.split())
+
+
+def _spoken(entries: Mapping[str, LabelEntry]) -> dict[str, str]:
+    """The words of each transcript, without what a corpus adds to them."""
+    is_timit = all(_TIMIT_SPAN.match(entry.value) for entry in entries.values())
+    texts = {}
+    for name, entry in entries.items():
+        texts[name] = _without_markup(entry.value.split(" ", 2)[2] if is_timit else entry.value)
+        if found := _BRACKETS.search(texts[name]):
+            raise OnnxportError(
+                f"{entry.where}: it is unclear whether {found[0][:100]} is spoken.",
+                "If it is, remove the brackets. Otherwise remove it all, or write [noise].",
+            )
+    return texts
+
+
 def _beside(file: Path, folder: Path) -> LabelEntry:
     return LabelEntry(file.relative_to(folder).with_suffix("").as_posix(), " ".join(read_text(file).split()), str(file))
 
@@ -96,4 +127,10 @@ def _in_file(path: Path, samples: Sequence[Sample]) -> list[LabelEntry]:
         return [_from_manifest(clip, path) for clip in read_speech_manifest(path)]
     if index.knows(path.stem) and path.suffix.lower() == ".txt" and not re.search(r"[\n|\t]", text):
         return [_beside(path, path.parent)]
+    first_line = " ".join(next((line for line in text.splitlines() if not line.startswith(";;")), "").split())
+    if path.suffix.lower() in (".stm", ".ctm") or _TIMED_SEGMENT.match(first_line):
+        raise OnnxportError(
+            f"{path} has a channel and times before the words, as in NIST's STM and CTM, and that format is not read.",
+            "Give one line for each recording, with only its name and all of its words: clip1|the words",
+        )
     return read_label_table(path, samples, TRANSCRIPT)
