@@ -20,9 +20,7 @@ def read_input(given: str, port: dict[str, Any]) -> Any:
     if port["kind"] == "points" and not given.endswith(".npy"):
         return read_cloud(given, port["columns"])
     if not given.lower().endswith(".npy"):
-        raise ValueError(
-            f"{given} is not a .npy file. For a program that takes pictures, export with --mean and --std."
-        )
+        raise ValueError(f"{given} is no .npy file. For a program that takes pictures, export with --mean and --std.")
     array = np.load(given)
     return array.astype(port.get("dtype", array.dtype), casting="same_kind", copy=False)
 
