@@ -74,6 +74,7 @@ def test_a_mask_has_the_pictures_size_and_the_normalisation_given_to_run(tmp_pat
     model, scale = save(tmp_path / "m.onnx", text, w=weights(4, 3, 1, 1)), {"mean": [90, 120, 150], "std": 60}
     picture = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
     onnxport.export(model, to="onnx", out=out, task="segmentation")
+    assert "--mean 0 --std 1" in cli("code", out, "--language", "python", "-o", tmp_path / "program").stderr
     later = onnxport.load(out, **scale).run(picture).mask
     onnxport.export(model, to="onnx", out=out, task="segmentation", **scale)
     np.testing.assert_array_equal(later, onnxport.load(out).run(picture).mask)

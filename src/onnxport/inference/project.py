@@ -37,6 +37,11 @@ def write_project(folder: Path, language: Language, out: Path, *, force: bool = 
         raise OnnxportError(f"{out} is a file.", "-o takes a folder.")
     if out.resolve().is_relative_to(folder.resolve()):
         raise OnnxportError(f"{out} is inside the bundle, which the next export replaces.", "Choose another folder.")
+    if any(port.needs_normalization for port in manifest.ends.inputs):
+        raise OnnxportError(
+            f"The program would run pictures, and nothing in {folder} says how the model takes them.",
+            "Export again with the --mean and --std from training. For raw pixels, give --mean 0 --std 1.",
+        )
     program = program_for(manifest, find_target(manifest.target.name), language)
     with temporary_job(manifest.target.name, Options()) as job:
         warn_of_state(folder, manifest, job)

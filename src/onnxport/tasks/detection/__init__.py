@@ -78,22 +78,22 @@ class Detection(Task):
         options, source = job.options, model.interface().inputs[0]
         size = input_size(source)
         assert size is not None
-        detector = recognise(model, source, size, job)
-        family = detector.family
+        decoder = recognise(model, source, size, job)
+        family = decoder.family
         model.inputs[0] = _prepared(source, _after(stem_of(model.onnx.graph), family), options)
         keep = NonMaxSuppression(
             score_threshold=family.score_threshold if options.score_threshold is None else options.score_threshold,
-            iou_threshold=options.iou_threshold or (None if detector.is_filtered else family.iou_threshold),
+            iou_threshold=options.iou_threshold or (None if decoder.is_filtered else family.iou_threshold),
             max_boxes=_MAX_BOXES,
         )
-        model.postprocess = [*detector.steps, keep, RestoreBoxes()]
+        model.postprocess = [*decoder.steps, keep, RestoreBoxes()]
         for output in model.outputs:
             output.task = None
         names = stated_classes(model.onnx.metadata_props) or list(family.classes)
         port.classes = names if names and count_of_classes(model.interface()) in (None, len(names)) else None
-        columns = f", with the columns {detector.columns}" if detector.columns else ""
+        columns = f", with the columns {decoder.columns}" if decoder.columns else ""
         job.record("decoder", f"{'took' if options.decoder else 'recognised'} the family {family.name}{columns}")
-        if not detector.knows_its_family and source.dtype != "uint8" and not (options.mean or options.std):
+        if not decoder.knows_its_family and source.dtype != "uint8" and not (options.mean or options.std):
             model.inputs[0].preparation_assumed = True
             job.warn(
                 "These outputs do not show the model's family, so it is assumed to take pictures as YOLO does. If not, "

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.errors import OnnxportError, RunError
-from onnxport.core.images import image_axes, image_layout
+from onnxport.core.images import as_image, image_axes, image_layout
 from onnxport.core.interface import Input, Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.model import Model
@@ -92,3 +92,8 @@ def tensors_for(model: Model, names: Sequence[str], port: Input, pictures: Itera
 
 def generated_picture(size: Size) -> Array:
     return resize(np.random.default_rng(0).integers(0, 256, (1, 12, 12, 3), np.uint8), *size)
+
+
+def plain_picture(port: Input) -> Input:
+    """The port with a preparation that will do until the family is known."""
+    return as_image(port, std=None if port.dtype == "uint8" else [255])

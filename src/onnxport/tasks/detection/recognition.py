@@ -2,71 +2,26 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import islice
 
-from onnxport.core.errors import OnnxportError, did_you_mean
-from onnxport.core.images import as_image
+from onnxport.core.errors import OnnxportError
 from onnxport.core.interface import Input, Interface, shape_text
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.processing import HostAnswerStep
 from onnxport.processing.decoders import Size
 from onnxport.processing.heads import Yolov5Head
-from onnxport.tasks.classes import stated_classes
-from onnxport.tasks.detection.evidence import TableEvidence, prefer
-from onnxport.tasks.detection.families import ALIASES, FAMILIES, Family
-from onnxport.tasks.detection.graph import generated_picture, split_tail, tensors_for
-from onnxport.tasks.detection.tables import BOX_NAMES, Reading, layouts
-from onnxport.tasks.detection.tail import SELECTING, open_tail, simplified
+from onnxport.tasks.detection.decoder import Decoder, NamedDecoder
+from onnxport.tasks.detection.families import FAMILIES
+from onnxport.tasks.detection.graph import generated_picture, plain_picture, split_tail, tensors_for
+from onnxport.tasks.detection.table_families import table_decoders
+from onnxport.tasks.detection.tail import SELECTING
 from onnxport.tasks.detection.undecoded import ANCHORS, Observation, are_scores, undecoded_forms
 from onnxport.tasks.graphs import picture_input
 
 _AS_TENSORS = "Leave out --task and --decoder to export its tensors as they are."
-_COLUMNS = (*dict.fromkeys(name for names in BOX_NAMES.values() for name in names), "score", "class", "scores")
-_ALL_COLUMNS = (*_COLUMNS, "objectness", "skip")
 _MOST_NAMED = 6
 _REARRANGING = {"Concat", "Constant", "Flatten", "Gather", "Identity", "Reshape", "Shape", "Sigmoid", "Slice", "Split"}
 _REARRANGING |= {"Squeeze", "Transpose", "Unsqueeze"}
-
-
-@dataclass(frozen=True)
-class Detector:
-    """One way to take a model's outputs."""
-
-    family: Family
-    steps: list[HostAnswerStep]
-    """From the outputs to candidates."""
-    columns: str = ""
-    """For a table: the names of its columns, as --decoder takes them."""
-    is_filtered: bool = False
-    """Whether the graph has chosen its boxes, so that they need no NMS."""
-    knows_its_family: bool = True
-    is_certain: bool = True
-    """False where the user must confirm it, even if nothing else fits."""
-
-
-@dataclass(frozen=True)
-class Wish:
-    """What --decoder asks for."""
-
-    families: Sequence[str] = ()
-    columns: str = ""
-
-    @classmethod
-    def parse(cls, text: str | None) -> "Wish":
-        words = re.findall(r"[^\s,;:]+", text or "")
-        families = ALIASES.get(words[0], [words[0]]) if words and words[0] not in _ALL_COLUMNS else []
-        columns = words[1:] if families else words
-        if families and families[0] not in FAMILIES:
-            hint = did_you_mean(words[0], FAMILIES, f"There are: {', '.join(FAMILIES)}")
-            raise OnnxportError(f"There is no decoder {words[0]!r}.", hint)
-        if unknown := [word for word in columns if word not in _ALL_COLUMNS]:
-            raise OnnxportError(
-                f"--decoder {text}: there is no column called {unknown[0]!r}.", f"There are: {', '.join(_ALL_COLUMNS)}"
-            )
-        return cls(families, ",".join(columns))
 
 
 def looks_like_a_detector(model: Model, interface: Interface) -> bool:
@@ -85,30 +40,25 @@ def looks_like_a_detector(model: Model, interface: Interface) -> bool:
     return is_dense and not last & {"MatMul", "Gemm", "LSTM", "GRU"} and ("Concat" in last or len(shapes) > 3)
 
 
-def plain_picture(port: Input) -> Input:
-    """The port with a preparation that will do until the family is known."""
-    return as_image(port, std=None if port.dtype == "uint8" else [255])
-
-
-def recognise(model: Model, port: Input, size: Size, job: Job) -> Detector:
+def recognise(model: Model, port: Input, size: Size, job: Job) -> Decoder:
     """Raises unless just one way fits both the model and --decoder."""
     names = [each.name for each in model.outputs]
-    wish, anchors = Wish.parse(job.options.decoder), _anchors(job.options.anchors)
+    named, anchors = NamedDecoder.parse(job.options.decoder), _anchors(job.options.anchors)
     operators = frozenset(node.op_type for node in split_tail(model.onnx.graph, names)[1])
     (outputs,) = tensors_for(model, names, plain_picture(port), [generated_picture(size)], job)
     seen = Observation(outputs, size, operators)
     if {"Sin", "Cos"} <= operators and not operators & {"MatMul", "Gemm"}:
         raise _not_plain_boxes("oriented-box")
 
-    def fitting(wish: Wish) -> list[Detector]:
+    def fitting(named: NamedDecoder) -> list[Decoder]:
         if forms := undecoded_forms(seen, anchors):
-            forms = [form for form in forms if not wish.columns and form[0] in (wish.families or FAMILIES)]
-            return [Detector(FAMILIES[name], steps) for name, steps in forms]
-        return _as_a_table(model, port, seen, wish, job)
+            forms = [form for form in forms if not named.columns and form[0] in (named.families or FAMILIES)]
+            return [Decoder(FAMILIES[name], steps) for name, steps in forms]
+        return table_decoders(model, port, seen, named, job)
 
-    found = fitting(wish)
+    found = fitting(named)
     if len(found) != 1 or not found[0].is_certain:
-        others = found or (fitting(Wish()) if job.options.decoder else [])
+        others = found or (fitting(NamedDecoder()) if job.options.decoder else [])
         if not others and (maps := _readable_maps(model, port, seen, job)):
             raise OnnxportError(
                 f"The outputs fit no --decoder, but the maps that they are made of do: {_outputs_text(seen)}.",
@@ -149,134 +99,6 @@ def _anchors(text: str | None) -> list[float] | None:
     return [float(word) for word in words]
 
 
-def _as_a_table(model: Model, port: Input, seen: Observation, wish: Wish, job: Job) -> list[Detector]:
-    """The first table that can be read decides. Any further outputs are beside it."""
-    simple = simplified(model, job)
-    for layout in sorted(layouts(seen.outputs), key=lambda each: (-len(each.names), each.width)):
-        with open_tail(model, simple, layout.names, plain_picture(port), seen.size, job) as tail:
-            evidence = TableEvidence(layout, tail)
-            if possible := evidence.possible(is_named=bool(wish.families or wish.columns)):
-                return list(_detectors(evidence, possible, wish, model))
-    return []
-
-
-def _detectors(evidence: TableEvidence, possible: list[Reading], wish: Wish, model: Model) -> Iterator[Detector]:
-    metadata, tail = model.onnx.metadata_props, evidence.tail
-    is_tensorflow = any(name.startswith("detection_boxes") for name in evidence.layout.names)
-    is_tensorflow |= model.onnx.producer_name == "tf2onnx" and not _is_ultralytics(metadata)
-    if wish.columns:
-        left = [each for each in possible if each.column_names() == wish.columns]
-    else:
-        stated = prefer(possible, lambda each: _is_as_stated(each, metadata, tail.size))
-        left = evidence.likeliest(stated, y_first=is_tensorflow and not evidence.shows_the_axes)
-    if wish.families and not wish.columns:
-        left = _of_the_families(left, wish.families, evidence, metadata)
-        left = prefer(left, lambda each: each.is_in_the_usual_order and each.form != "top-left")
-        left = prefer(left, lambda each: each.form == "corners") if "final" in wish.families else left
-    left = evidence.distinct(_by_objectness(left, evidence, metadata))
-
-    for reading in left:
-        families = _families(reading, evidence, metadata)
-        if wish.families:
-            families = [name for name in wish.families if name in families][:1] or [wish.families[0]]
-        else:
-            families = _likeliest_families(families, reading, evidence)
-        is_named = bool(wish.columns or (wish.families and reading.is_in_the_usual_order))
-        for name in families:
-            yield Detector(
-                FAMILIES[name],
-                [reading.step(tail.size)],
-                reading.column_names(),
-                is_filtered=reading.columns.label is not None and bool(tail.operators & SELECTING),
-                knows_its_family=bool(wish.families) or _shows_its_family(reading, evidence, metadata),
-                is_certain=is_named or evidence.is_certain(reading) or _is_as_stated(reading, metadata, tail.size),
-            )
-
-
-def _of_the_families(
-    left: list[Reading], families: Sequence[str], evidence: TableEvidence, metadata: Mapping[str, str]
-) -> list[Reading]:
-    """Those of the first family that has any. A table that shows no family can be from any, and takes its pictures."""
-    for family in families:
-        if own := [each for each in left if family in _families(each, evidence, metadata)]:
-            return own
-    return [each for each in left if not _shows_its_family(each, evidence, metadata)]
-
-
-def _shows_its_family(reading: Reading, evidence: TableEvidence, metadata: Mapping[str, str]) -> bool:
-    """Any detector can be given a tail that ends in corners."""
-    is_common_to_all = _families(reading, evidence, metadata)[0] in ("final", "yolo-nas")
-    return not is_common_to_all or evidence.head is not None or "names" in metadata
-
-
-def _is_ultralytics(metadata: Mapping[str, str]) -> bool:
-    return metadata.get("task") == "detect" and "names" in metadata
-
-
-def _is_rtdetr(metadata: Mapping[str, str]) -> bool:
-    if "head" in metadata:
-        return metadata["head"].startswith("RTDETR")
-    return bool(re.match(r"Ultralytics rt-?detr", metadata.get("description", ""), re.IGNORECASE))
-
-
-def _is_as_stated(reading: Reading, metadata: Mapping[str, str], size: Size) -> bool:
-    """Whether it is what Ultralytics writes for the head that the metadata names."""
-    if not reading.is_in_the_usual_order:
-        return False
-    if _is_rtdetr(metadata):
-        return reading.form == "center" and reading.is_normalized(size) and reading.columns.objectness is None
-    return _is_ultralytics(metadata) and reading.form == ("center" if reading.columns.label is None else "corners")
-
-
-def _by_objectness(left: list[Reading], evidence: TableEvidence, metadata: Mapping[str, str]) -> list[Reading]:
-    """The values cannot tell an objectness from one more class."""
-    if len({each.columns.objectness is None for each in left}) < 2:
-        return left
-    operators, layout = evidence.tail.operators, evidence.layout
-    if (names := stated_classes(metadata)) and any(each.classes == len(names) for each in left):
-        return [each for each in left if each.classes == len(names)]
-    if len(layout.names) > 1:
-        has_objectness = 1 in layout.widths
-    elif (anchors := evidence.anchors(left[0])) and (anchors > 1 or operators & {"Exp", "Pow"}):
-        has_objectness = True
-    elif layout.transposed or "Softmax" in operators or (not anchors and left[0].is_normalized(evidence.tail.size)):
-        has_objectness = False
-    else:
-        return left
-    return [each for each in left if (each.columns.objectness is not None) == has_objectness]
-
-
-def _families(reading: Reading, evidence: TableEvidence, metadata: Mapping[str, str]) -> list[str]:
-    """Those whose outputs can be read in this way. The first is the usual one."""
-    columns, is_centred = reading.columns, reading.form == "center"
-    if reading.has_background:
-        families = ["ssd"]
-    elif columns.label is not None:
-        families = ["final"]
-    elif columns.objectness is None:
-        families = ["yolov8"] if is_centred else ["yolo-nas", "yolov8"]
-    elif (evidence.rows[:, columns.objectness] == 1).all():
-        families = ["yolov6", "yolov5"]
-    else:
-        families = ["yolov5", "yolox"]
-    if _is_rtdetr(metadata):
-        return ["rtdetr", *families]
-    if evidence.head == "yolox":
-        return ["yolox", *families]
-    if is_centred and reading.is_normalized(evidence.tail.size) and columns.objectness is None:
-        has_queries = evidence.anchors(reading) is None and not (_is_ultralytics(metadata) and evidence.head)
-        return ["rtdetr", *families] if has_queries else [*families, "rtdetr"]
-    return families
-
-
-def _likeliest_families(families: list[str], reading: Reading, evidence: TableEvidence) -> list[str]:
-    """YOLOv5 and YOLOX give the same table for different pictures, and only the tail tells them apart."""
-    operators = evidence.tail.operators
-    if families != ["yolov5", "yolox"] or evidence.head or "Pow" in operators or (evidence.anchors(reading) or 1) > 1:
-        return families[:1]
-    return ["yolox"] if "Exp" in operators else families
-
-
 def _outputs_text(seen: Observation) -> str:
     """An NMS finds nothing in a generated picture, so a size of 0 is an open one."""
     shown = [f"{name} {shape_text([size or 'N' for size in each.shape])}" for name, each in seen.outputs.items()]
@@ -284,7 +106,7 @@ def _outputs_text(seen: Observation) -> str:
     return "; ".join(shown[:_MOST_NAMED]) + more
 
 
-def _refusal(seen: Observation, found: list[Detector], job: Job, *, is_unfit: bool) -> OnnxportError:
+def _refusal(seen: Observation, found: list[Decoder], job: Job, *, is_unfit: bool) -> OnnxportError:
     """`found` is what fits. With `is_unfit`, that is without --decoder."""
     outputs = _outputs_text(seen)
     names, lines = [each.family.name for each in found], []

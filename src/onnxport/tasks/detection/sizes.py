@@ -14,9 +14,9 @@ from onnxport.core.options import Options
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.observe import without_output_shapes
 from onnxport.processing.decoders import Size
+from onnxport.tasks.detection.decoder import NamedDecoder
 from onnxport.tasks.detection.families import FAMILIES, Family
-from onnxport.tasks.detection.graph import generated_picture, input_size, tensors_for
-from onnxport.tasks.detection.recognition import Wish, plain_picture
+from onnxport.tasks.detection.graph import generated_picture, input_size, plain_picture, tensors_for
 
 _COARSEST_STRIDES = (32, 64, 128)
 
@@ -39,7 +39,7 @@ def _usual_size(model: Model, options: Options) -> Size:
     sides = [int(side) for side in re.findall(r"\d{1,5}", model.onnx.metadata_props.get("imgsz", ""))]
     if sides and all(sides):
         return sides[0], sides[-1]
-    named = Wish.parse(options.decoder).families
+    named = NamedDecoder.parse(options.decoder).families
     return FAMILIES[named[0]].size if named else Family.size
 
 
