@@ -21,8 +21,10 @@ def surface():
     for name, function in functions.items():
         for position, each in enumerate(inspect.signature(function).parameters.values()):
             place = position if each.kind is each.POSITIONAL_OR_KEYWORD else each.kind.description
-            default = "" if each.default is each.empty else f" = {each.default!r}"
-            yield f"argument {name}({place}: {each.name}{default})"
+            # An argument that gains a default can still be given.
+            yield f"argument {name}({place}: {each.name})"
+            if each.default is not each.empty:
+                yield f"argument {name}({place}: {each.name} = {each.default!r})"
     yield from (f"keyword {name}" for name in Options.model_fields)
     for name, command in command_line.commands.items():
         yield from (f"flag {name} {flag}" for each in command.params for flag in (*each.opts, *each.secondary_opts))

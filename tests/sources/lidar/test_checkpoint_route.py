@@ -12,6 +12,7 @@ import onnxport
 from examples.make_lidar import random_backbone, save_checkpoint
 from onnxport import OnnxportError
 from onnxport.core.errors import RunError
+from onnxport.formats.bundle import private_folder
 from onnxport.formats.libspconv import read_libspconv, read_tensor
 from onnxport.runtimes.sparse import Executor
 from onnxport.sources.lidar.architectures import ARCHITECTURES
@@ -150,7 +151,8 @@ def test_bound_follows_the_samples_and_the_demo_files_agree(tmp_path, out):
     result = onnxport.export(path, to="libspconv", out=out, verify=False, **options)
     assert (result.target.most_sites, result.target.output_bound) == (160_000, 240_000)
 
-    files = {suffix: read_tensor(out / f"model.{suffix}") for suffix in ("voxels", "coors", "output", "info")}
+    private = private_folder(out)
+    files = {suffix: read_tensor(private / f"model.{suffix}") for suffix in ("voxels", "coors", "output", "info")}
     assert [each.values.dtype.name for each in files.values()] == ["float16", "int32", "float16", "int32"]
     assert not any(each.has_old_code for each in files.values())
     onnxport.export(out / "model.onnx", to="onnx", out=tmp_path / "standard", verify=False)
