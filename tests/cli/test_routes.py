@@ -170,7 +170,7 @@ def test_export_inspect_and_run(tmp_path, out, monkeypatch, source, task, target
 
 def test_a_bug_while_printing_is_not_a_failed_export(out, monkeypatch):
     monkeypatch.setattr("onnxport.report.wording.instructions", lambda port: {}[port.name])
-    monkeypatch.setattr("onnxport.pipeline.render_report", lambda *arguments: "")
+    monkeypatch.setattr("onnxport.publishing.render_report", lambda *arguments: "")
     done = invoke("export", EXAMPLE, "--to", "onnx", "-o", out)
     assert done.exit_code == 70
     assert "This is a bug in onnxport" in done.stderr

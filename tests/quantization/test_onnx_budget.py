@@ -33,7 +33,7 @@ def test_int8_is_judged_on_samples_that_did_not_calibrate_it(out, photos):
 
 def test_a_picture_is_decoded_once_and_the_cores_change_no_figure(tmp_path, photos, monkeypatch):
     decoded, read_image, results = [], tensor.read_image, []
-    monkeypatch.setattr(tensor, "read_image", lambda path, warn: decoded.append(path) or read_image(path, warn))
+    monkeypatch.setattr(tensor, "read_image", lambda path, *rest: decoded.append(path) or read_image(path, *rest))
     for cores in (1, 4):
         monkeypatch.setattr(parallel, "usable_cores", lambda cores=cores: cores)
         results.append(onnxport.export(EXAMPLE, out=tmp_path / str(cores), precision="int8", samples=photos, **IMAGES))

@@ -241,7 +241,7 @@ def test_a_changed_winner_is_marked(show, exported):
 
 
 def test_only_the_differing_words_are_marked(show, exported):
-    manifest = exported("speech").model_copy(deep=True)
+    manifest = exported("speech").model_copy(deep=True, update={"contents": "private"})
     said = Transcript(sample="a.wav", reference="one two three four", candidate="one <b>too</b> three four five")
     manifest.checks[-1].outputs[0].transcripts = [said]
     assert show(render_report(manifest)).locator("mark").all_inner_texts() == ["two", "<b>too</b>", "five"]

@@ -132,7 +132,7 @@ def test_a_detector_in_a_small_format_keeps_its_boxes_and_touches_nothing_else(t
     done = cli("export", source, "--to", target, *options, "-o", "out", "--json", cwd=work, **places)
     result = json.loads(done.stdout)
     assert (result["verdict"], result["target"]["precision"]) == ("passed", QUANTIZED[target]), result["reason"]
-    assert (list(home.iterdir()), [path.name for path in work.iterdir()]) == ([], ["out"])
+    assert (list(home.iterdir()), {path.name for path in work.iterdir()}) == ([], {"out", "out.private"})
     assert result["accuracy"]["bundle"] > 0.9
     evaluation = onnxport.evaluate(work / "out", **labelled)
     assert evaluation.value > 0.9
@@ -196,7 +196,9 @@ def test_a_recipe_prints_one_table_of_size_accuracy_and_verdict(tmp_path):
     keys |= {"std": 255, "resize": "letterbox", "samples": "images", "labels": "labels"}
     (tmp_path / "onnxport.toml").write_text("[[export]]\n" + "".join(f"{k} = {v!r}\n" for k, v in keys.items()))
     for status in ("passed", "unchanged"):
-        heading, *rows = cli("build", cwd=tmp_path).stdout.splitlines()[-4:]
+        table, private = cli("build", cwd=tmp_path).stdout.split("Do not hand over what comes from your samples:")
+        assert all(f"out/{target}.private" in private for target in keys["to"])
+        heading, *rows = table.rstrip().splitlines()[-4:]
         assert heading.split()[:7] == ["Result", "Bundle", "Target", "Format", "Size", "Accuracy", "Agreement"]
         for target, row in zip(keys["to"], rows, strict=True):
             assert re.match(rf"{status} +out/{target} +{target} +fp32 +[\d.]+ kB +mAP 1\.0000 ", row), row
