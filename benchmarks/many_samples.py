@@ -40,7 +40,7 @@ def copies(data: Path, folder: Path, count: int) -> tuple[Path, Path]:
 
 
 def own_classes(bundle: Path, images: Path) -> Path:
-    """The model's own answers as labels. Near chance, `eval` would also search for a better preparation."""
+    """The model's own answers as labels. At a perfect score, `eval` tries no other preparation."""
     with load(bundle) as model:
         rows = [f"{result.name},{result.outputs['logits'].argmax()}\n" for result in model.run_all(images)]
     (path := images.with_name("classes.csv")).write_text("".join(rows))
@@ -72,6 +72,8 @@ COCO photos, repeated to the number given, in one run each. An export runs the s
 onnxruntime's optimiser off and on. `eval` runs it with the optimiser off. The bare inference is those runs alone, on
 all cores, with the input ready. The ratio leaves out the time of an unverified export. What lies above 1 is the
 decoding and resizing of the photos, the decoding of the boxes and the mAP, so it weighs most with the smallest model.
+For the detectors, `eval` also tries other preparations on up to 256 photos. ResNet-18's labels are its own answers,
+which leaves nothing to try.
 
 {table(["Model, photos", "Job", "onnxport", "Bare inference", "Ratio"], rows)}
 """

@@ -42,6 +42,12 @@ SUBJECTS = [
     Subject("yolov5n.onnx", 9),
     Subject("yolov8n.onnx", 9),
     Subject("yolov8n_dynamic_int8.onnx", 9),
+    Subject("yolov8n-seg.onnx", 9),
+    Subject("yolo11n-pose.onnx", 9),
+    Subject("yolo26n.onnx", 27),
+    Subject("yolo26n_int8.onnx", 9),
+    Subject("yolo26n-obb.onnx", 9),
+    Subject("deeplabv3_257.onnx", 9, 127.5, 127.5),
 ]
 each_subject = pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.file)
 
@@ -51,14 +57,16 @@ def photos_for(model, subject, data):
 
     weights = {tensor.name for tensor in model.graph.initializer}
     (port,) = (value for value in model.graph.input if value.name not in weights)
-    _, channels, height, width = (size.dim_value or 320 for size in port.type.tensor_type.shape.dim)
+    shape = [size.dim_value or 320 for size in port.type.tensor_type.shape.dim[1:]]
+    is_nhwc = shape[-1] == 3
+    channels, height, width = np.roll(shape, 1) if is_nhwc else shape
     astronaut = skimage.data.astronaut()
     pictures = [Image.fromarray(astronaut[50:190, 155:295]), Image.fromarray(astronaut)]
     pictures += map(Image.open, sorted((data / "coco" / "images").rglob("*.jpg"))[:6])
     for picture in pictures:
         pixels = np.atleast_3d(picture.convert("RGB" if channels == 3 else "L").resize((width, height)))
         tensor = ((pixels[..., ::-1] if subject.bgr else pixels) - np.array(subject.mean, float)) / subject.std
-        yield {port.name: tensor.transpose(2, 0, 1)[None].astype(np.float32)}
+        yield {port.name: (tensor if is_nhwc else tensor.transpose(2, 0, 1))[None].astype(np.float32)}
 
 
 def speech_for(source, data):
