@@ -361,6 +361,16 @@ def test_other_heads_are_named_and_refused(tmp_path, out, end, outputs, head, op
         onnxport.export(square_detector(tmp_path / "m.onnx", end, outputs), to="onnx", out=out, **options)
 
 
+def test_the_task_is_not_advised_for_a_head_that_it_refuses(tmp_path, out):
+    end = "s = Sin(scores)  c = Cos(s)  y = Concat<axis=1>(boxes, c)"
+    plain, oriented = (
+        square_detector(tmp_path / "a.onnx"),
+        square_detector(tmp_path / "b.onnx", end, f"float[1,7,{CELLS}] y"),
+    )
+    advice = [" ".join(onnxport.export(model, to="onnx", out=out).advice) for model in (plain, oriented)]
+    assert ["--task detection" in each for each in advice] == [True, False]
+
+
 def test_options_that_do_not_fit(tmp_path, out):
     model = square_detector(tmp_path / "m.onnx")
     for source, options, message in (

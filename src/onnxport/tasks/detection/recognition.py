@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Set
 from itertools import islice
 
 from onnxport.core.errors import OnnxportError
@@ -32,6 +33,8 @@ def looks_like_a_detector(model: Model, interface: Interface) -> bool:
         return task == "detect"
     shapes = [port.shape or [] for port in interface.outputs]
     last = {node.op_type for node in split_tail(model.onnx.graph, [port.name for port in interface.outputs])[1]}
+    if _turns_boxes(last):
+        return False
     if "NonMaxSuppression" in last:
         return True
     if "Concat" in last and {"Sigmoid", "Softmax"} <= last and [*map(len, shapes)] == [4]:
@@ -47,7 +50,7 @@ def recognise(model: Model, port: Input, size: Size, job: Job) -> Decoder:
     operators = frozenset(node.op_type for node in split_tail(model.onnx.graph, names)[1])
     (outputs,) = tensors_for(model, names, plain_picture(port), [generated_picture(size)], job)
     seen = Observation(outputs, size, operators)
-    if {"Sin", "Cos"} <= operators and not operators & {"MatMul", "Gemm"}:
+    if _turns_boxes(operators):
         raise _not_plain_boxes("oriented-box")
 
     def fitting(named: NamedDecoder) -> list[Decoder]:
@@ -74,6 +77,11 @@ def recognise(model: Model, port: Input, size: Size, job: Job) -> Decoder:
             "or confirm these with --anchors yolov5."
         )
     return found[0]
+
+
+def _turns_boxes(operators: Set[str]) -> bool:
+    """A transformer has sines too, in its position encoding."""
+    return {"Sin", "Cos"} <= operators and not operators & {"MatMul", "Gemm"}
 
 
 def _readable_maps(model: Model, port: Input, seen: Observation, job: Job) -> list[str]:
