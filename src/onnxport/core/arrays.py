@@ -42,3 +42,8 @@ def _squares(values: Array, kept_axes: list[int]) -> Array:
     axes = list(range(values.ndim))
     result: Array = np.einsum(values, axes, values, axes, kept_axes, dtype=np.float64)
     return result
+
+
+def correlation(first: Array, second: Array) -> float:
+    """0 where either does not vary."""
+    return float(np.corrcoef(first, second)[0, 1]) if len(first) and np.ptp(first) and np.ptp(second) else 0.0

@@ -11,9 +11,9 @@ from onnxport.core.accuracy import Metrics
 from onnxport.core.manifest import DataRecord, Manifest, SourceRecord
 from onnxport.core.text import counted
 
-DATA_OPTIONS = frozenset({"samples", "calibration", "labels", "classes"})
-"""The options whose values are the names of the user's files and folders."""
 _DATA_FILES = ("samples", "calibration", "labels", "classes")
+DATA_OPTIONS = frozenset(_DATA_FILES)
+"""The options whose values are the names of the user's files and folders."""
 _PART_OF_A_FILE = re.compile(r"(\[\d+\])*(, variation \d+)?$")
 _LEFT_OUT = "The private report has a remark on the samples or the labels."
 

@@ -26,5 +26,10 @@ def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
                 yield from all_nodes(inner)
 
 
+def with_inner(node: ir.Node) -> list[ir.Node]:
+    """The node, and then those of its subgraphs."""
+    return [node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))]
+
+
 def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
     return [graph, *(inner for node in all_nodes(graph) if node.attributes.data for inner in subgraphs(node))]

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.model import Model
-from onnxport.core.traversal import all_nodes, subgraphs
+from onnxport.core.traversal import all_nodes, subgraphs, with_inner
 from onnxport.passes.constants import attribute, operand
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import data_inputs, is_op, remove_dead, set_interface, varying_values
@@ -74,14 +74,14 @@ def open_rankings(model: ir.Model) -> RankedGraph | None:
     graph = model.graph
     varying = varying_values(graph)
     nodes = [node for node in graph if varying.intersection(node.outputs)]
-    rankers = [node for node in nodes if any(is_op(each, *_RANKERS) for each in _with_inner(node))]
+    rankers = [node for node in nodes if any(is_op(each, *_RANKERS) for each in with_inner(node))]
     if not (rankings := _rankings(graph, rankers)):
         return None
     # A class or a threshold is part of the choice of rows. One in front of a layer belongs to the network.
     before_layers = _upstream(graph, [node for node in nodes if is_op(node, *_MIXERS)])
     choosers = [node for node in nodes if _chooses(node) and node not in before_layers]
     noise = _Noise(model)
-    for node in [each for ranker in rankers for each in _with_inner(ranker) if is_op(each, *_RANKERS)] + choosers:
+    for node in [each for ranker in rankers for each in with_inner(ranker) if is_op(each, *_RANKERS)] + choosers:
         noise.add_to(node)
     behind = downstream(graph, [noise.amount, noise.bias, *noise.draws])
     read = [value for node in graph if behind.intersection(node.outputs) for value in _all_inputs(node)]
@@ -125,13 +125,9 @@ def _rankings(graph: ir.Graph, rankers: list[ir.Node]) -> list[Ranking]:
     return rankings
 
 
-def _with_inner(node: ir.Node) -> list[ir.Node]:
-    return [node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))]
-
-
 def _all_inputs(node: ir.Node) -> list[ir.Value]:
-    returned = [value for each in _with_inner(node) for graph in subgraphs(each) for value in graph.outputs]
-    return [value for each in _with_inner(node) for value in each.inputs if value is not None] + returned
+    returned = [value for each in with_inner(node) for graph in subgraphs(each) for value in graph.outputs]
+    return [value for each in with_inner(node) for value in each.inputs if value is not None] + returned
 
 
 def _is_constant(value: ir.Value) -> bool:

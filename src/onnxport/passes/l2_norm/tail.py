@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.job import Job
-from onnxport.core.traversal import all_nodes, subgraphs
+from onnxport.core.traversal import with_inner
 from onnxport.passes.graph import data_inputs, is_op, varying_values
 from onnxport.passes.observe import scratch_runner
 from onnxport.processing import Array
@@ -57,8 +57,7 @@ class Tail:
 
 def _needed_by(node: ir.Node) -> list[ir.Value]:
     """Its inputs, and those of the nodes in its subgraphs."""
-    readers = [node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))]
-    return [value for reader in readers for value in reader.inputs if value is not None]
+    return [value for reader in with_inner(node) for value in reader.inputs if value is not None]
 
 
 def tails(end: ir.Value) -> Iterator[Tail]:

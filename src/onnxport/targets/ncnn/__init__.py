@@ -14,7 +14,7 @@ from onnxport.passes.standard import check_rewrite_options
 from onnxport.targets.ncnn import environment
 from onnxport.targets.ncnn.build import build_bundle
 from onnxport.targets.ncnn.rewriting import NEWEST_OPSET, passes
-from onnxport.targets.ncnn.runtime import Details, in_python, ncnn_candidate
+from onnxport.targets.ncnn.runtime import Details, in_python, ncnn_candidate, weights_file
 from onnxport.targets.shared.bisection import first_wrong_node
 from onnxport.targets.shared.converting import CONVERTER_OPTIONS, trial_build
 
@@ -53,7 +53,7 @@ TARGET = Target(
     quantization=_quantization,
     calibrates=False,
     reopen=_reopen,
-    side_files=lambda manifest: [Path(str(manifest.target.file)).with_suffix(".bin").name],
+    side_files=lambda manifest: [weights_file(str(manifest.target.file))],
     static_shapes=True,
     lacking_operators=frozenset(
         {"TopK", "NonMaxSuppression", "NonZero", "ArgMax", "Gather", "GatherElements", "GatherND"}

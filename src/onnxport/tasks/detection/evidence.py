@@ -10,10 +10,11 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from onnxport.core.arrays import correlation
 from onnxport.core.errors import RunError
 from onnxport.processing import Array
 from onnxport.processing.decoders import side_by_side
-from onnxport.tasks.detection.grids import anchors_on_a_grid, correlation
+from onnxport.tasks.detection.grids import anchors_on_a_grid
 from onnxport.tasks.detection.tables import PIXELS, Layout, Reading, Scale, ScoreColumns, readings, score_columns
 from onnxport.tasks.detection.tail import Tail
 from onnxport.tasks.detection.yolo_heads import Kind, head_guesses

@@ -5,6 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
+from onnxport.core.arrays import correlation
 from onnxport.processing import Array
 from onnxport.processing.decoders import Size, grid_cells
 
@@ -22,11 +23,6 @@ def strides_for(cells: int, size: Size) -> list[int] | None:
 
 def cell_centers(size: Size, stride: int) -> Array:
     return np.asarray((grid_cells(size, [stride])[0] + 0.5) * stride)
-
-
-def correlation(first: Array, second: Array) -> float:
-    """0 where either does not vary."""
-    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0
 
 
 def anchors_on_a_grid(centers: Array, size: Size) -> int | None:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxport.core.arrays import correlation
 from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Tensors
 from onnxport.processing import Array, HostAnswerStep, decoders, heads
 from onnxport.processing.decoders import Size
-from onnxport.tasks.detection.grids import cell_centers, correlation, strides_for
+from onnxport.tasks.detection.grids import cell_centers, strides_for
 from onnxport.tasks.detection.tail import SELECTING
 from onnxport.tasks.detection.yolo_heads import HEAD_OUTPUT
 

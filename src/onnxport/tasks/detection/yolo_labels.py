@@ -255,7 +255,7 @@ def _refuse_score_first(lines: list[_Line], origin: Path) -> None:
 
 def _refuse_corners(lines: list[_Line], origin: Path) -> None:
     written = np.array([line.values[:4] for line in lines]).reshape(-1, 4)
-    boxes = np.hstack([written[:, :2] - written[:, 2:] / 2, written[:, :2] + written[:, 2:] / 2])
+    boxes = corners(written[:, :2], written[:, 2:])
     if are_probably_corners(written, boxes):
         raise OnnxportError(
             f"{origin}: {overruns(boxes).sum():,} of {len(boxes):,} boxes overrun their pictures, so the numbers are "

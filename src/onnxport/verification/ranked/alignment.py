@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxport.core.arrays import distance, finite, peak
+from onnxport.core.arrays import correlation, distance, finite, peak
 from onnxport.core.rows import RowPool
 from onnxport.core.running import Tensors
 from onnxport.processing import Array
@@ -77,7 +77,7 @@ def align(
     table = pool.rows[places]
     _, shared, their_shared = np.intersect1d(identities, their_identities, return_indices=True)
     # A budget lets each score move far. Rows that all have each other's scores are still no noise.
-    if budgeted and scores and _correlation(their_shared, shared) < _LEAST_CORRELATION:
+    if budgeted and scores and correlation(their_shared, shared) < _LEAST_CORRELATION:
         return Alignment(problem="the order of the rows has little to do with the source's")
     is_same_variant = (places[shared] == their_places[their_shared]) | budgeted
     table[shared[is_same_variant]] = theirs[their_shared[is_same_variant]]
@@ -109,11 +109,7 @@ def score_columns(pool: RowPool, expected: Mapping[str, Array]) -> ScoreColumns:
     # Equal scores come in the order of their places, so an index can be sorted too. Noise shuffles that one.
     in_both = (pool.orders[0] >= 0) & (pool.orders[-1] >= 0)
     exact, noisy = (finite(pool.rows[order[in_both]]) for order in pool.orders[[0, -1]])
-    return {at: way for at, way in found.items() if _correlation(exact[:, at], noisy[:, at]) > _ALMOST_SORTED}
-
-
-def _correlation(one: Array, other: Array) -> float:
-    return float(np.corrcoef(one, other)[0, 1]) if len(one) and np.ptp(one) and np.ptp(other) else 0.0
+    return {at: way for at, way in found.items() if correlation(exact[:, at], noisy[:, at]) > _ALMOST_SORTED}
 
 
 def _unsorted(table: Array, scores: ScoreColumns, limit: float) -> str | None:
