@@ -101,7 +101,7 @@ def _onnxruntime(path, feeds):
 
 
 def _executor(network, feeds):
-    from onnxport.runtimes.sparse import Executor
+    from onnxport.runners.sparse import Executor
 
     return lambda: Executor(network)(feeds)["bev"]
 

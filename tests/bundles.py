@@ -15,7 +15,7 @@ VOXELS = {"point_range": "0,-2.4,-3,6.4,2.4,1", "voxel_size": "0.1,0.1,0.1", "ma
 
 
 def break_a_relu(editor):
-    return sum(editor.become(n, "Abs", n.inputs[0]) for n in editor.nodes("Relu") if n.outputs[0].name == "relu1")
+    return sum(editor.replace_op(n, "Abs", n.inputs[0]) for n in editor.nodes("Relu") if n.outputs[0].name == "relu1")
 
 
 @pytest.fixture(scope="session")

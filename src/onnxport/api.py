@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.system import system_errors_explained
+from onnxport.errors import OnnxportError
 
 if TYPE_CHECKING:
     from onnxport.core.accuracy import Evaluation
     from onnxport.core.findings import Findings
-    from onnxport.core.manifest import Evidence, Exported
+    from onnxport.core.manifest import Exported, VerificationResult
     from onnxport.core.options import Options
     from onnxport.inference.bundle import Bundle
 
@@ -73,7 +73,7 @@ def export(source: Any, *, to: str, out: str | os.PathLike[str], **options: Any)
 
 def verify(
     reference: Any, candidate: Any = None, *, device_outputs: str | os.PathLike[str] | None = None, **options: Any
-) -> Evidence:
+) -> VerificationResult:
     """Compare two models or bundles. Returns the `verdict`, its `reason`, the `checks` and `warnings`.
 
     A bundle alone is held against its hashes and its stored samples. With `device_outputs`, the answers in that folder

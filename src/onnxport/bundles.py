@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import is_quantized
 from onnxport.core.options.general import USUAL_PRECISIONS
 from onnxport.core.running import END_TO_END, WHOLE_MODEL, Candidate
+from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import MANIFEST, changed_files, is_bundle, read_manifest
 from onnxport.processing.text import TOKENIZER
 from onnxport.routes import find_target
@@ -72,7 +72,7 @@ def end_to_end(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     return _whole(reopen(folder, manifest, job), folder, manifest)
 
 
-def stand_in(folder: Path, manifest: Manifest, job: Job) -> Candidate:
+def fallback_runner(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     """The quickest such way, for a caller that does not pass its answers off as the build's."""
     return _whole(reopen(folder, manifest, replace(job, warnings=[]), simulate=False), folder, manifest)
 

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.findings import ChipResult, Findings
 from onnxport.core.job import temporary_job
 from onnxport.core.options import Options
 from onnxport.core.target import Target
+from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
 from onnxport.routes import find_source, find_target, refuse_options, sources, targets_for
 from onnxport.targets import TARGETS

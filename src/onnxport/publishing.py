@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import Manifest
 from onnxport.core.private import PrivateText, without_private
 from onnxport.core.running import SampleResult
+from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import REPORT, private_folder, write_manifest
 from onnxport.formats.files import record_files
 from onnxport.formats.publish import Destination, claim, clear_leftovers, discard_private

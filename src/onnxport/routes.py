@@ -6,11 +6,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError, did_you_mean
 from onnxport.core.options import Options, Precision
 from onnxport.core.options.general import USUAL_PRECISIONS
 from onnxport.core.source import Source
 from onnxport.core.target import Target
+from onnxport.errors import OnnxportError, did_you_mean
 from onnxport.formats.bundle import is_bundle
 from onnxport.formats.files import require_content
 from onnxport.formats.hub import hub_folder, is_hub_name, likely_hub_name, resolve

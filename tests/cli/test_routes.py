@@ -15,8 +15,8 @@ from converted import small_network
 from detectors import square_detector, write_squares
 from examples.make_lidar import random_backbone, save_checkpoint
 from onnxport.cli import onnxport as command_line
-from onnxport.core.interface import DataKind
 from onnxport.formats.bundle import read_manifest
+from onnxport.program.ports import DataKind
 from onnxport.routes import sources
 from onnxport.sources.nemo import framework
 from onnxport.targets import TARGETS

@@ -12,9 +12,9 @@ from PIL import Image
 
 import onnxport
 from detectors import COLOURS, square_detector, squares
-from onnxport.core.interface import Scale
 from onnxport.data.audio import read_audio
 from onnxport.formats.bundle import read_manifest, write_manifest
+from onnxport.program.ports import Scale
 from onnxport.sources.nemo import framework
 from programs import STRICT, make, new_program, python_results, run_c, saved_results, with_onnxruntime
 from support import ROOT, cli, save, weights

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from onnxport.codegen.c.library import PROGRAM, functions
 from onnxport.codegen.c.routines import Body
 from onnxport.codegen.flow import Routine
-from onnxport.processing import HostAnswerStep, HostStep, run_calls
+from onnxport.processing import DecodingStep, PortStep, run_calls
 from onnxport.processing.masks import INFER
 from programs import STRICT
 from tests.codegen.step_cases import FAMILIES, KINDS, MODELS, Dice
@@ -170,7 +170,7 @@ def test_only_the_tokeniser_has_no_c():
     def members(union):
         return [each for part in get_args(union) for each in members(part)] or [union]
 
-    steps = [step for union in (HostStep, HostAnswerStep) for step in members(get_args(union)[0])]
+    steps = [step for union in (PortStep, DecodingStep) for step in members(get_args(union)[0])]
     source = inspect.getsource(inspect.getmodule(Dice))
     assert [step.__name__ for step in steps if step.__name__ not in source] == ["Tokenize"]
 

@@ -11,10 +11,10 @@ import pytest
 
 import onnxport
 from onnxport.codegen.programs import program_for
-from onnxport.core.interface import Bound
 from onnxport.formats.bundle import read_manifest, write_manifest
 from onnxport.inference.project import write_project
 from onnxport.processing.text import Tokenize
+from onnxport.program.ports import Bound
 from onnxport.routes import find_target
 from programs import make, new_program, run_c, run_python, with_onnxruntime
 from support import ROOT, cli, save, snapshot

@@ -3,7 +3,7 @@
 import pytest
 
 import onnxport
-from onnxport.core.errors import nearest_names
+from onnxport.errors import nearest_names
 from support import EXAMPLE
 
 

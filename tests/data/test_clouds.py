@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 import onnxport
 from onnxport import OnnxportError
-from onnxport.core.interface import Input
 from onnxport.core.job import temporary_job
 from onnxport.core.options import Options
 from onnxport.core.stages import feed_for
@@ -21,6 +20,7 @@ from onnxport.data.points import PointsReader
 from onnxport.data.scene import generate_scene
 from onnxport.formats.libspconv import read_tensor, write_tensor
 from onnxport.processing.points import Voxelize
+from onnxport.program.ports import Input
 from onnxport.sources.sparse import PRESETS
 from support import FUZZ, cli
 

@@ -3,8 +3,6 @@ import pytest
 from PIL import Image
 
 from onnxport import OnnxportError
-from onnxport.core.images import as_image
-from onnxport.core.interface import Input
 from onnxport.core.job import Job
 from onnxport.core.options import Options
 from onnxport.core.stages import feed_for
@@ -12,6 +10,8 @@ from onnxport.data.generated import generate_samples
 from onnxport.data.image import read_image
 from onnxport.data.tensor import TensorReader
 from onnxport.processing import Resize, apply_steps
+from onnxport.program.images import as_image
+from onnxport.program.ports import Input
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 TENSOR = Input(name="x", shape=[1, 3, 6, 8], dtype="float32")

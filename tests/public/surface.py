@@ -11,7 +11,7 @@ from onnxport.core.options import Options
 from onnxport.inference.bundle import Bundle
 from onnxport.recipes import Row
 from onnxport.tasks.base import Result
-from onnxport.verification.device import DeviceEvidence
+from onnxport.verification.device import DeviceResult
 
 
 def surface():
@@ -31,7 +31,7 @@ def surface():
     yield from (f"exit {verdict} {code}" for verdict, code in EXIT_CODES.items())
     yield from (f"key result.{field.name}" for field in dataclasses.fields(Result))
     yield from (f"key build.exports.{field.name}" for field in dataclasses.fields(Row))
-    for name, model in (("manifest", Exported), ("verify", DeviceEvidence), ("check", Findings)):
+    for name, model in (("manifest", Exported), ("verify", DeviceResult), ("check", Findings)):
         schema = model.model_json_schema()
         yield from set(_keys(name, schema, schema["$defs"]))
 

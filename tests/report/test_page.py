@@ -13,10 +13,10 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import onnxport
-from onnxport.core.interface import Input, Output
-from onnxport.core.manifest import Budget, LayerError, OutputFigures, Transcript, Trial
+from onnxport.core.manifest import Budget, LayerError, OutputMetrics, Transcript, Trial
 from onnxport.core.running import Sample, SampleResult
 from onnxport.processing.segmentation import Argmax
+from onnxport.program.ports import Input, Output
 from onnxport.report import html
 from onnxport.report.html import render_report
 from onnxport.tasks import all_tasks, task_with_measure
@@ -84,7 +84,7 @@ def report_of(result):
 
 def with_answers(manifest, source, output, key, answers, verdict="passed", measure=None):
     """The manifest for another interface, and a kept result for each input with its two answers."""
-    figures = OutputFigures(output=key, verdict=verdict, measure=measure)
+    figures = OutputMetrics(output=key, verdict=verdict, measure=measure)
     check = manifest.checks[0].model_copy(update={"outputs": [figures], "verdict": verdict})
     where = (check.subject, check.file, check.runtime)
     results = [

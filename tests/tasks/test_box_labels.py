@@ -10,8 +10,8 @@ from PIL import Image
 
 from detectors import COLOURS, squares, write_squares
 from onnxport import OnnxportError
-from onnxport.core.interface import Output
 from onnxport.core.running import Sample
+from onnxport.program.ports import Output
 from onnxport.tasks.detection.labels import read_true_boxes
 
 COUNT, SIZE = 6, np.array([192, 64, 192, 64])

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from onnxport import OnnxportError
-from onnxport.core.interface import Output
 from onnxport.core.running import Sample
+from onnxport.program.ports import Output
 from onnxport.tasks.classes import class_numbers, read_classes
 from onnxport.tasks.headings import IDENTITY
 from onnxport.tasks.label_tables import read_word_labels

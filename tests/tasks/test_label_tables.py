@@ -8,8 +8,8 @@ import random
 import pytest
 
 from onnxport import OnnxportError
-from onnxport.core.interface import Output
 from onnxport.core.running import Sample
+from onnxport.program.ports import Output
 from onnxport.tasks.classes import class_numbers
 from onnxport.tasks.headings import CLASS, IDENTITY, TRANSCRIPT
 from onnxport.tasks.label_tables import read_word_labels

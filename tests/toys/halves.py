@@ -1,6 +1,6 @@
 """A toy target: a chain of two ONNX files, cut at the tensor `middle`, with the host converting between them."""
 
-from onnxport.core.target import Built, Target
+from onnxport.core.target import Artifacts, Target
 from onnxport.formats.onnx import write_onnx
 from onnxport.passes.cut import cut
 from onnxport.processing import Cast
@@ -17,7 +17,7 @@ def build(model, job, folder):
     first, second = stages.values()
     first.outputs[0].postprocess, second.inputs[0].preprocess = [Cast(dtype="float64")], [Cast(dtype="float32")]
     candidate = chain_candidate(folder, stages, "first.onnx")
-    return Built("first.onnx", first, [candidate], other_parts={"second.onnx": second}, stages=list(stages))
+    return Artifacts("first.onnx", first, [candidate], other_parts={"second.onnx": second}, stages=list(stages))
 
 
 TARGET = Target(

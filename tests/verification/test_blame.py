@@ -11,7 +11,7 @@ from support import EXAMPLE, cli
 
 def drop_the_second_relu(editor):
     relus = [node for node in editor.nodes("Relu") if node.outputs[0].name == "relu1"]
-    return sum(editor.become(node, "Abs", node.inputs[0]) for node in relus)
+    return sum(editor.replace_op(node, "Abs", node.inputs[0]) for node in relus)
 
 
 def test_a_wrong_pass_is_named_with_its_tensor_and_can_be_skipped(out, monkeypatch):

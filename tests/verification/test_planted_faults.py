@@ -11,7 +11,7 @@ from PIL import Image
 from planting import FAULTS, REWRITES
 
 import onnxport
-from onnxport.runtimes.ort import ort_runner
+from onnxport.runners.ort import ort_runner
 from onnxport.verification import checks, comparison
 
 pytestmark = [pytest.mark.sweep, pytest.mark.timeout(1800)]
@@ -150,15 +150,15 @@ def test_there_are_a_thousand_faults_in_all_the_models(data):
 @pytest.mark.usefixtures("without_repeated_work")
 def test_no_harmful_fault_passes(subject, data, tmp_path):
     source, copy, truth = data / "models" / subject.file, tmp_path / "copy.onnx", Truth(subject, data)
-    tally, missed = Counter(), []
+    accumulator, missed = Counter(), []
     for fault in changed_copies(source, FAULTS, subject.faults, copy):
         verdict = onnxport.verify(source, copy, **subject.options).verdict
         is_harmful = truth.is_moved(copy, HARMFUL)
-        tally["harmful" if is_harmful else "slight", verdict] += 1
+        accumulator["harmful" if is_harmful else "slight", verdict] += 1
         missed += [fault] * (is_harmful and verdict == "passed")
-    print(subject.file, dict(tally), missed)
+    print(subject.file, dict(accumulator), missed)
     assert not missed
-    assert tally["harmful", "failed"] >= subject.faults / 4
+    assert accumulator["harmful", "failed"] >= subject.faults / 4
 
 
 @each_subject

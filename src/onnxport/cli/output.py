@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import click
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.progress import log
 from onnxport.core.system import system_errors_explained
+from onnxport.errors import OnnxportError
 
 if TYPE_CHECKING:
     from rich.console import Console

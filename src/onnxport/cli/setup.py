@@ -2,8 +2,8 @@ import click
 
 from onnxport.cli.flags import one_of
 from onnxport.cli.output import Outcome, reporting
-from onnxport.core.errors import OnnxportError
 from onnxport.core.progress import log
+from onnxport.errors import OnnxportError
 from onnxport.targets import TARGETS
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxport.codegen.functions import require_size, restore_pixels, transcribe_in_pieces
-from onnxport.core.interface import Input, Interface
 from onnxport.core.manifest import Manifest
 from onnxport.core.running import WHOLE_MODEL
 from onnxport.core.stages import joined, label_calls, plan_stages, size_calls
@@ -13,6 +12,7 @@ from onnxport.data.points import grid_step
 from onnxport.processing import Call, Normalize, Step
 from onnxport.processing.masks import INFER
 from onnxport.processing.pillars import Pillarize
+from onnxport.program.ports import Input, Interface
 from onnxport.tasks import find_task
 from onnxport.tasks.base import AnswerForm, Task, Wrapping
 from onnxport.tasks.choice import task_of_bundle

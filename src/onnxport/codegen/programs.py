@@ -6,9 +6,9 @@ from onnxport.codegen.c import c_program
 from onnxport.codegen.flow import Flow, flow_of
 from onnxport.codegen.program import NoCodeError, Program
 from onnxport.codegen.python import python_program
-from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import Manifest
 from onnxport.core.target import Language, Target
+from onnxport.errors import OnnxportError
 
 _WRITERS: dict[Language, Callable[[Flow], Program]] = {"python": python_program, "c": c_program}
 

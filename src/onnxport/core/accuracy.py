@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from onnxport.core.interface import optional
 from onnxport.core.options import Precision
+from onnxport.program.ports import optional
 
 
 class ClassScore(BaseModel):

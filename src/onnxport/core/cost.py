@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from onnxport.core.interface import optional
+from onnxport.program.ports import optional
 
 
 class LayerCost(BaseModel):

@@ -3,8 +3,8 @@
 from pydantic import BaseModel, Field
 
 from onnxport.core.cost import Cost
-from onnxport.core.interface import optional
 from onnxport.core.options import Precision
+from onnxport.program.ports import optional
 
 
 class Finding(BaseModel):

@@ -23,11 +23,11 @@ class Job:
     """Whether the target needs every size fixed."""
     precision: Precision = "fp32"
     """The target's own number format."""
-    small_format: bool = False
+    reduced_precision: bool = False
     """Whether the build computes in less than fp32."""
     lacking_operators: frozenset[str] = frozenset()
     """Those that the target cannot run, and that a task may move into host steps."""
-    ships_host_steps: bool = True
+    ships_processing: bool = True
     """False where two plain models are compared, so that the host steps only feed the comparison."""
     resources: ExitStack = field(default_factory=ExitStack)
     """Closed when the job ends: worker processes and open files."""
@@ -53,9 +53,9 @@ class Job:
             self.doubts.append(reason)
             self._note_if_private(reason)
 
-    def doubt_host_steps(self, reason: str) -> None:
+    def doubt_processing(self, reason: str) -> None:
         """A doubt about the steps around the model, which matters only where a bundle holds them."""
-        if self.ships_host_steps:
+        if self.ships_processing:
             self.doubt(reason)
         else:
             self.warn(reason)

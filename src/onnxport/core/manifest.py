@@ -9,11 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from onnxport.core.accuracy import Accuracy
 from onnxport.core.cost import Cost
 from onnxport.core.coverage import Coverage
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input, Interface, Output, optional
 from onnxport.core.options import Precision
 from onnxport.core.stages import joined
-from onnxport.processing import HostAnswerStep
+from onnxport.errors import OnnxportError
+from onnxport.processing import DecodingStep
+from onnxport.program.ports import Input, Interface, Output, optional
 
 FORMAT = 1
 NO_MEASURE = "none"
@@ -96,7 +96,7 @@ class Transcript(BaseModel):
     candidate: str
 
 
-class OutputFigures(BaseModel):
+class OutputMetrics(BaseModel):
     """The worst figures of one output over all samples. None where a figure does not apply."""
 
     output: str
@@ -139,7 +139,7 @@ class Check(BaseModel):
     note: str = optional("")
     samples: list[str]
     limits: Limits
-    outputs: list[OutputFigures] = Field(default_factory=list)
+    outputs: list[OutputMetrics] = Field(default_factory=list)
 
 
 class LayerError(BaseModel):
@@ -190,7 +190,7 @@ class Operators(BaseModel):
     after: dict[str, int] = Field(default_factory=dict)
 
 
-class Evidence(BaseModel):
+class VerificationResult(BaseModel):
     """The result of `verify`, and the part of a manifest that says what was shown."""
 
     verdict: Verdict
@@ -206,7 +206,7 @@ class Evidence(BaseModel):
     checks: list[Check] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
 
-    def include(self, other: "Evidence") -> None:
+    def include(self, other: "VerificationResult") -> None:
         self.checks += other.checks
         self.rest_on(other)
 
@@ -217,13 +217,13 @@ class Evidence(BaseModel):
             earlier = [self.reason] if self.verdict == "inconclusive" and self.reason else []
             self.verdict, self.reason = "inconclusive", "\n  ".join([*self.doubts, *earlier])
 
-    def rest_on(self, grounds: "Evidence") -> None:
+    def rest_on(self, grounds: "VerificationResult") -> None:
         """Take the verdict of other checks where it is worse, as these show no more than those do."""
         if (verdict := worst([self.verdict, grounds.verdict])) != self.verdict:
             self.verdict, self.reason = verdict, grounds.reason
 
 
-class Manifest(Evidence):
+class Manifest(VerificationResult):
     format: int = FORMAT
     contents: Contents = optional("bundle")
     """What kind of folder this manifest describes."""
@@ -239,7 +239,7 @@ class Manifest(Evidence):
     """In a private folder: the files of the bundle that it belongs to."""
     inputs: list[Input]
     outputs: list[Output]
-    postprocess: list[HostAnswerStep] = optional([])
+    postprocess: list[DecodingStep] = optional([])
     companions: dict[str, Interface] = Field(default_factory=dict)
     stages: list[str] = optional([])
     """For a chain: its files in the order in which they run."""

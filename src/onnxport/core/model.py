@@ -7,10 +7,10 @@ from typing import Literal, Self, TypeVar
 
 import onnx_ir as ir
 
-from onnxport.core.interface import Dimension, Input, Interface, Output, Port
 from onnxport.core.stages import joined
 from onnxport.core.traversal import all_nodes
-from onnxport.processing import HostAnswerStep
+from onnxport.processing import DecodingStep
+from onnxport.program.ports import Dimension, Input, Interface, Output, Port
 
 MAIN = "model"
 ModelKind = Literal["dense graph", "sparse network", "pillar network", "speech model"]
@@ -26,7 +26,7 @@ class Model:
     inputs: list[Input]
     outputs: list[Output]
     kind: ModelKind = "dense graph"
-    postprocess: list[HostAnswerStep] = field(default_factory=list)
+    postprocess: list[DecodingStep] = field(default_factory=list)
     is_chain: bool = False
     """Whether the graphs are stages that run one after the other."""
     kept_in_float: frozenset[str] = frozenset()

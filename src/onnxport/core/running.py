@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
-from onnxport.core.errors import RunError
-from onnxport.core.interface import Interface
 from onnxport.core.memory import trimming_heap
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
@@ -16,7 +14,9 @@ from onnxport.core.parallel import in_order
 from onnxport.core.progress import with_progress
 from onnxport.core.rows import RowPool
 from onnxport.core.stages import joined, plan_stages
+from onnxport.errors import RunError
 from onnxport.processing import Array, run_calls
+from onnxport.program.ports import Interface
 
 T = TypeVar("T")
 Tensors = dict[str, Array]

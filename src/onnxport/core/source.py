@@ -23,7 +23,7 @@ class TaskChoice:
 
 
 @dataclass
-class Loaded:
+class ImportedModel:
     model: Model
     task: TaskChoice
     references: list[Reference]
@@ -39,7 +39,7 @@ class Loaded:
     """Why the references have no runner, with the command that adds it."""
     own_checks: list[tuple[Reference, Candidate]] = field(default_factory=list)
     """Comparisons that need no build, such as of our host steps with the framework's own."""
-    host_files: list[Path] = field(default_factory=list)
+    processing_files: list[Path] = field(default_factory=list)
     """What the host steps read, such as a tokeniser. They are copied into the bundle."""
 
 
@@ -51,7 +51,7 @@ class Source:
     gives: ModelKind
     options: frozenset[str]
     recognises: Callable[[Any], bool]
-    load: Callable[[Any, Job], Loaded]
+    load: Callable[[Any, Job], ImportedModel]
     inspect: Callable[[Any, Job], dict[str, Any]]
     checked_against: str
     """What gives the right outputs, for the table of routes."""

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxport.core.errors import RunError
-from onnxport.core.images import before_steps, fitting, image_axes, image_layout
-from onnxport.core.interface import Input, Interface, Output
+from onnxport.errors import RunError
 from onnxport.processing import Array, Call, calls_of, run_calls
 from onnxport.processing.image import PICTURE_SIZE, PLACEMENT, fill_batch, size_of
 from onnxport.processing.segmentation import INPUT_SIZE
+from onnxport.program.images import before_steps, fitting, image_axes, image_layout
+from onnxport.program.ports import Input, Interface, Output
 
 
 @dataclass(frozen=True)

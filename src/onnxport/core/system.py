@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 
 
 @contextmanager

@@ -9,19 +9,19 @@ from pydantic import BaseModel
 
 from onnxport.core.cost import Cost
 from onnxport.core.findings import Finding, Findings
-from onnxport.core.interface import Interface
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model, ModelKind
 from onnxport.core.options import Precision
 from onnxport.core.running import WHOLE_MODEL, Candidate, Sample
 from onnxport.core.stages import joined
+from onnxport.program.ports import Interface
 
 Language = Literal["python", "c"]
 
 
 @dataclass
-class Built:
+class Artifacts:
     main_file: str
     interface: Interface
     candidates: list[Candidate]
@@ -58,7 +58,7 @@ class Scheme:
 
     name: str
     precision: Precision
-    build: Callable[[Path], Built | None]
+    build: Callable[[Path], Artifacts | None]
     """Writes into the folder. None means that it would add nothing to the schemes around it."""
     mixed: bool = False
     """Not wholly in its precision, so only `auto` tries it."""
@@ -68,7 +68,7 @@ class Scheme:
 class QuantizationPlan:
     schemes: Sequence[Scheme]
     """From the smallest to the safest."""
-    baseline: Callable[[Path], Built] | None = None
+    baseline: Callable[[Path], Artifacts] | None = None
     """Builds what the schemes are judged against, where that is not the source. It is held to the source first."""
     more_samples: Callable[[Sequence[Sample]], list[Sample]] = lambda samples: []
     """Harder cases for the comparison with the baseline, made from a reference's samples."""
@@ -133,7 +133,7 @@ class Target:
     """The first is the default."""
     passes: Callable[[Job], Iterable[Pass]]
     """Each pass has run by the time that the next is asked for."""
-    build: Callable[[Model, Job, Path], Built]
+    build: Callable[[Model, Job, Path], Artifacts]
     """Writes the target's files into the folder. Raises `RunError` if the target cannot take the model."""
     reopen: Callable[[Path, Manifest, Job], list[Candidate]]
     """Ways to run the files of a bundle that was written earlier."""

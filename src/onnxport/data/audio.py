@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input
 from onnxport.core.running import Sample, Tensors
 from onnxport.data.pauses import LONGEST_SECONDS, cut_at_pauses
 from onnxport.data.reader import Entry, Reader, required_array
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import require_content
 from onnxport.processing import Array
+from onnxport.program.ports import Input
 
 _BLOCK = 1 << 16
 _LOWEST_RATE = 1000

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input
 from onnxport.core.running import Sample
 from onnxport.core.stages import feed_for
+from onnxport.errors import OnnxportError
+from onnxport.program.ports import Input
 
 
 def out_of_bounds(sample: Sample, ports: Sequence[Input]) -> str | None:

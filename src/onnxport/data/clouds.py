@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 
 _MOST_COLUMNS = 16

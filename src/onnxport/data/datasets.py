@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError
 from onnxport.data.image import image_suffixes
 from onnxport.data.listing import locate, visible_files
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text
 from onnxport.formats.hashing import record_file
 from onnxport.formats.yaml_files import read_yaml

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxport.core.interface import Input
 from onnxport.processing import Array
+from onnxport.program.ports import Input
 
 Shape = tuple[int, ...]
 Random = np.random.Generator

@@ -6,9 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import channel_count, fitting, image_axes, image_layout, pixels_for
-from onnxport.core.interface import Input, shape_text
 from onnxport.core.running import Sample
 from onnxport.data.domains import (
     Choices,
@@ -22,8 +19,11 @@ from onnxport.data.domains import (
     Signal,
     domain_from_port,
 )
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 from onnxport.processing.image import interpolate
+from onnxport.program.images import channel_count, fitting, image_axes, image_layout, pixels_for
+from onnxport.program.ports import Input, shape_text
 
 ENOUGH = 4
 """With fewer samples, a constant output or a small channel cannot be told from chance."""

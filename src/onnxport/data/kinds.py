@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from onnxport.core.interface import DataKind, Input
 from onnxport.core.job import Job
 from onnxport.data.audio import AudioReader
 from onnxport.data.points import PointsReader
 from onnxport.data.reader import Reader
 from onnxport.data.tensor import TensorReader
 from onnxport.data.text import TextReader
+from onnxport.program.ports import DataKind, Input
 
 READERS: dict[DataKind, type[Reader]] = {
     "tensor": TensorReader,

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input
 from onnxport.core.job import Job
 from onnxport.core.running import Sample, Tensors
 from onnxport.data import cloud_fields
 from onnxport.data.clouds import STATE_COLUMNS, read_bin
 from onnxport.data.reader import Entry, Reader, required_array
 from onnxport.data.scene import generate_scene
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import head, require_content
 from onnxport.formats.libspconv.tensors import MAGIC, read_tensor
 from onnxport.formats.npy import read_arrays
 from onnxport.formats.sparse import COORDS, FEATURES
 from onnxport.processing import Array
 from onnxport.processing.points import VOXEL_CELLS, VOXEL_MEANS, GridStep, Voxelize
+from onnxport.program.ports import Input
 
 POINTS = "points"
 _PAIR = (".voxels", ".coors")

@@ -8,8 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.progress import with_progress
 from onnxport.core.running import Sample, Tensors
@@ -17,8 +15,10 @@ from onnxport.core.text import some_of
 from onnxport.data.cache import TensorCache
 from onnxport.data.datasets import DataYaml, is_data_yaml, without_training_folders
 from onnxport.data.listing import sample_files
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import short_names
 from onnxport.processing import Array
+from onnxport.program.ports import Input, shape_text
 
 
 @dataclass(frozen=True)

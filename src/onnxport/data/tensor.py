@@ -6,17 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import (
-    as_image,
-    before_steps,
-    channel_count,
-    image_layout,
-    lacks_normalization,
-    normalization,
-    pixels_for,
-)
-from onnxport.core.interface import Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.running import Sample, Tensors
 from onnxport.core.stages import feed_for
@@ -25,8 +14,19 @@ from onnxport.data.generated import generate_samples, with_variations
 from onnxport.data.image import image_suffixes, read_image
 from onnxport.data.listing import sample_files
 from onnxport.data.reader import Entry, Reader
+from onnxport.errors import OnnxportError
 from onnxport.formats.npy import read_arrays
 from onnxport.processing import Array, Layout
+from onnxport.program.images import (
+    as_image,
+    before_steps,
+    channel_count,
+    image_layout,
+    lacks_normalization,
+    normalization,
+    pixels_for,
+)
+from onnxport.program.ports import Input, shape_text
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import FORMAT, Manifest
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import record_files
 
 MANIFEST = "onnxport.json"

@@ -12,8 +12,8 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import FileRecord
+from onnxport.errors import OnnxportError
 from onnxport.formats.hashing import record_file
 
 _CHUNK = 1 << 20

@@ -12,10 +12,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import optional
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text, require_content
 from onnxport.formats.hub_download import download_file, download_settings
+from onnxport.program.ports import optional
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _PREFIX, _INDEX = "hf:", f"{WEIGHTS}.index.json"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import require_content
 from onnxport.processing import Array
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats import onnx_wire as wire
 from onnxport.formats.files import copy_range, replacing, require_content
 

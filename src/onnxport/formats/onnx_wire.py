@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import head
 
 if TYPE_CHECKING:

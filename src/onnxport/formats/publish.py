@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import Contents, Manifest
+from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import MANIFEST, is_bundle, read_manifest
 from onnxport.formats.files import exclusive
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 
 Config = dict[str, Any]
 USE_CONFIG = "If you trust the model, give its config file with --config, which runs it."

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from onnxport.core.interface import Input, Interface, Output, optional
 from onnxport.core.model import Model, ModelKind
+from onnxport.program.ports import Input, Interface, Output, optional
 
 AUDIO, TEXT = "audio", "text"
 CACHES = ("cache_last_channel", "cache_last_time", "cache_last_channel_len")

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text
 
 JSON_LINES_SUFFIXES = (".jsonl", ".json", ".manifest")

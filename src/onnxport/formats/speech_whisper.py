@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from onnxport.core.interface import Interface
 from onnxport.core.model import Model, ModelKind
 from onnxport.formats.speech import recognizer_ports
+from onnxport.program.ports import Interface
 
 SAMPLE_RATE, FRAMES = 16000, 3000
 """Whisper hears 30 s, as frames of 10 ms."""

@@ -6,10 +6,10 @@ from tokenize import TokenError
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import optional
 from onnxport.core.running import WHOLE_MODEL, HalfFormat
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array
+from onnxport.program.ports import optional
 
 INDEX = "samples.json"
 

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import head, read_text
 
 SEPARATORS = ("\t", "|", ";", ",", " ")

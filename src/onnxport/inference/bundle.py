@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from onnxport.bundles import open_manifest
-from onnxport.core.errors import OnnxportError
 from onnxport.core.options import Options
 from onnxport.core.running import Sample
+from onnxport.errors import OnnxportError
 from onnxport.inference.session import Session
 from onnxport.tasks.base import Result
 

@@ -3,9 +3,8 @@
 from functools import partial
 from pathlib import Path
 
-from onnxport.bundles import open_manifest, stand_in, the_build, warn_of_state
+from onnxport.bundles import fallback_runner, open_manifest, the_build, warn_of_state
 from onnxport.core.accuracy import Evaluation
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import Options, is_quantized
@@ -14,6 +13,7 @@ from onnxport.data.bounds import require_within_bounds
 from onnxport.data.datasets import split_folders
 from onnxport.data.kinds import reader_for
 from onnxport.data.tensor import require_normalization
+from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import read_private
 from onnxport.formats.files import record_files
 from onnxport.inference.normalization import with_normalization
@@ -37,7 +37,7 @@ def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
     with temporary_job(manifest.target.name, options) as job:
         warn_of_state(folder, manifest, job)
         # The labels come first, as a build can take minutes to start.
-        quick = with_normalization(stand_in(folder, manifest, job), manifest, job)
+        quick = with_normalization(fallback_runner(folder, manifest, job), manifest, job)
         choice, reader = task_of_bundle(manifest, quick.interface), reader_for(quick.interface.inputs, job)
         task = find_task(choice.name).for_interface(quick.interface)
         entries = reader.not_trained_on(reader.entries(options.samples))

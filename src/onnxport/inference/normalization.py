@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import as_image, fitting, lacks_normalization
-from onnxport.core.interface import Input
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import Options
 from onnxport.core.running import Candidate, Run, Runner, Tensors
 from onnxport.core.stages import feed_for
 from onnxport.data.tensor import as_the_source_has_it
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array, ChannelOrder, Normalize
 from onnxport.processing.image import order_channels
+from onnxport.program.images import as_image, fitting, lacks_normalization
+from onnxport.program.ports import Input
 from onnxport.sources.image_options import IMAGE_OPTIONS, check_image_options, is_raw
 
 _EXPORT_AGAIN = "Export the model again with {}."

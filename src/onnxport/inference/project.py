@@ -9,11 +9,11 @@ import numpy as np
 from onnxport.bundles import open_manifest, warn_of_state
 from onnxport.codegen.program import SELFTEST
 from onnxport.codegen.programs import program_for
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import temporary_job
 from onnxport.core.options import Options
 from onnxport.core.target import Language
 from onnxport.data.text import tokenize_step
+from onnxport.errors import OnnxportError
 from onnxport.formats.publish import write_together
 from onnxport.inference.selftest import selftest_arrays
 from onnxport.processing import Array

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from onnxport.core.interface import Interface
 from onnxport.core.running import Sample
 from onnxport.data.audio import pieces_of
 from onnxport.data.pauses import join_texts
+from onnxport.program.ports import Interface
 from onnxport.tasks.base import Result
 
 

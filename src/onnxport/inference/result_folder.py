@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.hashing import record_file
 from onnxport.formats.npy import write_npy
 from onnxport.tasks.base import Result, ResultFile

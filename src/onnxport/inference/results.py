@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxport.bundles import open_manifest
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Output
 from onnxport.core.options import Options
 from onnxport.core.running import Tensors
+from onnxport.errors import OnnxportError
 from onnxport.inference.result_folder import ResultFolder
 from onnxport.inference.session import Session
 from onnxport.processing import Array
+from onnxport.program.ports import Output
 from onnxport.tasks import FALLBACK, likely_tasks, task_with_measure
 from onnxport.tasks.base import Json, Result, Summary, Task, first_few, json_number, number_text
 from onnxport.tasks.graphs import after_steps

@@ -6,11 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.bundles import runs_here, stand_in
+from onnxport.bundles import fallback_runner, runs_here
 from onnxport.codegen.flow import Flow
-from onnxport.core.errors import RunError
-from onnxport.core.images import fitting
-from onnxport.core.interface import Input, Output
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.running import Run, Runner, Tensors, chain
@@ -18,8 +15,11 @@ from onnxport.core.stages import with_labels
 from onnxport.data.kinds import reader_for
 from onnxport.data.points import grid_step
 from onnxport.data.scene import generate_scene
+from onnxport.errors import RunError
 from onnxport.processing import Array
 from onnxport.processing.image import resize
+from onnxport.program.images import fitting
+from onnxport.program.ports import Input, Output
 
 _MOST_VALUES, _STRIDE = 1 << 20, 101
 """Of a larger array to compare, only every 101st value is stored. The programs' self-tests have the same rule."""
@@ -83,7 +83,7 @@ def _raw_outputs(folder: Path, manifest: Manifest, flow: Flow, index: int, value
     for outputs in (copy.outputs, *(interface.outputs for interface in copy.companions.values())):
         for port in outputs:
             port.postprocess = [] if any(port.key == each.key for each in ports) else port.postprocess
-    with stand_in(folder, copy, job).runner.open() as run:
+    with fallback_runner(folder, copy, job).runner.open() as run:
         try:
             results = run(values)
         except RunError:

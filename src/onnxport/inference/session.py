@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxport.bundles import end_to_end, warn_of_state
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import Options
@@ -16,6 +15,7 @@ from onnxport.core.running import Sample
 from onnxport.data.bounds import require_within_bounds
 from onnxport.data.kinds import reader_for
 from onnxport.data.tensor import require_normalization
+from onnxport.errors import OnnxportError
 from onnxport.inference.normalization import with_normalization
 from onnxport.inference.recordings import in_pieces
 from onnxport.tasks import find_task

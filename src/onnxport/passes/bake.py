@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import normalization
-from onnxport.core.interface import Input
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
+from onnxport.errors import OnnxportError
 from onnxport.passes.editor import Editor
 from onnxport.processing import Cast, Normalize
+from onnxport.program.images import normalization
+from onnxport.program.ports import Input
 
 
 def normalized_inputs(model: Model, editor: Editor) -> Iterator[tuple[Input, Normalize, ir.Node]]:
@@ -41,7 +41,7 @@ def _bake(model: Model, job: Job) -> str:
         dtype = (node.outputs[0].dtype or ir.DataType.FLOAT).numpy()
         shape = (1, -1, 1, 1) if port.layout == "NCHW" else (-1,)
         mean, std = (np.array(values, dtype).reshape(shape) for values in (step.mean, step.std))
-        editor.become(node, "Div", editor.add(node, "Sub", node.inputs[0], mean), std)
+        editor.replace_op(node, "Div", editor.add(node, "Sub", node.inputs[0], mean), std)
         port.preprocess = [each for each in port.preprocess if not isinstance(each, Normalize | Cast)]
         port.preprocess.append(Cast(dtype=dtype.name))
         baked.append(port.name)

@@ -2,11 +2,11 @@
 
 import onnx_ir as ir
 
-from onnxport.core.images import image_layout
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
 from onnxport.passes.graph import unused_name
 from onnxport.processing import Layout
+from onnxport.program.images import image_layout
 
 
 def _channels_first(model: Model, job: Job) -> str | None:

@@ -155,7 +155,7 @@ def _expand_contrib(model: Model, job: Job) -> str | None:
                 if not any(map(is_used, node.outputs[1:])):
                     node.resize_outputs(1)
                     node.domain, node.version = "", None
-                    count += editor.become(node, "Identity", result)
+                    count += editor.replace_op(node, "Identity", result)
                     node.outputs[0].type, node.outputs[0].shape = (
                         result.type or node.outputs[0].type,
                         result.shape or node.outputs[0].shape,

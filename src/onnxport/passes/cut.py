@@ -2,9 +2,9 @@
 
 from onnx_ir import Value
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.model import Model
+from onnxport.errors import OnnxportError
 from onnxport.passes.graph import find_values, is_used, remove_dead, set_interface
 from onnxport.passes.observe import complete_types
 from onnxport.passes.shapes import infer_shapes

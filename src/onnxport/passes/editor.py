@@ -98,7 +98,7 @@ class Editor:
                 value.type = ir.serde.deserialize_type_proto_for_type(kind)
                 value.shape = ir.serde.deserialize_type_proto_for_shape(kind)
 
-    def become(self, node: ir.Node, op_type: str, *inputs: Operand, **attributes: Any) -> bool:
+    def replace_op(self, node: ir.Node, op_type: str, *inputs: Operand, **attributes: Any) -> bool:
         """Make `node` another operation with the same outputs. What only it needed is removed."""
         values, earlier = self._values(node, inputs), node.inputs
         node.op_type = op_type
@@ -114,7 +114,7 @@ class Editor:
         """Let `node` take the place of the last of the nodes that were added for it."""
         last = value.producer()
         assert last is not None
-        self.become(node, last.op_type, *last.inputs, **last.attributes)
+        self.replace_op(node, last.op_type, *last.inputs, **last.attributes)
         release([value])
         return True
 
@@ -127,7 +127,7 @@ class Editor:
         if output.is_graph_output():
             if value.producer() is None or value.graph is not graph or value.is_graph_output():
                 node.resize_outputs(1)
-                return not is_op(node, "Identity") and self.become(node, "Identity", value)
+                return not is_op(node, "Identity") and self.replace_op(node, "Identity", value)
             value.name, value.type = output.name, output.type or value.type
         output.replace_all_uses_with(value, replace_graph_outputs=True)
         release([output])

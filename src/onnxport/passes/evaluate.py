@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxport.core.errors import RunError
+from onnxport.errors import RunError
 from onnxport.processing import Array
-from onnxport.runtimes.ort import ort_runner
+from onnxport.runners.ort import ort_runner
 
 _IR_VERSION = 10
 

@@ -2,13 +2,13 @@
 
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError, nearest_names
-from onnxport.core.images import image_axes, image_layout
-from onnxport.core.interface import Dimension, Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options.graph import UNNAMED
+from onnxport.errors import OnnxportError, nearest_names
 from onnxport.passes.shapes import infer_shapes
+from onnxport.program.images import image_axes, image_layout
+from onnxport.program.ports import Dimension, Input, shape_text
 
 
 def fix_shapes(model: Model, job: Job) -> str | None:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError, nearest_names
 from onnxport.core.traversal import subgraphs
+from onnxport.errors import OnnxportError, nearest_names
 
 SHAPE_READERS = ("Shape", "Size")
 

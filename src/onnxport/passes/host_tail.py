@@ -11,20 +11,20 @@ from onnxport.passes.evaluate import evaluate
 from onnxport.passes.graph import is_op
 from onnxport.passes.simplify.reshapes import RESHAPERS
 from onnxport.passes.simplify.transposes import permutation
-from onnxport.processing import Cast, HostStep, Reshape
+from onnxport.processing import Cast, PortStep, Reshape
 from onnxport.processing.tail import Greater, IndexOfMax, Interpolate, Sigmoid, Softmax, Transpose
 
 _NUMPY_TYPES = ("float32", "int64", "int32", "uint8", "bool")
 
 
-def host_tail(output: ir.Value, opset: int) -> Iterator[tuple[ir.Node, HostStep]]:
+def host_tail(output: ir.Value, opset: int) -> Iterator[tuple[ir.Node, PortStep]]:
     """From the output backwards, for as long as a host step could take a node's place."""
     while (node := output.producer()) and (step := _step_for(node, opset)):
         yield node, step
         output = operand(node)
 
 
-def gives_the_same(node: ir.Node, step: HostStep, opset: int) -> bool:
+def gives_the_same(node: ir.Node, step: PortStep, opset: int) -> bool:
     """An operator has more settings than its step, so both are run."""
     x, shape = operand(node), static_shape(operand(node)) or []
     values = np.random.default_rng(0).uniform(0, 4, shape).astype(str(dtype_of(x)))
@@ -37,13 +37,13 @@ def gives_the_same(node: ir.Node, step: HostStep, opset: int) -> bool:
     return bool(np.allclose(actual, expected, rtol=1e-5, atol=rounding))
 
 
-def _step_for(node: ir.Node, opset: int) -> HostStep | None:
+def _step_for(node: ir.Node, opset: int) -> PortStep | None:
     if not is_op(node, node.op_type) or not node.inputs:
         return None
     before, after, dtype = static_shape(node.inputs[0]), static_shape(node.outputs[0]), dtype_of(node.outputs[0])
     if not before or after is None or dtype not in _NUMPY_TYPES or dtype_of(operand(node)) not in _NUMPY_TYPES:
         return None
-    step: HostStep | None = None
+    step: PortStep | None = None
     match node.op_type:
         case "Softmax" | "LogSoftmax":
             axis = attribute(node, "axis", -1 if opset >= 13 else 1)

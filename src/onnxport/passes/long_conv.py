@@ -32,7 +32,7 @@ def fold_strides(conv: ir.Node, axes: Sequence[int], editor: Editor) -> bool:
         data, shape = _steps_as_channels(conv, data, shape, at, steps, stride, editor)
         strides[axis], dilations[axis], pads[axis], pads[rank + axis] = 1, 1, 0, 0
     window = {"kernel_shape": list(weight.shape[2:]), "strides": strides, "dilations": dilations, "pads": pads}
-    return editor.become(conv, "Conv", data, weight, input_of(conv, 2), group=attribute(conv, "group", 1), **window)
+    return editor.replace_op(conv, "Conv", data, weight, input_of(conv, 2), group=attribute(conv, "group", 1), **window)
 
 
 def _explicit_pads(conv: ir.Node, shape: list[int], result: list[int], weight_shape: Sequence[int]) -> list[int]:
@@ -100,4 +100,4 @@ def along_rows(conv: ir.Node, editor: Editor) -> bool:
     column = editor.add(conv, "Reshape", operand(conv), _integers(*shape[:2], shape[-1], 1))
     weight, group = weight.reshape(*weight.shape[:2], -1, 1), attribute(conv, "group", 1)
     convolved = editor.add(conv, "Conv", column, weight, input_of(conv, 2), group=group, **window)
-    return editor.become(conv, "Reshape", convolved, _integers(*result))
+    return editor.replace_op(conv, "Reshape", convolved, _integers(*result))

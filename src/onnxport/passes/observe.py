@@ -8,16 +8,16 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError, RunError
-from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.running import Runner, Tensors
 from onnxport.data.tensor import TensorReader
+from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.onnx import write_onnx
 from onnxport.passes.domains import input_domains
 from onnxport.passes.graph import remove_dead, set_interface, values_by_name
-from onnxport.runtimes.ort import ort_runner
+from onnxport.program.ports import Interface
+from onnxport.runners.ort import ort_runner
 
 
 def scratch_runner(onnx: ir.Model, job: Job) -> Runner:

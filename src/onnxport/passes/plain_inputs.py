@@ -3,13 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.interface import Input
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import MAIN, Model
 from onnxport.passes.constants import attribute, static_shape
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import SHAPE_READERS, is_op, is_used, set_interface
 from onnxport.processing import Cast, Reshape
+from onnxport.program.ports import Input
 
 _SMALL_INTEGERS = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT16, ir.DataType.INT16)
 _MOVES = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather")

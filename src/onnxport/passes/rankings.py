@@ -167,7 +167,7 @@ class _Noise:
             ranked[1].name = name
             indices.replace_all_uses_with(ranked[1], replace_graph_outputs=True)
             node.resize_outputs(1)
-            editor.become(node, "GatherElements", scores, ranked[1], axis=attribute(node, "axis", -1))
+            editor.replace_op(node, "GatherElements", scores, ranked[1], axis=attribute(node, "axis", -1))
 
     def _moved(self, node: ir.Node, value: ir.Value, *, bias: bool = True) -> ir.Value:
         def op(op_type: str, *inputs: ir.Value | float, **attributes: float) -> ir.Value:

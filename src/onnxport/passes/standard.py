@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
+from onnxport.errors import OnnxportError
 from onnxport.passes.opset import convert_opset
 from onnxport.passes.precision.formats import weight_bytes
 from onnxport.passes.simplify import Simplifier, check_skipped

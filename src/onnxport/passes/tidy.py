@@ -25,7 +25,7 @@ def lift_constants(editor: Editor) -> int:
     for node in editor.nodes("Constant"):
         if (tensor := tensor_of(node.outputs[0])) is not None:
             node.outputs[0].const_value = None
-            editor.become(node, "Identity", tensor)
+            editor.replace_op(node, "Identity", tensor)
             count += editor.bypass(node, operand(node))
     return count
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import RunError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
+from onnxport.errors import RunError
 from onnxport.passes.constants import operand
 from onnxport.passes.graph import is_op, node_text, remove_dead, set_interface, unused_name, varying_values
 from onnxport.passes.observe import observe, scratch_runner

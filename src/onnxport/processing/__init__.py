@@ -40,7 +40,7 @@ __all__ = [
     "run_calls",
 ]
 
-HostStep = Annotated[
+PortStep = Annotated[
     Resize
     | Letterbox
     | CenterCrop
@@ -73,7 +73,7 @@ HostStep = Annotated[
     Field(discriminator="op"),
 ]
 """The steps that a manifest can list for one input or output."""
-HostAnswerStep = Annotated[
+DecodingStep = Annotated[
     HeadStep | DecodeStep | NonMaxSuppression | RestoreBoxes | DecodeAnchors | DecodeCentres | RotatedNms,
     Field(discriminator="op"),
 ]

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from onnxport.core.errors import RunError
 from onnxport.core.job import Job
-from onnxport.core.manifest import Evidence
+from onnxport.core.manifest import VerificationResult
 from onnxport.core.running import FP32_BUILD, Reference
 from onnxport.core.target import QuantizationPlan
+from onnxport.errors import RunError
 from onnxport.verification.checks import Verifier
 
 
 def against_baseline(
     plan: QuantizationPlan, references: Sequence[Reference], job: Job
-) -> tuple[list[Reference], Evidence]:
+) -> tuple[list[Reference], VerificationResult]:
     """References that run the baseline, and the evidence for the baseline itself."""
     assert plan.baseline is not None
     folder = job.scratch / "baseline"
@@ -37,6 +37,6 @@ def against_baseline(
     return found, evidence
 
 
-def rest_on(evidence: Evidence, baseline: Evidence) -> None:
+def rest_on(evidence: VerificationResult, baseline: VerificationResult) -> None:
     evidence.checks[:0] = [check.model_copy(update={"file": f"{check.file} (fp32)"}) for check in baseline.checks]
     evidence.rest_on(baseline)

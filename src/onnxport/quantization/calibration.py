@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onnxport.core.job import Job
 from onnxport.core.running import WHOLE_MODEL, Sample
-from onnxport.core.source import Loaded
+from onnxport.core.source import ImportedModel
 from onnxport.core.target import Target
 from onnxport.data.datasets import training_part
 from onnxport.data.kinds import reader_for
@@ -25,8 +25,8 @@ class Calibration:
     files: list[Path] = field(default_factory=list)
 
 
-def read_calibration(loaded: Loaded, target: Target, job: Job) -> Calibration:
-    whole = next((reference for reference in loaded.references if reference.part == WHOLE_MODEL), None)
+def read_calibration(imported: ImportedModel, target: Target, job: Job) -> Calibration:
+    whole = next((reference for reference in imported.references if reference.part == WHOLE_MODEL), None)
     if whole is None:
         return Calibration()
     reader = reader_for(whole.interface.inputs, job)

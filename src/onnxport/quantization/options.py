@@ -1,9 +1,9 @@
 """Which options ask for a search, and which of them contradict each other."""
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.options import Options, is_quantized
 from onnxport.core.target import Target
 from onnxport.data.datasets import data_yaml_among
+from onnxport.errors import OnnxportError
 
 
 def needs_search(target: Target, options: Options) -> bool:

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError, RunError, did_you_mean
 from onnxport.core.job import Job
-from onnxport.core.manifest import NO_MEASURE, Budget, Change, Evidence, OutputFigures, Trial
+from onnxport.core.manifest import NO_MEASURE, Budget, Change, OutputMetrics, Trial, VerificationResult
 from onnxport.core.options import Options
 from onnxport.core.options.general import DEFAULT_BUDGET, is_quantized
 from onnxport.core.progress import log
 from onnxport.core.running import WHOLE_MODEL, Sample, SampleResult
-from onnxport.core.source import Loaded
-from onnxport.core.target import Built, Scheme, Target
+from onnxport.core.source import ImportedModel
+from onnxport.core.target import Artifacts, Scheme, Target
 from onnxport.core.text import measure_text
 from onnxport.data.tensor import require_normalization
+from onnxport.errors import OnnxportError, RunError, did_you_mean
 from onnxport.passes.precision.formats import already_quantized
 from onnxport.quantization.baseline import against_baseline, rest_on
 from onnxport.quantization.split import left_to_judge, split_samples, warn_if_too_few
@@ -25,7 +25,7 @@ from onnxport.verification.accuracy import GroundTruth
 from onnxport.verification.checks import CannotPass, Verifier
 from onnxport.verification.declared import correct_output_shapes
 from onnxport.verification.errors import figure_beside
-from onnxport.verification.figures import answer_figures
+from onnxport.verification.figures import answer_metrics
 from onnxport.verification.tolerances import Tolerances
 
 _DEFAULT_SECONDS = 1800
@@ -38,8 +38,8 @@ class Attempt:
     scheme: Scheme
     trial: Trial
     folder: Path
-    built: Built | None
-    evidence: Evidence
+    artifacts: Artifacts | None
+    evidence: VerificationResult
     results: list[SampleResult]
     changes: list[Change]
     warnings: list[str]
@@ -51,7 +51,12 @@ class Attempt:
 
 
 def search(
-    loaded: Loaded, target: Target, truth: GroundTruth | None, set_apart: Sequence[Sample], job: Job, folder: Path
+    imported: ImportedModel,
+    target: Target,
+    truth: GroundTruth | None,
+    set_apart: Sequence[Sample],
+    job: Job,
+    folder: Path,
 ) -> tuple[Attempt, Verifier]:
     """Moves the files of the attempt that is kept into `folder`.
 
@@ -59,13 +64,13 @@ def search(
     """
     assert target.quantization is not None
     options, calibration = job.options, list[Sample]()
-    plan = target.quantization(loaded.model, job, calibration)
+    plan = target.quantization(imported.model, job, calibration)
     schemes = _chosen(plan.schemes, target, options)
-    if loaded.model.unfit_for_int8:
+    if imported.model.unfit_for_int8:
         schemes = [scheme for scheme in schemes if not is_quantized(scheme.precision)]
         if not schemes:
-            raise OnnxportError(*loaded.model.unfit_for_int8)
-    references, grounds = loaded.references, None
+            raise OnnxportError(*imported.model.unfit_for_int8)
+    references, grounds = imported.references, None
     if plan.baseline and options.verify:
         references, grounds = against_baseline(plan, references, job)
     whole = next((each for each in references if each.part == WHOLE_MODEL), None)
@@ -75,8 +80,8 @@ def search(
         if pictures and any(is_quantized(scheme.precision) for scheme in schemes):
             require_normalization(pictures[0], whole.interface.inputs, "calibrate")
         references = [replace(each, samples=lambda: judging) if each is whole else each for each in references]
-    verifier = Verifier(references if options.verify else [], job, loaded.task, truth)
-    correct_output_shapes(loaded.model, verifier.before_a_build(), job)
+    verifier = Verifier(references if options.verify else [], job, imported.task, truth)
+    correct_output_shapes(imported.model, verifier.before_a_build(), job)
     if options.verify and any(sample.generated for sample in calibration):  # The source may have refused one.
         accepted = {sample.name for each in verifier.expected for sample in each.samples}
         calibration[:] = [sample for sample in calibration if not sample.generated or sample.name in accepted]
@@ -113,7 +118,7 @@ def search(
     job.doubts += kept.doubts
     _conclude(kept, attempts, calibration, job)
     if kept.evidence.verdict == "failed":
-        for cause in filter(None, map(already_quantized, loaded.model.graphs.values())):
+        for cause in filter(None, map(already_quantized, imported.model.graphs.values())):
             kept.evidence.reason = f"{cause} Start from the float model. {kept.evidence.reason}"
     if grounds:
         rest_on(kept.evidence, grounds)
@@ -156,27 +161,27 @@ def _try(scheme: Scheme, verifier: Verifier, job: Job, *, give_up: bool = False)
     log.info("Trying %s", scheme.name)
     folder, start = job.scratch / f"trial-{scheme.name}", time.monotonic()
     folder.mkdir(exist_ok=True)
-    changes, warnings, built, given_up = list(job.changes), list(job.warnings), None, False
+    changes, warnings, artifacts, given_up = list(job.changes), list(job.warnings), None, False
     doubts = list(job.doubts)
     try:
-        if (built := scheme.build(folder)) is None:
+        if (artifacts := scheme.build(folder)) is None:
             return None
-        evidence = Evidence(verdict="unchecked")
+        evidence = VerificationResult(verdict="unchecked")
         if job.options.verify:
             count = len(job.doubts)
             warnings += _warnings_of_the_source(verifier, job)
             doubts += job.doubts[count:]
-            evidence = verifier.judge(built.candidates, built.main_file, give_up=give_up)
+            evidence = verifier.judge(artifacts.candidates, artifacts.main_file, give_up=give_up)
     except CannotPass as error:
-        evidence, given_up = Evidence(verdict="failed", reason=str(error)), True
+        evidence, given_up = VerificationResult(verdict="failed", reason=str(error)), True
     except RunError as error:
         verifier.logs += filter(None, [error.log])
-        evidence = Evidence(verdict="failed", reason=f"{error.message} {error.hint}".strip())
+        evidence = VerificationResult(verdict="failed", reason=f"{error.message} {error.hint}".strip())
     agreements = [output.agreement for output in _measured(evidence) if output.agreement is not None]
     trial = Trial(
         recipe=scheme.name,
         precision=scheme.precision,
-        size=built and sum((folder / name).stat().st_size for name in built.model_files),
+        size=artifacts and sum((folder / name).stat().st_size for name in artifacts.model_files),
         agreement=min(agreements, default=None),
         accuracy=evidence.accuracy and evidence.accuracy.bundle,
         seconds=round(time.monotonic() - start, 1),
@@ -186,7 +191,7 @@ def _try(scheme: Scheme, verifier: Verifier, job: Job, *, give_up: bool = False)
         log.info("%s: agreement %.4f at %s bytes", scheme.name, trial.agreement, f"{trial.size:,}")
     noted = list(job.changes), list(job.warnings)
     own_doubts = [doubt for doubt in job.doubts if doubt not in doubts]
-    attempt = Attempt(scheme, trial, folder, built, evidence, verifier.results, *noted, given_up, own_doubts)
+    attempt = Attempt(scheme, trial, folder, artifacts, evidence, verifier.results, *noted, given_up, own_doubts)
     job.changes[:], job.warnings[:], job.doubts[:] = changes, warnings, doubts
     if evidence.verdict == "failed":
         shutil.rmtree(folder)
@@ -200,10 +205,10 @@ def _warnings_of_the_source(verifier: Verifier, job: Job) -> list[str]:
     return job.warnings[count:] if verifier.expected else []
 
 
-def _measured(evidence: Evidence) -> list[OutputFigures]:
+def _measured(evidence: VerificationResult) -> list[OutputMetrics]:
     """The outputs that the budget is about."""
     checks = [check for check in evidence.checks if check.precision != "fp32"]
-    return answer_figures(checks) or [output for check in checks for output in check.outputs]
+    return answer_metrics(checks) or [output for check in checks for output in check.outputs]
 
 
 def _drop(attempt: Attempt) -> float:
@@ -286,20 +291,20 @@ def _conclude(kept: Attempt, attempts: list[Attempt], calibration: list[Sample],
     )
 
 
-def _failures(evidence: Evidence) -> list[OutputFigures]:
+def _failures(evidence: VerificationResult) -> list[OutputMetrics]:
     return [
         output for check in evidence.checks if check.decisive for output in check.outputs if output.verdict == "failed"
     ]
 
 
-def _reachable_budget(evidence: Evidence) -> float:
+def _reachable_budget(evidence: VerificationResult) -> float:
     """0 if something else than the budget fails the build."""
     if any(check.decisive and check.verdict == "failed" and not check.outputs for check in evidence.checks):
         return 0
     return min((output.reachable_budget or 0 for output in _failures(evidence)), default=0)
 
 
-def _hardest_failure(evidence: Evidence) -> str:
+def _hardest_failure(evidence: VerificationResult) -> str:
     output = next((output for output in _failures(evidence) if not output.reachable_budget), None)
     return f"In output {output.output!r}, {output.reason}." if output else evidence.reason or ""
 
@@ -310,7 +315,7 @@ def _other_way(options: Options) -> str:
     return f"Try --precision auto{' in place of --recipe' if options.recipe else ''}."
 
 
-def _later_budget(measured: list[OutputFigures]) -> float:
+def _later_budget(measured: list[OutputMetrics]) -> float:
     """A device's outputs come without labels, and should agree with the source about as well as this build did."""
     floors = [(output.agreement or 0) - max(2 * (output.standard_error or 0), 0.005) for output in measured]
     return round(max(min([DEFAULT_BUDGET, *floors]), 0.001), 3)

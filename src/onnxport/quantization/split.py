@@ -5,12 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
-from onnxport.core.manifest import Evidence
+from onnxport.core.manifest import VerificationResult
 from onnxport.core.parallel import in_order
 from onnxport.core.running import Sample
 from onnxport.core.text import measure_text, some_of
+from onnxport.errors import OnnxportError
 from onnxport.tasks import task_with_measure, task_with_metric
 from onnxport.verification.accuracy import GroundTruth
 
@@ -75,7 +75,7 @@ def _digest(sample: Sample) -> bytes:
     return digest.digest()
 
 
-def warn_if_too_few(evidence: Evidence, budget: float, job: Job) -> None:
+def warn_if_too_few(evidence: VerificationResult, budget: float, job: Job) -> None:
     accuracy, max_drop = evidence.accuracy, job.options.max_drop
     task = task_with_metric(accuracy.metric) if accuracy else None
     if (

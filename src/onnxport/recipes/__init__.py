@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import Manifest, Verdict
 from onnxport.core.options import Precision
 from onnxport.core.progress import log
 from onnxport.core.system import system_errors_explained
+from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import read_manifest
 from onnxport.formats.publish import clear_leftovers
 from onnxport.pipeline import run_export
 from onnxport.recipes.read import Export, read_recipe
 from onnxport.recipes.unchanged import reason_to_build
 from onnxport.routes import as_path
-from onnxport.verification.figures import answer_figures
+from onnxport.verification.figures import answer_metrics
 
 Status = Literal[Verdict, "unchanged", "error", "bug"]
 
@@ -82,7 +82,7 @@ def _run(export: Export, force: bool) -> Row:
 def _with_figures(row: Row, manifest: Manifest) -> Row:
     target, accuracy = manifest.target, manifest.accuracy
     of_the_build = [check for check in manifest.checks if check.file == target.file]
-    agreements = [output.agreement for output in answer_figures(of_the_build) if output.agreement is not None]
+    agreements = [output.agreement for output in answer_metrics(of_the_build) if output.agreement is not None]
     return replace(
         row,
         precision=target.precision,

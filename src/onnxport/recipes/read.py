@@ -10,9 +10,9 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError, did_you_mean
 from onnxport.core.options import Options
 from onnxport.core.options.declare import Flag, is_file_option
+from onnxport.errors import OnnxportError, did_you_mean
 from onnxport.formats.files import read_text, require_content
 from onnxport.formats.hub import is_hub_name
 from onnxport.routes import find_target, require_known_precision

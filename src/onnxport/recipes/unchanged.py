@@ -3,7 +3,6 @@
 from importlib.metadata import PackageNotFoundError, packages_distributions, version
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import temporary_job
 from onnxport.core.manifest import Manifest, SourceRecord
 from onnxport.core.options import Options
@@ -11,6 +10,7 @@ from onnxport.core.options.declare import is_file_option
 from onnxport.core.private import DATA_OPTIONS, data_record
 from onnxport.core.target import Toolchain
 from onnxport.data.kinds import reader_for
+from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest, read_private
 from onnxport.formats.files import record_files
 from onnxport.formats.hub import hub_folder

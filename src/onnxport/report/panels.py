@@ -5,10 +5,10 @@ from itertools import islice
 
 import numpy as np
 
-from onnxport.core.interface import Output
 from onnxport.core.manifest import Check, Manifest
 from onnxport.core.panels import Panel
 from onnxport.core.running import SampleResult
+from onnxport.program.ports import Output
 from onnxport.tasks import FALLBACK, find_task, task_with_measure
 from onnxport.tasks.base import Comparison, OutputPair
 

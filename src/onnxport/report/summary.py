@@ -7,10 +7,10 @@ from typing import Any
 
 from rich.console import Console
 
-from onnxport.core.interface import Input, Output
-from onnxport.core.manifest import Budget, Check, Evidence, Exported, Manifest
+from onnxport.core.manifest import Budget, Check, Exported, Manifest, VerificationResult
 from onnxport.core.text import agreement_text, some_of
 from onnxport.formats.bundle import MANIFEST, REPORT
+from onnxport.program.ports import Input, Output
 from onnxport.report import wording
 from onnxport.report.accuracy import accuracy_text
 from onnxport.report.cost import cost_lines, cost_sentence
@@ -27,7 +27,7 @@ _CONTENTS = {
 _INPUTS = {"image": "PHOTO", "points": "CLOUD", "audio": "RECORDING", "text": "TEXT_FILE"}
 
 
-def print_summary(console: Console, evidence: Evidence, samples: Sequence[str] = ()) -> None:
+def print_summary(console: Console, evidence: VerificationResult, samples: Sequence[str] = ()) -> None:
     """`samples` are the paths that the user gave."""
     say(console, (evidence.verdict, f"bold {_COLOURS[evidence.verdict]}"), f": {wording.verdict_text(evidence)}")
     rows = _comparison(evidence)
@@ -44,7 +44,7 @@ def print_summary(console: Console, evidence: Evidence, samples: Sequence[str] =
         section(console, "In your application", _duties(evidence))
 
 
-def _comparison(evidence: Evidence) -> list[tuple[str, str]]:
+def _comparison(evidence: VerificationResult) -> list[tuple[str, str]]:
     if not (checks := wording.main_checks(evidence)):
         return []
     main, files = checks[0], some_of([*dict.fromkeys(check.file for check in checks)])
@@ -123,7 +123,7 @@ def _print_trials(console: Console, budget: Budget) -> None:
     section(console, f"Trials, for {wording.budget_text(budget)}", lines)
 
 
-def print_checks(console: Console, evidence: Evidence) -> None:
+def print_checks(console: Console, evidence: VerificationResult) -> None:
     lines = []
     for check in evidence.checks:
         figures = f"{wording.figures_text(check)}, on {wording.samples_text(check)}"

@@ -12,9 +12,9 @@ from rich.text import Text
 
 from onnxport.core.accuracy import Evaluation, Metrics
 from onnxport.core.findings import Findings, grouped
-from onnxport.core.interface import shape_text
 from onnxport.core.panels import Table
 from onnxport.core.text import counted
+from onnxport.program.ports import shape_text
 from onnxport.report.cost import chip_rows, cost_lines
 from onnxport.report.wording import (
     printable,

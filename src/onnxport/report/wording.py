@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from onnxport.core.interface import DataKind, Input, Output, Port, shape_text
-from onnxport.core.manifest import NO_MEASURE, Budget, Check, Evidence, Manifest, Trial, Verdict
+from onnxport.core.manifest import NO_MEASURE, Budget, Check, Manifest, Trial, Verdict, VerificationResult
 from onnxport.core.running import END_TO_END, FP32_BUILD, TRANSCRIPTS
 from onnxport.core.text import agreement_text, counted, measure_text
+from onnxport.program.ports import DataKind, Input, Output, Port, shape_text
 from onnxport.report.coverage import coverage_lines
 from onnxport.verification.errors import figure_beside
 
@@ -32,7 +32,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def meaning(evidence: Evidence) -> str:
+def meaning(evidence: VerificationResult) -> str:
     """A pass under a budget promises less than a pass without one, and says so."""
     outputs = [output for check in evidence.checks if check.decisive for output in check.outputs]
     budgets = {_at_least(o.measure, o.min_agreement): None for o in outputs if o.measure and o.min_agreement}
@@ -61,7 +61,7 @@ def outcome_text(check: Check) -> str:
     return check.verdict if check.decisive else "for information"
 
 
-def main_checks(evidence: Evidence) -> list[Check]:
+def main_checks(evidence: VerificationResult) -> list[Check]:
     """Those that say most about the verdict: of the files that are shipped, in one runtime against one reference."""
 
     def weight(check: Check) -> tuple[bool, ...]:
@@ -75,11 +75,11 @@ def main_checks(evidence: Evidence) -> list[Check]:
     return [main] if main.subject in END_TO_END else [each for each in alike if weight(each) == weight(main)]
 
 
-def verdict_text(evidence: Evidence) -> str:
+def verdict_text(evidence: VerificationResult) -> str:
     return f"{evidence.reason or meaning(evidence)} {guess_text(evidence)}".strip()
 
 
-def guess_text(evidence: Evidence) -> str:
+def guess_text(evidence: VerificationResult) -> str:
     """What was only assumed belongs in the verdict's own line, with the figure of the other reading."""
     checks = [check for check in evidence.checks if check.decisive]
     guessed = [output for check in checks for output in check.outputs if output.assumed and output.measure]

@@ -6,24 +6,24 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from onnxport.core.errors import RunError
-from onnxport.core.images import NO_NORMALIZATION
-from onnxport.core.interface import Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.running import Candidate, Reference, Run, Runner, Sample, Tensors
-from onnxport.core.source import Loaded
+from onnxport.core.source import ImportedModel
 from onnxport.core.stages import answer_of
 from onnxport.data.domains import Choices, Domains
 from onnxport.data.generated import generate_samples
 from onnxport.data.kinds import reader_for
 from onnxport.data.tensor import TensorReader, is_a_raw_picture
+from onnxport.errors import RunError
 from onnxport.passes.cut import cut
 from onnxport.passes.domains import input_domains
 from onnxport.passes.graph import varying_values
 from onnxport.passes.l2_norm import CUT_L2_NORM
 from onnxport.passes.observe import scratch_runner
 from onnxport.processing import run_calls
+from onnxport.program.images import NO_NORMALIZATION
+from onnxport.program.ports import Input, shape_text
 from onnxport.sources.image_options import IMAGE_OPTIONS, apply_image_options
 from onnxport.tasks import find_task
 from onnxport.tasks.choice import choose_task, with_output_shapes
@@ -51,7 +51,7 @@ def load_dense(
     traced: Shapes | None = None,
     task: str | None = None,
     replaces: Runner | None = None,
-) -> Loaded:
+) -> ImportedModel:
     """`runner` is the original, and takes and gives the tensors of `model` as it is now, before any pass.
 
     `traced` holds the input shapes at which a framework recorded the graph, and `task` is what the source knows.
@@ -59,15 +59,15 @@ def load_dense(
     """
     choice = choose_task(model, job, task)
     references = [_reference(model, runner, job, traced)] if runner else []
-    loaded = Loaded(model, choice, references, files, [CUT_L2_NORM] if job.options.cut_l2_norm else [])
+    imported = ImportedModel(model, choice, references, files, [CUT_L2_NORM] if job.options.cut_l2_norm else [])
     if replaces and references:
-        loaded.own_checks.append(_dequantization_check(references[0], replaces.through(model.interface())))
-    if (job.small_format or job.lacking_operators) and find_task(choice.name).cut_tail(model, job) and references:
+        imported.own_checks.append(_dequantization_check(references[0], replaces.through(model.interface())))
+    if (job.reduced_precision or job.lacking_operators) and find_task(choice.name).cut_tail(model, job) and references:
         # The cut graph becomes the reference, once it and its host steps have given the source's answers.
         cut_graph = _reference(model, scratch_runner(model.onnx, job), job, traced)
-        loaded.references = [replace(cut_graph, samples=references[0].samples)]
-        loaded.own_checks.append(_tail_check(references[0], cut_graph))
-    return loaded
+        imported.references = [replace(cut_graph, samples=references[0].samples)]
+        imported.own_checks.append(_tail_check(references[0], cut_graph))
+    return imported
 
 
 def _dequantization_check(in_floats: Reference, quantized: Runner) -> tuple[Reference, Candidate]:
@@ -107,7 +107,7 @@ def _tail_check(source: Reference, cut_graph: Reference) -> tuple[Reference, Can
 
 def load_traced(
     model: Model, runner: Runner, files: list[Path], job: Job, traced: Shapes, task: str | None = None
-) -> Loaded:
+) -> ImportedModel:
     """For a framework, which cannot start or end at the tensors of --inputs and --outputs.
 
     The whole graph is held against it, and the cut graph then serves as the reference for the files.
@@ -130,8 +130,8 @@ def load_traced(
         apply_image_options(model, job)
     cut_runner = scratch_runner(model.onnx, job) if options.verify or options.samples or options.calibration else None
     task = task if task and any(map(find_task(task).owns, model.outputs)) else None
-    loaded = load_dense(model, cut_runner, files, job, None if options.inputs else traced, task)
-    return replace(loaded, own_checks=own_checks + loaded.own_checks)
+    imported = load_dense(model, cut_runner, files, job, None if options.inputs else traced, task)
+    return replace(imported, own_checks=own_checks + imported.own_checks)
 
 
 def _few(samples: list[Sample]) -> list[Sample]:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError, nearest_names
+from onnxport.errors import OnnxportError, nearest_names
 from onnxport.formats.files import require_content
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import shape_text
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import StoredTensor
 from onnxport.processing import Array
+from onnxport.program.ports import shape_text
 
 OPSET = 17
 END = 2**62

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import NO_NORMALIZATION, as_image, channel_count, image_axes, image_layout
-from onnxport.core.interface import Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options import Options
+from onnxport.errors import OnnxportError
+from onnxport.program.images import NO_NORMALIZATION, as_image, channel_count, image_axes, image_layout
+from onnxport.program.ports import Input, shape_text
 from onnxport.tasks import find_task
 from onnxport.tasks.choice import named_task
 

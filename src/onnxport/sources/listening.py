@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.running import TRANSCRIPTS, Reference, Runner, Sample
+from onnxport.program.ports import Interface
 
 _NOISE_SECONDS = 2
 

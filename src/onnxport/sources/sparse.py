@@ -8,19 +8,19 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Dimension, Input, Output
 from onnxport.core.job import Job
 from onnxport.core.model import MAIN, Model
 from onnxport.core.options import Options
 from onnxport.core.options.lidar import VOXEL_OPTIONS, Order
 from onnxport.core.running import Reference, Runner
-from onnxport.core.source import Loaded
+from onnxport.core.source import ImportedModel
 from onnxport.data.points import POINTS, PointsReader
+from onnxport.errors import OnnxportError
 from onnxport.formats.sparse import COORDS, FEATURES, Grid, Network, coords_of, to_graph
 from onnxport.passes.sparse import COORDINATE_ORDER, FUSE
 from onnxport.processing.pillars import Pillarize
 from onnxport.processing.points import Voxelize
+from onnxport.program.ports import Dimension, Input, Output
 from onnxport.tasks.choice import only_task
 
 SPARSE_OPTIONS = VOXEL_OPTIONS | {"coordinate_order", "point_columns"}
@@ -52,7 +52,7 @@ def choose_voxels(
     for preset, values in PRESETS.items() if grid and not {"range", "voxel_size"} & settings.keys() else ():
         usual = network_grid(Voxelize(**values, channels=channels))
         if grid in (usual, usual[::-1]):
-            job.doubt_host_steps(
+            job.doubt_processing(
                 f"The {preset} preset is assumed, as it has the model's grid, but other ranges and voxel sizes have "
                 f"that grid too. Give --preset {preset}, or --point-range and --voxel-size from the training config."
             )
@@ -85,13 +85,13 @@ def fitted(step: Voxelize, grid: Grid, name: str, orders: tuple[Order, ...]) -> 
 
 def load_sparse(
     network: Network, step: Voxelize, reference: Runner, job: Job, files: list[Path], metadata: Mapping[str, str]
-) -> Loaded:
+) -> ImportedModel:
     """`reference` takes the features and the coordinates."""
     model = sparse_model(network, step, job, metadata)
     task, interface = only_task("tensors", job), model.interface()
     samples = cache(PointsReader(interface.inputs, job).samples)
     references = [Reference(samples, reference.through(interface), interface=interface)]
-    return Loaded(model, task, references, files, [FUSE, COORDINATE_ORDER])
+    return ImportedModel(model, task, references, files, [FUSE, COORDINATE_ORDER])
 
 
 def cloud_input(name: str, shape: list[Dimension], dtype: str, step: Voxelize | Pillarize, job: Job) -> Input:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import Precision
@@ -13,7 +12,8 @@ from onnxport.core.stages import joined
 from onnxport.core.target import Runtime
 from onnxport.formats.onnx import read_onnx
 from onnxport.passes.precision.as_written import NOTE, as_written_runner
-from onnxport.runtimes.ort import ort_runner
+from onnxport.program.ports import Interface
+from onnxport.runners.ort import ort_runner
 
 _MAKEFILE = """
 # A release of onnxruntime, or the prefix where it is installed.

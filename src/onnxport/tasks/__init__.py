@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from onnxport.core.errors import OnnxportError, did_you_mean
+from onnxport.errors import OnnxportError, did_you_mean
 
 if TYPE_CHECKING:
     from onnxport.tasks.base import Task

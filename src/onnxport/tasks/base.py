@@ -8,15 +8,15 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import numpy as np
 
 from onnxport.core.accuracy import Score
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Dimension, Input, Interface, Output
 from onnxport.core.job import Job
-from onnxport.core.manifest import OutputFigures
+from onnxport.core.manifest import OutputMetrics
 from onnxport.core.model import Model
 from onnxport.core.options.general import DEFAULT_BUDGET
 from onnxport.core.panels import Panel
 from onnxport.core.running import Run, Sample, Tensors
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array, Call, Step
+from onnxport.program.ports import Dimension, Input, Interface, Output
 from onnxport.tasks.graphs import after_steps
 
 Json = dict[str, Any]
@@ -79,7 +79,7 @@ class Agreement:
     weight: float = 1.0
 
 
-class Tally:
+class Accumulator:
     """What shows only over all the samples of a check."""
 
     def add(self, expected: Array, actual: Array) -> None:
@@ -107,7 +107,7 @@ class OutputPair:
 class Comparison:
     """What a report knows of one output in one check."""
 
-    figures: OutputFigures
+    figures: OutputMetrics
     pairs: Sequence[OutputPair]
     interface: Interface
     port: Output
@@ -238,8 +238,8 @@ class Task:
         """Why agreeing with these answers proves nothing."""
         return None
 
-    def tally(self) -> Tally:
-        return Tally()
+    def accumulator(self) -> Accumulator:
+        return Accumulator()
 
     def panel(self, comparison: Comparison) -> Panel | None:
         """Both sides' answers for the report, where this task can draw them."""

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Interface, Output, shape_text
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
 from onnxport.core.options import Options
 from onnxport.core.source import TaskChoice
 from onnxport.core.text import some_of
+from onnxport.errors import OnnxportError
 from onnxport.passes.graph import is_op
 from onnxport.passes.shapes import infer_shapes
+from onnxport.program.ports import Interface, Output, shape_text
 from onnxport.tasks import FALLBACK, all_tasks, find_task, likely_tasks, task_with_measure
 from onnxport.tasks.base import Task
 from onnxport.tasks.classes import read_classes
@@ -158,7 +158,7 @@ def _answers(task: Task, model: Model, interface: Interface, names: list[str] | 
             job.warn(f"{taken} Choose another with --outputs.")
         else:
             rivals = some_of([port.key for port in others])
-            job.doubt_host_steps(f"{taken} The answer may be in {rivals}. Name the right one first with --outputs.")
+            job.doubt_processing(f"{taken} The answer may be in {rivals}. Name the right one first with --outputs.")
     return [first]
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.tables import Row, column_list, heading_key, read_table_text, split_rows, whole_number
 from onnxport.formats.yaml_files import parse_yaml
 

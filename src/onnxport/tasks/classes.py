@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError, nearest_names
-from onnxport.core.interface import Output
 from onnxport.core.text import some_of
+from onnxport.errors import OnnxportError, nearest_names
 from onnxport.formats.tables import whole_number
+from onnxport.program.ports import Output
 from onnxport.tasks.base import Json, Warn
 from onnxport.tasks.class_files import FORM, read_class_file
 from onnxport.tasks.class_files import class_list as class_list

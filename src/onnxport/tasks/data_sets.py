@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.running import Sample
 from onnxport.data.datasets import DataYaml, data_yaml_among, label_file_of
+from onnxport.errors import OnnxportError
+from onnxport.program.ports import Interface, Output
 from onnxport.tasks.base import Task
 from onnxport.tasks.classes import read_classes
 

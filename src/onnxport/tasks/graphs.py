@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxport.core.images import before_steps, image_layout
-from onnxport.core.interface import Dimension, Input, Interface, Output, Port
 from onnxport.core.model import Model
 from onnxport.passes.graph import is_op
 from onnxport.processing import Cast, Reshape
 from onnxport.processing.tail import Greater, IndexOfMax, Interpolate, Transpose
+from onnxport.program.images import before_steps, image_layout
+from onnxport.program.ports import Dimension, Input, Interface, Output, Port
 
 KEEPS_MEANING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Sample
+from onnxport.errors import OnnxportError
 from onnxport.formats.tables import (
     SEPARATORS,
     Row,

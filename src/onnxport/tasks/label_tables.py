@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Sample
+from onnxport.errors import OnnxportError
 from onnxport.formats.tables import (
     Row,
     json_rows,

@@ -13,13 +13,13 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import FileRecord
 from onnxport.core.options import Options
 from onnxport.core.running import Sample
 from onnxport.core.text import some_of
 from onnxport.data.datasets import data_yaml_among, files_behind, split_called, splits_in
 from onnxport.data.listing import visible_files
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import record_files
 from onnxport.tasks.base import Warn
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.model import Model
 from onnxport.core.options import Options
+from onnxport.errors import OnnxportError
 from onnxport.tasks import FALLBACK
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from onnxport.core.accuracy import Score
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.manifest import Verdict
 from onnxport.core.running import Run, Sample, Tensors
 from onnxport.core.source import TaskChoice
+from onnxport.errors import OnnxportError
+from onnxport.program.ports import Interface
 from onnxport.tasks import FALLBACK, all_tasks, find_task
 from onnxport.tasks.base import Metric, Task
 

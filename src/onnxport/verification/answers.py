@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxport.core.interface import Interface
-from onnxport.core.manifest import OutputFigures
+from onnxport.core.manifest import OutputMetrics
 from onnxport.core.running import Sample, Tensors
 from onnxport.core.stages import with_labels
 from onnxport.processing import Array
+from onnxport.program.ports import Interface
 from onnxport.tasks.base import Agreement, Task
 from onnxport.verification.errors import figure_beside
 from onnxport.verification.reference import OneOutput, Outputs
@@ -28,7 +28,7 @@ class _Compared:
     index: int
 
 
-class AnswerJudge:
+class AnswerComparator:
     """Under a budget it decides alone. Otherwise the tensors decide first, and their answers must not be far apart.
 
     `expected` holds all the reference's results for each sample, and `name` is the answer's key among them.
@@ -43,7 +43,7 @@ class AnswerJudge:
         self._rounding = tolerances.limits.relative_l2 * _ROUNDING_PER_LIMIT
         self._compared: list[_Compared] = []
         budget = None if tolerances.by_accuracy else tolerances.budget
-        self._figures = OutputFigures(
+        self._figures = OutputMetrics(
             output=name, verdict="passed", min_agreement=budget, answers_decide=self._budgeted
         )
 
@@ -56,7 +56,7 @@ class AnswerJudge:
             self._compared.append(_Compared(agreement, sample, index))
         return None
 
-    def figures(self, *, fixed: bool) -> OutputFigures:
+    def figures(self, *, fixed: bool) -> OutputMetrics:
         figures, found, floor = self._figures, self._compared, self._task.default_budget
         too_little = self._task.too_little(self._expected, self._interface) if self._budgeted else None
         with_itself = _mean([self._task.compare_answers(each, each, self._interface) for each in self._expected])

@@ -3,21 +3,21 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from onnxport.core.errors import RunError
 from onnxport.core.job import Job, Pass
-from onnxport.core.manifest import Check, Evidence
+from onnxport.core.manifest import Check, VerificationResult
 from onnxport.core.model import MAIN, Model
 from onnxport.core.options import is_quantized
 from onnxport.core.progress import log
 from onnxport.core.running import WHOLE_MODEL, Candidate
 from onnxport.core.target import Target
 from onnxport.core.text import agreement_text, measure_text
+from onnxport.errors import RunError
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.simplify import PASS_NAMES
 from onnxport.tasks import FALLBACK, find_task
 from onnxport.verification.checks import Verifier
 from onnxport.verification.divergence import first_divergence
-from onnxport.verification.figures import answer_figures
+from onnxport.verification.figures import answer_metrics
 
 _OUTSIDE_THE_PASSES = {
     "load": "The ONNX graph from the framework's exporter already differs, before any rewrite by onnxport.",
@@ -26,7 +26,7 @@ _OUTSIDE_THE_PASSES = {
 
 
 def blame(
-    evidence: Evidence, model: Model, passes: Iterable[Pass], verifier: Verifier, target: Target, job: Job
+    evidence: VerificationResult, model: Model, passes: Iterable[Pass], verifier: Verifier, target: Target, job: Job
 ) -> None:
     """`model` is a copy from before the passes, and is used up. Adds what is found to the evidence."""
     expected = next((each for each in verifier.expected if each.reference.part == WHOLE_MODEL), None)
@@ -64,7 +64,7 @@ def blame(
     return None
 
 
-def _explain_build(evidence: Evidence, model: Model, verifier: Verifier, target: Target, job: Job) -> None:
+def _explain_build(evidence: VerificationResult, model: Model, verifier: Verifier, target: Target, job: Job) -> None:
     failed = [check for check in evidence.checks if check.decisive and check.verdict == "failed"]
     if failed and (way_on := _budget_that_would_do(failed, job)):
         evidence.reason = f"{evidence.reason} {way_on}"
@@ -77,7 +77,7 @@ def _explain_build(evidence: Evidence, model: Model, verifier: Verifier, target:
 
 def _budget_that_would_do(failed: list[Check], job: Job) -> str | None:
     """An NPU's fp16 can exceed the limits of rounding, and still give the same boxes or classes."""
-    budget, answers = job.options.budget, answer_figures(failed)
+    budget, answers = job.options.budget, answer_metrics(failed)
     if any(check.precision != "fp16" for check in failed) or job.options.budget_for("fp16") or not answers:
         return None
     worst = min(answers, key=lambda each: each.agreement or 0)
@@ -89,7 +89,9 @@ def _budget_that_would_do(failed: list[Check], job: Job) -> str | None:
     )
 
 
-def locate(evidence: Evidence, check: Check, reference: Model, candidate: Model, verifier: Verifier, job: Job) -> None:
+def locate(
+    evidence: VerificationResult, check: Check, reference: Model, candidate: Model, verifier: Verifier, job: Job
+) -> None:
     """Add the first tensor that differs on the first sample that failed the check."""
     failed = {output.sample for output in check.outputs}
     sample = next((s for expected in verifier.expected for s in expected.samples if s.name in failed), None)
@@ -99,7 +101,7 @@ def locate(evidence: Evidence, check: Check, reference: Model, candidate: Model,
         evidence.reason = f"{evidence.reason} The first tensor that differs is {where}: {found.reason}."
 
 
-def _name(evidence: Evidence, step: str) -> None:
+def _name(evidence: VerificationResult, step: str) -> None:
     evidence.broken_by = step
     way_on = f" To export without it, add --skip-pass {step}. Please report this bug." if step in PASS_NAMES else ""
     evidence.reason = (

@@ -7,10 +7,8 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from onnxport.core.accuracy import Accuracy
-from onnxport.core.errors import RunError
-from onnxport.core.interface import Interface, Output
 from onnxport.core.job import Job
-from onnxport.core.manifest import Check, Evidence, OutputFigures, Transcript, Verdict, worst
+from onnxport.core.manifest import Check, OutputMetrics, Transcript, Verdict, VerificationResult, worst
 from onnxport.core.running import (
     END_TO_END,
     FP32_BUILD,
@@ -23,19 +21,21 @@ from onnxport.core.running import (
     SampleResult,
     Tensors,
 )
-from onnxport.core.source import Loaded, TaskChoice
+from onnxport.core.source import ImportedModel, TaskChoice
 from onnxport.core.stages import with_labels
 from onnxport.data.cache import TensorCache
+from onnxport.errors import RunError
+from onnxport.program.ports import Interface, Output
 from onnxport.tasks import FALLBACK, find_task
 from onnxport.tasks.choice import task_of_interface
 from onnxport.verification.accuracy import Grades, GroundTruth, judge_chance, judge_drop, remembering
-from onnxport.verification.answers import AnswerJudge
+from onnxport.verification.answers import AnswerComparator
+from onnxport.verification.comparator import Comparator, Role
 from onnxport.verification.emptiness import ALL_ZERO, BELOW_THE_ERROR, CONSTANT, is_text
-from onnxport.verification.judge import OutputJudge, Role
 from onnxport.verification.preparation import better_preparation, near_chance_warning, preparation_with_more_boxes
 from onnxport.verification.ranked.rows import compare_ranked
 from onnxport.verification.reference import Expected, OneOutput, Outputs, run_reference, with_graph_facts
-from onnxport.verification.rounding import Leeway, SourceRounding
+from onnxport.verification.rounding import RoundingTolerance, SourceRounding
 from onnxport.verification.tolerances import Tolerances
 
 _MOST_KEPT_RESULTS, _KEPT_BYTES = 12, 1 << 26
@@ -104,7 +104,7 @@ class Verifier:
 
     def judge(
         self, candidates: Sequence[Candidate], main_file: str | None = None, *, give_up: bool = False
-    ) -> Evidence:
+    ) -> VerificationResult:
         """With labels, the accuracy is that of `main_file`. `give_up` raises `CannotPass` once a budget is lost."""
         self.results = []
         checks: list[Check] = []
@@ -135,7 +135,7 @@ class Verifier:
                 self._job.warn(f"This does not change the verdict: {check.reason} {check.note}".strip())
         overall = worst(each for each, _ in verdicts)
         reason = next((reason for each, reason in verdicts if each == overall), "Nothing was compared.")
-        return Evidence(
+        return VerificationResult(
             verdict=overall, reason=reason or None, accuracy=accuracy, checks=checks, warnings=self._job.warnings
         )
 
@@ -234,14 +234,14 @@ class Verifier:
         actual: Iterator[Tensors],
         check: Check,
         give_up: bool,
-    ) -> list[OutputFigures]:
+    ) -> list[OutputMetrics]:
         judges, answer = self._judges(candidate, reference, expected), reference.interface.answer_key
         room, failed, where = _KEPT_BYTES, False, (candidate.part, candidate.file, candidate.runner.runtime)
         rounding = SourceRounding(reference.graph, check.limits, self._job)
         for index, sample in enumerate(samples):
-            outputs, leeway = next(actual), rounding.leeway(sample)
-            problems = _compare_sample(judges, reference, index, sample, expected[index], outputs, leeway)
-            if give_up and any(isinstance(each, OutputJudge) and each.cannot_pass() for each in judges.values()):
+            outputs, rounding_tolerance = next(actual), rounding.rounding_tolerance(sample)
+            problems = _compare_sample(judges, reference, index, sample, expected[index], outputs, rounding_tolerance)
+            if give_up and any(isinstance(each, Comparator) and each.cannot_pass() for each in judges.values()):
                 raise CannotPass(f"Stopped after {index + 1} of {len(samples)} samples: it cannot meet the budget.")
             room -= sum(array.nbytes for array in outputs.values())
             first_failure, failed = any(problems) and not failed, failed or any(problems)
@@ -251,7 +251,7 @@ class Verifier:
                 wanted, given = {answer: expected[index][answer]}, {answer: outputs[answer]}
                 self.results.append(SampleResult(*where, sample, wanted, given, any(problems)))
             del outputs  # It would stay in memory through the next run.
-        for judge in (judge for judge in judges.values() if isinstance(judge, OutputJudge)):
+        for judge in (judge for judge in judges.values() if isinstance(judge, Comparator)):
             check.limits = max(check.limits, judge.widest_limits, key=lambda limits: limits.relative_l2)
             for allowance in judge.allowances():
                 self._job.warn(allowance)
@@ -263,7 +263,7 @@ class Verifier:
 
     def _judges(
         self, candidate: Candidate, reference: Reference, expected: list[Outputs]
-    ) -> dict[str, OutputJudge | AnswerJudge]:
+    ) -> dict[str, Comparator | AnswerComparator]:
         measures, answer = reference.interface.measures | candidate.interface.measures, reference.interface.answer_key
         tolerances = Tolerances.for_reference(candidate.precision, self._job.options, reference)
         roles = self._roles(candidate, expected[0])
@@ -271,16 +271,16 @@ class Verifier:
             roles = {}
         elif answer is not None:
             roles = {name: Role(aside=True) for name in roles if name != answer}
-        judges: dict[str, OutputJudge | AnswerJudge] = {}
+        judges: dict[str, Comparator | AnswerComparator] = {}
         halves = dict(reference.half_outputs)
         halves |= {port.labels_key: halves[port.key] for port in reference.interface.outputs if port.key in halves}
         for name, role in roles.items():
             own = tolerances.computed_in(halves.get(name))
-            judges[name] = OutputJudge(name, OneOutput(expected, name), own, measures.get(name), role)
+            judges[name] = Comparator(name, OneOutput(expected, name), own, measures.get(name), role)
         if answer is not None:
             task = find_task(task_of_interface(reference.interface).name).for_interface(reference.interface)
             coarsest = tolerances.computed_in(min(halves.values(), default=None))
-            judges[answer] = AnswerJudge(answer, expected, coarsest, task, reference.interface)
+            judges[answer] = AnswerComparator(answer, expected, coarsest, task, reference.interface)
         return judges
 
     def _roles(self, candidate: Candidate, names: Collection[str]) -> dict[str, Role]:
@@ -337,7 +337,7 @@ class Verifier:
         return accuracy, judge_chance(truth, source, build) or by_drop
 
 
-def _judge_together(figures: list[OutputFigures], answer: str) -> None:
+def _judge_together(figures: list[OutputMetrics], answer: str) -> None:
     """Outputs that make one answer are one table that was cut up, so a part of it may hardly vary.
 
     Where boxes were compared, a part may even be constant, as the classes of a detector with one class are.
@@ -351,22 +351,22 @@ def _judge_together(figures: list[OutputFigures], answer: str) -> None:
 
 
 def _compare_sample(
-    judges: dict[str, OutputJudge | AnswerJudge],
+    judges: dict[str, Comparator | AnswerComparator],
     reference: Reference,
     index: int,
     sample: Sample,
     expected: Outputs,
     actual: Tensors,
-    leeway: Leeway | None,
+    rounding_tolerance: RoundingTolerance | None,
 ) -> list[str | None]:
     """Show one sample to the judges, and return what is wrong with each output."""
-    tensors = {name: each for name, each in judges.items() if isinstance(each, OutputJudge) and each.is_fair(sample)}
-    problems = compare_ranked(reference.rankings, tensors, index, sample, expected, actual, leeway)
+    tensors = {name: each for name, each in judges.items() if isinstance(each, Comparator) and each.is_fair(sample)}
+    problems = compare_ranked(reference.rankings, tensors, index, sample, expected, actual, rounding_tolerance)
     for name, judge in judges.items():
-        if isinstance(judge, AnswerJudge):
+        if isinstance(judge, AnswerComparator):
             problems[name] = judge.compare(index, sample, actual)
         elif name in tensors and name not in problems:
-            problems[name] = judge.compare(index, sample.name, actual.get(name), leeway)
+            problems[name] = judge.compare(index, sample.name, actual.get(name), rounding_tolerance)
     return list(problems.values())
 
 
@@ -375,19 +375,19 @@ def _require_outputs(outputs: Tensors, interface: Interface) -> None:
         raise RunError(f"It gives no output {lacking[0]!r}.")
 
 
-def _transcripts(samples: list[Sample], actual: Iterator[Tensors]) -> list[OutputFigures]:
+def _transcripts(samples: list[Sample], actual: Iterator[Tensors]) -> list[OutputMetrics]:
     """With no reference, the candidate must still run, and what it says is worth showing."""
     heard: dict[str, list[Transcript]] = {}
     for outputs, sample in zip(actual, samples, strict=True):
         for name in (name for name, output in outputs.items() if is_text(output)):
             said = Transcript(sample=sample.name, reference=None, candidate=str(outputs[name].item()))
             heard.setdefault(name, []).append(said)
-    return [OutputFigures(output=name, verdict="unchecked", transcripts=texts) for name, texts in heard.items()]
+    return [OutputMetrics(output=name, verdict="unchecked", transcripts=texts) for name, texts in heard.items()]
 
 
-def own_evidence(loaded: Loaded, job: Job) -> Evidence | None:
+def verify_import(imported: ImportedModel, job: Job) -> VerificationResult | None:
     """From the source's comparisons that need no build."""
-    found = [Verifier([reference], job).judge([candidate]) for reference, candidate in loaded.own_checks]
+    found = [Verifier([reference], job).judge([candidate]) for reference, candidate in imported.own_checks]
     for later in found[1:]:
         found[0].include(later)
     return next(iter(found), None)

@@ -8,31 +8,31 @@ from pathlib import Path
 from typing import Any
 
 from onnxport.bundles import open_manifest, reopen
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Interface
 from onnxport.core.job import Job, temporary_job
-from onnxport.core.manifest import Evidence, Manifest
+from onnxport.core.manifest import Manifest, VerificationResult
 from onnxport.core.model import MAIN, Model
 from onnxport.core.options import Options
 from onnxport.core.options.declare import is_file_option
 from onnxport.core.options.lidar import VOXEL_OPTIONS
 from onnxport.core.running import WHOLE_MODEL, Candidate, Reference, Run, Runner, Sample, Tensors
-from onnxport.core.source import Loaded, TaskChoice
+from onnxport.core.source import ImportedModel, TaskChoice
 from onnxport.data.kinds import reader_for
 from onnxport.data.points import voxelize_step
 from onnxport.data.tensor import TensorReader
+from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, is_bundle
 from onnxport.formats.onnx import read_onnx
 from onnxport.passes.domains import input_domains
 from onnxport.passes.precision.as_written import as_written_candidates
 from onnxport.processing import Cast
 from onnxport.processing.points import Voxelize
+from onnxport.program.ports import Interface
 from onnxport.routes import find_source, find_target, name_of, refuse_options, source_options, targets_for
 from onnxport.sources.dense import dense_samples
 from onnxport.tasks import FALLBACK
 from onnxport.tasks.choice import adopt_budget, task_of_bundle
 from onnxport.verification.blame import locate
-from onnxport.verification.checks import Verifier, own_evidence
+from onnxport.verification.checks import Verifier, verify_import
 from onnxport.verification.coverage import Pair, add_coverage
 from onnxport.verification.tolerances import with_budget_of
 
@@ -47,12 +47,12 @@ class _Side:
     references: list[Reference]
     candidates: list[Candidate]
     task: TaskChoice | None = None
-    loaded: Loaded | None = None
+    imported: ImportedModel | None = None
     graph: Callable[[], Model] | None = None
     """For looking inside, where there is one ONNX graph."""
 
 
-def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence:
+def run_comparison(reference: Any, candidate: Any, options: Options) -> VerificationResult:
     manifests = [
         open_manifest(side) if isinstance(side, Path) and is_bundle(side) else None for side in (reference, candidate)
     ]
@@ -74,8 +74,8 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence
             add_coverage(evidence, Pair(first.graph(), ours, is_export=any(manifests)), verifier, candidates, job)
             if failed := [each for each in evidence.checks if each.verdict == "failed" and each.precision == "fp32"]:
                 locate(evidence, failed[0], first.graph(), ours(), verifier, job)
-        for loaded in filter(None, (first.loaded, second.loaded)):
-            if grounds := own_evidence(loaded, job):
+        for imported in filter(None, (first.imported, second.imported)):
+            if grounds := verify_import(imported, job):
                 evidence.include(grounds)
         evidence.warnings = job.warnings
         evidence.doubt([*(manifests[1].doubts if manifests[1] else ()), *job.doubts])
@@ -89,7 +89,7 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Evidence
     return evidence
 
 
-def _not_run(files: list[str], manifest: Manifest, evidence: Evidence) -> list[str]:
+def _not_run(files: list[str], manifest: Manifest, evidence: VerificationResult) -> list[str]:
     """Those of the bundle's files that a device loads and that no check has loaded."""
     main = str(manifest.target.file)
     if find_target(manifest.target.name).rebuild:  # A simulator runs a new build, for each stage of a chain.
@@ -196,17 +196,17 @@ def _open_source(model: Any, bundle: Manifest | None, job: Job) -> _Side:
     options = Options.parse(recorded | {name: getattr(job.options, name) for name in job.options.given()})
     static = bundle is not None and target.static_shapes
     own_job = replace(job, target=target.name, options=options, static_shapes=static, precision=target.precisions[0])
-    own_job.ships_host_steps = bundle is not None
-    own_job.small_format = bundle is not None and any(step.name == "cut-head" for step in bundle.steps)
-    loaded = source.load(model, own_job)
+    own_job.ships_processing = bundle is not None
+    own_job.reduced_precision = bundle is not None and any(step.name == "cut-head" for step in bundle.steps)
+    imported = source.load(model, own_job)
     candidates = [
-        Candidate(name_of(model), each.runner, loaded.precision, each.part, each.interface)
-        for each in loaded.references
+        Candidate(name_of(model), each.runner, imported.precision, each.part, each.interface)
+        for each in imported.references
         if each.runner
     ]
-    candidates += as_written_candidates(loaded.model, name_of(model), job.scratch)
-    graph = loaded.model.clone if loaded.model.graphs.keys() == {MAIN} else None
-    return _Side(loaded.model.interface(), loaded.references, candidates, loaded.task, loaded, graph)
+    candidates += as_written_candidates(imported.model, name_of(model), job.scratch)
+    graph = imported.model.clone if imported.model.graphs.keys() == {MAIN} else None
+    return _Side(imported.model.interface(), imported.references, candidates, imported.task, imported, graph)
 
 
 def _renamed(candidate: Candidate, theirs: Interface, ours: Interface, job: Job) -> Candidate:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxport.core.interface import Dimension, shape_text
 from onnxport.core.job import Job
 from onnxport.core.model import MAIN, Model, shape_of
 from onnxport.core.running import WHOLE_MODEL
+from onnxport.program.ports import Dimension, shape_text
 from onnxport.verification.reference import Expected
 
 

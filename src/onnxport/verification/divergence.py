@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import RunError
-from onnxport.core.interface import Interface, Output, shape_text
 from onnxport.core.job import Job
 from onnxport.core.manifest import Divergence, LayerError, Limits
 from onnxport.core.model import Model
 from onnxport.core.running import Sample, Tensors
+from onnxport.errors import RunError
 from onnxport.passes.graph import is_op, values_by_name
 from onnxport.passes.observe import ending_at, scratch_runner
 from onnxport.passes.rankings import downstream
 from onnxport.processing import Array
+from onnxport.program.ports import Interface, Output, shape_text
 from onnxport.verification.errors import Scale, non_finite_mismatch
 
 _TENSORS_AT_ONCE = 400

@@ -9,15 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from onnxport.core.accuracy import Score
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import before_steps, fit_step, fitting
-from onnxport.core.interface import Interface
 from onnxport.core.options.graph import ResizeMode
 from onnxport.core.progress import log
 from onnxport.core.running import Runner, Sample, Tensors
 from onnxport.core.stages import answer_of
 from onnxport.core.text import counted
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array
+from onnxport.program.images import before_steps, fit_step, fitting
+from onnxport.program.ports import Interface
 from onnxport.verification.accuracy import Grades, GroundTruth
 from onnxport.verification.other_preparations import OWN, Preparation, Preparer
 

@@ -5,16 +5,16 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import overload
 
-from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.job import Job
 from onnxport.core.running import Reference, Run, Sample, Tensors
 from onnxport.core.stages import with_labels
 from onnxport.data.cache import TensorCache
 from onnxport.data.generated import ENOUGH
+from onnxport.errors import OnnxportError, RunError
 from onnxport.passes.precision.arithmetic import half_outputs
 from onnxport.processing import Array
 from onnxport.verification.accuracy import Grades, GroundTruth, remembering
-from onnxport.verification.judge import OutputJudge
+from onnxport.verification.comparator import Comparator
 from onnxport.verification.ranked.source import SourceRankings
 from onnxport.verification.tolerances import Tolerances
 
@@ -133,6 +133,6 @@ def _unstable(reference: Reference, outputs: list[Outputs], nudged: dict[int, Ou
     strict = Tolerances(tolerance=Tolerances(tolerance=job.options.tolerance).limits.relative_l2 / 10)
     unstable = set()
     for name in outputs[0].keys() - {reference.interface.answer_key} if nudged else ():
-        judge = OutputJudge(name, OneOutput(outputs, name), strict, reference.interface.measures.get(name))
+        judge = Comparator(name, OneOutput(outputs, name), strict, reference.interface.measures.get(name))
         unstable |= {index for index, others in nudged.items() if judge.compare(index, "", others[name])}
     return unstable

@@ -8,23 +8,23 @@ from functools import cache, cached_property
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import RunError
-from onnxport.core.interface import Input, Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.manifest import Limits
 from onnxport.core.model import Model
 from onnxport.core.running import Runner, Sample, Tensors
 from onnxport.core.stages import with_labels
+from onnxport.errors import RunError
 from onnxport.formats.onnx.tensors import swap_tensors
 from onnxport.passes.observe import scratch_runner, without_output_shapes
 from onnxport.passes.ties import Decision, open_decisions
 from onnxport.processing import Array
+from onnxport.program.ports import Input, Interface, Output
 
 _HALF = np.finfo(np.float16)
 
 
 @dataclass(frozen=True)
-class Leeway:
+class RoundingTolerance:
     """The source's other honest answers to one sample, each computed when it is first asked for."""
 
     at_ties: Callable[[], list[Tensors]]
@@ -39,10 +39,10 @@ class SourceRounding:
     def __init__(self, source: Model | None, limits: Limits, job: Job) -> None:
         self._source, self._limit, self._job = source, limits.relative_l2, job
 
-    def leeway(self, sample: Sample) -> Leeway | None:
+    def rounding_tolerance(self, sample: Sample) -> RoundingTolerance | None:
         if self._source is None:
             return None
-        return Leeway(cache(lambda: self._at_ties(sample)), cache(lambda: self._half_weights(sample)))
+        return RoundingTolerance(cache(lambda: self._at_ties(sample)), cache(lambda: self._half_weights(sample)))
 
     def _at_ties(self, sample: Sample) -> list[Tensors]:
         runner, decisions = self._with_decisions

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.interface import Input
 from onnxport.core.job import Job
 from onnxport.core.options import Options, is_quantized
 from onnxport.core.running import END_TO_END, WHOLE_MODEL, Reference
 from onnxport.core.stages import feed_for
-from onnxport.core.target import Built
+from onnxport.core.target import Artifacts
 from onnxport.data.generated import ENOUGH
 from onnxport.data.points import grid_step
 from onnxport.formats.npy import write_npy
 from onnxport.formats.stored_samples import INDEX, StoredIndex, StoredSet
 from onnxport.processing import Array
 from onnxport.processing.pillars import Pillarize
+from onnxport.program.ports import Input
 from onnxport.verification.ranked.rows import reaches
 from onnxport.verification.ranked.stored import write_pool
 from onnxport.verification.reference import Expected
@@ -30,25 +30,25 @@ _ADVICE = (
 )
 
 
-def save_samples(expected: Sequence[Expected], built: Built, folder: Path, job: Job) -> set[str]:
+def save_samples(expected: Sequence[Expected], artifacts: Artifacts, folder: Path, job: Job) -> set[str]:
     """Store samples in `folder`, numbered in place of their file names. Returns the names of the new files."""
     earlier = {path.name for path in folder.iterdir()}
-    sets = [stored for each in expected if (stored := _save(each, built, folder, job.options))]
+    sets = [stored for each in expected if (stored := _save(each, artifacts, folder, job.options))]
     for stored in sets:
         for number, name in enumerate(stored.samples):
             if job.private.numbered(name) != name:
                 stored.samples[number] = f"stored sample {number}"
     (folder / INDEX).write_text(StoredIndex(sets=sets).model_dump_json(indent=2) + "\n", encoding="utf-8")
-    built.advice.append(_ADVICE)
+    artifacts.advice.append(_ADVICE)
     return {path.name for path in folder.iterdir()} - earlier
 
 
-def _save(answers: Expected, built: Built, folder: Path, options: Options) -> StoredSet | None:
-    reference, ends = answers.reference, built.ends
+def _save(answers: Expected, artifacts: Artifacts, folder: Path, options: Options) -> StoredSet | None:
+    reference, ends = answers.reference, artifacts.ends
     # A device rarely computes in fp32, which alone is fair to extreme inputs.
     fair = [index for index, sample in enumerate(answers.samples) if not sample.extreme]
     # An accuracy budget is a share of all the samples, which a few of them need not meet.
-    keep_all = any(is_quantized(candidate.precision) for candidate in built.candidates)
+    keep_all = any(is_quantized(candidate.precision) for candidate in artifacts.candidates)
     stored, size, groups = None, 0, reference.rankings.groups if reference.rankings else []
     for number, index in enumerate(fair):
         if not keep_all and number >= (ENOUGH if size > _MOST_BYTES else _MOST_SAMPLES):
@@ -73,7 +73,7 @@ def _save(answers: Expected, built: Built, folder: Path, options: Options) -> St
                 half_outputs=dict(reference.half_outputs),
                 rankings=groups,
                 mixes_rows=reference.mixes_rows,
-                tie_limits=_tie_limits(reference, built, options) if groups else [],
+                tie_limits=_tie_limits(reference, artifacts, options) if groups else [],
             )
         else:
             stored.samples.append(sample.name)
@@ -90,9 +90,9 @@ def _save(answers: Expected, built: Built, folder: Path, options: Options) -> St
     return stored
 
 
-def _tie_limits(reference: Reference, built: Built, options: Options) -> list[float]:
+def _tie_limits(reference: Reference, artifacts: Artifacts, options: Options) -> list[float]:
     """How far a later check may let scores move. A device may run an fp32 file in fp16."""
-    precisions = {candidate.precision for candidate in built.candidates}
+    precisions = {candidate.precision for candidate in artifacts.candidates}
     if not any(map(is_quantized, precisions)):
         precisions.add("fp16")
     coarsest = min(reference.half_outputs.values(), default=None)

@@ -11,13 +11,13 @@ from PIL import Image
 import hub_models
 import onnxport
 from hub_models import TEXTS
-from onnxport.core.interface import Input, Interface, Output
 from onnxport.core.job import temporary_job
 from onnxport.core.options import Options
 from onnxport.core.stages import feed_for
 from onnxport.formats.hub import HubFolder
 from onnxport.processing import decoders, resample, speech, text
 from onnxport.processing.image import resize
+from onnxport.program.ports import Input, Interface, Output
 from onnxport.recipes import run_recipe
 from onnxport.sources.hub import pictures, timm_model
 from onnxport.sources.hub.kinds import kind_of

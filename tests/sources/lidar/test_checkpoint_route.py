@@ -11,10 +11,10 @@ import pytest
 import onnxport
 from examples.make_lidar import random_backbone, save_checkpoint
 from onnxport import OnnxportError
-from onnxport.core.errors import RunError
+from onnxport.errors import RunError
 from onnxport.formats.bundle import private_folder
 from onnxport.formats.libspconv import read_libspconv, read_tensor
-from onnxport.runtimes.sparse import Executor
+from onnxport.runners.sparse import Executor
 from onnxport.sources.lidar.architectures import ARCHITECTURES
 from support import environment, operators, relative_l2, run_onnx
 

@@ -11,7 +11,7 @@ from onnxport import OnnxportError
 from onnxport.formats.onnx import write_onnx
 from onnxport.formats.sparse import FEATURES, Network, Window, convolution
 from onnxport.passes.sparse.lowering import lower
-from onnxport.runtimes.sparse import Executor
+from onnxport.runners.sparse import Executor
 from support import operators, run_onnx
 
 torch = pytest.importorskip("torch")

@@ -7,7 +7,7 @@ import onnxport
 from onnxport.data.clouds import read_bin
 from onnxport.formats.libspconv import read_libspconv, read_tensor
 from onnxport.processing.points import Voxelize
-from onnxport.runtimes.sparse import Executor
+from onnxport.runners.sparse import Executor
 from onnxport.sources.sparse import PRESETS
 from support import relative_l2, run_onnx
 

@@ -174,7 +174,7 @@ class TestBuilderAndNumpyReference:
         nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
         modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
         assert {name for name in modules if name.startswith("onnx") and numpy_model.__name__ not in name} == {
-            *("onnxport.core.errors", "onnxport.core.running", "onnxport.formats.checkpoint", "onnxport.processing")
+            *("onnxport.errors", "onnxport.core.running", "onnxport.formats.checkpoint", "onnxport.processing")
         }
 
     @pytest.mark.parametrize(

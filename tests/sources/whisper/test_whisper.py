@@ -19,7 +19,7 @@ from onnxport.formats.onnx_metadata import edit_metadata, read_metadata
 from onnxport.sources import whisper as source
 from onnxport.sources.whisper import graphs, settings
 from onnxport.targets.sherpa.bundle import Details
-from onnxport.targets.sherpa.family import Heard
+from onnxport.targets.sherpa.family import Hypothesis
 from programs import python_results
 from support import ROOT, relative_l2, run_onnx, weights
 
@@ -198,7 +198,7 @@ def test_no_audio_is_dropped_when_sherpa_runs_out_of_time_or_tokens(saved, out):
     def decode(piece):
         """Ten tokens a second, with sherpa-onnx's limits. The text says how many samples they cover."""
         heard = min(np.count_nonzero(piece[: int(29.5 * RATE)]), len(piece) * 6 // 10)
-        return Heard(str(heard), heard * 10 // RATE)
+        return Hypothesis(str(heard), heard * 10 // RATE)
 
     assert sum(map(int, family.transcribe(audio, decode).split())) == len(audio)
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxport.runtimes.worker import plain_log
+from onnxport.runners.worker import plain_log
 from onnxport.targets.rknn.build_log import Layer, cause_of, compiler_errors, last_error, layers
 from support import FUZZ
 

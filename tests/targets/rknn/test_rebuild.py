@@ -9,11 +9,11 @@ import pytest
 
 import onnxport
 from onnxport import OnnxportError
-from onnxport.core.images import as_image
-from onnxport.core.interface import Input, Interface
 from onnxport.formats.bundle import read_manifest, write_manifest
 from onnxport.formats.files import record_files
 from onnxport.processing import Cast, ChannelOrder, L2Normalize, Layout, Normalize, Resize
+from onnxport.program.images import as_image
+from onnxport.program.ports import Input, Interface
 from onnxport.targets.rknn.details import QUANTIZERS
 from onnxport.targets.rknn.inputs import device_interface, normalization_config
 from support import EXAMPLE, ROOT, cli, relative_l2, save, weights

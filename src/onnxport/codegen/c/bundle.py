@@ -7,9 +7,9 @@ from onnxport.codegen.c.literals import member, scalar, string
 from onnxport.codegen.c.routines import Body
 from onnxport.codegen.flow import Flow, Routine
 from onnxport.codegen.program import NoCodeError, wrapped
-from onnxport.core.interface import Input, Port
 from onnxport.data.points import grid_step
 from onnxport.processing.base import AnswerStep
+from onnxport.program.ports import Input, Port
 
 _MAX_RANK = 8
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from onnxport.codegen.flow import Flow, Routine, RunStage, Stage
 from onnxport.codegen.program import Variables, wrapped
-from onnxport.core.interface import Input
 from onnxport.data.points import grid_step
 from onnxport.processing import Call, Cast
 from onnxport.processing.masks import INFER
 from onnxport.processing.text import TOKENIZER, TokenizerFile
+from onnxport.program.ports import Input
 
 _BODY = " " * 8
 

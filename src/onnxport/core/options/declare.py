@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, ValidationError
 
-from onnxport.core.errors import OnnxportError, nearest
+from onnxport.errors import OnnxportError, nearest
 
 
 @dataclass(frozen=True)

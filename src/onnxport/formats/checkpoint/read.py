@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint.tensor import StoredTensor
 from onnxport.formats.checkpoint.unpickle import Unpickler
 from onnxport.formats.files import head, require_content

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnx_ir import DataType
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint.tensor import Storage, StoredTensor
 
 _TYPES = {"F64": DataType.DOUBLE, "F32": DataType.FLOAT, "F16": DataType.FLOAT16, "BF16": DataType.BFLOAT16}

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.findings import Finding, grouped
 from onnxport.core.options.lidar import Order
+from onnxport.errors import OnnxportError, RunError
 from onnxport.formats import onnx_wire as wire
 from onnxport.formats.files import require_content
 from onnxport.formats.libspconv.contract import EXPORT_AGAIN, activation_count, attributes_read, breaches

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats import onnx_wire as wire
 from onnxport.formats.files import require_content
 from onnxport.formats.onnx.tensors import SMALL, FileTensor, graphs_of, in_memory, swap_tensors

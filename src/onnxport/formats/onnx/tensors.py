@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.traversal import all_graphs
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import copy_range
 from onnxport.processing import Array
 

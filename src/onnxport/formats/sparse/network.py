@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from onnxport.core.errors import RunError
 from onnxport.core.options.lidar import Order
+from onnxport.errors import RunError
 from onnxport.formats.sparse.geometry import Grid, Rulebook, Sites, Window
 from onnxport.processing import Array
 from onnxport.processing.points import MAX_GRID

@@ -3,16 +3,16 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model, dtype_of, shape_of
+from onnxport.errors import OnnxportError
 from onnxport.passes.graph import find_values, remove_dead, unused_name
 from onnxport.passes.l2_norm.find import Norm, find_norm, likely_tensors
 from onnxport.passes.l2_norm.fit import fit
 from onnxport.passes.l2_norm.tail import Trial, tails
 from onnxport.passes.observe import complete_types, observe
 from onnxport.passes.shapes import infer_shapes
-from onnxport.processing import Cast, HostStep, L2Normalize, Reshape
+from onnxport.processing import Cast, L2Normalize, PortStep, Reshape
 
 
 def _cut_l2_norm(model: Model, job: Job) -> str:
@@ -77,8 +77,8 @@ def _own_output(tensor: ir.Value, graph: ir.Graph) -> ir.Value:
     return copy
 
 
-def _host_steps(norm: Norm) -> list[HostStep]:
-    steps: list[HostStep] = [norm.step]
+def _host_steps(norm: Norm) -> list[PortStep]:
+    steps: list[PortStep] = [norm.step]
     if norm.tensor_shape != norm.output_shape:
         declared = shape_of(norm.output) or [None, *norm.output_shape[1:]]
         open_axes = [axis for axis, size in enumerate(declared) if not isinstance(size, int)]

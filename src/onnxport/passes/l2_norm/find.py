@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxport.core.errors import RunError
 from onnxport.core.job import Job
 from onnxport.core.model import Model
+from onnxport.errors import RunError
 from onnxport.passes.graph import data_inputs, is_op, node_text, varying_values
 from onnxport.passes.l2_norm.fit import fit
 from onnxport.passes.l2_norm.tail import Shapes, Tail, isolate, scalar_constants, tails, try_out

@@ -6,8 +6,8 @@ Most new versions of an operator only allow more, and such a node stays as it is
 import onnx
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.model import Model
+from onnxport.errors import OnnxportError, RunError
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import node_text
 from onnxport.passes.opset import operands, resize, softmax

@@ -25,18 +25,18 @@ def number(value: float, like: ir.Value) -> Array:
 
 def _hard_swish(node: ir.Node, editor: Editor) -> bool:
     x = operand(node)
-    return editor.become(node, "Mul", x, editor.add(node, "HardSigmoid", x, alpha=1 / 6, beta=0.5))
+    return editor.replace_op(node, "Mul", x, editor.add(node, "HardSigmoid", x, alpha=1 / 6, beta=0.5))
 
 
 def _swish(node: ir.Node, editor: Editor) -> bool:
     x, alpha = operand(node), attribute(node, "alpha", 1.0)
     scaled = x if alpha == 1 else editor.add(node, "Mul", x, number(alpha, x))
-    return editor.become(node, "Mul", x, editor.add(node, "Sigmoid", scaled))
+    return editor.replace_op(node, "Mul", x, editor.add(node, "Sigmoid", scaled))
 
 
 def _mish(node: ir.Node, editor: Editor) -> bool:
     x = operand(node)
-    return editor.become(node, "Mul", x, editor.add(node, "Tanh", editor.add(node, "Softplus", x)))
+    return editor.replace_op(node, "Mul", x, editor.add(node, "Tanh", editor.add(node, "Softplus", x)))
 
 
 def _gelu(node: ir.Node, editor: Editor) -> bool:
@@ -48,7 +48,7 @@ def _gelu(node: ir.Node, editor: Editor) -> bool:
     else:
         curve = editor.add(node, "Erf", editor.add(node, "Div", x, number(math.sqrt(2), x)))
     doubled = editor.add(node, "Mul", x, editor.add(node, "Add", curve, number(1, x)))
-    return editor.become(node, "Mul", doubled, number(0.5, x))
+    return editor.replace_op(node, "Mul", doubled, number(0.5, x))
 
 
 def _layer_norm(node: ir.Node, editor: Editor) -> bool:
@@ -73,17 +73,17 @@ def _layer_norm(node: ir.Node, editor: Editor) -> bool:
     unit = unit if wide == dtype else editor.add(node, "Cast", unit, to=dtype)
     node.resize_outputs(1)
     if (bias := input_of(node, 2)) is None:
-        return editor.become(node, "Mul", unit, node.inputs[1])
-    return editor.become(node, "Add", editor.add(node, "Mul", unit, node.inputs[1]), bias)
+        return editor.replace_op(node, "Mul", unit, node.inputs[1])
+    return editor.replace_op(node, "Add", editor.add(node, "Mul", unit, node.inputs[1]), bias)
 
 
 def _or_equal(node: ir.Node, editor: Editor) -> bool:
     strict = editor.add(node, node.op_type.removesuffix("OrEqual"), *node.inputs)
-    return editor.become(node, "Or", strict, editor.add(node, "Equal", *node.inputs))
+    return editor.replace_op(node, "Or", strict, editor.add(node, "Equal", *node.inputs))
 
 
 def _cast_like(node: ir.Node, editor: Editor) -> bool:
-    return editor.become(node, "Cast", node.inputs[0], to=_dtype(operand(node, 1)))
+    return editor.replace_op(node, "Cast", node.inputs[0], to=_dtype(operand(node, 1)))
 
 
 DECOMPOSITIONS: dict[str, Callable[[ir.Node, Editor], bool]] = {

@@ -32,4 +32,6 @@ def convert_with_onnx(node: ir.Node, editor: Editor, current: int) -> None:
         operands[each.outputs[0].name] = tensor or editor.add(
             node, each.op_type, *(value and operands[value.name] for value in each.inputs), **attributes_of(each)
         )
-    editor.become(node, last.op_type, *(value and operands[value.name] for value in last.inputs), **attributes_of(last))
+    editor.replace_op(
+        node, last.op_type, *(value and operands[value.name] for value in last.inputs), **attributes_of(last)
+    )

@@ -23,9 +23,9 @@ def _axes(node: ir.Node, editor: Editor, current: int) -> object:
     if not axes and attribute(node, "noop_with_empty_axes", 0):
         if node.op_type not in _SAME_ON_ONE_ELEMENT:
             raise InTheWay("it reduces over no axis")
-        return editor.become(node, "Identity", x)
+        return editor.replace_op(node, "Identity", x)
     inputs, attributes = editor.with_axes(node.op_type, x, axes) if axes else ([x], {})
-    return editor.become(node, node.op_type, *inputs, **attributes, **others)
+    return editor.replace_op(node, node.op_type, *inputs, **attributes, **others)
 
 
 def split_sizes(node: ir.Node) -> list[int] | None:
@@ -44,11 +44,11 @@ def _split(node: ir.Node, editor: Editor, current: int) -> object:
         return None
     if "split" not in node.attributes and given is None and (editor.opset >= 18 or current < 18):
         count = len(node.outputs) if editor.opset >= 18 else None
-        return editor.become(node, "Split", x, axis=axis, num_outputs=count)
+        return editor.replace_op(node, "Split", x, axis=axis, num_outputs=count)
     sizes = known(split_sizes(node), "sizes")
     if editor.opset >= 13:
-        return editor.become(node, "Split", x, np.array(sizes, np.int64), axis=axis)
-    return editor.become(node, "Split", x, axis=axis, split=sizes)
+        return editor.replace_op(node, "Split", x, np.array(sizes, np.int64), axis=axis)
+    return editor.replace_op(node, "Split", x, axis=axis, split=sizes)
 
 
 def _pad(node: ir.Node, editor: Editor, current: int) -> object:
@@ -59,7 +59,7 @@ def _pad(node: ir.Node, editor: Editor, current: int) -> object:
     if editor.opset >= 18 or input_of(node, 3) is None:
         return None
     amounts = np.array(known(pad_amounts(node, known_rank(operand(node))), "pads and axes"), np.int64)
-    return editor.become(node, "Pad", node.inputs[0], amounts, node.inputs[2], **attributes_of(node))
+    return editor.replace_op(node, "Pad", node.inputs[0], amounts, node.inputs[2], **attributes_of(node))
 
 
 def _old_pad(node: ir.Node, editor: Editor, current: int) -> object:
@@ -70,7 +70,7 @@ def _old_pad(node: ir.Node, editor: Editor, current: int) -> object:
     amounts, fill = np.array(attribute(node, "pads") or attribute(node, "paddings"), np.int64), None
     if mode == "constant" and value:
         fill = np.array(value, (x.dtype or ir.DataType.FLOAT).numpy())
-    return editor.become(node, "Pad", x, amounts, fill, mode=mode)
+    return editor.replace_op(node, "Pad", x, amounts, fill, mode=mode)
 
 
 def _reshape(node: ir.Node, editor: Editor, current: int) -> object:
@@ -80,21 +80,21 @@ def _reshape(node: ir.Node, editor: Editor, current: int) -> object:
     # old Reshape refuses rather than gets wrong.
     if 0 in (integers(node, "shape", 1) or []):
         raise InTheWay("it makes an axis of length zero")
-    return editor.become(node, "Reshape", *node.inputs)
+    return editor.replace_op(node, "Reshape", *node.inputs)
 
 
 def _shape(node: ir.Node, editor: Editor, current: int) -> object:
     if editor.opset >= 15 or (attribute(node, "start", 0), attribute(node, "end")) == (0, None):
         return None
     bounds = (np.array([each], np.int64) for each in (attribute(node, "start", 0), attribute(node, "end", 2**63 - 1)))
-    return editor.become(node, "Slice", editor.add(node, "Shape", node.inputs[0]), *bounds)
+    return editor.replace_op(node, "Slice", editor.add(node, "Shape", node.inputs[0]), *bounds)
 
 
 def _batch_norm(node: ir.Node, editor: Editor, current: int) -> object:
     if not is_inference_norm(node) and (crosses(14, current, editor.opset) or current < 9):
         raise InTheWay("it is in training mode, or has statistics for each position")
     without = ["spatial"] if editor.opset >= 14 else ["spatial", "training_mode"]
-    return editor.become(node, node.op_type, *node.inputs, **attributes_of(node, without=without))
+    return editor.replace_op(node, node.op_type, *node.inputs, **attributes_of(node, without=without))
 
 
 def _dropout(node: ir.Node, editor: Editor, current: int) -> object:
@@ -103,7 +103,7 @@ def _dropout(node: ir.Node, editor: Editor, current: int) -> object:
     if not is_inference_dropout(node) or any(map(is_used, node.outputs[1:])):
         raise InTheWay("it is in training mode, or its mask is used")
     node.resize_outputs(1)
-    return editor.become(node, "Identity", node.inputs[0])
+    return editor.replace_op(node, "Identity", node.inputs[0])
 
 
 def _scatter(node: ir.Node, editor: Editor, current: int) -> None:
@@ -122,7 +122,7 @@ def _quantize(node: ir.Node, editor: Editor, current: int) -> object:
         return None
     if known_rank(operand(node, 1)) and size_along(node.inputs[1], 0) != 1:
         raise InTheWay("it has a scale for each channel")
-    return editor.become(node, node.op_type, *node.inputs, **attributes_of(node, without=["axis"]))
+    return editor.replace_op(node, node.op_type, *node.inputs, **attributes_of(node, without=["axis"]))
 
 
 ADAPTERS: dict[str, Adapter] = {

@@ -31,7 +31,7 @@ def _resize(node: ir.Node, editor: Editor, current: int) -> object:
         roi, scales, sizes = None, _for_all_axes(node, 2) if scales else None, _for_all_axes(node, 3) if sizes else None
     if editor.opset < 13:  # These two inputs were not optional.
         roi, scales = (np.zeros(0, np.float32) if each is None else each for each in (roi, scales))
-    return editor.become(node, "Resize", node.inputs[0], roi, scales, sizes, **attributes)
+    return editor.replace_op(node, "Resize", node.inputs[0], roi, scales, sizes, **attributes)
 
 
 def _old_rounding(node: ir.Node) -> str:

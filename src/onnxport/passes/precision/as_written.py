@@ -20,7 +20,7 @@ from onnxport.passes.graph import is_op
 from onnxport.passes.precision.formats import HALF, computes_in_half
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.tidy import inline_functions
-from onnxport.runtimes.ort import onnxruntime, ort_runner
+from onnxport.runners.ort import onnxruntime, ort_runner
 
 NOTE = "Each fp16 tensor was rounded to fp16, as on a GPU or an NPU. On a CPU, onnxruntime keeps most of them in fp32."
 

@@ -57,8 +57,8 @@ def _unfuse(node: ir.Node, plain: str, editor: Editor) -> bool:
     attributes = attributes_of(node, without=["channels_last", "opset"])
     node.domain, node.version = "", None
     if not any(result):  # QGemm may give floats.
-        return editor.become(node, plain, *floats, **attributes)
-    return editor.become(node, "QuantizeLinear", editor.add(node, plain, *floats, **attributes), *result)
+        return editor.replace_op(node, plain, *floats, **attributes)
+    return editor.replace_op(node, "QuantizeLinear", editor.add(node, plain, *floats, **attributes), *result)
 
 
 def _dequantized(node: ir.Node, editor: Editor, *operands: ir.Value | None, axis: int) -> ir.Value:
@@ -117,8 +117,8 @@ def _in_floats(node: ir.Node, editor: Editor) -> bool:
     limits = np.iinfo(zero.dtype)
     low, high = (np.array((end - zero.item()) * scale.item(), scale.dtype) for end in (limits.min, limits.max))
     if editor.opset >= _BOUNDS_ARE_INPUTS_FROM:
-        return editor.become(node, "Clip", source.inputs[0], low, high)
-    return editor.become(node, "Clip", source.inputs[0], min=low.item(), max=high.item())
+        return editor.replace_op(node, "Clip", source.inputs[0], low, high)
+    return editor.replace_op(node, "Clip", source.inputs[0], min=low.item(), max=high.item())
 
 
 def _without_rounding(node: ir.Node, editor: Editor) -> bool:
@@ -128,7 +128,7 @@ def _without_rounding(node: ir.Node, editor: Editor) -> bool:
     if not all(is_op(product, "ConvInteger", "MatMulInteger") for product in products):
         return False
     for product in products:
-        editor.become(
+        editor.replace_op(
             product, product.op_type.removesuffix("Integer"), *_factors(product, editor), **attributes_of(product)
         )
         product.outputs[0].type = ir.TensorType(ir.DataType.FLOAT)

@@ -29,7 +29,7 @@ def quantize_products(model: ir.Model, *, weights_only: bool = False) -> int:
             restored = editor.add(
                 node, "DequantizeLinear", quantized, scales, np.full(len(scales), _ZERO, np.uint8), axis=1
             )
-            editor.become(node, node.op_type, x, restored, bias)
+            editor.replace_op(node, node.op_type, x, restored, bias)
         else:
             if x not in inputs:
                 inputs[x] = _quantized_at_run_time(x, node, editor)
@@ -38,9 +38,9 @@ def quantize_products(model: ir.Model, *, weights_only: bool = False) -> int:
             product = editor.add(node, "MatMulInteger", values, quantized, zero, np.array(_ZERO, np.uint8))
             factors = (editor.add(node, "Cast", product, to=ir.DataType.FLOAT), editor.add(node, "Mul", scale, scales))
             if bias is None:
-                editor.become(node, "Mul", *factors)
+                editor.replace_op(node, "Mul", *factors)
             else:
-                editor.become(node, "Add", editor.add(node, "Mul", *factors), bias)
+                editor.replace_op(node, "Add", editor.add(node, "Mul", *factors), bias)
         count += 1
     return count
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.interface import Input
 from onnxport.core.job import Job
 from onnxport.core.running import Run, Sample, Tensors
 from onnxport.core.stages import feed_for
@@ -13,6 +12,7 @@ from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
 from onnxport.passes.observe import scratch_runner, without_output_shapes
 from onnxport.passes.shapes import infer_shapes
+from onnxport.program.ports import Input
 
 Ranges = dict[str, float]
 """The largest magnitude of each float32 tensor, by name."""

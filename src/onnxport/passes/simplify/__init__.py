@@ -7,9 +7,9 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError, did_you_mean
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
+from onnxport.errors import OnnxportError, did_you_mean
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import remove_dead
 from onnxport.passes.shapes import INFERRED, infer_shapes

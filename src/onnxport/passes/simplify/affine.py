@@ -66,7 +66,7 @@ def absorb(layer: Layer, last: ir.Node, scale: Array | None, shift: Array | None
     inputs = (node.inputs[0], weight, bias.astype(dtype) if has_bias else None, *node.inputs[3:])
     last.name = node.name
     last.resize_outputs(1)
-    return editor.become(last, node.op_type, *inputs, **attributes_of(node, without=["beta"]))
+    return editor.replace_op(last, node.op_type, *inputs, **attributes_of(node, without=["beta"]))
 
 
 def _scaled(layer: Layer, scale: Array) -> Operand:

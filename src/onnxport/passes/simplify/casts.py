@@ -25,7 +25,7 @@ def _merge(node: ir.Node, editor: Editor) -> bool:
     source = operand(earlier)
     if source.dtype is None or attribute(earlier, "to") not in _HOLDS_EVERY_VALUE.get(source.dtype, ()):
         return False
-    return editor.become(node, "Cast", source, **attributes_of(node))
+    return editor.replace_op(node, "Cast", source, **attributes_of(node))
 
 
 MERGE_CASTS = Rule("merge-casts", ("Cast",), _merge, "merged {}")

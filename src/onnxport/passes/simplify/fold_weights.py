@@ -62,7 +62,7 @@ def _fold(node: ir.Node, editor: Editor) -> bool:
 
     folded = ir.LazyTensor(compute, dtype, ir.Shape(shape))
     folded.meta["folds"] = depth
-    return editor.become(node, "Identity", folded)
+    return editor.replace_op(node, "Identity", folded)
 
 
 def _is_freed(weight: ir.Value) -> bool:

@@ -17,7 +17,7 @@ def _fuse(node: ir.Node, editor: Editor) -> bool:
         sizes = zip(addend.shape[::-1], (right.shape[1], left.shape[0]), strict=False)
         if len(addend.shape) <= 2 and all(size == 1 or same_size(size, full) for size, full in sizes):
             node.name = product.name
-            return editor.become(node, "Gemm", left, right, addend)
+            return editor.replace_op(node, "Gemm", left, right, addend)
     return False
 
 

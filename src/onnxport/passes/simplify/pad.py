@@ -38,7 +38,7 @@ def _fuse(conv: ir.Node, editor: Editor) -> bool:
     own = attribute(conv, "pads") if automatic == "NOTSET" else None
     total = [a + b for a, b in zip(spatial, own or [0] * len(spatial), strict=True)]
     others = attributes_of(conv, without=["pads", "auto_pad"])
-    return editor.become(conv, "Conv", pad.inputs[0], *conv.inputs[1:], pads=total, **others)
+    return editor.replace_op(conv, "Conv", pad.inputs[0], *conv.inputs[1:], pads=total, **others)
 
 
 FUSE_PAD = Rule("fuse-pad", ("Conv",), _fuse, "folded {} Pad into Conv")

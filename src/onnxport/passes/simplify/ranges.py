@@ -11,7 +11,7 @@ def _make_scalar(node: ir.Node, editor: Editor) -> bool:
     if all(array is None for array in arrays):
         return False
     bounds = (value if array is None else array.reshape(()) for value, array in zip(node.inputs, arrays, strict=True))
-    return editor.become(node, "Range", *bounds)
+    return editor.replace_op(node, "Range", *bounds)
 
 
 SCALAR_RANGES = Rule("scalar-ranges", ("Range",), _make_scalar, "gave {} scalar bounds")

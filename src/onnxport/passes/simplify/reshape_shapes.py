@@ -68,7 +68,7 @@ def _fix(node: ir.Node, editor: Editor) -> bool:
     shape = absolute_shape(node.outputs[0])
     if shape is None or -1 in shape:
         shape = _from_pieces(node) or shape
-    return shape is not None and editor.become(node, "Reshape", node.inputs[0], np.array(shape, np.int64))
+    return shape is not None and editor.replace_op(node, "Reshape", node.inputs[0], np.array(shape, np.int64))
 
 
 CONSTANT_RESHAPES = Rule("constant-reshapes", ("Reshape",), _fix, "gave {} a constant shape")

@@ -23,9 +23,9 @@ def _merge(node: ir.Node, editor: Editor) -> bool:
     if node.op_type == "Reshape":
         shape = integers(node, "shape", 1)
         if attribute(node, "allowzero", 0) or (shape is not None and 0 not in shape):  # 0 copies an input size.
-            return editor.become(node, "Reshape", earlier.inputs[0], node.inputs[1], **attributes_of(node))
+            return editor.replace_op(node, "Reshape", earlier.inputs[0], node.inputs[1], **attributes_of(node))
     shape = absolute_shape(node.outputs[0])
-    return shape is not None and editor.become(node, "Reshape", earlier.inputs[0], np.array(shape, np.int64))
+    return shape is not None and editor.replace_op(node, "Reshape", earlier.inputs[0], np.array(shape, np.int64))
 
 
 MERGE_RESHAPES = Rule("merge-reshapes", RESHAPERS, _merge, "merged {}")

@@ -51,7 +51,7 @@ def _merge(node: ir.Node, editor: Editor) -> bool:
         if (both := _composed(first[axis], second[axis], size_along(earlier.inputs[0], axis))) is None:
             return False
         merged[axis] = both
-    return editor.become(node, "Slice", earlier.inputs[0], *slice_operands(merged))
+    return editor.replace_op(node, "Slice", earlier.inputs[0], *slice_operands(merged))
 
 
 MERGE_SLICES = Rule("merge-slices", ("Slice",), _merge, "merged {}")

@@ -22,7 +22,7 @@ def _merge(node: ir.Node, editor: Editor) -> bool:
     first, second = permutation(earlier), permutation(node)
     if earlier is None or not first or not second:
         return False
-    return editor.become(node, "Transpose", earlier.inputs[0], perm=[first[axis] for axis in second])
+    return editor.replace_op(node, "Transpose", earlier.inputs[0], perm=[first[axis] for axis in second])
 
 
 def _into_gemm(node: ir.Node, editor: Editor) -> bool:
@@ -30,7 +30,7 @@ def _into_gemm(node: ir.Node, editor: Editor) -> bool:
     for index, flag in enumerate(("transA", "transB")):
         if (earlier := operand(node, index).producer()) and permutation(earlier) == [1, 0]:
             inputs[index], flags[flag] = earlier.inputs[0], int(not attribute(node, flag, 0))
-    return bool(flags) and editor.become(node, "Gemm", *inputs, **{**attributes_of(node), **flags})
+    return bool(flags) and editor.replace_op(node, "Gemm", *inputs, **{**attributes_of(node), **flags})
 
 
 MERGE_TRANSPOSES = Rule("merge-transposes", ("Transpose", "Gemm"), _merge, "merged {}")

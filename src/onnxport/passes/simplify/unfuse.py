@@ -43,6 +43,6 @@ def _unfuse(node: ir.Node, editor: Editor) -> bool:
     node.domain, node.version = "", None
     if activation == "Clip" and editor.opset >= _BOUNDS_ARE_INPUTS_FROM:
         dtype = next((value.dtype for value in node.inputs if value and value.dtype), ir.DataType.FLOAT)
-        return editor.become(node, "Clip", result, *(np.array(value, dtype.numpy()) for value in values))
+        return editor.replace_op(node, "Clip", result, *(np.array(value, dtype.numpy()) for value in values))
     parameters: dict[str, Any] = dict(zip(names, values, strict=True))
-    return editor.become(node, activation, result, **parameters)
+    return editor.replace_op(node, activation, result, **parameters)

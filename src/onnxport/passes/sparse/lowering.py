@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import RunError
+from onnxport.errors import RunError
 from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Layer, Network, Rows, Rulebook, Sites, coords_of
 from onnxport.formats.sparse.graph import port_shape
 from onnxport.passes.graph import remove_dead

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.sparse import CONVOLUTION, Layer, Network
 
 _REVERSE = [0, 1, 4, 3, 2]

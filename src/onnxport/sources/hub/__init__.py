@@ -4,10 +4,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing
-from onnxport.core.source import Loaded, Source
+from onnxport.core.source import ImportedModel, Source
+from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder, hub_folder
 from onnxport.sources.hub.kinds import KINDS, architecture, kind_of
 
@@ -31,7 +31,7 @@ def _missing() -> list[Missing]:
     return [Missing(", ".join(lacking), install_extra("hub"))] if lacking else []
 
 
-def _load(path: Path, job: Job) -> Loaded:
+def _load(path: Path, job: Job) -> ImportedModel:
     folder = HubFolder(path)
     kind = kind_of(folder)
     if lacking := [name for name in ("torch", *kind.libraries) if not find_spec(name)]:

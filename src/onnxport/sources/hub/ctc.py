@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input
 from onnxport.core.job import Job
 from onnxport.core.running import Sample, Tensors
 from onnxport.data.audio import AudioReader, pieces_of
 from onnxport.data.generated import ENOUGH
 from onnxport.data.pauses import LONGEST_SECONDS
+from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
-from onnxport.processing import Array, HostStep, Reshape
+from onnxport.processing import Array, PortStep, Reshape
 from onnxport.processing.speech import DecodeCtc, Standardize
+from onnxport.program.ports import Input
 from onnxport.sources.hub.libraries import LOCAL_ONLY, open_model, require_file
 from onnxport.sources.hub.network import Decoding, Network, TorchTensors, logits
 
@@ -37,7 +37,7 @@ def recognizer(folder: HubFolder, job: Job) -> Network:
     tokenizer = AutoTokenizer.from_pretrained(folder.path, **LOCAL_ONLY)
     model, _ = open_model(folder, "AutoModelForCTC", optional="masked_spec_embed")  # Only training reads it.
     rate, count = extractor.sampling_rate, model.config.vocab_size
-    steps: list[HostStep] = [Standardize(epsilon=_EPSILON)] if extractor.do_normalize else []
+    steps: list[PortStep] = [Standardize(epsilon=_EPSILON)] if extractor.do_normalize else []
 
     def port(port: Input, name: str) -> Input:
         preprocess = [*steps, Reshape(shape=[1, -1])]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.running import Tensors
+from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
 from onnxport.processing import Array
 from onnxport.processing.boxes import NonMaxSuppression

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import DataKind
+from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
+from onnxport.program.ports import DataKind
 
 _BY_HAND = (
     "To export it yourself, load it in a function that returns (module, example_inputs), and name file.py:function."

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.text import some_of
+from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
 from onnxport.sources.hub.kinds import needs_own_code
 from onnxport.sources.pytorch.export import quiet

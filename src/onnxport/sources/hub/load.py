@@ -7,12 +7,12 @@ from importlib.metadata import version
 
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.progress import log
 from onnxport.core.running import Reference, Sample
-from onnxport.core.source import Loaded
+from onnxport.core.source import ImportedModel
+from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
 from onnxport.processing.boxes import NonMaxSuppression
 from onnxport.sources.dense import cut_points, load_traced
@@ -27,7 +27,7 @@ from onnxport.tasks import find_task
 from onnxport.tasks.choice import named_task
 
 
-def load(folder: HubFolder, kind: Kind, job: Job) -> Loaded:
+def load(folder: HubFolder, kind: Kind, job: Job) -> ImportedModel:
     _check_options(folder, kind, job)
     versions = {name.replace("_", "-"): version(name) for name in kind.libraries}
     library = "{} {}".format(*next(iter(versions.items())))
@@ -38,7 +38,7 @@ def load(folder: HubFolder, kind: Kind, job: Job) -> Loaded:
     _describe_answer(model, network, kind, job)
     whole, in_torch = model.interface(), torch_runner(call, call.input_names, call.output_names)
     traced = {name: example.shape for name, example in zip(call.input_names, call.examples(), strict=True)}
-    loaded = load_traced(model, in_torch, folder.files(), job, traced if kind.takes == "image" else {}, kind.task)
+    imported = load_traced(model, in_torch, folder.files(), job, traced if kind.takes == "image" else {}, kind.task)
     runner = library_runner(network, whole, in_torch, library)
 
     def by_library(reference: Reference) -> Reference:
@@ -54,15 +54,17 @@ def load(folder: HubFolder, kind: Kind, job: Job) -> Loaded:
         return replace(reference, samples=cache(samples), runner=runner, fixed_outputs=reference.fixed_outputs | silent)
 
     if is_cut:  # The library is then the reference for the whole graph, and the cut graph that for the files.
-        loaded.own_checks = [(by_library(reference), candidate) for reference, candidate in loaded.own_checks]
+        imported.own_checks = [(by_library(reference), candidate) for reference, candidate in imported.own_checks]
     else:
-        loaded.references = [by_library(each) for each in loaded.references]
+        imported.references = [by_library(each) for each in imported.references]
     if job.options.verify:
-        checks = [preparation_check(network, whole.inputs, loaded.references[0].samples, library)]
+        checks = [preparation_check(network, whole.inputs, imported.references[0].samples, library)]
         if network.decoding and not is_cut:
             checks.append(decoding_check(network.decoding, whole, library))
-        loaded.own_checks[:0] = checks
-    return replace(loaded, details=folder.details, versions=VERSIONS | versions, host_files=network.host_files)
+        imported.own_checks[:0] = checks
+    return replace(
+        imported, details=folder.details, versions=VERSIONS | versions, processing_files=network.processing_files
+    )
 
 
 def open_network(folder: HubFolder, kind: Kind, job: Job) -> Network:

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input
 from onnxport.core.job import Job
 from onnxport.core.running import Sample, Tensors
+from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
-from onnxport.processing import Array, HostAnswerStep, HostStep
+from onnxport.processing import Array, DecodingStep, PortStep
+from onnxport.program.ports import Input
 
 TorchTensors = Mapping[str, Any]
 
@@ -25,8 +25,8 @@ class Decoding:
     """The library's own, from the outputs and the sample."""
     cases: Callable[[], list[tuple[Tensors, Array]]]
     """Outputs and samples on which to compare the two. Real ones seldom have every case."""
-    answer_steps: list[HostAnswerStep] = field(default_factory=list)
-    output_steps: list[HostStep] = field(default_factory=list)
+    answer_steps: list[DecodingStep] = field(default_factory=list)
+    output_steps: list[PortStep] = field(default_factory=list)
     """In their place, where the only output itself becomes the answer."""
 
 
@@ -50,7 +50,7 @@ class Network:
     output_axes: dict[int, str] = field(default_factory=dict)
     classes: list[str] | None = None
     decoding: Decoding | None = None
-    host_files: list[Path] = field(default_factory=list)
+    processing_files: list[Path] = field(default_factory=list)
 
 
 class TaskOutputs(torch.nn.Module):  # type: ignore[misc]

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import as_image
-from onnxport.core.interface import Input
 from onnxport.core.job import Job
 from onnxport.core.running import Sample
 from onnxport.data.generated import generate_picture
+from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
 from onnxport.processing import Array, Resize
 from onnxport.processing.resample import Filter, ResampleAndCrop, ResampleWithin
+from onnxport.program.images import as_image
+from onnxport.program.ports import Input
 from onnxport.sources.hub.libraries import LOCAL_ONLY, open_model, require_file
 from onnxport.sources.hub.network import Network, TorchTensors, class_names, given_shape, logits
 

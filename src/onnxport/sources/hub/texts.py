@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input
 from onnxport.core.job import Job
 from onnxport.data.text import TextReader
+from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
 from onnxport.processing import Array
 from onnxport.processing.text import TOKENIZER, Tokenize, TokenPart
+from onnxport.program.ports import Input
 from onnxport.sources.hub.kinds import sentence_modules
 from onnxport.sources.hub.libraries import LOCAL_ONLY, PLAIN_MODEL, open_model, require_file
 from onnxport.sources.hub.network import Network, TorchTensors, class_names, given_shape, logits
@@ -130,7 +130,7 @@ def _network(
         prepare,
         lambda ports: TextReader(ports, job).generated(),
         open_axes={} if shape else {0: "batch", 1: "tokens"},
-        host_files=[job.scratch / TOKENIZER],
+        processing_files=[job.scratch / TOKENIZER],
     )
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
+from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
 from onnxport.processing import Array
 from onnxport.processing.resample import ResampleAndCrop

@@ -7,14 +7,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
-from onnxport.core.source import Loaded, Source
+from onnxport.core.source import ImportedModel, Source
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import looks_like_checkpoint
 from onnxport.formats.libspconv import looks_like_libspconv
 from onnxport.formats.sparse import Dense, Network
 from onnxport.processing.points import Voxelize
-from onnxport.runtimes.sparse import Executor, sparse_runner
+from onnxport.runners.sparse import Executor, sparse_runner
 from onnxport.sources.lidar.architectures import EPSILON
 from onnxport.sources.lidar.checkpoint import Backbone, backbones_in, read_backbone
 from onnxport.sources.lidar.configs import TrainingConfig, config_option, find_config
@@ -45,7 +45,7 @@ def _recognises(given: Any) -> bool:
         return False
 
 
-def _load(path: Path, job: Job) -> Loaded:
+def _load(path: Path, job: Job) -> ImportedModel:
     is_file = looks_like_libspconv(path)
     if not is_file and named_task(job.options) == "detection":
         return load_detector(path, job)
@@ -54,7 +54,7 @@ def _load(path: Path, job: Job) -> Loaded:
     return load_file(path, job) if is_file else _load_backbone(path, job)
 
 
-def _load_backbone(path: Path, job: Job) -> Loaded:
+def _load_backbone(path: Path, job: Job) -> ImportedModel:
     backbone, config = read_backbone(path), _usable_config(path, job)
     architecture, assumed = backbone.architecture, []
     note_other_copies(backbones_in(tensors_in(path)), job)
@@ -76,8 +76,8 @@ def _load_backbone(path: Path, job: Job) -> Loaded:
         shape.shape[1], job, next_step * whole
     )
     files, metadata = [path, *(config.files if config else ())], {"backbone": architecture.name}
-    loaded = load_sparse(network, step, sparse_runner(Executor(network)), job, files, metadata)
-    return replace(loaded, details=_details(backbone, assumed))
+    imported = load_sparse(network, step, sparse_runner(Executor(network)), job, files, metadata)
+    return replace(imported, details=_details(backbone, assumed))
 
 
 def _usable_config(path: Path, job: Job) -> TrainingConfig | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from onnxport.core.errors import OnnxportError, RunError
+from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.checkpoint import StoredTensor
 from onnxport.formats.sparse import FEATURES, Grid, Network, convolution
 from onnxport.formats.sparse.layouts import LAYOUTS, shape_under

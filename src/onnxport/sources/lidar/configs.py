@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import read_checkpoint
 from onnxport.formats.files import read_text, require_content
 from onnxport.formats.python_config import read_literal_config

@@ -8,23 +8,23 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input, Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.model import MAIN, Model
 from onnxport.core.running import Reference, Runner, Tensors, chain
-from onnxport.core.source import Loaded, TaskChoice
+from onnxport.core.source import ImportedModel, TaskChoice
 from onnxport.core.stages import joined
 from onnxport.core.text import some_of
 from onnxport.data.points import PointsReader
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import StoredTensor
 from onnxport.formats.sparse import Dense
 from onnxport.passes.sparse import COORDINATE_ORDER, FUSE
-from onnxport.processing import HostAnswerStep, HostStep, Layout
+from onnxport.processing import DecodingStep, Layout, PortStep
 from onnxport.processing.lidar_decoders import DecodeAnchors
 from onnxport.processing.pillars import PadPillars, ScatterPillars
 from onnxport.processing.points import GridStep
-from onnxport.runtimes.sparse import Executor, sparse_runner
+from onnxport.program.ports import Input, Interface, Output
+from onnxport.runners.sparse import Executor, sparse_runner
 from onnxport.sources.lidar.checkpoint import backbones_in, read_backbone
 from onnxport.sources.lidar.configs import TrainingConfig, find_config
 from onnxport.sources.lidar.graphs import fixed_pillar_graph, map_graph, open_pillar_graph
@@ -58,14 +58,14 @@ class _Encoder:
     reference: tuple[Runner, Interface]
     grid: GridStep
     map_shape: tuple[int, ...]
-    to_the_map: list[HostStep]
+    to_the_map: list[PortStep]
 
 
 def pillar_encoders_in(tensors: dict[str, StoredTensor]) -> list[str]:
     return [prefix for name in _FIRST_OF_PILLARS for prefix in prefixes_of(name, tensors)]
 
 
-def load_detector(path: Path, job: Job) -> Loaded:
+def load_detector(path: Path, job: Job) -> ImportedModel:
     config, detectors = _config_for(path, job)
     settings, tensors = config.settings, tensors_in(path)
     has_pillars, backbones = detectors.uses_pillars(settings), backbones_in(tensors)
@@ -87,7 +87,7 @@ def load_detector(path: Path, job: Job) -> Loaded:
             f"{config.framework.name} itself does not read these settings, nor does onnxport: {', '.join(unknown)}."
         )
     if assumed := list(settings.assumed()):
-        job.doubt_host_steps(
+        job.doubt_processing(
             f"These are missing from {settings.origin}, so {config.framework.name}'s defaults are assumed: "
             f"{'; '.join(assumed)}. Write the values of training into a copy of the config, and give it with --config."
         )
@@ -104,7 +104,7 @@ def load_detector(path: Path, job: Job) -> Loaded:
     ends = joined([interface for _, interface in stages])
     reference = Reference(cache(PointsReader(ends.inputs, job).samples), chain(stages), interface=ends)
     kind = "anchors" if isinstance(head.decode, DecodeAnchors) else "centres"
-    return Loaded(
+    return ImportedModel(
         model,
         TaskChoice("detection"),
         [reference],
@@ -163,12 +163,12 @@ def _pillars(config: TrainingConfig, detectors: Detectors, weights: Weights, job
         return network({PILLAR_FEATURES: np.moveaxis(values[PILLAR_FEATURES], -1, 0)[None]})
 
     height, width = grid.grid[1:]
-    to_the_map: list[HostStep] = [ScatterPillars(height=height, width=width), Layout(layout="NCHW")]
+    to_the_map: list[PortStep] = [ScatterPillars(height=height, width=width), Layout(layout="NCHW")]
     shape = (network.shapes[ENCODED_PILLARS][0], height, width)
     return _Encoder("pillars", model, (Runner(_NUMPY, lambda: nullcontext(encode)), reference), step, shape, to_the_map)
 
 
-def _answer_steps(head: Head, job: Job) -> list[HostAnswerStep]:
+def _answer_steps(head: Head, job: Job) -> list[DecodingStep]:
     decode, nms, options = head.decode, head.nms, job.options
     if options.score_threshold is not None:
         decode = decode.model_copy(update={"score_threshold": options.score_threshold})

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
+from onnxport.errors import OnnxportError
 from onnxport.formats.sparse import Grid, Network
 from onnxport.processing.points import GridStep, Voxelize
 from onnxport.sources.lidar.checkpoint import Backbone
@@ -44,12 +44,12 @@ def stated_grid(config: TrainingConfig, job: Job, channels: int | None, *, backb
         if backbone_alone or options.preset:
             job.warn(assumed)
         else:
-            job.doubt_host_steps(f"{assumed} Give {options.flag(key)} the value that the detector was tested with.")
+            job.doubt_processing(f"{assumed} Give {options.flag(key)} the value that the detector was tested with.")
     for ambiguity in config.ambiguities:
         if backbone_alone and gives_grid(options):
             job.warn(ambiguity)
         else:
-            job.doubt_host_steps(ambiguity)
+            job.doubt_processing(ambiguity)
 
     columns = stated.pop("columns", None) or list(range(channels or 4))
     if channels and channels != len(columns) and backbone_alone and not config.files:

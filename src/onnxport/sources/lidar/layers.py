@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Tensors
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 from onnxport.sources.lidar.weights import NORM, Weights
 

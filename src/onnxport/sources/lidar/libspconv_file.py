@@ -10,10 +10,10 @@ from pydantic import BaseModel
 from onnxport.core.findings import grouped
 from onnxport.core.job import Job
 from onnxport.core.options import Precision
-from onnxport.core.source import Loaded
+from onnxport.core.source import ImportedModel
 from onnxport.formats.libspconv import LibspconvFile, read_libspconv
 from onnxport.formats.sparse import CONVOLUTION, Dense
-from onnxport.runtimes.sparse import Executor, sparse_runner
+from onnxport.runners.sparse import Executor, sparse_runner
 from onnxport.sources.sparse import choose_voxels, describe_network, fitted, load_sparse, network_grid
 
 
@@ -22,7 +22,7 @@ class _Details(BaseModel):
     precision: Precision = "fp16"
 
 
-def load_file(path: Path, job: Job) -> Loaded:
+def load_file(path: Path, job: Job) -> ImportedModel:
     file = read_libspconv(path)
     grid = file.stated_grid
     channels = (file.interpret(grid)[0] or file.network(grid)).channels
@@ -36,8 +36,8 @@ def load_file(path: Path, job: Job) -> Loaded:
         network = network.with_layers(network.layers, {name: "bev"})  # NVIDIA's exporters number their tensors.
     # A target that computes in fp32 is held to the file's weights without rounding in between.
     reference = sparse_runner(Executor(network, half=job.precision == "fp16", warn=job.warn))
-    loaded = load_sparse(network, step, reference, job, [path], file.metadata)
-    return replace(loaded, details=_Details(backbone=file.metadata.get("backbone")), precision="fp16")
+    imported = load_sparse(network, step, reference, job, [path], file.metadata)
+    return replace(imported, details=_Details(backbone=file.metadata.get("backbone")), precision="fp16")
 
 
 def _recorded_voxels(file: LibspconvFile) -> dict[str, Any]:

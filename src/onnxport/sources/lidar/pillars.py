@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
-from onnxport.core.source import Loaded, Source
+from onnxport.core.source import ImportedModel, Source
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import looks_like_checkpoint
 from onnxport.sources.lidar.configs import config_option
 from onnxport.sources.lidar.detector import DETECTOR_OPTIONS, load_detector, pillar_encoders_in
@@ -22,7 +22,7 @@ def _recognises(given: Any) -> bool:
         return False
 
 
-def _load(path: Path, job: Job) -> Loaded:
+def _load(path: Path, job: Job) -> ImportedModel:
     only_task("detection", job)
     return load_detector(path, job)
 

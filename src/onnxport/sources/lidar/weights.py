@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.text import some_of
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import Inert, StoredTensor, read_checkpoint
 from onnxport.processing import Array
 from onnxport.sources.lidar.settings import CHECK_CONFIG

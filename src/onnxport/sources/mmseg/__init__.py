@@ -3,10 +3,10 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing
-from onnxport.core.source import Loaded, Source
+from onnxport.core.source import ImportedModel, Source
+from onnxport.errors import OnnxportError
 from onnxport.sources.dense import DENSE_OPTIONS
 from onnxport.sources.mmseg.files import describe, is_checkpoint, is_config
 from onnxport.sources.pytorch import TRACING_OPTIONS
@@ -19,7 +19,7 @@ def _missing() -> list[Missing]:
     return [] if present else [Missing("MMSegmentation", install_extra("mmseg"))]
 
 
-def _load(path: Path, job: Job) -> Loaded:
+def _load(path: Path, job: Job) -> ImportedModel:
     if _missing():
         raise OnnxportError(
             f"{path} needs MMSegmentation, which is not installed.", f"Add it with: {install_extra('mmseg')}"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import StoredTensor, looks_like_checkpoint, read_checkpoint, state_dict_of
 from onnxport.formats.files import head
 from onnxport.formats.python_config import Config, read_literal_config

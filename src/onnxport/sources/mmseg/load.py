@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ValidationError
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import as_image
-from onnxport.core.interface import Input, Output, optional
 from onnxport.core.job import Job
 from onnxport.core.progress import log
-from onnxport.core.source import Loaded
+from onnxport.core.source import ImportedModel
+from onnxport.errors import OnnxportError
 from onnxport.formats.python_config import Config
 from onnxport.processing.segmentation import Argmax, ResizeLogits, Threshold
+from onnxport.program.images import as_image
+from onnxport.program.ports import Input, Output, optional
 from onnxport.sources.dense import cut_points, load_traced
 from onnxport.sources.image_options import IMAGE_OPTIONS, check_image_options
 from onnxport.sources.mmseg.files import Checkpoint, architecture, is_config, section
@@ -37,7 +37,7 @@ class _Details(BaseModel):
     decode_head: str | None = optional()
 
 
-def load(path: Path, job: Job) -> Loaded:
+def load(path: Path, job: Job) -> ImportedModel:
     config_file, checkpoint = _files(path, job)
     log.info("Building the network in MMSegmentation")
     with quiet(), mmseg_imported():
@@ -64,8 +64,8 @@ def load(path: Path, job: Job) -> Loaded:
     if output.label_steps:
         reference = torch_runner(network.with_labels, call.input_names, [output.name, output.labels_key])
     files = [file for file in (config_file, checkpoint and checkpoint.path) if file]
-    loaded = load_traced(model, reference, files, job, {call.input_names[0]: shape}, "segmentation")
-    loaded = size_checks.added_to(loaded, call.input_names)
+    imported = load_traced(model, reference, files, job, {call.input_names[0]: shape}, "segmentation")
+    imported = size_checks.added_to(imported, call.input_names)
     source = model.inputs[0]
     if (
         job.options.verify
@@ -74,8 +74,8 @@ def load(path: Path, job: Job) -> Loaded:
         and output.label_steps
         and not any(cut_points(job))
     ):
-        loaded.own_checks.append(sliding_window_check(network, loaded.references[0]))
-    return replace(loaded, details=_Details(**architecture(config)), versions=VERSIONS | {"mmseg": version})
+        imported.own_checks.append(sliding_window_check(network, imported.references[0]))
+    return replace(imported, details=_Details(**architecture(config)), versions=VERSIONS | {"mmseg": version})
 
 
 def _files(path: Path, job: Job) -> tuple[Path | None, Checkpoint | None]:
@@ -149,7 +149,7 @@ def _input(port: Input, setup: Setup, shape: tuple[int, ...], job: Job) -> Input
     if setup.other_transforms:
         left_out = f"The test pipeline also has {', '.join(setup.other_transforms)}, which the host steps leave out."
         if port.kind == "image" and setup.changes_pixels:
-            job.doubt_host_steps(
+            job.doubt_processing(
                 f"{left_out} Do that to each picture yourself, and give --config a copy of the config without it."
             )
         else:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.options.pytorch import SegmentationOutput
+from onnxport.errors import OnnxportError
 from onnxport.formats.python_config import USE_CONFIG, Config, require_data, walk
 from onnxport.sources.pytorch.failures import error_text
 

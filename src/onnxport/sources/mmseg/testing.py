@@ -10,9 +10,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Scale
+from onnxport.errors import OnnxportError
 from onnxport.formats.python_config import Config, require_data
+from onnxport.program.ports import Scale
 
 Size = tuple[PositiveInt, PositiveInt]
 _UNDERSTOOD = frozenset(

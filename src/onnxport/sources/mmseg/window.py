@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from onnxport.core.images import fitting
-from onnxport.core.interface import Interface, Output
 from onnxport.core.running import Candidate, Reference, Run, Runner, Sample
 from onnxport.processing.image import resize
+from onnxport.program.images import fitting
+from onnxport.program.ports import Interface, Output
 from onnxport.sources.mmseg.network import Segmenter
 from onnxport.sources.pytorch.reference import torch_runner
 from onnxport.tasks import find_task

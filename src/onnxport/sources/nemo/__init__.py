@@ -5,12 +5,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.install import install_extra
-from onnxport.core.interface import Input, Output
 from onnxport.core.job import Job
-from onnxport.core.source import Loaded, Source
+from onnxport.core.source import ImportedModel, Source
+from onnxport.errors import OnnxportError
 from onnxport.formats.speech import SpeechModel
+from onnxport.program.ports import Input, Output
 from onnxport.sources.nemo.archive import looks_like_nemo, read_archive
 from onnxport.tasks.choice import only_task
 
@@ -22,7 +22,7 @@ class _Details(BaseModel):
     nemo_version: str
 
 
-def _load(path: Path, job: Job) -> Loaded:
+def _load(path: Path, job: Job) -> ImportedModel:
     from onnxport.sources.nemo.framework import Nemo
     from onnxport.sources.nemo.graphs import build_graphs
     from onnxport.sources.nemo.network import read_network
@@ -47,7 +47,7 @@ def _load(path: Path, job: Job) -> Loaded:
     outputs = [
         Output(name=str(value.name), graph=name) for name, graph in graphs.items() for value in graph.graph.outputs
     ]
-    return Loaded(
+    return ImportedModel(
         SpeechModel(graphs, inputs, outputs, speech=speech, vocabulary=network.vocabulary),
         task,
         references(network, nemo if nemo and (needs_nemo or wanted == "nemo") else InNumpy(network), job),

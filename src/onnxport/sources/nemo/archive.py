@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import StoredTensor, read_checkpoint, state_dict_of
 from onnxport.formats.checkpoint.read import MAX_EXPANSION
 from onnxport.formats.files import head, require_content

@@ -15,11 +15,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.job import Job
 from onnxport.core.progress import log
 from onnxport.core.running import Run, Runner
-from onnxport.runtimes.worker import Worker
+from onnxport.errors import OnnxportError, RunError
+from onnxport.runners.worker import Worker
 from onnxport.sources.nemo.network import Network, class_of
 
 _SCRIPT = Path(__file__).with_name("nemo_script.py")

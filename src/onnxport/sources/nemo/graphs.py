@@ -3,9 +3,9 @@
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job
+from onnxport.errors import OnnxportError
 from onnxport.formats.onnx import read_onnx
 from onnxport.formats.speech import CACHES, Speech
 from onnxport.sources.graph import Graph, NotUnderstood, Port, Signature

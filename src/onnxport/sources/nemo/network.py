@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
+from onnxport.errors import OnnxportError
 from onnxport.formats.speech import Speech, Streaming, Vocabulary
 from onnxport.sources.graph import NotUnderstood
 from onnxport.sources.nemo.archive import Archive

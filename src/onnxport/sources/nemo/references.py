@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.job import Job
 from onnxport.core.running import TRANSCRIPTS, Reference, Run, Runner, Sample
 from onnxport.data.audio import AudioReader
+from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.speech import CACHES
 from onnxport.processing import Array
 from onnxport.sources.graph import NotUnderstood

@@ -6,11 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import lacks_normalization
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.source import Loaded, Source
+from onnxport.core.source import ImportedModel, Source
+from onnxport.errors import OnnxportError
 from onnxport.formats.onnx import looks_like_onnx, read_onnx
 from onnxport.passes.cut import cut
 from onnxport.passes.fix_shapes import fix_shapes
@@ -20,7 +19,8 @@ from onnxport.passes.precision.dequantize import dequantize
 from onnxport.passes.precision.formats import quantized_operators
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES
-from onnxport.runtimes.ort import NEWEST_IR_VERSION, ort_runner
+from onnxport.program.images import lacks_normalization
+from onnxport.runners.ort import NEWEST_IR_VERSION, ort_runner
 from onnxport.sources.dense import DENSE_OPTIONS, cut_points, load_dense
 from onnxport.sources.image_options import apply_image_options
 from onnxport.sources.onnx.validity import mend_batch_norms, require_well_formed
@@ -32,7 +32,7 @@ class _Details(BaseModel):
     opset: int | None
 
 
-def _load(path: Path, job: Job) -> Loaded:
+def _load(path: Path, job: Job) -> ImportedModel:
     file, options = read_onnx(path), job.options
     require_well_formed(file.model, path)
     is_mended = mend_batch_norms(file.model, job)
@@ -55,8 +55,10 @@ def _load(path: Path, job: Job) -> Loaded:
     if options.dequantize:
         _dequantize(model, path, job)
         reference = reference and scratch_runner(model.onnx, job)
-    loaded = load_dense(model, reference, [path, *file.weight_files], job, replaces=quantized)
-    return replace(loaded, details=details, passes=[*loaded.passes, EMPTY_UNFIT_BRANCHES] if change else loaded.passes)
+    imported = load_dense(model, reference, [path, *file.weight_files], job, replaces=quantized)
+    return replace(
+        imported, details=details, passes=[*imported.passes, EMPTY_UNFIT_BRANCHES] if change else imported.passes
+    )
 
 
 def _dequantize(model: Model, path: Path, job: Job) -> None:

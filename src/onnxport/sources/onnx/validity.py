@@ -6,9 +6,9 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.traversal import all_nodes
+from onnxport.errors import OnnxportError
 from onnxport.passes.constants import attribute, rank_of
 from onnxport.passes.graph import is_op, node_text
 from onnxport.passes.opset.schemas import schema_of

@@ -5,10 +5,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing
-from onnxport.core.source import Loaded, Source
+from onnxport.core.source import ImportedModel, Source
+from onnxport.errors import OnnxportError
 from onnxport.sources.dense import DENSE_OPTIONS
 from onnxport.sources.factory import factory_parts
 from onnxport.sources.pytorch.files import describe_weights, file_kind, refuse_unless_program
@@ -36,7 +36,7 @@ def _require_model_and_torch(given: Any) -> None:
         )
 
 
-def _load(given: Any, job: Job) -> Loaded:
+def _load(given: Any, job: Job) -> ImportedModel:
     _require_model_and_torch(given)
     from onnxport.sources.pytorch.load import load
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from onnxport.core.interface import Bound
+from onnxport.program.ports import Bound
 from onnxport.sources.pytorch.guards import Axes, Formula, OpenSizes, Shapes, Sizes
 from onnxport.sources.pytorch.probe import Outcome, Probe
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from onnxport.core.errors import OnnxportError, nearest_names
 from onnxport.core.options import Options
 from onnxport.core.options.graph import UNNAMED
+from onnxport.errors import OnnxportError, nearest_names
 from onnxport.sources.pytorch.failures import error_text
 from onnxport.sources.pytorch.modules import as_tensor
 

@@ -14,11 +14,11 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.options.graph import UNNAMED
 from onnxport.core.options.pytorch import AXIS_WORDS
 from onnxport.core.progress import log
+from onnxport.errors import OnnxportError
 from onnxport.passes.graph import remove_dead, unused_name, values_by_name
 from onnxport.sources.pytorch.call import FlatCall, index_of_input
 from onnxport.sources.pytorch.failures import causes, export_failure

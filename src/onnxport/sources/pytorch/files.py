@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, Literal
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import looks_like_checkpoint, read_checkpoint, state_dict_of
 from onnxport.formats.files import head, require_content
 

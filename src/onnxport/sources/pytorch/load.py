@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.running import Runner
-from onnxport.core.source import Loaded
+from onnxport.core.source import ImportedModel
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import read_checkpoint, state_dict_of
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.sources.dense import load_traced
@@ -26,7 +26,7 @@ from onnxport.sources.pytorch.program import read_program
 from onnxport.sources.pytorch.reference import VERSIONS, torch_runner
 
 
-def load(given: Any, job: Job) -> Loaded:
+def load(given: Any, job: Job) -> ImportedModel:
     network, examples, files = _open(given)
     if isinstance(network, torch.export.ExportedProgram):
         return _load_program(network, files, job)
@@ -90,7 +90,7 @@ def _open(given: Any) -> tuple[Any, Any, list[Path]]:
     return network, examples, [parts[0]]
 
 
-def _load_program(program: Any, files: list[Path], job: Job) -> Loaded:
+def _load_program(program: Any, files: list[Path], job: Job) -> ImportedModel:
     options = job.options
     for name in sorted(options.given() & {"checkpoint", "example_inputs", "dynamic"}):
         raise OnnxportError(
@@ -130,7 +130,7 @@ def _output_names(program: Any) -> list[str]:
     return [str(key) for key, result in zip(keys, results, strict=True) if result is not None]
 
 
-def _loaded(model: Model, reference: Runner, shapes: list[list[int]], files: list[Path], job: Job) -> Loaded:
+def _loaded(model: Model, reference: Runner, shapes: list[list[int]], files: list[Path], job: Job) -> ImportedModel:
     if not job.options.inputs:  # They describe the inputs after the cut.
         apply_image_options(model, job)
     traced = {port.name: shape for port, shape in zip(model.inputs, shapes, strict=True)}

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import shape_text
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import StoredTensor
 from onnxport.processing import Array
+from onnxport.program.ports import shape_text
 from onnxport.sources.pytorch.failures import error_text
 from onnxport.sources.pytorch.files import no_weights
 

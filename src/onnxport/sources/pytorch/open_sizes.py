@@ -8,16 +8,16 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError, RunError
-from onnxport.core.images import pixels_for
-from onnxport.core.interface import Bound, Input, shape_text
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.progress import log
 from onnxport.core.running import Candidate, Reference, Runner, Sample, Tensors
-from onnxport.core.source import Loaded
+from onnxport.core.source import ImportedModel
 from onnxport.data.bounds import out_of_bounds
+from onnxport.errors import OnnxportError, RunError
 from onnxport.passes.observe import scratch_runner, without_output_shapes
+from onnxport.program.images import pixels_for
+from onnxport.program.ports import Bound, Input, shape_text
 from onnxport.sources.pytorch.bounds import BoundSearch, Mismatch, all_open, frozen_size
 from onnxport.sources.pytorch.call import FlatCall
 from onnxport.sources.pytorch.export import FixedAxis, export_module, export_with_guards, open_axes, trace_module
@@ -38,15 +38,15 @@ class SizeChecks:
     agreeing: list[Shapes] = field(default_factory=list)
     failing: list[tuple[Reference, Candidate]] = field(default_factory=list)
 
-    def added_to(self, loaded: Loaded, input_names: Sequence[str]) -> Loaded:
+    def added_to(self, imported: ImportedModel, input_names: Sequence[str]) -> ImportedModel:
         def extended(reference: Reference) -> Reference:
             ports = reference.interface.inputs
             if [port.name for port in ports] != list(input_names):  # The graph was cut at other inputs.
                 return reference
             return replace(reference, samples=cache(lambda: self._samples(reference.samples(), ports)))
 
-        own_checks = [(extended(reference), candidate) for reference, candidate in loaded.own_checks]
-        return replace(loaded, references=[*map(extended, loaded.references)], own_checks=own_checks + self.failing)
+        own_checks = [(extended(reference), candidate) for reference, candidate in imported.own_checks]
+        return replace(imported, references=[*map(extended, imported.references)], own_checks=own_checks + self.failing)
 
     def _samples(self, usual: list[Sample], ports: Sequence[Input]) -> list[Sample]:
         """The user's own samples stay even beyond a bound: a model that is wrong on them has to fail."""

@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 
 from onnxport.core.arrays import distance, finite, rms
-from onnxport.core.errors import RunError
 from onnxport.core.running import Run, Tensors
+from onnxport.errors import RunError
 from onnxport.processing import Array
 from onnxport.sources.pytorch.guards import Shapes
 

@@ -18,7 +18,7 @@ import torch
 from torch._export.serde import schema, serialize
 from torch.utils import _pytree as pytree
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint.read import MAX_EXPANSION
 
 _OPERATOR = re.compile(

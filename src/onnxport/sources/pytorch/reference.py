@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from onnxport.core.errors import RunError
 from onnxport.core.running import Runner, Tensors
+from onnxport.errors import RunError
 from onnxport.sources.pytorch.failures import error_text
 from onnxport.sources.pytorch.modules import as_tensor
 

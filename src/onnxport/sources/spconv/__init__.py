@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxport.core.install import install_extra, install_packages
 from onnxport.core.job import Job, Missing
-from onnxport.core.source import Loaded, Source
+from onnxport.core.source import ImportedModel, Source
 from onnxport.sources.factory import call_factory, factory_parts, forget_factory
 from onnxport.sources.sparse import SPARSE_OPTIONS
 
@@ -35,7 +35,7 @@ def _take(given: Any) -> Any:
         forget_factory()
 
 
-def _load(given: Any, job: Job) -> Loaded:
+def _load(given: Any, job: Job) -> ImportedModel:
     from onnxport.sources.spconv.load import load_module
 
     parts = factory_parts(given)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from spconv.pytorch import SparseConvTensor
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.sparse import COORDS, FEATURES, Grid
 
 Style = Literal["sparse tensor", "dict", "arguments", "arguments and grid"]

@@ -13,11 +13,11 @@ from pydantic import BaseModel
 from spconv.pytorch import SparseConvTensor
 from spconv.pytorch.conv import SparseConvolution
 
-from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.job import Job
 from onnxport.core.running import Runner, Tensors
-from onnxport.core.source import Loaded
+from onnxport.core.source import ImportedModel
 from onnxport.core.text import some_of
+from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.sparse import COORDS, FEATURES, Dense, Grid, Network, coords_of
 from onnxport.sources.pytorch.failures import error_text
 from onnxport.sources.pytorch.modules import as_tensor, private_copy
@@ -33,7 +33,7 @@ class _Details(BaseModel):
     called_with: str
 
 
-def load_module(given: Any, files: list[Path], job: Job) -> Loaded:
+def load_module(given: Any, files: list[Path], job: Job) -> ImportedModel:
     module = private_copy(given).float()
     name = type(module).__name__
     for path, part in module.named_modules():
@@ -64,10 +64,10 @@ def load_module(given: Any, files: list[Path], job: Job) -> Loaded:
         checkpoint.account_for_all_but_the_backbone(
             shape.shape[1] if isinstance(shape, Dense) and is_map else None, job
         )
-    loaded = load_sparse(network, step, _reference(call, network), job, files, {"backbone": name})
-    loaded.details = _Details(backbone=name, called_with=call.style)
-    loaded.versions |= {"torch": str(torch.__version__), "spconv": spconv.__version__}
-    return loaded
+    imported = load_sparse(network, step, _reference(call, network), job, files, {"backbone": name})
+    imported.details = _Details(backbone=name, called_with=call.style)
+    imported.versions |= {"torch": str(torch.__version__), "spconv": spconv.__version__}
+    return imported
 
 
 def _corner(grid: Grid | None, channels: int) -> tuple[Any, Any]:

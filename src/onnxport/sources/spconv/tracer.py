@@ -13,7 +13,7 @@ from spconv.pytorch import SparseConvTensor
 from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils import _pytree as pytree
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.sparse import FEATURES, Network, Rows, Sites, convolution
 from onnxport.formats.sparse.network import Kind
 from onnxport.sources.pytorch.failures import frames_of, source_line

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing
-from onnxport.core.source import Loaded, Source
+from onnxport.core.source import ImportedModel, Source
 from onnxport.formats.hub import HubFolder, hub_folder
 from onnxport.tasks.choice import only_task
 
@@ -24,7 +24,7 @@ def _missing() -> list[Missing]:
     )
 
 
-def _load(path: Path, job: Job) -> Loaded:
+def _load(path: Path, job: Job) -> ImportedModel:
     from onnxport.sources.whisper.graphs import build_model
     from onnxport.sources.whisper.library import Library
     from onnxport.sources.whisper.references import references
@@ -33,7 +33,7 @@ def _load(path: Path, job: Job) -> Loaded:
     task, folder = only_task("speech", job), HubFolder(path)
     model = build_model(folder, read_settings(folder, job.options.language))
     library = None if _missing() else Library(folder, model.whisper)
-    return Loaded(
+    return ImportedModel(
         model,
         task,
         references(model, library, job),

@@ -5,11 +5,11 @@ import math
 import onnx_ir as ir
 from onnx_ir import DataType, Value
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input, Output
+from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint.safetensors import read_safetensors
 from onnxport.formats.hub import HubFolder
 from onnxport.formats.speech_whisper import CACHES, CROSS, WhisperModel
+from onnxport.program.ports import Input, Output
 from onnxport.sources.graph import Graph, NotUnderstood, Port, Signature
 from onnxport.sources.whisper.settings import Config, Settings
 

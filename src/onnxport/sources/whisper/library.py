@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import RunError
 from onnxport.core.progress import log
 from onnxport.core.running import Run, Runner, Tensors
 from onnxport.data.pauses import cut_at_pauses, join_texts
+from onnxport.errors import RunError
 from onnxport.formats.hub import HubFolder
 from onnxport.formats.speech import TEXT
 from onnxport.formats.speech_whisper import CROSS, SAMPLE_RATE, Whisper

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.hub import CONFIG, HubFolder
 from onnxport.formats.speech_whisper import FRAMES, SAMPLE_RATE, SpecialTokens, Whisper
 

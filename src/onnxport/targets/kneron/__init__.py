@@ -6,17 +6,17 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.findings import Finding, Findings, grouped
-from onnxport.core.interface import optional
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.target import Built, Target
+from onnxport.core.target import Artifacts, Target
+from onnxport.errors import OnnxportError
 from onnxport.formats.onnx import read_onnx, write_onnx
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.standard import STANDARD_OPTIONS, check_rewrite_options
 from onnxport.processing import ChannelOrder
+from onnxport.program.ports import optional
 from onnxport.targets.kneron.bake import PIXEL_OFFSET, bake
 from onnxport.targets.kneron.chips import Chip, find_chip
 from onnxport.targets.kneron.code import CODE
@@ -37,7 +37,9 @@ class _Details(BaseModel):
 def _check_options(job: Job) -> None:
     find_chip(job.options.chip)
     check_rewrite_options(job, OPSETS[-1])
-    job.small_format = True  # The file is fp32, but Kneron's compiler quantises it. So a detector's head is cut off.
+    job.reduced_precision = (
+        True  # The file is fp32, but Kneron's compiler quantises it. So a detector's head is cut off.
+    )
 
 
 def _next_step(chip: Chip, file: str) -> str:
@@ -48,7 +50,7 @@ def _next_step(chip: Chip, file: str) -> str:
     )
 
 
-def _build(model: Model, job: Job, folder: Path) -> Built:
+def _build(model: Model, job: Job, folder: Path) -> Artifacts:
     if model.unfit_for_int8:
         raise OnnxportError(model.unfit_for_int8[0], "End the graph where boxes and scores are apart, with --outputs.")
     chip, name = find_chip(job.options.chip), job.options.name
@@ -69,7 +71,7 @@ def _build(model: Model, job: Job, folder: Path) -> Built:
     details.findings, details.megabytes_at_8_bits = findings, megabytes_at_8_bits(model.onnx)
     interfaces = {f"{name}.onnx": model.interface(), **unbaked}
     candidates = [onnx_candidate(folder / file, interface) for file, interface in interfaces.items()]
-    return Built(f"{name}.onnx", model.interface(), candidates, equivalents=unbaked, details=details, advice=advice)
+    return Artifacts(f"{name}.onnx", model.interface(), candidates, equivalents=unbaked, details=details, advice=advice)
 
 
 def _check(path: Path, job: Job) -> Findings:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.model import Model
+from onnxport.errors import OnnxportError
 from onnxport.passes.bake import normalized_inputs
 from onnxport.passes.editor import Editor
 from onnxport.processing import Normalize
@@ -19,7 +19,7 @@ def bake(model: Model) -> str:
             raise OnnxportError(f"--bake-normalization needs {port.name!r} in float32.", "Export the model in float32.")
         mean, std = np.array(step.mean), np.array(step.std)
         operands = norm_operands(channels, 1 / std, (PIXEL_OFFSET - mean) / std)
-        editor.become(node, "BatchNormalization", node.inputs[0], *operands)
+        editor.replace_op(node, "BatchNormalization", node.inputs[0], *operands)
         node.name = editor.name(f"{port.name}_scale_shift_bn")
         port.preprocess[port.preprocess.index(step)] = Normalize(mean=[PIXEL_OFFSET] * channels, std=[1] * channels)
         baked.append(port.name)

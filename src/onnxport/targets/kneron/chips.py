@@ -6,7 +6,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from onnxport.core.errors import OnnxportError, did_you_mean
+from onnxport.errors import OnnxportError, did_you_mean
 
 CHIPS = ("kl520", "kl530", "kl630", "kl720", "kl730")
 _NEWER = ("kl530", "kl630", "kl730")

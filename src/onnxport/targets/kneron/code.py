@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import normalization
-from onnxport.core.interface import Input
 from onnxport.core.manifest import Manifest
 from onnxport.core.target import Runtime, RuntimesByLanguage, Symbol
+from onnxport.errors import OnnxportError
 from onnxport.processing import Normalize
+from onnxport.program.images import normalization
+from onnxport.program.ports import Input
 
 _MODES = {
     (128, 1): "KP_NORMALIZE_CUSTOMIZED_SUB128",

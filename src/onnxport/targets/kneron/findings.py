@@ -5,10 +5,10 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from onnxport.core.findings import Finding
-from onnxport.core.interface import shape_text
 from onnxport.core.model import shape_of
 from onnxport.passes.constants import static_shape, tensor_of
 from onnxport.passes.graph import is_op
+from onnxport.program.ports import shape_text
 from onnxport.targets.kneron.chips import CHIPS, Chip, find_chip
 from onnxport.targets.kneron.conditions import problem_of
 

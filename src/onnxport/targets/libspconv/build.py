@@ -9,24 +9,24 @@ import numpy as np
 import onnx_ir as ir
 from pydantic import BaseModel
 
-from onnxport.core.errors import RunError
 from onnxport.core.findings import grouped
-from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.model import MAIN, Model
 from onnxport.core.options import Precision
 from onnxport.core.options.lidar import Order
 from onnxport.core.running import Candidate, Sample, Tensors, chain
 from onnxport.core.stages import feed_for, joined
-from onnxport.core.target import Built, QuantizationPlan, Scheme
+from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
 from onnxport.data.points import PointsReader, voxelize_step
+from onnxport.errors import RunError
 from onnxport.formats.libspconv import read_libspconv, write_tensor
 from onnxport.formats.onnx import write_onnx
 from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Grid, Network, Rulebook, from_graph, to_graph
 from onnxport.processing import Cast
-from onnxport.runtimes.ort import ort_runner
-from onnxport.runtimes.sparse import Executor, libspconv_runner
-from onnxport.runtimes.sparse.int8 import rounded
+from onnxport.program.ports import Interface
+from onnxport.runners.ort import ort_runner
+from onnxport.runners.sparse import Executor, libspconv_runner
+from onnxport.runners.sparse.int8 import rounded
 from onnxport.targets.libspconv.check import LEAST_BOUND, missing_kernels, refused_transposes
 from onnxport.targets.libspconv.int8 import with_int8
 from onnxport.targets.libspconv.rewrite import USE_ONNX
@@ -48,27 +48,31 @@ class Details(BaseModel):
     most_sites: int | None
 
 
-def write_bundle(model: Model, job: Job, folder: Path, quantize: Callable[[Network], Network] | None = None) -> Built:
+def write_bundle(
+    model: Model, job: Job, folder: Path, quantize: Callable[[Network], Network] | None = None
+) -> Artifacts:
     backbone, *heads = model.stages()
-    built = _write_backbone(backbone, job, folder, quantize)
-    stages = {built.main_file: built.interface}
+    artifacts = _write_backbone(backbone, job, folder, quantize)
+    stages = {artifacts.main_file: artifacts.interface}
     for head in heads:
         file = f"{job.options.name}.head.onnx"
         head.onnx.metadata_props.update(job.options.meta)
         write_onnx(head.onnx, folder / file)
         head.inputs[0].preprocess.append(Cast(dtype="float32"))
-        stages[file] = built.other_parts[file] = head.interface()
-        built.stages = list(stages)
+        stages[file] = artifacts.other_parts[file] = head.interface()
+        artifacts.stages = list(stages)
         job.warn(_NO_TENSORRT)
-        built.advice.append(
+        artifacts.advice.append(
             f"Build {file} with TensorRT. With `trtexec --fp16 --inputIOFormats=fp16:chw --outputIOFormats=fp16:chw`, "
             "as in CUDA-CenterPoint, it takes the engine's output with no cast."
         )
-    built.candidates = [candidate(folder, stages, from_graph(backbone.onnx).grid, "int8" if quantize else "fp16", job)]
-    return built
+    artifacts.candidates = [
+        candidate(folder, stages, from_graph(backbone.onnx).grid, "int8" if quantize else "fp16", job)
+    ]
+    return artifacts
 
 
-def _write_backbone(model: Model, job: Job, folder: Path, quantize: Callable[[Network], Network] | None) -> Built:
+def _write_backbone(model: Model, job: Job, folder: Path, quantize: Callable[[Network], Network] | None) -> Artifacts:
     network, path = from_graph(model.onnx), folder / f"{job.options.name}.onnx"
     _refuse_overflow(network)
     step = voxelize_step(model.inputs)
@@ -103,7 +107,7 @@ def _write_backbone(model: Model, job: Job, folder: Path, quantize: Callable[[Ne
     details = Details(
         grid=list(network.grid), coordinate_order=network.order, output_bound=bound, most_sites=most_sites
     )
-    return Built(path.name, interface, [], details=details, advice=advice)
+    return Artifacts(path.name, interface, [], details=details, advice=advice)
 
 
 def _interface(model: Model) -> Interface:
@@ -120,7 +124,7 @@ def _frames(interface: Interface, samples: Iterable[Sample]) -> Iterator[Tensors
 
 
 def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
-    def int8(leading: int, folder: Path) -> Built:
+    def int8(leading: int, folder: Path) -> Artifacts:
         frames = _frames(_interface(model), calibration)
         return write_bundle(model, job, folder, lambda network: with_int8(network, frames, leading))
 

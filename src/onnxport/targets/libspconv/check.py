@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.findings import Finding, Findings
 from onnxport.core.job import Job
+from onnxport.errors import OnnxportError
 from onnxport.formats.libspconv import LibspconvFile, read_libspconv, read_tensor
 from onnxport.formats.libspconv.contract import EXPORT_AGAIN, attributes_read, finding
 from onnxport.formats.sparse import CONVOLUTION

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import Manifest
 from onnxport.core.target import Runtime, RuntimesByLanguage
 from onnxport.data.points import voxelize_step
+from onnxport.errors import OnnxportError
 from onnxport.targets.libspconv.build import Details
 from onnxport.targets.onnx_file import onnxruntime_in_c
 

@@ -8,7 +8,7 @@ import numpy as np
 from onnxport.core.running import Tensors
 from onnxport.formats.sparse import CONVOLUTION, Layer, Network
 from onnxport.processing import Array
-from onnxport.runtimes.sparse import Executor
+from onnxport.runners.sparse import Executor
 
 _QUANTIZED = (CONVOLUTION, "Add")
 _SMALLEST_RANGE = 1e-6

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxport.core.errors import RunError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import MAIN, Model
+from onnxport.errors import RunError
 from onnxport.formats.sparse import CONVOLUTION, Dense, Layer, Network, Rows, convolution, from_graph, to_graph
 from onnxport.passes.sparse import network_pass
 from onnxport.passes.sparse.fuse import fuse, scale_and_shift

@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import RunError
-from onnxport.core.interface import Input, Interface
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.progress import log
 from onnxport.core.running import Candidate, Sample
-from onnxport.core.target import Built
+from onnxport.core.target import Artifacts
+from onnxport.errors import RunError
 from onnxport.passes.precision.as_written import as_written_runner
 from onnxport.passes.precision.half import to_half
 from onnxport.processing import Cast
+from onnxport.program.ports import Input, Interface
 from onnxport.targets.ncnn.environment import installed_versions
 from onnxport.targets.ncnn.runtime import NCNN, Details, Mat, ncnn_candidate, network_settings, weights_file
 from onnxport.targets.shared.converting import converted, counted_cost, scratch_file
@@ -31,7 +31,7 @@ _FP16_OFF = (
 
 def build_bundle(
     model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()
-) -> Built:
+) -> Artifacts:
     param, half = folder / f"{job.options.name}.param", precision == "fp16"
     log.info("Converting with pnnx")
     details, complaints = converted(
@@ -44,7 +44,7 @@ def build_bundle(
         )
     interface, weights = _ncnn_interface(model), weights_file(param.name)
     candidates = [ncnn_candidate(param, interface, details, precision, job)]
-    return Built(
+    return Artifacts(
         param.name,
         interface,
         [*candidates, _half_arithmetic(model, job)] if half else candidates,

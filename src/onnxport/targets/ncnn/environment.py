@@ -5,10 +5,10 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Missing
 from onnxport.core.target import Toolchain
-from onnxport.runtimes.environment import PIP_INSTALL, Environments, version_in
+from onnxport.errors import OnnxportError
+from onnxport.runners.environment import PIP_INSTALL, Environments, version_in
 
 VERSIONS = ("1.0.20261020",)
 PACKAGES = ("ncnn", "pnnx")

@@ -42,7 +42,9 @@ def _strided_slice(node: ir.Node, editor: Editor) -> bool:
     if not strides or x.dtype != ir.DataType.FLOAT or max(strides.get(0, 1), strides.get(1, 1)) > 1:
         return False
     window = editor.add(node, "Slice", *node.inputs[:4], np.ones(len(steps), np.int64))
-    return editor.become(node, "MaxPool", window, kernel_shape=[1, 1], strides=[strides.get(2, 1), strides.get(3, 1)])
+    return editor.replace_op(
+        node, "MaxPool", window, kernel_shape=[1, 1], strides=[strides.get(2, 1), strides.get(3, 1)]
+    )
 
 
 def _plain_gemm(node: ir.Node, editor: Editor) -> bool:
@@ -56,7 +58,7 @@ def _plain_gemm(node: ir.Node, editor: Editor) -> bool:
         return False
     rows = np.ascontiguousarray(alpha * (weight if by_rows else weight.T))
     vector = np.ascontiguousarray(np.broadcast_to(beta * bias, (1, shape[1]))[0])
-    return editor.become(node, "Gemm", operand(node), rows, vector, transB=1)
+    return editor.replace_op(node, "Gemm", operand(node), rows, vector, transB=1)
 
 
 def _explicit_pads(node: ir.Node, editor: Editor) -> bool:
@@ -69,7 +71,7 @@ def _explicit_pads(node: ir.Node, editor: Editor) -> bool:
     totals = [max((made - 1) * stride + window - given, 0) for given, made, window, stride in sizes]
     less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
     settings = attributes_of(node, without=("auto_pad", "ceil_mode", "pads"))
-    return editor.become(
+    return editor.replace_op(
         node, node.op_type, operand(node), pads=less + more if mode == "SAME_UPPER" else more + less, **settings
     )
 
@@ -80,7 +82,7 @@ def _embedding(node: ir.Node, editor: Editor) -> bool:
     if table is None or len(table.shape) != 2 or attribute(node, "axis", 0) or not is_fed:
         return False
     if (lacking := _LARGEST_TRIED_INDEX + 1 - table.shape.numpy()[0]) > 0:
-        return editor.become(node, "Gather", np.pad(table.numpy(), ((0, lacking), (0, 0))), operand(node, 1))
+        return editor.replace_op(node, "Gather", np.pad(table.numpy(), ((0, lacking), (0, 0))), operand(node, 1))
     return node.attributes.pop("axis", None) is not None
 
 
@@ -91,8 +93,8 @@ def _explicit_split(node: ir.Node, editor: Editor) -> bool:
     if integers(node, "split", 1) or None in sizes:
         return False
     if editor.opset < _SPLIT_IS_AN_INPUT:
-        return editor.become(node, "Split", operand(node), axis=axis, split=sizes)
-    return editor.become(node, "Split", operand(node), np.array(sizes, np.int64), axis=axis)
+        return editor.replace_op(node, "Split", operand(node), axis=axis, split=sizes)
+    return editor.replace_op(node, "Split", operand(node), np.array(sizes, np.int64), axis=axis)
 
 
 def _reduce_two_axes(node: ir.Node, editor: Editor) -> bool:
@@ -107,7 +109,7 @@ def _reduce_two_axes(node: ir.Node, editor: Editor) -> bool:
     reduced = editor.add(
         node, node.op_type, editor.add(node, "Reshape", operand(node), np.array(folded)), np.array([2, 3]), keepdims=1
     )
-    return editor.become(node, "Reshape", reduced, np.array(after))
+    return editor.replace_op(node, "Reshape", reduced, np.array(after))
 
 
 QUIRKS = (

@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.options import Precision
 from onnxport.core.running import Candidate
 from onnxport.core.target import Runtime
+from onnxport.program.ports import Interface
 from onnxport.targets.ncnn.environment import VERSIONS, installed_versions, ncnn_python
 from onnxport.targets.shared.vendor import Vendor
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import onnx_ir as ir
 from pydantic import BaseModel
 
-from onnxport.core.interface import Interface, optional
 from onnxport.core.job import Job
 from onnxport.core.options import Precision
-from onnxport.core.target import Built
+from onnxport.core.target import Artifacts
 from onnxport.formats.onnx import write_onnx
+from onnxport.program.ports import Interface, optional
 from onnxport.targets.onnx_file import as_written_candidate, onnx_candidate
 
 
@@ -29,7 +29,7 @@ def write_bundle(
     folder: Path,
     precision: Precision = "fp32",
     details: Details | None = None,
-) -> Built:
+) -> Artifacts:
     path = folder / f"{job.options.name}.onnx"
     written = write_onnx(onnx, path, hashed=True)
     candidates = [onnx_candidate(path, interface, precision)] if job.options.verify else []
@@ -39,7 +39,7 @@ def write_bundle(
         # onnxruntime's optimiser has bugs of its own, and applications leave it on.
         note = "If only this check fails, load the file with graph_optimization_level = ORT_DISABLE_ALL."
         candidates.append(replace(onnx_candidate(path, interface, optimize=True), must="nothing", note=note))
-    return Built(
+    return Artifacts(
         path.name,
         interface,
         candidates,

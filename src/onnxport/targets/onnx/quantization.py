@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.progress import with_progress
 from onnxport.core.running import Sample, Tensors
-from onnxport.core.target import Built, QuantizationPlan, Scheme
+from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
+from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.onnx import read_onnx, write_onnx
 from onnxport.passes.constants import attribute, input_of, operand, tensor_of
 from onnxport.passes.editor import Editor
@@ -27,7 +27,7 @@ from onnxport.passes.precision.full import to_full
 from onnxport.passes.precision.half import to_half, warn_if_not_halved
 from onnxport.passes.precision.ranges import Ranges, feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
 from onnxport.processing import Array
-from onnxport.runtimes.ort import ort_runner
+from onnxport.runners.ort import ort_runner
 from onnxport.targets.onnx.files import Details, write_bundle
 from onnxport.targets.onnx.quantizers import LAYERS, MATRIX_PRODUCTS, quantize_dynamic, quantize_static
 from onnxport.targets.onnx.stored_int8 import embedding_tables, quantize_matrices, quantize_tables
@@ -93,7 +93,7 @@ class _Builder:
         grouped = [node for node in self.weights if is_op(node, "ConvTranspose") and attribute(node, "group", 1) > 1]
         self._per_tensor = [str(operand(node, 1).name) for node in grouped]
 
-    def static(self, in_float: int, folder: Path) -> Built | None:
+    def static(self, in_float: int, folder: Path) -> Artifacts | None:
         kept = self._by_sensitivity[:in_float] if in_float else []
         if 3 * sum(self.weights[node] for node in kept) >= sum(self.weights.values()):
             return None  # With a third of the weights at four bytes, fp16 is as small.
@@ -103,26 +103,26 @@ class _Builder:
         quantize_static(self._source, self._draft, self._feeds(), self._per_tensor, exclude=[*names, *self._in_float])
         return self._finish(read_onnx(self._draft).model, "int8", folder, Details(float_layers=names))
 
-    def dynamic(self, folder: Path) -> Built | None:
+    def dynamic(self, folder: Path) -> Artifacts | None:
         in_products = sum(size for node, size in self.weights.items() if is_op(node, *MATRIX_PRODUCTS))
         if 3 * in_products <= 2 * sum(self.weights.values()):
             return None
         quantize_dynamic(self._source, self._draft)
         return self._finish(read_onnx(self._draft).model, "int8", folder, Details())
 
-    def weights_only(self, folder: Path) -> Built:
+    def weights_only(self, folder: Path) -> Artifacts:
         """A text model's activations have outliers, which eight bits lose."""
         onnx = read_onnx(self._source).model
         quantize_matrices(onnx)
         return self._finish(onnx, "int8", folder, Details())
 
-    def half(self, folder: Path) -> Built:
+    def half(self, folder: Path) -> Artifacts:
         halved = self._model.onnx.clone()
         details = Details(float32_nodes=to_half(halved, self._ranges))
         warn_if_not_halved(halved, self._job)
         return self._finish(halved, "fp16", folder, details)
 
-    def _finish(self, onnx: ir.Model, precision: Precision, folder: Path, details: Details) -> Built:
+    def _finish(self, onnx: ir.Model, precision: Precision, folder: Path, details: Details) -> Artifacts:
         if precision == "int8":
             quantize_tables(onnx)
         onnx.metadata_props.clear()

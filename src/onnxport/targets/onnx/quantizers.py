@@ -13,9 +13,9 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from onnxport.core.errors import RunError
 from onnxport.core.running import Tensors
-from onnxport.runtimes.ort import onnxruntime
+from onnxport.errors import RunError
+from onnxport.runners.ort import onnxruntime
 
 MATRIX_PRODUCTS = ("Gemm", "MatMul")
 LAYERS = ("Conv", "ConvTranspose", *MATRIX_PRODUCTS)

@@ -28,7 +28,7 @@ def quantize_tables(model: ir.Model) -> None:
         for node in readers:
             indices = operand(node, 1)
             rows = editor.add(node, "Cast", editor.add(node, "Gather", whole, indices), to=ir.DataType.FLOAT)
-            editor.become(node, "Mul", rows, editor.add(node, "Gather", scales, indices))
+            editor.replace_op(node, "Mul", rows, editor.add(node, "Gather", scales, indices))
     remove_dead(model.graph)
 
 

@@ -10,16 +10,16 @@ from pathlib import Path
 import onnx_ir as ir
 from pydantic import BaseModel
 
-from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.progress import log
 from onnxport.core.running import Candidate, Sample
-from onnxport.core.target import Built, QuantizationPlan, Runtime, Scheme
+from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, Scheme
 from onnxport.passes.graph import is_op
 from onnxport.passes.precision.formats import quantized_operators
 from onnxport.passes.precision.ranges import feeds_of, measure_ranges
+from onnxport.program.ports import Interface
 from onnxport.targets.shared.converting import converted, counted_cost, scratch_file
 from onnxport.targets.shared.vendor import Vendor, stored_feeds
 
@@ -68,7 +68,7 @@ def _varies(value: ir.Value | None) -> bool:
 
 def build_bundle(
     model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()
-) -> Built:
+) -> Artifacts:
     """A source that is quantised already keeps its scales."""
     if quantized_operators(model.onnx):
         return _build(model, job, _SOURCE_SCALES, "int8", (), folder)
@@ -77,7 +77,7 @@ def build_bundle(
 
 def _build(
     model: Model, job: Job, scheme: str, precision: Precision, calibration: Sequence[Sample], folder: Path
-) -> Built:
+) -> Artifacts:
     xml, interface = folder / f"{job.options.name}.xml", model.interface()
     weights, uses_nncf = xml.with_suffix(".bin"), scheme.startswith("int8")
     feeds = stored_feeds(feeds_of(interface.inputs, calibration), job) if uses_nncf else []
@@ -99,7 +99,7 @@ def _build(
     ]
     if scheme == "int8-weights":
         advice.append("Only the weights are int8. The model computes in float, so it is smaller but hardly faster.")
-    return Built(
+    return Artifacts(
         xml.name,
         interface,
         [openvino_candidate(xml, interface, precision, job)],

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.findings import ChipResult, Finding, Findings
 from onnxport.core.job import Job, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.running import Candidate
 from onnxport.core.target import Target
+from onnxport.errors import OnnxportError
 from onnxport.passes.editor import Editor
 from onnxport.passes.plain_inputs import FLOAT_INPUTS
 from onnxport.passes.standard import check_rewrite_options

@@ -13,7 +13,7 @@ from onnxport.core.model import Model
 from onnxport.core.options import Precision, is_quantized
 from onnxport.core.progress import log
 from onnxport.core.running import Sample
-from onnxport.core.target import Built, QuantizationPlan, Scheme
+from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
 from onnxport.formats.onnx import write_onnx
 from onnxport.passes.precision.ranges import feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
 from onnxport.targets.qnn.chips import WITHOUT_FP16
@@ -47,7 +47,7 @@ def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> 
 
 def build_bundle(
     model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()
-) -> Built:
+) -> Artifacts:
     chip, interface, context = str(job.options.chip), model.interface(), folder / f"{job.options.name}{CONTEXT_SUFFIX}"
     feeds = stored_feeds(feeds_of(interface.inputs, calibration), job) if is_quantized(precision) else []
     if precision == "w8a8" and joins_tensors(model.onnx):
@@ -73,7 +73,7 @@ def build_bundle(
     cost = counted_cost(model, [context, binary], "QNN").model_copy(update={"cpu_operators": {}})
     most_samples = max(_EMULATED_MACS // max(cost.macs or 0, 1), _FEWEST_SAMPLES)
     emulated = replace(context_candidate(context, interface, chip, precision, job), most_samples=most_samples)
-    return Built(
+    return Artifacts(
         context.name,
         interface,
         [graph_candidate(context, interface, precision), emulated],

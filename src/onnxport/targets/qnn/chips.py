@@ -1,6 +1,6 @@
 """Qualcomm's chips, and the number formats of their NPU (the Hexagon tensor processor, HTP)."""
 
-from onnxport.core.errors import OnnxportError, did_you_mean
+from onnxport.errors import OnnxportError, did_you_mean
 
 PRECISIONS = ("fp16", "w8a16", "w8a8")
 SOC_MODELS = {

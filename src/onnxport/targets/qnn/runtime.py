@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.options import Precision
 from onnxport.core.running import Candidate
 from onnxport.core.target import Runtime
+from onnxport.program.ports import Interface
 from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.qnn.chips import SOC_MODELS
 from onnxport.targets.shared.vendor import Vendor

@@ -3,13 +3,13 @@
 from itertools import chain
 from pathlib import Path
 
-from onnxport.core.errors import RunError
 from onnxport.core.findings import ChipResult, Finding, Findings
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
 from onnxport.core.running import Candidate
 from onnxport.core.target import Target
+from onnxport.errors import RunError
 from onnxport.formats.onnx import read_onnx
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.precision.formats import quantized_operators

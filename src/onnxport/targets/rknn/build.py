@@ -10,7 +10,7 @@ from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.running import Runner, Sample, Tensors
 from onnxport.core.stages import plan_stages
-from onnxport.core.target import Built, QuantizationPlan, Scheme
+from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.precision.formats import quantized_operators
 from onnxport.passes.precision.ranges import feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
@@ -55,7 +55,7 @@ class Builder:
         self._stages = [_Stage(each, f"{job.options.name}.encoder.rknn", job) for each in encoders]
         self._stages.append(_Stage(last, f"{job.options.name}.rknn", job))
 
-    def build(self, folder: Path, quantizer: Quantizer | None = None) -> Built:
+    def build(self, folder: Path, quantizer: Quantizer | None = None) -> Artifacts:
         """Without a quantiser, in fp16 or with the scales that the source has."""
         job, chip, samples, parts = self._job, str(self._job.options.chip), self._calibration, []
         for stage in self._stages[:-1]:
@@ -75,7 +75,7 @@ class Builder:
         sources = {onnx_file(stage.file): stage.onnx for stage in self._stages}
         is_int8 = bool(quantizer) or details.source_scales
         simulator = simulated([(each.toolkit, each.device) for each in self._stages], main.file, is_int8)
-        return Built(
+        return Artifacts(
             main.file,
             main.device,
             [chain_candidate(folder, sources, onnx_file(main.file)), simulator],

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Tensors
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 
 

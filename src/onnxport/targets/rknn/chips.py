@@ -1,6 +1,6 @@
 """Rockchip's chips: their number formats, and the operators that their runtime can run on the CPU."""
 
-from onnxport.core.errors import OnnxportError, did_you_mean
+from onnxport.errors import OnnxportError, did_you_mean
 
 FORMATS = {
     "rk2118": ("fp16",),

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.manifest import Manifest
 from onnxport.core.target import Runtime, RuntimesByLanguage
+from onnxport.errors import OnnxportError
 from onnxport.targets.rknn.chips import INT8_ONLY_CHIPS, LITE_CHIPS, runtime_advice, runtime_library
 from onnxport.targets.rknn.details import Details
 from onnxport.targets.rknn.environment import PACKAGE, VERSIONS

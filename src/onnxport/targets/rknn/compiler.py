@@ -9,15 +9,15 @@ from tempfile import mkdtemp
 
 import onnx_ir as ir
 
-from onnxport.core.errors import RunError
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.progress import log
+from onnxport.errors import RunError
 from onnxport.formats.onnx import write_onnx
 from onnxport.passes.graph import node_text
 from onnxport.passes.precision.formats import quantized_operators
 from onnxport.processing import Array
-from onnxport.runtimes.worker import WorkerTimedOut
+from onnxport.runners.worker import WorkerTimedOut
 from onnxport.targets.rknn.build_log import SPLITTING_RULE, CompilerError, compiler_errors, layers, split_convolution
 from onnxport.targets.rknn.cost import Compiled
 from onnxport.targets.rknn.details import Details, Quantizer, onnx_file

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, field_validator
 
-from onnxport.core.interface import Interface, optional
 from onnxport.core.manifest import Manifest
+from onnxport.program.ports import Interface, optional
 from onnxport.targets.rknn.build_log import CompilerError, Layer
 from onnxport.targets.rknn.settings import refuse_reserved
 

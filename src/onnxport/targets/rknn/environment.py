@@ -6,10 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Missing
 from onnxport.core.target import Toolchain
-from onnxport.runtimes.environment import PIP_INSTALL, Environments, version_in
+from onnxport.errors import OnnxportError
+from onnxport.runners.environment import PIP_INSTALL, Environments, version_in
 
 PACKAGE, VERSIONS = "rknn-toolkit2", ("2.5.0", "2.3.2")
 LICENCE = (

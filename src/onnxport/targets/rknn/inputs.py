@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.interface import Input, Interface
 from onnxport.core.model import Model
 from onnxport.processing import Array, Cast, Layout, Normalize
+from onnxport.program.ports import Input, Interface
 
 
 def noise_dataset(model: Model) -> list[list[Array]]:

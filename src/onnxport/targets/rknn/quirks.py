@@ -62,7 +62,7 @@ def _square_as_power(node: ir.Node, editor: Editor) -> bool:
     base = operand(node)
     if base is not node.inputs[1] or not is_op(base.producer(), "MatMul", "Gemm"):
         return False
-    return editor.become(node, "Pow", base, np.array(2, (base.dtype or ir.DataType.FLOAT).numpy()))
+    return editor.replace_op(node, "Pow", base, np.array(2, (base.dtype or ir.DataType.FLOAT).numpy()))
 
 
 def _pad_into_pool(pool: ir.Node, editor: Editor) -> bool:
@@ -83,7 +83,7 @@ def _pad_into_pool(pool: ir.Node, editor: Editor) -> bool:
     ):
         return False
     others = attributes_of(pool, without=["pads", "auto_pad", "count_include_pad"])
-    return editor.become(pool, "AveragePool", pad.inputs[0], pads=total, count_include_pad=1, **others)
+    return editor.replace_op(pool, "AveragePool", pad.inputs[0], pads=total, count_include_pad=1, **others)
 
 
 def _plain_recurrent(node: ir.Node, editor: Editor) -> bool:

@@ -4,11 +4,11 @@ import math
 from pathlib import Path
 
 from onnxport.core.arrays import distance, finite, rms
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.progress import log
 from onnxport.core.running import Candidate
+from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, private_folder, read_private
 from onnxport.targets.rknn.calibration import calibration_inputs, fingerprint
 from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer, calibration_file, onnx_file

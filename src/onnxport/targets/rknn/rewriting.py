@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
+from onnxport.errors import OnnxportError, RunError
 from onnxport.passes.bake import BAKE_NORMALIZATION
 from onnxport.passes.channels_first import CHANNELS_FIRST
 from onnxport.passes.contrib import EXPAND_CONTRIB

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import JsonValue, TypeAdapter
 
-from onnxport.core.errors import OnnxportError
+from onnxport.errors import OnnxportError
 from onnxport.formats.yaml_files import parse_yaml
 
 _CHANGES_THE_PORTS = "It changes the inputs or outputs in a way that the manifest cannot describe, so leave it out."

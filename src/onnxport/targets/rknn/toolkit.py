@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError, RunError
-from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.progress import log
 from onnxport.core.running import Candidate, Runner, Tensors, chain
 from onnxport.core.stages import joined
+from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.npy import write_npy
 from onnxport.processing import Array
-from onnxport.runtimes.worker import Worker, WorkerRaised
+from onnxport.program.ports import Interface
+from onnxport.runners.worker import Worker, WorkerRaised
 from onnxport.targets.rknn.build_log import cause_of, failed_rule, last_error
 from onnxport.targets.rknn.details import Quantizer
 from onnxport.targets.rknn.environment import PYTHON_VARIABLE, toolkit_python

@@ -11,14 +11,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.arrays import distance, finite, rms
-from onnxport.core.errors import RunError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.progress import log
 from onnxport.core.running import Sample
 from onnxport.core.stages import feed_for
-from onnxport.core.target import Built
+from onnxport.core.target import Artifacts
+from onnxport.errors import RunError
 from onnxport.passes.graph import (
     data_inputs,
     is_used,
@@ -83,15 +83,15 @@ def first_failing_node(model: Model, build: Callable[[ir.Model], object]) -> tup
 
 
 def first_wrong_node(
-    build: Callable[..., Built], precision: Precision, model: Model, job: Job, sample: Sample
+    build: Callable[..., Artifacts], precision: Precision, model: Model, job: Job, sample: Sample
 ) -> str | None:
     """Where a build first differs from onnxruntime. A converter may misread an operator and say nothing."""
     feed = feed_for(model.interface().inputs, sample.values)
 
     def compare(onnx: ir.Model) -> None:
         part, values = Model.of(onnx), {str(value.name): feed[str(value.name)] for value in onnx.graph.inputs}
-        built = build(part, job, Path(mkdtemp(dir=job.scratch)), precision)
-        candidate = next(each for each in built.candidates if each.file == built.main_file)
+        artifacts = build(part, job, Path(mkdtemp(dir=job.scratch)), precision)
+        candidate = next(each for each in artifacts.candidates if each.file == artifacts.main_file)
         with scratch_runner(onnx, job).open() as ours, candidate.runner.open() as theirs:
             expected, actual = ours(values), theirs(values)
         for name in (name for name in expected if _differ(expected[name], actual[name], _WRONG[precision])):

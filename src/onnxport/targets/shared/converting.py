@@ -9,15 +9,15 @@ from typing import Protocol, TypeVar
 import onnx_ir as ir
 
 from onnxport.core.cost import Cost
-from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.findings import ChipResult, Finding, Findings
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.running import Sample
-from onnxport.core.target import Built
+from onnxport.core.target import Artifacts
 from onnxport.data.generated import generate_samples
+from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.onnx import read_onnx, write_onnx
 from onnxport.passes.bake import BAKE_NORMALIZATION
 from onnxport.passes.constants import static_shape
@@ -31,7 +31,7 @@ from onnxport.passes.precision.formats import already_quantized
 from onnxport.passes.simplify import Simplifier
 from onnxport.passes.standard import STANDARD_OPTIONS, standard_passes
 from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES
-from onnxport.runtimes.worker import WorkerTimedOut
+from onnxport.runners.worker import WorkerTimedOut
 from onnxport.targets.shared.bisection import NOTE_SOURCE_TENSORS, with_node
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ CONVERTER_OPTIONS = STANDARD_OPTIONS - {"meta"}
 class Build(Protocol):
     def __call__(
         self, model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()
-    ) -> Built: ...
+    ) -> Artifacts: ...
 
 
 def converter_passes(job: Job, newest_opset: int, default_opset: int | None = None) -> Iterator[Pass]:
@@ -107,8 +107,8 @@ def trial_build(
         for step in passes(job):
             step.run(model, job)
         calibration = [sample for sample in generated if not sample.extreme][:1]
-        built = build(model, job, Path(mkdtemp(dir=job.scratch)), precision, calibration)
-        row.precision, row.cost = built.precision or precision, built.cost
+        artifacts = build(model, job, Path(mkdtemp(dir=job.scratch)), precision, calibration)
+        row.precision, row.cost = artifacts.precision or precision, artifacts.cost
     except RunError as error:
         findings.append(Finding(problem=error.message, remedy=error.hint))
     findings += [

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import RunError
-from onnxport.core.interface import Interface
 from onnxport.core.job import Job
 from onnxport.core.options import Precision
 from onnxport.core.running import Candidate, Run, Runner, Tensors
 from onnxport.core.target import Runtime
-from onnxport.runtimes.worker import Worker, WorkerRaised
+from onnxport.errors import RunError
+from onnxport.program.ports import Interface
+from onnxport.runners.worker import Worker, WorkerRaised
 
 _LONGEST_QUOTE = 400
 

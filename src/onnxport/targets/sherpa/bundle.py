@@ -6,17 +6,17 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.install import install_extra
-from onnxport.core.interface import Interface, optional
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.running import Candidate
-from onnxport.core.target import Built
+from onnxport.core.target import Artifacts
+from onnxport.errors import OnnxportError
 from onnxport.formats.speech import Speech, speech_model
 from onnxport.formats.speech_whisper import Whisper, WhisperModel
+from onnxport.program.ports import Interface, optional
 from onnxport.targets.sherpa.family import Family
 from onnxport.targets.sherpa.files import file_of, write_graphs
 from onnxport.targets.sherpa.nemo import NemoFamily
@@ -43,7 +43,7 @@ class Details(BaseModel):
         raise OnnxportError("The manifest has no valid target.speech.", "Restore it, or export again.")
 
 
-def write_bundle(model: Model, job: Job, folder: Path, precision: Precision = "fp32") -> Built:
+def write_bundle(model: Model, job: Job, folder: Path, precision: Precision = "fp32") -> Artifacts:
     details = Details.of(model)
     family, ports = details.family, model.interface()
     weight_files = write_graphs(model, folder, precision)
@@ -70,7 +70,7 @@ def write_bundle(model: Model, job: Job, folder: Path, precision: Precision = "f
         candidates.append(transcript_candidate(folder, family, precision, job))
         versions["sherpa-onnx"] = str(installed_version())
     main = file_of(family.graphs[0], precision)
-    return Built(
+    return Artifacts(
         main,
         interfaces.pop(main),
         candidates,

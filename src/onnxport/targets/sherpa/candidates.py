@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.errors import RunError
 from onnxport.core.options import Precision
 from onnxport.core.running import Candidate, Run, Runner, Tensors
+from onnxport.errors import RunError
 from onnxport.formats.onnx import read_onnx
 from onnxport.formats.speech import CACHES, Speech, Streaming
 from onnxport.passes.precision.as_written import as_written_runner
-from onnxport.runtimes.ort import ort_runner
+from onnxport.runners.ort import ort_runner
 from onnxport.targets.sherpa.durations import columns
 from onnxport.targets.sherpa.files import file_of
 from onnxport.targets.sherpa.metadata import confirm_metadata

@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-from onnxport.core.interface import Interface
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.running import Candidate
 from onnxport.processing import Array
+from onnxport.program.ports import Interface
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Constructor:
 
 
 @dataclass(frozen=True)
-class Heard:
+class Hypothesis:
     text: str
     tokens: int
 
@@ -66,5 +66,5 @@ class Family(ABC):
     def feeding(self) -> partial[str]:
         """Feeds `audio` to `decode` as the advice says. A plain function, as generated programs hold its source."""
 
-    def transcribe(self, audio: Array, decode: Callable[[Array], Heard]) -> str:
+    def transcribe(self, audio: Array, decode: Callable[[Array], Hypothesis]) -> str:
         return self.feeding()(audio, decode)

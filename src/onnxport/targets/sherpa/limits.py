@@ -3,9 +3,9 @@
 import math
 import re
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
+from onnxport.errors import OnnxportError
 from onnxport.formats.speech import Speech, SpeechModel, Vocabulary
 from onnxport.targets.sherpa.files import BLANK, HOTWORDS, TOKENS
 

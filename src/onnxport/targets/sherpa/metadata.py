@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
+from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.onnx_metadata import read_metadata
 from onnxport.formats.speech import Speech, speech_model
 from onnxport.formats.speech_whisper import Whisper, WhisperModel

@@ -12,7 +12,7 @@ from onnxport.core.running import Candidate
 from onnxport.formats.speech import Speech, speech_model
 from onnxport.processing import Array
 from onnxport.targets.sherpa.candidates import graph_candidates
-from onnxport.targets.sherpa.family import Constructor, Family, Heard, LeastVersion
+from onnxport.targets.sherpa.family import Constructor, Family, Hypothesis, LeastVersion
 from onnxport.targets.sherpa.files import BLANK, HOTWORDS, TOKENS, file_of
 
 
@@ -82,6 +82,6 @@ class NemoFamily(Family):
         return (steps.past * hop, (steps.window - steps.past) * hop) if steps else (0, 0)
 
 
-def feed_between_silence(audio: Array, decode: Callable[[Array], Heard], before: int, after: int) -> str:
+def feed_between_silence(audio: Array, decode: Callable[[Array], Hypothesis], before: int, after: int) -> str:
     """A streaming model does not hear the ends of a recording without it."""
     return decode(np.pad(audio, (before, after))).text

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job
 from onnxport.core.model import Model, dtype_of, shape_of
 from onnxport.core.running import Sample, Tensors
-from onnxport.core.target import Built, QuantizationPlan, Scheme
+from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
+from onnxport.errors import OnnxportError
 from onnxport.formats.speech import Speech
 from onnxport.passes.precision.half import to_half
 from onnxport.passes.precision.integer import quantize_products
@@ -42,7 +42,7 @@ def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> 
 
 
 def _whisper_plan(model: Model, job: Job) -> QuantizationPlan:
-    def int8(folder: Path, *, weights_only: bool = False) -> Built:
+    def int8(folder: Path, *, weights_only: bool = False) -> Artifacts:
         small = model.clone()
         quantize_whisper(small, weights_only=weights_only)
         return write_bundle(small, job, folder, "int8")
@@ -52,13 +52,13 @@ def _whisper_plan(model: Model, job: Job) -> QuantizationPlan:
 
 
 def _nemo_plan(model: Model, speech: Speech, job: Job) -> QuantizationPlan:
-    def int8(graphs: Sequence[str], folder: Path, *, weights_only: bool = False) -> Built:
+    def int8(graphs: Sequence[str], folder: Path, *, weights_only: bool = False) -> Artifacts:
         small = model.clone()
         for name in graphs:
             quantize_products(small.graphs[name], weights_only=weights_only)
         return write_bundle(small, job, folder, "int8")
 
-    def fp16(folder: Path) -> Built:
+    def fp16(folder: Path) -> Artifacts:
         small = model.clone()
         for graph in small.graphs.values():
             noise = Sample("noise", _noise_for(graph, speech))

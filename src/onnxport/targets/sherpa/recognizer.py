@@ -9,15 +9,15 @@ from tempfile import mkdtemp
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job
 from onnxport.core.options import Precision
 from onnxport.core.running import TRANSCRIPTS, Candidate, Run, Runner
+from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.speech import AUDIO, TEXT
 from onnxport.processing import Array
-from onnxport.runtimes.worker import Worker
-from onnxport.targets.sherpa.family import Family, Heard
+from onnxport.runners.worker import Worker
+from onnxport.targets.sherpa.family import Family, Hypothesis
 from onnxport.targets.sherpa.files import file_of
 
 _SCRIPT = Path(__file__).with_name("sherpa_script.py")
@@ -54,8 +54,10 @@ def transcript_candidate(folder: Path, family: Family, precision: Precision, job
         paths = {key: str((folder / file).absolute()) for key, file in constructor.files.items()}
         with Worker(runtime, _SCRIPT, Path(mkdtemp(dir=job.scratch)).absolute(), "sherpa-onnx.log") as worker:
 
-            def decode(audio: Array) -> Heard:
-                heard = Heard(**worker.call("transcribe", audio=audio, rate=family.recognizer.inputs[0].sample_rate))
+            def decode(audio: Array) -> Hypothesis:
+                heard = Hypothesis(
+                    **worker.call("transcribe", audio=audio, rate=family.recognizer.inputs[0].sample_rate)
+                )
                 # When Whisper's graphs raise an error, sherpa-onnx only prints it, and gives an empty text.
                 if not heard.tokens and (caught := re.search(r"Caught exception:\s+(.+)", worker.output())):
                     raise RunError(f"It cannot run the graphs: {caught[1][-400:]}", log=worker.log)

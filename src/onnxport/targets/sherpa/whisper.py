@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.errors import RunError
 from onnxport.core.model import Model
 from onnxport.core.options import Precision
 from onnxport.core.running import Candidate, Run, Runner, Tensors
 from onnxport.data.pauses import LONGEST_SECONDS, cut_at_pauses, join_texts, quietest_place
+from onnxport.errors import RunError
 from onnxport.formats.onnx_metadata import read_metadata
 from onnxport.formats.speech_whisper import CACHES, SAMPLE_RATE, TOKENS_PART, Whisper, WhisperModel
 from onnxport.processing import Array
-from onnxport.runtimes.ort import ort_runner
-from onnxport.targets.sherpa.family import OLDEST_TRIED, Constructor, Family, Heard, LeastVersion
+from onnxport.runners.ort import ort_runner
+from onnxport.targets.sherpa.family import OLDEST_TRIED, Constructor, Family, Hypothesis, LeastVersion
 from onnxport.targets.sherpa.files import TOKENS, file_of
 from onnxport.targets.sherpa.metadata import confirm_metadata
 
@@ -100,7 +100,7 @@ class WhisperFamily(Family):
         return partial(feed_whisper, most_tokens=most_tokens, shortest_to_halve=_SHORTEST_TO_HALVE * SAMPLE_RATE)
 
 
-def feed_whisper(audio: Array, decode: Callable[[Array], Heard], most_tokens: int, shortest_to_halve: int) -> str:
+def feed_whisper(audio: Array, decode: Callable[[Array], Hypothesis], most_tokens: int, shortest_to_halve: int) -> str:
     def all_words(piece: Array) -> str:
         """Where sherpa-onnx runs out of tokens before the speech ends, each half gets as many as the whole did."""
         heard = decode(np.pad(piece, (0, LONGEST_SECONDS * SAMPLE_RATE - len(piece))))

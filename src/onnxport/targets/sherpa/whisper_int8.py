@@ -39,7 +39,7 @@ def _add_remainders(model: ir.Model) -> None:
         values, scale, zero = remainders[rounding]
         again = editor.add(scaled, "MatMulInteger", values, operand(product, 1), zero, operand(product, 3))
         factors = editor.add(scaled, "Cast", again, to=_FLOAT), editor.add(scaled, "Mul", scale, operand(factor, 1))
-        editor.become(scaled, "Add", editor.add(scaled, "Mul", *scaled.inputs), editor.add(scaled, "Mul", *factors))
+        editor.replace_op(scaled, "Add", editor.add(scaled, "Mul", *scaled.inputs), editor.add(scaled, "Mul", *factors))
 
 
 def _quantize_with_tied_table(model: ir.Model, *, weights_only: bool) -> None:
@@ -62,7 +62,7 @@ def _quantize_with_tied_table(model: ir.Model, *, weights_only: bool) -> None:
             lookup, "Sub", editor.add(lookup, "Transpose", columns, perm=[1, 2, 0]), np.array(128, np.float32)
         )
         scale = editor.add(lookup, "Unsqueeze", editor.add(lookup, "Gather", scales, tokens), np.array([2]))
-        editor.become(lookup, "Mul", rows, scale)
+        editor.replace_op(lookup, "Mul", rows, scale)
 
 
 def _levels_and_scales(product: ir.Node) -> tuple[ir.Value, ir.Value] | None:

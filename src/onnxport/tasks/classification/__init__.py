@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxport.core.arrays import finite
-from onnxport.core.interface import Dimension, Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.panels import Cell, Panel, Span, Table
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array
+from onnxport.program.ports import Dimension, Interface, Output
 from onnxport.tasks.base import Agreement, Comparison, Result, Summary, Task, json_number, number_text
 from onnxport.tasks.classes import class_entry, class_name, stated_classes
 from onnxport.tasks.classification.accuracy import Top1, as_rows, ranking

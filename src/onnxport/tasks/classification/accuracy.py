@@ -8,9 +8,9 @@ import numpy as np
 
 from onnxport.core.accuracy import ClassScore, Confusion, Metrics, SampleScore, Score
 from onnxport.core.arrays import finite
-from onnxport.core.interface import Output
 from onnxport.core.running import Sample
 from onnxport.processing import Array
+from onnxport.program.ports import Output
 from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn
 from onnxport.tasks.classes import class_name, class_numbers
 from onnxport.tasks.graphs import is_float, row_length

@@ -6,15 +6,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.arrays import finite
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.panels import Cell, Panel, Span, Table
+from onnxport.errors import OnnxportError
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array
 from onnxport.processing.tail import logistic
-from onnxport.tasks.base import Agreement, Comparison, Result, Summary, Tally, Task, json_number, number_text
+from onnxport.program.ports import Interface, Output
+from onnxport.tasks.base import Accumulator, Agreement, Comparison, Result, Summary, Task, json_number, number_text
 from onnxport.tasks.classes import class_entry, class_name
 from onnxport.tasks.classification.accuracy import Top1, as_rows, ranking
 from onnxport.tasks.graphs import KEEPS_MEANING, has_a_row_each, is_float, last_operation, row_length
@@ -59,7 +59,7 @@ class MultiLabel(Task):
         tie = 10 * limit * np.maximum(np.sqrt(np.square(logits).mean(-1, keepdims=True)), 1)
         return Agreement(float(shares.mean()), bool(np.any((theirs != ours) & (np.abs(logits) > tie))))
 
-    def tally(self) -> Tally:
+    def accumulator(self) -> Accumulator:
         return _KeptLabels()
 
     def panel(self, comparison: Comparison) -> Panel | None:
@@ -92,7 +92,7 @@ class MultiLabel(Task):
         return Summary(found.figures, f"classes: {found.text or 'none above 0.5'}")
 
 
-class _KeptLabels(Tally):
+class _KeptLabels(Accumulator):
     """Where few samples have a label, a build can lose every label while nearly all samples agree."""
 
     def __init__(self) -> None:

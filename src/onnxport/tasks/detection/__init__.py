@@ -6,20 +6,20 @@ from typing import Literal
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import as_image, channel_count
-from onnxport.core.interface import Input, Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options import Options
 from onnxport.core.panels import Gallery, Panel
 from onnxport.core.running import Run, Tensors
 from onnxport.core.stages import answer_of
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
 from onnxport.processing.decoders import DecodeDetr
 from onnxport.processing.heads import Head
 from onnxport.processing.rotated_boxes import RotatedNms
+from onnxport.program.images import as_image, channel_count
+from onnxport.program.ports import Input, Interface, Output
 from onnxport.tasks.base import Agreement, Comparison, Result, ResultFile, Summary, Task
 from onnxport.tasks.classes import class_entry, class_name, stated_classes
 from onnxport.tasks.detection.accuracy import (

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.accuracy import ClassScore, Metrics, SampleScore, Score
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Interface, Output
 from onnxport.core.running import Sample
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 from onnxport.processing.boxes import NonMaxSuppression
 from onnxport.processing.decoders import Decode
+from onnxport.program.ports import Interface, Output
 from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn, first_few
 from onnxport.tasks.classes import class_name
 from onnxport.tasks.detection.agreement import matches, overlaps_in_a_picture

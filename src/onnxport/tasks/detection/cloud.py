@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Interface
 from onnxport.core.panels import Gallery, Panel
 from onnxport.core.running import Run, Tensors
 from onnxport.core.stages import answer_of
 from onnxport.data.points import grid_step
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 from onnxport.processing.lidar_decoders import LidarDecoder
 from onnxport.processing.points import VOXEL_MEANS
 from onnxport.processing.rotated_boxes import corners_from_above
+from onnxport.program.ports import Interface
 from onnxport.tasks.base import Agreement, Comparison, Result, ResultFile, Summary, Task
 from onnxport.tasks.classes import class_entry, class_name
 from onnxport.tasks.detection.accuracy import counted_classes

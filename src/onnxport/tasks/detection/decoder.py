@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxport.core.errors import OnnxportError, did_you_mean
-from onnxport.processing import HostAnswerStep
+from onnxport.errors import OnnxportError, did_you_mean
+from onnxport.processing import DecodingStep
 from onnxport.tasks.detection.families import ALIASES, FAMILIES, Family
 from onnxport.tasks.detection.tables import BOX_NAMES
 
@@ -18,7 +18,7 @@ class Decoder:
     """One way to take a model's outputs."""
 
     family: Family
-    steps: list[HostAnswerStep]
+    steps: list[DecodingStep]
     """From the outputs to candidates."""
     columns: str = ""
     """For a table: the names of its columns, as --decoder takes them."""

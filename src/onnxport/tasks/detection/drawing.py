@@ -5,8 +5,8 @@ import math
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from onnxport.core.interface import Output
 from onnxport.processing import Array
+from onnxport.program.ports import Output
 from onnxport.tasks.classes import class_name
 from onnxport.tasks.drawing import colour_of
 

@@ -11,7 +11,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from onnxport.core.arrays import correlation
-from onnxport.core.errors import RunError
+from onnxport.errors import RunError
 from onnxport.processing import Array
 from onnxport.processing.decoders import side_by_side
 from onnxport.tasks.detection.grids import anchors_on_a_grid

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.interface import Output
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.passes.constants import array_of, input_of, size_along
 from onnxport.passes.cut import cut
 from onnxport.passes.graph import is_op
 from onnxport.passes.precision.formats import already_quantized
-from onnxport.processing import Array, HostAnswerStep, decoders, heads, run_calls
+from onnxport.processing import Array, DecodingStep, decoders, heads, run_calls
 from onnxport.processing.boxes import CANDIDATES, NonMaxSuppression
 from onnxport.processing.decoders import DecodeRows, DecodeStep, grid_cells
 from onnxport.processing.heads import HeadStep
+from onnxport.program.ports import Output
 from onnxport.tasks.detection.graph import input_size
 from onnxport.tasks.detection.tail import SELECTING, Tail, open_tail, simplified
 from onnxport.tasks.detection.yolo_heads import HeadGuess, head_guesses
@@ -36,7 +36,7 @@ def cut_head(model: Model, job: Job) -> bool:
     size = input_size(source)
     assert size is not None
     with open_tail(model, simplified(model, job), decode.inputs, source, size, job) as tail:
-        if not job.small_format and not tail.operators & job.lacking_operators:
+        if not job.reduced_precision and not tail.operators & job.lacking_operators:
             return False
         steps = (
             (_with_the_same_boxes(tail, decode, keep) or _with_the_same_outputs(tail, decode, keep))
@@ -75,7 +75,7 @@ def _joins_boxes_and_scores(decode: DecodeStep, tail: Tail) -> bool:
     return owners[score] in {owners[column] for column in large}
 
 
-def _with_the_same_boxes(tail: Tail, decode: DecodeStep, keep: NonMaxSuppression) -> list[HostAnswerStep] | None:
+def _with_the_same_boxes(tail: Tail, decode: DecodeStep, keep: NonMaxSuppression) -> list[DecodingStep] | None:
     """A YOLO head behind any table, with the host's NMS in place of the graph's top-k or NMS."""
     if not isinstance(decode, DecodeRows | decoders.DecodeYolov8 | decoders.DecodeYolov5):
         return None
@@ -121,7 +121,7 @@ def _number(constant: Array | None) -> float | None:
     return float(f"{constant.item():.6g}") if constant is not None and constant.size == 1 else None
 
 
-def _with_the_same_outputs(tail: Tail, decode: DecodeStep, keep: NonMaxSuppression) -> list[HostAnswerStep] | None:
+def _with_the_same_outputs(tail: Tail, decode: DecodeStep, keep: NonMaxSuppression) -> list[DecodingStep] | None:
     """The head of a family whose outputs have one form."""
     names: dict[str, Any] = {"levels": tail.levels, "outputs": decode.inputs}
     head: HeadStep

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Output
 from onnxport.core.running import Sample
 from onnxport.data.datasets import is_class_file, is_data_yaml
 from onnxport.data.listing import visible_files
+from onnxport.errors import OnnxportError
+from onnxport.program.ports import Output
 from onnxport.tasks.base import Warn
 from onnxport.tasks.detection.coco_labels import read_coco
 from onnxport.tasks.detection.true_boxes import FORM, ModelClasses, TrueBoxes

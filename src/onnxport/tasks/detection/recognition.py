@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Set
 from itertools import islice
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Input, Interface, shape_text
 from onnxport.core.job import Job
 from onnxport.core.model import Model
+from onnxport.errors import OnnxportError
 from onnxport.processing.decoders import Size
 from onnxport.processing.heads import Yolov5Head
+from onnxport.program.ports import Input, Interface, shape_text
 from onnxport.tasks.detection.decoder import Decoder, NamedDecoder
 from onnxport.tasks.detection.families import FAMILIES
 from onnxport.tasks.detection.graph import generated_picture, plain_picture, split_tail, tensors_for

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import image_axes, image_layout
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options import Options
+from onnxport.errors import OnnxportError
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.observe import without_output_shapes
 from onnxport.processing.decoders import Size
+from onnxport.program.images import image_axes, image_layout
 from onnxport.tasks.detection.decoder import NamedDecoder
 from onnxport.tasks.detection.families import FAMILIES, Family
 from onnxport.tasks.detection.graph import generated_picture, input_size, plain_picture, tensors_for

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnxport.core.interface import Input
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.processing.decoders import Size
+from onnxport.program.ports import Input
 from onnxport.tasks.classes import stated_classes
 from onnxport.tasks.detection.decoder import Decoder, NamedDecoder
 from onnxport.tasks.detection.evidence import TableEvidence, prefer

@@ -11,19 +11,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import RunError
-from onnxport.core.interface import Input
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options import Options
 from onnxport.core.running import Tensors
 from onnxport.core.traversal import all_nodes, subgraphs
+from onnxport.errors import RunError
 from onnxport.passes.constants import tensor_of
 from onnxport.passes.cut import cut
 from onnxport.passes.graph import is_op, values_by_name
 from onnxport.passes.observe import ending_at, scratch_runner
 from onnxport.passes.simplify import Simplifier
 from onnxport.processing.decoders import Size
+from onnxport.program.ports import Input
 from onnxport.tasks.detection.graph import generated_picture, split_tail, tensors_for
 
 SELECTING = frozenset({"NonMaxSuppression", "TopK"})

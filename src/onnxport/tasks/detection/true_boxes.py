@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import Output
 from onnxport.core.text import some_of
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array
+from onnxport.program.ports import Output
 from onnxport.tasks.base import Warn
 from onnxport.tasks.classes import class_numbers
 from onnxport.tasks.labels import LabelEntry

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxport.core.arrays import correlation
-from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Tensors
-from onnxport.processing import Array, HostAnswerStep, decoders, heads
+from onnxport.errors import OnnxportError
+from onnxport.processing import Array, DecodingStep, decoders, heads
 from onnxport.processing.decoders import Size
 from onnxport.tasks.detection.grids import cell_centers, strides_for
 from onnxport.tasks.detection.tail import SELECTING
@@ -21,7 +21,7 @@ ANCHORS = {
 """Those of the models that were trained on COCO: widths and heights in pixels, from the finest level."""
 _BOX_CHANNELS = (64, 68, 4)
 _FEWEST_CELLS = 20
-Found = tuple[str, list[HostAnswerStep]]
+Found = tuple[str, list[DecodingStep]]
 """The name of a family, and the steps from the outputs to candidates."""
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Sample
 from onnxport.core.text import some_of
 from onnxport.data.datasets import DataYaml, class_files_for, is_class_file, is_data_yaml, label_file_of, split_called
 from onnxport.data.listing import visible_files
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text
 from onnxport.processing import Array
 from onnxport.processing.decoders import corners

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxport.core.arrays import finite
-from onnxport.core.interface import Dimension, Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.panels import Cell, Panel, Span, Table
@@ -14,7 +13,8 @@ from onnxport.passes.graph import is_op
 from onnxport.passes.l2_norm import Norm, find_norm
 from onnxport.passes.shapes import infer_shapes
 from onnxport.processing import Array
-from onnxport.tasks.base import Agreement, Comparison, Summary, Tally, Task, json_number, number_text
+from onnxport.program.ports import Dimension, Interface, Output
+from onnxport.tasks.base import Accumulator, Agreement, Comparison, Summary, Task, json_number, number_text
 from onnxport.tasks.embedding.accuracy import Rank1, nearest_neighbours, unit_vector
 from onnxport.tasks.graphs import is_float, last_operation, outputs_of, row_length
 
@@ -60,7 +60,7 @@ class Embedding(Task):
         cosines = np.divide((first * second).sum(1), lengths, out=both_zero.astype(float), where=lengths > 0)
         return Agreement(min(1.0, float(cosines.mean())))
 
-    def tally(self) -> Tally:
+    def accumulator(self) -> Accumulator:
         return _Neighbours()
 
     def panel(self, comparison: Comparison) -> Panel | None:
@@ -100,7 +100,7 @@ def _cosine(first: Array, second: Array) -> float | None:
     return min(float(first @ second), 1.0) if first.shape == second.shape and first.any() and second.any() else None
 
 
-class _Neighbours(Tally):
+class _Neighbours(Accumulator):
     """It decides nothing: among near duplicates, any rounding changes which one is nearest."""
 
     def __init__(self) -> None:

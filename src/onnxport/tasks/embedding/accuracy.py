@@ -8,9 +8,9 @@ import numpy as np
 
 from onnxport.core.accuracy import ClassScore, Metrics, SampleScore, Score
 from onnxport.core.arrays import finite, peak
-from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Sample
 from onnxport.core.text import some_of
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn
 from onnxport.tasks.classes import spelling

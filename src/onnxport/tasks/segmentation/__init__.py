@@ -3,18 +3,28 @@
 import numpy as np
 from PIL import Image
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import NO_NORMALIZATION, as_image, fitting
-from onnxport.core.interface import Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.panels import Panel
 from onnxport.core.running import Run, Tensors
+from onnxport.errors import OnnxportError
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array, Step, run_calls
 from onnxport.processing.image import PICTURE_SIZE, CenterCrop
 from onnxport.processing.masks import INFER
-from onnxport.tasks.base import Agreement, Comparison, Result, ResultFile, Summary, Tally, Task, Wrapping, first_few
+from onnxport.program.images import NO_NORMALIZATION, as_image, fitting
+from onnxport.program.ports import Interface, Output
+from onnxport.tasks.base import (
+    Accumulator,
+    Agreement,
+    Comparison,
+    Result,
+    ResultFile,
+    Summary,
+    Task,
+    Wrapping,
+    first_few,
+)
 from onnxport.tasks.classes import class_entry, class_name
 from onnxport.tasks.drawing import colours
 from onnxport.tasks.graphs import is_float, last_operation, outputs_of, picture_input
@@ -99,7 +109,7 @@ class Segmentation(Task):
     def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement:
         return label_agreement(expected, actual, limit)
 
-    def tally(self) -> Tally:
+    def accumulator(self) -> Accumulator:
         return ClassByClass()
 
     def panel(self, comparison: Comparison) -> Panel | None:

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.core.accuracy import ClassScore, Metrics, SampleScore, Score
-from onnxport.core.errors import OnnxportError
 from onnxport.core.panels import Colour
 from onnxport.core.progress import with_progress
 from onnxport.core.running import Sample
 from onnxport.data.image import open_picture
 from onnxport.data.listing import visible_files
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn
 from onnxport.tasks.classes import class_name

@@ -4,11 +4,11 @@ from collections import Counter
 
 import numpy as np
 
-from onnxport.core.images import fitting
-from onnxport.core.interface import Input
 from onnxport.core.panels import Gallery, Panel
 from onnxport.processing import Array
-from onnxport.tasks.base import Agreement, Comparison, OutputPair, Tally
+from onnxport.program.images import fitting
+from onnxport.program.ports import Input
+from onnxport.tasks.base import Accumulator, Agreement, Comparison, OutputPair
 from onnxport.tasks.classes import class_name
 from onnxport.tasks.drawing import backdrop, colour_of, differing, overlay
 
@@ -36,7 +36,7 @@ def label_agreement(expected: Array, actual: Array, limit: float) -> Agreement:
     return Agreement(1 - wrong / expected.size, wrong > limit * expected.size + ties)
 
 
-class ClassByClass(Tally):
+class ClassByClass(Accumulator):
     """A small class can vanish while nearly all pixels agree."""
 
     def __init__(self) -> None:

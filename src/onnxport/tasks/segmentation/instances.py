@@ -1,6 +1,6 @@
 """Telling the masks of single objects from a map of classes, by the outputs beside them."""
 
-from onnxport.core.interface import Interface, Output
+from onnxport.program.ports import Interface, Output
 from onnxport.tasks.graphs import has_a_row_each, is_float
 from onnxport.tasks.segmentation.outputs import map_layout, stride_of
 

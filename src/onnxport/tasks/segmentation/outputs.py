@@ -2,12 +2,12 @@
 
 from typing import Literal, cast
 
-from onnxport.core.images import fitting, image_axes, image_layout
-from onnxport.core.interface import Dimension, Input, Interface, Output
 from onnxport.core.model import Model
 from onnxport.passes.graph import is_op
-from onnxport.processing import HostStep
+from onnxport.processing import PortStep
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
+from onnxport.program.images import fitting, image_axes, image_layout
+from onnxport.program.ports import Dimension, Input, Interface, Output
 from onnxport.tasks.graphs import is_float, last_operation, picture_input
 
 MapLayout = Literal["NCHW", "NHWC", "labels"]
@@ -65,12 +65,12 @@ def class_count(port: Output) -> int | None:
     return max(channels, 2) if isinstance(channels, int) else None
 
 
-def label_steps_for(model: Model, port: Output) -> list[HostStep]:
+def label_steps_for(model: Model, port: Output) -> list[PortStep]:
     interface = model.interface()
     layout, source = map_layout(port, interface), picture_input(interface)
     assert layout is not None
     assert source is not None
-    steps: list[HostStep] = [ClassesFirst()] if layout == "NHWC" else []
+    steps: list[PortStep] = [ClassesFirst()] if layout == "NHWC" else []
     if stride_of(port, interface) != 1:
         fit = fitting(source)
         steps.append(ResizeLogits(height=fit and fit.height, width=fit and fit.width, align_corners=False))

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from onnxport.core.images import before_steps, fitting, image_axes, image_layout, pixels_for
-from onnxport.core.interface import Input, Interface, Output
 from onnxport.core.running import Tensors
-from onnxport.processing import Array, Call, HostStep, Step
+from onnxport.processing import Array, Call, PortStep, Step
 from onnxport.processing.image import PICTURE_SIZE, PLACEMENT, FitStep, Letterbox, size_of
 from onnxport.processing.masks import INFER, Rescale, SlidingWindow, as_scores, fixed_size, infer_once, to_mask
 from onnxport.processing.segmentation import INPUT_SIZE, ResizeLogits, Threshold
+from onnxport.program.images import before_steps, fitting, image_axes, image_layout, pixels_for
+from onnxport.program.ports import Input, Interface, Output
 from onnxport.tasks.base import Wrapping
 from onnxport.tasks.segmentation.outputs import map_layout
 
@@ -36,7 +36,7 @@ def steps_before(interface: Interface, port: Output) -> list[Step]:
     return steps
 
 
-def _with_source_mean(source: Input) -> list[HostStep]:
+def _with_source_mean(source: Input) -> list[PortStep]:
     """Wherever the export has put it. `pixels_for` takes the first."""
     return [*filter(None, [source.baked]), *source.preprocess, *source.absorbed]
 

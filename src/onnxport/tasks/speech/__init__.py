@@ -1,10 +1,10 @@
 """Speech recognition: the words in a recording."""
 
-from onnxport.core.interface import Interface, Output
 from onnxport.core.manifest import Transcript
 from onnxport.core.panels import Panel, Span, Texts
 from onnxport.core.running import Run, Tensors
 from onnxport.processing import Array
+from onnxport.program.ports import Interface, Output
 from onnxport.tasks.base import Agreement, Comparison, Result, ResultFile, Summary, Task
 from onnxport.tasks.speech.accuracy import WordErrorRate
 from onnxport.tasks.speech.words import split_words

@@ -9,10 +9,10 @@ from typing import Self
 import numpy as np
 
 from onnxport.core.accuracy import Metrics, SampleScore, Score
-from onnxport.core.errors import OnnxportError
 from onnxport.core.running import Sample
 from onnxport.core.text import some_of
 from onnxport.data.listing import visible_files
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text
 from onnxport.formats.speech_manifest import Clip, read_speech_manifest
 from onnxport.formats.tables import refuse_spreadsheet

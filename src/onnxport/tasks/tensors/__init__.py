@@ -3,12 +3,12 @@
 import numpy as np
 from PIL import Image
 
-from onnxport.core.interface import Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.panels import Gallery, Panel, Scatter
 from onnxport.core.running import Tensors
 from onnxport.processing import Array
+from onnxport.program.ports import Interface, Output
 from onnxport.tasks.base import Comparison, OutputPair, Result, ResultFile, Task
 from onnxport.tasks.drawing import birds_eye, heat_map
 

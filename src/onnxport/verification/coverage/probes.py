@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import RunError
-from onnxport.core.interface import Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.running import Tensors
 from onnxport.core.traversal import all_nodes
+from onnxport.errors import RunError
 from onnxport.passes.constants import operand
 from onnxport.passes.graph import is_op, remove_dead, set_interface
 from onnxport.passes.observe import scratch_runner
 from onnxport.processing import Array
+from onnxport.program.ports import Interface, Output
 from onnxport.verification.coverage.sites import Bound, Branch, Site, Table
 
 Readings = dict[Site, Array]

@@ -9,11 +9,11 @@ from functools import cache, cached_property
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import RunError
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.options import Options, Precision, is_quantized
 from onnxport.core.traversal import all_graphs, all_nodes, subgraphs
+from onnxport.errors import RunError
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.passes.standard import standard_passes
 from onnxport.passes.tidy import inline_functions

@@ -11,18 +11,18 @@ from typing import Self
 
 from onnxport.core.arrays import distance, finite, rms
 from onnxport.core.coverage import Coverage, Share
-from onnxport.core.errors import RunError
 from onnxport.core.job import Job
-from onnxport.core.manifest import Check, Evidence
+from onnxport.core.manifest import Check, VerificationResult
 from onnxport.core.model import MAIN, Model
 from onnxport.core.options import is_quantized
 from onnxport.core.progress import log
 from onnxport.core.running import WHOLE_MODEL, Candidate, Run, Sample, Tensors
-from onnxport.core.target import Built
+from onnxport.core.target import Artifacts
 from onnxport.core.text import some_of
 from onnxport.core.traversal import all_nodes
 from onnxport.data.cache import TensorCache
 from onnxport.data.points import grid_step
+from onnxport.errors import RunError
 from onnxport.formats.onnx import read_onnx
 from onnxport.passes.constants import tensor_of
 from onnxport.processing import Array
@@ -51,17 +51,20 @@ class Pair:
     """An export may move a clip into a host step, so one that is missing from the graph is not lost."""
 
     @classmethod
-    def of_export(cls, source: Model, built: Built, folder: Path, rewritten: Model) -> Self:
+    def of_export(cls, source: Model, artifacts: Artifacts, folder: Path, rewritten: Model) -> Self:
         """For a build that changes the graph again: the written file, or else the graph that it was built from."""
-        file = folder / built.main_file
-        if file.suffix != ".onnx" or built.stages or any(each.is_compiled for each in built.candidates):
+        file = folder / artifacts.main_file
+        if file.suffix != ".onnx" or artifacts.stages or any(each.is_compiled for each in artifacts.candidates):
             return cls(source, lambda: rewritten)
         return cls(
-            source, lambda: Model({MAIN: read_onnx(file).model}, built.interface.inputs, built.interface.outputs)
+            source,
+            lambda: Model({MAIN: read_onnx(file).model}, artifacts.interface.inputs, artifacts.interface.outputs),
         )
 
 
-def add_coverage(evidence: Evidence, pair: Pair, verifier: Verifier, candidates: Sequence[Candidate], job: Job) -> None:
+def add_coverage(
+    evidence: VerificationResult, pair: Pair, verifier: Verifier, candidates: Sequence[Candidate], job: Job
+) -> None:
     """`candidates` are those that can still be run, on steered inputs."""
     has_failed = evidence.verdict == "failed"
     if has_failed:  # The source may not even have run.
@@ -88,14 +91,14 @@ def add_coverage(evidence: Evidence, pair: Pair, verifier: Verifier, candidates:
 
 
 def _check_again(
-    evidence: Evidence, verifier: Verifier, candidates: list[Candidate], more: Expected, steered: set[str]
+    evidence: VerificationResult, verifier: Verifier, candidates: list[Candidate], more: Expected, steered: set[str]
 ) -> None:
     shown = len(verifier.results)
     for candidate in candidates:
         if any(each.name in steered and (candidate.precision == "fp32" or not each.extreme) for each in more.samples):
             check = verifier.check(replace(candidate, note=_NOTE), more)
             if check.verdict == "failed":
-                evidence.rest_on(Evidence(verdict="failed", reason=check.reason))
+                evidence.rest_on(VerificationResult(verdict="failed", reason=check.reason))
             if check.verdict != "inconclusive":  # Whether the outputs vary is for the whole set of samples to say.
                 evidence.checks.append(check)
     verifier.results[shown:] = [result for result in verifier.results[shown:] if result.failed]
@@ -215,7 +218,7 @@ class _Survey:
         self._steered = [sample for sample in steered if in_full or not sample.extreme]
         self._measure(self._steered)
 
-    def conclude(self, evidence: Evidence) -> None:
+    def conclude(self, evidence: VerificationResult) -> None:
         source, reach = self._source, self._reach
         if not (self._sites or self._gained or self._idle):
             return
@@ -258,7 +261,7 @@ class _Survey:
             remedy = "Give inputs that do with --samples"
             remedy += ", or other sizes with --shape." if (branches or self._idle) and self._job.options.shape else "."
             reason = f"The two models differ in {some_of(unproven)}, and no input showed the effect. {remedy}"
-            evidence.rest_on(Evidence(verdict="inconclusive", reason=reason))
+            evidence.rest_on(VerificationResult(verdict="inconclusive", reason=reason))
 
 
 def _difference(ours: Run, theirs: Run, values: Tensors) -> float:

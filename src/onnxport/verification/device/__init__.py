@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxport.bundles import open_manifest, reopen, stand_in
-from onnxport.core.errors import OnnxportError
+from onnxport.bundles import fallback_runner, open_manifest, reopen
 from onnxport.core.job import Job, temporary_job
-from onnxport.core.manifest import Evidence, Manifest
+from onnxport.core.manifest import Manifest, VerificationResult
 from onnxport.core.options import Options, Precision
 from onnxport.core.running import WHOLE_MODEL, Candidate
+from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, is_bundle
 from onnxport.formats.stored_samples import INDEX
 from onnxport.routes import name_of
@@ -24,12 +24,12 @@ _SAVE = "Export it with --save-samples."
 _ON_TRUST = "These outputs were read from files: onnxport cannot tell which device or which build made them."
 
 
-class DeviceEvidence(Evidence):
+class DeviceResult(VerificationResult):
     mistakes: list[str]
     """The usual mistakes that explain a failure."""
 
 
-def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) -> Evidence:
+def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) -> VerificationResult:
     if not isinstance(folder, Path) or (folder.is_file() and not is_bundle(folder.parent)):
         raise OnnxportError(f"There is nothing to compare {name_of(folder)} with.", "Name two models, or a bundle.")
     precision = options.precision
@@ -39,15 +39,19 @@ def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) ->
     if options.min_agreement and (precision or manifest.target.precision) == "fp32":
         raise OnnxportError("--min-agreement has no effect in fp32.", "Name the device's format with --precision.")
     if changed := changed_files(folder, manifest):
-        return Evidence(verdict="failed", reason=f"Changed or missing since the export: {', '.join(changed)}.")
+        return VerificationResult(
+            verdict="failed", reason=f"Changed or missing since the export: {', '.join(changed)}."
+        )
     if manifest.contents == "pack":
         if device_outputs or options.given():
             raise OnnxportError(f"{folder} is a pack, and holds no samples.", "Name the bundle that it came from.")
-        return Evidence(verdict="unchecked", reason="The hashes match. A pack holds no samples to rerun.")
+        return VerificationResult(verdict="unchecked", reason="The hashes match. A pack holds no samples to rerun.")
     if INDEX not in manifest.files:
         if device_outputs or options.given():
             raise OnnxportError(f"{folder} holds no stored samples to compare with.", _SAVE)
-        return Evidence(verdict="unchecked", reason=f"The hashes match, but there are no samples to rerun. {_SAVE}")
+        return VerificationResult(
+            verdict="unchecked", reason=f"The hashes match, but there are no samples to rerun. {_SAVE}"
+        )
     # The export's tolerance was chosen for its own number format.
     recorded = None if precision not in (None, manifest.target.precision) else tolerance_of(manifest)
     settings = {"tolerance": options.tolerance or recorded, "samples": [folder]}
@@ -65,8 +69,8 @@ def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) ->
 
 def _judge_device(
     folder: Path, manifest: Manifest, sets: list[Stored], outputs: Path, precision: Precision, job: Job
-) -> DeviceEvidence:
-    local = stand_in(folder, manifest, job)
+) -> DeviceResult:
+    local = fallback_runner(folder, manifest, job)
     stored = next((each for each in sets if each.index.subject == local.part), None)
     if stored is None:
         raise OnnxportError(f"{folder} holds no stored samples for the whole model.", _SAVE)
@@ -85,9 +89,9 @@ def _judge_device(
         note=_ON_TRUST,
     )
     verifier = Verifier([stored.reference(reference)], job, task_of_bundle(manifest, local.interface))
-    evidence = DeviceEvidence(**dict(verifier.judge([device])), mistakes=[])
+    evidence = DeviceResult(**dict(verifier.judge([device])), mistakes=[])
     if evidence.verdict == "failed" and local.part == WHOLE_MODEL:
-        bare = stand_in(folder, _without_postprocess(manifest), job)
+        bare = fallback_runner(folder, _without_postprocess(manifest), job)
         evidence.mistakes, cause = explain(bare, manifest, stored, returned, Tolerances.of(precision, job.options))
         evidence.reason = f"{evidence.reason}\n  {cause}"
     return evidence

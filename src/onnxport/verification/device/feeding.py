@@ -7,10 +7,10 @@ from itertools import product
 
 import numpy as np
 
-from onnxport.core.images import image_axes, image_layout, normalization
-from onnxport.core.interface import Input
 from onnxport.core.manifest import Manifest
 from onnxport.processing import Array, ChannelOrder, Normalize
+from onnxport.program.images import image_axes, image_layout, normalization
+from onnxport.program.ports import Input
 
 _OFFSET = 128
 

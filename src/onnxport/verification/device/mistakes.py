@@ -8,16 +8,16 @@ from itertools import product
 import numpy as np
 
 from onnxport.core.arrays import finite, rms
-from onnxport.core.errors import RunError
-from onnxport.core.interface import Output
 from onnxport.core.manifest import Manifest
 from onnxport.core.options import is_quantized
 from onnxport.core.progress import log
 from onnxport.core.running import Candidate, Run, Tensors
+from onnxport.errors import RunError
 from onnxport.processing import Array, L2Normalize, apply_steps
+from onnxport.program.ports import Output
+from onnxport.verification.comparator import Comparator
 from onnxport.verification.device.feeding import Mistake, source_normalization, wrong_feedings
 from onnxport.verification.device.stored import Stored, before_host
-from onnxport.verification.judge import OutputJudge
 from onnxport.verification.tolerances import Tolerances
 
 _NO_NORM = Mistake("l2-norm", "the L2 norm is missing: the export cut it off, and the caller must apply it")
@@ -168,7 +168,7 @@ class _Trials:
 
 def _agree(answers: list[Tensors], returned: list[Tensors], tolerances: Tolerances) -> bool:
     for name in returned[0]:
-        judge = OutputJudge(name, [answer[name] for answer in answers], tolerances)
+        judge = Comparator(name, [answer[name] for answer in answers], tolerances)
         if any(judge.compare(index, "", each[name]) for index, each in enumerate(returned)):
             return False
     return True

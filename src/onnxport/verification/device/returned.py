@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import shape_text
 from onnxport.core.running import Tensors
+from onnxport.errors import OnnxportError
 from onnxport.formats.files import head
 from onnxport.formats.stored_samples import read_array
 from onnxport.processing import Array
+from onnxport.program.ports import shape_text
 from onnxport.verification.device.stored import Stored
 
 _DEQUANTISE = "Ask the runtime for floats, or dequantise with the output's scale and zero point."

@@ -8,19 +8,19 @@ from typing import Self
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.images import pixels_for
-from onnxport.core.interface import Interface, Output
 from onnxport.core.manifest import Manifest
 from onnxport.core.running import WHOLE_MODEL, Reference, Runner, Sample, Tensors
 from onnxport.data.points import voxelize_step
 from onnxport.data.text import tokenize_step
+from onnxport.errors import OnnxportError
 from onnxport.formats.sparse import COORDS, FEATURES
 from onnxport.formats.stored_samples import INDEX, StoredSet, read_array, read_index
 from onnxport.processing import Layout
 from onnxport.processing.points import VOXEL_CELLS, VOXEL_MEANS
 from onnxport.processing.resample import ResampleAndCrop
 from onnxport.processing.text import TOKEN_VALUES
+from onnxport.program.images import pixels_for
+from onnxport.program.ports import Interface, Output
 from onnxport.verification.ranked.stored import StoredRankings
 
 

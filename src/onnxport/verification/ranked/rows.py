@@ -8,9 +8,9 @@ import numpy as np
 from onnxport.core.rows import RowPool
 from onnxport.core.running import Rankings, Sample, Tensors
 from onnxport.processing import Array
-from onnxport.verification.judge import OutputJudge
+from onnxport.verification.comparator import Comparator
 from onnxport.verification.ranked.alignment import Alignment, align, score_columns
-from onnxport.verification.rounding import Leeway
+from onnxport.verification.rounding import RoundingTolerance
 from onnxport.verification.tolerances import Tolerances
 
 _SHOWN_SCORES = 5
@@ -28,12 +28,12 @@ class _Match:
 
 def compare_ranked(
     rankings: Rankings | None,
-    judges: Mapping[str, OutputJudge],
+    judges: Mapping[str, Comparator],
     index: int,
     sample: Sample,
     expected: Mapping[str, Array],
     actual: Tensors,
-    leeway: Leeway | None,
+    rounding_tolerance: RoundingTolerance | None,
 ) -> dict[str, str | None]:
     """Compare the ranked outputs of sample number `index` as sets, where they do not agree as they are.
 
@@ -48,7 +48,7 @@ def compare_ranked(
         differing = [n for n, judge in own.items() if judge.is_budgeted or not judge.agrees(expected[n], actual.get(n))]
         if not differing or (match := _match(rankings, sample, group, own, expected, actual)) is None:
             continue
-        alignment, rest = match.alignment, leeway and _without_ties(leeway, match)
+        alignment, rest = match.alignment, rounding_tolerance and _without_ties(rounding_tolerance, match)
         for name, judge in own.items():
             if alignment.problem and name in differing:
                 problems[name] = judge.reject(index, sample.name, actual.get(name), alignment.problem)
@@ -72,7 +72,7 @@ def _match(
     rankings: Rankings,
     sample: Sample,
     group: int,
-    judges: dict[str, OutputJudge],
+    judges: dict[str, Comparator],
     expected: Mapping[str, Array],
     actual: Tensors,
 ) -> _Match | None:
@@ -108,13 +108,13 @@ def _match(
     return match
 
 
-def _without_ties(leeway: Leeway, match: _Match) -> Leeway:
+def _without_ties(rounding_tolerance: RoundingTolerance, match: _Match) -> RoundingTolerance:
     """The rows have had their ties. Nor may rows that change places count as an effect of rounding the weights."""
 
     def half_weights() -> list[Tensors]:
-        if not (pair := leeway.half_weights()):
+        if not (pair := rounding_tolerance.half_weights()):
             return []
         alignment = align(match.pool, pair[0], pair[1], {}, match.limit, budgeted=False)
         return [alignment.expected, pair[1]] if alignment and alignment.expected else []
 
-    return replace(leeway, at_ties=list, half_weights=half_weights)
+    return replace(rounding_tolerance, at_ties=list, half_weights=half_weights)

@@ -8,15 +8,15 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.errors import RunError
-from onnxport.core.interface import Input, Interface, Output
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.rows import RowPool
 from onnxport.core.running import Run, Runner, Sample, Tensors
+from onnxport.errors import RunError
 from onnxport.passes.graph import remove_dead, set_interface, values_by_name
 from onnxport.passes.observe import scratch_runner, without_output_shapes
 from onnxport.passes.rankings import BIAS, NOISE, RankedGraph, Ranking, has_ranking, open_rankings
+from onnxport.program.ports import Input, Interface, Output
 from onnxport.verification.ranked.pool import PoolBuilder, find_layouts
 
 _RUNS_FOR_LAYOUTS, _FEW_RUNS, _MANY_RUNS = 8, 48, 512

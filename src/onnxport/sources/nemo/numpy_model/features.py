@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import RunError
+from onnxport.errors import RunError
 from onnxport.processing import Array
 from onnxport.sources.nemo.numpy_model.layers import Weights
 

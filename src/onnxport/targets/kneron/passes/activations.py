@@ -18,7 +18,7 @@ def _hard_sigmoid(node: ir.Node, editor: Editor) -> bool:
         return False
     line = norm_operands(channels, attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5))
     scaled = editor.add(node, "BatchNormalization", node.inputs[0], *line)
-    return editor.become(node, "Clip", scaled, np.array(0, np.float32), np.array(1, np.float32))
+    return editor.replace_op(node, "Clip", scaled, np.array(0, np.float32), np.array(1, np.float32))
 
 
 def _clip_from_zero(node: ir.Node, editor: Editor) -> bool:
@@ -28,7 +28,7 @@ def _clip_from_zero(node: ir.Node, editor: Editor) -> bool:
         return False
     moved = editor.add(node, "BatchNormalization", node.inputs[0], *norm_operands(channels, 1, -low))
     clipped = editor.add(node, "Clip", moved, np.array(0, np.float32), np.asarray(high - low))
-    return editor.become(node, "BatchNormalization", clipped, *norm_operands(channels, 1, low))
+    return editor.replace_op(node, "BatchNormalization", clipped, *norm_operands(channels, 1, low))
 
 
 def rules(chip: Chip) -> list[Rule]:

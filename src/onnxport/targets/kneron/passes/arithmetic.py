@@ -30,18 +30,18 @@ def _constant_to_norm(node: ir.Node, editor: Editor) -> bool:
             continue
         change = scale_and_shift(node, side, len(x.shape or ()), channels)
         if change and all(values is None or np.abs(values).max() < 1e30 for values in change):
-            return editor.become(node, "BatchNormalization", x, *norm_operands(channels, *change))
+            return editor.replace_op(node, "BatchNormalization", x, *norm_operands(channels, *change))
     return False
 
 
 def _sub_to_add(node: ir.Node, editor: Editor) -> bool:
     subtrahend = operand(node, 1)
     if (constant := array_of(subtrahend)) is not None and constant.dtype.kind == "f":
-        return editor.become(node, "Add", node.inputs[0], -constant)
+        return editor.replace_op(node, "Add", node.inputs[0], -constant)
     if tensor_of(subtrahend) is not None or not (channels := channels_of(subtrahend)):
         return False
     negated = editor.add(node, "BatchNormalization", subtrahend, *norm_operands(channels, -1, 0))
-    return editor.become(node, "Add", node.inputs[0], negated)
+    return editor.replace_op(node, "Add", node.inputs[0], negated)
 
 
 def _sum_to_adds(node: ir.Node, editor: Editor) -> bool:
@@ -50,7 +50,7 @@ def _sum_to_adds(node: ir.Node, editor: Editor) -> bool:
     total = node.inputs[0]
     for value in node.inputs[1:-1]:
         total = editor.add(node, "Add", total, value)
-    return editor.become(node, "Add", total, node.inputs[-1])
+    return editor.replace_op(node, "Add", total, node.inputs[-1])
 
 
 def _transpose_weight(node: ir.Node, editor: Editor) -> bool:
@@ -60,7 +60,7 @@ def _transpose_weight(node: ir.Node, editor: Editor) -> bool:
         lambda: ir.Tensor(np.ascontiguousarray(weight.numpy().T)), weight.dtype, ir.Shape(weight.shape.numpy()[::-1])
     )
     others = attributes_of(node, without=["transB"])
-    return editor.become(node, "Gemm", node.inputs[0], turned, *node.inputs[2:], **others)
+    return editor.replace_op(node, "Gemm", node.inputs[0], turned, *node.inputs[2:], **others)
 
 
 RULES = (

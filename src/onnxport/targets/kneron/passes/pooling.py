@@ -46,11 +46,11 @@ def _to_global_pool(node: ir.Node, editor: Editor) -> bool:
     if not _picture(x) or not shape:
         return False
     if len(shape) == 4:
-        return editor.become(node, "GlobalAveragePool", x)
+        return editor.replace_op(node, "GlobalAveragePool", x)
     pooled = editor.add(node, "GlobalAveragePool", x)
     if len(shape) == 2:
-        return editor.become(node, "Flatten", pooled, axis=1)
-    return editor.become(node, "Reshape", pooled, np.array(shape, np.int64))
+        return editor.replace_op(node, "Flatten", pooled, axis=1)
+    return editor.replace_op(node, "Reshape", pooled, np.array(shape, np.int64))
 
 
 def _in_stages(node: ir.Node, editor: Editor, chip: Chip) -> bool:
@@ -70,9 +70,9 @@ def _in_stages(node: ir.Node, editor: Editor, chip: Chip) -> bool:
         scale *= math.prod((size + more) / size for size, more in zip(sizes, extra, strict=True))
         sizes = [-(-size // side) for size in sizes]
     if scale == 1:
-        return editor.become(node, "GlobalAveragePool", x)
+        return editor.replace_op(node, "GlobalAveragePool", x)
     pooled = editor.add(node, "GlobalAveragePool", x)
-    return editor.become(node, "BatchNormalization", pooled, *norm_operands(channels, scale, 0))
+    return editor.replace_op(node, "BatchNormalization", pooled, *norm_operands(channels, scale, 0))
 
 
 def _within_limits(node: ir.Node, editor: Editor, chip: Chip) -> bool:
@@ -92,14 +92,14 @@ def _within_limits(node: ir.Node, editor: Editor, chip: Chip) -> bool:
     wider = [*pads[:2], pads[2] + beyond[0], pads[3] + beyond[1]]
     padding_counts = pool.counts_padding and any(pads)
     if node.op_type == "MaxPool":
-        return form.fits_as_max(shapes) and editor.become(node, "MaxPool", x, pads=wider, **others)
+        return form.fits_as_max(shapes) and editor.replace_op(node, "MaxPool", x, pads=wider, **others)
     if form.fits_as_average(shapes) and not padding_counts:
-        return editor.become(node, "AveragePool", x, pads=wider, **others)
+        return editor.replace_op(node, "AveragePool", x, pads=wider, **others)
     if any(beyond) or (any(pads) and not padding_counts):
         return False
     if form.fits_as_average(shapes) and max(pads) <= chip.operators["Pad"]["zero_padding"]["most"]:
         padded = editor.add(node, "Pad", x, np.array([0, 0, *pads[:2], 0, 0, *pads[2:]], np.int64))
-        return editor.become(node, "AveragePool", padded, **others)
+        return editor.replace_op(node, "AveragePool", padded, **others)
     return _as_convolution(node, editor, chip, pool, pads)
 
 
@@ -110,7 +110,7 @@ def _as_convolution(node: ir.Node, editor: Editor, chip: Chip, pool: Pool, pads:
         return False
     weight = np.full((channels, 1, *pool.kernel), 1 / math.prod(pool.kernel), np.float32)
     geometry = {"kernel_shape": pool.kernel, "strides": pool.strides, "pads": pads}
-    return editor.become(node, "Conv", node.inputs[0], weight, group=channels, **geometry)
+    return editor.replace_op(node, "Conv", node.inputs[0], weight, group=channels, **geometry)
 
 
 def _as_products(node: ir.Node, editor: Editor, chip: Chip) -> bool:

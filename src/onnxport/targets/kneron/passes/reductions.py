@@ -29,7 +29,7 @@ def _keep_axes(node: ir.Node, editor: Editor, chip: Chip) -> bool:
         return False
     if static_shape(kept) == after:
         return editor.become_producer_of(node, kept)
-    editor.become(node, "Reshape", kept, np.array(after, np.int64))
+    editor.replace_op(node, "Reshape", kept, np.array(after, np.int64))
     for reader in node.successors():
         reshapes_it = is_op(reader, *RESHAPERS) and reader.inputs[0] is node.outputs[0]
         if reshapes_it and static_shape(reader.outputs[0]) == static_shape(kept):

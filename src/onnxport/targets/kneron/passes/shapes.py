@@ -15,14 +15,14 @@ def _to_reshape(node: ir.Node, editor: Editor) -> bool:
     shape = static_shape(node.outputs[0])
     if shape is None or 0 in shape or (node.op_type == "Flatten" and attribute(node, "axis", 1) == 1):
         return False
-    return editor.become(node, "Reshape", node.inputs[0], np.array(shape, np.int64))
+    return editor.replace_op(node, "Reshape", node.inputs[0], np.array(shape, np.int64))
 
 
 def _to_flatten(node: ir.Node, editor: Editor) -> bool:
     before, after = static_shape(node.inputs[0]), static_shape(node.outputs[0])
     if not before or not after or len(after) != 2 or before[0] != after[0]:
         return False
-    return editor.become(node, "Flatten", node.inputs[0], axis=1)
+    return editor.replace_op(node, "Flatten", node.inputs[0], axis=1)
 
 
 def _to_slices(node: ir.Node, editor: Editor) -> bool:

@@ -6,16 +6,16 @@ from itertools import takewhile
 
 import onnx_ir as ir
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
+from onnxport.errors import OnnxportError
 from onnxport.passes.constants import operand
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op, remove_dead
 from onnxport.passes.host_tail import gives_the_same, host_tail
 from onnxport.passes.l2_norm import CUT_L2_NORM
 from onnxport.passes.simplify.reshapes import RESHAPERS
-from onnxport.processing import HostStep
+from onnxport.processing import PortStep
 from onnxport.targets.kneron.chips import Chip, find_chip
 from onnxport.targets.kneron.conditions import problem_of
 from onnxport.targets.kneron.findings import faulty_nodes
@@ -29,7 +29,7 @@ def _cannot_stay(node: ir.Node, chip: Chip, opset: int) -> bool:
     return bool(problem_of(node, chip)) and not (is_op(node, "Resize") and steps_within_limits(node, chip, opset))
 
 
-def _part_for_the_host(output: ir.Value, chip: Chip, opset: int) -> list[tuple[ir.Node, HostStep]]:
+def _part_for_the_host(output: ir.Value, chip: Chip, opset: int) -> list[tuple[ir.Node, PortStep]]:
     """From the output backwards. It takes a refused Resize along, which spares the NPU its steps and a large output."""
     tail = list(host_tail(output, opset))
     if not any(problem_of(node, chip) for node, _ in tail):

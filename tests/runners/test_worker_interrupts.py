@@ -11,7 +11,7 @@ from support import environment
 _DRIVER = """
 import signal, subprocess, threading, sys
 from pathlib import Path
-from onnxport.runtimes.worker import Worker
+from onnxport.runners.worker import Worker
 
 def interrupt_after(owner, name):
     original = getattr(owner, name)

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import OnnxportError
-from onnxport.core.interface import shape_text
-from onnxport.core.manifest import Limits, OutputFigures, Transcript
+from onnxport.core.manifest import Limits, OutputMetrics, Transcript
 from onnxport.core.running import Sample
 from onnxport.core.text import counted, measure_text
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array
+from onnxport.program.ports import shape_text
 from onnxport.tasks import FALLBACK, find_task, likely_tasks, task_with_measure
 from onnxport.tasks.base import Agreement, Task
 from onnxport.verification.emptiness import emptiness, is_text
 from onnxport.verification.errors import Errors, Scale, figure_beside, non_finite_mismatch
-from onnxport.verification.rounding import Leeway
+from onnxport.verification.rounding import RoundingTolerance
 from onnxport.verification.ties import decided_by_ties
 from onnxport.verification.tolerances import Tolerances, widened
 
@@ -43,7 +43,7 @@ class _Reading:
     problem: str | None
 
 
-class OutputJudge:
+class Comparator:
     """Knows all the reference's outputs, and is shown the candidate's one at a time."""
 
     def __init__(
@@ -71,7 +71,7 @@ class OutputJudge:
         guesses = [] if measure or chosen or role.aside else likely_tasks(first.shape, first.dtype.name)
         self._task = next(iter(guesses), None) or task_with_measure(measure) or find_task(FALLBACK)
         self._other_readings: dict[Task, list[Agreement]] = {task: [] for task in guesses[1:]}
-        self._tally = self._task.tally()
+        self._accumulator = self._task.accumulator()
         self._is_numbers = self._task.name == FALLBACK and not self._function
         # Under a budget, a task says whether small channels matter. A guess at the task cannot.
         by_channel = not self.is_budgeted or bool(guesses) or (self._task.name == FALLBACK and not role.aside)
@@ -83,7 +83,7 @@ class OutputJudge:
         self._errors: list[Errors] = []
         self._beyond_any_budget: str | None = None
         self._least: tuple[float, str] = (math.inf, "")
-        self._figures = OutputFigures(
+        self._figures = OutputMetrics(
             output=name,
             verdict="passed",
             min_agreement=None if role.aside or (role.is_answer and tolerances.by_accuracy) else tolerances.budget,
@@ -122,7 +122,12 @@ class OutputJudge:
         return problem
 
     def compare(
-        self, index: int, sample: str, actual: Array | None, leeway: Leeway | None = None, aligned: Array | None = None
+        self,
+        index: int,
+        sample: str,
+        actual: Array | None,
+        rounding_tolerance: RoundingTolerance | None = None,
+        aligned: Array | None = None,
     ) -> str | None:
         """Take in the candidate's output for sample number `index`, and say what is wrong with it.
 
@@ -133,8 +138,8 @@ class OutputJudge:
         self._beyond_any_budget = self._beyond_any_budget or problem
         if problem is None and actual is not None and expected.size:
             reading = self._read(expected, actual, self.limits, self._scale)
-            if reading.problem and leeway and not self.is_budgeted and not self.has_failed:
-                reading = self._allow_for(leeway, expected, actual, reading)
+            if reading.problem and rounding_tolerance and not self.is_budgeted and not self.has_failed:
+                reading = self._allow_for(rounding_tolerance, expected, actual, reading)
             self._record(reading, expected, actual)
             problem = reading.problem
             self._beyond_any_budget = self._beyond_any_budget or (None if reading.errors else problem)
@@ -154,7 +159,7 @@ class OutputJudge:
         best = 1 - sum(1 - each.value for each in self._agreements) / len(self._expected)
         return self._figures.verdict == "failed" or best < budget - 1e-9
 
-    def figures(self, *, fixed: bool) -> OutputFigures:
+    def figures(self, *, fixed: bool) -> OutputMetrics:
         """`fixed` says that the output is meant to be the same for every input."""
         figures = self._figures
         if self._agreements and (self.is_budgeted or not self._is_numbers):
@@ -162,7 +167,7 @@ class OutputJudge:
             figures.measure = getattr(self._function, "__name__", None) or self._task.measure_name
             figures.agreement, figures.lowest_agreement = _mean(self._agreements), float(values.min())
             figures.standard_error = float(f"{values.std() / math.sqrt(max(len(values) - 1, 1)):.3g}")
-            figures.other_measures = self._tally.figures()
+            figures.other_measures = self._accumulator.figures()
             figures.other_readings = {task.name: _mean(found) for task, found in self._other_readings.items() if found}
         if self._scale and (pooled := self._scale.pooled_error()).worst_channel:
             self._note_errors(pooled)
@@ -224,7 +229,7 @@ class OutputJudge:
             self._fail(
                 f"{reason}, and a lower budget would fail too: {obstacle}" if obstacle else reason, self._least[1]
             )
-        elif not self._function and (problem := self._tally.problem(figures.min_agreement)):
+        elif not self._function and (problem := self._accumulator.problem(figures.min_agreement)):
             self._fail(problem, self._least[1])
 
     def _problem_under(self, budget: float) -> str | None:
@@ -234,7 +239,7 @@ class OutputJudge:
         errors = [] if self._figures.answers_decide else self._errors
         limits = replace(self._tolerances, budget=budget).limits
         problems = [each.excess(limits) for each in (*errors, *([self._scale.pooled_error()] if self._scale else []))]
-        return next(filter(None, problems), None if self._function else self._tally.problem(budget))
+        return next(filter(None, problems), None if self._function else self._accumulator.problem(budget))
 
     def _fail(self, reason: str, sample: str) -> None:
         if self._figures.verdict != "failed":
@@ -273,18 +278,20 @@ class OutputJudge:
             problem = problem or f"{self._task.measure_name} is {figure_beside(found.value, 1, 4)}"
         return _Reading(errors, found, problem)
 
-    def _allow_for(self, leeway: Leeway, expected: Array, actual: Array, reading: _Reading) -> _Reading:
+    def _allow_for(
+        self, rounding_tolerance: RoundingTolerance, expected: Array, actual: Array, reading: _Reading
+    ) -> _Reading:
         """The reading without what rounding does to the source itself."""
         name, limits = self._figures.output, self.limits
         if self._kind not in "fiub":
             return reading
-        answers = [answer[name] for answer in leeway.at_ties() if name in answer]
+        answers = [answer[name] for answer in rounding_tolerance.at_ties() if name in answer]
         if answers and (tied := decided_by_ties(expected, actual, answers, limits.relative_l2)).any():
             self._tied_values += int(np.count_nonzero(tied))
             actual = np.where(tied, expected, actual)
             reading = self._read(expected, actual, limits, self._scale)
         if reading.problem and self._may_widen and self._scale:
-            pair = [answer[name] for answer in leeway.half_weights() if name in answer]
+            pair = [answer[name] for answer in rounding_tolerance.half_weights() if name in answer]
             if pair and pair[0].shape == pair[1].shape == expected.shape:
                 exact, rounded = pair
                 if answers:  # A tie that tips says nothing of how far the other values move.
@@ -300,7 +307,7 @@ class OutputJudge:
             self._note_errors(reading.errors)
         self._agreements.append(reading.agreement)
         if not self._function:
-            self._tally.add(expected, actual)
+            self._accumulator.add(expected, actual)
         for task, agreements in self._other_readings.items():
             agreements += filter(None, [task.agreement(expected, actual, self.limits.relative_l2)])
 

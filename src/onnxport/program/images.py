@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from onnxport.core.interface import Input
 from onnxport.core.options.graph import DEFAULT_PAD_VALUE, ResizeMode
-from onnxport.processing import Array, Cast, ChannelOrder, HostStep, Layout, Normalize, Resize
+from onnxport.processing import Array, Cast, ChannelOrder, Layout, Normalize, PortStep, Resize
 from onnxport.processing.image import CenterCrop, FitStep, Letterbox
+from onnxport.program.ports import Input
 
 ImageLayout = Literal["NCHW", "NHWC"]
 NO_NORMALIZATION = (
@@ -50,7 +50,7 @@ def as_image(
     assert layout is not None
     assert port.shape is not None
     height, width = (port.shape[axis] for axis in image_axes(layout)[:2])
-    steps: list[HostStep] = []
+    steps: list[PortStep] = []
     if isinstance(height, int) and isinstance(width, int):
         steps.append(fit_step(resize or "stretch", height, width, pad_value))
     steps.append(ChannelOrder(order="grey" if channels == 1 else order))

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.errors import RunError
 from onnxport.core.running import Run, Runner, Tensors
+from onnxport.errors import RunError
 from onnxport.processing import Array
 
 NEWEST_IR_VERSION = 13

@@ -12,9 +12,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from onnxport.core.errors import OnnxportError, RunError
 from onnxport.core.progress import log
-from onnxport.runtimes import worker_host
+from onnxport.errors import OnnxportError, RunError
+from onnxport.runners import worker_host
 
 TIME_LIMIT_VARIABLE = "ONNXPORT_WORKER_TIMEOUT"
 _DEFAULT_SECONDS = 900.0

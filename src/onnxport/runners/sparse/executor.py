@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from onnxport.core.errors import RunError
 from onnxport.core.running import Run, Runner, Tensors
+from onnxport.errors import RunError
 from onnxport.formats.libspconv import read_libspconv
 from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Layer, Network, Rows, Rulebook, Sites, coords_of
 from onnxport.processing import Array
-from onnxport.runtimes.sparse.convolution import Neighbours, reached_keys
-from onnxport.runtimes.sparse.int8 import rounded
+from onnxport.runners.sparse.convolution import Neighbours, reached_keys
+from onnxport.runners.sparse.int8 import rounded
 
 Hook = Callable[[Layer, list[Array]], list[Array]]
 """Sees a layer's tensors, and returns those to go on with. Sparse rows are in the order of their cells."""

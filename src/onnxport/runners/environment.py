@@ -10,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from onnxport.core.errors import OnnxportError
 from onnxport.core.progress import log
+from onnxport.errors import OnnxportError
 
 PIP_INSTALL = ("-m", "pip", "install", "--no-input", "--disable-pip-version-check")
 Steps = Sequence[tuple[str, Sequence[str]]]

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from onnxport.processing import Call, HostAnswerStep, HostStep, LabelStep, Normalize
+from onnxport.processing import Call, DecodingStep, LabelStep, Normalize, PortStep
 from onnxport.processing.base import optional as optional
 
 Dimension = int | str | None
@@ -53,14 +53,14 @@ class Input(Port):
     kind: DataKind = "tensor"
     """What `preprocess` starts from."""
     layout: Literal["NCHW", "NHWC"] | None = optional()
-    preprocess: list[HostStep] = Field(default_factory=list)
+    preprocess: list[PortStep] = Field(default_factory=list)
     needs_normalization: bool = optional(False)
     """Whether it takes pictures although nothing has stated their mean and std."""
     preparation_assumed: bool = optional(False)
     """Whether `preprocess` is only the most common one for such a detector."""
     baked: Normalize | None = optional()
     """The source's mean and std, where the graph now applies them."""
-    absorbed: list[HostStep] = optional([])
+    absorbed: list[PortStep] = optional([])
     """The source's host steps that the target's file now takes itself."""
     sample_rate: int | None = optional()
     scale: Scale | None = optional()
@@ -81,13 +81,13 @@ class Input(Port):
 class Output(Port):
     task: str | None = optional()
     """The measure by which it is compared, where the user, the metadata or the graph says so."""
-    postprocess: list[HostStep] = Field(default_factory=list)
+    postprocess: list[PortStep] = Field(default_factory=list)
     classes: list[str] | None = optional()
     palette: list[tuple[int, int, int]] | None = optional()
     """An RGB colour for each class."""
 
     @property
-    def score_steps(self) -> list[HostStep]:
+    def score_steps(self) -> list[PortStep]:
         """The part of `postprocess` that leads to the source's own output."""
         return [step for step in self.postprocess if not isinstance(step, LabelStep)]
 
@@ -110,7 +110,7 @@ class Output(Port):
 class Interface(BaseModel):
     inputs: list[Input]
     outputs: list[Output]
-    postprocess: list[HostAnswerStep] = optional([])
+    postprocess: list[DecodingStep] = optional([])
     """The steps from all the outputs together to the answer."""
 
     @property
