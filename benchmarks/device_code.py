@@ -10,9 +10,9 @@ import numpy as np
 
 import onnxport
 from benchmarks.harness import table
-from onnxport.core.stages import answer_of
 from onnxport.data.image import read_image
 from onnxport.inference.project import write_project
+from onnxport.program.answers import answer_of
 
 _PHOTOS, _REPEATS = 16, 21
 # The program's own bundle.c, with stored int8 outputs in place of the runtime. The clock starts when they are returned.
@@ -60,7 +60,7 @@ def quantized(values: np.ndarray) -> tuple[np.ndarray, np.float32, int]:
 
 def compare(bundle, pixels: np.ndarray, program: Path) -> tuple[float, float, int]:
     """Milliseconds in NumPy and in C, and the number of boxes."""
-    ends, times = bundle.manifest.ends, []
+    ends, times = bundle.manifest.program.interface, []
     outputs = {name: quantized(values) for name, values in bundle.run(pixels).outputs.items()}
     for _ in range(_REPEATS):
         start = time.perf_counter()

@@ -114,9 +114,9 @@ def time_one(stage: str, folder: str) -> None:
     """Each stage starts from what the earlier ones saved."""
     import onnxruntime
 
-    from onnxport.core.stages import feed_for
     from onnxport.formats.bundle import read_manifest
     from onnxport.processing import run_calls
+    from onnxport.program.statements import feed_for
 
     ends, known = read_manifest(Path(folder, "whole")).ends, dict(np.load(Path(folder, "known.npz")))
     files = {"backbone": "backbone/model.onnx", "head": "chain/model.head.onnx", "whole": "whole/model.onnx"}

@@ -13,13 +13,13 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.core.job import temporary_job
-from onnxport.core.options import Options
 from onnxport.data.scene import generate_scene
 from onnxport.processing.points import Voxelize
 from onnxport.sources.lidar.architectures import ARCHITECTURES
 from onnxport.sources.lidar.configs import find_config
 from onnxport.sources.lidar.grid import stated_grid
 from onnxport.sources.lidar.layers import DenseNetwork
+from onnxport.sources.lidar.options import LidarOptions
 from onnxport.sources.lidar.parts import ENCODED_PILLARS, MAP
 from onnxport.sources.sparse import network_grid
 
@@ -67,9 +67,10 @@ class RandomWeights(dict):
 def random_detector(path, backbone=None, widths=(16, 32, 64, 128, 128)):
     """The state dict for a config of OpenPCDet or mmdet3d. The second does not name its `backbone`."""
     state = RandomWeights()
-    with temporary_job("", Options.parse({"config": path})) as job:
-        config = find_config(path, job)
-        grid, detectors = stated_grid(config, job, None), config.framework.detectors
+    options = LidarOptions(config=path)
+    with temporary_job() as job:
+        config = find_config(path, options)
+        grid, detectors = stated_grid(config, options, job, None), config.framework.detectors
     if detectors.uses_pillars(config.settings):
         _, encoder = detectors.pillar_encoder(config.settings, grid, state)
         shape = (encoder.shapes[ENCODED_PILLARS][0], *grid.grid[1:])
@@ -89,8 +90,9 @@ def random_detector(path, backbone=None, widths=(16, 32, 64, 128, 128)):
 
 
 def made_up_frame(path):
-    with temporary_job("", Options.parse({"config": path})) as job:
-        return generate_scene(stated_grid(find_config(path, job), job, None), seed=0)
+    options = LidarOptions(config=path)
+    with temporary_job() as job:
+        return generate_scene(stated_grid(find_config(path, options), options, job, None), seed=0)
 
 
 def save_checkpoint(path, state, meta=None):

@@ -1,11 +1,12 @@
 """Writes docs/options.md from the declarations of the options."""
 
+from itertools import groupby
 from pathlib import Path
 
-from onnxport.cli import onnxport
-from onnxport.core.options import Options
-from onnxport.routes import find_target, sources
-from onnxport.targets import TARGETS
+from onnxport.cli.flags import declared_flags
+from onnxport.keywords import all_options, source_keywords
+from onnxport.options.general import ExportOptions
+from onnxport.routes import all_targets, sources
 
 PAGE = Path(__file__).parent.parent / "docs" / "options.md"
 HEAD = """# Options
@@ -19,22 +20,21 @@ exit codes of the verdicts, 70 is a bug in onnxport and 130 an interruption.
 
 
 def applies_to(name: str) -> str:
-    """The targets that honour an option, or else the sources."""
-    targets = [target for target in TARGETS if name in find_target(target).options]
-    kinds = [source.name for source in sources() if name in source.options]
-    if name == "samples" or not (targets or kinds):
+    """The sources and the targets that take an option."""
+    if name in ExportOptions.keywords():
         return "all"
+    kinds = [source.name for source in sources() if name in source_keywords(source.options)]
+    targets = [target.name for target in all_targets() if name in target.options.keywords()]
     return "; ".join(f"{word} {', '.join(names)}" for word, names in (("from", kinds), ("to", targets)) if names)
 
 
 def page() -> str:
-    lines = [HEAD]
-    parameters = onnxport.commands["export"].params
-    for group in Options.__bases__:
-        lines += [f"## {group.__doc__}", "", "| Flag | Meaning | Routes |", "|---|---|---|"]
-        for option in (each for each in parameters if each.name in group.model_fields):
-            flag = " ".join(filter(None, [Options.flag(option.name), option.metavar])).replace("|", "\\|")
-            lines.append(f"| `{flag}` | {option.help} | {applies_to(option.name)} |")
+    lines, options = [HEAD], all_options()
+    for section, flags in groupby(declared_flags(options), lambda flag: flag.section):
+        lines += [f"## {section.title}", "", "| Flag | Meaning | Routes |", "|---|---|---|"]
+        for flag in flags:
+            typed = " ".join(filter(None, [options.flag(flag.name), flag.metavar])).replace("|", "\\|")
+            lines.append(f"| `{typed}` | {flag.help} | {applies_to(flag.name)} |")
         lines.append("")
     return "\n".join(lines)
 

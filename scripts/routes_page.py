@@ -25,7 +25,7 @@ def rows() -> list[list[str]]:
         found.append(["Source", source.name, f"Goes to {goes_to}", source.checked_against])
     for task in all_tasks():
         labels = f"With labels, gives the {task.metric.title}" if task.metric else "Takes no labels"
-        found.append(["Task", f"`--task {task.name}`", labels, f"The source, by {measure_text(task.measure_name)}"])
+        found.append(["Task", f"`--task {task.name}`", labels, f"The source, by {measure_text(task.measure.title)}"])
     for target in all_targets():
         against = f"The source, with the files in {target.checked_in}"
         found.append(["Target", f"`--to {target.name}`", ", ".join(target.precisions), against])

@@ -1,4 +1,4 @@
-"""A new task and a new target are each one module and one entry in a list."""
+"""A new task, a new target and a program of two models are each one module and one entry in a list."""
 
 import json
 
@@ -9,10 +9,12 @@ from PIL import Image
 
 import onnxport
 from onnxport.cli import onnxport as command_line
+from onnxport.sources import SOURCES
 from onnxport.targets import TARGETS
 from onnxport.tasks import TASKS
-from programs import python_results
+from programs import make, new_program, python_results, run_c, run_python, with_onnxruntime
 from support import save
+from tests.toys import halves, meter
 
 GREYS = {"dark": (10, 60, 110), "bright": (140, 200, 250)}
 
@@ -21,6 +23,9 @@ GREYS = {"dark": (10, 60, 110), "bright": (140, 200, 250)}
 def _with_toys(monkeypatch):
     monkeypatch.setitem(TASKS, "brightness", "tests.toys.brightness")
     monkeypatch.setitem(TARGETS, "halves", "tests.toys.halves")
+    SOURCES.append("tests.toys.meter")
+    yield
+    SOURCES.pop()
 
 
 @pytest.fixture
@@ -68,6 +73,21 @@ def test_the_toys_export_verify_run_and_report(model, pictures, out, tmp_path):
     assert python_results(out, pictures / "bright/200.png")[0].item() == pytest.approx(
         np.tanh((200 - 128) / 64), rel=1e-5
     )
+    assert "It is bright." in run_python(new_program(out, "python"), "main.py", out, pictures / "bright/200.png").stdout
+    with onnxport.load(out) as bundle:
+        result = bundle.run(pictures / "dark/10.png")
+    assert (result.light, result.boxes) == ("dark", None)
+
+
+def test_an_option_of_the_toy_target_is_a_flag_a_keyword_and_refused_elsewhere(model, out):
+    assert "--halve-at NAME" in command("export", "--help")
+    command("export", model, "--to", "halves", "--halve-at", "m", "-o", out)
+    assert [port["name"] for port in onnxport.inspect(out)["outputs"]] == ["m"]
+    assert onnxport.export(model, to="halves", out=out, halve_at="m").options == {"halve_at": "m"}
+    with pytest.raises(onnxport.OnnxportError, match="--halve-at does not apply"):
+        onnxport.export(model, to="onnx", out=out, halve_at="m")
+    with pytest.raises(onnxport.OnnxportError, match="--opset does not apply"):
+        onnxport.export(model, to="halves", out=out, opset=17)
 
 
 def test_a_fault_in_the_second_stage_fails(model, out):
@@ -77,10 +97,54 @@ def test_a_fault_in_the_second_stage_fails(model, out):
 
 
 def test_a_target_without_code_is_given_no_other_runtimes(model, out, monkeypatch):
-    from dataclasses import replace
-
-    from tests.toys import halves
-
-    monkeypatch.setattr(halves, "TARGET", replace(halves.TARGET, code={}))
+    monkeypatch.setattr(halves.TARGET, "code", {})
     onnxport.export(model, to="halves", out=out)
     assert "<pre" not in (out / "report.html").read_text()
+
+
+class TestAProgramWithALoopAndState:
+    ROWS = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
+
+    @pytest.fixture
+    def source(self, tmp_path):
+        (tmp_path / "meter.txt").write_text("meter 0.5")
+        return tmp_path / "meter.txt"
+
+    @pytest.fixture
+    def bundle(self, source, out):
+        assert command("export", source, "--to", "onnx", "--save-samples", "-o", out).startswith("passed")
+        return out
+
+    def test_its_bundle_runs_verifies_and_packs(self, bundle, tmp_path):
+        assert onnxport.inspect(bundle)["stages"] == ["model.onnx", "model.level.onnx"]
+        assert "A bug in onnxport" not in (bundle / "report.html").read_text()
+        assert onnxport.verify(bundle).verdict == "passed"
+        command("pack", bundle, "-o", tmp_path / "pack")
+        with onnxport.load(tmp_path / "pack") as loaded:
+            for rows in (self.ROWS, -np.abs(self.ROWS), np.abs(self.ROWS)):
+                outputs = loaded.run(rows).outputs
+                for name, expected in meter.in_numpy(rows, 0.5).items():
+                    np.testing.assert_allclose(outputs[name], expected, rtol=1e-5, strict=True)
+
+    def test_a_fault_in_the_state_fails(self, bundle, source):
+        assert onnxport.verify(source, bundle).verdict == "passed"
+        source.write_text("meter 0.51")
+        assert onnxport.verify(source, bundle).verdict == "failed"
+
+    @pytest.mark.parametrize("language", ["python", "c"])
+    def test_the_generated_program_gives_the_same(self, bundle, tmp_path, language):
+        inputs = [self.ROWS, -np.abs(self.ROWS), np.abs(self.ROWS)]
+        files = [tmp_path / f"{number}.npy" for number in range(len(inputs))]
+        for file, rows in zip(files, inputs, strict=True):
+            np.save(file, rows)
+        folder, results = new_program(bundle, language), tmp_path / "results"
+        if language == "c":
+            make(folder, "selftest", "run", with_onnxruntime())
+            run_c(folder, bundle, *files, "-o", results)
+        else:
+            run_python(folder, "selftest.py")
+            run_python(folder, "main.py", bundle, *files, "-o", results)
+        for number, rows in enumerate(inputs):
+            for position, expected in enumerate(meter.in_numpy(rows, 0.5).values()):
+                found = np.load(results / f"input{number}.result{position}.npy")
+                np.testing.assert_allclose(found, expected, rtol=1e-5, strict=True)

@@ -3,58 +3,22 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxport.core.system import system_errors_explained
 from onnxport.errors import OnnxportError
+from onnxport.keywords import check_keywords, parse_options, verify_keywords
+from onnxport.options.commands import EvaluateOptions, RunOptions, VerifyBundleOptions
+from onnxport.options.dense import NormalizationOptions
 
 if TYPE_CHECKING:
     from onnxport.core.accuracy import Evaluation
     from onnxport.core.findings import Findings
     from onnxport.core.manifest import Exported, VerificationResult
-    from onnxport.core.options import Options
     from onnxport.inference.bundle import Bundle
-
-CHECK_OPTIONS = ("chip", "shape", "precision", "toolkit_option")
-LOAD_OPTIONS = ("mean", "std", "channel_order", "resize")
-EVALUATE_OPTIONS = ("samples", "labels", *LOAD_OPTIONS)
-VERIFY_OPTIONS = (
-    "task",
-    "classes",
-    "decoder",
-    "anchors",
-    "score_threshold",
-    "iou_threshold",
-    "resize",
-    "pad_value",
-    "samples",
-    "tolerance",
-    "min_agreement",
-    "measure",
-    "precision",
-    "shape",
-    "mean",
-    "std",
-    "channel_order",
-    "inputs",
-    "outputs",
-    "checkpoint",
-    "config",
-    "preset",
-    "example_inputs",
-    "cfg_options",
-    "input_names",
-    "output_names",
-    "output",
-    "point_range",
-    "voxel_size",
-    "max_points",
-    "max_voxels",
-    "point_columns",
-)
-
-_BUNDLE_OPTIONS = ("tolerance", "precision", "min_agreement", "measure")
+    from onnxport.options import Options
 
 
 def export(source: Any, *, to: str, out: str | os.PathLike[str], **options: Any) -> Exported:
@@ -63,12 +27,11 @@ def export(source: Any, *, to: str, out: str | os.PathLike[str], **options: Any)
     Returns the manifest, with the folder as `path`. Look at its `verdict`: when that is "failed", `out` is
     untouched and `path` holds the report. Bad input raises `OnnxportError`.
     """
-    from onnxport.core.options import Options
     from onnxport.pipeline import run_export
     from onnxport.routes import as_path
 
     with system_errors_explained():
-        return run_export(as_path(source), to, Path(out), Options.parse(options))
+        return run_export(as_path(source), to, Path(out), parse_options(options))
 
 
 def verify(
@@ -84,12 +47,12 @@ def verify(
     from onnxport.verification.device import verify_bundle
 
     if candidate is None:
-        parsed = _parse_only(options, _BUNDLE_OPTIONS, "a bundle alone")
+        parsed = _parse_only(options, VerifyBundleOptions.keywords(), "a bundle alone")
         with system_errors_explained():
             return verify_bundle(as_path(reference), as_path(device_outputs), parsed)
     if device_outputs is not None:
         raise OnnxportError("--device-outputs takes the place of the candidate.", "Name the bundle alone.")
-    parsed = _parse_only(options, VERIFY_OPTIONS, "verify")
+    parsed = _parse_only(options, verify_keywords(), "verify")
     with system_errors_explained():
         return run_comparison(as_path(reference), as_path(candidate), parsed)
 
@@ -102,7 +65,7 @@ def load(bundle: str | os.PathLike[str], **options: Any) -> Bundle:
     from onnxport.inference.bundle import Bundle
 
     with system_errors_explained():
-        return Bundle(Path(bundle), _parse_only(options, LOAD_OPTIONS, "load"))
+        return Bundle(Path(bundle), _parse_only(options, NormalizationOptions.keywords(), "load").select(RunOptions))
 
 
 def evaluate(
@@ -115,9 +78,8 @@ def evaluate(
     from onnxport.inference.evaluation import evaluate_bundle
 
     with system_errors_explained():
-        return evaluate_bundle(
-            Path(bundle), _parse_only({"samples": samples, "labels": labels} | options, EVALUATE_OPTIONS, "eval")
-        )
+        parsed = _parse_only({"samples": samples, "labels": labels} | options, EvaluateOptions.keywords(), "eval")
+        return evaluate_bundle(Path(bundle), parsed.select(EvaluateOptions))
 
 
 def check(model: str | os.PathLike[str], *, to: str, **options: Any) -> Findings:
@@ -128,7 +90,7 @@ def check(model: str | os.PathLike[str], *, to: str, **options: Any) -> Findings
     from onnxport.inspection import run_check
 
     with system_errors_explained():
-        return run_check(Path(model), to, _parse_only(options, CHECK_OPTIONS, "check"))
+        return run_check(Path(model), to, _parse_only(options, check_keywords(), "check"))
 
 
 def inspect(path: Any) -> dict[str, Any]:
@@ -140,12 +102,7 @@ def inspect(path: Any) -> dict[str, Any]:
         return describe(as_path(path), os.fspath(path) if isinstance(path, str | os.PathLike) else None)
 
 
-def _parse_only(options: dict[str, Any], allowed: tuple[str, ...], command: str) -> Options:
-    from onnxport.core.options import Options
-    from onnxport.routes import require_known_precision
-
-    parsed = Options.parse(options)
-    require_known_precision(parsed.precision)
-    for name in sorted(parsed.given() - set(allowed)):
-        raise OnnxportError(f"{parsed.flag(name)} does not apply to {command}.", "Leave it out.")
+def _parse_only(options: dict[str, Any], allowed: Collection[str], command: str) -> Options:
+    parsed = parse_options(options)
+    parsed.refuse_others(allowed, f"to {command}")
     return parsed

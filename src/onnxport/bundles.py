@@ -4,10 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxport.core.job import Job
-from onnxport.core.manifest import Manifest
-from onnxport.core.options import is_quantized
-from onnxport.core.options.general import USUAL_PRECISIONS
-from onnxport.core.running import END_TO_END, WHOLE_MODEL, Candidate
+from onnxport.core.manifest import END_TO_END, WHOLE_MODEL, Manifest
+from onnxport.core.running import Candidate
+from onnxport.core.target import SimulatedTarget
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import MANIFEST, changed_files, is_bundle, read_manifest
 from onnxport.processing.text import TOKENIZER
@@ -27,21 +26,26 @@ def open_manifest(folder: Path) -> Manifest:
         )
     if manifest.verdict == "failed":
         raise OnnxportError(f"{folder} holds the report of a failed export, and no model.", "Name a bundle.")
-    if manifest.target.precision not in (*USUAL_PRECISIONS, *find_target(manifest.target.name).precisions):
+    if manifest.target.precision not in find_target(manifest.target.name).precisions:
         raise OnnxportError("The manifest has no valid target.precision.", "Restore it, or export again.")
     return manifest
 
 
 def device_files(manifest: Manifest) -> list[str]:
     """The bundle's files that the device or its host program loads."""
-    external_data = [f"{file}.data" for file in manifest.chain]
-    needed = {*manifest.chain, *external_data, *find_target(manifest.target.name).side_files(manifest), TOKENIZER}
+    external_data = [f"{file}.data" for file in manifest.program.running]
+    needed = {
+        *manifest.program.running,
+        *external_data,
+        *find_target(manifest.target.name).side_files(manifest),
+        TOKENIZER,
+    }
     return [name for name in manifest.files if name in needed]
 
 
 def runs_here(manifest: Manifest) -> bool:
     """False for a pack whose main file no PC can load, as it lacks the file that would run in its place."""
-    return manifest.contents != "pack" or find_target(manifest.target.name).rebuild is None
+    return manifest.contents != "pack" or not isinstance(find_target(manifest.target.name), SimulatedTarget)
 
 
 def reopen(folder: Path, manifest: Manifest, job: Job, *, simulate: bool = True) -> list[Candidate]:
@@ -52,12 +56,12 @@ def reopen(folder: Path, manifest: Manifest, job: Job, *, simulate: bool = True)
             "Name the bundle that it was packed from.",
         )
     target = find_target(manifest.target.name)
-    candidates, why_not = target.reopen(folder, manifest, job), ""
+    candidates, why_not = target.load(folder, manifest, job), ""
     if manifest.contents == "pack":
         candidates = [each for each in candidates if each.file in manifest.files or each.part != WHOLE_MODEL]
-    if target.rebuild is None:
+    if not isinstance(target, SimulatedTarget):
         return candidates
-    if simulate and is_quantized(manifest.target.precision):
+    if simulate and manifest.target.precision.is_quantized:
         try:
             return [*candidates, target.rebuild(folder, manifest, job)]
         except OnnxportError as error:
@@ -80,7 +84,7 @@ def fallback_runner(folder: Path, manifest: Manifest, job: Job) -> Candidate:
 def the_build(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     """The way that gives the answers of the build itself, or an error."""
     target = find_target(manifest.target.name)
-    if target.rebuild and runs_here(manifest):
+    if isinstance(target, SimulatedTarget) and runs_here(manifest):
         return target.rebuild(folder, manifest, job)
     return end_to_end(folder, manifest, job)
 

@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from onnxport.core.findings import ChipResult, Findings
-from onnxport.core.job import temporary_job
-from onnxport.core.options import Options
-from onnxport.core.target import Target
+from onnxport.core.job import Constraints, temporary_job
+from onnxport.core.target import CheckingTarget
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
-from onnxport.routes import find_source, find_target, refuse_options, sources, targets_for
+from onnxport.keywords import check_keywords
+from onnxport.options import Options
+from onnxport.options.commands import CheckOptions
+from onnxport.options.dense import ShapeOptions
+from onnxport.options.targets import ChipOptions
+from onnxport.routes import all_targets, find_source, find_target, sources, targets_for
 from onnxport.targets import TARGETS
 
 
@@ -26,13 +30,13 @@ def describe(given: Any, typed: str | None = None) -> dict[str, Any]:
             "changed": changed_files(given, manifest),
         }
     source = find_source(given)
-    with temporary_job("", Options()) as job:
+    with temporary_job() as job:
         targets = targets_for(source)
         description = {"kind": source.name, **source.inspect(given, job), "targets": [each.name for each in targets]}
         if typed and "cannot_be_exported" not in description:
             stem = re.sub(r"[^\w.-]+", "-", Path(typed.partition("@")[0]).stem).strip(".-") or "model"
             first, *options = (typed if each == given else str(each) for each in source.export_arguments(given, job))
-            needs_no_chip = next(each.name for each in targets if "chip" not in each.options)
+            needs_no_chip = next(each.name for each in targets if not each.options.chips)
             words = [first, "--to", needs_no_chip, *options, "-o", f"out/{stem}"]
             description["command"] = f"onnxport export {shlex.join(words)}"
         return description
@@ -40,14 +44,15 @@ def describe(given: Any, typed: str | None = None) -> dict[str, Any]:
 
 def run_check(path: Path, to: str, options: Options) -> Findings:
     target = find_target(to)
-    if target.check is None:
-        with_check = ", ".join(name for name in TARGETS if find_target(name).check)
+    if not isinstance(target, CheckingTarget):
+        with_check = ", ".join(each.name for each in all_targets() if isinstance(each, CheckingTarget))
         raise OnnxportError(f"There is nothing to check for {target.name}.", f"`check` takes --to {with_check}.")
-    allowed = target.options | ({"shape"} if target.static_shapes else set())
-    refuse_options(options, allowed | {"precision"}, f"to {target.name}")
-    if options.precision not in (None, *target.precisions):
+    allowed = check_keywords([TARGETS[target.name]])
+    options.refuse_others(allowed if target.static_shapes else allowed - {"shape"}, f"to {target.name}")
+    precision = options.select(CheckOptions).precision
+    if precision not in (None, *target.precisions):
         raise OnnxportError(
-            f"--precision {options.precision} does not apply to a check for {target.name}.",
+            f"--precision {precision} does not apply to a check for {target.name}.",
             f"Choose one of: {', '.join(target.precisions)}",
         )
     if is_bundle(path):
@@ -56,15 +61,14 @@ def run_check(path: Path, to: str, options: Options) -> Findings:
         if not graphs:
             raise OnnxportError(f"{path} holds no ONNX file to check.", "Name the model that it was made from.")
         path /= graphs[0]
-    chips = list(dict.fromkeys(re.findall(r"[^\s,;]+", options.chip or ""))) or [None]
+    chips = list(dict.fromkeys(re.findall(r"[^\s,;]+", options.select(ChipOptions).chip or ""))) or [None]
     results = {str(chip): _check_one(path, target, options.model_copy(update={"chip": chip})) for chip in chips}
     return _compared(results) if chips[1:] else results[str(chips[0])]
 
 
-def _check_one(path: Path, target: Target, options: Options) -> Findings:
-    assert target.check is not None
-    with temporary_job(target.name, options, static_shapes=target.static_shapes) as job:
-        findings = target.check(path, job)
+def _check_one(path: Path, target: CheckingTarget[Any], options: Options) -> Findings:
+    with temporary_job(constraints=Constraints(target.name, static_shapes=target.static_shapes)) as job:
+        findings = target.check(path, options.select(target.options), options.select(ShapeOptions), job)
         findings.warnings += [*job.warnings, *job.doubts]
         return findings
 

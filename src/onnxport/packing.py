@@ -4,9 +4,8 @@ import shutil
 from pathlib import Path
 
 from onnxport.bundles import device_files, open_manifest
-from onnxport.core.manifest import Exported, Manifest
+from onnxport.core.manifest import END_TO_END, Exported, Manifest
 from onnxport.core.private import DATA_OPTIONS, PrivateText, data_record, whole_file, without_private
-from onnxport.core.running import END_TO_END
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, write_manifest
 from onnxport.formats.publish import claim

@@ -12,12 +12,21 @@ from typing import Any
 from pydantic import BaseModel
 
 from onnxport.bundles import device_files
-from onnxport.core.job import Job, Pass
-from onnxport.core.manifest import Exported, Manifest, Operators, SourceRecord, TargetRecord, VerificationResult
-from onnxport.core.options import Options, Precision
+from onnxport.core.job import Constraints, Job, Pass
+from onnxport.core.manifest import (
+    END_TO_END,
+    Exported,
+    Manifest,
+    Operators,
+    SourceRecord,
+    TargetRecord,
+    VerificationResult,
+    stored_form,
+)
+from onnxport.core.model import Model
 from onnxport.core.private import data_record
 from onnxport.core.progress import log
-from onnxport.core.running import END_TO_END, SampleResult
+from onnxport.core.running import Sample, SampleResult
 from onnxport.core.source import ImportedModel, Source
 from onnxport.core.target import Artifacts, Target
 from onnxport.data.tensor import require_normalization
@@ -25,18 +34,25 @@ from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.bundle import private_folder
 from onnxport.formats.files import record_files
 from onnxport.formats.publish import Destination, claim, discard_failure, refuse_overlap
+from onnxport.keywords import named_task
+from onnxport.options import Options
+from onnxport.options.general import DataOptions, ExportOptions
+from onnxport.options.targets import TargetOptions
+from onnxport.precision import Precision
 from onnxport.publishing import claim_private, publish_apart, publish_whole, remove_private
-from onnxport.quantization import Calibration, check_budget_options, needs_search, read_calibration, search
+from onnxport.quantization.calibration import read_calibration
+from onnxport.quantization.options import check_search_options, has_reduced_precision, may_quantize, needs_search
+from onnxport.quantization.search import search
 from onnxport.routes import check_route, find_source, find_target, name_of
 from onnxport.runners.worker import plain_log
 from onnxport.tasks import find_task
-from onnxport.tasks.choice import adopt_budget
 from onnxport.tasks.data_sets import labels_to_score
 from onnxport.tasks.labels import labels_of, record_classes, record_labels
 from onnxport.verification.accuracy import GroundTruth, read_ground_truth
 from onnxport.verification.blame import blame
 from onnxport.verification.checks import Verifier, verify_import
 from onnxport.verification.coverage import Pair, add_coverage
+from onnxport.verification.criteria import Acceptance
 from onnxport.verification.declared import correct_output_shapes
 from onnxport.verification.saving import save_samples
 
@@ -44,10 +60,24 @@ _LIBRARIES = ("onnxport", "onnx", "onnx-ir", "onnxruntime", "numpy")
 _NOT_ASKED = "The files were not compared with the source (--no-verify)."
 
 
+@dataclass(frozen=True)
+class _Export:
+    """What was asked for, and the model that it is about."""
+
+    source: Source[Any]
+    target: Target[Any]
+    given: Options
+    """Every option. The source, the target and the verifier each get their own part of these."""
+    target_options: TargetOptions
+    acceptance: Acceptance
+    imported: ImportedModel
+
+
 @dataclass
 class _Outcome:
-    artifacts: Artifacts
-    evidence: VerificationResult
+    verification: VerificationResult
+    artifacts: Artifacts | None = None
+    """None where nothing was built."""
     results: Sequence[SampleResult] = ()
     precision: Precision | None = None
     """Where it is not the target's own."""
@@ -56,39 +86,38 @@ class _Outcome:
     """The files that --save-samples wrote."""
 
 
-def run_export(origin: Any, to: str, out: Path, options: Options) -> Exported:
+def run_export(origin: Any, to: str, out: Path, given: Options) -> Exported:
+    """Export `origin`, a path or a Python object, for the target `to` into the folder `out`."""
     target, source = find_target(to), find_source(origin)
-    check_route(source, target, options)
-    check_budget_options(target, options)
+    options, target_options = given.select(ExportOptions), given.select(target.options)
+    check_route(source, target, given)
+    source_options = given.select(source.options, named_task=named_task(given))
+    check_search_options(target, options)
     refuse_overlap(out, [origin] if isinstance(origin, Path) else [])
     has_user_data = bool(options.samples or options.calibration or options.labels)
     with claim(out) as destination, claim_private(destination) if has_user_data else nullcontext() as private:
-        job = Job(target.name, options, destination.scratch, target.static_shapes, target.precisions[0])
-        job.reduced_precision = bool(options.recipe) or (options.precision or job.precision) != "fp32"
-        job.lacking_operators = target.lacking_operators
+        job = Job(destination.scratch, given.select(DataOptions), _constraints(target, options), options.verify)
         with job.resources:
-            target.check_options(job)
+            target.validate(target_options)
             log.info("Loading %s", name_of(origin))
-            imported = source.load(origin, job)
-            adopt_budget(job, imported.task)
+            imported = source.load(origin, source_options, job)
             refuse_overlap(out, imported.files)
+            export = _Export(source, target, given, target_options, Acceptance.of(given, imported.task), imported)
             hashing = job.resources.enter_context(ThreadPoolExecutor(1)).submit(record_files, imported.files)
             operators = imported.model.operators()
-            calibration = read_calibration(imported, target, job)
+            calibration = read_calibration(imported, target, options, job)
             try:
-                outcome = _rewrite_build_verify(imported, target, calibration, job, destination.staging)
+                outcome = _rewrite_build_verify(export, calibration.samples, job, destination.staging)
             except RunError as error:
                 failed = VerificationResult(verdict="failed", reason=f"{error.message} {error.hint}".strip())
-                outcome = _Outcome(
-                    Artifacts("", imported.model.interface(), []), failed, logs=[*filter(None, [error.log])]
-                )
+                outcome = _Outcome(failed, logs=[error.log] if error.log else [])
             log.info("Publishing")
-            manifest = _manifest(origin, source, target, imported, outcome, job)
-            if manifest.verdict != "failed":
+            manifest = _manifest(name_of(origin), export, outcome, job)
+            if outcome.artifacts and manifest.verdict != "failed":
                 for path in imported.processing_files:
                     shutil.copyfile(path, destination.staging / path.name)
                 manifest.files = record_files(sorted(destination.staging.iterdir()))
-                manifest.target.size = sum(manifest.files[name].size for name in {*outcome.artifacts.model_files})
+                manifest.target.size = sum(manifest.files[name].size for name in outcome.artifacts.device_files)
             manifest.source.files = hashing.result()
             manifest.source.calibration = record_files(calibration.files)
             if has_user_data:
@@ -103,116 +132,155 @@ def run_export(origin: Any, to: str, out: Path, options: Options) -> Exported:
         return Exported(**dict(manifest), path=out, private_path=private_path)
 
 
-def _rewrite_build_verify(
-    imported: ImportedModel, target: Target, calibration: Calibration, job: Job, folder: Path
-) -> _Outcome:
-    def passes() -> Iterator[Pass]:
-        yield from imported.passes
-        yield from target.passes(job)
+def _constraints(target: Target[Any], options: ExportOptions) -> Constraints:
+    return Constraints(
+        target=target.name,
+        default_precision=target.precisions[0],
+        static_shapes=target.static_shapes,
+        reduced_precision=target.is_quantized_later or has_reduced_precision(target, options),
+        may_quantize=may_quantize(options),
+        lacking_operators=target.lacking_operators,
+    )
 
-    truth = _ground_truth(imported, job.for_user_data())
-    grounds = verify_import(imported, job) if job.options.verify else None
-    if grounds and grounds.verdict == "failed":
-        return _Outcome(Artifacts("", imported.model.interface(), []), grounds)
+
+def _passes(export: _Export, job: Job) -> Iterator[Pass]:
+    yield from export.imported.passes
+    yield from export.target.passes(export.target_options, job)
+
+
+def _rewrite_build_verify(export: _Export, calibration: Sequence[Sample], job: Job, folder: Path) -> _Outcome:
+    imported = export.imported
+    truth = _ground_truth(imported, export.acceptance, job.for_user_data())
+    of_the_import = verify_import(imported, export.acceptance, job) if job.verifies else None
+    if of_the_import and of_the_import.verdict == "failed":
+        return _Outcome(of_the_import)
     log.info("Rewriting")
-    original = imported.model.clone() if job.options.verify else None
-    for rewrite in passes():
+    original = imported.model.clone() if job.verifies else None
+    for rewrite in _passes(export, job):
         if change := rewrite.run(imported.model, job):
             job.record(rewrite.name, change)
 
-    if needs_search(target, job.options):
-        kept, verifier = search(imported, target, truth, calibration.samples, job, folder)
-        artifacts = kept.artifacts or Artifacts("", imported.model.interface(), [])
-        outcome = _Outcome(artifacts, kept.evidence, kept.results, kept.scheme.precision)
-        if original:  # The kept files have moved, so their candidates no longer run.
-            add_coverage(
-                outcome.evidence, Pair.of_export(original, artifacts, folder, imported.model), verifier, [], job
-            )
+    if needs_search(export.target, export.target_options):
+        outcome, verifier = _search(export, original, truth, calibration, job, folder)
     else:
-        verifier = Verifier(imported.references if original else [], job, imported.task, truth)
-        correct_output_shapes(imported.model, verifier.before_a_build(), job)
-        log.info("Writing the files for %s", target.name)
-        artifacts = target.build(imported.model, job, folder)
-        evidence = (
-            verifier.judge(artifacts.candidates, artifacts.main_file)
-            if original
-            else VerificationResult(verdict="unchecked")
-        )
-        if original:
-            add_coverage(evidence, Pair(original, lambda: imported.model), verifier, artifacts.candidates, job)
-        outcome = _Outcome(artifacts, evidence, list(verifier.results), artifacts.precision)
-    if truth and not outcome.evidence.accuracy and outcome.evidence.verdict != "failed":
-        job.warn("The accuracy was not measured, because the whole model does not run here.")
-
-    if job.options.save_samples and outcome.evidence.verdict != "failed":
-        outcome.stored_samples = save_samples(verifier.expected, artifacts, folder, job)
+        outcome, verifier = _build(export, original, truth, job, folder)
+    verification = outcome.verification
+    if outcome.artifacts and verification.verdict != "failed":
+        if truth and not verification.accuracy:
+            job.warn("The accuracy was not measured, because the whole model does not run here.")
+        if export.given.select(ExportOptions).save_samples:
+            outcome.stored_samples = save_samples(verifier.expected, outcome.artifacts, folder, export.acceptance, job)
     outcome.logs = list(verifier.logs)
-    if outcome.evidence.verdict == "unchecked" and not original:
-        outcome.evidence.reason = _NOT_ASKED
-    elif outcome.evidence.verdict == "failed" and original and _has_a_cause_to_find(outcome.evidence):
-        blame(outcome.evidence, original, passes(), verifier, target, job)
-    elif outcome.evidence.verdict == "unchecked" and imported.unchecked:
-        outcome.evidence.reason = imported.unchecked
-    if grounds:
-        outcome.evidence.include(grounds)
-    outcome.evidence.doubt(job.doubts)
+
+    if verification.verdict == "unchecked":
+        verification.reason = (imported.unchecked or verification.reason) if job.verifies else _NOT_ASKED
+    elif verification.verdict == "failed" and original and _has_a_cause_to_find(verification):
+
+        def explain(model: Model, sample: Sample) -> str | None:
+            return export.target.explain_difference(model, export.target_options, job.unrecorded(), sample)
+
+        blame(verification, original, _passes(export, job), verifier, explain, job)
+    if of_the_import:
+        verification.include(of_the_import)
+    verification.doubt(job.doubts)
     return outcome
 
 
-def _ground_truth(imported: ImportedModel, job: Job) -> GroundTruth | None:
-    """Read before anything is built, so that a slip in the labels costs no time."""
-    if labels_of(job.options) is None or not job.options.verify:
+def _build(
+    export: _Export, original: Model | None, truth: GroundTruth | None, job: Job, folder: Path
+) -> tuple[_Outcome, Verifier]:
+    """Build in the target's default precision. `original` is the model before the passes, or None with --no-verify."""
+    imported = export.imported
+    verifier = Verifier(imported.references if original else [], export.acceptance, job, imported.task, truth)
+    correct_output_shapes(imported.model, verifier.before_a_build(), job)
+    log.info("Writing the files for %s", export.target.name)
+    artifacts = export.target.compile(imported.model, export.target_options, job, folder)
+    verification = VerificationResult(verdict="unchecked")
+    if original:
+        verification = verifier.judge(artifacts.candidates, artifacts.main_file)
+        add_coverage(verification, Pair(original, lambda: imported.model), verifier, artifacts.candidates, job)
+    return _Outcome(verification, artifacts, list(verifier.results), artifacts.precision), verifier
+
+
+def _search(
+    export: _Export,
+    original: Model | None,
+    truth: GroundTruth | None,
+    calibration: Sequence[Sample],
+    job: Job,
+    folder: Path,
+) -> tuple[_Outcome, Verifier]:
+    """Build with the target's quantisation schemes, and keep the best."""
+    imported = export.imported
+    kept, verifier = search(
+        imported, export.target, export.target_options, export.acceptance, truth, calibration, job, folder
+    )
+    if original and kept.artifacts:  # The kept files have moved, so their candidates no longer run.
+        add_coverage(
+            kept.verification, Pair.of_export(original, kept.artifacts, folder, imported.model), verifier, [], job
+        )
+    return _Outcome(kept.verification, kept.artifacts, kept.results, kept.scheme.precision), verifier
+
+
+def _ground_truth(imported: ImportedModel, acceptance: Acceptance, job: Job) -> GroundTruth | None:
+    """The labels, if there are any. They are read before anything is built, so that a slip in them costs no time."""
+    if labels_of(job.data) is None or not job.verifies:
         return None
     whole = next(reference for reference in imported.references if reference.part in END_TO_END)
     task, samples = find_task(imported.task.name).for_interface(whole.interface), whole.samples()
-    labels = labels_to_score(task, samples, job, required=job.options.max_drop is not None)
+    labels = labels_to_score(task, samples, job, required=acceptance.max_drop is not None)
     if labels is None:
         return None
     require_normalization(samples[0], whole.interface.inputs, "be scored")
     return read_ground_truth(labels, imported.task, whole.interface, samples, job)
 
 
-def _has_a_cause_to_find(evidence: VerificationResult) -> bool:
+def _has_a_cause_to_find(verification: VerificationResult) -> bool:
     """Not where nothing was built, or where only the accuracy was lost."""
-    lost_accuracy = evidence.accuracy is not None and all(check.verdict != "failed" for check in evidence.checks)
-    return bool(evidence.checks) and not lost_accuracy
+    lost_accuracy = verification.accuracy is not None and all(
+        check.verdict != "failed" for check in verification.checks
+    )
+    return bool(verification.checks) and not lost_accuracy
 
 
 def _keys_of(details: BaseModel | None) -> dict[str, Any]:
     return details.model_dump(mode="json") if details else {}
 
 
-def _manifest(
-    origin: Any, source: Source, target: Target, imported: ImportedModel, outcome: _Outcome, job: Job
-) -> Manifest:
-    artifacts, precision = outcome.artifacts, outcome.precision or target.precisions[0]
-    samples = record_files(job.sample_files)
-    labels = record_labels(job.options, job.sample_files)
-    classes = record_classes(job.options)
+def _manifest(source_name: str, export: _Export, outcome: _Outcome, job: Job) -> Manifest:
+    imported, artifacts = export.imported, outcome.artifacts
+    source = SourceRecord(
+        kind=export.source.name,
+        name=source_name,
+        samples=record_files(job.sample_files),
+        labels=record_labels(job.data, job.sample_files),
+        classes=record_classes(export.given.given().get("classes"), job.data),
+        **_keys_of(imported.details),
+    )
+    target = TargetRecord(
+        name=export.target.name,
+        precision=outcome.precision or export.target.precisions[0],
+        file=artifacts.main_file if artifacts else None,
+        **_keys_of(artifacts.details if artifacts else None),
+    )
+    versions = {name: version(name) for name in _LIBRARIES} | imported.versions
+    advice = list(imported.task.advice)
+    if artifacts:
+        of_the_files = stored_form(artifacts.program, artifacts.main_file) | {"cost": artifacts.cost}
+        versions |= artifacts.versions
+        advice = artifacts.advice + advice
+    else:
+        of_the_files = dict(imported.model.interface())
     return Manifest(
-        **dict(outcome.evidence) | {"warnings": job.warnings},
+        **dict(outcome.verification) | {"warnings": job.warnings},
+        **of_the_files,
         task=imported.task.name,
         task_assumed=imported.task.assumed,
-        source=SourceRecord(
-            kind=source.name,
-            name=name_of(origin),
-            samples=samples,
-            labels=labels,
-            classes=classes,
-            **_keys_of(imported.details),
-        ),
-        target=TargetRecord(
-            name=target.name, precision=precision, file=artifacts.main_file or None, **_keys_of(artifacts.details)
-        ),
-        options=job.options.recorded(),
-        versions={name: version(name) for name in _LIBRARIES} | imported.versions | artifacts.versions,
-        inputs=artifacts.interface.inputs,
-        outputs=artifacts.interface.outputs,
-        postprocess=artifacts.interface.postprocess,
-        companions=artifacts.other_parts | artifacts.equivalents,
-        stages=artifacts.stages,
-        cost=artifacts.cost,
-        advice=[*artifacts.advice, *imported.task.advice],
+        source=source,
+        target=target,
+        options=export.given.recorded(),
+        versions=versions,
+        advice=advice,
         steps=job.changes,
     )
 
@@ -223,7 +291,7 @@ def _publish(
     if manifest.source.data is None:
         return publish_whole(manifest, outcome.results, destination)
     # Only what is known to be a model stays. Logs, calibration arrays and a vendor's demo inputs go.
-    models = [*outcome.artifacts.model_files, *manifest.companions]
+    models = [*(outcome.artifacts.device_files if outcome.artifacts else ()), *manifest.companions]
     public = {*device_files(manifest), *models, *(f"{name}.data" for name in models), *outcome.stored_samples}
     return publish_apart(manifest, outcome.results, job.private, public, destination, private)
 

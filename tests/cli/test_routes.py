@@ -162,7 +162,7 @@ def test_export_inspect_and_run(tmp_path, out, monkeypatch, source, task, target
     assert f"onnxport run {out} " in summary
     manifest = read_manifest(out)
     assert (manifest.source.kind, manifest.task, manifest.target.name) == (source, task, target)
-    assert kind in {port.kind for port in manifest.ends.inputs}
+    assert kind in {port.kind for port in manifest.program.interface.inputs}
     assert f"Task: {task}." in printed("inspect", out)
     assert "onnxport export " in printed("inspect", arguments[0])
     assert f"wrote {tmp_path / 'results'}" in printed("run", out, sample, "-o", tmp_path / "results")

@@ -19,7 +19,7 @@ from rich.console import Console
 from onnxport import routes
 from onnxport.cli import export, flags, onnxport
 from onnxport.core.manifest import Budget, Transcript, Trial
-from onnxport.core.options import Options
+from onnxport.keywords import all_options, parse_options
 from onnxport.report.summary import print_summary
 from onnxport.targets import TARGETS
 from onnxport.targets.kneron.chips import CHIPS
@@ -44,9 +44,9 @@ def test_the_examples_are_routes_with_options_that_they_take():
         for example in examples:
             with export.command.make_context("export", shlex.split(example)) as context:
                 options = {
-                    key: value for key, value in flags.given(context.params).items() if key in Options.model_fields
+                    key: value for key, value in flags.given(context.params).items() if key in all_options().keywords()
                 }
-            routes.check_route(sources[name], routes.find_target(context.params["to"]), Options.parse(options))
+            routes.check_route(sources[name], routes.find_target(context.params["to"]), parse_options(options))
     assert f"One of: {', '.join(TARGETS)}." in " ".join(cli("export", "--help").stdout.split())
 
 

@@ -6,7 +6,7 @@ from typing import get_args
 
 import numpy as np
 
-from onnxport.codegen.functions import require_size, restore_pixels, transcribe_in_pieces
+from onnxport.codegen.functions import require_size, restore_pixels
 from onnxport.processing import (
     Call,
     Cast,
@@ -30,6 +30,7 @@ from onnxport.processing.pillars import PadPillars, Pillarize, ScatterPillars
 from onnxport.processing.points import SwapMapAxes, Voxelize
 from onnxport.processing.rotated_boxes import RotatedNms
 from onnxport.processing.speech import DecodeCtc, Standardize
+from onnxport.tasks.speech.results import transcribe_in_pieces
 
 
 @dataclass

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from onnxport.codegen.c.library import PROGRAM, functions
 from onnxport.codegen.c.routines import Body
-from onnxport.codegen.flow import Routine
+from onnxport.codegen.deployment import Routine
 from onnxport.processing import DecodingStep, PortStep, run_calls
 from onnxport.processing.masks import INFER
 from programs import STRICT

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import onnxport
-from onnxport.codegen.programs import program_for
+from onnxport.codegen.languages import generate_code
 from onnxport.formats.bundle import read_manifest, write_manifest
 from onnxport.inference.project import write_project
 from onnxport.processing.text import Tokenize
@@ -83,7 +83,7 @@ def test_a_step_without_code_is_named():
     manifest = read_manifest(RELEASED / "onnx-generated")
     manifest.inputs[0].kind, manifest.inputs[0].preprocess = "text", [Tokenize(part="ids", max_tokens=9)]
     with pytest.raises(onnxport.OnnxportError, match=r"no C code for the step tokenize .*\n  Use --language python"):
-        program_for(manifest, find_target("onnx"), "c")
+        generate_code(manifest, find_target("onnx"), "c")
 
 
 def test_text_stays_text(tmp_path, out):

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 import onnxport
-from onnxport.codegen.programs import program_for
+from onnxport.codegen.languages import generate_code
 from onnxport.data.scene import generate_scene
 from onnxport.routes import find_target
 from onnxport.sources.nemo import framework
@@ -83,6 +83,6 @@ def test_the_report_shows_the_files_that_the_command_writes(exported):
 
 def test_the_optimiser_is_switched_off_if_it_failed_its_check(exported):
     manifest = exported("onnx").model_copy(deep=True)
-    assert "optimize=True" in program_for(manifest, find_target("onnx"), "python").files["model.py"]
+    assert "optimize=True" in generate_code(manifest, find_target("onnx"), "python").files["model.py"]
     manifest.checks[1].verdict = "failed"
-    assert "optimize=False" in program_for(manifest, find_target("onnx"), "python").files["model.py"]
+    assert "optimize=False" in generate_code(manifest, find_target("onnx"), "python").files["model.py"]

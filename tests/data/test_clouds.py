@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 import onnxport
 from onnxport import OnnxportError
 from onnxport.core.job import temporary_job
-from onnxport.core.options import Options
-from onnxport.core.stages import feed_for
 from onnxport.data.clouds import read_bin
 from onnxport.data.points import PointsReader
 from onnxport.data.scene import generate_scene
 from onnxport.formats.libspconv import read_tensor, write_tensor
+from onnxport.options.general import DataOptions
 from onnxport.processing.points import Voxelize
 from onnxport.program.ports import Input
+from onnxport.program.statements import feed_for
 from onnxport.sources.sparse import PRESETS
 from support import FUZZ, cli
 
@@ -30,7 +30,7 @@ COORDS = KITTI.model_copy(update={"take": "coords"})
 
 
 def read(path, step=KITTI):
-    with temporary_job("", Options.parse({"samples": path})) as job:
+    with temporary_job(DataOptions.parse({"samples": path})) as job:
         samples = PointsReader([Input(name="points", preprocess=[step])], job).given()
         return [sample.values for sample in samples], " ".join(job.warnings)
 
@@ -205,7 +205,7 @@ def test_a_ring_index_in_place_of_a_time_lag(tmp_path):
 def test_a_ring_index_is_a_doubt_where_it_would_calibrate(tmp_path, options, is_doubt):
     np.save(tmp_path / "ring.npy", np.column_stack([SCENE, np.arange(len(SCENE)) % 32]))
     port = Input(name="points", preprocess=[KITTI.model_copy(update={"channels": 5})])
-    with temporary_job("", Options.parse({"samples": tmp_path} | options)) as job:
+    with temporary_job(DataOptions.parse({"samples": tmp_path} | options)) as job:
         assert PointsReader([port], job).given()[0].values
     assert "ring index" in " ".join(job.doubts if is_doubt else job.warnings)
 

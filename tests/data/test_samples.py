@@ -4,14 +4,14 @@ from PIL import Image
 
 from onnxport import OnnxportError
 from onnxport.core.job import Job
-from onnxport.core.options import Options
-from onnxport.core.stages import feed_for
 from onnxport.data.generated import generate_samples
 from onnxport.data.image import read_image
 from onnxport.data.tensor import TensorReader
+from onnxport.options.general import DataOptions
 from onnxport.processing import Resize, apply_steps
 from onnxport.program.images import as_image
 from onnxport.program.ports import Input
+from onnxport.program.statements import feed_for
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 TENSOR = Input(name="x", shape=[1, 3, 6, 8], dtype="float32")
@@ -20,7 +20,7 @@ FED = ((PIXELS[..., ::-1] - np.array([10, 20, 30])) / 50).transpose(2, 0, 1)[Non
 
 
 def fed(path, *ports):
-    job = Job("onnx", Options(samples=[path]), path.parent)
+    job = Job(path.parent, DataOptions(samples=[path]))
     return [[*feed_for(ports, sample.values).values()] for sample in TensorReader(ports, job).given()]
 
 
@@ -86,7 +86,7 @@ def test_files_of_one_name_are_told_apart_and_no_picture_is_kept(tmp_path):
     for folder, pixels in (("a", PIXELS), ("b", PIXELS[::-1])):
         (tmp_path / folder).mkdir()
         Image.fromarray(pixels).save(tmp_path / folder / "0.png")
-    samples = TensorReader([IMAGE], Job("onnx", Options(samples=[tmp_path]), tmp_path)).given()
+    samples = TensorReader([IMAGE], Job(tmp_path, DataOptions(samples=[tmp_path]))).given()
     assert [sample.name for sample in samples] == ["a/0.png", "b/0.png"]
     np.testing.assert_array_equal(samples[1].values["x"][0], PIXELS[::-1])
     assert samples[1].values["x"] is not samples[1].values["x"]
@@ -96,7 +96,7 @@ def test_stray_files_in_a_folder_are_named_and_left_out(tmp_path):
     Image.fromarray(PIXELS).save(tmp_path / "a.png")
     for stray in ("Thumbs.db", "._a.png", "labels.txt"):
         (tmp_path / stray).write_text("x")
-    job = Job("onnx", Options(samples=[tmp_path]), tmp_path)
+    job = Job(tmp_path, DataOptions(samples=[tmp_path]))
     assert [sample.name for sample in TensorReader([IMAGE], job).given()] == ["a.png"]
     assert job.warnings == ["Not used as samples: Thumbs.db, labels.txt."]
 

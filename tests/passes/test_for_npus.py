@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import onnxport
 from onnxport.core.job import temporary_job
 from onnxport.core.model import Model
-from onnxport.core.options import Options
 from onnxport.passes.contrib import EXPAND_CONTRIB
 from onnxport.passes.inline_branches import INLINE_BRANCHES
 from onnxport.passes.macs import count_macs
@@ -32,7 +31,7 @@ EMBED = "com.microsoft.EmbedLayerNormalization(tokens, mask, table, places, tabl
 
 def rewritten(proto, *passes):
     model = Model.of(ir.from_proto(proto))
-    with temporary_job("rknn", Options()) as job:
+    with temporary_job() as job:
         for each in passes:
             each.run(model, job)
     return ir.to_proto(model.onnx)

@@ -1,7 +1,6 @@
 import hashlib
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import onnxport
 from onnxport import OnnxportError
 from onnxport.core.job import Pass
 from onnxport.formats.publish import claim
-from onnxport.targets import onnx as onnx_target
+from onnxport.targets.onnx import target as onnx_target
 from support import EXAMPLE, save, snapshot, weights
 
 
@@ -26,8 +25,7 @@ def break_exports(monkeypatch):
         next(node for node in model.onnx.graph if node.op_type == "Relu").op_type = "Identity"
         return "dropped a ReLU"
 
-    broken = replace(onnx_target.TARGET, passes=lambda job: [Pass("wrong", drop_a_relu)])
-    return lambda: monkeypatch.setattr(onnx_target, "TARGET", broken)
+    return lambda: monkeypatch.setattr(onnx_target.TARGET, "passes", lambda options, job: [Pass("wrong", drop_a_relu)])
 
 
 def test_the_manifest_describes_the_bundle(out, faces):

@@ -8,7 +8,6 @@ import json
 import re
 import shutil
 import stat
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +27,7 @@ from onnxport.packing import write_pack
 from onnxport.recipes import run_recipe
 from onnxport.routes import find_target
 from onnxport.sources.nemo import framework
-from onnxport.targets import onnx as onnx_target
+from onnxport.targets.onnx import target as onnx_target
 from programs import make, run_python
 from support import EXAMPLE, ROOT, cli, save, snapshot, weights
 
@@ -167,8 +166,7 @@ def break_exports(monkeypatch):
         next(node for node in model.onnx.graph if node.op_type == "Relu").op_type = "Identity"
         return "dropped a ReLU"
 
-    broken = replace(onnx_target.TARGET, passes=lambda job: [Pass("wrong", drop_a_relu)])
-    return lambda: monkeypatch.setattr(onnx_target, "TARGET", broken)
+    return lambda: monkeypatch.setattr(onnx_target.TARGET, "passes", lambda options, job: [Pass("wrong", drop_a_relu)])
 
 
 @pytest.mark.parametrize("case", [classification, embedding, segmentation, detection, rknn_int8, speech, text, lidar])

@@ -5,11 +5,11 @@ import skimage.data
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxport.core.stages import feed_for
 from onnxport.processing import points, run_calls
 from onnxport.processing.points import Voxelize
 from onnxport.program.images import fit_step
 from onnxport.program.ports import Input
+from onnxport.program.statements import feed_for
 
 PHOTO = skimage.data.coffee()  # 400x600
 SIDES = st.integers(1, 90)

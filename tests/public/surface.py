@@ -3,14 +3,16 @@
 import dataclasses
 import inspect
 
+import click
+
 import onnxport
 from onnxport.cli import onnxport as command_line
 from onnxport.core.findings import Findings
 from onnxport.core.manifest import EXIT_CODES, Exported
-from onnxport.core.options import Options
 from onnxport.inference.bundle import Bundle
+from onnxport.keywords import all_options
 from onnxport.recipes import Row
-from onnxport.tasks.base import Result
+from onnxport.tasks.results import result_attributes
 from onnxport.verification.device import DeviceResult
 
 
@@ -25,11 +27,12 @@ def surface():
             yield f"argument {name}({place}: {each.name})"
             if each.default is not each.empty:
                 yield f"argument {name}({place}: {each.name} = {each.default!r})"
-    yield from (f"keyword {name}" for name in Options.model_fields)
+    yield from (f"keyword {name}" for name in all_options().keywords())
     for name, command in command_line.commands.items():
-        yield from (f"flag {name} {flag}" for each in command.params for flag in (*each.opts, *each.secondary_opts))
+        parameters = command.get_params(click.Context(command))
+        yield from (f"flag {name} {flag}" for each in parameters for flag in (*each.opts, *each.secondary_opts))
     yield from (f"exit {verdict} {code}" for verdict, code in EXIT_CODES.items())
-    yield from (f"key result.{field.name}" for field in dataclasses.fields(Result))
+    yield from (f"key result.{name}" for name in result_attributes())
     yield from (f"key build.exports.{field.name}" for field in dataclasses.fields(Row))
     for name, model in (("manifest", Exported), ("verify", DeviceResult), ("check", Findings)):
         schema = model.model_json_schema()

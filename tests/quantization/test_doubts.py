@@ -5,28 +5,28 @@ from dataclasses import replace
 import pytest
 
 import onnxport
-from onnxport.targets import onnx as onnx_target
+from onnxport.targets.onnx import target as onnx_target
 from support import EXAMPLE
 
 
 @pytest.fixture
 def export_doubting(monkeypatch, out, photos):
     def export(is_doubted, **options):
-        target = onnx_target.TARGET
+        real_plan = onnx_target.TARGET.quantization_plan
 
-        def plan(model, job, calibration):
+        def plan(model, options, job):
             def doubted(scheme):
-                def build(folder):
+                def build(folder, calibration):
                     if is_doubted(scheme):
                         job.doubt(f"Doubt of {scheme.name}.")
-                    return scheme.build(folder)
+                    return scheme.build(folder, calibration)
 
                 return replace(scheme, build=build)
 
-            found = target.quantization(model, job, calibration)
+            found = real_plan(model, options, job)
             return replace(found, schemes=[*map(doubted, found.schemes)])
 
-        monkeypatch.setattr(onnx_target, "TARGET", replace(target, quantization=plan))
+        monkeypatch.setattr(onnx_target.TARGET, "quantization_plan", plan)
         settings = {"mean": 127.5, "std": 128, "samples": photos, "min_agreement": 0.5}
         return onnxport.export(EXAMPLE, to="onnx", out=out, **settings, **options)
 

@@ -12,6 +12,7 @@ import onnx
 import pytest
 
 from onnxport import OnnxportError
+from onnxport.keywords import all_options
 from onnxport.recipes import run_recipe
 from onnxport.recipes.read import read_recipe
 from support import EXAMPLE, ROOT, cli, environment, save, snapshot
@@ -198,12 +199,10 @@ def test_a_recipe_from_windows(recipe, encoding):
 
 
 def test_odd_values_give_only_our_error(tmp_path):
-    from onnxport.core.options import Options
-
     rng, path = random.Random(0), tmp_path / "onnxport.toml"
     values = ["0", "-1", "1e999", "nan", "true", '""', '"x"', r'"\u0000"', "[]", "[[1]]", '[1, "a"]', "{}", "{a = 1}"]
     values += ["[{a = []}]", "{a = {b = 1}}", "1979-05-27", "[true]"]
-    for key in ("source", "to", "out", *Options.model_fields):
+    for key in ("source", "to", "out", *all_options().keywords()):
         for value in rng.sample(values, 12):
             path.write_text(f'[defaults]\nsource = "a"\nto = "rknn"\nout = "b"\n[[export]]\n{key} = {value}')
             with suppress(OnnxportError):

@@ -222,7 +222,7 @@ def test_the_measure_chooses_the_picture(show, exported):
             Output(name="y"),
             "y",
             answers,
-            measure=task_with_measure(name).measure_name,
+            measure=task_with_measure(name).measure.title,
         )
         assert expected in show(render_report(*parts)).inner_text("#answers")
 
@@ -311,7 +311,7 @@ def test_any_answers_can_be_drawn(exported, data):
             "y",
             answers,
             pick("passed", "failed"),
-            pick(None, *(task.measure_name for task in all_tasks())),
+            pick(None, *(task.measure.title for task in all_tasks())),
         )
     )
 

@@ -1,15 +1,52 @@
 """A toy task: whether a model's one number says that a picture is bright or dark."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from onnxport.core.accuracy import Metrics, Score
 from onnxport.core.panels import Cell, Panel, Table
-from onnxport.tasks.base import Agreement, Metric, ResultFile, Summary, Task
 from onnxport.tasks.label_tables import read_word_labels
+from onnxport.tasks.parts import Agreement, Head, Measure, Metric, Printer, Task
+from onnxport.tasks.results import Result, ResultFile, Summary
 
 
 def word(output):
     return "bright" if output.item() > 0 else "dark"
+
+
+class SameSign(Measure):
+    key, title = "sign", "sign agreement"
+
+    def agreement(self, expected, actual, limit):
+        return Agreement(float(word(expected) == word(actual)))
+
+    def panel(self, comparison):
+        rows = [[Cell.of(word(pair.expected)), Cell.of(word(pair.actual))] for pair in comparison.pairs]
+        return Panel("Bright or dark", Table(["Source", "Export"], rows))
+
+
+class OneNumber(Head):
+    takes = "an output with one number"
+
+    def fits(self, port, interface):
+        return port.shape == [1, 1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Light(Result):
+    light: str
+
+    @classmethod
+    def predict(cls, name, run, values, interface, port):
+        outputs = run(values)
+        return cls(name, outputs, port, light=word(outputs[port.key]))
+
+    def summary(self):
+        return Summary({"light": self.light}, f"It is {self.light}.")
+
+    def files(self):
+        return [ResultFile("light", ".txt", lambda path: path.write_text(self.summary().text))]
 
 
 class Hits(Metric):
@@ -19,33 +56,15 @@ class Hits(Metric):
         return {name: entry.value for name, entry in read_word_labels(path, samples, warn).items()}
 
     def grade(self, label, result):
-        return label == word(result.outputs[self.port.key])
+        return label == result.light
 
     def score(self, grades):
         hits = np.mean(list(grades.values()))
         return Score(metric=self.name, value=hits, samples=len(grades), metrics=Metrics(chance=0.5))
 
 
-class Brightness(Task):
-    name, measure, measure_name = "brightness", "sign", "sign agreement"
-    metric = Hits
-
-    def fits(self, port, interface):
-        return port.shape == [1, 1]
-
-    def agreement(self, expected, actual, limit):
-        return Agreement(float(word(expected) == word(actual)))
-
-    def panel(self, comparison):
-        rows = [[Cell.of(word(pair.expected)), Cell.of(word(pair.actual))] for pair in comparison.pairs]
-        return Panel("Bright or dark", Table(["Source", "Export"], rows))
-
-    def summarize(self, result, interface):
-        said = word(result.outputs[self.answer(interface).key])
-        return Summary({"light": said}, f"It is {said}.")
-
-    def files(self, result, interface):
-        return [ResultFile("light", ".txt", lambda path: path.write_text(self.summarize(result, interface).text))]
+def light_lines(results, names, classes):
+    return [f"It is {word(results[0])}."]
 
 
-TASK = Brightness()
+TASK = Task("brightness", OneNumber(SameSign()), result=Light, metric=Hits, printer=Printer(light_lines))

@@ -1,33 +1,40 @@
-"""A toy target: a chain of two ONNX files, cut at the tensor `middle`, with the host converting between them."""
+"""A toy target: two ONNX files, cut at a tensor that an option names, with the host converting between them."""
+
+from typing import Annotated
 
 from onnxport.core.target import Artifacts, Target
 from onnxport.formats.onnx import write_onnx
+from onnxport.options.targets import WRITING, TargetOptions
 from onnxport.passes.cut import cut
 from onnxport.processing import Cast
-from onnxport.targets.onnx_file import chain_candidate, onnxruntime_in_python, reopen_onnx
+from onnxport.program import Program
+from onnxport.targets.onnx_file import ONNXRUNTIME_CODE, load_onnx, onnx_candidate
 
 
-def build(model, job, folder):
-    stages = {}
-    for file, ends in (("first.onnx", ([], ["middle"])), ("second.onnx", (["middle"], []))):
-        half = model.clone()
-        cut(half, *ends, job)
-        write_onnx(half.onnx, folder / file)
-        stages[file] = half.interface()
-    first, second = stages.values()
-    first.outputs[0].postprocess, second.inputs[0].preprocess = [Cast(dtype="float64")], [Cast(dtype="float32")]
-    candidate = chain_candidate(folder, stages, "first.onnx")
-    return Artifacts("first.onnx", first, [candidate], other_parts={"second.onnx": second}, stages=list(stages))
+class HalvesOptions(TargetOptions):
+    halve_at: Annotated[str, WRITING.flag("The tensor between the two halves.", "NAME")] = "middle"
 
 
-TARGET = Target(
-    name="halves",
-    accepts=("dense graph",),
-    options=frozenset(),
-    precisions=("fp32",),
-    passes=lambda job: [],
-    build=build,
-    reopen=reopen_onnx,
-    caveats=("The wire between the halves.",),
-    code={"python": onnxruntime_in_python},
-)
+class Halves(Target):
+    name = "halves"
+    options = HalvesOptions
+    caveats = ("The wire between the halves.",)
+    code = ONNXRUNTIME_CODE
+
+    def compile(self, model, options, job, folder):
+        networks = {}
+        for file, ends in (("first.onnx", ([], [options.halve_at])), ("second.onnx", ([options.halve_at], []))):
+            half = model.clone()
+            cut(half, *ends, job)
+            write_onnx(half.onnx, folder / file)
+            networks[file] = half.interface()
+        first, second = networks.values()
+        first.outputs[0].postprocess, second.inputs[0].preprocess = [Cast(dtype="float64")], [Cast(dtype="float32")]
+        program = Program.chain(networks)
+        return Artifacts(program, "first.onnx", program.order, [onnx_candidate(folder, program, "first.onnx")])
+
+    def load(self, folder, manifest, job):
+        return load_onnx(folder, manifest, job)
+
+
+TARGET = Halves()

@@ -8,16 +8,19 @@ import pytest
 import onnxport
 from detectors import square_detector, write_squares
 from onnxport.core.job import temporary_job
-from onnxport.core.options import Options
 from onnxport.core.running import Candidate, Reference, Runner, Sample
+from onnxport.precision import Precision
 from onnxport.verification.checks import Verifier
+from onnxport.verification.criteria import Acceptance
 
 
 @pytest.fixture(scope="module")
 def judge(tmp_path_factory):
     """The verdict on two tables of YOLOv8's form, each given as rows of centre, size and the score of class 0."""
     folder = tmp_path_factory.mktemp("detector")
-    interface = onnxport.export(square_detector(folder / "m.onnx"), to="onnx", out=folder / "o", task="detection").ends
+    interface = onnxport.export(
+        square_detector(folder / "m.onnx"), to="onnx", out=folder / "o", task="detection"
+    ).program.interface
     samples = [Sample(str(level), {"x": np.full((1, 64, 96, 3), level, np.uint8)}) for level in range(4)]
 
     def runner(rows):
@@ -30,9 +33,9 @@ def judge(tmp_path_factory):
         return Runner("a table", lambda: nullcontext(run))
 
     def verdict(source, build, precision="fp32"):
-        with temporary_job("onnx", Options.parse({})) as job:
-            verifier = Verifier([Reference(lambda: samples, runner(source), interface=interface)], job)
-            return verifier.judge([Candidate("build", runner(build), precision, interface=interface)])
+        with temporary_job() as job:
+            verifier = Verifier([Reference(lambda: samples, runner(source), interface=interface)], Acceptance(), job)
+            return verifier.judge([Candidate("build", runner(build), Precision(precision), interface=interface)])
 
     return verdict
 

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 import onnxport
 from onnxport.passes import simplify
-from onnxport.targets import onnx as onnx_target
+from onnxport.targets.onnx import files
 from support import EXAMPLE, cli
 
 
@@ -34,7 +34,7 @@ def test_a_fault_after_the_passes_is_laid_on_the_build(out, monkeypatch):
         onnx.save(proto, path)
         return [path]
 
-    monkeypatch.setattr(onnx_target.files, "write_onnx", write_wrongly)
+    monkeypatch.setattr(files, "write_onnx", write_wrongly)
     assert onnxport.export(EXAMPLE, to="onnx", out=out).broken_by == "build"
 
 

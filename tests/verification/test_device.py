@@ -13,7 +13,6 @@ import onnxport
 from examples.make_lidar import random_backbone, save_checkpoint
 from onnxport import OnnxportError
 from onnxport.core.job import temporary_job
-from onnxport.core.options import Options
 from onnxport.targets.rknn.toolkit import Toolkit
 from support import EXAMPLE, FUZZ, ROOT, cli, run_onnx, save, weights
 
@@ -131,7 +130,7 @@ def plant_on_the_simulator(bundle, tmp_path):
         (lambda x: x - np.uint8(128), unit, ["128-offset"]),
         (lambda x: x[:, :, ::-1], unit, None),
     ]
-    with temporary_job("rknn", Options()) as job:
+    with temporary_job() as job:
         toolkit = Toolkit(job)
         config = {"target_platform": "rk3588", "mean_values": [MEAN.tolist()], "std_values": [STD.tolist()]}
         toolkit.build(bundle / "model.onnx", tmp_path / "board.rknn", config)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import onnxport
+from onnxport.precision import Precision
 from onnxport.verification.errors import Errors
 from onnxport.verification.tolerances import Tolerances
 from support import save, weights
@@ -139,7 +140,7 @@ def test_a_model_that_fp16_ruins_fails_however_honest_the_rounding(sensitive, ou
 
 @pytest.mark.parametrize(("error", "text"), [(0.0104, "0.0104"), (0.01000002, "0.01000002"), (0.5678, "0.57")])
 def test_a_figure_never_reads_as_the_limit_that_it_exceeds(error, text):
-    assert f"is {text}, over" in Errors(error, 0, 0, "", 0).excess(Tolerances("fp16").limits)
+    assert f"is {text}, over" in Errors(error, 0, 0, "", 0).excess(Tolerances(Precision.FP16).limits)
 
 
 def test_mobilefacenet_passes_in_fp16_on_faces(data, face_sets, out):

@@ -3,12 +3,12 @@ from typing import Any
 import click
 
 from onnxport import api
-from onnxport.cli.flags import GroupedCommand, given, target_option, with_options
+from onnxport.cli.flags import CommandWithOptions, given, target_option
 from onnxport.cli.output import Outcome, reporting
+from onnxport.keywords import check_keywords
 
 
-@with_options(api.CHECK_OPTIONS)
-@click.command("check", cls=GroupedCommand)
+@click.command("check", cls=CommandWithOptions, keywords=check_keywords)
 @click.argument("model", type=click.Path(readable=False))
 @target_option("The target to check the file for.")
 @reporting

@@ -3,12 +3,12 @@ from typing import Any
 import click
 
 from onnxport import api
-from onnxport.cli.flags import GroupedCommand, with_options
+from onnxport.cli.flags import CommandWithOptions
 from onnxport.cli.output import Outcome, reporting
+from onnxport.options.commands import EvaluateOptions
 
 
-@with_options(api.EVALUATE_OPTIONS)
-@click.command("eval", cls=GroupedCommand)
+@click.command("eval", cls=CommandWithOptions, keywords=EvaluateOptions.keywords)
 @click.argument("bundle", type=click.Path(readable=False))
 @reporting
 def command(bundle: str, samples: tuple[str, ...], labels: str | None, **options: Any) -> Outcome:

@@ -7,20 +7,21 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from onnxport import api
-from onnxport.cli.flags import GroupedCommand, given, target_option, with_options
+from onnxport.cli.flags import CommandWithOptions, given, target_option
 from onnxport.cli.output import Outcome, reporting
-from onnxport.core.options.graph import ImageOptions
-from onnxport.core.options.lidar import LidarOptions
-from onnxport.core.options.pytorch import PytorchOptions, SegmentationOptions
-from onnxport.core.options.speech import SpeechOptions
+from onnxport.keywords import all_options
+from onnxport.options import Section
+from onnxport.options.dense import INPUT
+from onnxport.options.general import LIDAR, SPEECH
+from onnxport.options.pytorch import MMSEGMENTATION, PYTORCH
 from onnxport.targets import TARGETS
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-# Each route's title, examples and remark stand before the first group of options that is its own.
-ROUTES: dict[type, tuple[str, list[str], str]] = {
-    ImageOptions: (
+# Each route's title, examples and remark stand before the first section of options that is its own.
+ROUTES: dict[Section, tuple[str, list[str], str]] = {
+    INPUT: (
         "An ONNX file",
         [
             "model.onnx --to onnx --outputs features -o out/",
@@ -32,22 +33,22 @@ ROUTES: dict[type, tuple[str, list[str], str]] = {
         ],
         "`onnxport doctor` lists the targets that each kind of source can reach.",
     ),
-    PytorchOptions: (
+    PYTORCH: (
         "PyTorch, and spconv modules",
         ["net.py:build --checkpoint last.pth --shape 1x3x224x224 --to onnx -o out/", "model.pt2 --to onnx -o out/"],
         "A dense network also takes the options for an ONNX file, and a sparse one those for LiDAR.",
     ),
-    SegmentationOptions: (
+    MMSEGMENTATION: (
         "MMSegmentation",
         ["stdc.pth --to kneron --chip kl720 --bake-normalization --samples street.jpg -o out/"],
         "It also takes most options for an ONNX file and for PyTorch.",
     ),
-    LidarOptions: (
+    LIDAR: (
         "A LiDAR backbone to libspconv or onnx",
         ["second.pth --to libspconv --preset kitti --samples frame.bin -o out/"],
         "",
     ),
-    SpeechOptions: (
+    SPEECH: (
         "A NeMo speech model or Whisper to sherpa-onnx",
         [
             "parakeet.nemo --to sherpa-onnx --samples speech.wav -o out/",
@@ -58,22 +59,23 @@ ROUTES: dict[type, tuple[str, list[str], str]] = {
 }
 
 
-class _ByRoute(GroupedCommand):
-    def format_group(self, group: type | None, rows: list[tuple[str, str]], formatter: click.HelpFormatter) -> None:
-        if group not in ROUTES:
-            return super().format_group(group, rows, formatter)
-        title, examples, remark = ROUTES[group]
+class _ByRoute(CommandWithOptions):
+    def format_section(
+        self, section: Section | None, rows: list[tuple[str, str]], formatter: click.HelpFormatter
+    ) -> None:
+        if section is None or section not in ROUTES:
+            return super().format_section(section, rows, formatter)
+        title, examples, remark = ROUTES[section]
         formatter.write(f"\n{f'== {title} '.ljust(formatter.width, '=')}\n")
         formatter.write("".join(f"  onnxport export {example}\n" for example in examples))
         with formatter.indentation():
             if remark:
                 formatter.write_paragraph()
                 formatter.write_text(remark)
-        return super().format_group(group, rows, formatter)
+        return super().format_section(section, rows, formatter)
 
 
-@with_options()
-@click.command("export", cls=_ByRoute)
+@click.command("export", cls=_ByRoute, keywords=lambda: all_options().keywords())
 @click.argument("source", type=click.Path(readable=False))
 @target_option(f"One of: {', '.join(TARGETS)}.")
 @click.option("-o", "--out", required=True, type=click.Path(), help="A new folder, an empty one or a bundle.")

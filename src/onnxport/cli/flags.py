@@ -1,17 +1,17 @@
-"""Command-line flags, made from the declarations in `core.options`."""
+"""Command-line flags, made from the declarations of the options."""
 
 import re
-import runpy
-from collections.abc import Callable, Collection, Iterable, Iterator
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable
+from functools import cache
 from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from onnxport.core.options import Options
-from onnxport.core.options.declare import Flag, is_file_option
-from onnxport.core.options.general import USUAL_PRECISIONS
+from onnxport.keywords import all_options
+from onnxport.options import Flag, Options, Section
+from onnxport.options.general import AUTO
+from onnxport.options.parts import declared_options
+from onnxport.options.targets import TargetOptions
 from onnxport.targets import TARGETS
 from onnxport.tasks import TASKS
 
@@ -19,42 +19,47 @@ Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
 class DeclaredOption(click.Option):
-    group: type = object
+    section: Section
 
 
-class GroupedCommand(click.Command):
-    """Lists its options under the headings of their groups."""
+class CommandWithOptions(click.Command):
+    """A command that takes declared options, and lists them under the headings of their sections."""
+
+    def __init__(self, *arguments: Any, keywords: Callable[[], Collection[str]], **settings: Any) -> None:
+        """`keywords` gives the names of its options. It is called only when this command is used."""
+        super().__init__(*arguments, **settings)
+        self._keywords = keywords
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        keywords = self._keywords()
+        declared = [option for option in declared_flags(all_options()) if option.name in keywords]
+        return [*super().get_params(ctx), *declared]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         spread: list[str] = []
         for argument in args:  # MMSegmentation's users give one --cfg-options several values.
-            more = spread[-2:-1] == ["--cfg-options"] and re.match(r"[\w.]+=", argument)
-            spread += ["--cfg-options", argument] if more else [argument]
+            is_further_value = spread[-2:-1] == ["--cfg-options"] and re.match(r"[\w.]+=", argument)
+            spread += ["--cfg-options", argument] if is_further_value else [argument]
         return super().parse_args(ctx, spread)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections: dict[type | None, list[tuple[str, str]]] = {}
+        sections: dict[Section | None, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
-                sections.setdefault(getattr(parameter, "group", None), []).append(row)
-        for group, rows in sections.items():
-            self.format_group(group, rows, formatter)
+                section = parameter.section if isinstance(parameter, DeclaredOption) else None
+                sections.setdefault(section, []).append(row)
+        for section, rows in sections.items():
+            self.format_section(section, rows, formatter)
 
-    def format_group(self, group: type | None, rows: list[tuple[str, str]], formatter: click.HelpFormatter) -> None:
-        with formatter.section(str(group.__doc__) if group else "Options"):
+    def format_section(
+        self, section: Section | None, rows: list[tuple[str, str]], formatter: click.HelpFormatter
+    ) -> None:
+        with formatter.section(section.title if section else "Options"):
             formatter.write_dl(rows)
 
 
 def target_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return click.option("--to", required=True, metavar="TARGET", help=help, shell_complete=one_of(lambda ctx: TARGETS))
-
-
-def with_options(only: Collection[str] | None = None) -> Callable[[click.Command], click.Command]:
-    def add(command: click.Command) -> click.Command:
-        command.params += [option for option in _declared() if only is None or option.name in only]
-        return command
-
-    return add
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
@@ -64,49 +69,56 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: list(value) if isinstance(value, tuple) else value for name, value in typed.items()}
 
 
-def _declared() -> Iterator[DeclaredOption]:
-    for group in Options.__bases__:
-        for name, field in group.model_fields.items():  # type: ignore[attr-defined]
-            flag = next((mark for mark in field.metadata if isinstance(mark, Flag)), None)
-            if flag is None:
-                continue
-            spelling = "--" + name.replace("_", "-")
-            settings: dict[str, Any] = {"help": flag.help, "metavar": flag.metavar}
-            if field.annotation is bool:
-                spelling += f"/{Options.flag(name)}" if field.default else ""
-                settings |= {"is_flag": True, "default": field.default}
-            else:
-                settings["multiple"] = get_origin(field.annotation) in (list, dict)
-                settings["type"] = click.Path(readable=False) if is_file_option(Options, name) else str
-                settings["shell_complete"] = _completer(name, _words(field.annotation))
-            option = DeclaredOption([spelling, *flag.aliases, name], **settings)
-            option.group = group
-            yield option
+@cache
+def declared_flags(options: type[Options]) -> list[DeclaredOption]:
+    """A click option for each of the options that has a flag, in the order of their sections."""
+    flags = {name: flag for name in options.keywords() if (flag := options.declared_flag(name))}
+    return [_click_option(options, name, flags[name]) for name in sorted(flags, key=lambda n: flags[n].section.order)]
+
+
+def _click_option(options: type[Options], name: str, flag: Flag) -> DeclaredOption:
+    field, spelling = options.model_fields[name], "--" + name.replace("_", "-")
+    settings: dict[str, Any] = {"help": flag.help.replace("{tasks}", ", ".join(TASKS)), "metavar": flag.metavar}
+    if field.annotation is bool:
+        if field.default:
+            spelling += f"/{options.flag(name)}"
+        settings |= {"is_flag": True, "default": field.default}
+    else:
+        settings["multiple"] = get_origin(field.annotation) in (list, dict)
+        settings["type"] = click.Path(readable=False) if options.is_file(name) else str
+        settings["shell_complete"] = _completer(name, _literals(field.annotation))
+    option = DeclaredOption([spelling, *flag.aliases, name], **settings)
+    option.section = flag.section
+    return option
 
 
 def one_of(choices: Callable[[click.Context], Iterable[str]]) -> Completer:
-    return lambda ctx, parameter, typed: [word for word in choices(ctx) if word.startswith(typed.lower())]
+    """Shell completion from the words that `choices` gives."""
+    return lambda ctx, parameter, typed: [str(word) for word in choices(ctx) if word.startswith(typed.lower())]
 
 
-def _completer(name: str, words: list[str]) -> Completer | None:
+def _completer(name: str, literals: list[str]) -> Completer | None:
     if name == "chip":
-        return one_of(lambda ctx: _listed(ctx, "CHIPS"))
+        return one_of(lambda ctx: [chip for target in _chosen_targets(ctx) for chip in target.chips])
     if name == "precision":
-        return one_of(lambda ctx: dict.fromkeys([*USUAL_PRECISIONS, *_listed(ctx, "PRECISIONS"), "auto"]))
+        return one_of(_precisions)
     if name == "task":
         return one_of(lambda ctx: TASKS)
-    return one_of(lambda ctx: words) if words else None
+    return one_of(lambda ctx: literals) if literals else None
 
 
-def _words(annotation: Any) -> list[str]:
+def _literals(annotation: Any) -> list[str]:
     parts = get_args(annotation)
-    return list(parts) if get_origin(annotation) is Literal else [word for part in parts for word in _words(part)]
+    return list(parts) if get_origin(annotation) is Literal else [word for part in parts for word in _literals(part)]
 
 
-def _listed(ctx: click.Context, what: str) -> Iterator[str]:
-    """From the chosen target's chips.py. That is run as a file, since importing its package would load onnx."""
-    for name, module in TARGETS.items():
-        spec = find_spec(module) if (ctx.params.get("to") or name).lower() == name else None
-        for folder in (spec and spec.submodule_search_locations) or ():
-            if (path := Path(folder, "chips.py")).is_file():
-                yield from runpy.run_path(str(path)).get(what, ())
+def _precisions(ctx: click.Context) -> list[str]:
+    precisions = [precision for target in _chosen_targets(ctx) for precision in target.precisions]
+    return [*dict.fromkeys(precisions), AUTO]
+
+
+def _chosen_targets(ctx: click.Context) -> list[type[TargetOptions]]:
+    """The options of the target that --to names, or of all targets before that is typed."""
+    chosen = (ctx.params.get("to") or "").lower()
+    declared = [declared_options(module) for name, module in TARGETS.items() if chosen in ("", name)]
+    return [each for each in declared if issubclass(each, TargetOptions)]

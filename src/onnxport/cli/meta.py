@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 import click
 
 from onnxport.cli.output import Outcome, reporting
-from onnxport.core.options.declare import as_pairs
 from onnxport.core.progress import log
 from onnxport.errors import OnnxportError
+from onnxport.options.declare import as_pairs
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -3,10 +3,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from onnxport.api import LOAD_OPTIONS
-from onnxport.cli.flags import with_options
+from onnxport.cli.flags import CommandWithOptions
 from onnxport.cli.output import Outcome, reporting
-from onnxport.core.options import Options
+from onnxport.options.commands import RunOptions
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -14,8 +13,7 @@ if TYPE_CHECKING:
     from onnxport.inference.results import RunReport
 
 
-@with_options(["point_columns", *LOAD_OPTIONS])
-@click.command("run")
+@click.command("run", cls=CommandWithOptions, keywords=RunOptions.keywords)
 @click.argument("bundle", type=click.Path(readable=False, path_type=Path))
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path))
 @click.option(
@@ -40,22 +38,20 @@ def command(bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: boo
     """
     from onnxport.inference.results import run_inputs
 
-    report = run_inputs(bundle, inputs, out, Options.parse(options), crops=crops)
-    return Outcome(report.figures, lambda console: _show(console, report))
+    report = run_inputs(bundle, inputs, out, RunOptions.parse(options), crops=crops)
+    return Outcome(report.json, lambda console: _show(console, report))
 
 
 def _show(console: "Console", report: "RunReport") -> None:
     from onnxport.report.terminal import say
     from onnxport.report.wording import task_text
 
-    figures = report.figures
-    say(
-        console,
-        (f"{figures['file']} in {figures['runtime']}. {task_text(figures['task'], figures['task_assumed'])}", "dim"),
-    )
-    for warning in figures["warnings"]:
+    printed = report.json
+    task = task_text(printed["task"], printed["task_assumed"])
+    say(console, (f"{printed['file']} in {printed['runtime']}. {task}", "dim"))
+    for warning in printed["warnings"]:
         say(console, ("warning: ", "yellow"), warning)
-    for result, lines in zip(figures["results"], report.lines, strict=True):
+    for result, lines in zip(printed["results"], report.lines, strict=True):
         say(console, (result["input"], "bold"))
         for line in lines:
             say(console, f"  {line}")

@@ -3,12 +3,12 @@ from typing import Any
 import click
 
 from onnxport import api
-from onnxport.cli.flags import GroupedCommand, given, with_options
+from onnxport.cli.flags import CommandWithOptions, given
 from onnxport.cli.output import Outcome, reporting
+from onnxport.keywords import verify_keywords
 
 
-@with_options(api.VERIFY_OPTIONS)
-@click.command("verify", cls=GroupedCommand)
+@click.command("verify", cls=CommandWithOptions, keywords=verify_keywords)
 @click.argument("reference", type=click.Path(readable=False))
 @click.argument("candidate", required=False, type=click.Path(readable=False))
 @click.option(

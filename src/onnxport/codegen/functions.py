@@ -1,10 +1,7 @@
 """What a program does beside the manifest's host steps. These follow the rules of a host step's function."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from onnxport.data.pauses import cut_at_pauses, join_texts
 from onnxport.processing import Array
 
 
@@ -20,7 +17,3 @@ def restore_pixels(tensor: Array, mean: list[float], std: list[float], layout: s
     """A stored sample is normalised already, and this device does that itself."""
     pixels = tensor.transpose(0, 2, 3, 1) if layout == "NCHW" else tensor
     return np.asarray(np.rint(pixels * np.array(std) + np.array(mean)).clip(0, 255), np.uint8)
-
-
-def transcribe_in_pieces(audio: Array, infer: Callable[[Array], Array], rate: int) -> Array:
-    return np.array(join_texts(str(infer(piece).item()) for piece in cut_at_pauses([audio], rate)))

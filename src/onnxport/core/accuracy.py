@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from onnxport.core.options import Precision
+from onnxport.precision import Precision
 from onnxport.program.ports import optional
 
 

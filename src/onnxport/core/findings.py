@@ -3,7 +3,7 @@
 from pydantic import BaseModel, Field
 
 from onnxport.core.cost import Cost
-from onnxport.core.options import Precision
+from onnxport.precision import Precision
 from onnxport.program.ports import optional
 
 

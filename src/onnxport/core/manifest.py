@@ -2,20 +2,24 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from onnxport.core.accuracy import Accuracy
 from onnxport.core.cost import Cost
 from onnxport.core.coverage import Coverage
-from onnxport.core.options import Precision
-from onnxport.core.stages import joined
 from onnxport.errors import OnnxportError
+from onnxport.precision import Precision
 from onnxport.processing import DecodingStep
+from onnxport.processing.keys import Derived, Key, Role, key_from_title
+from onnxport.program import ForEach, Program
 from onnxport.program.ports import Input, Interface, Output, optional
 
 FORMAT = 1
+WHOLE_MODEL, TRANSCRIPTS = "model", "transcripts"
+END_TO_END = (WHOLE_MODEL, TRANSCRIPTS)
+"""The parts that go from a user's input to the answer. The second is a speech model inside its recogniser."""
 NO_MEASURE = "none"
 """A budget's measure where the limits of fp16 decided, or where nothing was compared."""
 AnyDetails = TypeVar("AnyDetails", bound=BaseModel)
@@ -125,6 +129,10 @@ class OutputMetrics(BaseModel):
     """Whether the task's answers alone were judged, and not the three errors above."""
     transcripts: list[Transcript] = optional([])
 
+    @property
+    def key(self) -> Key:
+        return key_from_title(self.output)
+
 
 class Check(BaseModel):
     subject: str
@@ -132,6 +140,8 @@ class Check(BaseModel):
     file: str
     runtime: str
     reference: str | None
+    against_baseline: bool = optional(False)
+    """Whether the reference is onnxport's own fp32 build, and not the source."""
     precision: Precision
     verdict: Verdict
     reason: str | None = optional()
@@ -140,6 +150,26 @@ class Check(BaseModel):
     samples: list[str]
     limits: Limits
     outputs: list[OutputMetrics] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _migrate_baseline(self) -> Self:
+        """Released manifests say it only in the name of the reference."""
+        if self.reference and self.reference.startswith("the fp32 build"):
+            self.against_baseline = True
+        return self
+
+
+def answer_metrics(checks: Sequence[Check]) -> list[OutputMetrics]:
+    """The measured outputs of the whole model, without the tensors on the way to its labels or words."""
+    whole = [output for check in checks if check.subject in END_TO_END for output in check.outputs if output.measure]
+    keys = {output.key for output in whole}
+
+    def is_answer(key: Key) -> bool:
+        if isinstance(key, Derived):
+            return key.role is not Role.SCORES or key.source not in keys
+        return Derived(Role.LABELS, key) not in keys
+
+    return [output for output in whole if is_answer(output.key)]
 
 
 class LayerError(BaseModel):
@@ -217,10 +247,10 @@ class VerificationResult(BaseModel):
             earlier = [self.reason] if self.verdict == "inconclusive" and self.reason else []
             self.verdict, self.reason = "inconclusive", "\n  ".join([*self.doubts, *earlier])
 
-    def rest_on(self, grounds: "VerificationResult") -> None:
+    def rest_on(self, other: "VerificationResult") -> None:
         """Take the verdict of other checks where it is worse, as these show no more than those do."""
-        if (verdict := worst([self.verdict, grounds.verdict])) != self.verdict:
-            self.verdict, self.reason = verdict, grounds.reason
+        if (verdict := worst([self.verdict, other.verdict])) != self.verdict:
+            self.verdict, self.reason = verdict, other.reason
 
 
 class Manifest(VerificationResult):
@@ -242,26 +272,39 @@ class Manifest(VerificationResult):
     postprocess: list[DecodingStep] = optional([])
     companions: dict[str, Interface] = Field(default_factory=dict)
     stages: list[str] = optional([])
-    """For a chain: its files in the order in which they run."""
+    """For a model of several networks: their files, in the order in which they run."""
+    control_flow: list[str | ForEach] = optional([])
+    """The body of a program that has a for-each."""
     cost: Cost | None = optional()
     advice: list[str] = Field(default_factory=list)
     steps: list[Change]
     operators: Operators = Field(default_factory=Operators)
 
-    def interface_of(self, file: str) -> Interface:
-        return self.companions.get(file) or Interface(
-            inputs=self.inputs, outputs=self.outputs, postprocess=self.postprocess
-        )
+    @model_validator(mode="after")
+    def _require_a_valid_program(self) -> Self:
+        self.program  # noqa: B018
+        return self
 
     @property
-    def chain(self) -> dict[str, Interface]:
-        """The files that run, in order."""
-        return {file: self.interface_of(file) for file in self.stages or [str(self.target.file)]}
+    def program(self) -> Program:
+        """The program that `inputs`, `outputs`, `postprocess`, `companions`, `stages` and `control_flow` store."""
+        main_file = str(self.target.file)
+        main = Interface(inputs=self.inputs, outputs=self.outputs, postprocess=self.postprocess)
+        body = self.control_flow or self.stages or [main_file]
+        return Program(networks={main_file: main, **self.companions}, body=list(body))
 
-    @property
-    def ends(self) -> Interface:
-        """What the caller feeds and reads."""
-        return joined(list(self.chain.values()))
+
+def stored_form(program: Program, main_file: str) -> dict[str, Any]:
+    """The keys of a manifest that store this program."""
+    main = program.networks[main_file]
+    return {
+        "inputs": main.inputs,
+        "outputs": main.outputs,
+        "postprocess": main.postprocess,
+        "companions": {file: interface for file, interface in program.networks.items() if file != main_file},
+        "stages": program.order if len(program.order) > 1 else [],
+        "control_flow": program.body if program.has_loops else [],
+    }
 
 
 class Exported(Manifest):

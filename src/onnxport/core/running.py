@@ -3,30 +3,26 @@
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
+from onnxport.core.manifest import WHOLE_MODEL
 from onnxport.core.memory import trimming_heap
 from onnxport.core.model import Model
-from onnxport.core.options import Precision
 from onnxport.core.parallel import in_order
 from onnxport.core.progress import with_progress
 from onnxport.core.rows import RowPool
-from onnxport.core.stages import joined, plan_stages
-from onnxport.errors import RunError
-from onnxport.processing import Array, run_calls
+from onnxport.precision import Precision
+from onnxport.processing import Key, Tensors
+from onnxport.program import Program
 from onnxport.program.ports import Interface
+from onnxport.program.statements import execute, statements_of
 
 T = TypeVar("T")
-Tensors = dict[str, Array]
 Run = Callable[[Tensors], Tensors]
 HalfFormat = Literal["fp16", "bf16"]
-WHOLE_MODEL, TRANSCRIPTS = "model", "transcripts"
-END_TO_END = (WHOLE_MODEL, TRANSCRIPTS)
-"""The parts that go from a user's input to the answer. The second is a speech model inside its recogniser."""
-FP32_BUILD = "the fp32 build"
-"""How the name of a reference starts that is our own fp32 export, and not the source."""
 
 
 @dataclass(frozen=True)
@@ -67,41 +63,30 @@ class Runner:
             yield from (next(results) for _ in trimming_heap(with_progress(doing, samples)))
 
     def through(self, interface: Interface) -> "Runner":
-        """The same runner as the caller sees it: with the host steps on both sides."""
-        return chain([(self, interface)])
+        """The same runner as the caller sees it: with the processing steps on both sides."""
+        return program_runner(Program.chain({WHOLE_MODEL: interface}), {WHOLE_MODEL: self})
 
 
-def chain(stages: Sequence[tuple[Runner, Interface]]) -> Runner:
-    """The stages one after the other, each with its host steps, as far as the source's own outputs.
-
-    A source that makes labels in its own way hands them in under `labels_key`, to be held against ours.
-    """
-    interfaces = [interface for _, interface in stages]
-    plans, ends = plan_stages(interfaces), joined(interfaces).outputs
-
-    def run_all(runs: list[Run], values: Tensors) -> Tensors:
-        known, made = dict(values), set[str]()
-        for run, plan in zip(runs, plans, strict=True):
-            known = run_calls(plan.before, known)
-            if lacking := [port for port, name in plan.inputs.items() if name not in known]:
-                raise RunError(f"Nothing gives the input {lacking[0]!r} a value.")
-            results = run({port: known[name] for port, name in plan.inputs.items()})
-            names = plan.outputs | {port.labels_key: port.labels_key for port in ends}
-            present = [port for port in names if port in results]
-            known |= {names[port]: results[port] for port in present}
-            known = run_calls([call for port in present for call in plan.after.get(port, ())], known)
-            made |= {names[port] for port in present}
-        keys = [port.key for port in ends] + [port.labels_key for port in ends]
-        scores = {port.scores_key: results[port.name] for port in ends if port.scores_key and port.name in results}
-        return {key: known[key] for key in keys if key in made} | scores
+def program_runner(program: Program, runners: Mapping[str, Runner]) -> Runner:
+    """A runner for the whole program, as far as the source's own outputs. `runners` has one for each network."""
+    statements = statements_of(program)
+    result_keys: list[Key] = []
+    for port in program.interface.outputs:
+        result_keys += filter(None, [port.key, port.labels_key, port.scores_key])
 
     @contextmanager
     def open_all() -> Iterator[Run]:
         with ExitStack() as stack:
-            yield partial(run_all, [stack.enter_context(runner.open()) for runner, _ in stages])
+            runs = {name: stack.enter_context(runners[name].open()) for name in program.order}
 
-    runtimes = dict.fromkeys(runner.runtime for runner, _ in stages)
-    return Runner(", then ".join(runtimes), open_all, all(runner.concurrent for runner, _ in stages))
+            def run(values: Tensors) -> Tensors:
+                known = execute(statements, values, lambda name, feeds: runs[name](feeds))
+                return {key: known[key] for key in result_keys if key in known}
+
+            yield run
+
+    runtimes = dict.fromkeys(runners[name].runtime for name in program.order)
+    return Runner(", then ".join(runtimes), open_all, all(runners[name].concurrent for name in program.order))
 
 
 class Rankings(Protocol):
@@ -134,6 +119,23 @@ class Reference:
     rankings: Rankings | None = None
     mixes_rows: bool = False
     """Whether layers follow a ranking, as in RT-DETR, so that one tie changes every row."""
+    is_baseline: bool = False
+    """Whether the runner is our own fp32 build, which was itself compared with the source."""
+
+    @property
+    def coarsest_format(self) -> HalfFormat | None:
+        """The format with the fewest bits among `half_outputs`."""
+        formats = set(self.half_outputs.values())
+        return "bf16" if "bf16" in formats else next(iter(formats), None)
+
+
+class Requirement(Enum):
+    """What a candidate must do for the export to pass. Whatever else goes wrong with it becomes a warning."""
+
+    AGREES = auto()
+    MEETS_THRESHOLD = auto()
+    """It differs from the source by design. It must run, and must agree only under a threshold on real samples."""
+    NOTHING = auto()
 
 
 @dataclass(frozen=True)
@@ -142,14 +144,13 @@ class Candidate:
 
     file: str
     runner: Runner
-    precision: Precision = "fp32"
+    precision: Precision = Precision.FP32
     part: str = WHOLE_MODEL
     interface: Interface = field(default_factory=lambda: Interface(inputs=[], outputs=[]))
-    must: Literal["agree", "run", "nothing"] = "agree"
-    """What decides the verdict. Whatever else goes wrong becomes a warning."""
+    requirement: Requirement = Requirement.AGREES
     note: str = ""
     """What this check cannot show, or what to do when it disagrees."""
-    most_samples: int | None = None
+    max_samples: int | None = None
     """For a slow runtime, after a quicker candidate that takes all the samples."""
     is_compiled: bool = False
     """Whether the file holds no graph to look into, although its suffix may be .onnx."""

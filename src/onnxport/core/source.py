@@ -3,14 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
 
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.model import Model, ModelKind
-from onnxport.core.options import Precision
 from onnxport.core.running import Candidate, Reference
+from onnxport.options.dense import SourceOptions
+from onnxport.precision import Precision
+
+AnyOptions = TypeVar("AnyOptions", bound=SourceOptions)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class TaskChoice:
 
 @dataclass
 class ImportedModel:
+    """A model as its source gives it, with what is needed to verify a build of it."""
+
     model: Model
     task: TaskChoice
     references: list[Reference]
@@ -33,7 +38,7 @@ class ImportedModel:
     details: BaseModel | None = None
     """Further keys for the manifest's `source`."""
     versions: dict[str, str] = field(default_factory=dict)
-    precision: Precision = "fp32"
+    precision: Precision = Precision.FP32
     """The number format of the source itself."""
     unchecked: str = ""
     """Why the references have no runner, with the command that adds it."""
@@ -44,14 +49,14 @@ class ImportedModel:
 
 
 @dataclass(frozen=True)
-class Source:
-    """Its functions are given a `Path`, or whatever object a Python caller passed."""
+class Source(Generic[AnyOptions]):
+    """A kind of model file. Its functions are given a `Path`, or whatever object a Python caller passed."""
 
     name: str
     gives: ModelKind
-    options: frozenset[str]
+    options: type[AnyOptions]
     recognises: Callable[[Any], bool]
-    load: Callable[[Any, Job], ImportedModel]
+    load: Callable[[Any, AnyOptions, Job], ImportedModel]
     inspect: Callable[[Any, Job], dict[str, Any]]
     checked_against: str
     """What gives the right outputs, for the table of routes."""

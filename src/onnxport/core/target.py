@@ -1,65 +1,57 @@
 """What a target is, and what it builds."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
 from onnxport.core.cost import Cost
 from onnxport.core.findings import Finding, Findings
 from onnxport.core.job import Job, Missing, Pass
-from onnxport.core.manifest import Manifest
+from onnxport.core.manifest import WHOLE_MODEL, Manifest
 from onnxport.core.model import Model, ModelKind
-from onnxport.core.options import Precision
-from onnxport.core.running import WHOLE_MODEL, Candidate, Sample
-from onnxport.core.stages import joined
+from onnxport.core.running import Candidate, Sample
+from onnxport.options.dense import ShapeOptions
+from onnxport.options.targets import TargetOptions
+from onnxport.precision import Precision
+from onnxport.program import Program
 from onnxport.program.ports import Interface
 
 Language = Literal["python", "c"]
+AnyOptions = TypeVar("AnyOptions", bound=TargetOptions)
 
 
 @dataclass
 class Artifacts:
+    """The files that a target wrote."""
+
+    program: Program
+    """With a network for each model file, by the name of the file."""
     main_file: str
-    interface: Interface
+    device_files: list[str]
+    """The model files and weights that go to the device."""
     candidates: list[Candidate]
-    other_parts: dict[str, Interface] = field(default_factory=dict)
-    """The files that hold the rest of the model, such as a transducer's decoder."""
-    equivalents: dict[str, Interface] = field(default_factory=dict)
-    """Files that hold the same model in another form, such as the ONNX file that a .rknn was built from."""
-    stages: list[str] = field(default_factory=list)
-    """For a chain: its files in the order in which they run, with their host steps between them."""
     details: BaseModel | None = None
     """Further keys for the manifest's `target`."""
     versions: dict[str, str] = field(default_factory=dict)
     advice: list[str] = field(default_factory=list)
     """What the caller must know beyond the host steps, such as the call that loads the bundle."""
-    weight_files: list[str] = field(default_factory=list)
     precision: Precision | None = None
     """Where the model decided it, as one that is quantised already does."""
     cost: Cost | None = None
 
-    @property
-    def model_files(self) -> list[str]:
-        """The files that go to the device."""
-        return [self.main_file, *self.other_parts, *self.weight_files]
-
-    @property
-    def ends(self) -> Interface:
-        """What the caller feeds and reads."""
-        return joined([self.other_parts.get(file, self.interface) for file in self.stages or [self.main_file]])
-
 
 @dataclass(frozen=True)
 class Scheme:
-    """One way to quantise a model. The command line and the manifest call it a recipe."""
+    """One way to quantise a model. The flag --recipe and the manifest's `recipe` name one."""
 
     name: str
     precision: Precision
-    build: Callable[[Path], Artifacts | None]
-    """Writes into the folder. None means that it would add nothing to the schemes around it."""
+    build: Callable[[Path, Sequence[Sample]], Artifacts | None]
+    """Takes the folder to write into and the calibration samples. None means that other schemes do as well."""
     mixed: bool = False
     """Not wholly in its precision, so only `auto` tries it."""
 
@@ -119,47 +111,83 @@ class Symbol(str):
 RuntimesByLanguage = Mapping[Language, Callable[[Manifest, str], Runtime]]
 
 
-def _no_check(job: Job) -> None:
-    """Every combination of this target's options is valid."""
+class Target(ABC, Generic[AnyOptions]):
+    """A runtime to export for. A subclass implements `compile` and `load`, and overrides what else it has."""
 
-
-@dataclass(frozen=True)
-class Target:
-    name: str
-    accepts: tuple[ModelKind, ...]
+    name: ClassVar[str]
+    options: type[AnyOptions]
+    accepts: ClassVar[tuple[ModelKind, ...]] = (ModelKind.DENSE,)
     """The first is the one that it is made for."""
-    options: frozenset[str]
-    precisions: tuple[Precision, ...]
-    """The first is the default."""
-    passes: Callable[[Job], Iterable[Pass]]
-    """Each pass has run by the time that the next is asked for."""
-    build: Callable[[Model, Job, Path], Artifacts]
-    """Writes the target's files into the folder. Raises `RunError` if the target cannot take the model."""
-    reopen: Callable[[Path, Manifest, Job], list[Candidate]]
-    """Ways to run the files of a bundle that was written earlier."""
-    rebuild: Callable[[Path, Manifest, Job], Candidate] | None = None
-    """For a main file that no PC can load: the same build again, in a simulator. Raises where it cannot."""
-    side_files: Callable[[Manifest], Iterable[str]] = lambda manifest: ()
-    """What the device loads beside the manifest's chain and its ONNX external data, such as weights or tokens."""
-    static_shapes: bool = False
-    lacking_operators: frozenset[str] = frozenset()
+    static_shapes: ClassVar[bool] = False
+    """Whether every dimension of the inputs must be fixed."""
+    lacking_operators: ClassVar[frozenset[str]] = frozenset()
     """Those of a detector's tail that it cannot run in any precision. Such a tail is cut off."""
-    quantization: Callable[[Model, Job, Sequence[Sample]], QuantizationPlan] | None = None
-    """Its other number formats. The list of calibration samples is filled before any scheme is built."""
-    calibrates: bool = True
-    check: Callable[[Path, Job], Findings] | None = None
-    """Holds an ONNX file, as it is, against what one chip takes."""
-    explain_difference: Callable[[Model, Job, Sample], str | None] | None = None
-    """For a right graph whose build is wrong on this sample: sentences that name the node, if it can be found."""
-    check_options: Callable[[Job], None] = _no_check
-    """Runs before the source is loaded, so that a bad option or a missing toolchain costs no time."""
-    missing: Callable[[], list[Missing]] = list
-    toolchain: Toolchain | None = None
-    checked_in: str = ""
+    calibrates: ClassVar[bool] = True
+    """Whether its quantisation schemes need calibration samples."""
+    is_quantized_later: ClassVar[bool] = False
+    """Whether the vendor's tools quantise the float file that it writes."""
+    reads_samples: ClassVar[bool] = False
+    """Whether `compile` measures something on --samples, so that they matter with --no-verify too."""
+    toolchain: ClassVar[Toolchain | None] = None
+    checked_in: ClassVar[str] = ""
     """What runs its files on a PC, for the table of routes."""
-    caveats: tuple[str, ...] = ()
+    caveats: ClassVar[tuple[str, ...]] = ()
     """What its checks on a PC leave unchecked."""
-    findings: Callable[[Manifest], list[Finding]] = lambda manifest: []
-    """What the device will refuse in a bundle, or run slowly."""
-    code: RuntimesByLanguage = field(default_factory=dict)
-    """For each language that it has, the runtime of a file in the manifest's chain. Raises where none fits."""
+    code: ClassVar[RuntimesByLanguage] = {}
+    """For each language that it has, the runtime of a file that the program runs. Raises where none fits."""
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        """Its number formats. The first is the default."""
+        return self.options.precisions
+
+    def missing(self) -> list[Missing]:
+        """What it needs, and is not installed."""
+        return []
+
+    def validate(self, options: AnyOptions) -> None:
+        """Raise for options that do not go together, or a missing toolchain. It runs before the source is loaded."""
+
+    def passes(self, options: AnyOptions, job: Job) -> Iterable[Pass]:
+        """The rewrites that come before `compile`. Each has run by the time that the next is asked for."""
+        return ()
+
+    @abstractmethod
+    def compile(self, model: Model, options: AnyOptions, job: Job, folder: Path) -> Artifacts:
+        """Write the model into `folder`, in the default precision. Raise `RunError` if the target cannot take it."""
+
+    def quantization_plan(self, model: Model, options: AnyOptions, job: Job) -> QuantizationPlan:
+        """The ways to build the model in smaller number formats. It is asked only if `precisions` has several."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def load(self, folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
+        """The ways to run a bundle that was written earlier."""
+
+    def side_files(self, manifest: Manifest) -> Iterable[str]:
+        """What the device loads beside the networks of the program and their ONNX external data, such as tokens."""
+        return ()
+
+    def findings(self, manifest: Manifest) -> list[Finding]:
+        """What the device will refuse in a bundle, or run slowly."""
+        return []
+
+    def explain_difference(self, model: Model, options: AnyOptions, job: Job, sample: Sample) -> str | None:
+        """For a right graph whose build is wrong on `sample`: sentences that name the node, if it can be found."""
+        return None
+
+
+class CheckingTarget(Target[AnyOptions]):
+    """A target for which `onnxport check` works."""
+
+    @abstractmethod
+    def check(self, path: Path, options: AnyOptions, shapes: ShapeOptions, job: Job) -> Findings:
+        """Hold an ONNX file, as it is, against what one chip takes."""
+
+
+class SimulatedTarget(Target[AnyOptions]):
+    """A target whose main file no PC can load. Its `load` gives the files that the main one was built from."""
+
+    @abstractmethod
+    def rebuild(self, folder: Path, manifest: Manifest, job: Job) -> Candidate:
+        """The bundle's build once more, in a simulator. Raises where that is not possible."""

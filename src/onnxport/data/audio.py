@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.running import Sample, Tensors
+from onnxport.core.running import Sample
 from onnxport.data.pauses import LONGEST_SECONDS, cut_at_pauses
 from onnxport.data.reader import Entry, Reader, required_array
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import require_content
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.program.ports import Input
 
 _BLOCK = 1 << 16

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from onnxport.core.running import Sample
-from onnxport.core.stages import feed_for
 from onnxport.errors import OnnxportError
 from onnxport.program.ports import Input
+from onnxport.program.statements import feed_for
 
 
 def out_of_bounds(sample: Sample, ports: Sequence[Input]) -> str | None:

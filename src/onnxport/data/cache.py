@@ -11,8 +11,7 @@ from uuid import uuid4
 
 import numpy as np
 
-from onnxport.core.running import Tensors
-from onnxport.processing import Array
+from onnxport.processing import Array, Key, Tensors
 
 _ROOM, _SMALLEST_STORED = 1 << 22, 1 << 10
 _MOST_REMEMBERED = 1 << 30
@@ -29,18 +28,18 @@ class _Stored:
         return np.fromfile(self.path, self.dtype, math.prod(self.shape), offset=self.offset).reshape(self.shape)
 
 
-class CachedTensors(Mapping[str, Array]):
-    def __init__(self, places: dict[str, Array | _Stored]) -> None:
+class CachedTensors(Mapping[Key, Array]):
+    def __init__(self, places: dict[Key, Array | _Stored]) -> None:
         self._places = places
 
-    def __getitem__(self, name: str) -> Array:
+    def __getitem__(self, name: Key) -> Array:
         place = self._places[name]
         return place.read() if isinstance(place, _Stored) else place
 
     def __contains__(self, name: object) -> bool:
         return name in self._places  # Mapping's own would read the file.
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[Key]:
         return iter(self._places)
 
     def __len__(self) -> int:

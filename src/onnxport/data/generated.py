@@ -20,7 +20,7 @@ from onnxport.data.domains import (
     domain_from_port,
 )
 from onnxport.errors import OnnxportError
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.processing.image import interpolate
 from onnxport.program.images import channel_count, fitting, image_axes, image_layout, pixels_for
 from onnxport.program.ports import Input, shape_text
@@ -65,7 +65,7 @@ def generate_samples(ports: Sequence[Input], domains: Domains) -> list[Sample]:
     for number, kind in enumerate(_KINDS):
         shapes = concrete_shapes(ports, second=kind.resized)
         known = _with_lengths(ports, shapes, domains)
-        values, nudged = {}, {}
+        values, nudged = Tensors(), Tensors()
         for port in ports:
             if port.kind == "image" and kind.picture:
                 values[port.key] = nudged[port.key] = generate_picture(port, shapes[port.key], kind.picture, random)
@@ -163,7 +163,7 @@ def with_variations(samples: list[Sample], ports: Sequence[Input], domains: Doma
     extra = []
     for index in range(ENOUGH - len(samples)):
         original = samples[index % len(samples)]
-        given, values = original.values, {}
+        given, values = original.values, Tensors()
         for port in ports:
             value = given[port.key]
             if port.kind == "image" and (step := fitting(port)):

@@ -20,8 +20,8 @@ def sample_files(paths: Sequence[Path], suffixes: Sequence[str], job: Job) -> li
     found: list[tuple[Path, ...]] = []
     for path in paths:
         if not path.exists():
-            flags = dict.fromkeys(job.options.samples, "--samples ")
-            flags |= dict.fromkeys(job.options.calibration, "--calibration ")
+            flags = dict.fromkeys(job.data.samples, "--samples ")
+            flags |= dict.fromkeys(job.data.calibration, "--calibration ")
             raise OnnxportError(f"{flags.get(path, '')}{path} does not exist.", "Check the path.")
         files: list[tuple[Path, ...]]
         if path.is_dir():
@@ -64,7 +64,7 @@ def visible_files(folder: Path) -> list[Path]:
 def files_in_folder(folder: Path, suffixes: Collection[str], job: Job) -> list[Path]:
     visible = visible_files(folder)
     others = [path for path in visible if path.suffix.lower() not in suffixes]
-    if names := [path.name for path in others if not _holds_labels(path, job.options.labels)]:
+    if names := [path.name for path in others if not _holds_labels(path, job.data.labels)]:
         job.warn(f"Not used as samples: {some_of(names)}.")
     return [path for path in visible if path.suffix.lower() in suffixes]
 

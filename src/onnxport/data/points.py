@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.job import Job
-from onnxport.core.running import Sample, Tensors
+from onnxport.core.running import Sample
 from onnxport.data import cloud_fields
 from onnxport.data.clouds import STATE_COLUMNS, read_bin
 from onnxport.data.reader import Entry, Reader, required_array
@@ -18,7 +18,7 @@ from onnxport.formats.files import head, require_content
 from onnxport.formats.libspconv.tensors import MAGIC, read_tensor
 from onnxport.formats.npy import read_arrays
 from onnxport.formats.sparse import COORDS, FEATURES
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.processing.points import VOXEL_CELLS, VOXEL_MEANS, GridStep, Voxelize
 from onnxport.program.ports import Input
 
@@ -55,7 +55,7 @@ class PointsReader(Reader):
     def read(self, entry: Entry) -> Iterator[Sample]:
         path = entry.files[0]
         name = entry.name[: entry.name.index(path.name) + len(path.name)] if entry.files[1:] else entry.name
-        columns = self.job.options.point_columns or self.ports[0].point_columns
+        columns = self.job.data.point_columns or self.ports[0].point_columns
         yield Sample(name, read_points(path, self._step, columns, self.job), file=path)
 
     def from_arrays(self, given: Any) -> Tensors:
@@ -68,7 +68,7 @@ class PointsReader(Reader):
         """At least two, since one cannot show that the output depends on the input."""
         samples = self.given()
         for seed in range(1, 3 - len(samples)):
-            scene = {POINTS: generate_scene(self._step, seed)}
+            scene: Tensors = {POINTS: generate_scene(self._step, seed)}
             samples.append(Sample(f"generated scene {seed}", scene, generated=True))
         return samples
 
@@ -130,7 +130,7 @@ def _checked_cloud(path: Path, cloud: Array, step: GridStep, job: Job, doubt: st
 
 def _doubt_features(columns: int, job: Job, reason: str) -> None:
     """The `columns` of a cloud may not mean what they did in training, unless the user has vouched for them."""
-    if job.options.point_columns:
+    if job.data.point_columns:
         job.warn(reason)
     else:
         job.doubt_samples(f"{reason} If training had the same columns, say so with --point-columns {columns}.")

@@ -10,14 +10,14 @@ import numpy as np
 
 from onnxport.core.job import Job
 from onnxport.core.progress import with_progress
-from onnxport.core.running import Sample, Tensors
+from onnxport.core.running import Sample
 from onnxport.core.text import some_of
 from onnxport.data.cache import TensorCache
 from onnxport.data.datasets import DataYaml, is_data_yaml, without_training_folders
 from onnxport.data.listing import sample_files
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import short_names
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.program.ports import Input, shape_text
 
 
@@ -71,11 +71,11 @@ class Reader:
 
     def test_entries(self) -> list[Entry]:
         """Those of --samples, without the part that a data set trains on."""
-        return self.not_trained_on(self.entries(without_training_folders(self.job.options.samples)))
+        return self.not_trained_on(self.entries(without_training_folders(self.job.data.samples)))
 
     def not_trained_on(self, entries: list[Entry]) -> list[Entry]:
         """Without the `train` of a data.yaml that --labels names, unless the user chose nothing else."""
-        labels = self.job.options.labels
+        labels = self.job.data.labels
         if labels is None or not is_data_yaml(labels):
             return entries
         in_train = DataYaml.read(labels).in_train([entry.files[0] for entry in entries])

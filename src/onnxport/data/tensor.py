@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.job import Job
-from onnxport.core.running import Sample, Tensors
-from onnxport.core.stages import feed_for
+from onnxport.core.running import Sample
 from onnxport.data.domains import Domains
 from onnxport.data.generated import generate_samples, with_variations
 from onnxport.data.image import image_suffixes, read_image
@@ -16,7 +15,7 @@ from onnxport.data.listing import sample_files
 from onnxport.data.reader import Entry, Reader
 from onnxport.errors import OnnxportError
 from onnxport.formats.npy import read_arrays
-from onnxport.processing import Array, Layout
+from onnxport.processing import Array, Layout, Tensors
 from onnxport.program.images import (
     as_image,
     before_steps,
@@ -27,6 +26,7 @@ from onnxport.program.images import (
     pixels_for,
 )
 from onnxport.program.ports import Input, shape_text
+from onnxport.program.statements import feed_for
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 
@@ -57,7 +57,7 @@ class TensorReader(Reader):
         return _merged(_from_caller(np.asarray(arrays[port.key]), port) for port in self.ports)
 
     def samples(self) -> list[Sample]:
-        if not self.job.options.samples:
+        if not self.job.data.samples:
             return generate_samples(self.ports, self._domains)
         return with_variations(self.given(reread=True), self.ports, self._domains)
 

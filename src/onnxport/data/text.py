@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.job import Job
-from onnxport.core.running import Sample, Tensors
+from onnxport.core.running import Sample
 from onnxport.data.generated import ENOUGH
 from onnxport.data.listing import files_in_folder
 from onnxport.data.reader import Entry, Reader
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text, require_content
+from onnxport.processing import Tensors
 from onnxport.processing.text import Tokenize
 from onnxport.program.ports import Input
 

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import onnx_ir as ir
 from pydantic import BaseModel
 
 from onnxport.core.model import Model, ModelKind
+from onnxport.program import Program
 from onnxport.program.ports import Input, Interface, Output, optional
 
 AUDIO, TEXT = "audio", "text"
@@ -67,14 +69,22 @@ class Vocabulary:
     """Only SentencePiece has them."""
 
 
-@dataclass(kw_only=True)
-class SpeechModel(Model):
+@dataclass(frozen=True)
+class NemoDetails:
+    """The `details` of a NeMo model."""
+
     speech: Speech
     vocabulary: Vocabulary
-    kind: ModelKind = "speech model"
 
 
-def speech_model(model: Model) -> SpeechModel:
-    """For code that is given no other kind."""
-    assert isinstance(model, SpeechModel)
-    return model
+def speech_model(graphs: dict[str, ir.Model], features: str, details: object) -> Model:
+    """A model whose networks the runtime drives itself. `features` names the first one's input for the audio."""
+    networks = {}
+    for name, onnx in graphs.items():
+        inputs = [
+            Input(name=str(value.name), graph=name, kind="audio" if value.name == features else "tensor")
+            for value in onnx.graph.inputs
+        ]
+        outputs = [Output(name=str(value.name), graph=name) for value in onnx.graph.outputs]
+        networks[name] = Interface(inputs=inputs, outputs=outputs)
+    return Model(graphs, Program(networks=networks, body=[next(iter(graphs))]), ModelKind.SPEECH, details)

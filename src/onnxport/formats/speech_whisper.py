@@ -5,7 +5,6 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from onnxport.core.model import Model, ModelKind
 from onnxport.formats.speech import recognizer_ports
 from onnxport.program.ports import Interface
 
@@ -58,9 +57,10 @@ class Whisper(BaseModel):
         return [self.special.start, language, self.special.transcribe]
 
 
-@dataclass(kw_only=True)
-class WhisperModel(Model):
+@dataclass(frozen=True)
+class WhisperDetails:
+    """The `details` of a Whisper model."""
+
     whisper: Whisper
     spellings: dict[int, bytes]
     """Of the tokens that are text. One may be a part of a character."""
-    kind: ModelKind = "speech model"

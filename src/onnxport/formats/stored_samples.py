@@ -6,7 +6,8 @@ from tokenize import TokenError
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from onnxport.core.running import WHOLE_MODEL, HalfFormat
+from onnxport.core.manifest import WHOLE_MODEL
+from onnxport.core.running import HalfFormat
 from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 from onnxport.program.ports import optional

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any, Self
 
 from onnxport.bundles import open_manifest
-from onnxport.core.options import Options
 from onnxport.core.running import Sample
 from onnxport.errors import OnnxportError
 from onnxport.inference.session import Session
-from onnxport.tasks.base import Result
+from onnxport.options.commands import RunOptions
+from onnxport.tasks.results import Result
 
 
 class Bundle:
     """A bundle in the runtime of this machine. It stays loaded until it is closed or dropped."""
 
-    def __init__(self, folder: Path, options: Options | None = None) -> None:
+    def __init__(self, folder: Path, options: RunOptions | None = None) -> None:
         self.path, self.manifest = folder, open_manifest(folder)
         self._session = Session(folder, self.manifest, options)
         self.file, self.runtime = self._session.candidate.file, self._session.candidate.runner.runtime

@@ -7,7 +7,6 @@ from onnxport.bundles import fallback_runner, open_manifest, the_build, warn_of_
 from onnxport.core.accuracy import Evaluation
 from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
-from onnxport.core.options import Options, is_quantized
 from onnxport.core.running import Candidate, Run, Sample
 from onnxport.data.bounds import require_within_bounds
 from onnxport.data.datasets import split_folders
@@ -17,27 +16,29 @@ from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import read_private
 from onnxport.formats.files import record_files
 from onnxport.inference.normalization import with_normalization
-from onnxport.inference.recordings import in_pieces
+from onnxport.options.commands import EvaluateOptions
+from onnxport.options.general import DataOptions
 from onnxport.tasks import find_task
-from onnxport.tasks.base import Result
 from onnxport.tasks.choice import task_of_bundle
 from onnxport.tasks.data_sets import adopt_class_names, labels_to_score
 from onnxport.tasks.labels import labels_of
+from onnxport.tasks.results import Result
 from onnxport.verification.accuracy import Grades, GroundTruth, read_ground_truth
 from onnxport.verification.preparation import better_preparation, near_chance_warning
 
 
-def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
-    if not options.samples or labels_of(options) is None:
+def evaluate_bundle(folder: Path, options: EvaluateOptions) -> Evaluation:
+    data = options.select(DataOptions)
+    if not data.samples or labels_of(data) is None:
         raise OnnxportError(
             "eval needs --samples and --labels.",
             "Name the inputs and their true answers, or give --samples a data.yaml.",
         )
     manifest = open_manifest(folder)
-    with temporary_job(manifest.target.name, options) as job:
+    with temporary_job(data) as job:
         warn_of_state(folder, manifest, job)
         # The labels come first, as a build can take minutes to start.
-        quick = with_normalization(fallback_runner(folder, manifest, job), manifest, job)
+        quick = with_normalization(fallback_runner(folder, manifest, job), manifest, options, job)
         choice, reader = task_of_bundle(manifest, quick.interface), reader_for(quick.interface.inputs, job)
         task = find_task(choice.name).for_interface(quick.interface)
         entries = reader.not_trained_on(reader.entries(options.samples))
@@ -48,7 +49,7 @@ def evaluate_bundle(folder: Path, options: Options) -> Evaluation:
         adopt_class_names(task, quick.interface, quick.interface.outputs, job)
         truth = read_ground_truth(labels, choice, quick.interface, samples, job)
         samples = [sample for sample in samples if sample.name in truth.labels]
-        build = with_normalization(the_build(folder, manifest, job), manifest, job)
+        build = with_normalization(the_build(folder, manifest, job), manifest, options, job)
         grades = _grades(build, samples, truth)
         score = truth.score(grades)
         if better := better_preparation(truth, grades, quick.runner, quick.interface, samples):
@@ -81,14 +82,14 @@ def _grades(build: Candidate, samples: list[Sample], truth: GroundTruth) -> Grad
         return truth.task.predict(sample.name, run, sample.values, interface)
 
     def grade(run: Run, sample: Sample) -> tuple[str, object]:
-        result = in_pieces(partial(predict, run), sample, interface)
+        result = truth.task.result.of_sample(sample, partial(predict, run), interface)
         return sample.name, truth.metric.grade(truth.labels[sample.name], result)
 
     return dict(build.runner.each(f"Running {build.file} in {build.runner.runtime}", grade, samples))
 
 
 def _warn_of_training_folders(files: list[Path], job: Job) -> None:
-    for path in job.options.samples:
+    for path in job.data.samples:
         splits = split_folders(path)
         if splits and any(file.is_relative_to(splits.train[0]) for file in files):
             job.warn(
@@ -98,7 +99,7 @@ def _warn_of_training_folders(files: list[Path], job: Job) -> None:
 
 
 def _warn_of_calibration(manifest: Manifest, files: list[Path], job: Job) -> None:
-    if manifest.budget is None or not is_quantized(manifest.target.precision):
+    if manifest.budget is None or not manifest.target.precision.is_quantized:
         return
     known = manifest.source.samples
     halved = [known[name] for name in manifest.budget.calibration_samples if name in known]

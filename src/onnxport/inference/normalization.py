@@ -8,24 +8,24 @@ import numpy as np
 
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
-from onnxport.core.options import Options
-from onnxport.core.running import Candidate, Run, Runner, Tensors
-from onnxport.core.stages import feed_for
+from onnxport.core.running import Candidate, Run, Runner
 from onnxport.data.tensor import as_the_source_has_it
 from onnxport.errors import OnnxportError
-from onnxport.processing import Array, ChannelOrder, Normalize
+from onnxport.options.dense import DenseOptions, NormalizationOptions
+from onnxport.processing import Array, ChannelOrder, Normalize, Tensors
 from onnxport.processing.image import order_channels
 from onnxport.program.images import as_image, fitting, lacks_normalization
 from onnxport.program.ports import Input
-from onnxport.sources.image_options import IMAGE_OPTIONS, check_image_options, is_raw
+from onnxport.program.statements import feed_for
+from onnxport.sources.image_options import check_image_options, is_raw
 
 _EXPORT_AGAIN = "Export the model again with {}."
 
 
-def with_normalization(candidate: Candidate, manifest: Manifest, job: Job) -> Candidate:
-    """The candidate with the job's picture options in front of it. Without any, it is returned as it is."""
-    options, inputs = job.options, candidate.interface.inputs
-    given = sorted(options.given() & IMAGE_OPTIONS)
+def with_normalization(candidate: Candidate, manifest: Manifest, options: NormalizationOptions, job: Job) -> Candidate:
+    """The candidate with the picture options in front of it. Without any, it is returned as it is."""
+    inputs = candidate.interface.inputs
+    given = list(options.select(NormalizationOptions).given())
     if not given:
         return candidate
     ports = {port.key: as_the_source_has_it(port) for port in inputs}
@@ -38,7 +38,7 @@ def with_normalization(candidate: Candidate, manifest: Manifest, job: Job) -> Ca
     if not (options.mean or options.std):
         return candidate
     for port in ports.values():
-        check_image_options(port, job)
+        check_image_options(port, options.select(DenseOptions), job)
         if port.kind == "image":
             _require_changeable(port, manifest, options)
     prepared = {key: _prepared(port, options) for key, port in ports.items()}
@@ -56,7 +56,7 @@ def with_normalization(candidate: Candidate, manifest: Manifest, job: Job) -> Ca
     return replace(candidate, runner=runner, interface=interface)
 
 
-def _require_changeable(port: Input, manifest: Manifest, options: Options) -> None:
+def _require_changeable(port: Input, manifest: Manifest, options: NormalizationOptions) -> None:
     """For an input that has host steps of its own, and only lacks the mean and std."""
     if options.resize:
         raise OnnxportError("This bundle resizes its pictures itself.", _EXPORT_AGAIN.format("--resize"))
@@ -69,7 +69,7 @@ def _require_changeable(port: Input, manifest: Manifest, options: Options) -> No
         )
 
 
-def _prepared(port: Input, options: Options) -> Input:
+def _prepared(port: Input, options: NormalizationOptions) -> Input:
     if port.kind != "image":
         return as_image(port, options.mean, options.std, options.channel_order or "rgb", options.resize)
     steps = [step for step in port.preprocess if step is fitting(port) or isinstance(step, ChannelOrder)]

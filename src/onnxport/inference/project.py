@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.bundles import open_manifest, warn_of_state
-from onnxport.codegen.program import SELFTEST
-from onnxport.codegen.programs import program_for
+from onnxport.codegen.languages import generate_code
+from onnxport.codegen.printing import SELFTEST
 from onnxport.core.job import temporary_job
-from onnxport.core.options import Options
 from onnxport.core.target import Language
 from onnxport.data.text import tokenize_step
 from onnxport.errors import OnnxportError
@@ -19,7 +18,7 @@ from onnxport.inference.selftest import selftest_arrays
 from onnxport.processing import Array
 from onnxport.processing.text import TOKENIZER
 from onnxport.routes import find_target
-from onnxport.tasks.base import first_few
+from onnxport.tasks.results import first_few
 
 
 @dataclass(frozen=True)
@@ -37,18 +36,18 @@ def write_project(folder: Path, language: Language, out: Path, *, force: bool = 
         raise OnnxportError(f"{out} is a file.", "-o takes a folder.")
     if out.resolve().is_relative_to(folder.resolve()):
         raise OnnxportError(f"{out} is inside the bundle, which the next export replaces.", "Choose another folder.")
-    if any(port.needs_normalization for port in manifest.ends.inputs):
+    if any(port.needs_normalization for port in manifest.program.interface.inputs):
         raise OnnxportError(
             f"The program would run pictures, and nothing in {folder} says how the model takes them.",
             "Export again with the --mean and --std from training. For raw pixels, give --mean 0 --std 1.",
         )
-    program = program_for(manifest, find_target(manifest.target.name), language)
-    with temporary_job(manifest.target.name, Options()) as job:
+    program = generate_code(manifest, find_target(manifest.target.name), language)
+    with temporary_job() as job:
         warn_of_state(folder, manifest, job)
-        arrays = selftest_arrays(folder, manifest, program.flow, job)
+        arrays = selftest_arrays(folder, manifest, program.deployment, job)
     contents = {name: text.encode() for name, text in program.files.items()}
     contents |= {f"{SELFTEST}/{name}.npy": _as_npy(array, language) for name, array in arrays.items()}
-    if tokenize_step(program.flow.inputs):
+    if tokenize_step(program.deployment.inputs):
         contents[f"{SELFTEST}/{TOKENIZER}"] = (folder / TOKENIZER).read_bytes()
 
     # The self-test would take the arrays of an earlier bundle for its own.

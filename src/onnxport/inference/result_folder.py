@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from onnxport.errors import OnnxportError
 from onnxport.formats.hashing import record_file
 from onnxport.formats.npy import write_npy
-from onnxport.tasks.base import Result, ResultFile
+from onnxport.tasks.results import Result, ResultFile
 
 RECORD = ".onnxport-run"
 """A line for each file that a run wrote: its SHA-256 and its name."""
@@ -28,7 +28,7 @@ class ResultFolder:
         """Write the result's outputs and `files`, and return their paths. If one name is not ours, write nothing."""
         stem = re.sub(r"\.\w+(?=\[\d+]$|$)", "", result.name.rpartition("/")[2])
         arrays = {key: value.astype(str) if value.dtype == object else value for key, value in result.outputs.items()}
-        outputs = [ResultFile(key, ".npy", partial(write_npy, array=value)) for key, value in arrays.items()]
+        outputs = [ResultFile(str(key), ".npy", partial(write_npy, array=value)) for key, value in arrays.items()]
         by_path = {self._free_path(stem, file): file for file in [*outputs, *files]}
         for path in by_path:
             self._require_ours(path)

@@ -1,4 +1,4 @@
-"""The arrays of a program's self-test: an input, each stage's raw outputs, and what onnxport's steps make of them."""
+"""The arrays of a program's self-test: an input, each network's raw outputs, and what onnxport's steps make of them."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -7,55 +7,55 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.bundles import fallback_runner, runs_here
-from onnxport.codegen.flow import Flow
+from onnxport.codegen.deployment import Deployment
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
-from onnxport.core.running import Run, Runner, Tensors, chain
-from onnxport.core.stages import with_labels
+from onnxport.core.running import Run, Runner, program_runner
 from onnxport.data.kinds import reader_for
 from onnxport.data.points import grid_step
 from onnxport.data.scene import generate_scene
 from onnxport.errors import RunError
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.processing.image import resize
+from onnxport.program.answers import with_labels
 from onnxport.program.images import fitting
 from onnxport.program.ports import Input, Output
 
 _MOST_VALUES, _STRIDE = 1 << 20, 101
 """Of a larger array to compare, only every 101st value is stored. The programs' self-tests have the same rule."""
 _ENOUGH_BOXES = 5
+_PEAK_HEIGHTS = (0.5, 1, 2, 4, 6, 8, 12, 16)
 
 
-def selftest_arrays(folder: Path, manifest: Manifest, flow: Flow, job: Job) -> Tensors:
-    """By the names of their files."""
-    values = _inputs(manifest, flow, job)
-    raw: list[Tensors] = []
-    fed: dict[int, Tensors] = {}
+def selftest_arrays(folder: Path, manifest: Manifest, deployment: Deployment, job: Job) -> dict[str, Array]:
+    """The arrays, by the names of their files."""
+    program, values = deployment.program, _inputs(manifest, deployment, job)
+    raw = _raw_outputs(folder, manifest, deployment, values, job)
+    fed: dict[str, Tensors] = {}
 
-    def run_stage(index: int, start: Tensors, feeds: Tensors) -> Tensors:
+    def replay(network: str, feeds: Tensors) -> Tensors:
         """Later passes, such as those of a sliding window, get the outputs of the first."""
-        fed.setdefault(index, feeds)
-        if index == len(raw):
-            raw.append(_raw_outputs(folder, manifest, flow, index, start, job))
-        return raw[index]
+        fed.setdefault(network, feeds)
+        return raw[network]
 
-    def run(start: Tensors) -> Tensors:
-        runs = [partial(run_stage, index, start) for index in range(len(flow.stages))]
-        with chain([(_runner(runs[at]), stage.interface) for at, stage in enumerate(flow.stages)]).open() as whole:
-            return whole(start)
+    def results_now() -> list[Array]:
+        runners = {name: _runner(partial(replay, name)) for name in program.order}
+        with program_runner(program, runners).open() as run:
+            return _results(run, values, deployment)
 
-    results = _results(run, values, flow)
+    results = results_now()
     # Without boxes, the test would pass whatever the decoder does.
-    random, unchanged = np.random.default_rng(0), raw[-1]
-    for height in (0.5, 1, 2, 4, 6, 8, 12, 16) if flow.ends.postprocess else ():
+    random, last = np.random.default_rng(0), program.order[-1]
+    unchanged = raw[last]
+    for height in _PEAK_HEIGHTS if program.interface.postprocess else ():
         if len(results[0]) < _ENOUGH_BOXES:
-            raw[-1] = {name: _with_peaks(value, height, random) for name, value in unchanged.items()}
-            results = _results(run, values, flow)
+            raw[last] = {name: _with_peaks(value, height, random) for name, value in unchanged.items()}
+            results = results_now()
 
-    arrays = {f"input{at}": values[port.key] for at, port in enumerate(flow.inputs)}
-    for index, outputs in enumerate(raw):
-        arrays |= {f"stage{index}.input{at}": _thinned(value) for at, value in enumerate(fed[index].values())}
-        arrays |= {f"stage{index}.output{at}": value for at, value in enumerate(outputs.values())}
+    arrays = {f"input{at}": values[port.key] for at, port in enumerate(deployment.inputs)}
+    for index, name in enumerate(program.order):
+        arrays |= {f"stage{index}.input{at}": _thinned(value) for at, value in enumerate(fed[name].values())}
+        arrays |= {f"stage{index}.output{at}": value for at, value in enumerate(raw[name].values())}
     return arrays | {f"result{at}": _thinned(value) for at, value in enumerate(results)}
 
 
@@ -63,51 +63,71 @@ def _runner(run: Run) -> Runner:
     return Runner("stored outputs", lambda: nullcontext(run))
 
 
-def _results(run: Run, values: Tensors, flow: Flow) -> list[Array]:
-    if flow.infer:
-        result = flow.task.predict("", run, values, flow.ends)
-        return [np.array(result.text) if result.mask is None else result.mask]
-    results = with_labels(run(values), flow.ends, values)
-    return [results[key] for key in ([flow.ends.answer_key] if flow.ends.answer_key else flow.answer.gives)]
+def _results(run: Run, values: Tensors, deployment: Deployment) -> list[Array]:
+    """What the generated program must give, computed as verification does."""
+    interface = deployment.program.interface
+    if wrapping := deployment.task.wrapping(interface):
+        return [wrapping.answer(run, values, interface.inputs[0])]
+    results = with_labels(run(values), interface, values)
+    keys = [interface.answer_key] if interface.answer_key else deployment.answer.gives
+    return [results[key] for key in keys]
 
 
-def _raw_outputs(folder: Path, manifest: Manifest, flow: Flow, index: int, values: Tensors, job: Job) -> Tensors:
-    """From a copy of the bundle that ends with this stage's file.
+def _raw_outputs(
+    folder: Path, manifest: Manifest, deployment: Deployment, values: Tensors, job: Job
+) -> dict[str, Tensors]:
+    """For each network, its outputs before any postprocessing.
 
     The test is of the steps and not of the model, so noise serves where the model cannot run here or on this input.
+    It also serves for a for-each, whose body must run however few regions the model would find.
     """
-    copy, ports = manifest.model_copy(deep=True), flow.stages[index].interface.outputs
-    if not runs_here(manifest):
-        return _noise_for(ports, flow)
+    program, raw = deployment.program, {}
+    for index, (name, interface) in enumerate(program.running.items()):
+        found = None
+        if runs_here(manifest) and not program.has_loops:
+            found = _outputs_up_to(index, folder, manifest, interface.outputs, values, job)
+        raw[name] = found or _noise_for(interface.outputs, has_decoder=bool(program.interface.postprocess))
+    return raw
+
+
+def _outputs_up_to(
+    index: int, folder: Path, manifest: Manifest, ports: list[Output], values: Tensors, job: Job
+) -> Tensors | None:
+    """From a copy of the bundle that ends with network number `index`. None if it does not run on these values."""
+    copy = manifest.model_copy(deep=True)
     copy.stages = copy.stages[: index + 1]
+    keys = {port.key for port in ports}
     for outputs in (copy.outputs, *(interface.outputs for interface in copy.companions.values())):
         for port in outputs:
-            port.postprocess = [] if any(port.key == each.key for each in ports) else port.postprocess
+            if port.key in keys:
+                port.postprocess = []
     with fallback_runner(folder, copy, job).runner.open() as run:
         try:
             results = run(values)
         except RunError:
             if any(port.shape is None for port in ports):
                 raise
-            return _noise_for(ports, flow)
+            return None
     return {port.name: results[port.key].astype(port.dtype or results[port.key].dtype) for port in ports}
 
 
-def _noise_for(ports: list[Output], flow: Flow) -> Tensors:
-    """A detector's is so low that it holds no box until peaks are added."""
-    random, mean, outputs = np.random.default_rng(0), -6 if flow.ends.postprocess else 0, {}
+def _noise_for(ports: list[Output], *, has_decoder: bool) -> Tensors:
+    """Random outputs. A detector's are so low that they hold no box until peaks are added."""
+    random, outputs = np.random.default_rng(0), Tensors()
     for port in ports:
         shape = [size if isinstance(size, int) else 1 for size in port.shape or ()]
         dtype = np.dtype(port.dtype or "float32")
-        values = random.normal(mean, 1, shape) if dtype.kind == "f" else random.integers(0, 2, shape)
-        outputs[port.name] = np.asarray(values, dtype)
+        if dtype.kind == "f":
+            outputs[port.name] = np.asarray(random.normal(-6 if has_decoder else 0, 1, shape), dtype)
+        else:
+            outputs[port.name] = np.asarray(random.integers(0, 2, shape), dtype)
     return outputs
 
 
-def _inputs(manifest: Manifest, flow: Flow, job: Job) -> Tensors:
+def _inputs(manifest: Manifest, deployment: Deployment, job: Job) -> Tensors:
     """Always generated, as a program is handed to others."""
-    values = _generated(manifest, flow.inputs[0] if flow.inputs else Input(name=""), job)
-    return {p.key: _as_photo(values[p.key], p) if p.kind == "image" else values[p.key] for p in flow.inputs}
+    values = _generated(manifest, deployment.inputs[0] if deployment.inputs else Input(name=""), job)
+    return {p.key: _as_photo(values[p.key], p) if p.kind == "image" else values[p.key] for p in deployment.inputs}
 
 
 def _generated(manifest: Manifest, first: Input, job: Job) -> Tensors:
@@ -115,7 +135,9 @@ def _generated(manifest: Manifest, first: Input, job: Job) -> Tensors:
         return {first.key: generate_scene(step, 1)}
     if first.kind == "audio":
         return {first.key: np.random.default_rng(0).normal(0, 0.05, first.sample_rate).astype(np.float32)}
-    return next(each for each in reader_for(manifest.ends.inputs, job).samples() if not each.extreme).values
+    return next(
+        each for each in reader_for(manifest.program.interface.inputs, job).samples() if not each.extreme
+    ).values
 
 
 def _as_photo(pixels: Array, port: Input) -> Array:

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxport.errors import RunError
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.runners.ort import ort_runner
 
 _IR_VERSION = 10
@@ -26,7 +26,7 @@ def evaluate(nodes: Sequence[ir.Node], feeds: Mapping[ir.Value, Array], opset: i
     graph = onnx.helper.make_graph(protos, "part", inputs, [onnx.ValueInfoProto(name=result)])
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=_IR_VERSION)
     with suppress(RunError), ort_runner(model.SerializeToString()).open() as run:
-        return run(arrays)[result]
+        return run(Tensors(arrays.items()))[result]
     return None
 
 

@@ -1,30 +1,32 @@
 """Fixing the open sizes of a model's inputs."""
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.options.graph import UNNAMED
 from onnxport.errors import OnnxportError, nearest_names
+from onnxport.options.dense import UNNAMED
 from onnxport.passes.shapes import infer_shapes
 from onnxport.program.images import image_axes, image_layout
 from onnxport.program.ports import Dimension, Input, shape_text
 
 
-def fix_shapes(model: Model, job: Job) -> str | None:
-    """Apply `--shape`. For a target that needs static shapes, an open batch then becomes 1."""
+def fix_shapes(model: Model, requested: Mapping[str, list[int]], job: Job) -> str | None:
+    """Give the inputs the shapes of `--shape`. For a target that needs static shapes, a dynamic batch becomes 1."""
     ports = {port.name: port for port in model.interface().inputs}
     shapes = {name: None if port.shape is None else list(port.shape) for name, port in ports.items()}
-    for name, sizes in job.options.shape.items():
+    for name, sizes in requested.items():
         port = _port_for(name, ports)
         shapes[port.name] = _requested(port, sizes)
     _share_named_sizes(ports, shapes)
-    if job.static_shapes:
+    if job.constraints.static_shapes:
         for shape in shapes.values():
             if shape and len(shape) > 1 and not isinstance(shape[0], int):
                 shape[0] = 1
                 _share_named_sizes(ports, shapes)
-        _require_static(shapes, job.target)
+        _require_static(shapes, job.constraints.target)
 
     changes = []
     for value in model.onnx.graph.inputs:

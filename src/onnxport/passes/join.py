@@ -1,19 +1,20 @@
-"""A chain of stages as one graph, for a runtime that can run them all."""
+"""A LiDAR detector's encoder and head as one graph, for a runtime that can run both."""
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.job import Job, Pass
-from onnxport.core.model import MAIN, Model
+from onnxport.core.model import MAIN, Model, ModelKind
 from onnxport.formats.sparse import COORDS
 from onnxport.passes.sparse.builder import Builder
 from onnxport.processing.pillars import ScatterPillars
+from onnxport.program import Interface, Program
 
 
 def _join(model: Model, job: Job) -> str | None:
-    if not model.is_chain:
+    if len(model.graphs) == 1 or model.kind is ModelKind.DENSE_PROGRAM:
         return None
-    first, second = model.stages()
+    first, second = map(model.part, model.program.order)
     graph, later = first.onnx.graph, second.onnx.graph
     between, step = graph.outputs.pop(), next(iter(second.inputs[0].preprocess), None)
     if isinstance(step, ScatterPillars):
@@ -28,8 +29,8 @@ def _join(model: Model, job: Job) -> str | None:
     graph.outputs.extend(outputs)
     for weight in weights:
         graph.register_initializer(weight)
-    model.graphs, model.inputs, model.outputs = {MAIN: first.onnx}, first.inputs, second.outputs
-    model.kind, model.is_chain = "dense graph", False
+    interface = Interface(inputs=first.inputs, outputs=second.outputs, postprocess=second.postprocess)
+    model.graphs, model.program, model.kind = {MAIN: first.onnx}, Program.chain({MAIN: interface}), ModelKind.DENSE
     return f"joined the encoder{', the scatter' * bool(step)} and the head in one graph"
 
 

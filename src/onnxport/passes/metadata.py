@@ -1,12 +1,14 @@
 """`--meta`: the user's metadata, on top of what the source had."""
 
+from collections.abc import Mapping
+
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
 
 
-def _set_metadata(model: Model, job: Job) -> str | None:
-    model.onnx.metadata_props.update(job.options.meta)
-    return f"set {', '.join(job.options.meta)}" if job.options.meta else None
+def set_metadata(metadata: Mapping[str, str]) -> Pass:
+    def run(model: Model, job: Job) -> str | None:
+        model.onnx.metadata_props.update(metadata)
+        return f"set {', '.join(metadata)}" if metadata else None
 
-
-SET_METADATA = Pass("metadata", _set_metadata)
+    return Pass("metadata", run)

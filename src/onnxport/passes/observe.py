@@ -10,12 +10,13 @@ import onnx_ir as ir
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.running import Runner, Tensors
+from onnxport.core.running import Runner
 from onnxport.data.tensor import TensorReader
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.onnx import write_onnx
 from onnxport.passes.domains import input_domains
 from onnxport.passes.graph import remove_dead, set_interface, values_by_name
+from onnxport.processing import Tensors
 from onnxport.program.ports import Interface
 from onnxport.runners.ort import ort_runner
 
@@ -52,8 +53,8 @@ def observe(model: Model, names: Sequence[str], job: Job) -> list[Tensors]:
     seen = []
     with suppress(OnnxportError), runner.open() as run:
         reader = TensorReader(inputs, job, input_domains(model))
-        given = (sample for entry in reader.entries(job.options.samples) for sample in reader.read(entry))
-        for sample in islice(given if job.options.samples else reader.samples(), 4):
+        given = (sample for entry in reader.entries(job.data.samples) for sample in reader.read(entry))
+        for sample in islice(given if job.data.samples else reader.samples(), 4):
             with suppress(RunError):
                 seen.append(run(sample.values))
     return seen

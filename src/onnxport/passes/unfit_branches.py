@@ -4,8 +4,6 @@ onnxruntime refuses a whole file once it sees that the shapes in one branch do n
 such a branch raises an error when it is taken, as the source does.
 """
 
-from dataclasses import replace
-
 import numpy as np
 import onnx_ir as ir
 
@@ -51,7 +49,6 @@ def _forced(model: Model, index: int, condition: bool) -> Model:
 
 def _loads(model: Model, job: Job) -> bool:
     """A run may fail for its values. A simplified graph that does not even load fails for its shapes."""
-    job = replace(job, options=job.options.model_copy(update={"skip_pass": []}))
     for step in Simplifier(job).passes():
         step.run(model, job)
     try:

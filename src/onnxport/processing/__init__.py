@@ -4,11 +4,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from onnxport.processing.base import Array, Call, LabelStep, Step, Values, apply_steps, calls_of, run_calls
+from onnxport.processing.base import Array, Call, LabelStep, Step, Tensors, Values, apply_steps, calls_of, run_calls
 from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
 from onnxport.processing.decoders import DecodeStep
 from onnxport.processing.heads import HeadStep
 from onnxport.processing.image import CenterCrop, ChannelOrder, Letterbox, Normalize, Resize
+from onnxport.processing.keys import Derived, Key, Role
 from onnxport.processing.lidar_decoders import DecodeAnchors, DecodeCentres
 from onnxport.processing.pillars import PadPillars, Pillarize, ScatterPillars
 from onnxport.processing.points import SwapMapAxes, Voxelize
@@ -25,15 +26,19 @@ __all__ = [
     "Call",
     "Cast",
     "ChannelOrder",
-    "HostAnswerStep",
-    "HostStep",
+    "DecodingStep",
+    "Derived",
+    "Key",
     "L2Normalize",
     "LabelStep",
     "Layout",
     "Normalize",
+    "PortStep",
     "Reshape",
     "Resize",
+    "Role",
     "Step",
+    "Tensors",
     "Values",
     "apply_steps",
     "calls_of",

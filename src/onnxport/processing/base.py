@@ -11,8 +11,11 @@ from typing import Any, ClassVar
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
+from onnxport.processing.keys import Key
+
 Array = NDArray[Any]
-Values = dict[str, Any]
+Tensors = dict[Key, Array]
+Values = dict[Key, Any]
 
 
 def optional(default: Any = None) -> Any:
@@ -23,19 +26,19 @@ def optional(default: Any = None) -> Any:
 @dataclass(frozen=True)
 class Call:
     function: Callable[..., Any]
-    takes: tuple[str, ...]
+    takes: tuple[Key, ...]
     """The names of the values that are its positional arguments."""
-    gives: tuple[str, ...]
+    gives: tuple[Key, ...]
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Its keyword arguments: numbers, text, and lists of them."""
     shared: bool = False
     """Several steps need its results, and only the first one computes them."""
 
-    def is_needed(self, known: Collection[str]) -> bool:
+    def is_needed(self, known: Collection[Key]) -> bool:
         return not (self.shared and all(name in known for name in self.gives))
 
 
-def run_calls(calls: Iterable[Call], values: Mapping[str, Any]) -> Values:
+def run_calls(calls: Iterable[Call], values: Mapping[Key, Any]) -> Values:
     """The given values, and all that the calls make of them."""
     known = dict(values)
     for call in calls:
@@ -57,7 +60,7 @@ class Step(BaseModel):
     decides: ClassVar[bool] = False
     """Whether it turns an output's scores into the answer. The scores are then compared too, as they show more."""
 
-    def calls(self, source: str, result: str) -> list[Call]:
+    def calls(self, source: Key, result: Key) -> list[Call]:
         """From the value named `source` to the one named `result`. They may take and give other values too."""
         return [Call(type(self).function, (source,), (result,), self.settings())]
 
@@ -83,11 +86,11 @@ class AnswerStep(Step):
         raise NotImplementedError
 
 
-def calls_of(steps: Iterable[Step], source: str, result: str) -> list[Call]:
+def calls_of(steps: Iterable[Step], source: Key, result: Key) -> list[Call]:
     return [call for index, step in enumerate(steps) for call in step.calls(result if index else source, result)]
 
 
-def apply_steps(steps: Iterable[Step], value: Array, others: Mapping[str, Any] | None = None) -> Array:
+def apply_steps(steps: Iterable[Step], value: Array, others: Mapping[Key, Any] | None = None) -> Array:
     """For one array. `others` holds the further values that the steps take."""
     result: Array = run_calls(calls_of(steps, "", ""), {**(others or {}), "": value})[""]
     return result

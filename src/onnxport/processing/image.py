@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from onnxport.processing.base import Array, Call, Step
+from onnxport.processing.keys import Key
 
 PICTURE_SIZE, PLACEMENT = "picture size", "placement"
 """The named values that lead back to the picture that the model's first input was made from."""
@@ -116,7 +117,7 @@ class FitStep(Step):
 
     place: ClassVar[Callable[..., Array]]
 
-    def placement(self, source: str, result: str) -> Call:
+    def placement(self, source: Key, result: Key) -> Call:
         """The call that says where the picture lies in the model's input: its top, left, height and width."""
         settings = self.model_dump(include={"height", "width", "centered"})
         return Call(type(self).place, (source,), (result,), settings)
@@ -136,7 +137,7 @@ class Letterbox(FitStep):
     centered: bool
     pad_value: int = Field(ge=0, le=255)
 
-    def calls(self, source: str, result: str) -> list[Call]:
+    def calls(self, source: Key, result: Key) -> list[Call]:
         place, settings = (
             self.placement(source, f"{source} placement"),
             self.model_dump(include={"height", "width", "pad_value"}),
@@ -167,7 +168,7 @@ class ChannelOrder(Step):
     op: Literal["channel_order"] = "channel_order"
     order: Literal["rgb", "bgr", "grey"]
 
-    def calls(self, source: str, result: str) -> list[Call]:
+    def calls(self, source: Key, result: Key) -> list[Call]:
         return [] if self.order == "rgb" and source == result else super().calls(source, result)
 
     def describe(self) -> str:

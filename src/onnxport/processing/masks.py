@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxport.processing.base import Array, Call, Step
 from onnxport.processing.image import resize
+from onnxport.processing.keys import Key
 from onnxport.processing.segmentation import resize_logits
 
 INFER = "infer"
@@ -110,7 +111,7 @@ class SlidingWindow(Step):
     """The pixel that pads a picture which is smaller than the window."""
     align_corners: bool
 
-    def calls(self, source: str, result: str) -> list[Call]:
+    def calls(self, source: Key, result: Key) -> list[Call]:
         return [Call(slide, (source, INFER), (result,), self.settings())]
 
     def describe(self) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import PositiveInt
 
 from onnxport.processing.base import Array, Call, Step
+from onnxport.processing.keys import Key
 from onnxport.processing.points import VOXEL_CELLS, GridStep, group_points, locate_points, voxel_coords
 
 PILLARS = "pillars"
@@ -73,7 +74,7 @@ class Pillarize(GridStep):
     def feature_count(self) -> int:
         return sum(self.channels - 3 if name == "other columns" else 1 if "|" in name else 3 for name in self.features)
 
-    def calls(self, source: str, result: str) -> list[Call]:
+    def calls(self, source: Key, result: Key) -> list[Call]:
         settings = self.grid_settings() | self.model_dump(include={"features", "first_centre", "centre_step"})
         pillars = Call(make_pillars, (source,), (PILLARS, VOXEL_CELLS), settings, shared=True)
         if self.take == "features":
@@ -105,7 +106,7 @@ class ScatterPillars(Step):
     height: PositiveInt
     width: PositiveInt
 
-    def calls(self, source: str, result: str) -> list[Call]:
+    def calls(self, source: Key, result: Key) -> list[Call]:
         return [Call(scatter_pillars, (source, VOXEL_CELLS), (result,), self.settings())]
 
     def describe(self) -> str:

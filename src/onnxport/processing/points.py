@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from onnxport.processing.base import Array, Call, Step
+from onnxport.processing.keys import Key
 
 MAX_GRID = 1 << 16
 """Cells along one axis."""
@@ -129,7 +130,7 @@ class Voxelize(GridStep):
     take: Literal["features", "coords"] = "features"
     order: Literal["zyx", "xyz"] = "zyx"
 
-    def calls(self, source: str, result: str) -> list[Call]:
+    def calls(self, source: Key, result: Key) -> list[Call]:
         voxels = Call(voxelize, (source,), (VOXEL_MEANS, VOXEL_CELLS), self.grid_settings(), shared=True)
         if self.take == "features":
             return [voxels, Call(voxel_features, (VOXEL_MEANS,), (result,))]

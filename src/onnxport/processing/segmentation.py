@@ -8,6 +8,7 @@ from pydantic import Field
 
 from onnxport.processing.base import Array, Call, LabelStep
 from onnxport.processing.image import interpolate
+from onnxport.processing.keys import Key
 
 INPUT_SIZE = "input size"
 """The named value that holds the height and the width of the model's first input."""
@@ -49,7 +50,7 @@ class ResizeLogits(LabelStep):
     width: int | None
     align_corners: bool
 
-    def calls(self, source: str, result: str) -> list[Call]:
+    def calls(self, source: Key, result: Key) -> list[Call]:
         settings: dict[str, Any] = {"align_corners": self.align_corners}
         if self.height and self.width:
             return [Call(resize_logits, (source,), (result,), {"size": (self.height, self.width), **settings})]

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import PositiveInt, PrivateAttr
 
 from onnxport.processing.base import Array, Call, Step
+from onnxport.processing.keys import Key
 from onnxport.processing.tensor import convert
 
 TOKENIZER = "tokenizer.json"
@@ -61,7 +62,7 @@ class Tokenize(Step):
     def tokenizer(self) -> TokenizerFile:
         return self._tokenizer
 
-    def calls(self, source: str, result: str) -> list[Call]:
+    def calls(self, source: Key, result: Key) -> list[Call]:
         settings = {"tokenizer": self._tokenizer, "prefix": self.prefix}
         return [
             Call(tokenize, (source,), tuple(TOKEN_VALUES.values()), settings, shared=True),

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from onnxport.core.options.graph import DEFAULT_PAD_VALUE, ResizeMode
+from onnxport.options.dense import DEFAULT_PAD_VALUE, ResizeMode
 from onnxport.processing import Array, Cast, ChannelOrder, Layout, Normalize, PortStep, Resize
 from onnxport.processing.image import CenterCrop, FitStep, Letterbox
 from onnxport.program.ports import Input

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from onnxport.processing import Call, DecodingStep, LabelStep, Normalize, PortStep
+from onnxport.processing import Call, DecodingStep, Derived, Key, LabelStep, Normalize, PortStep, Role
 from onnxport.processing.base import optional as optional
 
 Dimension = int | str | None
@@ -16,7 +16,7 @@ class Port(BaseModel):
     shape: list[Dimension] | None = None
     dtype: str | None = None
     graph: str | None = optional()
-    """Which graph it belongs to, in a model that has several."""
+    """The network that it belongs to, in a speech model."""
     source_name: str | None = optional()
     """What the source calls the value on the far side of the host steps, where that differs."""
 
@@ -73,9 +73,9 @@ class Input(Port):
     """For the open sizes that have one, by their names in `shape`."""
 
     @property
-    def picture_key(self) -> str:
-        """The name under which a sample also holds the picture that a tensor was made from."""
-        return f"{self.key} as a picture"
+    def picture_key(self) -> Derived:
+        """The key under which a sample also holds the picture that a tensor was made from."""
+        return Derived(Role.PICTURE, self.key)
 
 
 class Output(Port):
@@ -97,14 +97,16 @@ class Output(Port):
         return [step for step in self.postprocess if isinstance(step, LabelStep)]
 
     @property
-    def labels_key(self) -> str:
-        """The name under which results hold what `label_steps` make."""
-        return f"{self.key} as labels"
+    def labels_key(self) -> Derived:
+        """The key under which results hold what `label_steps` make."""
+        return Derived(Role.LABELS, self.key)
 
     @property
-    def scores_key(self) -> str | None:
-        """The name under which results also hold the file's own output, where a host step decides from it."""
-        return scores_of(self.key) if any(step.decides for step in self.postprocess) else None
+    def scores_key(self) -> Derived | None:
+        """The key under which results also hold the network's own output, where a step decides from it."""
+        if any(step.decides for step in self.postprocess):
+            return Derived(Role.SCORES, self.key)
+        return None
 
 
 class Interface(BaseModel):
@@ -118,19 +120,20 @@ class Interface(BaseModel):
         return [call for step in self.postprocess for call in step.answer_calls()]
 
     @property
-    def answer_key(self) -> str | None:
-        """The name under which results hold what `postprocess` makes."""
-        return f"the {self.answer_calls[-1].gives[0]}" if self.postprocess else None
+    def answer_key(self) -> Derived | None:
+        """The key under which results hold what `postprocess` makes."""
+        if not self.postprocess:
+            return None
+        return Derived(Role.ANSWER, str(self.answer_calls[-1].gives[0]))
 
     @property
-    def measures(self) -> dict[str, str]:
-        """The measure of each result that has one."""
-        labels = {port.labels_key: "labels" for port in self.outputs if port.label_steps}
-        return {port.key: port.task for port in self.outputs if port.task} | labels
-
-
-def scores_of(key: str) -> str:
-    return f"the scores of {key}"
+    def measures(self) -> dict[Key, str]:
+        """The name of the agreement measure of each result that has one."""
+        measures: dict[Key, str] = {port.key: port.task for port in self.outputs if port.task}
+        for port in self.outputs:
+            if port.label_steps:
+                measures[port.labels_key] = "labels"
+        return measures
 
 
 def shape_text(shape: list[Dimension] | tuple[int, ...] | None) -> str:

@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from onnxport.core.job import Job
-from onnxport.core.running import WHOLE_MODEL, Sample
+from onnxport.core.manifest import WHOLE_MODEL
+from onnxport.core.running import Sample
 from onnxport.core.source import ImportedModel
 from onnxport.core.target import Target
 from onnxport.data.datasets import training_part
 from onnxport.data.kinds import reader_for
 from onnxport.data.reader import Entry, Reader
+from onnxport.options.general import PrecisionOptions
 from onnxport.quantization.options import is_calibrated
 from onnxport.quantization.split import MOST_FOR_CALIBRATION, evenly
 
@@ -25,31 +28,30 @@ class Calibration:
     files: list[Path] = field(default_factory=list)
 
 
-def read_calibration(imported: ImportedModel, target: Target, job: Job) -> Calibration:
+def read_calibration(imported: ImportedModel, target: Target[Any], options: PrecisionOptions, job: Job) -> Calibration:
     whole = next((reference for reference in imported.references if reference.part == WHOLE_MODEL), None)
     if whole is None:
         return Calibration()
     reader = reader_for(whole.interface.inputs, job)
-    entries = calibration_entries(reader, target, job)
+    entries = calibration_entries(reader, target, options, job)
     # One file may be a stack of many samples.
     samples = [piece for sample in reader.load(entries, reread=True) for piece in reader.pieces(sample)]
     return Calibration(evenly(samples, _limit(job)), [file for entry in entries for file in entry.files])
 
 
-def calibration_entries(reader: Reader, target: Target, job: Job) -> list[Entry]:
+def calibration_entries(reader: Reader, target: Target[Any], options: PrecisionOptions, job: Job) -> list[Entry]:
     """The files that calibrate, taken evenly from all that are set apart."""
-    options = job.options
     if not is_calibrated(target, options):
         return []
     paths: list[Path] = []
-    if options.calibration:
-        for path in options.calibration:
+    if job.data.calibration:
+        for path in job.data.calibration:
             paths += training_part(path) or [path]
     else:
-        for path in options.samples:
+        for path in job.data.samples:
             paths += training_part(path)
     return evenly(reader.entries(paths), _limit(job))
 
 
 def _limit(job: Job) -> int:
-    return _MOST_WHEN_NAMED if job.options.calibration else MOST_FOR_CALIBRATION
+    return _MOST_WHEN_NAMED if job.data.calibration else MOST_FOR_CALIBRATION

@@ -8,25 +8,34 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxport.core.job import Job
-from onnxport.core.manifest import NO_MEASURE, Budget, Change, OutputMetrics, Trial, VerificationResult
-from onnxport.core.options import Options
-from onnxport.core.options.general import DEFAULT_BUDGET, is_quantized
+from onnxport.core.manifest import (
+    NO_MEASURE,
+    WHOLE_MODEL,
+    Budget,
+    Change,
+    OutputMetrics,
+    Trial,
+    VerificationResult,
+    answer_metrics,
+)
 from onnxport.core.progress import log
-from onnxport.core.running import WHOLE_MODEL, Sample, SampleResult
+from onnxport.core.running import Sample, SampleResult
 from onnxport.core.source import ImportedModel
-from onnxport.core.target import Artifacts, Scheme, Target
+from onnxport.core.target import AnyOptions, Artifacts, Scheme, Target
 from onnxport.core.text import measure_text
 from onnxport.data.tensor import require_normalization
 from onnxport.errors import OnnxportError, RunError, did_you_mean
+from onnxport.options.general import PrecisionOptions
 from onnxport.passes.precision.formats import already_quantized
+from onnxport.precision import Precision
 from onnxport.quantization.baseline import against_baseline, rest_on
 from onnxport.quantization.split import left_to_judge, split_samples, warn_if_too_few
+from onnxport.tasks.parts import DEFAULT_THRESHOLD
 from onnxport.verification.accuracy import GroundTruth
 from onnxport.verification.checks import CannotPass, Verifier
+from onnxport.verification.criteria import Acceptance
 from onnxport.verification.declared import correct_output_shapes
 from onnxport.verification.errors import figure_beside
-from onnxport.verification.figures import answer_metrics
-from onnxport.verification.tolerances import Tolerances
 
 _DEFAULT_SECONDS = 1800
 _SPARE_SHARE = 0.1
@@ -39,7 +48,7 @@ class Attempt:
     trial: Trial
     folder: Path
     artifacts: Artifacts | None
-    evidence: VerificationResult
+    verification: VerificationResult
     results: list[SampleResult]
     changes: list[Change]
     warnings: list[str]
@@ -52,39 +61,40 @@ class Attempt:
 
 def search(
     imported: ImportedModel,
-    target: Target,
+    target: Target[AnyOptions],
+    options: AnyOptions,
+    acceptance: Acceptance,
     truth: GroundTruth | None,
     set_apart: Sequence[Sample],
     job: Job,
     folder: Path,
 ) -> tuple[Attempt, Verifier]:
-    """Moves the files of the attempt that is kept into `folder`.
+    """Try the target's schemes, and move the files of the attempt that is kept into `folder`.
 
     The samples in `set_apart` calibrate. Without any, half of the reference's own do.
     """
-    assert target.quantization is not None
-    options, calibration = job.options, list[Sample]()
-    plan = target.quantization(imported.model, job, calibration)
-    schemes = _chosen(plan.schemes, target, options)
+    plan = target.quantization_plan(imported.model, options, job)
+    schemes = _chosen(plan.schemes, target.precisions[0], options)
     if imported.model.unfit_for_int8:
-        schemes = [scheme for scheme in schemes if not is_quantized(scheme.precision)]
+        schemes = [scheme for scheme in schemes if not scheme.precision.is_quantized]
         if not schemes:
             raise OnnxportError(*imported.model.unfit_for_int8)
-    references, grounds = imported.references, None
-    if plan.baseline and options.verify:
-        references, grounds = against_baseline(plan, references, job)
+    references, baseline = imported.references, None
+    if plan.baseline and job.verifies:
+        references, baseline = against_baseline(plan, references, acceptance, job)
     whole = next((each for each in references if each.part == WHOLE_MODEL), None)
+    calibration: list[Sample] = []
     if target.calibrates and whole:
-        calibration[:], judging = _split(whole.samples(), set_apart, schemes, truth, job)
+        calibration, judging = _split(whole.samples(), set_apart, schemes, truth, job)
         pictures = [sample for sample in calibration if not sample.generated]
-        if pictures and any(is_quantized(scheme.precision) for scheme in schemes):
+        if pictures and any(scheme.precision.is_quantized for scheme in schemes):
             require_normalization(pictures[0], whole.interface.inputs, "calibrate")
         references = [replace(each, samples=lambda: judging) if each is whole else each for each in references]
-    verifier = Verifier(references if options.verify else [], job, imported.task, truth)
+    verifier = Verifier(references if job.verifies else [], acceptance, job, imported.task, truth)
     correct_output_shapes(imported.model, verifier.before_a_build(), job)
-    if options.verify and any(sample.generated for sample in calibration):  # The source may have refused one.
+    if job.verifies and any(sample.generated for sample in calibration):  # The source may have refused one.
         accepted = {sample.name for each in verifier.expected for sample in each.samples}
-        calibration[:] = [sample for sample in calibration if not sample.generated or sample.name in accepted]
+        calibration = [sample for sample in calibration if not sample.generated or sample.name in accepted]
 
     attempts: list[Attempt] = []
     deadline = time.monotonic() + (options.time_limit or _DEFAULT_SECONDS)
@@ -95,11 +105,11 @@ def search(
         if any(each.is_enough and _same_formats(each.scheme, scheme) for each in attempts):
             continue  # Only a doubt keeps the search going, and other scales do not remove it.
         # The first is measured in full, as the figure that the others are read against.
-        give_up = options.precision == "auto" and bool(attempts) and scheme is not schemes[-1]
-        if attempt := _try(scheme, verifier, job, give_up=give_up):
+        give_up = options.is_auto and bool(attempts) and scheme is not schemes[-1]
+        if attempt := _try(scheme, calibration, verifier, job, give_up=give_up):
             attempts.append(attempt)
-            if attempt.evidence.verdict != "failed":
-                attempt.is_enough = options.precision != "auto" or _has_margin(attempt, options)
+            if attempt.verification.verdict != "failed":
+                attempt.is_enough = not options.is_auto or _has_margin(attempt, acceptance)
                 attempt.trial.reason = " ".join(attempt.doubts) or attempt.trial.reason
             if attempt.is_enough and not attempt.doubts:
                 break
@@ -110,18 +120,18 @@ def search(
             f"Choose another with --recipe: {others}",
         )
 
-    if all(attempt.evidence.verdict == "failed" for attempt in attempts) and time.monotonic() < deadline:
+    if all(attempt.verification.verdict == "failed" for attempt in attempts) and time.monotonic() < deadline:
         # The message names the best figure, so those that were given up need theirs.
-        attempts = [(each.given_up and _try(each.scheme, verifier, job)) or each for each in attempts]
-    kept = _best(attempts, options)
+        attempts = [(each.given_up and _try(each.scheme, calibration, verifier, job)) or each for each in attempts]
+    kept = _best(attempts, acceptance)
     job.changes[:], job.warnings[:] = kept.changes, dict.fromkeys([*job.warnings, *kept.warnings])
     job.doubts += kept.doubts
-    _conclude(kept, attempts, calibration, job)
-    if kept.evidence.verdict == "failed":
+    _conclude(kept, attempts, calibration, options, acceptance, job)
+    if kept.verification.verdict == "failed":
         for cause in filter(None, map(already_quantized, imported.model.graphs.values())):
-            kept.evidence.reason = f"{cause} Start from the float model. {kept.evidence.reason}"
-    if grounds:
-        rest_on(kept.evidence, grounds)
+            kept.verification.reason = f"{cause} Start from the float model. {kept.verification.reason}"
+    if baseline:
+        rest_on(kept.verification, baseline)
     for path in kept.folder.iterdir():
         path.rename(folder / path.name)
     return kept, verifier
@@ -131,15 +141,15 @@ def _same_formats(first: Scheme, second: Scheme) -> bool:
     return first.precision == second.precision and not first.mixed and not second.mixed
 
 
-def _chosen(schemes: Sequence[Scheme], target: Target, options: Options) -> list[Scheme]:
+def _chosen(schemes: Sequence[Scheme], default: Precision, options: PrecisionOptions) -> list[Scheme]:
     names = [scheme.name for scheme in schemes]
     if options.recipe:
         if options.recipe not in names:
             hint = did_you_mean(options.recipe, names, f"This model has: {', '.join(names)}")
             raise OnnxportError(f"--recipe {options.recipe}: there is no such recipe.", hint)
         return [schemes[names.index(options.recipe)]]
-    wanted = options.precision or target.precisions[0]
-    chosen = [scheme for scheme in schemes if wanted == "auto" or (scheme.precision == wanted and not scheme.mixed)]
+    wanted = options.precision or default
+    chosen = [scheme for scheme in schemes if options.is_auto or (scheme.precision == wanted and not scheme.mixed)]
     if not chosen:
         raise OnnxportError(f"This model cannot be built in {wanted}.", f"Its recipes are: {', '.join(names)}")
     return chosen
@@ -150,50 +160,52 @@ def _split(
 ) -> tuple[list[Sample], list[Sample]]:
     """The samples that calibrate, and those that judge."""
     if set_apart:
-        return list(set_apart), left_to_judge(samples, set_apart, job) if job.options.verify else []
-    if all(scheme.precision == "fp16" and not scheme.mixed for scheme in schemes):
+        return list(set_apart), left_to_judge(samples, set_apart, job) if job.verifies else []
+    if all(scheme.precision is Precision.FP16 and not scheme.mixed for scheme in schemes):
         # fp16 only looks for what would overflow, and nothing is fitted to these.
         return [sample for sample in samples if not sample.extreme], samples
-    return split_samples(samples, truth, judged=job.options.verify)
+    return split_samples(samples, truth, judged=job.verifies)
 
 
-def _try(scheme: Scheme, verifier: Verifier, job: Job, *, give_up: bool = False) -> Attempt | None:
+def _try(
+    scheme: Scheme, calibration: Sequence[Sample], verifier: Verifier, job: Job, *, give_up: bool = False
+) -> Attempt | None:
     log.info("Trying %s", scheme.name)
     folder, start = job.scratch / f"trial-{scheme.name}", time.monotonic()
     folder.mkdir(exist_ok=True)
     changes, warnings, artifacts, given_up = list(job.changes), list(job.warnings), None, False
     doubts = list(job.doubts)
     try:
-        if (artifacts := scheme.build(folder)) is None:
+        if (artifacts := scheme.build(folder, calibration)) is None:
             return None
-        evidence = VerificationResult(verdict="unchecked")
-        if job.options.verify:
+        verification = VerificationResult(verdict="unchecked")
+        if job.verifies:
             count = len(job.doubts)
             warnings += _warnings_of_the_source(verifier, job)
             doubts += job.doubts[count:]
-            evidence = verifier.judge(artifacts.candidates, artifacts.main_file, give_up=give_up)
+            verification = verifier.judge(artifacts.candidates, artifacts.main_file, give_up=give_up)
     except CannotPass as error:
-        evidence, given_up = VerificationResult(verdict="failed", reason=str(error)), True
+        verification, given_up = VerificationResult(verdict="failed", reason=str(error)), True
     except RunError as error:
         verifier.logs += filter(None, [error.log])
-        evidence = VerificationResult(verdict="failed", reason=f"{error.message} {error.hint}".strip())
-    agreements = [output.agreement for output in _measured(evidence) if output.agreement is not None]
+        verification = VerificationResult(verdict="failed", reason=f"{error.message} {error.hint}".strip())
+    agreements = [output.agreement for output in _measured(verification) if output.agreement is not None]
     trial = Trial(
         recipe=scheme.name,
         precision=scheme.precision,
-        size=artifacts and sum((folder / name).stat().st_size for name in artifacts.model_files),
+        size=artifacts and sum((folder / name).stat().st_size for name in artifacts.device_files),
         agreement=min(agreements, default=None),
-        accuracy=evidence.accuracy and evidence.accuracy.bundle,
+        accuracy=verification.accuracy and verification.accuracy.bundle,
         seconds=round(time.monotonic() - start, 1),
-        reason=evidence.reason if evidence.verdict == "failed" else None,
+        reason=verification.reason if verification.verdict == "failed" else None,
     )
     if trial.agreement is not None:
         log.info("%s: agreement %.4f at %s bytes", scheme.name, trial.agreement, f"{trial.size:,}")
     noted = list(job.changes), list(job.warnings)
     own_doubts = [doubt for doubt in job.doubts if doubt not in doubts]
-    attempt = Attempt(scheme, trial, folder, artifacts, evidence, verifier.results, *noted, given_up, own_doubts)
+    attempt = Attempt(scheme, trial, folder, artifacts, verification, verifier.results, *noted, given_up, own_doubts)
     job.changes[:], job.warnings[:], job.doubts[:] = changes, warnings, doubts
-    if evidence.verdict == "failed":
+    if verification.verdict == "failed":
         shutil.rmtree(folder)
         folder.mkdir()
     return attempt
@@ -205,84 +217,93 @@ def _warnings_of_the_source(verifier: Verifier, job: Job) -> list[str]:
     return job.warnings[count:] if verifier.expected else []
 
 
-def _measured(evidence: VerificationResult) -> list[OutputMetrics]:
+def _measured(verification: VerificationResult) -> list[OutputMetrics]:
     """The outputs that the budget is about."""
-    checks = [check for check in evidence.checks if check.precision != "fp32"]
+    checks = [check for check in verification.checks if check.precision is not Precision.FP32]
     return answer_metrics(checks) or [output for check in checks for output in check.outputs]
 
 
 def _drop(attempt: Attempt) -> float:
-    accuracy = attempt.evidence.accuracy
+    accuracy = attempt.verification.accuracy
     return math.inf if accuracy is None or accuracy.drop is None else accuracy.drop
 
 
-def _has_margin(attempt: Attempt, options: Options) -> bool:
-    budget = options.budget
+def _has_margin(attempt: Attempt, acceptance: Acceptance) -> bool:
+    budget = acceptance.threshold
     spare = _SPARE_SHARE * (1 - budget)
     agrees = all(
         (output.agreement or 0) - max(spare, 2 * (output.standard_error or 0)) >= budget
-        for output in _measured(attempt.evidence)
-        if output.min_agreement is not None or options.max_drop is None
+        for output in _measured(attempt.verification)
+        if output.min_agreement is not None or acceptance.max_drop is None
     )
-    keeps_accuracy = options.max_drop is None or _drop(attempt) <= (1 - _SPARE_SHARE) * options.max_drop + 1e-9
-    met = attempt.evidence.verdict == "passed" and agrees and keeps_accuracy
-    attempt.trial.reason = None if met else attempt.evidence.reason or "It meets the budget only just."
+    keeps_accuracy = acceptance.max_drop is None or _drop(attempt) <= (1 - _SPARE_SHARE) * acceptance.max_drop + 1e-9
+    met = attempt.verification.verdict == "passed" and agrees and keeps_accuracy
+    attempt.trial.reason = None if met else attempt.verification.reason or "It meets the budget only just."
     return met
 
 
-def _best(attempts: list[Attempt], options: Options) -> Attempt:
+def _best(attempts: list[Attempt], acceptance: Acceptance) -> Attempt:
     """The last if it ended the search. Otherwise the one with the best verdict, and then the best figure."""
     if attempts[-1].trial.reason is None:
         return attempts[-1]
     order = ("failed", "inconclusive", "unchecked", "passed")
 
     def rank(attempt: Attempt) -> tuple[int, float, float]:
-        verdict = order.index(attempt.evidence.verdict)
+        verdict = order.index(attempt.verification.verdict)
         if attempt.doubts:
             verdict = min(verdict, order.index("inconclusive"))
         if attempt.is_enough:  # Of those that only a doubt holds back, the first is the smallest.
             return verdict, math.inf, 0
-        loss = 0 if options.max_drop is None else _drop(attempt)
+        loss = 0 if acceptance.max_drop is None else _drop(attempt)
         return verdict, -loss, attempt.trial.agreement or -1e9
 
     return max(attempts, key=rank)
 
 
-def _conclude(kept: Attempt, attempts: list[Attempt], calibration: list[Sample], job: Job) -> None:
-    evidence, measured, options = kept.evidence, _measured(kept.evidence), job.options
-    budget, by_accuracy = options.budget, Tolerances.of("int8", options).by_accuracy
+def _conclude(
+    kept: Attempt,
+    attempts: list[Attempt],
+    calibration: list[Sample],
+    options: PrecisionOptions,
+    acceptance: Acceptance,
+    job: Job,
+) -> None:
+    verification, measured = kept.verification, _measured(kept.verification)
+    budget, by_accuracy = acceptance.threshold, acceptance.by_accuracy
     measure = " and ".join(dict.fromkeys(output.measure for output in measured if output.measure))
-    has_budget = options.budget_for(kept.scheme.precision) is not None
-    more = "" if options.precision == "auto" else ", or try --precision auto"
-    kept.trial.kept = evidence.verdict != "failed"
+    has_budget = acceptance.threshold_for(kept.scheme.precision) is not None
+    more = "" if options.is_auto else ", or try --precision auto"
+    kept.trial.kept = verification.verdict != "failed"
     if kept.trial.kept:
         job.record("precision", f"built with the recipe {kept.scheme.name}")
-        if evidence.verdict == "passed" and kept.trial.reason and not kept.doubts:
+        if verification.verdict == "passed" and kept.trial.reason and not kept.doubts:
             job.warn(f"The recipe {kept.scheme.name} only just meets the budget, and no other did better.")
         kept.trial.reason = None
-        warn_if_too_few(evidence, budget, job)
+        warn_if_too_few(verification, acceptance, job)
     elif has_budget and not by_accuracy and kept.trial.agreement is not None and kept.trial.agreement < budget:
-        if lower := _reachable_budget(evidence):
+        if lower := _reachable_budget(verification):
             next_step = f"Lower --min-agreement to {lower:g}{more}."
         else:
-            next_step = f"{_hardest_failure(evidence)} {_other_way(options)}"
-        evidence.reason = (
+            next_step = f"{_hardest_failure(verification)} {_other_way(options)}"
+        verification.reason = (
             f"No recipe meets the budget of {budget:g}. The best {measure_text(measure)} was "
             f"{figure_beside(kept.trial.agreement, budget, 6)}, with {kept.scheme.name}. {next_step}"
         )
     elif (
         options.max_drop is not None
-        and all(check.verdict != "failed" for check in evidence.checks if check.decisive)
-        and evidence.accuracy
+        and all(check.verdict != "failed" for check in verification.checks if check.decisive)
+        and verification.accuracy
     ):
-        evidence.reason = f"{evidence.reason} No recipe did better than {kept.scheme.name}. Raise --max-drop{more}."
+        verification.reason = (
+            f"{verification.reason} No recipe did better than {kept.scheme.name}. Raise --max-drop{more}."
+        )
     for output in measured:
         if output.min_agreement is not None and output.assumed:
             job.warn(
                 f"Output {output.output!r} was judged by {measure_text(output.measure)}, which is a guess from its "
                 "shape. Name the task with --task."
             )
-    evidence.budget = Budget(
+    verification.budget = Budget(
         min_agreement=_later_budget(measured) if by_accuracy else budget,
         max_drop=options.max_drop,
         measure=measure if measure and has_budget else NO_MEASURE,
@@ -291,26 +312,30 @@ def _conclude(kept: Attempt, attempts: list[Attempt], calibration: list[Sample],
     )
 
 
-def _failures(evidence: VerificationResult) -> list[OutputMetrics]:
+def _failures(verification: VerificationResult) -> list[OutputMetrics]:
     return [
-        output for check in evidence.checks if check.decisive for output in check.outputs if output.verdict == "failed"
+        output
+        for check in verification.checks
+        if check.decisive
+        for output in check.outputs
+        if output.verdict == "failed"
     ]
 
 
-def _reachable_budget(evidence: VerificationResult) -> float:
+def _reachable_budget(verification: VerificationResult) -> float:
     """0 if something else than the budget fails the build."""
-    if any(check.decisive and check.verdict == "failed" and not check.outputs for check in evidence.checks):
+    if any(check.decisive and check.verdict == "failed" and not check.outputs for check in verification.checks):
         return 0
-    return min((output.reachable_budget or 0 for output in _failures(evidence)), default=0)
+    return min((output.reachable_budget or 0 for output in _failures(verification)), default=0)
 
 
-def _hardest_failure(evidence: VerificationResult) -> str:
-    output = next((output for output in _failures(evidence) if not output.reachable_budget), None)
-    return f"In output {output.output!r}, {output.reason}." if output else evidence.reason or ""
+def _hardest_failure(verification: VerificationResult) -> str:
+    output = next((output for output in _failures(verification) if not output.reachable_budget), None)
+    return f"In output {output.output!r}, {output.reason}." if output else verification.reason or ""
 
 
-def _other_way(options: Options) -> str:
-    if options.precision == "auto":
+def _other_way(options: PrecisionOptions) -> str:
+    if options.is_auto:
         return "This model needs a larger number format."
     return f"Try --precision auto{' in place of --recipe' if options.recipe else ''}."
 
@@ -318,4 +343,4 @@ def _other_way(options: Options) -> str:
 def _later_budget(measured: list[OutputMetrics]) -> float:
     """A device's outputs come without labels, and should agree with the source about as well as this build did."""
     floors = [(output.agreement or 0) - max(2 * (output.standard_error or 0), 0.005) for output in measured]
-    return round(max(min([DEFAULT_BUDGET, *floors]), 0.001), 3)
+    return round(max(min([DEFAULT_THRESHOLD, *floors]), 0.001), 3)

@@ -13,6 +13,7 @@ from onnxport.core.text import measure_text, some_of
 from onnxport.errors import OnnxportError
 from onnxport.tasks import task_with_measure, task_with_metric
 from onnxport.verification.accuracy import GroundTruth
+from onnxport.verification.criteria import Acceptance
 
 T = TypeVar("T")
 MOST_FOR_CALIBRATION = 100
@@ -75,8 +76,8 @@ def _digest(sample: Sample) -> bytes:
     return digest.digest()
 
 
-def warn_if_too_few(evidence: VerificationResult, budget: float, job: Job) -> None:
-    accuracy, max_drop = evidence.accuracy, job.options.max_drop
+def warn_if_too_few(verification: VerificationResult, acceptance: Acceptance, job: Job) -> None:
+    accuracy, max_drop, budget = verification.accuracy, acceptance.max_drop, acceptance.threshold
     task = task_with_metric(accuracy.metric) if accuracy else None
     if (
         accuracy
@@ -90,10 +91,10 @@ def warn_if_too_few(evidence: VerificationResult, budget: float, job: Job) -> No
             f"The accuracy was measured on only {accuracy.samples} samples. To see a loss of {max_drop:g}, give at "
             f"least {math.ceil(1 / max_drop)}, in addition to those for calibration."
         )
-    for check in evidence.checks:
+    for check in verification.checks:
         for output in (output for output in check.outputs if output.min_agreement is not None):
             # With no miss in n tries, the miss rate is below 3/n at 95% confidence.
-            counted = (measured := task_with_measure(output.measure)) and measured.counts
+            counted = (measured := task_with_measure(output.measure)) and measured.measure.counts
             needed = math.ceil(round(3 / max(1 - budget, 1e-4), 6)) if counted else _ENOUGH_FOR_A_MEAN
             unit = "words" if output.transcripts else "samples"
             have = sum(len((each.reference or "").split()) for each in output.transcripts) or len(check.samples)

@@ -6,18 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from onnxport.core.manifest import Manifest, Verdict
-from onnxport.core.options import Precision
+from onnxport.core.manifest import Manifest, Verdict, answer_metrics
 from onnxport.core.progress import log
 from onnxport.core.system import system_errors_explained
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import read_manifest
 from onnxport.formats.publish import clear_leftovers
 from onnxport.pipeline import run_export
+from onnxport.precision import Precision
 from onnxport.recipes.read import Export, read_recipe
 from onnxport.recipes.unchanged import reason_to_build
 from onnxport.routes import as_path
-from onnxport.verification.figures import answer_metrics
 
 Status = Literal[Verdict, "unchanged", "error", "bug"]
 
@@ -59,7 +58,7 @@ def _run(export: Export, force: bool) -> Row:
     start, because = time.monotonic(), None
 
     def row(status: Status, reason: str | None = None, warnings: list[str] | None = None) -> Row:
-        where = (str(export.source), export.to, export.options.chip, str(export.out))
+        where = (str(export.source), export.to, export.chip, str(export.out))
         return Row(*where, status, because, reason, warnings or [], round(time.monotonic() - start, 1))
 
     try:

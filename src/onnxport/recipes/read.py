@@ -10,12 +10,13 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.options import Options
-from onnxport.core.options.declare import Flag, is_file_option
 from onnxport.errors import OnnxportError, did_you_mean
 from onnxport.formats.files import read_text, require_content
 from onnxport.formats.hub import is_hub_name
-from onnxport.routes import find_target, require_known_precision
+from onnxport.keywords import all_options, parse_options
+from onnxport.options import Options
+from onnxport.options.targets import ChipOptions
+from onnxport.routes import find_target
 
 RECIPE = "onnxport.toml"
 _REQUIRED = ("source", "to", "out")
@@ -29,6 +30,10 @@ class Export:
     to: str
     out: Path
     options: Options
+
+    @property
+    def chip(self) -> str | None:
+        return self.options.select(ChipOptions).chip
 
 
 def read_recipe(path: Path) -> list[Export]:
@@ -53,7 +58,7 @@ def read_recipe(path: Path) -> list[Export]:
             _refuse_unknown(table, _keys())
             exports += _expand(defaults | table, path.parent, own_chip="chip" in table)
     with _at(str(path)):
-        if "chip" in defaults and not any(export.options.chip for export in exports):
+        if "chip" in defaults and not any(export.chip for export in exports):
             raise OnnxportError("No target takes the chip under [defaults].", "Leave it out.")
         _refuse_shared_folders(exports)
     return exports
@@ -85,8 +90,8 @@ def _at(place: str) -> Iterator[None]:
 
 def _keys() -> list[str]:
     """The options that have a flag. The others take Python objects."""
-    fields = Options.model_fields.items()
-    return [*_REQUIRED, *(name for name, field in fields if any(isinstance(m, Flag) for m in field.metadata))]
+    options = all_options()
+    return [*_REQUIRED, *(name for name in options.keywords() if options.declared_flag(name))]
 
 
 def _refuse_unknown(table: Table, known: list[str]) -> None:
@@ -104,7 +109,7 @@ def _expand(table: Table, base: Path, *, own_chip: bool) -> Iterator[Export]:
         raise OnnxportError(f"{key} is missing.", _SHAPE)
     targets = [find_target(name) for name in _texts(table, "to")]
     chips: list[str | None] = [*_texts(table, "chip")] if "chip" in table else [None]
-    takers = [target.name for target in targets if "chip" in target.options]
+    takers = [target.name for target in targets if target.options.chips]
     if len(set(takers)) > 1:
         raise OnnxportError(
             f"{' and '.join(takers)} have chips of their own.", "Give each an [[export]], and share keys in [defaults]."
@@ -117,7 +122,7 @@ def _expand(table: Table, base: Path, *, own_chip: bool) -> Iterator[Export]:
         for chip in chips if target.name in takers else [None]:
             options = _options(table, base, chip)
             several = isinstance(table["to"], list) or (chip and isinstance(table["chip"], list))
-            name = "-".join(filter(None, (target.name, options.chip))) if several else ""
+            name = "-".join(filter(None, (target.name, options.select(ChipOptions).chip))) if several else ""
             if Path(name).name != name:
                 raise OnnxportError(f"{chip!r} is not the name of a chip.", 'Write it as chip = "rk3588".')
             yield Export(source, target.name, out / name, options)
@@ -133,15 +138,14 @@ def _texts(table: Table, key: str) -> list[str]:
 def _options(table: Table, base: Path, chip: str | None = None) -> Options:
     given = {key: value for key, value in table.items() if key not in _REQUIRED} | {"chip": chip}
     for key, value in given.items():
-        if is_file_option(Options, key):
+        if all_options().is_file(key):
             given[key] = [_path(v, key, base) for v in value] if isinstance(value, list) else _path(value, key, base)
         try:
-            parsed = Options.parse({key: given[key]})
+            parse_options({key: given[key]})
         except OnnxportError as error:
-            cause = error.message.removeprefix(f"{Options.flag(key)} {given[key]}")
+            cause = error.message.removeprefix(f"{all_options().flag(key)} {given[key]}")
             raise OnnxportError(f"{key} = {value!r}{cause}", error.hint) from None
-        require_known_precision(parsed.precision)
-    return Options.parse(given)
+    return parse_options(given)
 
 
 def _path(value: Any, key: str, base: Path) -> Path:

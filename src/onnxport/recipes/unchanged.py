@@ -5,8 +5,6 @@ from pathlib import Path
 
 from onnxport.core.job import temporary_job
 from onnxport.core.manifest import Manifest, SourceRecord
-from onnxport.core.options import Options
-from onnxport.core.options.declare import is_file_option
 from onnxport.core.private import DATA_OPTIONS, data_record
 from onnxport.core.target import Toolchain
 from onnxport.data.kinds import reader_for
@@ -15,7 +13,8 @@ from onnxport.formats.bundle import changed_files, is_bundle, read_manifest, rea
 from onnxport.formats.files import record_files
 from onnxport.formats.hub import hub_folder
 from onnxport.formats.onnx import read_onnx
-from onnxport.quantization import calibration_entries
+from onnxport.options.general import DataOptions, ExportOptions
+from onnxport.quantization.calibration import calibration_entries
 from onnxport.recipes.read import Export
 from onnxport.routes import find_target, name_of
 from onnxport.sources.factory import factory_parts
@@ -36,10 +35,10 @@ def reason_to_build(export: Export) -> str | None:
 
 
 def _difference(export: Export, manifest: Manifest) -> str | None:
-    options = export.options
+    options, verifies = export.options, export.options.select(ExportOptions).verify
     if manifest.contents != "bundle":
         return "there is no bundle yet"
-    if manifest.verdict != ("passed" if options.verify else "unchecked"):
+    if manifest.verdict != ("passed" if verifies else "unchecked"):
         return f"the last verdict was {manifest.verdict}"
     if manifest.target.name != export.to:
         return "the target changed"
@@ -54,7 +53,7 @@ def _difference(export: Export, manifest: Manifest) -> str | None:
     toolchain = find_target(export.to).toolchain
     if other := [name for name, used in manifest.versions.items() if _version(name, toolchain) != _public(used)]:
         return f"the version of {', '.join(other)} changed"
-    if options.verify and export.to not in manifest.versions and _version(export.to):
+    if verifies and export.to not in manifest.versions and _version(export.to):
         return f"{export.to} can now check it"
     if name_of(export.source) != manifest.source.name or not _same_source(export, manifest):
         return "the source changed"
@@ -73,8 +72,8 @@ def _changed_data(export: Export, manifest: Manifest, listed: SourceRecord | Non
         name=manifest.source.name,
         samples=record_files(samples),
         calibration=record_files(calibration),
-        labels=record_labels(export.options, samples),
-        classes=record_classes(export.options),
+        labels=record_labels(export.options.select(DataOptions), samples),
+        classes=record_classes(export.options.given().get("classes"), export.options.select(DataOptions)),
     )
     if listed:
         differences = {
@@ -99,7 +98,7 @@ def _changed_data(export: Export, manifest: Manifest, listed: SourceRecord | Non
 def _same_source(export: Export, manifest: Manifest) -> bool:
     """The files that the recipe names, and those that came with them, such as external weights."""
     options, recorded = export.options, manifest.source.files
-    values = [getattr(options, key) for key in sorted(options.given() - DATA_OPTIONS) if is_file_option(Options, key)]
+    values = [value for key, value in options.given().items() if options.is_file(key) and key not in DATA_OPTIONS]
     if folder := hub_folder(export.source):
         own = list(dict.fromkeys([*folder.files(), *(folder.path / name for name in recorded)]))
     elif export.source.is_dir():
@@ -111,9 +110,12 @@ def _same_source(export: Export, manifest: Manifest) -> bool:
 
 def _sample_files(export: Export, manifest: Manifest) -> tuple[list[Path], list[Path]]:
     """Those for the test and for calibration, as the export lists them. A file that joins a folder or a list counts."""
-    with temporary_job(export.to, export.options) as job:
-        reader = reader_for(manifest.ends.inputs, job)
-        parts = reader.test_entries(), calibration_entries(reader, find_target(export.to), job)
+    with temporary_job(export.options.select(DataOptions)) as job:
+        reader = reader_for(manifest.program.interface.inputs, job)
+        parts = (
+            reader.test_entries(),
+            calibration_entries(reader, find_target(export.to), export.options.select(ExportOptions), job),
+        )
     samples, calibration = ([file for entry in entries for file in entry.files] for entries in parts)
     return samples, calibration
 

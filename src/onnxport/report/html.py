@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from pydantic import BaseModel
 
-from onnxport.codegen.programs import programs_for
+from onnxport.codegen.languages import code_in_every_language
 from onnxport.core.findings import Finding, grouped
 from onnxport.core.manifest import Manifest
 from onnxport.core.progress import log
@@ -78,7 +78,7 @@ def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> s
         findings=_by_kind(findings),
         caveats=target.caveats,
         steps_around=part("the steps", lambda: wording.steps_around(manifest)) or [],
-        code=part("the code", lambda: programs_for(manifest, target) if has_files else None) or ([], []),
+        code=part("the code", lambda: code_in_every_language(manifest, target) if has_files else None) or ([], []),
         panels=part("the pictures", lambda: panels_for(manifest, results) if is_illustrated else []),
         is_illustrated=is_illustrated,
         accuracy=accuracy

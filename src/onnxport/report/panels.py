@@ -8,9 +8,10 @@ import numpy as np
 from onnxport.core.manifest import Check, Manifest
 from onnxport.core.panels import Panel
 from onnxport.core.running import SampleResult
+from onnxport.processing import Key
 from onnxport.program.ports import Output
 from onnxport.tasks import FALLBACK, find_task, task_with_measure
-from onnxport.tasks.base import Comparison, OutputPair
+from onnxport.tasks.parts import Comparison, OutputPair
 
 _MOST_PANELS = 3
 
@@ -30,22 +31,23 @@ def _panels(manifest: Manifest, check: Check, results: Sequence[SampleResult]) -
         each for each in results if (each.part, each.file, each.runtime) == (check.subject, check.file, check.runtime)
     ]
     own.sort(key=lambda each: (not each.failed, each.sample.generated, each.sample.extreme))
-    interface = manifest.ends if check.file in manifest.chain else manifest.interface_of(check.file)
-    for figures in sorted(
-        check.outputs, key=lambda each: (each.verdict != "failed", each.output != interface.answer_key)
-    ):
-        key = figures.output
-        port = next((port for port in interface.outputs if key in (port.key, port.labels_key)), Output(name=key))
-        comparison = Comparison(figures, list(_pairs(own, key, key == interface.answer_key)), interface, port)
-        measure = figures.measure or interface.measures.get(key)
-        task = task_with_measure(measure) or find_task(
-            manifest.task if figures.transcripts and manifest.task else FALLBACK
-        )
-        if panel := task.for_interface(interface).panel(comparison) or find_task(FALLBACK).panel(comparison):
+    program = manifest.program
+    interface = program.networks.get(check.file) if check.file not in program.order else program.interface
+    interface = interface or program.networks[str(manifest.target.file)]
+    decoded = interface.answer_key
+    for metrics in sorted(check.outputs, key=lambda each: (each.verdict != "failed", each.key != decoded)):
+        key = metrics.key
+        port = next((port for port in interface.outputs if key in (port.key, port.labels_key)), Output(name=str(key)))
+        comparison = Comparison(metrics, list(_pairs(own, key, key == decoded)), interface, port)
+        task = task_with_measure(metrics.measure or interface.measures.get(key))
+        if task is None:
+            task = find_task(manifest.task if metrics.transcripts and manifest.task else FALLBACK)
+        panel = task.for_interface(interface).measure.panel(comparison)
+        if panel := panel or find_task(FALLBACK).measure.panel(comparison):
             yield panel
 
 
-def _pairs(results: Sequence[SampleResult], key: str, is_answer: bool) -> Iterator[OutputPair]:
+def _pairs(results: Sequence[SampleResult], key: Key, is_answer: bool) -> Iterator[OutputPair]:
     """Only numbers in the same shape can be drawn side by side. The check says what is wrong with the rest."""
     for result in results:
         expected, actual = result.expected.get(key), result.actual.get(key)

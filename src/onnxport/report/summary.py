@@ -27,33 +27,37 @@ _CONTENTS = {
 _INPUTS = {"image": "PHOTO", "points": "CLOUD", "audio": "RECORDING", "text": "TEXT_FILE"}
 
 
-def print_summary(console: Console, evidence: VerificationResult, samples: Sequence[str] = ()) -> None:
+def print_summary(console: Console, verification: VerificationResult, samples: Sequence[str] = ()) -> None:
     """`samples` are the paths that the user gave."""
-    say(console, (evidence.verdict, f"bold {_COLOURS[evidence.verdict]}"), f": {wording.verdict_text(evidence)}")
-    rows = _comparison(evidence)
-    if isinstance(evidence, Manifest) and evidence.cost and (cost := cost_sentence(evidence.cost)):
+    say(
+        console,
+        (verification.verdict, f"bold {_COLOURS[verification.verdict]}"),
+        f": {wording.verdict_text(verification)}",
+    )
+    rows = _comparison(verification)
+    if isinstance(verification, Manifest) and verification.cost and (cost := cost_sentence(verification.cost)):
         rows.append(("Cost", cost))
-    if isinstance(evidence, Exported):
-        rows += _next_steps(evidence, samples)
+    if isinstance(verification, Exported):
+        rows += _next_steps(verification, samples)
     for title, text in rows:
         say(console, (f"  {title:10}", "bold"), text)
-    section(console, "Warnings", evidence.warnings)
-    if evidence.budget and evidence.budget.trials[1:]:
-        _print_trials(console, evidence.budget)
-    if isinstance(evidence, Manifest) and evidence.verdict != "failed":
-        section(console, "In your application", _duties(evidence))
+    section(console, "Warnings", verification.warnings)
+    if verification.budget and verification.budget.trials[1:]:
+        _print_trials(console, verification.budget)
+    if isinstance(verification, Manifest) and verification.verdict != "failed":
+        section(console, "In your application", _duties(verification))
 
 
-def _comparison(evidence: VerificationResult) -> list[tuple[str, str]]:
-    if not (checks := wording.main_checks(evidence)):
+def _comparison(verification: VerificationResult) -> list[tuple[str, str]]:
+    if not (checks := wording.main_checks(verification)):
         return []
     main, files = checks[0], some_of([*dict.fromkeys(check.file for check in checks)])
     rows = [("Ran", f"{files} ({main.precision}) in {main.runtime}, on {wording.samples_text(*checks)}")]
     if main.reference:
         rows += [("Against", wording.reference_text(main)), ("Result", wording.figures_text(*checks))]
-    if evidence.accuracy:
-        rows.append(("Accuracy", accuracy_text(evidence.accuracy)))
-    spoken = [lines for check in evidence.checks if (lines := _transcripts(check)[:_MOST_TRANSCRIPTS])]
+    if verification.accuracy:
+        rows.append(("Accuracy", accuracy_text(verification.accuracy)))
+    spoken = [lines for check in verification.checks if (lines := _transcripts(check)[:_MOST_TRANSCRIPTS])]
     rows += [("" if number else "Words", line) for number, line in enumerate(spoken[-1] if spoken else ())]
     return rows + [("Note", main.note)] * bool(main.note)
 
@@ -83,9 +87,13 @@ def _next_steps(result: Exported, samples: Sequence[str]) -> list[tuple[str, str
     if result.verdict == "failed":
         return [("Files", "No model was written."), *report]
     weights = [name for name in result.files if name.endswith(_WEIGHTS) and not wording.is_stored_sample(name)]
-    models = dict.fromkeys([*result.chain, *weights, *(name for name in result.files if name in result.companions)])
+    models = dict.fromkeys(
+        [*result.program.running, *weights, *(name for name in result.files if name in result.companions)]
+    )
     sizes = [f"{name} ({wording.size_text(result.files[name].size)})" for name in models if name in result.files]
-    kind = next((port.kind for port in result.ends.inputs), "tensor") if result.task != "speech" else "audio"
+    kind = (
+        next((port.kind for port in result.program.interface.inputs), "tensor") if result.task != "speech" else "audio"
+    )
     command = shlex.join(["onnxport", "run", str(result.path), *(samples[:1] or [_INPUTS.get(kind, "INPUT")])])
     rows = [("Files", f"{result.path}: {', '.join(sizes)}"), *report, ("Next", command)]
     if result.verdict == "passed" and not samples:
@@ -96,7 +104,7 @@ def _next_steps(result: Exported, samples: Sequence[str]) -> list[tuple[str, str
 def _duties(manifest: Manifest) -> list[str]:
     """What gives wrong answers without an error if it is left out."""
     lines = [f"For a whole picture: {step}." for step in wording.steps_around(manifest)]
-    for file, interface in manifest.chain.items():
+    for file, interface in manifest.program.running.items():
         where = f" of {file}" if manifest.stages else ""
         for side, ports in (("Input", interface.inputs), ("Output", interface.outputs)):
             for port in ports:
@@ -123,20 +131,20 @@ def _print_trials(console: Console, budget: Budget) -> None:
     section(console, f"Trials, for {wording.budget_text(budget)}", lines)
 
 
-def print_checks(console: Console, evidence: VerificationResult) -> None:
+def print_checks(console: Console, verification: VerificationResult) -> None:
     lines = []
-    for check in evidence.checks:
+    for check in verification.checks:
         figures = f"{wording.figures_text(check)}, on {wording.samples_text(check)}"
         lines.append(f"{wording.outcome_text(check)}: {check.file} in {check.runtime}: {figures}")
         notes = [f"Compared with {wording.reference_text(check)}.", *[check.note] * bool(check.note and check.decisive)]
         lines += [f"  {line}" for line in (*notes, *_transcripts(check)[:_MOST_LINES])]
     section(console, "Checks", lines)
-    section(console, "Coverage", coverage_lines(evidence.coverage))
-    if evidence.accuracy:
+    section(console, "Coverage", coverage_lines(verification.coverage))
+    if verification.accuracy:
         section(console, "Accuracy of the export", [], always=True)
-        print_metrics(console, evidence.accuracy.metrics, _MOST_ROWS)
-    if evidence.budget and not evidence.budget.trials[1:]:
-        _print_trials(console, evidence.budget)
+        print_metrics(console, verification.accuracy.metrics, _MOST_ROWS)
+    if verification.budget and not verification.budget.trials[1:]:
+        _print_trials(console, verification.budget)
 
 
 def print_bundle_details(console: Console, manifest: Manifest) -> None:
@@ -148,7 +156,7 @@ def print_bundle_details(console: Console, manifest: Manifest) -> None:
         return
     if manifest.task:
         section(console, wording.task_text(manifest.task, manifest.task_assumed), [], always=True)
-    for file, interface in manifest.chain.items():
+    for file, interface in manifest.program.running.items():
         section(console, f"Inputs of {file}", _ports(interface.inputs), _MOST_LINES)
         section(console, f"Outputs of {file}", _ports(interface.outputs), _MOST_LINES)
     section(console, "Cost on the chip", cost_lines(manifest.cost) if manifest.cost else [])

@@ -3,9 +3,19 @@
 import re
 from collections.abc import Sequence
 
-from onnxport.core.manifest import NO_MEASURE, Budget, Check, Manifest, Trial, Verdict, VerificationResult
-from onnxport.core.running import END_TO_END, FP32_BUILD, TRANSCRIPTS
+from onnxport.core.manifest import (
+    END_TO_END,
+    NO_MEASURE,
+    TRANSCRIPTS,
+    Budget,
+    Check,
+    Manifest,
+    Trial,
+    Verdict,
+    VerificationResult,
+)
 from onnxport.core.text import agreement_text, counted, measure_text
+from onnxport.precision import Precision
 from onnxport.program.ports import DataKind, Input, Output, Port, shape_text
 from onnxport.report.coverage import coverage_lines
 from onnxport.verification.errors import figure_beside
@@ -32,16 +42,16 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def meaning(evidence: VerificationResult) -> str:
+def meaning(verification: VerificationResult) -> str:
     """A pass under a budget promises less than a pass without one, and says so."""
-    outputs = [output for check in evidence.checks if check.decisive for output in check.outputs]
+    outputs = [output for check in verification.checks if check.decisive for output in check.outputs]
     budgets = {_at_least(o.measure, o.min_agreement): None for o in outputs if o.measure and o.min_agreement}
-    if evidence.budget and evidence.budget.max_drop is not None:
-        budgets[budget_text(evidence.budget)] = None
-    if evidence.verdict != "passed" or not budgets:
-        return _MEANINGS[evidence.verdict]
+    if verification.budget and verification.budget.max_drop is not None:
+        budgets[budget_text(verification.budget)] = None
+    if verification.verdict != "passed" or not budgets:
+        return _MEANINGS[verification.verdict]
     within = f"within the budget: {' and '.join(budgets)}."
-    if any((check.reference or "").startswith(FP32_BUILD) for check in evidence.checks):
+    if any(check.against_baseline for check in verification.checks):
         return f"The fp32 build agrees with the source, and these files agree with the fp32 build {within}"
     return f"The files agree with the source {within}"
 
@@ -53,7 +63,7 @@ def _at_least(measure: str, budget: float) -> str:
 def reference_text(check: Check) -> str:
     if check.reference is None:
         return "nothing"
-    return check.reference if check.reference.startswith(FP32_BUILD) else f"the source, in {check.reference}"
+    return check.reference if check.against_baseline else f"the source, in {check.reference}"
 
 
 def outcome_text(check: Check) -> str:
@@ -61,27 +71,27 @@ def outcome_text(check: Check) -> str:
     return check.verdict if check.decisive else "for information"
 
 
-def main_checks(evidence: VerificationResult) -> list[Check]:
+def main_checks(verification: VerificationResult) -> list[Check]:
     """Those that say most about the verdict: of the files that are shipped, in one runtime against one reference."""
 
     def weight(check: Check) -> tuple[bool, ...]:
-        is_whole, is_small = check.subject in END_TO_END, check.precision != "fp32"
-        return check.verdict == evidence.verdict, is_small, is_whole, check.subject == TRANSCRIPTS
+        is_whole, is_small = check.subject in END_TO_END, check.precision is not Precision.FP32
+        return check.verdict == verification.verdict, is_small, is_whole, check.subject == TRANSCRIPTS
 
-    decisive = [check for check in evidence.checks if check.decisive]
+    decisive = [check for check in verification.checks if check.decisive]
     if (main := max(decisive, key=weight, default=None)) is None:
         return []
     alike = [each for each in decisive if (each.runtime, each.reference) == (main.runtime, main.reference)]
     return [main] if main.subject in END_TO_END else [each for each in alike if weight(each) == weight(main)]
 
 
-def verdict_text(evidence: VerificationResult) -> str:
-    return f"{evidence.reason or meaning(evidence)} {guess_text(evidence)}".strip()
+def verdict_text(verification: VerificationResult) -> str:
+    return f"{verification.reason or meaning(verification)} {guess_text(verification)}".strip()
 
 
-def guess_text(evidence: VerificationResult) -> str:
+def guess_text(verification: VerificationResult) -> str:
     """What was only assumed belongs in the verdict's own line, with the figure of the other reading."""
-    checks = [check for check in evidence.checks if check.decisive]
+    checks = [check for check in verification.checks if check.decisive]
     guessed = [output for check in checks for output in check.outputs if output.assumed and output.measure]
     if not guessed:
         return ""
@@ -103,7 +113,7 @@ def budget_text(budget: Budget) -> str:
     if budget.max_drop is not None:
         return f"a loss of accuracy of at most {budget.max_drop:g}"
     if budget.measure == NO_MEASURE:
-        only_fp16 = all(trial.precision == "fp16" for trial in budget.trials)
+        only_fp16 = all(trial.precision is Precision.FP16 for trial in budget.trials)
         return "the limits of fp16" if only_fp16 else f"an agreement of at least {budget.min_agreement:g}"
     return _at_least(budget.measure, budget.min_agreement)
 
@@ -112,7 +122,8 @@ def steps_around(manifest: Manifest) -> list[str]:
     """The host steps that use the whole model, such as a sliding window."""
     from onnxport.tasks import find_task
 
-    return [step.describe() for step in find_task(manifest.task).steps_around(manifest.ends)] if manifest.task else []
+    wrapping = find_task(manifest.task).wrapping(manifest.program.interface) if manifest.task else None
+    return [step.describe() for step in wrapping.steps] if wrapping else []
 
 
 def checked(manifest: Manifest) -> list[str]:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.running import Run, Runner, Tensors
+from onnxport.core.running import Run, Runner
 from onnxport.errors import RunError
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 
 NEWEST_IR_VERSION = 13
 """What every onnxruntime that we support reads."""

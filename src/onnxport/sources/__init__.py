@@ -2,6 +2,6 @@
 
 SOURCES = [
     f"onnxport.sources.{folder}"
-    for folder in ("whisper", "hub", "lidar", "lidar.pillars", "onnx", "nemo", "mmseg", "spconv", "pytorch")
+    for folder in ("whisper", "hub", "lidar", "pillars", "onnx", "nemo", "mmseg", "spconv", "pytorch")
 ]
-"""The modules that define a `SOURCE`, in the order in which they are asked whether they recognise something."""
+"""The packages or modules that define a `SOURCE`, in the order in which they are asked about a file."""

@@ -8,37 +8,28 @@ from pathlib import Path
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.running import Candidate, Reference, Run, Runner, Sample, Tensors
+from onnxport.core.running import Candidate, Reference, Run, Runner, Sample
 from onnxport.core.source import ImportedModel
-from onnxport.core.stages import answer_of
 from onnxport.data.domains import Choices, Domains
 from onnxport.data.generated import generate_samples
 from onnxport.data.kinds import reader_for
 from onnxport.data.tensor import TensorReader, is_a_raw_picture
 from onnxport.errors import RunError
+from onnxport.options.dense import DenseOptions
 from onnxport.passes.cut import cut
 from onnxport.passes.domains import input_domains
 from onnxport.passes.graph import varying_values
-from onnxport.passes.l2_norm import CUT_L2_NORM
+from onnxport.passes.l2_norm import cut_l2_norm
 from onnxport.passes.observe import scratch_runner
-from onnxport.processing import run_calls
+from onnxport.precision import Precision
+from onnxport.processing import Tensors, run_calls
+from onnxport.program.answers import answer_of
 from onnxport.program.images import NO_NORMALIZATION
 from onnxport.program.ports import Input, shape_text
-from onnxport.sources.image_options import IMAGE_OPTIONS, apply_image_options
+from onnxport.sources.image_options import apply_image_options
 from onnxport.tasks import find_task
 from onnxport.tasks.choice import choose_task, with_output_shapes
 
-DENSE_OPTIONS = IMAGE_OPTIONS | {
-    "shape",
-    "cut_l2_norm",
-    "inputs",
-    "outputs",
-    "classes",
-    "decoder",
-    "anchors",
-    "score_threshold",
-    "iou_threshold",
-}
 Shapes = Mapping[str, Sequence[int]]
 _UNCUT, _TAIL, _SAMPLES_FOR_UNCUT = "uncut", "tail", 8
 
@@ -47,6 +38,7 @@ def load_dense(
     model: Model,
     runner: Runner | None,
     files: list[Path],
+    options: DenseOptions,
     job: Job,
     traced: Shapes | None = None,
     task: str | None = None,
@@ -57,12 +49,18 @@ def load_dense(
     `traced` holds the input shapes at which a framework recorded the graph, and `task` is what the source knows.
     `replaces` is the quantised model that `runner` is the float form of.
     """
-    choice = choose_task(model, job, task)
+    choice = choose_task(model, options, job, task)
     references = [_reference(model, runner, job, traced)] if runner else []
-    imported = ImportedModel(model, choice, references, files, [CUT_L2_NORM] if job.options.cut_l2_norm else [])
+    imported = ImportedModel(
+        model, choice, references, files, [cut_l2_norm(options.outputs)] if options.cut_l2_norm else []
+    )
     if replaces and references:
         imported.own_checks.append(_dequantization_check(references[0], replaces.through(model.interface())))
-    if (job.reduced_precision or job.lacking_operators) and find_task(choice.name).cut_tail(model, job) and references:
+    if (
+        (job.constraints.reduced_precision or job.constraints.lacking_operators)
+        and find_task(choice.name).head.cut_tail(model, job)
+        and references
+    ):
         # The cut graph becomes the reference, once it and its host steps have given the source's answers.
         cut_graph = _reference(model, scratch_runner(model.onnx, job), job, traced)
         imported.references = [replace(cut_graph, samples=references[0].samples)]
@@ -73,14 +71,15 @@ def load_dense(
 def _dequantization_check(in_floats: Reference, quantized: Runner) -> tuple[Reference, Candidate]:
     """The two differ by the rounding of int8, so the budget decides."""
     assert in_floats.runner
-    candidate = Candidate("the float graph", in_floats.runner, "int8", interface=in_floats.interface)
+    candidate = Candidate("the float graph", in_floats.runner, Precision.INT8, interface=in_floats.interface)
     return replace(in_floats, runner=quantized), candidate
 
 
 def _tail_check(source: Reference, cut_graph: Reference) -> tuple[Reference, Candidate]:
-    runner, interface, key = cut_graph.runner, cut_graph.interface, str(source.interface.answer_key)
+    runner, interface, key = cut_graph.runner, cut_graph.interface, source.interface.answer_key
     assert source.runner
     assert runner
+    assert key
     first = interface.postprocess[0].answer_calls()
     rebuilt = [port.key for port in source.interface.outputs if port.key in first[-1].gives]
 
@@ -94,10 +93,10 @@ def _tail_check(source: Reference, cut_graph: Reference) -> tuple[Reference, Can
 
     def ours(outputs: Tensors, values: Tensors) -> Tensors:
         known = run_calls(first, outputs)
-        return {name: known[name] for name in rebuilt} | {key: answer_of(outputs, interface, values)}
+        return {**{name: known[name] for name in rebuilt}, key: answer_of(outputs, interface, values)}
 
     def theirs(outputs: Tensors, values: Tensors) -> Tensors:
-        return {name: outputs[name] for name in rebuilt} | {key: answer_of(outputs, source.interface, values)}
+        return {**{name: outputs[name] for name in rebuilt}, key: answer_of(outputs, source.interface, values)}
 
     reference = replace(
         source, part=_TAIL, samples=lambda: _few(source.samples()), runner=changed(source.runner, theirs)
@@ -106,42 +105,42 @@ def _tail_check(source: Reference, cut_graph: Reference) -> tuple[Reference, Can
 
 
 def load_traced(
-    model: Model, runner: Runner, files: list[Path], job: Job, traced: Shapes, task: str | None = None
+    model: Model,
+    runner: Runner,
+    files: list[Path],
+    options: DenseOptions,
+    job: Job,
+    traced: Shapes,
+    task: str | None = None,
 ) -> ImportedModel:
     """For a framework, which cannot start or end at the tensors of --inputs and --outputs.
 
     The whole graph is held against it, and the cut graph then serves as the reference for the files.
     """
-    options = job.options
-    if not any(cut_points(job)):
-        return load_dense(model, runner, files, job, traced, task)
+    if not options.is_cut:
+        return load_dense(model, runner, files, options, job, traced, task)
     own_checks = []
-    if options.verify:
+    if job.verifies:
         # Samples are for the new inputs.
-        whole_job = replace(job, options=options.model_copy(update={"samples": []})) if options.inputs else job
+        whole_job = job.without_samples() if options.inputs else job
         whole = _reference(model, runner, whole_job, traced)
         reference = replace(whole, part=_UNCUT, samples=lambda: _few(whole.samples()))
         graph = scratch_runner(model.onnx, job).through(whole.interface)
         own_checks.append(
             (reference, Candidate("the graph before the cut", graph, part=_UNCUT, interface=whole.interface))
         )
-    job.record("cut", cut(model, *cut_points(job), job))
+    job.record("cut", cut(model, options.inputs, options.cut_outputs, job))
     if options.inputs:
-        apply_image_options(model, job)
-    cut_runner = scratch_runner(model.onnx, job) if options.verify or options.samples or options.calibration else None
-    task = task if task and any(map(find_task(task).owns, model.outputs)) else None
-    imported = load_dense(model, cut_runner, files, job, None if options.inputs else traced, task)
+        apply_image_options(model, options, job)
+    cut_runner = scratch_runner(model.onnx, job) if job.verifies or job.data.samples or job.data.calibration else None
+    task = task if task and any(map(find_task(task).head.owns, model.outputs)) else None
+    imported = load_dense(model, cut_runner, files, options, job, None if options.inputs else traced, task)
     return replace(imported, own_checks=own_checks + imported.own_checks)
 
 
 def _few(samples: list[Sample]) -> list[Sample]:
     real = [sample for sample in samples if not sample.generated]
     return real[:_SAMPLES_FOR_UNCUT] + [sample for sample in samples if sample.generated]
-
-
-def cut_points(job: Job) -> tuple[list[str], list[str]]:
-    """With --cut-l2-norm, --outputs names the tensor before the norm, and cuts nothing itself."""
-    return job.options.inputs, [] if job.options.cut_l2_norm else job.options.outputs
 
 
 def _reference(model: Model, runner: Runner, job: Job, traced: Shapes | None) -> Reference:
@@ -151,13 +150,11 @@ def _reference(model: Model, runner: Runner, job: Job, traced: Shapes | None) ->
 
     @cache
     def samples() -> list[Sample]:
-        ports = _sized(interface.inputs, traced, 0) if traced and not job.options.samples else interface.inputs
+        ports = _sized(interface.inputs, traced, 0) if traced and not job.data.samples else interface.inputs
         other_sizes = _at_other_sizes(interface.inputs, traced, domains) if traced else []
         return dense_samples(ports, domains, whole, job) + other_sizes
 
-    # The scores show whether the output follows the input, so their labels may well be all background.
-    fixed = [port.labels_key for port in interface.outputs if port.label_steps]
-    constant = frozenset(str(value.name) for value in graph.outputs if value not in varying).union(fixed)
+    constant = frozenset(str(value.name) for value in graph.outputs if value not in varying)
     return Reference(samples, whole, interface=with_output_shapes(model), fixed_outputs=constant, graph=model.clone())
 
 
@@ -165,7 +162,7 @@ def dense_samples(ports: Sequence[Input], domains: Domains, runner: Runner, job:
     """Those of --samples, or generated ones that the source in `runner` could meet."""
     if not isinstance(reader := reader_for(ports, job), TensorReader):
         return reader.samples()
-    samples = TensorReader(ports, job, domains if job.options.samples else _runnable(domains, ports, runner)).samples()
+    samples = TensorReader(ports, job, domains if job.data.samples else _runnable(domains, ports, runner)).samples()
     if not samples[0].generated and is_a_raw_picture(samples[0], ports):
         job.warn(NO_NORMALIZATION)
     return samples

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxport.core.job import Job
-from onnxport.core.running import TRANSCRIPTS, Reference, Runner, Sample
+from onnxport.core.manifest import TRANSCRIPTS
+from onnxport.core.running import Reference, Runner, Sample
 from onnxport.program.ports import Interface
 
 _NOISE_SECONDS = 2
@@ -14,7 +15,7 @@ _NOISE_SECONDS = 2
 def listening_reference(
     recordings: Callable[[], list[Sample]], source: Runner | None, recognizer: Interface, job: Job
 ) -> Reference:
-    if job.options.samples:
+    if job.data.samples:
         return Reference(recordings, source, TRANSCRIPTS, recognizer)
     # What a model makes of noise is no evidence, but the runtime must still load the bundle and decode.
     (port,) = recognizer.inputs

@@ -9,21 +9,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from onnxport.core.job import Job
-from onnxport.core.model import MAIN, Model
-from onnxport.core.options import Options
-from onnxport.core.options.lidar import VOXEL_OPTIONS, Order
+from onnxport.core.model import Model, ModelKind
 from onnxport.core.running import Reference, Runner
 from onnxport.core.source import ImportedModel
 from onnxport.data.points import POINTS, PointsReader
 from onnxport.errors import OnnxportError
 from onnxport.formats.sparse import COORDS, FEATURES, Grid, Network, coords_of, to_graph
-from onnxport.passes.sparse import COORDINATE_ORDER, FUSE
+from onnxport.options.lidar import Order, SparseOptions, VoxelOptions
+from onnxport.passes.sparse import FUSE, reorder_coordinates
 from onnxport.processing.pillars import Pillarize
 from onnxport.processing.points import Voxelize
 from onnxport.program.ports import Dimension, Input, Output
 from onnxport.tasks.choice import only_task
 
-SPARSE_OPTIONS = VOXEL_OPTIONS | {"coordinate_order", "point_columns"}
 _SETTINGS = ("range", "voxel_size", "max_points", "max_voxels")
 PRESETS = {
     name: dict[str, Any](zip(_SETTINGS, values, strict=True))
@@ -37,17 +35,16 @@ USUAL_LIMITS = {"max_points": 10, "max_voxels": 160_000}
 SAY_GRID = f"Give --preset {', '.join(PRESETS)}, or --point-range and --voxel-size from the training config."
 
 
-def gives_grid(options: Options) -> bool:
-    """Whether the user has stated both the range and the voxel size."""
-    return bool(options.preset or (options.point_range and options.voxel_size))
-
-
 def choose_voxels(
-    name: str, job: Job, channels: int, grid: Grid | None = None, known: Mapping[str, Any] | None = None
+    name: str,
+    options: SparseOptions,
+    job: Job,
+    channels: int,
+    grid: Grid | None = None,
+    known: Mapping[str, Any] | None = None,
 ) -> Voxelize:
     """From the options, over what the source has on record, or else the preset that has the source's `grid`."""
-    options = job.options
-    given = {key.replace("point_range", "range"): getattr(options, key) for key in options.given() & VOXEL_OPTIONS}
+    given = {key.replace("point_range", "range"): value for key, value in options.select(VoxelOptions).given().items()}
     settings = {**(PRESETS[options.preset] if options.preset else known or {}), **given}
     for preset, values in PRESETS.items() if grid and not {"range", "voxel_size"} & settings.keys() else ():
         usual = network_grid(Voxelize(**values, channels=channels))
@@ -84,18 +81,24 @@ def fitted(step: Voxelize, grid: Grid, name: str, orders: tuple[Order, ...]) -> 
 
 
 def load_sparse(
-    network: Network, step: Voxelize, reference: Runner, job: Job, files: list[Path], metadata: Mapping[str, str]
+    network: Network,
+    step: Voxelize,
+    reference: Runner,
+    options: SparseOptions,
+    job: Job,
+    files: list[Path],
+    metadata: Mapping[str, str],
 ) -> ImportedModel:
     """`reference` takes the features and the coordinates."""
-    model = sparse_model(network, step, job, metadata)
-    task, interface = only_task("tensors", job), model.interface()
+    model = sparse_model(network, step, options, job, metadata)
+    task, interface = only_task("tensors", options), model.interface()
     samples = cache(PointsReader(interface.inputs, job).samples)
     references = [Reference(samples, reference.through(interface), interface=interface)]
-    return ImportedModel(model, task, references, files, [FUSE, COORDINATE_ORDER])
+    return ImportedModel(model, task, references, files, [FUSE, reorder_coordinates(options.coordinate_order)])
 
 
 def cloud_input(name: str, shape: list[Dimension], dtype: str, step: Voxelize | Pillarize, job: Job) -> Input:
-    if (columns := job.options.point_columns) and columns < step.width:
+    if (columns := job.data.point_columns) and columns < step.width:
         raise OnnxportError(
             f"--point-columns is {columns}, and the model takes points with {step.width} columns.",
             "Give frames of the data set that the model was trained on.",
@@ -105,7 +108,9 @@ def cloud_input(name: str, shape: list[Dimension], dtype: str, step: Voxelize | 
     )
 
 
-def sparse_model(network: Network, step: Voxelize, job: Job, metadata: Mapping[str, str]) -> Model:
+def sparse_model(
+    network: Network, step: Voxelize, options: SparseOptions, job: Job, metadata: Mapping[str, str]
+) -> Model:
     inputs = [
         cloud_input(FEATURES, ["N", step.channels], "float32", step, job),
         cloud_input(COORDS, ["N", 4], "int32", step.model_copy(update={"take": "coords"}), job),
@@ -116,10 +121,10 @@ def sparse_model(network: Network, step: Voxelize, job: Job, metadata: Mapping[s
         if network.has_own_coords(name):
             outputs.append(Output(name=coords_of(name), shape=[f"{name}_sites", 4], dtype="int32"))
     described = {
-        "dataset": job.options.preset or metadata.get("dataset", "custom"),
+        "dataset": options.preset or metadata.get("dataset", "custom"),
         "voxelize": step.model_dump_json(include={*_SETTINGS, "columns"}),
     }
-    return Model({MAIN: to_graph(network, {**metadata, **described})}, inputs, outputs, "sparse network")
+    return Model.of(to_graph(network, {**metadata, **described}), inputs, outputs, ModelKind.SPARSE)
 
 
 def describe_network(network: Network) -> dict[str, Any]:

@@ -10,4 +10,4 @@ TARGETS = {
     "libspconv": "onnxport.targets.libspconv",
     "sherpa-onnx": "onnxport.targets.sherpa",
 }
-"""What --to takes, and the module that defines its `TARGET`."""
+"""What --to takes, and the package or module that defines its `TARGET`."""

@@ -1,18 +1,16 @@
 """A bundle's ONNX files in onnxruntime, for the targets that write some: as a candidate, and as code."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
-from onnxport.core.options import Precision
-from onnxport.core.running import Candidate, Runner, chain
-from onnxport.core.stages import joined
-from onnxport.core.target import Runtime
+from onnxport.core.running import Candidate, Runner, program_runner
+from onnxport.core.target import Runtime, RuntimesByLanguage
 from onnxport.formats.onnx import read_onnx
 from onnxport.passes.precision.as_written import NOTE, as_written_runner
-from onnxport.program.ports import Interface
+from onnxport.precision import Precision
+from onnxport.program import Program
 from onnxport.runners.ort import ort_runner
 
 _MAKEFILE = """
@@ -24,39 +22,32 @@ RUNTIME_LIBS += -L$(ONNXRUNTIME)/lib -Wl,-rpath,$(abspath $(ONNXRUNTIME))/lib -l
 
 
 def onnx_candidate(
-    path: Path, interface: Interface, precision: Precision = "fp32", *, optimize: bool = False
+    folder: Path, program: Program, main_file: str, precision: Precision = Precision.FP32, *, optimize: bool = False
 ) -> Candidate:
-    return chain_candidate(path.parent, {path.name: interface}, path.name, precision, optimize=optimize)
-
-
-def chain_candidate(
-    folder: Path,
-    stages: Mapping[str, Interface],
-    main_file: str,
-    precision: Precision = "fp32",
-    *,
-    optimize: bool = False,
-) -> Candidate:
+    """The program in onnxruntime. The names of its networks are those of ONNX files in `folder`."""
     # Only the optimiser turns a quantised graph into the integer kernels that applications run.
-    optimize = optimize or precision == "int8"
-    runner = chain([(ort_runner(folder / file, optimize=optimize), interface) for file, interface in stages.items()])
-    return Candidate(main_file, runner, precision, interface=joined(list(stages.values())))
+    optimize = optimize or precision is Precision.INT8
+    runners = {file: ort_runner(folder / file, optimize=optimize) for file in program.order}
+    return Candidate(main_file, program_runner(program, runners), precision, interface=program.interface)
 
 
-def as_written_candidate(folder: Path, stages: Mapping[str, Interface], main_file: str, job: Job) -> Candidate:
-    """A build in fp16 needs this beside the plain one, which cannot show an overflow."""
+def as_written_candidate(folder: Path, program: Program, main_file: str, job: Job) -> Candidate:
+    """The program with every tensor rounded to fp16. The plain candidate cannot show an overflow."""
 
     def runner_of(file: str) -> Runner:
         return as_written_runner(lambda: read_onnx(folder / file).model, job.scratch)
 
-    runner = chain([(runner_of(file), interface) for file, interface in stages.items()])
-    return Candidate(main_file, runner, "fp16", interface=joined(list(stages.values())), note=NOTE)
+    runner = program_runner(program, {file: runner_of(file) for file in program.order})
+    return Candidate(main_file, runner, Precision.FP16, interface=program.interface, note=NOTE)
 
 
-def reopen_onnx(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
-    stages, file, precision = manifest.chain, str(manifest.target.file), manifest.target.precision
-    candidate = chain_candidate(folder, stages, file, precision)
-    return [candidate, as_written_candidate(folder, stages, file, job)] if precision == "fp16" else [candidate]
+def load_onnx(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
+    """`Target.load`, for a bundle of ONNX files."""
+    program, file, precision = manifest.program, str(manifest.target.file), manifest.target.precision
+    candidates = [onnx_candidate(folder, program, file, precision)]
+    if precision is Precision.FP16:
+        candidates.append(as_written_candidate(folder, program, file, job))
+    return candidates
 
 
 def onnxruntime_in_python(manifest: Manifest, file: str) -> Runtime:
@@ -73,3 +64,6 @@ def onnxruntime_in_c(manifest: Manifest, file: str) -> Runtime:
 def _optimizes(manifest: Manifest, file: str) -> bool:
     """The only check that can fail without failing the export is the one with the optimiser on."""
     return not any(check.file == file and check.verdict == "failed" and not check.decisive for check in manifest.checks)
+
+
+ONNXRUNTIME_CODE: RuntimesByLanguage = {"python": onnxruntime_in_python, "c": onnxruntime_in_c}

@@ -3,34 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from importlib import import_module
+from functools import cache
 from typing import TYPE_CHECKING
 
 from onnxport.errors import OnnxportError, did_you_mean
+from onnxport.options.parts import load_part
 
 if TYPE_CHECKING:
-    from onnxport.tasks.base import Task
+    from onnxport.tasks.parts import Task
 
 TASKS = {
     "classification": "onnxport.tasks.classification",
-    "multi-label-classification": "onnxport.tasks.classification.multi_label",
+    "multi-label-classification": "onnxport.tasks.multi_label",
     "embedding": "onnxport.tasks.embedding",
     "segmentation": "onnxport.tasks.segmentation",
     "detection": "onnxport.tasks.detection",
     "speech": "onnxport.tasks.speech",
     "tensors": "onnxport.tasks.tensors",
 }
-"""What --task takes, and the module that defines its `TASK`."""
+"""What --task takes, and the package or module that defines its `TASK`."""
 FALLBACK = "tensors"
 
 
-def find_task(name: str) -> Task:
+def require_task(name: str) -> None:
     if name not in TASKS:
         raise OnnxportError(
-            f"There is no task {name!r}.",
-            did_you_mean(name, TASKS, f"The tasks are: {', '.join(TASKS)}"),
+            f"There is no task {name!r}.", did_you_mean(name, TASKS, f"The tasks are: {', '.join(TASKS)}")
         )
-    task: Task = import_module(TASKS[name]).TASK
+
+
+def find_task(name: str) -> Task:
+    require_task(name)
+    return _task_in(TASKS[name])
+
+
+@cache
+def _task_in(module: str) -> Task:
+    task: Task = load_part(module, "task")
     return task
 
 
@@ -39,8 +48,8 @@ def all_tasks() -> list[Task]:
 
 
 def task_with_measure(measure: str | None) -> Task | None:
-    """By the measure's key, as `--measure` takes it, or by its name, as a check records it."""
-    return next((task for task in all_tasks() if measure in (task.measure, task.measure_name)), None)
+    """The task whose measure has this key, as `--measure` takes it, or this title, as a check records it."""
+    return next((task for task in all_tasks() if measure in (task.measure.key, task.measure.title)), None)
 
 
 def task_with_metric(metric: str) -> Task | None:
@@ -49,5 +58,7 @@ def task_with_metric(metric: str) -> Task | None:
 
 def likely_tasks(shape: Sequence[int | str | None] | None, dtype: str | None) -> list[Task]:
     """The tasks that an output could belong to, for all that its shape says. The first is the guess."""
-    likely = [task for task in all_tasks() if shape is not None and task.likelihood(shape, dtype or "")]
-    return sorted(likely, key=lambda task: -task.likelihood(shape or (), dtype or ""))
+    if shape is None:
+        return []
+    likelihoods = {task: task.recognizer.likelihood(shape, dtype or "") for task in all_tasks() if task.recognizer}
+    return sorted((task for task in likelihoods if likelihoods[task]), key=lambda task: -likelihoods[task])

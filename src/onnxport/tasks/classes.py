@@ -11,10 +11,11 @@ from onnxport.core.text import some_of
 from onnxport.errors import OnnxportError, nearest_names
 from onnxport.formats.tables import whole_number
 from onnxport.program.ports import Output
-from onnxport.tasks.base import Json, Warn
 from onnxport.tasks.class_files import FORM, read_class_file
 from onnxport.tasks.class_files import class_list as class_list
 from onnxport.tasks.labels import LabelEntry
+from onnxport.tasks.parts import Warn
+from onnxport.tasks.results import Json
 
 
 def read_classes(path: Path) -> list[str]:

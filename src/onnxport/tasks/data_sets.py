@@ -8,20 +8,20 @@ from onnxport.core.running import Sample
 from onnxport.data.datasets import DataYaml, data_yaml_among, label_file_of
 from onnxport.errors import OnnxportError
 from onnxport.program.ports import Interface, Output
-from onnxport.tasks.base import Task
 from onnxport.tasks.classes import read_classes
+from onnxport.tasks.parts import Task
 
 
 def adopt_class_names(task: Task, interface: Interface, outputs: Sequence[Output], job: Job) -> None:
     """Give the answer among `outputs` the data set's names, if it has none and the counts agree."""
-    file = data_yaml_among(job.options.samples)
+    file = data_yaml_among(job.data.samples)
     if file is None or not _is_scored_by_data_yaml(task.for_interface(interface)):
         return
-    port = task.answer(interface)
+    port = task.head.answer(interface)
     if port is None or port.classes or not DataYaml.read(file).has_names:
         return
     names = read_classes(file)
-    if task.class_count(port, interface) == len(names):
+    if task.head.class_count(port, interface) == len(names):
         next(each for each in outputs if each.key == port.key).classes = names
 
 
@@ -30,7 +30,7 @@ def labels_to_score(task: Task, samples: Sequence[Sample], job: Job, *, required
 
     With `required`, that is an error.
     """
-    options = job.options
+    options = job.data
     file = data_yaml_among(options.samples)
     if options.labels or file is None:
         return options.labels

@@ -12,11 +12,11 @@ from onnxport.formats.tables import (
     read_table_text,
     refuse_spreadsheet,
 )
-from onnxport.tasks.base import Warn
 from onnxport.tasks.headings import CLASS, TRANSCRIPT, LabelKind
 from onnxport.tasks.label_columns import file_column, label_reader, require_same_classes
 from onnxport.tasks.label_rows import MISSING, FileNames, Table, require_one_row, text_table, with_whole_labels
 from onnxport.tasks.labels import LabelEntry, labels_from_folders, match_labels, require_labels
+from onnxport.tasks.parts import Warn
 
 _FORM = "Give a folder with one subfolder for each class or identity, or a CSV file with rows such as: cat1.jpg,cat"
 

@@ -14,14 +14,14 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from onnxport.core.manifest import FileRecord
-from onnxport.core.options import Options
 from onnxport.core.running import Sample
 from onnxport.core.text import some_of
 from onnxport.data.datasets import data_yaml_among, files_behind, split_called, splits_in
 from onnxport.data.listing import visible_files
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import record_files
-from onnxport.tasks.base import Warn
+from onnxport.options.general import SampleOptions
+from onnxport.tasks.parts import Warn
 
 _STORED = re.compile(r".*/local-files/\?d=(.+)|\w+://([^?]+).*")
 """Label Studio's names for a local file, and for one in a bucket."""
@@ -43,12 +43,12 @@ def require_labels(path: Path) -> None:
         raise OnnxportError(f"--labels {path} does not exist.", "Check the path.")
 
 
-def labels_of(options: Options) -> Path | None:
+def labels_of(options: SampleOptions) -> Path | None:
     """Those of --labels, or else the data set that --samples names."""
     return options.labels or data_yaml_among(options.samples)
 
 
-def record_labels(options: Options, sample_files: Sequence[Path]) -> dict[str, FileRecord]:
+def record_labels(options: SampleOptions, sample_files: Sequence[Path]) -> dict[str, FileRecord]:
     """What a manifest records of them. Where they are several files, one hash covers their contents and places."""
     path = labels_of(options)
     if path is None or not path.exists():
@@ -66,9 +66,9 @@ def record_labels(options: Options, sample_files: Sequence[Path]) -> dict[str, F
     return {Path(os.path.abspath(path)).name: FileRecord(size=sum(each.size for each in records), sha256=digest)}
 
 
-def record_classes(options: Options) -> dict[str, FileRecord]:
+def record_classes(classes: Path | None, options: SampleOptions) -> dict[str, FileRecord]:
     """What a manifest records of the file that can name the model's classes."""
-    return record_files(filter(None, [options.classes or data_yaml_among(options.samples)]))
+    return record_files(filter(None, [classes or data_yaml_among(options.samples)]))
 
 
 def labels_from_folders(folder: Path, samples: Sequence[Sample]) -> list[LabelEntry]:

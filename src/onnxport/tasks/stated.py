@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from onnxport.core.model import Model
-from onnxport.core.options import Options
+from onnxport.core.model import Model, ModelKind
 from onnxport.errors import OnnxportError
+from onnxport.options.dense import DenseOptions
 from onnxport.tasks import FALLBACK
 
 
@@ -17,7 +17,7 @@ class StatedHead:
     task: str | None = None
     """The task that reads this head. None where onnxport has none."""
 
-    def allows(self, task: str, options: Options) -> bool:
+    def allows(self, task: str, options: DenseOptions) -> bool:
         """The features inside any network can serve as an embedding, once --outputs has cut its head off."""
         return task in (self.task, FALLBACK) or (task == "embedding" and bool(options.outputs))
 
@@ -48,7 +48,7 @@ _HEADS = (
 
 
 def stated_head(model: Model) -> StatedHead | None:
-    if model.kind != "dense graph":
+    if model.kind != ModelKind.DENSE:
         return None
     word = model.onnx.metadata_props.get("task", "").strip().lower()
     return next((head for head in _HEADS if head.word == word), None)

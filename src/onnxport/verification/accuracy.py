@@ -9,12 +9,13 @@ from typing import Any
 from onnxport.core.accuracy import Score
 from onnxport.core.job import Job
 from onnxport.core.manifest import Verdict
-from onnxport.core.running import Run, Sample, Tensors
+from onnxport.core.running import Run, Sample
 from onnxport.core.source import TaskChoice
 from onnxport.errors import OnnxportError
+from onnxport.processing import Tensors
 from onnxport.program.ports import Interface
 from onnxport.tasks import FALLBACK, all_tasks, find_task
-from onnxport.tasks.base import Metric, Task
+from onnxport.tasks.parts import Metric, Task
 
 Grades = dict[str, Any]
 _NO_SKILL = 0.02
@@ -25,7 +26,7 @@ class GroundTruth:
     """The labels of the samples, with the task that turns outputs into answers and the metric that scores those."""
 
     task: Task
-    metric: Metric[Any, Any]
+    metric: Metric[Any, Any, Any]
     labels: Mapping[str, Any]
 
     def grades(self, sample: Sample, values: Tensors, run: Run, interface: Interface) -> Grades:
@@ -70,7 +71,7 @@ def read_ground_truth(
     path: Path, choice: TaskChoice, interface: Interface, samples: Sequence[Sample], job: Job
 ) -> GroundTruth:
     task = find_task(choice.name).for_interface(interface)
-    port = task.answer(interface)
+    port = task.head.answer(interface)
     if task.metric is None and task.name != FALLBACK:
         raise OnnxportError(
             f"onnxport has no metric for {task.name} on {interface.inputs[0].kind}.",
@@ -107,8 +108,8 @@ def judge_chance(truth: GroundTruth, source: Score | None, build: Score) -> tupl
 
 
 def _what_to_check(truth: GroundTruth) -> str:
-    decoder = "--decoder, " if "decoder" in truth.task.options else ""
-    if truth.task.answer_form == "text":
+    decoder = "--decoder, " if "decoder" in truth.task.options.keywords() else ""
+    if truth.metric.interface.inputs[0].kind == "audio":
         return "Check that the labels belong to these recordings, and are in the model's language."
     return (
         f"Check {decoder}how the inputs are prepared (--mean, --std, --channel-order, --resize), "

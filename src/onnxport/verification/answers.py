@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxport.core.manifest import OutputMetrics
-from onnxport.core.running import Sample, Tensors
-from onnxport.core.stages import with_labels
-from onnxport.processing import Array
+from onnxport.core.running import Sample
+from onnxport.processing import Array, Tensors
+from onnxport.program.answers import with_labels
 from onnxport.program.ports import Interface
-from onnxport.tasks.base import Agreement, Task
+from onnxport.tasks.parts import Agreement, DecodedMeasure
+from onnxport.verification.criteria import Criterion
 from onnxport.verification.errors import figure_beside
 from onnxport.verification.reference import OneOutput, Outputs
-from onnxport.verification.tolerances import Tolerances
 
 _CLEAR_LOSS = 1.0
 """In the weights of the answers: as much as one confident box."""
@@ -31,61 +31,63 @@ class _Compared:
 class AnswerComparator:
     """Under a budget it decides alone. Otherwise the tensors decide first, and their answers must not be far apart.
 
-    `expected` holds all the reference's results for each sample, and `name` is the answer's key among them.
+    `expected` holds all the reference's results for each sample.
     """
 
-    def __init__(
-        self, name: str, expected: Sequence[Outputs], tolerances: Tolerances, task: Task, interface: Interface
-    ) -> None:
-        self._outputs, self._expected = expected, OneOutput(expected, name)
-        self._task, self._interface = task, interface
-        self._budgeted = tolerances.budget is not None
-        self._rounding = tolerances.limits.relative_l2 * _ROUNDING_PER_LIMIT
+    def __init__(self, criterion: Criterion, expected: Sequence[Outputs], interface: Interface) -> None:
+        assert isinstance(criterion.measure, DecodedMeasure)
+        self._key, self._measure, self._interface = criterion.key, criterion.measure, interface
+        self._outputs, self._expected = expected, OneOutput(expected, criterion.key)
+        self._has_threshold = criterion.tolerances.has_threshold
+        self._rounding = criterion.limits.relative_l2 * _ROUNDING_PER_LIMIT
         self._compared: list[_Compared] = []
-        budget = None if tolerances.by_accuracy else tolerances.budget
-        self._figures = OutputMetrics(
-            output=name, verdict="passed", min_agreement=budget, answers_decide=self._budgeted
+        self._metrics = OutputMetrics(
+            output=str(criterion.key),
+            verdict="passed",
+            min_agreement=criterion.min_agreement,
+            answers_decide=not criterion.limits_decide,
         )
 
     def compare(self, index: int, sample: Sample, outputs: Tensors) -> str | None:
         """Take in the candidate's results for sample number `index`."""
-        if (actual := outputs.get(self._figures.output)) is None:
+        if (actual := outputs.get(self._key)) is None:
             self._fail("the candidate's outputs do not give it", sample.name)
-            return self._figures.reason
-        if (agreement := self._task.compare_answers(self._expected[index], actual, self._interface)).weight:
+            return self._metrics.reason
+        if (agreement := self._measure.compare(self._expected[index], actual, self._interface)).weight:
             self._compared.append(_Compared(agreement, sample, index))
         return None
 
-    def figures(self, *, fixed: bool) -> OutputMetrics:
-        figures, found, floor = self._figures, self._compared, self._task.default_budget
-        too_little = self._task.too_little(self._expected, self._interface) if self._budgeted else None
-        with_itself = _mean([self._task.compare_answers(each, each, self._interface) for each in self._expected])
-        if with_itself >= floor and not self._budgeted and _mean([each.agreement for each in found]) < floor:
+    def conclude(self) -> OutputMetrics:
+        """The metrics over all samples, with the verdict."""
+        metrics, found, floor = self._metrics, self._compared, self._measure.default_threshold
+        too_little = self._measure.too_little(self._expected, self._interface) if self._has_threshold else None
+        with_itself = _mean([self._measure.compare(each, each, self._interface) for each in self._expected])
+        if with_itself >= floor and not self._has_threshold and _mean([each.agreement for each in found]) < floor:
             found = self._beyond_rounding(floor)
-        figures.measure = self._task.measure_name if found or self._budgeted else None
+        metrics.measure = self._measure.title if found or self._has_threshold else None
         if found:
             values, weights = np.array([(each.agreement.value, each.agreement.weight) for each in found]).T
-            figures.agreement = agreement = float(np.average(values, weights=weights))
-            figures.lowest_agreement = float(values.min())
+            metrics.agreement = agreement = float(np.average(values, weights=weights))
+            metrics.lowest_agreement = float(values.min())
             # That of a weighted mean.
             error = np.linalg.norm(weights * (values - agreement)) / weights.sum()
-            figures.standard_error, losses = float(f"{error:.3g}"), weights * (1 - values)
-            budget, worst = figures.min_agreement, found[losses.argmax()].sample.name
+            metrics.standard_error, losses = float(f"{error:.3g}"), weights * (1 - values)
+            budget, worst = metrics.min_agreement, found[losses.argmax()].sample.name
             if with_itself < floor:
                 too_little = (
-                    f"the source's {figures.measure} with itself is only {with_itself:.3g}, as for boxes that are "
+                    f"the source's {metrics.measure} with itself is only {with_itself:.3g}, as for boxes that are "
                     "inside out or outside the picture. Its outputs are probably read wrongly: see --decoder"
                 )
             elif budget is not None and agreement < budget and (not too_little or 2 * losses.sum() >= _CLEAR_LOSS):
-                if figures.verdict == "passed" and not too_little:
-                    figures.reachable_budget = math.floor(agreement * 1e4) / 1e4 or None
+                if metrics.verdict == "passed" and not too_little:
+                    metrics.reachable_budget = math.floor(agreement * 1e4) / 1e4 or None
                 reached = figure_beside(agreement, budget, 6)
-                self._fail(f"{figures.measure} is {reached}, below the budget of {budget:g}", worst)
-            elif not self._budgeted and agreement < floor:
-                self._fail(f"{figures.measure} is only {figure_beside(agreement, floor, 3)}", worst)
-        if too_little and figures.verdict == "passed":
-            figures.verdict, figures.reason = "inconclusive", too_little
-        return figures
+                self._fail(f"{metrics.measure} is {reached}, below the budget of {budget:g}", worst)
+            elif not self._has_threshold and agreement < floor:
+                self._fail(f"{metrics.measure} is only {figure_beside(agreement, floor, 3)}", worst)
+        if too_little and metrics.verdict == "passed":
+            metrics.verdict, metrics.reason = "inconclusive", too_little
+        return metrics
 
     def _beyond_rounding(self, floor: float) -> list[_Compared]:
         """The samples whose answers say something about the candidate, where all together agree less than `floor`."""
@@ -97,21 +99,19 @@ class AnswerComparator:
 
     def _is_at_a_tie(self, compared: _Compared) -> bool:
         """Whether rounding the source's own outputs changes its answer about as much, as equal scores in NMS do."""
-        outputs, key = self._outputs[compared.index], self._figures.output
+        outputs, key = self._outputs[compared.index], self._key
         random, values = np.random.default_rng(0), compared.sample.values
         for _ in range(_TRIES):
             moved = {name: _moved(value, self._rounding, random) for name, value in outputs.items() if name != key}
             if (answer := with_labels(moved, self._interface, values).get(key)) is None:
                 return False
-            if 2 * _loss(self._task.compare_answers(outputs[key], answer, self._interface)) >= _loss(
-                compared.agreement
-            ):
+            if 2 * _loss(self._measure.compare(outputs[key], answer, self._interface)) >= _loss(compared.agreement):
                 return True
         return False
 
     def _fail(self, reason: str, sample: str) -> None:
-        if self._figures.verdict != "failed":
-            self._figures.verdict, self._figures.reason, self._figures.sample = "failed", reason, sample
+        if self._metrics.verdict != "failed":
+            self._metrics.verdict, self._metrics.reason, self._metrics.sample = "failed", reason, sample
 
 
 def _mean(agreements: Sequence[Agreement]) -> float:

@@ -1,6 +1,6 @@
 """Running the candidates after the reference, one after the other, and recording the checks."""
 
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, cached_property
@@ -8,39 +8,38 @@ from pathlib import Path
 
 from onnxport.core.accuracy import Accuracy
 from onnxport.core.job import Job
-from onnxport.core.manifest import Check, OutputMetrics, Transcript, Verdict, VerificationResult, worst
-from onnxport.core.running import (
+from onnxport.core.manifest import (
     END_TO_END,
-    FP32_BUILD,
     WHOLE_MODEL,
-    Candidate,
-    Reference,
-    Run,
-    Runner,
-    Sample,
-    SampleResult,
-    Tensors,
+    Check,
+    OutputMetrics,
+    Transcript,
+    Verdict,
+    VerificationResult,
+    worst,
 )
+from onnxport.core.running import Candidate, Reference, Requirement, Run, Runner, Sample, SampleResult
 from onnxport.core.source import ImportedModel, TaskChoice
-from onnxport.core.stages import with_labels
 from onnxport.data.cache import TensorCache
 from onnxport.errors import RunError
-from onnxport.program.ports import Interface, Output
-from onnxport.tasks import FALLBACK, find_task
-from onnxport.tasks.choice import task_of_interface
+from onnxport.precision import Precision
+from onnxport.processing import Key, Tensors
+from onnxport.program.answers import with_labels
+from onnxport.program.ports import Interface
 from onnxport.verification.accuracy import Grades, GroundTruth, judge_chance, judge_drop, remembering
 from onnxport.verification.answers import AnswerComparator
-from onnxport.verification.comparator import Comparator, Role
+from onnxport.verification.comparator import Comparator
+from onnxport.verification.criteria import Acceptance, criteria_for
 from onnxport.verification.emptiness import ALL_ZERO, BELOW_THE_ERROR, CONSTANT, is_text
 from onnxport.verification.preparation import better_preparation, near_chance_warning, preparation_with_more_boxes
 from onnxport.verification.ranked.rows import compare_ranked
 from onnxport.verification.reference import Expected, OneOutput, Outputs, run_reference, with_graph_facts
 from onnxport.verification.rounding import RoundingTolerance, SourceRounding
-from onnxport.verification.tolerances import Tolerances
 
 _MOST_KEPT_RESULTS, _KEPT_BYTES = 12, 1 << 26
 _MOST_CLASSES_IN_A_MANIFEST = 50
 _FIRST_SAMPLES, _MANY_SAMPLES = 2, 16
+Comparators = dict[Key, Comparator | AnswerComparator]
 
 
 class CannotPass(Exception):
@@ -53,11 +52,13 @@ class Verifier:
     def __init__(
         self,
         references: Sequence[Reference],
+        acceptance: Acceptance,
         job: Job,
         task: TaskChoice | None = None,
         truth: GroundTruth | None = None,
     ) -> None:
         self._references = [replace(with_graph_facts(each, job), samples=cache(each.samples)) for each in references]
+        self.acceptance = acceptance
         self._job, self._task, self._truth = job, task, truth
         self.logs: list[Path] = []
         """The logs of the runtimes that failed."""
@@ -67,7 +68,8 @@ class Verifier:
     def expected(self) -> list[Expected]:
         truth, job, outputs = self._truth, self._job, TensorCache(self._job.scratch)
         found = [
-            run_reference(each, outputs, truth if each.part in END_TO_END else None, job) for each in self._references
+            run_reference(each, outputs, truth if each.part in END_TO_END else None, self.acceptance.tolerance, job)
+            for each in self._references
         ]
         for each in found:
             runner, interface = each.reference.runner, each.reference.interface
@@ -83,7 +85,7 @@ class Verifier:
     @property
     def _guesses(self) -> bool:
         """Whether the user has left the preparation of pictures to us, for a model whose task is known."""
-        return self._task is not None and not (self._job.options.mean or self._job.options.std)
+        return self._task is not None and not self.acceptance.has_normalization
 
     def _check_preparation(self, grades: Grades, runner: Runner, interface: Interface, samples: list[Sample]) -> None:
         truth = self._truth
@@ -97,10 +99,10 @@ class Verifier:
         """What shows bad samples and the real output shapes. A compiler need not wait for more than a few."""
         whole = next((each for each in self._references if each.part == WHOLE_MODEL), None)
         real = [sample for sample in whole.samples() if not sample.generated] if whole else []
-        if not self._job.static_shapes or whole is None or len(real) <= _MANY_SAMPLES:
+        if not self._job.constraints.static_shapes or whole is None or len(real) <= _MANY_SAMPLES:
             return self.expected
         first = replace(whole, samples=lambda: real[:_FIRST_SAMPLES])
-        return [run_reference(first, TensorCache(self._job.scratch), None, self._job)]
+        return [run_reference(first, TensorCache(self._job.scratch), None, self.acceptance.tolerance, self._job)]
 
     def judge(
         self, candidates: Sequence[Candidate], main_file: str | None = None, *, give_up: bool = False
@@ -111,15 +113,15 @@ class Verifier:
         verdicts: list[tuple[Verdict, str]] = []
         accuracy = None
         # One that may be given up goes first, which spares the check of the float file beside it.
-        order = sorted(candidates, key=lambda candidate: give_up and candidate.precision == "fp32")
+        order = sorted(candidates, key=lambda candidate: give_up and candidate.precision is Precision.FP32)
         for candidate in order:
             matching = [expected for expected in self.expected if expected.reference.part == candidate.part]
-            if not matching and candidate.must == "agree":
+            if not matching and self.acceptance.must_agree(candidate):
                 verdicts.append(("unchecked", f"Nothing could be compared with {candidate.file}."))
             for expected in matching:
                 is_scored = candidate.file == main_file and candidate.part in END_TO_END and accuracy is None
                 grades: Grades | None = {} if self._truth and is_scored else None
-                if candidate.most_samples and any(verdict == "failed" for verdict, _ in verdicts):
+                if candidate.max_samples and any(verdict == "failed" for verdict, _ in verdicts):
                     continue  # It would take long, and could not change the verdict.
                 checks.append(check := self._check_enough(candidate, expected, grades, give_up))
                 if check.decisive:
@@ -141,13 +143,13 @@ class Verifier:
 
     def _check_enough(self, candidate: Candidate, expected: Expected, grades: Grades | None, give_up: bool) -> Check:
         """A slow runtime takes some of the samples, unless it is scored against labels or those leave a doubt."""
-        fair, most = self._fair(candidate, expected), candidate.most_samples
+        fair, most = self._fair(candidate, expected), candidate.max_samples
         if most and most < len(fair) and grades is None:
             shown, some = len(self.results), [fair[index * len(fair) // most] for index in range(most)]
             check = self.check(candidate, expected, only=some)
             # A budget is a mean over all the samples, which a few of them need not meet.
-            is_budgeted = check.outputs and self._job.options.budget_for(candidate.precision)
-            if check.verdict != "inconclusive" and not (check.verdict == "failed" and is_budgeted):
+            has_threshold = check.outputs and self.acceptance.threshold_for(candidate.precision)
+            if check.verdict != "inconclusive" and not (check.verdict == "failed" and has_threshold):
                 self._job.warn(
                     f"{candidate.file} ran on {most} of the {len(fair)} samples, because {candidate.runner.runtime} "
                     "is slow. `onnxport verify SOURCE BUNDLE --samples PATH` runs it on all of them."
@@ -158,11 +160,11 @@ class Verifier:
 
     def _fair(self, candidate: Candidate, expected: Expected) -> list[int]:
         ports, halves = expected.reference.interface.outputs, expected.reference.half_outputs
-        in_fp32 = candidate.precision == "fp32" and not (halves and all(port.key in halves for port in ports))
+        in_fp32 = candidate.precision is Precision.FP32 and not (halves and all(port.key in halves for port in ports))
         fair = [i for i, sample in enumerate(expected.samples) if in_fp32 or not sample.extreme]
         real = [i for i in fair if not expected.samples[i].generated]
         # A budget is a promise about real inputs, which are all that calibration has seen.
-        budget = Tolerances.for_reference(candidate.precision, self._job.options, expected.reference).budget
+        budget = self.acceptance.tolerances(candidate.precision, expected.reference).threshold
         return real if len(real) > 1 and budget else fair
 
     def check(
@@ -182,12 +184,13 @@ class Verifier:
             file=candidate.file,
             runtime=candidate.runner.runtime,
             reference=reference.runner.runtime if reference.runner else None,
+            against_baseline=reference.is_baseline,
             precision=candidate.precision,
             verdict="unchecked",
-            decisive=candidate.must == "agree",
+            decisive=self.acceptance.must_agree(candidate),
             note=candidate.note,
             samples=[sample.name for sample in samples],
-            limits=Tolerances.for_reference(candidate.precision, self._job.options, reference).limits,
+            limits=self.acceptance.tolerances(candidate.precision, reference).limits,
         )
         where = f"{candidate.file} in {candidate.runner.runtime}"
         try:
@@ -202,7 +205,7 @@ class Verifier:
         except RunError as error:
             self.logs += [error.log] if error.log else []
             check.verdict, check.reason = "failed", f"{where}: {error.message} {error.hint}".strip()
-            check.decisive = candidate.must != "nothing"
+            check.decisive = candidate.requirement is not Requirement.NOTHING
         return check
 
     def _outputs(
@@ -235,77 +238,53 @@ class Verifier:
         check: Check,
         give_up: bool,
     ) -> list[OutputMetrics]:
-        judges, answer = self._judges(candidate, reference, expected), reference.interface.answer_key
+        comparators, answer = self._comparators(candidate, reference, expected), reference.interface.answer_key
         room, failed, where = _KEPT_BYTES, False, (candidate.part, candidate.file, candidate.runner.runtime)
         rounding = SourceRounding(reference.graph, check.limits, self._job)
         for index, sample in enumerate(samples):
             outputs, rounding_tolerance = next(actual), rounding.rounding_tolerance(sample)
-            problems = _compare_sample(judges, reference, index, sample, expected[index], outputs, rounding_tolerance)
-            if give_up and any(isinstance(each, Comparator) and each.cannot_pass() for each in judges.values()):
+            problems = _compare_sample(
+                comparators, reference, index, sample, expected[index], outputs, rounding_tolerance
+            )
+            if give_up and any(isinstance(each, Comparator) and each.cannot_pass() for each in comparators.values()):
                 raise CannotPass(f"Stopped after {index + 1} of {len(samples)} samples: it cannot meet the budget.")
             room -= sum(array.nbytes for array in outputs.values())
             first_failure, failed = any(problems) and not failed, failed or any(problems)
             if index == 0 or first_failure or (index < _MOST_KEPT_RESULTS and room > 0):
                 self.results.append(SampleResult(*where, sample, dict(expected[index]), outputs, any(problems)))
             elif answer and answer in outputs:  # It is small, and only all of them show which samples are the worst.
-                wanted, given = {answer: expected[index][answer]}, {answer: outputs[answer]}
+                wanted: Tensors = {answer: expected[index][answer]}
+                given: Tensors = {answer: outputs[answer]}
                 self.results.append(SampleResult(*where, sample, wanted, given, any(problems)))
             del outputs  # It would stay in memory through the next run.
-        for judge in (judge for judge in judges.values() if isinstance(judge, Comparator)):
+        for judge in (judge for judge in comparators.values() if isinstance(judge, Comparator)):
             check.limits = max(check.limits, judge.widest_limits, key=lambda limits: limits.relative_l2)
             for allowance in judge.allowances():
                 self._job.warn(allowance)
-        fixed = reference.fixed_outputs if judges.keys() - reference.fixed_outputs else frozenset()
-        figures = [judge.figures(fixed=name in fixed) for name, judge in judges.items()]
+        metrics = {key: judge.conclude() for key, judge in comparators.items()}
         if answer:
-            _judge_together(figures, answer)
-        return figures
+            _judge_together(metrics, answer)
+        return list(metrics.values())
 
-    def _judges(
-        self, candidate: Candidate, reference: Reference, expected: list[Outputs]
-    ) -> dict[str, Comparator | AnswerComparator]:
-        measures, answer = reference.interface.measures | candidate.interface.measures, reference.interface.answer_key
-        tolerances = Tolerances.for_reference(candidate.precision, self._job.options, reference)
-        roles = self._roles(candidate, expected[0])
-        if answer is not None and tolerances.budget is not None:
-            roles = {}
-        elif answer is not None:
-            roles = {name: Role(aside=True) for name in roles if name != answer}
-        judges: dict[str, Comparator | AnswerComparator] = {}
-        halves = dict(reference.half_outputs)
-        halves |= {port.labels_key: halves[port.key] for port in reference.interface.outputs if port.key in halves}
-        for name, role in roles.items():
-            own = tolerances.computed_in(halves.get(name))
-            judges[name] = Comparator(name, OneOutput(expected, name), own, measures.get(name), role)
-        if answer is not None:
-            task = find_task(task_of_interface(reference.interface).name).for_interface(reference.interface)
-            coarsest = tolerances.computed_in(min(halves.values(), default=None))
-            judges[answer] = AnswerComparator(answer, expected, coarsest, task, reference.interface)
-        return judges
-
-    def _roles(self, candidate: Candidate, names: Collection[str]) -> dict[str, Role]:
-        """A budget is about the words or the labels, and not about the tensors on the way to them."""
-        if candidate.part not in END_TO_END:
-            return dict.fromkeys(names, Role(aside=True))
-        scores = {port.scores_key for port in candidate.interface.outputs}
-        roles = {name: Role(aside=name in scores or Output(name=name).labels_key in names) for name in names}
-        task = find_task(self._task.name) if self._task and self._task.name != FALLBACK else None
-        if task and self._task and (port := task.answer(candidate.interface)):
-            decides = task.answers_decide and task.owns(port) and not self._task.assumed
-            for name in {port.key, port.labels_key} & roles.keys():
-                roles[name] = replace(roles[name], is_answer=True, answers_decide=decides)
-        return roles
+    def _comparators(self, candidate: Candidate, reference: Reference, expected: list[Outputs]) -> Comparators:
+        comparators: Comparators = {}
+        for criterion in criteria_for(self.acceptance, candidate, reference, self._task, expected[0]):
+            if criterion.key == reference.interface.answer_key:
+                comparators[criterion.key] = AnswerComparator(criterion, expected, reference.interface)
+            else:
+                comparators[criterion.key] = Comparator(criterion, OneOutput(expected, criterion.key))
+        return comparators
 
     def _conclude(self, check: Check, where: str) -> None:
         check.verdict = worst(output.verdict for output in check.outputs)
         culprit = next(output for output in check.outputs if output.verdict == check.verdict)
         if check.verdict == "failed":
-            other = FP32_BUILD if (check.reference or "").startswith(FP32_BUILD) else "the source"
+            other = "the fp32 build" if check.against_baseline else "the source"
             check.reason = f"{where} disagrees with {other} in output {culprit.output!r}: {culprit.reason}."
-            if check.precision != "fp32" and not self._job.options.samples:
+            if check.precision is not Precision.FP32 and not self.acceptance.has_samples:
                 check.reason += " Generated inputs are a hard test of fp16 and int8, so try real ones with --samples."
         elif check.verdict == "inconclusive":
-            next_step = "other" if self._job.options.samples else "real"
+            next_step = "other" if self.acceptance.has_samples else "real"
             check.reason = (
                 f"Output {culprit.output!r} cannot show whether the export is right, because {culprit.reason}. "
                 f"Check the model's weights, or give {next_step} inputs with --samples."
@@ -314,7 +293,7 @@ class Verifier:
     def _accuracy(
         self, candidate: Candidate, expected: Expected, grades: Grades
     ) -> tuple[Accuracy, tuple[Verdict, str] | None]:
-        truth, runner, max_drop = self._truth, expected.reference.runner, self._job.options.max_drop
+        truth, runner, max_drop = self._truth, expected.reference.runner, self.acceptance.max_drop
         assert truth is not None
         build, source = truth.score(grades), truth.score(expected.grades) if runner else None
         if build.metrics.confusion and len(build.metrics.confusion.classes) > _MOST_CLASSES_IN_A_MANIFEST:
@@ -337,13 +316,13 @@ class Verifier:
         return accuracy, judge_chance(truth, source, build) or by_drop
 
 
-def _judge_together(figures: list[OutputMetrics], answer: str) -> None:
+def _judge_together(metrics: dict[Key, OutputMetrics], answer: Key) -> None:
     """Outputs that make one answer are one table that was cut up, so a part of it may hardly vary.
 
     Where boxes were compared, a part may even be constant, as the classes of a detector with one class are.
     """
-    parts = [each for each in figures if each.output != answer]
-    has_boxes = any(each.output == answer and each.agreement is not None for each in figures)
+    parts = [each for key, each in metrics.items() if key != answer]
+    has_boxes = metrics[answer].agreement is not None
     if any(each.verdict == "passed" for each in parts):
         for each in parts:
             if each.reason == BELOW_THE_ERROR or (has_boxes and each.reason in (ALL_ZERO, CONSTANT)):
@@ -351,7 +330,7 @@ def _judge_together(figures: list[OutputMetrics], answer: str) -> None:
 
 
 def _compare_sample(
-    judges: dict[str, Comparator | AnswerComparator],
+    comparators: Comparators,
     reference: Reference,
     index: int,
     sample: Sample,
@@ -360,9 +339,11 @@ def _compare_sample(
     rounding_tolerance: RoundingTolerance | None,
 ) -> list[str | None]:
     """Show one sample to the judges, and return what is wrong with each output."""
-    tensors = {name: each for name, each in judges.items() if isinstance(each, Comparator) and each.is_fair(sample)}
+    tensors = {
+        name: each for name, each in comparators.items() if isinstance(each, Comparator) and each.is_fair(sample)
+    }
     problems = compare_ranked(reference.rankings, tensors, index, sample, expected, actual, rounding_tolerance)
-    for name, judge in judges.items():
+    for name, judge in comparators.items():
         if isinstance(judge, AnswerComparator):
             problems[name] = judge.compare(index, sample, actual)
         elif name in tensors and name not in problems:
@@ -381,13 +362,13 @@ def _transcripts(samples: list[Sample], actual: Iterator[Tensors]) -> list[Outpu
     for outputs, sample in zip(actual, samples, strict=True):
         for name in (name for name, output in outputs.items() if is_text(output)):
             said = Transcript(sample=sample.name, reference=None, candidate=str(outputs[name].item()))
-            heard.setdefault(name, []).append(said)
+            heard.setdefault(str(name), []).append(said)
     return [OutputMetrics(output=name, verdict="unchecked", transcripts=texts) for name, texts in heard.items()]
 
 
-def verify_import(imported: ImportedModel, job: Job) -> VerificationResult | None:
+def verify_import(imported: ImportedModel, acceptance: Acceptance, job: Job) -> VerificationResult | None:
     """From the source's comparisons that need no build."""
-    found = [Verifier([reference], job).judge([candidate]) for reference, candidate in imported.own_checks]
+    found = [Verifier([reference], acceptance, job).judge([candidate]) for reference, candidate in imported.own_checks]
     for later in found[1:]:
         found[0].include(later)
     return next(iter(found), None)

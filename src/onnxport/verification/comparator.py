@@ -1,4 +1,4 @@
-"""The verdict on one output, over all samples."""
+"""The verdict on one output tensor, over all samples."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,26 +12,16 @@ from onnxport.core.manifest import Limits, OutputMetrics, Transcript
 from onnxport.core.running import Sample
 from onnxport.core.text import counted, measure_text
 from onnxport.errors import OnnxportError
+from onnxport.precision import Precision
 from onnxport.processing import Array
 from onnxport.program.ports import shape_text
-from onnxport.tasks import FALLBACK, find_task, likely_tasks, task_with_measure
-from onnxport.tasks.base import Agreement, Task
+from onnxport.tasks.parts import Agreement
+from onnxport.verification.criteria import Criterion
 from onnxport.verification.emptiness import emptiness, is_text
 from onnxport.verification.errors import Errors, Scale, figure_beside, non_finite_mismatch
 from onnxport.verification.rounding import RoundingTolerance
 from onnxport.verification.ties import decided_by_ties
-from onnxport.verification.tolerances import Tolerances, widened
-
-
-@dataclass(frozen=True)
-class Role:
-    """What an output is to the model's task."""
-
-    aside: bool = False
-    """It leads to another output, which the budget is about."""
-    is_answer: bool = False
-    answers_decide: bool = False
-    """The task is known, and its answers make the error of this tensor irrelevant to a budget."""
+from onnxport.verification.tolerances import widened
 
 
 @dataclass(frozen=True)
@@ -44,62 +34,45 @@ class _Reading:
 
 
 class Comparator:
-    """Knows all the reference's outputs, and is shown the candidate's one at a time."""
+    """Holds one output against its criterion. It is shown the candidate's values one sample at a time."""
 
-    def __init__(
-        self,
-        name: str,
-        expected: Sequence[Array],
-        tolerances: Tolerances,
-        measure: str | None = None,
-        role: Role | None = None,
-    ) -> None:
-        first, role = expected[0], role or Role()
-        self._expected, self._kind = expected, first.dtype.kind
-        if tolerances.precision == "fp32" and self._kind == "f" and first.itemsize < 4:
-            tolerances = tolerances.computed_in("fp16")  # Such an output cannot be closer than its own type.
-        self.limits, self.is_budgeted = tolerances.limits, tolerances.budget is not None
-        self._may_widen = tolerances.precision == "fp16" and tolerances.tolerance is None
+    def __init__(self, criterion: Criterion, expected: Sequence[Array]) -> None:
+        """`expected` has the reference's output for each sample."""
+        tolerances = criterion.tolerances
+        self._criterion, self._measure, self._function = criterion, criterion.measure, criterion.function
+        self._expected, self._kind = expected, expected[0].dtype.kind
+        self.limits, self.has_threshold = criterion.limits, tolerances.has_threshold
         self.widest_limits = self.limits
         """Those of the sample that was allowed the most."""
-        self._tolerances, self._tied_values = tolerances, 0
+        self._may_widen = tolerances.precision is Precision.FP16 and tolerances.tolerance is None
+        self._scale = None
+        if self._kind == "f":
+            pooled = self.has_threshold and criterion.is_assumed
+            self._scale = Scale(expected, tolerances.precision, channels=criterion.checks_channels, pooled=pooled)
+        self._accumulator = criterion.measure.accumulator()
+        self._agreements: list[Agreement] = []
+        self._other_readings: dict[str, list[Agreement]] = {task: [] for task in criterion.alternatives}
+        self._errors: list[Errors] = []
+        self._tied_values = 0
         self._was_rearranged = False
         self._partly_compared: list[Sample] = []
-        chosen = tolerances.measure if self._kind == "f" and not role.aside else None
-        self._function = chosen if callable(chosen) else None
-        measure = _usable(chosen, first) if isinstance(chosen, str) else measure
-        guesses = [] if measure or chosen or role.aside else likely_tasks(first.shape, first.dtype.name)
-        self._task = next(iter(guesses), None) or task_with_measure(measure) or find_task(FALLBACK)
-        self._other_readings: dict[Task, list[Agreement]] = {task: [] for task in guesses[1:]}
-        self._accumulator = self._task.accumulator()
-        self._is_numbers = self._task.name == FALLBACK and not self._function
-        # Under a budget, a task says whether small channels matter. A guess at the task cannot.
-        by_channel = not self.is_budgeted or bool(guesses) or (self._task.name == FALLBACK and not role.aside)
-        pooled = self.is_budgeted and bool(guesses)
-        self._scale = (
-            Scale(expected, tolerances.precision, channels=by_channel, pooled=pooled) if self._kind == "f" else None
-        )
-        self._agreements: list[Agreement] = []
-        self._errors: list[Errors] = []
-        self._beyond_any_budget: str | None = None
+        self._beyond_any_threshold: str | None = None
         self._least: tuple[float, str] = (math.inf, "")
-        self._figures = OutputMetrics(
-            output=name,
+        self._metrics = OutputMetrics(
+            output=str(criterion.key),
             verdict="passed",
-            min_agreement=None if role.aside or (role.is_answer and tolerances.by_accuracy) else tolerances.budget,
-            assumed=bool(guesses),
-            answers_decide=self.is_budgeted
-            and role.answers_decide
-            and not (tolerances.measure or tolerances.tolerance),
+            min_agreement=criterion.min_agreement,
+            assumed=criterion.is_assumed,
+            answers_decide=not criterion.limits_decide,
         )
 
     @property
     def has_failed(self) -> bool:
-        return self._figures.verdict == "failed"
+        return self._metrics.verdict == "failed"
 
     def is_fair(self, sample: Sample) -> bool:
         """An input of extreme size overflows or vanishes in 16 bits, in the source too."""
-        return not sample.extreme or self._tolerances.arithmetic is None
+        return not sample.extreme or self._criterion.tolerances.source_format is None
 
     def agrees(self, expected: Array, actual: Array | None) -> bool:
         """Whether the two are within the limits. Nothing is recorded."""
@@ -116,7 +89,7 @@ class Comparator:
 
     def reject(self, index: int, sample: str, actual: Array | None, problem: str) -> str:
         """Take in an output whose rows are wrong, whatever the figures of its values."""
-        self._beyond_any_budget = self._beyond_any_budget or problem
+        self._beyond_any_threshold = self._beyond_any_threshold or problem
         self._fail(f"{problem}, on {sample}", sample)
         self.compare(index, sample, actual)
         return problem
@@ -135,62 +108,62 @@ class Comparator:
         """
         expected = self._expected[index] if aligned is None else aligned
         problem = self._mismatch(expected, actual)
-        self._beyond_any_budget = self._beyond_any_budget or problem
+        self._beyond_any_threshold = self._beyond_any_threshold or problem
         if problem is None and actual is not None and expected.size:
             reading = self._read(expected, actual, self.limits, self._scale)
-            if reading.problem and rounding_tolerance and not self.is_budgeted and not self.has_failed:
+            if reading.problem and rounding_tolerance and not self.has_threshold and not self.has_failed:
                 reading = self._allow_for(rounding_tolerance, expected, actual, reading)
             self._record(reading, expected, actual)
             problem = reading.problem
-            self._beyond_any_budget = self._beyond_any_budget or (None if reading.errors else problem)
+            self._beyond_any_threshold = self._beyond_any_threshold or (None if reading.errors else problem)
             self._least = min(self._least, (self._agreements[-1].value, sample))
         if is_text(expected) and actual is not None and actual.size == 1:
             said = Transcript(sample=sample, reference=str(expected.item()), candidate=str(actual.item()))
-            self._figures.transcripts = [*self._figures.transcripts, said]
+            self._metrics.transcripts = [*self._metrics.transcripts, said]
         if problem:
             self._fail(f"{problem}, on {sample}", sample)
         return problem
 
     def cannot_pass(self) -> bool:
         """Whether it fails even if every sample that is left agrees fully."""
-        budget = self._figures.min_agreement
+        budget = self._metrics.min_agreement
         if budget is None or self._function or self._kind not in "fiub":  # Words weigh by their number.
             return False
         best = 1 - sum(1 - each.value for each in self._agreements) / len(self._expected)
-        return self._figures.verdict == "failed" or best < budget - 1e-9
+        return self._metrics.verdict == "failed" or best < budget - 1e-9
 
-    def figures(self, *, fixed: bool) -> OutputMetrics:
-        """`fixed` says that the output is meant to be the same for every input."""
-        figures = self._figures
-        if self._agreements and (self.is_budgeted or not self._is_numbers):
+    def conclude(self) -> OutputMetrics:
+        """The metrics over all samples, with the verdict."""
+        metrics = self._metrics
+        if self._agreements and (self.has_threshold or not self._criterion.compares_numbers):
             values = np.array([each.value for each in self._agreements])
-            figures.measure = getattr(self._function, "__name__", None) or self._task.measure_name
-            figures.agreement, figures.lowest_agreement = _mean(self._agreements), float(values.min())
-            figures.standard_error = float(f"{values.std() / math.sqrt(max(len(values) - 1, 1)):.3g}")
-            figures.other_measures = self._accumulator.figures()
-            figures.other_readings = {task.name: _mean(found) for task, found in self._other_readings.items() if found}
+            metrics.measure = getattr(self._function, "__name__", None) or self._measure.title
+            metrics.agreement, metrics.lowest_agreement = _mean(self._agreements), float(values.min())
+            metrics.standard_error = float(f"{values.std() / math.sqrt(max(len(values) - 1, 1)):.3g}")
+            metrics.other_measures = self._accumulator.metrics()
+            metrics.other_readings = {task: _mean(found) for task, found in self._other_readings.items() if found}
         if self._scale and (pooled := self._scale.pooled_error()).worst_channel:
             self._note_errors(pooled)
             if problem := pooled.excess(self.limits):
                 self._fail(f"{problem}, over all samples", self._least[1])
-        if figures.agreement is not None:
-            self._hold_to_budget(figures.agreement)
-        if figures.verdict == "passed" and not fixed:
+        if metrics.agreement is not None:
+            self._hold_to_threshold(metrics.agreement)
+        if metrics.verdict == "passed" and not self._criterion.may_be_constant:
             faint = self._scale is not None and self._scale.is_lost_in_rounding
-            figures.reason = emptiness(self._expected, [each.absolute for each in self._errors], faint=faint)
-            figures.reason = figures.reason or self._too_many_ties()
-            figures.verdict = "inconclusive" if figures.reason else "passed"
-        return figures
+            metrics.reason = emptiness(self._expected, [each.absolute for each in self._errors], faint=faint)
+            metrics.reason = metrics.reason or self._too_many_ties()
+            metrics.verdict = "inconclusive" if metrics.reason else "passed"
+        return metrics
 
     def allowances(self) -> list[str]:
         """What was put down to the source's own rounding, as warnings."""
-        name, found = self._figures.output, []
+        name, found = self._metrics.output, []
         if self._tied_values:
             found.append(
                 f"Output {name!r} differs in {counted(self._tied_values, 'value')} for which the source is at a tie, "
                 "before an operator such as ArgMax or Floor. Rounding decides those, so they were not counted."
             )
-        if self._was_rearranged and not self.is_budgeted:
+        if self._was_rearranged and not self.has_threshold:
             found.append(
                 f"Output {name!r} was compared as a set of rows. "
                 "The source is at a tie before a TopK or an NMS, so rounding decides which of those rows come first."
@@ -206,7 +179,7 @@ class Comparator:
                 f"limit is up to {self.widest_limits.relative_l2:g} in place of {self.limits.relative_l2:g}. "
                 f"To hold it to the usual limit, give --tolerance {self.limits.relative_l2:g}."
             )
-        return found if self._figures.verdict != "failed" else []
+        return found if self._metrics.verdict != "failed" else []
 
     def _too_many_ties(self) -> str | None:
         """A few generated inputs may be blank. The others then show the rows."""
@@ -215,35 +188,35 @@ class Comparator:
             return None
         return f"so many rows have the same score on {samples[0].name} that rounding alone chooses among them"
 
-    def _hold_to_budget(self, agreement: float) -> None:
-        figures = self._figures
-        if figures.min_agreement is None:
+    def _hold_to_threshold(self, agreement: float) -> None:
+        metrics = self._metrics
+        if metrics.min_agreement is None:
             return
-        if not agreement >= figures.min_agreement:
+        if not agreement >= metrics.min_agreement:
             lower = math.floor(agreement * 1e4) / 1e4
             obstacle = self._problem_under(lower) if lower > 0 else None
-            figures.reachable_budget = lower if lower > 0 and not obstacle else None
-            figures.verdict = "passed"  # The budget is the more telling cause.
-            reached = figure_beside(agreement, figures.min_agreement, 6)
-            reason = f"{measure_text(figures.measure)} is {reached}, below the budget of {figures.min_agreement:g}"
+            metrics.reachable_budget = lower if lower > 0 and not obstacle else None
+            metrics.verdict = "passed"  # The budget is the more telling cause.
+            reached = figure_beside(agreement, metrics.min_agreement, 6)
+            reason = f"{measure_text(metrics.measure)} is {reached}, below the budget of {metrics.min_agreement:g}"
             self._fail(
                 f"{reason}, and a lower budget would fail too: {obstacle}" if obstacle else reason, self._least[1]
             )
-        elif not self._function and (problem := self._accumulator.problem(figures.min_agreement)):
+        elif not self._function and (problem := self._accumulator.problem(metrics.min_agreement)):
             self._fail(problem, self._least[1])
 
     def _problem_under(self, budget: float) -> str | None:
         """What a budget that the agreement meets would still not allow."""
-        if self._beyond_any_budget:
-            return self._beyond_any_budget
-        errors = [] if self._figures.answers_decide else self._errors
-        limits = replace(self._tolerances, budget=budget).limits
+        if self._beyond_any_threshold:
+            return self._beyond_any_threshold
+        errors = self._errors if self._criterion.limits_decide else []
+        limits = replace(self._criterion.tolerances, threshold=budget).limits
         problems = [each.excess(limits) for each in (*errors, *([self._scale.pooled_error()] if self._scale else []))]
         return next(filter(None, problems), None if self._function else self._accumulator.problem(budget))
 
     def _fail(self, reason: str, sample: str) -> None:
-        if self._figures.verdict != "failed":
-            self._figures.verdict, self._figures.reason, self._figures.sample = "failed", reason, sample
+        if self._metrics.verdict != "failed":
+            self._metrics.verdict, self._metrics.reason, self._metrics.sample = "failed", reason, sample
 
     def _mismatch(self, expected: Array, actual: Array | None) -> str | None:
         """What makes two outputs impossible to measure against each other."""
@@ -258,31 +231,31 @@ class Comparator:
     def _note_errors(self, errors: Errors) -> None:
         for name in ("relative_l2", "worst_element", "worst_channel"):
             figure = float(f"{min(getattr(errors, name), 1e300):.3g}")
-            setattr(self._figures, name, max(figure, getattr(self._figures, name) or 0.0))
+            setattr(self._metrics, name, max(figure, getattr(self._metrics, name) or 0.0))
 
     def _read(self, expected: Array, actual: Array, limits: Limits, scale: Scale | None) -> _Reading:
         problem, found = None, None
         errors = scale.errors(expected, actual) if scale else None
         if errors:
-            problem = None if self._figures.answers_decide else errors.excess(limits)
+            problem = errors.excess(limits) if self._criterion.limits_decide else None
             found = Agreement(max(1 - errors.relative_l2, 0.0))
         if self._function:
             found = Agreement(_users_measure(self._function, expected, actual))
-        elif by_task := self._task.agreement(expected, actual, self.limits.relative_l2):
+        elif by_task := self._measure.agreement(expected, actual, self.limits.relative_l2):
             found = by_task
         elif found is None:
             wrong = np.count_nonzero(expected != actual)
             problem = f"{wrong} of {expected.size} values differ" if wrong else None
             found = Agreement(1 - wrong / expected.size)
-        if found.beyond_rounding and not self.is_budgeted:
-            problem = problem or f"{self._task.measure_name} is {figure_beside(found.value, 1, 4)}"
+        if found.beyond_rounding and not self.has_threshold:
+            problem = problem or f"{self._measure.title} is {figure_beside(found.value, 1, 4)}"
         return _Reading(errors, found, problem)
 
     def _allow_for(
         self, rounding_tolerance: RoundingTolerance, expected: Array, actual: Array, reading: _Reading
     ) -> _Reading:
         """The reading without what rounding does to the source itself."""
-        name, limits = self._figures.output, self.limits
+        name, limits = self._criterion.key, self.limits
         if self._kind not in "fiub":
             return reading
         answers = [answer[name] for answer in rounding_tolerance.at_ties() if name in answer]
@@ -309,16 +282,9 @@ class Comparator:
         if not self._function:
             self._accumulator.add(expected, actual)
         for task, agreements in self._other_readings.items():
-            agreements += filter(None, [task.agreement(expected, actual, self.limits.relative_l2)])
-
-
-def _usable(measure: str, output: Array) -> str:
-    task = task_with_measure(measure)
-    if task is None or output.ndim < task.fewest_axes:
-        raise OnnxportError(
-            f"--measure {measure} does not fit an output of shape {shape_text(output.shape)}.", "Choose another."
-        )
-    return measure
+            agreements += filter(
+                None, [self._criterion.alternatives[task].agreement(expected, actual, self.limits.relative_l2)]
+            )
 
 
 def _mean(agreements: Sequence[Agreement]) -> float:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxport.core.job import Job
-from onnxport.core.model import MAIN, Model, shape_of
-from onnxport.core.running import WHOLE_MODEL
+from onnxport.core.manifest import WHOLE_MODEL
+from onnxport.core.model import MAIN, Model, ModelKind, shape_of
 from onnxport.program.ports import Dimension, shape_text
 from onnxport.verification.reference import Expected
 
@@ -14,7 +14,7 @@ from onnxport.verification.reference import Expected
 def correct_output_shapes(model: Model, expected: Sequence[Expected], job: Job) -> None:
     """Call it before the build, so that both the file and the manifest get the shapes."""
     answers = next((each.outputs for each in expected if each.reference.part == WHOLE_MODEL), None)
-    if not answers or model.kind != "dense graph" or MAIN not in model.graphs:
+    if not answers or model.kind != ModelKind.DENSE or MAIN not in model.graphs:
         return
     graph, changes = model.onnx.graph, []
     is_static = all(value.shape is not None and None not in _fixed_sizes(value) for value in graph.inputs)

@@ -8,12 +8,13 @@ import onnx_ir as ir
 from onnxport.core.job import Job
 from onnxport.core.manifest import Divergence, LayerError, Limits
 from onnxport.core.model import Model
-from onnxport.core.running import Sample, Tensors
+from onnxport.core.running import Sample
 from onnxport.errors import RunError
 from onnxport.passes.graph import is_op, values_by_name
 from onnxport.passes.observe import ending_at, scratch_runner
 from onnxport.passes.rankings import downstream
-from onnxport.processing import Array
+from onnxport.precision import Precision
+from onnxport.processing import Array, Tensors
 from onnxport.program.ports import Interface, Output, shape_text
 from onnxport.verification.errors import Scale, non_finite_mismatch
 
@@ -77,5 +78,5 @@ def _difference(expected: Array, actual: Array, limits: Limits) -> tuple[str | N
         return (f"{wrong} of {expected.size} values differ", None) if wrong else (None, 0.0)
     if problem := non_finite_mismatch(expected, actual):
         return problem, None
-    errors = Scale([expected], "fp32", channels=False).errors(expected, actual)
+    errors = Scale([expected], Precision.FP32, channels=False).errors(expected, actual)
     return errors.excess(limits), float(f"{min(errors.relative_l2, 1e300):.3g}")

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxport.core.arrays import distance, finite, peak, rms, slice_rms
 from onnxport.core.manifest import Limits
-from onnxport.core.options import Precision
+from onnxport.precision import Precision
 from onnxport.processing import Array
 from onnxport.verification.channels import channel_scales
 
@@ -60,8 +60,10 @@ class Scale:
         self._channels = channel_scales(expected[:: -(-len(expected) // _SAMPLES_FOR_SCALES)]) if channels else {}
         self._pooled, self._compared = pooled, 0
         self._squared_errors: dict[int, Array] = {}
-        self._are_probabilities = precision == "fp16" and all(o.min() >= 0 and o.max() <= 1 for o in expected if o.size)
-        self._rounding = _FULL_ROUNDING if precision == "fp32" else _SMALL_ROUNDING
+        self._are_probabilities = precision is Precision.FP16 and all(
+            o.min() >= 0 and o.max() <= 1 for o in expected if o.size
+        )
+        self._rounding = _FULL_ROUNDING if precision is Precision.FP32 else _SMALL_ROUNDING
         self._largest, self._allowed_for_steps = 0.0, False
 
     @property

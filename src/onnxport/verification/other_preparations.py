@@ -5,13 +5,13 @@ from typing import Literal
 
 import numpy as np
 
-from onnxport.core.options.graph import ResizeMode
-from onnxport.core.running import Run, Sample, Tensors
-from onnxport.core.stages import feed_for
-from onnxport.processing import Array, ChannelOrder, Normalize
+from onnxport.core.running import Run, Sample
+from onnxport.options.dense import ResizeMode
+from onnxport.processing import Array, ChannelOrder, Normalize, Tensors
 from onnxport.processing.image import order_channels
 from onnxport.program.images import as_image, before_steps, channel_count, fit_step, fitting, normalization
 from onnxport.program.ports import Interface
+from onnxport.program.statements import feed_for
 
 _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _SCALES: list[tuple[tuple[float, ...], tuple[float, ...]]] = [

@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from onnxport.core.accuracy import Score
-from onnxport.core.options.graph import ResizeMode
 from onnxport.core.progress import log
-from onnxport.core.running import Runner, Sample, Tensors
-from onnxport.core.stages import answer_of
+from onnxport.core.running import Runner, Sample
 from onnxport.core.text import counted
 from onnxport.errors import OnnxportError
-from onnxport.processing import Array
+from onnxport.options.dense import ResizeMode
+from onnxport.processing import Array, Tensors
+from onnxport.program.answers import answer_of
 from onnxport.program.images import before_steps, fit_step, fitting
 from onnxport.program.ports import Interface
 from onnxport.verification.accuracy import Grades, GroundTruth
@@ -71,7 +71,7 @@ def preparation_with_more_boxes(
     with runner.open() as run:
         preparer = Preparer(run, interface)
         pictures = [preparer.values(sample) for sample in samples[:: -(-len(samples) // _FEW_PICTURES)]]
-        noise = {port.key: np.random.default_rng(0).integers(0, 256, (1, 32, 32, 3), np.uint8)}
+        noise: Tensors = {port.key: np.random.default_rng(0).integers(0, 256, (1, 32, 32, 3), np.uint8)}
 
         def sure_boxes(preparation: Preparation, given: Sequence[Tensors]) -> int:
             prepared, _ = preparer.prepared(preparation)
@@ -111,7 +111,7 @@ class _Trials:
         for other in self._preparer.other_orders:
             best = self._best_of(best, [replace(best, order=None if best.order else other), Preparation(order=other)])
         # A detector's family says how it is resized, and another way changes its accuracy little.
-        is_known = self._truth.task.prepares_pictures and not self._is_near_chance
+        is_known = self._truth.task.head.prepares_pictures and not self._is_near_chance
         if (fit := fitting(port)) and not port.window and not is_known:
             modes = [mode for mode in _RESIZE_MODES if fit_step(mode, fit.height, fit.width) != fit]
             starts = dict.fromkeys([OWN, best] if self._is_near_chance else [best])
@@ -164,7 +164,7 @@ class _Trials:
 
     def _score(self, preparation: Preparation, groups: Sequence[Sequence[Sample]]) -> Score:
         run, interface = self._preparer.prepared(preparation)
-        self._truth.task.check_inputs(interface)
+        self._truth.task.head.check_inputs(interface)
         samples, grades = [sample for group in groups for sample in group], self._grades.setdefault(preparation, {})
         for sample in samples:
             if sample.name not in grades:

@@ -6,20 +6,21 @@ from dataclasses import dataclass, field, replace
 from typing import overload
 
 from onnxport.core.job import Job
-from onnxport.core.running import Reference, Run, Sample, Tensors
-from onnxport.core.stages import with_labels
+from onnxport.core.running import Reference, Run, Sample
 from onnxport.data.cache import TensorCache
 from onnxport.data.generated import ENOUGH
 from onnxport.errors import OnnxportError, RunError
 from onnxport.passes.precision.arithmetic import half_outputs
-from onnxport.processing import Array
+from onnxport.processing import Array, Key, Tensors
+from onnxport.program.answers import with_labels
 from onnxport.verification.accuracy import Grades, GroundTruth, remembering
 from onnxport.verification.comparator import Comparator
+from onnxport.verification.criteria import output_criterion
 from onnxport.verification.ranked.source import SourceRankings
 from onnxport.verification.tolerances import Tolerances
 
 _GIVE_SAMPLES = "Give real inputs with --samples (an .npz holds one array per input), or fix open sizes with --shape."
-Outputs = Mapping[str, Array]
+Outputs = Mapping[Key, Array]
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def with_graph_facts(reference: Reference, job: Job) -> Reference:
 class OneOutput(Sequence[Array]):
     """One output for every sample, each fetched only when it is asked for."""
 
-    def __init__(self, outputs: Sequence[Outputs], name: str) -> None:
+    def __init__(self, outputs: Sequence[Outputs], name: Key) -> None:
         self._outputs, self._name = outputs, name
 
     @overload
@@ -61,9 +62,18 @@ class OneOutput(Sequence[Array]):
 
 
 def run_reference(
-    reference: Reference, output_cache: TensorCache, truth: GroundTruth | None, job: Job, *, may_refuse: bool = False
+    reference: Reference,
+    output_cache: TensorCache,
+    truth: GroundTruth | None,
+    tolerance: float | None,
+    job: Job,
+    *,
+    may_refuse: bool = False,
 ) -> Expected:
-    """With `may_refuse`, a sample that the source does not run on is left out without a word."""
+    """Run the reference on its samples. Those on which its own rounding comes near `tolerance` are left out.
+
+    With `may_refuse`, so are those that the source does not run on, without a word.
+    """
     samples, interface = reference.samples(), reference.interface
     if reference.runner is None:
         return Expected(reference, samples, [])
@@ -103,16 +113,18 @@ def run_reference(
         ) from None
     if not may_refuse:
         _account_for(refused, len(samples), job)
-    unstable = _unstable(reference, [outputs for _, outputs in kept], nudged, job)
+    unstable = _unstable(reference, [outputs for _, outputs in kept], nudged, tolerance)
     kept = [pair for index, pair in enumerate(kept) if index not in unstable]
     return Expected(reference, [sample for sample, _ in kept], [outputs for _, outputs in kept], grades)
 
 
-def with_more_samples(expected: Expected, samples: list[Sample], output_cache: TensorCache, job: Job) -> Expected:
+def with_more_samples(
+    expected: Expected, samples: list[Sample], output_cache: TensorCache, tolerance: float | None, job: Job
+) -> Expected:
     """Generated samples that were found later, after a few of the first ones, which give each output its scale."""
     usual = sorted(expected.samples, key=lambda sample: sample.extreme)[:ENOUGH]
     reference = replace(expected.reference, samples=lambda: usual + samples)
-    return run_reference(reference, output_cache, None, job, may_refuse=True)
+    return run_reference(reference, output_cache, None, tolerance, job, may_refuse=True)
 
 
 def _account_for(refused: list[tuple[Sample, RunError]], total: int, job: Job) -> None:
@@ -122,17 +134,20 @@ def _account_for(refused: list[tuple[Sample, RunError]], total: int, job: Job) -
                 f"The source does not run on the sample {sample.name}. {error.message}",
                 "Give samples that the model accepts.",
             )
-    if refused and (len(refused) == total or (not job.options.samples and 2 * len(refused) >= total)):
+    if refused and (len(refused) == total or (not job.data.samples and 2 * len(refused) >= total)):
         raise OnnxportError(f"The source does not run on generated inputs. {refused[0][1].message}", _GIVE_SAMPLES)
     if refused:
         job.warn(f"Inputs that the source cannot run were left out: {'; '.join(sample.name for sample, _ in refused)}.")
 
 
-def _unstable(reference: Reference, outputs: list[Outputs], nudged: dict[int, Outputs], job: Job) -> set[int]:
+def _unstable(
+    reference: Reference, outputs: list[Outputs], nudged: dict[int, Outputs], tolerance: float | None
+) -> set[int]:
     """The samples on which the source cannot even agree with itself."""
-    strict = Tolerances(tolerance=Tolerances(tolerance=job.options.tolerance).limits.relative_l2 / 10)
+    strict = Tolerances(tolerance=Tolerances(tolerance=tolerance).limits.relative_l2 / 10)
     unstable = set()
     for name in outputs[0].keys() - {reference.interface.answer_key} if nudged else ():
-        judge = Comparator(name, OneOutput(outputs, name), strict, reference.interface.measures.get(name))
+        criterion = output_criterion(name, outputs[0][name], strict, reference.interface.measures.get(name))
+        judge = Comparator(criterion, OneOutput(outputs, name))
         unstable |= {index for index, others in nudged.items() if judge.compare(index, "", others[name])}
     return unstable

@@ -11,13 +11,13 @@ import onnx_ir as ir
 from onnxport.core.job import Job
 from onnxport.core.manifest import Limits
 from onnxport.core.model import Model
-from onnxport.core.running import Runner, Sample, Tensors
-from onnxport.core.stages import with_labels
+from onnxport.core.running import Runner, Sample
 from onnxport.errors import RunError
 from onnxport.formats.onnx.tensors import swap_tensors
 from onnxport.passes.observe import scratch_runner, without_output_shapes
 from onnxport.passes.ties import Decision, open_decisions
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
+from onnxport.program.answers import with_labels
 from onnxport.program.ports import Input, Interface, Output
 
 _HALF = np.finfo(np.float16)

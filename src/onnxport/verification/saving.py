@@ -7,21 +7,22 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.core.job import Job
-from onnxport.core.options import Options, is_quantized
-from onnxport.core.running import END_TO_END, WHOLE_MODEL, Reference
-from onnxport.core.stages import feed_for
+from onnxport.core.manifest import END_TO_END, WHOLE_MODEL
+from onnxport.core.running import Reference
 from onnxport.core.target import Artifacts
 from onnxport.data.generated import ENOUGH
 from onnxport.data.points import grid_step
 from onnxport.formats.npy import write_npy
 from onnxport.formats.stored_samples import INDEX, StoredIndex, StoredSet
+from onnxport.precision import Precision
 from onnxport.processing import Array
 from onnxport.processing.pillars import Pillarize
 from onnxport.program.ports import Input
+from onnxport.program.statements import feed_for
+from onnxport.verification.criteria import Acceptance
 from onnxport.verification.ranked.rows import reaches
 from onnxport.verification.ranked.stored import write_pool
 from onnxport.verification.reference import Expected
-from onnxport.verification.tolerances import Tolerances
 
 _MOST_SAMPLES, _MOST_BYTES = 8, 1 << 26
 _ADVICE = (
@@ -30,10 +31,12 @@ _ADVICE = (
 )
 
 
-def save_samples(expected: Sequence[Expected], artifacts: Artifacts, folder: Path, job: Job) -> set[str]:
+def save_samples(
+    expected: Sequence[Expected], artifacts: Artifacts, folder: Path, acceptance: Acceptance, job: Job
+) -> set[str]:
     """Store samples in `folder`, numbered in place of their file names. Returns the names of the new files."""
     earlier = {path.name for path in folder.iterdir()}
-    sets = [stored for each in expected if (stored := _save(each, artifacts, folder, job.options))]
+    sets = [stored for each in expected if (stored := _save(each, artifacts, folder, acceptance))]
     for stored in sets:
         for number, name in enumerate(stored.samples):
             if job.private.numbered(name) != name:
@@ -43,12 +46,12 @@ def save_samples(expected: Sequence[Expected], artifacts: Artifacts, folder: Pat
     return {path.name for path in folder.iterdir()} - earlier
 
 
-def _save(answers: Expected, artifacts: Artifacts, folder: Path, options: Options) -> StoredSet | None:
-    reference, ends = answers.reference, artifacts.ends
+def _save(answers: Expected, artifacts: Artifacts, folder: Path, acceptance: Acceptance) -> StoredSet | None:
+    reference, ends = answers.reference, artifacts.program.interface
     # A device rarely computes in fp32, which alone is fair to extreme inputs.
     fair = [index for index, sample in enumerate(answers.samples) if not sample.extreme]
     # An accuracy budget is a share of all the samples, which a few of them need not meet.
-    keep_all = any(is_quantized(candidate.precision) for candidate in artifacts.candidates)
+    keep_all = any(candidate.precision.is_quantized for candidate in artifacts.candidates)
     stored, size, groups = None, 0, reference.rankings.groups if reference.rankings else []
     for number, index in enumerate(fair):
         if not keep_all and number >= (ENOUGH if size > _MOST_BYTES else _MOST_SAMPLES):
@@ -65,15 +68,15 @@ def _save(answers: Expected, artifacts: Artifacts, folder: Path, options: Option
             stored = StoredSet(
                 subject=reference.part,
                 samples=[sample.name],
-                inputs=list(inputs),
-                outputs=list(expected),
-                tasks=reference.interface.measures,
+                inputs=list(map(str, inputs)),
+                outputs=list(map(str, expected)),
+                tasks={str(key): measure for key, measure in reference.interface.measures.items()},
                 fixed_outputs=sorted(reference.fixed_outputs),
-                originals=list(originals),
+                originals=list(map(str, originals)),
                 half_outputs=dict(reference.half_outputs),
                 rankings=groups,
                 mixes_rows=reference.mixes_rows,
-                tie_limits=_tie_limits(reference, artifacts, options) if groups else [],
+                tie_limits=_tie_limits(reference, artifacts, acceptance) if groups else [],
             )
         else:
             stored.samples.append(sample.name)
@@ -90,16 +93,17 @@ def _save(answers: Expected, artifacts: Artifacts, folder: Path, options: Option
     return stored
 
 
-def _tie_limits(reference: Reference, artifacts: Artifacts, options: Options) -> list[float]:
+def _tie_limits(reference: Reference, artifacts: Artifacts, acceptance: Acceptance) -> list[float]:
     """How far a later check may let scores move. A device may run an fp32 file in fp16."""
     precisions = {candidate.precision for candidate in artifacts.candidates}
-    if not any(map(is_quantized, precisions)):
-        precisions.add("fp16")
-    coarsest = min(reference.half_outputs.values(), default=None)
-    found = [Tolerances.for_reference(precision, options, reference).computed_in(coarsest) for precision in precisions]
+    if not any(precision.is_quantized for precision in precisions):
+        precisions.add(Precision.FP16)
+    found = [
+        acceptance.tolerances(precision, reference).computed_in(reference.coarsest_format) for precision in precisions
+    ]
     # Under a budget, the answers of a task decide alone.
-    found = [each for each in found if not (each.budget and reference.interface.answer_key)]
-    return sorted({r for each in found for r in reaches(each.limits.relative_l2, budgeted=each.budget is not None)})
+    found = [each for each in found if not (each.has_threshold and reference.interface.answer_key)]
+    return sorted({r for each in found for r in reaches(each.limits.relative_l2, has_threshold=each.has_threshold)})
 
 
 def _as_fed(port: Input, tensor: Array) -> Array:

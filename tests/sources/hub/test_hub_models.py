@@ -12,18 +12,19 @@ import hub_models
 import onnxport
 from hub_models import TEXTS
 from onnxport.core.job import temporary_job
-from onnxport.core.options import Options
-from onnxport.core.stages import feed_for
 from onnxport.formats.hub import HubFolder
 from onnxport.processing import decoders, resample, speech, text
 from onnxport.processing.image import resize
 from onnxport.program.ports import Input, Interface, Output
+from onnxport.program.statements import feed_for
 from onnxport.recipes import run_recipe
 from onnxport.sources.hub import pictures, timm_model
 from onnxport.sources.hub.kinds import kind_of
 from onnxport.sources.hub.load import open_network
+from onnxport.sources.hub.options import HubOptions
 from onnxport.sources.hub.references import decoding_check, preparation_check
 from onnxport.verification.checks import Verifier
+from onnxport.verification.criteria import Acceptance
 from programs import python_results
 from support import ROOT, relative_l2
 
@@ -178,8 +179,8 @@ def _without_the_prompt(texts, tokenizer, prefix, right=text.tokenize):
 
 def failed_steps(folder):
     """The export's checks of the host steps, without the seconds that tracing the graph takes."""
-    with temporary_job("onnx", Options()) as job:
-        network = open_network(HubFolder(folder), kind_of(HubFolder(folder)), job)
+    with temporary_job() as job:
+        network = open_network(HubFolder(folder), kind_of(HubFolder(folder)), HubOptions(), job)
         found = network.outputs(network.model, network.examples)
         shapes = {name: ["batch", *each.shape[1:]] for name, each in network.examples.items()}
         ports = [network.port(Input(name=name, shape=shape, dtype="float32"), name) for name, shape in shapes.items()]
@@ -187,7 +188,11 @@ def failed_steps(folder):
         if network.decoding:
             interface = Interface(inputs=ports, outputs=[Output(name=name) for name in found])
             checks.append(decoding_check(network.decoding, interface, "the library"))
-        return [ours.part for theirs, ours in checks if Verifier([theirs], job).judge([ours]).verdict != "passed"]
+        return [
+            ours.part
+            for theirs, ours in checks
+            if Verifier([theirs], Acceptance(), job).judge([ours]).verdict != "passed"
+        ]
 
 
 @pytest.mark.parametrize(
@@ -273,8 +278,8 @@ def test_timms_test_size_has_its_own_crop(tmp_path, shape, resized):
     settings = {"input_size": (3, 32, 32), "crop_pct": 0.8, "test_input_size": (3, 48, 48), "test_crop_pct": 1.0}
     model = timm.create_model("test_resnet", pretrained_cfg_overlay=settings)
     timm.models.save_for_hf(model, tmp_path, safe_serialization=True)
-    with temporary_job("onnx", Options.parse({"shape": shape})) as job:
-        network = timm_model.network(HubFolder(tmp_path), job)
+    with temporary_job() as job:
+        network = timm_model.network(HubFolder(tmp_path), HubOptions.parse({"shape": shape}), job)
     port = network.port(Input(name="x", shape=[1, 3, "h", "w"], dtype="float32"), "")
     assert port.preprocess[0].resized == resized
 

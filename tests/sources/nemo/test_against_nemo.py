@@ -10,12 +10,12 @@ import soundfile
 
 import onnxport
 from onnxport.core.job import Job
-from onnxport.core.options import Options
 from onnxport.formats.onnx_metadata import read_metadata
 from onnxport.formats.speech import CACHES
 from onnxport.sources.nemo import config, conformer, numpy_model
 from onnxport.sources.nemo.archive import read_archive
 from onnxport.sources.nemo.network import read_network
+from onnxport.sources.nemo.options import NemoOptions
 from onnxport.sources.nemo.references import InNumpy
 from support import ROOT, operators, relative_l2, run_onnx, weights
 
@@ -138,8 +138,8 @@ def export(path, out, **options):
 
 
 def in_numpy(path, function, options=None, **values):
-    job = Job("sherpa-onnx", Options.parse(options or {}), path.parent)
-    return InNumpy(read_network(read_archive(path, path.parent), job)).call(function, **values)
+    network = read_network(read_archive(path, path.parent), NemoOptions.parse(options or {}), Job(path.parent))
+    return InNumpy(network).call(function, **values)
 
 
 def assert_close(actual, expected):

@@ -33,8 +33,8 @@ def test_the_cut_file_is_that_part_of_the_module(network, out, options, layers, 
 
 
 def test_a_graph_that_was_exported_wrongly_does_not_become_the_reference(network, out, monkeypatch):
-    def export_wrongly(call, job, real=open_sizes.export_module):
-        model = real(call, job)
+    def export_wrongly(call, options, job, real=open_sizes.export_module):
+        model = real(call, options, job)
         next(node for node in model.graph if node.op_type == "Relu").op_type = "Abs"
         return model
 

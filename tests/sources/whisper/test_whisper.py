@@ -16,8 +16,7 @@ from hub_models import whisper
 from onnxport import OnnxportError
 from onnxport.data.audio import read_audio
 from onnxport.formats.onnx_metadata import edit_metadata, read_metadata
-from onnxport.sources import whisper as source
-from onnxport.sources.whisper import graphs, settings
+from onnxport.sources.whisper import graphs, settings, source
 from onnxport.targets.sherpa.bundle import Details
 from onnxport.targets.sherpa.family import Hypothesis
 from programs import python_results

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import onnxport
-from onnxport.codegen.programs import program_for
+from onnxport.codegen.languages import generate_code
 from onnxport.processing import Normalize
 from onnxport.routes import find_target
 from programs import new_program, run_python, saved_results
@@ -80,10 +80,10 @@ def test_the_device_gets_pixels_and_only_subtracts_128(faces, out):
 def test_the_chip_decides_which_plus_is_needed(exported):
     manifest = exported("kneron").model_copy(deep=True)
     manifest.target.chip = "kl730"
-    assert "Kneron PLUS 3.1.2 or newer" in program_for(manifest, find_target("kneron"), "c").files["Makefile"]
+    assert "Kneron PLUS 3.1.2 or newer" in generate_code(manifest, find_target("kneron"), "c").files["Makefile"]
     manifest.target.chip = "kl530"
     with pytest.raises(onnxport.OnnxportError, match="does not list the KL530"):
-        program_for(manifest, find_target("kneron"), "c")
+        generate_code(manifest, find_target("kneron"), "c")
 
 
 @pytest.mark.parametrize(
@@ -94,9 +94,9 @@ def test_the_mode_follows_the_mean_and_std(exported, mean, std, mode, radix):
     steps = manifest.inputs[0].preprocess
     (at,) = [at for at, step in enumerate(steps) if isinstance(step, Normalize)]
     steps[at] = Normalize(mean=[mean] * 3, std=[std] * 3)
-    header = program_for(manifest, find_target("kneron"), "c").files["bundle.h"]
+    header = generate_code(manifest, find_target("kneron"), "c").files["bundle.h"]
     assert f"#define NORMALIZE_MODE KP_NORMALIZE_{mode}\n" in header
     assert f"#define INPUT_RADIX {radix}\n" in header
     steps[at] = Normalize(mean=[mean] * 3, std=[std, std, 58])
     with pytest.raises(onnxport.OnnxportError, match="--bake-normalization"):
-        program_for(manifest, find_target("kneron"), "c")
+        generate_code(manifest, find_target("kneron"), "c")

@@ -7,7 +7,6 @@ import pytest
 
 import onnxport
 from onnxport.core.job import temporary_job
-from onnxport.core.options import Options
 from onnxport.targets.rknn.cost import Compiled, cost_of
 from support import cli, save, weights
 
@@ -46,7 +45,7 @@ def test_the_figures_are_those_of_the_log(exported):
 )
 def test_a_log_in_another_form_gives_a_warning_and_no_figures(exported, model, old, new):
     log = (exported.path / "rknn.log").read_text().replace(old, new)
-    with temporary_job("rknn", Options()) as job:
+    with temporary_job() as job:
         assert cost_of([Compiled(exported.path / "model.rknn", ir.load(model), log)], job) is None
     assert "left out" in job.warnings[0]
 

@@ -12,7 +12,7 @@ import pytest
 
 import onnxport
 from onnxport import OnnxportError
-from onnxport.targets.rknn import rewriting
+from onnxport.targets.rknn import target
 from quantized import quantized_model
 from support import EXAMPLE, cli, operators, save, weights
 
@@ -45,7 +45,7 @@ def test_our_rewrite_keeps_the_toolkit_from_its_broken_rule(pad_pool, out):
 
 
 def test_a_rule_that_raises_is_left_out_and_recorded(pad_pool, out, monkeypatch):
-    monkeypatch.setattr(rewriting, "QUIRKS", ())
+    monkeypatch.setattr(target, "QUIRKS", ())
     result = passed(pad_pool, out)
     assert result.target.disabled_rules == ["fuse_pad_into_avgpool"]
     assert "fuse_pad_into_avgpool" in result.steps[-1].change

@@ -9,10 +9,10 @@ from tests.targets.rknn.fallback_runner.board import HERE, Form, build, write_re
 
 import onnxport
 from detectors import HEIGHT, WIDTH, square_detector, write_squares
-from onnxport.codegen.programs import program_for
-from onnxport.core.stages import feed_for
+from onnxport.codegen.languages import generate_code
 from onnxport.formats.bundle import read_manifest, write_manifest
 from onnxport.program.ports import Input, Output
+from onnxport.program.statements import feed_for
 from onnxport.routes import find_target
 from programs import new_program, run_c, run_python, saved_results
 from support import ROOT
@@ -132,7 +132,7 @@ def test_tensors_in_each_of_the_npus_forms(tmp_path, chip):
     manifest.inputs = [Input(name=f"x{at}", shape=each.shape, dtype="float32") for at, each in enumerate(as_given)]
     manifest.outputs = [Output(name=f"y{at}", shape=each.shape, dtype="float32") for at, each in enumerate(returned)]
     (tmp_path / "steps").mkdir()
-    for name, text in program_for(manifest, find_target("rknn"), "c").files.items():
+    for name, text in generate_code(manifest, find_target("rknn"), "c").files.items():
         (tmp_path / name).write_text(text)
     for at, each in enumerate(as_given):
         np.save(tmp_path / f"{at}.npy", each)

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import onnxport
-from onnxport.targets import rknn
+from onnxport.targets.rknn import compiler, target
 from onnxport.targets.rknn.chips import FP16_CHIPS
 from support import EXAMPLE, cli, operators, save, snapshot, weights
 
@@ -98,7 +98,7 @@ def test_cpu_operators_are_reported_and_unlisted_ones_are_inconclusive(tmp_path,
 
 
 def test_a_wrong_mean_in_the_toolkit_fails(out, monkeypatch):
-    monkeypatch.setattr(rknn.compiler, "normalization_config", lambda onnx: {"std_values": [[128] * 3]})
+    monkeypatch.setattr(compiler, "normalization_config", lambda onnx: {"std_values": [[128] * 3]})
     result = export(EXAMPLE, out, mean=127.5, std=128)
     assert [check.verdict for check in result.checks] == ["passed", "failed"]
     assert set(snapshot(result.path)) == {"onnxport.json", "report.html", "rknn.log"}
@@ -128,7 +128,7 @@ def test_a_refusal_is_one_message_with_the_log_kept(tmp_path, out):
 
 
 def test_a_return_of_minus_one_gets_its_cause_from_the_log(out, monkeypatch):
-    monkeypatch.setattr(rknn, "require_format", lambda chip, number_format: None)
+    monkeypatch.setattr(target, "require_format", lambda chip, number_format: None)
     assert "not support do_quantization = False" in export(EXAMPLE, out, "rv1106").reason
 
 
@@ -150,7 +150,7 @@ def test_a_long_or_strided_conv_builds_without_errors(tmp_path, out, length, ker
 
 
 def test_errors_that_the_simulator_hides_are_named_in_export_and_in_check(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(rknn.rewriting, "QUIRKS", ())
+    monkeypatch.setattr(target, "QUIRKS", ())
     text = "g (float[1,1,2000] x) => (float[1,8,222] y) { a = Tanh(x) b = Conv<strides=[9]>(a, w) y = Sigmoid(b) }"
     path = save(tmp_path / "m.onnx", text, w=weights(8, 1, 3))
     result = export(path, out, save_samples=True)

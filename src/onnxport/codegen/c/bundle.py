@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from onnxport.codegen.c.library import functions
 from onnxport.codegen.c.literals import member, scalar, string
 from onnxport.codegen.c.routines import Body
-from onnxport.codegen.flow import Flow, Routine
-from onnxport.codegen.program import NoCodeError, wrapped
+from onnxport.codegen.deployment import Deployment, Routine
+from onnxport.codegen.printing import NoCodeError, wrapped
 from onnxport.data.points import grid_step
 from onnxport.processing.base import AnswerStep
 from onnxport.program.ports import Input, Port
@@ -15,8 +15,8 @@ _MAX_RANK = 8
 
 
 class BundleFiles:
-    def __init__(self, flow: Flow) -> None:
-        self._flow, self._headers = flow, set[str]()
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment, self._headers = deployment, set[str]()
         self._require_steps()
         parts = [self._constants(), *self._routines()]
         top = "/* The constants of one bundle, and the order of its steps. Written by `onnxport code`. */"
@@ -24,59 +24,61 @@ class BundleFiles:
         self.source = "\n\n".join([f"{top}\n#include <math.h>", includes, *parts]) + "\n"
 
     def _require_steps(self) -> None:
-        for step in self._flow.steps:
+        for step in self._deployment.steps:
             calls = step.answer_calls() if isinstance(step, AnswerStep) else step.calls("source", "result")
             if any(call.function.__name__ not in functions() for call in calls):
                 raise NoCodeError(f"the step {getattr(step, 'op', type(step).__name__)} ({step.describe()})")
-        if not self._flow.inputs:
+        if not self._deployment.inputs:
             raise NoCodeError("a model without inputs")
 
     @property
     def header(self) -> str:
-        flow = self._flow
-        sides = [side for stage in flow.stages for side in (stage.interface.inputs, stage.interface.outputs)]
+        deployment = self._deployment
+        networks, printer = deployment.program.running.values(), deployment.printer
         counts = {
-            "STAGE_COUNT": len(flow.stages),
-            "MOST_PORTS": max(map(len, sides)),
-            "INPUT_COUNT": len(flow.inputs),
-            "RESULT_COUNT": len(flow.answer.gives),
-            "ANSWER": f"ANSWER_{flow.form.upper()}",
-            "STORED_PREFIX": string(flow.stored_prefix),
-            "STORED_ROLE": string(flow.stored_role),
-            "STORED_INPUT_COUNT": len(flow.check.takes),
-            "STORED_OUTPUT_COUNT": len(flow.check.gives),
+            "STAGE_COUNT": len(networks),
+            "MOST_PORTS": max(max(len(each.inputs), len(each.outputs)) for each in networks),
+            "INPUT_COUNT": len(deployment.inputs),
+            "RESULT_COUNT": len(deployment.answer.gives),
+            "ANSWER_IS_TEXT": scalar(printer.is_text),
+            "ANSWER_IS_RANKED": scalar(printer.score_column is not None),
+            "SCORE_COLUMN": f"({printer.score_column or 0})",
+            "STORED_PREFIX": string(deployment.stored_prefix),
+            "STORED_ROLE": string(deployment.stored_role),
+            "STORED_INPUT_COUNT": len(deployment.check.takes),
+            "STORED_OUTPUT_COUNT": len(deployment.check.gives),
         }
         lines = ["/* The sizes of one bundle, and the settings of its runtime. Written by `onnxport code`. */"]
         lines += ["#ifndef BUNDLE_H", "#define BUNDLE_H", "", *(f"#define {k} {v}" for k, v in counts.items()), ""]
-        for runtime in flow.runtimes:
+        for runtime in deployment.distinct_runtimes:
             lines += [f"#define {name.upper()} {scalar(value)}" for name, value in runtime.settings.items()]
             lines.append(f"extern const struct Runtime {runtime.source.stem};")
-        listed = ", ".join(f"&{stage.runtime.source.stem}" for stage in flow.stages)
+        listed = ", ".join(f"&{runtime.source.stem}" for runtime in deployment.runtimes.values())
         return "\n".join([*lines, f"#define RUNTIMES ((const Runtime *[]){{{listed}}})", "", "#endif", ""])
 
     def _constants(self) -> str:
-        flow, lines, stages = self._flow, [], []
-        for index, stage in enumerate(flow.stages):
-            fields = [string(stage.file)]
-            sides: dict[str, Sequence[Port]] = {"INPUTS": stage.interface.inputs, "OUTPUTS": stage.interface.outputs}
+        deployment, lines, stages = self._deployment, [], []
+        for index, (file, interface) in enumerate(deployment.program.running.items()):
+            fields = [string(file)]
+            sides: dict[str, Sequence[Port]] = {"INPUTS": interface.inputs, "OUTPUTS": interface.outputs}
             for side, ports in sides.items():
                 lines.append(_array(f"static const Port STAGE{index}_{side}[]", [*map(_port, ports)]))
                 fields += [str(len(ports)), f"STAGE{index}_{side}"]
             stages.append(wrapped("{", fields, "}"))
         lines.append(_array("const Stage STAGES[]", stages))
-        lines.append(_array("const Input INPUTS[]", [*map(_input, flow.inputs)]))
-        lines.append(_array("const char *const RESULT_NAMES[]", [*map(string, flow.answer.gives)]))
-        lines.append(_array("const char *const CLASS_NAMES[]", [*map(string, flow.classes), "NULL"]))
+        lines.append(_array("const Input INPUTS[]", [*map(_input, deployment.inputs)]))
+        lines.append(_array("const char *const RESULT_NAMES[]", [string(str(key)) for key in deployment.answer.gives]))
+        lines.append(_array("const char *const CLASS_NAMES[]", [*map(string, deployment.classes), "NULL"]))
         return "\n".join(lines)
 
     def _routines(self) -> list[str]:
         routines = []
-        if self._flow.infer:
-            body = self._body(self._flow.infer, ["given"])
+        if self._deployment.infer:
+            body = self._body(self._deployment.infer, ["given"])
             start = ["/* One pass of the model. */", "static Tensor infer(void *context, Tensor given) {"]
             lines = [*start, "    Model *model = context;", *body.lines, f"    return {body.results[0]};", "}"]
             routines.append("\n".join(lines))
-        for name, routine in (("run", self._flow.answer), ("check", self._flow.check)):
+        for name, routine in (("run", self._deployment.answer), ("check", self._deployment.check)):
             body = self._body(routine, [f"inputs[{at}]" for at in range(len(routine.takes))])
             start = [f"void bundle_{name}(Model *model, const Tensor *inputs, Tensor *results) {{"]
             results = [f"    results[{at}] = {result};" for at, result in enumerate(body.results)]
@@ -84,8 +86,8 @@ class BundleFiles:
         return routines
 
     def _body(self, routine: Routine, inputs: list[str]) -> Body:
-        body = Body(routine, inputs)
-        self._headers |= {function.header for function in body.functions}
+        body = Body(routine, inputs, self._deployment.program.order)
+        self._headers |= body.headers
         return body
 
 

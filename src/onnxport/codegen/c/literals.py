@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from onnxport.codegen.c.library import constants
-from onnxport.codegen.program import NoCodeError, wrapped
+from onnxport.codegen.printing import NoCodeError, wrapped
 from onnxport.core.target import Symbol
 
 

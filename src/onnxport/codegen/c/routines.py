@@ -1,15 +1,17 @@
 """A routine as the body of a C function."""
 
 import inspect
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from onnxport.codegen.c.library import Function, functions
 from onnxport.codegen.c.literals import argument
-from onnxport.codegen.flow import Routine, RunStage
-from onnxport.codegen.program import NoCodeError, Variables, wrapped
-from onnxport.processing import Call
+from onnxport.codegen.deployment import Routine
+from onnxport.codegen.printing import NoCodeError, Variables, wrapped
+from onnxport.processing import Call, Derived, Key, Role
 from onnxport.processing.masks import INFER
+from onnxport.program.statements import Loop, RunNetwork, Statement, calls_in
 
 _INDENT = " " * 4
 _RESERVED = frozenset(
@@ -17,6 +19,7 @@ _RESERVED = frozenset(
     auto break case char const continue default do double else enum extern float for goto if inline int long register
     restrict return short signed sizeof static struct switch typedef union unsigned void volatile while asm typeof bool
     true false errno linux unix i386 mips math_errhandling model work inputs results infer context given run_stage
+    row_of append_row require_rows
     """.split()  # noqa: SIM905
 )
 
@@ -25,51 +28,87 @@ _RESERVED = frozenset(
 class _Value:
     """A named value among the arguments of a call, where the others are settings."""
 
-    name: str
+    name: Key
+
+
+def _is_reserved(name: str) -> bool:
+    return name in _RESERVED or name.startswith(("step_", "pass_")) or name.endswith("_t")
 
 
 class Body:
-    def __init__(self, routine: Routine, inputs: list[str]) -> None:
-        """`inputs` are C's expressions for what the routine takes."""
-        self.functions: list[Function] = []
-        self._variable = Variables(lambda name: name in _RESERVED or name.startswith("step_") or name.endswith("_t"))
-        self._lines = [
-            f"{_INDENT}Tensor {self._variable(v)} = {at};" for v, at in zip(routine.takes, inputs, strict=True)
-        ]
+    def __init__(self, routine: Routine, inputs: Sequence[str], networks: Sequence[str] = ()) -> None:
+        """`inputs` are C's expressions for what the routine takes, and `networks` the files in their order."""
+        self.headers: set[str] = set()
+        """Those that declare the steps which it calls."""
+        self._networks, self._uses_work = networks, False
+        self._variable, self._indent = Variables(_is_reserved), _INDENT
+        self._lines: list[str] = []
+        for value, expression in zip(routine.takes, inputs, strict=True):
+            self._lines.append(f"{_INDENT}Tensor {self._variable.assign(value)} = {expression};")
         # A head skips the cells that the suppression after it would drop.
-        calls = [each for each in routine.body if isinstance(each, Call)]
-        thresholds = [call.settings["score_threshold"] for call in calls if "score_threshold" in call.settings]
+        settings = [call.settings for call in calls_in(routine.body)]
+        thresholds = [each["score_threshold"] for each in settings if "score_threshold" in each]
         self._shared: dict[str, Any] = {"score_threshold": min(thresholds, default=0)}
-        for each in routine.statements():
-            if isinstance(each, RunStage):
-                self._run(each)
-            else:
-                self._call(each)
+        self._statements(routine.body)
         self.results = [self._variable(value) for value in routine.gives]
 
     @property
     def lines(self) -> list[str]:
-        uses_work = any("work" in function.parameters for function in self.functions)
-        return [f"{_INDENT}Workspace *work = &model->work;"] * uses_work + self._lines
+        if self._uses_work:
+            return [f"{_INDENT}Workspace *work = &model->work;", *self._lines]
+        return self._lines
 
-    def _run(self, run: RunStage) -> None:
-        takes = wrapped("TENSORS(", [*map(self._variable, run.takes)], ")")
-        gives = wrapped("RESULTS(", self._addresses(run.gives), ")")
-        self._lines.append(wrapped("run_stage(", ["model", str(run.index), takes, gives], ");", _INDENT))
+    def _statements(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            if isinstance(statement, Loop):
+                self._loop(statement)
+            elif isinstance(statement, RunNetwork):
+                self._run(statement)
+            elif statement.is_needed(self._variable.assigned):
+                self._call(statement)
+
+    def _loop(self, loop: Loop) -> None:
+        self.headers.add("steps/loops.h")
+        self._uses_work = True
+        indent, variable = self._indent, self._variable
+        index = f"pass_{len(indent) // len(_INDENT)}"
+        tables = [variable(key) for key in loop.over.values()]
+        count = f"{tables[0]}.shape[0]"
+        self._lines.append(wrapped("require_rows(", ["work", wrapped("TENSORS(", tables, ")")], ");", indent))
+        for key in loop.collects:
+            self._lines.append(f"{indent}Tensor {variable.assign(Derived(Role.ROWS, key))} = {{0}};")
+        self._lines.append(f"{indent}for (size_t {index} = 0; {index} < {count}; {index}++) {{")
+        outer_variables, self._indent = set(variable.assigned), indent + _INDENT
+        for item, table in zip(loop.over, tables, strict=True):
+            self._lines.append(f"{self._indent}Tensor {variable.assign(item)} = row_of({table}, {index});")
+        self._statements(loop.body)
+        for key in loop.collects:
+            arguments = ["work", f"&{variable(Derived(Role.ROWS, key))}", count, index, variable(key)]
+            self._lines.append(wrapped("append_row(", arguments, ");", self._indent))
+        self._lines.append(f"{indent}}}")
+        variable.assigned, self._indent = outer_variables, indent
+
+    def _run(self, run: RunNetwork) -> None:
+        takes = wrapped("TENSORS(", [*map(self._variable, run.inputs.values())], ")")
+        gives = wrapped("RESULTS(", self._addresses(run.outputs.values()), ")")
+        position = str(self._networks.index(run.network))
+        self._lines.append(wrapped("run_stage(", ["model", position, takes, gives], ");", self._indent))
 
     def _call(self, call: Call) -> None:
         if (function := functions().get(call.function.__name__)) is None:
             raise NoCodeError(f"the step {call.function.__name__}")
-        self.functions.append(function)
+        self.headers.add(function.header)
+        self._uses_work |= "work" in function.parameters
         arguments, start = self._arguments(call, function), f"{function.name}("
         if function.returns != "void":
             (result,) = call.gives
-            start = f"{'' if result in self._variable else f'{function.returns} '}{self._variable(result)} = {start}"
+            declaration = "" if result in self._variable.assigned else f"{function.returns} "
+            start = f"{declaration}{self._variable.assign(result)} = {start}"
         elif "Tensor **" in function.parameters.values():
             arguments.append(wrapped("RESULTS(", self._addresses(call.gives), ")"))
         else:
             arguments += self._addresses(call.gives)
-        self._lines.append(wrapped(start, arguments, ");", _INDENT))
+        self._lines.append(wrapped(start, arguments, ");", self._indent))
 
     def _arguments(self, call: Call, function: Function) -> list[str]:
         bound = inspect.signature(call.function).bind(*map(_Value, call.takes), **call.settings)
@@ -90,8 +129,9 @@ class Body:
                 )
         return arguments
 
-    def _addresses(self, values: tuple[str, ...]) -> list[str]:
-        """Of tensors that a call sets. Those that are new are declared."""
-        if new := [self._variable(value) for value in values if value not in self._variable]:
-            self._lines.append(wrapped("Tensor ", new, ";", _INDENT).replace(" \n", "\n"))
-        return [f"&{self._variable(value)}" for value in values]
+    def _addresses(self, values: Iterable[Key]) -> list[str]:
+        """The addresses of the tensors that a call sets. Those that are new are declared first."""
+        keys = list(values)
+        if new := [self._variable(key) for key in keys if key not in self._variable.assigned]:
+            self._lines.append(wrapped("Tensor ", new, ";", self._indent).replace(" \n", "\n"))
+        return [f"&{self._variable.assign(key)}" for key in keys]

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from onnxport.codegen.flow import Flow
-from onnxport.codegen.program import Program
+from onnxport.codegen.deployment import Deployment
+from onnxport.codegen.printing import GeneratedCode
 from onnxport.codegen.python.model import ModelFile
 from onnxport.codegen.python.steps import steps_file
 
@@ -11,14 +11,16 @@ _EXAMPLES = {"image": "picture.jpg", "points": "cloud.bin", "audio": "speech.wav
 _MAKEFILE = "PYTHON ?= python3\n\n.PHONY: selftest\nselftest:\n\t$(PYTHON) selftest.py\n"
 
 
-def python_program(flow: Flow) -> Program:
-    model = ModelFile(flow)
+def python_code(deployment: Deployment) -> GeneratedCode:
+    model, runtimes = ModelFile(deployment), deployment.distinct_runtimes
     own = {"model.py": model.text, "steps.py": steps_file(model.functions)}
-    own |= {each.source.name: each.source.read_text(encoding="utf-8") for each in flow.runtimes}
+    own |= {each.source.name: each.source.read_text(encoding="utf-8") for each in runtimes}
     same = sorted(Path(__file__).with_name("program").glob("*.py"))
     files = own | {path.name: path.read_text(encoding="utf-8") for path in same} | {"Makefile": _MAKEFILE}
-    packages = ["numpy", "pillow", *(each.needs for each in flow.runtimes), *["tokenizers"] * model.has_tokenizer]
-    example = " ".join(_EXAMPLES.get(port.kind, "input.npy") for port in flow.inputs)
+    packages = ["numpy", "pillow", *(each.needs for each in runtimes)]
+    if model.has_tokenizer:
+        packages.append("tokenizers")
+    example = " ".join(_EXAMPLES.get(port.kind, "input.npy") for port in deployment.inputs)
     readme = [
         "`model.py` holds the constants and the order of the steps. Use its `Model` as `main.py` does.",
         "",
@@ -27,4 +29,4 @@ def python_program(flow: Flow) -> Program:
         f"    python main.py BUNDLE {example}  # prints the answer; -o DIR also saves it",
         "    python main.py BUNDLE --check DIR  # then, on the PC: onnxport verify BUNDLE --device-outputs DIR",
     ]
-    return Program("python", flow, files, list(own)).with_readme(readme)
+    return GeneratedCode("python", deployment, files, list(own)).with_readme(readme)

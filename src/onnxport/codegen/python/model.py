@@ -5,17 +5,18 @@ import inspect
 import json
 import keyword
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from onnxport.codegen.flow import Flow, Routine, RunStage, Stage
-from onnxport.codegen.program import Variables, wrapped
+from onnxport.codegen.deployment import Deployment, Routine
+from onnxport.codegen.printing import Variables, wrapped
 from onnxport.data.points import grid_step
-from onnxport.processing import Call, Cast
+from onnxport.processing import Call, Cast, Derived, Role
 from onnxport.processing.masks import INFER
 from onnxport.processing.text import TOKENIZER, TokenizerFile
 from onnxport.program.ports import Input
+from onnxport.program.statements import Loop, RunNetwork, Statement
 
 _BODY = " " * 8
 
@@ -29,54 +30,53 @@ def _is_reserved(name: str) -> bool:
 
 
 class ModelFile:
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, deployment: Deployment) -> None:
         self.functions: list[Callable[..., Any]] = []
         """Those that it needs from steps.py."""
         self.has_tokenizer = False
-        self._flow = flow
-        methods = [self._method("run", flow.answer, "From the inputs to the results, in the order of RESULTS.")]
-        if flow.infer:
-            methods.append(self._method("infer", flow.infer, "One pass of the model.", alone=True))
-        methods.append(self._method("check", flow.check, "From a stored sample to the outputs that onnxport judges."))
+        self._deployment = deployment
+        methods = [self._method("run", deployment.answer, "From the inputs to the results, in the order of RESULTS.")]
+        if deployment.infer:
+            methods.append(self._method("infer", deployment.infer, "One pass of the model.", returns_list=False))
+        summary = "From a stored sample to the outputs that onnxport judges."
+        methods.append(self._method("check", deployment.check, summary))
         loading = self._loading()
         parts = [self._head(), loading, "class Model:\n" + "\n\n".join([self._constructor(), *methods])]
         self.text = "\n\n\n".join(parts) + "\n"
 
     def _head(self) -> str:
-        flow = self._flow
+        deployment = self._deployment
+        stored = {"prefix": deployment.stored_prefix, "role": deployment.stored_role}
         constants = {
-            "INPUTS": [_input_record(port) for port in flow.inputs],
-            "RESULTS": flow.answer.gives,
-            "ANSWER": flow.form,
-            "CLASSES": flow.classes,
-            "STORED": {"prefix": flow.stored_prefix, "role": flow.stored_role, "inputs": len(flow.check.takes)},
+            "INPUTS": [_input_record(port) for port in deployment.inputs],
+            "RESULTS": [str(key) for key in deployment.answer.gives],
+            "CLASSES": deployment.classes,
+            "SCORE_COLUMN": deployment.printer.score_column,
+            "STORED": stored | {"inputs": len(deployment.check.takes)},
+            "answer_lines": deployment.printer.python,
         }
-        imports = ["from functools import partial"] * any(
-            isinstance(value, partial) for stage in flow.stages for value in stage.runtime.settings.values()
-        )
-        imports += ["from pathlib import Path", ""]
-        imports += ["from tokenizers import Tokenizer", ""] * self.has_tokenizer + ["import steps"]
-        return "\n".join(
-            [
-                '"""The constants of one bundle, and the order of its steps. Written by `onnxport code`."""',
-                "",
-                *imports,
-                "",
-                *(f"{name} = {self._value(value)}" for name, value in constants.items()),
-            ]
-        )
+        lines = ['"""The constants of one bundle, and the order of its steps. Written by `onnxport code`."""', ""]
+        settings = [value for runtime in deployment.runtimes.values() for value in runtime.settings.values()]
+        if any(isinstance(value, partial) for value in settings):
+            lines.append("from functools import partial")
+        lines += ["from pathlib import Path", ""]
+        if self.has_tokenizer:
+            lines += ["from tokenizers import Tokenizer", ""]
+        lines += ["import steps", ""]
+        lines += [f"{name} = {self._value(value)}" for name, value in constants.items()]
+        return "\n".join(lines)
 
     def _loading(self) -> str:
-        modules = [f"    import {runtime.source.stem}" for runtime in self._flow.runtimes]
-        lines = ["def load_networks(bundle):", *modules, ""]
-        return "\n".join([*lines, wrapped("return [", [*map(self._network, self._flow.stages)], "]", "    ")])
+        modules = [f"    import {runtime.source.stem}" for runtime in self._deployment.distinct_runtimes]
+        networks = [self._network(file) for file in self._deployment.program.order]
+        return "\n".join(["def load_networks(bundle):", *modules, "", wrapped("return [", networks, "]", "    ")])
 
-    def _network(self, stage: Stage) -> str:
-        names = [
-            self._value([port.name for port in ports]) for ports in (stage.interface.inputs, stage.interface.outputs)
-        ]
-        arguments = [f"bundle / {literal(stage.file)}", *names, *self._keywords(stage.runtime.settings)]
-        return wrapped(f"{stage.runtime.source.stem}.Network(", arguments, ")")
+    def _network(self, file: str) -> str:
+        interface, runtime = self._deployment.program.networks[file], self._deployment.runtimes[file]
+        inputs = self._value([port.name for port in interface.inputs])
+        outputs = self._value([port.name for port in interface.outputs])
+        arguments = [f"bundle / {literal(file)}", inputs, outputs, *self._keywords(runtime.settings)]
+        return wrapped(f"{runtime.source.stem}.Network(", arguments, ")")
 
     def _constructor(self) -> str:
         lines = ["    def __init__(self, bundle, load=load_networks):", f"{_BODY}self.networks = load(Path(bundle))"]
@@ -85,33 +85,47 @@ class ModelFile:
         closing = ["    def close(self):", f"{_BODY}for network in self.networks:", f"{_BODY}    network.close()"]
         return "\n".join([*lines, "", *closing])
 
-    def _method(self, name: str, routine: Routine, summary: str, *, alone: bool = False) -> str:
-        variable = Variables(_is_reserved)
-        lines = [
-            wrapped(f"def {name}(", ["self", *map(variable, routine.takes)], "):", "    "),
-            f'{_BODY}"""{summary}"""',
-        ]
-        for each in routine.statements():
-            takes = [
-                "self.infer" if value == INFER and value not in variable else variable(value) for value in each.takes
-            ]
-            gives = [variable(value) for value in each.gives]
-            lines.append(
-                self._run(each, takes, gives) if isinstance(each, RunStage) else self._call(each, takes, gives)
-            )
-        results = [variable(value) for value in routine.gives]
-        lines.append(f"{_BODY}return {results[0]}" if alone else wrapped("return [", results, "]", _BODY))
+    def _method(self, name: str, routine: Routine, summary: str, *, returns_list: bool = True) -> str:
+        variables = Variables(_is_reserved)
+        lines = [wrapped(f"def {name}(", ["self", *map(variables.assign, routine.takes)], "):", "    ")]
+        lines.append(f'{_BODY}"""{summary}"""')
+        lines += self._statements(routine.body, variables, _BODY)
+        results = [variables(value) for value in routine.gives]
+        lines.append(wrapped("return [", results, "]", _BODY) if returns_list else f"{_BODY}return {results[0]}")
         return "\n".join(lines)
 
-    def _run(self, run: RunStage, takes: list[str], gives: list[str]) -> str:
-        ports = self._flow.stages[run.index].interface.inputs
-        feeds = [f"{literal(port.name)}: {name}" for port, name in zip(ports, takes, strict=True)]
-        *above, last = wrapped("[", gives, "]", _BODY).split("\n")
-        return "\n".join([*above, wrapped(f"{last.strip()} = self.networks[{run.index}].run({{", feeds, "})", _BODY)])
+    def _statements(self, statements: Sequence[Statement], variables: Variables, indent: str) -> Iterator[str]:
+        for statement in statements:
+            if isinstance(statement, Loop):
+                yield from self._loop(statement, variables, indent)
+            elif isinstance(statement, RunNetwork):
+                yield self._run(statement, variables, indent)
+            elif statement.is_needed(variables.assigned):
+                yield self._call(statement, variables, indent)
 
-    def _call(self, call: Call, takes: list[str], gives: list[str]) -> str:
-        start = f"{', '.join(gives)} = {self._value(call.function)}("
-        return wrapped(start, takes + self._keywords(call.settings), ")", _BODY)
+    def _loop(self, loop: Loop, variables: Variables, indent: str) -> Iterator[str]:
+        lists = {key: variables.assign(Derived(Role.ROWS, key)) for key in loop.collects}
+        for rows in lists.values():
+            yield f"{indent}{rows} = []"
+        tables = ", ".join(variables(key) for key in loop.over.values())
+        items = ", ".join(variables.assign(item) for item in loop.over)
+        yield f"{indent}for {items} in {tables if len(loop.over) == 1 else f'zip({tables})'}:"
+        yield from self._statements(loop.body, variables, f"{indent}    ")
+        for key, rows in lists.items():
+            yield f"{indent}    {rows}.append({variables(key)}.copy())"
+
+    def _run(self, run: RunNetwork, variables: Variables, indent: str) -> str:
+        feeds = [f"{literal(port)}: {variables(key)}" for port, key in run.inputs.items()]
+        *above, last = wrapped("[", [*map(variables.assign, run.outputs.values())], "]", indent).split("\n")
+        start = f"{last.strip()} = self.networks[{self._deployment.position_of(run)}].run({{"
+        return "\n".join([*above, wrapped(start, feeds, "})", indent)])
+
+    def _call(self, call: Call, variables: Variables, indent: str) -> str:
+        takes = [
+            "self.infer" if key == INFER and key not in variables.assigned else variables(key) for key in call.takes
+        ]
+        start = f"{', '.join(map(variables.assign, call.gives))} = {self._value(call.function)}("
+        return wrapped(start, takes + self._keywords(call.settings), ")", indent)
 
     def _keywords(self, settings: Mapping[str, Any]) -> list[str]:
         return [f"{name}={self._value(value)}" for name, value in settings.items()]

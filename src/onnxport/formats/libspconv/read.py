@@ -10,7 +10,6 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnxport.core.findings import Finding, grouped
-from onnxport.core.options.lidar import Order
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats import onnx_wire as wire
 from onnxport.formats.files import require_content
@@ -18,6 +17,7 @@ from onnxport.formats.libspconv.contract import EXPORT_AGAIN, activation_count, 
 from onnxport.formats.onnx import looks_like_onnx
 from onnxport.formats.sparse import CONVOLUTION, FEATURES, Dense, Grid, Layer, Network, Rulebook
 from onnxport.formats.sparse.graph import layer_of
+from onnxport.options.lidar import Order
 
 _GRAPH, _NODE, _OP_TYPE = 7, 1, 4
 _DEFAULT_BOUND = 150_000

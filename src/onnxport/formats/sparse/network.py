@@ -7,9 +7,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from onnxport.core.options.lidar import Order
 from onnxport.errors import RunError
 from onnxport.formats.sparse.geometry import Grid, Rulebook, Sites, Window
+from onnxport.options.lidar import Order
 from onnxport.processing import Array
 from onnxport.processing.points import MAX_GRID
 

@@ -1,5 +1,8 @@
 """`--cut-l2-norm`: move a trailing L2 normalisation out of the graph and into the host steps."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 
@@ -15,10 +18,15 @@ from onnxport.passes.shapes import infer_shapes
 from onnxport.processing import Cast, L2Normalize, PortStep, Reshape
 
 
-def _cut_l2_norm(model: Model, job: Job) -> str:
+def cut_l2_norm(starts: Sequence[str] = ()) -> Pass:
+    """The pass that moves trailing L2 norms into postprocessing. `starts` may name the tensors before them."""
+    return Pass("cut-l2-norm", partial(_cut_l2_norm, starts))
+
+
+def _cut_l2_norm(starts: Sequence[str], model: Model, job: Job) -> str:
     graph = model.onnx.graph
     infer_shapes(model.onnx)
-    named: list[ir.Value | None] = [*find_values(graph, job.options.outputs, "--outputs")]
+    named: list[ir.Value | None] = [*find_values(graph, list(starts), "--outputs")]
     norms = [norm for start in named or [None] for norm in _norms(model, start, job)]
     norms = list({norm.output: norm for norm in norms}.values())
     complete_types(model, [norm.tensor for norm in norms], job)
@@ -88,6 +96,3 @@ def _host_steps(norm: Norm) -> list[PortStep]:
     if dtype and (dtype, dtype_of(norm.tensor)) != ("float32", "float32"):
         steps.append(Cast(dtype=dtype))
     return steps
-
-
-CUT_L2_NORM = Pass("cut-l2-norm", _cut_l2_norm)

@@ -11,7 +11,7 @@ from onnxport.core.job import Job
 from onnxport.core.traversal import with_inner
 from onnxport.passes.graph import data_inputs, is_op, varying_values
 from onnxport.passes.observe import scratch_runner
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 
 _LONGEST = 80
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN")
@@ -103,7 +103,7 @@ def try_out(tail: Tail, isolated: ir.Model, shapes: Shapes, job: Job) -> list[Tr
     with scratch_runner(isolated, job).open() as run:
         for length, values in inputs:
             before = values.astype(dtype)
-            after = run({str(tail.start.name): before, **others})[str(tail.end.name)]
+            after = run(Tensors([(str(tail.start.name), before), *others.items()]))[str(tail.end.name)]
             if after.size != before.size or after.dtype.kind != "f":
                 return []
             trials.append(Trial(length, before.reshape(after.shape), after))

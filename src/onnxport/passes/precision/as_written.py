@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxport.core.model import MAIN, Model
+from onnxport.core.model import MAIN, Model, ModelKind
 from onnxport.core.running import Candidate, Run, Runner
 from onnxport.core.traversal import all_nodes
 from onnxport.formats.onnx import write_onnx
@@ -20,6 +20,7 @@ from onnxport.passes.graph import is_op
 from onnxport.passes.precision.formats import HALF, computes_in_half
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.tidy import inline_functions
+from onnxport.precision import Precision
 from onnxport.runners.ort import onnxruntime, ort_runner
 
 NOTE = "Each fp16 tensor was rounded to fp16, as on a GPU or an NPU. On a CPU, onnxruntime keeps most of them in fp32."
@@ -43,11 +44,11 @@ def as_written_runner(graph: Callable[[], ir.Model], scratch: Path) -> Runner:
 
 def as_written_candidates(model: Model, file: str, scratch: Path) -> list[Candidate]:
     """For a model that somebody else wrote. There is none unless it computes in float16."""
-    if model.kind != "dense graph" or MAIN not in model.graphs or not computes_in_half(model.onnx):
+    if model.kind != ModelKind.DENSE or MAIN not in model.graphs or not computes_in_half(model.onnx):
         return []
     interface = model.interface()
     runner = as_written_runner(model.onnx.clone, scratch).through(interface)
-    return [Candidate(file, runner, "fp16", interface=interface, note=NOTE)]
+    return [Candidate(file, runner, Precision.FP16, interface=interface, note=NOTE)]
 
 
 def _round_each_tensor(model: ir.Model) -> None:

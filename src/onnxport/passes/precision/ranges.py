@@ -6,13 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.job import Job
-from onnxport.core.running import Run, Sample, Tensors
-from onnxport.core.stages import feed_for
+from onnxport.core.running import Run, Sample
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
 from onnxport.passes.observe import scratch_runner, without_output_shapes
 from onnxport.passes.shapes import infer_shapes
+from onnxport.processing import Tensors
 from onnxport.program.ports import Input
+from onnxport.program.statements import feed_for
 
 Ranges = dict[str, float]
 """The largest magnitude of each float32 tensor, by name."""

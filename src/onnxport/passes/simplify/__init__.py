@@ -1,7 +1,7 @@
 """Simplification: passes that keep the answer, repeated until none of them finds anything."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -65,10 +65,11 @@ def check_skipped(names: list[str]) -> None:
 class Simplifier:
     """Its passes are made one by one, since whether there is another round depends on the last."""
 
-    def __init__(self, job: Job) -> None:
-        self._skipped = job.options.skip_pass
+    def __init__(self, job: Job, skipped: Collection[str] = ()) -> None:
+        """`skipped` names the passes to leave out."""
+        self._skipped = skipped
         self._repeated = dict(_REPEATED)
-        if not job.static_shapes:  # Such a runtime repeats a constant itself, as it loads the file.
+        if not job.constraints.static_shapes:  # Such a runtime repeats a constant itself, as it loads the file.
             self._repeated["fold-constants"] = (partial(fold_constants, repeats=False), _REPEATED["fold-constants"][1])
         self._counts: Counter[str] = Counter()
         self._editors: dict[ir.Model, Editor] = {}

@@ -1,10 +1,12 @@
 """Rewrites of sparse networks."""
 
 from collections.abc import Callable
+from functools import partial
 
 from onnxport.core.job import Job, Pass
-from onnxport.core.model import MAIN, Model
+from onnxport.core.model import MAIN, Model, ModelKind
 from onnxport.formats.sparse import Network, from_graph, to_graph
+from onnxport.options.lidar import Order
 from onnxport.passes.sparse.fuse import fuse
 from onnxport.passes.sparse.lowering import lower
 from onnxport.passes.sparse.reverse import reverse_axes
@@ -19,8 +21,13 @@ def network_pass(name: str, rewrite: Callable[[Network], tuple[Network, str | No
     return Pass(name, run)
 
 
-def _reorder(model: Model, job: Job) -> str | None:
-    network, order = from_graph(model.onnx), job.options.coordinate_order
+def reorder_coordinates(order: Order | None) -> Pass:
+    """The pass after which the network takes its coordinates in this order. None keeps the source's."""
+    return Pass("coordinate_order", partial(_reorder, order))
+
+
+def _reorder(order: Order | None, model: Model, job: Job) -> str | None:
+    network = from_graph(model.onnx)
     if order in (None, network.order):
         return None
     model.graphs[MAIN] = to_graph(reverse_axes(network), model.onnx.metadata_props)
@@ -30,13 +37,12 @@ def _reorder(model: Model, job: Job) -> str | None:
 
 
 def _lower(model: Model, job: Job) -> str | None:
-    if model.kind != "sparse network":
+    if model.kind != ModelKind.SPARSE:
         return None
     network = from_graph(model.onnx)
-    model.graphs[MAIN], model.kind = lower(network, model.onnx.metadata_props), "dense graph"
+    model.graphs[MAIN], model.kind = lower(network, model.onnx.metadata_props), ModelKind.DENSE
     return f"wrote {len(network.convolutions())} sparse convolutions in standard operators"
 
 
 FUSE = network_pass("fuse", fuse)
-COORDINATE_ORDER = Pass("coordinate_order", _reorder)
 LOWER = Pass("standard_operators", _lower)

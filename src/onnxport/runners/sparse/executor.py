@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from onnxport.core.running import Run, Runner, Tensors
+from onnxport.core.running import Run, Runner
 from onnxport.errors import RunError
 from onnxport.formats.libspconv import read_libspconv
 from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Layer, Network, Rows, Rulebook, Sites, coords_of
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.runners.sparse.convolution import Neighbours, reached_keys
 from onnxport.runners.sparse.int8 import rounded
 

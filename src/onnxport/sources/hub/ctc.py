@@ -7,26 +7,27 @@ import numpy as np
 import torch
 
 from onnxport.core.job import Job
-from onnxport.core.running import Sample, Tensors
+from onnxport.core.running import Sample
 from onnxport.data.audio import AudioReader, pieces_of
 from onnxport.data.generated import ENOUGH
 from onnxport.data.pauses import LONGEST_SECONDS
 from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
-from onnxport.processing import Array, PortStep, Reshape
+from onnxport.processing import Array, PortStep, Reshape, Tensors
 from onnxport.processing.speech import DecodeCtc, Standardize
 from onnxport.program.ports import Input
 from onnxport.sources.hub.libraries import LOCAL_ONLY, open_model, require_file
 from onnxport.sources.hub.network import Decoding, Network, TorchTensors, logits
+from onnxport.sources.hub.options import HubOptions
 
 _EPSILON = 1e-7
 """Wav2Vec2FeatureExtractor has it in its code."""
 
 
-def recognizer(folder: HubFolder, job: Job) -> Network:
+def recognizer(folder: HubFolder, options: HubOptions, job: Job) -> Network:
     from transformers import AutoFeatureExtractor, AutoTokenizer
 
-    if job.static_shapes or job.options.shape or job.options.dynamic:
+    if job.constraints.static_shapes or options.shape or options.dynamic:
         raise OnnxportError(
             f"{folder.name} takes one recording of any length, and padding would change its words.",
             "Export it with --to onnx, without --shape and --dynamic.",

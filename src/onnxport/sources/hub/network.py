@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from onnxport.core.job import Job
-from onnxport.core.running import Sample, Tensors
+from onnxport.core.running import Sample
 from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
-from onnxport.processing import Array, DecodingStep, PortStep
+from onnxport.processing import Array, DecodingStep, PortStep, Tensors
 from onnxport.program.ports import Input
+from onnxport.sources.hub.options import HubOptions
 
 TorchTensors = Mapping[str, Any]
 
@@ -72,9 +72,9 @@ def class_names(config: Any) -> list[str] | None:
     return None if names == [f"LABEL_{index}" for index in range(len(names))] else names
 
 
-def given_shape(folder: HubFolder, job: Job, rank: int, example: str) -> list[int] | None:
+def given_shape(folder: HubFolder, options: HubOptions, rank: int, example: str) -> list[int] | None:
     """--shape, for a model whose inputs all have one. Without a batch, that is 1."""
-    shapes = {tuple(sizes) for sizes in job.options.shape.values()}
+    shapes = {tuple(sizes) for sizes in options.shape.values()}
     if not shapes:
         return None
     sizes = [*shapes.pop()]

@@ -19,6 +19,7 @@ from onnxport.program.images import as_image
 from onnxport.program.ports import Input
 from onnxport.sources.hub.libraries import LOCAL_ONLY, open_model, require_file
 from onnxport.sources.hub.network import Network, TorchTensors, class_names, given_shape, logits
+from onnxport.sources.hub.options import HubOptions
 
 _CONVNEXT_STRETCHES_FROM = 384
 _LEVIT_ENLARGES_BY = 256 / 224
@@ -46,20 +47,20 @@ class Preparation:
         return torch.rand(batch, 3, *picture.shape[1:3], generator=torch.Generator().manual_seed(0))
 
 
-def classifier(folder: HubFolder, job: Job) -> Network:
+def classifier(folder: HubFolder, options: HubOptions, job: Job) -> Network:
     processor = open_processor(folder)
     preparation = preparation_of(processor, folder)
-    batch = own_size_batch(folder, job, preparation)
+    batch = own_size_batch(folder, options, preparation)
     model, _ = open_model(folder, "AutoModelForImageClassification")
     network = picture_network(model, logits, processor, preparation, batch)
     network.classes = class_names(model.config)
     return network
 
 
-def encoder(folder: HubFolder, job: Job) -> Network:
+def encoder(folder: HubFolder, options: HubOptions, job: Job) -> Network:
     processor = open_processor(folder)
     preparation = preparation_of(processor, folder)
-    batch = own_size_batch(folder, job, preparation)
+    batch = own_size_batch(folder, options, preparation)
     model, has_pooler = open_model(folder, "AutoModel", optional="pooler.")
     with torch.no_grad():
         found = model(pixel_values=preparation.example(1))
@@ -170,10 +171,10 @@ def filter_of(resample: int) -> Filter:
     return cast(Filter, Image.Resampling(resample).name.lower())
 
 
-def own_size_batch(folder: HubFolder, job: Job, preparation: Preparation) -> int:
+def own_size_batch(folder: HubFolder, options: HubOptions, preparation: Preparation) -> int:
     """For a model that was trained at one size, --shape can only give the batch."""
     own = [*preparation.example(1).shape]
-    shape = given_shape(folder, job, 4, "x".join(map(str, own))) or own
+    shape = given_shape(folder, options, 4, "x".join(map(str, own))) or own
     if shape[1:] != own[1:]:
         raise OnnxportError(
             f"--shape gives {shape[2]}x{shape[3]}, and the image processor of {folder.name} gives {own[2]}x{own[3]}.",

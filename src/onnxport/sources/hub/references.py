@@ -6,11 +6,12 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
-from onnxport.core.running import Candidate, Reference, Run, Runner, Sample, Tensors
-from onnxport.core.stages import answer_of, feed_for
+from onnxport.core.running import Candidate, Reference, Run, Runner, Sample
 from onnxport.errors import RunError
-from onnxport.processing import Array, apply_steps
+from onnxport.processing import Array, Tensors, apply_steps
+from onnxport.program.answers import answer_of
 from onnxport.program.ports import Input, Interface
+from onnxport.program.statements import feed_for
 from onnxport.sources.hub.network import Decoding, Network
 from onnxport.sources.pytorch.export import quiet
 from onnxport.sources.pytorch.failures import error_text

@@ -16,13 +16,14 @@ from onnxport.program.ports import Input
 from onnxport.sources.hub.kinds import sentence_modules
 from onnxport.sources.hub.libraries import LOCAL_ONLY, PLAIN_MODEL, open_model, require_file
 from onnxport.sources.hub.network import Network, TorchTensors, class_names, given_shape, logits
+from onnxport.sources.hub.options import HubOptions
 
 _PARTS: dict[str, TokenPart] = {"input_ids": "ids", "attention_mask": "mask", "token_type_ids": "types"}
 _FILES = (TOKENIZER, "vocab.txt", "vocab.json", "spiece.model", "spm.model", "sentencepiece.bpe.model")
 _STATIC_TOKENS = 128
 
 
-def classifier(folder: HubFolder, job: Job) -> Network:
+def classifier(folder: HubFolder, options: HubOptions, job: Job) -> Network:
     from transformers import AutoTokenizer
 
     require_file(folder, _FILES, "tokeniser")
@@ -34,7 +35,7 @@ def classifier(folder: HubFolder, job: Job) -> Network:
             "Load it in a function that returns (module, example_inputs), and export file.py:function.",
         )
     most = min(tokenizer.model_max_length, _positions(model) or tokenizer.model_max_length)
-    shape = _fixed_shape(folder, job, most)
+    shape = _fixed_shape(folder, options, job, most)
 
     def prepare(texts: Array) -> TorchTensors:
         padding, length = ("max_length", shape[1]) if shape else (True, most)
@@ -45,7 +46,7 @@ def classifier(folder: HubFolder, job: Job) -> Network:
     return network
 
 
-def encoder(folder: HubFolder, job: Job) -> Network:
+def encoder(folder: HubFolder, options: HubOptions, job: Job) -> Network:
     from sentence_transformers import SentenceTransformer
 
     require_file(folder, _FILES, "tokeniser")
@@ -60,7 +61,7 @@ def encoder(folder: HubFolder, job: Job) -> Network:
     model = SentenceTransformer(str(folder.path), device="cpu", model_kwargs=dict(PLAIN_MODEL), **LOCAL_ONLY).eval()
     prefix = model.prompts.get(model.default_prompt_name) or ""
     most = min(model.max_seq_length, _positions(model[0].auto_model) or model.max_seq_length)
-    shape = _fixed_shape(folder, job, most)
+    shape = _fixed_shape(folder, options, job, most)
     model.max_seq_length = shape[1] if shape else most
     padding = {"processing_kwargs": {"text": {"padding": "max_length"}}} if shape else {}
     # Besides the tensors, its modules are told such things as the length of the prompt.
@@ -88,13 +89,15 @@ def _positions(model: Any) -> int | None:
     return None if not count or count < 0 else int(count - (0 if padding is None else padding + 1))
 
 
-def _fixed_shape(folder: HubFolder, job: Job, most: int) -> list[int] | None:
-    shape = given_shape(folder, job, 2, f"1x{min(most, _STATIC_TOKENS)}")
+def _fixed_shape(folder: HubFolder, options: HubOptions, job: Job, most: int) -> list[int] | None:
+    shape = given_shape(folder, options, 2, f"1x{min(most, _STATIC_TOKENS)}")
     if shape and not 2 < shape[1] <= most:
         raise OnnxportError(f"--shape gives {shape[1]} tokens, and {folder.name} takes 3 to {most}.", "Change it.")
-    if not shape and job.static_shapes:
+    if not shape and job.constraints.static_shapes:
         shape = [1, min(most, _STATIC_TOKENS)]
-        job.warn(f"{job.target} needs one size, so each text is cut or padded to {shape[1]} tokens. See --shape.")
+        job.warn(
+            f"{job.constraints.target} needs one size, so each text is cut or padded to {shape[1]} tokens. See --shape."
+        )
     return shape
 
 

@@ -12,10 +12,11 @@ from onnxport.formats.hub import HubFolder
 from onnxport.processing import Array
 from onnxport.processing.resample import ResampleAndCrop
 from onnxport.sources.hub.network import Network, TorchTensors, given_shape
+from onnxport.sources.hub.options import HubOptions
 from onnxport.sources.hub.pictures import Preparation, filter_of, odd_pictures, unknown_preparation
 
 
-def network(folder: HubFolder, job: Job) -> Network:
+def network(folder: HubFolder, options: HubOptions, job: Job) -> Network:
     import timm.data
 
     if not timm.is_model(name := str(folder.config["architecture"])):
@@ -25,7 +26,7 @@ def network(folder: HubFolder, job: Job) -> Network:
     settings = timm.data.resolve_model_data_config(model)
     if settings["input_size"][0] != 3:
         raise unknown_preparation(folder, f"{settings['input_size'][0]} channels")
-    shape = given_shape(folder, job, 4, "288x288") or [1, *settings["input_size"]]
+    shape = given_shape(folder, options, 4, "288x288") or [1, *settings["input_size"]]
     for_testing = timm.data.resolve_model_data_config(model, use_test_size=True)
     if tuple(shape[1:]) == tuple(for_testing["input_size"]) != tuple(settings["input_size"]):
         settings = for_testing  # That size has a crop of its own.

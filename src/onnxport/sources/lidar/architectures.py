@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from onnxport.core.options.lidar import Order
 from onnxport.formats.sparse import Grid, Window
+from onnxport.options.lidar import Order
 
 EPSILON = 1e-3
 FIRST_WEIGHT = "conv_input.0.weight"

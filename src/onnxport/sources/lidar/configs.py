@@ -12,6 +12,7 @@ from onnxport.formats.checkpoint import read_checkpoint
 from onnxport.formats.files import read_text, require_content
 from onnxport.formats.python_config import read_literal_config
 from onnxport.formats.yaml_files import read_yaml
+from onnxport.options.lidar import DetectorOptions
 from onnxport.processing.rotated_boxes import Limits
 from onnxport.sources.lidar.mmdet3d import epsilon_of
 from onnxport.sources.lidar.mmdet3d_heads import MMDET3D
@@ -35,9 +36,9 @@ class TrainingConfig:
     """Where the search for a base config found files that differ."""
 
 
-def find_config(checkpoint: Path, job: Job) -> TrainingConfig | None:
+def find_config(checkpoint: Path, options: DetectorOptions) -> TrainingConfig | None:
     """That of --config, or else the one that the checkpoint holds."""
-    if path := job.options.config:
+    if path := options.config:
         require_content(path, "a config")
         if path.suffix.lower() == ".py":
             return _of(read_literal_config(read_text(path), path, _GIVE_THE_DUMP), str(path), [path])
@@ -59,7 +60,7 @@ def find_config(checkpoint: Path, job: Job) -> TrainingConfig | None:
 def config_option(checkpoint: Path, job: Job) -> list[str]:
     """Empty if the checkpoint holds a config that can be read."""
     with suppress(OnnxportError):
-        if find_config(checkpoint, job):
+        if find_config(checkpoint, DetectorOptions()):
             return []
     return ["--config", "TRAINING_CONFIG"]
 

@@ -9,20 +9,20 @@ import numpy as np
 from pydantic import BaseModel
 
 from onnxport.core.job import Job
-from onnxport.core.model import MAIN, Model
-from onnxport.core.running import Reference, Runner, Tensors, chain
+from onnxport.core.model import MAIN, Model, ModelKind
+from onnxport.core.running import Reference, Runner, program_runner
 from onnxport.core.source import ImportedModel, TaskChoice
-from onnxport.core.stages import joined
 from onnxport.core.text import some_of
 from onnxport.data.points import PointsReader
 from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import StoredTensor
 from onnxport.formats.sparse import Dense
-from onnxport.passes.sparse import COORDINATE_ORDER, FUSE
-from onnxport.processing import DecodingStep, Layout, PortStep
+from onnxport.passes.sparse import FUSE, reorder_coordinates
+from onnxport.processing import DecodingStep, Layout, PortStep, Tensors
 from onnxport.processing.lidar_decoders import DecodeAnchors
 from onnxport.processing.pillars import PadPillars, ScatterPillars
 from onnxport.processing.points import GridStep
+from onnxport.program import Program
 from onnxport.program.ports import Input, Interface, Output
 from onnxport.runners.sparse import Executor, sparse_runner
 from onnxport.sources.lidar.checkpoint import backbones_in, read_backbone
@@ -30,13 +30,13 @@ from onnxport.sources.lidar.configs import TrainingConfig, find_config
 from onnxport.sources.lidar.graphs import fixed_pillar_graph, map_graph, open_pillar_graph
 from onnxport.sources.lidar.grid import configured_network, stated_grid
 from onnxport.sources.lidar.layers import DenseNetwork
+from onnxport.sources.lidar.options import LidarOptions
 from onnxport.sources.lidar.parts import ENCODED_PILLARS, MAP, PILLAR_FEATURES, Detectors, Head
 from onnxport.sources.lidar.settings import CHECK_CONFIG, Unsupported
 from onnxport.sources.lidar.weights import Weights, note_other_copies, prefixes_of, tensors_in
 from onnxport.sources.sparse import cloud_input, sparse_model
 from onnxport.tasks.classes import read_classes
 
-DETECTOR_OPTIONS = frozenset({"config", "classes", "score_threshold", "iou_threshold"})
 _FIRST_OF_PILLARS = ("pfn_layers.0.linear.weight", "vfe_layers.0.linear.weight")
 _MOST_ROWS = 4096
 """An NPU's registers hold no longer axis than 8,192."""
@@ -65,8 +65,8 @@ def pillar_encoders_in(tensors: dict[str, StoredTensor]) -> list[str]:
     return [prefix for name in _FIRST_OF_PILLARS for prefix in prefixes_of(name, tensors)]
 
 
-def load_detector(path: Path, job: Job) -> ImportedModel:
-    config, detectors = _config_for(path, job)
+def load_detector(path: Path, options: LidarOptions, job: Job) -> ImportedModel:
+    config, detectors = _config_for(path, options)
     settings, tensors = config.settings, tensors_in(path)
     has_pillars, backbones = detectors.uses_pillars(settings), backbones_in(tensors)
     prefixes = backbones or pillar_encoders_in(tensors)
@@ -76,7 +76,9 @@ def load_detector(path: Path, job: Job) -> ImportedModel:
     if has_pillars == bool(backbones):
         kinds = ("a sparse backbone", "a pillar encoder")
         raise weights.mismatch(f"it has {kinds[not backbones]}, and the config describes {kinds[has_pillars]}")
-    encoder = _pillars(config, detectors, weights, job) if has_pillars else _voxels(config, weights, job)
+    encoder = (
+        _pillars(config, detectors, weights, options, job) if has_pillars else _voxels(config, weights, options, job)
+    )
 
     channels, height, width = encoder.map_shape
     network = DenseNetwork(weights, MAP, (channels, height, width))
@@ -98,24 +100,27 @@ def load_detector(path: Path, job: Job) -> ImportedModel:
     second.inputs = [
         Input(name=MAP, source_name=ENCODED_PILLARS if has_pillars else None, preprocess=encoder.to_the_map)
     ]
-    second.postprocess, second.outputs[0].classes = _answer_steps(head, job), _class_names(head, job)
+    second.postprocess, second.outputs[0].classes = _answer_steps(head, options), _class_names(head, options, job)
     model = Model.chain({MAIN: encoder.model, "head": second})
-    stages = [encoder.reference, (Runner(_NUMPY, lambda: nullcontext(network)), second.interface())]
-    ends = joined([interface for _, interface in stages])
-    reference = Reference(cache(PointsReader(ends.inputs, job).samples), chain(stages), interface=ends)
+    encoder_runner, encoder_ports = encoder.reference
+    program = Program.chain({MAIN: encoder_ports, "head": second.interface()})
+    runner = program_runner(program, {MAIN: encoder_runner, "head": Runner(_NUMPY, lambda: nullcontext(network))})
+    reference = Reference(
+        cache(PointsReader(program.interface.inputs, job).samples), runner, interface=program.interface
+    )
     kind = "anchors" if isinstance(head.decode, DecodeAnchors) else "centres"
     return ImportedModel(
         model,
         TaskChoice("detection"),
         [reference],
         [path, *config.files],
-        [] if has_pillars else [FUSE, COORDINATE_ORDER],
+        [] if has_pillars else [FUSE, reorder_coordinates(options.coordinate_order)],
         _Details(framework=config.framework.name, encoder=encoder.name, head=kind),
     )
 
 
-def _config_for(path: Path, job: Job) -> tuple[TrainingConfig, Detectors]:
-    config = find_config(path, job)
+def _config_for(path: Path, options: LidarOptions) -> tuple[TrainingConfig, Detectors]:
+    config = find_config(path, options)
     if config is None:
         raise OnnxportError(f"{path} holds only weights, and no anchors, classes or thresholds.", CHECK_CONFIG)
     if config.framework.detectors is None:
@@ -131,32 +136,37 @@ def _config_for(path: Path, job: Job) -> tuple[TrainingConfig, Detectors]:
     return config, config.framework.detectors
 
 
-def _voxels(config: TrainingConfig, weights: Weights, job: Job) -> _Encoder:
+def _voxels(config: TrainingConfig, weights: Weights, options: LidarOptions, job: Job) -> _Encoder:
     backbone = read_backbone(weights.path)
     weights.take_first_part(str(config.framework.sparse_setup(config.settings).key))
-    step, network = configured_network(backbone, config, job)
+    step, network = configured_network(backbone, config, options, job)
     for reason in backbone.doubts:
         job.doubt(reason)
-    model, shape = sparse_model(network, step, job, {"backbone": backbone.architecture.name}), network.shapes[MAP]
+    model, shape = (
+        sparse_model(network, step, options, job, {"backbone": backbone.architecture.name}),
+        network.shapes[MAP],
+    )
     assert isinstance(shape, Dense)
     reference = sparse_runner(Executor(network)), model.interface()
     return _Encoder(backbone.architecture.name, model, reference, step, shape.shape[1:], [])
 
 
-def _pillars(config: TrainingConfig, detectors: Detectors, weights: Weights, job: Job) -> _Encoder:
-    grid = stated_grid(config, job, None)
+def _pillars(
+    config: TrainingConfig, detectors: Detectors, weights: Weights, options: LidarOptions, job: Job
+) -> _Encoder:
+    grid = stated_grid(config, options, job, None)
     if grid.grid[0] != 1:
         raise Unsupported(f"The grid in {config.settings.origin} is {grid.grid[0]} cells high, and a pillar is one.")
     step, network = detectors.pillar_encoder(config.settings, grid, weights)
     port = cloud_input(PILLAR_FEATURES, ["N", step.max_points, step.feature_count], "float32", step, job)
-    if job.static_shapes:
+    if job.constraints.static_shapes:
         per_row = -(-step.max_voxels // _MOST_ROWS)
         padding = PadPillars(rows=-(-step.max_voxels // per_row), per_row=per_row)
         graph = fixed_pillar_graph(network, padding.rows, per_row)
         fed = port.model_copy(update={"preprocess": [step, padding, Layout(layout="NCHW")]})
     else:
         graph, fed = open_pillar_graph(network), port
-    model = Model({MAIN: graph}, [fed], [Output(name=ENCODED_PILLARS)], "pillar network")
+    model = Model.of(graph, [fed], [Output(name=ENCODED_PILLARS)], ModelKind.PILLARS)
     reference = Interface(inputs=[port], outputs=model.outputs)
 
     def encode(values: Tensors) -> Tensors:
@@ -168,8 +178,8 @@ def _pillars(config: TrainingConfig, detectors: Detectors, weights: Weights, job
     return _Encoder("pillars", model, (Runner(_NUMPY, lambda: nullcontext(encode)), reference), step, shape, to_the_map)
 
 
-def _answer_steps(head: Head, job: Job) -> list[DecodingStep]:
-    decode, nms, options = head.decode, head.nms, job.options
+def _answer_steps(head: Head, options: LidarOptions) -> list[DecodingStep]:
+    decode, nms = head.decode, head.nms
     if options.score_threshold is not None:
         decode = decode.model_copy(update={"score_threshold": options.score_threshold})
     if options.iou_threshold is not None:
@@ -179,13 +189,13 @@ def _answer_steps(head: Head, job: Job) -> list[DecodingStep]:
     return [decode, nms]
 
 
-def _class_names(head: Head, job: Job) -> list[str] | None:
-    if job.options.classes is None:
+def _class_names(head: Head, options: LidarOptions, job: Job) -> list[str] | None:
+    if options.classes is None:
         return head.classes
-    names = read_classes(job.options.classes)
+    names = read_classes(options.classes)
     if len(names) != head.class_count:
         raise OnnxportError(
-            f"{job.options.classes} names {len(names):,} classes, and the detector has {head.class_count:,}.",
+            f"{options.classes} names {len(names):,} classes, and the detector has {head.class_count:,}.",
             "Give one name for each class, in the config's order.",
         )
     if head.classes and head.classes != names:

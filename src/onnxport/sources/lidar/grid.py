@@ -9,18 +9,21 @@ from pydantic import ValidationError
 from onnxport.core.job import Job
 from onnxport.errors import OnnxportError
 from onnxport.formats.sparse import Grid, Network
+from onnxport.options.lidar import VoxelOptions
 from onnxport.processing.points import GridStep, Voxelize
 from onnxport.sources.lidar.checkpoint import Backbone
 from onnxport.sources.lidar.configs import TrainingConfig
 from onnxport.sources.lidar.settings import CHECK_CONFIG
-from onnxport.sources.sparse import PRESETS, USUAL_LIMITS, gives_grid, network_grid
+from onnxport.sources.sparse import PRESETS, USUAL_LIMITS, network_grid
 
 _OPTIONS = {"range": "point_range", "voxel_size": "voxel_size", "max_points": "max_points", "max_voxels": "max_voxels"}
 
 
-def stated_grid(config: TrainingConfig, job: Job, channels: int | None, *, backbone_alone: bool = False) -> GridStep:
+def stated_grid(
+    config: TrainingConfig, options: VoxelOptions, job: Job, channels: int | None, *, backbone_alone: bool = False
+) -> GridStep:
     """`channels` is what the weights take. A backbone alone works on any range that has the same voxels."""
-    stated, origin, options = config.framework.voxels(config.settings), config.settings.origin, job.options
+    stated, origin = config.framework.voxels(config.settings), config.settings.origin
     for key in ("voxel_size", "range") if options.preset else ():
         preset = PRESETS[str(options.preset)][key]
         if getattr(options, _OPTIONS[key]) is None and _differ(preset, stated[key]):
@@ -46,7 +49,7 @@ def stated_grid(config: TrainingConfig, job: Job, channels: int | None, *, backb
         else:
             job.doubt_processing(f"{assumed} Give {options.flag(key)} the value that the detector was tested with.")
     for ambiguity in config.ambiguities:
-        if backbone_alone and gives_grid(options):
+        if backbone_alone and options.gives_grid:
             job.warn(ambiguity)
         else:
             job.doubt_processing(ambiguity)
@@ -67,12 +70,12 @@ def stated_grid(config: TrainingConfig, job: Job, channels: int | None, *, backb
 
 
 def configured_network(
-    backbone: Backbone, config: TrainingConfig, job: Job, *, backbone_alone: bool = False
+    backbone: Backbone, config: TrainingConfig, options: VoxelOptions, job: Job, *, backbone_alone: bool = False
 ) -> tuple[Voxelize, Network]:
     setup, origin = config.framework.sparse_setup(config.settings), config.settings.origin
-    grid = stated_grid(config, job, backbone.channels, backbone_alone=backbone_alone)
+    grid = stated_grid(config, options, job, backbone.channels, backbone_alone=backbone_alone)
     step = Voxelize(**dict(grid), order=backbone.architecture.order)
-    cells = setup.grid if setup.grid and not job.options.point_range else network_grid(step)
+    cells = setup.grid if setup.grid and not options.point_range else network_grid(step)
     if not _holds(cells, step):
         cause = f"has the sparse_shape {list(cells)}, which cannot hold its {list(step.grid)} voxels (z, y, x)"
         raise OnnxportError(f"The backbone in {origin} {cause}.", CHECK_CONFIG)

@@ -7,9 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from onnxport.core.running import Tensors
 from onnxport.errors import OnnxportError
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.sources.lidar.weights import NORM, Weights
 
 Shape = tuple[int, int, int]

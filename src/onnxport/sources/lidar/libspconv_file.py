@@ -9,24 +9,25 @@ from pydantic import BaseModel
 
 from onnxport.core.findings import grouped
 from onnxport.core.job import Job
-from onnxport.core.options import Precision
 from onnxport.core.source import ImportedModel
 from onnxport.formats.libspconv import LibspconvFile, read_libspconv
 from onnxport.formats.sparse import CONVOLUTION, Dense
+from onnxport.precision import Precision
 from onnxport.runners.sparse import Executor, sparse_runner
+from onnxport.sources.lidar.options import LidarOptions
 from onnxport.sources.sparse import choose_voxels, describe_network, fitted, load_sparse, network_grid
 
 
 class _Details(BaseModel):
     backbone: str | None
-    precision: Precision = "fp16"
+    precision: Precision = Precision.FP16
 
 
-def load_file(path: Path, job: Job) -> ImportedModel:
+def load_file(path: Path, options: LidarOptions, job: Job) -> ImportedModel:
     file = read_libspconv(path)
     grid = file.stated_grid
     channels = (file.interpret(grid)[0] or file.network(grid)).channels
-    step = choose_voxels(path.name, job, channels, grid, _recorded_voxels(file))
+    step = choose_voxels(path.name, options, job, channels, grid, _recorded_voxels(file))
     step = fitted(step, grid, path.name, (file.order,)) if grid else step.model_copy(update={"order": file.order})
     network = file.network(grid or network_grid(step))
     if "int8" in file.attributes(CONVOLUTION, "precision"):
@@ -35,9 +36,11 @@ def load_file(path: Path, job: Job) -> ImportedModel:
     if not others and isinstance(network.shapes[name], Dense) and "bev" not in network.shapes:
         network = network.with_layers(network.layers, {name: "bev"})  # NVIDIA's exporters number their tensors.
     # A target that computes in fp32 is held to the file's weights without rounding in between.
-    reference = sparse_runner(Executor(network, half=job.precision == "fp16", warn=job.warn))
-    imported = load_sparse(network, step, reference, job, [path], file.metadata)
-    return replace(imported, details=_Details(backbone=file.metadata.get("backbone")), precision="fp16")
+    reference = sparse_runner(
+        Executor(network, half=job.constraints.default_precision is Precision.FP16, warn=job.warn)
+    )
+    imported = load_sparse(network, step, reference, options, job, [path], file.metadata)
+    return replace(imported, details=_Details(backbone=file.metadata.get("backbone")), precision=Precision.FP16)
 
 
 def _recorded_voxels(file: LibspconvFile) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from onnxport.errors import OnnxportError, nearest_names
 from onnxport.formats.files import require_content
 from onnxport.formats.python_config import Config
 from onnxport.sources.mmseg.files import section
+from onnxport.sources.mmseg.options import MmsegOptions
 from onnxport.sources.mmseg.testing import tested_dataset
 from onnxport.sources.pytorch.failures import error_text
 
@@ -92,11 +93,11 @@ def _package_folder(distribution: str) -> str | None:
     return str(Path(spec.origin).parent) if spec and spec.origin else None
 
 
-def with_overrides(config: Config, job: Job) -> Config:
+def with_overrides(config: Config, options: MmsegOptions, job: Job) -> Config:
     from mmengine.config import Config as Merger
     from mmengine.config import DictAction
 
-    for key, value in job.options.cfg_options.items():
+    for key, value in options.cfg_options.items():
         root = key.partition(".")[0]
         if root not in config:
             raise OnnxportError(f"--cfg-options {key}: the config has no {root}.", nearest_names(root, config, 3))

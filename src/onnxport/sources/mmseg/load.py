@@ -14,14 +14,16 @@ from onnxport.core.progress import log
 from onnxport.core.source import ImportedModel
 from onnxport.errors import OnnxportError
 from onnxport.formats.python_config import Config
+from onnxport.options.dense import DenseOptions, ImageOptions
 from onnxport.processing.segmentation import Argmax, ResizeLogits, Threshold
 from onnxport.program.images import as_image
 from onnxport.program.ports import Input, Output, optional
-from onnxport.sources.dense import cut_points, load_traced
-from onnxport.sources.image_options import IMAGE_OPTIONS, check_image_options
+from onnxport.sources.dense import load_traced
+from onnxport.sources.image_options import check_image_options
 from onnxport.sources.mmseg.files import Checkpoint, architecture, is_config, section
 from onnxport.sources.mmseg.library import dataset_facts, mmseg_imported, run_config, with_overrides
 from onnxport.sources.mmseg.network import Segmenter, build_segmentor, randomize
+from onnxport.sources.mmseg.options import MmsegOptions
 from onnxport.sources.mmseg.testing import Setup, read_test_setup, tested_dataset
 from onnxport.sources.mmseg.window import sliding_window_check
 from onnxport.sources.pytorch.call import FlatCall
@@ -37,49 +39,52 @@ class _Details(BaseModel):
     decode_head: str | None = optional()
 
 
-def load(path: Path, job: Job) -> ImportedModel:
-    config_file, checkpoint = _files(path, job)
+def load(path: Path, options: MmsegOptions, job: Job) -> ImportedModel:
+    config_file, checkpoint = _files(path, options, job)
     log.info("Building the network in MMSegmentation")
     with quiet(), mmseg_imported():
         origin = config_file or path
-        config = with_overrides(checkpoint.config() if checkpoint and not config_file else run_config(origin), job)
+        config = with_overrides(
+            checkpoint.config() if checkpoint and not config_file else run_config(origin), options, job
+        )
         if not section(config, "model").get("decode_head"):
             raise OnnxportError(f"{origin} describes no model with a decode_head.", "Give a config of MMSegmentation.")
         setup = read_test_setup(config, origin)
         segmentor = build_segmentor(config, origin, trusted=config_file is not None)
         if checkpoint:
             load_weights(segmentor, checkpoint.weights, checkpoint.path, "Give the config that it was trained with.")
-        network = Segmenter(segmentor, job.options.output or "logits").eval()
-        legend = _legend(checkpoint, config, max(2, network.head.out_channels), job)
-        call = FlatCall(network, _example(network, setup, job), job.options)
+        network = Segmenter(segmentor, options.output or "logits").eval()
+        legend = _legend(checkpoint, config, max(2, network.head.out_channels), options, job)
+        call = FlatCall(network, _example(network, setup, options, job), options)
         shape = tuple(call.examples()[0].shape)
         if not checkpoint:
             randomize(network, shape)
         from mmseg import __version__ as version
 
     reference = torch_runner(call, call.input_names, call.output_names)
-    model, size_checks = export_checked(call, reference, job)
-    model.inputs = [_input(model.interface().inputs[0], setup, shape, job)]
+    model, size_checks = export_checked(call, reference, options, job)
+    model.inputs = [_input(model.interface().inputs[0], setup, shape, options, job)]
     model.outputs = [output := _output(model.outputs[0], model.inputs[0], network).model_copy(update=legend)]
     if output.label_steps:
         reference = torch_runner(network.with_labels, call.input_names, [output.name, output.labels_key])
     files = [file for file in (config_file, checkpoint and checkpoint.path) if file]
-    imported = load_traced(model, reference, files, job, {call.input_names[0]: shape}, "segmentation")
+    imported = load_traced(
+        model, reference, files, options.select(DenseOptions), job, {call.input_names[0]: shape}, "segmentation"
+    )
     imported = size_checks.added_to(imported, call.input_names)
     source = model.inputs[0]
     if (
-        job.options.verify
+        job.verifies
         and source.kind == "image"
         and source.window
         and output.label_steps
-        and not any(cut_points(job))
+        and not options.select(DenseOptions).is_cut
     ):
         imported.own_checks.append(sliding_window_check(network, imported.references[0]))
     return replace(imported, details=_Details(**architecture(config)), versions=VERSIONS | {"mmseg": version})
 
 
-def _files(path: Path, job: Job) -> tuple[Path | None, Checkpoint | None]:
-    options = job.options
+def _files(path: Path, options: MmsegOptions, job: Job) -> tuple[Path | None, Checkpoint | None]:
     kind = "config" if is_config(path) else "checkpoint"
     if getattr(options, kind):
         raise OnnxportError(f"{path} is a {kind} itself.", f"Leave out --{kind}.")
@@ -98,10 +103,10 @@ def _files(path: Path, job: Job) -> tuple[Path | None, Checkpoint | None]:
     return config, Checkpoint.read(weights) if weights else None
 
 
-def _example(network: Segmenter, setup: Setup, job: Job) -> Any:
+def _example(network: Segmenter, setup: Setup, options: MmsegOptions, job: Job) -> Any:
     """`--shape` reshapes it afterwards."""
     first = next((part for part in network.modules() if isinstance(part, torch.nn.Conv2d)), None)
-    size = (1, 1) if job.options.shape else setup.window or _whole_size(setup, job)
+    size = (1, 1) if options.shape else setup.window or _whole_size(setup, job)
     return torch.zeros(1, first.in_channels if first else 3, *size)
 
 
@@ -123,12 +128,11 @@ def _whole_size(setup: Setup, job: Job) -> tuple[int, int]:
     return height, width
 
 
-def _input(port: Input, setup: Setup, shape: tuple[int, ...], job: Job) -> Input:
-    options = job.options
+def _input(port: Input, setup: Setup, shape: tuple[int, ...], options: MmsegOptions, job: Job) -> Input:
     mean, std = options.mean or setup.mean, options.std or setup.std
     if shape[1] in (1, 3):
         port.layout = "NCHW"
-        check_image_options(port, job)
+        check_image_options(port, options.select(DenseOptions), job)
         if any(len(values) not in (1, shape[1]) for values in (mean, std) if values):
             raise OnnxportError(
                 f"The config's mean and std do not fit {shape[1]} channel(s).", "Give --mean and --std."
@@ -140,7 +144,7 @@ def _input(port: Input, setup: Setup, shape: tuple[int, ...], job: Job) -> Input
         )
         if not mean:
             job.warn("The config has no normalisation, so the model is assumed to expect pixels from 0 to 255.")
-    elif options.given() & IMAGE_OPTIONS:
+    elif options.select(ImageOptions).given():
         raise OnnxportError(f"The model takes {shape[1]} channels, and no picture.", "Leave out the image options.")
     else:
         job.warn(
@@ -178,7 +182,9 @@ def _output(port: Output, source: Input, network: Segmenter) -> Output:
     return port.model_copy(update={"postprocess": [resize, decide] if network.output == "logits" else [decide]})
 
 
-def _legend(checkpoint: Checkpoint | None, config: Config, count: int, job: Job) -> dict[str, Any]:
+def _legend(
+    checkpoint: Checkpoint | None, config: Config, count: int, options: MmsegOptions, job: Job
+) -> dict[str, Any]:
     """Classes and palette, where there is one for each label. Unlike MMSegmentation, we guess none."""
     stored = {"classes": checkpoint.classes, "palette": checkpoint.palette} if checkpoint else {}
     facts = stored if stored.get("classes") else dataset_facts(tested_dataset(config))
@@ -187,6 +193,6 @@ def _legend(checkpoint: Checkpoint | None, config: Config, count: int, job: Job)
         with suppress(ValidationError):
             values = getattr(Output.model_validate({"name": "", key: facts.get(key)}), key)
             legend |= {key: values} if values and len(values) == count else {}
-    if "classes" not in legend and not job.options.classes:
+    if "classes" not in legend and not options.classes:
         job.warn(f"Neither the checkpoint nor the config names the {count} classes.")
     return legend

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from onnxport.core.options.pytorch import SegmentationOutput
 from onnxport.errors import OnnxportError
 from onnxport.formats.python_config import USE_CONFIG, Config, require_data, walk
+from onnxport.sources.mmseg.options import SegmentationOutput
 from onnxport.sources.pytorch.failures import error_text
 
 _FOR_TRAINING = ("auxiliary_head", "train_cfg", "data_preprocessor", "loss_decode", "sampler")

@@ -118,7 +118,7 @@ class Nemo:
         @contextmanager
         def open_nemo() -> Iterator[Run]:
             self._started()
-            yield lambda values: self.call(function, **values)
+            yield lambda values: self.call(function, **{str(name): value for name, value in values.items()})
             if last:
                 self._running.close()
                 self._worker = None

@@ -11,6 +11,7 @@ from onnxport.formats.speech import Speech, Streaming, Vocabulary
 from onnxport.sources.graph import NotUnderstood
 from onnxport.sources.nemo.archive import Archive
 from onnxport.sources.nemo.config import Context, Prednet
+from onnxport.sources.nemo.options import NemoOptions
 from onnxport.sources.nemo.vocabulary import read_vocabulary
 
 _MODEL_CLASSES = (
@@ -50,9 +51,9 @@ def class_of(section: dict[str, Any]) -> str:
     return name.rpartition(".")[2] if name.startswith("nemo.") else name
 
 
-def read_network(archive: Archive, job: Job) -> Network:
+def read_network(archive: Archive, options: NemoOptions, job: Job) -> Network:
     try:
-        return _read(archive, job)
+        return _read(archive, options, job)
     except ValidationError as error:
         problem = error.errors()[0]
         cause = f"{problem['loc'][0]} is {str(problem['input'])[:80]}"
@@ -63,7 +64,7 @@ def read_network(archive: Archive, job: Job) -> Network:
     raise OnnxportError(f"{archive.path} is not a speech recogniser that can be read: {cause}.", _KINDS)
 
 
-def _read(archive: Archive, job: Job) -> Network:
+def _read(archive: Archive, options: NemoOptions, job: Job) -> Network:
     whole, weights, path = archive.config, archive.weights, archive.path
     model_class = class_of({"_target_": whole["target"]}) if whole.get("target") else ""
     if model_class not in ("", *_MODEL_CLASSES):
@@ -74,10 +75,10 @@ def _read(archive: Archive, job: Job) -> Network:
     # Some transducers carry an `aux_ctc` section and no such head, so the weights decide.
     transducer = any(key.startswith("joint.") for key in weights)
     hybrid = transducer and any(key.startswith("ctc_decoder.") for key in weights)
-    head = job.options.head or ("transducer" if transducer else "ctc")
+    head = options.head or ("transducer" if transducer else "ctc")
     if not hybrid and (head == "transducer") != transducer:
         raise OnnxportError(f"{path} has no {head} head.", "Leave out --head.")
-    if hybrid and not job.options.head:
+    if hybrid and not options.head:
         job.warn("This hybrid model also has a CTC head, which --head ctc exports.")
 
     names = ["preprocessor", "encoder", "decoder", *(["joint"] if head == "transducer" else [])]
@@ -95,7 +96,7 @@ def _read(archive: Archive, job: Job) -> Network:
 
     vocabulary = read_vocabulary(archive.tokenizer, listed or whole.get("labels"))
     look_aheads = _look_aheads(config["encoder"])
-    context, streaming = _choose_streaming(look_aheads, archive, job)
+    context, streaming = _choose_streaming(look_aheads, archive, options, job)
     speech = Speech(
         hybrid=hybrid,
         vocab_size=len(vocabulary.pieces),
@@ -166,10 +167,10 @@ def _look_aheads(encoder: dict[str, Any]) -> dict[int, tuple[list[int], Streamin
 
 
 def _choose_streaming(
-    look_aheads: dict[int, tuple[list[int], Streaming]], archive: Archive, job: Job
+    look_aheads: dict[int, tuple[list[int], Streaming]], archive: Archive, options: NemoOptions, job: Job
 ) -> tuple[list[int] | None, Streaming | None]:
-    wanted, choices = job.options.look_ahead, " or ".join(map(str, look_aheads))
-    if not job.options.streaming:
+    wanted, choices = options.look_ahead, " or ".join(map(str, look_aheads))
+    if not options.streaming:
         if wanted is not None:
             raise OnnxportError("--look-ahead has no effect without --streaming.", "Add --streaming, or leave it out.")
         if look_aheads:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.job import Job
-from onnxport.core.running import TRANSCRIPTS, Reference, Run, Runner, Sample
+from onnxport.core.manifest import TRANSCRIPTS
+from onnxport.core.running import Reference, Run, Runner, Sample
 from onnxport.data.audio import AudioReader
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.speech import CACHES
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.sources.graph import NotUnderstood
 from onnxport.sources.listening import listening_reference
 from onnxport.sources.nemo.config import Context
@@ -35,7 +36,7 @@ class InNumpy:
 
     def call(self, function: str, /, **arguments: Any) -> Any:
         with self.runner(function).open() as run:
-            return run(arguments)
+            return run(Tensors(arguments.items()))
 
     def runner(self, function: str, *, last: bool = False) -> Runner:
         """Each reads the weights that it needs, and frees them."""
@@ -52,7 +53,7 @@ class InNumpy:
                 network.context,
             )
 
-            def run(values: dict[str, Any]) -> Any:
+            def run(values: dict[Any, Any]) -> Any:
                 try:
                     with np.errstate(all="ignore"):  # The comparison reports what is not finite.
                         return getattr(model, function)(**values)
@@ -80,7 +81,7 @@ def references(network: Network, source: Nemo | InNumpy, job: Job) -> list[Refer
         "decoder": lambda: _tokens(network),
         "joiner": lambda: _pairs(network),
     }
-    listens = bool(job.options.samples)
+    listens = bool(job.data.samples)
     found = [
         Reference(
             makers[graph],

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from onnxport.core.options import Options
-from onnxport.core.options.graph import UNNAMED
 from onnxport.errors import OnnxportError, nearest_names
+from onnxport.options.dense import UNNAMED
+from onnxport.options.pytorch import TracingOptions
 from onnxport.sources.pytorch.failures import error_text
 from onnxport.sources.pytorch.modules import as_tensor
 
@@ -21,7 +21,7 @@ _EXAMPLES = "From Python, pass example_inputs. A factory can return (module, exa
 class FlatCall(torch.nn.Module):  # type: ignore[misc]
     """Takes the tensors among the example inputs, in order, and returns a tuple. Other arguments stay as given."""
 
-    def __init__(self, model: Any, given: Any, options: Options) -> None:
+    def __init__(self, model: Any, given: Any, options: TracingOptions) -> None:
         super().__init__()
         self.model = model
         self.training = False
@@ -110,7 +110,7 @@ def _as_arguments(given: Any, parameters: list[str]) -> tuple[tuple[Any, ...], d
     return tuple(given) if isinstance(given, tuple | list) else (given,), {}
 
 
-def _from_shapes(model: Any, parameters: list[str], options: Options) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _from_shapes(model: Any, parameters: list[str], options: TracingOptions) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not options.shape:
         raise OnnxportError("The shape of the module's input is unknown.", f"Give --shape 1x3x224x224. {_EXAMPLES}")
     dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)

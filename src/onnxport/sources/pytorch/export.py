@@ -15,10 +15,10 @@ import onnx_ir as ir
 import torch
 
 from onnxport.core.job import Job
-from onnxport.core.options.graph import UNNAMED
-from onnxport.core.options.pytorch import AXIS_WORDS
 from onnxport.core.progress import log
 from onnxport.errors import OnnxportError
+from onnxport.options.dense import UNNAMED
+from onnxport.options.pytorch import AXIS_WORDS, TracingOptions
 from onnxport.passes.graph import remove_dead, unused_name, values_by_name
 from onnxport.sources.pytorch.call import FlatCall, index_of_input
 from onnxport.sources.pytorch.failures import causes, export_failure
@@ -35,15 +35,15 @@ class FixedAxis(OnnxportError):
     """The exporter took an open axis for a constant. Either the module fixes it, or one of torch's own layers."""
 
 
-def export_module(call: FlatCall, job: Job) -> ir.Model:
-    return export_with_guards(call, job)[0]
+def export_module(call: FlatCall, options: TracingOptions, job: Job) -> ir.Model:
+    return export_with_guards(call, options, job)[0]
 
 
 def export_with_guards(
-    call: FlatCall, job: Job, axes: dict[str, dict[int, str]] | None = None
+    call: FlatCall, options: TracingOptions, job: Job, axes: dict[str, dict[int, str]] | None = None
 ) -> tuple[ir.Model, OpenSizes | None]:
     """There are guards only where axes are open and the current exporter made the graph."""
-    axes = open_axes(call, job) if axes is None else axes
+    axes = open_axes(call, options) if axes is None else axes
     log.info("Exporting with torch %s", torch.__version__)
     try:
         dynamic = (tuple(axes.get(name) for name in call.input_names),) if axes else None
@@ -131,13 +131,13 @@ def _fall_back(call: FlatCall, axes: dict[str, dict[int, str]], error: Exception
     return model
 
 
-def open_axes(call: FlatCall, job: Job) -> dict[str, dict[int, str]]:
+def open_axes(call: FlatCall, options: TracingOptions) -> dict[str, dict[int, str]]:
     """For each input, a name for each axis that --dynamic leaves open."""
     shapes = {name: example.shape for name, example in zip(call.input_names, call.examples(), strict=True)}
     ranks = {name: len(shape) for name, shape in shapes.items()}
     words = {axis: word for word, axis in AXIS_WORDS.items()}
     axes: dict[str, dict[int, str]] = {}
-    for given, numbers in job.options.dynamic.items():
+    for given, numbers in options.dynamic.items():
         names = list(ranks) if given == UNNAMED else [call.input_names[index_of_input(given, [*ranks], "--dynamic")]]
         for axis in numbers:
             having = [name for name in names if axis < ranks[name]]

@@ -22,15 +22,16 @@ from onnxport.sources.pytorch.call import FlatCall, chosen_names
 from onnxport.sources.pytorch.export import export_program, quiet
 from onnxport.sources.pytorch.modules import load_weights, private_copy
 from onnxport.sources.pytorch.open_sizes import SizeChecks, export_checked, state_ranges
+from onnxport.sources.pytorch.options import PytorchOptions
 from onnxport.sources.pytorch.program import read_program
 from onnxport.sources.pytorch.reference import VERSIONS, torch_runner
 
 
-def load(given: Any, job: Job) -> ImportedModel:
+def load(given: Any, options: PytorchOptions, job: Job) -> ImportedModel:
     network, examples, files = _open(given)
     if isinstance(network, torch.export.ExportedProgram):
-        return _load_program(network, files, job)
-    options, module = job.options, private_copy(network)
+        return _load_program(network, files, options, job)
+    module = private_copy(network)
     if options.checkpoint:
         weights = state_dict_of(read_checkpoint(options.checkpoint))
         load_weights(module, weights, options.checkpoint, "Build the module with the settings it was trained with.")
@@ -39,9 +40,9 @@ def load(given: Any, job: Job) -> ImportedModel:
         job.warn("There is no --checkpoint, so the weights are those that the factory gave the module.")
     call = FlatCall(module, examples if options.example_inputs is None else options.example_inputs, options)
     reference = torch_runner(call, call.input_names, call.output_names)
-    model, size_checks = export_checked(call, reference, job)
+    model, size_checks = export_checked(call, reference, options, job)
     shapes = [list(example.shape) for example in call.examples()]
-    return size_checks.added_to(_loaded(model, reference, shapes, files, job), call.input_names)
+    return size_checks.added_to(_loaded(model, reference, shapes, files, options, job), call.input_names)
 
 
 def describe(given: Any) -> dict[str, Any]:
@@ -90,11 +91,10 @@ def _open(given: Any) -> tuple[Any, Any, list[Path]]:
     return network, examples, [parts[0]]
 
 
-def _load_program(program: Any, files: list[Path], job: Job) -> ImportedModel:
-    options = job.options
-    for name in sorted(options.given() & {"checkpoint", "example_inputs", "dynamic"}):
+def _load_program(program: Any, files: list[Path], options: PytorchOptions, job: Job) -> ImportedModel:
+    if misplaced := sorted(options.given().keys() & {"checkpoint", "example_inputs", "dynamic"}):
         raise OnnxportError(
-            f"{options.flag(name)} does not apply to an exported program, which has its weights and shapes.",
+            f"{options.flag(misplaced[0])} does not apply to an exported program, which has its weights and shapes.",
             "Leave it out, or export the module itself.",
         )
     arguments = _user_inputs(program)
@@ -109,11 +109,13 @@ def _load_program(program: Any, files: list[Path], job: Job) -> ImportedModel:
         return [leaf for leaf in pytree.tree_leaves(module(*positional, **keywords)) if leaf is not None]
 
     model = Model.of(export_program(program, inputs, outputs))
-    if change := fix_shapes(model, job):
+    if change := fix_shapes(model, options.shape, job):
         job.record("shape", change)
     state_ranges(model, program, list(tensors.values()), job)
     shapes = [[size if isinstance(size, int) else size.node.hint for size in each.shape] for each in tensors.values()]
-    return SizeChecks().added_to(_loaded(model, torch_runner(run, inputs, outputs), shapes, files, job), inputs)
+    return SizeChecks().added_to(
+        _loaded(model, torch_runner(run, inputs, outputs), shapes, files, options, job), inputs
+    )
 
 
 def _user_inputs(program: Any) -> dict[str, Any]:
@@ -130,8 +132,10 @@ def _output_names(program: Any) -> list[str]:
     return [str(key) for key, result in zip(keys, results, strict=True) if result is not None]
 
 
-def _loaded(model: Model, reference: Runner, shapes: list[list[int]], files: list[Path], job: Job) -> ImportedModel:
-    if not job.options.inputs:  # They describe the inputs after the cut.
-        apply_image_options(model, job)
+def _loaded(
+    model: Model, reference: Runner, shapes: list[list[int]], files: list[Path], options: PytorchOptions, job: Job
+) -> ImportedModel:
+    if not options.inputs:  # They describe the inputs after the cut.
+        apply_image_options(model, options, job)
     traced = {port.name: shape for port, shape in zip(model.inputs, shapes, strict=True)}
-    return replace(load_traced(model, reference, files, job, traced), versions=VERSIONS)
+    return replace(load_traced(model, reference, files, options, job, traced), versions=VERSIONS)

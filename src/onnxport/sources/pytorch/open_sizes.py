@@ -11,11 +11,13 @@ import onnx_ir as ir
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.progress import log
-from onnxport.core.running import Candidate, Reference, Runner, Sample, Tensors
+from onnxport.core.running import Candidate, Reference, Runner, Sample
 from onnxport.core.source import ImportedModel
 from onnxport.data.bounds import out_of_bounds
 from onnxport.errors import OnnxportError, RunError
+from onnxport.options.pytorch import TracingOptions
 from onnxport.passes.observe import scratch_runner, without_output_shapes
+from onnxport.processing import Tensors
 from onnxport.program.images import pixels_for
 from onnxport.program.ports import Bound, Input, shape_text
 from onnxport.sources.pytorch.bounds import BoundSearch, Mismatch, all_open, frozen_size
@@ -64,23 +66,26 @@ class SizeChecks:
         return read
 
 
-def export_checked(call: FlatCall, module: Runner, job: Job) -> tuple[Model, SizeChecks]:
+def export_checked(call: FlatCall, module: Runner, options: TracingOptions, job: Job) -> tuple[Model, SizeChecks]:
     """`module` runs the call in PyTorch."""
-    if not job.options.dynamic:
-        return Model.of(export_module(call, job)), SizeChecks()
-    return _OpenExport(call, module, job).run()
+    if not options.dynamic:
+        return Model.of(export_module(call, options, job)), SizeChecks()
+    return _OpenExport(call, module, options, job).run()
 
 
 class _OpenExport:
-    def __init__(self, call: FlatCall, module: Runner, job: Job) -> None:
-        self._call, self._module, self._job, self._axes = call, module, job, open_axes(call, job)
-        self._examples = {name: each.numpy() for name, each in zip(call.input_names, call.examples(), strict=True)}
-        self._shapes = {name: each.shape for name, each in self._examples.items()}
+    def __init__(self, call: FlatCall, module: Runner, options: TracingOptions, job: Job) -> None:
+        self._call, self._module, self._options, self._job = call, module, options, job
+        self._axes = open_axes(call, options)
+        self._examples: Tensors = {
+            name: each.numpy() for name, each in zip(call.input_names, call.examples(), strict=True)
+        }
+        self._shapes = {str(name): each.shape for name, each in self._examples.items()}
         self._unguarded = without_guards(self._shapes, self._axes)
 
     def run(self) -> tuple[Model, SizeChecks]:
         try:
-            graph, guarded = export_with_guards(self._call, self._job)
+            graph, guarded = export_with_guards(self._call, self._options, self._job)
         except FixedAxis:
             if (traced := self._open_trace(self._unguarded)) is None:
                 raise
@@ -105,7 +110,7 @@ class _OpenExport:
     @contextmanager
     def _probing(self, graph: ir.Model) -> Iterator[Probe]:
         with self._module.open() as run_module, self._runner(graph).open() as run_graph:
-            yield Probe(run_module, run_graph, self._examples, self._job.options.tolerance)
+            yield Probe(run_module, run_graph, self._examples, self._options.tolerance)
 
     def _runner(self, graph: ir.Model) -> Runner:
         return scratch_runner(without_output_shapes(graph), self._job)
@@ -152,7 +157,7 @@ class _OpenExport:
         if 1 in changed.values():
             remedy += " Or try a --shape with 2 there: torch often takes a size of 1 for a constant."
         problem = f"{cause}, so the model is wrong at {_text(mismatch.shapes)}. {remedy}"
-        if self._job.options.verify:
+        if self._job.verifies:
             self._job.warn(problem)
         else:  # The check that would fail does not run.
             self._job.doubt(problem)

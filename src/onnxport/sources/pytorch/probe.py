@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 
 from onnxport.core.arrays import distance, finite, rms
-from onnxport.core.running import Run, Tensors
+from onnxport.core.running import Run
 from onnxport.errors import RunError
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.sources.pytorch.guards import Shapes
 
 Outcome = Literal["agrees", "differs", "unknown"]
@@ -20,9 +20,9 @@ def values_at(shapes: Shapes, examples: Tensors) -> Tensors:
     """Integers repeat the example's, since they may be indices that must stay valid."""
     random = np.random.default_rng(0)
     return {
-        name: np.asarray(random.random(shapes[name])).astype(example.dtype)
+        name: np.asarray(random.random(shapes[str(name)])).astype(example.dtype)
         if example.dtype.kind == "f"
-        else np.resize(example, shapes[name])
+        else np.resize(example, shapes[str(name)])
         for name, example in examples.items()
     }
 

@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from onnxport.core.running import Runner, Tensors
+from onnxport.core.running import Runner
 from onnxport.errors import RunError
+from onnxport.processing import Key, Tensors
 from onnxport.sources.pytorch.failures import error_text
 from onnxport.sources.pytorch.modules import as_tensor
 
 VERSIONS = {"torch": str(torch.__version__)}
 
 
-def torch_runner(function: Callable[..., Sequence[Any]], inputs: Sequence[str], outputs: Sequence[str]) -> Runner:
+def torch_runner(function: Callable[..., Sequence[Any]], inputs: Sequence[str], outputs: Sequence[Key]) -> Runner:
     def run(values: Tensors) -> Tensors:
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):

@@ -14,16 +14,18 @@ from spconv.pytorch import SparseConvTensor
 from spconv.pytorch.conv import SparseConvolution
 
 from onnxport.core.job import Job
-from onnxport.core.running import Runner, Tensors
+from onnxport.core.running import Runner
 from onnxport.core.source import ImportedModel
 from onnxport.core.text import some_of
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.sparse import COORDS, FEATURES, Dense, Grid, Network, coords_of
+from onnxport.processing import Tensors
 from onnxport.sources.pytorch.failures import error_text
 from onnxport.sources.pytorch.modules import as_tensor, private_copy
 from onnxport.sources.sparse import choose_voxels, fitted, load_sparse, network_grid
 from onnxport.sources.spconv.calling import OPENPCDET_OUTPUT, Call, likely_styles, stated_grid
 from onnxport.sources.spconv.cpu import convolve, on_cpu
+from onnxport.sources.spconv.options import SpconvOptions
 from onnxport.sources.spconv.tracer import Tracer
 from onnxport.sources.spconv.weights import load_checkpoint
 
@@ -33,7 +35,7 @@ class _Details(BaseModel):
     called_with: str
 
 
-def load_module(given: Any, files: list[Path], job: Job) -> ImportedModel:
+def load_module(given: Any, files: list[Path], options: SpconvOptions, job: Job) -> ImportedModel:
     module = private_copy(given).float()
     name = type(module).__name__
     for path, part in module.named_modules():
@@ -44,14 +46,14 @@ def load_module(given: Any, files: list[Path], job: Job) -> ImportedModel:
                 f"{path} is a {type(part).__name__}, which is not supported.", "End the module before it."
             )
     checkpoint = None
-    if job.options.checkpoint:
-        checkpoint = load_checkpoint(module, job.options.checkpoint)
-        files = [*files, job.options.checkpoint]
+    if options.checkpoint:
+        checkpoint = load_checkpoint(module, options.checkpoint)
+        files = [*files, options.checkpoint]
     elif files:
         job.warn("There is no --checkpoint, so the weights are those that the factory gave the module.")
 
-    call, channels = _find_call(module, job)
-    step = fitted(choose_voxels(name, job, channels, call.grid), call.grid, name, ("zyx", "xyz"))
+    call, channels = _find_call(module, options, job)
+    step = fitted(choose_voxels(name, options, job, channels, call.grid), call.grid, name, ("zyx", "xyz"))
     network, left_out = _trace(call, Network(call.grid, step.order, channels))
     if left_out:
         job.warn(
@@ -64,7 +66,7 @@ def load_module(given: Any, files: list[Path], job: Job) -> ImportedModel:
         checkpoint.account_for_all_but_the_backbone(
             shape.shape[1] if isinstance(shape, Dense) and is_map else None, job
         )
-    imported = load_sparse(network, step, _reference(call, network), job, files, {"backbone": name})
+    imported = load_sparse(network, step, _reference(call, network), options, job, files, {"backbone": name})
     imported.details = _Details(backbone=name, called_with=call.style)
     imported.versions |= {"torch": str(torch.__version__), "spconv": spconv.__version__}
     return imported
@@ -77,7 +79,7 @@ def _corner(grid: Grid | None, channels: int) -> tuple[Any, Any]:
     return as_tensor(random.random((len(cells), channels), np.float32)), as_tensor(cells.astype(np.int32))
 
 
-def _find_call(module: Any, job: Job) -> tuple[Call, int]:
+def _find_call(module: Any, options: SpconvOptions, job: Job) -> tuple[Call, int]:
     """The first style and input width with which the module runs, and the grid that it then uses."""
     name, errors, grids = type(module).__name__, [], []
 
@@ -91,7 +93,7 @@ def _find_call(module: Any, job: Job) -> tuple[Call, int]:
             grid = stated_grid(module)
             try:
                 if not grid and style in ("sparse tensor", "arguments and grid"):
-                    grid = network_grid(choose_voxels(name, job, channels))
+                    grid = network_grid(choose_voxels(name, options, job, channels))
                 call = Call(module, style, grid or ())
                 grids.clear()
                 with on_cpu(note_grid):

@@ -5,11 +5,12 @@ import math
 import onnx_ir as ir
 from onnx_ir import DataType, Value
 
+from onnxport.core.model import Model
 from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint.safetensors import read_safetensors
 from onnxport.formats.hub import HubFolder
-from onnxport.formats.speech_whisper import CACHES, CROSS, WhisperModel
-from onnxport.program.ports import Input, Output
+from onnxport.formats.speech import speech_model
+from onnxport.formats.speech_whisper import CACHES, CROSS, WhisperDetails
 from onnxport.sources.graph import Graph, NotUnderstood, Port, Signature
 from onnxport.sources.whisper.settings import Config, Settings
 
@@ -17,7 +18,7 @@ _MASKED = -1e9
 _OUTPUT_LAYER = "proj_out.weight"
 
 
-def build_model(folder: HubFolder, settings: Settings) -> WhisperModel:
+def build_model(folder: HubFolder, settings: Settings) -> Model:
     config = settings.config
     stored = {key.removeprefix("model."): t for file in folder.weights() for key, t in read_safetensors(file).items()}
     if config.tie_word_embeddings:
@@ -35,13 +36,7 @@ def build_model(folder: HubFolder, settings: Settings) -> WhisperModel:
         raise OnnxportError(
             f"{folder.name} has {error}, which Whisper does not use.", "If that is an adapter, merge it first."
         ) from None
-    inputs = [
-        Input(name=str(value.name), graph=name, kind="audio" if name == "encoder" else "tensor")
-        for name, model in graphs.items()
-        for value in model.graph.inputs
-    ]
-    outputs = [Output(name=str(value.name), graph=name) for name, m in graphs.items() for value in m.graph.outputs]
-    return WhisperModel(graphs, inputs, outputs, whisper=settings.whisper, spellings=settings.spellings)
+    return speech_model(graphs, "mel", WhisperDetails(settings.whisper, settings.spellings))
 
 
 def _cross_ports(config: Config) -> dict[str, Port]:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.progress import log
-from onnxport.core.running import Run, Runner, Tensors
+from onnxport.core.running import Run, Runner
 from onnxport.data.pauses import cut_at_pauses, join_texts
 from onnxport.errors import RunError
 from onnxport.formats.hub import HubFolder
 from onnxport.formats.speech import TEXT
 from onnxport.formats.speech_whisper import CROSS, SAMPLE_RATE, Whisper
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 
 _LOCAL_ONLY = {"local_files_only": True, "trust_remote_code": False}
 
@@ -35,7 +35,7 @@ class Library:
 
         def run(values: Tensors) -> Tensors:
             with self._working():
-                return dict(getattr(self, f"_{function}")(**values))
+                return dict(getattr(self, f"_{function}")(**{str(name): value for name, value in values.items()}))
 
         @contextmanager
         def open_library() -> Iterator[Run]:

@@ -5,10 +5,11 @@ from functools import cache
 import numpy as np
 
 from onnxport.core.job import Job
-from onnxport.core.running import TRANSCRIPTS, Reference, Sample
+from onnxport.core.manifest import TRANSCRIPTS
+from onnxport.core.running import Reference, Sample
 from onnxport.data.audio import AudioReader, pieces_of
 from onnxport.formats.speech import AUDIO
-from onnxport.formats.speech_whisper import FRAMES, TOKENS_PART, Whisper, WhisperModel
+from onnxport.formats.speech_whisper import FRAMES, TOKENS_PART, Whisper, WhisperDetails
 from onnxport.processing import Array
 from onnxport.sources.listening import listening_reference
 from onnxport.sources.whisper.library import Library
@@ -18,7 +19,7 @@ _MOST_CLIPS = 4
 _SINGLE_STEPS = 8
 
 
-def references(model: WhisperModel, library: Library | None, job: Job) -> list[Reference]:
+def references(model: WhisperDetails, library: Library | None, job: Job) -> list[Reference]:
     whisper = model.whisper
     (port,) = whisper.recognizer.inputs
     recordings = cache(AudioReader([port], job).samples)
@@ -44,7 +45,7 @@ def references(model: WhisperModel, library: Library | None, job: Job) -> list[R
         shuffled = np.random.default_rng(0).permutation(text)
         return [Sample("every token", {"tokens": np.array(text)}), Sample("shuffled", {"tokens": shuffled})]
 
-    listens = bool(job.options.samples)
+    listens = bool(job.data.samples)
     found = [
         Reference(
             samples,
@@ -63,7 +64,7 @@ def _noise(whisper: Whisper, batch: int, frames: int) -> Array:
     return np.random.default_rng(frames).standard_normal((batch, whisper.features, frames), np.float32) / 2
 
 
-def _steps(name: str, mel: Array, length: int, model: WhisperModel, seed: int) -> Sample:
+def _steps(name: str, mel: Array, length: int, model: WhisperDetails, seed: int) -> Sample:
     """`ends` says how many tokens the decoder has had after each call: the prompt, and then one at a time.
 
     Up to a `length`, it gets all but the last of the others at once.

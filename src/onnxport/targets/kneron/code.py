@@ -63,7 +63,7 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
             "onnxport's programs use Kneron PLUS, which does not list the KL530 among its devices.",
             "Load the compiled model with the KL530's own SDK, and follow the host steps in the manifest.",
         )
-    interface, compiled = manifest.interface_of(file), f"{file.removesuffix('.onnx')}.nef"
+    interface, compiled = manifest.program.networks[file], f"{file.removesuffix('.onnx')}.nef"
     if len(modes := {*map(_mode_of, interface.inputs)}) > 1:
         raise OnnxportError("The inputs need different modes of normalisation.", "Export with --bake-normalization.")
     # The default order of the older chips is their own, and not that of the ONNX file.
@@ -90,7 +90,7 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
 
 
 def _in_python(manifest: Manifest, file: str) -> Runtime:
-    runtime, outputs = _in_c(manifest, file), manifest.interface_of(file).outputs
+    runtime, outputs = _in_c(manifest, file), manifest.program.networks[file].outputs
     shapes = [[size if isinstance(size, int) else -1 for size in port.shape or [-1]] for port in outputs]
     settings = {**runtime.settings, "shapes": shapes}
     return replace(runtime, source=runtime.source.with_suffix(".py"), needs="KneronPLUS-3.*.whl", settings=settings)

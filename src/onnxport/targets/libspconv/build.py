@@ -1,6 +1,6 @@
 """Writing the file for libspconv, in fp16 or with int8 ranges."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,24 +11,26 @@ from pydantic import BaseModel
 
 from onnxport.core.findings import grouped
 from onnxport.core.job import Job
-from onnxport.core.model import MAIN, Model
-from onnxport.core.options import Precision
-from onnxport.core.options.lidar import Order
-from onnxport.core.running import Candidate, Sample, Tensors, chain
-from onnxport.core.stages import feed_for, joined
+from onnxport.core.model import Model
+from onnxport.core.running import Candidate, Sample, program_runner
 from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
 from onnxport.data.points import PointsReader, voxelize_step
 from onnxport.errors import RunError
 from onnxport.formats.libspconv import read_libspconv, write_tensor
 from onnxport.formats.onnx import write_onnx
 from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Grid, Network, Rulebook, from_graph, to_graph
-from onnxport.processing import Cast
+from onnxport.options.lidar import Order
+from onnxport.precision import Precision
+from onnxport.processing import Cast, Tensors
+from onnxport.program import Program
 from onnxport.program.ports import Interface
+from onnxport.program.statements import feed_for
 from onnxport.runners.ort import ort_runner
 from onnxport.runners.sparse import Executor, libspconv_runner
 from onnxport.runners.sparse.int8 import rounded
 from onnxport.targets.libspconv.check import LEAST_BOUND, missing_kernels, refused_transposes
 from onnxport.targets.libspconv.int8 import with_int8
+from onnxport.targets.libspconv.options import LibspconvOptions
 from onnxport.targets.libspconv.rewrite import USE_ONNX
 
 _HEADROOM = 1.5
@@ -49,31 +51,36 @@ class Details(BaseModel):
 
 
 def write_bundle(
-    model: Model, job: Job, folder: Path, quantize: Callable[[Network], Network] | None = None
+    model: Model,
+    options: LibspconvOptions,
+    job: Job,
+    folder: Path,
+    quantize: Callable[[Network], Network] | None = None,
 ) -> Artifacts:
-    backbone, *heads = model.stages()
-    artifacts = _write_backbone(backbone, job, folder, quantize)
-    stages = {artifacts.main_file: artifacts.interface}
+    """Write the backbone for libspconv, and a detector's neck and head as an ONNX file for TensorRT."""
+    backbone, *heads = map(model.part, model.program.order)
+    artifacts = _write_backbone(backbone, options, job, folder, quantize)
     for head in heads:
-        file = f"{job.options.name}.head.onnx"
-        head.onnx.metadata_props.update(job.options.meta)
+        file = f"{options.name}.head.onnx"
+        head.onnx.metadata_props.update(options.meta)
         write_onnx(head.onnx, folder / file)
         head.inputs[0].preprocess.append(Cast(dtype="float32"))
-        stages[file] = artifacts.other_parts[file] = head.interface()
-        artifacts.stages = list(stages)
+        artifacts.program = Program.chain(artifacts.program.networks | {file: head.interface()})
+        artifacts.device_files.append(file)
         job.warn(_NO_TENSORRT)
         artifacts.advice.append(
             f"Build {file} with TensorRT. With `trtexec --fp16 --inputIOFormats=fp16:chw --outputIOFormats=fp16:chw`, "
             "as in CUDA-CenterPoint, it takes the engine's output with no cast."
         )
-    artifacts.candidates = [
-        candidate(folder, stages, from_graph(backbone.onnx).grid, "int8" if quantize else "fp16", job)
-    ]
+    precision = Precision.INT8 if quantize else Precision.FP16
+    artifacts.candidates = [candidate(folder, artifacts.program, from_graph(backbone.onnx).grid, precision, job)]
     return artifacts
 
 
-def _write_backbone(model: Model, job: Job, folder: Path, quantize: Callable[[Network], Network] | None) -> Artifacts:
-    network, path = from_graph(model.onnx), folder / f"{job.options.name}.onnx"
+def _write_backbone(
+    model: Model, options: LibspconvOptions, job: Job, folder: Path, quantize: Callable[[Network], Network] | None
+) -> Artifacts:
+    network, path = from_graph(model.onnx), folder / f"{options.name}.onnx"
     _refuse_overflow(network)
     step = voxelize_step(model.inputs)
     assert step is not None
@@ -81,10 +88,10 @@ def _write_backbone(model: Model, job: Job, folder: Path, quantize: Callable[[Ne
     samples = PointsReader(interface.inputs, job).given()
     counts = (max(Executor(network).site_counts(frame[COORDS])) for frame in _frames(interface, samples))
     most_sites = max(counts, default=None)
-    bound = _output_bound(most_sites, step.max_voxels, job)
+    bound = _output_bound(most_sites, step.max_voxels, options.output_bound, job)
 
     complete = _with_rulebooks(network, bound)
-    metadata = {**model.onnx.metadata_props, **job.options.meta}
+    metadata = {**model.onnx.metadata_props, **options.meta}
     onnx = to_graph(quantize(complete) if quantize else complete, metadata, ir.DataType.FLOAT16)
     write_onnx(onnx, path)
     file = read_libspconv(path)
@@ -103,11 +110,11 @@ def _write_backbone(model: Model, job: Job, folder: Path, quantize: Callable[[Ne
         advice.append("The engine gives each sparse output with its indices, in an order of its own.")
     if quantize:
         advice.append("Build the engine with int8 precision. An fp16 engine runs every layer in fp16.")
-    interface = Model({MAIN: onnx}, interface.inputs, interface.outputs).interface()
+    interface = Model.of(onnx, interface.inputs, interface.outputs).interface()
     details = Details(
         grid=list(network.grid), coordinate_order=network.order, output_bound=bound, most_sites=most_sites
     )
-    return Artifacts(path.name, interface, [], details=details, advice=advice)
+    return Artifacts(Program.chain({path.name: interface}), path.name, [path.name], [], details=details, advice=advice)
 
 
 def _interface(model: Model) -> Interface:
@@ -123,15 +130,19 @@ def _frames(interface: Interface, samples: Iterable[Sample]) -> Iterator[Tensors
         yield frame
 
 
-def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
-    def int8(leading: int, folder: Path) -> Artifacts:
+def quantization_plan(model: Model, options: LibspconvOptions, job: Job) -> QuantizationPlan:
+    def int8(leading: int, folder: Path, calibration: Sequence[Sample]) -> Artifacts:
+        """The `leading` first convolutions stay in fp16."""
         frames = _frames(_interface(model), calibration)
-        return write_bundle(model, job, folder, lambda network: with_int8(network, frames, leading))
+        return write_bundle(model, options, job, folder, lambda network: with_int8(network, frames, leading))
+
+    def fp16(folder: Path, calibration: Sequence[Sample]) -> Artifacts:
+        return write_bundle(model, options, job, folder)
 
     kept = [count for count in (3, 6, 11) if count + 1 < len([*from_graph(model.onnx).convolutions()])]
-    mixed = [Scheme(f"int8-keep-{count}", "int8", partial(int8, count), mixed=True) for count in kept]
+    mixed = [Scheme(f"int8-keep-{count}", Precision.INT8, partial(int8, count), mixed=True) for count in kept]
     return QuantizationPlan(
-        [Scheme("int8", "int8", partial(int8, 1)), *mixed, Scheme("fp16", "fp16", partial(write_bundle, model, job))]
+        [Scheme("int8", Precision.INT8, partial(int8, 1)), *mixed, Scheme("fp16", Precision.FP16, fp16)]
     )
 
 
@@ -145,11 +156,11 @@ def _refuse_overflow(network: Network) -> None:
                 )
 
 
-def _output_bound(most_sites: int | None, max_voxels: int, job: Job) -> int:
+def _output_bound(most_sites: int | None, max_voxels: int, asked: int | None, job: Job) -> int:
     """Sites can multiply at a strided convolution, so the voxel limit alone is no bound."""
     needed = -(-int(_GROWTH * max_voxels if most_sites is None else _HEADROOM * most_sites) // 1000) * 1000
-    bound = job.options.output_bound or max(LEAST_BOUND, max_voxels, needed)
-    if most_sites is None and not job.options.output_bound:
+    bound = asked or max(LEAST_BOUND, max_voxels, needed)
+    if most_sites is None and not asked:
         job.warn(
             f"output_bound is {bound:,}, which was not measured on a real frame. Give a dense frame with --samples."
         )
@@ -190,16 +201,20 @@ def _write_demo_files(executor: Executor, frame: Tensors, model: Path) -> None:
         write_tensor(model.with_suffix(suffix), values)
 
 
-def candidate(folder: Path, stages: Mapping[str, Interface], grid: Grid, precision: Precision, job: Job) -> Candidate:
-    """The first of the stages is the backbone."""
-    backbone, *heads = stages
+def candidate(folder: Path, program: Program, grid: Grid, precision: Precision, job: Job) -> Candidate:
+    """The written files in our executor and onnxruntime. The program's first network is the backbone."""
+    backbone, *heads = program.order
 
     def report_loss(message: str) -> None:
         job.warn(message)  # It explains a failure too, and `run` has no verdict.
         job.doubt(message)
 
-    runners = [libspconv_runner(folder / backbone, grid, report_loss, int8=precision == "int8")]
-    runners += [ort_runner(folder / file, optimize=True) for file in heads]
-    note = " ".join([_NOT_RUN, *[_SIMULATED] * (precision == "int8"), *[_NO_TENSORRT] * bool(heads)])
-    runner = chain(list(zip(runners, stages.values(), strict=True)))
-    return Candidate(backbone, runner, precision, interface=joined(list(stages.values())), note=note)
+    runners = {file: ort_runner(folder / file, optimize=True) for file in heads}
+    runners[backbone] = libspconv_runner(folder / backbone, grid, report_loss, int8=precision.is_quantized)
+    notes = [_NOT_RUN]
+    if precision.is_quantized:
+        notes.append(_SIMULATED)
+    if heads:
+        notes.append(_NO_TENSORRT)
+    runner = program_runner(program, runners)
+    return Candidate(backbone, runner, precision, interface=program.interface, note=" ".join(notes))

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnxport.core.findings import Finding, Findings
-from onnxport.core.job import Job
 from onnxport.errors import OnnxportError
 from onnxport.formats.libspconv import LibspconvFile, read_libspconv, read_tensor
 from onnxport.formats.libspconv.contract import EXPORT_AGAIN, attributes_read, finding
@@ -17,7 +16,7 @@ _TRANSPOSES = {"xyz": [0, 1, 4, 2, 3], "zyx": [0, 1, 2, 4, 3]}
 _TENSOR_SUFFIXES = (".voxels", ".coors", ".output", ".dense", ".info")
 
 
-def check_file(path: Path, job: Job) -> Findings:
+def check_file(path: Path) -> Findings:
     file = read_libspconv(path)
     findings = [*file.interpret(file.stated_grid)[1], *missing_kernels(file), *refused_transposes(file)]
     findings += [*_lost_operations(file), *_wrong_format(file), *_old_tensor_files(path.parent)]

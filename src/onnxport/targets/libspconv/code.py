@@ -6,6 +6,7 @@ from onnxport.core.manifest import Manifest
 from onnxport.core.target import Runtime, RuntimesByLanguage
 from onnxport.data.points import voxelize_step
 from onnxport.errors import OnnxportError
+from onnxport.precision import Precision
 from onnxport.targets.libspconv.build import Details
 from onnxport.targets.onnx_file import onnxruntime_in_c
 
@@ -38,7 +39,7 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
             )
     step, grid = voxelize_step(manifest.inputs), manifest.target.details(Details).grid
     assert step is not None
-    settings = {"int8_engine": manifest.target.precision == "int8", "max_voxels": step.max_voxels}
+    settings = {"int8_engine": manifest.target.precision is Precision.INT8, "max_voxels": step.max_voxels}
     return Runtime(
         Path(__file__).with_name("libspconv_network.cpp"),
         "libspconv 1.3",

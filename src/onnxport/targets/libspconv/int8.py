@@ -5,9 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from onnxport.core.running import Tensors
 from onnxport.formats.sparse import CONVOLUTION, Layer, Network
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.runners.sparse import Executor
 
 _QUANTIZED = (CONVOLUTION, "Add")

@@ -1,6 +1,5 @@
 """A graph through pnnx, and once through ncnn: pnnx reports success for files that ncnn cannot load."""
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,14 +8,15 @@ import onnx_ir as ir
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.options import Precision
 from onnxport.core.progress import log
-from onnxport.core.running import Candidate, Sample
+from onnxport.core.running import Candidate
 from onnxport.core.target import Artifacts
 from onnxport.errors import RunError
 from onnxport.passes.precision.as_written import as_written_runner
 from onnxport.passes.precision.half import to_half
+from onnxport.precision import Precision
 from onnxport.processing import Cast
+from onnxport.program import Program
 from onnxport.program.ports import Input, Interface
 from onnxport.targets.ncnn.environment import installed_versions
 from onnxport.targets.ncnn.runtime import NCNN, Details, Mat, ncnn_candidate, network_settings, weights_file
@@ -29,10 +29,9 @@ _FP16_OFF = (
 )
 
 
-def build_bundle(
-    model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()
-) -> Artifacts:
-    param, half = folder / f"{job.options.name}.param", precision == "fp16"
+def build_bundle(model: Model, job: Job, param: Path, precision: Precision) -> Artifacts:
+    """Write the file `param`, and its weights beside it."""
+    folder, half = param.parent, precision is Precision.FP16
     log.info("Converting with pnnx")
     details, complaints = converted(
         model, job, folder, partial(_convert, file=param.name, precision=precision, job=job)
@@ -45,13 +44,13 @@ def build_bundle(
     interface, weights = _ncnn_interface(model), weights_file(param.name)
     candidates = [ncnn_candidate(param, interface, details, precision, job)]
     return Artifacts(
+        Program.chain({param.name: interface}),
         param.name,
-        interface,
+        [param.name, weights],
         [*candidates, _half_arithmetic(model, job)] if half else candidates,
         details=details,
         versions=installed_versions(),
         advice=[_mats_text(details), *([] if half else [_FP16_OFF])],
-        weight_files=[weights],
         cost=counted_cost(model, [param, folder / weights], "ncnn"),
     )
 
@@ -61,7 +60,7 @@ def _convert(onnx: ir.Model, folder: Path, file: str, precision: Precision, job:
     outputs = [port.name for port in interface.outputs]
     with NCNN.start(Path(__file__).with_name("ncnn_script.py"), job) as call:
         source = scratch_file(onnx, job)
-        result = call("convert", "convert the model", onnx=source, param=param, half=precision == "fp16")
+        result = call("convert", "convert the model", onnx=source, param=param, half=precision is Precision.FP16)
         axes = result["batch_axes"]
         if axes.keys() != {port.name for port in (*interface.inputs, *interface.outputs)}:
             raise RunError(
@@ -85,7 +84,7 @@ def _half_arithmetic(model: Model, job: Job) -> Candidate:
 
     interface = model.interface()
     runner = as_written_runner(halved, job.scratch).through(interface)
-    return Candidate("the graph in fp16", runner, "fp16", interface=interface, note=_ON_ARM)
+    return Candidate("the graph in fp16", runner, Precision.FP16, interface=interface, note=_ON_ARM)
 
 
 def _ncnn_interface(model: Model) -> Interface:

@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -20,13 +19,10 @@ from onnxport.passes.constants import (
     tensor_of,
 )
 from onnxport.passes.editor import Editor, Rule, attributes_of
-from onnxport.passes.plain_inputs import FLOAT_INPUTS
 from onnxport.passes.precision.formats import FULL, HALF, computes_in_half
 from onnxport.passes.precision.full import to_full
 from onnxport.processing import Cast
-from onnxport.targets.shared.converting import converter_passes, refuse_quantized
 
-NEWEST_OPSET = 19
 _SPLIT_IS_AN_INPUT = 13
 _LARGEST_TRIED_INDEX = 10
 
@@ -139,7 +135,4 @@ def _widen(model: Model, job: Job) -> str | None:
     return "turned the fp16 source into fp32"
 
 
-def passes(job: Job) -> Iterator[Pass]:
-    yield from (Pass("check-quantized", refuse_quantized), Pass("widen", _widen), FLOAT_INPUTS)
-    yield from converter_passes(job, NEWEST_OPSET)
-    yield from (rule.as_pass() for rule in QUIRKS)
+WIDEN = Pass("widen", _widen)

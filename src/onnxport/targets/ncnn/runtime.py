@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from onnxport.core.job import Job
-from onnxport.core.options import Precision
 from onnxport.core.running import Candidate
 from onnxport.core.target import Runtime
+from onnxport.precision import Precision
 from onnxport.program.ports import Interface
 from onnxport.targets.ncnn.environment import VERSIONS, installed_versions, ncnn_python
 from onnxport.targets.shared.vendor import Vendor
@@ -44,7 +44,7 @@ def weights_file(param: str) -> str:
 def network_settings(interface: Interface, batch_axes: dict[str, int | None], precision: Precision) -> dict[str, Any]:
     ports = [port for port in (*interface.inputs, *interface.outputs) if port.shape is not None]
     shapes = {port.name: port.shape for port in ports if all(isinstance(size, int) for size in port.shape or ())}
-    return {"shapes": shapes, "batch_axes": batch_axes, "half": precision == "fp16"}
+    return {"shapes": shapes, "batch_axes": batch_axes, "half": precision is Precision.FP16}
 
 
 def in_python(interface: Interface, details: Details, precision: Precision) -> Runtime:
@@ -54,5 +54,5 @@ def in_python(interface: Interface, details: Details, precision: Precision) -> R
 
 def ncnn_candidate(param: Path, interface: Interface, details: Details, precision: Precision, job: Job) -> Candidate:
     runtime, title = in_python(interface, details, precision), f"ncnn {installed_versions()['ncnn']}"
-    note = "On x86, ncnn reads fp16 weights and computes in fp32." * (precision == "fp16")
+    note = "On x86, ncnn reads fp16 weights and computes in fp32." if precision is Precision.FP16 else ""
     return replace(NCNN.candidate(param, runtime, title, interface, precision, job), note=note)

@@ -4,17 +4,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
-from itertools import cycle, islice
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.job import Job
-from onnxport.core.model import Model
-from onnxport.core.options import Precision
+from onnxport.core.model import MAIN, Model
 from onnxport.core.progress import with_progress
-from onnxport.core.running import Sample, Tensors
+from onnxport.core.running import Sample
 from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.onnx import read_onnx, write_onnx
@@ -26,9 +25,11 @@ from onnxport.passes.precision.formats import FULL, already_quantized, computes_
 from onnxport.passes.precision.full import to_full
 from onnxport.passes.precision.half import to_half, warn_if_not_halved
 from onnxport.passes.precision.ranges import Ranges, feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
-from onnxport.processing import Array
+from onnxport.precision import Precision
+from onnxport.processing import Array, Tensors
 from onnxport.runners.ort import ort_runner
 from onnxport.targets.onnx.files import Details, write_bundle
+from onnxport.targets.onnx.options import OnnxOptions
 from onnxport.targets.onnx.quantizers import LAYERS, MATRIX_PRODUCTS, quantize_dynamic, quantize_static
 from onnxport.targets.onnx.stored_int8 import embedding_tables, quantize_matrices, quantize_tables
 
@@ -37,40 +38,45 @@ _SAMPLES_FOR_RANKING, _MANY_WEIGHTS = 6, 50_000_000
 _ASK_FOR_A_SEARCH = ("precision", "recipe", "min_agreement", "max_drop", "time_limit")
 
 
-def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
-    builder = _Builder(model, job, calibration)
+def quantization_plan(model: Model, options: OnnxOptions, job: Job) -> QuantizationPlan:
+    builder = _Builder(model, options, job)
     if not builder.weights:
-        return _without_int8(model, job, builder)
+        return _without_int8(model, options, job, builder)
     counts = [2**power for power in range(10) if 2**power < len(builder.weights)]
     return QuantizationPlan(
         [
-            Scheme("int8", "int8", partial(builder.static, 0)),
-            Scheme("int8-dynamic", "int8", builder.dynamic),
-            *([Scheme("int8-weights", "int8", builder.weights_only)] if embedding_tables(model.onnx) else []),
-            *(Scheme(f"int8-keep-{count}", "int8", partial(builder.static, count), mixed=True) for count in counts),
-            Scheme("fp16", "fp16", builder.half),
+            Scheme("int8", Precision.INT8, partial(builder.static, 0)),
+            Scheme("int8-dynamic", Precision.INT8, builder.dynamic),
+            *([Scheme("int8-weights", Precision.INT8, builder.weights_only)] if embedding_tables(model.onnx) else []),
+            *(
+                Scheme(f"int8-keep-{count}", Precision.INT8, partial(builder.static, count), mixed=True)
+                for count in counts
+            ),
+            Scheme("fp16", Precision.FP16, builder.half),
         ]
     )
 
 
-def _without_int8(model: Model, job: Job, builder: "_Builder") -> QuantizationPlan:
-    options = job.options
+def _without_int8(model: Model, options: OnnxOptions, job: Job, builder: "_Builder") -> QuantizationPlan:
     if cause := already_quantized(model.onnx):
         step = "Leave out {} to export it as it is, or start from the float model."
     else:
         cause = f"The source has no {' or '.join(LAYERS)} with float weights in its main graph."
         step = "Leave out {}."
-    if options.precision == "int8" or (options.recipe or "").startswith("int8"):
-        flags = [f"--{name.replace('_', '-')}" for name in _ASK_FOR_A_SEARCH if name in options.given()]
+    if options.precision is Precision.INT8 or options.recipe not in (None, Precision.FP16):
+        flags = [options.flag(name) for name in _ASK_FOR_A_SEARCH if name in options.given()]
         raise OnnxportError(cause, step.format(" and ".join(flags)))
-    if options.precision == "auto":
+    if options.is_auto:
         job.warn(f"{cause} Only fp16 was tried.")
-    return QuantizationPlan([Scheme("fp16", "fp16", builder.half)])
+    return QuantizationPlan([Scheme("fp16", Precision.FP16, builder.half)])
 
 
 class _Builder:
-    def __init__(self, model: Model, job: Job, calibration: Sequence[Sample]) -> None:
-        self._model, self._job, self._calibration = model, job, calibration
+    def __init__(self, model: Model, options: OnnxOptions, job: Job) -> None:
+        self._model, self._options, self._job = model, options, job
+        # These take long to measure, and every scheme is given the same samples.
+        self._ranges: Ranges | None = None
+        self._ranking: list[ir.Node] | None = None
         self._draft = job.scratch / "quantized.onnx"
         editor = Editor(model.onnx)
         editor.name_nodes()
@@ -93,47 +99,51 @@ class _Builder:
         grouped = [node for node in self.weights if is_op(node, "ConvTranspose") and attribute(node, "group", 1) > 1]
         self._per_tensor = [str(operand(node, 1).name) for node in grouped]
 
-    def static(self, in_float: int, folder: Path) -> Artifacts | None:
-        kept = self._by_sensitivity[:in_float] if in_float else []
+    def static(self, in_float: int, folder: Path, calibration: Sequence[Sample]) -> Artifacts | None:
+        kept = self._by_sensitivity(calibration)[:in_float] if in_float else []
         if 3 * sum(self.weights[node] for node in kept) >= sum(self.weights.values()):
             return None  # With a third of the weights at four bytes, fp16 is as small.
         names = [str(node.name) for node in kept]
         if joins_tensors(self._full.onnx):
-            warn_of_mixed_scales(self._full.onnx, self._ranges, self._job)
-        quantize_static(self._source, self._draft, self._feeds(), self._per_tensor, exclude=[*names, *self._in_float])
-        return self._finish(read_onnx(self._draft).model, "int8", folder, Details(float_layers=names))
+            warn_of_mixed_scales(self._full.onnx, self._ranges_on(calibration), self._job)
+        quantize_static(
+            self._source, self._draft, self._feeds(calibration), self._per_tensor, exclude=[*names, *self._in_float]
+        )
+        return self._finish(read_onnx(self._draft).model, Precision.INT8, folder, Details(float_layers=names))
 
-    def dynamic(self, folder: Path) -> Artifacts | None:
+    def dynamic(self, folder: Path, calibration: Sequence[Sample]) -> Artifacts | None:
         in_products = sum(size for node, size in self.weights.items() if is_op(node, *MATRIX_PRODUCTS))
         if 3 * in_products <= 2 * sum(self.weights.values()):
             return None
         quantize_dynamic(self._source, self._draft)
-        return self._finish(read_onnx(self._draft).model, "int8", folder, Details())
+        return self._finish(read_onnx(self._draft).model, Precision.INT8, folder, Details())
 
-    def weights_only(self, folder: Path) -> Artifacts:
+    def weights_only(self, folder: Path, calibration: Sequence[Sample]) -> Artifacts:
         """A text model's activations have outliers, which eight bits lose."""
         onnx = read_onnx(self._source).model
         quantize_matrices(onnx)
-        return self._finish(onnx, "int8", folder, Details())
+        return self._finish(onnx, Precision.INT8, folder, Details())
 
-    def half(self, folder: Path) -> Artifacts:
+    def half(self, folder: Path, calibration: Sequence[Sample]) -> Artifacts:
         halved = self._model.onnx.clone()
-        details = Details(float32_nodes=to_half(halved, self._ranges))
+        details = Details(float32_nodes=to_half(halved, self._ranges_on(calibration)))
         warn_if_not_halved(halved, self._job)
-        return self._finish(halved, "fp16", folder, details)
+        return self._finish(halved, Precision.FP16, folder, details)
 
     def _finish(self, onnx: ir.Model, precision: Precision, folder: Path, details: Details) -> Artifacts:
-        if precision == "int8":
+        if precision is Precision.INT8:
             quantize_tables(onnx)
         onnx.metadata_props.clear()
         onnx.metadata_props.update(self._model.onnx.metadata_props)
-        return write_bundle(onnx, self._model.interface(), self._job, folder, precision, details)
+        return write_bundle(
+            {MAIN: onnx}, self._model.measured(), self._options.name, self._job, folder, precision, details
+        )
 
     @cached_property
     def _source(self) -> Path:
         source, path = self._full.clone(), self._job.scratch / "float.onnx"
         if source.onnx.opset_imports[""] < _PER_CHANNEL_OPSET:
-            if self._job.options.opset:
+            if self._options.opset:
                 raise RunError(
                     f"int8 with a scale for each channel needs opset {_PER_CHANNEL_OPSET}.", "Raise --opset."
                 )
@@ -141,17 +151,24 @@ class _Builder:
         write_onnx(source.onnx, path)
         return path
 
-    def _feeds(self, every: int = 1) -> Iterator[Tensors]:
-        return feeds_of(self._model.interface().inputs, self._calibration[::every])
+    def _feeds(self, samples: Sequence[Sample]) -> Iterator[Tensors]:
+        return feeds_of(self._model.interface().inputs, samples)
 
-    @cached_property
-    def _ranges(self) -> Ranges:
-        return measure_ranges(self._full.onnx, self._model.interface().inputs, self._calibration, self._job)
+    def _ranges_on(self, calibration: Sequence[Sample]) -> Ranges:
+        if self._ranges is None:
+            self._ranges = measure_ranges(self._full.onnx, self._model.interface().inputs, calibration, self._job)
+        return self._ranges
 
-    @cached_property
-    def _by_sensitivity(self) -> list[ir.Node]:
+    def _by_sensitivity(self, calibration: Sequence[Sample]) -> list[ir.Node]:
+        if self._ranking is None:
+            self._ranking = self._rank_layers(calibration)
+        return self._ranking
+
+    def _rank_layers(self, calibration: Sequence[Sample]) -> list[ir.Node]:
         """The layers by how far the outputs move when that one alone is quantised, worst first."""
-        feeds = list(islice(self._feeds(max(1, len(self._calibration) // _SAMPLES_FOR_RANKING)), _SAMPLES_FOR_RANKING))
+        feeds = list(
+            self._feeds(calibration[:: max(1, len(calibration) // _SAMPLES_FOR_RANKING)][:_SAMPLES_FOR_RANKING])
+        )
         exact, effects = _outputs(self._source, feeds), list[Future[float]]()
 
         def effect(draft: Path) -> float:
@@ -164,7 +181,7 @@ class _Builder:
             for node, draft in zip(with_progress("Measuring the effect of each layer", [*self.weights]), cycle(drafts)):
                 if len(effects) >= len(drafts):
                     effects[-len(drafts)].result()
-                quantize_static(self._source, draft, self._feeds(), self._per_tensor, only=[str(node.name)])
+                quantize_static(self._source, draft, self._feeds(calibration), self._per_tensor, only=[str(node.name)])
                 effects.append(runner.submit(effect, draft))
         by_node = {node: each.result() for node, each in zip(self.weights, effects, strict=True)}
         return sorted(by_node, key=by_node.__getitem__, reverse=True)

@@ -13,8 +13,8 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from onnxport.core.running import Tensors
 from onnxport.errors import RunError
+from onnxport.processing import Tensors
 from onnxport.runners.ort import onnxruntime
 
 MATRIX_PRODUCTS = ("Gemm", "MatMul")

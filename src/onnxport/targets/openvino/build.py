@@ -12,13 +12,14 @@ from pydantic import BaseModel
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.options import Precision
 from onnxport.core.progress import log
 from onnxport.core.running import Candidate, Sample
 from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, Scheme
 from onnxport.passes.graph import is_op
 from onnxport.passes.precision.formats import quantized_operators
 from onnxport.passes.precision.ranges import feeds_of, measure_ranges
+from onnxport.precision import Precision
+from onnxport.program import Program
 from onnxport.program.ports import Interface
 from onnxport.targets.shared.converting import converted, counted_cost, scratch_file
 from onnxport.targets.shared.vendor import Vendor, stored_feeds
@@ -26,6 +27,7 @@ from onnxport.targets.shared.vendor import Vendor, stored_feeds
 _CONFIG = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 """Without these, the CPU plugin computes in bf16 or quantises activations, wherever the processor can."""
 _SOURCE_SCALES = "source-scales"
+_NNCF_SCHEMES = ("int8-transformer", "int8", "int8-weights")
 _LARGEST_HALF = 65504
 IN_PYTHON = Runtime(
     Path(__file__).with_name("openvino_network.py"),
@@ -51,15 +53,15 @@ def _cause(text: str, log: str) -> str:
 _OPENVINO = Vendor("OpenVINO", "openvino.log", _cause)
 
 
-def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
+def quantization_plan(model: Model, stem: str, job: Job) -> QuantizationPlan:
     def scheme(name: str, precision: Precision) -> Scheme:
-        return Scheme(name, precision, partial(_build, model, job, name, precision, calibration))
+        return Scheme(name, precision, partial(_build, model, stem, job, name, precision))
 
     if quantized_operators(model.onnx):
-        return QuantizationPlan([scheme(_SOURCE_SCALES, "int8")])
+        return QuantizationPlan([scheme(_SOURCE_SCALES, Precision.INT8)])
     has_attention = any(is_op(node, "MatMul") and all(map(_varies, node.inputs)) for node in model.onnx.graph)
-    in_int8 = ["int8-transformer"] * has_attention + ["int8", "int8-weights"]
-    return QuantizationPlan([*(scheme(name, "int8") for name in in_int8), scheme("fp16", "fp16")])
+    in_int8 = _NNCF_SCHEMES if has_attention else _NNCF_SCHEMES[1:]
+    return QuantizationPlan([*(scheme(name, Precision.INT8) for name in in_int8), scheme("fp16", Precision.FP16)])
 
 
 def _varies(value: ir.Value | None) -> bool:
@@ -67,19 +69,19 @@ def _varies(value: ir.Value | None) -> bool:
 
 
 def build_bundle(
-    model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()
+    model: Model, stem: str, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()
 ) -> Artifacts:
     """A source that is quantised already keeps its scales."""
     if quantized_operators(model.onnx):
-        return _build(model, job, _SOURCE_SCALES, "int8", (), folder)
-    return _build(model, job, precision, precision, calibration, folder)
+        return _build(model, stem, job, _SOURCE_SCALES, Precision.INT8, folder, ())
+    return _build(model, stem, job, str(precision), precision, folder, calibration)
 
 
 def _build(
-    model: Model, job: Job, scheme: str, precision: Precision, calibration: Sequence[Sample], folder: Path
+    model: Model, stem: str, job: Job, scheme: str, precision: Precision, folder: Path, calibration: Sequence[Sample]
 ) -> Artifacts:
-    xml, interface = folder / f"{job.options.name}.xml", model.interface()
-    weights, uses_nncf = xml.with_suffix(".bin"), scheme.startswith("int8")
+    xml, interface = folder / f"{stem}.xml", model.interface()
+    weights, uses_nncf = xml.with_suffix(".bin"), scheme in _NNCF_SCHEMES
     feeds = stored_feeds(feeds_of(interface.inputs, calibration), job) if uses_nncf else []
 
     def convert(onnx: ir.Model, into: Path) -> Details:
@@ -91,7 +93,7 @@ def _build(
 
     log.info("Quantising with NNCF" if uses_nncf else "Converting with OpenVINO")
     details = converted(model, job, folder, convert)
-    if precision == "fp16":
+    if precision is Precision.FP16:
         _doubt_overflow(model, calibration, job)
     advice = [
         f"Keep {weights.name} beside {xml.name}: it holds the weights.",
@@ -100,13 +102,13 @@ def _build(
     if scheme == "int8-weights":
         advice.append("Only the weights are int8. The model computes in float, so it is smaller but hardly faster.")
     return Artifacts(
+        Program.chain({xml.name: interface}),
         xml.name,
-        interface,
+        [xml.name, weights.name],
         [openvino_candidate(xml, interface, precision, job)],
         details=details,
-        versions={package: version(package) for package in ["openvino", *["nncf"] * uses_nncf]},
+        versions={package: version(package) for package in (["openvino", "nncf"] if uses_nncf else ["openvino"])},
         advice=advice,
-        weight_files=[weights.name],
         precision=precision,
         cost=counted_cost(model, [xml, weights], "OpenVINO"),
     )
@@ -124,5 +126,5 @@ def _doubt_overflow(model: Model, samples: Sequence[Sample], job: Job) -> None:
 
 def openvino_candidate(xml: Path, interface: Interface, precision: Precision, job: Job) -> Candidate:
     title = f"OpenVINO {version('openvino')} on the CPU"
-    note = "The CPU plugin reads fp16 weights and computes in fp32." * (precision == "fp16")
+    note = "The CPU plugin reads fp16 weights and computes in fp32." if precision is Precision.FP16 else ""
     return replace(_OPENVINO.candidate(xml, IN_PYTHON, title, interface, precision, job), note=note)

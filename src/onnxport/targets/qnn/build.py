@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,13 +9,14 @@ import onnx_ir as ir
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.options import Precision, is_quantized
 from onnxport.core.progress import log
 from onnxport.core.running import Sample
-from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
+from onnxport.core.target import Artifacts
 from onnxport.formats.onnx import write_onnx
 from onnxport.passes.precision.ranges import feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
-from onnxport.targets.qnn.chips import WITHOUT_FP16
+from onnxport.precision import Precision
+from onnxport.program import Program
+from onnxport.targets.qnn.options import QnnOptions
 from onnxport.targets.qnn.runtime import (
     CONTEXT_SUFFIX,
     PACKAGE,
@@ -35,33 +35,23 @@ _EMULATED_MACS, _FEWEST_SAMPLES = 8 * 10**9, 4
 _SAMPLES_FOR_RANGES = 8
 
 
-def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
-    formats = ["w8a8", "w8a16", *["fp16"] * (job.options.chip not in WITHOUT_FP16)]
-    return QuantizationPlan(
-        [
-            Scheme(name, name, partial(build_bundle, model, job, precision=name, calibration=calibration))
-            for name in formats
-        ]
-    )
-
-
 def build_bundle(
-    model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()
+    model: Model, options: QnnOptions, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()
 ) -> Artifacts:
-    chip, interface, context = str(job.options.chip), model.interface(), folder / f"{job.options.name}{CONTEXT_SUFFIX}"
-    feeds = stored_feeds(feeds_of(interface.inputs, calibration), job) if is_quantized(precision) else []
-    if precision == "w8a8" and joins_tensors(model.onnx):
+    chip, interface, context = str(options.chip), model.interface(), folder / f"{options.name}{CONTEXT_SUFFIX}"
+    feeds = stored_feeds(feeds_of(interface.inputs, calibration), job) if precision.is_quantized else []
+    if precision is Precision.W8A8 and joins_tensors(model.onnx):
         ranges = measure_ranges(model.onnx, interface.inputs, calibration[:_SAMPLES_FOR_RANGES], job)
         warn_of_mixed_scales(model.onnx, ranges, job)
 
     def convert(onnx: ir.Model, into: Path) -> None:
         graph, out = (str((into / name).absolute()) for name in (graph_file(context.name), context.name))
         with QNN.start(Path(__file__).with_name("qnn_script.py"), job) as call:
-            if is_quantized(precision):
+            if precision.is_quantized:
                 names = [str(value.name) for value in onnx.graph.inputs]
                 some = [{name: feed[name] for name in names} for feed in (feeds if onnx is model.onnx else feeds[:1])]
                 source = scratch_file(onnx, job)
-                call("quantize", "quantise the model", onnx=source, out=graph, precision=precision, feeds=some)
+                call("quantize", "quantise the model", onnx=source, out=graph, precision=str(precision), feeds=some)
             else:
                 write_onnx(onnx, Path(graph))
             doing = f"put the whole model on the NPU of the {chip}"
@@ -71,19 +61,18 @@ def build_bundle(
     converted(model, job, folder, convert)
     binary = context.with_name(f"{context.stem}_qnn.bin")
     cost = counted_cost(model, [context, binary], "QNN").model_copy(update={"cpu_operators": {}})
-    most_samples = max(_EMULATED_MACS // max(cost.macs or 0, 1), _FEWEST_SAMPLES)
-    emulated = replace(context_candidate(context, interface, chip, precision, job), most_samples=most_samples)
+    max_samples = max(_EMULATED_MACS // max(cost.macs or 0, 1), _FEWEST_SAMPLES)
+    emulated = replace(context_candidate(context, interface, chip, precision, job), max_samples=max_samples)
     return Artifacts(
+        Program(networks={context.name: interface, graph_file(context.name): interface}, body=[context.name]),
         context.name,
-        interface,
+        [context.name, binary.name],
         [graph_candidate(context, interface, precision), emulated],
-        equivalents={graph_file(context.name): interface},
         details=Details(chip=chip, context_binary=binary.name, provider_options=provider_options(chip)),
         versions={PACKAGE: version(PACKAGE)},
         advice=[
             f"Keep {binary.name} beside {context.name}: it is the compiled model, for the {chip} only.",
             f"The device needs {PACKAGE} {version(PACKAGE)} or later, or a QNN SDK that is as new as its own.",
         ],
-        weight_files=[binary.name],
         cost=cost,
     )

@@ -2,7 +2,6 @@
 
 from onnxport.errors import OnnxportError, did_you_mean
 
-PRECISIONS = ("fp16", "w8a16", "w8a8")
 SOC_MODELS = {
     "qcs6490": 35,  # The SDK knows it as SM7325.
     "qcs8300": 82,

@@ -8,9 +8,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from onnxport.core.job import Job
-from onnxport.core.options import Precision
 from onnxport.core.running import Candidate
 from onnxport.core.target import Runtime
+from onnxport.precision import Precision
+from onnxport.program import Program
 from onnxport.program.ports import Interface
 from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.qnn.chips import SOC_MODELS
@@ -47,8 +48,9 @@ def graph_file(context: str) -> str:
 
 
 def graph_candidate(context: Path, interface: Interface, precision: Precision) -> Candidate:
-    path = context.with_name(graph_file(context.name))
-    return onnx_candidate(path, interface, "fp32" if precision == "fp16" else precision)
+    file = graph_file(context.name)
+    in_onnx = Precision.FP32 if precision is Precision.FP16 else precision
+    return onnx_candidate(context.parent, Program.chain({file: interface}), file, in_onnx)
 
 
 def in_python(chip: str) -> Runtime:

@@ -8,14 +8,16 @@ from pathlib import Path
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.running import Runner, Sample, Tensors
-from onnxport.core.stages import plan_stages
+from onnxport.core.running import Runner, Sample
 from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.precision.formats import quantized_operators
 from onnxport.passes.precision.ranges import feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
-from onnxport.processing import run_calls
-from onnxport.targets.onnx_file import chain_candidate
+from onnxport.precision import Precision
+from onnxport.processing import Tensors
+from onnxport.program import Program
+from onnxport.program.statements import execute, statements_of
+from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.rknn.calibration import add_fingerprint, calibration_inputs, write_calibration
 from onnxport.targets.rknn.chips import FORMATS, FP16_CHIPS, LITE_CHIPS, runtime_advice
 from onnxport.targets.rknn.compiler import Compiler
@@ -23,6 +25,7 @@ from onnxport.targets.rknn.cost import Compiled, cost_of
 from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer, calibration_file, onnx_file
 from onnxport.targets.rknn.environment import PACKAGE
 from onnxport.targets.rknn.findings import report_findings
+from onnxport.targets.rknn.options import RknnOptions
 from onnxport.targets.rknn.toolkit import LOG_NAME, simulated
 
 _MOST_CALIBRATION_VALUES = 1 << 28
@@ -34,30 +37,32 @@ _ZERO_COPY = (
 )
 
 
-def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
-    build, formats = Builder(model, job, calibration).build, set(FORMATS[str(job.options.chip)])
+def quantization_plan(model: Model, options: RknnOptions, job: Job) -> QuantizationPlan:
+    build, formats = Builder(model, options, job).build, set(FORMATS[str(options.chip)])
     if any(map(quantized_operators, model.graphs.values())):
-        return QuantizationPlan([Scheme("source-scales", "int8", build)])
+        return QuantizationPlan([Scheme("source-scales", Precision.INT8, build)])
     schemes = [
-        Scheme(name, "int8", partial(build, quantizer=quantizer), quantizer.mixed)
+        Scheme(name, Precision.INT8, partial(build, quantizer=quantizer), quantizer.mixed)
         for name, quantizer in QUANTIZERS.items()
         if formats.issuperset(quantizer.formats)
     ]
-    return QuantizationPlan([*schemes, Scheme("fp16", "fp16", build)] if "fp16" in formats else schemes)
+    if Precision.FP16 in formats:
+        schemes.append(Scheme("fp16", Precision.FP16, build))
+    return QuantizationPlan(schemes)
 
 
 class Builder:
-    """One .rknn for each stage of the model. The last is the main file."""
+    """One .rknn for each network of a chain. The last is the main file."""
 
-    def __init__(self, model: Model, job: Job, calibration: Sequence[Sample] = ()) -> None:
-        *encoders, last = model.stages()
-        self._job, self._calibration = job, calibration
-        self._stages = [_Stage(each, f"{job.options.name}.encoder.rknn", job) for each in encoders]
-        self._stages.append(_Stage(last, f"{job.options.name}.rknn", job))
+    def __init__(self, model: Model, options: RknnOptions, job: Job) -> None:
+        *encoders, last = map(model.part, model.program.order)
+        self._job, self._chip = job, str(options.chip)
+        self._stages = [_Stage(each, f"{options.name}.encoder.rknn", options, job) for each in encoders]
+        self._stages.append(_Stage(last, f"{options.name}.rknn", options, job))
 
-    def build(self, folder: Path, quantizer: Quantizer | None = None) -> Artifacts:
-        """Without a quantiser, in fp16 or with the scales that the source has."""
-        job, chip, samples, parts = self._job, str(self._job.options.chip), self._calibration, []
+    def build(self, folder: Path, samples: Sequence[Sample], quantizer: Quantizer | None = None) -> Artifacts:
+        """`samples` calibrate. Without a quantiser, the build is in fp16 or has the scales of the source."""
+        job, chip, parts = self._job, self._chip, []
         for stage in self._stages[:-1]:
             # An encoder takes metres beside centimetres, which one int8 scale cannot hold.
             parts.append(stage.build(folder, None if chip in FP16_CHIPS else quantizer, samples))
@@ -72,16 +77,15 @@ class Builder:
             details.disabled_rules = [*dict.fromkeys([*part.disabled_rules, *details.disabled_rules])]
         report_findings(details, job)
 
-        sources = {onnx_file(stage.file): stage.onnx for stage in self._stages}
+        program = Program.chain({stage.file: stage.device for stage in self._stages})
+        program = program.with_networks({onnx_file(stage.file): stage.onnx for stage in self._stages})
         is_int8 = bool(quantizer) or details.source_scales
-        simulator = simulated([(each.toolkit, each.device) for each in self._stages], main.file, is_int8)
+        simulator = simulated(program, {stage.file: stage.toolkit for stage in self._stages}, main.file, is_int8)
         return Artifacts(
+            program,
             main.file,
-            main.device,
-            [chain_candidate(folder, sources, onnx_file(main.file)), simulator],
-            other_parts={stage.file: stage.device for stage in self._stages[:-1]},
-            equivalents=sources,
-            stages=[stage.file for stage in self._stages] if parts else [],
+            program.order,
+            [onnx_candidate(folder, program.in_other_form(onnx_file), onnx_file(main.file)), simulator],
             details=details,
             versions={PACKAGE: main.toolkit.version},
             advice=self._advice(details, parts),
@@ -109,8 +113,8 @@ class _Stage(Compiler):
     compiled: Compiled
     """The last build."""
 
-    def __init__(self, model: Model, file: str, job: Job) -> None:
-        super().__init__(model, job)
+    def __init__(self, model: Model, file: str, options: RknnOptions, job: Job) -> None:
+        super().__init__(model, options, job)
         self.file, self.onnx = file, model.interface()
         self._ranges: dict[str, float] | None = None
 
@@ -136,11 +140,8 @@ class _Stage(Compiler):
 
     def values_after(self, sample: Sample) -> Tensors:
         """What the next stage starts from, in float."""
-        (plan,) = plan_stages([self.onnx])
-        known = run_calls(plan.before, sample.values)
         with self._in_float.open() as run:
-            results = run({port: known[name] for port, name in plan.inputs.items()})
-        return known | {name: results[port] for port, name in plan.outputs.items()}
+            return execute(statements_of(self.model.measured()), sample.values, lambda name, feeds: run(feeds))
 
     @cached_property
     def _in_float(self) -> Runner:

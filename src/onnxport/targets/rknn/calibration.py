@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.running import Tensors
 from onnxport.errors import OnnxportError
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 
 
 def write_calibration(path: Path, feeds: Iterable[Tensors]) -> None:

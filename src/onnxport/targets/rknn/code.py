@@ -35,7 +35,7 @@ def _in_python(manifest: Manifest, file: str) -> Runtime:
         raise OnnxportError(f"Rockchip has no Python runtime for the {chip}.", "Use --language c.")
     shapes = [
         port.shape if port.shape and all(isinstance(size, int) for size in port.shape) else None
-        for port in manifest.interface_of(file).outputs
+        for port in manifest.program.networks[file].outputs
     ]
     source = Path(__file__).with_name("rknn_network.py")
     version = _toolkit_version(manifest)

@@ -22,6 +22,7 @@ from onnxport.targets.rknn.build_log import SPLITTING_RULE, CompilerError, compi
 from onnxport.targets.rknn.cost import Compiled
 from onnxport.targets.rknn.details import Details, Quantizer, onnx_file
 from onnxport.targets.rknn.inputs import device_interface, noise_dataset, normalization_config
+from onnxport.targets.rknn.options import RknnOptions
 from onnxport.targets.rknn.settings import toolkit_settings
 from onnxport.targets.rknn.toolkit import Toolkit, tensor_names
 from onnxport.targets.shared.bisection import first_failing_node, remedy_for, with_node
@@ -30,10 +31,10 @@ from onnxport.targets.shared.bisection import first_failing_node, remedy_for, wi
 class Compiler:
     """Keeps one toolkit process for all the builds of its graph."""
 
-    def __init__(self, model: Model, job: Job) -> None:
-        self.model, self._job, self._chip = model, job, str(job.options.chip)
+    def __init__(self, model: Model, options: RknnOptions, job: Job) -> None:
+        self.model, self._job, self._chip = model, job, str(options.chip)
         self.device = device_interface(model.interface())
-        self._settings = toolkit_settings(job.options.toolkit_option)
+        self._settings = toolkit_settings(options.toolkit_option)
         self._explained: dict[bool, RunError] = {}
         self._causes: dict[bool, tuple[ir.Node, list[str] | None] | None] = {}
         self._hopeless: dict[tuple[str, ...], RunError] = {}

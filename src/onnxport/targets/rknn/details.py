@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, field_validator
 
-from onnxport.core.manifest import Manifest
-from onnxport.program.ports import Interface, optional
+from onnxport.program.ports import optional
 from onnxport.targets.rknn.build_log import CompilerError, Layer
 from onnxport.targets.rknn.settings import refuse_reserved
 
@@ -21,11 +20,6 @@ def onnx_file(rknn: str) -> str:
 
 def calibration_file(rknn: str) -> str:
     return f"{rknn.removesuffix('.rknn')}.calibration.npz"
-
-
-def onnx_stages(manifest: Manifest) -> dict[str, Interface]:
-    """A bundle's ONNX files, in the order in which they run."""
-    return {onnx_file(file): manifest.interface_of(onnx_file(file)) for file in manifest.chain}
 
 
 class Details(BaseModel):

@@ -10,6 +10,7 @@ from onnxport.core.progress import log
 from onnxport.core.running import Candidate
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, private_folder, read_private
+from onnxport.precision import Precision
 from onnxport.targets.rknn.calibration import calibration_inputs, fingerprint
 from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer, calibration_file, onnx_file
 from onnxport.targets.rknn.environment import PACKAGE, PYTHON_VARIABLE, VERSIONS
@@ -23,18 +24,18 @@ _SAME = 1e-3
 def rebuild(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     details, file, precision = manifest.target.details(Details), str(manifest.target.file), manifest.target.precision
     kept = [trial.recipe for trial in manifest.budget.trials if trial.kept] if manifest.budget else []
-    quantizer = QUANTIZERS.get(next(iter(kept), "")) if precision == "int8" else None
-    is_calibrated = precision == "int8" and not details.source_scales
+    quantizer = QUANTIZERS.get(next(iter(kept), "")) if precision is Precision.INT8 else None
+    is_calibrated = precision is Precision.INT8 and not details.source_scales
     if is_calibrated and (quantizer is None or details.calibration is None):
         raise OnnxportError(f"{folder} does not hold the calibration samples that {file} was built from.", _AGAIN)
-    needed = {name for each in manifest.chain for name in (each, onnx_file(each), f"{onnx_file(each)}.data")}
+    needed = {name for each in manifest.program.running for name in (each, onnx_file(each), f"{onnx_file(each)}.data")}
     _require_unchanged(needed, folder, manifest, file)
     calibration = _calibration_files(folder, manifest, str(details.calibration)) if is_calibrated else {}
-    stages = [
-        (_build_again(folder, each, manifest, quantizer, calibration.get(each), job), ports)
-        for each, ports in manifest.chain.items()
-    ]
-    return simulated(stages, file, precision == "int8")
+    toolkits = {
+        each: _build_again(folder, each, manifest, quantizer, calibration.get(each), job)
+        for each in manifest.program.order
+    }
+    return simulated(manifest.program, toolkits, file, precision is Precision.INT8)
 
 
 def _calibration_files(bundle: Path, manifest: Manifest, main: str) -> dict[str, Path]:
@@ -52,7 +53,9 @@ def _calibration_files(bundle: Path, manifest: Manifest, main: str) -> dict[str,
                 "Put the private folder of this export beside the bundle, or export again.",
             )
         record = private
-    names = {each: calibration_file(each) for each in manifest.chain if calibration_file(each) in record.files}
+    names = {
+        each: calibration_file(each) for each in manifest.program.running if calibration_file(each) in record.files
+    }
     _require_unchanged(set(names.values()), folder, record, file)
     return {each: folder / name for each, name in names.items()}
 
@@ -77,7 +80,7 @@ def _build_again(
             f"Export it again, {setup}or set {PYTHON_VARIABLE} to an environment with that version.",
         )
     log.info("Building %s again for the simulator", file)
-    config, inputs = manifest.target.details(Details).config(), len(manifest.interface_of(file).inputs)
+    config, inputs = manifest.target.details(Details).config(), len(manifest.program.networks[file].inputs)
     source = (folder / onnx_file(file)).absolute()
     if quantizer and calibration:
         toolkit.build(source, job.scratch / file, config, calibration_inputs(calibration, inputs), quantizer)

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from tempfile import mkdtemp
@@ -13,11 +13,12 @@ import numpy as np
 
 from onnxport.core.job import Job
 from onnxport.core.progress import log
-from onnxport.core.running import Candidate, Runner, Tensors, chain
-from onnxport.core.stages import joined
+from onnxport.core.running import Candidate, Runner, program_runner
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.npy import write_npy
-from onnxport.processing import Array
+from onnxport.precision import Precision
+from onnxport.processing import Array, Tensors
+from onnxport.program import Program
 from onnxport.program.ports import Interface
 from onnxport.runners.worker import Worker, WorkerRaised
 from onnxport.targets.rknn.build_log import cause_of, failed_rule, last_error
@@ -140,11 +141,13 @@ class Toolkit:
             raise RunError(f'rknn-toolkit2 cannot {doing}: "{cause}".', log=self.worker.log) from None
 
 
-def simulated(stages: Sequence[tuple[Toolkit, Interface]], file: str, is_int8: bool) -> Candidate:
-    """The last build of each toolkit, one after the other."""
-    runner = chain([(toolkit.simulator(interface), interface) for toolkit, interface in stages])
-    ends = joined([interface for _, interface in stages])
-    return Candidate(file, runner, "int8" if is_int8 else "fp16", interface=ends, note=_NO_BOARD)
+def simulated(program: Program, toolkits: Mapping[str, Toolkit], main_file: str, is_int8: bool) -> Candidate:
+    """The program in the simulator. For each of its .rknn files, `toolkits` has the one whose last build that is."""
+    runners = {file: toolkit.simulator(program.networks[file]) for file, toolkit in toolkits.items()}
+    precision = Precision.INT8 if is_int8 else Precision.FP16
+    return Candidate(
+        main_file, program_runner(program, runners), precision, interface=program.interface, note=_NO_BOARD
+    )
 
 
 def tensor_names(path: Path) -> tuple[list[str], list[str]] | None:

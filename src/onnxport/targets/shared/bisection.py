@@ -4,8 +4,6 @@ import shlex
 from bisect import bisect_left
 from collections.abc import Callable, Collection
 from functools import partial
-from pathlib import Path
-from tempfile import mkdtemp
 
 import numpy as np
 import onnx_ir as ir
@@ -13,10 +11,8 @@ import onnx_ir as ir
 from onnxport.core.arrays import distance, finite, rms
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.core.options import Precision
 from onnxport.core.progress import log
 from onnxport.core.running import Sample
-from onnxport.core.stages import feed_for
 from onnxport.core.target import Artifacts
 from onnxport.errors import RunError
 from onnxport.passes.graph import (
@@ -30,10 +26,12 @@ from onnxport.passes.graph import (
 )
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.shapes import infer_shapes
-from onnxport.processing import Array
+from onnxport.precision import Precision
+from onnxport.processing import Array, Tensors
+from onnxport.program.statements import feed_for
 
 _SOURCE_TENSORS = "onnxport.source_tensors"
-_WRONG = {"fp32": 1e-2, "fp16": 1e-1}
+_WRONG = {Precision.FP32: 1e-2, Precision.FP16: 1e-1}
 """A relative L2 error that no ordinary rounding explains."""
 
 
@@ -83,19 +81,20 @@ def first_failing_node(model: Model, build: Callable[[ir.Model], object]) -> tup
 
 
 def first_wrong_node(
-    build: Callable[..., Artifacts], precision: Precision, model: Model, job: Job, sample: Sample
+    build: Callable[[Model], Artifacts], precision: Precision, model: Model, job: Job, sample: Sample
 ) -> str | None:
     """Where a build first differs from onnxruntime. A converter may misread an operator and say nothing."""
     feed = feed_for(model.interface().inputs, sample.values)
 
     def compare(onnx: ir.Model) -> None:
-        part, values = Model.of(onnx), {str(value.name): feed[str(value.name)] for value in onnx.graph.inputs}
-        artifacts = build(part, job, Path(mkdtemp(dir=job.scratch)), precision)
+        part = Model.of(onnx)
+        values: Tensors = {str(value.name): feed[str(value.name)] for value in onnx.graph.inputs}
+        artifacts = build(part)
         candidate = next(each for each in artifacts.candidates if each.file == artifacts.main_file)
         with scratch_runner(onnx, job).open() as ours, candidate.runner.open() as theirs:
             expected, actual = ours(values), theirs(values)
-        for name in (name for name in expected if _differ(expected[name], actual[name], _WRONG[precision])):
-            raise RunError(name)
+        if any(_differ(expected[name], actual[name], _WRONG[precision]) for name in expected):
+            raise RunError("The answers differ.")
 
     found = None if _succeeds(compare, model.onnx) else first_failing_node(model, compare)
     return f"Its answers first differ at {node_text(found[0])}. {remedy_for(found[1])}" if found else None

@@ -1,10 +1,11 @@
-"""What the targets share that hand one ONNX graph to a vendor's converter."""
+"""What the targets share that hand an ONNX graph to a vendor's converter."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Protocol, TypeVar
+from typing import ClassVar, TypeVar
 
 import onnx_ir as ir
 
@@ -13,12 +14,13 @@ from onnxport.core.findings import ChipResult, Finding, Findings
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.model import Model
-from onnxport.core.options import Precision
 from onnxport.core.running import Sample
-from onnxport.core.target import Artifacts
+from onnxport.core.target import Artifacts, CheckingTarget, Scheme
 from onnxport.data.generated import generate_samples
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.onnx import read_onnx, write_onnx
+from onnxport.options.dense import ShapeOptions
+from onnxport.options.targets import ChipOptions, RewriteOptions
 from onnxport.passes.bake import BAKE_NORMALIZATION
 from onnxport.passes.constants import static_shape
 from onnxport.passes.contrib import EXPAND_CONTRIB
@@ -29,39 +31,139 @@ from onnxport.passes.macs import count_macs
 from onnxport.passes.plain_inputs import DROP_UNUSED_INPUTS
 from onnxport.passes.precision.formats import already_quantized
 from onnxport.passes.simplify import Simplifier
-from onnxport.passes.standard import STANDARD_OPTIONS, standard_passes
+from onnxport.passes.standard import check_rewrite_options, standard_passes
 from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES
+from onnxport.precision import Precision
 from onnxport.runners.worker import WorkerTimedOut
-from onnxport.targets.shared.bisection import NOTE_SOURCE_TENSORS, with_node
+from onnxport.targets.shared.bisection import NOTE_SOURCE_TENSORS, first_wrong_node, with_node
 
 T = TypeVar("T")
-CONVERTER_OPTIONS = STANDARD_OPTIONS - {"meta"}
+AnyOptions = TypeVar("AnyOptions", bound=RewriteOptions)
 
 
-class Build(Protocol):
-    def __call__(
-        self, model: Model, job: Job, folder: Path, precision: Precision, calibration: Sequence[Sample] = ()
-    ) -> Artifacts: ...
+class ConverterTarget(CheckingTarget[AnyOptions]):
+    """A target that hands a graph of standard ONNX to a vendor's converter.
+
+    A subclass implements `convert` and `load`. It gets the rewrites, `check`, and the search for a node that fails.
+    """
+
+    newest_opset: ClassVar[int]
+    default_opset: ClassVar[int | None] = None
+    """Without one, a model keeps its opset unless that is too new."""
+    passes_after_opset: ClassVar[tuple[Pass, ...]] = (INLINE_BRANCHES,)
+    """What they leave is simplified again."""
+    trial_caveat: ClassVar[str] = "Only an export compares its answers."
+
+    @abstractmethod
+    def convert(
+        self,
+        model: Model,
+        options: AnyOptions,
+        job: Job,
+        folder: Path,
+        precision: Precision,
+        calibration: Sequence[Sample] = (),
+    ) -> Artifacts:
+        """Write the model into `folder`, in this number format."""
+
+    def first_passes(self, options: AnyOptions) -> Iterable[Pass]:
+        """The rewrites that come before simplification."""
+        return (EXPAND_CONTRIB,)
+
+    def last_passes(self, options: AnyOptions) -> Iterable[Pass]:
+        """The rewrites around the converter's quirks. Nothing simplifies them away again."""
+        return ()
+
+    def require_toolchain(self, options: AnyOptions) -> None:
+        """Raise if the chip is unknown, or the vendor's tools are not installed."""
+        require(self.missing())
+
+    def precisions_on_chip(self, options: AnyOptions) -> Sequence[Precision]:
+        """Those of `precisions` that the chosen chip has. The first is the one that `check` tries."""
+        return self.precisions
+
+    def validate(self, options: AnyOptions) -> None:
+        check_rewrite_options(options, self.name, self.newest_opset)
+        self.require_toolchain(options)
+
+    def passes(self, options: AnyOptions, job: Job) -> Iterator[Pass]:
+        yield NOTE_SOURCE_TENSORS
+        yield from self.first_passes(options)
+        yield from standard_passes(options, job, default_opset=self.default_opset, newest_opset=self.newest_opset)
+        changes = len(job.changes)
+        yield from self.passes_after_opset
+        if options.simplify and len(job.changes) > changes:
+            yield from Simplifier(job, options.skip_pass).passes()
+        if options.bake_normalization:
+            yield BAKE_NORMALIZATION
+        yield DROP_UNUSED_INPUTS
+        yield from self.last_passes(options)
+
+    def compile(self, model: Model, options: AnyOptions, job: Job, folder: Path) -> Artifacts:
+        return self.convert(model, options, job, folder, self.precisions[0])
+
+    def scheme(self, model: Model, options: AnyOptions, job: Job, precision: Precision) -> Scheme:
+        """The scheme that is just `convert` in this number format."""
+
+        def build(folder: Path, calibration: Sequence[Sample]) -> Artifacts:
+            return self.convert(model, options, job, folder, precision, calibration)
+
+        return Scheme(str(precision), precision, build)
+
+    def explain_difference(self, model: Model, options: AnyOptions, job: Job, sample: Sample) -> str | None:
+        def build(part: Model) -> Artifacts:
+            return self.compile(part, options, job, Path(mkdtemp(dir=job.scratch)))
+
+        return first_wrong_node(build, self.precisions[0], model, job, sample)
+
+    def check(self, path: Path, options: AnyOptions, shapes: ShapeOptions, job: Job) -> Findings:
+        self.require_toolchain(options)
+        model, chip = Model.of(read_onnx(path).model), options.select(ChipOptions).chip
+        if any(node.op_type == "EPContext" for node in model.onnx.graph):
+            raise OnnxportError(f"{path.name} is compiled already.", "Name the ONNX file that it was made from.")
+        available = self.precisions_on_chip(options)
+        precision = options.named_precision or available[0]
+        row = ChipResult(chip=chip, precision=precision)
+        if precision not in available:
+            finding = Finding(problem=f"The {chip} has no {precision}.", remedy=f"Use --precision {available[0]}.")
+            return Findings(
+                target=self.name, basis=f"Nothing was built for the {chip}.", findings=[finding], chips=[row]
+            )
+        try:
+            if fix_shapes(model, shapes.shape, job):
+                EMPTY_UNFIT_BRANCHES.run(model, job)
+            row.precision, row.cost, findings = self.trial_build(model, options, job, precision)
+        except RunError as error:
+            findings = [Finding(problem=error.message, remedy=error.hint)]
+        for doubt in job.doubts:
+            findings.append(Finding(problem=doubt, remedy="An export is inconclusive until that is mended."))
+        basis = f"{path.name} went through a trial {row.precision} build. {self.trial_caveat}"
+        return Findings(target=self.name, basis=basis, findings=findings, chips=[row])
+
+    def trial_build(
+        self, model: Model, options: AnyOptions, job: Job, precision: Precision
+    ) -> tuple[Precision, Cost | None, list[Finding]]:
+        """Rewrite and build the model for `check`. Gives the format that it really has, its cost and the findings.
+
+        Whether a quantised format builds does not depend on the samples, so a generated one calibrates.
+        """
+        generated = generate_samples(model.interface().inputs, input_domains(model))
+        for step in self.passes(options, job):
+            step.run(model, job)
+        calibration = [sample for sample in generated if not sample.extreme][:1]
+        artifacts = self.convert(model, options, job, Path(mkdtemp(dir=job.scratch)), precision, calibration)
+        return artifacts.precision or precision, artifacts.cost, []
 
 
-def converter_passes(job: Job, newest_opset: int, default_opset: int | None = None) -> Iterator[Pass]:
-    yield from (NOTE_SOURCE_TENSORS, EXPAND_CONTRIB)
-    yield from standard_passes(job, default_opset=default_opset, newest_opset=newest_opset)
-    changes = len(job.changes)
-    yield INLINE_BRANCHES
-    if job.options.simplify and len(job.changes) > changes:
-        yield from Simplifier(job).passes()
-    if job.options.bake_normalization:
-        yield BAKE_NORMALIZATION
-    yield DROP_UNUSED_INPUTS
-
-
-def refuse_quantized(model: Model, job: Job) -> None:
+def _refuse_quantized(model: Model, job: Job) -> None:
     if cause := already_quantized(model.onnx):
         raise OnnxportError(
-            f"{cause} This build for {job.target} starts from a float model.",
+            f"{cause} This build for {job.constraints.target} starts from a float model.",
             "Export it with --dequantize to turn it back into one, or start from the float model.",
         )
+
+
+REFUSE_QUANTIZED = Pass("check-quantized", _refuse_quantized)
 
 
 def converted(model: Model, job: Job, folder: Path, convert: Callable[[ir.Model, Path], T]) -> T:
@@ -92,32 +194,6 @@ def counted_cost(model: Model, files: Iterable[Path], runtime: str) -> Cost:
     )
 
 
-def trial_build(
-    path: Path, job: Job, passes: Callable[[Job], Iterable[Pass]], build: Build, precision: Precision
-) -> Findings:
-    """`check`. Whether a quantised format builds does not depend on the samples, so a generated one calibrates."""
-    model, row = Model.of(read_onnx(path).model), ChipResult(chip=job.options.chip, precision=precision)
-    if any(node.op_type == "EPContext" for node in model.onnx.graph):
-        raise OnnxportError(f"{path.name} is compiled already.", "Name the ONNX file that it was made from.")
-    findings = []
-    try:
-        if fix_shapes(model, job):
-            EMPTY_UNFIT_BRANCHES.run(model, job)
-        generated = generate_samples(model.interface().inputs, input_domains(model))
-        for step in passes(job):
-            step.run(model, job)
-        calibration = [sample for sample in generated if not sample.extreme][:1]
-        artifacts = build(model, job, Path(mkdtemp(dir=job.scratch)), precision, calibration)
-        row.precision, row.cost = artifacts.precision or precision, artifacts.cost
-    except RunError as error:
-        findings.append(Finding(problem=error.message, remedy=error.hint))
-    findings += [
-        Finding(problem=doubt, remedy="An export is inconclusive until that is mended.") for doubt in job.doubts
-    ]
-    basis = f"{path.name} went through a trial {row.precision} build. Only an export compares its answers."
-    return Findings(target=job.target, basis=basis, findings=findings, chips=[row])
-
-
 def missing_from_extra(extra: str, *packages: str) -> list[Missing]:
     """Asks the metadata, since importing some of these packages sends telemetry."""
     lacking = []
@@ -130,5 +206,6 @@ def missing_from_extra(extra: str, *packages: str) -> list[Missing]:
 
 
 def require(missing: Sequence[Missing]) -> None:
-    for each in missing:
-        raise OnnxportError(f"This needs {each.what}, and that is not installed.", f"Run: {each.command}")
+    """Raise if anything is missing."""
+    if missing:
+        raise OnnxportError(f"This needs {missing[0].what}, and that is not installed.", f"Run: {missing[0].command}")

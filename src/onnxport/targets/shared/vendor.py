@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.job import Job
-from onnxport.core.options import Precision
-from onnxport.core.running import Candidate, Run, Runner, Tensors
+from onnxport.core.running import Candidate, Run, Runner
 from onnxport.core.target import Runtime
 from onnxport.errors import RunError
+from onnxport.precision import Precision
+from onnxport.processing import Tensors
 from onnxport.program.ports import Interface
 from onnxport.runners.worker import Worker, WorkerRaised
 
@@ -31,7 +32,7 @@ class Vendor:
     @contextmanager
     def start(self, script: Path, job: Job) -> Iterator[Callable[..., Any]]:
         """Gives `call(function, doing, **arguments)`, where `doing` completes the sentence "It cannot ..."."""
-        folder = Path(mkdtemp(prefix=job.target, dir=job.scratch))
+        folder = Path(mkdtemp(prefix=job.constraints.target, dir=job.scratch))
         with Worker(self.title, script, folder, self.log_name, self.python()) as worker:
 
             def call(function: str, doing: str, /, **arguments: Any) -> Any:
@@ -70,7 +71,7 @@ def stored_feeds(feeds: Iterator[Tensors], job: Job) -> Sequence[dict[str, str]]
     """A .npy file for each input of each sample, so that a worker holds one sample at a time."""
     folder, stored = Path(mkdtemp(prefix="calibration", dir=job.scratch)).absolute(), []
     for row, feed in enumerate(feeds):
-        stored.append({name: str(folder / f"{row}-{column}.npy") for column, name in enumerate(feed)})
+        stored.append({str(name): str(folder / f"{row}-{column}.npy") for column, name in enumerate(feed)})
         for name, value in _contiguous(feed).items():
-            np.save(stored[-1][name], value, allow_pickle=False)
+            np.save(stored[-1][str(name)], value, allow_pickle=False)
     return stored

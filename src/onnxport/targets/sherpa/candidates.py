@@ -7,12 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.options import Precision
-from onnxport.core.running import Candidate, Run, Runner, Tensors
+from onnxport.core.running import Candidate, Run, Runner
 from onnxport.errors import RunError
 from onnxport.formats.onnx import read_onnx
 from onnxport.formats.speech import CACHES, Speech, Streaming
 from onnxport.passes.precision.as_written import as_written_runner
+from onnxport.precision import Precision
+from onnxport.processing import Tensors
+from onnxport.program import ForEach, Input, Interface, Output, Program, State
+from onnxport.program.statements import execute, statements_of
 from onnxport.runners.ort import ort_runner
 from onnxport.targets.sherpa.durations import columns
 from onnxport.targets.sherpa.files import file_of
@@ -22,7 +25,11 @@ from onnxport.targets.sherpa.metadata import confirm_metadata
 def graph_candidates(folder: Path, speech: Speech, precision: Precision, scratch: Path) -> list[Candidate]:
     def candidate(graph: str) -> Candidate:
         path = folder / file_of(graph, precision)
-        plain = as_written_runner(lambda: read_onnx(path).model, scratch) if precision == "fp16" else ort_runner(path)
+        plain = (
+            as_written_runner(lambda: read_onnx(path).model, scratch)
+            if precision is Precision.FP16
+            else ort_runner(path)
+        )
         return Candidate(path.name, _runner(plain, path, graph, speech), precision, graph)
 
     return [candidate(graph) for graph in speech.graphs]
@@ -37,32 +44,43 @@ def _runner(plain: Runner, path: Path, graph: str, speech: Speech) -> Runner:
             if is_main:
                 confirm_metadata(path, speech)
             if is_main and speech.streaming:
-                yield partial(_stream, speech.streaming, run)
+                yield partial(_stream, speech.streaming, speech.head == "ctc", run)
             else:
                 yield partial(_join, speech, run) if graph == "joiner" else run
 
     return Runner(plain.runtime, open_graph)
 
 
-def _stream(sizes: Streaming, run: Run, values: Tensors) -> Tensors:
+def _stream(sizes: Streaming, is_ctc: bool, run: Run, values: Tensors) -> Tensors:
     """Whole features, window by window, from empty caches."""
-    features, lengths, window = values["audio_signal"], values["length"], sizes.window
-    empty = [
-        np.zeros((len(features), *shape), np.float32) for shape in (sizes.attention_cache, sizes.convolution_cache)
-    ]
-    state = dict(zip(CACHES, [*empty, np.zeros_like(lengths)], strict=True))
-    steps = []
-    for start in range(0, max(features.shape[2] - window, 0) + 1, sizes.shift):
-        chunk = {"audio_signal": features[:, :, start : start + window], "length": np.clip(lengths - start, 0, window)}
-        results = run(chunk | state)
-        state = {cache: results.pop(f"{cache}_next") for cache in CACHES}
-        steps.append(results)
-    name, time = ("logprobs", 1) if "logprobs" in steps[0] else ("outputs", 2)
+    features, lengths = values["audio_signal"], values["length"]
+    starts = range(0, max(features.shape[2] - sizes.window, 0) + 1, sizes.shift)
+    windows = np.stack([features[:, :, start : start + sizes.window] for start in starts])
+    window_lengths = np.stack([np.clip(lengths - start, 0, sizes.window) for start in starts])
+    shapes = (sizes.attention_cache, sizes.convolution_cache)
+    empty = [*(np.zeros((len(features), *shape), np.float32) for shape in shapes), np.zeros_like(lengths)]
+    given: Tensors = {"windows": windows, "window_lengths": window_lengths}
+    given.update(zip(CACHES, empty, strict=True))
+
+    name, time = ("logprobs", 1) if is_ctc else ("outputs", 2)
+    results = execute(statements_of(_streaming_program(name)), given, lambda network, feeds: run(feeds))
     return {
-        name: np.concatenate([step[name] for step in steps], time),
-        "encoded_lengths": np.sum([step["encoded_lengths"] for step in steps], 0),
-        **{f"{cache}_next": value for cache, value in state.items()},
+        name: np.concatenate(results[name], time),
+        "encoded_lengths": results["encoded_lengths"].sum(0),
+        **{f"{cache}_next": results[f"{cache}_next"] for cache in CACHES},
     }
+
+
+def _streaming_program(output: str) -> Program:
+    """The encoder on each window in turn, with its caches fed back."""
+    inputs = [Input(name=name) for name in ("audio_signal", "length", *CACHES)]
+    outputs = [Output(name=name) for name in (output, "encoded_lengths", *(f"{cache}_next" for cache in CACHES))]
+    loop = ForEach(
+        over={"audio_signal": "windows", "length": "window_lengths"},
+        body=["encoder"],
+        state=[State(input=cache, output=f"{cache}_next") for cache in CACHES],
+    )
+    return Program(networks={"encoder": Interface(inputs=inputs, outputs=outputs)}, body=[loop])
 
 
 def _join(speech: Speech, run: Run, values: Tensors) -> Tensors:

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from onnxport.core.manifest import Manifest
-from onnxport.core.running import TRANSCRIPTS
+from onnxport.core.manifest import TRANSCRIPTS, Manifest
 from onnxport.core.target import Runtime, RuntimesByLanguage
 from onnxport.targets.sherpa.bundle import Details
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
-from onnxport.formats.speech import Speech, SpeechModel
+from onnxport.formats.speech import NemoDetails, Speech
 
 _NEVER = -10000.0
 
@@ -20,7 +20,7 @@ def columns(speech: Speech) -> list[int]:
 
 
 def _place(model: Model, job: Job) -> str | None:
-    speech = model.speech if isinstance(model, SpeechModel) else None
+    speech = model.details.speech if isinstance(model.details, NemoDetails) else None
     if speech is None or speech.durations == list(range(len(speech.durations))):
         return None
     places = columns(speech)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from onnxport.core.model import Model
-from onnxport.core.options import Precision
 from onnxport.core.running import Candidate
+from onnxport.precision import Precision
 from onnxport.processing import Array
 from onnxport.program.ports import Interface
 

@@ -4,14 +4,14 @@ from pathlib import Path
 
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
-from onnxport.core.options import Precision
 from onnxport.formats.onnx import write_onnx
+from onnxport.precision import Precision
 
 TOKENS, HOTWORDS, BLANK = "tokens.txt", "bpe.vocab", "<blk>"
 
 
 def file_of(graph: str, precision: Precision) -> str:
-    return ("model" if graph == "ctc" else graph) + (".onnx" if precision == "fp32" else f".{precision}.onnx")
+    return ("model" if graph == "ctc" else graph) + (".onnx" if precision is Precision.FP32 else f".{precision}.onnx")
 
 
 def side_files(manifest: Manifest) -> list[str]:

@@ -6,7 +6,7 @@ import re
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
 from onnxport.errors import OnnxportError
-from onnxport.formats.speech import Speech, SpeechModel, Vocabulary
+from onnxport.formats.speech import NemoDetails, Speech, Vocabulary
 from onnxport.targets.sherpa.files import BLANK, HOTWORDS, TOKENS
 
 SAMPLE_RATE = 16000
@@ -20,10 +20,10 @@ _RETRAIN = "Fine-tune the model with sherpa-onnx's setting, or use another runti
 
 
 def _check(model: Model, job: Job) -> None:
-    if isinstance(model, SpeechModel):
-        _check_front_end(model.speech, job)
-        _check_streaming(model.speech)
-        _check_vocabulary(model.vocabulary, job)
+    if isinstance(model.details, NemoDetails):
+        _check_front_end(model.details.speech, job)
+        _check_streaming(model.details.speech)
+        _check_vocabulary(model.details.vocabulary, job)
 
 
 def _check_front_end(speech: Speech, job: Job) -> None:

@@ -1,14 +1,15 @@
 """The metadata by which sherpa-onnx decides how to run a model. It all follows from the model."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.onnx_metadata import read_metadata
-from onnxport.formats.speech import Speech, speech_model
-from onnxport.formats.speech_whisper import Whisper, WhisperModel
+from onnxport.formats.speech import NemoDetails, Speech
+from onnxport.formats.speech_whisper import Whisper, WhisperDetails
 
 _SWITCHES = re.compile(
     r"is_tdt|is_giga_am|streaming_model_type|window_size|chunk_shift|cache_last_\w+|pred_rnn_layers|pred_hidden"
@@ -96,13 +97,16 @@ def confirm_metadata(path: Path, speech: Speech | Whisper) -> None:
             raise RunError(f"Its metadata has {key}={written.get(key)}, and the model needs {key}={value}.")
 
 
-def _set(model: Model, job: Job) -> str | None:
-    speech = model.whisper if isinstance(model, WhisperModel) else speech_model(model).speech
-    keys, url = metadata(speech, job.options.meta), job.options.meta.get("url")
-    next(iter(model.graphs.values())).metadata_props.update(keys)
+def set_metadata(given: dict[str, str]) -> Pass:
+    """The pass that writes what follows from the model, and the user's own keys."""
+    return Pass("metadata", partial(_set, given))
+
+
+def _set(given: dict[str, str], model: Model, job: Job) -> str | None:
+    details = model.details
+    speech = details.whisper if isinstance(details, WhisperDetails) else model.details_as(NemoDetails).speech
+    keys, url = metadata(speech, given), given.get("url")
+    model.onnx.metadata_props.update(keys)
     if url is not None and url != keys["url"]:
         job.warn(f"The url was written as {keys['url']}, because sherpa-onnx tells TDT from RNNT by a 'tdt' in it.")
     return f"set {', '.join(keys)}"
-
-
-SET_METADATA = Pass("metadata", _set)

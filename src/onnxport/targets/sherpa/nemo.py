@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.core.model import Model
-from onnxport.core.options import Precision
 from onnxport.core.running import Candidate
-from onnxport.formats.speech import Speech, speech_model
+from onnxport.formats.speech import NemoDetails, Speech
+from onnxport.precision import Precision
 from onnxport.processing import Array
 from onnxport.targets.sherpa.candidates import graph_candidates
 from onnxport.targets.sherpa.family import Constructor, Family, Hypothesis, LeastVersion
@@ -34,7 +34,7 @@ class NemoFamily(Family):
         return LeastVersion("1.12.36", "Older ones look for a large model's weights in the current folder.")
 
     def write_tokens(self, model: Model, folder: Path) -> None:
-        vocabulary = speech_model(model).vocabulary
+        vocabulary = model.details_as(NemoDetails).vocabulary
         lines = [f"{piece} {index}\n" for index, piece in enumerate([*vocabulary.pieces, BLANK])]
         (folder / TOKENS).write_bytes("".join(lines).encode())
         if vocabulary.scores:
@@ -59,7 +59,7 @@ class NemoFamily(Family):
             return [
                 f"Feed {before:g} s of silence first and {after:g} s last, or words at the ends of a stream are lost."
             ]
-        if speech_model(model).vocabulary.scores and self._speech.head != "ctc":
+        if model.details_as(NemoDetails).vocabulary.scores and self._speech.head != "ctc":
             return [
                 'For hotwords, add hotwords_file, decoding_method="modified_beam_search", modeling_unit="bpe" '
                 f'and bpe_vocab="{HOTWORDS}".'

@@ -10,14 +10,17 @@ import onnx_ir as ir
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job
 from onnxport.core.model import Model, dtype_of, shape_of
-from onnxport.core.running import Sample, Tensors
+from onnxport.core.running import Sample
 from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
 from onnxport.errors import OnnxportError
 from onnxport.formats.speech import Speech
 from onnxport.passes.precision.half import to_half
 from onnxport.passes.precision.integer import quantize_products
 from onnxport.passes.precision.ranges import measure_ranges
+from onnxport.precision import Precision
+from onnxport.processing import Tensors
 from onnxport.targets.sherpa.bundle import Details, write_bundle
+from onnxport.targets.sherpa.options import SherpaOptions
 from onnxport.targets.sherpa.recognizer import why_it_cannot_run
 from onnxport.targets.sherpa.whisper_int8 import quantize_whisper
 
@@ -26,10 +29,10 @@ _LONG_SECONDS = 30
 _FRAMES_FOR_RANGES = 400
 
 
-def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> QuantizationPlan:
-    details, options = Details.of(model), job.options
-    if options.verify and (options.budget_for("fp16") or "fp16" not in (options.precision, options.recipe)):
-        if not options.samples:
+def quantization_plan(model: Model, options: SherpaOptions, job: Job) -> QuantizationPlan:
+    details = Details.of(model)
+    if job.verifies and (options.asks_for_threshold or not options.asks_for(Precision.FP16)):
+        if not job.data.samples:
             raise OnnxportError(
                 "The budget of a speech model is about its transcripts.", "Give recordings with --samples."
             )
@@ -42,35 +45,42 @@ def quantization_plan(model: Model, job: Job, calibration: Sequence[Sample]) -> 
 
 
 def _whisper_plan(model: Model, job: Job) -> QuantizationPlan:
-    def int8(folder: Path, *, weights_only: bool = False) -> Artifacts:
+    def int8(folder: Path, calibration: Sequence[Sample], *, weights_only: bool = False) -> Artifacts:
         small = model.clone()
         quantize_whisper(small, weights_only=weights_only)
-        return write_bundle(small, job, folder, "int8")
+        return write_bundle(small, job, folder, Precision.INT8)
 
-    schemes = [Scheme("int8", "int8", int8), Scheme("int8-weights", "int8", partial(int8, weights_only=True))]
+    schemes = [
+        Scheme("int8", Precision.INT8, int8),
+        Scheme("int8-weights", Precision.INT8, partial(int8, weights_only=True)),
+    ]
     return QuantizationPlan(schemes, baseline=partial(write_bundle, model, job))
 
 
 def _nemo_plan(model: Model, speech: Speech, job: Job) -> QuantizationPlan:
-    def int8(graphs: Sequence[str], folder: Path, *, weights_only: bool = False) -> Artifacts:
+    def int8(
+        graphs: Sequence[str], folder: Path, calibration: Sequence[Sample], *, weights_only: bool = False
+    ) -> Artifacts:
         small = model.clone()
         for name in graphs:
             quantize_products(small.graphs[name], weights_only=weights_only)
-        return write_bundle(small, job, folder, "int8")
+        return write_bundle(small, job, folder, Precision.INT8)
 
-    def fp16(folder: Path) -> Artifacts:
+    def fp16(folder: Path, calibration: Sequence[Sample]) -> Artifacts:
         small = model.clone()
         for graph in small.graphs.values():
             noise = Sample("noise", _noise_for(graph, speech))
             to_half(graph, measure_ranges(graph, Model.of(graph).inputs, [noise], job))
-        return write_bundle(small, job, folder, "fp16")
+        return write_bundle(small, job, folder, Precision.FP16)
 
-    schemes = [Scheme("int8", "int8", partial(int8, speech.graphs))]
-    schemes.append(Scheme("int8-weights", "int8", partial(int8, speech.graphs, weights_only=True)))
+    schemes = [Scheme("int8", Precision.INT8, partial(int8, speech.graphs))]
+    schemes.append(Scheme("int8-weights", Precision.INT8, partial(int8, speech.graphs, weights_only=True)))
     if len(speech.graphs) > 1:
-        schemes.append(Scheme("int8-encoder", "int8", partial(int8, speech.graphs[:1], weights_only=True), mixed=True))
+        schemes.append(
+            Scheme("int8-encoder", Precision.INT8, partial(int8, speech.graphs[:1], weights_only=True), mixed=True)
+        )
     return QuantizationPlan(
-        [*schemes, Scheme("fp16", "fp16", fp16)],
+        [*schemes, Scheme("fp16", Precision.FP16, fp16)],
         baseline=partial(write_bundle, model, job),
         more_samples=partial(_long_sample, speech),
     )
@@ -96,7 +106,7 @@ def _long_sample(speech: Speech, samples: Sequence[Sample]) -> list[Sample]:
 def _noise_for(graph: ir.Model, speech: Speech) -> Tensors:
     """One input for a graph, to see how large its tensors get."""
     frames = speech.streaming.window if speech.streaming else _FRAMES_FOR_RANGES
-    random, feeds = np.random.default_rng(0), {}
+    random, feeds = np.random.default_rng(0), Tensors()
     for value in graph.graph.inputs:
         shape = [size if isinstance(size, int) else 1 for size in shape_of(value) or []]
         if value.name == "audio_signal":

@@ -11,10 +11,11 @@ import numpy as np
 
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job
-from onnxport.core.options import Precision
-from onnxport.core.running import TRANSCRIPTS, Candidate, Run, Runner
+from onnxport.core.manifest import TRANSCRIPTS
+from onnxport.core.running import Candidate, Requirement, Run, Runner
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.speech import AUDIO, TEXT
+from onnxport.precision import Precision
 from onnxport.processing import Array
 from onnxport.runners.worker import Worker
 from onnxport.targets.sherpa.family import Family, Hypothesis
@@ -66,13 +67,12 @@ def transcript_candidate(folder: Path, family: Family, precision: Precision, job
             worker.call("load", constructor=constructor.name, arguments=paths | constructor.settings)
             yield lambda values: {TEXT: np.array(family.transcribe(values[AUDIO], decode))}
 
-    budgeted = job.options.samples and job.options.budget_for(precision)
     return Candidate(
         file_of(family.graphs[0], precision),
         Runner(runtime, open_recognizer),
         precision,
         part=TRANSCRIPTS,
         interface=family.recognizer,
-        must="agree" if budgeted else "run",
-        note=family.why_words_differ if precision == "fp32" else "",
+        requirement=Requirement.MEETS_THRESHOLD,
+        note=family.why_words_differ if precision is Precision.FP32 else "",
     )

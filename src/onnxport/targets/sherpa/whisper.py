@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.core.model import Model
-from onnxport.core.options import Precision
-from onnxport.core.running import Candidate, Run, Runner, Tensors
+from onnxport.core.running import Candidate, Run, Runner
 from onnxport.data.pauses import LONGEST_SECONDS, cut_at_pauses, join_texts, quietest_place
 from onnxport.errors import RunError
 from onnxport.formats.onnx_metadata import read_metadata
-from onnxport.formats.speech_whisper import CACHES, SAMPLE_RATE, TOKENS_PART, Whisper, WhisperModel
-from onnxport.processing import Array
+from onnxport.formats.speech_whisper import CACHES, SAMPLE_RATE, TOKENS_PART, Whisper, WhisperDetails
+from onnxport.precision import Precision
+from onnxport.processing import Array, Tensors
 from onnxport.runners.ort import ort_runner
 from onnxport.targets.sherpa.family import OLDEST_TRIED, Constructor, Family, Hypothesis, LeastVersion
 from onnxport.targets.sherpa.files import TOKENS, file_of
@@ -43,8 +43,8 @@ class WhisperFamily(Family):
         return OLDEST_TRIED
 
     def write_tokens(self, model: Model, folder: Path) -> None:
-        assert isinstance(model, WhisperModel)
-        lines = [b"%s %d\n" % (base64.b64encode(text), token) for token, text in sorted(model.spellings.items())]
+        spellings = model.details_as(WhisperDetails).spellings
+        lines = [b"%s %d\n" % (base64.b64encode(text), token) for token, text in sorted(spellings.items())]
         (folder / TOKENS).write_bytes(b"".join(lines))
 
     def constructor(self, precision: Precision) -> Constructor:
@@ -81,7 +81,7 @@ class WhisperFamily(Family):
         return [
             Candidate(encoder.name, Runner(runtime, open_encoder), precision, "encoder"),
             Candidate(decoder.name, Runner(runtime, open_decoder), precision, "decoder"),
-            Candidate(TOKENS, Runner("onnxport's reader", open_tokens), "fp32", TOKENS_PART),
+            Candidate(TOKENS, Runner("onnxport's reader", open_tokens), Precision.FP32, TOKENS_PART),
         ]
 
     def _step_by_step(self, encode: Run, decode: Run, values: Tensors) -> Tensors:

@@ -9,26 +9,12 @@ import numpy as np
 from onnxport.core.accuracy import ClassScore, Confusion, Metrics, SampleScore, Score
 from onnxport.core.arrays import finite
 from onnxport.core.running import Sample
-from onnxport.processing import Array
-from onnxport.program.ports import Output
-from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn
+from onnxport.tasks.class_scores import as_rows, ranking, score_count
 from onnxport.tasks.classes import class_name, class_numbers
-from onnxport.tasks.graphs import is_float, row_length
+from onnxport.tasks.graphs import is_float
 from onnxport.tasks.label_tables import read_word_labels
-
-
-def as_rows(scores: Array) -> Array:
-    """With the classes along the last axis: [C] and [N, C, 1, 1] become [N, C]."""
-    if scores.size and scores.shape[2:] == (1,) * (scores.ndim - 2):
-        return scores.reshape(len(scores) if scores.ndim > 1 else 1, -1)
-    return scores
-
-
-def ranking(output: Array) -> list[int]:
-    """The five best classes of the first row. An integer output is the best one itself."""
-    if output.dtype.kind != "f":
-        return [int(output.flat[0])]
-    return [int(label) for label in np.argsort(-as_rows(output)[0], kind="stable")[:5]]
+from onnxport.tasks.parts import MOST_WORST_SAMPLES, Metric, Warn
+from onnxport.tasks.results import Result
 
 
 @dataclass(frozen=True)
@@ -39,18 +25,13 @@ class Ranked:
     """How far the best score is above that of the true class."""
 
 
-class Top1(Metric[int, Ranked]):
+class Top1(Metric[int, Ranked, Result]):
     name, title = "top1", "top-1 accuracy"
     counts_samples = True
 
-    @staticmethod
-    def class_count(port: Output) -> int | None:
-        count = row_length(port) if is_float(port) else len(port.classes or ()) or None
-        return count if isinstance(count, int) else None
-
     def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, int]:
         entries = read_word_labels(path, samples, warn, classes=self.port.classes or ())
-        numbers = class_numbers(entries.values(), self.port, self.class_count(self.port), warn)
+        numbers = class_numbers(entries.values(), self.port, score_count(self.port), warn)
         return {name: numbers[entry.value] for name, entry in entries.items()}
 
     def grade(self, label: int, result: Result) -> Ranked:
@@ -72,7 +53,7 @@ class Top1(Metric[int, Ranked]):
         # With one true class, always answering it is right, and no sign of a model that ignores its input.
         by_marginals = true @ counts.sum(0) / len(pairs) ** 2
         metrics = Metrics.of(
-            chance=by_marginals if classes[1:] else 1 / (self.class_count(self.port) or 2),
+            chance=by_marginals if classes[1:] else 1 / (score_count(self.port) or 2),
             balanced_accuracy=np.mean([each.value for each in classes]),
             **({"top5": np.mean([each.label in each.top for each in grades.values()])} if self._has_top5 else {}),
             classes=sorted(classes, key=lambda each: (each.value, -each.samples)),
@@ -83,7 +64,7 @@ class Top1(Metric[int, Ranked]):
 
     @property
     def _has_top5(self) -> bool:
-        return is_float(self.port) and (self.class_count(self.port) or 0) > 5
+        return is_float(self.port) and (score_count(self.port) or 0) > 5
 
     def _miss(self, name: str, grade: Ranked) -> SampleScore:
         expected, predicted = (class_name(label, self.port) for label in (grade.label, grade.top[0]))

@@ -1,6 +1,5 @@
 """COCO's mAP, over IoU thresholds from 0.50 to 0.95."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,13 @@ from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 from onnxport.processing.boxes import NonMaxSuppression
 from onnxport.processing.decoders import Decode
-from onnxport.program.ports import Interface, Output
-from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn, first_few
+from onnxport.program.ports import Interface
 from onnxport.tasks.classes import class_name
 from onnxport.tasks.detection.agreement import matches, overlaps_in_a_picture
 from onnxport.tasks.detection.labels import read_true_boxes
+from onnxport.tasks.detection.results import Detections, counted_classes
 from onnxport.tasks.detection.true_boxes import TrueBoxes
+from onnxport.tasks.parts import MOST_WORST_SAMPLES, Metric, Warn
 
 _PROTOCOL = {"score_threshold": 0.001, "iou_threshold": 0.65, "max_boxes": 100, "every_class": True}
 """A precision-recall curve needs the weak boxes too, so the bundle's own thresholds do not apply."""
@@ -32,7 +32,7 @@ def count_of_classes(interface: Interface) -> int | None:
     return next((step.classes for step in interface.postprocess if isinstance(step, Decode)), None)
 
 
-class MeanAveragePrecision(Metric[TrueBoxes, tuple[Array, Array]]):
+class MeanAveragePrecision(Metric[TrueBoxes, tuple[Array, Array], Detections]):
     name, title = "map", "mAP"
     near_chance = 0.02
     reads_data_yaml = True
@@ -47,11 +47,10 @@ class MeanAveragePrecision(Metric[TrueBoxes, tuple[Array, Array]]):
     def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, TrueBoxes]:
         return read_true_boxes(path, samples, self.port, count_of_classes(self.interface), warn)
 
-    def grade(self, label: TrueBoxes, result: Result) -> tuple[Array, Array]:
-        assert result.picture_size is not None
+    def grade(self, label: TrueBoxes, result: Detections) -> tuple[Array, Array]:
         true = label.rows.copy()
         true[:, :4] *= 1 if label.in_pixels else np.tile(result.picture_size[::-1], 2)
-        return true, detections_of(result)[:, :6]
+        return true, result.rows[:, :6]
 
     def score(self, grades: Mapping[str, tuple[Array, Array]]) -> Score:
         true, found = ([pair[side] for pair in grades.values()] for side in (0, 1))
@@ -89,19 +88,6 @@ class MeanAveragePrecision(Metric[TrueBoxes, tuple[Array, Array]]):
         )
         expected, predicted = (counted_classes(rows[:, 5], self.port) for rows in (true, found))
         return SampleScore(sample=name, value=value, expected=expected, predicted=predicted)
-
-
-def detections_of(result: Result) -> Array:
-    assert result.boxes is not None
-    assert result.scores is not None
-    assert result.labels is not None
-    landmarks = [] if result.landmarks is None else [result.landmarks.reshape(-1, 2 * result.landmarks.shape[1])]
-    return np.column_stack([result.boxes, result.scores, result.labels, *landmarks])
-
-
-def counted_classes(labels: Array, port: Output) -> str:
-    counts = Counter(labels.astype(int).tolist()).most_common()
-    return first_few([f"{count} {class_name(label, port)}" for label, count in counts]) or "no boxes"
 
 
 def _average_precisions(true: Sequence[Array], found: Sequence[Array], labels: list[int]) -> Array:

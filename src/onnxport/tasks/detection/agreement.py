@@ -8,7 +8,7 @@ from onnxport.core.text import counted
 from onnxport.processing import Array
 from onnxport.processing.boxes import box_iou
 from onnxport.processing.rotated_boxes import shared_area
-from onnxport.tasks.base import Agreement, OutputPair
+from onnxport.tasks.parts import Agreement, OutputPair
 
 _IN_A_PICTURE = (0.5, 0.95)
 """The IoU at which two boxes begin to count as one, and at which they fully do, as in COCO's mAP."""

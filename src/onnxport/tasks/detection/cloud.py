@@ -2,36 +2,45 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from onnxport.core.panels import Gallery, Panel
-from onnxport.core.running import Run, Tensors
-from onnxport.core.stages import answer_of
+from onnxport.core.running import Run
 from onnxport.data.points import grid_step
 from onnxport.errors import OnnxportError
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.processing.lidar_decoders import LidarDecoder
 from onnxport.processing.points import VOXEL_MEANS
 from onnxport.processing.rotated_boxes import corners_from_above
-from onnxport.program.ports import Interface
-from onnxport.tasks.base import Agreement, Comparison, Result, ResultFile, Summary, Task
-from onnxport.tasks.classes import class_entry, class_name
-from onnxport.tasks.detection.accuracy import counted_classes
+from onnxport.program.answers import answer_of
+from onnxport.program.ports import Interface, Output
+from onnxport.tasks.classes import class_name
 from onnxport.tasks.detection.agreement import cloud_agreement, too_few_boxes, worst_first
-from onnxport.tasks.detection.results import box_files, box_summary
+from onnxport.tasks.detection.results import Boxes, counted_classes
 from onnxport.tasks.drawing import RAMPS, colour_of, data_address
+from onnxport.tasks.parts import (
+    Agreement,
+    Comparison,
+    DecodedMeasure,
+    Head,
+    Printer,
+    Task,
+    class_title,
+)
+from onnxport.tasks.results import Json, ResultFile
 
 _MOST_CLOUDS = 3
 _SIDE, _SIDE_IN_A_REPORT = 1200, 560
 
 
-class CloudDetection(Task):
-    name, measure, measure_name = "detection", "boxes", "box agreement"
-    answer_form = "cloud_boxes"
+class CloudBoxAgreement(DecodedMeasure):
+    key, title = "boxes", "box agreement"
 
-    def compare_answers(self, expected: Array, actual: Array, interface: Interface) -> Agreement:
+    def compare(self, expected: Array, actual: Array, interface: Interface) -> Agreement:
         return cloud_agreement(expected, actual, _threshold(interface))
 
     def too_little(self, expected: Sequence[Array], interface: Interface) -> str | None:
@@ -39,9 +48,9 @@ class CloudDetection(Task):
 
     def panel(self, comparison: Comparison) -> Panel | None:
         interface, port = comparison.interface, comparison.interface.outputs[0]
-        if comparison.figures.output != interface.answer_key:
+        if not comparison.is_decoded:
             return None
-        scored = [(self.compare_answers(pair.expected, pair.actual, interface), pair) for pair in comparison.pairs]
+        scored = [(self.compare(pair.expected, pair.actual, interface), pair) for pair in comparison.pairs]
         real = [each for each in scored if not each[1].sample.generated]
         rows, labels = [], set[int]()
         for agreement, pair in worst_first(real or scored)[:_MOST_CLOUDS]:
@@ -57,40 +66,39 @@ class CloudDetection(Task):
         note = "x points right and y up. A line marks the front of a box. The clouds that lose the most come first."
         return Panel("Boxes from above", Gallery(rows, legend), note) if rows else None
 
-    def predict(self, name: str, run: Run, values: Tensors, interface: Interface) -> Result:
+
+class CloudDetections(Boxes):
+    """`boxes` is [K, 7 or more], as x, y, z of the centre, dx, dy, dz, the heading, and any velocity."""
+
+    @classmethod
+    def predict(cls, name: str, run: Run, values: Tensors, interface: Interface, port: Output | None) -> Self:
         outputs = run(values)
-        found = answer_of(outputs, interface, values)
-        return Result(name, outputs, boxes=found[:, :-2], scores=found[:, -2], labels=found[:, -1].astype(np.int64))
+        rows = answer_of(outputs, interface, values)
+        labels = rows[:, -1].astype(np.int64)
+        return cls(name, outputs, port=interface.outputs[0], boxes=rows[:, :-2], scores=rows[:, -2], labels=labels)
 
-    def draw(self, result: Result, values: Tensors, interface: Interface) -> Array:
-        return np.asarray(_from_above(values, _rows(result), interface, _SIDE, named=True))
+    def describe_box(self, index: int) -> tuple[Json, str]:
+        box = self.boxes[index].tolist()
+        place = "at ({:.1f}, {:.1f}, {:.1f}), {:.1f} x {:.1f} x {:.1f} m, heading {:.2f}".format(*box)
+        if len(box) > 7:
+            place += f", {math.hypot(*box[7:9]):.1f} m/s"
+        return {"box": box}, place
 
-    def summarize(self, result: Result, interface: Interface) -> Summary:
-        port, rows = interface.outputs[0], _rows(result)
-        boxes, lines = [], [counted_classes(rows[:, -1], port)]
-        for *box, score, label in rows.tolist():
-            boxes.append(class_entry(int(label), port) | {"score": score, "box": box})
-            place = "at ({:.1f}, {:.1f}, {:.1f}), {:.1f} x {:.1f} x {:.1f} m, heading {:.2f}".format(*box)
-            speed = f", {math.hypot(*box[7:9]):.1f} m/s" if box[7:] else ""
-            lines.append(f"  {class_name(int(label), port)} {score:.2f}: {place}{speed}")
-        return box_summary(boxes, lines)
+    def draw(self, values: Tensors, interface: Interface) -> Array:
+        rows = np.column_stack([self.boxes, self.scores, self.labels])
+        return np.asarray(_from_above(values, rows, interface, _SIDE, named=True))
 
-    def files(self, result: Result, interface: Interface) -> list[ResultFile]:
-        return box_files(result, self.summarize(result, interface))
-
-    def crops(self, result: Result, values: Tensors, interface: Interface) -> list[ResultFile]:
+    def crops(self, values: Tensors, interface: Interface) -> list[ResultFile]:
         raise OnnxportError("--crops cuts boxes out of pictures, and this bundle takes clouds.", "Leave it out.")
+
+
+def cloud_box_lines(results: list[Array], names: list[str], classes: list[str]) -> list[str]:
+    form = "{} {:.2f}: at ({:.1f}, {:.1f}, {:.1f}), {:.1f} x {:.1f} x {:.1f} m, heading {:.2f}"
+    return [form.format(class_title(row[-1], classes), row[-2], *row) for row in results[0]]
 
 
 def _threshold(interface: Interface) -> float:
     return next(step.score_threshold for step in interface.postprocess if isinstance(step, LidarDecoder))
-
-
-def _rows(result: Result) -> Array:
-    assert result.boxes is not None
-    assert result.scores is not None
-    assert result.labels is not None
-    return np.column_stack([result.boxes, result.scores, result.labels])
 
 
 def _from_above(values: Tensors, boxes: Array, interface: Interface, side: int, *, named: bool = False) -> Image.Image:
@@ -120,3 +128,11 @@ def _from_above(values: Tensors, boxes: Array, interface: Interface, side: int, 
             text = f"{' '.join(class_name(int(row[-1]), interface.outputs[0]).split())[:30]} {row[-2]:.2f}"
             pen.text((pixels[:, 0].min(), pixels[:, 1].min() - 14), text, colour, font)
     return image
+
+
+CLOUD_DETECTION = Task(
+    "detection",
+    Head(CloudBoxAgreement()),
+    result=CloudDetections,
+    printer=Printer(cloud_box_lines, Path(__file__).with_name("cloud_answer.c"), score_column=-2),
+)

@@ -12,9 +12,9 @@ from onnxport.data.picture_size import PictureSize, picture_size
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text
 from onnxport.processing import Array
-from onnxport.tasks.base import Warn
 from onnxport.tasks.detection.true_boxes import FORM, ModelClasses, TrueBoxes, are_probably_corners, overruns
 from onnxport.tasks.labels import LabelEntry, SampleIndex, match_labels
+from onnxport.tasks.parts import Warn
 
 _BBOX = "Write each bbox as [left, top, width, height], in pixels."
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from onnxport.core.options.graph import ResizeMode
+from onnxport.options.dense import ResizeMode
 from onnxport.processing.decoders import Size
 
 

@@ -8,12 +8,11 @@ import onnx_ir as ir
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.running import Tensors
 from onnxport.errors import OnnxportError, RunError
 from onnxport.passes.constants import array_of
 from onnxport.passes.graph import SHAPE_READERS, data_inputs, is_op
 from onnxport.passes.observe import ending_at, scratch_runner
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.processing.decoders import Size
 from onnxport.processing.image import resize
 from onnxport.program.images import as_image, image_axes, image_layout

@@ -36,7 +36,7 @@ def cut_head(model: Model, job: Job) -> bool:
     size = input_size(source)
     assert size is not None
     with open_tail(model, simplified(model, job), decode.inputs, source, size, job) as tail:
-        if not job.reduced_precision and not tail.operators & job.lacking_operators:
+        if not job.constraints.reduced_precision and not tail.operators & job.constraints.lacking_operators:
             return False
         steps = (
             (_with_the_same_boxes(tail, decode, keep) or _with_the_same_outputs(tail, decode, keep))

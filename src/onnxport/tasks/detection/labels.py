@@ -8,11 +8,11 @@ from onnxport.data.datasets import is_class_file, is_data_yaml
 from onnxport.data.listing import visible_files
 from onnxport.errors import OnnxportError
 from onnxport.program.ports import Output
-from onnxport.tasks.base import Warn
 from onnxport.tasks.detection.coco_labels import read_coco
 from onnxport.tasks.detection.true_boxes import FORM, ModelClasses, TrueBoxes
 from onnxport.tasks.detection.yolo_labels import read_yolo
 from onnxport.tasks.labels import require_labels
+from onnxport.tasks.parts import Warn
 
 
 def read_true_boxes(

@@ -14,6 +14,7 @@ from onnxport.program.ports import Input, Interface, shape_text
 from onnxport.tasks.detection.decoder import Decoder, NamedDecoder
 from onnxport.tasks.detection.families import FAMILIES
 from onnxport.tasks.detection.graph import generated_picture, plain_picture, split_tail, tensors_for
+from onnxport.tasks.detection.options import DetectionOptions
 from onnxport.tasks.detection.table_families import table_decoders
 from onnxport.tasks.detection.tail import SELECTING
 from onnxport.tasks.detection.undecoded import ANCHORS, Observation, are_scores, undecoded_forms
@@ -43,10 +44,10 @@ def looks_like_a_detector(model: Model, interface: Interface) -> bool:
     return is_dense and not last & {"MatMul", "Gemm", "LSTM", "GRU"} and ("Concat" in last or len(shapes) > 3)
 
 
-def recognise(model: Model, port: Input, size: Size, job: Job) -> Decoder:
+def recognise(model: Model, port: Input, size: Size, options: DetectionOptions, job: Job) -> Decoder:
     """Raises unless just one way fits both the model and --decoder."""
     names = [each.name for each in model.outputs]
-    named, anchors = NamedDecoder.parse(job.options.decoder), _anchors(job.options.anchors)
+    named, anchors = NamedDecoder.parse(options.decoder), _anchors(options.anchors)
     operators = frozenset(node.op_type for node in split_tail(model.onnx.graph, names)[1])
     (outputs,) = tensors_for(model, names, plain_picture(port), [generated_picture(size)], job)
     seen = Observation(outputs, size, operators)
@@ -61,13 +62,13 @@ def recognise(model: Model, port: Input, size: Size, job: Job) -> Decoder:
 
     found = fitting(named)
     if len(found) != 1 or not found[0].is_certain:
-        others = found or (fitting(NamedDecoder()) if job.options.decoder else [])
+        others = found or (fitting(NamedDecoder()) if options.decoder else [])
         if not others and (maps := _readable_maps(model, port, seen, job)):
             raise OnnxportError(
                 f"The outputs fit no --decoder, but the maps that they are made of do: {_outputs_text(seen)}.",
                 f"End the graph at those: {shlex.join(word for name in maps for word in ('--outputs', name))}",
             )
-        raise _refusal(seen, others, job, is_unfit=not found)
+        raise _refusal(seen, others, options, is_unfit=not found)
     if not isinstance(found[0].steps[0], Yolov5Head) and anchors:
         raise OnnxportError("--anchors is for a YOLOv5 file that ends at its maps.", "Leave it out.")
     if isinstance(found[0].steps[0], Yolov5Head) and not anchors:
@@ -88,7 +89,7 @@ def _readable_maps(model: Model, port: Input, seen: Observation, job: Job) -> li
     """The last convolutions' maps, if the tail only rearranges them and they are a known head's."""
     if not seen.operators <= _REARRANGING:
         return []
-    names = [str(value.name) for value in split_tail(model.onnx.graph, [*seen.outputs])[0]]
+    names = [str(value.name) for value in split_tail(model.onnx.graph, [*map(str, seen.outputs)])[0]]
     (maps,) = tensors_for(model, names, plain_picture(port), [generated_picture(seen.size)], job)
     return names if undecoded_forms(Observation(maps, seen.size, frozenset()), None) else []
 
@@ -114,7 +115,7 @@ def _outputs_text(seen: Observation) -> str:
     return "; ".join(shown[:_MOST_NAMED]) + more
 
 
-def _refusal(seen: Observation, found: list[Decoder], job: Job, *, is_unfit: bool) -> OnnxportError:
+def _refusal(seen: Observation, found: list[Decoder], options: DetectionOptions, *, is_unfit: bool) -> OnnxportError:
     """`found` is what fits. With `is_unfit`, that is without --decoder."""
     outputs = _outputs_text(seen)
     names, lines = [each.family.name for each in found], []
@@ -127,7 +128,7 @@ def _refusal(seen: Observation, found: list[Decoder], job: Job, *, is_unfit: boo
         lines.append(f"\n    and {len(found) - _MOST_NAMED} more orders of these columns")
     if found and is_unfit:
         return OnnxportError(
-            f"--decoder {job.options.decoder} does not fit this model's outputs: {outputs}.",
+            f"--decoder {options.decoder} does not fit this model's outputs: {outputs}.",
             f"Leave it out, or name one that fits:{''.join(lines)}",
         )
     if len(found) == 1:

@@ -1,25 +1,117 @@
-"""What `run` prints and writes of a detector's boxes, in a picture or in a cloud."""
+"""A detector's boxes: as `run` prints and writes them, and as a generated program prints them."""
 
 import json
-from typing import Any
+from collections import Counter
+from dataclasses import dataclass
+from typing import Self
 
+import numpy as np
 from PIL import Image
 
-from onnxport.tasks.base import Result, ResultFile, Summary
+from onnxport.core.running import Run
+from onnxport.errors import OnnxportError
+from onnxport.processing import Array, Tensors
+from onnxport.program import Interface, Output
+from onnxport.program.answers import answer_of
+from onnxport.tasks.classes import class_entry, class_name
+from onnxport.tasks.detection.drawing import crop, with_boxes
+from onnxport.tasks.parts import class_title
+from onnxport.tasks.results import Json, Result, ResultFile, Summary, first_few
 
 _MOST_LINES = 20
 
 
-def box_summary(boxes: list[dict[str, Any]], lines: list[str]) -> Summary:
-    """`lines` are a heading, and then one for each box."""
-    more = [f"  ... and {len(boxes) - _MOST_LINES} more"] * (len(boxes) > _MOST_LINES)
-    return Summary({"boxes": boxes}, "\n".join(lines[: 1 + _MOST_LINES] + more))
+@dataclass(frozen=True, kw_only=True)
+class Boxes(Result):
+    """What the results for a picture and for a point cloud share. The best box comes first."""
+
+    port: Output
+    boxes: Array
+    scores: Array
+    labels: Array
+
+    def describe_box(self, index: int) -> tuple[Json, str]:
+        """Where one box is: as keys for --json, and in words."""
+        raise NotImplementedError
+
+    def summary(self) -> Summary:
+        entries, lines = [], [counted_classes(self.labels, self.port)]
+        for index, (score, label) in enumerate(zip(self.scores.tolist(), self.labels.tolist(), strict=True)):
+            keys, place = self.describe_box(index)
+            entries.append(class_entry(label, self.port) | {"score": score} | keys)
+            lines.append(f"  {class_name(label, self.port)} {score:.2f}: {place}")
+        if len(entries) > _MOST_LINES:
+            lines[1 + _MOST_LINES :] = [f"  ... and {len(entries) - _MOST_LINES} more"]
+        return Summary({"boxes": entries}, "\n".join(lines))
+
+    def files(self) -> list[ResultFile]:
+        assert self.picture is not None
+        text = json.dumps({"input": self.name, **self.summary().json}, indent=1) + "\n"
+        return [
+            ResultFile("boxes", ".json", lambda path: path.write_text(text, encoding="utf-8")),
+            ResultFile("overlay", ".png", Image.fromarray(self.picture).save),
+        ]
 
 
-def box_files(result: Result, summary: Summary) -> list[ResultFile]:
-    assert result.picture is not None
-    text = json.dumps({"input": result.name, **summary.figures}, indent=1) + "\n"
-    return [
-        ResultFile("boxes", ".json", lambda path: path.write_text(text, encoding="utf-8")),
-        ResultFile("overlay", ".png", Image.fromarray(result.picture).save),
-    ]
+@dataclass(frozen=True, kw_only=True)
+class Detections(Boxes):
+    """`boxes` is [K, 4], as x1, y1, x2, y2 in the pixels of the picture that was given."""
+
+    landmarks: Array | None
+    """[K, points, 2], where the detector has them."""
+    picture_size: tuple[int, int]
+
+    @classmethod
+    def predict(cls, name: str, run: Run, values: Tensors, interface: Interface, port: Output | None) -> Self:
+        pixels = values[interface.inputs[0].key]
+        if (pixels != pixels[:1]).any():
+            raise OnnxportError(f"{name} holds {len(pixels)} pictures.", "Give them one at a time.")
+        outputs = run(values)
+        rows = answer_of(outputs, interface, values)
+        points = (rows.shape[1] - 6) // 2
+        return cls(
+            name,
+            outputs,
+            port=interface.outputs[0],
+            boxes=rows[:, :4],
+            scores=rows[:, 4],
+            labels=rows[:, 5].astype(np.int64),
+            landmarks=rows[:, 6:].reshape(len(rows), points, 2) if points else None,
+            picture_size=(pixels.shape[1], pixels.shape[2]),
+        )
+
+    @property
+    def rows(self) -> Array:
+        """As the decoding steps give them: the box, the score, the class and any landmarks."""
+        columns = [self.boxes, self.scores, self.labels]
+        if self.landmarks is not None:
+            columns.append(self.landmarks.reshape(-1, 2 * self.landmarks.shape[1]))
+        return np.column_stack(columns)
+
+    def describe_box(self, index: int) -> tuple[Json, str]:
+        box = self.boxes[index].tolist()
+        keys = {"box": box}
+        if self.landmarks is not None:
+            keys["landmarks"] = self.landmarks[index].tolist()
+        return keys, "({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(*box)
+
+    def draw(self, values: Tensors, interface: Interface) -> Array:
+        return np.asarray(with_boxes(values[interface.inputs[0].key][0], self.rows, self.port))
+
+    def crops(self, values: Tensors, interface: Interface) -> list[ResultFile]:
+        pixels, files = values[interface.inputs[0].key][0], []
+        for number, row in enumerate(self.rows):
+            image = crop(pixels, row[:4], None if self.landmarks is None else self.landmarks[number])
+            files.append(ResultFile(f"{number}.{class_name(int(row[5]), self.port)}", ".png", image.save, "crops"))
+        return files
+
+
+def counted_classes(labels: Array, port: Output) -> str:
+    """How many boxes each class has, in words."""
+    counts = Counter(labels.astype(int).tolist()).most_common()
+    return first_few([f"{count} {class_name(label, port)}" for label, count in counts]) or "no boxes"
+
+
+def box_lines(results: list[Array], names: list[str], classes: list[str]) -> list[str]:
+    form = "{} {:.2f}: ({:.0f}, {:.0f}) to ({:.0f}, {:.0f})"
+    return [form.format(class_title(row[5], classes), row[4], *row) for row in results[0]]

@@ -2,13 +2,11 @@
 
 import re
 from contextlib import suppress
-from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.options import Options
 from onnxport.errors import OnnxportError
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.observe import without_output_shapes
@@ -17,25 +15,26 @@ from onnxport.program.images import image_axes, image_layout
 from onnxport.tasks.detection.decoder import NamedDecoder
 from onnxport.tasks.detection.families import FAMILIES, Family
 from onnxport.tasks.detection.graph import generated_picture, input_size, plain_picture, tensors_for
+from onnxport.tasks.detection.options import DetectionOptions
 
 _COARSEST_STRIDES = (32, 64, 128)
 
 
-def settle_size(model: Model, job: Job) -> None:
+def settle_size(model: Model, options: DetectionOptions, job: Job) -> None:
     """Fix an open size at the metadata's or the family's, and refuse a --shape at which the model does not run."""
     port = model.interface().inputs[0]
     if (size := input_size(port)) is None:
-        size = _usual_size(model, job.options)
+        size = _usual_size(model, options)
         job.warn("The file leaves its size open, so it was fixed at {}x{} (height x width). See --shape.".format(*size))
-        job.record("shape", fix_shapes(model, replace(job, options=Options.parse({"shape": {port.name: size}}))) or "")
-    elif job.options.shape and not _runs_at(model, size, job) and (fitting := _nearest_sizes(model, size, job)):
+        job.record("shape", fix_shapes(model, {port.name: list(size)}, job) or "")
+    elif options.shape and not _runs_at(model, size, job) and (fitting := _nearest_sizes(model, size, job)):
         raise OnnxportError(
             "This detector does not run at {}x{}: its maps of different strides do not fit together.".format(*size),
             f"The nearest sizes that fit are {' and '.join(f'--shape {h}x{w}' for h, w in fitting)}",
         )
 
 
-def _usual_size(model: Model, options: Options) -> Size:
+def _usual_size(model: Model, options: DetectionOptions) -> Size:
     sides = [int(side) for side in re.findall(r"\d{1,5}", model.onnx.metadata_props.get("imgsz", ""))]
     if sides and all(sides):
         return sides[0], sides[-1]

@@ -7,8 +7,7 @@ from itertools import permutations
 
 import numpy as np
 
-from onnxport.core.running import Tensors
-from onnxport.processing import Array, decoders
+from onnxport.processing import Array, Tensors, decoders
 from onnxport.processing.decoders import BoxForm, DecodeStep, Size
 
 BOX_NAMES: dict[BoxForm, tuple[str, ...]] = {
@@ -153,7 +152,7 @@ def layouts(outputs: Tensors) -> list[Layout]:
     outputs = {
         name: output
         for name, output in outputs.items()
-        if output.size != 1 or not re.search("num|count", name, re.IGNORECASE)
+        if output.size != 1 or not re.search("num|count", str(name), re.IGNORECASE)
     }
     together, alone = [], []
     for name, output in outputs.items():
@@ -182,7 +181,7 @@ def _layout(outputs: Tensors, rows: int, batched: bool) -> Layout:
             widths.append(sizes[0])
         else:
             continue
-        names.append(name)
+        names.append(str(name))
     return Layout(tuple(names), tuple(widths), batched, tuple(transposed))
 
 

@@ -6,15 +6,13 @@ on maps that hold objects in known places.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.options import Options
-from onnxport.core.running import Tensors
 from onnxport.core.traversal import all_nodes, subgraphs
 from onnxport.errors import RunError
 from onnxport.passes.constants import tensor_of
@@ -22,6 +20,7 @@ from onnxport.passes.cut import cut
 from onnxport.passes.graph import is_op, values_by_name
 from onnxport.passes.observe import ending_at, scratch_runner
 from onnxport.passes.simplify import Simplifier
+from onnxport.processing import Tensors
 from onnxport.processing.decoders import Size
 from onnxport.program.ports import Input
 from onnxport.tasks.detection.graph import generated_picture, split_tail, tensors_for
@@ -97,8 +96,8 @@ def open_tail(model: Model, simple: Model, outputs: Sequence[str], port: Input, 
 
 
 def _quiet(job: Job) -> Job:
-    """For work on a copy, which the user's options and the manifest have no part in."""
-    return replace(job, options=Options(), static_shapes=True, changes=[], warnings=[])
+    """For work on a copy, which the user's samples and the manifest have no part in."""
+    return job.unrecorded().without_samples().with_constraints(static_shapes=True)
 
 
 def _is_a_layer(node: ir.Node) -> bool:

@@ -9,9 +9,9 @@ from onnxport.core.text import some_of
 from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 from onnxport.program.ports import Output
-from onnxport.tasks.base import Warn
 from onnxport.tasks.classes import class_numbers
 from onnxport.tasks.labels import LabelEntry
+from onnxport.tasks.parts import Warn
 
 FORM = "Give a folder of YOLO text files, their data set's YAML file, or COCO's JSON."
 _SLACK = 0.02

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxport.core.arrays import correlation
-from onnxport.core.running import Tensors
 from onnxport.errors import OnnxportError
-from onnxport.processing import Array, DecodingStep, decoders, heads
+from onnxport.processing import Array, DecodingStep, Tensors, decoders, heads
 from onnxport.processing.decoders import Size
 from onnxport.tasks.detection.grids import cell_centers, strides_for
 from onnxport.tasks.detection.tail import SELECTING
@@ -73,7 +72,7 @@ def _levels(seen: Observation, outputs_each: int) -> dict[int, list[str]] | None
         strides = strides_for(output.shape[1], seen.size) if output.ndim == 3 else None
         if not strides or strides[1:]:
             return None
-        levels.setdefault(strides[0], []).append(name)
+        levels.setdefault(strides[0], []).append(str(name))
     return dict(sorted(levels.items())) if all(len(names) == outputs_each for names in levels.values()) else None
 
 
@@ -113,7 +112,7 @@ def _yolo_maps(seen: Observation, anchors: list[float] | None) -> Iterator[Found
         strides = strides_for(output[0, 0].size, seen.size) if output.ndim == 4 and output.size else None
         if not strides or strides[1:] or output.shape[2] != -(-seen.size[0] // strides[0]):
             return
-        levels.setdefault(strides[0], []).append(name)
+        levels.setdefault(strides[0], []).append(str(name))
     levels = dict(sorted(levels.items()))
     if len(levels) < 2 or len({tuple(seen.outputs[n].shape[1] for n in names) for names in levels.values()}) != 1:
         return

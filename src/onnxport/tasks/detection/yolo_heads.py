@@ -8,9 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from onnxport.core.running import Tensors
 from onnxport.errors import RunError
-from onnxport.processing import Array, decoders, heads, run_calls
+from onnxport.processing import Array, Tensors, decoders, heads, run_calls
 from onnxport.processing.base import AnswerStep
 from onnxport.processing.boxes import DETECTIONS, NonMaxSuppression
 from onnxport.processing.decoders import DecodeStep

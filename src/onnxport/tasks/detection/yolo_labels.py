@@ -17,10 +17,10 @@ from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text
 from onnxport.processing import Array
 from onnxport.processing.decoders import corners
-from onnxport.tasks.base import Warn
 from onnxport.tasks.classes import read_classes, spelling
 from onnxport.tasks.detection.true_boxes import ModelClasses, TrueBoxes, are_probably_corners, overruns
 from onnxport.tasks.labels import LabelEntry, SampleIndex
+from onnxport.tasks.parts import Warn
 
 _LINE = "A line is a class number, and then the box's centre and size from 0 to 1: 0 0.5 0.5 0.2 0.4"
 _STATE_THE_FORM = (

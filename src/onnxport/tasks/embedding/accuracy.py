@@ -12,10 +12,11 @@ from onnxport.core.running import Sample
 from onnxport.core.text import some_of
 from onnxport.errors import OnnxportError
 from onnxport.processing import Array
-from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn
 from onnxport.tasks.classes import spelling
 from onnxport.tasks.headings import IDENTITY
 from onnxport.tasks.label_tables import read_word_labels
+from onnxport.tasks.parts import MOST_WORST_SAMPLES, Metric, Warn
+from onnxport.tasks.results import Result
 
 _BLOCK = 256
 
@@ -38,7 +39,7 @@ def nearest_neighbours(vectors: Array) -> tuple[Array, Array]:
     return np.concatenate(found), np.concatenate(cosines)
 
 
-class Rank1(Metric[str, tuple[str, Array]]):
+class Rank1(Metric[str, tuple[str, Array], Result]):
     name, title = "rank1", "rank-1 accuracy"
     counts_samples = True
 

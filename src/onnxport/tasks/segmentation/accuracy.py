@@ -16,10 +16,11 @@ from onnxport.data.image import open_picture
 from onnxport.data.listing import visible_files
 from onnxport.errors import OnnxportError
 from onnxport.processing import Array
-from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn
 from onnxport.tasks.classes import class_name
 from onnxport.tasks.labels import LabelEntry, SampleIndex, match_labels, require_labels
+from onnxport.tasks.parts import MOST_WORST_SAMPLES, Metric, Warn
 from onnxport.tasks.segmentation.outputs import class_count
+from onnxport.tasks.segmentation.results import Segmented
 
 _FORM = "Give a folder with one PNG for each picture, under the same name, whose values are class numbers."
 _TO_NUMBERS = (
@@ -64,7 +65,7 @@ def _voc_colour(label: int) -> Colour:
     return red, green, blue
 
 
-class MeanIoU(Metric[MaskFile, Overlap]):
+class MeanIoU(Metric[MaskFile, Overlap, Segmented]):
     name, title = "miou", "mean IoU"
 
     @property
@@ -177,7 +178,7 @@ class MeanIoU(Metric[MaskFile, Overlap]):
             raise OnnxportError(f"{file} mixes class colours with grey values that belong to no class.", _TO_NUMBERS)
         return values[..., 0]
 
-    def grade(self, label: MaskFile, result: Result) -> Overlap:
+    def grade(self, label: MaskFile, result: Segmented) -> Overlap:
         true, predicted = self._read(label.path)[0], result.mask
         assert predicted is not None
         if true.shape != predicted.shape:

@@ -8,13 +8,39 @@ from onnxport.core.panels import Gallery, Panel
 from onnxport.processing import Array
 from onnxport.program.images import fitting
 from onnxport.program.ports import Input
-from onnxport.tasks.base import Accumulator, Agreement, Comparison, OutputPair
 from onnxport.tasks.classes import class_name
 from onnxport.tasks.drawing import backdrop, colour_of, differing, overlay
+from onnxport.tasks.parts import (
+    Accumulator,
+    Agreement,
+    Comparison,
+    Measure,
+    OutputPair,
+)
 
 _MOST_PICTURES, _MOST_CLASSES = 3, 12
 _SMALLEST_SHARE, _FEWEST_PIXELS = 1e-3, 64
 """A smaller class can be lost to a few ties."""
+
+
+class LabelAgreement(Measure):
+    """The share of the pixels that have the same class."""
+
+    key, title = "labels", "label agreement"
+    answers_decide = True
+    min_axes = 2
+
+    def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement:
+        expected, actual = _as_labels(expected, actual)
+        wrong = int(np.count_nonzero(expected != actual))
+        ties = min(3, expected.size // 1000)  # Among thousands of labels, rounding decides a few.
+        return Agreement(1 - wrong / expected.size, wrong > limit * expected.size + ties)
+
+    def accumulator(self) -> Accumulator:
+        return _ClassByClass()
+
+    def panel(self, comparison: Comparison) -> Panel | None:
+        return _overlays_panel(comparison)
 
 
 def _as_labels(expected: Array, actual: Array) -> tuple[Array, Array]:
@@ -29,14 +55,7 @@ def _as_labels(expected: Array, actual: Array) -> tuple[Array, Array]:
     return expected, actual
 
 
-def label_agreement(expected: Array, actual: Array, limit: float) -> Agreement:
-    expected, actual = _as_labels(expected, actual)
-    wrong = int(np.count_nonzero(expected != actual))
-    ties = min(3, expected.size // 1000)  # Among thousands of labels, rounding decides a few.
-    return Agreement(1 - wrong / expected.size, wrong > limit * expected.size + ties)
-
-
-class ClassByClass(Accumulator):
+class _ClassByClass(Accumulator):
     """A small class can vanish while nearly all pixels agree."""
 
     def __init__(self) -> None:
@@ -51,7 +70,7 @@ class ClassByClass(Accumulator):
         fewest = max(_SMALLEST_SHARE * self._pixels.total(), _FEWEST_PIXELS)
         return min(((self._kept[label] / n, label) for label, n in self._pixels.items() if n >= fewest), default=None)
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         return {"agreement of the worst class": worst[0]} if (worst := self._worst()) else {}
 
     def problem(self, budget: float) -> str | None:
@@ -76,7 +95,7 @@ def _seen_by_the_model(pair: OutputPair, source: Input) -> Array | None:
     return np.asarray((step.apply(given[:1]) if step else given)[0])
 
 
-def overlays_panel(comparison: Comparison) -> Panel | None:
+def _overlays_panel(comparison: Comparison) -> Panel | None:
     pairs, port = comparison.pairs, comparison.port
     axes = {pair.expected.ndim for pair in pairs}
     whole = all(array.dtype.kind != "f" for pair in pairs for array in (pair.expected, pair.actual))

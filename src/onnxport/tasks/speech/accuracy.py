@@ -16,10 +16,11 @@ from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text
 from onnxport.formats.speech_manifest import Clip, read_speech_manifest
 from onnxport.formats.tables import refuse_spreadsheet
-from onnxport.tasks.base import MOST_WORST_SAMPLES, Metric, Result, Warn
 from onnxport.tasks.headings import TRANSCRIPT
 from onnxport.tasks.label_tables import read_label_table
 from onnxport.tasks.labels import LabelEntry, SampleIndex, match_labels, require_labels
+from onnxport.tasks.parts import MOST_WORST_SAMPLES, Metric, Warn
+from onnxport.tasks.speech.results import Transcription
 from onnxport.tasks.speech.words import characters, normalized_words, split_words
 
 _FORM = (
@@ -52,7 +53,7 @@ def _rate(parts: Iterable[Errors]) -> float:
     return float(errors / max(length, 1))
 
 
-class WordErrorRate(Metric[str, tuple[str, str]]):
+class WordErrorRate(Metric[str, tuple[str, str], Transcription]):
     name, title = "wer", "word error rate"
     perfect = 0.0
 
@@ -70,8 +71,8 @@ class WordErrorRate(Metric[str, tuple[str, str]]):
             warn(f"These transcripts have no words, so their recordings count as silence: {some_of(empty)}.")
         return labels
 
-    def grade(self, label: str, result: Result) -> tuple[str, str]:
-        return label, _without_markup(result.text or "")
+    def grade(self, label: str, result: Transcription) -> tuple[str, str]:
+        return label, _without_markup(result.text)
 
     def score(self, grades: Mapping[str, tuple[str, str]]) -> Score:
         texts = {name: [normalized_words(text) for text in pair] for name, pair in grades.items()}

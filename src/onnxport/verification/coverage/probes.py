@@ -10,13 +10,12 @@ import onnx_ir as ir
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.running import Tensors
 from onnxport.core.traversal import all_nodes
 from onnxport.errors import RunError
 from onnxport.passes.constants import operand
 from onnxport.passes.graph import is_op, remove_dead, set_interface
 from onnxport.passes.observe import scratch_runner
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.program.ports import Interface, Output
 from onnxport.verification.coverage.sites import Bound, Branch, Site, Table
 

@@ -9,11 +9,11 @@ from typing import TypeGuard
 import numpy as np
 
 from onnxport.core.model import Model
-from onnxport.core.running import Sample, Tensors
+from onnxport.core.running import Sample
 from onnxport.data.domains import Choices, Indices, Mask, Signal, domain_from_port
 from onnxport.data.generated import generate_picture, nudge
 from onnxport.passes.domains import input_domains
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.program.images import fitting, image_axes, image_layout
 from onnxport.program.ports import Input
 from onnxport.verification.coverage.probes import Probe, Reach

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Set
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -11,13 +10,14 @@ import onnx_ir as ir
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.options import Options, Precision, is_quantized
 from onnxport.core.traversal import all_graphs, all_nodes, subgraphs
 from onnxport.errors import RunError
+from onnxport.options.targets import RewriteOptions
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.passes.standard import standard_passes
 from onnxport.passes.tidy import inline_functions
 from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES, is_emptied
+from onnxport.precision import Precision
 from onnxport.processing import Array
 from onnxport.verification.coverage.fingerprints import Fingerprints, stored, weight_digest
 from onnxport.verification.coverage.sites import Bound, Branch, Table, find_sites, is_float_constant, is_weight
@@ -53,7 +53,7 @@ class Structure:
         self, source: Form, candidate: Callable[[], Model], job: Job, precisions: Set[Precision], *, is_export: bool
     ) -> None:
         self.source, self._candidate, self._job, self._is_export = source, candidate, job, is_export
-        self._half, self._is_quantised = precisions != {"fp32"}, any(map(is_quantized, precisions))
+        self._half, self._is_quantised = precisions != {Precision.FP32}, any(each.is_quantized for each in precisions)
         self._digest = cache(lambda table: weight_digest(table.tensor, half=self._half))
 
     @cached_property
@@ -66,13 +66,13 @@ class Structure:
         for number, branch in enumerate(Form(source).branches):
             if branch.body is not None:
                 branch.body.name = f"{_MARK}{number}"
-        job = replace(self._job, options=Options(), changes=[], warnings=[])
+        job = self._job.unrecorded()
         # Our export has fixed the sizes. Another file may still run such a branch at other ones.
         if self._is_export or any(map(is_emptied, all_graphs(candidate.onnx.graph))):
             EMPTY_UNFIT_BRANCHES.run(source, job)
         for model in (source, candidate):
             with suppress(RunError):
-                for step in standard_passes(job, default_opset=candidate.onnx.opset_imports.get("")):
+                for step in standard_passes(RewriteOptions(), job, default_opset=candidate.onnx.opset_imports.get("")):
                     step.run(model, job)
         return Form(source), Form(candidate)
 

@@ -12,11 +12,10 @@ from typing import Self
 from onnxport.core.arrays import distance, finite, rms
 from onnxport.core.coverage import Coverage, Share
 from onnxport.core.job import Job
-from onnxport.core.manifest import Check, VerificationResult
-from onnxport.core.model import MAIN, Model
-from onnxport.core.options import is_quantized
+from onnxport.core.manifest import WHOLE_MODEL, Check, VerificationResult
+from onnxport.core.model import Model, ModelKind
 from onnxport.core.progress import log
-from onnxport.core.running import WHOLE_MODEL, Candidate, Run, Sample, Tensors
+from onnxport.core.running import Candidate, Run, Sample
 from onnxport.core.target import Artifacts
 from onnxport.core.text import some_of
 from onnxport.core.traversal import all_nodes
@@ -25,13 +24,15 @@ from onnxport.data.points import grid_step
 from onnxport.errors import RunError
 from onnxport.formats.onnx import read_onnx
 from onnxport.passes.constants import tensor_of
-from onnxport.processing import Array
+from onnxport.precision import Precision
+from onnxport.processing import Array, Tensors
 from onnxport.verification.checks import Verifier
 from onnxport.verification.coverage.edits import Edit, edited_weights
 from onnxport.verification.coverage.probes import Reach, open_probe
 from onnxport.verification.coverage.sites import Bound, Branch, Site, Table
 from onnxport.verification.coverage.steering import Steering
 from onnxport.verification.coverage.structure import Form, Structure
+from onnxport.verification.criteria import Acceptance
 from onnxport.verification.reference import Expected, with_more_samples
 
 _SAMPLES_FOR_THE_FIGURE, _MOST_CLIMBS, _MOST_NAMES = 32, 12, 20
@@ -54,61 +55,66 @@ class Pair:
     def of_export(cls, source: Model, artifacts: Artifacts, folder: Path, rewritten: Model) -> Self:
         """For a build that changes the graph again: the written file, or else the graph that it was built from."""
         file = folder / artifacts.main_file
-        if file.suffix != ".onnx" or artifacts.stages or any(each.is_compiled for each in artifacts.candidates):
+        is_one_file = len(artifacts.program.order) == 1
+        if file.suffix != ".onnx" or not is_one_file or any(each.is_compiled for each in artifacts.candidates):
             return cls(source, lambda: rewritten)
-        return cls(
-            source,
-            lambda: Model({MAIN: read_onnx(file).model}, artifacts.interface.inputs, artifacts.interface.outputs),
-        )
+        interface = artifacts.program.networks[artifacts.main_file]
+        return cls(source, lambda: Model.of(read_onnx(file).model, interface.inputs, interface.outputs))
 
 
 def add_coverage(
-    evidence: VerificationResult, pair: Pair, verifier: Verifier, candidates: Sequence[Candidate], job: Job
+    verification: VerificationResult, pair: Pair, verifier: Verifier, candidates: Sequence[Candidate], job: Job
 ) -> None:
     """`candidates` are those that can still be run, on steered inputs."""
-    has_failed = evidence.verdict == "failed"
+    has_failed = verification.verdict == "failed"
     if has_failed:  # The source may not even have run.
         return
     expected = next((each for each in verifier.expected if each.reference.part == WHOLE_MODEL and each.outputs), None)
-    checks = [check for check in evidence.checks if check.subject == WHOLE_MODEL and check.decisive and check.outputs]
-    is_one_graph = pair.source.kind == "dense graph" and pair.source.graphs.keys() == {MAIN}
+    checks = [
+        check for check in verification.checks if check.subject == WHOLE_MODEL and check.decisive and check.outputs
+    ]
+    is_one_graph = pair.source.kind == ModelKind.DENSE and pair.source.is_one_graph
     # The tables of a sparse network in standard operators find neighbours, and its other forms have none.
     is_sparse = grid_step(pair.source.inputs) is not None
     if not expected or not checks or not is_one_graph or is_sparse:
         return
-    survey = _Survey(pair, checks, expected, job)
-    runnable = [each for each in candidates if each.part == WHOLE_MODEL and each.must == "agree"]
+    survey = _Survey(pair, checks, expected, verifier.acceptance, job)
+    runnable = [each for each in candidates if each.part == WHOLE_MODEL and verifier.acceptance.must_agree(each)]
     # A budget is a promise about real inputs.
-    runnable = [each for each in runnable if not job.options.budget_for(each.precision)]
+    runnable = [each for each in runnable if not verifier.acceptance.threshold_for(each.precision)]
     if runnable and (steered := survey.steer(runnable[0])):
-        more = with_more_samples(expected, steered, TensorCache(job.scratch), job)
+        more = with_more_samples(expected, steered, TensorCache(job.scratch), verifier.acceptance.tolerance, job)
         names = {sample.name for sample in steered}
-        _check_again(evidence, verifier, runnable, more, names)
+        _check_again(verification, verifier, runnable, more, names)
         survey.take_in([sample for sample in more.samples if sample.name in names], runnable)
-        if evidence.verdict == "failed":  # The search for the cause needs the input that showed it.
+        if verification.verdict == "failed":  # The search for the cause needs the input that showed it.
             verifier.expected = [more if each is expected else each for each in verifier.expected]
-    survey.conclude(evidence)
+    survey.conclude(verification)
 
 
 def _check_again(
-    evidence: VerificationResult, verifier: Verifier, candidates: list[Candidate], more: Expected, steered: set[str]
+    verification: VerificationResult, verifier: Verifier, candidates: list[Candidate], more: Expected, steered: set[str]
 ) -> None:
     shown = len(verifier.results)
     for candidate in candidates:
-        if any(each.name in steered and (candidate.precision == "fp32" or not each.extreme) for each in more.samples):
+        if any(
+            each.name in steered and (candidate.precision is Precision.FP32 or not each.extreme)
+            for each in more.samples
+        ):
             check = verifier.check(replace(candidate, note=_NOTE), more)
             if check.verdict == "failed":
-                evidence.rest_on(VerificationResult(verdict="failed", reason=check.reason))
+                verification.rest_on(VerificationResult(verdict="failed", reason=check.reason))
             if check.verdict != "inconclusive":  # Whether the outputs vary is for the whole set of samples to say.
-                evidence.checks.append(check)
+                verification.checks.append(check)
     verifier.results[shown:] = [result for result in verifier.results[shown:] if result.failed]
 
 
 class _Survey:
-    def __init__(self, pair: Pair, checks: list[Check], expected: Expected, job: Job) -> None:
+    def __init__(self, pair: Pair, checks: list[Check], expected: Expected, acceptance: Acceptance, job: Job) -> None:
+        self._acceptance = acceptance
         self._pair, self._job, self._source, self._reach = pair, job, Form(pair.source), Reach()
         precisions = {check.precision for check in checks}
-        self._is_quantised = any(map(is_quantized, precisions))
+        self._is_quantised = any(precision.is_quantized for precision in precisions)
         self._structure = Structure(self._source, pair.candidate, job, precisions, is_export=pair.is_export)
         compared = {name for check in checks for name in check.samples}
         self._samples = [sample for sample in expected.samples if sample.name in compared]
@@ -195,7 +201,12 @@ class _Survey:
     def _search_apart(self, candidate: Candidate) -> list[Sample]:
         """A channel that no input switches on hides its weights, as a branch does."""
         model, reference = self._source.model, self._reference
-        if self._pair.is_export or candidate.precision != "fp32" or not self._counts_bounds or reference is None:
+        if (
+            self._pair.is_export
+            or candidate.precision is not Precision.FP32
+            or not self._counts_bounds
+            or reference is None
+        ):
             return []
         unrun = {node for branch in self._unrun() if branch.body is not None for node in all_nodes(branch.body)}
         apart = unrun.union(table.node for table in self._source.tables)
@@ -214,11 +225,11 @@ class _Survey:
         return [sample] if most > self._tolerance else []
 
     def take_in(self, steered: list[Sample], candidates: list[Candidate]) -> None:
-        in_full = all(candidate.precision == "fp32" for candidate in candidates)
+        in_full = all(candidate.precision is Precision.FP32 for candidate in candidates)
         self._steered = [sample for sample in steered if in_full or not sample.extreme]
         self._measure(self._steered)
 
-    def conclude(self, evidence: VerificationResult) -> None:
+    def conclude(self, verification: VerificationResult) -> None:
         source, reach = self._source, self._reach
         if not (self._sites or self._gained or self._idle):
             return
@@ -229,8 +240,8 @@ class _Survey:
             rows = [reach.rows_read(table) for table in source.tables]
             if rows:
                 coverage.table_rows = Share(reached=sum(int(each.sum()) for each in rows), total=sum(map(len, rows)))
-        evidence.coverage = coverage
-        if evidence.verdict == "failed":
+        verification.coverage = coverage
+        if verification.verdict == "failed":
             return
         same = self._structure.same_branches(self._unrun())
         branches = [branch for branch in same if not same[branch]]
@@ -251,7 +262,7 @@ class _Survey:
             self._job.warn(f"No sample read {some_of(rows_text)}, so the budget says nothing about those.")
         else:
             unproven += rows_text
-        if self._job.options.samples and bounds:
+        if self._job.data.samples and bounds:
             self._job.warn(
                 f"Only one model has {some_of(bounds_text)}, and no input like the samples showed its effect."
             )
@@ -259,9 +270,11 @@ class _Survey:
             unproven += bounds_text
         if unproven:
             remedy = "Give inputs that do with --samples"
-            remedy += ", or other sizes with --shape." if (branches or self._idle) and self._job.options.shape else "."
+            remedy += (
+                ", or other sizes with --shape." if (branches or self._idle) and self._acceptance.has_shape else "."
+            )
             reason = f"The two models differ in {some_of(unproven)}, and no input showed the effect. {remedy}"
-            evidence.rest_on(VerificationResult(verdict="inconclusive", reason=reason))
+            verification.rest_on(VerificationResult(verdict="inconclusive", reason=reason))
 
 
 def _difference(ours: Run, theirs: Run, values: Tensors) -> float:

@@ -6,19 +6,23 @@ from typing import Any
 
 from onnxport.bundles import fallback_runner, open_manifest, reopen
 from onnxport.core.job import Job, temporary_job
-from onnxport.core.manifest import Manifest, VerificationResult
-from onnxport.core.options import Options, Precision
-from onnxport.core.running import WHOLE_MODEL, Candidate
+from onnxport.core.manifest import WHOLE_MODEL, Manifest, VerificationResult
+from onnxport.core.running import Candidate
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, is_bundle
 from onnxport.formats.stored_samples import INDEX
+from onnxport.options import Options
+from onnxport.options.commands import VerifyBundleOptions
+from onnxport.options.general import AUTO
+from onnxport.precision import Precision
 from onnxport.routes import name_of
-from onnxport.tasks.choice import adopt_budget, task_of_bundle
+from onnxport.tasks.choice import task_of_bundle
 from onnxport.verification.checks import Verifier
+from onnxport.verification.criteria import Acceptance, with_threshold_of
 from onnxport.verification.device.mistakes import explain
 from onnxport.verification.device.returned import read_returned
 from onnxport.verification.device.stored import Stored, read_stored
-from onnxport.verification.tolerances import Tolerances, tolerance_of, with_budget_of
+from onnxport.verification.tolerances import tolerance_of
 
 _SAVE = "Export it with --save-samples."
 _ON_TRUST = "These outputs were read from files: onnxport cannot tell which device or which build made them."
@@ -29,11 +33,12 @@ class DeviceResult(VerificationResult):
     """The usual mistakes that explain a failure."""
 
 
-def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) -> VerificationResult:
+def verify_bundle(folder: Any, device_outputs: Path | None, given: Options) -> VerificationResult:
     if not isinstance(folder, Path) or (folder.is_file() and not is_bundle(folder.parent)):
         raise OnnxportError(f"There is nothing to compare {name_of(folder)} with.", "Name two models, or a bundle.")
+    options = given.select(VerifyBundleOptions)
     precision = options.precision
-    if precision == "auto":
+    if precision == AUTO:
         raise OnnxportError("--precision auto does not apply to verify.", "Give fp32, fp16 or int8.")
     manifest = open_manifest(folder)
     if options.min_agreement and (precision or manifest.target.precision) == "fp32":
@@ -54,28 +59,35 @@ def verify_bundle(folder: Any, device_outputs: Path | None, options: Options) ->
         )
     # The export's tolerance was chosen for its own number format.
     recorded = None if precision not in (None, manifest.target.precision) else tolerance_of(manifest)
-    settings = {"tolerance": options.tolerance or recorded, "samples": [folder]}
-    limits = with_budget_of(manifest, options.model_copy(update=settings))
+    task = task_of_bundle(manifest, manifest.program.interface)
+    acceptance = Acceptance.of(with_threshold_of(manifest, given), task)
+    acceptance = replace(acceptance, tolerance=options.tolerance or recorded, has_samples=True)
     stored = read_stored(folder, manifest)
-    with temporary_job(manifest.target.name, limits) as job:
-        adopt_budget(job, task := task_of_bundle(manifest, manifest.ends))
+    with temporary_job() as job:
         if device_outputs:
-            return _judge_device(folder, manifest, stored, device_outputs, precision or manifest.target.precision, job)
+            precision = precision or manifest.target.precision
+            return _judge_device(folder, manifest, stored, device_outputs, precision, acceptance, job)
         candidates = [replace(each, precision=precision or each.precision) for each in reopen(folder, manifest, job)]
-        evidence = Verifier([each.reference() for each in stored], job, task).judge(candidates)
-        evidence.doubt([*manifest.doubts, *job.doubts])
-        return evidence
+        verification = Verifier([each.reference() for each in stored], acceptance, job, task).judge(candidates)
+        verification.doubt([*manifest.doubts, *job.doubts])
+        return verification
 
 
 def _judge_device(
-    folder: Path, manifest: Manifest, sets: list[Stored], outputs: Path, precision: Precision, job: Job
+    folder: Path,
+    manifest: Manifest,
+    sets: list[Stored],
+    outputs: Path,
+    precision: Precision,
+    acceptance: Acceptance,
+    job: Job,
 ) -> DeviceResult:
     local = fallback_runner(folder, manifest, job)
     stored = next((each for each in sets if each.index.subject == local.part), None)
     if stored is None:
         raise OnnxportError(f"{folder} holds no stored samples for the whole model.", _SAVE)
     reference = "the stored answers"
-    if local.must != "agree":
+    if not acceptance.must_agree(local):
         # A runtime that may differ from the source by design must still agree with itself.
         stored, reference = stored.answered_by(local.runner), f"{local.runner.runtime} on this machine"
         job.warn(f"The device was compared with {reference}, not with the source. {local.note}")
@@ -88,19 +100,19 @@ def _judge_device(
         local.interface,
         note=_ON_TRUST,
     )
-    verifier = Verifier([stored.reference(reference)], job, task_of_bundle(manifest, local.interface))
-    evidence = DeviceResult(**dict(verifier.judge([device])), mistakes=[])
-    if evidence.verdict == "failed" and local.part == WHOLE_MODEL:
+    verifier = Verifier([stored.reference(reference)], acceptance, job, task_of_bundle(manifest, local.interface))
+    verification = DeviceResult(**dict(verifier.judge([device])), mistakes=[])
+    if verification.verdict == "failed" and local.part == WHOLE_MODEL:
         bare = fallback_runner(folder, _without_postprocess(manifest), job)
-        evidence.mistakes, cause = explain(bare, manifest, stored, returned, Tolerances.of(precision, job.options))
-        evidence.reason = f"{evidence.reason}\n  {cause}"
-    return evidence
+        verification.mistakes, cause = explain(bare, manifest, stored, returned, acceptance.tolerances(precision))
+        verification.reason = f"{verification.reason}\n  {cause}"
+    return verification
 
 
 def _without_postprocess(manifest: Manifest) -> Manifest:
     """A copy whose runners end with the model, in whichever file they run. The steps between stages remain."""
     copy = manifest.model_copy(deep=True)
-    last = {port.key for port in copy.ends.outputs}
+    last = {port.key for port in copy.program.interface.outputs}
     for outputs in (copy.outputs, *(interface.outputs for interface in copy.companions.values())):
         for port in (port for port in outputs if port.key in last):
             port.postprocess = []

@@ -9,13 +9,13 @@ import numpy as np
 
 from onnxport.core.arrays import finite, rms
 from onnxport.core.manifest import Manifest
-from onnxport.core.options import is_quantized
 from onnxport.core.progress import log
-from onnxport.core.running import Candidate, Run, Tensors
+from onnxport.core.running import Candidate, Run
 from onnxport.errors import RunError
-from onnxport.processing import Array, L2Normalize, apply_steps
+from onnxport.processing import Array, L2Normalize, Tensors, apply_steps
 from onnxport.program.ports import Output
 from onnxport.verification.comparator import Comparator
+from onnxport.verification.criteria import output_criterion
 from onnxport.verification.device.feeding import Mistake, source_normalization, wrong_feedings
 from onnxport.verification.device.stored import Stored, before_host
 from onnxport.verification.tolerances import Tolerances
@@ -46,7 +46,7 @@ def explain(
         proof = f"With that mistake, {bare.file} gives the device's outputs here, within {max(found.values()):.2g}."
         return names, f"The cause: {cause}. {proof}"
     words = "None of the usual mistakes gives these outputs."
-    if not is_quantized(tolerances.precision) and trials.distance(stored.expected) < _ROUNDING:
+    if not tolerances.precision.is_quantized and trials.distance(stored.expected) < _ROUNDING:
         words += f" If the device computes with fewer bits than {tolerances.precision}, say so with --precision."
     return [], words
 
@@ -138,7 +138,7 @@ class _Trials:
             return {}
 
     def _read(self, raw: Tensors, read: Read, number: int) -> Tensors:
-        answer, device = {}, self.returned[number]
+        answer, device = Tensors(), self.returned[number]
         for port in self.stored.interface.outputs:
             if port.key in raw and port.key in device:
                 value, shape = read[1](port, raw[port.key]), device[port.key].shape
@@ -168,7 +168,8 @@ class _Trials:
 
 def _agree(answers: list[Tensors], returned: list[Tensors], tolerances: Tolerances) -> bool:
     for name in returned[0]:
-        judge = Comparator(name, [answer[name] for answer in answers], tolerances)
+        expected = [answer[name] for answer in answers]
+        judge = Comparator(output_criterion(name, expected[0], tolerances), expected)
         if any(judge.compare(index, "", each[name]) for index, each in enumerate(returned)):
             return False
     return True

@@ -4,11 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.running import Tensors
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import head
 from onnxport.formats.stored_samples import read_array
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.program.ports import shape_text
 from onnxport.verification.device.stored import Stored
 
@@ -20,7 +19,7 @@ def read_returned(folder: Path, stored: Stored) -> list[Tensors]:
         raise OnnxportError(f"--device-outputs {folder} is not a folder.", "Name the folder with the device's results.")
     return [
         {
-            name: _read(folder / stored.index.stem(number, "output", position), name, value)
+            name: _read(folder / stored.index.stem(number, "output", position), str(name), value)
             for position, (name, value) in enumerate(expected.items())
         }
         for number, expected in enumerate(stored.expected)

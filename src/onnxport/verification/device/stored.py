@@ -8,14 +8,14 @@ from typing import Self
 
 import numpy as np
 
-from onnxport.core.manifest import Manifest
-from onnxport.core.running import WHOLE_MODEL, Reference, Runner, Sample, Tensors
+from onnxport.core.manifest import WHOLE_MODEL, Manifest
+from onnxport.core.running import Reference, Runner, Sample
 from onnxport.data.points import voxelize_step
 from onnxport.data.text import tokenize_step
 from onnxport.errors import OnnxportError
 from onnxport.formats.sparse import COORDS, FEATURES
 from onnxport.formats.stored_samples import INDEX, StoredSet, read_array, read_index
-from onnxport.processing import Layout
+from onnxport.processing import Layout, Tensors
 from onnxport.processing.points import VOXEL_CELLS, VOXEL_MEANS
 from onnxport.processing.resample import ResampleAndCrop
 from onnxport.processing.text import TOKEN_VALUES
@@ -69,7 +69,7 @@ def read_stored(folder: Path, manifest: Manifest) -> list[Stored]:
 
     sets = []
     for index in read_index(folder):
-        interface = manifest.ends if index.subject == WHOLE_MODEL else Interface(inputs=[], outputs=[])
+        interface = manifest.program.interface if index.subject == WHOLE_MODEL else Interface(inputs=[], outputs=[])
         if interface.inputs and index.inputs != [port.name for port in interface.inputs]:
             raise OnnxportError(f"{folder / INDEX} and the manifest name different inputs.", "Export again.")
         fed = tensors(index, "input", index.inputs)

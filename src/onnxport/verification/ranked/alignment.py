@@ -7,8 +7,7 @@ import numpy as np
 
 from onnxport.core.arrays import correlation, distance, finite, peak
 from onnxport.core.rows import RowPool
-from onnxport.core.running import Tensors
-from onnxport.processing import Array
+from onnxport.processing import Array, Key, Tensors
 from onnxport.verification.ranked.pool import match_rows, outputs_of, table_of
 
 ScoreColumns = dict[int, int]
@@ -32,12 +31,12 @@ class Alignment:
 
 def align(
     pool: RowPool,
-    expected: Mapping[str, Array],
-    actual: Mapping[str, Array],
+    expected: Mapping[Key, Array],
+    actual: Mapping[Key, Array],
     scores: ScoreColumns,
     limit: float,
     *,
-    budgeted: bool,
+    has_threshold: bool,
     by_scores: bool = False,
 ) -> Alignment | None:
     """None where the outputs do not have the form of the pool's rows.
@@ -51,14 +50,14 @@ def align(
     name, (lead, axis) = next(iter(pool.layouts.items()))
     if actual[name].shape[:lead] != expected[name].shape[:lead]:
         return None
-    their_places, their_distances = match_rows(theirs, pool.rows, pool.identities, is_rough=budgeted)
+    their_places, their_distances = match_rows(theirs, pool.rows, pool.identities, is_rough=has_threshold)
     if np.isinf(their_distances).any():
         return None
     # The reference may be a framework. Its graph speaks for it only if both have the same rows.
     reach = _ELEMENT_LIMITS * limit * np.abs(finite(pool.rows)).max(0, initial=0) + _SIGMOID_STEPS
-    if not budgeted and pool.is_complete and (distance(theirs, pool.rows[their_places]) > reach).any():
+    if not has_threshold and pool.is_complete and (distance(theirs, pool.rows[their_places]) > reach).any():
         return None
-    places, distances = match_rows(ours, pool.rows, pool.identities, is_rough=budgeted)
+    places, distances = match_rows(ours, pool.rows, pool.identities, is_rough=has_threshold)
     if problem := _wrong_count(pool, len(ours), distances) or _unsorted(ours, scores, limit):
         return Alignment(problem=problem)
     identities, their_identities = pool.identities[places], pool.identities[their_places]
@@ -67,19 +66,19 @@ def align(
     certain = _certain(pool)
     lost = np.flatnonzero(np.isin(their_identities, certain) & ~np.isin(their_identities, identities))
     is_known = np.isin(identities, certain) | pool.is_complete
-    if len(lost) and not budgeted:
+    if len(lost) and not has_threshold:
         return Alignment(problem=f"row {lost[0]} of the source is missing, and its score is not at a tie")
     positions = np.flatnonzero(is_known)
     misplaced, compared = _misplaced(pool, identities[positions])
-    if len(misplaced) > (_MISPLACED_UNDER_A_BUDGET * compared if budgeted else 0):
+    if len(misplaced) > (_MISPLACED_UNDER_A_BUDGET * compared if has_threshold else 0):
         return Alignment(problem=_wrong_order(*positions[list(misplaced[0])]))
 
     table = pool.rows[places]
     _, shared, their_shared = np.intersect1d(identities, their_identities, return_indices=True)
     # A budget lets each score move far. Rows that all have each other's scores are still no noise.
-    if budgeted and scores and correlation(their_shared, shared) < _LEAST_CORRELATION:
+    if has_threshold and scores and correlation(their_shared, shared) < _LEAST_CORRELATION:
         return Alignment(problem="the order of the rows has little to do with the source's")
-    is_same_variant = (places[shared] == their_places[their_shared]) | budgeted
+    is_same_variant = (places[shared] == their_places[their_shared]) | has_threshold
     table[shared[is_same_variant]] = theirs[their_shared[is_same_variant]]
     newcomers = np.flatnonzero(~np.isin(identities, their_identities))
     if len(lost) > len(newcomers) + _MISPLACED_UNDER_A_BUDGET * len(theirs):
@@ -99,7 +98,7 @@ def align(
     return Alignment(aligned, is_partial=not pool.is_complete)
 
 
-def score_columns(pool: RowPool, expected: Mapping[str, Array]) -> ScoreColumns:
+def score_columns(pool: RowPool, expected: Mapping[Key, Array]) -> ScoreColumns:
     """The columns by which the source sorts each list."""
     if (table := table_of(expected, pool.layouts)) is None or table.shape[1] != pool.rows.shape[1]:
         return {}

@@ -8,8 +8,7 @@ import numpy as np
 
 from onnxport.core.arrays import finite
 from onnxport.core.rows import Layout, RowPool
-from onnxport.core.running import Tensors
-from onnxport.processing import Array
+from onnxport.processing import Array, Key, Tensors
 
 _EQUAL = 1e-3
 """Relative differences far below this one are all alike in matching rows."""
@@ -17,7 +16,7 @@ _SAME_ROW = 0.02
 """Where layers follow the ranking, a row within this distance of a known one is a variant of it."""
 
 
-def table_of(outputs: Mapping[str, Array], layouts: Mapping[str, Layout]) -> Array | None:
+def table_of(outputs: Mapping[Key, Array], layouts: Mapping[Key, Layout]) -> Array | None:
     """The outputs side by side, like `RowPool.rows`. None if they do not have the same rows."""
     if any(name not in outputs or outputs[name].ndim <= axis for name, (_, axis) in layouts.items()):
         return None
@@ -29,7 +28,7 @@ def table_of(outputs: Mapping[str, Array], layouts: Mapping[str, Layout]) -> Arr
     return np.column_stack([np.repeat(np.arange(lists), length), *parts]).astype(np.float64)
 
 
-def outputs_of(table: Array, layouts: Mapping[str, Layout], like: Mapping[str, Array], length: int) -> Tensors:
+def outputs_of(table: Array, layouts: Mapping[Key, Layout], like: Mapping[Key, Array], length: int) -> Tensors:
     """The inverse of `table_of`, for lists of `length` rows. Types and other sizes are those in `like`."""
     outputs, start = {}, 1
     for name, (lead, axis) in layouts.items():
@@ -49,11 +48,11 @@ def _rows(output: Array, layout: Layout) -> Array:
     return moved.reshape(math.prod(_size(output, layout)), math.prod(moved.shape[layout[0] + 1 :]))
 
 
-def find_layouts(runs: Sequence[Tensors], top_ks: set[tuple[int, int]], batch: int) -> dict[str, Layout]:
+def find_layouts(runs: Sequence[Tensors], top_ks: set[tuple[int, int]], batch: int) -> dict[Key, Layout]:
     """Where the rows lie. `top_ks` holds the number of lists and the k of each TopK that leads to the outputs."""
     counts = {1, batch, *(lists for lists, _ in top_ks)}
 
-    def possible(name: str) -> list[Layout]:
+    def possible(name: Key) -> list[Layout]:
         shapes = [run[name].shape for run in runs]
         if runs[0][name].dtype.kind not in "fiub" or len({len(shape) for shape in shapes}) > 1:
             return []
@@ -65,13 +64,13 @@ def find_layouts(runs: Sequence[Tensors], top_ks: set[tuple[int, int]], batch: i
             and len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) == 1
         ]
 
-    def cost(name: str, layout: Layout) -> tuple[int, int]:
+    def cost(name: Key, layout: Layout) -> tuple[int, int]:
         """Along the right axis, the runs repeat each other's rows."""
         tables = [table for run in runs if (table := table_of(run, {name: layout})) is not None]
         distinct = {key for table in tables for key in _keys(table)}
         return len(distinct) * (tables[0].shape[1] - 1), -len(tables[0])
 
-    def sizes(name: str, layout: Layout) -> list[tuple[int, int]]:
+    def sizes(name: Key, layout: Layout) -> list[tuple[int, int]]:
         return [_size(run[name], layout) for run in runs]
 
     main = max(runs[0], key=lambda name: max(run[name].size for run in runs))
@@ -131,7 +130,7 @@ def match_rows(rows: Array, known: Array, identities: Array, *, is_rough: bool =
 class PoolBuilder:
     """Takes the runs one at a time. With `mixes_rows`, a row comes back with slightly other values in each."""
 
-    def __init__(self, layouts: dict[str, Layout], *, mixes_rows: bool) -> None:
+    def __init__(self, layouts: dict[Key, Layout], *, mixes_rows: bool) -> None:
         self._layouts, self._mixes_rows = layouts, mixes_rows
         self._known: dict[tuple[bytes, int], int] = {}
         self._rows: list[Array] = []

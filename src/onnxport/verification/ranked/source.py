@@ -11,11 +11,12 @@ import onnx_ir as ir
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.rows import RowPool
-from onnxport.core.running import Run, Runner, Sample, Tensors
+from onnxport.core.running import Run, Runner, Sample
 from onnxport.errors import RunError
 from onnxport.passes.graph import remove_dead, set_interface, values_by_name
 from onnxport.passes.observe import scratch_runner, without_output_shapes
 from onnxport.passes.rankings import BIAS, NOISE, RankedGraph, Ranking, has_ranking, open_rankings
+from onnxport.processing import Tensors
 from onnxport.program.ports import Input, Interface, Output
 from onnxport.verification.ranked.pool import PoolBuilder, find_layouts
 
@@ -117,7 +118,7 @@ class SourceRankings:
         return scratch_runner(model, self._job).through(interface)
 
     def _open_tail(self, graph: RankedGraph, boundary: Tensors) -> Runner:
-        model = graph.tail({name: ir.DataType.from_numpy(value.dtype) for name, value in boundary.items()})
+        model = graph.tail({str(name): ir.DataType.from_numpy(value.dtype) for name, value in boundary.items()})
         ports = {port.name: port for port in self._source.outputs}
         interface = Interface(
             inputs=[Input(name=str(value.name)) for value in model.graph.inputs],

@@ -7,11 +7,9 @@
 #include <sys/stat.h>
 #include <time.h>
 
+#include "answer.h"
 #include "files.h"
 #include "model.h"
-#include "steps/scores.h"
-
-#define SHOWN 5
 
 static Model model;
 static Workspace files; /* The memory of what is read and written. */
@@ -23,93 +21,10 @@ static void require(bool has_worked) {
     if (!has_worked) work_fail(&files, "%s", model.work.error);
 }
 
-static void print_class(double label) {
-    size_t at = 0;
-    while (CLASS_NAMES[at] && at != label) at++;
-    if (CLASS_NAMES[at]) printf("  %s", CLASS_NAMES[at]);
-    else printf("  #%.0f", label);
-}
-
-static void print_boxes(Tensor boxes) {
-    size_t width = boxes.shape[1], score = ANSWER == ANSWER_BOXES ? 4 : width - 2;
-    for (size_t i = 0; i < boxes.shape[0]; i++) {
-        const float *box = (float *)boxes.data + i * width;
-        print_class(box[score + 1]);
-        if (ANSWER == ANSWER_BOXES)
-            printf(" %.2f: (%.0f, %.0f) to (%.0f, %.0f)\n", box[score], box[0], box[1], box[2], box[3]);
-        else
-            printf(" %.2f: at (%.1f, %.1f, %.1f), %.1f x %.1f x %.1f m, heading %.2f\n", box[score], box[0], box[1],
-                   box[2], box[3], box[4], box[5], box[6]);
-    }
-}
-
-static void print_best_classes(Tensor scores) {
-    size_t count = tensor_count(scores) / (scores.rank > 1 ? scores.shape[0] : 1);
-    if (!scores.scale && scores.type > TYPE_FLOAT64) { /* The graph has taken the argmax. */
-        print_class(tensor_get(&scores, 0));
-        puts("");
-        return;
-    }
-    Ranked *ranked = work_take(&files, count, sizeof *ranked);
-    for (size_t i = 0; i < count; i++) ranked[i] = (Ranked){(float)tensor_get(&scores, i), i};
-    sort_best_first(ranked, count);
-    for (size_t i = 0; i < count && i < SHOWN; i++) {
-        print_class((double)ranked[i].index);
-        printf(" (%.4g)\n", ranked[i].score);
-    }
-}
-
-/* Every class whose sigmoid is above 0.5, which is where its logit is above 0. */
-static void print_label_set(Tensor logits) {
-    size_t count = tensor_count(logits) / (logits.rank > 1 ? logits.shape[0] : 1), present = 0;
-    Ranked *ranked = work_take(&files, count, sizeof *ranked);
-    for (size_t i = 0; i < count; i++)
-        if (tensor_get(&logits, i) > 0) ranked[present++] = (Ranked){(float)tensor_get(&logits, i), i};
-    sort_best_first(ranked, present);
-    for (size_t i = 0; i < present; i++) {
-        print_class((double)ranked[i].index);
-        printf(" (%.4g)\n", sigmoid(ranked[i].score));
-    }
-    if (!present) puts("  no class above 0.5");
-}
-
-static void print_shares(Tensor mask) {
-    size_t count = tensor_count(mask), classes = 0;
-    for (size_t i = 0; i < count; i++)
-        if (tensor_get(&mask, i) >= (double)classes) classes = (size_t)tensor_get(&mask, i) + 1;
-    size_t *pixels = work_take_zeros(&files, classes, sizeof *pixels);
-    Ranked *ranked = work_take(&files, classes, sizeof *ranked);
-    for (size_t i = 0; i < count; i++)
-        if (tensor_get(&mask, i) >= 0) pixels[(size_t)tensor_get(&mask, i)]++;
-    for (size_t i = 0; i < classes; i++) ranked[i] = (Ranked){(float)pixels[i], i};
-    sort_best_first(ranked, classes);
-    for (size_t i = 0; i < classes && ranked[i].score > 0; i++) {
-        print_class((double)ranked[i].index);
-        printf(" %.1f%%\n", 100.0 * ranked[i].score / (double)count);
-    }
-}
-
-static void print_values(const char *name, Tensor values) {
-    printf("  %s: [", name);
-    for (int axis = 0; axis < values.rank; axis++) printf("%s%zu", axis ? ", " : "", values.shape[axis]);
-    printf("] =");
-    for (size_t i = 0; i < tensor_count(values) && i < SHOWN; i++) printf(" %.4g", tensor_get(&values, i));
-    puts(tensor_count(values) > SHOWN ? " ..." : "");
-}
-
-static void print_answer(const Tensor *results) {
-    if (ANSWER == ANSWER_TEXT) printf("  %.*s\n", (int)tensor_count(*results), (const char *)results->data);
-    else if (ANSWER == ANSWER_BOXES || ANSWER == ANSWER_CLOUD_BOXES) print_boxes(*results);
-    else if (ANSWER == ANSWER_CLASSES && tensor_count(*results)) print_best_classes(*results);
-    else if (ANSWER == ANSWER_LABEL_SET && tensor_count(*results)) print_label_set(*results);
-    else if (ANSWER == ANSWER_MASK) print_shares(*results);
-    else for (size_t i = 0; i < RESULT_COUNT; i++) print_values(RESULT_NAMES[i], results[i]);
-}
-
 static void save(const char *stem, const Tensor *results, size_t count) {
     if (mkdir(out, 0777) && errno != EEXIST) work_fail(&files, "%s cannot be made: %s.", out, strerror(errno));
     for (size_t i = 0; i < count; i++) {
-        bool is_text = ANSWER == ANSWER_TEXT && i == 0;
+        bool is_text = ANSWER_IS_TEXT && i == 0;
         const char *path = path_of(&files, "%s/%s%zu.%s", out, stem, i, is_text ? "txt" : "npy");
         (is_text ? write_text : write_npy)(&files, path, results[i]);
     }
@@ -130,7 +45,7 @@ static void run_files(void *unused) {
         for (size_t i = 0; i < INPUT_COUNT; i++) inputs[i] = read_input(given[start + i], INPUTS[i]);
         require(model_run(&model, inputs, results));
         puts(given[start]);
-        print_answer(results);
+        print_answer(&files, results);
         if (out) save(path_of(&files, "input%zu.result", start / INPUT_COUNT), results, RESULT_COUNT);
     }
 }

@@ -43,9 +43,6 @@ void model_close(Model *model);
 /* What bundle.c defines. */
 typedef enum { INPUT_IMAGE, INPUT_POINTS, INPUT_AUDIO, INPUT_TENSOR } InputKind;
 typedef struct { InputKind kind; size_t columns, rate; } Input;
-typedef enum {
-    ANSWER_VALUES, ANSWER_CLASSES, ANSWER_BOXES, ANSWER_CLOUD_BOXES, ANSWER_MASK, ANSWER_TEXT, ANSWER_LABEL_SET
-} Answer;
 extern const Stage STAGES[STAGE_COUNT];
 extern const Input INPUTS[INPUT_COUNT];
 extern const char *const RESULT_NAMES[RESULT_COUNT];

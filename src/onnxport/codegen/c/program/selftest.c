@@ -28,9 +28,10 @@ static bool is_near(double found, double expected, double share, double largest)
     return fabs(found - expected) <= share * (fabs(expected) + largest / 100);
 }
 
-/* Two boxes can change places where their scores are equal but for rounding. */
-static bool same_boxes(Tensor found, Tensor expected) {
-    size_t count = tensor_count(expected), width = found.shape[1], score = ANSWER == ANSWER_BOXES ? 4 : width - 2;
+/* Two rows can change places where their scores are equal but for rounding. */
+static bool same_rows(Tensor found, Tensor expected) {
+    size_t count = tensor_count(expected), width = found.shape[1];
+    size_t score = (size_t)(SCORE_COLUMN < 0 ? (long)width + SCORE_COLUMN : SCORE_COLUMN);
     const float *ours = found.data, *theirs = expected.data;
     double largest = largest_of(expected);
     bool is_same = tensor_count(found) == count;
@@ -44,7 +45,7 @@ static bool same_boxes(Tensor found, Tensor expected) {
 }
 
 static bool agrees(Tensor found, Tensor expected, bool is_result) {
-    if (is_result && (ANSWER == ANSWER_BOXES || ANSWER == ANSWER_CLOUD_BOXES)) return same_boxes(found, expected);
+    if (is_result && ANSWER_IS_RANKED) return same_rows(found, expected);
     size_t stride = tensor_count(found) > MOST_VALUES ? STRIDE : 1, count = tensor_count(expected), different = 0;
     if ((tensor_count(found) + stride - 1) / stride != count) return false;
     double share = expected.type == TYPE_FLOAT16 ? 1e-2 : expected.type <= TYPE_FLOAT64 ? 1e-4 : 0;

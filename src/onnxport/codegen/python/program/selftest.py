@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from model import ANSWER, Model
+from model import SCORE_COLUMN, Model
 
 FOLDER = Path(__file__).with_name("selftest")
 MOST_VALUES, STRIDE = 1 << 20, 101
@@ -27,10 +27,9 @@ def agrees(found: Any, expected: Any, is_result: bool) -> bool:
         return bool(np.sum(found != expected) <= (expected.size // 10000 if is_result else 0))
     share = 1e-2 if expected.dtype == np.float16 else 1e-4
     least = share / 100 * float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    if is_result and ANSWER in ("boxes", "cloud_boxes"):  # For the same reason, two boxes can change places.
-        score = 4 if ANSWER == "boxes" else -2
-        all_found = all(np.isclose(found, box, share, least).all(1).any() for box in expected)
-        return all_found and bool(np.allclose(found[:, score], expected[:, score], share, share / 100))
+    if is_result and SCORE_COLUMN is not None:  # For the same reason, two rows can change places.
+        all_found = all(np.isclose(found, row, share, least).all(1).any() for row in expected)
+        return all_found and bool(np.allclose(found[:, SCORE_COLUMN], expected[:, SCORE_COLUMN], share, share / 100))
     return bool(np.allclose(found, expected, share, least, equal_nan=True))
 
 

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.running import Tensors
 from onnxport.formats.checkpoint import StoredTensor
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.sources.nemo.numpy_model.encoder import Encoder
 from onnxport.sources.nemo.numpy_model.features import log_mel
 from onnxport.sources.nemo.numpy_model.layers import Weights, log_softmax

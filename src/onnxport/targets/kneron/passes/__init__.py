@@ -5,23 +5,24 @@ from dataclasses import replace
 
 from onnxport.core.job import Job, Pass
 from onnxport.passes.channels_first import CHANNELS_FIRST
-from onnxport.passes.metadata import SET_METADATA
+from onnxport.passes.metadata import set_metadata
 from onnxport.passes.simplify.batch_norm import FUSE_BATCH_NORM
 from onnxport.passes.standard import standard_passes
 from onnxport.targets.kneron.chips import find_chip
+from onnxport.targets.kneron.options import KneronOptions
 from onnxport.targets.kneron.passes import activations, arithmetic, pooling, reductions, resizing, shapes
 from onnxport.targets.kneron.passes.finish import FINISH, INFER_SHAPES
-from onnxport.targets.kneron.passes.tail import TAIL_TO_HOST
+from onnxport.targets.kneron.passes.tail import tail_to_host
 
 DEFAULT_OPSET = 13
 
 
-def kneron_passes(job: Job) -> Iterator[Pass]:
-    chip = find_chip(job.options.chip)
+def kneron_passes(options: KneronOptions, job: Job) -> Iterator[Pass]:
+    chip = find_chip(options.chip)
     yield CHANNELS_FIRST
-    yield from standard_passes(job, default_opset=DEFAULT_OPSET)
-    if job.options.task:
-        yield from (INFER_SHAPES, *TAIL_TO_HOST)
+    yield from standard_passes(options, job, default_opset=DEFAULT_OPSET)
+    if options.task:
+        yield from (INFER_SHAPES, *tail_to_host(chip))
     for stage in (
         activations.rules(chip),
         pooling.rules(chip),
@@ -31,6 +32,6 @@ def kneron_passes(job: Job) -> Iterator[Pass]:
     ):
         yield INFER_SHAPES
         yield from (rule.as_pass() for rule in stage)
-    if job.options.simplify and FUSE_BATCH_NORM.name not in job.options.skip_pass:
+    if options.simplify and FUSE_BATCH_NORM.name not in options.skip_pass:
         yield replace(FUSE_BATCH_NORM, name="fuse-new-batch-norm").as_pass()
-    yield from (SET_METADATA, FINISH)
+    yield from (set_metadata(options.meta), FINISH)

@@ -1,7 +1,7 @@
 """The end of the graph that cannot stay on the NPU, as host steps. That changes the outputs, so it takes --task."""
 
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 
 import onnx_ir as ir
@@ -13,10 +13,10 @@ from onnxport.passes.constants import operand
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op, remove_dead
 from onnxport.passes.host_tail import gives_the_same, host_tail
-from onnxport.passes.l2_norm import CUT_L2_NORM
+from onnxport.passes.l2_norm import cut_l2_norm
 from onnxport.passes.simplify.reshapes import RESHAPERS
 from onnxport.processing import PortStep
-from onnxport.targets.kneron.chips import Chip, find_chip
+from onnxport.targets.kneron.chips import Chip
 from onnxport.targets.kneron.conditions import problem_of
 from onnxport.targets.kneron.findings import faulty_nodes
 from onnxport.targets.kneron.passes.arithmetic import channels_of, norm_operands
@@ -42,8 +42,8 @@ def _part_for_the_host(output: ir.Value, chip: Chip, opset: int) -> list[tuple[i
     return tail
 
 
-def _move_tails(model: Model, job: Job) -> str | None:
-    chip, graph, editor, changes = find_chip(job.options.chip), model.onnx.graph, Editor(model.onnx), []
+def _move_tails(chip: Chip, model: Model, job: Job) -> str | None:
+    graph, editor, changes = model.onnx.graph, Editor(model.onnx), []
     tails = [_part_for_the_host(output, chip, editor.opset) for output in graph.outputs]
     for index, (port, tail) in enumerate(zip(model.outputs, tails, strict=True)):
         if not tail:
@@ -62,13 +62,16 @@ def _move_tails(model: Model, job: Job) -> str | None:
     return f"{'; '.join(changes)} ({remove_dead(graph)} nodes removed)" if changes else None
 
 
-def _cut_refused_norms(model: Model, job: Job) -> str | None:
-    chip, trial = find_chip(job.options.chip), model.clone()
-    job = replace(job, options=job.options.model_copy(update={"outputs": []}))  # The graph ends at those already.
+def _cut_refused_norms(chip: Chip, model: Model, job: Job) -> str | None:
+    trial = model.clone()
     if faulty := faulty_nodes(model.onnx, chip):
         with suppress(OnnxportError):  # It has no norm at its end.
-            CUT_L2_NORM.run(trial, job)
-    return CUT_L2_NORM.run(model, job) if len(faulty_nodes(trial.onnx, chip)) < len(faulty) else None
+            cut_l2_norm().run(trial, job)
+    return cut_l2_norm().run(model, job) if len(faulty_nodes(trial.onnx, chip)) < len(faulty) else None
 
 
-TAIL_TO_HOST = (Pass(CUT_L2_NORM.name, _cut_refused_norms), Pass("tail-to-host", _move_tails))
+def tail_to_host(chip: Chip) -> list[Pass]:
+    return [
+        Pass(cut_l2_norm().name, partial(_cut_refused_norms, chip)),
+        Pass("tail-to-host", partial(_move_tails, chip)),
+    ]

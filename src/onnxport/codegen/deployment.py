@@ -1,0 +1,175 @@
+"""A bundle's program as a device runs it: with the device's runtimes, from the user's input to the answer."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from onnxport.codegen.functions import require_size, restore_pixels
+from onnxport.core.manifest import WHOLE_MODEL, Manifest
+from onnxport.core.target import Runtime
+from onnxport.data.points import grid_step
+from onnxport.processing import Call, Key, Normalize, Step
+from onnxport.processing.pillars import Pillarize
+from onnxport.program import Input, Interface, Program
+from onnxport.program.answers import label_calls, size_calls
+from onnxport.program.statements import Loop, RunNetwork, Statement, statements_of
+from onnxport.tasks import FALLBACK, find_task
+from onnxport.tasks.choice import task_of_bundle
+from onnxport.tasks.parts import Printer, Task, Wrapping
+
+
+@dataclass(frozen=True)
+class Routine:
+    """Statements that become one function of the generated code."""
+
+    takes: Sequence[Key]
+    body: Sequence[Statement]
+    gives: Sequence[Key]
+
+
+@dataclass(frozen=True)
+class Deployment:
+    program: Program
+    """With the files and the ports that the runtimes take."""
+    runtimes: Mapping[str, Runtime]
+    """For each network that the program runs, in order."""
+    task: Task
+    printer: Printer
+    classes: list[str]
+    answer: Routine
+    """From `inputs` to the results. The first result is the answer."""
+    infer: Routine | None
+    """The model as a function, where `answer` hands it to a step under the name `INFER`."""
+    check: Routine
+    """From a stored sample to what `verify --device-outputs` reads."""
+    stored_prefix: str
+    stored_role: str
+
+    @property
+    def inputs(self) -> list[Input]:
+        """One for each file or array that the user gives."""
+        return _distinct_inputs(self.program.interface)
+
+    @property
+    def distinct_runtimes(self) -> list[Runtime]:
+        return list({runtime.source: runtime for runtime in self.runtimes.values()}.values())
+
+    @property
+    def steps(self) -> list[Step]:
+        """Every processing step of the program."""
+        wrapping = self.task.wrapping(self.program.interface)
+        steps: list[Step] = list(wrapping.steps) if wrapping else []
+        for interface in self.program.running.values():
+            steps += [step for port in interface.inputs for step in port.preprocess]
+            steps += [step for port in interface.outputs for step in port.postprocess]
+            steps += interface.postprocess
+        return steps
+
+    def position_of(self, run: RunNetwork) -> int:
+        """Generated code numbers the networks."""
+        return self.program.order.index(run.network)
+
+
+def deployment_of(manifest: Manifest, runtimes: Mapping[str, Runtime]) -> Deployment:
+    """`runtimes` has one for each file that the manifest's program runs."""
+    program = manifest.program.with_networks(
+        {file: each.interface for file, each in runtimes.items() if each.interface}
+    )
+    names = {file: runtime.file or file for file, runtime in runtimes.items()}
+    program = Program(networks=program.running, body=program.body).renamed(names.__getitem__)
+    interface = program.interface
+    task = find_task(task_of_bundle(manifest, interface).name).for_interface(interface)
+    answer_port = task.head.answer(interface)
+
+    keys = [port.key for port in _distinct_inputs(interface)]
+    statements = _with_bounds(statements_of(program), program)
+    if wrapping := task.wrapping(interface):
+        answer, infer = _wrapped_routines(keys, statements, wrapping)
+    else:
+        answer, infer = _answer_routine(keys, statements, interface, answer_port.key if answer_port else None), None
+
+    # Stored pillars have lost their cells, so their cloud is stored too.
+    if isinstance(grid_step(interface.inputs), Pillarize):
+        role, check = "original", Routine(keys, statements, [port.key for port in interface.outputs])
+    else:
+        role, check = "input", _from_stored_inputs(program, manifest)
+    part = next(iter(runtimes.values())).part
+    has_answer = answer_port is not None or bool(interface.postprocess)
+    return Deployment(
+        program=program,
+        runtimes={names[file]: runtime for file, runtime in runtimes.items()},
+        task=task,
+        printer=(task.printer if has_answer else None) or _values_printer(),
+        classes=(answer_port or interface.outputs[0]).classes or [],
+        answer=answer,
+        infer=infer,
+        check=check,
+        stored_prefix="" if part == WHOLE_MODEL else f"{part}.",
+        stored_role=role,
+    )
+
+
+def _values_printer() -> Printer:
+    printer = find_task(FALLBACK).printer
+    assert printer is not None
+    return printer
+
+
+def _distinct_inputs(interface: Interface) -> list[Input]:
+    return list({port.key: port for port in interface.inputs}.values())
+
+
+def _answer_routine(
+    keys: list[str], statements: list[Statement], interface: Interface, answer_key: str | None
+) -> Routine:
+    labels = [call for port in interface.outputs for call in label_calls(port)]
+    body = [*size_calls(interface), *statements, *labels, *interface.answer_calls]
+    if interface.postprocess:
+        return Routine(keys, body, interface.answer_calls[-1].gives)
+    answer_first = sorted(interface.outputs, key=lambda port: port.key != answer_key)
+    return Routine(keys, body, [port.labels_key if port.label_steps else port.key for port in answer_first])
+
+
+def _wrapped_routines(keys: list[str], statements: list[Statement], wrapping: Wrapping) -> tuple[Routine, Routine]:
+    """The routine that gives the answer, and the one that it calls for each pass of the model."""
+    answer = Routine(keys, wrapping.calls, wrapping.calls[-1].gives)
+    return answer, Routine(keys[:1], [*statements, *wrapping.inside], [wrapping.output.key])
+
+
+def _with_bounds(statements: Sequence[Statement], program: Program) -> list[Statement]:
+    """The statements, with a test of each bounded dimension before the network that takes it."""
+    found: list[Statement] = []
+    for statement in statements:
+        if isinstance(statement, Loop):
+            statement = replace(statement, body=_with_bounds(statement.body, program))
+        elif isinstance(statement, RunNetwork):
+            for port in program.networks[statement.network].inputs:
+                found += _bound_calls(port, statement.inputs[port.name])
+        found.append(statement)
+    return found
+
+
+def _bound_calls(port: Input, value: Key) -> Iterator[Call]:
+    for axis, name in enumerate(port.shape or []):
+        if bound := port.bounds.get(str(name)):
+            yield Call(require_size, (value,), (value,), {"axis": axis, "least": bound.min or 0, "most": bound.max})
+
+
+def _from_stored_inputs(program: Program, manifest: Manifest) -> Routine:
+    """Stored inputs have been through the preprocessing that the manifest lists, so the program leaves that out."""
+    interface = program.interface
+    stored_ports = {port.name: port for port in manifest.program.interface.inputs}
+    undoing: list[Statement] = []
+    for port in interface.inputs:
+        stored = stored_ports.get(port.name)
+        if port.absorbed and stored and not stored.absorbed:
+            step = next((each for each in port.absorbed if isinstance(each, Normalize)), Normalize(mean=[0], std=[1]))
+            settings = step.settings() | {"layout": stored.layout}
+            undoing.append(Call(restore_pixels, (port.name,), (port.name,), settings))
+
+    bare = {}
+    for name, network in program.running.items():
+        inputs = [Input(name=port.name) if port in interface.inputs else port for port in network.inputs]
+        bare[name] = network.model_copy(update={"inputs": inputs})
+    without_preprocessing = program.with_networks(bare)
+    statements = _with_bounds(statements_of(without_preprocessing), without_preprocessing)
+    return Routine([port.name for port in interface.inputs], undoing + statements, [p.key for p in interface.outputs])

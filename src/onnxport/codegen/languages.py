@@ -1,0 +1,38 @@
+"""The languages in which `onnxport code` writes a program."""
+
+from collections.abc import Callable
+from typing import Any
+
+from onnxport.codegen.c import c_code
+from onnxport.codegen.deployment import Deployment, deployment_of
+from onnxport.codegen.printing import GeneratedCode, NoCodeError
+from onnxport.codegen.python import python_code
+from onnxport.core.manifest import Manifest
+from onnxport.core.target import Language, Target
+from onnxport.errors import OnnxportError
+
+_WRITERS: dict[Language, Callable[[Deployment], GeneratedCode]] = {"python": python_code, "c": c_code}
+
+
+def generate_code(manifest: Manifest, target: Target[Any], language: Language) -> GeneratedCode:
+    """The files of a program that runs the bundle. Raises if the language lacks something that the bundle needs."""
+    others = " or ".join(f"--language {each}" for each in target.code if each != language)
+    hint = f"Use {others}." if others else "The bundle's report.html lists the steps around the model."
+    if language not in target.code:
+        raise OnnxportError(f"onnxport has no {language.capitalize()} program for the target {target.name}.", hint)
+    runtimes = {file: target.code[language](manifest, file) for file in manifest.program.order}
+    try:
+        return _WRITERS[language](deployment_of(manifest, runtimes))
+    except NoCodeError as error:
+        raise OnnxportError(f"onnxport has no {language.capitalize()} code for {error}.", hint) from None
+
+
+def code_in_every_language(manifest: Manifest, target: Target[Any]) -> tuple[list[GeneratedCode], list[str]]:
+    """The program in each of the target's languages that has code for all of it, and why the others have none."""
+    programs, causes = [], []
+    for language in target.code:
+        try:
+            programs.append(generate_code(manifest, target, language))
+        except OnnxportError as error:
+            causes.append(f"{error.message} {error.hint}")
+    return programs, list(dict.fromkeys(causes))

@@ -1,0 +1,43 @@
+"""The options of the commands other than `export`."""
+
+from pydantic import Field
+
+from onnxport.options.dense import NormalizationOptions, ShapeOptions
+from onnxport.options.general import (
+    ComparisonOptions,
+    Labels,
+    MinAgreement,
+    PointColumns,
+    PrecisionChoice,
+    Samples,
+    TaskName,
+)
+
+
+class VerifyBundleOptions(ComparisonOptions):
+    """`verify` of a bundle alone."""
+
+    precision: PrecisionChoice = None
+    min_agreement: MinAgreement = None
+
+
+class VerifyOptions(VerifyBundleOptions):
+    """`verify` of two models. It also takes the options with which a source is read."""
+
+    task: TaskName = None
+    samples: Samples = Field([])
+
+
+class CheckOptions(ShapeOptions):
+    """`check`. It also takes the target's options that say what to build for."""
+
+    precision: PrecisionChoice = None
+
+
+class RunOptions(NormalizationOptions):
+    point_columns: PointColumns = None
+
+
+class EvaluateOptions(NormalizationOptions):
+    samples: Samples = Field([])
+    labels: Labels = None

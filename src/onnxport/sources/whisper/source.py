@@ -1,0 +1,75 @@
+"""Whisper in the layout of transformers as a source. The graphs are built from its weights, without torch."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from onnxport.core.install import install_extra
+from onnxport.core.job import Job, Missing
+from onnxport.core.model import ModelKind
+from onnxport.core.source import ImportedModel, Source
+from onnxport.formats.hub import HubFolder, hub_folder
+from onnxport.formats.speech_whisper import WhisperDetails
+from onnxport.sources.whisper.options import WhisperOptions
+from onnxport.tasks.choice import only_task
+
+
+def _recognises(given: Any) -> bool:
+    folder = hub_folder(given)
+    return folder is not None and folder.config.get("model_type") == "whisper"
+
+
+def _missing() -> list[Missing]:
+    return (
+        []
+        if find_spec("torch") and find_spec("transformers")
+        else [Missing("transformers", install_extra("whisper"), True)]
+    )
+
+
+def _load(path: Path, options: WhisperOptions, job: Job) -> ImportedModel:
+    from onnxport.sources.whisper.graphs import build_model
+    from onnxport.sources.whisper.library import Library
+    from onnxport.sources.whisper.references import references
+    from onnxport.sources.whisper.settings import read_settings
+
+    task, folder = only_task("speech", options), HubFolder(path)
+    model = build_model(folder, read_settings(folder, options.language))
+    details = model.details_as(WhisperDetails)
+    library = None if _missing() else Library(folder, details.whisper)
+    return ImportedModel(
+        model,
+        task,
+        references(details, library, job),
+        folder.files(),
+        details=folder.details,
+        versions=library.versions if library else {},
+        unchecked=""
+        if library
+        else f"transformers is not installed, so the files were not compared with it. Run: {install_extra('whisper')}",
+    )
+
+
+def _inspect(path: Path, job: Job) -> dict[str, Any]:
+    from onnxport.sources.whisper.settings import read_settings
+
+    folder = HubFolder(path)
+    settings = read_settings(folder, None)
+    return {
+        **settings.config.model_dump(include={"num_mel_bins", "d_model", "encoder_layers", "decoder_layers"}),
+        "vocab_size": settings.config.vocab_size,
+        "languages": " ".join(sorted(settings.whisper.languages)) or "en",
+        **folder.details.model_dump(),
+    }
+
+
+SOURCE = Source(
+    name="whisper",
+    gives=ModelKind.SPEECH,
+    options=WhisperOptions,
+    recognises=_recognises,
+    load=_load,
+    inspect=_inspect,
+    checked_against="transformers, with its own features",
+    missing=_missing,
+)

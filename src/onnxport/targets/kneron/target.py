@@ -1,0 +1,125 @@
+"""An ONNX file that is ready for Kneron's toolchain, which does not run here."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from onnxport.core.findings import Finding, Findings, grouped
+from onnxport.core.job import Job, Pass
+from onnxport.core.manifest import Manifest
+from onnxport.core.model import Model
+from onnxport.core.running import Candidate
+from onnxport.core.target import Artifacts, CheckingTarget
+from onnxport.errors import OnnxportError
+from onnxport.formats.onnx import read_onnx, write_onnx
+from onnxport.options.dense import ShapeOptions
+from onnxport.passes.fix_shapes import fix_shapes
+from onnxport.passes.shapes import infer_shapes
+from onnxport.passes.standard import check_rewrite_options
+from onnxport.processing import ChannelOrder
+from onnxport.program import Program
+from onnxport.program.ports import optional
+from onnxport.targets.kneron.bake import PIXEL_OFFSET, bake
+from onnxport.targets.kneron.chips import Chip, find_chip
+from onnxport.targets.kneron.code import CODE
+from onnxport.targets.kneron.findings import OPSETS, faulty_nodes, findings_of, megabytes_at_8_bits
+from onnxport.targets.kneron.options import KneronOptions
+from onnxport.targets.kneron.passes import kneron_passes
+from onnxport.targets.onnx_file import load_onnx, onnx_candidate
+
+
+class _Details(BaseModel):
+    chip: str
+    opset: int | None
+    pixel_offset: int | None = optional()
+    channel_order: str | None = optional()
+    findings: list[Finding] = []
+    megabytes_at_8_bits: float = 0
+
+
+def _next_step(chip: Chip, file: str) -> str:
+    return (
+        f"Kneron's compiler did not run. In their toolchain, pass {file} through kneronnxopt.optimize, then "
+        f'ktc.ModelConfig(..., "{chip.name[2:]}", onnx_model=...), its analysis() and ktc.compile(). '
+        "For a detector, give analysis() percentage=1.0 and percentage_16b=1.0, or it clips the highest scores."
+    )
+
+
+class Kneron(CheckingTarget[KneronOptions]):
+    name = "kneron"
+    options = KneronOptions
+    static_shapes = True
+    is_quantized_later = True
+    checked_in = "onnxruntime. Kneron's compiler does not run."
+    caveats = ("Kneron's compiler and its quantisation, which come after this file.",)
+    code = CODE
+
+    def validate(self, options: KneronOptions) -> None:
+        find_chip(options.chip)
+        check_rewrite_options(options, self.name, OPSETS[-1])
+
+    def passes(self, options: KneronOptions, job: Job) -> Iterator[Pass]:
+        return kneron_passes(options, job)
+
+    def compile(self, model: Model, options: KneronOptions, job: Job, folder: Path) -> Artifacts:
+        if model.unfit_for_int8:
+            cause = model.unfit_for_int8[0]
+            raise OnnxportError(cause, "End the graph where boxes and scores are apart, with --outputs.")
+        chip, file = find_chip(options.chip), f"{options.name}.onnx"
+        details = _Details(chip=chip.name, opset=model.onnx.opset_imports.get(""))
+        advice, unbaked = [_next_step(chip, file)], {}
+        if options.bake_normalization:
+            write_onnx(model.onnx, folder / f"{options.name}.unbaked.onnx")
+            unbaked[f"{options.name}.unbaked.onnx"] = model.interface()
+            job.record("bake-normalization", bake(model))
+            steps = [step for port in model.inputs for step in port.preprocess]
+            order = next(step.order for step in steps if isinstance(step, ChannelOrder))
+            details.pixel_offset, details.channel_order = PIXEL_OFFSET, order
+            advice.insert(0, f"{file} takes {order.upper()} pixels minus {PIXEL_OFFSET}, for calibration too.")
+        write_onnx(model.onnx, folder / file)
+
+        details.findings, details.megabytes_at_8_bits = findings_of(model.onnx, chip), megabytes_at_8_bits(model.onnx)
+        for line in grouped(details.findings):
+            job.warn(line)
+        program = Program(networks={file: model.interface(), **unbaked}, body=[file])
+        candidates = [
+            onnx_candidate(folder, Program.chain({name: interface}), name)
+            for name, interface in program.networks.items()
+        ]
+        return Artifacts(program, file, [file], candidates, details=details, advice=advice)
+
+    def load(self, folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
+        return load_onnx(folder, manifest, job)
+
+    def findings(self, manifest: Manifest) -> list[Finding]:
+        return manifest.target.details(_Details).findings
+
+    def check(self, path: Path, options: KneronOptions, shapes: ShapeOptions, job: Job) -> Findings:
+        chip, model = find_chip(options.chip), Model.of(read_onnx(path).model)
+        fix_shapes(model, shapes.shape, job.with_constraints(static_shapes=False))
+        infer_shapes(model.onnx)
+        size = f"{megabytes_at_8_bits(model.onnx):.1f} MB at 8 bits"
+        if chip.megabytes:
+            size += f", of {chip.megabytes}"
+        basis = f"{path.name} was checked against {chip.source}, for the {chip}. Its weights take {size}."
+        findings = findings_of(model.onnx, chip, _mended_by_export(model, options, shapes, job))
+        return Findings(target=self.name, basis=f"{basis} {_next_step(chip, path.name)}", findings=findings)
+
+
+def _mended_by_export(model: Model, options: KneronOptions, shapes: ShapeOptions, job: Job) -> set[str | None]:
+    """The outputs of the refused nodes that an export would rewrite into ones that the chip takes."""
+    trial, chip, job = model.clone(), find_chip(options.chip), replace(job, warnings=[], doubts=[])
+    with suppress(OnnxportError):
+        fix_shapes(trial, shapes.shape, job)
+        for step in kneron_passes(options, job):
+            step.run(trial, job)
+        before, after = ({node.outputs[0].name for node, _ in faulty_nodes(each.onnx, chip)} for each in (model, trial))
+        # A node that an export writes out as several is mended only if all of those run.
+        return {name for name in before if not any(f"{left}_".startswith(f"{name}_") for left in after)}
+    return set()
+
+
+TARGET = Kneron()

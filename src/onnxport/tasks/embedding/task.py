@@ -1,0 +1,137 @@
+"""Embeddings: a vector for each input, whose direction says which inputs are alike."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxport.core.arrays import finite
+from onnxport.core.job import Job
+from onnxport.core.model import Model
+from onnxport.core.panels import Cell, Panel, Span, Table
+from onnxport.core.text import agreement_text
+from onnxport.options import Options
+from onnxport.passes.graph import is_op
+from onnxport.passes.l2_norm import Norm, find_norm
+from onnxport.passes.shapes import infer_shapes
+from onnxport.processing import Array
+from onnxport.program.ports import Dimension, Interface, Output
+from onnxport.tasks.embedding.accuracy import Rank1, nearest_neighbours, unit_vector
+from onnxport.tasks.graphs import is_float, last_operation, outputs_of, row_length
+from onnxport.tasks.parts import (
+    Accumulator,
+    Agreement,
+    Comparison,
+    Head,
+    Measure,
+    Recognizer,
+    Task,
+)
+from onnxport.tasks.results import Result, Summary, json_number, number_text
+
+_MOST_ROWS, _MOST_KEPT_VALUES = 8, 1 << 19
+
+
+class CosineSimilarity(Measure):
+    key, title = "embedding", "embedding similarity"
+    min_axes = 1
+
+    def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement:
+        """The mean cosine of the rows."""
+        first, second = (finite(rows).reshape(len(rows) if rows.ndim > 1 else 1, -1) for rows in (expected, actual))
+        lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
+        both_zero = ~first.any(1) & ~second.any(1)
+        cosines = np.divide((first * second).sum(1), lengths, out=both_zero.astype(float), where=lengths > 0)
+        return Agreement(min(1.0, float(cosines.mean())))
+
+    def accumulator(self) -> Accumulator:
+        return _Neighbours()
+
+    def panel(self, comparison: Comparison) -> Panel | None:
+        pairs = comparison.pairs[:_MOST_ROWS]
+        theirs, ours = [unit_vector(pair.expected) for pair in pairs], [unit_vector(pair.actual) for pair in pairs]
+        cosines = [[_cosine(a, b) for b in ours] for a in theirs]
+        lowest = min((value for row in cosines for value in row if value is not None), default=0.0)
+
+        def cell(value: float | None) -> Cell:
+            shade = 0.0 if value is None else min((value - lowest) / max(1 - lowest, 1e-6), 1) ** 2
+            return Cell.of("-" if value is None else f"{value:.2f}", shade)
+
+        rows = [
+            [
+                Cell([Span(str(index + 1), "soft"), Span(pair.sample.name)]),
+                *map(cell, cosines[index]),
+                Cell([Span(agreement_text(cosines[index][index]), "strong")]),
+            ]
+            for index, pair in enumerate(pairs)
+        ]
+        table = Table(["Source ↓ Export →", *(str(index + 1) for index in range(len(rows))), "With itself"], rows)
+        note = "The cosine between the source's embedding of one sample and the export's of another."
+        return Panel(f"Similarity of {comparison.metrics.output}", table, note) if rows else None
+
+
+class Vectors(Head[Options]):
+    takes = "an output with one vector of floats for each input"
+
+    def fits(self, port: Output, interface: Interface) -> bool:
+        return is_float(port) and row_length(port) not in (0, 1)
+
+
+class EmbeddingRecognizer(Recognizer):
+    def mark(self, model: Model, job: Job, *, is_cut: bool) -> None:
+        """An output that ends in an L2 norm is an embedding, whether the norm is cut off or not."""
+        for index, (own, port) in enumerate(outputs_of(model)):
+            last = last_operation(model, port)
+            if not own.task and row_length(port) not in (0, 1) and is_op(last, "Div", "Mul", "LpNormalization"):
+                copy = model.clone()
+                infer_shapes(copy.onnx)
+                if isinstance(find_norm(copy, copy.onnx.graph.outputs[index], job), Norm):
+                    own.task = self.head.measure.key
+
+    def recognises(self, interface: Interface) -> bool:
+        answer = self.head.answer(interface)
+        return (
+            answer is not None and self.head.owns(answer) and all(row_length(port) != 0 for port in interface.outputs)
+        )
+
+    def likelihood(self, shape: Sequence[Dimension], dtype: str) -> int:
+        if len(shape) != 2 or "float" not in dtype or not isinstance(shape[1], int) or shape[1] < 2:
+            return 0
+        return 1 if shape[1] % 64 else 3
+
+
+class Embedded(Result):
+    @staticmethod
+    def summarize_output(value: Array, port: Output, first: Array) -> Summary | None:
+        if not value.size:
+            return None
+        json = {"length": json_number(np.linalg.norm(np.atleast_2d(value)[0].astype(np.float64)))}
+        text = f"length {number_text(json['length'])}"
+        if value is not first and value.shape[1:] == first.shape[1:] and first.size:
+            json["similarity_to_first"] = _cosine(unit_vector(value), unit_vector(first))
+            text += f"; similarity to the first {number_text(json['similarity_to_first'])}"
+        return Summary(json, text)
+
+
+def _cosine(first: Array, second: Array) -> float | None:
+    return min(float(first @ second), 1.0) if first.shape == second.shape and first.any() and second.any() else None
+
+
+class _Neighbours(Accumulator):
+    """It decides nothing: among near duplicates, any rounding changes which one is nearest."""
+
+    def __init__(self) -> None:
+        self._pairs: list[Array] = []
+
+    def add(self, expected: Array, actual: Array) -> None:
+        if (len(self._pairs) + 1) * expected.size <= _MOST_KEPT_VALUES:
+            self._pairs.append(np.array([unit_vector(expected), unit_vector(actual)], np.float32))
+
+    def metrics(self) -> dict[str, float]:
+        if len(self._pairs) < 3 or len({pair.shape for pair in self._pairs}) > 1:
+            return {}
+        theirs, ours = (nearest_neighbours(side)[0] for side in np.stack(self._pairs, 1))
+        return {"same nearest neighbour": float(np.mean(theirs == ours))}
+
+
+_HEAD = Vectors(CosineSimilarity())
+TASK = Task("embedding", _HEAD, EmbeddingRecognizer(_HEAD), Embedded, Rank1)

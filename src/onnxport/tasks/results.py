@@ -1,0 +1,107 @@
+"""What a bundle makes of one input. A task's own subclass adds its answer, and says how to print and save that."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from onnxport.core.running import Run, Sample
+from onnxport.processing import Array, Tensors
+from onnxport.program import Interface, Output
+from onnxport.tasks import all_tasks
+
+Json = dict[str, Any]
+_MOST_LISTED = 5
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `run` says of an output or a result: as keys for --json, and in words."""
+
+    json: Json
+    text: str
+
+
+@dataclass(frozen=True)
+class ResultFile:
+    """A file that `run -o` writes, as `INPUT.part.suffix`."""
+
+    part: str
+    suffix: str
+    write: Callable[[Path], object]
+    folder: str = ""
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    """Of the input."""
+    outputs: Tensors = field(default_factory=dict)
+    """Under the source's names, after postprocessing."""
+    port: Output | None = field(default=None, repr=False)
+    """The output that holds the answer, with the names of its classes. None if no output fits the task."""
+    picture: Array | None = None
+    """RGB pixels that `draw` made, such as the mask or the boxes over the input."""
+
+    @classmethod
+    def predict(cls, name: str, run: Run, values: Tensors, interface: Interface, port: Output | None) -> Self:
+        """Run the model on the sample with this `name` and these `values`, and decode its answer."""
+        return cls(name, run(values), port)
+
+    @classmethod
+    def of_sample(cls, sample: Sample, predict: Callable[[Sample], Self], interface: Interface) -> Self:
+        """The result for a whole sample. A task may cut a large one up, and `predict` each piece."""
+        return predict(sample)
+
+    def draw(self, values: Tensors, interface: Interface) -> Array | None:
+        """The answer as a picture. `values` are those of the sample."""
+        return None
+
+    def summary(self) -> Summary | None:
+        """The answer, for `run`. Its keys join those of the input's entry in --json."""
+        return None
+
+    @staticmethod
+    def summarize_output(value: Array, port: Output, first: Array) -> Summary | None:
+        """What one output shows, if it belongs to this task. `first` is that output for the command's first input."""
+        return None
+
+    def files(self) -> list[ResultFile]:
+        """What `run -o` writes beside the outputs."""
+        return []
+
+    def crops(self, values: Tensors, interface: Interface) -> list[ResultFile] | None:
+        """What `run --crops` writes. None for a task that finds no regions in pictures."""
+        return None
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """The parts that only other tasks have are None, so a program can ask any result for its `boxes`."""
+            if name in result_attributes():
+                return None
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+def result_attributes() -> set[str]:
+    """The names of the parts of every task's result."""
+    return {each.name for task in all_tasks() for each in fields(task.result)}
+
+
+def json_number(value: Any) -> float | None:
+    """The value, or None if it is not finite: JSON has no NaN."""
+    return float(value) if np.isfinite(value) else None
+
+
+def number_text(value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def first_few(texts: Sequence[str]) -> str:
+    """A list in words, which ends in dots if it is long."""
+    shown = ", ".join(texts[:_MOST_LISTED])
+    return f"{shown}, ..." if len(texts) > _MOST_LISTED else shown

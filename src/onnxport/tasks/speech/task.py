@@ -1,0 +1,85 @@
+"""Speech recognition: the words in a recording."""
+
+from pathlib import Path
+
+from onnxport.core.manifest import Transcript
+from onnxport.core.panels import Panel, Span, Texts
+from onnxport.options import Options
+from onnxport.processing import Array
+from onnxport.program.ports import Interface, Output
+from onnxport.tasks.parts import (
+    Agreement,
+    Comparison,
+    Head,
+    Measure,
+    Printer,
+    Recognizer,
+    Task,
+)
+from onnxport.tasks.speech.accuracy import WordErrorRate
+from onnxport.tasks.speech.results import Transcription, in_pieces, transcript_lines
+from onnxport.tasks.speech.words import split_words
+
+_MOST_TRANSCRIPTS, _MOST_WORDS = 12, 400
+
+
+class WordAgreement(Measure):
+    key, title = "transcript", "word agreement"
+    counts = True
+
+    def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement:
+        """1 less the word error rate, with the source's words as the truth."""
+        from rapidfuzz.distance import Levenshtein
+
+        said, heard = split_words(str(expected.item())), split_words(str(actual.item()))
+        errors, words = Levenshtein.distance(said, heard), max(len(said), 1)
+        return Agreement(1 - errors / words, errors > 0, weight=words if said or heard else 1e-9)
+
+    def panel(self, comparison: Comparison) -> Panel | None:
+        transcripts = comparison.metrics.transcripts
+        differing_first = sorted(transcripts, key=lambda each: each.reference in (None, each.candidate))
+        rows = [(each.sample, _marked_words(each)) for each in differing_first[:_MOST_TRANSCRIPTS]]
+        more = len(transcripts) - len(rows)
+        note = f"{more} more are in onnxport.json." if more else ""
+        return Panel("Transcripts", Texts(rows), note) if rows else None
+
+
+class Words(Head[Options]):
+    takes = "a recogniser, from a recording to its words"
+
+    def fits(self, port: Output, interface: Interface) -> bool:
+        return self.owns(port)
+
+
+class SpeechRecognizer(Recognizer):
+    def recognises(self, interface: Interface) -> bool:
+        return self.head.answer(interface) is not None
+
+
+def _marked_words(transcript: Transcript) -> list[tuple[str, list[Span]]]:
+    """Both texts in runs of words, marked where the other text differs. Long runs lose their middle."""
+    from rapidfuzz.distance import Levenshtein
+
+    def run(words: list[str], change: str) -> Span:
+        half = _MOST_WORDS // 2
+        shown = words if len(words) <= _MOST_WORDS else [*words[:half], "[…]", *words[-half:]]
+        return Span(" ".join(shown), "plain" if change == "equal" else "marked")
+
+    ours = transcript.candidate.split()
+    theirs = ours if transcript.reference is None else transcript.reference.split()
+    changes = Levenshtein.opcodes(theirs, ours).as_list()
+    source = [run(theirs[start:end], change) for change, start, end, _, _ in changes if end > start]
+    export = [run(ours[start:end], change) for change, _, _, start, end in changes if end > start]
+    return [("Source", source), ("Export", export)][transcript.reference is None :]
+
+
+_HEAD = Words(WordAgreement())
+TASK = Task(
+    "speech",
+    _HEAD,
+    SpeechRecognizer(_HEAD),
+    Transcription,
+    WordErrorRate,
+    Printer(transcript_lines, Path(__file__).with_name("answer.c"), is_text=True),
+    wrapping=in_pieces,
+)
