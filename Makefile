@@ -39,8 +39,10 @@ format: setup
 	$(BIN)/ruff check --fix
 
 # Records what .venv holds. Local labels such as +cpu are dropped, so that each machine takes its own build.
+# The lines above the first empty one are written by hand, and stay.
 lock:
-	$(PIP) freeze --exclude-editable | sed 's/+.*//' > $(LOCK)
+	{ sed '/^$$/q' $(LOCK); $(PIP) freeze --exclude-editable | sed 's/+.*//'; } > $(LOCK).new
+	mv $(LOCK).new $(LOCK)
 
 .PHONY: rknn-toolkit ncnn chromium onnxruntime-c
 # onnxruntime's C library and header, which its wheel lacks. ONNXRUNTIME names a copy that is there already.
@@ -71,8 +73,7 @@ ncnn: .venv/.base
 
 # The exact torch version is what lets pip take a CPU build where its indexes offer one.
 .venv/.all: .venv/.base
-	$(PIP) install --constraint $(LOCK) --editable ".[torch,hub,mmseg,sherpa,nemo,openvino,qnn]" --group dev
-	$(BIN)/python scripts/mend_torchvision.py
+	$(PIP) install --constraint $(LOCK) --editable ".[torch,hub,mmseg,sherpa,nemo,openvino,qnn,clouds]" --group dev
 	touch $@
 
 # The peers get an environment without torch: some import it when they find it, and would look slower than they are.

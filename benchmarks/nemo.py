@@ -7,6 +7,8 @@ from benchmarks.harness import LIMIT_HEADINGS, beside_the_limit, measure, onnxpo
 
 MAKE = """
 import sys, torch
+from onnxport.sources.torchvision_ops import prepare_torchvision
+prepare_torchvision()
 from nemo.collections.asr.models import EncDecRNNTModel
 from omegaconf import OmegaConf
 modules, labels, durations = "nemo.collections.asr.modules.", [chr(0x4E00 + i) for i in range(8192)], [0, 1, 2, 3, 4]
@@ -26,6 +28,8 @@ EncDecRNNTModel(OmegaConf.create({
 """
 THROUGH_NEMO = """
 import os, sys, onnx
+from onnxport.sources.torchvision_ops import prepare_torchvision
+prepare_torchvision()
 from nemo.collections.asr.models import ASRModel
 model = ASRModel.restore_from(sys.argv[1], map_location="cpu").eval()
 os.makedirs(sys.argv[2])

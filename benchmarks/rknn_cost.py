@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnxport
 from benchmarks.harness import table
+from onnxport.sources.torchvision_ops import prepare_torchvision
 
 _CHIPS = ("rk3566", "rk3588")
 _PUBLISHED_FPS = {
@@ -17,6 +18,7 @@ _TIMM_NAMES = {"MobileNetV2": "mobilenetv2_100", "ResNet-50 v2": "resnetv2_50"}
 
 
 def estimate(name: str, chip: str, data: Path, out: Path) -> float:
+    prepare_torchvision()
     import timm
 
     options = {"samples": sorted(data.glob("coco/images/*.jpg"))[:2], "precision": "int8", "verify": False}

@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.harness import ROOT, in_turn, table
 from benchmarks.models import chain
 
+_QUICK = "ml-dtypes!=0.7.0"
 _IMPORTS = "import click, jinja2, numpy, onnx_ir, onnxruntime, PIL.Image, pydantic.main, rich.console"
 _THROUGH_ONNX_IR = """
 import gc, sys, onnx_ir as ir, onnx_ir.passes.common as common
@@ -24,7 +25,8 @@ def install(folder: Path, *packages: object) -> Path:
 
 def run(folder: Path) -> str:
     face, long = Path(os.environ["ONNXPORT_TEST_DATA"], "models/mobilefacenet.onnx"), chain(folder / "c.onnx", 20_000)
-    ours, theirs = install(folder / "ours", ROOT) / "onnxport", folder / "theirs.onnx"
+    ours, theirs = install(folder / "ours", ROOT, _QUICK) / "onnxport", folder / "theirs.onnx"
+    ours_plain = install(folder / "ours-plain", ROOT) / "onnxport"
     export = [ours, "export", "--to", "onnx", "-o", folder / "out"]
     jobs = {
         "MobileFaceNet, verified": ([*export, face], "onnxslim", [face, theirs, "--model-check"]),
@@ -33,9 +35,10 @@ def run(folder: Path) -> str:
     rows = []
     for job, (command, peer, arguments) in jobs.items():
         plain = install(folder / peer, peer, "onnxruntime") / peer
-        helped = install(folder / f"{peer}-helped", peer, "onnxruntime", "ml-dtypes!=0.7.0") / peer
-        own, *others = in_turn(command, [plain, *arguments], [helped, *arguments])
-        rows.append([job, f"{own:.2f} s", peer, *(f"{each:.2f} s ({own / each:.2f})" for each in others)])
+        helped = install(folder / f"{peer}-helped", peer, "onnxruntime", _QUICK) / peer
+        times = in_turn([ours_plain, *command[1:]], [plain, *arguments], command, [helped, *arguments])
+        pairs = times[:2], times[2:]
+        rows.append([job, peer, *(f"{own:.2f} s and {other:.2f} s ({own / other:.2f})" for own, other in pairs)])
     python = ours.with_name("python")
     parts = {
         "Importing our dependencies": [python, "-c", _IMPORTS],
@@ -47,16 +50,15 @@ def run(folder: Path) -> str:
     profile = [[part, f"{seconds:.2f} s"] for part, seconds in zip(parts, in_turn(*parts.values()), strict=True)]
     return f"""## Small jobs
 
-Each tool is installed by pip into an empty environment, without torch. Times are medians of 7 runs in turn, with our
-time over the peer's in brackets. onnxslim runs with `--model-check`. Much of the lead comes from one dependency: onnx
-imports ml_dtypes, whose release 0.7.0 is slow to import, and onnxport excludes that release. The last
-column gives the peer the same help.
+Each tool is installed by pip into an empty environment, without torch. Times are medians of 7 runs in turn: ours, the
+peer's, and their ratio. onnxslim runs with `--model-check`. onnx imports ml_dtypes, whose release 0.7.0 is slow to
+import. `constraints.txt` excludes that release, and the last column excludes it for both tools.
 
-{table(["Job", "onnxport", "Peer", "As pip installs it", "Without ml_dtypes 0.7.0"], rows)}
+{table(["Job", "Peer", "As pip installs it", "Without ml_dtypes 0.7.0"], rows)}
 
-Where the time goes, as whole processes. Verification runs eight inputs through the source, through the result with the
-optimiser off and on, and through a copy that measures coverage. onnxslim runs one input through two models, and writes
-no report. onnxsim holds its graph in C++, where onnx-ir makes Python objects.
+Where the time goes, as whole processes without that release. Verification runs eight inputs through the source, through
+the result with the optimiser off and on, and through a copy that measures coverage. onnxslim runs one input through two
+models, and writes no report. onnxsim holds its graph in C++, where onnx-ir makes Python objects.
 
 {table(["Process", "Time"], profile)}
 """

@@ -15,6 +15,8 @@ from onnxport.tasks.speech.accuracy import Errors, normalized_words
 MODEL = "hf:openai/whisper-tiny"
 PLAIN_EXPORT = """
 import os, sys, torch, transformers
+from onnxport.sources.torchvision_ops import prepare_torchvision
+prepare_torchvision()
 model = transformers.WhisperForConditionalGeneration.from_pretrained(sys.argv[1]).eval()
 class Decoder(torch.nn.Module):
     def __init__(self):
@@ -30,6 +32,8 @@ torch.onnx.export(Decoder().eval(), example, "decoder.onnx", dynamic_shapes=({1:
 """
 PLAIN_DECODING = """
 import json, os, sys, numpy as np, onnxruntime, transformers
+from onnxport.sources.torchvision_ops import prepare_torchvision
+prepare_torchvision()
 processor, settings = transformers.WhisperProcessor.from_pretrained(sys.argv[1]), onnxruntime.SessionOptions()
 settings.intra_op_num_threads = 1
 os.chdir(sys.argv[2])

@@ -15,8 +15,9 @@ import sentencepiece
 import soundfile
 import soxr
 import torch
-from nemo.collections.asr.models import EncDecRNNTBPEModel
 from omegaconf import OmegaConf
+
+from onnxport.sources.torchvision_ops import prepare_torchvision
 
 HERE = Path(__file__).resolve().parent
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -67,6 +68,9 @@ def new_model():
     decoding: {{strategy: greedy_batch, greedy: {{}}}}
     loss: {{loss_name: pytorch}}
     """
+    prepare_torchvision()
+    from nemo.collections.asr.models import EncDecRNNTBPEModel
+
     return EncDecRNNTBPEModel(OmegaConf.create(config))
 
 

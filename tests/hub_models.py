@@ -5,6 +5,10 @@ import string
 
 import torch
 
+from onnxport.sources.torchvision_ops import prepare_torchvision
+
+prepare_torchvision()  # For every test that imports these models, since transformers and timm import it.
+
 TEXTS = [
     "The cat sat on the mat.",
     "hi",

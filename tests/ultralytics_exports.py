@@ -15,6 +15,8 @@ import skimage.data
 import torch
 from PIL import Image
 
+from onnxport.sources.torchvision_ops import prepare_torchvision
+
 SIZE, SCORE_THRESHOLD, IOU_THRESHOLD = 160, 0.25, 0.7
 HEADS = {
     "yolov8n": ("plain", "nms"),
@@ -34,6 +36,7 @@ def file_stem(model, head, half):
 def import_offline(config_folder):
     """ultralytics, kept from sending, downloading or installing anything, and from the user's settings."""
     os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=config_folder)
+    prepare_torchvision()
     import ultralytics
 
     ultralytics.settings.update(sync=False)
@@ -49,7 +52,6 @@ def supply_nms():
 
     if torchvision.extension._has_ops():
         return
-    torch.library.define("torchvision::nms", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
     torch.library.impl("torchvision::nms", "cpu", TorchNMS.nms)
     torchvision.ops.nms = torch.ops.torchvision.nms
 

@@ -9,6 +9,8 @@ from typing import Any
 from onnxport.core.findings import ChipResult, Findings
 from onnxport.core.job import Constraints, temporary_job
 from onnxport.core.target import CheckingTarget
+from onnxport.data import cloud_fields
+from onnxport.data.text import missing_text_library
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
 from onnxport.keywords import check_keywords
@@ -104,3 +106,13 @@ def route_states() -> list[dict[str, Any]]:
                 }
             )
     return states
+
+
+def input_states() -> list[dict[str, Any]]:
+    """Say for each kind of input that needs an extra whether it can be read here, as `route_states` does for routes."""
+    inputs = {f"{suffix} clouds": cloud_fields.missing_cloud_library(suffix) for suffix in cloud_fields.READERS}
+    inputs["text"] = missing_text_library()
+    return [
+        {"input": name, "ready": not missing, "missing": [asdict(each) for each in missing]}
+        for name, missing in inputs.items()
+    ]

@@ -74,8 +74,8 @@ def test_doctor_gives_the_command_that_adds_a_route(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "absent"),
     [
-        (["export", "--help"], {"onnx", "numpy", "torch"}),
-        (["export", EXAMPLE, "--to", "onnx", "-o", "out"], {"torch", "sympy.core", "onnxscript", "PIL.PdfImagePlugin"}),
+        (["export", "--help"], {"onnx", "numpy", "sympy", "torch"}),
+        (["export", EXAMPLE, "--to", "onnx", "-o", "out"], {"torch", "onnxscript", "PIL.PdfImagePlugin"}),
     ],
 )
 def test_heavy_libraries_are_imported_on_use(tmp_path, arguments, absent):
@@ -84,17 +84,6 @@ def test_heavy_libraries_are_imported_on_use(tmp_path, arguments, absent):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
     assert not imported & absent
-
-
-def test_sympy_is_still_there_for_whoever_needs_it():
-    code = """from onnxport.cli.deferred import defer_sympy
-defer_sympy()
-import onnx_ir
-print((onnx_ir.SymbolicDim("n") * 2).evaluate({"n": 4}))
-from sympy.core.numbers import Integer
-import sympy
-assert sympy.Integer is Integer"""
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "8\n"
 
 
 def test_the_example_is_what_its_script_makes():

@@ -16,6 +16,7 @@ from onnxport import OnnxportError
 from onnxport.data.scene import generate_scene
 from onnxport.inference.results import run_inputs
 from onnxport.recipes import run_recipe
+from onnxport.sources.torchvision_ops import prepare_torchvision
 from support import EXAMPLE, ROOT, cli, relative_l2, run_onnx, save, snapshot, weights
 
 FACE = {"mean": 127.5, "std": 128, "channel_order": "bgr"}
@@ -117,6 +118,7 @@ def test_a_recording_gives_its_transcript(tmp_path, out):
     ],
 )
 def test_masks_are_those_of_mmsegmentation(mode, head, options, least, tmp_path, out):
+    prepare_torchvision()
     import torch
     from mmseg.structures import SegDataSample
 

@@ -9,6 +9,8 @@ import tomllib
 
 import pytest
 
+import onnxport
+from examples.make_lidar import random_backbone, save_checkpoint
 from support import EXAMPLE, ROOT
 
 pytestmark = [pytest.mark.sweep, pytest.mark.timeout(1800)]
@@ -20,8 +22,16 @@ SEGMENTER = """model = dict(type="EncoderDecoder", test_cfg=dict(mode="whole"),
     backbone=dict(type="ResNet", depth=18, stem_channels=8, base_channels=8),
     decode_head=dict(type="FCNHead", in_channels=64, in_index=3, channels=8, num_classes=3))
 """
+PCD = "VERSION 0.7\nFIELDS x y z intensity\nSIZE 4 4 4 4\nTYPE F F F F\nCOUNT 1 1 1 1\n"
+PCD += "WIDTH 2\nHEIGHT 1\nPOINTS 2\nDATA ascii\n"
+PLY = "ply\nformat ascii 1.0\nelement vertex 2\n"
+PLY += "".join(f"property float {name}\n" for name in "xyzi") + "end_header\n"
 EXPORTS = {
     "": ([EXAMPLE, "--to", "onnx", "--cut-l2-norm"], "passed"),
+    "clouds": (
+        ["lidar.pth", "--to", "onnx", "--preset", "kitti", "--samples", "a.pcd", "--samples", "b.ply"],
+        "passed",
+    ),
     "sherpa": (SPEECH, "passed"),
     "torch": (["factory.py:make", "--to", "kneron", "--chip", "kl730"], "passed"),
     "mmseg": (["segmenter.py", "--random-weights", "--shape", "64x64", "--to", "onnx"], "passed"),
@@ -53,10 +63,14 @@ def install_and_export(folder, place, extra="", python=sys.executable, pins=(), 
     run(*pip, requirement, *instead_of_the_extra)
     (folder / "factory.py").write_text(FACTORY)
     (folder / "segmenter.py").write_text(SEGMENTER)
+    (folder / "a.pcd").write_text(PCD + "5 1 -1 0.5\n5.1 1 -1 0.2\n")
+    (folder / "b.ply").write_text(PLY + "9 -3 0 0.1\n9 -3.1 0 0.9\n")
+    save_checkpoint(folder / "lidar.pth", random_backbone(widths=(16,) * 5))
     arguments, verdict = EXPORTS[extra]
     result = json.loads(run(programs / "onnxport", "export", *arguments, "-o", "out", "--json", cwd=folder))
     assert result["verdict"] == verdict
     assert bool(list(folder.glob("env/lib/*/site-packages/torch"))) == (extra in ("torch", "mmseg", "nemo"))
+    assert bool(list(folder.glob("env/lib/*/site-packages/trimesh"))) == (extra == "clouds")
     shutil.rmtree(folder / "env")
 
 
@@ -84,6 +98,23 @@ def test_a_hint_installs_what_is_missing_without_an_index_that_has_onnxport(tmp_
 
     run("bash", "-ec", missing()[0]["command"], cwd=tmp_path)
     assert missing() == []
+
+
+def test_a_text_bundle_needs_its_extra_only_to_read_text(tmp_path, places):
+    from hub_models import sentence_encoder
+
+    onnxport.export(sentence_encoder(tmp_path / "model"), to="onnx", out=tmp_path / "bundle", save_samples=True)
+    (tmp_path / "lines.txt").write_text("The cat sat on the mat.")
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    run("env/bin/pip", "install", "--no-compile", f"onnxport @ {places['wheel']}", cwd=tmp_path)
+    for command in ("inspect bundle", "verify bundle", "pack bundle -o pack"):
+        run("env/bin/onnxport", *command.split(), cwd=tmp_path)
+
+    inputs = json.loads(run("env/bin/onnxport", "doctor", "--json", cwd=tmp_path))["inputs"]
+    assert [each["input"] for each in inputs if not each["ready"]] == [".pcd clouds", ".ply clouds", "text"]
+    run("bash", "-ec", inputs[-1]["missing"][0]["command"], cwd=tmp_path)
+    for command in ("run bundle lines.txt", "code bundle --language python -o program"):
+        run("env/bin/onnxport", *command.split(), cwd=tmp_path)
 
 
 def test_the_original_mmsegmentation(tmp_path, places):

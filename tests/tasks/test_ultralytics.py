@@ -9,7 +9,7 @@ import pytest
 
 import onnxport
 import ultralytics_exports
-from support import operators
+from support import environment, operators
 from ultralytics_exports import HEADS, IOU_THRESHOLD, PICTURES, SCORE_THRESHOLD, file_stem
 
 pytestmark = pytest.mark.sweep
@@ -27,7 +27,7 @@ def exports_of(tmp_path_factory):
     def made(model):
         folder = tmp_path_factory.mktemp(model)
         command = [sys.executable, ultralytics_exports.__file__, model, folder]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        done = subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stdout + done.stderr
         return folder
 

@@ -5,7 +5,6 @@ import gc
 import click
 
 from onnxport.cli import build, check, code, doctor, evaluate, export, inspect, meta, pack, run, setup, verify
-from onnxport.cli.deferred import defer_sympy
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -20,7 +19,6 @@ for _module in (export, verify, check, inspect, run, evaluate, code, pack, meta,
 
 def main() -> None:
     gc.set_threshold(200_000)  # A large graph is many small objects that all stay, so collecting often is wasted.
-    defer_sympy()
     try:
         onnxport(prog_name="onnxport")
     finally:

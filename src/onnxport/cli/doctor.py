@@ -11,18 +11,20 @@ if TYPE_CHECKING:
 @click.command("doctor")
 @reporting
 def command() -> Outcome:
-    """Say which routes work here, and the command that adds each missing one."""
-    from onnxport.inspection import route_states
+    """Say which routes and inputs work here, and the command that adds each missing one."""
+    from onnxport.inspection import input_states, route_states
     from onnxport.report.terminal import say
 
-    routes = route_states()
+    routes, inputs = route_states(), input_states()
 
     def show(console: "Console") -> None:
-        for route in routes:
-            state = ("ready    ", "green") if route["ready"] else ("missing  ", "red")
-            say(console, state, f"{route['source']} to {route['target']}")
-            for each in route["missing"]:
+        rows = [(f"{route['source']} to {route['target']}", route) for route in routes]
+        rows += [(f"reading {each['input']}", each) for each in inputs]
+        for title, row in rows:
+            state = ("ready    ", "green") if row["ready"] else ("missing  ", "red")
+            say(console, state, title)
+            for each in row["missing"]:
                 need = "checks more with" if each["only_for_checks"] else "needs"
                 say(console, f"           {need} {each['what']}: ", (each["command"], "bold"))
 
-    return Outcome({"routes": routes}, show)
+    return Outcome({"routes": routes, "inputs": inputs}, show)

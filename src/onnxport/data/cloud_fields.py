@@ -1,11 +1,14 @@
 """Point clouds whose columns have names: PCL's .pcd, and .ply."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
+from onnxport.core.install import install_extra
+from onnxport.core.job import Missing
 from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 
@@ -33,6 +36,25 @@ def _read_ply(path: Path) -> tuple[Fields, int]:
 
 
 READERS = {".pcd": _read_pcd, ".ply": _read_ply}
+_LIBRARIES = {".pcd": "pypcd4", ".ply": "trimesh"}
+
+
+def missing_cloud_library(suffix: str) -> list[Missing]:
+    """Return the library that reads files with this suffix, if they need one and it is not installed."""
+    library = _LIBRARIES.get(suffix)
+    if library is None or find_spec(library):
+        return []
+    return [Missing(library, install_extra("clouds"))]
+
+
+def require_cloud_libraries(paths: Iterable[Path]) -> None:
+    """Raise an error if one of these files needs a library that is not installed."""
+    for suffix, path in {path.suffix.lower(): path for path in paths}.items():
+        if missing := missing_cloud_library(suffix):
+            raise OnnxportError(
+                f"Reading {path} needs {missing[0].what}, which is not installed.",
+                f"Add the `clouds` extra with: {missing[0].command}",
+            )
 
 
 def read_named_cloud(path: Path, columns: int, warn: Callable[[str], None]) -> Array:

@@ -52,6 +52,11 @@ class PointsReader(Reader):
         files = (file for line in lines for file in line)
         return list(dict.fromkeys(tuple(map(f.with_suffix, _PAIR)) if f.suffix in _PAIR else (f,) for f in files))
 
+    def entries(self, paths: Sequence[Path]) -> list[Entry]:
+        entries = super().entries(paths)
+        cloud_fields.require_cloud_libraries(entry.files[0] for entry in entries)  # Before any of them is read.
+        return entries
+
     def read(self, entry: Entry) -> Iterator[Sample]:
         path = entry.files[0]
         name = entry.name[: entry.name.index(path.name) + len(path.name)] if entry.files[1:] else entry.name

@@ -1,12 +1,15 @@
 """Texts as samples: each line of a file is one."""
 
 from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxport.core.job import Job
+from onnxport.core.install import install_extra
+from onnxport.core.job import Job, Missing
 from onnxport.core.running import Sample
 from onnxport.data.generated import ENOUGH
 from onnxport.data.listing import files_in_folder
@@ -29,11 +32,23 @@ _GENERATED = {
 }
 
 
+def missing_text_library() -> list[Missing]:
+    """Return tokenizers, unless a release that works is installed. 1.0 has another interface."""
+    if find_spec("tokenizers") and version("tokenizers").startswith("0."):
+        return []
+    return [Missing("tokenizers 0.x", install_extra("text"))]
+
+
 class TextReader(Reader):
     suffixes = (".txt",)
 
     def __init__(self, ports: Sequence[Input], job: Job) -> None:
         super().__init__(ports, job)
+        if missing := missing_text_library():
+            raise OnnxportError(
+                f"A model that takes text needs {missing[0].what}, which is not installed.",
+                f"Add the `text` extra with: {missing[0].command}",
+            )
         step = tokenize_step(ports)
         assert step is not None
         self._step, self._key = step, ports[0].key

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import MAIN, Model, ModelKind
 from onnxport.formats.sparse import COORDS
-from onnxport.passes.sparse.builder import Builder
+from onnxport.passes.tape import OpTape, zeros
 from onnxport.processing.pillars import ScatterPillars
 from onnxport.program import Interface, Program
 
@@ -41,12 +41,12 @@ def _scatter(encoded: ir.Value, step: ScatterPillars, encoder: Model) -> ir.Valu
     steps = [features.preprocess[0].model_copy(update={"take": "coords"})]
     encoder.inputs.append(features.model_copy(update={"name": COORDS, "preprocess": steps}))
     assert encoded.shape is not None
-    op, channels = Builder(encoder.onnx.graph), encoded.shape[1]
-    op.scope = "scatter"
-    cells = op("Cast", op("Gather", coords, op.constant([2, 3]), axis=1), to=ir.DataType.INT64)
-    rows = op("Transpose", op("Squeeze", encoded, op.constant([0, 3])), perm=[1, 0])
-    canvas = op("ScatterND", op.zeros(op.constant([step.height, step.width, channels]), np.float32), cells, rows)
-    return op("Unsqueeze", op("Transpose", canvas, perm=[2, 0, 1]), op.constant([0]))
+    op, channels = OpTape(encoder.onnx.graph, "scatter"), encoded.shape[1]
+    assert isinstance(channels, int)
+    cells = op.Cast(op.Gather(coords, [2, 3], axis=1), to=ir.DataType.INT64)
+    rows = op.Transpose(op.Squeeze(encoded, [0, 3]), perm=[1, 0])
+    canvas = op.ScatterND(zeros(op, [step.height, step.width, channels], np.float32), cells, rows)
+    return op.Unsqueeze(op.Transpose(canvas, perm=[2, 0, 1]), [0])
 
 
 JOIN_STAGES = Pass("join-stages", _join)

@@ -10,6 +10,7 @@ from typing import Any
 
 from onnxport.errors import OnnxportError, nearest_names
 from onnxport.formats.files import require_content
+from onnxport.sources.torchvision_ops import prepare_torchvision
 
 
 def factory_parts(given: Any) -> tuple[Path, str] | None:
@@ -39,6 +40,7 @@ def _call(file: Path, name: str, modified: int) -> Any:
     sys.path.insert(0, str(file.parent))
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
+        prepare_torchvision()
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
         if not hasattr(module, name):
             public = [key for key in vars(module) if not key.startswith("_")]

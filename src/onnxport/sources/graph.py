@@ -1,27 +1,26 @@
-"""Writing a graph node by node, from a checkpoint's weights."""
+"""What the graphs of speech models share: their signature, layers with a checkpoint's weights, and dynamic shapes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import StoredTensor
-from onnxport.processing import Array
+from onnxport.passes.tape import OpTape, start_graph
 from onnxport.program.ports import shape_text
 
 OPSET = 17
 END = 2**62
-Operand = ir.Value | Array | int | float | Sequence[int] | None
-"""Python's integers become int64 constants, and its floats float32."""
+"""The end of a slice that takes the rest of its axis."""
 Port = tuple[ir.DataType, list[int | str]]
+Size = ir.Value | int
+"""A number, or a vector of one element that is known at run time."""
 
 
 class NotUnderstood(Exception):
-    """An option or a weight that the builder has no graph for. The text names it."""
+    """An option or a weight that onnxport has no graph for. The text names it."""
 
 
 @dataclass(frozen=True)
@@ -36,30 +35,14 @@ class Signature:
                 value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
 
 
-class Graph:
-    """`graph("Add", x, 1.0)` appends a node and returns its output."""
+class Layers:
+    """The layers of one graph that have weights. The graph must use each of `weights` once, and they stay in `file`."""
 
     def __init__(self, name: str, signature: Signature, weights: Mapping[str, StoredTensor], file: str) -> None:
         self.inputs = [ir.Value(name=port) for port in signature.inputs]
-        self.scope = name
-        """The start of the names of the next nodes."""
-        self._graph = ir.Graph(self.inputs, [], nodes=[], name=name, opset_imports={"": OPSET})
+        self.op = start_graph(name, self.inputs, OPSET, scope=name)
         self._signature, self._file = signature, file
         self._unused = dict(weights)
-        self._constants: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
-
-    def __call__(self, operator: str, *inputs: Operand, **attributes: Any) -> ir.Value:
-        return self.several(1, operator, *inputs, **attributes)[0]
-
-    def several(self, count: int, operator: str, *inputs: Operand, **attributes: Any) -> Sequence[ir.Value]:
-        values = [each if each is None or isinstance(each, ir.Value) else self._constant(each) for each in inputs]
-        node = ir.node(
-            operator, values, attributes, num_outputs=count, name=f"{self.scope}/{operator}_{len(self._graph)}"
-        )
-        for index, output in enumerate(node.outputs):
-            output.name = f"{node.name}:{index}"
-        self._graph.append(node)
-        return node.outputs
 
     def take(self, key: str, *shape: int) -> StoredTensor:
         """Claim a weight, which must have the shape that the config implies."""
@@ -73,55 +56,62 @@ class Graph:
         return tensor
 
     def weight(self, key: str, *shape: int, reshaped: tuple[int, ...] | None = None) -> ir.Value:
-        return self.initializer(key, self.take(key, *shape).float32(reshaped))
-
-    def initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
-        value = ir.val(name, tensor.dtype, list(tensor.shape.numpy()), const_value=tensor)
-        self._graph.register_initializer(value)
-        return value
+        """Claim a weight, and return it as a float32 initializer named `key`."""
+        return self.op.initializer(self.take(key, *shape).float32(reshaped), key)
 
     def linear(self, x: ir.Value, key: str, *shape: int, bias: bool = True) -> ir.Value:
-        """On rows. `shape` is the weight's: outputs, inputs and, for a pointwise convolution, 1.
+        """Apply a linear layer to rows. `shape` is the weight's: outputs, inputs and, for a pointwise convolution, 1.
 
         Gemm takes the weight as torch stores it, so that it is copied from file to file.
         """
         weight = self.weight(f"{key}.weight", *shape, reshaped=shape[:2])
-        return self("Gemm", x, weight, *([self.weight(f"{key}.bias", shape[0])] if bias else []), transB=1)
+        if not bias:
+            return self.op.Gemm(x, weight, transB=1)
+        return self.op.Gemm(x, weight, self.weight(f"{key}.bias", shape[0]), transB=1)
 
     def layer_norm(self, x: ir.Value, key: str, width: int) -> ir.Value:
         scale, bias = self.weight(f"{key}.weight", width), self.weight(f"{key}.bias", width)
-        return self("LayerNormalization", x, scale, bias, axis=-1, epsilon=1e-5)
-
-    def size(self, x: ir.Value, axis: int) -> ir.Value:
-        """As a vector of one element."""
-        return self("Shape", x, start=axis, end=axis + 1)
-
-    def vector(self, *parts: ir.Value | int) -> ir.Value:
-        return self("Concat", *([part] if isinstance(part, int) else part for part in parts), axis=0)
-
-    def slice(self, x: ir.Value, axis: int, start: ir.Value | int, end: ir.Value | int = END) -> ir.Value:
-        return self("Slice", x, *([edge] if isinstance(edge, int) else edge for edge in (start, end)), [axis])
-
-    def count(self, end: ir.Value) -> ir.Value:
-        """0, 1, ... up to a size."""
-        return self("Range", 0, self("Squeeze", end), 1)
-
-    def as_float(self, x: ir.Value) -> ir.Value:
-        return self("Cast", x, to=int(ir.DataType.FLOAT))
+        return self.op.LayerNormalization(x, scale, bias, axis=-1, epsilon=1e-5)
 
     def finish(self, *outputs: ir.Value) -> ir.Model:
+        """Return the model with these outputs. Raises `NotUnderstood` if a weight is left over."""
         if left := [key for key in self._unused if not key.endswith(".num_batches_tracked")]:
             raise NotUnderstood(f"the weight {left[0]}" + (f" and {len(left) - 1} more" if len(left) > 1 else ""))
-        self._graph.outputs.extend(outputs)
-        self._signature.impose(self._graph)
-        model = ir.Model(self._graph, ir_version=8, producer_name="onnxport")
+        graph = self.op.graph
+        graph.outputs.extend(outputs)
+        self._signature.impose(graph)
+        model = ir.Model(graph, ir_version=8, producer_name="onnxport")
         RemoveUnusedNodesPass()(model)
         return model
 
-    def _constant(self, value: Array | int | float | Sequence[int]) -> ir.Value:
-        array = np.asarray(value)
-        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
-        key = (array.dtype.name, array.shape, array.tobytes())
-        if key not in self._constants:
-            self._constants[key] = self.initializer(f"constant_{len(self._constants)}", ir.tensor(array))
-        return self._constants[key]
+
+def dim(op: OpTape, x: ir.Value, axis: int) -> ir.Value:
+    """Return the size of one axis, as a vector of one element."""
+    return op.Shape(x, start=axis, end=axis + 1)
+
+
+def shape_vector(op: OpTape, *sizes: Size) -> ir.Value:
+    """Join fixed and dynamic sizes into a shape."""
+    return op.Concat(*map(_as_vector, sizes), axis=0)
+
+
+def reshape(op: OpTape, x: ir.Value, *sizes: Size) -> ir.Value:
+    """Reshape to sizes of which some are dynamic."""
+    return op.Reshape(x, shape_vector(op, *sizes))
+
+
+def slice_axis(op: OpTape, x: ir.Value, axis: int, start: Size, end: Size = END) -> ir.Value:
+    return op.Slice(x, _as_vector(start), _as_vector(end), [axis])
+
+
+def arange(op: OpTape, end: ir.Value) -> ir.Value:
+    """Return 0, 1, ... up to a dynamic size."""
+    return op.Range(0, op.Squeeze(end), 1)
+
+
+def to_float(op: OpTape, x: ir.Value) -> ir.Value:
+    return op.Cast(x, to=ir.DataType.FLOAT)
+
+
+def _as_vector(size: Size) -> ir.Value | list[int]:
+    return [size] if isinstance(size, int) else size

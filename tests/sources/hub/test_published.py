@@ -9,7 +9,10 @@ from PIL import Image
 
 import onnxport
 from onnxport.formats.hub import resolve
+from onnxport.sources.torchvision_ops import prepare_torchvision
 from support import relative_l2
+
+prepare_torchvision()
 
 MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
 sweep = pytest.mark.sweep

@@ -12,6 +12,7 @@ from onnxport import OnnxportError
 from onnxport.processing import apply_steps
 from onnxport.processing.masks import SlidingWindow
 from onnxport.processing.segmentation import INPUT_SIZE, ResizeLogits
+from onnxport.sources.torchvision_ops import prepare_torchvision
 from scripts import support_table
 from support import cli, operators, relative_l2, run_onnx
 
@@ -37,6 +38,7 @@ CLASSES, PALETTE = ["road", "tree", "sky"], [(1, 2, 3), (4, 5, 6), (7, 8, 9)]
 
 def train(text, path, stored_text=None):
     """A segmentor that the library built from the config as it is, and a checkpoint as its runner writes one."""
+    prepare_torchvision()
     from mmengine import Config, DefaultScope, MessageHub
     from mmengine.model import revert_sync_batchnorm
     from mmseg.models import build_segmentor

@@ -17,6 +17,7 @@ from onnxport.sources.nemo.archive import read_archive
 from onnxport.sources.nemo.network import read_network
 from onnxport.sources.nemo.options import NemoOptions
 from onnxport.sources.nemo.references import InNumpy
+from onnxport.sources.torchvision_ops import prepare_torchvision
 from support import ROOT, operators, relative_l2, run_onnx, weights
 
 MODULES = "nemo.collections.asr.modules."
@@ -71,6 +72,7 @@ def torch():
 @pytest.fixture
 def build(torch, tmp_path):
     """A random model and its archive. Norms, biases and statistics are random too, as their defaults hide mistakes."""
+    prepare_torchvision()
     from nemo.collections.asr import models
     from omegaconf import OmegaConf
 

@@ -1,7 +1,6 @@
 """Models that the toolkit does not take as they are, in the real toolkit."""
 
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -14,7 +13,7 @@ import onnxport
 from onnxport import OnnxportError
 from onnxport.targets.rknn import target
 from quantized import quantized_model
-from support import EXAMPLE, cli, operators, save, weights
+from support import EXAMPLE, cli, environment, operators, save, weights
 
 sweep = pytest.mark.sweep
 PAD_POOL = """g (float[1,4,8,8] x) => (float[1,4,4,4] y) {
@@ -141,6 +140,8 @@ def test_a_trained_model_builds(data, out, name, options):
 
 MAKE_YOLO = """
 import sys, torch
+from onnxport.sources.torchvision_ops import prepare_torchvision
+prepare_torchvision()
 from ultralytics import YOLO
 torch.manual_seed(0)
 yolo = YOLO(f"{sys.argv[1]}.yaml")
@@ -159,7 +160,7 @@ def test_the_newer_yolos_build(name, tmp_path, out):
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, "ultralytics==8.4.190"]
     subprocess.run(install, check=True)
     offline = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", MAKE_YOLO, name], cwd=tmp_path, env=os.environ | offline, check=True)
+    subprocess.run([sys.executable, "-c", MAKE_YOLO, name], cwd=tmp_path, env=environment(**offline), check=True)
     np.save(tmp_path / "x.npy", np.random.default_rng(0).random((3, 3, 320, 320), np.float32))
     assert passed(tmp_path / f"{name}.onnx", out, samples=tmp_path / "x.npy").target.disabled_rules
 

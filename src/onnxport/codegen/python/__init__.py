@@ -19,7 +19,7 @@ def python_code(deployment: Deployment) -> GeneratedCode:
     files = own | {path.name: path.read_text(encoding="utf-8") for path in same} | {"Makefile": _MAKEFILE}
     packages = ["numpy", "pillow", *(each.needs for each in runtimes)]
     if model.has_tokenizer:
-        packages.append("tokenizers")
+        packages.append("'tokenizers<1'")
     example = " ".join(_EXAMPLES.get(port.kind, "input.npy") for port in deployment.inputs)
     readme = [
         "`model.py` holds the constants and the order of the steps. Use its `Model` as `main.py` does.",

@@ -10,10 +10,11 @@ from onnxport.errors import RunError
 from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Layer, Network, Rows, Rulebook, Sites, coords_of
 from onnxport.formats.sparse.graph import port_shape
 from onnxport.passes.graph import remove_dead
-from onnxport.passes.sparse.builder import Builder, empty_graph
 from onnxport.passes.sparse.fuse import scale_and_shift
-from onnxport.passes.sparse.neighbours import SiteIndex
+from onnxport.passes.sparse.neighbours import SiteIndex, with_zero_row
+from onnxport.passes.tape import OpTape, start_graph, zeros
 
+_OPSET = 18
 _MAX_COLUMNS = 1 << 28
 
 
@@ -22,7 +23,7 @@ def lower(network: Network, metadata: Mapping[str, str]) -> ir.Model:
         raise RunError(f"The grid {list(network.grid)} is too wide for the tables that index it.", "Use larger voxels.")
     features = ir.val(FEATURES, ir.DataType.FLOAT, ir.Shape(["N", network.channels]))
     coords = ir.val(COORDS, ir.DataType.INT32, ir.Shape(["N", 4]))
-    op = Builder(empty_graph([features, coords], "backbone"))
+    op = start_graph("backbone", [features, coords], _OPSET)
     index, values = SiteIndex(op, Sites(network.grid), coords), {FEATURES: features}
     for layer in network.layers:
         op.scope = layer.name
@@ -41,47 +42,48 @@ def lower(network: Network, metadata: Mapping[str, str]) -> ir.Model:
     return ir.Model(op.graph, ir_version=8, producer_name="onnxport", metadata_props=dict(metadata))
 
 
-def _layer(op: Builder, index: SiteIndex, network: Network, layer: Layer, inputs: list[ir.Value]) -> ir.Value:
+def _layer(op: OpTape, index: SiteIndex, network: Network, layer: Layer, inputs: list[ir.Value]) -> ir.Value:
     x = inputs[0]
     if layer.op == CONVOLUTION:
         return _convolution(op, index, network.rulebook(layer), layer, x)
     match layer.op:
         case "BatchNormalization":
-            scale, shift = (op.constant(each, np.float32) for each in scale_and_shift(layer))
-            return op("Add", op("Mul", x, scale), shift)
+            scale, shift = scale_and_shift(layer)
+            return op.Add(op.Mul(x, scale), shift)
         case "ScatterDense":
             return _dense(op, index, network.rows(layer.inputs[0]), x)
         case "Reshape":
-            return op("Reshape", x, op.constant(layer.attributes["dims"]))
+            return op.Reshape(x, layer.attributes["dims"])
         case "Transpose":
-            return op("Transpose", x, perm=layer.attributes["dims"])
-    return op(layer.op, *inputs, **{key: layer.attributes[key] for key in ("axis", "alpha") if key in layer.attributes})
+            return op.Transpose(x, perm=layer.attributes["dims"])
+    attributes = {key: layer.attributes[key] for key in ("axis", "alpha") if key in layer.attributes}
+    return op.call(layer.op, *inputs, **attributes)
 
 
-def _convolution(op: Builder, index: SiteIndex, book: Rulebook, layer: Layer, x: ir.Value) -> ir.Value:
+def _convolution(op: OpTape, index: SiteIndex, book: Rulebook, layer: Layer, x: ir.Value) -> ir.Value:
     """One product for each line of taps, over the sites that have an input under it."""
     weight, bias = layer.weights
-    matrices = [op.constant(matrix, np.float32) for matrix in book.line_matrices(weight)]
-    total = op.constant(bias, np.float32)
+    matrices = [op.constant(matrix) for matrix in book.line_matrices(weight)]
+    total = op.constant(bias)
     if book.is_pointwise:
-        total = op("Add", op("MatMul", x, matrices[0]), total)
+        total = op.Add(op.MatMul(x, matrices[0]), total)
     else:
-        padded, terms = op.behind_zero_row(x), []
+        padded, terms = with_zero_row(op, x), []
         for line, matrix in zip(index.lines(book), matrices, strict=True):
-            product = op("MatMul", op("Flatten", op("Gather", padded, line.inputs)), matrix)  # [rows, out]
-            terms.append(product if line.spread is None else op("Gather", product, line.spread))
+            product = op.MatMul(op.Flatten(op.Gather(padded, line.inputs)), matrix)  # [rows, out]
+            terms.append(product if line.spread is None else op.Gather(product, line.spread))
         # onnxruntime works on a node's later input first. With the sums written last, it holds one term at a time.
         for term in terms:
-            total = op("Add", total, term)
-    return op("Relu", total) if layer.attributes.get("activation") == "ReLU" else total
+            total = op.Add(total, term)
+    return op.Relu(total) if layer.attributes.get("activation") == "ReLU" else total
 
 
-def _dense(op: Builder, index: SiteIndex, rows: Rows, x: ir.Value) -> ir.Value:
-    empty = op.zeros(op.constant([math.prod(rows.sites.grid), rows.channels]), np.float32)
-    cells = op("ScatterND", empty, op("Unsqueeze", index.keys(rows.sites), op.constant([1])), x)
-    return op("Reshape", op("Transpose", cells, perm=[1, 0]), op.constant([1, rows.channels, *rows.sites.grid]))
+def _dense(op: OpTape, index: SiteIndex, rows: Rows, x: ir.Value) -> ir.Value:
+    empty = zeros(op, [math.prod(rows.sites.grid), rows.channels], np.float32)
+    cells = op.ScatterND(empty, op.Unsqueeze(index.keys(rows.sites), [1]), x)
+    return op.Reshape(op.Transpose(cells, perm=[1, 0]), [1, rows.channels, *rows.sites.grid])
 
 
-def _coords(op: Builder, index: SiteIndex, sites: Sites) -> ir.Value:
-    cells = op("Concat", *(op("Unsqueeze", each, op.constant([1])) for each in index.cells(sites)), axis=1)
-    return op("Pad", op("Cast", cells, to=ir.DataType.INT32), op.constant([0, 1, 0, 0]))
+def _coords(op: OpTape, index: SiteIndex, sites: Sites) -> ir.Value:
+    cells = op.Concat(*(op.Unsqueeze(each, [1]) for each in index.cells(sites)), axis=1)
+    return op.Pad(op.Cast(cells, to=ir.DataType.INT32), [0, 1, 0, 0])

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnxport.formats.sparse import Rulebook, Sites
 from onnxport.formats.sparse.geometry import NOWHERE
-from onnxport.passes.sparse.builder import Builder
+from onnxport.passes.tape import OpTape, zeros
 from onnxport.processing import Array
 
 
@@ -28,11 +28,16 @@ class Line(NamedTuple):
     """Where `inputs` leaves out the sites with nothing under the line: for each site, its row in `inputs`."""
 
 
+def with_zero_row(op: OpTape, matrix: ir.Value) -> ir.Value:
+    """Put a row of zeros first, which the row number 0 picks."""
+    return op.Pad(matrix, [1, 0, 0, 0])
+
+
 class SiteIndex:
-    def __init__(self, op: Builder, sites: Sites, coords: ir.Value) -> None:
+    def __init__(self, op: OpTape, sites: Sites, coords: ir.Value) -> None:
         self._op = op
-        wide = op("Cast", coords, to=ir.DataType.INT64)
-        self._cells = {sites: [op("Gather", wide, op.constant(axis + 1), axis=1) for axis in range(3)]}
+        wide = op.Cast(coords, to=ir.DataType.INT64)
+        self._cells = {sites: [op.Gather(wide, axis + 1, axis=1) for axis in range(3)]}
         self._tables: dict[Sites, tuple[ir.Value, ir.Value]] = {}
         self._lines: dict[Rulebook, list[Line]] = {}
 
@@ -40,8 +45,8 @@ class SiteIndex:
         """Three vectors. Sites that a convolution made are in the order of their cells."""
         if sites not in self._cells:
             op, keys = self._op, self._reached_keys(sites)
-            rest, last = op("Div", keys, op.constant(sites.grid[2])), op("Mod", keys, op.constant(sites.grid[2]))
-            self._cells[sites] = [*(op(name, rest, op.constant(sites.grid[1])) for name in ("Div", "Mod")), last]
+            rest, last = op.Div(keys, sites.grid[2]), op.Mod(keys, sites.grid[2])
+            self._cells[sites] = [op.Div(rest, sites.grid[1]), op.Mod(rest, sites.grid[1]), last]
         return self._cells[sites]
 
     def keys(self, sites: Sites) -> ir.Value:
@@ -60,23 +65,23 @@ class SiteIndex:
                 return [self._look_up(tap * step, cells[axis]) for tap in taps[axis].T]  # [sites]
 
             # [taps, sites], because onnxruntime is slow along so short an axis as the taps.
-            line = op("Concat", *(op("Unsqueeze", each, op.constant([0])) for each in one_tap_each(along, 1)), axis=0)
+            line = op.Concat(*(op.Unsqueeze(each, [0]) for each in one_tap_each(along, 1)), axis=0)
             pick = partial(self._pick, taps=taps[along].shape[1])
-            starts = [pick(columns, op("Add", line, each)) for each in one_tap_each(across, grid[along] + 1)]
-            found = [pick(heights, op("Add", start, z)) for z in one_tap_each(height, 1) for start in starts]
+            starts = [pick(columns, op.Add(line, each)) for each in one_tap_each(across, grid[along] + 1)]
+            found = [pick(heights, op.Add(start, z)) for z in one_tap_each(height, 1) for start in starts]
             centre = len(found) // 2 if book.source == book.target else None
             self._lines[book] = [
-                Line(op("Transpose", rows), None) if number == centre or len(found) == 1 else self._without_empty(rows)
+                Line(op.Transpose(rows), None) if number == centre or len(found) == 1 else self._without_empty(rows)
                 for number, rows in enumerate(found)
             ]
         return self._lines[book]
 
     def _without_empty(self, rows: ir.Value) -> Line:
         op = self._op
-        present = op("Cast", op("ReduceMax", rows, op.constant([0]), keepdims=0), to=ir.DataType.BOOL)
-        ones = op("Cast", present, to=ir.DataType.INT32)
-        kept = op("Gather", op("Transpose", rows), self._positions(present))
-        return Line(op.behind_zero_row(kept), op("Mul", op("CumSum", ones, op.constant(0)), ones))
+        present = op.Cast(op.ReduceMax(rows, [0], keepdims=0), to=ir.DataType.BOOL)
+        ones = op.Cast(present, to=ir.DataType.INT32)
+        kept = op.Gather(op.Transpose(rows), self._positions(present))
+        return Line(with_zero_row(op, kept), op.Mul(op.CumSum(ones, 0), ones))
 
     def _tables_of(self, book: Rulebook) -> tuple[ir.Value, ir.Value]:
         """Where each column starts in the second table, and the rows by column and height."""
@@ -84,15 +89,15 @@ class SiteIndex:
         if sites not in self._tables:
             height, across, along = (self.cells(sites)[axis] for axis in book.axes)
             levels, breadth, length = (sites.grid[axis] + 1 for axis in book.axes)
-            end = op("Add", op("Shape", height), op.constant([1]))
-            rows = op("Range", op.constant(1), op("Squeeze", end), op.constant(1))
-            rows = op("Cast", rows, to=ir.DataType.INT32)
+            end = op.Add(op.Shape(height), [1])
+            rows = op.Range(1, op.Squeeze(end), 1)
+            rows = op.Cast(rows, to=ir.DataType.INT32)
             column = self._combine(across, length, along)
-            empty = op.zeros(op.constant([breadth * length]), np.int32)
-            starts = op("Mul", rows, op.constant(levels, np.int32))
-            columns = op("ScatterElements", empty, column, starts, reduction="max")
-            slots = op("Add", op("Gather", columns, column), op("Cast", height, to=ir.DataType.INT32))
-            heights = op("ScatterElements", op.zeros(op("Mul", end, op.constant([levels])), np.int32), slots, rows)
+            empty = zeros(op, [breadth * length], np.int32)
+            starts = op.Mul(rows, np.array(levels, np.int32))
+            columns = op.ScatterElements(empty, column, starts, reduction="max")
+            slots = op.Add(op.Gather(columns, column), op.Cast(height, to=ir.DataType.INT32))
+            heights = op.ScatterElements(zeros(op, op.Mul(end, [levels]), np.int32), slots, rows)
             self._tables[sites] = columns, heights
         return self._tables[sites]
 
@@ -104,24 +109,24 @@ class SiteIndex:
             table = sites.candidates(axis)
             table = np.where(table == NOWHERE, volume, table * math.prod(sites.grid[axis + 1 :]))
             shape = [len(table), *(-1 if other == axis else 1 for other in range(3))]
-            parts.append(op("Gather", op.constant(table.reshape(shape)), cells))
-        keys = op("Reshape", op("Add", op("Add", parts[0], parts[1]), parts[2]), op.constant([-1]))
-        keys = op("Gather", keys, self._positions(op("Less", keys, op.constant(volume))))
-        marks = op("ConstantOfShape", op("Shape", keys), value=ir.tensor(np.ones(1, np.uint8)))
-        marked = op("ScatterElements", op.zeros(op.constant([volume]), np.uint8), keys, marks, reduction="max")
+            parts.append(op.Gather(table.reshape(shape), cells))
+        keys = op.Reshape(op.Add(op.Add(parts[0], parts[1]), parts[2]), [-1])
+        keys = op.Gather(keys, self._positions(op.Less(keys, volume)))
+        marks = op.ConstantOfShape(op.Shape(keys), value=ir.tensor(np.ones(1, np.uint8)))
+        marked = op.ScatterElements(zeros(op, [volume], np.uint8), keys, marks, reduction="max")
         return self._positions(marked)
 
     def _positions(self, vector: ir.Value) -> ir.Value:
-        return self._op("Squeeze", self._op("NonZero", vector), self._op.constant([0]))
+        return self._op.Squeeze(self._op.NonZero(vector), [0])
 
     def _look_up(self, table: Array, cells: ir.Value) -> ir.Value:
-        return self._op("GatherElements", self._op.constant(table, np.int32), cells)
+        return self._op.GatherElements(table.astype(np.int32), cells)
 
     def _pick(self, vector: ir.Value, places: ir.Value, taps: int) -> ir.Value:
         """As Gather, which in onnxruntime makes a call for each single value."""
         op = self._op
-        picked = op("GatherElements", vector, op("Reshape", places, op.constant([-1])))
-        return op("Reshape", picked, op.constant([taps, -1]))
+        picked = op.GatherElements(vector, op.Reshape(places, [-1]))
+        return op.Reshape(picked, [taps, -1])
 
     def _combine(self, major: ir.Value, size: int, minor: ir.Value) -> ir.Value:
-        return self._op("Add", self._op("Mul", major, self._op.constant(size)), minor)
+        return self._op.Add(self._op.Mul(major, size), minor)

@@ -1,10 +1,7 @@
 """Opening a model in its library: from safetensors, without code of its own, and without the network."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from importlib import import_module
-from importlib.util import find_spec
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,26 +11,11 @@ from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
 from onnxport.sources.hub.kinds import needs_own_code
 from onnxport.sources.pytorch.export import quiet
+from onnxport.sources.torchvision_ops import prepare_torchvision
 
 LOCAL_ONLY = {"local_files_only": True, "trust_remote_code": False}
 # A config may name an attention kernel on the Hub, which is code too.
 PLAIN_MODEL = {"use_safetensors": True, "dtype": torch.float32, "attn_implementation": "eager"}
-
-
-def import_torchvision() -> None:
-    """Beside another build of torch, its compiled operators do not load, and its import fails on their names.
-
-    transformers and timm import it, and use only its Python code, so it is enough to declare them.
-    """
-    if "torchvision" in sys.modules or not find_spec("torchvision"):
-        return
-    try:
-        import_module("torchvision")
-    except RuntimeError:
-        for name in ("nms", "qnms"):
-            with suppress(RuntimeError):
-                torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float iou) -> Tensor")
-        import_module("torchvision")
 
 
 @contextmanager
@@ -41,7 +23,7 @@ def reading(folder: HubFolder, library: str) -> Iterator[None]:
     """The libraries raise every kind of error on a folder that they cannot read."""
     try:
         with quiet():
-            import_torchvision()
+            prepare_torchvision()
             yield
     except (OnnxportError, MemoryError):
         raise

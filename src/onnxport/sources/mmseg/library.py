@@ -20,6 +20,7 @@ from onnxport.sources.mmseg.files import section
 from onnxport.sources.mmseg.options import MmsegOptions
 from onnxport.sources.mmseg.testing import tested_dataset
 from onnxport.sources.pytorch.failures import error_text
+from onnxport.sources.torchvision_ops import prepare_torchvision
 
 _NATIVE = {
     "cv2": "OpenCV, which cannot load here. Install libGL and glib (apt install libgl1 libglib2.0-0)",
@@ -47,6 +48,7 @@ class _StandIn(ModuleType):
 @contextmanager
 def mmseg_imported() -> Iterator[None]:
     """With mmseg as the registries' scope, which is then put back."""
+    prepare_torchvision()
     stood_in = []
     try:
         for name in _NATIVE:

@@ -8,7 +8,7 @@ from onnxport.core.job import Job
 from onnxport.errors import OnnxportError
 from onnxport.formats.onnx import read_onnx
 from onnxport.formats.speech import CACHES, Speech
-from onnxport.sources.graph import Graph, NotUnderstood, Port, Signature
+from onnxport.sources.graph import Layers, NotUnderstood, Port, Signature
 from onnxport.sources.nemo import heads
 from onnxport.sources.nemo.config import CtcConfig, DecoderConfig, EncoderConfig, JointConfig, Jointnet, Prednet
 from onnxport.sources.nemo.conformer import Conformer
@@ -49,20 +49,20 @@ def build_graph(name: str, network: Network) -> ir.Model:
             raise NotUnderstood(f"{module}._target_ = {config[module].get('_target_')}")
     prefixes = tuple(network.prefixes[module] for module in _MODULES[name])
     weights = {key: tensor for key, tensor in network.archive.weights.items() if key.startswith(prefixes)}
-    g = Graph(name, signature(name, network), weights, str(network.archive.path))
+    layers = Layers(name, signature(name, network), weights, str(network.archive.path))
 
     if name == "decoder":
         DecoderConfig.parse("decoder", config["decoder"])
         prednet = Prednet.parse("decoder.prednet", config["decoder"]["prednet"])
-        return g.finish(*heads.prediction_network(g, prednet, speech.vocab_size))
+        return layers.finish(*heads.prediction_network(layers, prednet, speech.vocab_size))
     if name == "joiner":
         assert speech.state
         JointConfig.parse("joint", config["joint"])
         jointnet = Jointnet.parse("joint.jointnet", config["joint"]["jointnet"])
-        return g.finish(heads.joint(g, jointnet, network.width, speech.state[1], _classes(speech)))
+        return layers.finish(heads.joint(layers, jointnet, network.width, speech.state[1], _classes(speech)))
 
     options = EncoderConfig.parse("encoder", config["encoder"])
-    encoder = Conformer(g, options, network.context or options.att_context_size[0], speech.streaming)
+    encoder = Conformer(layers, options, network.context or options.att_context_size[0], speech.streaming)
     if (options.feat_in, encoder.output_width) != (speech.features, network.width):
         raise OnnxportError(
             f"In {network.archive.path}, the encoder turns {options.feat_in} features into {encoder.output_width}, "
@@ -70,10 +70,11 @@ def build_graph(name: str, network: Network) -> ir.Model:
             "Save the model again with NeMo.",
         )
     if name == "encoder":
-        return g.finish(g("Transpose", encoder.encoded, perm=[0, 2, 1]), encoder.lengths, *encoder.caches)
+        encoded = layers.op.Transpose(encoder.encoded, perm=[0, 2, 1])  # [B, D, T]
+        return layers.finish(encoded, encoder.lengths, *encoder.caches)
     CtcConfig.parse("decoder", config["decoder"])
-    scores = heads.ctc_layer(g, encoder.encoded, network.prefixes["decoder"], network.width, _classes(speech))
-    return g.finish(scores, *([encoder.lengths, *encoder.caches] if speech.streaming else []))
+    scores = heads.ctc_layer(layers, encoder.encoded, network.prefixes["decoder"], network.width, _classes(speech))
+    return layers.finish(scores, *([encoder.lengths, *encoder.caches] if speech.streaming else []))
 
 
 def signature(name: str, network: Network) -> Signature:

@@ -8,9 +8,14 @@ from typing import Any
 import numpy as np
 import sentencepiece
 import torch
-from nemo.collections.asr.models import EncDecCTCModel, EncDecRNNTModel
-from nemo.collections.asr.parts.submodules.jasper import MaskedConv1d, SqueezeExcite
 from omegaconf import OmegaConf
+
+from onnxport.sources.torchvision_ops import prepare_torchvision
+
+prepare_torchvision()
+
+from nemo.collections.asr.models import EncDecCTCModel, EncDecRNNTModel  # noqa: E402
+from nemo.collections.asr.parts.submodules.jasper import MaskedConv1d, SqueezeExcite  # noqa: E402
 
 Arrays = dict[str, Any]
 _CACHES = ("cache_last_channel", "cache_last_time", "cache_last_channel_len")

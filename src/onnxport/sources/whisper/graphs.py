@@ -11,7 +11,18 @@ from onnxport.formats.checkpoint.safetensors import read_safetensors
 from onnxport.formats.hub import HubFolder
 from onnxport.formats.speech import speech_model
 from onnxport.formats.speech_whisper import CACHES, CROSS, WhisperDetails
-from onnxport.sources.graph import Graph, NotUnderstood, Port, Signature
+from onnxport.passes.tape import OpTape
+from onnxport.sources.graph import (
+    Layers,
+    NotUnderstood,
+    Port,
+    Signature,
+    arange,
+    dim,
+    reshape,
+    shape_vector,
+    slice_axis,
+)
 from onnxport.sources.whisper.settings import Config, Settings
 
 _MASKED = -1e9
@@ -29,8 +40,8 @@ def build_model(folder: HubFolder, settings: Settings) -> Model:
     of_decoder = {key: t for key, t in stored.items() if key not in of_encoder}
     try:
         graphs = {
-            "encoder": _encoder(Graph("encoder", _encoder_ports(config), of_encoder, folder.name), config),
-            "decoder": _decoder(Graph("decoder", _decoder_ports(config), of_decoder, folder.name), config),
+            "encoder": _encoder(Layers("encoder", _encoder_ports(config), of_encoder, folder.name), config),
+            "decoder": _decoder(Layers("decoder", _decoder_ports(config), of_decoder, folder.name), config),
         }
     except NotUnderstood as error:
         raise OnnxportError(
@@ -56,104 +67,118 @@ def _decoder_ports(config: Config) -> Signature:
     return Signature(inputs, {"logits": logits} | {f"out_{name}": cache for name in CACHES})
 
 
-def _encoder(g: Graph, config: Config) -> ir.Model:
-    (x,), width = g.inputs, config.d_model
-    layers = _Layers(g, width, config.encoder_attention_heads, config.encoder_ffn_dim, g.size(x, 0))
+def _encoder(layers: Layers, config: Config) -> ir.Model:
+    """From mel features to the keys and values that each layer of the decoder attends to."""
+    op, width = layers.op, config.d_model
+    (x,) = layers.inputs  # [B, mels, frames]
+    modules = _Modules(layers, width, config.encoder_attention_heads, config.encoder_ffn_dim, dim(op, x, 0))
     for key, inputs, stride in (("encoder.conv1", config.num_mel_bins, 1), ("encoder.conv2", width, 2)):
-        weights = g.weight(f"{key}.weight", width, inputs, 3), g.weight(f"{key}.bias", width)
-        x = layers.gelu(g("Conv", x, *weights, kernel_shape=[3], pads=[1, 1], strides=[stride]))
+        weight, bias = layers.weight(f"{key}.weight", width, inputs, 3), layers.weight(f"{key}.bias", width)
+        x = _gelu(op, op.Conv(x, weight, bias, kernel_shape=[3], pads=[1, 1], strides=[stride]))
     # transformers insists on 30 s. With the table cut to size, a runtime may feed less.
-    table = g.weight("encoder.embed_positions.weight", config.max_source_positions, width)
-    x = layers.rows(g("Add", g("Transpose", x, perm=[0, 2, 1]), g.slice(table, 0, 0, g.size(x, 2))))
+    table = layers.weight("encoder.embed_positions.weight", config.max_source_positions, width)
+    x = op.Add(op.Transpose(x, perm=[0, 2, 1]), slice_axis(op, table, 0, 0, dim(op, x, 2)))  # [B, T, D]
+    x = op.Reshape(x, [-1, width])
 
     for index in range(config.encoder_layers):
-        g.scope = key = f"encoder.layers.{index}"
-        seen = g.layer_norm(x, f"{key}.self_attn_layer_norm", width)
-        x = g("Add", x, layers.attention(seen, f"{key}.self_attn", *layers.keys_and_values(seen, f"{key}.self_attn")))
-        x = g("Add", x, layers.feed_forward(x, key))
+        op.scope = key = f"encoder.layers.{index}"
+        normed = layers.layer_norm(x, f"{key}.self_attn_layer_norm", width)
+        keys, values = modules.keys_and_values(normed, f"{key}.self_attn")
+        x = op.Add(x, modules.attention(normed, f"{key}.self_attn", keys, values))
+        x = op.Add(x, modules.feed_forward(x, key))
 
-    g.scope = "encoder"
-    x = g.layer_norm(x, "encoder.layer_norm", width)
-    cross = [layers.keys_and_values(x, f"decoder.layers.{n}.encoder_attn") for n in range(config.decoder_layers)]
-    return g.finish(*(g("Concat", *side, axis=0) for side in zip(*cross, strict=True)))
+    op.scope = "encoder"
+    x = layers.layer_norm(x, "encoder.layer_norm", width)
+    cross = [modules.keys_and_values(x, f"decoder.layers.{n}.encoder_attn") for n in range(config.decoder_layers)]
+    cross_keys, cross_values = zip(*cross, strict=True)
+    return layers.finish(op.Concat(*cross_keys, axis=0), op.Concat(*cross_values, axis=0))
 
 
-def _decoder(g: Graph, config: Config) -> ir.Model:
+def _decoder(layers: Layers, config: Config) -> ir.Model:
     """`offset` tokens are in the caches already. Any number may follow at once."""
-    tokens, *caches, cross_keys, cross_values, offset = g.inputs
-    width, end = config.d_model, g("Add", offset, g.size(tokens, 1))
-    layers = _Layers(g, width, config.decoder_attention_heads, config.decoder_ffn_dim, g.size(tokens, 0))
-    embedding = g.weight("decoder.embed_tokens.weight", config.vocab_size, width)
-    table = g.weight("decoder.embed_positions.weight", config.max_target_positions, width)
-    x = layers.rows(g("Add", g("Gather", embedding, tokens), g.slice(table, 0, offset, end)))
-    key_at = g.count(end)
-    mask = g("Where", g("LessOrEqual", key_at, g("Unsqueeze", g.slice(key_at, 0, offset), [1])), 0.0, _MASKED)
-    earlier = [g.slice(cache, 2, 0, offset) for cache in caches]  # [L, B, offset, D]
+    op, width = layers.op, config.d_model
+    tokens, key_cache, value_cache, cross_keys, cross_values, offset = layers.inputs
+    end, batch = op.Add(offset, dim(op, tokens, 1)), dim(op, tokens, 0)
+    modules = _Modules(layers, width, config.decoder_attention_heads, config.decoder_ffn_dim, batch)
+    embedding = layers.weight("decoder.embed_tokens.weight", config.vocab_size, width)
+    table = layers.weight("decoder.embed_positions.weight", config.max_target_positions, width)
+    x = op.Add(op.Gather(embedding, tokens), slice_axis(op, table, 0, offset, end))  # [B, T, D]
+    x = op.Reshape(x, [-1, width])
+    mask = _causal_mask(op, offset, end)
+    past_keys = slice_axis(op, key_cache, 2, 0, offset)  # [L, B, offset, D]
+    past_values = slice_axis(op, value_cache, 2, 0, offset)
 
-    fresh = []
+    def of_layer(stack: Value, index: int) -> Value:
+        return slice_axis(op, stack, 0, index, index + 1)
+
+    new_keys, new_values = [], []
     for index in range(config.decoder_layers):
-        g.scope = key = f"decoder.layers.{index}"
-        seen = g.layer_norm(x, f"{key}.self_attn_layer_norm", width)
-        fresh.append(layers.keys_and_values(seen, f"{key}.self_attn"))
-        keys, values = (
-            g("Concat", g.slice(old, 0, index, index + 1), new, axis=2)
-            for old, new in zip(earlier, fresh[-1], strict=True)
-        )
-        x = g("Add", x, layers.attention(seen, f"{key}.self_attn", keys, values, mask))
-        keys, values = (g.slice(side, 0, index, index + 1) for side in (cross_keys, cross_values))
-        seen = g.layer_norm(x, f"{key}.encoder_attn_layer_norm", width)
-        x = g("Add", x, layers.attention(seen, f"{key}.encoder_attn", keys, values))
-        x = g("Add", x, layers.feed_forward(x, key))
+        op.scope = key = f"decoder.layers.{index}"
+        normed = layers.layer_norm(x, f"{key}.self_attn_layer_norm", width)
+        keys, values = modules.keys_and_values(normed, f"{key}.self_attn")
+        new_keys.append(keys)
+        new_values.append(values)
+        keys = op.Concat(of_layer(past_keys, index), keys, axis=2)
+        values = op.Concat(of_layer(past_values, index), values, axis=2)
+        x = op.Add(x, modules.attention(normed, f"{key}.self_attn", keys, values, mask))
 
-    g.scope = "decoder"
-    output_layer = embedding if config.tie_word_embeddings else g.weight(_OUTPUT_LAYER, config.vocab_size, width)
-    logits = g("Gemm", g.layer_norm(x, "decoder.layer_norm", width), output_layer, transB=1)
-    next_caches = [
-        g("Concat", old, g("Concat", *new, axis=0), g.slice(cache, 2, end), axis=2)
-        for old, new, cache in zip(earlier, zip(*fresh, strict=True), caches, strict=True)
-    ]
-    return g.finish(g("Reshape", logits, g.vector(layers.batch, -1, config.vocab_size)), *next_caches)
+        keys, values = of_layer(cross_keys, index), of_layer(cross_values, index)
+        normed = layers.layer_norm(x, f"{key}.encoder_attn_layer_norm", width)
+        x = op.Add(x, modules.attention(normed, f"{key}.encoder_attn", keys, values))
+        x = op.Add(x, modules.feed_forward(x, key))
+
+    op.scope = "decoder"
+    output_layer = embedding if config.tie_word_embeddings else layers.weight(_OUTPUT_LAYER, config.vocab_size, width)
+    logits = op.Gemm(layers.layer_norm(x, "decoder.layer_norm", width), output_layer, transB=1)
+    next_keys = op.Concat(past_keys, op.Concat(*new_keys, axis=0), slice_axis(op, key_cache, 2, end), axis=2)
+    next_values = op.Concat(past_values, op.Concat(*new_values, axis=0), slice_axis(op, value_cache, 2, end), axis=2)
+    return layers.finish(reshape(op, logits, batch, -1, config.vocab_size), next_keys, next_values)
 
 
-class _Layers:
+def _causal_mask(op: OpTape, offset: Value, end: Value) -> Value:
+    """Return [Q, K], to add to the scores of the tokens from `offset` to `end`."""
+    key_at = arange(op, end)
+    query_at = op.Unsqueeze(slice_axis(op, key_at, 0, offset), [1])
+    return op.Where(op.LessOrEqual(key_at, query_at), 0.0, _MASKED)
+
+
+def _gelu(op: OpTape, x: Value) -> Value:
+    """In the form that onnxruntime fuses."""
+    return op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, math.sqrt(2))), 1.0)), 0.5)
+
+
+class _Modules:
     """The modules that the encoder and the decoder have in common."""
 
-    def __init__(self, g: Graph, width: int, heads: int, hidden: int, batch: Value) -> None:
-        self.g, self.width, self.hidden, self.batch = g, width, hidden, batch
+    def __init__(self, layers: Layers, width: int, heads: int, hidden: int, batch: Value) -> None:
+        self.layers, self.width, self.hidden = layers, width, hidden
         self._head_width = width // heads
-        self._in_heads = g.vector(batch, -1, heads, self._head_width)
-        self._as_a_layer = g.vector(1, batch, -1, width)
-
-    def rows(self, x: Value) -> Value:
-        return self.g("Reshape", x, [-1, self.width])
+        self._heads_shape = shape_vector(layers.op, batch, -1, heads, self._head_width)
+        self._cache_shape = shape_vector(layers.op, 1, batch, -1, width)
 
     def keys_and_values(self, x: Value, key: str) -> tuple[Value, Value]:
-        """Each as [1, B, T, D]."""
-        g, width = self.g, self.width
-        keys, values = (
-            g.linear(x, f"{key}.k_proj", width, width, bias=False),
-            g.linear(x, f"{key}.v_proj", width, width),
-        )
-        return g("Reshape", keys, self._as_a_layer), g("Reshape", values, self._as_a_layer)
+        """Return each as one layer of a cache, [1, B, T, D]."""
+        op, layers, width = self.layers.op, self.layers, self.width
+        keys = layers.linear(x, f"{key}.k_proj", width, width, bias=False)
+        values = layers.linear(x, f"{key}.v_proj", width, width)
+        return op.Reshape(keys, self._cache_shape), op.Reshape(values, self._cache_shape)
 
     def attention(self, x: Value, key: str, keys: Value, values: Value, mask: Value | None = None) -> Value:
-        g, width = self.g, self.width
+        op, layers, width = self.layers.op, self.layers, self.width
 
-        def heads(x: Value, *order: int) -> Value:
-            return g("Transpose", g("Reshape", x, self._in_heads), perm=order)
+        def split_heads(x: Value, perm: list[int]) -> Value:
+            return op.Transpose(op.Reshape(x, self._heads_shape), perm=perm)
 
-        queries = g("Mul", g.linear(x, f"{key}.q_proj", width, width), self._head_width**-0.5)
-        scores = g("MatMul", heads(queries, 0, 2, 1, 3), heads(keys, 0, 2, 3, 1))  # [B, H, Q, K]
-        weights = g("Softmax", scores if mask is None else g("Add", scores, mask), axis=-1)
-        mixed = g("Transpose", g("MatMul", weights, heads(values, 0, 2, 1, 3)), perm=[0, 2, 1, 3])
-        return g.linear(self.rows(mixed), f"{key}.out_proj", width, width)
+        queries = op.Mul(layers.linear(x, f"{key}.q_proj", width, width), self._head_width**-0.5)
+        scores = op.MatMul(split_heads(queries, [0, 2, 1, 3]), split_heads(keys, [0, 2, 3, 1]))  # [B, H, Q, K]
+        if mask is not None:
+            scores = op.Add(scores, mask)
+        mixed = op.MatMul(op.Softmax(scores, axis=-1), split_heads(values, [0, 2, 1, 3]))  # [B, H, Q, d]
+        rows = op.Reshape(op.Transpose(mixed, perm=[0, 2, 1, 3]), [-1, width])
+        return layers.linear(rows, f"{key}.out_proj", width, width)
 
     def feed_forward(self, x: Value, key: str) -> Value:
-        g, width = self.g, self.width
-        x = g.linear(g.layer_norm(x, f"{key}.final_layer_norm", width), f"{key}.fc1", self.hidden, width)
-        return g.linear(self.gelu(x), f"{key}.fc2", width, self.hidden)
-
-    def gelu(self, x: Value) -> Value:
-        """In the form that onnxruntime fuses."""
-        g = self.g
-        return g("Mul", g("Mul", x, g("Add", g("Erf", g("Div", x, math.sqrt(2))), 1.0)), 0.5)
+        layers, width = self.layers, self.width
+        x = layers.layer_norm(x, f"{key}.final_layer_norm", width)
+        x = _gelu(layers.op, layers.linear(x, f"{key}.fc1", self.hidden, width))
+        return layers.linear(x, f"{key}.fc2", width, self.hidden)

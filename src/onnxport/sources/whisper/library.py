@@ -17,6 +17,7 @@ from onnxport.formats.hub import HubFolder
 from onnxport.formats.speech import TEXT
 from onnxport.formats.speech_whisper import CROSS, SAMPLE_RATE, Whisper
 from onnxport.processing import Array, Tensors
+from onnxport.sources.torchvision_ops import prepare_torchvision
 
 _LOCAL_ONLY = {"local_files_only": True, "trust_remote_code": False}
 
@@ -60,6 +61,7 @@ class Library:
         import torch
         from transformers.utils import logging
 
+        prepare_torchvision()
         level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
         logging.set_verbosity(logging.CRITICAL)
         logging.disable_progress_bar()

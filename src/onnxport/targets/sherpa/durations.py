@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
 from onnxport.formats.speech import NemoDetails, Speech
+from onnxport.passes.tape import OpTape
 
 _NEVER = -10000.0
 
@@ -28,11 +29,8 @@ def _place(model: Model, job: Job) -> str | None:
     order[places] = np.arange(len(places))
 
     graph = model.graphs["joiner"].graph
-    logits, tape = graph.outputs[0], ir.tape.Tape(graph)
-    pads = tape.initializer(ir.tensor(np.array([0] * 7 + [1], np.int64)), "durations.pads")
-    never = tape.initializer(ir.tensor(np.array(_NEVER, np.float32)), "durations.never")
-    indices = tape.initializer(ir.tensor(order), "durations.order")
-    placed = tape.op("Gather", [tape.op("Pad", [logits, pads, never]), indices], {"axis": 3})
+    logits, op = graph.outputs[0], OpTape(graph, "durations")
+    placed = op.Gather(op.Pad(logits, [0] * 7 + [1], _NEVER), order, axis=3)
     assert logits.shape is not None
     name, logits.name = logits.name, "durations.unplaced"
     placed.name, placed.type, placed.shape = name, logits.type, ir.Shape([*logits.shape[:3], len(order)])
