@@ -105,8 +105,8 @@ def run(folder: Path) -> str:
         f"A full-size CenterPoint with random weights, in fp32 in onnxruntime, on {source} of {len(cloud):,} points. "
         f"It has no score threshold, so NMS takes {len(known['candidates']):,} boxes and keeps "
         f"{len(known['detections']):,}. Each time is the median of {RUNS} runs in a process of its own. The memory is "
-        "that process's peak for a network, and what NumPy allocates for a host step. "
-        f"The host steps take {host:.3f} of the time.\n\n" + table(["Stage", "Time", "Share", "Memory"], rows)
+        "that process's peak for a network, and what NumPy allocates for a processing step. "
+        f"The processing steps take {host:.3f} of the time.\n\n" + table(["Stage", "Time", "Share", "Memory"], rows)
     )
 
 

@@ -58,7 +58,7 @@ def verify(
 
 
 def load(bundle: str | os.PathLike[str], **options: Any) -> Bundle:
-    """A bundle, ready to `run` on files or arrays through its host steps.
+    """A bundle, ready to `run` on files or arrays through its processing steps.
 
     `mean`, `std`, `channel_order` and `resize` are for a bundle that was exported without a mean and std.
     """

@@ -1,4 +1,4 @@
-"""Random cases for each host step: its calls, and the values that they start from."""
+"""Random cases for each processing step: its calls, and the values that they start from."""
 
 from dataclasses import dataclass, field
 from itertools import cycle

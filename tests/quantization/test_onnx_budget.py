@@ -128,7 +128,7 @@ def test_a_lower_budget_is_not_advised_where_another_limit_fails(tmp_path, out):
     np.save(tmp_path / "x.npy", weights(24, 64, 9))
     options = {"to": "onnx", "out": out, "samples": tmp_path / "x.npy", "min_agreement": 0.995}
     reason = onnxport.export(path, precision="int8", **options).reason
-    assert "a lower budget would fail too" in reason
+    assert "a lower threshold would fail too" in reason
     assert "index 4 of axis 1" in reason
     assert "Lower --min-agreement" not in reason
     assert reason.count("Try --precision auto.") == 1

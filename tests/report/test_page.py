@@ -113,7 +113,7 @@ def pictures_in(page):
         ("lidar", "#usage", "voxelise"),
         ("speech", "#answers", "four two seven one"),
         ("failed", "#divergence", "relu1"),
-        ("auto", "header", "within the budget: embedding similarity of at least 0.99"),
+        ("auto", "header", "within the threshold: embedding similarity of at least 0.99"),
         ("auto", "#trials", "kept"),
     ],
 )

@@ -91,6 +91,6 @@ def test_the_fp16_build_leaves_the_head_to_the_host(exports_of, out, model, head
     folder = exports_of(model)
     result = export(folder, model, head, half, out, "fp16")
     assert_gives_the_boxes(out, folder, model, head, half, IN_FP16)
-    if not model.startswith("rtdetr"):  # Its decoder is a transformer, which no host step replaces.
+    if not model.startswith("rtdetr"):  # Its decoder is a transformer, which no processing step replaces.
         assert "cut-head" in [step.name for step in result.steps]
         assert not {"TopK", "NonMaxSuppression"} & set(operators(out / result.target.file))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def command(bundle: Path, language: "Language", out: Path, force: bool) -> Outcome:
     """Write a program that runs a bundle on the device, without onnxport.
 
-    It has the host steps, the runtime's calls, a self-test and a check for the device.
+    It has the processing steps, the runtime's calls, a self-test and a check for the device.
 
     \b
     onnxport code out/detector --language c -o detector/

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 def command(bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: bool, **options: Any) -> Outcome:
     """Run a bundle on images, point clouds, audio or arrays.
 
-    An input is a file, a folder or a list file. The manifest's host steps are applied on both sides.
+    An input is a file, a folder or a list file. The manifest's processing steps are applied on both sides.
 
     \b
     onnxport run out/face first.jpg second.jpg

@@ -1,1 +1,1 @@
-"""Programs that run a bundle without onnxport: the host steps, around the calls of the target's runtime."""
+"""Programs that run a bundle without onnxport: the processing steps, around the calls of the target's runtime."""

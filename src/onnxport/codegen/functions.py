@@ -1,4 +1,4 @@
-"""What a program does beside the manifest's host steps. These follow the rules of a host step's function."""
+"""What a program does beside the manifest's processing steps. These follow the rules of a step's function."""
 
 import numpy as np
 

@@ -120,7 +120,7 @@ class OutputMetrics(BaseModel):
     standard_error: float | None = optional()
     min_agreement: float | None = optional()
     reachable_budget: float | None = optional()
-    """Where only the budget fails it: a lower one under which it passes."""
+    """Where only the threshold fails it: a lower one under which it passes."""
     other_measures: dict[str, float] = optional({})
     """Further figures of agreement, such as that of the worst class."""
     other_readings: dict[str, float] = optional({})

@@ -153,7 +153,7 @@ def _measured(port: AnyPort, values: Sequence[ir.Value]) -> AnyPort:
 def shape_of(value: ir.Value) -> list[Dimension] | None:
     if value.shape is None:
         return None
-    # Some exporters write an open size as -1.
+    # Some exporters write a dynamic dimension as -1.
     return [(size if size >= 0 else None) if isinstance(size, int) else size.value for size in value.shape]
 
 

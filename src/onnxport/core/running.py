@@ -27,7 +27,7 @@ HalfFormat = Literal["fp16", "bf16"]
 
 @dataclass(frozen=True)
 class Sample:
-    """One input for each port, by `Port.key`, as it is before any host step."""
+    """One input for each port, by `Port.key`, as it is before any processing step."""
 
     name: str
     content: Tensors | Callable[[], Tensors]

@@ -43,9 +43,9 @@ class ImportedModel:
     unchecked: str = ""
     """Why the references have no runner, with the command that adds it."""
     own_checks: list[tuple[Reference, Candidate]] = field(default_factory=list)
-    """Comparisons that need no build, such as of our host steps with the framework's own."""
+    """Comparisons that need no build, such as of our processing steps with the framework's own."""
     processing_files: list[Path] = field(default_factory=list)
-    """What the host steps read, such as a tokeniser. They are copied into the bundle."""
+    """What the processing steps read, such as a tokeniser. They are copied into the bundle."""
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Artifacts:
     """Further keys for the manifest's `target`."""
     versions: dict[str, str] = field(default_factory=dict)
     advice: list[str] = field(default_factory=list)
-    """What the caller must know beyond the host steps, such as the call that loads the bundle."""
+    """What the caller must know beyond the processing steps, such as the call that loads the bundle."""
     precision: Precision | None = None
     """Where the model decided it, as one that is quantised already does."""
     cost: Cost | None = None
@@ -99,7 +99,7 @@ class Runtime:
     file: str | None = None
     """What it loads, where the user still has to make that from the bundle's file."""
     interface: Interface | None = None
-    """Where it takes over host steps that the manifest lists, or drives several files as one."""
+    """Where it takes over processing steps that the manifest lists, or drives several files as one."""
     part: str = WHOLE_MODEL
     """That of the stored samples which it can run."""
 

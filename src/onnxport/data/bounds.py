@@ -1,4 +1,4 @@
-"""Holding a sample against the bounds of a model's open sizes. A runtime takes any size, and answers wrongly."""
+"""Testing a sample against the bounds of dynamic dimensions. A runtime takes any size, but answers wrongly."""
 
 from collections.abc import Sequence
 

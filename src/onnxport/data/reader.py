@@ -30,7 +30,7 @@ class Entry:
 
 
 class Reader:
-    """Turns files and arrays into the values that the host steps of these inputs start from."""
+    """Turns files and arrays into the values that the processing steps of these inputs start from."""
 
     suffixes: ClassVar[tuple[str, ...]]
 

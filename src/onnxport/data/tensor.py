@@ -113,7 +113,7 @@ def _from_caller(array: Array, port: Input) -> Tensors:
         if batch.shape[3:] != (3,) or batch.dtype != np.uint8 or not batch.size:
             raise OnnxportError(
                 f"The input is {array.dtype} {shape_text(array.shape)}, and {port.key!r} takes a picture.",
-                "Give a path, or RGB pixels as uint8 [height, width, 3]. The host steps normalise them.",
+                "Give a path, or RGB pixels as uint8 [height, width, 3]. The processing steps normalise them.",
             )
         return _picture_values(batch, port)
     if port.dtype and not np.can_cast(array.dtype, port.dtype, "same_kind"):

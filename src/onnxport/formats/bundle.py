@@ -27,7 +27,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{path} has format {content['format']}, and this onnxport reads up to {FORMAT}.",
                 "Upgrade onnxport.",
             )
-        manifest = Manifest.model_validate(content, context=folder)  # For host steps that read a file.
+        manifest = Manifest.model_validate(content, context=folder)  # For processing steps that read a file.
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
         raise OnnxportError(

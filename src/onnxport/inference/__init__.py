@@ -1,1 +1,1 @@
-"""Running a bundle on this machine, through the host steps that its manifest lists."""
+"""Running a bundle on this machine, through the processing steps that its manifest lists."""

@@ -57,7 +57,7 @@ def with_normalization(candidate: Candidate, manifest: Manifest, options: Normal
 
 
 def _require_changeable(port: Input, manifest: Manifest, options: NormalizationOptions) -> None:
-    """For an input that has host steps of its own, and only lacks the mean and std."""
+    """For an input that has processing steps of its own, and only lacks the mean and std."""
     if options.resize:
         raise OnnxportError("This bundle resizes its pictures itself.", _EXPORT_AGAIN.format("--resize"))
     if options.channel_order and ChannelOrder(order=options.channel_order) not in port.preprocess:

@@ -1,4 +1,4 @@
-"""`--bake-normalization`: moving the mean and std from the host steps into the graph."""
+"""`--bake-normalization`: moving the mean and std from the processing steps into the graph."""
 
 from collections.abc import Iterator
 

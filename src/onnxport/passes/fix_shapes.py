@@ -1,4 +1,4 @@
-"""Fixing the open sizes of a model's inputs."""
+"""Fixing the dynamic dimensions of a model's inputs."""
 
 from collections.abc import Mapping
 
@@ -65,7 +65,7 @@ def _requested(port: Input, sizes: list[int]) -> list[Dimension]:
     ):
         raise OnnxportError(
             f"--shape {'x'.join(map(str, sizes))} does not fit input {port.name!r}, {shape_text(port.shape)}.",
-            "Only open sizes can be fixed. For another size, export the model again from its framework.",
+            "Only dynamic dimensions can be fixed. For another size, export the model again from its framework.",
         )
     return wanted
 

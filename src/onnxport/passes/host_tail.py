@@ -1,4 +1,4 @@
-"""The last nodes before an output, as host steps that give the same tensor."""
+"""The last nodes before an output, as processing steps that give the same tensor."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ _NUMPY_TYPES = ("float32", "int64", "int32", "uint8", "bool")
 
 
 def host_tail(output: ir.Value, opset: int) -> Iterator[tuple[ir.Node, PortStep]]:
-    """From the output backwards, for as long as a host step could take a node's place."""
+    """From the output backwards, for as long as a processing step could take a node's place."""
     while (node := output.producer()) and (step := _step_for(node, opset)):
         yield node, step
         output = operand(node)

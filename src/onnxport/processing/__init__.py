@@ -1,4 +1,4 @@
-"""Host steps: what the caller does before and after the model, as data that can be run and printed as code."""
+"""Processing steps: what the caller does before and after the model, as data that can be run and printed as code."""
 
 from typing import Annotated
 

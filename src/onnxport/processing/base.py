@@ -1,4 +1,4 @@
-"""What a host step is: calls of plain NumPy functions on named values.
+"""What a processing step is: calls of plain NumPy functions on named values.
 
 Verification makes those calls, and a generated Python program is their source, so a step is written only once. Such a
 function may use NumPy, its arguments, other such functions and what it imports itself, and nothing else.

@@ -35,7 +35,7 @@ def answer_of(results: Mapping[Key, Array], interface: Interface, values: Mappin
         with np.errstate(all="ignore"):
             known = run_calls(calls, {**run_calls(size_calls(interface), values), **results})
     except (ValueError, IndexError) as error:
-        raise RunError(f"Its outputs do not have the shapes that the host steps take: {error}.") from None
+        raise RunError(f"Its outputs do not have the shapes that the processing steps take: {error}.") from None
     return np.asarray(known[calls[-1].gives[0]])
 
 

@@ -87,7 +87,7 @@ def fitting(port: Input) -> FitStep | None:
 
 
 def before_steps(port: Input) -> Input:
-    """The port on the source's side of a tensor's own host steps, which is where samples are fitted to it."""
+    """The port on the source's side of a tensor's own processing steps, which is where samples are fitted to it."""
     if port.kind == "tensor" and port.preprocess == [Layout(layout="NCHW")] and port.shape:
         return port.model_copy(update={"shape": [port.shape[i] for i in (0, 2, 3, 1)], "layout": "NHWC"})
     if port.kind == "tensor" and port.preprocess == [Layout(layout="NHWC")] and port.shape:

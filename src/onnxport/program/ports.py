@@ -18,7 +18,7 @@ class Port(BaseModel):
     graph: str | None = optional()
     """The network that it belongs to, in a speech model."""
     source_name: str | None = optional()
-    """What the source calls the value on the far side of the host steps, where that differs."""
+    """What the source calls the value on the far side of the processing steps, where that differs."""
 
     @property
     def key(self) -> str:
@@ -61,7 +61,7 @@ class Input(Port):
     baked: Normalize | None = optional()
     """The source's mean and std, where the graph now applies them."""
     absorbed: list[PortStep] = optional([])
-    """The source's host steps that the target's file now takes itself."""
+    """The source's processing steps that the target's file now takes itself."""
     sample_rate: int | None = optional()
     scale: Scale | None = optional()
     window: tuple[int, int] | None = optional()
@@ -70,7 +70,7 @@ class Input(Port):
     point_columns: int | None = optional()
     """Of the .bin files that the export was given, where the user stated it."""
     bounds: dict[str, Bound] = optional({})
-    """For the open sizes that have one, by their names in `shape`."""
+    """For the dynamic dimensions that have one, by their names in `shape`."""
 
     @property
     def picture_key(self) -> Derived:

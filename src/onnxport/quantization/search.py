@@ -1,4 +1,4 @@
-"""Trying a target's quantisation schemes, from the smallest, until one meets the budget."""
+"""Trying a target's quantisation schemes, from the smallest, until one meets the threshold."""
 
 import math
 import shutil
@@ -116,7 +116,7 @@ def search(
     if not attempts:
         others = ", ".join(scheme.name for scheme in plan.schemes if scheme not in schemes and not scheme.mixed)
         raise OnnxportError(
-            f"The recipe {schemes[0].name} would leave too many of this model's weights as they are.",
+            f"The scheme {schemes[0].name} would leave too many of this model's weights as they are.",
             f"Choose another with --recipe: {others}",
         )
 
@@ -151,7 +151,7 @@ def _chosen(schemes: Sequence[Scheme], default: Precision, options: PrecisionOpt
     wanted = options.precision or default
     chosen = [scheme for scheme in schemes if options.is_auto or (scheme.precision == wanted and not scheme.mixed)]
     if not chosen:
-        raise OnnxportError(f"This model cannot be built in {wanted}.", f"Its recipes are: {', '.join(names)}")
+        raise OnnxportError(f"This model cannot be built in {wanted}.", f"Its schemes are: {', '.join(names)}")
     return chosen
 
 
@@ -218,7 +218,7 @@ def _warnings_of_the_source(verifier: Verifier, job: Job) -> list[str]:
 
 
 def _measured(verification: VerificationResult) -> list[OutputMetrics]:
-    """The outputs that the budget is about."""
+    """The outputs that the threshold is about."""
     checks = [check for check in verification.checks if check.precision is not Precision.FP32]
     return answer_metrics(checks) or [output for check in checks for output in check.outputs]
 
@@ -238,7 +238,7 @@ def _has_margin(attempt: Attempt, acceptance: Acceptance) -> bool:
     )
     keeps_accuracy = acceptance.max_drop is None or _drop(attempt) <= (1 - _SPARE_SHARE) * acceptance.max_drop + 1e-9
     met = attempt.verification.verdict == "passed" and agrees and keeps_accuracy
-    attempt.trial.reason = None if met else attempt.verification.reason or "It meets the budget only just."
+    attempt.trial.reason = None if met else attempt.verification.reason or "It meets the threshold only just."
     return met
 
 
@@ -275,9 +275,9 @@ def _conclude(
     more = "" if options.is_auto else ", or try --precision auto"
     kept.trial.kept = verification.verdict != "failed"
     if kept.trial.kept:
-        job.record("precision", f"built with the recipe {kept.scheme.name}")
+        job.record("precision", f"built with the scheme {kept.scheme.name}")
         if verification.verdict == "passed" and kept.trial.reason and not kept.doubts:
-            job.warn(f"The recipe {kept.scheme.name} only just meets the budget, and no other did better.")
+            job.warn(f"The scheme {kept.scheme.name} only just meets the threshold, and no other did better.")
         kept.trial.reason = None
         warn_if_too_few(verification, acceptance, job)
     elif has_budget and not by_accuracy and kept.trial.agreement is not None and kept.trial.agreement < budget:
@@ -286,7 +286,7 @@ def _conclude(
         else:
             next_step = f"{_hardest_failure(verification)} {_other_way(options)}"
         verification.reason = (
-            f"No recipe meets the budget of {budget:g}. The best {measure_text(measure)} was "
+            f"No scheme meets the threshold of {budget:g}. The best {measure_text(measure)} was "
             f"{figure_beside(kept.trial.agreement, budget, 6)}, with {kept.scheme.name}. {next_step}"
         )
     elif (
@@ -295,7 +295,7 @@ def _conclude(
         and verification.accuracy
     ):
         verification.reason = (
-            f"{verification.reason} No recipe did better than {kept.scheme.name}. Raise --max-drop{more}."
+            f"{verification.reason} No scheme did better than {kept.scheme.name}. Raise --max-drop{more}."
         )
     for output in measured:
         if output.min_agreement is not None and output.assumed:
@@ -323,7 +323,7 @@ def _failures(verification: VerificationResult) -> list[OutputMetrics]:
 
 
 def _reachable_budget(verification: VerificationResult) -> float:
-    """0 if something else than the budget fails the build."""
+    """0 if something else than the threshold fails the build."""
     if any(check.decisive and check.verdict == "failed" and not check.outputs for check in verification.checks):
         return 0
     return min((output.reachable_budget or 0 for output in _failures(verification)), default=0)

@@ -43,14 +43,14 @@ def printable(text: str) -> str:
 
 
 def meaning(verification: VerificationResult) -> str:
-    """A pass under a budget promises less than a pass without one, and says so."""
+    """A pass under a threshold promises less than a pass without one, and says so."""
     outputs = [output for check in verification.checks if check.decisive for output in check.outputs]
     budgets = {_at_least(o.measure, o.min_agreement): None for o in outputs if o.measure and o.min_agreement}
     if verification.budget and verification.budget.max_drop is not None:
         budgets[budget_text(verification.budget)] = None
     if verification.verdict != "passed" or not budgets:
         return _MEANINGS[verification.verdict]
-    within = f"within the budget: {' and '.join(budgets)}."
+    within = f"within the threshold: {' and '.join(budgets)}."
     if any(check.against_baseline for check in verification.checks):
         return f"The fp32 build agrees with the source, and these files agree with the fp32 build {within}"
     return f"The files agree with the source {within}"
@@ -119,7 +119,7 @@ def budget_text(budget: Budget) -> str:
 
 
 def steps_around(manifest: Manifest) -> list[str]:
-    """The host steps that use the whole model, such as a sliding window."""
+    """The processing steps that use the whole model, such as a sliding window."""
     from onnxport.tasks import find_task
 
     wrapping = find_task(manifest.task).wrapping(manifest.program.interface) if manifest.task else None
@@ -170,7 +170,7 @@ def trial_outcome(trial: Trial, budget: Budget) -> str:
         and trial.agreement < budget.min_agreement
         and not trial.kept
     ):
-        return "below the budget"
+        return "below the threshold"
     return "kept" if trial.kept else trial.reason or "not kept"
 
 

@@ -61,7 +61,7 @@ def load_dense(
         and find_task(choice.name).head.cut_tail(model, job)
         and references
     ):
-        # The cut graph becomes the reference, once it and its host steps have given the source's answers.
+        # The cut graph becomes the reference, once it and its processing steps have given the source's answers.
         cut_graph = _reference(model, scratch_runner(model.onnx, job), job, traced)
         imported.references = [replace(cut_graph, samples=references[0].samples)]
         imported.own_checks.append(_tail_check(references[0], cut_graph))
@@ -69,7 +69,7 @@ def load_dense(
 
 
 def _dequantization_check(in_floats: Reference, quantized: Runner) -> tuple[Reference, Candidate]:
-    """The two differ by the rounding of int8, so the budget decides."""
+    """The two differ by the rounding of int8, so the threshold decides."""
     assert in_floats.runner
     candidate = Candidate("the float graph", in_floats.runner, Precision.INT8, interface=in_floats.interface)
     return replace(in_floats, runner=quantized), candidate
@@ -101,7 +101,7 @@ def _tail_check(source: Reference, cut_graph: Reference) -> tuple[Reference, Can
     reference = replace(
         source, part=_TAIL, samples=lambda: _few(source.samples()), runner=changed(source.runner, theirs)
     )
-    return reference, Candidate("the cut graph with its host steps", changed(runner, ours), part=_TAIL)
+    return reference, Candidate("the cut graph with its processing steps", changed(runner, ours), part=_TAIL)
 
 
 def load_traced(
@@ -169,7 +169,7 @@ def dense_samples(ports: Sequence[Input], domains: Domains, runner: Runner, job:
 
 
 def _sized(ports: Sequence[Input], traced: Mapping[str, Sequence[int]], growth: int) -> list[Input]:
-    """The ports with each open size at what was traced, plus `growth`. A batch grows by one at most."""
+    """The ports with each dynamic dimension at what was traced, plus `growth`. A batch grows by one at most."""
     sized = []
     for port in ports:
         shape = [

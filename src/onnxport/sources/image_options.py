@@ -15,7 +15,7 @@ _SMALLEST_STD = 0.05
 
 
 def apply_image_options(model: Model, options: DenseOptions, job: Job) -> None:
-    """Turn --mean, --std, --channel-order and --resize into the host steps of every image input."""
+    """Turn --mean, --std, --channel-order and --resize into the processing steps of every image input."""
     mean, std, order = options.mean, options.std, options.channel_order
     if not options.select(ImageOptions).given():
         return

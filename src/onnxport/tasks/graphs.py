@@ -34,7 +34,7 @@ def picture_input(interface: Interface) -> Input | None:
 
 
 def after_steps(port: Output) -> Output:
-    """With the shape and type of the source's own output, where host steps lead from the file's to that."""
+    """With the shape and type of the source's own output, where processing steps lead from the file's to that."""
     shape, dtype = port.shape, port.dtype
     for step in port.score_steps:
         match step:

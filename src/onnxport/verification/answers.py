@@ -29,7 +29,7 @@ class _Compared:
 
 
 class AnswerComparator:
-    """Under a budget it decides alone. Otherwise the tensors decide first, and their answers must not be far apart.
+    """Under a threshold it decides alone. Otherwise the tensors decide first, and their answers must not be far apart.
 
     `expected` holds all the reference's results for each sample.
     """
@@ -82,7 +82,7 @@ class AnswerComparator:
                 if metrics.verdict == "passed" and not too_little:
                     metrics.reachable_budget = math.floor(agreement * 1e4) / 1e4 or None
                 reached = figure_beside(agreement, budget, 6)
-                self._fail(f"{metrics.measure} is {reached}, below the budget of {budget:g}", worst)
+                self._fail(f"{metrics.measure} is {reached}, below the threshold of {budget:g}", worst)
             elif not self._has_threshold and agreement < floor:
                 self._fail(f"{metrics.measure} is only {figure_beside(agreement, floor, 3)}", worst)
         if too_little and metrics.verdict == "passed":

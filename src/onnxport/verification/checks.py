@@ -107,7 +107,7 @@ class Verifier:
     def judge(
         self, candidates: Sequence[Candidate], main_file: str | None = None, *, give_up: bool = False
     ) -> VerificationResult:
-        """With labels, the accuracy is that of `main_file`. `give_up` raises `CannotPass` once a budget is lost."""
+        """With labels, the accuracy is that of `main_file`. `give_up` raises `CannotPass` once a threshold is lost."""
         self.results = []
         checks: list[Check] = []
         verdicts: list[tuple[Verdict, str]] = []
@@ -147,7 +147,7 @@ class Verifier:
         if most and most < len(fair) and grades is None:
             shown, some = len(self.results), [fair[index * len(fair) // most] for index in range(most)]
             check = self.check(candidate, expected, only=some)
-            # A budget is a mean over all the samples, which a few of them need not meet.
+            # A threshold is a mean over all the samples, which a few of them need not meet.
             has_threshold = check.outputs and self.acceptance.threshold_for(candidate.precision)
             if check.verdict != "inconclusive" and not (check.verdict == "failed" and has_threshold):
                 self._job.warn(
@@ -163,7 +163,7 @@ class Verifier:
         in_fp32 = candidate.precision is Precision.FP32 and not (halves and all(port.key in halves for port in ports))
         fair = [i for i, sample in enumerate(expected.samples) if in_fp32 or not sample.extreme]
         real = [i for i in fair if not expected.samples[i].generated]
-        # A budget is a promise about real inputs, which are all that calibration has seen.
+        # A threshold is a promise about real inputs, which are all that calibration has seen.
         budget = self.acceptance.tolerances(candidate.precision, expected.reference).threshold
         return real if len(real) > 1 and budget else fair
 
@@ -247,7 +247,7 @@ class Verifier:
                 comparators, reference, index, sample, expected[index], outputs, rounding_tolerance
             )
             if give_up and any(isinstance(each, Comparator) and each.cannot_pass() for each in comparators.values()):
-                raise CannotPass(f"Stopped after {index + 1} of {len(samples)} samples: it cannot meet the budget.")
+                raise CannotPass(f"Stopped after {index + 1} of {len(samples)} samples: it cannot meet the threshold.")
             room -= sum(array.nbytes for array in outputs.values())
             first_failure, failed = any(problems) and not failed, failed or any(problems)
             if index == 0 or first_failure or (index < _MOST_KEPT_RESULTS and room > 0):

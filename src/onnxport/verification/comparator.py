@@ -196,17 +196,17 @@ class Comparator:
             lower = math.floor(agreement * 1e4) / 1e4
             obstacle = self._problem_under(lower) if lower > 0 else None
             metrics.reachable_budget = lower if lower > 0 and not obstacle else None
-            metrics.verdict = "passed"  # The budget is the more telling cause.
+            metrics.verdict = "passed"  # The threshold is the more telling cause.
             reached = figure_beside(agreement, metrics.min_agreement, 6)
-            reason = f"{measure_text(metrics.measure)} is {reached}, below the budget of {metrics.min_agreement:g}"
+            reason = f"{measure_text(metrics.measure)} is {reached}, below the threshold of {metrics.min_agreement:g}"
             self._fail(
-                f"{reason}, and a lower budget would fail too: {obstacle}" if obstacle else reason, self._least[1]
+                f"{reason}, and a lower threshold would fail too: {obstacle}" if obstacle else reason, self._least[1]
             )
         elif not self._function and (problem := self._accumulator.problem(metrics.min_agreement)):
             self._fail(problem, self._least[1])
 
     def _problem_under(self, budget: float) -> str | None:
-        """What a budget that the agreement meets would still not allow."""
+        """What a threshold that the agreement meets would still not allow."""
         if self._beyond_any_threshold:
             return self._beyond_any_threshold
         errors = self._errors if self._criterion.limits_decide else []

@@ -139,7 +139,7 @@ def _open(
 
 
 def _open_undecoded(model: Any, options: Options, job: Job, reference: Interface) -> _Side:
-    """A candidate whose outputs no decoder can read, as when its scores are lost, gets the reference's host steps."""
+    """A candidate whose outputs no decoder can read, as when its scores are lost, gets the reference's steps."""
     kept = {name: value for name, value in options.given().items() if name in {*_ABOUT_THE_CHECK, "shape"}}
     side = _open_source(model, None, options.parse(kept), job)
     inputs = [reference.inputs[0].model_copy(update={"name": side.interface.inputs[0].name, "source_name": None})]
@@ -157,7 +157,7 @@ def _open_for_voxels(
         voxels = {"point_range": step.range, **step.model_dump(include={"voxel_size", "max_points", "max_voxels"})}
         return _open_source(model, bundle, options.parse(given | voxels), job)
     side = _open_source(model, None, options.parse(given), job)
-    # An ordinary ONNX file has no host steps. Its float input takes the features, and its integer one the cells.
+    # An ordinary ONNX file has no processing steps. Its float input takes the features, and its integer one the cells.
     ports = sorted(side.interface.inputs, key=lambda port: "int" in str(port.dtype))
     if ["int" in str(port.dtype) for port in ports] != [False, True]:
         raise OnnxportError(f"{model} does not take voxel features and coordinates.", "Name a sparse backbone.")

@@ -36,7 +36,7 @@ def _fixed_sizes(value: ir.Value) -> list[int | None]:
 
 
 def _fitting(declared: list[Dimension], seen: set[tuple[int, ...]], *, is_static: bool) -> list[Dimension]:
-    """A size that all samples share may still follow an open size of the input."""
+    """A size that all samples share may still follow a dynamic dimension of the input."""
     if len({len(shape) for shape in seen}) > 1:
         return declared  # ONNX has no valid way to leave a rank open.
     axes = [set(sizes) for sizes in zip(*seen, strict=True)]

@@ -19,7 +19,9 @@ from onnxport.verification.criteria import output_criterion
 from onnxport.verification.ranked.source import SourceRankings
 from onnxport.verification.tolerances import Tolerances
 
-_GIVE_SAMPLES = "Give real inputs with --samples (an .npz holds one array per input), or fix open sizes with --shape."
+_GIVE_SAMPLES = (
+    "Give real inputs with --samples (an .npz holds one array per input), or fix dynamic dimensions with --shape."
+)
 Outputs = Mapping[Key, Array]
 
 

@@ -50,7 +50,7 @@ def _save(answers: Expected, artifacts: Artifacts, folder: Path, acceptance: Acc
     reference, ends = answers.reference, artifacts.program.interface
     # A device rarely computes in fp32, which alone is fair to extreme inputs.
     fair = [index for index, sample in enumerate(answers.samples) if not sample.extreme]
-    # An accuracy budget is a share of all the samples, which a few of them need not meet.
+    # An accuracy threshold is a share of all the samples, which a few of them need not meet.
     keep_all = any(candidate.precision.is_quantized for candidate in artifacts.candidates)
     stored, size, groups = None, 0, reference.rankings.groups if reference.rankings else []
     for number, index in enumerate(fair):
@@ -101,7 +101,7 @@ def _tie_limits(reference: Reference, artifacts: Artifacts, acceptance: Acceptan
     found = [
         acceptance.tolerances(precision, reference).computed_in(reference.coarsest_format) for precision in precisions
     ]
-    # Under a budget, the answers of a task decide alone.
+    # Under a threshold, the answers of a task decide alone.
     found = [each for each in found if not (each.has_threshold and reference.interface.answer_key)]
     return sorted({r for each in found for r in reaches(each.limits.relative_l2, has_threshold=each.has_threshold)})
 

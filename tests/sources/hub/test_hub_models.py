@@ -1,4 +1,4 @@
-"""Each kind of hub model gives its library's answer, and a host step that is wrong fails the export."""
+"""Each kind of hub model gives its library's answer, and a processing step that is wrong fails the export."""
 
 import shutil
 
@@ -178,7 +178,7 @@ def _without_the_prompt(texts, tokenizer, prefix, right=text.tokenize):
 
 
 def failed_steps(folder):
-    """The export's checks of the host steps, without the seconds that tracing the graph takes."""
+    """The export's checks of the processing steps, without the seconds that tracing the graph takes."""
     with temporary_job() as job:
         network = open_network(HubFolder(folder), kind_of(HubFolder(folder)), HubOptions(), job)
         found = network.outputs(network.model, network.examples)

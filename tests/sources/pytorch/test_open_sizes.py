@@ -1,4 +1,4 @@
-"""Modules whose path depends on an open size."""
+"""Modules whose path depends on a dynamic dimension."""
 
 import json
 

@@ -48,7 +48,7 @@ def test_auto_climbs_to_fp16_for_a_tight_budget(checkpoint, voxels, frames, out)
     figures = [trial.agreement for trial in result.budget.trials]
     assert (result.verdict, result.target.precision, len(figures)) == ("passed", "fp16", 5)
     assert figures[0] < 0.99 < figures[-1]
-    assert all("cannot meet the budget" in trial.reason for trial in result.budget.trials[1:-1])
+    assert all("cannot meet the threshold" in trial.reason for trial in result.budget.trials[1:-1])
 
 
 def test_int8_needs_real_frames(checkpoint, voxels, out):

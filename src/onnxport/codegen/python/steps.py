@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any
 
-_HEAD = '"""The host steps, as onnxport ran them when it verified the bundle."""\n\nfrom __future__ import annotations'
+_HEAD = '"""The processing steps, as onnxport ran them to verify the bundle."""\n\nfrom __future__ import annotations'
 
 
 def steps_file(functions: Iterable[Callable[..., Any]]) -> str:

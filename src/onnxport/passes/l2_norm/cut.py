@@ -1,4 +1,4 @@
-"""`--cut-l2-norm`: move a trailing L2 normalisation out of the graph and into the host steps."""
+"""`--cut-l2-norm`: move a trailing L2 normalisation out of the graph and into the processing steps."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -14,7 +14,7 @@ _SHORTEST_THAT_MUST_FIT = 1e-3
 
 
 def fit(trials: Sequence[Trial], constants: Sequence[float]) -> L2Normalize | str | None:
-    """The host step that does the same, or why a look-alike is none, or None if it looks like nothing."""
+    """The processing step that does the same, or why a look-alike is none, or None if it looks like nothing."""
     if not trials:
         return None
     shape = trials[0].after.shape

@@ -1,4 +1,4 @@
-"""A Reshape whose shape is put together at run time gets a constant one, with 0 and -1 for the open sizes."""
+"""A Reshape whose shape is put together at run time gets a constant one, with 0 and -1 for the dynamic dimensions."""
 
 import numpy as np
 import onnx_ir as ir

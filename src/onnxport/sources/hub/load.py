@@ -1,4 +1,4 @@
-"""From a model in its library to a graph with host steps, and to the comparisons that hold both against the library."""
+"""From a model in its library to a graph with processing steps, and the checks of both against the library."""
 
 from dataclasses import replace
 from functools import cache

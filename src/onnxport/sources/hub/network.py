@@ -1,4 +1,4 @@
-"""What each kind of model hands over: the module to export, our host steps, and its library's own way to the answer."""
+"""What each kind of model gives: the module to export, our processing steps, and its library's own prediction."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -37,11 +37,11 @@ class Network:
     """Calls the model on its inputs, and keeps the outputs that the task needs."""
     examples: TorchTensors
     port: Callable[[Input, str], Input]
-    """An input of the graph with our host steps. It is also given the library's name for that input."""
+    """An input of the graph with our processing steps. It is also given the library's name for that input."""
     prepare: Callable[[Array], TorchTensors]
     """The library's processor, for one sample."""
     edge_cases: Callable[[list[Input]], list[Sample]]
-    """Generated samples on which a wrong host step shows."""
+    """Generated samples on which a wrong processing step shows."""
     samples: Callable[[list[Input]], list[Sample]] | None = None
     """In place of those that the reader of its kind of data gives."""
     predict: Callable[[Array], TorchTensors] | None = None

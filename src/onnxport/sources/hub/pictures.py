@@ -1,4 +1,4 @@
-"""transformers' models for pictures: the settings of their image processor as our host steps."""
+"""transformers' models for pictures: the settings of their image processor as our processing steps."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -185,6 +185,6 @@ def own_size_batch(folder: HubFolder, options: HubOptions, preparation: Preparat
 
 def unknown_preparation(folder: HubFolder, what: str) -> OnnxportError:
     return OnnxportError(
-        f"{folder.name} takes {what}, and onnxport has no host step for that.",
+        f"{folder.name} takes {what}, and onnxport has no processing step for that.",
         "Load it in a function that returns (module, example_inputs), and export file.py:function.",
     )

@@ -1,4 +1,4 @@
-"""The library as the reference: for the whole way to the outputs, and for each of our host steps alone."""
+"""The library as the reference: for the whole way to the outputs, and for each of our processing steps alone."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -21,7 +21,7 @@ _GIVEN = "the sample"
 
 
 def library_runner(network: Network, interface: Interface, module: Runner, library: str) -> Runner:
-    """`module` takes what our host steps give. It serves for an array that is the network's own input already."""
+    """`module` takes what our processing steps give. It serves for an array that is the network's own input already."""
     port, first = interface.inputs[0], interface.outputs[0]
     keys = [output.scores_key or output.key for output in interface.outputs]
 
@@ -97,7 +97,7 @@ def _whole_batch(given: Array, port: Input) -> Array:
 
 
 def _on_the_host(run: Run) -> Runner:
-    return Runner("the host steps", lambda: nullcontext(run))
+    return Runner("the processing steps", lambda: nullcontext(run))
 
 
 def _in_library(library: str, run: Run) -> Runner:

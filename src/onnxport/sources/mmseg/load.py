@@ -151,7 +151,9 @@ def _input(port: Input, setup: Setup, shape: tuple[int, ...], options: MmsegOpti
             f"The model takes {shape[1]} channels, and no picture. Normalise them yourself: mean {mean}, std {std}."
         )
     if setup.other_transforms:
-        left_out = f"The test pipeline also has {', '.join(setup.other_transforms)}, which the host steps leave out."
+        left_out = (
+            f"The test pipeline also has {', '.join(setup.other_transforms)}, which the processing steps leave out."
+        )
         if port.kind == "image" and setup.changes_pixels:
             job.doubt_processing(
                 f"{left_out} Do that to each picture yourself, and give --config a copy of the config without it."

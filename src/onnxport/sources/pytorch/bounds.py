@@ -26,7 +26,7 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class _Line:
-    """Some of the open sizes, growing or shrinking in proportion. A point on it is the largest of them."""
+    """Some of the dynamic dimensions, growing or shrinking in proportion. A point on it is the largest of them."""
 
     example: Sizes
     names: tuple[str, ...]
@@ -74,7 +74,7 @@ def all_open(sizes: OpenSizes, probe: Probe) -> bool:
 
 
 class BoundSearch:
-    """Narrows each open size to the range around the example in which the graph agrees with the module."""
+    """Narrows each dynamic dimension to the range around the example in which the graph agrees with the module."""
 
     def __init__(self, sizes: OpenSizes, axes: Axes, probe: Probe) -> None:
         self._sizes, self._axes, self._probe = sizes, axes, probe

@@ -1,4 +1,4 @@
-"""What torch's exporter assumed about the open sizes. It calls these conditions guards, and ONNX keeps none."""
+"""What torch's exporter assumed about the dynamic dimensions. It calls these conditions guards, and ONNX keeps none."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class Formula:
-    """An expression in the open sizes. sympy itself is too slow to evaluate one thousands of times."""
+    """An expression in the dynamic dimensions. sympy itself is too slow to evaluate one thousands of times."""
 
     def __init__(self, expression: Any) -> None:
         expression = sympy.sympify(expression, strict=True)

@@ -27,7 +27,7 @@ from onnxport.sources.pytorch.guards import OpenSizes, Shapes, without_guards
 from onnxport.sources.pytorch.probe import Probe, values_at
 from onnxport.sources.pytorch.tracing import value_read_in_python
 
-_PART, _MOST_SAMPLES = "open sizes", 12
+_PART, _MOST_SAMPLES = "dynamic dimensions", 12
 _LONGEST_GUARD = 100
 """A longer one comes from torch's own layers, and tells the user nothing."""
 
@@ -123,7 +123,9 @@ class _OpenExport:
         with suppress(RunError), self._probing(traced) as probe:
             if probe(self._shapes) == "agrees" and all_open(sizes, probe):
                 self._job.record("export", "traced with torch's older exporter")
-                self._job.warn("torch's current exporter froze an open size, so the older one traced the module.")
+                self._job.warn(
+                    "torch's current exporter froze a dynamic dimension, so the older one traced the module."
+                )
                 return traced
         return None
 

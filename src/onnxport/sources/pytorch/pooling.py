@@ -57,7 +57,7 @@ def _batched(pool: Callable[[Any], Any], x: Any, leading_axes: int) -> Any:
 
 
 def _matrix_at_run_time(x: Any, axis: int, count: Any) -> Any:
-    """`averaging_matrix` as nodes, for an open size."""
+    """`averaging_matrix` as nodes, for a dynamic dimension."""
     zero, one = op.Constant(value_int=0), op.Constant(value_int=1)
     length = op.Squeeze(op.Shape(x, start=axis, end=axis + 1))
     bins = op.Constant(value_int=count) if isinstance(count, int) else op.Squeeze(count)

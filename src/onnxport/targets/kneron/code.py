@@ -61,7 +61,7 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
     if chip == "kl530":
         raise OnnxportError(
             "onnxport's programs use Kneron PLUS, which does not list the KL530 among its devices.",
-            "Load the compiled model with the KL530's own SDK, and follow the host steps in the manifest.",
+            "Load the compiled model with the KL530's own SDK, and follow the processing steps in the manifest.",
         )
     interface, compiled = manifest.program.networks[file], f"{file.removesuffix('.onnx')}.nef"
     if len(modes := {*map(_mode_of, interface.inputs)}) > 1:

@@ -14,11 +14,11 @@ from onnxport.targets.kneron.conditions import problem_of
 
 OPSETS = range(8, 19)
 BY_EXPORT = "`onnxport export --to kneron` rewrites it."
-_TO_THE_HOST = "If it is at the end, export with --task, which moves it into the host steps."
+_TO_THE_HOST = "If it is at the end, export with --task, which moves it into the processing steps."
 _REMEDIES = {
     **dict.fromkeys(("ArgMax", "Softmax", "LogSoftmax"), _TO_THE_HOST),
     "Resize": "Train with a bilinear resize that has align_corners=True, or a nearest one by a whole factor. "
-    "If it is bilinear and at the end, export with --task, which moves it into the host steps.",
+    "If it is bilinear and at the end, export with --task, which moves it into the processing steps.",
     "GlobalAveragePool": "Use a smaller input.",
     "Cast": "Keep the model in float32 throughout.",
 }
@@ -34,7 +34,7 @@ def findings_of(model: ir.Model, chip: Chip, mended: Collection[str | None] = ()
     findings = []
     for value in model.graph.inputs:
         if static_shape(value) is None:
-            problem = f"Input {value.name!r} has open sizes: {shape_text(shape_of(value))}."
+            problem = f"Input {value.name!r} has dynamic dimensions: {shape_text(shape_of(value))}."
             findings.append(Finding(problem=problem, remedy="Export it with --shape."))
     if (opset := model.opset_imports.get("")) not in OPSETS:
         problem = f"The opset is {opset}, and Kneron's toolchain reads {OPSETS[0]} to {OPSETS[-1]}."

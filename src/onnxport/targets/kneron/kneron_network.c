@@ -1,6 +1,6 @@
 /* The compiled model on a Kneron device, through Kneron PLUS.
 
-   The host steps have resized and padded the picture, so the device must do neither: by default it would pad at the
+   The processing steps have resized and padded the picture, so the device must do neither: by default it would pad at the
    corner. It only normalises, in the mode that bundle.h names. */
 #include <kp_core.h>
 #include <kp_inference.h>

@@ -38,7 +38,7 @@ class Compiler:
         self._explained: dict[bool, RunError] = {}
         self._causes: dict[bool, tuple[ir.Node, list[str] | None] | None] = {}
         self._hopeless: dict[tuple[str, ...], RunError] = {}
-        """By number formats: a node that stopped one recipe stops the next one too."""
+        """By number formats: a node that stopped one scheme stops the next one too."""
 
     @cached_property
     def toolkit(self) -> Toolkit:

@@ -120,7 +120,7 @@ class Toolkit:
         return list(self._call("simulate", "simulate the model", inputs=arrays))
 
     def simulator(self, interface: Interface) -> Runner:
-        """Without the host steps."""
+        """Without the processing steps."""
 
         def simulate(values: Tensors) -> Tensors:
             outputs = self.simulate([values[port.name] for port in interface.inputs])

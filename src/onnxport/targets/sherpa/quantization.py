@@ -34,11 +34,11 @@ def quantization_plan(model: Model, options: SherpaOptions, job: Job) -> Quantiz
     if job.verifies and (options.asks_for_threshold or not options.asks_for(Precision.FP16)):
         if not job.data.samples:
             raise OnnxportError(
-                "The budget of a speech model is about its transcripts.", "Give recordings with --samples."
+                "The threshold of a speech model is about its transcripts.", "Give recordings with --samples."
             )
         if cause := why_it_cannot_run(details.family):
             raise OnnxportError(
-                f"The budget of a speech model is judged in sherpa-onnx. {cause}", f"Run: {install_extra('sherpa')}"
+                f"The threshold of a speech model is judged in sherpa-onnx. {cause}", f"Run: {install_extra('sherpa')}"
             )
 
     return _nemo_plan(model, details.speech, job) if details.speech else _whisper_plan(model, job)

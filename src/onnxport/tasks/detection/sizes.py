@@ -21,7 +21,7 @@ _COARSEST_STRIDES = (32, 64, 128)
 
 
 def settle_size(model: Model, options: DetectionOptions, job: Job) -> None:
-    """Fix an open size at the metadata's or the family's, and refuse a --shape at which the model does not run."""
+    """Fix a dynamic size at the metadata's or the family's, and refuse a --shape at which the model does not run."""
     port = model.interface().inputs[0]
     if (size := input_size(port)) is None:
         size = _usual_size(model, options)

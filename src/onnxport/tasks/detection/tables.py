@@ -111,7 +111,7 @@ class Reading:
         return ",".join(names[column] for column in sorted(names))
 
     def step(self, size: Size) -> DecodeStep:
-        """The host step. The tables of the best known families have simpler ones of their own."""
+        """The processing step. The tables of the best known families have simpler ones of their own."""
         layout, columns, scale = self.layout, self.columns, list(self.scale)
         inputs, is_plain = list(layout.names), layout.batched and not layout.transposed
         if layout.batched and len(inputs) == 1 and self.form == "center" and self.is_in_the_usual_order:

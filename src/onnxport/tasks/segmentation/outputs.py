@@ -1,4 +1,4 @@
-"""Which outputs are maps of a picture, and the host steps from such an output to labels."""
+"""Which outputs are maps of a picture, and the processing steps from such an output to labels."""
 
 from typing import Literal, cast
 

@@ -49,7 +49,7 @@ class Pair:
     candidate: Callable[[], Model]
     """Is only called where there is something to compare."""
     is_export: bool = True
-    """An export may move a clip into a host step, so one that is missing from the graph is not lost."""
+    """An export may move a clip into a processing step, so one that is missing from the graph is not lost."""
 
     @classmethod
     def of_export(cls, source: Model, artifacts: Artifacts, folder: Path, rewritten: Model) -> Self:
@@ -80,7 +80,7 @@ def add_coverage(
         return
     survey = _Survey(pair, checks, expected, verifier.acceptance, job)
     runnable = [each for each in candidates if each.part == WHOLE_MODEL and verifier.acceptance.must_agree(each)]
-    # A budget is a promise about real inputs.
+    # A threshold is a promise about real inputs.
     runnable = [each for each in runnable if not verifier.acceptance.threshold_for(each.precision)]
     if runnable and (steered := survey.steer(runnable[0])):
         more = with_more_samples(expected, steered, TensorCache(job.scratch), verifier.acceptance.tolerance, job)
@@ -259,7 +259,7 @@ class _Survey:
         coverage.unchanged = [str(site) for site in unchanged[:_MOST_NAMES]]
         coverage.unproven = [*unproven, *bounds_text, *rows_text][:_MOST_NAMES]
         if self._is_quantised and rows_text:
-            self._job.warn(f"No sample read {some_of(rows_text)}, so the budget says nothing about those.")
+            self._job.warn(f"No sample read {some_of(rows_text)}, so the threshold says nothing about those.")
         else:
             unproven += rows_text
         if self._job.data.samples and bounds:

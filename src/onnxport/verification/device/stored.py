@@ -31,7 +31,7 @@ class Stored:
     fed: list[Tensors]
     """As the device takes them."""
     samples: list[Sample]
-    """The same before the host steps, as runners take them."""
+    """The same before the processing steps, as runners take them."""
     expected: list[Tensors]
     rankings: StoredRankings
 
@@ -96,7 +96,7 @@ def _rankings(folder: Path, manifest: Manifest, index: StoredSet) -> StoredRanki
 
 
 def before_host(fed: Tensors, interface: Interface) -> Tensors:
-    """The values that the host steps turn into `fed`. Any file of the bundle can run on those."""
+    """The values that the processing steps turn into `fed`. Any file of the bundle can run on those."""
     if step := voxelize_step(interface.inputs):
         cells = fed[COORDS][:, 1:] if step.order == "zyx" else fed[COORDS][:, :0:-1]
         return {VOXEL_MEANS: fed[FEATURES], VOXEL_CELLS: cells}

@@ -41,7 +41,7 @@ def align(
 ) -> Alignment | None:
     """None where the outputs do not have the form of the pool's rows.
 
-    Under a budget a few rows may be lost or misplaced. A lost one then counts as the error of the row in its place.
+    Under a threshold a few rows may be lost or misplaced. A lost one then counts as the error of the row in its place.
     With `by_scores`, the pool is too wide to say what ties. It supplies the rows, and their scores say that.
     """
     theirs, ours = table_of(expected, pool.layouts), table_of(actual, pool.layouts)
@@ -75,7 +75,7 @@ def align(
 
     table = pool.rows[places]
     _, shared, their_shared = np.intersect1d(identities, their_identities, return_indices=True)
-    # A budget lets each score move far. Rows that all have each other's scores are still no noise.
+    # A threshold lets each score move far. Rows that all have each other's scores are still no noise.
     if has_threshold and scores and correlation(their_shared, shared) < _LEAST_CORRELATION:
         return Alignment(problem="the order of the rows has little to do with the source's")
     is_same_variant = (places[shared] == their_places[their_shared]) | has_threshold

@@ -45,7 +45,7 @@ def compare_ranked(
         return problems
     for group, names in enumerate(rankings.groups):
         own: dict[Key, Comparator] = {name: comparators[name] for name in names if name in comparators}
-        # Under a budget, rows that changed places lower the agreement long before they pass a limit.
+        # Under a threshold, rows that changed places lower the agreement long before they pass a limit.
         differing = [
             n for n, judge in own.items() if judge.has_threshold or not judge.agrees(expected[n], actual.get(n))
         ]

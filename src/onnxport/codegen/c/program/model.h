@@ -12,7 +12,7 @@
 #include "bundle.h"
 #include "tensor.h"
 
-/* An open size is -1, and so is a rank that is not known. */
+/* A dynamic dimension is -1, and so is a rank that is not known. */
 typedef struct { const char *name; Type type; int rank; long shape[MAX_RANK]; } Port;
 /* One file of the bundle. */
 typedef struct { const char *file; size_t input_count; const Port *inputs; size_t output_count; const Port *outputs; } Stage;
@@ -52,7 +52,7 @@ void bundle_check(Model *model, const Tensor *inputs, Tensor *results);
 
 /* For bundle.c and the runtimes. */
 void run_stage(Model *model, size_t index, Tensors inputs, Tensor **outputs);
-/* A tensor with the port's shape, which must have no open size. Its values are not set. */
+/* A tensor with the port's shape, which must have no dynamic dimension. Its values are not set. */
 Tensor tensor_for(Workspace *work, const Port *port, Type type);
 
 #endif

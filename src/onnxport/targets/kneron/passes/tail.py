@@ -1,4 +1,4 @@
-"""The end of the graph that cannot stay on the NPU, as host steps. That changes the outputs, so it takes --task."""
+"""The end of the graph that cannot stay on the NPU, as postprocessing. That changes the outputs, so it takes --task."""
 
 from contextlib import suppress
 from functools import partial
