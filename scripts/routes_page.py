@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from onnxport.core.text import measure_text
+from onnxport.core.messages import measure_text
 from onnxport.routes import all_targets, sources, targets_for
 from onnxport.tasks import all_tasks
 

@@ -7,16 +7,15 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxport.core.system import system_errors_explained
+from onnxport.core.messages import system_errors_explained
 from onnxport.errors import OnnxportError
 from onnxport.keywords import check_keywords, parse_options, verify_keywords
 from onnxport.options.commands import EvaluateOptions, RunOptions, VerifyBundleOptions
 from onnxport.options.dense import NormalizationOptions
 
 if TYPE_CHECKING:
-    from onnxport.core.accuracy import Evaluation
-    from onnxport.core.findings import Findings
     from onnxport.core.manifest import Exported, VerificationResult
+    from onnxport.core.records import Evaluation, Findings
     from onnxport.inference.bundle import Bundle
     from onnxport.options import Options
 
@@ -40,7 +39,7 @@ def verify(
     """Compare two models or bundles. Returns the `verdict`, its `reason`, the `checks` and `warnings`.
 
     A bundle alone is held against its hashes and its stored samples. With `device_outputs`, the answers in that folder
-    are judged in place of those of this machine, and `mistakes` names what explains a failure.
+    are compared in place of those of this machine, and `mistakes` names what explains a failure.
     """
     from onnxport.routes import as_path
     from onnxport.verification.comparison import run_comparison
@@ -58,7 +57,7 @@ def verify(
 
 
 def load(bundle: str | os.PathLike[str], **options: Any) -> Bundle:
-    """A bundle, ready to `run` on files or arrays through its processing steps.
+    """Open a bundle, ready to `run` on files or arrays through its processing steps.
 
     `mean`, `std`, `channel_order` and `resize` are for a bundle that was exported without a mean and std.
     """
@@ -71,7 +70,7 @@ def load(bundle: str | os.PathLike[str], **options: Any) -> Bundle:
 def evaluate(
     bundle: str | os.PathLike[str], *, samples: Any, labels: str | os.PathLike[str] | None = None, **options: Any
 ) -> Evaluation:
-    """The accuracy of a bundle on labelled samples: its `metric` and `value`, with further figures in `metrics`.
+    """Measure a bundle's accuracy on labelled samples: its `metric` and `value`, with further ones in `metrics`.
 
     A data.yaml as `samples` brings its own labels. The other keywords are those of `load`.
     """
@@ -83,7 +82,7 @@ def evaluate(
 
 
 def check(model: str | os.PathLike[str], *, to: str, **options: Any) -> Findings:
-    """What the target will refuse in an ONNX file, or run on its CPU. No `findings` means nothing was found.
+    """Find what the target will refuse in an ONNX file, or run on its CPU. No `findings` means nothing was found.
 
     `chip` may name several, with commas. `chips` then compares them.
     """
@@ -94,7 +93,7 @@ def check(model: str | os.PathLike[str], *, to: str, **options: Any) -> Findings
 
 
 def inspect(path: Any) -> dict[str, Any]:
-    """What a model or bundle is, as the JSON of `onnxport inspect --json`."""
+    """Say what a model or bundle is, as the JSON of `onnxport inspect --json`."""
     from onnxport.inspection import describe
     from onnxport.routes import as_path
 

@@ -14,6 +14,7 @@ from onnxport.routes import find_target
 
 
 def open_manifest(folder: Path) -> Manifest:
+    """Read the manifest of a bundle that can be run. Raise for any other folder, and for a failed export."""
     if not is_bundle(folder):
         if not folder.exists():
             raise OnnxportError(f"{folder} does not exist.", "Name the folder that `onnxport export` wrote.")
@@ -32,7 +33,7 @@ def open_manifest(folder: Path) -> Manifest:
 
 
 def device_files(manifest: Manifest) -> list[str]:
-    """The bundle's files that the device or its host program loads."""
+    """Return the bundle's files that the device or its host program loads."""
     external_data = [f"{file}.data" for file in manifest.program.running]
     needed = {
         *manifest.program.running,
@@ -44,19 +45,23 @@ def device_files(manifest: Manifest) -> list[str]:
 
 
 def runs_here(manifest: Manifest) -> bool:
-    """False for a pack whose main file no PC can load, as it lacks the file that would run in its place."""
+    """Whether the bundle can run on a PC. A pack for a simulated target lacks the file that would run there."""
     return manifest.contents != "pack" or not isinstance(find_target(manifest.target.name), SimulatedTarget)
 
 
 def reopen(folder: Path, manifest: Manifest, job: Job, *, simulate: bool = True) -> list[Candidate]:
-    """Every way to run the bundle here. Where its main file cannot load, an int8 build is made again in a simulator."""
+    """Return every way to run the bundle here.
+
+    Where its main file cannot load on a PC, `simulate` makes an int8 build again in the target's simulator.
+    """
     if not runs_here(manifest):
         raise OnnxportError(
             f"{folder} is a pack, and its {manifest.target.file} runs only on the device.",
             "Name the bundle that it was packed from.",
         )
     target = find_target(manifest.target.name)
-    candidates, why_not = target.load(folder, manifest, job), ""
+    candidates = target.load(folder, manifest, job)
+    why_not = ""
     if manifest.contents == "pack":
         candidates = [each for each in candidates if each.file in manifest.files or each.part != WHOLE_MODEL]
     if not isinstance(target, SimulatedTarget):
@@ -66,38 +71,41 @@ def reopen(folder: Path, manifest: Manifest, job: Job, *, simulate: bool = True)
             return [*candidates, target.rebuild(folder, manifest, job)]
         except OnnxportError as error:
             why_not = f" These are not the answers of the int8 build. {error.message} {error.hint}".rstrip()
-    file, others = Path(str(manifest.target.file)), ", ".join(each.file for each in candidates)
+    file = Path(str(manifest.target.file))
+    others = ", ".join(each.file for each in candidates)
     job.warn(f"A saved {file.suffix} cannot run on a PC, so {others} ran in place of {file}.{why_not}")
     return candidates
 
 
-def end_to_end(folder: Path, manifest: Manifest, job: Job) -> Candidate:
-    """The way from a user's input to the answer, with a warning where another file stands in for the build."""
-    return _whole(reopen(folder, manifest, job), folder, manifest)
+def end_to_end_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidate:
+    """Return the candidate from a user's input to the answer, with a warning where another file runs for the build."""
+    return _pick_end_to_end(reopen(folder, manifest, job), folder, manifest)
 
 
 def fallback_runner(folder: Path, manifest: Manifest, job: Job) -> Candidate:
-    """The quickest such way, for a caller that does not pass its answers off as the build's."""
-    return _whole(reopen(folder, manifest, replace(job, warnings=[]), simulate=False), folder, manifest)
+    """Return the quickest end-to-end candidate, for a caller that does not pass its answers off as the build's."""
+    return _pick_end_to_end(reopen(folder, manifest, replace(job, warnings=[]), simulate=False), folder, manifest)
 
 
-def the_build(folder: Path, manifest: Manifest, job: Job) -> Candidate:
-    """The way that gives the answers of the build itself, or an error."""
+def exact_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidate:
+    """Return the end-to-end candidate that gives the answers of the build itself. Raise if there is none."""
     target = find_target(manifest.target.name)
     if isinstance(target, SimulatedTarget) and runs_here(manifest):
         return target.rebuild(folder, manifest, job)
-    return end_to_end(folder, manifest, job)
+    return end_to_end_candidate(folder, manifest, job)
 
 
-def _whole(candidates: list[Candidate], folder: Path, manifest: Manifest) -> Candidate:
+def _pick_end_to_end(candidates: list[Candidate], folder: Path, manifest: Manifest) -> Candidate:
     if whole := [each for each in candidates if each.part in END_TO_END]:
         return min(whole, key=lambda each: each.file != manifest.target.file)
-    for missing in find_target(manifest.target.name).missing():
-        raise OnnxportError(f"{folder} runs in {missing.what}, which is not installed.", f"Run: {missing.command}")
+    if missing := find_target(manifest.target.name).missing():
+        first = missing[0]
+        raise OnnxportError(f"{folder} runs in {first.what}, which is not installed.", f"Run: {first.command}")
     raise OnnxportError(f"The manifest in {folder} names nothing that runs here.", "Restore it, or export again.")
 
 
-def warn_of_state(folder: Path, manifest: Manifest, job: Job) -> None:
+def warn_if_unverified(folder: Path, manifest: Manifest, job: Job) -> None:
+    """Warn if the bundle's files have changed since the export, or if its verdict was not `passed`."""
     if changed := changed_files(folder, manifest):
         job.warn(f"Changed since the export, so not verified: {', '.join(changed)}.")
     if manifest.verdict != "passed":

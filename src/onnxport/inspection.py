@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.findings import ChipResult, Findings
 from onnxport.core.job import Constraints, temporary_job
+from onnxport.core.records import ChipResult, Findings
 from onnxport.core.target import CheckingTarget
 from onnxport.data import cloud_fields
 from onnxport.data.text import missing_text_library
@@ -23,7 +23,10 @@ from onnxport.targets import TARGETS
 
 
 def describe(given: Any, typed: str | None = None) -> dict[str, Any]:
-    """`typed` is the user's own name for a file or a hub model."""
+    """Return what `inspect` says of a model or a bundle.
+
+    `typed` is the user's own name for a file or a hub model. With it, the result has the command that exports it.
+    """
     if isinstance(given, Path) and is_bundle(given):
         manifest = read_manifest(given)
         return {
@@ -45,6 +48,7 @@ def describe(given: Any, typed: str | None = None) -> dict[str, Any]:
 
 
 def run_check(path: Path, to: str, options: Options) -> Findings:
+    """Check an ONNX file, or the one in a bundle, against the target `to`, for each chip that the options name."""
     target = find_target(to)
     if not isinstance(target, CheckingTarget):
         with_check = ", ".join(each.name for each in all_targets() if isinstance(each, CheckingTarget))
@@ -65,7 +69,7 @@ def run_check(path: Path, to: str, options: Options) -> Findings:
         path /= graphs[0]
     chips = list(dict.fromkeys(re.findall(r"[^\s,;]+", options.select(ChipOptions).chip or ""))) or [None]
     results = {str(chip): _check_one(path, target, options.model_copy(update={"chip": chip})) for chip in chips}
-    return _compared(results) if chips[1:] else results[str(chips[0])]
+    return _compared(results) if len(chips) > 1 else results[str(chips[0])]
 
 
 def _check_one(path: Path, target: CheckingTarget[Any], options: Options) -> Findings:
@@ -76,6 +80,8 @@ def _check_one(path: Path, target: CheckingTarget[Any], options: Options) -> Fin
 
 
 def _compared(results: dict[str, Findings]) -> Findings:
+    """Merge the findings of several chips, which are given by chip."""
+
     def sentences(text: str) -> list[str]:
         return re.split(r"(?<=\.) ", text)
 
@@ -91,6 +97,7 @@ def _compared(results: dict[str, Findings]) -> Findings:
 
 
 def route_states() -> list[dict[str, Any]]:
+    """Say for each route whether it works here, and what it lacks."""
     for_target = {name: find_target(name).missing() for name in TARGETS}
     states = []
     for source in sources():

@@ -10,7 +10,7 @@ from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, write_manifest
 from onnxport.formats.publish import claim
 from onnxport.publishing import advice_without
-from onnxport.report.wording import is_made_up
+from onnxport.report.wording import is_generated_sample
 
 
 def write_pack(bundle: Path, out: Path) -> Exported:
@@ -38,7 +38,9 @@ def _pack_manifest(manifest: Manifest) -> Manifest:
     if manifest.source.data is None and (manifest.source.samples or DATA_OPTIONS & manifest.options.keys()):
         pack = without_private(manifest, _private_text_of(manifest))
         pack.source.data = data_record(manifest.source, manifest.options)
-    pack.contents, pack.warnings, pack.steps = "pack", [], []
+    pack.contents = "pack"
+    pack.warnings = []
+    pack.steps = []
     pack.files = {name: manifest.files[name] for name in device_files(manifest)}
     pack.companions = {name: ports for name, ports in pack.companions.items() if name in pack.files}
     pack.advice = advice_without(manifest.files.keys() - pack.files.keys(), pack.advice)
@@ -48,11 +50,12 @@ def _pack_manifest(manifest: Manifest) -> Manifest:
 
 
 def _private_text_of(manifest: Manifest) -> PrivateText:
-    """For a bundle of an earlier release, whose manifest names its samples and does not say which warnings do."""
+    """Collect the private text of an earlier release's bundle: the names of its samples, and all its warnings."""
     text = PrivateText(sentences=set(manifest.warnings))
     samples = [name for check in manifest.checks if check.subject in END_TO_END for name in check.samples]
-    samples += manifest.budget.calibration_samples if manifest.budget else []
+    if manifest.budget:
+        samples += manifest.budget.calibration_samples
     for name in [*samples, *manifest.source.samples, *manifest.source.calibration]:
-        if not is_made_up(name):
+        if not is_generated_sample(name):
             text.add_sample(whole_file(name), [Path(whole_file(name)).name])
     return text

@@ -23,9 +23,9 @@ from onnxport.core.manifest import (
     VerificationResult,
     stored_form,
 )
+from onnxport.core.messages import log
 from onnxport.core.model import Model
 from onnxport.core.private import data_record
-from onnxport.core.progress import log
 from onnxport.core.running import Sample, SampleResult
 from onnxport.core.source import ImportedModel, Source
 from onnxport.core.target import Artifacts, Target
@@ -35,6 +35,7 @@ from onnxport.formats.bundle import private_folder
 from onnxport.formats.files import record_files
 from onnxport.formats.publish import Destination, claim, discard_failure, refuse_overlap
 from onnxport.keywords import named_task
+from onnxport.labels.matching import labels_of, record_classes, record_labels
 from onnxport.options import Options
 from onnxport.options.general import DataOptions, ExportOptions
 from onnxport.options.targets import TargetOptions
@@ -46,14 +47,13 @@ from onnxport.quantization.search import search
 from onnxport.routes import check_route, find_source, find_target, name_of
 from onnxport.runners.worker import plain_log
 from onnxport.tasks import find_task
-from onnxport.tasks.data_sets import labels_to_score
-from onnxport.tasks.labels import labels_of, record_classes, record_labels
+from onnxport.tasks.choice import labels_to_score
 from onnxport.verification.accuracy import GroundTruth, read_ground_truth
 from onnxport.verification.blame import blame
 from onnxport.verification.checks import Verifier, verify_import
-from onnxport.verification.coverage import Pair, add_coverage
+from onnxport.verification.coverage import GraphPair, add_coverage
 from onnxport.verification.criteria import Acceptance
-from onnxport.verification.declared import correct_output_shapes
+from onnxport.verification.reference import correct_output_shapes
 from onnxport.verification.saving import save_samples
 
 _LIBRARIES = ("onnxport", "onnx", "onnx-ir", "onnxruntime", "numpy")
@@ -80,7 +80,7 @@ class _Outcome:
     """None where nothing was built."""
     results: Sequence[SampleResult] = ()
     precision: Precision | None = None
-    """Where it is not the target's own."""
+    """Only set where it is not the target's default."""
     logs: list[Path] = field(default_factory=list)
     stored_samples: set[str] = field(default_factory=set)
     """The files that --save-samples wrote."""
@@ -88,7 +88,8 @@ class _Outcome:
 
 def run_export(origin: Any, to: str, out: Path, given: Options) -> Exported:
     """Export `origin`, a path or a Python object, for the target `to` into the folder `out`."""
-    target, source = find_target(to), find_source(origin)
+    target = find_target(to)
+    source = find_source(origin)
     options, target_options = given.select(ExportOptions), given.select(target.options)
     check_route(source, target, given)
     source_options = given.select(source.options, named_task=named_task(given))
@@ -197,8 +198,8 @@ def _build(
     artifacts = export.target.compile(imported.model, export.target_options, job, folder)
     verification = VerificationResult(verdict="unchecked")
     if original:
-        verification = verifier.judge(artifacts.candidates, artifacts.main_file)
-        add_coverage(verification, Pair(original, lambda: imported.model), verifier, artifacts.candidates, job)
+        verification = verifier.verify(artifacts.candidates, artifacts.main_file)
+        add_coverage(verification, GraphPair(original, lambda: imported.model), verifier, artifacts.candidates, job)
     return _Outcome(verification, artifacts, list(verifier.results), artifacts.precision), verifier
 
 
@@ -217,17 +218,18 @@ def _search(
     )
     if original and kept.artifacts:  # The kept files have moved, so their candidates no longer run.
         add_coverage(
-            kept.verification, Pair.of_export(original, kept.artifacts, folder, imported.model), verifier, [], job
+            kept.verification, GraphPair.of_export(original, kept.artifacts, folder, imported.model), verifier, [], job
         )
     return _Outcome(kept.verification, kept.artifacts, kept.results, kept.scheme.precision), verifier
 
 
 def _ground_truth(imported: ImportedModel, acceptance: Acceptance, job: Job) -> GroundTruth | None:
-    """The labels, if there are any. They are read before anything is built, so that a slip in them costs no time."""
+    """Read the labels, if there are any. That comes before any build, so that a slip in them costs no time."""
     if labels_of(job.data) is None or not job.verifies:
         return None
     whole = next(reference for reference in imported.references if reference.part in END_TO_END)
-    task, samples = find_task(imported.task.name).for_interface(whole.interface), whole.samples()
+    task = find_task(imported.task.name).for_interface(whole.interface)
+    samples = whole.samples()
     labels = labels_to_score(task, samples, job, required=acceptance.max_drop is not None)
     if labels is None:
         return None
@@ -236,7 +238,7 @@ def _ground_truth(imported: ImportedModel, acceptance: Acceptance, job: Job) -> 
 
 
 def _has_a_cause_to_find(verification: VerificationResult) -> bool:
-    """Not where nothing was built, or where only the accuracy was lost."""
+    """Whether to look for the step that failed the export: not if nothing was built, or only accuracy was lost."""
     lost_accuracy = verification.accuracy is not None and all(
         check.verdict != "failed" for check in verification.checks
     )
@@ -248,7 +250,8 @@ def _keys_of(details: BaseModel | None) -> dict[str, Any]:
 
 
 def _manifest(source_name: str, export: _Export, outcome: _Outcome, job: Job) -> Manifest:
-    imported, artifacts = export.imported, outcome.artifacts
+    imported = export.imported
+    artifacts = outcome.artifacts
     source = SourceRecord(
         kind=export.source.name,
         name=source_name,
@@ -289,15 +292,18 @@ def _publish(
     manifest: Manifest, outcome: _Outcome, job: Job, destination: Destination, private: Destination | None
 ) -> None:
     if manifest.source.data is None:
-        return publish_whole(manifest, outcome.results, destination)
+        publish_whole(manifest, outcome.results, destination)
+        return
     # Only what is known to be a model stays. Logs, calibration arrays and a vendor's demo inputs go.
-    models = [*(outcome.artifacts.device_files if outcome.artifacts else ()), *manifest.companions]
+    models = list(manifest.companions)
+    if outcome.artifacts:
+        models += outcome.artifacts.device_files
     public = {*device_files(manifest), *models, *(f"{name}.data" for name in models), *outcome.stored_samples}
-    return publish_apart(manifest, outcome.results, job.private, public, destination, private)
+    publish_apart(manifest, outcome.results, job.private, public, destination, private)
 
 
 def _publish_failure(manifest: Manifest, outcome: _Outcome, job: Job, bundle: Destination, out: Path) -> Exported:
-    """The report and the logs, but no model: a wrong file that looks right does the most harm."""
+    """Publish the report and the logs, but no model: a wrong file that looks right does the most harm."""
     texts = {path.name: plain_log(path) for path in (*bundle.staging.glob("*.log"), *outcome.logs)}
     private_path = None
     try:
@@ -317,6 +323,6 @@ def _publish_failure(manifest: Manifest, outcome: _Outcome, job: Job, bundle: De
 
 
 def _beside(out: Path, folder: Path) -> Path:
-    """`folder`, spelt the way that the user spelt `out` if that leads to it."""
+    """Return `folder`, spelt the way that the user spelt `out` if that leads to it."""
     short = out.parent / folder.name
     return short if short.resolve() == folder else folder

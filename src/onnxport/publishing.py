@@ -69,21 +69,23 @@ def publish_apart(
     _add_report_and_manifest(bundle.staging, public, ())
     manifest.files = public.files
     if private is None:
-        return bundle.publish()
+        bundle.publish()
+        return
 
     record = manifest.model_copy(update={"contents": "private"})
     (private.staging / REPORT).write_text(render_report(record, results), encoding="utf-8")
-    record.files, record.bundle_files = others | record_files([private.staging / REPORT]), public.files
+    record.files = others | record_files([private.staging / REPORT])
+    record.bundle_files = public.files
     write_manifest(private.staging, record)
     _keep_to_owner(private.staging, *private.staging.iterdir())
     private.refuse_overwriting()  # Before the bundle goes out, so that neither folder changes without the other.
     bundle.publish()
     _keep_to_owner(private.folder)
-    return private.publish()
+    private.publish()
 
 
 def advice_without(files: Collection[str], advice: Sequence[str]) -> list[str]:
-    """The advice, apart from that which is about one of these files."""
+    """Return the advice, apart from that which is about one of these files."""
     return [line for line in advice if not line.startswith(tuple(files))]
 
 

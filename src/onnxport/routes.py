@@ -20,12 +20,13 @@ from onnxport.targets import TARGETS
 
 
 def sources() -> Iterator[Source[Any]]:
-    """Every source. Each is imported when it is first needed."""
+    """Yield every source. Each is imported when it is first needed."""
     for module in SOURCES:
         yield load_part(module, "source")
 
 
 def find_target(name: str) -> Target[Any]:
+    """Return the target with this name, in any letter case. Raise if there is none."""
     if name.lower() not in TARGETS:
         raise OnnxportError(
             f"There is no target {name!r}.",
@@ -40,26 +41,26 @@ def all_targets() -> list[Target[Any]]:
 
 
 def targets_for(source: Source[Any]) -> list[Target[Any]]:
-    """The targets that the source can reach. Those that are made for its kind of model come first."""
+    """Return the targets that the source can reach. Those that are made for its kind of model come first."""
     reached = [target for target in all_targets() if source.gives in target.accepts]
     return sorted(reached, key=lambda target: target.accepts.index(source.gives))
 
 
 def keywords_on_route(source: Source[Any], target: Target[Any]) -> set[str]:
-    """The options that the source takes on the way to the target."""
+    """Return the names of the options that the source takes on the way to the target."""
     keywords = source_keywords(source.options)
     return keywords - {"dynamic"} if target.static_shapes else keywords
 
 
 def as_path(given: Any) -> Any:
-    """A `Path` for a path or the name of a hub model, and any other object as it is."""
+    """Return a `Path` for a path or the name of a hub model, and any other object as it is."""
     if is_hub_name(given):
         return resolve(given)
     return Path(given) if isinstance(given, str | os.PathLike) else given
 
 
 def find_source(given: Any) -> Source[Any]:
-    """The kind of a model is told from its content, never from its name."""
+    """Return the source that recognises a path or an object. It goes by the content, and never by the name."""
     for source in sources():
         if source.recognises(given):
             return source
@@ -106,7 +107,7 @@ def _refuse_options_for_verification(target: Target[Any], options: ExportOptions
 
 
 def name_of(given: Any) -> str:
-    """What a manifest or a message calls this source."""
+    """Return what a manifest or a message calls this source."""
     if (folder := hub_folder(given)) and folder.repository:
         return folder.name
     return given.name if isinstance(given, Path) else type(given).__name__

@@ -10,8 +10,8 @@ import onnxport
 from detectors import square_detector
 from examples.make_lidar import random_detector, save_checkpoint
 from onnxport.cli import onnxport as command_line
-from onnxport.core import install
-from onnxport.report.wording import meaning
+from onnxport.core import messages
+from onnxport.report.wording import verdict_meaning
 from support import EXAMPLE, ROOT, cli
 
 DIGITS = ["export", ROOT / "examples/digits.nemo", "--to", "sherpa-onnx", "--samples", ROOT / "examples/digits.flac"]
@@ -41,7 +41,7 @@ def test_a_check_that_decides_nothing_does_not_say_failed(out):
 
 def test_a_budget_against_the_fp32_build_says_so(out):
     result = onnxport.export(DIGITS[1], to="sherpa-onnx", out=out, samples=DIGITS[-1], precision="int8")
-    assert "these files agree with the fp32 build within the threshold: word agreement" in meaning(result)
+    assert "these files agree with the fp32 build within the threshold: word agreement" in verdict_meaning(result)
 
 
 @pytest.mark.parametrize(
@@ -73,8 +73,8 @@ def test_inspect_ends_with_a_command_that_exports_the_file(tmp_path, monkeypatch
 def test_an_install_hint_names_this_python_and_the_extras_own_packages(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "executable", str(tmp_path / "my env/bin/python"))
-    words = shlex.split(install.install_extra("nemo"))
+    words = shlex.split(messages.install_extra("nemo"))
     assert words[:4] == ["./my env/bin/python", "-m", "pip", "install"]
     assert [word.partition(">")[0] for word in words[4:]] == ["nemo-toolkit[asr]", "torch"]
-    monkeypatch.setattr(install, "find_spec", lambda name: None)
-    assert install.install_packages("spconv") == "uv pip install --python './my env/bin/python' spconv"
+    monkeypatch.setattr(messages, "find_spec", lambda name: None)
+    assert messages.install_packages("spconv") == "uv pip install --python './my env/bin/python' spconv"

@@ -42,7 +42,7 @@ def test_the_examples_are_routes_with_options_that_they_take():
         ("onnx", "pytorch", "mmseg", "lidar", "nemo"), export.ROUTES.values(), strict=True
     ):
         for example in examples:
-            with export.command.make_context("export", shlex.split(example)) as context:
+            with export.export_command.make_context("export", shlex.split(example)) as context:
                 options = {
                     key: value for key, value in flags.given(context.params).items() if key in all_options().keywords()
                 }

@@ -6,7 +6,7 @@ from typing import get_args
 
 import numpy as np
 
-from onnxport.codegen.functions import require_size, restore_pixels
+from onnxport.codegen.deployment import require_size, restore_pixels
 from onnxport.processing import (
     Call,
     Cast,

@@ -4,7 +4,7 @@ import pytest
 
 from onnxport import OnnxportError
 from onnxport.formats.yaml_files import parse_yaml, read_yaml
-from onnxport.tasks.classes import read_classes
+from onnxport.labels.classes import read_classes
 from support import ROOT
 
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12)) + "names: *a12"

@@ -221,7 +221,7 @@ def test_a_run_that_fails_while_writing_keeps_the_earlier_result(face, tmp_path,
     run(face, picture, out)
     before = snapshot(out)
     with monkeypatch.context() as patch:
-        patch.setattr("onnxport.inference.result_folder.write_npy", write_half)
+        patch.setattr("onnxport.inference.results.write_npy", write_half)
         with pytest.raises(OSError, match="full"):
             run(face, picture, out)
     assert snapshot(out) == before

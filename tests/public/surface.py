@@ -7,8 +7,8 @@ import click
 
 import onnxport
 from onnxport.cli import onnxport as command_line
-from onnxport.core.findings import Findings
 from onnxport.core.manifest import EXIT_CODES, Exported
+from onnxport.core.records import Findings
 from onnxport.inference.bundle import Bundle
 from onnxport.keywords import all_options
 from onnxport.recipes import Row

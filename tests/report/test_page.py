@@ -277,7 +277,7 @@ def test_a_fault_in_a_picture_costs_only_the_picture(exported, monkeypatch):
 
 
 def test_a_fault_in_the_page_leaves_the_verdict(exported, monkeypatch):
-    monkeypatch.setattr(html.wording, "checked", lambda *_: 1 / 0)
+    monkeypatch.setattr(html.wording, "checked_lines", lambda *_: 1 / 0)
     text = render_report(exported("failed"))
     assert "<h1>Failed</h1>" in text
     assert "merge-casts" in text

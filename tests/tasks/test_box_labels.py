@@ -12,7 +12,7 @@ from detectors import COLOURS, squares, write_squares
 from onnxport import OnnxportError
 from onnxport.core.running import Sample
 from onnxport.program.ports import Output
-from onnxport.tasks.detection.labels import read_true_boxes
+from onnxport.tasks.detection.accuracy import read_true_boxes
 
 COUNT, SIZE = 6, np.array([192, 64, 192, 64])
 TRUE = [squares(seed)[1] for seed in range(COUNT)]

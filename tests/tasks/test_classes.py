@@ -1,7 +1,7 @@
 import pytest
 
 from onnxport import OnnxportError
-from onnxport.tasks.classes import read_classes
+from onnxport.labels.classes import read_classes
 
 NAMES = ["cat", "no", "hot dog"]
 

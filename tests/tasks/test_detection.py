@@ -11,7 +11,7 @@ from detectors import COLOURS, assert_finds_the_squares, square_detector, square
 from onnxport import OnnxportError
 from onnxport.processing.boxes import box_iou, non_max_suppression
 from onnxport.tasks.detection.agreement import box_agreement
-from onnxport.tasks.detection.drawing import crop
+from onnxport.tasks.detection.results import crop
 from programs import python_results
 from support import cli, run_onnx
 

@@ -8,11 +8,11 @@ from PIL import Image
 
 from onnxport import OnnxportError
 from onnxport.core.running import Sample
+from onnxport.labels.classes import class_numbers, read_classes
+from onnxport.labels.matching import LabelEntry
+from onnxport.labels.rows import IDENTITY
+from onnxport.labels.tables import read_word_labels
 from onnxport.program.ports import Output
-from onnxport.tasks.classes import class_numbers, read_classes
-from onnxport.tasks.headings import IDENTITY
-from onnxport.tasks.label_tables import read_word_labels
-from onnxport.tasks.labels import LabelEntry
 from onnxport.tasks.segmentation.accuracy import MeanIoU
 from onnxport.tasks.speech.accuracy import WordErrorRate
 

@@ -9,11 +9,11 @@ import pytest
 
 from onnxport import OnnxportError
 from onnxport.core.running import Sample
+from onnxport.labels.classes import class_numbers
+from onnxport.labels.matching import LabelEntry
+from onnxport.labels.rows import CLASS, IDENTITY, TRANSCRIPT
+from onnxport.labels.tables import read_word_labels
 from onnxport.program.ports import Output
-from onnxport.tasks.classes import class_numbers
-from onnxport.tasks.headings import CLASS, IDENTITY, TRANSCRIPT
-from onnxport.tasks.label_tables import read_word_labels
-from onnxport.tasks.labels import LabelEntry
 
 PETS = ["cat", "hot dog", "cat"]
 SAID = ['"Well, no', "it is 4", 'he said so"']

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxport.core.accuracy import Metrics, Score
 from onnxport.core.panels import Cell, Panel, Table
-from onnxport.tasks.label_tables import read_word_labels
+from onnxport.core.records import Metrics, Score
+from onnxport.labels.tables import read_word_labels
 from onnxport.tasks.parts import Agreement, Head, Measure, Metric, Printer, Task
 from onnxport.tasks.results import Result, ResultFile, Summary
 

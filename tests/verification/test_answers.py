@@ -35,7 +35,7 @@ def judge(tmp_path_factory):
     def verdict(source, build, precision="fp32"):
         with temporary_job() as job:
             verifier = Verifier([Reference(lambda: samples, runner(source), interface=interface)], Acceptance(), job)
-            return verifier.judge([Candidate("build", runner(build), Precision(precision), interface=interface)])
+            return verifier.verify([Candidate("build", runner(build), Precision(precision), interface=interface)])
 
     return verdict
 

@@ -138,7 +138,7 @@ def without_repeated_work(monkeypatch):
 
     monkeypatch.setattr(comparison, "_open_source", open_once)
     monkeypatch.setattr(checks, "run_reference", run_once)
-    monkeypatch.setattr(comparison, "locate", lambda *arguments: None)
+    monkeypatch.setattr(comparison, "add_first_divergence", lambda *arguments: None)
 
 
 def test_there_are_a_thousand_faults_in_all_the_models(data):

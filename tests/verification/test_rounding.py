@@ -5,8 +5,8 @@ import pytest
 
 import onnxport
 from onnxport.precision import Precision
+from onnxport.verification.criteria import Tolerances
 from onnxport.verification.errors import Errors
-from onnxport.verification.tolerances import Tolerances
 from support import save, weights
 
 

@@ -1,20 +1,35 @@
-"""The command line: one file a command. They parse and print, and import the rest when they run."""
+"""The command line. Its commands parse and print, and import the rest when they run."""
 
 import gc
 
 import click
 
-from onnxport.cli import build, check, code, doctor, evaluate, export, inspect, meta, pack, run, setup, verify
+from onnxport.cli.build import build_command
+from onnxport.cli.bundles import code_command, eval_command, pack_command, run_command
+from onnxport.cli.export import export_command
+from onnxport.cli.installation import doctor_command, setup_command
+from onnxport.cli.models import check_command, inspect_command, meta_command, verify_command
+
+_COMMANDS = [
+    export_command,
+    verify_command,
+    check_command,
+    inspect_command,
+    run_command,
+    eval_command,
+    code_command,
+    pack_command,
+    meta_command,
+    build_command,
+    doctor_command,
+    setup_command,
+]
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="onnxport", message="%(package)s %(version)s")
 def onnxport() -> None:
     """Export a trained model to an edge runtime, and check that it computes the same thing."""
-
-
-for _module in (export, verify, check, inspect, run, evaluate, code, pack, meta, build, doctor, setup):
-    onnxport.add_command(_module.command)
 
 
 def main() -> None:

@@ -1,3 +1,5 @@
+"""`onnxport build`, and its table of results."""
+
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +20,7 @@ _COLOURS = {"passed": "green", "unchanged": "dim", "unchecked": "yellow", "incon
 @click.argument("recipe", default="onnxport.toml", type=click.Path(readable=False, path_type=Path))
 @click.option("--force", is_flag=True, help="Also export what is unchanged.")
 @reporting
-def command(recipe: Path, force: bool) -> Outcome:
+def build_command(recipe: Path, force: bool) -> Outcome:
     """Run the exports that a recipe lists. Default: onnxport.toml.
 
     \b
@@ -34,13 +36,18 @@ def command(recipe: Path, force: bool) -> Outcome:
 
     rows = run_recipe(recipe, force=force)
     statuses = {row.status for row in rows}
-    worst_first = {"bug": INTERNAL_ERROR, "error": BAD_INPUT, **{v: EXIT_CODES[v] for v in ("failed", "inconclusive")}}
+    worst_first = {
+        "bug": INTERNAL_ERROR,
+        "error": BAD_INPUT,
+        "failed": EXIT_CODES["failed"],
+        "inconclusive": EXIT_CODES["inconclusive"],
+    }
     code = next((code for status, code in worst_first.items() if status in statuses), 0)
     return Outcome({"exports": [*map(asdict, rows)]}, lambda console: _show(console, rows), code)
 
 
 def _cells(row: "Row") -> dict[str, str]:
-    from onnxport.core.text import agreement_text
+    from onnxport.core.messages import agreement_text
     from onnxport.report.accuracy import metric_title
     from onnxport.report.wording import size_text
 
@@ -63,9 +70,13 @@ def _show(console: "Console", rows: "list[Row]") -> None:
     from onnxport.formats.bundle import private_folder
     from onnxport.report.terminal import say
 
-    for row in (row for row in rows if row.reason or row.warnings):
+    for row in rows:
+        lines = [f"{row.status}: {row.reason}"] if row.reason else []
+        lines += row.warnings
+        if not lines:
+            continue
         say(console, (row.out, "bold"))
-        for line in [*([f"{row.status}: {row.reason}"] if row.reason else []), *row.warnings]:
+        for line in lines:
             say(console, "  " + line.replace("\n", "\n  "))
         say(console)
     # Aligned by hand, so that a path is never cut or folded.

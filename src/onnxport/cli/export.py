@@ -1,3 +1,5 @@
+"""`onnxport export`, whose help groups the options by route."""
+
 import subprocess
 import sys
 from functools import partial
@@ -63,16 +65,15 @@ class _ByRoute(CommandWithOptions):
     def format_section(
         self, section: Section | None, rows: list[tuple[str, str]], formatter: click.HelpFormatter
     ) -> None:
-        if section is None or section not in ROUTES:
-            return super().format_section(section, rows, formatter)
-        title, examples, remark = ROUTES[section]
-        formatter.write(f"\n{f'== {title} '.ljust(formatter.width, '=')}\n")
-        formatter.write("".join(f"  onnxport export {example}\n" for example in examples))
-        with formatter.indentation():
+        if section is not None and section in ROUTES:
+            title, examples, remark = ROUTES[section]
+            formatter.write(f"\n{f'== {title} '.ljust(formatter.width, '=')}\n")
+            formatter.write("".join(f"  onnxport export {example}\n" for example in examples))
             if remark:
-                formatter.write_paragraph()
-                formatter.write_text(remark)
-        return super().format_section(section, rows, formatter)
+                with formatter.indentation():
+                    formatter.write_paragraph()
+                    formatter.write_text(remark)
+        super().format_section(section, rows, formatter)
 
 
 @click.command("export", cls=_ByRoute, keywords=lambda: all_options().keywords())
@@ -81,7 +82,7 @@ class _ByRoute(CommandWithOptions):
 @click.option("-o", "--out", required=True, type=click.Path(), help="A new folder, an empty one or a bundle.")
 @click.option("--show", is_flag=True, help="Open the report in a browser.")
 @reporting
-def command(source: str, to: str, out: str, show: bool, **options: Any) -> Outcome:
+def export_command(source: str, to: str, out: str, show: bool, **options: Any) -> Outcome:
     """Write a verified bundle.
 
     The kind of SOURCE is recognised from its content. The options that routes share come first, and then each route
@@ -96,10 +97,10 @@ def command(source: str, to: str, out: str, show: bool, **options: Any) -> Outco
     result = api.export(source, to=to, out=out, **given(options))
     return Outcome(
         result.model_dump(mode="json"),
-        lambda to: print_summary(to, result, samples=options["samples"]),
+        lambda console: print_summary(console, result, samples=options["samples"]),
         EXIT_CODES[result.verdict],
         partial(_open_in_browser, report_of(result)) if show else None,
-        lambda to: print_bundle_details(to, result),
+        lambda console: print_bundle_details(console, result),
     )
 
 

@@ -63,7 +63,7 @@ def target_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
-    """The declared options that were on the command line, as text for `Options` to parse."""
+    """Return the declared options that were on the command line, as text for `Options` to parse."""
     source = click.get_current_context().get_parameter_source
     typed = {name: value for name, value in values.items() if source(name) == click.core.ParameterSource.COMMANDLINE}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in typed.items()}
@@ -71,13 +71,14 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
 
 @cache
 def declared_flags(options: type[Options]) -> list[DeclaredOption]:
-    """A click option for each of the options that has a flag, in the order of their sections."""
+    """Return a click option for each of the options that has a flag, in the order of their sections."""
     flags = {name: flag for name in options.keywords() if (flag := options.declared_flag(name))}
     return [_click_option(options, name, flags[name]) for name in sorted(flags, key=lambda n: flags[n].section.order)]
 
 
 def _click_option(options: type[Options], name: str, flag: Flag) -> DeclaredOption:
-    field, spelling = options.model_fields[name], "--" + name.replace("_", "-")
+    field = options.model_fields[name]
+    spelling = "--" + name.replace("_", "-")
     settings: dict[str, Any] = {"help": flag.help.replace("{tasks}", ", ".join(TASKS)), "metavar": flag.metavar}
     if field.annotation is bool:
         if field.default:
@@ -93,7 +94,7 @@ def _click_option(options: type[Options], name: str, flag: Flag) -> DeclaredOpti
 
 
 def one_of(choices: Callable[[click.Context], Iterable[str]]) -> Completer:
-    """Shell completion from the words that `choices` gives."""
+    """Return a shell completion from the words that `choices` gives."""
     return lambda ctx, parameter, typed: [str(word) for word in choices(ctx) if word.startswith(typed.lower())]
 
 
@@ -118,7 +119,7 @@ def _precisions(ctx: click.Context) -> list[str]:
 
 
 def _chosen_targets(ctx: click.Context) -> list[type[TargetOptions]]:
-    """The options of the target that --to names, or of all targets before that is typed."""
+    """Return the options of the target that --to names, or of all targets before that is typed."""
     chosen = (ctx.params.get("to") or "").lower()
     declared = [declared_options(module) for name, module in TARGETS.items() if chosen in ("", name)]
     return [each for each in declared if issubclass(each, TargetOptions)]

@@ -16,19 +16,23 @@ from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import click
 
-from onnxport.core.progress import log
-from onnxport.core.system import system_errors_explained
+from onnxport.core.messages import log, system_errors_explained
 from onnxport.errors import OnnxportError
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 2, 70, 130
-_SECONDS_TO_CLEAN_UP, _SECONDS_BETWEEN_COUNTS = 3, 5
+BAD_INPUT = 2
+INTERNAL_ERROR = 70
+INTERRUPTED = 130
+_SECONDS_TO_CLEAN_UP = 3
+_SECONDS_BETWEEN_COUNTS = 5
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a command returns: its result, the ways to print it, and the exit code."""
+
     data: Any
     """What --json prints."""
     show: "Callable[[Console], None]"
@@ -40,12 +44,15 @@ class Outcome:
 
 
 def reporting(command: Callable[..., Outcome]) -> Callable[..., None]:
+    """Give a command --json, --quiet and --verbose, print its `Outcome` or its error, and exit with the right code."""
+
     @click.option("--json", "as_json", is_flag=True, help="Print only the result, as JSON.")
     @click.option("-q", "--quiet", is_flag=True, help="Print nothing unless something goes wrong.")
     @click.option("-v", "--verbose", is_flag=True, help="Also print every check, and what vendor tools say.")
     @functools.wraps(command)
     def run(as_json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
-        errors, interrupts = _console(sys.stderr), list[float]()
+        errors = _console(sys.stderr)
+        interrupts = list[float]()
         try:
             # Frameworks print as they please, and standard output is for the result alone.
             with (
@@ -77,7 +84,8 @@ def _print(outcome: Outcome, errors: "Console", as_json: bool, quiet: bool, verb
         with suppress(BrokenPipeError):
             click.echo(json.dumps(outcome.data, indent=2))
     elif not quiet or outcome.exit_code:
-        outcome.show(console := errors if quiet else _console(sys.stdout))
+        console = errors if quiet else _console(sys.stdout)
+        outcome.show(console)
         if verbose and outcome.show_details:
             outcome.show_details(console)
     if outcome.afterwards:
@@ -85,7 +93,7 @@ def _print(outcome: Outcome, errors: "Console", as_json: bool, quiet: bool, verb
 
 
 def _exit(code: int) -> NoReturn:
-    """Python would change the code if it could not flush a stream, so what cannot be written is dropped."""
+    """Exit with `code`. Python would change it if a stream cannot be flushed, so such a stream's text is dropped."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -95,12 +103,12 @@ def _exit(code: int) -> NoReturn:
 
 
 def _console(stream: TextIO) -> "Console":
-    """Under NO_COLOR it writes as it does to a pipe. Left to itself, Rich would keep bold text and the spinner."""
+    """Return a console for a stream. Under NO_COLOR it writes as to a pipe, without bold text and the spinner."""
     from rich.console import Console
 
     class PipeConsole(Console):
         def on_broken_pipe(self) -> None:
-            """A reader such as `head` has seen enough. Rich would exit with 1."""
+            """Go quiet when a reader such as `head` has seen enough. Rich would exit with 1."""
             self.quiet = True
 
     if isinstance(stream, io.TextIOWrapper):
@@ -110,7 +118,10 @@ def _console(stream: TextIO) -> "Console":
 
 @contextmanager
 def _interruptible(interrupts: list[float]) -> Iterator[None]:
-    """Ctrl-C, `kill` and a closed terminal all unwind the command, which stops its workers and removes its files."""
+    """Make Ctrl-C, `kill` and a closed terminal unwind the command, which stops its workers and removes its files.
+
+    The time of each interrupt is added to `interrupts`.
+    """
 
     def interrupt(number: int, frame: object) -> None:
         # An impatient second Ctrl-C would cut that short.
@@ -143,7 +154,8 @@ class _Progress(logging.Handler):
     def __init__(self, console: "Console", animate: bool) -> None:
         super().__init__()
         self._console = console
-        self._last, self._said_at = "", 0.0
+        self._last = ""
+        self._said_at = 0.0
         self.status = console.status("") if animate else None
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -151,7 +163,8 @@ class _Progress(logging.Handler):
 
         from onnxport.report.terminal import say
 
-        message, count = record.getMessage(), getattr(record, "count", "")
+        message = record.getMessage()
+        count = getattr(record, "count", "")
         if self.status and record.levelno == logging.INFO:
             self.status.update(Text(f"{message} {count}"))
         elif message != self._last or (count and record.created - self._said_at > _SECONDS_BETWEEN_COUNTS):
@@ -163,7 +176,10 @@ class _Progress(logging.Handler):
 @contextmanager
 def _progress(console: "Console", verbose: bool, silent: bool) -> Iterator[None]:
     handler = _Progress(console, console.is_terminal and not (verbose or silent))
-    log.setLevel(logging.DEBUG if verbose else logging.WARNING if silent else logging.INFO)
+    if verbose:
+        log.setLevel(logging.DEBUG)
+    else:
+        log.setLevel(logging.WARNING if silent else logging.INFO)
     log.propagate = False
     log.addHandler(handler)
     # What libraries log or warn of ends at the root logger, which prints it unless it has a handler.

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from onnxport.codegen.functions import require_size, restore_pixels
+import numpy as np
+
 from onnxport.core.manifest import WHOLE_MODEL, Manifest
 from onnxport.core.target import Runtime
 from onnxport.data.points import grid_step
-from onnxport.processing import Call, Key, Normalize, Step
+from onnxport.processing import Array, Call, Key, Normalize, Step
 from onnxport.processing.pillars import Pillarize
 from onnxport.program import Input, Interface, Program
 from onnxport.program.answers import label_calls, size_calls
@@ -15,6 +16,8 @@ from onnxport.program.statements import Loop, RunNetwork, Statement, statements_
 from onnxport.tasks import FALLBACK, find_task
 from onnxport.tasks.choice import task_of_bundle
 from onnxport.tasks.parts import Printer, Task, Wrapping
+
+# These two are copied into generated programs, so they follow the rules of a step's function.
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,12 @@ class Routine:
 
 @dataclass(frozen=True)
 class Deployment:
+    """All that the generators need to print a bundle's program."""
+
     program: Program
-    """With the files and the ports that the runtimes take."""
+    """The program, with the files and the ports that the runtimes take."""
     runtimes: Mapping[str, Runtime]
-    """For each network that the program runs, in order."""
+    """The runtime of each network that the program runs, in order."""
     task: Task
     printer: Printer
     classes: list[str]
@@ -46,7 +51,7 @@ class Deployment:
 
     @property
     def inputs(self) -> list[Input]:
-        """One for each file or array that the user gives."""
+        """One port for each file or array that the user gives."""
         return _distinct_inputs(self.program.interface)
 
     @property
@@ -65,12 +70,12 @@ class Deployment:
         return steps
 
     def position_of(self, run: RunNetwork) -> int:
-        """Generated code numbers the networks."""
+        """Return the number that generated code gives this network."""
         return self.program.order.index(run.network)
 
 
 def deployment_of(manifest: Manifest, runtimes: Mapping[str, Runtime]) -> Deployment:
-    """`runtimes` has one for each file that the manifest's program runs."""
+    """Return a bundle's program as a device runs it. `runtimes` has one for each file that the program runs."""
     program = manifest.program.with_networks(
         {file: each.interface for file, each in runtimes.items() if each.interface}
     )
@@ -85,13 +90,16 @@ def deployment_of(manifest: Manifest, runtimes: Mapping[str, Runtime]) -> Deploy
     if wrapping := task.wrapping(interface):
         answer, infer = _wrapped_routines(keys, statements, wrapping)
     else:
-        answer, infer = _answer_routine(keys, statements, interface, answer_port.key if answer_port else None), None
+        answer = _answer_routine(keys, statements, interface, answer_port.key if answer_port else None)
+        infer = None
 
     # Stored pillars have lost their cells, so their cloud is stored too.
     if isinstance(grid_step(interface.inputs), Pillarize):
-        role, check = "original", Routine(keys, statements, [port.key for port in interface.outputs])
+        role = "original"
+        check = Routine(keys, statements, [port.key for port in interface.outputs])
     else:
-        role, check = "input", _from_stored_inputs(program, manifest)
+        role = "input"
+        check = _from_stored_inputs(program, manifest)
     part = next(iter(runtimes.values())).part
     has_answer = answer_port is not None or bool(interface.postprocess)
     return Deployment(
@@ -130,13 +138,13 @@ def _answer_routine(
 
 
 def _wrapped_routines(keys: list[str], statements: list[Statement], wrapping: Wrapping) -> tuple[Routine, Routine]:
-    """The routine that gives the answer, and the one that it calls for each pass of the model."""
+    """Return the routine that gives the answer, and the one that it calls for each pass of the model."""
     answer = Routine(keys, wrapping.calls, wrapping.calls[-1].gives)
     return answer, Routine(keys[:1], [*statements, *wrapping.inside], [wrapping.output.key])
 
 
 def _with_bounds(statements: Sequence[Statement], program: Program) -> list[Statement]:
-    """The statements, with a test of each bounded dimension before the network that takes it."""
+    """Return the statements, with a test of each bounded dimension before the network that takes it."""
     found: list[Statement] = []
     for statement in statements:
         if isinstance(statement, Loop):
@@ -155,7 +163,7 @@ def _bound_calls(port: Input, value: Key) -> Iterator[Call]:
 
 
 def _from_stored_inputs(program: Program, manifest: Manifest) -> Routine:
-    """Stored inputs have been through the preprocessing that the manifest lists, so the program leaves that out."""
+    """Return the routine for stored inputs. It leaves out the preprocessing, which those have been through."""
     interface = program.interface
     stored_ports = {port.name: port for port in manifest.program.interface.inputs}
     undoing: list[Statement] = []
@@ -173,3 +181,17 @@ def _from_stored_inputs(program: Program, manifest: Manifest) -> Routine:
     without_preprocessing = program.with_networks(bare)
     statements = _with_bounds(statements_of(without_preprocessing), without_preprocessing)
     return Routine([port.name for port in interface.inputs], undoing + statements, [p.key for p in interface.outputs])
+
+
+def require_size(value: Array, axis: int, least: int, most: int | None) -> Array:
+    """Return the value, or raise if its size along `axis` is outside the bounds, where a runtime answers wrongly."""
+    if not least <= value.shape[axis] <= (most or value.shape[axis]):
+        bounds = f"from {least} to {most}" if most else f"at least {least}"
+        raise ValueError(f"Axis {axis} of the input is {value.shape[axis]}, and must be {bounds}. Resize the input.")
+    return value
+
+
+def restore_pixels(tensor: Array, mean: list[float], std: list[float], layout: str) -> Array:
+    """Undo the normalisation of a stored sample, for a device that normalises its pixels itself."""
+    pixels = tensor.transpose(0, 2, 3, 1) if layout == "NCHW" else tensor
+    return np.asarray(np.rint(pixels * np.array(std) + np.array(mean)).clip(0, 255), np.uint8)

@@ -15,7 +15,7 @@ _WRITERS: dict[Language, Callable[[Deployment], GeneratedCode]] = {"python": pyt
 
 
 def generate_code(manifest: Manifest, target: Target[Any], language: Language) -> GeneratedCode:
-    """The files of a program that runs the bundle. Raises if the language lacks something that the bundle needs."""
+    """Return the files of a program that runs the bundle. Raise if the language lacks something that it needs."""
     others = " or ".join(f"--language {each}" for each in target.code if each != language)
     hint = f"Use {others}." if others else "The bundle's report.html lists the steps around the model."
     if language not in target.code:
@@ -28,8 +28,9 @@ def generate_code(manifest: Manifest, target: Target[Any], language: Language) -
 
 
 def code_in_every_language(manifest: Manifest, target: Target[Any]) -> tuple[list[GeneratedCode], list[str]]:
-    """The program in each of the target's languages that has code for all of it, and why the others have none."""
-    programs, causes = [], []
+    """Return the program in each of the target's languages that has code for it, and why the others have none."""
+    programs = []
+    causes = []
     for language in target.code:
         try:
             programs.append(generate_code(manifest, target, language))

@@ -21,6 +21,8 @@ class NoCodeError(Exception):
 
 @dataclass(frozen=True)
 class GeneratedCode:
+    """The files of a generated program, by their names."""
+
     language: Language
     deployment: Deployment
     files: dict[str, str]
@@ -29,16 +31,15 @@ class GeneratedCode:
 
     @property
     def title(self) -> str:
-        return (
-            f"{self.language.capitalize()} for {' and '.join(each.title for each in self.deployment.distinct_runtimes)}"
-        )
+        runtimes = " and ".join(each.title for each in self.deployment.distinct_runtimes)
+        return f"{self.language.capitalize()} for {runtimes}"
 
     @property
     def notes(self) -> list[str]:
         return [each.note for each in self.deployment.distinct_runtimes if each.note]
 
     def with_readme(self, lines: Sequence[str]) -> Self:
-        """A copy with a README.md, which has the title, these lines and the notes."""
+        """Return a copy with a README.md, which has the title, these lines and the notes."""
         paragraphs = [f"# {self.title}", "\n".join(lines)]
         if self.notes:
             paragraphs.append("\n".join(self.notes))
@@ -58,12 +59,13 @@ class Variables:
         """The values that the code so far has set."""
 
     def __call__(self, value: Key) -> str:
-        """The variable that holds this value."""
+        """Return the variable that holds this value."""
         if value not in self._names:
             stem = re.sub(r"[^a-z0-9]+", "_", str(value).lower()).strip("_")[:32] or "x"
             if stem[0].isdigit() or self._is_reserved(stem):
                 stem = f"x_{stem}"
-            name, count = stem, 1
+            name = stem
+            count = 1
             while name in self._names.values():
                 count += 1
                 name = f"{stem}_{count}"
@@ -71,16 +73,18 @@ class Variables:
         return self._names[value]
 
     def assign(self, value: Key) -> str:
-        """The variable that holds this value, for a statement that sets it."""
+        """Return the variable that holds this value, for a statement that sets it."""
         self.assigned.add(value)
         return self(value)
 
 
 def wrapped(start: str, items: Sequence[str], end: str, indent: str = "") -> str:
-    """A call or a list on one line, or with its items on as few further lines as fit. No item is broken."""
-    if len(line := f"{indent}{start}{', '.join(items)}{end}") <= WIDTH and "\n" not in line:
+    """Format a call or a list on one line, or with its items on as few further lines as fit. No item is broken."""
+    line = f"{indent}{start}{', '.join(items)}{end}"
+    if len(line) <= WIDTH and "\n" not in line:
         return line
-    lines, inner = [""], indent + "    "
+    lines = [""]
+    inner = indent + "    "
     for item in items:
         if lines[-1] and ("\n" in item + lines[-1] or len(f"{inner}{lines[-1]} {item},") > WIDTH):
             lines.append("")

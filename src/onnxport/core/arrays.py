@@ -6,14 +6,14 @@ from onnxport.processing import Array
 
 
 def finite(values: Array) -> Array:
-    """In float64, with zeros for whatever is not finite."""
+    """Return a float64 copy, with zeros in place of NaN and infinity."""
     result = np.zeros(values.shape)
     np.copyto(result, values, where=np.isfinite(values))
     return result
 
 
 def distance(one: Array, other: Array) -> Array:
-    """The absolute difference in float64, with zeros wherever either is not finite."""
+    """Return the absolute difference in float64, with zeros wherever either array is not finite."""
     result = np.zeros(one.shape)
     np.subtract(one, other, out=result, where=np.isfinite(one) & np.isfinite(other), dtype=np.float64)
     np.abs(result, out=result)
@@ -21,29 +21,32 @@ def distance(one: Array, other: Array) -> Array:
 
 
 def peak(values: Array) -> float:
+    """Return the largest absolute value, or 0 for an empty array."""
     return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
 
 
 def rms(values: Array) -> float:
+    """Return the root mean square of all values."""
     largest = peak(values)
     if largest in (0, np.inf):
         return largest
     if not 1e-100 < largest < 1e100:  # The squares would leave float64.
         return largest * rms(values / largest)
-    return float(np.sqrt(_squares(values, []) / values.size))
+    return float(np.sqrt(_sum_of_squares(values, []) / values.size))
 
 
 def slice_rms(values: Array, axis: int) -> Array:
-    result: Array = np.sqrt(_squares(values, [axis]) * values.shape[axis] / values.size)
+    """Return the root mean square of each slice along `axis`."""
+    result: Array = np.sqrt(_sum_of_squares(values, [axis]) * values.shape[axis] / values.size)
     return result
 
 
-def _squares(values: Array, kept_axes: list[int]) -> Array:
+def _sum_of_squares(values: Array, kept_axes: list[int]) -> Array:
     axes = list(range(values.ndim))
     result: Array = np.einsum(values, axes, values, axes, kept_axes, dtype=np.float64)
     return result
 
 
 def correlation(first: Array, second: Array) -> float:
-    """0 where either does not vary."""
+    """Return Pearson's correlation of two vectors, or 0 if either is constant."""
     return float(np.corrcoef(first, second)[0, 1]) if len(first) and np.ptp(first) and np.ptp(second) else 0.0

@@ -19,7 +19,7 @@ class Constraints:
     """What the build asks of the model. A source reads these, and knows nothing else of the target."""
 
     target: str = ""
-    """Its name, for messages."""
+    """The target's name, for messages."""
     default_precision: Precision = Precision.FP32
     static_shapes: bool = False
     """Whether every dimension must be fixed."""
@@ -28,7 +28,7 @@ class Constraints:
     may_quantize: bool = False
     """Whether the user asked for an integer format, or for a search that tries one."""
     lacking_operators: frozenset[str] = frozenset()
-    """Those that the target cannot run, and that a task may move into postprocessing."""
+    """The operators that the target cannot run, and that a task may move into postprocessing."""
     ships_processing: bool = True
     """False where two plain models are compared, so that the processing steps only feed the comparison."""
 

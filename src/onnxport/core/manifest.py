@@ -6,9 +6,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from onnxport.core.accuracy import Accuracy
-from onnxport.core.cost import Cost
-from onnxport.core.coverage import Coverage
+from onnxport.core.records import Accuracy, Cost, Coverage
 from onnxport.errors import OnnxportError
 from onnxport.precision import Precision
 from onnxport.processing import DecodingStep
@@ -21,7 +19,7 @@ WHOLE_MODEL, TRANSCRIPTS = "model", "transcripts"
 END_TO_END = (WHOLE_MODEL, TRANSCRIPTS)
 """The parts that go from a user's input to the answer. The second is a speech model inside its recogniser."""
 NO_MEASURE = "none"
-"""A budget's measure where the limits of fp16 decided, or where nothing was compared."""
+"""The value of `Budget.measure` where the limits of fp16 decided, or where nothing was compared."""
 AnyDetails = TypeVar("AnyDetails", bound=BaseModel)
 Verdict = Literal["passed", "unchecked", "inconclusive", "failed"]
 Contents = Literal["bundle", "pack", "private"]
@@ -29,8 +27,8 @@ _BEST_TO_WORST: tuple[Verdict, ...] = ("passed", "unchecked", "inconclusive", "f
 EXIT_CODES: dict[Verdict, int] = {"passed": 0, "unchecked": 0, "failed": 1, "inconclusive": 3}
 
 
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """No evidence at all is `unchecked`."""
+def worst_verdict(verdicts: Iterable[Verdict]) -> Verdict:
+    """Return the worst of the verdicts, or `unchecked` if there are none."""
     return max(verdicts, key=_BEST_TO_WORST.index, default="unchecked")
 
 
@@ -46,10 +44,12 @@ class DataRecord(BaseModel):
     calibration: int
     has_labels: bool
     sha256: str
-    """Of the names and contents of the samples, the calibration samples, the labels and the classes."""
+    """The digest of the names and contents of the samples, the calibration samples, the labels and the classes."""
 
 
 class SourceRecord(BaseModel):
+    """What the model was read from, and the user's data. A source adds keys of its own."""
+
     model_config = ConfigDict(extra="allow")
 
     kind: str
@@ -61,10 +61,12 @@ class SourceRecord(BaseModel):
     labels: dict[str, FileRecord] = optional({})
     classes: dict[str, FileRecord] = optional({})
     data: DataRecord | None = optional()
-    """For an export with samples or labels. The four lists above are then empty outside the private folder."""
+    """Only set for an export with samples or labels. The four lists above are then empty outside the private folder."""
 
 
 class TargetRecord(BaseModel):
+    """What was built. A target adds keys of its own."""
+
     model_config = ConfigDict(extra="allow")
 
     name: str
@@ -75,7 +77,7 @@ class TargetRecord(BaseModel):
     """Bytes of the files that go to the device."""
 
     def details(self, kind: type[AnyDetails]) -> AnyDetails:
-        """The keys that are the target's own."""
+        """Parse the target's own keys as `kind`. Raise if they do not fit it."""
         try:
             return kind.model_validate(self.model_extra)
         except ValidationError as error:
@@ -84,11 +86,15 @@ class TargetRecord(BaseModel):
 
 
 class Change(BaseModel):
+    """What one pass or step changed, in words."""
+
     name: str
     change: str
 
 
 class Limits(BaseModel):
+    """The largest relative errors that an output may have: as a whole, in one value, and in one channel."""
+
     relative_l2: float
     worst_element: float
     worst_channel: float
@@ -101,13 +107,13 @@ class Transcript(BaseModel):
 
 
 class OutputMetrics(BaseModel):
-    """The worst figures of one output over all samples. None where a figure does not apply."""
+    """The worst metrics of one output over all samples. A metric that does not apply is None."""
 
     output: str
     verdict: Verdict
     reason: str | None = optional()
     sample: str | None = optional()
-    """The first on which it failed."""
+    """The first sample on which it failed."""
     relative_l2: float | None = None
     worst_element: float | None = None
     worst_channel: float | None = None
@@ -120,13 +126,13 @@ class OutputMetrics(BaseModel):
     standard_error: float | None = optional()
     min_agreement: float | None = optional()
     reachable_budget: float | None = optional()
-    """Where only the threshold fails it: a lower one under which it passes."""
+    """A lower threshold under which the output passes. Only set where nothing but the threshold fails it."""
     other_measures: dict[str, float] = optional({})
-    """Further figures of agreement, such as that of the worst class."""
+    """Further metrics of agreement, such as that of the worst class."""
     other_readings: dict[str, float] = optional({})
     """For an assumed measure: the agreement under each other task that the output could belong to."""
     answers_decide: bool = optional(False)
-    """Whether the task's answers alone were judged, and not the three errors above."""
+    """Whether the task's answers alone decided, and not the three errors above."""
     transcripts: list[Transcript] = optional([])
 
     @property
@@ -135,6 +141,8 @@ class OutputMetrics(BaseModel):
 
 
 class Check(BaseModel):
+    """The comparison of one file, in one runtime, with its reference."""
+
     subject: str
     """The part of the model that was compared."""
     file: str
@@ -153,15 +161,16 @@ class Check(BaseModel):
 
     @model_validator(mode="after")
     def _migrate_baseline(self) -> Self:
-        """Released manifests say it only in the name of the reference."""
+        """Set `against_baseline` for a released manifest, which says it only in the name of the reference."""
         if self.reference and self.reference.startswith("the fp32 build"):
             self.against_baseline = True
         return self
 
 
 def answer_metrics(checks: Sequence[Check]) -> list[OutputMetrics]:
-    """The measured outputs of the whole model, without the tensors on the way to its labels or words."""
-    whole = [output for check in checks if check.subject in END_TO_END for output in check.outputs if output.measure]
+    """Return the metrics of the whole model's answers, without the tensors on the way to its labels or words."""
+    end_to_end_checks = [check for check in checks if check.subject in END_TO_END]
+    whole = [output for check in end_to_end_checks for output in check.outputs if output.measure]
     keys = {output.key for output in whole}
 
     def is_answer(key: Key) -> bool:
@@ -179,6 +188,8 @@ class LayerError(BaseModel):
 
 
 class Divergence(BaseModel):
+    """The first tensor in which two graphs differ."""
+
     tensor: str
     node: str | None
     operator: str
@@ -190,7 +201,7 @@ class Divergence(BaseModel):
 
 
 class Trial(BaseModel):
-    """One scheme that the search for a number format tried."""
+    """One quantisation scheme that the search tried. `recipe` is its name."""
 
     recipe: str
     precision: Precision
@@ -205,8 +216,10 @@ class Trial(BaseModel):
 
 
 class Budget(BaseModel):
+    """The threshold that a search held its builds to, and the schemes that it tried."""
+
     min_agreement: float
-    """Where `max_drop` alone decided: what a later check without labels holds the bundle to."""
+    """The threshold. Where `max_drop` alone decided, it is the one for a later check without labels."""
     max_drop: float | None = optional()
     measure: str
     calibration_samples: list[str]
@@ -237,23 +250,27 @@ class VerificationResult(BaseModel):
     warnings: list[str] = Field(default_factory=list)
 
     def include(self, other: "VerificationResult") -> None:
+        """Add the checks of `other`, and take its verdict if that is worse."""
         self.checks += other.checks
-        self.rest_on(other)
+        self.take_worse_verdict(other)
 
     def doubt(self, reasons: Sequence[str]) -> None:
-        """With any reason for doubt, the verdict is `inconclusive` at best."""
+        """Record reasons for doubt. With any, the verdict is `inconclusive` at best."""
         if reasons and self.verdict != "failed":
             self.doubts = list(dict.fromkeys(reasons))
             earlier = [self.reason] if self.verdict == "inconclusive" and self.reason else []
             self.verdict, self.reason = "inconclusive", "\n  ".join([*self.doubts, *earlier])
 
-    def rest_on(self, other: "VerificationResult") -> None:
-        """Take the verdict of other checks where it is worse, as these show no more than those do."""
-        if (verdict := worst([self.verdict, other.verdict])) != self.verdict:
-            self.verdict, self.reason = verdict, other.reason
+    def take_worse_verdict(self, other: "VerificationResult") -> None:
+        """Take the verdict and the reason of `other` if that verdict is worse."""
+        if (verdict := worst_verdict([self.verdict, other.verdict])) != self.verdict:
+            self.verdict = verdict
+            self.reason = other.reason
 
 
 class Manifest(VerificationResult):
+    """The content of onnxport.json."""
+
     format: int = FORMAT
     contents: Contents = optional("bundle")
     """What kind of folder this manifest describes."""
@@ -295,7 +312,7 @@ class Manifest(VerificationResult):
 
 
 def stored_form(program: Program, main_file: str) -> dict[str, Any]:
-    """The keys of a manifest that store this program."""
+    """Return the keys of a manifest that store this program."""
     main = program.networks[main_file]
     return {
         "inputs": main.inputs,

@@ -151,6 +151,7 @@ def _measured(port: AnyPort, values: Sequence[ir.Value]) -> AnyPort:
 
 
 def shape_of(value: ir.Value) -> list[Dimension] | None:
+    """Return a value's shape. A dynamic dimension is its name, or None if it has none."""
     if value.shape is None:
         return None
     # Some exporters write a dynamic dimension as -1.
@@ -158,6 +159,7 @@ def shape_of(value: ir.Value) -> list[Dimension] | None:
 
 
 def dtype_of(value: ir.Value) -> str | None:
+    """Return NumPy's name for a tensor's type, or None for any other value."""
     if not isinstance(value.type, ir.TensorType) or value.type.dtype == ir.DataType.UNDEFINED:
         return None
     return str(value.type.dtype.numpy().name)

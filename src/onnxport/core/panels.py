@@ -9,6 +9,8 @@ Colour = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Span:
+    """A piece of text in one style."""
+
     text: str
     style: Literal["plain", "strong", "soft", "marked"] = "plain"
 
@@ -33,7 +35,7 @@ class Table:
 @dataclass(frozen=True)
 class Gallery:
     rows: Sequence[tuple[str, Sequence[tuple[str, str]]]]
-    """For each sample its name, and its pictures as a caption and a data address."""
+    """For each sample its name, and its pictures as pairs of a caption and a data URL."""
     legend: Sequence[tuple[str, Colour]] = ()
     more: int = 0
     """How many classes the legend leaves out."""
@@ -42,7 +44,7 @@ class Gallery:
 @dataclass(frozen=True)
 class Texts:
     rows: Sequence[tuple[str, Sequence[tuple[str, Sequence[Span]]]]]
-    """For each sample its name, and its texts with whose they are."""
+    """For each sample its name, and its texts as pairs of the side that gave it and the text."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Scatter:
 
 @dataclass(frozen=True)
 class Panel:
+    """One titled table, gallery, list of texts or plot."""
+
     title: str
     body: Table | Gallery | Texts | Scatter
     note: str = ""

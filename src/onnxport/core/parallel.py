@@ -1,9 +1,11 @@
-"""Working through many samples on all cores, with the results in their order."""
+"""Working through many samples: on all cores, with the results in their order, and with the memory kept level."""
 
+import ctypes
 import os
+import sys
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
@@ -11,21 +13,29 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_FEWEST_ITEMS, _MOST_THREADS = 16, 8
+_MIN_ITEMS = 16
+_MAX_THREADS = 8
 _QUICK_SECONDS = 0.5
 """A slower sample fills the cores through its runtime's own threads, and several at once could fill the memory."""
 
+_ITEMS_BETWEEN_TRIMS = 16
+
 
 def usable_cores() -> int:
+    """Return the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_order(
+def parallel_map(
     function: Callable[[Item], Result], items: Sequence[Item], *, concurrent: bool = True
 ) -> Generator[Result, None, None]:
-    """As `map`. Close it before whatever `function` uses: a few items may be ahead of the caller."""
-    threads = min(usable_cores(), _MOST_THREADS)
-    if not concurrent or threads == 1 or len(items) < _FEWEST_ITEMS:
+    """Apply `function` to each item on several threads, and yield the results in order.
+
+    Without `concurrent`, it stays on the caller's thread. Close the generator before closing whatever `function` uses:
+    a few items may be running ahead of the caller.
+    """
+    threads = min(usable_cores(), _MAX_THREADS)
+    if not concurrent or threads == 1 or len(items) < _MIN_ITEMS:
         yield from map(function, items)
         return
 
@@ -33,7 +43,9 @@ def in_order(
         start = time.monotonic()
         return function(item), time.monotonic() - start
 
-    waiting, running, seconds = iter(items), deque[Future[tuple[Result, float]]](), _QUICK_SECONDS
+    waiting = iter(items)
+    running = deque[Future[tuple[Result, float]]]()
+    seconds = _QUICK_SECONDS
     pool = ThreadPoolExecutor(threads)
     try:
         for _ in items:
@@ -44,3 +56,15 @@ def in_order(
             del result  # It would stay in memory through the next run.
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def trimming_heap(items: Iterable[Item]) -> Iterator[Item]:
+    """Yield the items, and give freed memory back to the system every few of them.
+
+    glibc cannot reuse onnxruntime's aligned buffers once a small result lies among them: a megabyte a picture.
+    """
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    for count, item in enumerate(items, 1):
+        if trim and count % _ITEMS_BETWEEN_TRIMS == 0:
+            trim(0)
+        yield item

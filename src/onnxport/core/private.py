@@ -1,4 +1,4 @@
-"""What a manifest may say of the user's samples and labels: counts, figures over all of them, and one digest."""
+"""What a manifest may say of the user's samples and labels: counts, metrics over all of them, and one digest."""
 
 import hashlib
 import json
@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxport.core.accuracy import Metrics
 from onnxport.core.manifest import DataRecord, Manifest, SourceRecord
-from onnxport.core.text import counted
+from onnxport.core.messages import counted
+from onnxport.core.records import Metrics
 
 _DATA_FILES = ("samples", "calibration", "labels", "classes")
 DATA_OPTIONS = frozenset(_DATA_FILES)
@@ -37,14 +37,14 @@ class PrivateText:
             self.names.setdefault(other, self.names[name])
 
     def numbered(self, sample: str) -> str:
-        """A sample's name with a number in place of its file. That of a generated input stays as it is."""
+        """Return a sample's name with a number in place of its file. The name of a generated input stays as it is."""
         file = whole_file(sample)
         if file in self.names:
             return f"sample {self.names[file]}{sample[len(file) :]}"
         return self.hidden(sample)
 
     def hidden(self, text: str) -> str:
-        """The text without the private sentences, and with the samples numbered."""
+        """Return the text without the private sentences, and with the samples numbered."""
         for sentence in sorted(self.sentences, key=len, reverse=True):
             text = text.replace(sentence, _LEFT_OUT)
         names = sorted((name for name in self.names if name in text), key=len, reverse=True)
@@ -55,12 +55,12 @@ class PrivateText:
 
 
 def whole_file(sample: str) -> str:
-    """A sample's name without its place in a stack or a recording, and without the number of its variation."""
+    """Return a sample's name without its place in a stack or a recording, and without the number of its variation."""
     return _PART_OF_A_FILE.sub("", sample, count=1)
 
 
 def data_record(source: SourceRecord, options: Mapping[str, Any]) -> DataRecord:
-    """The counts and the digest for a source that lists its files, and for the options as a manifest records them."""
+    """Return the counts and the digest of the files that `source` lists. `options` are as a manifest records them."""
     files = source.model_dump(mode="json", include=set(_DATA_FILES))
     content = [[files.get(key, {}) for key in _DATA_FILES], [options.get(key) for key in sorted(DATA_OPTIONS)]]
     return DataRecord(
@@ -72,17 +72,19 @@ def data_record(source: SourceRecord, options: Mapping[str, Any]) -> DataRecord:
 
 
 def without_private(manifest: Manifest, private: PrivateText) -> Manifest:
-    """A copy of the manifest that can be handed over."""
+    """Return a copy of the manifest that can be handed over."""
 
     def hidden(text: str | None) -> str | None:
-        return text and private.hidden(text)
+        return private.hidden(text) if text else text
 
     public = manifest.model_copy(deep=True)
     for key in _DATA_FILES:
         setattr(public.source, key, {})
     public.options = {key: value for key, value in manifest.options.items() if key not in DATA_OPTIONS}
     public.doubts = list(dict.fromkeys(map(private.hidden, public.doubts)))
-    public.reason = public.reason and "\n  ".join(dict.fromkeys(private.hidden(public.reason).split("\n  ")))
+    if public.reason:
+        lines = private.hidden(public.reason).split("\n  ")
+        public.reason = "\n  ".join(dict.fromkeys(lines))
     public.warnings = [private.hidden(each) for each in manifest.warnings if each not in private.sentences]
     if left_out := len(manifest.warnings) - len(public.warnings):
         public.warnings.append(f"The private report has {counted(left_out, 'warning')} on the samples or the labels.")
@@ -92,8 +94,10 @@ def without_private(manifest: Manifest, private: PrivateText) -> Manifest:
         check.samples = [private.numbered(name) for name in check.samples]
         check.reason, check.note = hidden(check.reason), private.hidden(check.note)
         for output in check.outputs:
-            output.reason, output.transcripts = hidden(output.reason), []
-            output.sample = output.sample and private.numbered(output.sample)
+            output.reason = hidden(output.reason)
+            output.transcripts = []
+            if output.sample:
+                output.sample = private.numbered(output.sample)
     if divergence := public.first_divergence:
         divergence.sample, divergence.reason = private.numbered(divergence.sample), private.hidden(divergence.reason)
     if budget := public.budget:
@@ -106,10 +110,12 @@ def without_private(manifest: Manifest, private: PrivateText) -> Manifest:
 
 
 def _public_metrics(metrics: Metrics, manifest: Manifest) -> Metrics:
-    """The figures over all samples, and those of each class if the model itself has all of these names."""
+    """Return the metrics over all samples, with those of each class only if the model itself has all their names."""
     public = Metrics.of(chance=metrics.chance, **(metrics.model_extra or {}))
-    interfaces = [manifest.outputs, *(interface.outputs for interface in manifest.companions.values())]
-    stated = {name for ports in interfaces for port in ports for name in port.classes or ()}
+    ports = list(manifest.outputs)
+    for interface in manifest.companions.values():
+        ports += interface.outputs
+    stated = {name for port in ports for name in port.classes or ()}
     if stated.issuperset(each.name for each in metrics.classes):
         public.classes = metrics.classes
     if metrics.confusion and stated.issuperset(metrics.confusion.classes):

@@ -9,20 +9,38 @@ from pathlib import Path
 from typing import Literal, Protocol, TypeVar
 
 from onnxport.core.manifest import WHOLE_MODEL
-from onnxport.core.memory import trimming_heap
+from onnxport.core.messages import with_progress
 from onnxport.core.model import Model
-from onnxport.core.parallel import in_order
-from onnxport.core.progress import with_progress
-from onnxport.core.rows import RowPool
+from onnxport.core.parallel import parallel_map, trimming_heap
 from onnxport.precision import Precision
-from onnxport.processing import Key, Tensors
+from onnxport.processing import Array, Key, Tensors
 from onnxport.program import Program
 from onnxport.program.ports import Interface
 from onnxport.program.statements import execute, statements_of
 
+RowLayout = tuple[int, int]
+"""How many leading axes of an output count separate lists, as a batch does, and which axis holds the rows of a list."""
+
 T = TypeVar("T")
 Run = Callable[[Tensors], Tensors]
 HalfFormat = Literal["fp16", "bf16"]
+
+
+@dataclass(frozen=True)
+class RowPool:
+    """The rows that a ranked output can have for one sample, when rounding decides its ties."""
+
+    layouts: dict[Key, RowLayout]
+    rows: Array
+    """[P, 1 + C]: the number of the row's list, and then its values in all the outputs of `layouts`."""
+    identities: Array
+    """[P]. Variants of one row have the same."""
+    orders: Array
+    """[runs, most rows]: the identities that each run gave, in order, and then -1. The first run has no noise."""
+    others: dict[Key, Array]
+    """Each run's value of the outputs that follow the ranking and have no rows, such as a count."""
+    is_complete: bool
+    """False if so many rows tie that the last runs still brought new ones."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +51,9 @@ class Sample:
     content: Tensors | Callable[[], Tensors]
     """A function reads the values anew each time, so that a large set stays out of memory."""
     generated: bool = False
-    """Made by us, so it is dropped if the source cannot run it."""
+    """Whether onnxport made it. Such a sample is dropped if the source cannot run it."""
     extreme: bool = False
-    """Outside the range that the model is meant for, so only fair in fp32."""
+    """Whether it is outside the range that the model is meant for. Such a sample is only compared in fp32."""
     nudged: Tensors | None = None
     """The values a rounding step away. If the source answers these differently, the sample is dropped."""
     file: Path | None = None
@@ -47,7 +65,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Runner:
-    """`open` loads the model and frees it afterwards. It and the run raise `RunError`."""
+    """A model in a runtime. `open` loads the model and frees it afterwards. Both it and the run raise `RunError`."""
 
     runtime: str
     open: Callable[[], AbstractContextManager[Run]]
@@ -55,15 +73,19 @@ class Runner:
     """Whether several threads may run samples at once."""
 
     def each(self, doing: str, work: Callable[[Run, Sample], T], samples: Sequence[Sample]) -> Generator[T, None, None]:
-        """Load the model, and do the work for each sample, on all cores where that is possible."""
+        """Load the model, and yield `work(run, sample)` for each sample, on all cores where that is possible.
+
+        `doing` is the progress message.
+        """
         with (
             self.open() as run,
-            closing(in_order(partial(work, run), samples, concurrent=self.concurrent)) as results,
+            closing(parallel_map(partial(work, run), samples, concurrent=self.concurrent)) as results,
         ):
-            yield from (next(results) for _ in trimming_heap(with_progress(doing, samples)))
+            for _ in trimming_heap(with_progress(doing, samples)):
+                yield next(results)
 
     def through(self, interface: Interface) -> "Runner":
-        """The same runner as the caller sees it: with the processing steps on both sides."""
+        """Return this runner with the pre- and postprocessing steps of `interface` around it."""
         return program_runner(Program.chain({WHOLE_MODEL: interface}), {WHOLE_MODEL: self})
 
 
@@ -72,7 +94,7 @@ def program_runner(program: Program, runners: Mapping[str, Runner]) -> Runner:
     statements = statements_of(program)
     result_keys: list[Key] = []
     for port in program.interface.outputs:
-        result_keys += filter(None, [port.key, port.labels_key, port.scores_key])
+        result_keys += [key for key in (port.key, port.labels_key, port.scores_key) if key]
 
     @contextmanager
     def open_all() -> Iterator[Run]:
@@ -97,7 +119,10 @@ class Rankings(Protocol):
         """The keys of the outputs that share each ranking."""
 
     def pools(self, sample: Sample, group: int, limit: float) -> Iterator[RowPool]:
-        """For scores that move by `limit` of their size. Each is fuller than the one before."""
+        """Yield the rows that ranking number `group` can give when the scores move by `limit` of their size.
+
+        Each pool is fuller than the one before.
+        """
 
 
 @dataclass(frozen=True)
@@ -151,7 +176,7 @@ class Candidate:
     note: str = ""
     """What this check cannot show, or what to do when it disagrees."""
     max_samples: int | None = None
-    """For a slow runtime, after a quicker candidate that takes all the samples."""
+    """A limit for a slow runtime, which comes after a quicker candidate that takes all the samples."""
     is_compiled: bool = False
     """Whether the file holds no graph to look into, although its suffix may be .onnx."""
 

@@ -8,11 +8,10 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
-from onnxport.core.cost import Cost
-from onnxport.core.findings import Finding, Findings
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import WHOLE_MODEL, Manifest
 from onnxport.core.model import Model, ModelKind
+from onnxport.core.records import Cost, Finding, Findings
 from onnxport.core.running import Candidate, Sample
 from onnxport.options.dense import ShapeOptions
 from onnxport.options.targets import TargetOptions
@@ -61,7 +60,7 @@ class QuantizationPlan:
     schemes: Sequence[Scheme]
     """From the smallest to the safest."""
     baseline: Callable[[Path], Artifacts] | None = None
-    """Builds what the schemes are judged against, where that is not the source. It is held to the source first."""
+    """Builds what the schemes are compared with, where that is not the source. It is held to the source first."""
     more_samples: Callable[[Sequence[Sample]], list[Sample]] = lambda samples: []
     """Harder cases for the comparison with the baseline, made from a reference's samples."""
 

@@ -8,6 +8,7 @@ _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """Return the graphs in a node's attributes, such as the branches of an If."""
     found: list[ir.Graph] = []
     for attribute in node.attributes.data.values():
         if attribute.type is _GRAPH and not attribute.is_ref():
@@ -18,7 +19,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
-    """In order, with the nodes of a subgraph after the node that holds it."""
+    """Yield the nodes in order, with those of a subgraph after the node that holds it."""
     for node in graph:
         yield node
         if node.attributes.data:
@@ -27,9 +28,10 @@ def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def with_inner(node: ir.Node) -> list[ir.Node]:
-    """The node, and then those of its subgraphs."""
+    """Return the node, and then the nodes of its subgraphs."""
     return [node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph))]
 
 
 def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
+    """Return the graph and all its subgraphs, at any depth."""
     return [graph, *(inner for node in all_nodes(graph) if node.attributes.data for inner in subgraphs(node))]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.install import install_extra
 from onnxport.core.job import Missing
+from onnxport.core.messages import install_extra
 from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 

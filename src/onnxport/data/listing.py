@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from onnxport.core.job import Job
-from onnxport.core.text import some_of
+from onnxport.core.messages import some_of
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text
 from onnxport.formats.speech_manifest import JSON_LINES_SUFFIXES, read_speech_manifest

@@ -9,9 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from onnxport.core.job import Job
-from onnxport.core.progress import with_progress
+from onnxport.core.messages import some_of, with_progress
 from onnxport.core.running import Sample
-from onnxport.core.text import some_of
 from onnxport.data.cache import TensorCache
 from onnxport.data.datasets import DataYaml, is_data_yaml, without_training_folders
 from onnxport.data.listing import sample_files

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing
+from onnxport.core.messages import install_extra
 from onnxport.core.running import Sample
 from onnxport.data.generated import ENOUGH
 from onnxport.data.listing import files_in_folder

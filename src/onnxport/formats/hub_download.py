@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.progress import log
+from onnxport.core.messages import log
 from onnxport.errors import OnnxportError
 
 _LOG_IN = "log in with: hf auth login (or set HF_TOKEN)"

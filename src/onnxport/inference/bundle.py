@@ -1,29 +1,53 @@
-"""What `onnxport.load` returns."""
+"""A bundle that is loaded in its runtime: what `onnxport.load` returns, and what `run` works with."""
 
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from onnxport.bundles import open_manifest
-from onnxport.core.running import Sample
+import numpy as np
+
+from onnxport.bundles import end_to_end_candidate, open_manifest, warn_if_unverified
+from onnxport.core.job import Job, temporary_job
+from onnxport.core.manifest import Manifest
+from onnxport.core.messages import with_progress
+from onnxport.core.running import Candidate, Run, Runner, Sample
+from onnxport.data.bounds import require_within_bounds
+from onnxport.data.kinds import reader_for
+from onnxport.data.tensor import as_the_source_has_it, require_normalization
 from onnxport.errors import OnnxportError
-from onnxport.inference.session import Session
 from onnxport.options.commands import RunOptions
+from onnxport.options.dense import DenseOptions, NormalizationOptions
+from onnxport.options.general import DataOptions
+from onnxport.processing import Array, ChannelOrder, Normalize, Tensors
+from onnxport.processing.image import order_channels
+from onnxport.program.images import as_image, fitting, lacks_normalization
+from onnxport.program.ports import Input
+from onnxport.program.statements import feed_for
+from onnxport.sources.image_options import check_image_options, is_raw
+from onnxport.tasks import find_task
+from onnxport.tasks.choice import task_of_bundle
 from onnxport.tasks.results import Result
+
+_EXPORT_AGAIN = "Export the model again with {}."
 
 
 class Bundle:
     """A bundle in the runtime of this machine. It stays loaded until it is closed or dropped."""
 
     def __init__(self, folder: Path, options: RunOptions | None = None) -> None:
-        self.path, self.manifest = folder, open_manifest(folder)
+        self.path = folder
+        self.manifest = open_manifest(folder)
         self._session = Session(folder, self.manifest, options)
-        self.file, self.runtime = self._session.candidate.file, self._session.candidate.runner.runtime
+        self.file = self._session.candidate.file
+        self.runtime = self._session.candidate.runner.runtime
         self.warnings = self._session.job.warnings
 
     def run(self, given: Any) -> Result:
-        """One input: a file, an array, or a dict with an array for each of the model's inputs."""
+        """Return the result for one input: a file, an array, or a dict with an array for each of the model's inputs."""
         if not isinstance(given, str | os.PathLike):
             return self._session.result(Sample("the array", self._session.reader.from_arrays(given)))
         first, *others = self._session.samples([Path(given)])
@@ -32,10 +56,11 @@ class Bundle:
         return self._session.result(first)
 
     def run_all(self, *paths: str | os.PathLike[str]) -> Iterator[Result]:
-        """Each input in these files, folders and list files."""
+        """Yield the result for each input in these files, folders and list files."""
         yield from map(self._session.result, self._session.samples([Path(path) for path in paths]))
 
     def close(self) -> None:
+        """Free the runtime and its temporary files."""
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -43,3 +68,116 @@ class Bundle:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class Session:
+    """A bundle that is loaded in its runtime, with its task and the reader for its inputs."""
+
+    def __init__(self, folder: Path, manifest: Manifest, options: RunOptions | None = None) -> None:
+        options = options or RunOptions.model_construct()
+        with ExitStack() as stack:
+            self.job = stack.enter_context(temporary_job(options.select(DataOptions)))
+            self.job.doubts = self.job.warnings  # There is no verdict, and any later input can raise a doubt.
+            warn_if_unverified(folder, manifest, self.job)
+            self.candidate = with_normalization(
+                end_to_end_candidate(folder, manifest, self.job), manifest, options, self.job
+            )
+            self._run = stack.enter_context(self.candidate.runner.open())
+            self.close = weakref.finalize(self, stack.pop_all().close)
+        self._folder = folder
+        self.interface = self.candidate.interface
+        self.choice = task_of_bundle(manifest, self.interface)
+        self.task = find_task(self.choice.name).for_interface(self.interface)
+        if self.job.data.point_columns and self.interface.inputs[0].kind != "points":
+            self.close()
+            raise OnnxportError(f"--point-columns does not apply to {folder}, which takes no clouds.", "Leave it out.")
+        self.reader = reader_for(self.interface.inputs, self.job)
+
+    def samples(self, paths: Sequence[Path]) -> Iterator[Sample]:
+        """Yield the samples in these paths one at a time, as a folder can be larger than memory."""
+        for entry in with_progress(
+            f"Running {self.candidate.file} in {self.candidate.runner.runtime}", self.reader.entries(paths)
+        ):
+            yield from self.reader.read(entry)
+
+    def result(self, sample: Sample) -> Result:
+        if not self.close.alive:
+            raise OnnxportError(f"The bundle {self._folder} is closed.", "Load it again.")
+        return self.task.result.of_sample(sample, self._whole, self.interface)
+
+    def _whole(self, sample: Sample) -> Result:
+        values = sample.values
+        require_normalization(replace(sample, content=values), self.reader.ports, "be run")
+        require_within_bounds(sample, self.interface.inputs)
+        result = self.task.predict(sample.name, self._run, values, self.interface)
+        return replace(result, picture=result.draw(values, self.interface))
+
+
+def with_normalization(candidate: Candidate, manifest: Manifest, options: NormalizationOptions, job: Job) -> Candidate:
+    """Return the candidate with the preprocessing of --mean and --std, for a bundle that was exported without them.
+
+    Without such options, it is returned as it is.
+    """
+    inputs = candidate.interface.inputs
+    given = list(options.select(NormalizationOptions).given())
+    if not given:
+        return candidate
+    ports = {port.key: as_the_source_has_it(port) for port in inputs}
+    ports = {key: port for key, port in ports.items() if lacks_normalization(port)}
+    if not ports:
+        raise OnnxportError(
+            f"{options.flag(given[0])} does not apply: this bundle says itself how its inputs are prepared.",
+            "Leave it out, or export the model again with it.",
+        )
+    if not (options.mean or options.std):
+        return candidate
+    for port in ports.values():
+        check_image_options(port, options.select(DenseOptions), job)
+        if port.kind == "image":
+            _require_changeable(port, manifest, options)
+    prepared = {key: _prepared(port, options) for key, port in ports.items()}
+
+    def fed(values: Tensors) -> Tensors:
+        return values | {key: _feed(values[key], ports[key], prepared[key]) for key in ports}
+
+    @contextmanager
+    def open_normalized() -> Iterator[Run]:
+        with candidate.runner.open() as run:
+            yield lambda values: run(fed(values))
+
+    runner = Runner(candidate.runner.runtime, open_normalized, candidate.runner.concurrent)
+    interface = candidate.interface.model_copy(update={"inputs": [prepared.get(port.key, port) for port in inputs]})
+    return replace(candidate, runner=runner, interface=interface)
+
+
+def _require_changeable(port: Input, manifest: Manifest, options: NormalizationOptions) -> None:
+    """Raise for options that an input cannot take which has its own steps, and only lacks the mean and std."""
+    if options.resize:
+        raise OnnxportError("This bundle resizes its pictures itself.", _EXPORT_AGAIN.format("--resize"))
+    if options.channel_order and ChannelOrder(order=options.channel_order) not in port.preprocess:
+        raise OnnxportError("This bundle orders the channels itself.", _EXPORT_AGAIN.format("--channel-order"))
+    if not is_raw(options) and any(each.dtype == "uint8" for each in manifest.inputs):
+        raise OnnxportError(
+            f"{manifest.target.file} takes uint8 pixels, so its mean and std must be inside it.",
+            _EXPORT_AGAIN.format("--mean and --std"),
+        )
+
+
+def _prepared(port: Input, options: NormalizationOptions) -> Input:
+    if port.kind != "image":
+        return as_image(port, options.mean, options.std, options.channel_order or "rgb", options.resize)
+    steps = [step for step in port.preprocess if step is fitting(port) or isinstance(step, ChannelOrder)]
+    scale = Normalize(mean=options.mean or [0], std=options.std or [1])
+    return port.model_copy(update={"preprocess": [*steps, scale], "needs_normalization": False})
+
+
+def _feed(pixels: Array, port: Input, prepared: Input) -> Array:
+    """Return what the bundle's own `port` must be given. If that takes pixels, its steps leave these values alone."""
+    if port.kind != "image":
+        return feed_for([prepared], {port.key: pixels})[prepared.name]
+    values = pixels
+    for step in prepared.preprocess:
+        values = step.apply(values)
+    if values.shape[-1] == 1:
+        return np.repeat(values, 3, axis=-1)
+    return order_channels(values, "bgr" if ChannelOrder(order="bgr") in port.preprocess else "rgb")

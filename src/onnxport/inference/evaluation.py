@@ -3,10 +3,10 @@
 from functools import partial
 from pathlib import Path
 
-from onnxport.bundles import fallback_runner, open_manifest, the_build, warn_of_state
-from onnxport.core.accuracy import Evaluation
+from onnxport.bundles import exact_candidate, fallback_runner, open_manifest, warn_if_unverified
 from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
+from onnxport.core.records import Evaluation
 from onnxport.core.running import Candidate, Run, Sample
 from onnxport.data.bounds import require_within_bounds
 from onnxport.data.datasets import split_folders
@@ -15,19 +15,19 @@ from onnxport.data.tensor import require_normalization
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import read_private
 from onnxport.formats.files import record_files
-from onnxport.inference.normalization import with_normalization
+from onnxport.inference.bundle import with_normalization
+from onnxport.labels.matching import labels_of
 from onnxport.options.commands import EvaluateOptions
 from onnxport.options.general import DataOptions
 from onnxport.tasks import find_task
-from onnxport.tasks.choice import task_of_bundle
-from onnxport.tasks.data_sets import adopt_class_names, labels_to_score
-from onnxport.tasks.labels import labels_of
+from onnxport.tasks.choice import adopt_class_names, labels_to_score, task_of_bundle
 from onnxport.tasks.results import Result
 from onnxport.verification.accuracy import Grades, GroundTruth, read_ground_truth
 from onnxport.verification.preparation import better_preparation, near_chance_warning
 
 
 def evaluate_bundle(folder: Path, options: EvaluateOptions) -> Evaluation:
+    """Score the bundle in `folder` on the labelled samples that the options name."""
     data = options.select(DataOptions)
     if not data.samples or labels_of(data) is None:
         raise OnnxportError(
@@ -36,20 +36,22 @@ def evaluate_bundle(folder: Path, options: EvaluateOptions) -> Evaluation:
         )
     manifest = open_manifest(folder)
     with temporary_job(data) as job:
-        warn_of_state(folder, manifest, job)
+        warn_if_unverified(folder, manifest, job)
         # The labels come first, as a build can take minutes to start.
         quick = with_normalization(fallback_runner(folder, manifest, job), manifest, options, job)
-        choice, reader = task_of_bundle(manifest, quick.interface), reader_for(quick.interface.inputs, job)
+        choice = task_of_bundle(manifest, quick.interface)
+        reader = reader_for(quick.interface.inputs, job)
         task = find_task(choice.name).for_interface(quick.interface)
         entries = reader.not_trained_on(reader.entries(options.samples))
-        samples, files = reader.load(entries), [file for entry in entries for file in entry.files]
+        samples = reader.load(entries)
+        files = [file for entry in entries for file in entry.files]
         require_normalization(samples[0], reader.ports, "be scored")
         labels = labels_to_score(task, samples, job, required=True)
         assert labels is not None
         adopt_class_names(task, quick.interface, quick.interface.outputs, job)
         truth = read_ground_truth(labels, choice, quick.interface, samples, job)
         samples = [sample for sample in samples if sample.name in truth.labels]
-        build = with_normalization(the_build(folder, manifest, job), manifest, options, job)
+        build = with_normalization(exact_candidate(folder, manifest, job), manifest, options, job)
         grades = _grades(build, samples, truth)
         score = truth.score(grades)
         if better := better_preparation(truth, grades, quick.runner, quick.interface, samples):
@@ -93,7 +95,7 @@ def _warn_of_training_folders(files: list[Path], job: Job) -> None:
         splits = split_folders(path)
         if splits and any(file.is_relative_to(splits.train[0]) for file in files):
             job.warn(
-                f"The figure is for all of {path}, with {splits.train[0].name}/. "
+                f"The accuracy is for all of {path}, with {splits.train[0].name}/. "
                 f"For samples that the model was not trained on, give --samples {splits.test[0]}"
             )
 
@@ -105,4 +107,4 @@ def _warn_of_calibration(manifest: Manifest, files: list[Path], job: Job) -> Non
     halved = [known[name] for name in manifest.budget.calibration_samples if name in known]
     calibrated = {record.sha256 for record in manifest.source.calibration.values() or halved}
     if seen := sum(record.sha256 in calibrated for record in record_files(files).values()):
-        job.warn(f"{seen:,} of the samples were used to calibrate this build, so the figure may be a little high.")
+        job.warn(f"{seen:,} of the samples were used to calibrate this build, so the accuracy may be a little high.")

@@ -1,28 +1,46 @@
 """`onnxport code`: a bundle's program, written into a folder with the arrays of its self-test."""
 
 import io
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from onnxport.bundles import open_manifest, warn_of_state
+from onnxport.bundles import fallback_runner, open_manifest, runs_here, warn_if_unverified
+from onnxport.codegen.deployment import Deployment
 from onnxport.codegen.languages import generate_code
 from onnxport.codegen.printing import SELFTEST
-from onnxport.core.job import temporary_job
+from onnxport.core.job import Job, temporary_job
+from onnxport.core.manifest import Manifest
+from onnxport.core.running import Run, Runner, program_runner
 from onnxport.core.target import Language
+from onnxport.data.kinds import reader_for
+from onnxport.data.points import grid_step
+from onnxport.data.scene import generate_scene
 from onnxport.data.text import tokenize_step
-from onnxport.errors import OnnxportError
+from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.publish import write_together
-from onnxport.inference.selftest import selftest_arrays
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
+from onnxport.processing.image import resize
 from onnxport.processing.text import TOKENIZER
+from onnxport.program.answers import with_labels
+from onnxport.program.images import fitting
+from onnxport.program.ports import Input, Output
 from onnxport.routes import find_target
 from onnxport.tasks.results import first_few
+
+_MAX_VALUES, _STRIDE = 1 << 20, 101
+"""For a larger array, only every 101st value is stored. The programs' self-tests have the same rule."""
+_ENOUGH_BOXES = 5
+_PEAK_HEIGHTS = (0.5, 1, 2, 4, 6, 8, 12, 16)
 
 
 @dataclass(frozen=True)
 class Project:
+    """What `onnxport code` wrote."""
+
     path: str
     program: str
     files: list[str]
@@ -31,6 +49,7 @@ class Project:
 
 
 def write_project(folder: Path, language: Language, out: Path, *, force: bool = False) -> Project:
+    """Write the program for the bundle in `folder` into `out`. Only `force` replaces files with other content."""
     manifest = open_manifest(folder)
     if out.exists() and not out.is_dir():
         raise OnnxportError(f"{out} is a file.", "-o takes a folder.")
@@ -43,7 +62,7 @@ def write_project(folder: Path, language: Language, out: Path, *, force: bool = 
         )
     program = generate_code(manifest, find_target(manifest.target.name), language)
     with temporary_job() as job:
-        warn_of_state(folder, manifest, job)
+        warn_if_unverified(folder, manifest, job)
         arrays = selftest_arrays(folder, manifest, program.deployment, job)
     contents = {name: text.encode() for name, text in program.files.items()}
     contents |= {f"{SELFTEST}/{name}.npy": _as_npy(array, language) for name, array in arrays.items()}
@@ -76,3 +95,143 @@ def _as_npy(array: Array, language: Language) -> bytes:
     file = io.BytesIO()
     np.save(file, np.asarray(array, str if array.dtype == object else None, order="C"), allow_pickle=False)
     return file.getvalue()
+
+
+def selftest_arrays(folder: Path, manifest: Manifest, deployment: Deployment, job: Job) -> dict[str, Array]:
+    """Return the arrays of a program's self-test, by the names of their files.
+
+    They are an input, each network's raw outputs, and what onnxport's steps make of those.
+    """
+    program = deployment.program
+    values = _inputs(manifest, deployment, job)
+    raw = _raw_outputs(folder, manifest, deployment, values, job)
+    fed: dict[str, Tensors] = {}
+
+    def replay(network: str, feeds: Tensors) -> Tensors:
+        """Return a network's raw outputs. Later passes, as in a sliding window, get those of the first."""
+        fed.setdefault(network, feeds)
+        return raw[network]
+
+    def results_now() -> list[Array]:
+        runners = {name: _runner(partial(replay, name)) for name in program.order}
+        with program_runner(program, runners).open() as run:
+            return _results(run, values, deployment)
+
+    results = results_now()
+    # Without boxes, the test would pass whatever the decoder does.
+    random = np.random.default_rng(0)
+    last = program.order[-1]
+    unchanged = raw[last]
+    for height in _PEAK_HEIGHTS:
+        if not program.interface.postprocess or len(results[0]) >= _ENOUGH_BOXES:
+            break
+        raw[last] = {name: _with_peaks(value, height, random) for name, value in unchanged.items()}
+        results = results_now()
+
+    arrays = {f"input{at}": values[port.key] for at, port in enumerate(deployment.inputs)}
+    for index, name in enumerate(program.order):
+        arrays |= {f"stage{index}.input{at}": _thinned(value) for at, value in enumerate(fed[name].values())}
+        arrays |= {f"stage{index}.output{at}": value for at, value in enumerate(raw[name].values())}
+    return arrays | {f"result{at}": _thinned(value) for at, value in enumerate(results)}
+
+
+def _runner(run: Run) -> Runner:
+    return Runner("stored outputs", lambda: nullcontext(run))
+
+
+def _results(run: Run, values: Tensors, deployment: Deployment) -> list[Array]:
+    """Return what the generated program must give, computed as verification does."""
+    interface = deployment.program.interface
+    if wrapping := deployment.task.wrapping(interface):
+        return [wrapping.answer(run, values, interface.inputs[0])]
+    results = with_labels(run(values), interface, values)
+    keys = [interface.answer_key] if interface.answer_key else deployment.answer.gives
+    return [results[key] for key in keys]
+
+
+def _raw_outputs(
+    folder: Path, manifest: Manifest, deployment: Deployment, values: Tensors, job: Job
+) -> dict[str, Tensors]:
+    """Return each network's outputs before any postprocessing.
+
+    The test is of the steps and not of the model, so noise serves where the model cannot run here or on this input. It
+    also serves for a for-each, whose body must run however few regions the model would find.
+    """
+    program = deployment.program
+    raw = {}
+    for index, (name, interface) in enumerate(program.running.items()):
+        found = None
+        if runs_here(manifest) and not program.has_loops:
+            found = _outputs_up_to(index, folder, manifest, interface.outputs, values, job)
+        raw[name] = found or _noise_for(interface.outputs, has_decoder=bool(program.interface.postprocess))
+    return raw
+
+
+def _outputs_up_to(
+    index: int, folder: Path, manifest: Manifest, ports: list[Output], values: Tensors, job: Job
+) -> Tensors | None:
+    """Run a copy of the bundle that ends with network number `index`. Return None if it fails on these values."""
+    copy = manifest.model_copy(deep=True)
+    copy.stages = copy.stages[: index + 1]
+    keys = {port.key for port in ports}
+    for outputs in (copy.outputs, *(interface.outputs for interface in copy.companions.values())):
+        for port in outputs:
+            if port.key in keys:
+                port.postprocess = []
+    with fallback_runner(folder, copy, job).runner.open() as run:
+        try:
+            results = run(values)
+        except RunError:
+            if any(port.shape is None for port in ports):
+                raise
+            return None
+    return {port.name: results[port.key].astype(port.dtype or results[port.key].dtype) for port in ports}
+
+
+def _noise_for(ports: list[Output], *, has_decoder: bool) -> Tensors:
+    """Return random outputs. A detector's are so low that they hold no box until peaks are added."""
+    random = np.random.default_rng(0)
+    outputs = Tensors()
+    for port in ports:
+        shape = [size if isinstance(size, int) else 1 for size in port.shape or ()]
+        dtype = np.dtype(port.dtype or "float32")
+        if dtype.kind == "f":
+            outputs[port.name] = np.asarray(random.normal(-6 if has_decoder else 0, 1, shape), dtype)
+        else:
+            outputs[port.name] = np.asarray(random.integers(0, 2, shape), dtype)
+    return outputs
+
+
+def _inputs(manifest: Manifest, deployment: Deployment, job: Job) -> Tensors:
+    """Return the self-test's inputs. They are always generated, as a program is handed to others."""
+    values = _generated(manifest, deployment.inputs[0] if deployment.inputs else Input(name=""), job)
+    return {p.key: _as_photo(values[p.key], p) if p.kind == "image" else values[p.key] for p in deployment.inputs}
+
+
+def _generated(manifest: Manifest, first: Input, job: Job) -> Tensors:
+    if step := grid_step([first]):
+        return {first.key: generate_scene(step, 1)}
+    if first.kind == "audio":
+        return {first.key: np.random.default_rng(0).normal(0, 0.05, first.sample_rate).astype(np.float32)}
+    return next(
+        each for each in reader_for(manifest.program.interface.inputs, job).samples() if not each.extreme
+    ).values
+
+
+def _as_photo(pixels: Array, port: Input) -> Array:
+    """Return one RGB picture of another size and aspect ratio than the model's, so that the resize has work to do."""
+    photo = np.rint(np.broadcast_to(pixels[:1], (1, *pixels.shape[1:3], 3))).clip(0, 255).astype(np.uint8)
+    height, width = photo.shape[1:3]
+    resizes = fitting(port) or port.window or any(step.op.startswith("resample") for step in port.preprocess)
+    return resize(photo, height * 3 // 4 | 1, width * 9 // 8 | 1) if resizes else photo
+
+
+def _with_peaks(value: Array, height: float, random: np.random.Generator) -> Array:
+    if value.dtype.kind != "f":
+        return value
+    peaks = random.uniform(0, height, value.shape) * (random.random(value.shape) < 0.03)
+    return np.asarray(value + peaks, value.dtype)
+
+
+def _thinned(value: Array) -> Array:
+    return value.ravel()[::_STRIDE] if value.size > _MAX_VALUES else value

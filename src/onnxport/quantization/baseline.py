@@ -1,4 +1,4 @@
-"""Judging schemes against the target's own fp32 build, which in turn is judged against the source."""
+"""Comparing schemes with the target's own fp32 build, which in turn is compared with the source."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,16 +13,16 @@ from onnxport.verification.checks import Verifier
 from onnxport.verification.criteria import Acceptance
 
 
-def against_baseline(
+def verify_baseline(
     plan: QuantizationPlan, references: Sequence[Reference], acceptance: Acceptance, job: Job
 ) -> tuple[list[Reference], VerificationResult]:
-    """References that run the baseline, and the evidence for the baseline itself."""
+    """Build and verify the fp32 baseline. Return references that run it, and the result of its own verification."""
     assert plan.baseline is not None
     folder = job.scratch / "baseline"
     folder.mkdir()
     candidates = {each.part: each for each in plan.baseline(folder).candidates}
     verifier = Verifier(references, acceptance, job)
-    verification = verifier.judge(list(candidates.values()))
+    verification = verifier.verify(list(candidates.values()))
     if verification.verdict == "failed":
         raise RunError(
             f"The model is already wrong in fp32. {verification.reason}", log=next(iter(verifier.logs), None)
@@ -30,7 +30,7 @@ def against_baseline(
     found = []
     for expected in verifier.expected:
         candidate = candidates.get(expected.reference.part)
-        # What a recogniser makes of generated samples alone is no evidence.
+        # What a recogniser makes of generated samples alone proves nothing.
         if candidate and (acceptance.must_agree(candidate) or not all(sample.generated for sample in expected.samples)):
             samples = expected.samples + plan.more_samples(expected.samples)
             runner = replace(candidate.runner, runtime=f"the fp32 build in {candidate.runner.runtime}")
@@ -40,6 +40,7 @@ def against_baseline(
     return found, verification
 
 
-def rest_on(verification: VerificationResult, baseline: VerificationResult) -> None:
+def include_baseline(verification: VerificationResult, baseline: VerificationResult) -> None:
+    """Put the baseline's checks before the others, and take its verdict if that is worse."""
     verification.checks[:0] = [check.model_copy(update={"file": f"{check.file} (fp32)"}) for check in baseline.checks]
-    verification.rest_on(baseline)
+    verification.take_worse_verdict(baseline)

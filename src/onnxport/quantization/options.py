@@ -34,13 +34,12 @@ def is_calibrated(target: Target[Any], options: PrecisionOptions) -> bool:
 
 def check_search_options(target: Target[Any], options: ExportOptions) -> None:
     """Raise for an option that the others leave without effect."""
-    conflicts = _conflicts(target, options)
-    for name, conflict in conflicts:
+    for name, conflict in _conflicts(target, options):
         if name in options.given():
             raise OnnxportError(f"{options.flag(name)} has no effect {conflict}.", "Change one of them.")
     if options.calibration and options.verify and not options.samples:
         raise OnnxportError(
-            "The samples of --calibration cannot judge the build that they calibrate, and there are no others.",
+            "The samples of --calibration cannot test the build that they calibrate, and there are no others.",
             "Add --samples for the test, or give these to --samples, which divides them in two.",
         )
     if options.is_auto and not options.verify:
@@ -48,7 +47,7 @@ def check_search_options(target: Target[Any], options: ExportOptions) -> None:
 
 
 def _conflicts(target: Target[Any], options: ExportOptions) -> list[tuple[str, str]]:
-    """The options that would have no effect, each with words that complete "It has no effect ..."."""
+    """Return the options that would have no effect, each with words that complete "It has no effect ..."."""
     conflicts = []
     if not target.calibrates:
         conflicts.append(("calibration", f"for {target.name}, whose builds are not calibrated"))

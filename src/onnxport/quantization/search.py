@@ -18,24 +18,23 @@ from onnxport.core.manifest import (
     VerificationResult,
     answer_metrics,
 )
-from onnxport.core.progress import log
+from onnxport.core.messages import log, measure_text
 from onnxport.core.running import Sample, SampleResult
 from onnxport.core.source import ImportedModel
 from onnxport.core.target import AnyOptions, Artifacts, Scheme, Target
-from onnxport.core.text import measure_text
 from onnxport.data.tensor import require_normalization
 from onnxport.errors import OnnxportError, RunError, did_you_mean
 from onnxport.options.general import PrecisionOptions
 from onnxport.passes.precision.formats import already_quantized
 from onnxport.precision import Precision
-from onnxport.quantization.baseline import against_baseline, rest_on
-from onnxport.quantization.split import left_to_judge, split_samples, warn_if_too_few
+from onnxport.quantization.baseline import include_baseline, verify_baseline
+from onnxport.quantization.calibration import split_samples, warn_if_too_few, without_calibration_samples
 from onnxport.tasks.parts import DEFAULT_THRESHOLD
 from onnxport.verification.accuracy import GroundTruth
 from onnxport.verification.checks import CannotPass, Verifier
 from onnxport.verification.criteria import Acceptance
-from onnxport.verification.declared import correct_output_shapes
-from onnxport.verification.errors import figure_beside
+from onnxport.verification.errors import format_beside_limit
+from onnxport.verification.reference import correct_output_shapes
 
 _DEFAULT_SECONDS = 1800
 _SPARE_SHARE = 0.1
@@ -44,6 +43,8 @@ _SPARE_SHARE = 0.1
 
 @dataclass
 class Attempt:
+    """The build of one scheme, with its verification and all that the job noted meanwhile."""
+
     scheme: Scheme
     trial: Trial
     folder: Path
@@ -54,9 +55,9 @@ class Attempt:
     warnings: list[str]
     given_up: bool
     doubts: list[str]
-    """Those that this trial raised."""
+    """The doubts that this attempt raised."""
     is_enough: bool = False
-    """Whether its figures would end the search."""
+    """Whether its metrics would end the search."""
 
 
 def search(
@@ -74,22 +75,23 @@ def search(
     The samples in `set_apart` calibrate. Without any, half of the reference's own do.
     """
     plan = target.quantization_plan(imported.model, options, job)
-    schemes = _chosen(plan.schemes, target.precisions[0], options)
+    schemes = _chosen_schemes(plan.schemes, target.precisions[0], options)
     if imported.model.unfit_for_int8:
         schemes = [scheme for scheme in schemes if not scheme.precision.is_quantized]
         if not schemes:
             raise OnnxportError(*imported.model.unfit_for_int8)
-    references, baseline = imported.references, None
+    references = imported.references
+    baseline = None
     if plan.baseline and job.verifies:
-        references, baseline = against_baseline(plan, references, acceptance, job)
+        references, baseline = verify_baseline(plan, references, acceptance, job)
     whole = next((each for each in references if each.part == WHOLE_MODEL), None)
     calibration: list[Sample] = []
     if target.calibrates and whole:
-        calibration, judging = _split(whole.samples(), set_apart, schemes, truth, job)
+        calibration, test_set = _split(whole.samples(), set_apart, schemes, truth, job)
         pictures = [sample for sample in calibration if not sample.generated]
         if pictures and any(scheme.precision.is_quantized for scheme in schemes):
             require_normalization(pictures[0], whole.interface.inputs, "calibrate")
-        references = [replace(each, samples=lambda: judging) if each is whole else each for each in references]
+        references = [replace(each, samples=lambda: test_set) if each is whole else each for each in references]
     verifier = Verifier(references if job.verifies else [], acceptance, job, imported.task, truth)
     correct_output_shapes(imported.model, verifier.before_a_build(), job)
     if job.verifies and any(sample.generated for sample in calibration):  # The source may have refused one.
@@ -104,9 +106,9 @@ def search(
             break
         if any(each.is_enough and _same_formats(each.scheme, scheme) for each in attempts):
             continue  # Only a doubt keeps the search going, and other scales do not remove it.
-        # The first is measured in full, as the figure that the others are read against.
+        # The first is measured in full, as the others are read against it.
         give_up = options.is_auto and bool(attempts) and scheme is not schemes[-1]
-        if attempt := _try(scheme, calibration, verifier, job, give_up=give_up):
+        if attempt := _try_scheme(scheme, calibration, verifier, job, give_up=give_up):
             attempts.append(attempt)
             if attempt.verification.verdict != "failed":
                 attempt.is_enough = not options.is_auto or _has_margin(attempt, acceptance)
@@ -121,17 +123,20 @@ def search(
         )
 
     if all(attempt.verification.verdict == "failed" for attempt in attempts) and time.monotonic() < deadline:
-        # The message names the best figure, so those that were given up need theirs.
-        attempts = [(each.given_up and _try(each.scheme, calibration, verifier, job)) or each for each in attempts]
-    kept = _best(attempts, acceptance)
+        # The message names the best agreement, so the attempts that were given up must be measured in full.
+        for index, earlier in enumerate(attempts):
+            if earlier.given_up and (again := _try_scheme(earlier.scheme, calibration, verifier, job)):
+                attempts[index] = again
+    kept = _best_attempt(attempts, acceptance)
     job.changes[:], job.warnings[:] = kept.changes, dict.fromkeys([*job.warnings, *kept.warnings])
     job.doubts += kept.doubts
     _conclude(kept, attempts, calibration, options, acceptance, job)
     if kept.verification.verdict == "failed":
-        for cause in filter(None, map(already_quantized, imported.model.graphs.values())):
-            kept.verification.reason = f"{cause} Start from the float model. {kept.verification.reason}"
+        for graph in imported.model.graphs.values():
+            if cause := already_quantized(graph):
+                kept.verification.reason = f"{cause} Start from the float model. {kept.verification.reason}"
     if baseline:
-        rest_on(kept.verification, baseline)
+        include_baseline(kept.verification, baseline)
     for path in kept.folder.iterdir():
         path.rename(folder / path.name)
     return kept, verifier
@@ -141,7 +146,8 @@ def _same_formats(first: Scheme, second: Scheme) -> bool:
     return first.precision == second.precision and not first.mixed and not second.mixed
 
 
-def _chosen(schemes: Sequence[Scheme], default: Precision, options: PrecisionOptions) -> list[Scheme]:
+def _chosen_schemes(schemes: Sequence[Scheme], default: Precision, options: PrecisionOptions) -> list[Scheme]:
+    """Return the schemes that --recipe or --precision asks for. `default` is the target's default precision."""
     names = [scheme.name for scheme in schemes]
     if options.recipe:
         if options.recipe not in names:
@@ -158,22 +164,30 @@ def _chosen(schemes: Sequence[Scheme], default: Precision, options: PrecisionOpt
 def _split(
     samples: list[Sample], set_apart: Sequence[Sample], schemes: list[Scheme], truth: GroundTruth | None, job: Job
 ) -> tuple[list[Sample], list[Sample]]:
-    """The samples that calibrate, and those that judge."""
+    """Return the samples that calibrate, and those that test."""
     if set_apart:
-        return list(set_apart), left_to_judge(samples, set_apart, job) if job.verifies else []
+        return list(set_apart), without_calibration_samples(samples, set_apart, job) if job.verifies else []
     if all(scheme.precision is Precision.FP16 and not scheme.mixed for scheme in schemes):
         # fp16 only looks for what would overflow, and nothing is fitted to these.
         return [sample for sample in samples if not sample.extreme], samples
-    return split_samples(samples, truth, judged=job.verifies)
+    return split_samples(samples, truth, needs_test_set=job.verifies)
 
 
-def _try(
+def _try_scheme(
     scheme: Scheme, calibration: Sequence[Sample], verifier: Verifier, job: Job, *, give_up: bool = False
 ) -> Attempt | None:
+    """Build and verify one scheme in a scratch folder. Return None if the scheme declines to build.
+
+    What the build noted in `job` moves into the attempt. `give_up` ends the check once it cannot pass.
+    """
     log.info("Trying %s", scheme.name)
-    folder, start = job.scratch / f"trial-{scheme.name}", time.monotonic()
+    folder = job.scratch / f"trial-{scheme.name}"
+    start = time.monotonic()
     folder.mkdir(exist_ok=True)
-    changes, warnings, artifacts, given_up = list(job.changes), list(job.warnings), None, False
+    changes = list(job.changes)
+    warnings = list(job.warnings)
+    artifacts = None
+    given_up = False
     doubts = list(job.doubts)
     try:
         if (artifacts := scheme.build(folder, calibration)) is None:
@@ -183,19 +197,21 @@ def _try(
             count = len(job.doubts)
             warnings += _warnings_of_the_source(verifier, job)
             doubts += job.doubts[count:]
-            verification = verifier.judge(artifacts.candidates, artifacts.main_file, give_up=give_up)
+            verification = verifier.verify(artifacts.candidates, artifacts.main_file, give_up=give_up)
     except CannotPass as error:
-        verification, given_up = VerificationResult(verdict="failed", reason=str(error)), True
+        verification = VerificationResult(verdict="failed", reason=str(error))
+        given_up = True
     except RunError as error:
-        verifier.logs += filter(None, [error.log])
+        if error.log:
+            verifier.logs.append(error.log)
         verification = VerificationResult(verdict="failed", reason=f"{error.message} {error.hint}".strip())
-    agreements = [output.agreement for output in _measured(verification) if output.agreement is not None]
+    agreements = [output.agreement for output in _measured_outputs(verification) if output.agreement is not None]
     trial = Trial(
         recipe=scheme.name,
         precision=scheme.precision,
-        size=artifacts and sum((folder / name).stat().st_size for name in artifacts.device_files),
+        size=sum((folder / name).stat().st_size for name in artifacts.device_files) if artifacts else None,
         agreement=min(agreements, default=None),
-        accuracy=verification.accuracy and verification.accuracy.bundle,
+        accuracy=verification.accuracy.bundle if verification.accuracy else None,
         seconds=round(time.monotonic() - start, 1),
         reason=verification.reason if verification.verdict == "failed" else None,
     )
@@ -204,7 +220,9 @@ def _try(
     noted = list(job.changes), list(job.warnings)
     own_doubts = [doubt for doubt in job.doubts if doubt not in doubts]
     attempt = Attempt(scheme, trial, folder, artifacts, verification, verifier.results, *noted, given_up, own_doubts)
-    job.changes[:], job.warnings[:], job.doubts[:] = changes, warnings, doubts
+    job.changes[:] = changes
+    job.warnings[:] = warnings
+    job.doubts[:] = doubts
     if verification.verdict == "failed":
         shutil.rmtree(folder)
         folder.mkdir()
@@ -212,13 +230,13 @@ def _try(
 
 
 def _warnings_of_the_source(verifier: Verifier, job: Job) -> list[str]:
-    """The source runs during the first trial that builds, and what it warns of holds for all of them."""
+    """Run the source if it has not run yet, and return its new warnings, which hold for every attempt."""
     count = len(job.warnings)
     return job.warnings[count:] if verifier.expected else []
 
 
-def _measured(verification: VerificationResult) -> list[OutputMetrics]:
-    """The outputs that the threshold is about."""
+def _measured_outputs(verification: VerificationResult) -> list[OutputMetrics]:
+    """Return the outputs that the threshold is about."""
     checks = [check for check in verification.checks if check.precision is not Precision.FP32]
     return answer_metrics(checks) or [output for check in checks for output in check.outputs]
 
@@ -229,11 +247,12 @@ def _drop(attempt: Attempt) -> float:
 
 
 def _has_margin(attempt: Attempt, acceptance: Acceptance) -> bool:
-    budget = acceptance.threshold
-    spare = _SPARE_SHARE * (1 - budget)
+    """Whether the attempt passes with room to spare. It also sets the trial's reason if it does not."""
+    threshold = acceptance.threshold
+    spare = _SPARE_SHARE * (1 - threshold)
     agrees = all(
-        (output.agreement or 0) - max(spare, 2 * (output.standard_error or 0)) >= budget
-        for output in _measured(attempt.verification)
+        (output.agreement or 0) - max(spare, 2 * (output.standard_error or 0)) >= threshold
+        for output in _measured_outputs(attempt.verification)
         if output.min_agreement is not None or acceptance.max_drop is None
     )
     keeps_accuracy = acceptance.max_drop is None or _drop(attempt) <= (1 - _SPARE_SHARE) * acceptance.max_drop + 1e-9
@@ -242,8 +261,8 @@ def _has_margin(attempt: Attempt, acceptance: Acceptance) -> bool:
     return met
 
 
-def _best(attempts: list[Attempt], acceptance: Acceptance) -> Attempt:
-    """The last if it ended the search. Otherwise the one with the best verdict, and then the best figure."""
+def _best_attempt(attempts: list[Attempt], acceptance: Acceptance) -> Attempt:
+    """Return the last attempt if it ended the search, or else the best by verdict and then by metric."""
     if attempts[-1].trial.reason is None:
         return attempts[-1]
     order = ("failed", "inconclusive", "unchecked", "passed")
@@ -268,10 +287,13 @@ def _conclude(
     acceptance: Acceptance,
     job: Job,
 ) -> None:
-    verification, measured = kept.verification, _measured(kept.verification)
-    budget, by_accuracy = acceptance.threshold, acceptance.by_accuracy
+    """Record the search in the kept attempt's verification, with the next step if it failed."""
+    verification = kept.verification
+    measured = _measured_outputs(kept.verification)
+    threshold = acceptance.threshold
+    by_accuracy = acceptance.by_accuracy
     measure = " and ".join(dict.fromkeys(output.measure for output in measured if output.measure))
-    has_budget = acceptance.threshold_for(kept.scheme.precision) is not None
+    has_threshold = acceptance.threshold_for(kept.scheme.precision) is not None
     more = "" if options.is_auto else ", or try --precision auto"
     kept.trial.kept = verification.verdict != "failed"
     if kept.trial.kept:
@@ -280,14 +302,14 @@ def _conclude(
             job.warn(f"The scheme {kept.scheme.name} only just meets the threshold, and no other did better.")
         kept.trial.reason = None
         warn_if_too_few(verification, acceptance, job)
-    elif has_budget and not by_accuracy and kept.trial.agreement is not None and kept.trial.agreement < budget:
-        if lower := _reachable_budget(verification):
+    elif has_threshold and not by_accuracy and kept.trial.agreement is not None and kept.trial.agreement < threshold:
+        if lower := _reachable_threshold(verification):
             next_step = f"Lower --min-agreement to {lower:g}{more}."
         else:
             next_step = f"{_hardest_failure(verification)} {_other_way(options)}"
         verification.reason = (
-            f"No scheme meets the threshold of {budget:g}. The best {measure_text(measure)} was "
-            f"{figure_beside(kept.trial.agreement, budget, 6)}, with {kept.scheme.name}. {next_step}"
+            f"No scheme meets the threshold of {threshold:g}. The best {measure_text(measure)} was "
+            f"{format_beside_limit(kept.trial.agreement, threshold, 6)}, with {kept.scheme.name}. {next_step}"
         )
     elif (
         options.max_drop is not None
@@ -300,13 +322,13 @@ def _conclude(
     for output in measured:
         if output.min_agreement is not None and output.assumed:
             job.warn(
-                f"Output {output.output!r} was judged by {measure_text(output.measure)}, which is a guess from its "
+                f"Output {output.output!r} was compared by {measure_text(output.measure)}, which is a guess from its "
                 "shape. Name the task with --task."
             )
     verification.budget = Budget(
-        min_agreement=_later_budget(measured) if by_accuracy else budget,
+        min_agreement=_device_threshold(measured) if by_accuracy else threshold,
         max_drop=options.max_drop,
-        measure=measure if measure and has_budget else NO_MEASURE,
+        measure=measure if measure and has_threshold else NO_MEASURE,
         calibration_samples=[sample.name for sample in calibration],
         trials=[each.trial for each in attempts],
     )
@@ -322,8 +344,8 @@ def _failures(verification: VerificationResult) -> list[OutputMetrics]:
     ]
 
 
-def _reachable_budget(verification: VerificationResult) -> float:
-    """0 if something else than the threshold fails the build."""
+def _reachable_threshold(verification: VerificationResult) -> float:
+    """Return a lower threshold under which the build passes, or 0 if something else fails it."""
     if any(check.decisive and check.verdict == "failed" and not check.outputs for check in verification.checks):
         return 0
     return min((output.reachable_budget or 0 for output in _failures(verification)), default=0)
@@ -340,7 +362,7 @@ def _other_way(options: PrecisionOptions) -> str:
     return f"Try --precision auto{' in place of --recipe' if options.recipe else ''}."
 
 
-def _later_budget(measured: list[OutputMetrics]) -> float:
-    """A device's outputs come without labels, and should agree with the source about as well as this build did."""
+def _device_threshold(measured: list[OutputMetrics]) -> float:
+    """Return the threshold for a device's outputs, which have no labels: about the agreement of this build."""
     floors = [(output.agreement or 0) - max(2 * (output.standard_error or 0), 0.005) for output in measured]
     return round(max(min([DEFAULT_THRESHOLD, *floors]), 0.001), 3)

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from onnxport.core.manifest import Manifest, Verdict, answer_metrics
-from onnxport.core.progress import log
-from onnxport.core.system import system_errors_explained
+from onnxport.core.messages import log, system_errors_explained
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import read_manifest
 from onnxport.formats.publish import clear_leftovers
@@ -39,13 +38,16 @@ class Row:
     """Bytes of the files that go to the device."""
     metric: str | None = None
     accuracy: float | None = None
-    """Of the build, where the export had labels."""
+    """The accuracy of the build, where the export had labels."""
     agreement: float | None = None
-    """With the source, by the task's measure."""
+    """The agreement with the source, by the task's measure."""
 
 
 def run_recipe(path: Path, *, force: bool) -> list[Row]:
-    """The whole recipe is read first, so that a slip in its last line costs no time."""
+    """Run a recipe's exports, and return how each ended. Without `force`, unchanged ones are skipped.
+
+    The whole recipe is read first, so that a slip in its last line costs no time.
+    """
     exports = read_recipe(path)
     rows = []
     for number, export in enumerate(exports, 1):
@@ -55,7 +57,8 @@ def run_recipe(path: Path, *, force: bool) -> list[Row]:
 
 
 def _run(export: Export, force: bool) -> Row:
-    start, because = time.monotonic(), None
+    start = time.monotonic()
+    because = None
 
     def row(status: Status, reason: str | None = None, warnings: list[str] | None = None) -> Row:
         where = (str(export.source), export.to, export.chip, str(export.out))
@@ -67,19 +70,22 @@ def _run(export: Export, force: bool) -> Row:
             because = "--force was given" if force else reason_to_build(resolved)
             if because is None:
                 clear_leftovers(export.out)
-                return _with_figures(row("unchanged"), read_manifest(export.out))
+                return _with_metrics(row("unchanged"), read_manifest(export.out))
             result = run_export(resolved.source, export.to, export.out, export.options)
     except OnnxportError as error:
         return row("error", str(error))
     except Exception as error:
         traceback.print_exc()
         return row("bug", f"This is a bug in onnxport: {error!r}\n  Please report it with the lines above.")
-    report = f"\n  The report is in {result.path}." if result.verdict == "failed" else ""
-    return _with_figures(row(result.verdict, result.reason and result.reason + report, result.warnings), result)
+    reason = result.reason
+    if reason and result.verdict == "failed":
+        reason += f"\n  The report is in {result.path}."
+    return _with_metrics(row(result.verdict, reason, result.warnings), result)
 
 
-def _with_figures(row: Row, manifest: Manifest) -> Row:
-    target, accuracy = manifest.target, manifest.accuracy
+def _with_metrics(row: Row, manifest: Manifest) -> Row:
+    target = manifest.target
+    accuracy = manifest.accuracy
     of_the_build = [check for check in manifest.checks if check.file == target.file]
     agreements = [output.agreement for output in answer_metrics(of_the_build) if output.agreement is not None]
     return replace(

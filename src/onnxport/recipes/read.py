@@ -26,6 +26,8 @@ Table = dict[str, Any]
 
 @dataclass(frozen=True)
 class Export:
+    """One bundle that a recipe asks for."""
+
     source: Path
     to: str
     out: Path
@@ -37,14 +39,16 @@ class Export:
 
 
 def read_recipe(path: Path) -> list[Export]:
+    """Read a recipe, or the onnxport.toml in a folder, and return its exports."""
     path = path / RECIPE if path.is_dir() else path
     recipe = _parse(path)
     with _at(str(path)):
-        for key in recipe.keys() & set(_keys()):
-            raise OnnxportError(f"{key} stands outside any table.", "Put it under [defaults] or [[export]].")
+        if misplaced := [key for key in recipe if key in _keys()]:
+            raise OnnxportError(f"{misplaced[0]} stands outside any table.", "Put it under [defaults] or [[export]].")
         _refuse_unknown(recipe, ["defaults", "export"])
         defaults, tables = recipe.get("defaults", {}), recipe.get("export")
-        tables = [tables] if isinstance(tables, dict) else tables
+        if isinstance(tables, dict):
+            tables = [tables]
         if not isinstance(defaults, dict):
             raise OnnxportError("defaults is not a table.", "Write it once, as [defaults].")
         if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
@@ -76,12 +80,14 @@ def _parse(path: Path) -> Table:
         place = re.search(r"at line (\d+)", str(error))
         line = "".join(text.splitlines()[int(place[1]) - 1 :][:1]) if place else ""
         hint = "Write paths with / and not \\." if "\\" in line else 'Write each as key = "text", with straight quotes.'
-        hint = f"The line is {line[:200]!r}. {hint}" if line else hint
+        if line:
+            hint = f"The line is {line[:200]!r}. {hint}"
         raise OnnxportError(f"{path} is not valid TOML: {error}.", hint) from None
 
 
 @contextmanager
 def _at(place: str) -> Iterator[None]:
+    """Put `place` before the message of any error inside."""
     try:
         yield
     except OnnxportError as error:
@@ -89,14 +95,16 @@ def _at(place: str) -> Iterator[None]:
 
 
 def _keys() -> list[str]:
-    """The options that have a flag. The others take Python objects."""
+    """Return the keys of an export: the required ones, and the options with a flag. The others take Python objects."""
     options = all_options()
     return [*_REQUIRED, *(name for name in options.keywords() if options.declared_flag(name))]
 
 
 def _refuse_unknown(table: Table, known: list[str]) -> None:
     synonyms = {"target": "to", "targets": "to", "model": "source", "out_dir": "out", "output_dir": "out"}
-    for key in (key for key in table if key not in known):
+    for key in table:
+        if key in known:
+            continue
         spelling = key.lower().replace("-", "_").strip("_")
         meant = synonyms[spelling] if synonyms.get(spelling) in known else spelling
         hint = did_you_mean(meant, known) or f"The keys here are: {', '.join(known)}"
@@ -104,9 +112,12 @@ def _refuse_unknown(table: Table, known: list[str]) -> None:
 
 
 def _expand(table: Table, base: Path, *, own_chip: bool) -> Iterator[Export]:
-    """One export for each target, or for each chip of the target that takes one."""
-    for key in (key for key in _REQUIRED if key not in table):
-        raise OnnxportError(f"{key} is missing.", _SHAPE)
+    """Yield an export for each target, or for each chip of the target that takes one.
+
+    `base` is the recipe's folder. `own_chip` says that the table names the chip itself, and not through [defaults].
+    """
+    if missing := [key for key in _REQUIRED if key not in table]:
+        raise OnnxportError(f"{missing[0]} is missing.", _SHAPE)
     targets = [find_target(name) for name in _texts(table, "to")]
     chips: list[str | None] = [*_texts(table, "chip")] if "chip" in table else [None]
     takers = [target.name for target in targets if target.options.chips]

@@ -13,16 +13,16 @@ from onnxport.formats.bundle import changed_files, is_bundle, read_manifest, rea
 from onnxport.formats.files import record_files
 from onnxport.formats.hub import hub_folder
 from onnxport.formats.onnx import read_onnx
+from onnxport.labels.matching import record_classes, record_labels
 from onnxport.options.general import DataOptions, ExportOptions
 from onnxport.quantization.calibration import calibration_entries
 from onnxport.recipes.read import Export
 from onnxport.routes import find_target, name_of
 from onnxport.sources.factory import factory_parts
-from onnxport.tasks.labels import record_classes, record_labels
 
 
 def reason_to_build(export: Export) -> str | None:
-    """None only if the bundle in place is what the export would write now. Any doubt is a reason."""
+    """Return why the export must run, or None if its bundle is what it would write now. Any doubt is a reason."""
     out = export.out.resolve()
     if is_bundle(out.with_name(f"{out.name}.failed")):
         return "the last export failed"
@@ -35,7 +35,8 @@ def reason_to_build(export: Export) -> str | None:
 
 
 def _difference(export: Export, manifest: Manifest) -> str | None:
-    options, verifies = export.options, export.options.select(ExportOptions).verify
+    options = export.options
+    verifies = export.options.select(ExportOptions).verify
     if manifest.contents != "bundle":
         return "there is no bundle yet"
     if manifest.verdict != ("passed" if verifies else "unchecked"):
@@ -44,7 +45,8 @@ def _difference(export: Export, manifest: Manifest) -> str | None:
         return "the target changed"
     # Only the private folder, or a bundle that has none, names the user's files.
     listing = read_private(export.out, manifest) if manifest.source.data else manifest
-    now, then = options.recorded(), (listing or manifest).options
+    now = options.recorded()
+    then = (listing or manifest).options
     keys = {*now, *then} if listing else {*now, *then} - DATA_OPTIONS
     if other := [key for key in sorted(keys) if now.get(key) != then.get(key)]:
         return f"{', '.join(other)} changed"
@@ -65,7 +67,7 @@ def _difference(export: Export, manifest: Manifest) -> str | None:
 
 
 def _changed_data(export: Export, manifest: Manifest, listed: SourceRecord | None) -> str | None:
-    """Which of the user's files differ from `listed`. Without that list, the bundle's counts and digest decide."""
+    """Return which of the user's files differ from `listed`. Without that list, the counts and the digest decide."""
     samples, calibration = _sample_files(export, manifest)
     now = SourceRecord(
         kind=manifest.source.kind,
@@ -83,33 +85,37 @@ def _changed_data(export: Export, manifest: Manifest, listed: SourceRecord | Non
             "the classes": now.classes != listed.classes,
         }
     else:
-        ours, theirs = data_record(now, export.options.recorded()), manifest.source.data
-        assert theirs is not None
+        current = data_record(now, export.options.recorded())
+        stored = manifest.source.data
+        assert stored is not None
         any_of_them = "the samples, the labels or the classes" if now.labels or now.classes else "the samples"
         differences = {
-            "the samples": ours.samples != theirs.samples,
-            "the calibration samples": ours.calibration != theirs.calibration,
-            "the labels": ours.has_labels != theirs.has_labels,
+            "the samples": current.samples != stored.samples,
+            "the calibration samples": current.calibration != stored.calibration,
+            "the labels": current.has_labels != stored.has_labels,
         }
-        differences[any_of_them] = differences.get(any_of_them, False) or ours.sha256 != theirs.sha256
+        differences[any_of_them] = differences.get(any_of_them, False) or current.sha256 != stored.sha256
     return next((what for what, differs in differences.items() if differs), None)
 
 
 def _same_source(export: Export, manifest: Manifest) -> bool:
-    """The files that the recipe names, and those that came with them, such as external weights."""
-    options, recorded = export.options, manifest.source.files
+    """Whether the source's files are unchanged, with those that came with them, such as external weights."""
+    options = export.options
+    recorded = manifest.source.files
     values = [value for key, value in options.given().items() if options.is_file(key) and key not in DATA_OPTIONS]
     if folder := hub_folder(export.source):
         own = list(dict.fromkeys([*folder.files(), *(folder.path / name for name in recorded)]))
     elif export.source.is_dir():
         own = [path for path in export.source.iterdir() if path.name in recorded]
     else:
-        own = [export.source, *(read_onnx(export.source).weight_files if manifest.source.kind == "onnx" else ())]
+        own = [export.source]
+        if manifest.source.kind == "onnx":
+            own += read_onnx(export.source).weight_files
     return bool(own) and record_files([*own, *values]) == recorded
 
 
 def _sample_files(export: Export, manifest: Manifest) -> tuple[list[Path], list[Path]]:
-    """Those for the test and for calibration, as the export lists them. A file that joins a folder or a list counts."""
+    """Return the files of the test samples and of the calibration samples, as the export would list them now."""
     with temporary_job(export.options.select(DataOptions)) as job:
         reader = reader_for(manifest.program.interface.inputs, job)
         parts = (
@@ -121,7 +127,7 @@ def _sample_files(export: Export, manifest: Manifest) -> tuple[list[Path], list[
 
 
 def _public(number: str) -> str:
-    """torch says 2.13.0+cpu, where its package may say 2.13.0."""
+    """Return a version without its local part: torch says 2.13.0+cpu, where its package may say 2.13.0."""
     return number.partition("+")[0]
 
 

@@ -4,15 +4,18 @@ from string import ascii_uppercase
 
 import numpy as np
 
-from onnxport.core.accuracy import Accuracy, Confusion, Metrics
+from onnxport.core.messages import counted
 from onnxport.core.panels import Cell, Panel, Span, Table
-from onnxport.core.text import counted
+from onnxport.core.records import Accuracy, Confusion, Metrics
 from onnxport.tasks import task_with_metric
 
-_MOST_ROWS, _LONGEST_TEXT, _ROOM_FOR_HEADINGS = 10, 200, 30
+_MAX_ROWS = 10
+_LONGEST_TEXT = 200
+_ROOM_FOR_HEADINGS = 30
 
 
 def metric_title(metric: str) -> str:
+    """Return the title of the metric with this name, such as "top-1 accuracy" for "top1"."""
     task = task_with_metric(metric)
     return task.metric.title if task and task.metric else metric
 
@@ -24,18 +27,20 @@ def accuracy_text(accuracy: Accuracy) -> str:
     return f"On {samples}, the {metric_title(accuracy.metric)} is {source}{export}."
 
 
-def further_figures(metrics: Metrics) -> str:
-    figures = {**(metrics.model_extra or {}), "chance": metrics.chance}
-    return ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in figures.items())
+def further_metrics_text(metrics: Metrics) -> str:
+    """Return the further metrics and the score of chance, in one line."""
+    values = {**(metrics.model_extra or {}), "chance": metrics.chance}
+    return ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in values.items())
 
 
 def accuracy_tables(metrics: Metrics) -> list[Panel]:
+    """Return the tables of the worst classes, of the confusions and of the worst samples, where there are any."""
     panels = []
-    if classes := metrics.classes[:_MOST_ROWS]:
+    if classes := metrics.classes[:_MAX_ROWS]:
         rows = [[Cell.of(each.name), Cell.of(f"{each.value:.3f}"), Cell.of(f"{each.samples:,}")] for each in classes]
-        title = "The worst classes" if metrics.classes[_MOST_ROWS:] else "The classes, worst first"
+        title = "The worst classes" if len(metrics.classes) > _MAX_ROWS else "The classes, worst first"
         panels.append(Panel(title, Table(["Class", "Score", "Samples"], rows)))
-    if metrics.confusion and metrics.confusion.classes[1:]:
+    if metrics.confusion and len(metrics.confusion.classes) > 1:
         panels.append(_confusion(metrics.confusion))
     if worst := metrics.worst_samples:
         columns = {
@@ -51,10 +56,10 @@ def accuracy_tables(metrics: Metrics) -> list[Panel]:
 
 
 def _confusion(confusion: Confusion) -> Panel:
-    """Of many classes, those that are confused most."""
+    """Return the confusion table. Of many classes, it shows those that are confused most."""
     counts = np.array(confusion.counts)
     errors = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
-    shown = sorted(np.argsort(-errors, kind="stable")[:_MOST_ROWS].tolist())
+    shown = sorted(np.argsort(-errors, kind="stable")[:_MAX_ROWS].tolist())
     names = [confusion.classes[at] for at in shown]
     # Long names head the rows, and letters stand for them above the columns.
     headings = names if sum(map(len, names)) <= _ROOM_FOR_HEADINGS else list(ascii_uppercase[: len(names)])

@@ -5,19 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from onnxport.core.manifest import Budget, Divergence
+from onnxport.core.messages import agreement_text
 from onnxport.core.panels import Scatter
-from onnxport.core.text import agreement_text
 from onnxport.report.wording import size_text
 
-_MOST_POINTS = 240
-_SMALLEST_ERROR, _LARGEST_ERROR = 1e-9, 1e3
+_MAX_POINTS = 240
+_SMALLEST_ERROR = 1e-9
+_LARGEST_ERROR = 1e3
 
 
 @dataclass(frozen=True)
 class Axis:
     title: str
     place: Callable[[float], float]
-    """From a value to a percentage of the axis."""
+    """Maps a value to a percentage of the axis."""
     ticks: list[tuple[float, str]]
     """Values, with their labels."""
 
@@ -48,6 +49,7 @@ def _share(value: float, low: float, high: float) -> float:
 
 
 def linear_axis(title: str, low: float, high: float, label: Callable[[float], str] = "{:.4g}".format) -> Axis:
+    """Return an axis that covers `low` to `high`, with ticks at round numbers. `label` formats a tick."""
     span = max(high - low, 1e-2 * abs(high), 1e-30)
     unit = 10 ** math.floor(math.log10(span / 4))
     step = next(each * unit for each in (1, 2, 5, 10, 20) if each * unit >= span / 4)
@@ -58,26 +60,30 @@ def linear_axis(title: str, low: float, high: float, label: Callable[[float], st
 
 
 def _decades(error: float | None) -> float:
-    """An error that could not be computed counts as the largest."""
-    return math.log10(_LARGEST_ERROR if error is None or not error < _LARGEST_ERROR else max(error, _SMALLEST_ERROR))
+    """Return the logarithm of an error, within the plot's range. One that could not be computed is the largest."""
+    if error is None or not error < _LARGEST_ERROR:
+        return math.log10(_LARGEST_ERROR)
+    return math.log10(max(error, _SMALLEST_ERROR))
 
 
 def error_place(error: float) -> float:
-    """On the bar beside a check, which runs from 1e-9 to 1."""
+    """Return an error's place on the bar beside a check, which runs from 1e-9 to 1."""
     return _share(_decades(error), _decades(0), 0)
 
 
 def layers_chart(divergence: Divergence, limit: float | None) -> Chart | None:
+    """Plot the error of each tensor in the order of the graph, with the first divergence and the `limit` marked."""
     layers = divergence.layers
     if not layers:
         return None
     heights = [_decades(layer.relative_l2) for layer in layers]
     first = next((index for index, layer in enumerate(layers) if layer.tensor == divergence.tensor), None)
-    run = math.ceil(len(layers) / _MOST_POINTS)
+    run = math.ceil(len(layers) / _MAX_POINTS)
     peaks = {max(range(at, min(at + run, len(layers))), key=heights.__getitem__) for at in range(0, len(layers), run)}
     shown = sorted(peaks if first is None else peaks | {first})
 
-    floor, top = round(_decades(0)), math.floor(max(*heights, _decades(limit or 0))) + 1
+    floor = round(_decades(0))
+    top = math.floor(max(*heights, _decades(limit or 0))) + 1
     powers = range(floor, top + 1, 1 + (top - floor) // 6)
     ticks = [(float(power), "0" if power == floor else f"1e{power}" if power else "1") for power in powers]
     marks = []
@@ -98,17 +104,20 @@ def layers_chart(divergence: Divergence, limit: float | None) -> Chart | None:
 
 
 def scatter_chart(scatter: Scatter) -> Chart:
-    low, high = min(map(min, scatter.points)), max(map(max, scatter.points))
+    """Plot the export's values against the source's."""
+    low = min(map(min, scatter.points))
+    high = max(map(max, scatter.points))
     marks = [Mark(x, y, "small") for x, y in scatter.points]
     return Chart(linear_axis("source", low, high), linear_axis("export", low, high), marks, [(low, low), (high, high)])
 
 
 def _nines(agreement: float) -> float:
-    """0.99 is 2 and 0.999 is 3: recipes differ in how near to 1 they come."""
+    """Return the number of nines: 2 for 0.99, and 3 for 0.999. Schemes differ in how near to 1 they come."""
     return -math.log10(min(max(1 - agreement, 1e-12), 1))
 
 
 def trials_chart(budget: Budget) -> Chart | None:
+    """Plot the agreement of each scheme that was tried against the size of its files."""
     points = [
         (number, trial, trial.size, _nines(trial.agreement))
         for number, trial in enumerate(budget.trials, 1)
@@ -138,4 +147,5 @@ def _round_size(size: float) -> str:
 
 
 def _crowd(marks: Sequence[Mark], x: Axis, y: Axis, across: float, up: float) -> int:
+    """Return how many marks lie so close to this point that their labels are in the way."""
     return sum(abs(x.place(m.x) - x.place(across)) < 4 and abs(y.place(m.y) - y.place(up)) < 5 for m in marks)

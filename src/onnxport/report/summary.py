@@ -8,17 +8,18 @@ from typing import Any
 from rich.console import Console
 
 from onnxport.core.manifest import Budget, Check, Exported, Manifest, VerificationResult
-from onnxport.core.text import agreement_text, some_of
+from onnxport.core.messages import agreement_text, some_of
 from onnxport.formats.bundle import MANIFEST, REPORT
 from onnxport.program.ports import Input, Output
 from onnxport.report import wording
 from onnxport.report.accuracy import accuracy_text
-from onnxport.report.cost import cost_lines, cost_sentence
-from onnxport.report.coverage import coverage_lines
 from onnxport.report.terminal import print_metrics, say, section
+from onnxport.report.wording import cost_lines, cost_sentence, coverage_lines
 
 _COLOURS = {"passed": "green", "unchecked": "yellow", "inconclusive": "yellow", "failed": "red"}
-_MOST_LINES, _MOST_ROWS, _MOST_TRANSCRIPTS = 8, 5, 3
+_MAX_LINES = 8
+_MAX_ROWS = 5
+_MAX_TRANSCRIPTS = 3
 _WEIGHTS = (".bin", ".data", ".weights")
 _CONTENTS = {
     "pack": "A pack: only the device's files, from this export.",
@@ -28,7 +29,7 @@ _INPUTS = {"image": "PHOTO", "points": "CLOUD", "audio": "RECORDING", "text": "T
 
 
 def print_summary(console: Console, verification: VerificationResult, samples: Sequence[str] = ()) -> None:
-    """`samples` are the paths that the user gave."""
+    """Print the verdict, the main comparison and the next steps. `samples` are the paths that the user gave."""
     say(
         console,
         (verification.verdict, f"bold {_COLOURS[verification.verdict]}"),
@@ -42,39 +43,46 @@ def print_summary(console: Console, verification: VerificationResult, samples: S
     for title, text in rows:
         say(console, (f"  {title:10}", "bold"), text)
     section(console, "Warnings", verification.warnings)
-    if verification.budget and verification.budget.trials[1:]:
+    if verification.budget and len(verification.budget.trials) > 1:
         _print_trials(console, verification.budget)
     if isinstance(verification, Manifest) and verification.verdict != "failed":
-        section(console, "In your application", _duties(verification))
+        section(console, "In your application", _application_steps(verification))
 
 
 def _comparison(verification: VerificationResult) -> list[tuple[str, str]]:
+    """Return the rows that say what ran against what, each as a title and a text."""
     if not (checks := wording.main_checks(verification)):
         return []
-    main, files = checks[0], some_of([*dict.fromkeys(check.file for check in checks)])
+    main = checks[0]
+    files = some_of([*dict.fromkeys(check.file for check in checks)])
     rows = [("Ran", f"{files} ({main.precision}) in {main.runtime}, on {wording.samples_text(*checks)}")]
     if main.reference:
-        rows += [("Against", wording.reference_text(main)), ("Result", wording.figures_text(*checks))]
+        rows += [("Against", wording.reference_text(main)), ("Result", wording.metrics_text(*checks))]
     if verification.accuracy:
         rows.append(("Accuracy", accuracy_text(verification.accuracy)))
-    spoken = [lines for check in verification.checks if (lines := _transcripts(check)[:_MOST_TRANSCRIPTS])]
-    rows += [("" if number else "Words", line) for number, line in enumerate(spoken[-1] if spoken else ())]
-    return rows + [("Note", main.note)] * bool(main.note)
+    spoken = [lines for check in verification.checks if (lines := _transcripts(check)[:_MAX_TRANSCRIPTS])]
+    if spoken:
+        rows += [("Words" if number == 0 else "", line) for number, line in enumerate(spoken[-1])]
+    if main.note:
+        rows.append(("Note", main.note))
+    return rows
 
 
 def _transcripts(check: Check) -> list[str]:
-    """Those that differ come first."""
-    heard = [each for output in check.outputs for each in output.transcripts]
-    heard.sort(key=lambda each: each.reference in (None, each.candidate))
-    return [
-        f'{each.sample}: "{each.candidate}"'
-        + ("" if each.reference in (None, each.candidate) else f', where the source has "{each.reference}"')
-        for each in heard
-    ]
+    """Return a line for each transcript, with those that differ first."""
+    transcripts = [each for output in check.outputs for each in output.transcripts]
+    transcripts.sort(key=lambda each: each.reference in (None, each.candidate))
+    lines = []
+    for each in transcripts:
+        line = f'{each.sample}: "{each.candidate}"'
+        if each.reference not in (None, each.candidate):
+            line += f', where the source has "{each.reference}"'
+        lines.append(line)
+    return lines
 
 
 def report_of(result: Exported) -> Path:
-    """The illustrated report."""
+    """Return the path of the illustrated report."""
     return (result.private_path or result.path) / REPORT
 
 
@@ -91,18 +99,19 @@ def _next_steps(result: Exported, samples: Sequence[str]) -> list[tuple[str, str
         [*result.program.running, *weights, *(name for name in result.files if name in result.companions)]
     )
     sizes = [f"{name} ({wording.size_text(result.files[name].size)})" for name in models if name in result.files]
-    kind = (
-        next((port.kind for port in result.program.interface.inputs), "tensor") if result.task != "speech" else "audio"
-    )
-    command = shlex.join(["onnxport", "run", str(result.path), *(samples[:1] or [_INPUTS.get(kind, "INPUT")])])
+    kind = next((port.kind for port in result.program.interface.inputs), "tensor")
+    if result.task == "speech":
+        kind = "audio"
+    example = samples[0] if samples else _INPUTS.get(kind, "INPUT")
+    command = shlex.join(["onnxport", "run", str(result.path), example])
     rows = [("Files", f"{result.path}: {', '.join(sizes)}"), *report, ("Next", command)]
     if result.verdict == "passed" and not samples:
         rows.append(("", "To check it on your own data, export again with --samples."))
     return rows
 
 
-def _duties(manifest: Manifest) -> list[str]:
-    """What gives wrong answers without an error if it is left out."""
+def _application_steps(manifest: Manifest) -> list[str]:
+    """Return what the application must do around the model. Leaving it out gives wrong answers without an error."""
     lines = [f"For a whole picture: {step}." for step in wording.steps_around(manifest)]
     for file, interface in manifest.program.running.items():
         where = f" of {file}" if manifest.stages else ""
@@ -114,7 +123,7 @@ def _duties(manifest: Manifest) -> list[str]:
 
 
 def _listed(title: str, steps: Sequence[str]) -> list[str]:
-    if steps[1:]:
+    if len(steps) > 1:
         return [f"{title}:", *(f"  {number}. {step[0].upper()}{step[1:]}." for number, step in enumerate(steps, 1))]
     return [f"{title}: {step}." for step in steps]
 
@@ -128,46 +137,56 @@ def _print_trials(console: Console, budget: Budget) -> None:
         + wording.trial_outcome(trial, budget)
         for trial in budget.trials
     ]
-    section(console, f"Trials, for {wording.budget_text(budget)}", lines)
+    section(console, f"Trials, for {wording.threshold_text(budget)}", lines)
 
 
 def print_checks(console: Console, verification: VerificationResult) -> None:
+    """Print what --verbose adds to a verification: every check, the coverage and the accuracy."""
     lines = []
     for check in verification.checks:
-        figures = f"{wording.figures_text(check)}, on {wording.samples_text(check)}"
-        lines.append(f"{wording.outcome_text(check)}: {check.file} in {check.runtime}: {figures}")
-        notes = [f"Compared with {wording.reference_text(check)}.", *[check.note] * bool(check.note and check.decisive)]
-        lines += [f"  {line}" for line in (*notes, *_transcripts(check)[:_MOST_LINES])]
+        metrics = f"{wording.metrics_text(check)}, on {wording.samples_text(check)}"
+        lines.append(f"{wording.outcome_text(check)}: {check.file} in {check.runtime}: {metrics}")
+        notes = [f"Compared with {wording.reference_text(check)}."]
+        if check.note and check.decisive:
+            notes.append(check.note)
+        lines += [f"  {line}" for line in (*notes, *_transcripts(check)[:_MAX_LINES])]
     section(console, "Checks", lines)
     section(console, "Coverage", coverage_lines(verification.coverage))
     if verification.accuracy:
         section(console, "Accuracy of the export", [], always=True)
-        print_metrics(console, verification.accuracy.metrics, _MOST_ROWS)
-    if verification.budget and not verification.budget.trials[1:]:
+        print_metrics(console, verification.accuracy.metrics, _MAX_ROWS)
+    if verification.budget and len(verification.budget.trials) <= 1:
         _print_trials(console, verification.budget)
 
 
 def print_bundle_details(console: Console, manifest: Manifest) -> None:
+    """Print what --verbose adds to an export: the checks, the files, their ports and the cost."""
     print_checks(console, manifest)
     sizes = {name: record.size for name, record in manifest.files.items() if not wording.is_stored_sample(name)}
     files = [f"{name} ({wording.size_text(size)})" for name, size in sizes.items()]
-    section(console, "Files", [*files, *filter(None, [wording.stored_samples_text(manifest)]), MANIFEST])
+    if stored := wording.stored_samples_text(manifest):
+        files.append(stored)
+    section(console, "Files", [*files, MANIFEST])
     if manifest.verdict == "failed":
         return
     if manifest.task:
         section(console, wording.task_text(manifest.task, manifest.task_assumed), [], always=True)
     for file, interface in manifest.program.running.items():
-        section(console, f"Inputs of {file}", _ports(interface.inputs), _MOST_LINES)
-        section(console, f"Outputs of {file}", _ports(interface.outputs), _MOST_LINES)
+        section(console, f"Inputs of {file}", _ports(interface.inputs), _MAX_LINES)
+        section(console, f"Outputs of {file}", _ports(interface.outputs), _MAX_LINES)
     section(console, "Cost on the chip", cost_lines(manifest.cost) if manifest.cost else [])
 
 
 def _ports(ports: Sequence[Input | Output]) -> list[str]:
-    return [f"{f'{port.graph}: ' if port.graph else ''}{port.name}: {wording.port_text(port)}" for port in ports]
+    lines = []
+    for port in ports:
+        name = f"{port.graph}: {port.name}" if port.graph else port.name
+        lines.append(f"{name}: {wording.port_text(port)}")
+    return lines
 
 
 def print_bundle(console: Console, description: Mapping[str, Any]) -> None:
-    """All that `inspect` has to say of one."""
+    """Print all that `inspect` has to say of a bundle."""
     manifest = Manifest.model_validate(description)
     if manifest.contents != "bundle":
         say(console, (_CONTENTS[manifest.contents], "bold"))

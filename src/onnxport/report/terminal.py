@@ -10,20 +10,20 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from onnxport.core.accuracy import Evaluation, Metrics
-from onnxport.core.findings import Findings, grouped
+from onnxport.core.messages import counted
 from onnxport.core.panels import Table
-from onnxport.core.text import counted
+from onnxport.core.records import Evaluation, Findings, Metrics, finding_sentences
 from onnxport.program.ports import shape_text
-from onnxport.report.cost import chip_rows, cost_lines
 from onnxport.report.wording import (
+    chip_rows,
+    cost_lines,
     printable,
     size_text,
 )
 
 
 def _plain(text: str, style: str = "") -> Text:
-    """Names come from files, so neither markup nor escape codes in them take effect."""
+    """Return text in which neither markup nor escape codes take effect, since names come from files."""
     return Text(printable(text), style)
 
 
@@ -32,13 +32,16 @@ def say(console: Console, *parts: str | tuple[str, str]) -> None:
     console.print(Text.assemble(*(_plain(p) if isinstance(p, str) else _plain(*p) for p in parts)), soft_wrap=True)
 
 
-def section(console: Console, title: str, lines: list[str], most: int | None = None, *, always: bool = False) -> None:
+def section(
+    console: Console, title: str, lines: list[str], max_lines: int | None = None, *, always: bool = False
+) -> None:
+    """Print a title and up to `max_lines` lines. Without lines, the title is only printed with `always`."""
     if lines or always:
         say(console, (f"\n{title}", "bold"))
-    for line in lines[:most]:
+    for line in lines[:max_lines]:
         say(console, "  " + line.replace("\n", "\n  "))
-    if most and len(lines) > most:
-        say(console, f"  ... and {len(lines) - most} more")
+    if max_lines and len(lines) > max_lines:
+        say(console, f"  ... and {len(lines) - max_lines} more")
 
 
 def print_evaluation(console: Console, result: Evaluation) -> None:
@@ -50,19 +53,19 @@ def print_evaluation(console: Console, result: Evaluation) -> None:
     section(console, "Warnings", result.warnings)
 
 
-def print_metrics(console: Console, metrics: Metrics, most: int | None = None) -> None:
-    """With `most`, only so many rows of each list, and no heat map."""
-    from onnxport.report.accuracy import accuracy_tables, further_figures
+def print_metrics(console: Console, metrics: Metrics, max_rows: int | None = None) -> None:
+    """Print the further metrics and their tables. With `max_rows`, tables are cut, and heat maps are left out."""
+    from onnxport.report.accuracy import accuracy_tables, further_metrics_text
 
-    say(console, f"  {further_figures(metrics)}")
+    say(console, f"  {further_metrics_text(metrics)}")
     for panel in accuracy_tables(metrics):
         assert isinstance(panel.body, Table)
-        if most and any(cell.shade is not None for cell in panel.body.rows[0]):
+        if max_rows and any(cell.shade is not None for cell in panel.body.rows[0]):
             continue
         table = RichTable(box=SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for heading in panel.body.headings:
             table.add_column(_plain(heading), overflow="fold")
-        for row in panel.body.rows[:most]:
+        for row in panel.body.rows[:max_rows]:
             table.add_row(*(_plain(" ".join(span.text for span in cell.spans)) for cell in row))
         say(console, (f"\n{panel.title}", "bold"), f" {panel.note}".rstrip())
         console.print(Padding(table, (0, 0, 0, 2), expand=False))
@@ -70,12 +73,9 @@ def print_metrics(console: Console, metrics: Metrics, most: int | None = None) -
 
 def print_findings(console: Console, result: Findings) -> None:
     count = len(result.findings)
-    say(
-        console,
-        (f"{count or 'No'} finding{'s' * (count != 1)}", "bold red" if count else "bold green"),
-        f": {result.basis}",
-    )
-    if result.chips[1:]:
+    noun = "finding" if count == 1 else "findings"
+    say(console, (f"{count or 'No'} {noun}", "bold red" if count else "bold green"), f": {result.basis}")
+    if len(result.chips) > 1:
         _print_comparison(console, result)
     elif count:
         rows = [[each.node, each.operator, each.problem, each.remedy] for each in result.findings]
@@ -92,7 +92,7 @@ def _print_comparison(console: Console, result: Findings) -> None:
     if any(row.cost and row.cost.cycles for row in result.chips):
         say(console, "The times are estimates from the compiler's cycles, for one NPU core. A board will be slower.")
     for chip, findings in by_chip.items():
-        section(console, f"Findings for the {chip}", grouped(findings))
+        section(console, f"Findings for the {chip}", finding_sentences(findings))
 
 
 def _print_table(console: Console, headings: list[str], rows: Sequence[Sequence[str | None]]) -> None:
@@ -105,8 +105,10 @@ def _print_table(console: Console, headings: list[str], rows: Sequence[Sequence[
 
 
 def print_description(console: Console, description: Mapping[str, Any]) -> None:
-    """What `inspect` found, whatever keys the source gave."""
-    for key, value in ((key, value) for key, value in description.items() if key != "command"):
+    """Print what `inspect` found, whatever keys the source gave."""
+    for key, value in description.items():
+        if key == "command":
+            continue
         title = key.replace("_", " ").capitalize().replace("Ir ", "IR ").replace("l2", "L2") + ": "
         if isinstance(value, list) and value and isinstance(value[0], dict):
             say(console, (title, "bold"))
@@ -116,7 +118,8 @@ def print_description(console: Console, description: Mapping[str, Any]) -> None:
             say(console, (title, "bold"), size_text(value) if key == "size" else _value_text(value))
     if command := description.get("command"):
         has_gaps = re.search(r" --\S+ [A-Z_]+ ", command)
-        section(console, f"Export it with{' your own values for the words in capitals' * bool(has_gaps)}:", [command])
+        title = "Export it with your own values for the words in capitals:" if has_gaps else "Export it with:"
+        section(console, title, [command])
 
 
 def _entry_text(entry: Mapping[str, Any]) -> str:

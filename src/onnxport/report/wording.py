@@ -14,11 +14,11 @@ from onnxport.core.manifest import (
     Verdict,
     VerificationResult,
 )
-from onnxport.core.text import agreement_text, counted, measure_text
+from onnxport.core.messages import agreement_text, counted, measure_text, some_of
+from onnxport.core.records import ChipResult, Cost, Coverage
 from onnxport.precision import Precision
 from onnxport.program.ports import DataKind, Input, Output, Port, shape_text
-from onnxport.report.coverage import coverage_lines
-from onnxport.verification.errors import figure_beside
+from onnxport.verification.errors import format_beside_limit
 
 _MEANINGS: dict[Verdict, str] = {
     "passed": "The files agree with the source.",
@@ -26,7 +26,7 @@ _MEANINGS: dict[Verdict, str] = {
     "inconclusive": "The comparison cannot show whether the files are right.",
     "failed": "No model was written.",
 }
-_MADE_UP_SAMPLE = re.compile(r"^(generated|steered)|, variation \d+$")
+_GENERATED_SAMPLE = re.compile(r"^(generated|steered)|, variation \d+$")
 _STORED_SAMPLE = re.compile(r"sample\d+\.(input|expected|original)\d+\.")
 _STARTS: dict[DataKind, str] = {
     "image": "start from RGB pixels (0-255, height x width x 3)",
@@ -39,25 +39,26 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 
 def printable(text: str) -> str:
+    """Replace characters that a terminal or a page must not get with their escape sequences."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def meaning(verification: VerificationResult) -> str:
-    """A pass under a threshold promises less than a pass without one, and says so."""
+def verdict_meaning(verification: VerificationResult) -> str:
+    """Return what the verdict means. A pass under a threshold promises less than one without, and says so."""
     outputs = [output for check in verification.checks if check.decisive for output in check.outputs]
-    budgets = {_at_least(o.measure, o.min_agreement): None for o in outputs if o.measure and o.min_agreement}
+    thresholds = {_at_least(o.measure, o.min_agreement): None for o in outputs if o.measure and o.min_agreement}
     if verification.budget and verification.budget.max_drop is not None:
-        budgets[budget_text(verification.budget)] = None
-    if verification.verdict != "passed" or not budgets:
+        thresholds[threshold_text(verification.budget)] = None
+    if verification.verdict != "passed" or not thresholds:
         return _MEANINGS[verification.verdict]
-    within = f"within the threshold: {' and '.join(budgets)}."
+    within = f"within the threshold: {' and '.join(thresholds)}."
     if any(check.against_baseline for check in verification.checks):
         return f"The fp32 build agrees with the source, and these files agree with the fp32 build {within}"
     return f"The files agree with the source {within}"
 
 
-def _at_least(measure: str, budget: float) -> str:
-    return f"{measure_text(measure)} of at least {budget:g}"
+def _at_least(measure: str, threshold: float) -> str:
+    return f"{measure_text(measure)} of at least {threshold:g}"
 
 
 def reference_text(check: Check) -> str:
@@ -67,30 +68,31 @@ def reference_text(check: Check) -> str:
 
 
 def outcome_text(check: Check) -> str:
-    """A check that decides nothing does not get the word of a verdict."""
+    """Return a check's verdict, or "for information" if it decides nothing."""
     return check.verdict if check.decisive else "for information"
 
 
 def main_checks(verification: VerificationResult) -> list[Check]:
-    """Those that say most about the verdict: of the files that are shipped, in one runtime against one reference."""
+    """Return the checks that say most about the verdict: of the shipped files, in one runtime against one reference."""
 
     def weight(check: Check) -> tuple[bool, ...]:
-        is_whole, is_small = check.subject in END_TO_END, check.precision is not Precision.FP32
-        return check.verdict == verification.verdict, is_small, is_whole, check.subject == TRANSCRIPTS
+        is_whole, is_reduced = check.subject in END_TO_END, check.precision is not Precision.FP32
+        return check.verdict == verification.verdict, is_reduced, is_whole, check.subject == TRANSCRIPTS
 
     decisive = [check for check in verification.checks if check.decisive]
-    if (main := max(decisive, key=weight, default=None)) is None:
+    if not decisive:
         return []
+    main = max(decisive, key=weight)
     alike = [each for each in decisive if (each.runtime, each.reference) == (main.runtime, main.reference)]
     return [main] if main.subject in END_TO_END else [each for each in alike if weight(each) == weight(main)]
 
 
 def verdict_text(verification: VerificationResult) -> str:
-    return f"{verification.reason or meaning(verification)} {guess_text(verification)}".strip()
+    return f"{verification.reason or verdict_meaning(verification)} {guess_text(verification)}".strip()
 
 
 def guess_text(verification: VerificationResult) -> str:
-    """What was only assumed belongs in the verdict's own line, with the figure of the other reading."""
+    """Return the sentences for a task that was only assumed, with the agreement under the other tasks. Often empty."""
     checks = [check for check in verification.checks if check.decisive]
     guessed = [output for check in checks for output in check.outputs if output.assumed and output.measure]
     if not guessed:
@@ -106,10 +108,11 @@ def guess_text(verification: VerificationResult) -> str:
 
 
 def task_text(task: str, assumed: bool) -> str:
-    return f"Task: {task}" + ", a guess from the shape of the output" * assumed + "."
+    return f"Task: {task}, a guess from the shape of the output." if assumed else f"Task: {task}."
 
 
-def budget_text(budget: Budget) -> str:
+def threshold_text(budget: Budget) -> str:
+    """Return what a search held its builds to, in words that complete "The threshold was ..."."""
     if budget.max_drop is not None:
         return f"a loss of accuracy of at most {budget.max_drop:g}"
     if budget.measure == NO_MEASURE:
@@ -119,15 +122,15 @@ def budget_text(budget: Budget) -> str:
 
 
 def steps_around(manifest: Manifest) -> list[str]:
-    """The processing steps that use the whole model, such as a sliding window."""
+    """Describe the processing steps that use the whole model, such as a sliding window."""
     from onnxport.tasks import find_task
 
     wrapping = find_task(manifest.task).wrapping(manifest.program.interface) if manifest.task else None
     return [step.describe() for step in wrapping.steps] if wrapping else []
 
 
-def checked(manifest: Manifest) -> list[str]:
-    """What was compared with the source, one line for each runtime."""
+def checked_lines(manifest: Manifest) -> list[str]:
+    """Return what was compared with the source, in one line for each runtime."""
     groups: dict[tuple[str, str | None], list[Check]] = {}
     for check in manifest.checks:
         if check.reference and any(output.verdict != "unchecked" for output in check.outputs):
@@ -138,7 +141,9 @@ def checked(manifest: Manifest) -> list[str]:
         files = f"{', '.join(others)} and {last}" if others else last
         counts = sorted(len(check.samples) for check in checks)
         fewest = f"{counts[0]} to " if counts[0] < counts[-1] else ""
-        samples = fewest + counted(counts[-1], "input") + " each" * (len(checks) > 1)
+        samples = fewest + counted(counts[-1], "input")
+        if len(checks) > 1:
+            samples += " each"
         verdicts = " and ".join(dict.fromkeys(map(outcome_text, checks)))
         lines.append(f"{re.sub('^the ', 'The ', files)} in {runtime}, on {samples}: {verdicts}.")
     if lines and any(map(instructions, [*manifest.inputs, *manifest.outputs])):
@@ -146,9 +151,10 @@ def checked(manifest: Manifest) -> list[str]:
     return lines + coverage_lines(manifest.coverage)
 
 
-def not_checked(manifest: Manifest, caveats: Sequence[str]) -> list[str]:
+def not_checked_lines(manifest: Manifest, caveats: Sequence[str]) -> list[str]:
+    """Return what the checks leave open. `caveats` are the target's."""
     lines = [check.reason for check in manifest.checks if check.verdict == "unchecked" and check.reason]
-    if not checked(manifest):
+    if not checked_lines(manifest):
         return ["Whether the export computes what the source does.", *lines]
     if chip := manifest.options.get("chip"):
         lines.append(f"The {str(chip).upper()} itself: nothing ran on a device.")
@@ -188,6 +194,7 @@ def port_text(port: Input | Output) -> str:
 
 
 def instructions(port: Port) -> list[str]:
+    """Describe the processing steps of a port, in their order."""
     if isinstance(port, Output):
         return [step.describe() for step in port.postprocess]
     assert isinstance(port, Input)
@@ -195,39 +202,131 @@ def instructions(port: Port) -> list[str]:
     return [_STARTS[port.kind], *steps] if steps and port.kind in _STARTS else steps
 
 
-def figures_text(*checks: Check) -> str:
-    """The worst figures over all outputs: the task's own first, and then the error of the tensors."""
-    parts, outputs = [], [output for check in checks for output in check.outputs]
+def metrics_text(*checks: Check) -> str:
+    """Return the worst metrics over all outputs: the task's own first, and then the error of the tensors."""
+    parts = []
+    outputs = [output for check in checks for output in check.outputs]
     for measure in dict.fromkeys(output.measure for output in outputs if output.measure):
         lowest = min(output.agreement or 0.0 for output in outputs if output.measure == measure)
         parts.append(f"{measure_text(measure)} {agreement_text(lowest)}")
     measured = [(o, check.limits.relative_l2) for check in checks for o in check.outputs if o.relative_l2 is not None]
     if limited := [(output.relative_l2 or 0, limit) for output, limit in measured if not output.answers_decide]:
         error, limit = max(limited, key=lambda pair: pair[0] / pair[1])
-        parts.append(f"relative L2 error {figure_beside(error, limit)} (limit {limit:g})")
+        parts.append(f"relative L2 error {format_beside_limit(error, limit)} (limit {limit:g})")
     elif measured:
         parts.append(f"relative L2 error {max(output.relative_l2 or 0 for output, _ in measured):.2g}")
-    return ", ".join(parts) or "no figures"
+    return ", ".join(parts) or "no metrics"
 
 
 def samples_text(*checks: Check) -> str:
+    """Return how many real and generated inputs the largest of these checks had."""
     names = max((check.samples for check in checks), key=len)
     if checks[0].subject not in END_TO_END:
         return counted(len(names), "input")
-    made_up = sum(map(is_made_up, names))
-    real = [counted(len(names) - made_up, "sample")] if made_up < len(names) or not names else []
-    return " and ".join(real + [counted(made_up, "generated input")] * bool(made_up))
+    generated = sum(map(is_generated_sample, names))
+    parts = []
+    if generated < len(names) or not names:
+        parts.append(counted(len(names) - generated, "sample"))
+    if generated:
+        parts.append(counted(generated, "generated input"))
+    return " and ".join(parts)
 
 
-def is_made_up(sample: str) -> bool:
+def is_generated_sample(sample: str) -> bool:
     """Whether this is the name of an input that onnxport generated."""
-    return bool(_MADE_UP_SAMPLE.search(sample))
+    return bool(_GENERATED_SAMPLE.search(sample))
 
 
 def is_stored_sample(file: str) -> bool:
+    """Whether this is the name of a file that --save-samples wrote."""
     return bool(_STORED_SAMPLE.search(file))
 
 
 def stored_samples_text(manifest: Manifest) -> str:
     sizes = [record.size for name, record in manifest.files.items() if is_stored_sample(name)]
     return f"{len(sizes):,} files of stored samples ({size_text(sum(sizes))})" if sizes else ""
+
+
+def coverage_lines(coverage: Coverage | None) -> list[str]:
+    """Return what the inputs reached, in sentences."""
+    if coverage is None:
+        return []
+    shares = (
+        (coverage.branches, "The inputs ran {} branches."),
+        (coverage.table_rows, "The inputs read {} table rows."),
+        (coverage.activations, "The inputs reached both sides of {} thresholds in Relu, Clip and similar nodes."),
+    )
+    lines = [text.format(f"{share.reached:,} of {share.total:,}") for share, text in shares if share]
+    if lines and coverage.steered_samples:
+        lines.append(f"That includes {counted(coverage.steered_samples, 'input')} that onnxport made to reach more.")
+    if coverage.unchanged:
+        lines.append(
+            f"The inputs did not fully reach parts that are the same in both graphs: {some_of(coverage.unchanged)}."
+        )
+    if coverage.unproven:
+        lines.append(
+            f"The inputs did not reach these parts, which differ between the graphs: {some_of(coverage.unproven)}."
+        )
+    return lines
+
+
+def _count_text(count: int) -> str:
+    scale, unit = (1e9, "G") if count >= 1e9 else (1e6, "M")
+    return f"{count / scale:.2f} {unit}" if count >= 1e5 else f"{count:,}"
+
+
+def cost_metrics(cost: Cost) -> dict[str, str]:
+    """Return each known part of the cost in words, by its title."""
+    metrics = {"File size": size_text(cost.file_size), **_chip_metrics(cost)}
+    if cost.cpu_operators is not None:
+        metrics["On the CPU"] = _cpu_operators_text(cost.cpu_operators)
+    return metrics
+
+
+def _chip_metrics(cost: Cost) -> dict[str, str]:
+    """Return the memory, the work and the time on the chip in words, by their titles."""
+    sizes = {"Weight memory": cost.weight_memory, "Working memory": cost.working_memory}
+    counts = {"Multiply-accumulates": cost.macs, "Cycles": cost.cycles}
+    metrics = {title: size_text(size) for title, size in sizes.items() if size is not None}
+    metrics |= {title: _count_text(count) for title, count in counts.items() if count is not None}
+    if cost.clock_mhz and cost.estimated_ms is not None:
+        time = f"{cost.estimated_ms:.2f} ms" if cost.estimated_ms >= 0.01 else "under 0.01 ms"
+        metrics[f"Estimated time at {cost.clock_mhz / 1000:g} GHz"] = time
+    return metrics
+
+
+def _cpu_operators_text(operators: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in operators.items()) or "nothing"
+
+
+def heaviest_layers(cost: Cost) -> list[str]:
+    if not (cost.cycles and cost.heaviest_layers):
+        return []
+    return [
+        f"{each.operator} {each.name!r}: {each.cycles / cost.cycles:.0%} of the cycles" for each in cost.heaviest_layers
+    ]
+
+
+def cost_lines(cost: Cost) -> list[str]:
+    lines = [f"{title}: {value}" for title, value in cost_metrics(cost).items()]
+    if heaviest := heaviest_layers(cost):
+        lines += ["Heaviest layers:", *(f"  {line}" for line in heaviest[:3])]
+    return [*lines, cost.basis]
+
+
+def cost_sentence(cost: Cost) -> str:
+    """Return the cost in one line, without the size of the file."""
+    parts = [f"{title[0].lower()}{title[1:]} {value}" for title, value in _chip_metrics(cost).items()]
+    if heaviest := heaviest_layers(cost):
+        parts.append(f"heaviest layer {heaviest[0]}")
+    if cost.cpu_operators is not None:
+        parts.append(f"{_cpu_operators_text(cost.cpu_operators)} on the CPU")
+    return "; ".join(parts)
+
+
+def chip_rows(chips: Sequence[ChipResult]) -> list[list[str]]:
+    """Return the rows of a table with a column for each chip, since the chips are fewer than the metrics."""
+    metrics = [cost_metrics(each.cost) if each.cost else {} for each in chips]
+    titles = dict.fromkeys(title for each in metrics for title in each)
+    rows = [[title, *(each.get(title, "-") for each in metrics)] for title in titles]
+    return [["Number format", *(each.precision or "-" for each in chips)], *rows] if rows else []

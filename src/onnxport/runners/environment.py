@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from onnxport.core.progress import log
+from onnxport.core.messages import log
 from onnxport.errors import OnnxportError
 
 PIP_INSTALL = ("-m", "pip", "install", "--no-input", "--disable-pip-version-check")

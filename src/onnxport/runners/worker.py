@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from onnxport.core.progress import log
+from onnxport.core.messages import log
 from onnxport.errors import OnnxportError, RunError
 from onnxport.runners import worker_host
 

@@ -33,6 +33,7 @@ def require_task(name: str) -> None:
 
 
 def find_task(name: str) -> Task:
+    """Return the task with this name, importing it on first use. Raise if there is none."""
     require_task(name)
     return _task_in(TASKS[name])
 
@@ -48,16 +49,17 @@ def all_tasks() -> list[Task]:
 
 
 def task_with_measure(measure: str | None) -> Task | None:
-    """The task whose measure has this key, as `--measure` takes it, or this title, as a check records it."""
+    """Return the task whose measure has this key, as `--measure` takes it, or this title, as a check records it."""
     return next((task for task in all_tasks() if measure in (task.measure.key, task.measure.title)), None)
 
 
 def task_with_metric(metric: str) -> Task | None:
+    """Return the task whose metric has this name."""
     return next((task for task in all_tasks() if task.metric and task.metric.name == metric), None)
 
 
 def likely_tasks(shape: Sequence[int | str | None] | None, dtype: str | None) -> list[Task]:
-    """The tasks that an output could belong to, for all that its shape says. The first is the guess."""
+    """Return the tasks that an output could belong to by its shape and type alone, the likeliest first."""
     if shape is None:
         return []
     likelihoods = {task: task.recognizer.likelihood(shape, dtype or "") for task in all_tasks() if task.recognizer}

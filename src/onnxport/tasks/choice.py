@@ -1,22 +1,28 @@
-"""Deciding a model's task, once: from the user, the source, the metadata or the graph, and last from a shape."""
+"""Deciding a model's task, once: from the user, the source, the metadata or the graph, and last from a shape.
 
+The task then gets its class names and labels, from the options or from `--samples data.yaml`.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
+from onnxport.core.messages import some_of
 from onnxport.core.model import Model, ModelKind
+from onnxport.core.running import Sample
 from onnxport.core.source import TaskChoice
-from onnxport.core.text import some_of
+from onnxport.data.datasets import DataYaml, data_yaml_among, label_file_of
 from onnxport.errors import OnnxportError
+from onnxport.labels.classes import read_classes
 from onnxport.options.dense import DenseOptions, SourceOptions
 from onnxport.passes.graph import is_op
 from onnxport.passes.shapes import infer_shapes
 from onnxport.program.ports import Interface, Output, shape_text
 from onnxport.tasks import FALLBACK, all_tasks, find_task, likely_tasks, task_with_measure
-from onnxport.tasks.classes import read_classes
-from onnxport.tasks.data_sets import adopt_class_names
+from onnxport.tasks.graphs import StatedHead, stated_head
 from onnxport.tasks.parts import Task
-from onnxport.tasks.stated import StatedHead, stated_head
 
 _SAME_ANSWER = ("Identity", "Cast", "Softmax", "LogSoftmax", "Sigmoid", "ArgMax", "LpNormalization")
 
@@ -31,7 +37,8 @@ def choose_task(model: Model, options: DenseOptions, job: Job, stated: str | Non
             task.recognizer.mark(model, job, is_cut=bool(options.outputs))
     interface = with_output_shapes(model)
     names = read_classes(options.classes) if options.classes else None
-    if head := stated_head(model):
+    head = stated_head(model)
+    if head:
         _refuse_other_tasks(head, interface, options)
     chosen = options.task_name
     if chosen is None and names:
@@ -62,22 +69,24 @@ def choose_task(model: Model, options: DenseOptions, job: Job, stated: str | Non
 
 
 def _adopt(task: Task, model: Model, answers: list[Output], options: DenseOptions, job: Job) -> None:
+    """Make the outputs in `answers` the task's answer, and let the task add its processing steps."""
     own_options = options.named_task.options if options.named_task else options.select(task.options)
     for port in answers:
         own = next(each for each in model.outputs if each.key == port.key)
-        own.shape, own.dtype = port.shape, port.dtype
+        own.shape = port.shape
+        own.dtype = port.dtype
         task.head.adopt(model, own, own_options, job)
 
 
 def only_task(name: str, options: SourceOptions) -> TaskChoice:
-    """The task of a source whose models have no other. Raises if the user named another."""
+    """Return the task of a source whose models have no other. Raise if the user named another."""
     if options.named_task and options.named_task.name != name:
         raise OnnxportError(f"{options.named_task.flags[0]}: this is a model for {name}.", "Leave it out.")
     return TaskChoice(name)
 
 
 def task_of_interface(interface: Interface) -> TaskChoice:
-    """The task that the marks on the outputs show, or else a guess from their shapes."""
+    """Return the task that the marks on the outputs show, or else a guess from their shapes."""
     for task in all_tasks():
         if task.recognizer and task.recognizer.recognises(interface):
             return TaskChoice(task.name)
@@ -88,7 +97,7 @@ def task_of_interface(interface: Interface) -> TaskChoice:
 
 
 def task_of_bundle(manifest: Manifest, interface: Interface) -> TaskChoice:
-    """The task that the manifest stores. One of the first release has none, so its task follows from the ports."""
+    """Return the task that the manifest stores. The first release stored none, so there it follows from the ports."""
     if manifest.task:
         return TaskChoice(manifest.task, manifest.task_assumed)
     measured = _measured_by(manifest.options.get("measure"), interface)
@@ -96,16 +105,17 @@ def task_of_bundle(manifest: Manifest, interface: Interface) -> TaskChoice:
 
 
 def advice_for(task: str, model: Model, interface: Interface) -> str | None:
-    """If the model looks like one of this task: a sentence that says which option to add."""
+    """Return a sentence that says which option to add, if the model looks like one of this task."""
     recognizer = find_task(task).recognizer
     return recognizer.advice(model, interface) if recognizer else None
 
 
 def with_output_shapes(model: Model) -> Interface:
-    """The interface, with the shapes that an exporter left out where inference finds them."""
+    """Return the interface, with the shapes that an exporter left out where inference finds them."""
     interface = model.interface()
     shapes = [port.shape for port in interface.outputs]
-    if model.kind == ModelKind.DENSE and any(s is None or (s[1:] and not isinstance(s[1], int)) for s in shapes):
+    lacks_a_shape = any(shape is None or (len(shape) > 1 and not isinstance(shape[1], int)) for shape in shapes)
+    if model.kind == ModelKind.DENSE and lacks_a_shape:
         copy = model.clone()
         infer_shapes(copy.onnx)
         return copy.interface()
@@ -132,24 +142,25 @@ def _prevent_guesses(model: Model, interface: Interface) -> None:
 
 
 def _measured_by(measure: object, interface: Interface) -> str | None:
+    """Return the name of the task that --measure belongs to, if the model has an output for it."""
     task = task_with_measure(measure) if isinstance(measure, str) else None
     return task.name if task and task.head.answer(interface) else None
 
 
 def _with_classes(interface: Interface, stated: str | None) -> str | None:
-    """--classes says that the answer is classes, and the output says of what."""
-    answers = ((task, task.head.answer(interface)) for task in ([find_task(stated)] if stated else all_tasks()))
-    fitting = [
-        (task.head.owns(port), task.name)
-        for task, port in answers
-        if port and task.head.class_count(port, interface) != 0
-    ]
+    """Return the task that --classes implies: `stated` if it has classes, or else the one that fits an output best."""
+    fitting = []
+    for task in [find_task(stated)] if stated else all_tasks():
+        port = task.head.answer(interface)
+        if port and task.head.class_count(port, interface) != 0:
+            fitting.append((task.head.owns(port), task.name))
     return max(fitting, key=lambda each: each[0])[1] if fitting else None
 
 
 def _answers(
     task: Task, model: Model, interface: Interface, names: list[str] | None, options: DenseOptions, job: Job
 ) -> list[Output]:
+    """Return the outputs that hold the task's answer. Raise if none fits. `names` are those of --classes."""
     fitting = [port for port in interface.outputs if task.head.fits(port, interface)]
     if not fitting:
         found = "; ".join(f"{port.key} is {port.dtype} {shape_text(port.shape)}" for port in interface.outputs[:6])
@@ -173,8 +184,11 @@ def _answers(
 
 def _are_one_answer(ports: list[Output], model: Model) -> bool:
     """Whether the outputs are forms of one tensor, such as logits and their softmax."""
-    names, origins = {port.name for port in ports}, set()
-    for value in (value for value in model.onnx.graph.outputs if value.name in names):
+    names = {port.name for port in ports}
+    origins = set()
+    for value in model.onnx.graph.outputs:
+        if value.name not in names:
+            continue
         while (node := value.producer()) and is_op(node, *_SAME_ANSWER) and node.inputs[0]:
             value = node.inputs[0]
         origins.add(value)
@@ -184,6 +198,7 @@ def _are_one_answer(ports: list[Output], model: Model) -> bool:
 def _name_classes(
     task: Task, model: Model, interface: Interface, names: list[str], options: DenseOptions, job: Job
 ) -> None:
+    """Give the answer the `names` of --classes. Raise if it has no classes, or another number of them."""
     path = options.classes
     fitting = [
         port
@@ -202,3 +217,44 @@ def _name_classes(
     if port.classes and port.classes != names:
         job.warn(f"--classes replaces the names that the model has itself, such as {some_of(port.classes)}.")
     next(each for each in model.outputs if each.key == port.key).classes = names
+
+
+def adopt_class_names(task: Task, interface: Interface, outputs: Sequence[Output], job: Job) -> None:
+    """Give the answer among `outputs` the class names of `--samples data.yaml`, if it has none and the counts agree."""
+    file = data_yaml_among(job.data.samples)
+    if file is None or not _is_scored_by_data_yaml(task.for_interface(interface)):
+        return
+    port = task.head.answer(interface)
+    if port is None or port.classes or not DataYaml.read(file).has_names:
+        return
+    names = read_classes(file)
+    if task.head.class_count(port, interface) == len(names):
+        next(each for each in outputs if each.key == port.key).classes = names
+
+
+def labels_to_score(task: Task, samples: Sequence[Sample], job: Job, *, required: bool) -> Path | None:
+    """Return the path of the labels: that of --labels, or else the data set's YAML file.
+
+    A data set whose labels cannot score this task still gives pictures, and the result is then None. With `required`,
+    that is an error.
+    """
+    options = job.data
+    file = data_yaml_among(options.samples)
+    if options.labels or file is None:
+        return options.labels
+    if not _is_scored_by_data_yaml(task):
+        cause = f"The labels of {file.name} are boxes, and the task of this model is {task.name}."
+        step = "If it is a detector, export it with --task detection. Otherwise give --labels."
+    elif not any(sample.file and label_file_of(sample.file) for sample in samples):
+        cause = f"No picture of {file.name} has a label file in a folder labels/ beside its images/."
+        step = "Give --labels the folder with the text files."
+    else:
+        return file
+    if required:
+        raise OnnxportError(cause, step)
+    job.warn(f"The accuracy was not measured. {cause} {step}")
+    return None
+
+
+def _is_scored_by_data_yaml(task: Task) -> bool:
+    return task.metric is not None and task.metric.reads_data_yaml

@@ -20,7 +20,7 @@ RAMPS = {
 
 
 def colour_of(label: int, palette: Sequence[Colour] | None) -> Colour:
-    """Without a palette, hues that are a golden angle apart."""
+    """Return a class's colour. Without a palette, the hues are a golden angle apart."""
     if palette and 0 <= label < len(palette):
         red, green, blue = (min(max(part, 0), 255) for part in palette[label])
     else:
@@ -29,11 +29,12 @@ def colour_of(label: int, palette: Sequence[Colour] | None) -> Colour:
 
 
 def colours(palette: Sequence[Colour] | None, count: int) -> Array:
+    """Return the colours of the first `count` classes, as [count, 3]."""
     return np.array([colour_of(label, palette) for label in range(count)], np.uint8)
 
 
 def backdrop(pixels: Array | None, labels: Array) -> Image.Image:
-    """`pixels`, [H, W, channels], in grey and in the proportions of the labels. Blank if the input is no picture."""
+    """Return `pixels`, [H, W, channels], in grey and in the proportions of the labels. It is blank without pixels."""
     size = _fitted(labels)
     if pixels is None:
         return Image.new("L", size, 128)
@@ -42,35 +43,38 @@ def backdrop(pixels: Array | None, labels: Array) -> Image.Image:
 
 
 def overlay(under: Image.Image, labels: Array, palette: Sequence[Colour] | None) -> str:
-    """On the picture in grey, so that every colour is the palette's."""
+    """Paint the labels on a grey picture, so that every colour is the palette's. Return a data URL."""
     present, places = np.unique(_sampled(labels, under.size), return_inverse=True)
     colours = np.array([colour_of(int(label), palette) for label in present], np.uint8)
     painted = Image.fromarray(colours[places.reshape(under.size[::-1])])
-    return data_address(Image.blend(under.convert("RGB"), painted, 0.6), "JPEG", quality=72)
+    return data_url(Image.blend(under.convert("RGB"), painted, 0.6), "JPEG", quality=72)
 
 
 def differing(under: Image.Image, mask: Array) -> str:
-    """A few pixels are drawn larger, or nobody would find them."""
+    """Mark the pixels of `mask` on a dimmed picture, and return a data URL. A few pixels are drawn larger."""
     marks = Image.fromarray(_sampled(_largest(mask), under.size).astype(np.uint8) * 255)
     if 0 < mask.mean() < 1e-3:
         marks = marks.filter(ImageFilter.MaxFilter(5))
     dimmed = under.point(lambda grey: 16 + grey // 3).convert("RGB")
     dimmed.paste(_DIFFERENT, mask=marks)
-    return data_address(dimmed, "JPEG", quality=72, subsampling=0)
+    return data_url(dimmed, "JPEG", quality=72, subsampling=0)
 
 
 def heat_map(values: Array, top: float, ramp: str) -> str:
-    """With the first row at the bottom. The colour follows the square root, and is brightest from `top` or for NaN."""
+    """Draw values with the first row at the bottom, and return a data URL.
+
+    The colour follows the square root, and is brightest from `top` on and for NaN. `ramp` is a key of `RAMPS`.
+    """
     shares = np.nan_to_num(_largest(values[::-1]) / (top or 1), nan=1).clip(0, 1)
     image = Image.fromarray(np.ceil(63 * np.sqrt(shares)).astype(np.uint8))
     stops = np.array(RAMPS[ramp])
     colours = [np.interp(np.linspace(0, len(stops) - 1, 64), range(len(stops)), part) for part in stops.T]
     image.putpalette(np.stack(colours, 1).astype(np.uint8).tobytes())
-    return data_address(image, "PNG")
+    return data_url(image, "PNG")
 
 
 def birds_eye(features: Array) -> Array:
-    """The length of each cell's features, from dark to bright, with the first row at the bottom."""
+    """Draw the length of each cell's features, from dark to bright, with the first row at the bottom."""
     planes = np.nan_to_num(features.reshape(-1, *features.shape[-2:]).astype(np.float32), posinf=0, neginf=0)
     strength = np.sqrt(np.einsum("chw,chw->hw", planes, planes))[::-1]
     level = strength / (np.quantile(strength[strength > 0], 0.99) if strength.any() else 1)
@@ -90,14 +94,15 @@ def _sampled(plane: Array, size: tuple[int, int]) -> Array:
 
 
 def _largest(plane: Array) -> Array:
-    """Shrinks a large plane by keeping the largest of each patch, so that no single pixel is lost."""
+    """Shrink a large plane by keeping the largest value of each patch, so that no single pixel is lost."""
     for axis, new in enumerate(_fitted(plane)[::-1]):
         if new < plane.shape[axis]:
             plane = np.maximum.reduceat(plane, np.arange(new) * plane.shape[axis] // new, axis)
     return plane
 
 
-def data_address(image: Image.Image, kind: str, **settings: int) -> str:
+def data_url(image: Image.Image, kind: str, **settings: int) -> str:
+    """Encode an image in the format `kind` as a data URL. `settings` go to Pillow."""
     file = io.BytesIO()
     image.save(file, kind, **settings)
     return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-from onnxport.core.accuracy import Score
 from onnxport.core.job import Job
 from onnxport.core.manifest import OutputMetrics
+from onnxport.core.messages import Warn
 from onnxport.core.model import Model
 from onnxport.core.panels import Panel
+from onnxport.core.records import Score
 from onnxport.core.running import Run, Sample
 from onnxport.options import Options
 from onnxport.processing import Array, Call, Step, Tensors, run_calls
@@ -22,13 +23,12 @@ from onnxport.program.ports import DataKind, Dimension, Input, Interface, Output
 from onnxport.tasks.graphs import after_steps
 from onnxport.tasks.results import Result
 
-Warn = Callable[[str], None]
 Label = TypeVar("Label")
 Grade = TypeVar("Grade")
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 AnyResult = TypeVar("AnyResult", bound=Result)
 DEFAULT_THRESHOLD = 0.99
-MOST_WORST_SAMPLES = 10
+MAX_WORST_SAMPLES = 10
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from onnxport.program import Interface, Output
 from onnxport.tasks import all_tasks
 
 Json = dict[str, Any]
-_MOST_LISTED = 5
+_MAX_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,12 @@ class ResultFile:
 
 @dataclass(frozen=True)
 class Result:
+    """What a bundle makes of one input."""
+
     name: str
-    """Of the input."""
+    """The name of the input."""
     outputs: Tensors = field(default_factory=dict)
-    """Under the source's names, after postprocessing."""
+    """The outputs under the source's names, after postprocessing."""
     port: Output | None = field(default=None, repr=False)
     """The output that holds the answer, with the names of its classes. None if no output fits the task."""
     picture: Array | None = None
@@ -85,6 +87,12 @@ class Result:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
+def class_entry(label: int, port: Output) -> Json:
+    """Return a class as `run --json` gives it: its number, and its name if it has one."""
+    names = port.classes or []
+    return {"label": int(label), "name": names[label] if 0 <= label < len(names) else None}
+
+
 def result_attributes() -> set[str]:
     """The names of the parts of every task's result."""
     return {each.name for task in all_tasks() for each in fields(task.result)}
@@ -103,5 +111,5 @@ def number_text(value: float | None) -> str:
 
 def first_few(texts: Sequence[str]) -> str:
     """A list in words, which ends in dots if it is long."""
-    shown = ", ".join(texts[:_MOST_LISTED])
-    return f"{shown}, ..." if len(texts) > _MOST_LISTED else shown
+    shown = ", ".join(texts[:_MAX_LISTED])
+    return f"{shown}, ..." if len(texts) > _MAX_LISTED else shown

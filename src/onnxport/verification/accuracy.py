@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.accuracy import Score
 from onnxport.core.job import Job
 from onnxport.core.manifest import Verdict
+from onnxport.core.records import Score
 from onnxport.core.running import Run, Sample
 from onnxport.core.source import TaskChoice
 from onnxport.errors import OnnxportError
@@ -18,6 +18,7 @@ from onnxport.tasks import FALLBACK, all_tasks, find_task
 from onnxport.tasks.parts import Metric, Task
 
 Grades = dict[str, Any]
+"""What a metric keeps of each result, by the name of the sample."""
 _NO_SKILL = 0.02
 
 
@@ -30,19 +31,20 @@ class GroundTruth:
     labels: Mapping[str, Any]
 
     def grades(self, sample: Sample, values: Tensors, run: Run, interface: Interface) -> Grades:
-        """That of one sample, under its name. Empty if it has no label."""
+        """Grade the answer of `run` for one sample, whose inputs are `values`. Empty if the sample has no label."""
         if sample.name not in self.labels or sample.generated:
             return {}
         result = self.task.predict(sample.name, run, values, self.metric.for_scoring(interface))
         return {sample.name: self.metric.grade(self.labels[sample.name], result)}
 
     def score(self, grades: Grades) -> Score:
+        """Return the accuracy over these grades. Raise if there are none."""
         if not grades:
             raise OnnxportError("Every sample with a label was used for calibration.", "Give more labelled samples.")
         return self.metric.score(grades)
 
     def groups(self, samples: Sequence[Sample]) -> list[list[Sample]]:
-        """The samples in sets that a selection must not divide."""
+        """Return the samples in groups that a selection must not divide, such as the pictures of one identity."""
         groups: dict[str | int, list[Sample]] = {}
         for index, sample in enumerate(samples):
             group = self.metric.group(self.labels[sample.name]) if sample.name in self.labels else None
@@ -50,7 +52,7 @@ class GroundTruth:
         return list(groups.values())
 
     def skill(self, score: Score, less: float = 0.0) -> float:
-        """0 at chance, and 1 for a perfect score. `less` is accuracy to take off first."""
+        """Rescale a score so that chance is 0 and a perfect score is 1. `less` is accuracy to take off first."""
         room = self.metric.perfect - score.metrics.chance
         return (score.value - score.metrics.chance) / room - less / abs(room) if room else 1.0
 
@@ -58,18 +60,21 @@ class GroundTruth:
         return self.skill(score) < self.metric.near_chance
 
     def is_at_chance(self, score: Score) -> bool:
-        """Whether it is near chance, and no further above it than guessing can get on so few samples."""
-        chance, room = score.metrics.chance, abs(self.metric.perfect - score.metrics.chance)
+        """Whether the score is near chance, and no further above it than guessing can get on so few samples."""
+        chance = score.metrics.chance
+        room = abs(self.metric.perfect - score.metrics.chance)
         luck = 2 * math.sqrt(max(chance * (1 - chance), 0) / max(score.samples, 1))
         return self.is_near_chance(score) and self.skill(score) * room <= max(_NO_SKILL * room, luck)
 
     def drop(self, source: Score, build: Score) -> float:
+        """Return how much further from a perfect score the build is than the source."""
         return abs(self.metric.perfect - build.value) - abs(self.metric.perfect - source.value)
 
 
 def read_ground_truth(
     path: Path, choice: TaskChoice, interface: Interface, samples: Sequence[Sample], job: Job
 ) -> GroundTruth:
+    """Read the labels at `path` for the task `choice`. Raise if that task has no metric for this model."""
     task = find_task(choice.name).for_interface(interface)
     port = task.head.answer(interface)
     if task.metric is None and task.name != FALLBACK:
@@ -87,17 +92,27 @@ def read_ground_truth(
     try:
         return GroundTruth(task, metric, metric.read_labels(path, samples, job.warn))
     except OnnxportError as error:
-        guess = f" The task, {task.name}, is a guess: name it with --task when you export." * choice.assumed
-        raise OnnxportError(error.message, error.hint + guess) from None
+        hint = error.hint
+        if choice.assumed:
+            hint += f" The task, {task.name}, is a guess: name it with --task when you export."
+        raise OnnxportError(error.message, hint) from None
 
 
-def remembering(run: Run, values: Tensors, outputs: Tensors) -> Run:
-    """`run`, which has just given these outputs for these values, and is not asked for them again."""
-    return lambda given: outputs if all(given[key] is values.get(key) for key in given) else run(given)
+def with_cached_outputs(run: Run, values: Tensors, outputs: Tensors) -> Run:
+    """Wrap `run` so that it returns `outputs` for these very `values`, and does not compute them again."""
+
+    def cached_run(given: Tensors) -> Tensors:
+        is_the_same = all(given[key] is values.get(key) for key in given)
+        return outputs if is_the_same else run(given)
+
+    return cached_run
 
 
-def judge_chance(truth: GroundTruth, source: Score | None, build: Score) -> tuple[Verdict, str] | None:
-    """Both sides share the decoder, the preparation and the labels, so a mistake there agrees with itself."""
+def chance_verdict(truth: GroundTruth, source: Score | None, build: Score) -> tuple[Verdict, str] | None:
+    """Return `inconclusive` with its reason if either side scores at chance, and otherwise None.
+
+    Both sides share the decoder, the preprocessing and the labels, so a mistake there agrees with itself.
+    """
     for side, score in (("source", source), ("build", build)):
         if score and truth.is_at_chance(score):
             return "inconclusive", (
@@ -117,8 +132,10 @@ def _what_to_check(truth: GroundTruth) -> str:
     )
 
 
-def judge_drop(truth: GroundTruth, source: Score, build: Score, max_drop: float) -> tuple[Verdict, str]:
-    title, drop = truth.metric.title, truth.drop(source, build)
+def drop_verdict(truth: GroundTruth, source: Score, build: Score, max_drop: float) -> tuple[Verdict, str]:
+    """Return the verdict on the build's loss of accuracy under --max-drop, with its reason."""
+    title = truth.metric.title
+    drop = truth.drop(source, build)
     if drop > max_drop + 1e-9:
         return "failed", (
             f"The {title} goes from {source.value:.4g} to {build.value:.4g}, "

@@ -35,9 +35,9 @@ from onnxport.program.ports import Interface
 from onnxport.routes import find_source, find_target, keywords_on_route, name_of, targets_for
 from onnxport.sources.dense import dense_samples
 from onnxport.tasks.choice import task_of_bundle
-from onnxport.verification.blame import locate
+from onnxport.verification.blame import add_first_divergence
 from onnxport.verification.checks import Verifier, verify_import
-from onnxport.verification.coverage import Pair, add_coverage
+from onnxport.verification.coverage import GraphPair, add_coverage
 from onnxport.verification.criteria import Acceptance, with_threshold_of
 
 _ABOUT_THE_CHECK = frozenset(VerifyOptions.keywords()) - {"task"}
@@ -53,10 +53,11 @@ class _Side:
     task: TaskChoice | None = None
     imported: ImportedModel | None = None
     graph: Callable[[], Model] | None = None
-    """For looking inside, where there is one ONNX graph."""
+    """Gives the model as a graph, for looking inside. None unless it is one ONNX graph."""
 
 
 def run_comparison(reference: Any, candidate: Any, options: Options) -> VerificationResult:
+    """Compare two models or bundles, each a path or a Python object, and return the verdict."""
     manifests = [
         open_manifest(side) if isinstance(side, Path) and is_bundle(side) else None for side in (reference, candidate)
     ]
@@ -74,19 +75,25 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Verifica
         # What a bundle stores was decided with options that a source is not given again, such as --classes.
         task = second.task if manifests[1] and not asked.task else first.task
         verifier = Verifier(first.references, Acceptance.of(options, task), job, task)
-        verification = verifier.judge(candidates)
+        verification = verifier.verify(candidates)
         if first.graph and second.graph:
-            ours = partial(_fed_like, second.graph, first.interface, job)
-            add_coverage(verification, Pair(first.graph(), ours, is_export=any(manifests)), verifier, candidates, job)
-            if failed := [
-                each for each in verification.checks if each.verdict == "failed" and each.precision is Precision.FP32
-            ]:
-                locate(verification, failed[0], first.graph(), ours(), verifier, job)
-        for imported in filter(None, (first.imported, second.imported)):
-            if baseline := verify_import(imported, verifier.acceptance, job):
-                verification.include(baseline)
+            candidate_graph = partial(_fed_like, second.graph, first.interface, job)
+            add_coverage(
+                verification,
+                GraphPair(first.graph(), candidate_graph, is_export=any(manifests)),
+                verifier,
+                candidates,
+                job,
+            )
+            in_fp32 = [check for check in verification.checks if check.precision is Precision.FP32]
+            if failed := [check for check in in_fp32 if check.verdict == "failed"]:
+                add_first_divergence(verification, failed[0], first.graph(), candidate_graph(), verifier, job)
+        for imported in (first.imported, second.imported):
+            if imported and (of_the_import := verify_import(imported, verifier.acceptance, job)):
+                verification.include(of_the_import)
         verification.warnings = job.warnings
-        verification.doubt([*(manifests[1].doubts if manifests[1] else ()), *job.doubts])
+        stored_doubts = manifests[1].doubts if manifests[1] else []
+        verification.doubt([*stored_doubts, *job.doubts])
     for folder, manifest in zip((reference, candidate), manifests, strict=True):
         if manifest and (changed := changed_files(folder, manifest)):
             verification.warnings.append(f"Changed since the export to {folder.name}: {', '.join(changed)}.")
@@ -98,20 +105,19 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Verifica
 
 
 def _not_run(files: list[str], manifest: Manifest, verification: VerificationResult) -> list[str]:
-    """Those of the bundle's files that a device loads and that no check has loaded."""
+    """Return those of the bundle's `files` that a device loads and that no check has loaded."""
     main = str(manifest.target.file)
-    if isinstance(
-        find_target(manifest.target.name), SimulatedTarget
-    ):  # A simulator runs a new build, for each stage of a chain.
+    if isinstance(find_target(manifest.target.name), SimulatedTarget):
+        # A simulator runs a new build, for each stage of a chain.
         return [name for name in files if Path(name).suffix == Path(main).suffix]
     ran = {check.file for check in verification.checks}
     return [name for name in files if name == main and name not in ran]
 
 
 def _fed_like(graph: Callable[[], Model], reference: Interface, job: Job) -> Model:
-    """The candidate's graph, taking the reference's samples."""
+    """Return the candidate's graph, with its inputs matched to those of the reference."""
     model = graph()
-    keys = _pair([port.key for port in model.inputs], [port.key for port in reference.inputs], "input", job)
+    keys = _match_names([port.key for port in model.inputs], [port.key for port in reference.inputs], "input", job)
     model.inputs = [port.model_copy(update={"source_name": keys.get(port.key)}) for port in model.inputs]
     return model
 
@@ -124,6 +130,11 @@ def _open(
     job: Job,
     reference: Interface | None = None,
 ) -> _Side:
+    """Open one side of the comparison.
+
+    `own` and `other` are the manifests of this side and of the other one, where those are bundles. `reference` is the
+    reference's interface, and is only given when the candidate is opened.
+    """
     if own and other:
         options.refuse_others(VerifyOptions.keywords(), "to two bundles")
     if own:
@@ -139,7 +150,7 @@ def _open(
 
 
 def _open_undecoded(model: Any, options: Options, job: Job, reference: Interface) -> _Side:
-    """A candidate whose outputs no decoder can read, as when its scores are lost, gets the reference's steps."""
+    """Open a candidate whose outputs no decoder can read, as when its scores are lost, with the reference's steps."""
     kept = {name: value for name, value in options.given().items() if name in {*_ABOUT_THE_CHECK, "shape"}}
     side = _open_source(model, None, options.parse(kept), job)
     inputs = [reference.inputs[0].model_copy(update={"name": side.interface.inputs[0].name, "source_name": None})]
@@ -151,7 +162,7 @@ def _open_undecoded(model: Any, options: Options, job: Job, reference: Interface
 def _open_for_voxels(
     model: Any, bundle: Manifest | None, options: Options, job: Job, step: Voxelize, reference: Interface
 ) -> _Side:
-    """A candidate for a sparse network is given the reference's voxels, whatever it knows of them itself."""
+    """Open a candidate for a sparse network so that it takes the reference's voxels, whatever its own settings."""
     given = {name: value for name, value in options.given().items() if name not in VoxelOptions.keywords()}
     if issubclass(find_source(model).options, VoxelOptions):
         voxels = {"point_range": step.range, **step.model_dump(include={"voxel_size", "max_points", "max_voxels"})}
@@ -162,8 +173,13 @@ def _open_for_voxels(
     if ["int" in str(port.dtype) for port in ports] != [False, True]:
         raise OnnxportError(f"{model} does not take voxel features and coordinates.", "Name a sparse backbone.")
     inputs = [
-        theirs.model_copy(update={"name": ours.name, "preprocess": [theirs.preprocess[0], Cast(dtype=str(ours.dtype))]})
-        for ours, theirs in zip(ports, reference.inputs, strict=True)
+        reference_port.model_copy(
+            update={
+                "name": own_port.name,
+                "preprocess": [reference_port.preprocess[0], Cast(dtype=str(own_port.dtype))],
+            }
+        )
+        for own_port, reference_port in zip(ports, reference.inputs, strict=True)
     ]
     interface = Interface(inputs=inputs, outputs=side.interface.outputs)
     candidates = [replace(each, runner=each.runner.through(interface), interface=interface) for each in side.candidates]
@@ -188,14 +204,15 @@ def _open_bundle(folder: Path, manifest: Manifest, job: Job, *, is_candidate: bo
     def graph() -> Model:
         return Model.of(read_onnx(folder / first.file).model, interface.inputs, interface.outputs)
 
-    reference, task = Reference(samples, first.runner, interface=first.interface), task_of_bundle(manifest, interface)
+    reference = Reference(samples, first.runner, interface=first.interface)
+    task = task_of_bundle(manifest, interface)
     if has_graph and not is_candidate:
         reference = replace(reference, graph=graph())
     return _Side(interface, [reference], candidates, task, graph=graph if has_graph else None)
 
 
 def _open_source(model: Any, bundle: Manifest | None, options: Options, job: Job) -> _Side:
-    """Against a bundle, a source is read with the options that the bundle was made with."""
+    """Load a model that is not a bundle. Against a `bundle`, it gets the options that the bundle was made with."""
     source = find_source(model)
     targets = targets_for(source)
     target = next((each for each in targets if bundle and each.name == bundle.target.name), targets[0])
@@ -225,7 +242,7 @@ def _open_source(model: Any, bundle: Manifest | None, options: Options, job: Job
 
 
 def _recorded_options(bundle: Manifest | None, honoured: set[str], options: Options) -> dict[str, Any]:
-    """Those of the bundle's options that the source takes. A manifest holds no paths, so files are left out."""
+    """Return the bundle's options that the source takes. A manifest holds no paths, so files are left out."""
     if bundle is None:
         return {}
     own = {*honoured, "task"} - _ABOUT_THE_CHECK
@@ -236,18 +253,18 @@ def _recorded_options(bundle: Manifest | None, honoured: set[str], options: Opti
     return recorded
 
 
-def _renamed(candidate: Candidate, theirs: Interface, ours: Interface, job: Job) -> Candidate:
-    """The candidate under the reference's names: matched by name where possible, and else by position."""
+def _renamed(candidate: Candidate, reference: Interface, own: Interface, job: Job) -> Candidate:
+    """Return the candidate with its inputs and outputs under the reference's names."""
     if candidate.part != WHOLE_MODEL:
         return candidate
-    inputs = _pair([port.key for port in ours.inputs], [port.key for port in theirs.inputs], "input", job)
-    outputs = _pair([port.key for port in ours.outputs], [port.key for port in theirs.outputs], "output", job)
-    if unfed := [port.key for port in ours.inputs if port.key not in inputs]:
+    inputs = _match_names([port.key for port in own.inputs], [port.key for port in reference.inputs], "input", job)
+    outputs = _match_names([port.key for port in own.outputs], [port.key for port in reference.outputs], "output", job)
+    if unfed := [port.key for port in own.inputs if port.key not in inputs]:
         raise OnnxportError(
             f"The candidate takes {', '.join(unfed)}, and the reference has no such input.",
             "If it was cut, name the tensors where it starts with --inputs.",
         )
-    if extra := [port.key for port in ours.outputs if port.key not in outputs]:
+    if extra := [port.key for port in own.outputs if port.key not in outputs]:
         job.warn(f"These outputs were not compared, because the reference does not have them: {', '.join(extra)}.")
 
     @contextmanager
@@ -275,9 +292,15 @@ def _renamed_key(key: Key, names: Mapping[str, str]) -> Key:
     return names.get(key, key) if isinstance(key, str) else key
 
 
-def _pair(ours: list[str], theirs: list[str], what: str, job: Job) -> Mapping[str, str]:
-    pairs = {name: name for name in ours if name in theirs}
-    left, right = ([name for name in dict.fromkeys(names) if name not in pairs] for names in (ours, theirs))
+def _match_names(candidate_names: list[str], reference_names: list[str], what: str, job: Job) -> Mapping[str, str]:
+    """Map the candidate's names to the reference's: by name where possible, and else by position.
+
+    `what` is "input" or "output", for the warning.
+    """
+    pairs = {name: name for name in candidate_names if name in reference_names}
+    left, right = (
+        [name for name in dict.fromkeys(names) if name not in pairs] for names in (candidate_names, reference_names)
+    )
     if len(left) == len(right):
         for name, other in zip(left, right, strict=True):
             job.warn(f"The candidate's {what} {name!r} was matched with {other!r} by position.")

@@ -3,26 +3,86 @@
 The comparators only measure outputs against a `Criterion`.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from onnxport.core.manifest import END_TO_END, Limits, Manifest
-from onnxport.core.running import Candidate, Reference, Requirement
+from onnxport.core.running import Candidate, HalfFormat, Reference, Requirement
 from onnxport.core.source import TaskChoice
 from onnxport.errors import OnnxportError
 from onnxport.options import Options
 from onnxport.options.dense import AnyTaskOptions
-from onnxport.options.general import ExportOptions
+from onnxport.options.general import AUTO, ExportOptions
 from onnxport.precision import Precision
 from onnxport.processing import Array, Derived, Key, Role
 from onnxport.program.ports import shape_text
 from onnxport.tasks import FALLBACK, find_task, likely_tasks, task_with_measure
 from onnxport.tasks.choice import task_of_interface
 from onnxport.tasks.parts import DEFAULT_THRESHOLD, Measure
-from onnxport.verification.tolerances import Tolerances
+
+_RELATIVE_L2 = {Precision.FP32: 1e-4, Precision.FP16: 1e-2}
+_IN_BF16 = 8e-2
+"""The limit for a source in bf16, which has three bits fewer than fp16."""
+_LOST_CHANNEL = 0.5
+_BEYOND_THE_WEIGHTS = 3
+"""A build rounds the tensors between the layers too, and rounds fused weights in its own way."""
+_WIDEST = 5
+"""A model that is more sensitive than this many times the limit does not suit fp16."""
 
 MeasureFunction = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    """What decides the limits on the error of a tensor."""
+
+    precision: Precision = Precision.FP32
+    tolerance: float | None = None
+    """The user's own limit for the relative L2 error."""
+    threshold: float | None = None
+    """The lowest mean agreement that passes. With one, the limits only catch what a task's measure cannot see."""
+    source_format: HalfFormat | None = None
+    """The format that the source computes the output in, where that is not fp32."""
+
+    def computed_in(self, source_format: HalfFormat | None) -> Self:
+        """Return the tolerances for an output that the source computes in 16 bits, which no build can match more
+        closely.
+        """
+        if source_format is None:
+            return self
+        precision = Precision.FP16 if self.precision is Precision.FP32 else self.precision
+        return replace(self, precision=precision, source_format=source_format)
+
+    @property
+    def has_threshold(self) -> bool:
+        return self.threshold is not None
+
+    @property
+    def limits(self) -> Limits:
+        if self.threshold is not None:
+            # Three times the error of two embeddings whose cosine is just the threshold.
+            limit = self.tolerance or round(min(max(0.25, 3 * math.sqrt(2 * (1 - self.threshold))), 0.9), 2)
+            return Limits(relative_l2=limit, worst_element=2.0, worst_channel=max(limit, _LOST_CHANNEL))
+        limit = self.tolerance or (_IN_BF16 if self.source_format == "bf16" else _RELATIVE_L2[self.precision])
+        local = min(float(f"{10 * limit:.6g}"), max(limit, _LOST_CHANNEL))
+        return Limits(relative_l2=limit, worst_element=local, worst_channel=local)
+
+
+def widened(limits: Limits, by_weights: float) -> Limits:
+    """Return the limits of fp16 for a sample whose answer moves by `by_weights` when the weights are rounded."""
+    limit = min(_BEYOND_THE_WEIGHTS * by_weights, _WIDEST * limits.relative_l2)
+    return Tolerances(tolerance=float(f"{limit:.2g}")).limits if limit > limits.relative_l2 else limits
+
+
+def tolerance_of(manifest: Manifest) -> float | None:
+    """Return the tolerance that an export was given, or the limit that it measured for a model sensitive to fp16."""
+    options = manifest.options
+    if options.get("tolerance") or options.keys() & {"min_agreement", "max_drop"} or options.get("precision") == AUTO:
+        return options.get("tolerance")
+    limits = [check.limits.relative_l2 for check in manifest.checks if check.precision is Precision.FP16]
+    return max((limit for limit in limits if _RELATIVE_L2[Precision.FP16] < limit < _IN_BF16), default=None)
 
 
 @dataclass(frozen=True)
@@ -31,12 +91,12 @@ class Acceptance:
 
     tolerance: float | None = None
     threshold: float = DEFAULT_THRESHOLD
-    """The least mean agreement, for a build that is judged by its answers."""
+    """The lowest mean agreement that passes, for a build that is compared by its answers."""
     fp16_has_threshold: bool = False
     """Integer formats always have one. fp16 is otherwise held to the limits of rounding."""
     max_drop: float | None = None
     by_accuracy: bool = False
-    """Whether accuracy against labels judges the task's answer, in place of the threshold."""
+    """Whether accuracy against labels decides on the task's answer, in place of the threshold."""
     measure: str | MeasureFunction | None = None
     """The user's choice, for every output of floats."""
     has_samples: bool = False
@@ -46,7 +106,7 @@ class Acceptance:
 
     @classmethod
     def of(cls, options: Options, task: TaskChoice | None) -> Self:
-        """From all the options of a command."""
+        """Read it from all the options of a command."""
         asked, stated = options.select(ExportOptions), options.select(AnyTaskOptions)
         return cls(
             tolerance=asked.tolerance,
@@ -61,17 +121,19 @@ class Acceptance:
         )
 
     def threshold_for(self, precision: Precision) -> float | None:
-        """The least agreement for a build in this format. None where it is held to the limits of rounding."""
+        """Return the threshold for a build in this format, or None if it is held to the limits of rounding."""
         if precision.is_quantized or (precision is Precision.FP16 and self.fp16_has_threshold):
             return self.threshold
         return None
 
     def tolerances(self, precision: Precision, reference: Reference | None = None) -> Tolerances:
+        """Return the tolerances for a build in this format, against this reference."""
         threshold = self.threshold_for(precision)
         if reference and reference.mixes_rows and self.tolerance is None:
             # In 16 bits, rounding picks other queries in a detector like RT-DETR. Only its boxes can be compared then.
             is_half = precision is Precision.FP16 or bool(reference.half_outputs)
-            threshold = self.threshold if is_half else threshold
+            if is_half:
+                threshold = self.threshold
         return Tolerances(precision, self.tolerance, threshold)
 
     def must_agree(self, candidate: Candidate) -> bool:
@@ -82,7 +144,7 @@ class Acceptance:
 
 
 def with_threshold_of(manifest: Manifest | None, options: Options) -> Options:
-    """The options, with the threshold and the measure that a bundle was made under, unless they name others."""
+    """Return the options with the threshold and the measure that a bundle was made under, unless they name others."""
     if manifest is None or manifest.budget is None:
         return options
     by_agreement = any(output.min_agreement for check in manifest.checks for output in check.outputs)
@@ -106,7 +168,7 @@ class Criterion:
     function: MeasureFunction | None = None
     """The user's own measure, which takes the place of `measure`."""
     min_agreement: float | None = None
-    """The least mean agreement of this output. None where only the limits hold, or where accuracy decides."""
+    """The threshold of this output. None where only the limits hold, or where accuracy decides."""
     limits_decide: bool = True
     """False where the task's answers make the error of the tensor irrelevant."""
     checks_channels: bool = True
@@ -116,7 +178,7 @@ class Criterion:
     alternatives: Mapping[str, Measure] = field(default_factory=dict)
     """For a guess: the measures of the other tasks that fit the shape, by task. They are only reported."""
     may_be_constant: bool = False
-    """Otherwise an output that is the same for every input proves nothing."""
+    """Whether the output may be the same for every input. Otherwise that makes it `inconclusive`."""
 
     @property
     def limits(self) -> Limits:
@@ -135,8 +197,9 @@ def criteria_for(
     task: TaskChoice | None,
     example: Mapping[Key, Array],
 ) -> list[Criterion]:
-    """One for each result that is compared. `example` holds the reference's results for one sample."""
-    tolerances, interface = acceptance.tolerances(candidate.precision, reference), reference.interface
+    """Return a criterion for each result that is compared. `example` holds the reference's results for one sample."""
+    tolerances = acceptance.tolerances(candidate.precision, reference)
+    interface = reference.interface
     decoded = interface.answer_key
     if decoded and tolerances.has_threshold:  # The decoded answer then decides alone.
         return [_decoded_criterion(decoded, tolerances, acceptance, reference)]
@@ -144,7 +207,9 @@ def criteria_for(
     measures = interface.measures | candidate.interface.measures
     answer_keys, answers_decide = _answer_of(task, candidate)
     criteria = []
-    for key in [key for key in example if key != decoded]:
+    for key in example:
+        if key == decoded:
+            continue
         own = tolerances.computed_in(reference.half_outputs.get(_output_of(key)))
         if decoded or _leads_to_the_answer(key, example, candidate):
             criteria.append(_intermediate_criterion(key, example[key], own, measures.get(key)))
@@ -167,7 +232,11 @@ def output_criterion(
     stated: str | None = None,
     chosen: str | MeasureFunction | None = None,
 ) -> Criterion:
-    """For an output that is an answer. `stated` is the key of its port's measure, and `chosen` the user's choice."""
+    """Return the criterion for an output that is an answer.
+
+    `example` is the reference's value for one sample, `stated` the key of its port's measure, and `chosen` the user's
+    choice of measure.
+    """
     if example.dtype.kind != "f":
         chosen = None
     if isinstance(chosen, str):
@@ -188,7 +257,7 @@ def output_criterion(
 
 
 def _intermediate_criterion(key: Key, example: Array, tolerances: Tolerances, stated: str | None) -> Criterion:
-    """For a tensor on the way to the answer. The threshold is about that answer, so only the limits hold here."""
+    """Return the criterion for a tensor on the way to the answer. Only the limits hold here, and no threshold."""
     task = task_with_measure(stated) or find_task(FALLBACK)
     return Criterion(key, _for_type_of(example, tolerances), task.measure, checks_channels=not tolerances.has_threshold)
 
@@ -205,7 +274,7 @@ def _decoded_criterion(key: Derived, tolerances: Tolerances, acceptance: Accepta
 
 
 def _answer_of(choice: TaskChoice | None, candidate: Candidate) -> tuple[set[Key], bool]:
-    """The keys of the task's answer, and whether it is certain enough to decide without the limits."""
+    """Return the keys of the task's answer, and whether it is certain enough to decide without the limits."""
     if choice is None or choice.name == FALLBACK:
         return set(), False
     task = find_task(choice.name)
@@ -228,14 +297,14 @@ def _output_of(key: Key) -> str:
 
 
 def _for_type_of(example: Array, tolerances: Tolerances) -> Tolerances:
-    """An output in float16 cannot be closer than its own type."""
+    """Widen the tolerances for an output in float16, which cannot be closer than its own type."""
     if tolerances.precision is Precision.FP32 and example.dtype.kind == "f" and example.itemsize < 4:
         return tolerances.computed_in("fp16")
     return tolerances
 
 
 def _with_constants_allowed(criteria: list[Criterion], reference: Reference) -> list[Criterion]:
-    """Some outputs are constant by construction, as long as another one shows that the model follows its input."""
+    """Allow the outputs that are constant by construction, if another one shows that the model follows its input."""
 
     def is_fixed(key: Key) -> bool:
         # The scores show whether the output follows the input, so their labels may well be all background.
@@ -247,6 +316,7 @@ def _with_constants_allowed(criteria: list[Criterion], reference: Reference) -> 
 
 
 def _usable(measure: str, output: Array) -> str:
+    """Return `measure`, or raise if it does not fit the output."""
     task = task_with_measure(measure)
     if task is None or output.ndim < task.measure.min_axes:
         raise OnnxportError(

@@ -15,12 +15,15 @@ _LAST_DIGITS = 2.0**-21
 
 
 def is_text(output: Array) -> bool:
-    """Words, as a recogniser gives them."""
+    """Whether the output is one text, as a speech recogniser gives it."""
     return output.dtype.kind == "U" and not output.ndim
 
 
-def emptiness(answers: Sequence[Array], errors: Sequence[float], *, faint: bool = False) -> str | None:
-    """`errors` holds the candidate's root mean square error for each answer. `faint` answers are lost in rounding."""
+def why_uninformative(answers: Sequence[Array], errors: Sequence[float], *, faint: bool = False) -> str | None:
+    """Return why agreeing with the reference's `answers` proves nothing, or None if it does prove something.
+
+    `errors` holds the candidate's root mean square error for each answer. `faint` answers are lost in rounding.
+    """
     if is_text(answers[0]):
         return None if any(answer.item() for answer in answers) else "no words are recognised in any recording"
     if not any(answer.size for answer in answers):
@@ -44,7 +47,7 @@ def emptiness(answers: Sequence[Array], errors: Sequence[float], *, faint: bool 
 
 
 def _varies_by_rounding_alone(answers: Sequence[Array]) -> bool:
-    """As a probability does that is stuck at 1."""
+    """Whether the answers differ only in their last digits, as a probability does that is stuck at 1."""
     first = answers[0]
     return all(
         answer.shape == first.shape and np.allclose(answer, first, rtol=_LAST_DIGITS, atol=0, equal_nan=True)
@@ -53,9 +56,10 @@ def _varies_by_rounding_alone(answers: Sequence[Array]) -> bool:
 
 
 def _variation(answers: Sequence[Array]) -> float:
-    """The largest difference from the first answer. Answers of other shapes are compared where they overlap."""
+    """Return the largest difference from the first answer. Answers of other shapes are compared where they overlap."""
     filled = (answer for answer in answers if answer.size)
-    first, largest = next(filled), 0.0
+    first = next(filled)
+    largest = 0.0
     for answer in filled:
         if answer.ndim == first.ndim:
             overlap = tuple(slice(min(sizes)) for sizes in zip(answer.shape, first.shape, strict=True))

@@ -1,11 +1,15 @@
-"""Running a reference on its samples, before any candidate is built."""
+"""Running a reference on its samples before any candidate is built, and correcting output shapes from its results."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import overload
 
+import onnx_ir as ir
+
 from onnxport.core.job import Job
+from onnxport.core.manifest import WHOLE_MODEL
+from onnxport.core.model import MAIN, Model, ModelKind, shape_of
 from onnxport.core.running import Reference, Run, Sample
 from onnxport.data.cache import TensorCache
 from onnxport.data.generated import ENOUGH
@@ -13,11 +17,11 @@ from onnxport.errors import OnnxportError, RunError
 from onnxport.passes.precision.arithmetic import half_outputs
 from onnxport.processing import Array, Key, Tensors
 from onnxport.program.answers import with_labels
-from onnxport.verification.accuracy import Grades, GroundTruth, remembering
+from onnxport.program.ports import Dimension, shape_text
+from onnxport.verification.accuracy import Grades, GroundTruth, with_cached_outputs
 from onnxport.verification.comparator import Comparator
-from onnxport.verification.criteria import output_criterion
+from onnxport.verification.criteria import Tolerances, output_criterion
 from onnxport.verification.ranked.source import SourceRankings
-from onnxport.verification.tolerances import Tolerances
 
 _GIVE_SAMPLES = (
     "Give real inputs with --samples (an .npz holds one array per input), or fix dynamic dimensions with --shape."
@@ -36,7 +40,7 @@ class Expected:
 
 
 def with_graph_facts(reference: Reference, job: Job) -> Reference:
-    """The reference with what its graph says about how its outputs must be compared."""
+    """Return the reference with what its graph says about how its outputs must be compared."""
     if reference.graph is None:
         return reference
     rankings = SourceRankings(reference.graph, job)
@@ -76,7 +80,8 @@ def run_reference(
 
     With `may_refuse`, so are those that the source does not run on, without a word.
     """
-    samples, interface = reference.samples(), reference.interface
+    samples = reference.samples()
+    interface = reference.interface
     if reference.runner is None:
         return Expected(reference, samples, [])
     kept: list[tuple[Sample, Outputs]] = []
@@ -88,7 +93,7 @@ def run_reference(
         values = sample.values
         try:
             outputs = run(values)
-            graded = truth.grades(sample, values, remembering(run, values, outputs), interface) if truth else {}
+            graded = truth.grades(sample, values, with_cached_outputs(run, values, outputs), interface) if truth else {}
             after_nudge = None if sample.nudged is None else with_labels(run(sample.nudged), interface, values)
             return with_labels(outputs, interface, values), after_nudge, graded
         except RunError as error:
@@ -96,7 +101,8 @@ def run_reference(
 
     def keep(sample: Sample, found: tuple[Tensors, Tensors | None, Grades] | RunError) -> None:
         if isinstance(found, RunError):
-            return refused.append((sample, found))
+            refused.append((sample, found))
+            return
         outputs, after_nudge, graded = found
         if after_nudge is not None:
             nudged[len(kept)] = output_cache.keep(after_nudge)
@@ -114,7 +120,7 @@ def run_reference(
             error.hint or "Fix the model, or export it unchecked with --no-verify.",
         ) from None
     if not may_refuse:
-        _account_for(refused, len(samples), job)
+        _report_refused(refused, len(samples), job)
     unstable = _unstable(reference, [outputs for _, outputs in kept], nudged, tolerance)
     kept = [pair for index, pair in enumerate(kept) if index not in unstable]
     return Expected(reference, [sample for sample, _ in kept], [outputs for _, outputs in kept], grades)
@@ -123,13 +129,14 @@ def run_reference(
 def with_more_samples(
     expected: Expected, samples: list[Sample], output_cache: TensorCache, tolerance: float | None, job: Job
 ) -> Expected:
-    """Generated samples that were found later, after a few of the first ones, which give each output its scale."""
+    """Run the reference on further generated samples. A few earlier ones come first, to give each output its scale."""
     usual = sorted(expected.samples, key=lambda sample: sample.extreme)[:ENOUGH]
     reference = replace(expected.reference, samples=lambda: usual + samples)
     return run_reference(reference, output_cache, None, tolerance, job, may_refuse=True)
 
 
-def _account_for(refused: list[tuple[Sample, RunError]], total: int, job: Job) -> None:
+def _report_refused(refused: list[tuple[Sample, RunError]], total: int, job: Job) -> None:
+    """Raise if the source refused a user's sample, or too many of `total` generated ones. Otherwise warn."""
     for sample, error in refused:
         if not sample.generated:
             raise OnnxportError(
@@ -145,11 +152,59 @@ def _account_for(refused: list[tuple[Sample, RunError]], total: int, job: Job) -
 def _unstable(
     reference: Reference, outputs: list[Outputs], nudged: dict[int, Outputs], tolerance: float | None
 ) -> set[int]:
-    """The samples on which the source cannot even agree with itself."""
+    """Return the positions of the samples on which the source disagrees with itself after a tiny nudge."""
+    if not nudged:
+        return set()
     strict = Tolerances(tolerance=Tolerances(tolerance=tolerance).limits.relative_l2 / 10)
     unstable = set()
-    for name in outputs[0].keys() - {reference.interface.answer_key} if nudged else ():
+    for name in outputs[0].keys() - {reference.interface.answer_key}:
         criterion = output_criterion(name, outputs[0][name], strict, reference.interface.measures.get(name))
-        judge = Comparator(criterion, OneOutput(outputs, name))
-        unstable |= {index for index, others in nudged.items() if judge.compare(index, "", others[name])}
+        comparator = Comparator(criterion, OneOutput(outputs, name))
+        unstable |= {index for index, others in nudged.items() if comparator.compare(index, "", others[name])}
     return unstable
+
+
+def correct_output_shapes(model: Model, expected: Sequence[Expected], job: Job) -> None:
+    """Correct the output shapes that the graph declares and the reference's outputs contradict.
+
+    Exporters often write the size that they traced. Call this before the build, so that both the file and the manifest
+    get the shapes.
+    """
+    answers = next((each.outputs for each in expected if each.reference.part == WHOLE_MODEL), None)
+    if not answers or model.kind != ModelKind.DENSE or MAIN not in model.graphs:
+        return
+    graph = model.onnx.graph
+    changes = []
+    is_static = all(value.shape is not None and None not in _fixed_sizes(value) for value in graph.inputs)
+    keys = {port.name: port.key for port in model.outputs if not port.score_steps and port.key in answers[0]}
+    for value in graph.outputs:
+        declared = shape_of(value)
+        if value.name not in keys or declared is None or not isinstance(value.type, ir.TensorType):
+            continue
+        seen = {answer[keys[value.name]].shape for answer in answers}
+        if value.producer() and (shape := _corrected_shape(declared, seen, is_static=is_static)) != declared:
+            value.shape = ir.Shape(shape)
+            changes.append(f"{value.name}: {shape_text(declared)} to {shape_text(shape)}")
+    if changes:
+        job.record("output-shapes", "; ".join(changes))
+
+
+def _fixed_sizes(value: ir.Value) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in shape_of(value) or []]
+
+
+def _corrected_shape(declared: list[Dimension], seen: set[tuple[int, ...]], *, is_static: bool) -> list[Dimension]:
+    """Return the declared shape, changed to fit the shapes that were `seen`.
+
+    Unless the inputs are static, a size that all samples share may still follow a dynamic dimension.
+    """
+    if len({len(shape) for shape in seen}) > 1:
+        return declared  # ONNX has no valid way to declare a dynamic rank.
+    axes = [set(sizes) for sizes in zip(*seen, strict=True)]
+    found: list[Dimension] = [min(sizes) if is_static and len(sizes) == 1 else None for sizes in axes]
+    if len(declared) != len(found):
+        return found
+    return [
+        new if isinstance(old, int) and sizes != {old} else old
+        for old, new, sizes in zip(declared, found, axes, strict=True)
+    ]

@@ -20,11 +20,12 @@ from onnxport.processing.pillars import Pillarize
 from onnxport.program.ports import Input
 from onnxport.program.statements import feed_for
 from onnxport.verification.criteria import Acceptance
-from onnxport.verification.ranked.rows import reaches
-from onnxport.verification.ranked.stored import write_pool
+from onnxport.verification.ranked.alignment import noise_levels
+from onnxport.verification.ranked.pool import write_pool
 from onnxport.verification.reference import Expected
 
-_MOST_SAMPLES, _MOST_BYTES = 8, 1 << 26
+_MAX_SAMPLES = 8
+_MAX_BYTES = 1 << 26
 _ADVICE = (
     f"{INDEX} lists the stored samples. Run them on the device with the program from `onnxport code`, "
     "and compare its results with: onnxport verify BUNDLE --device-outputs DIR"
@@ -47,23 +48,28 @@ def save_samples(
 
 
 def _save(answers: Expected, artifacts: Artifacts, folder: Path, acceptance: Acceptance) -> StoredSet | None:
-    reference, ends = answers.reference, artifacts.program.interface
+    """Write the samples of one reference into `folder`, and return their index. None if it has no usable sample."""
+    reference = answers.reference
+    interface = artifacts.program.interface
     # A device rarely computes in fp32, which alone is fair to extreme inputs.
     fair = [index for index, sample in enumerate(answers.samples) if not sample.extreme]
-    # An accuracy threshold is a share of all the samples, which a few of them need not meet.
+    # A threshold is a share of all the samples, which a few of them need not meet.
     keep_all = any(candidate.precision.is_quantized for candidate in artifacts.candidates)
-    stored, size, groups = None, 0, reference.rankings.groups if reference.rankings else []
+    stored = None
+    size = 0
+    groups = reference.rankings.groups if reference.rankings else []
     for number, index in enumerate(fair):
-        if not keep_all and number >= (ENOUGH if size > _MOST_BYTES else _MOST_SAMPLES):
+        if not keep_all and number >= (ENOUGH if size > _MAX_BYTES else _MAX_SAMPLES):
             break
         sample = answers.samples[index]
-        inputs, expected = sample.values, answers.outputs[index] if answers.outputs else {}
-        # Pillars have lost their cells, which the scatter on the host needs.
-        originals = inputs if isinstance(grid_step(ends.inputs), Pillarize) else {}
+        inputs = sample.values
+        expected = answers.outputs[index] if answers.outputs else {}
+        # Pillars have lost their cells, which the scatter step needs.
+        originals = inputs if isinstance(grid_step(interface.inputs), Pillarize) else {}
         if reference.part == WHOLE_MODEL:
-            fed = feed_for(ends.inputs, inputs)
-            inputs = {port.name: _as_fed(port, fed[port.name]) for port in ends.inputs}
-            expected = {port.key: expected[port.key] for port in ends.outputs if port.key in expected}
+            fed = feed_for(interface.inputs, inputs)
+            inputs = {port.name: _as_fed(port, fed[port.name]) for port in interface.inputs}
+            expected = {port.key: expected[port.key] for port in interface.outputs if port.key in expected}
         if stored is None:
             stored = StoredSet(
                 subject=reference.part,
@@ -94,7 +100,7 @@ def _save(answers: Expected, artifacts: Artifacts, folder: Path, acceptance: Acc
 
 
 def _tie_limits(reference: Reference, artifacts: Artifacts, acceptance: Acceptance) -> list[float]:
-    """How far a later check may let scores move. A device may run an fp32 file in fp16."""
+    """Return how far a later check may let scores move. A device may run an fp32 file in fp16."""
     precisions = {candidate.precision for candidate in artifacts.candidates}
     if not any(precision.is_quantized for precision in precisions):
         precisions.add(Precision.FP16)
@@ -103,10 +109,13 @@ def _tie_limits(reference: Reference, artifacts: Artifacts, acceptance: Acceptan
     ]
     # Under a threshold, the answers of a task decide alone.
     found = [each for each in found if not (each.has_threshold and reference.interface.answer_key)]
-    return sorted({r for each in found for r in reaches(each.limits.relative_l2, has_threshold=each.has_threshold)})
+    return sorted(
+        {r for each in found for r in noise_levels(each.limits.relative_l2, has_threshold=each.has_threshold)}
+    )
 
 
 def _as_fed(port: Input, tensor: Array) -> Array:
+    """Return a tensor in the type that the device takes: bytes, where it holds whole pixels for a uint8 input."""
     if port.dtype != "uint8" or tensor.dtype.kind != "f":
         return tensor
     # A sample that was given as a normalised tensor need not be whole pixels, and rounding would change its answer.

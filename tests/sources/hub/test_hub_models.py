@@ -191,7 +191,7 @@ def failed_steps(folder):
         return [
             ours.part
             for theirs, ours in checks
-            if Verifier([theirs], Acceptance(), job).judge([ours]).verdict != "passed"
+            if Verifier([theirs], Acceptance(), job).verify([ours]).verdict != "passed"
         ]
 
 

@@ -12,7 +12,7 @@ import onnxport
 from converted import PICTURES, TARGETS, small_network
 from detectors import square_detector, write_squares
 from onnxport import OnnxportError
-from onnxport.core.install import install_extra
+from onnxport.core.messages import install_extra
 from onnxport.inspection import route_states
 from onnxport.packing import write_pack
 from onnxport.targets.ncnn.environment import ncnn_python

@@ -11,7 +11,9 @@ _EXAMPLES = {"image": "picture.ppm", "points": "cloud.bin", "audio": "speech.wav
 
 
 def c_code(deployment: Deployment) -> GeneratedCode:
-    bundle, runtimes = BundleFiles(deployment), deployment.distinct_runtimes
+    """Return the files of the C program for a deployment."""
+    bundle = BundleFiles(deployment)
+    runtimes = deployment.distinct_runtimes
     own = {"bundle.c": bundle.source} | {each.source.name: each.source.read_text("utf-8") for each in runtimes}
     same = {path.name: path.read_text("utf-8") for path in sorted(PROGRAM.glob("*.[ch]"))}
     if deployment.printer.c:

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from onnxport.codegen.c.library import functions
-from onnxport.codegen.c.literals import member, scalar, string
+from onnxport.codegen.c.library import functions, member, scalar, string
 from onnxport.codegen.c.routines import Body
 from onnxport.codegen.deployment import Deployment, Routine
 from onnxport.codegen.printing import NoCodeError, wrapped
@@ -15,8 +14,11 @@ _MAX_RANK = 8
 
 
 class BundleFiles:
+    """The text of bundle.c as `source`, and that of bundle.h as `header`."""
+
     def __init__(self, deployment: Deployment) -> None:
-        self._deployment, self._headers = deployment, set[str]()
+        self._deployment = deployment
+        self._headers = set[str]()
         self._require_steps()
         parts = [self._constants(), *self._routines()]
         top = "/* The constants of one bundle, and the order of its steps. Written by `onnxport code`. */"
@@ -34,7 +36,8 @@ class BundleFiles:
     @property
     def header(self) -> str:
         deployment = self._deployment
-        networks, printer = deployment.program.running.values(), deployment.printer
+        networks = deployment.program.running.values()
+        printer = deployment.printer
         counts = {
             "STAGE_COUNT": len(networks),
             "MOST_PORTS": max(max(len(each.inputs), len(each.outputs)) for each in networks),
@@ -57,7 +60,9 @@ class BundleFiles:
         return "\n".join([*lines, f"#define RUNTIMES ((const Runtime *[]){{{listed}}})", "", "#endif", ""])
 
     def _constants(self) -> str:
-        deployment, lines, stages = self._deployment, [], []
+        deployment = self._deployment
+        lines = []
+        stages = []
         for index, (file, interface) in enumerate(deployment.program.running.items()):
             fields = [string(file)]
             sides: dict[str, Sequence[Port]] = {"INPUTS": interface.inputs, "OUTPUTS": interface.outputs}
@@ -106,5 +111,6 @@ def _port(port: Port) -> str:
 def _input(port: Input) -> str:
     step = grid_step([port])
     extra = f", .columns = {port.point_columns or step.width}" if step else ""
-    extra += f", .rate = {port.sample_rate}" if port.kind == "audio" else ""
+    if port.kind == "audio":
+        extra += f", .rate = {port.sample_rate}"
     return f"{{.kind = INPUT_{port.kind.upper()}{extra}}}"

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxport.codegen.c.library import Function, functions
-from onnxport.codegen.c.literals import argument
+from onnxport.codegen.c.library import Function, argument, functions
 from onnxport.codegen.deployment import Routine
 from onnxport.codegen.printing import NoCodeError, Variables, wrapped
 from onnxport.processing import Call, Derived, Key, Role
@@ -36,12 +35,16 @@ def _is_reserved(name: str) -> bool:
 
 
 class Body:
+    """The `lines` of a C function for a routine, and the variables that hold its `results`."""
+
     def __init__(self, routine: Routine, inputs: Sequence[str], networks: Sequence[str] = ()) -> None:
         """`inputs` are C's expressions for what the routine takes, and `networks` the files in their order."""
         self.headers: set[str] = set()
-        """Those that declare the steps which it calls."""
-        self._networks, self._uses_work = networks, False
-        self._variable, self._indent = Variables(_is_reserved), _INDENT
+        """The headers that declare the steps which it calls."""
+        self._networks = networks
+        self._uses_work = False
+        self._variable = Variables(_is_reserved)
+        self._indent = _INDENT
         self._lines: list[str] = []
         for value, expression in zip(routine.takes, inputs, strict=True):
             self._lines.append(f"{_INDENT}Tensor {self._variable.assign(value)} = {expression};")
@@ -70,7 +73,8 @@ class Body:
     def _loop(self, loop: Loop) -> None:
         self.headers.add("steps/loops.h")
         self._uses_work = True
-        indent, variable = self._indent, self._variable
+        indent = self._indent
+        variable = self._variable
         index = f"pass_{len(indent) // len(_INDENT)}"
         tables = [variable(key) for key in loop.over.values()]
         count = f"{tables[0]}.shape[0]"
@@ -78,7 +82,8 @@ class Body:
         for key in loop.collects:
             self._lines.append(f"{indent}Tensor {variable.assign(Derived(Role.ROWS, key))} = {{0}};")
         self._lines.append(f"{indent}for (size_t {index} = 0; {index} < {count}; {index}++) {{")
-        outer_variables, self._indent = set(variable.assigned), indent + _INDENT
+        outer_variables = set(variable.assigned)
+        self._indent = indent + _INDENT
         for item, table in zip(loop.over, tables, strict=True):
             self._lines.append(f"{self._indent}Tensor {variable.assign(item)} = row_of({table}, {index});")
         self._statements(loop.body)
@@ -99,7 +104,8 @@ class Body:
             raise NoCodeError(f"the step {call.function.__name__}")
         self.headers.add(function.header)
         self._uses_work |= "work" in function.parameters
-        arguments, start = self._arguments(call, function), f"{function.name}("
+        arguments = self._arguments(call, function)
+        start = f"{function.name}("
         if function.returns != "void":
             (result,) = call.gives
             declaration = "" if result in self._variable.assigned else f"{function.returns} "
@@ -113,7 +119,8 @@ class Body:
     def _arguments(self, call: Call, function: Function) -> list[str]:
         bound = inspect.signature(call.function).bind(*map(_Value, call.takes), **call.settings)
         bound.apply_defaults()
-        given, arguments = self._shared | bound.arguments, []
+        given = self._shared | bound.arguments
+        arguments = []
         for name, kind in function.parameters.items():
             if kind == "Workspace *":
                 arguments.append("work")
@@ -130,7 +137,7 @@ class Body:
         return arguments
 
     def _addresses(self, values: Iterable[Key]) -> list[str]:
-        """The addresses of the tensors that a call sets. Those that are new are declared first."""
+        """Return the addresses of the tensors that a call sets. Those that are new are declared first."""
         keys = list(values)
         if new := [self._variable(key) for key in keys if key not in self._variable.assigned]:
             self._lines.append(wrapped("Tensor ", new, ";", self._indent).replace(" \n", "\n"))

@@ -12,7 +12,9 @@ _MAKEFILE = "PYTHON ?= python3\n\n.PHONY: selftest\nselftest:\n\t$(PYTHON) selft
 
 
 def python_code(deployment: Deployment) -> GeneratedCode:
-    model, runtimes = ModelFile(deployment), deployment.distinct_runtimes
+    """Return the files of the Python program for a deployment."""
+    model = ModelFile(deployment)
+    runtimes = deployment.distinct_runtimes
     own = {"model.py": model.text, "steps.py": steps_file(model.functions)}
     own |= {each.source.name: each.source.read_text(encoding="utf-8") for each in runtimes}
     same = sorted(Path(__file__).with_name("program").glob("*.py"))

@@ -22,6 +22,7 @@ _BODY = " " * 8
 
 
 def literal(text: str) -> str:
+    """Return a Python string literal for the text."""
     return json.dumps(text, ensure_ascii=False) if text.isprintable() else ascii(text)
 
 
@@ -30,15 +31,17 @@ def _is_reserved(name: str) -> bool:
 
 
 class ModelFile:
+    """The `text` of model.py, and what it needs."""
+
     def __init__(self, deployment: Deployment) -> None:
         self.functions: list[Callable[..., Any]] = []
-        """Those that it needs from steps.py."""
+        """The functions that it needs from steps.py."""
         self.has_tokenizer = False
         self._deployment = deployment
         methods = [self._method("run", deployment.answer, "From the inputs to the results, in the order of RESULTS.")]
         if deployment.infer:
             methods.append(self._method("infer", deployment.infer, "One pass of the model.", returns_list=False))
-        summary = "From a stored sample to the outputs that onnxport judges."
+        summary = "From a stored sample to the outputs that onnxport compares."
         methods.append(self._method("check", deployment.check, summary))
         loading = self._loading()
         parts = [self._head(), loading, "class Model:\n" + "\n\n".join([self._constructor(), *methods])]

@@ -12,6 +12,7 @@ _HEAD = '"""The processing steps, as onnxport ran them to verify the bundle."""\
 
 
 def steps_file(functions: Iterable[Callable[..., Any]]) -> str:
+    """Return the text of steps.py: the source of these functions, and of the functions and constants that they use."""
     sources: dict[Callable[..., Any], str] = {}
     constants: dict[str, object] = {}
 
@@ -30,7 +31,8 @@ def steps_file(functions: Iterable[Callable[..., Any]]) -> str:
     body = "\n\n\n".join(sources.values())
     types = _types_in(body) - {"Any", "Array"}
     generic = sorted(name for name in types if hasattr(collections.abc, name))
-    imports = [f"from collections.abc import {', '.join(generic)}"] * bool(generic) + ["from typing import Any"]
+    imports = [f"from collections.abc import {', '.join(generic)}"] if generic else []
+    imports.append("from typing import Any")
     names = ["Array = np.ndarray", *(f"{name} = Any" for name in sorted(types - {*generic}))]
     names += [f"{name} = {value!r}" for name, value in constants.items()]
     top = "\n\n".join([_HEAD, "\n".join(imports), "import numpy as np", "\n".join(names)])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxport.core.findings import Finding
+from onnxport.core.records import Finding
 from onnxport.formats.sparse import CONVOLUTION
 from onnxport.formats.sparse.graph import WINDOW
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxport.core.findings import Finding, grouped
+from onnxport.core.records import Finding, finding_sentences
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats import onnx_wire as wire
 from onnxport.formats.files import require_content
@@ -70,7 +70,7 @@ class LibspconvFile:
         network, findings = self.interpret(grid)
         if network is None or findings:
             raise RunError(
-                f"libspconv cannot run {self.path.name}. {grouped(findings)[0]}",
+                f"libspconv cannot run {self.path.name}. {finding_sentences(findings)[0]}",
                 f"For every finding, run: onnxport check {self.path.name} --to libspconv",
             )
         for layout in {"NCHW32", "NHWzC"}.intersection(self.attributes("ScatterDense", "output_layout")):

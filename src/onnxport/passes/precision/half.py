@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxport.core.job import Job
-from onnxport.core.text import some_of
+from onnxport.core.messages import some_of
 from onnxport.core.traversal import all_nodes, subgraphs
 from onnxport.passes.constants import tensor_of
 from onnxport.passes.editor import Editor

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from onnxport.core.text import some_of
+from onnxport.core.messages import some_of
 from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
 from onnxport.sources.hub.kinds import needs_own_code

@@ -8,8 +8,8 @@ from importlib.metadata import version
 import onnx_ir as ir
 
 from onnxport.core.job import Job
+from onnxport.core.messages import log
 from onnxport.core.model import Model
-from onnxport.core.progress import log
 from onnxport.core.running import Reference, Sample
 from onnxport.core.source import ImportedModel
 from onnxport.errors import OnnxportError

@@ -9,14 +9,15 @@ import numpy as np
 from pydantic import BaseModel
 
 from onnxport.core.job import Job
+from onnxport.core.messages import some_of
 from onnxport.core.model import MAIN, Model, ModelKind
 from onnxport.core.running import Reference, Runner, program_runner
 from onnxport.core.source import ImportedModel, TaskChoice
-from onnxport.core.text import some_of
 from onnxport.data.points import PointsReader
 from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import StoredTensor
 from onnxport.formats.sparse import Dense
+from onnxport.labels.classes import read_classes
 from onnxport.passes.sparse import FUSE, reorder_coordinates
 from onnxport.processing import DecodingStep, Layout, PortStep, Tensors
 from onnxport.processing.lidar_decoders import DecodeAnchors
@@ -35,7 +36,6 @@ from onnxport.sources.lidar.parts import ENCODED_PILLARS, MAP, PILLAR_FEATURES, 
 from onnxport.sources.lidar.settings import CHECK_CONFIG, Unsupported
 from onnxport.sources.lidar.weights import Weights, note_other_copies, prefixes_of, tensors_in
 from onnxport.sources.sparse import cloud_input, sparse_model
-from onnxport.tasks.classes import read_classes
 
 _FIRST_OF_PILLARS = ("pfn_layers.0.linear.weight", "vfe_layers.0.linear.weight")
 _MOST_ROWS = 4096

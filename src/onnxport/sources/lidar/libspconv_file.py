@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from onnxport.core.findings import grouped
 from onnxport.core.job import Job
+from onnxport.core.records import finding_sentences
 from onnxport.core.source import ImportedModel
 from onnxport.formats.libspconv import LibspconvFile, read_libspconv
 from onnxport.formats.sparse import CONVOLUTION, Dense
@@ -60,5 +60,5 @@ def inspect_file(path: Path) -> dict[str, Any]:
         "grid": list(file.stated_grid or ()),
         **(describe_network(network) if network else {}),
         "metadata": file.metadata,
-        "problems": grouped(findings),
+        "problems": finding_sentences(findings),
     }

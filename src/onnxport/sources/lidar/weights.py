@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.job import Job
-from onnxport.core.text import some_of
+from onnxport.core.messages import some_of
 from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import Inert, StoredTensor, read_checkpoint
 from onnxport.processing import Array

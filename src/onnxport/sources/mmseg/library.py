@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from onnxport.core.install import install_extra
 from onnxport.core.job import Job
+from onnxport.core.messages import install_extra
 from onnxport.errors import OnnxportError, nearest_names
 from onnxport.formats.files import require_content
 from onnxport.formats.python_config import Config

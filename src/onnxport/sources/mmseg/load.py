@@ -10,7 +10,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from onnxport.core.job import Job
-from onnxport.core.progress import log
+from onnxport.core.messages import log
 from onnxport.core.source import ImportedModel
 from onnxport.errors import OnnxportError
 from onnxport.formats.python_config import Config

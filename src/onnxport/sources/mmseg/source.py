@@ -3,8 +3,8 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing
+from onnxport.core.messages import install_extra
 from onnxport.core.model import ModelKind
 from onnxport.core.source import ImportedModel, Source
 from onnxport.errors import OnnxportError

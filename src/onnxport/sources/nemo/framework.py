@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 
 from onnxport.core.job import Job
-from onnxport.core.progress import log
+from onnxport.core.messages import log
 from onnxport.core.running import Run, Runner
 from onnxport.errors import OnnxportError, RunError
 from onnxport.runners.worker import Worker

@@ -3,8 +3,8 @@
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from onnxport.core.install import install_extra
 from onnxport.core.job import Job
+from onnxport.core.messages import install_extra
 from onnxport.errors import OnnxportError
 from onnxport.formats.onnx import read_onnx
 from onnxport.formats.speech import CACHES, Speech

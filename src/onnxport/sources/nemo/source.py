@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from onnxport.core.install import install_extra
 from onnxport.core.job import Job
+from onnxport.core.messages import install_extra
 from onnxport.core.model import ModelKind
 from onnxport.core.source import ImportedModel, Source
 from onnxport.errors import OnnxportError

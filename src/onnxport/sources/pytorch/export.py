@@ -15,7 +15,7 @@ import onnx_ir as ir
 import torch
 
 from onnxport.core.job import Job
-from onnxport.core.progress import log
+from onnxport.core.messages import log
 from onnxport.errors import OnnxportError
 from onnxport.options.dense import UNNAMED
 from onnxport.options.pytorch import AXIS_WORDS, TracingOptions

@@ -9,8 +9,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxport.core.job import Job
+from onnxport.core.messages import log
 from onnxport.core.model import Model
-from onnxport.core.progress import log
 from onnxport.core.running import Candidate, Reference, Runner, Sample
 from onnxport.core.source import ImportedModel
 from onnxport.data.bounds import out_of_bounds

@@ -14,9 +14,9 @@ from spconv.pytorch import SparseConvTensor
 from spconv.pytorch.conv import SparseConvolution
 
 from onnxport.core.job import Job
+from onnxport.core.messages import some_of
 from onnxport.core.running import Runner
 from onnxport.core.source import ImportedModel
-from onnxport.core.text import some_of
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.sparse import COORDS, FEATURES, Dense, Grid, Network, coords_of
 from onnxport.processing import Tensors

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from onnxport.core.install import install_extra, install_packages
 from onnxport.core.job import Job, Missing
+from onnxport.core.messages import install_extra, install_packages
 from onnxport.core.model import ModelKind
 from onnxport.core.source import ImportedModel, Source
 from onnxport.sources.factory import call_factory, factory_parts, forget_factory

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxport.core.progress import log
+from onnxport.core.messages import log
 from onnxport.core.running import Run, Runner
 from onnxport.data.pauses import cut_at_pauses, join_texts
 from onnxport.errors import RunError

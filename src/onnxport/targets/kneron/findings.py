@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from onnxport.core.findings import Finding
 from onnxport.core.model import shape_of
+from onnxport.core.records import Finding
 from onnxport.passes.constants import static_shape, tensor_of
 from onnxport.passes.graph import is_op
 from onnxport.program.ports import shape_text

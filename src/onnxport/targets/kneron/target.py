@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from onnxport.core.findings import Finding, Findings, grouped
 from onnxport.core.job import Job, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
+from onnxport.core.records import Finding, Findings, finding_sentences
 from onnxport.core.running import Candidate
 from onnxport.core.target import Artifacts, CheckingTarget
 from onnxport.errors import OnnxportError
@@ -82,7 +82,7 @@ class Kneron(CheckingTarget[KneronOptions]):
         write_onnx(model.onnx, folder / file)
 
         details.findings, details.megabytes_at_8_bits = findings_of(model.onnx, chip), megabytes_at_8_bits(model.onnx)
-        for line in grouped(details.findings):
+        for line in finding_sentences(details.findings):
             job.warn(line)
         program = Program(networks={file: model.interface(), **unbaked}, body=[file])
         candidates = [

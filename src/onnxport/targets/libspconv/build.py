@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 from pydantic import BaseModel
 
-from onnxport.core.findings import grouped
 from onnxport.core.job import Job
 from onnxport.core.model import Model
+from onnxport.core.records import finding_sentences
 from onnxport.core.running import Candidate, Sample, program_runner
 from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
 from onnxport.data.points import PointsReader, voxelize_step
@@ -96,9 +96,9 @@ def _write_backbone(
     write_onnx(onnx, path)
     file = read_libspconv(path)
     written = file.network(network.grid)
-    for refusal in grouped(list(refused_transposes(file))):
+    for refusal in finding_sentences(list(refused_transposes(file))):
         raise RunError(refusal)
-    for warning in grouped(list(missing_kernels(file))):
+    for warning in finding_sentences(list(missing_kernels(file))):
         job.warn(warning)
     job.warn(_NOT_RUN)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnxport.core.findings import Finding, Findings
+from onnxport.core.records import Finding, Findings
 from onnxport.errors import OnnxportError
 from onnxport.formats.libspconv import LibspconvFile, read_libspconv, read_tensor
 from onnxport.formats.libspconv.contract import EXPORT_AGAIN, attributes_read, finding

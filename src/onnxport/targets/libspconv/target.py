@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from onnxport.core.findings import Findings
 from onnxport.core.job import Job, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model, ModelKind
+from onnxport.core.records import Findings
 from onnxport.core.running import Candidate
 from onnxport.core.target import Artifacts, CheckingTarget, QuantizationPlan
 from onnxport.options.dense import ShapeOptions

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.job import Job
+from onnxport.core.messages import log
 from onnxport.core.model import Model
-from onnxport.core.progress import log
 from onnxport.core.running import Candidate
 from onnxport.core.target import Artifacts
 from onnxport.errors import RunError

@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.job import Job
+from onnxport.core.messages import with_progress
 from onnxport.core.model import MAIN, Model
-from onnxport.core.progress import with_progress
 from onnxport.core.running import Sample
 from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
 from onnxport.errors import OnnxportError, RunError

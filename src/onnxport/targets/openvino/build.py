@@ -11,8 +11,8 @@ import onnx_ir as ir
 from pydantic import BaseModel
 
 from onnxport.core.job import Job
+from onnxport.core.messages import log
 from onnxport.core.model import Model
-from onnxport.core.progress import log
 from onnxport.core.running import Candidate, Sample
 from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, Scheme
 from onnxport.passes.graph import is_op

@@ -8,8 +8,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxport.core.job import Job
+from onnxport.core.messages import log
 from onnxport.core.model import Model
-from onnxport.core.progress import log
 from onnxport.core.running import Sample
 from onnxport.core.target import Artifacts
 from onnxport.formats.onnx import write_onnx

@@ -10,8 +10,8 @@ from tempfile import mkdtemp
 import onnx_ir as ir
 
 from onnxport.core.job import Job
+from onnxport.core.messages import log
 from onnxport.core.model import Model
-from onnxport.core.progress import log
 from onnxport.errors import RunError
 from onnxport.formats.onnx import write_onnx
 from onnxport.passes.graph import node_text

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxport.core.cost import Cost, LayerCost
 from onnxport.core.job import Job
+from onnxport.core.records import Cost, LayerCost
 from onnxport.passes.macs import count_macs
 from onnxport.passes.precision.formats import weight_bytes
 from onnxport.targets.rknn.build_log import Figures, figures

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from onnxport.core.findings import Finding, grouped
 from onnxport.core.job import Job
+from onnxport.core.records import Finding, finding_sentences
 from onnxport.targets.rknn.build_log import CompilerError, Layer
 from onnxport.targets.rknn.chips import CPU_LIST_VERSION, cpu_operators
 from onnxport.targets.rknn.details import Details
@@ -31,7 +31,7 @@ def report_findings(details: Details, job: Job) -> None:
 def raise_doubts(details: Details, job: Job) -> None:
     """For the compiler's errors, and for the operators that the board's runtime lacks."""
     lacking = [_placement(layer, details.chip) for layer in details.cpu_operators if _is_lacking(layer, details.chip)]
-    for reason in grouped([*map(_error_finding, details.compiler_errors), *lacking]):
+    for reason in finding_sentences([*map(_error_finding, details.compiler_errors), *lacking]):
         job.doubt(reason)
 
 

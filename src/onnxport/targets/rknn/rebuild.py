@@ -6,7 +6,7 @@ from pathlib import Path
 from onnxport.core.arrays import distance, finite, rms
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
-from onnxport.core.progress import log
+from onnxport.core.messages import log
 from onnxport.core.running import Candidate
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, private_folder, read_private

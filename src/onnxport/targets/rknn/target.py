@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
-from onnxport.core.cost import Cost
-from onnxport.core.findings import Finding
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model, ModelKind
+from onnxport.core.records import Cost, Finding
 from onnxport.core.running import Candidate, Sample
 from onnxport.core.target import Artifacts, QuantizationPlan, SimulatedTarget
 from onnxport.errors import OnnxportError, RunError

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.job import Job
-from onnxport.core.progress import log
+from onnxport.core.messages import log
 from onnxport.core.running import Candidate, Runner, program_runner
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.npy import write_npy

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from onnxport.core.arrays import distance, finite, rms
 from onnxport.core.job import Job, Pass
+from onnxport.core.messages import log
 from onnxport.core.model import Model
-from onnxport.core.progress import log
 from onnxport.core.running import Sample
 from onnxport.core.target import Artifacts
 from onnxport.errors import RunError

@@ -9,11 +9,10 @@ from typing import ClassVar, TypeVar
 
 import onnx_ir as ir
 
-from onnxport.core.cost import Cost
-from onnxport.core.findings import ChipResult, Finding, Findings
-from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing, Pass
+from onnxport.core.messages import install_extra
 from onnxport.core.model import Model
+from onnxport.core.records import ChipResult, Cost, Finding, Findings
 from onnxport.core.running import Sample
 from onnxport.core.target import Artifacts, CheckingTarget, Scheme
 from onnxport.data.generated import generate_samples

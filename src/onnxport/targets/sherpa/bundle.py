@@ -6,9 +6,9 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from onnxport.core.install import install_extra
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
+from onnxport.core.messages import install_extra
 from onnxport.core.model import Model
 from onnxport.core.running import Candidate
 from onnxport.core.target import Artifacts

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.install import install_extra
 from onnxport.core.job import Job
+from onnxport.core.messages import install_extra
 from onnxport.core.model import Model, dtype_of, shape_of
 from onnxport.core.running import Sample
 from onnxport.core.target import Artifacts, QuantizationPlan, Scheme

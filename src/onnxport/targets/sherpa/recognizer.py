@@ -9,9 +9,9 @@ from tempfile import mkdtemp
 
 import numpy as np
 
-from onnxport.core.install import install_extra
 from onnxport.core.job import Job
 from onnxport.core.manifest import TRANSCRIPTS
+from onnxport.core.messages import install_extra
 from onnxport.core.running import Candidate, Requirement, Run, Runner
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.speech import AUDIO, TEXT

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import Manifest
+from onnxport.core.messages import install_extra
 from onnxport.core.model import Model, ModelKind
 from onnxport.core.running import Candidate
 from onnxport.core.target import Artifacts, QuantizationPlan, Target

@@ -6,19 +6,22 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.accuracy import ClassScore, Confusion, Metrics, SampleScore, Score
 from onnxport.core.arrays import finite
+from onnxport.core.messages import Warn
+from onnxport.core.records import ClassScore, Confusion, Metrics, SampleScore, Score
 from onnxport.core.running import Sample
+from onnxport.labels.classes import class_name, class_numbers
+from onnxport.labels.tables import read_word_labels
 from onnxport.tasks.class_scores import as_rows, ranking, score_count
-from onnxport.tasks.classes import class_name, class_numbers
 from onnxport.tasks.graphs import is_float
-from onnxport.tasks.label_tables import read_word_labels
-from onnxport.tasks.parts import MOST_WORST_SAMPLES, Metric, Warn
+from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric
 from onnxport.tasks.results import Result
 
 
 @dataclass(frozen=True)
 class Ranked:
+    """The grade of one sample: its true class, and the model's five best."""
+
     label: int
     top: list[int]
     lead: float
@@ -26,7 +29,8 @@ class Ranked:
 
 
 class Top1(Metric[int, Ranked, Result]):
-    name, title = "top1", "top-1 accuracy"
+    name = "top1"
+    title = "top-1 accuracy"
     counts_samples = True
 
     def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, int]:
@@ -44,7 +48,9 @@ class Top1(Metric[int, Ranked, Result]):
         labels, places = np.unique(pairs, return_inverse=True)
         counts = np.zeros((len(labels), len(labels)), np.int64)
         np.add.at(counts, tuple(places.reshape(-1, 2).T), 1)
-        names, true, right = [class_name(int(label), self.port) for label in labels], counts.sum(1), counts.diagonal()
+        names = [class_name(int(label), self.port) for label in labels]
+        true = counts.sum(1)
+        right = counts.diagonal()
         classes = [ClassScore(name=names[at], value=right[at] / true[at], samples=true[at]) for at in true.nonzero()[0]]
         wrong = sorted(
             ((name, grade) for name, grade in grades.items() if grade.top[0] != grade.label),
@@ -52,12 +58,15 @@ class Top1(Metric[int, Ranked, Result]):
         )
         # With one true class, always answering it is right, and no sign of a model that ignores its input.
         by_marginals = true @ counts.sum(0) / len(pairs) ** 2
+        top5 = {}
+        if self._has_top5:
+            top5["top5"] = np.mean([each.label in each.top for each in grades.values()])
         metrics = Metrics.of(
-            chance=by_marginals if classes[1:] else 1 / (score_count(self.port) or 2),
+            chance=by_marginals if len(classes) > 1 else 1 / (score_count(self.port) or 2),
             balanced_accuracy=np.mean([each.value for each in classes]),
-            **({"top5": np.mean([each.label in each.top for each in grades.values()])} if self._has_top5 else {}),
+            **top5,
             classes=sorted(classes, key=lambda each: (each.value, -each.samples)),
-            worst_samples=[self._miss(name, grade) for name, grade in wrong[:MOST_WORST_SAMPLES]],
+            worst_samples=[self._miss(name, grade) for name, grade in wrong[:MAX_WORST_SAMPLES]],
             confusion=Confusion(classes=names, counts=counts.tolist()),
         )
         return Score(metric=self.name, value=right.sum() / len(pairs), samples=len(pairs), metrics=metrics)

@@ -9,14 +9,14 @@ from onnxport.core.arrays import finite
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.panels import Cell, Panel, Span, Table
+from onnxport.labels.classes import class_name, stated_classes
 from onnxport.options import Options
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array
 from onnxport.program.ports import Dimension, Interface, Output
 from onnxport.tasks.class_scores import as_rows, ranking, score_count
-from onnxport.tasks.classes import class_entry, class_name, stated_classes
 from onnxport.tasks.classification.accuracy import Top1
-from onnxport.tasks.graphs import has_a_row_each, is_float, last_operation, outputs_of, row_length
+from onnxport.tasks.graphs import has_a_row_each, is_float, last_operation, outputs_of, row_length, stated_head
 from onnxport.tasks.parts import (
     Agreement,
     Comparison,
@@ -27,14 +27,16 @@ from onnxport.tasks.parts import (
     Task,
     class_title,
 )
-from onnxport.tasks.results import Result, Summary, json_number, number_text
-from onnxport.tasks.stated import stated_head
+from onnxport.tasks.results import Result, Summary, class_entry, json_number, number_text
 
-_MOST_ROWS = 8
+_MAX_ROWS = 8
 
 
 class Top1Agreement(Measure):
-    key, title = "classes", "top-1 agreement"
+    """The share of the rows in which both sides have the same best class."""
+
+    key = "classes"
+    title = "top-1 agreement"
     counts = True
     answers_decide = True
     min_axes = 1
@@ -48,13 +50,16 @@ class Top1Agreement(Measure):
         return Agreement(float(np.mean(behind == 0)), bool(np.any(behind > tie)))
 
     def panel(self, comparison: Comparison) -> Panel | None:
-        pairs, port = comparison.pairs[:_MOST_ROWS], comparison.port
+        pairs = comparison.pairs[:_MAX_ROWS]
+        port = comparison.port
         if not pairs or any(as_rows(pair.expected).ndim != 2 for pair in pairs) or comparison.source.kind == "points":
             return None
         rows = []
         for pair in pairs:
-            theirs, ours = (as_rows(scores)[0].astype(np.float64) for scores in (pair.expected, pair.actual))
-            rows.append([Cell.of(pair.sample.name), _highest(theirs, theirs, port), _highest(ours, theirs, port)])
+            expected, actual = (as_rows(scores)[0].astype(np.float64) for scores in (pair.expected, pair.actual))
+            rows.append(
+                [Cell.of(pair.sample.name), _highest(expected, expected, port), _highest(actual, expected, port)]
+            )
         return Panel(f"Highest values of {comparison.metrics.output}", Table(["Sample", "Source", "Export"], rows))
 
 
@@ -75,7 +80,8 @@ class ClassScores(Head[Options]):
 
 class ClassifierRecognizer(Recognizer):
     def mark(self, model: Model, job: Job, *, is_cut: bool) -> None:
-        head, names = stated_head(model), stated_classes(model.onnx.metadata_props)
+        head = stated_head(model)
+        names = stated_classes(model.onnx.metadata_props)
         for own, port in outputs_of(model):
             is_stated = head is not None and head.task == "classification" and len(model.outputs) == 1
             has_names = names is not None and len(names) == row_length(port)
@@ -126,10 +132,11 @@ def best_classes(results: list[Array], names: list[str], classes: list[str]) -> 
 
 
 def _highest(scores: Array, source: Array, port: Output) -> Cell:
-    """The three highest, marked where the source has another class in that place."""
+    """Return a cell with the three highest scores, marked where the source has another class in that place."""
     spans = []
-    for label, theirs in zip(*(np.argsort(-row, kind="stable")[:3] for row in (scores, source)), strict=True):
-        spans.append(Span(class_name(int(label), port), "strong" if label == theirs else "marked"))
+    best, source_best = (np.argsort(-row, kind="stable")[:3] for row in (scores, source))
+    for label, source_label in zip(best, source_best, strict=True):
+        spans.append(Span(class_name(int(label), port), "strong" if label == source_label else "marked"))
         spans.append(Span(f"{scores[label]:.4g}", "soft"))
     return Cell(spans)
 

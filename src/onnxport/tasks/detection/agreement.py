@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from onnxport.core.text import counted
+from onnxport.core.messages import counted
 from onnxport.processing import Array
 from onnxport.processing.boxes import box_iou
 from onnxport.processing.rotated_boxes import shared_area
@@ -14,38 +14,45 @@ _IN_A_PICTURE = (0.5, 0.95)
 """The IoU at which two boxes begin to count as one, and at which they fully do, as in COCO's mAP."""
 _IN_A_CLOUD = (0.25, 0.9)
 """Volumes overlap less than areas do. The first is KITTI's lowest threshold."""
-_LIGHTEST, _FEWEST_CONFIDENT_BOXES = 0.02, 3
+_MIN_WEIGHT = 0.02
+_MIN_CONFIDENT_BOXES = 3
 _WALKING_PACE = 1.5
 """In m/s. An error in a lower speed is taken against this."""
 
 
 def weights(scores: Array, threshold: float) -> Array:
-    """Boxes near the threshold come and go in any honest build. From halfway to a score of 1, a box counts fully."""
-    return np.asarray(np.clip(2 * (scores - threshold) / (1 - threshold), _LIGHTEST, 1), np.float64)
+    """Return each box's weight, which grows from near 0 at the score `threshold` to 1 halfway to a score of 1.
+
+    Boxes near the threshold come and go in any correct build.
+    """
+    return np.asarray(np.clip(2 * (scores - threshold) / (1 - threshold), _MIN_WEIGHT, 1), np.float64)
 
 
 def too_few_boxes(scores: Sequence[Array], threshold: float) -> str | None:
-    """Why agreeing with boxes of these scores, one array for each sample, proves nothing."""
-    if sum(weights(each, threshold).sum() for each in scores) >= _FEWEST_CONFIDENT_BOXES:
+    """Return why agreeing with boxes of these scores proves nothing, if so. `scores` has an array for each sample."""
+    if sum(weights(each, threshold).sum() for each in scores) >= _MIN_CONFIDENT_BOXES:
         return None
     found = sum(map(len, scores))
-    unsure = ", with scores near the threshold" * (found > 4 * _FEWEST_CONFIDENT_BOXES)
-    return f"the source finds only {found} box{'es' * (found != 1)} in {counted(len(scores), 'sample')}{unsure}"
+    boxes = "1 box" if found == 1 else f"{found} boxes"
+    unsure = ", with scores near the threshold" if found > 4 * _MIN_CONFIDENT_BOXES else ""
+    return f"the source finds only {boxes} in {counted(len(scores), 'sample')}{unsure}"
 
 
 def worst_first(scored: Iterable[tuple[Agreement, OutputPair]]) -> list[tuple[Agreement, OutputPair]]:
+    """Return the samples that have boxes, sorted by how much weighted agreement they lose."""
     return sorted((each for each in scored if each[0].weight), key=lambda each: (each[0].value - 1) * each[0].weight)
 
 
 def overlaps_in_a_picture(first: Array, second: Array) -> Array:
-    """The IoU of each pair of boxes of one class."""
+    """Return the IoU of each pair of boxes, or 0 where their classes differ."""
     return np.asarray(box_iou(first, second) * (first[:, None, 5] == second[:, 5]))
 
 
-def matches(overlaps: Array, least: float = _IN_A_PICTURE[0]) -> list[tuple[int, int, float]]:
-    """Pairs of boxes with their IoU, from the closest. No box is in two."""
-    pairs, left = [], overlaps.copy()
-    while left.size and left.max() >= least:
+def matches(overlaps: Array, min_iou: float = _IN_A_PICTURE[0]) -> list[tuple[int, int, float]]:
+    """Match boxes greedily by IoU, and return the row, column and IoU of each pair. No box is in two pairs."""
+    pairs = []
+    left = overlaps.copy()
+    while left.size and left.max() >= min_iou:
         row, column = np.unravel_index(left.argmax(), left.shape)
         pairs.append((int(row), int(column), float(left[row, column])))
         left[row], left[:, column] = 0, 0
@@ -53,7 +60,7 @@ def matches(overlaps: Array, least: float = _IN_A_PICTURE[0]) -> list[tuple[int,
 
 
 def box_agreement(expected: Array, actual: Array, threshold: float) -> Agreement:
-    """Of boxes in a picture."""
+    """Return how far two sets of boxes in a picture agree. `threshold` is the detector's score threshold."""
     overlaps = overlaps_in_a_picture(expected, actual)
     scores = expected[:, 4], actual[:, 4]
     return _agreement(
@@ -62,7 +69,7 @@ def box_agreement(expected: Array, actual: Array, threshold: float) -> Agreement
 
 
 def cloud_agreement(expected: Array, actual: Array, threshold: float) -> Agreement:
-    """Of boxes in a cloud, by the volume that they share."""
+    """Return how far two sets of boxes in a cloud agree, by the volume that they share."""
     overlaps = np.zeros((len(expected), len(actual)))
     apart = np.linalg.norm(expected[:, None, :2] - actual[:, :2], axis=2)
     near = apart < np.hypot(expected[:, 3], expected[:, 4])[:, None]
@@ -82,27 +89,32 @@ def _agreement(
     threshold: float,
     closeness: Callable[[int, int], float],
 ) -> Agreement:
-    """The weighted share of the boxes of both sides that the other has too, in the same place and with its score.
+    """Return the weighted share of both sides' boxes that the other side has too.
 
-    `closeness` is what the overlap of a pair does not show, on the same scale.
+    A matched pair scores `clip((IoU - low) / (high - low), 0, 1) * (1 - abs(score_a - score_b))`, where `ramp` is
+    `(low, high)`. `closeness` gives what the overlap of a pair does not show, and caps its IoU.
     """
-    theirs, ours = (weights(each, threshold) for each in scores)
-    total, kept = theirs.sum() + ours.sum(), 0.0
+    expected_weights, actual_weights = (weights(each, threshold) for each in scores)
+    total = expected_weights.sum() + actual_weights.sum()
+    kept = 0.0
     for row, column, overlap in matches(overlaps, ramp[0]):
         place = np.interp(min(overlap, closeness(row, column)), ramp, (0, 1))
-        kept += (theirs[row] + ours[column]) * place * (1 - abs(scores[0][row] - scores[1][column]))
+        kept += (expected_weights[row] + actual_weights[column]) * place * (1 - abs(scores[0][row] - scores[1][column]))
     return Agreement(min(float(kept / total), 1.0) if total else 1.0, weight=float(total / 2))
 
 
 def _motion_closeness(expected: Array, actual: Array) -> float:
-    """A box that points backwards covers the same space, and so does one with another velocity."""
+    """Return how alike two boxes are in heading and velocity, up to 1. Their overlap shows neither."""
     turned = abs(np.angle(np.exp(1j * (expected[6] - actual[6])))) / np.pi
     slipped = np.linalg.norm(expected[7:-2] - actual[7:-2]) / max(float(np.linalg.norm(expected[7:-2])), _WALKING_PACE)
     return float(1 - max(turned, slipped))
 
 
 def _landmark_closeness(expected: Array, actual: Array) -> float:
-    """A box that moves by a share of its size loses about twice that share of its IoU."""
+    """Return how near two boxes' landmarks are, on the scale of an IoU.
+
+    A box that moves by a share of its size loses about twice that share of its IoU.
+    """
     if len(expected) == 6:
         return 1.0
     moved = np.linalg.norm((expected[6:] - actual[6:]).reshape(-1, 2), axis=1).mean()

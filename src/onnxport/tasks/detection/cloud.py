@@ -12,16 +12,16 @@ from onnxport.core.panels import Gallery, Panel
 from onnxport.core.running import Run
 from onnxport.data.points import grid_step
 from onnxport.errors import OnnxportError
+from onnxport.labels.classes import class_name
 from onnxport.processing import Array, Tensors
 from onnxport.processing.lidar_decoders import LidarDecoder
 from onnxport.processing.points import VOXEL_MEANS
 from onnxport.processing.rotated_boxes import corners_from_above
 from onnxport.program.answers import answer_of
 from onnxport.program.ports import Interface, Output
-from onnxport.tasks.classes import class_name
 from onnxport.tasks.detection.agreement import cloud_agreement, too_few_boxes, worst_first
 from onnxport.tasks.detection.results import Boxes, counted_classes
-from onnxport.tasks.drawing import RAMPS, colour_of, data_address
+from onnxport.tasks.drawing import RAMPS, colour_of, data_url
 from onnxport.tasks.parts import (
     Agreement,
     Comparison,
@@ -33,12 +33,14 @@ from onnxport.tasks.parts import (
 )
 from onnxport.tasks.results import Json, ResultFile
 
-_MOST_CLOUDS = 3
-_SIDE, _SIDE_IN_A_REPORT = 1200, 560
+_MAX_CLOUDS = 3
+_SIDE = 1200
+_SIDE_IN_A_REPORT = 560
 
 
 class CloudBoxAgreement(DecodedMeasure):
-    key, title = "boxes", "box agreement"
+    key = "boxes"
+    title = "box agreement"
 
     def compare(self, expected: Array, actual: Array, interface: Interface) -> Agreement:
         return cloud_agreement(expected, actual, _threshold(interface))
@@ -47,19 +49,19 @@ class CloudBoxAgreement(DecodedMeasure):
         return too_few_boxes([each[:, -2] for each in expected], _threshold(interface))
 
     def panel(self, comparison: Comparison) -> Panel | None:
-        interface, port = comparison.interface, comparison.interface.outputs[0]
+        interface = comparison.interface
+        port = comparison.interface.outputs[0]
         if not comparison.is_decoded:
             return None
         scored = [(self.compare(pair.expected, pair.actual, interface), pair) for pair in comparison.pairs]
         real = [each for each in scored if not each[1].sample.generated]
-        rows, labels = [], set[int]()
-        for agreement, pair in worst_first(real or scored)[:_MOST_CLOUDS]:
+        rows = []
+        labels = set[int]()
+        for agreement, pair in worst_first(real or scored)[:_MAX_CLOUDS]:
             views = []
             for side, boxes in (("Source", pair.expected), ("Export", pair.actual)):
                 image = _from_above(pair.sample.values, boxes, interface, _SIDE_IN_A_REPORT)
-                views.append(
-                    (f"{side}: {counted_classes(boxes[:, -1], port)}", data_address(image.quantize(64), "PNG"))
-                )
+                views.append((f"{side}: {counted_classes(boxes[:, -1], port)}", data_url(image.quantize(64), "PNG")))
                 labels.update(map(int, boxes[:, -1]))
             rows.append((f"{pair.sample.name}, agreement {agreement.value:.3f}", views))
         legend = [(class_name(label, port), colour_of(label, None)) for label in sorted(labels)]
@@ -102,7 +104,10 @@ def _threshold(interface: Interface) -> float:
 
 
 def _from_above(values: Tensors, boxes: Array, interface: Interface, side: int, *, named: bool = False) -> Image.Image:
-    """The model's range, with x to the right and y up. Higher points are brighter."""
+    """Draw the cloud and its boxes from above, with x to the right and y up. Higher points are brighter.
+
+    The picture covers the model's range, and its longer side has `side` pixels. `named` adds each box's class.
+    """
     step = grid_step(interface.inputs)
     assert step is not None
     low, high = np.array(step.range[:3]), np.array(step.range[3:])
@@ -116,14 +121,15 @@ def _from_above(values: Tensors, boxes: Array, interface: Interface, side: int, 
     np.maximum.at(grey, (height - 1 - y, x), (70 + 150 * (points[:, 2] - low[2]) / (high - low)[2]).astype(np.uint8))
     image = Image.fromarray(np.maximum(grey[..., None], np.array(RAMPS["size"][0], np.uint8)))
 
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(12)
+    pen = ImageDraw.Draw(image)
+    font = ImageFont.load_default(12)
     for row in boxes[::-1].astype(np.float64):
         corners = corners_from_above(row)
         path = np.array([row[0] + 1j * row[1], corners[[0, 3]].mean(), *corners, corners[[0, 3]].mean()])
         # An untrained head can give boxes of any size, and Pillow draws every pixel of a line.
         pixels = np.column_stack([path.real - low[0], high[1] - path.imag]).clip(-1e3, 1e3) * factor
         colour = colour_of(int(row[-1]), None)
-        pen.line(pixels.ravel().tolist(), colour, 1 + named)
+        pen.line(pixels.ravel().tolist(), colour, 2 if named else 1)
         if named:
             text = f"{' '.join(class_name(int(row[-1]), interface.outputs[0]).split())[:30]} {row[-2]:.2f}"
             pen.text((pixels[:, 0].min(), pixels[:, 1].min() - 14), text, colour, font)

@@ -14,12 +14,13 @@ from onnxport.core.arrays import correlation
 from onnxport.errors import RunError
 from onnxport.processing import Array
 from onnxport.processing.decoders import side_by_side
-from onnxport.tasks.detection.grids import anchors_on_a_grid
+from onnxport.tasks.detection.graph import Tail
 from onnxport.tasks.detection.tables import PIXELS, Layout, Reading, Scale, ScoreColumns, readings, score_columns
-from onnxport.tasks.detection.tail import Tail
+from onnxport.tasks.detection.undecoded import anchors_on_a_grid
 from onnxport.tasks.detection.yolo_heads import Kind, head_guesses
 
-_MOST_ROWS, _ENOUGH_ROWS = 2000, 20
+_MAX_ROWS = 2000
+_ENOUGH_ROWS = 20
 _BACKGROUND_SCORE = 0.15
 """Some row of a table with a score for each class stays below it, since not every row holds an object."""
 _LARGEST_SHARE = 3
@@ -36,19 +37,21 @@ class _Move:
 
 
 class TableEvidence:
+    """Tests the readings of one table, by running the tail of its graph and by looking at its values."""
+
     def __init__(self, layout: Layout, tail: Tail) -> None:
         self.layout, self.tail = layout, tail
         self.rows = layout.table(tail.tensors)
-        """For the generated picture."""
+        """The table for the generated picture."""
         self.head: Kind | None = None
         """The family whose head the tail turned out to be."""
         self.shows_the_axes = False
         """Whether the readings that are `possible` have x and y right."""
-        self._sampled = self.rows[:: max(len(self.rows) // _MOST_ROWS, 1)]
+        self._sampled = self.rows[:: max(len(self.rows) // _MAX_ROWS, 1)]
         self._best_rows = cache(self._find_best_rows)
 
     def possible(self, *, is_named: bool) -> list[Reading]:
-        """The readings that nothing contradicts.
+        """Return the readings that nothing contradicts.
 
         With `is_named` the user has chosen one. It is then held to the values alone if the tail supports none.
         """
@@ -63,7 +66,7 @@ class TableEvidence:
         return [each for each in map(self._scaled_by_magnitude, unscaled) if self._gives_real_boxes(each)]
 
     def likeliest(self, possible: Sequence[Reading], *, y_first: bool) -> list[Reading]:
-        """Without those that fit the values clearly worse, or that no exporter writes.
+        """Return the readings without those that fit the values clearly worse, or that no exporter writes.
 
         `y_first` says that the file comes from TensorFlow, for where nothing shows which axis is which.
         """
@@ -73,7 +76,7 @@ class TableEvidence:
         left = prefer(left, lambda each: each.columns.objectness != each.columns.scores.stop or self._is_apart(each))
         left = prefer(left, lambda each: self.anchors(each) is not None)
         left = prefer(left, lambda each: (each.box[1] < each.box[0]) == y_first)
-        if self.tail.operators & {"TopK"}:
+        if "TopK" in self.tail.operators:
             left = prefer(left, lambda each: bool((np.diff(each.columns.best(self.rows)[0]) <= 0).all()))
         # Overrunning the picture is weak evidence. It never pushes out the best of the usual readings, and a corner
         # with a size, which is rare, pushes out none. Where several are left, the user is asked.
@@ -93,8 +96,8 @@ class TableEvidence:
         return reading.form != "top-left" and reading.has_the_usual_box and (has_background or not is_dense)
 
     def distinct(self, found: Sequence[Reading]) -> list[Reading]:
-        """One of each set of readings that give the same boxes, such as those of a table with two columns of zeros."""
-        rows = np.concatenate([self._sampled, *(table[:_MOST_ROWS] for move in self._moves for table in move.tables)])
+        """Keep one of each set of readings that give the same boxes, as in a table with two columns of zeros."""
+        rows = np.concatenate([self._sampled, *(table[:_MAX_ROWS] for move in self._moves for table in move.tables)])
         answers: dict[object, Reading] = {}
         for each in found:
             answer = np.column_stack([each.corners(rows), *each.columns.best(rows)])
@@ -102,13 +105,14 @@ class TableEvidence:
         return list(answers.values())
 
     def anchors(self, reading: Reading) -> int | None:
-        """How many rows each cell has, if the rows run through the cells of a head's grids."""
+        """Return how many rows each cell has, if the rows run through the cells of a head's grids."""
         layout = self.layout
         table = side_by_side([self.tail.tensors[name] for name in layout.names], layout.batched, layout.transposed)
         boxes = reading.corners(table)
         return anchors_on_a_grid((boxes[:, :2] + boxes[:, 2:]) / 2, self.tail.size)
 
     def _is_apart(self, reading: Reading) -> bool:
+        """Whether the objectness is an output of its own."""
         objectness = reading.columns.objectness
         return objectness is not None and self.layout.widths[self.layout.output_of(objectness)] == 1
 
@@ -116,7 +120,7 @@ class TableEvidence:
 
     @cached_property
     def _moves(self) -> list[_Move]:
-        """Empty if the tail does not run alone, or finds nothing."""
+        """The tables for an object that moves. Empty if the tail does not run alone, or finds nothing."""
         if not self.tail.levels:
             return []
         try:
@@ -126,8 +130,12 @@ class TableEvidence:
             return []
 
     def _try_moves(self) -> Iterator[_Move]:
-        """Which channels are scores is not known. So all are high in the object's cell, in a few different ways."""
-        tail, random = self.tail, np.random.default_rng(0)
+        """Run the tail on maps with one object in three places.
+
+        Which channels are scores is not known. So all are high in the object's cell, in a few different ways.
+        """
+        tail = self.tail
+        random = np.random.default_rng(0)
         level = max(tail.levels, key=tail.grid)
         start = [int(0.3 * cells) for cells in tail.grid(level)]
         end = [cells - 1 - first for cells, first in zip(tail.grid(level), start, strict=True)]
@@ -144,7 +152,7 @@ class TableEvidence:
             yield _Move(tables, np.subtract(end, start)[::-1] * tail.stride(level))
 
     def _find_best_rows(self, columns: ScoreColumns) -> list[tuple[Array, Array]]:
-        """The object's three rows and its distance, for each move that leaves its scores as they are."""
+        """Return the object's three rows and its distance, for each move that leaves its scores as they are."""
         found = []
         for move in self._moves:
             if all(len(table) for table in move.tables):
@@ -155,7 +163,7 @@ class TableEvidence:
         return found
 
     def _moving_with_the_object(self, reading: Reading) -> Reading | None:
-        """The reading with its units, if its best box moves as the object does, and keeps its size."""
+        """Return the reading with its scale, if its best box moves as the object does and keeps its size."""
         for rows, distance in self._best_rows(reading.columns):
             boxes = reading.corners(rows)
             centers, sizes = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
@@ -178,7 +186,10 @@ class TableEvidence:
         return float(f"{measured[0]:.6g}"), float(f"{measured[1]:.6g}")
 
     def _explained_by_a_head(self, moving: list[Reading], *, is_named: bool) -> list[Reading]:
-        """A known head settles what a move cannot: which size is the width, and whether there is an objectness."""
+        """Narrow the readings down to those that a known head gives, if the tail is one.
+
+        That settles what a move cannot: which size is the width, and whether there is an objectness.
+        """
         steps = {each: each.step(self.tail.size) for each in moving}
         for guess in head_guesses(self.tail):
             fitting = [each for each in moving if each.classes in (None, guess.classes)]
@@ -201,7 +212,7 @@ class TableEvidence:
         return np.asarray(reading.corners(self._sampled) / np.tile(self.tail.size[::-1], 2))
 
     def _gives_real_boxes(self, reading: Reading) -> bool:
-        """x2 is not below x1, the centres lie over the picture, and sizes do not grow with position."""
+        """Whether x2 is not below x1, the centres lie over the picture, and sizes do not grow with position."""
         boxes = self._shares(reading)
         if not len(boxes):
             return True
@@ -214,7 +225,7 @@ class TableEvidence:
         return not grows and bool((np.ptp(centers, 0) > 0.25).all())
 
     def _overrun(self, reading: Reading) -> Array:
-        """How much of the boxes lies beyond the picture: in all, and more on one side than on the opposite one."""
+        """Return how much of the boxes lies beyond the picture: in all, and more on one side than on the other."""
         boxes = self._shares(reading)
         if not len(boxes):
             return np.zeros(2)
@@ -224,5 +235,5 @@ class TableEvidence:
 
 
 def prefer(found: Sequence[Reading], is_better: Callable[[Reading], bool]) -> list[Reading]:
-    """The better ones, or all if there is none."""
+    """Return the readings for which `is_better` holds, or all of them if it holds for none."""
     return [each for each in found if is_better(each)] or list(found)

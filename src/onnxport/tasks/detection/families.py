@@ -1,16 +1,27 @@
-"""The families of detectors: what each expects of a picture, and which of its boxes count."""
+"""The families of detectors with their preprocessing and thresholds, and the decoders that --decoder names."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from onnxport.errors import OnnxportError, did_you_mean
 from onnxport.options.dense import ResizeMode
+from onnxport.processing import DecodingStep
 from onnxport.processing.decoders import Size
+from onnxport.tasks.detection.tables import BOX_NAMES
+
+_COLUMNS = (*dict.fromkeys(name for names in BOX_NAMES.values() for name in names), "score", "class", "scores")
+_ALL_COLUMNS = (*_COLUMNS, "objectness", "skip")
 
 
 @dataclass(frozen=True)
 class Family:
+    """A family of detectors: the preprocessing that it expects, and its usual thresholds."""
+
     name: str
     gives: str
+    """Its outputs, in words for messages."""
     score_threshold: float = 0.25
     iou_threshold: float | None = 0.45
     order: Literal["rgb", "bgr"] = "rgb"
@@ -19,7 +30,7 @@ class Family:
     resize: ResizeMode = "letterbox"
     pad_value: int = 114
     size: Size = (640, 640)
-    """For a file that leaves it open."""
+    """The height and width for a file in which they are dynamic."""
     classes: tuple[str, ...] = ()
 
 
@@ -80,3 +91,42 @@ ALIASES = {
     "ultraface": ["ssd"],
 }
 """The names of models, with the families of each of their heads."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """One way to decode a model's outputs."""
+
+    family: Family
+    steps: list[DecodingStep]
+    """The steps from the outputs to candidate boxes."""
+    columns: str = ""
+    """For a table: the names of its columns, as --decoder takes them."""
+    is_filtered: bool = False
+    """Whether the graph has chosen its boxes, so that they need no NMS."""
+    knows_its_family: bool = True
+    is_certain: bool = True
+    """False where the user must confirm it, even if nothing else fits."""
+
+
+@dataclass(frozen=True)
+class NamedDecoder:
+    """What --decoder asks for."""
+
+    families: Sequence[str] = ()
+    columns: str = ""
+
+    @classmethod
+    def parse(cls, text: str | None) -> "NamedDecoder":
+        """Parse the value of --decoder: a family, the names of columns, or both."""
+        words = re.findall(r"[^\s,;:]+", text or "")
+        families = ALIASES.get(words[0], [words[0]]) if words and words[0] not in _ALL_COLUMNS else []
+        columns = words[1:] if families else words
+        if families and families[0] not in FAMILIES:
+            hint = did_you_mean(words[0], FAMILIES, f"There are: {', '.join(FAMILIES)}")
+            raise OnnxportError(f"There is no decoder {words[0]!r}.", hint)
+        if unknown := [word for word in columns if word not in _ALL_COLUMNS]:
+            raise OnnxportError(
+                f"--decoder {text}: there is no column called {unknown[0]!r}.", f"There are: {', '.join(_ALL_COLUMNS)}"
+            )
+        return cls(families, ",".join(columns))

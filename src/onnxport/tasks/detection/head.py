@@ -20,15 +20,17 @@ from onnxport.processing.boxes import CANDIDATES, NonMaxSuppression
 from onnxport.processing.decoders import DecodeRows, DecodeStep, grid_cells
 from onnxport.processing.heads import HeadStep
 from onnxport.program.ports import Output
-from onnxport.tasks.detection.graph import input_size
-from onnxport.tasks.detection.tail import SELECTING, Tail, open_tail, simplified
+from onnxport.tasks.detection.graph import SELECTING, Tail, input_size, open_tail, simplified
 from onnxport.tasks.detection.yolo_heads import HeadGuess, head_guesses
 
 _SSD_VARIANCES = (0.1, 0.2)
 
 
 def cut_head(model: Model, job: Job) -> bool:
-    """For a small number format, or a target that lacks one of the tail's operators. Returns whether it was cut."""
+    """Move the decoding tail of the graph into postprocessing. Return whether it was cut.
+
+    That is only done for reduced precision, or for a target that lacks one of the tail's operators.
+    """
     decode, keep, *rest = model.postprocess
     assert isinstance(decode, DecodeStep)
     assert isinstance(keep, NonMaxSuppression)
@@ -38,11 +40,9 @@ def cut_head(model: Model, job: Job) -> bool:
     with open_tail(model, simplified(model, job), decode.inputs, source, size, job) as tail:
         if not job.constraints.reduced_precision and not tail.operators & job.constraints.lacking_operators:
             return False
-        steps = (
-            (_with_the_same_boxes(tail, decode, keep) or _with_the_same_outputs(tail, decode, keep))
-            if tail.levels
-            else None
-        )
+        steps = None
+        if tail.levels:
+            steps = _with_the_same_boxes(tail, decode, keep) or _with_the_same_outputs(tail, decode, keep)
     if steps is None:
         if _joins_boxes_and_scores(decode, tail) and not already_quantized(model.onnx):
             model.unfit_for_int8 = (
@@ -56,7 +56,8 @@ def cut_head(model: Model, job: Job) -> bool:
     classes = model.outputs[0].classes
     job.record("cut-head", cut(model, [], [name for level in head.levels for name in level], job))
     model.outputs = [Output(name=port.name) for port in model.outputs]
-    model.outputs[0].classes, model.postprocess = classes, [*steps, *rest]
+    model.outputs[0].classes = classes
+    model.postprocess = [*steps, *rest]
     return True
 
 
@@ -76,7 +77,10 @@ def _joins_boxes_and_scores(decode: DecodeStep, tail: Tail) -> bool:
 
 
 def _with_the_same_boxes(tail: Tail, decode: DecodeStep, keep: NonMaxSuppression) -> list[DecodingStep] | None:
-    """A YOLO head behind any table, with the host's NMS in place of the graph's top-k or NMS."""
+    """Return the steps of a YOLO head that gives the tail's boxes, if there is one.
+
+    The tail may end in any table. An NMS step takes the place of the graph's top-k or NMS.
+    """
     if not isinstance(decode, DecodeRows | decoders.DecodeYolov8 | decoders.DecodeYolov5):
         return None
     for guess in head_guesses(tail):
@@ -86,32 +90,39 @@ def _with_the_same_boxes(tail: Tail, decode: DecodeStep, keep: NonMaxSuppression
         renamed = head.model_copy(update={"outputs": decode.inputs})
         if len(decode.inputs) == 1 and type(dense) is type(decode) and _gives_the_outputs(renamed, tail):
             return [renamed, decode, keep]
-        for ours in _selections(guess, decode, keep):
-            if guess.gives_the_same(decode, keep, ours):
-                return [head, dense, ours]
+        for selection in _selections(guess, decode, keep):
+            if guess.gives_the_same(decode, keep, selection):
+                return [head, dense, selection]
     return None
 
 
 def _selections(guess: HeadGuess, decode: DecodeStep, keep: NonMaxSuppression) -> Iterator[NonMaxSuppression]:
-    """The ways in which the graph, and then `keep`, may choose their boxes."""
-    tail, least_score, overlap, most = guess.tail, keep.score_threshold, keep.iou_threshold, keep.max_boxes
+    """Yield the NMS settings that may equal the graph's own selection followed by `keep`."""
+    tail = guess.tail
+    min_score = keep.score_threshold
+    iou_threshold = keep.iou_threshold
+    max_boxes = keep.max_boxes
     for node in tail.nodes:
-        if is_op(node, "Greater", "GreaterOrEqual") and 0 < (bar := _number(array_of(node.inputs[1])) or 0) < 1:
-            least_score = max(least_score, bar)
+        if is_op(node, "Greater", "GreaterOrEqual"):
+            threshold = _number(array_of(node.inputs[1])) or 0
+            if 0 < threshold < 1:
+                min_score = max(min_score, threshold)
         if is_op(node, "NonMaxSuppression"):
             count, iou, score = (_number(array_of(input_of(node, index))) for index in (2, 3, 4))
-            least_score, overlap = max(least_score, score or 0), min(overlap or 1, iou or 0)
+            min_score = max(min_score, score or 0)
+            iou_threshold = min(iou_threshold or 1, iou or 0)
             if count and size_along(node.inputs[1], 1) == 1:  # With several classes, the limit is for each.
-                most = min(most, int(count))
+                max_boxes = min(max_boxes, int(count))
     if tail.operators & SELECTING:
         outputs = [tail.tensors, *(scene.outputs for scene in guess.scenes)]
         rows = {len(run_calls(decode.answer_calls(), each)[CANDIDATES]) for each in outputs}
-        most = min(most, *rows) if len(rows) == 1 else most
+        if len(rows) == 1:
+            max_boxes = min(max_boxes, *rows)
     for every_class, class_agnostic in product((False, True), repeat=2):
         yield NonMaxSuppression(
-            score_threshold=least_score,
-            iou_threshold=overlap,
-            max_boxes=most,
+            score_threshold=min_score,
+            iou_threshold=iou_threshold,
+            max_boxes=max_boxes,
             every_class=every_class,
             class_agnostic=class_agnostic,
         )
@@ -122,7 +133,7 @@ def _number(constant: Array | None) -> float | None:
 
 
 def _with_the_same_outputs(tail: Tail, decode: DecodeStep, keep: NonMaxSuppression) -> list[DecodingStep] | None:
-    """The head of a family whose outputs have one form."""
+    """Return the steps of a family whose outputs have one form, if they give the tail's outputs."""
     names: dict[str, Any] = {"levels": tail.levels, "outputs": decode.inputs}
     head: HeadStep
     match decode:
@@ -149,9 +160,10 @@ def _gives_the_outputs(head: HeadStep, tail: Tail) -> bool:
         return False
     limit = 2e-3 if tail.tensors[tail.levels[0][0]].itemsize < 4 else 1e-4
     for name in head.outputs:
-        ours, theirs = again[name], tail.tensors[name].astype(np.float32)
-        reach = limit * np.clip(np.abs(theirs).max(), 0.01, 10)
-        if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=10 * limit, atol=reach):
+        actual = again[name]
+        expected = tail.tensors[name].astype(np.float32)
+        reach = limit * np.clip(np.abs(expected).max(), 0.01, 10)
+        if actual.shape != expected.shape or not np.allclose(actual, expected, rtol=10 * limit, atol=reach):
             return False
     return True
 
@@ -161,12 +173,13 @@ def _rounded(values: Array) -> list[Any]:
 
 
 def _priors(tail: Tail, output: str, columns: int) -> dict[str, Any] | None:
-    """Exporters hold them in many forms, so they are measured: each box with its offsets undone."""
+    """Measure an SSD's prior boxes, by undoing the offsets of each box. Exporters hold them in many forms."""
     maps = [heads.join_channels(*(tail.tensors[name] for name in level)) for level in tail.levels]
     counts = [level.shape[1] // columns * level[0, 0].size for level in maps]
     if not all(counts) or sum(counts) != tail.tensors[output].shape[1]:
         return None
-    steps, priors = [], []
+    steps = []
+    priors = []
     for level, found in zip(maps, np.split(tail.tensors[output][0], np.cumsum(counts)[:-1]), strict=True):
         boxes = found.reshape(level[0, 0].size, -1, 4)
         offsets = heads.cell_rows(level)[0, :, -boxes[0].size :].reshape(boxes.shape).astype(np.float64)

@@ -1,33 +1,46 @@
-"""How a detector's outputs are to be read, and its family: from its metadata, its graph and its values."""
+"""Recognising a detector from its metadata, its graph and its values: its decoder, its family and its input size."""
 
 import re
 import shlex
 from collections.abc import Set
+from contextlib import suppress
 from itertools import islice
+
+import onnx_ir as ir
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.errors import OnnxportError
+from onnxport.passes.fix_shapes import fix_shapes
+from onnxport.passes.observe import without_output_shapes
 from onnxport.processing.decoders import Size
 from onnxport.processing.heads import Yolov5Head
+from onnxport.program.images import image_axes, image_layout
 from onnxport.program.ports import Input, Interface, shape_text
-from onnxport.tasks.detection.decoder import Decoder, NamedDecoder
-from onnxport.tasks.detection.families import FAMILIES
-from onnxport.tasks.detection.graph import generated_picture, plain_picture, split_tail, tensors_for
+from onnxport.tasks.detection.families import FAMILIES, Decoder, Family, NamedDecoder
+from onnxport.tasks.detection.graph import (
+    SELECTING,
+    generated_picture,
+    input_size,
+    plain_picture,
+    split_tail,
+    tensors_for,
+)
 from onnxport.tasks.detection.options import DetectionOptions
 from onnxport.tasks.detection.table_families import table_decoders
-from onnxport.tasks.detection.tail import SELECTING
 from onnxport.tasks.detection.undecoded import ANCHORS, Observation, are_scores, undecoded_forms
 from onnxport.tasks.graphs import picture_input
 
 _AS_TENSORS = "Leave out --task and --decoder to export its tensors as they are."
-_MOST_NAMED = 6
+_MAX_NAMED = 6
 _REARRANGING = {"Concat", "Constant", "Flatten", "Gather", "Identity", "Reshape", "Shape", "Sigmoid", "Slice", "Split"}
 _REARRANGING |= {"Squeeze", "Transpose", "Unsqueeze"}
 
+_COARSEST_STRIDES = (32, 64, 128)
+
 
 def looks_like_a_detector(model: Model, interface: Interface) -> bool:
-    """Without running it."""
+    """Whether the metadata or the last operators suggest a detector. The model is not run."""
     if picture_input(interface) is None:
         return False
     if task := model.onnx.metadata_props.get("task"):
@@ -45,9 +58,10 @@ def looks_like_a_detector(model: Model, interface: Interface) -> bool:
 
 
 def recognise(model: Model, port: Input, size: Size, options: DetectionOptions, job: Job) -> Decoder:
-    """Raises unless just one way fits both the model and --decoder."""
+    """Return the decoder for the model, whose input is `port` at `size`. Raise unless exactly one fits --decoder."""
     names = [each.name for each in model.outputs]
-    named, anchors = NamedDecoder.parse(options.decoder), _anchors(options.anchors)
+    named = NamedDecoder.parse(options.decoder)
+    anchors = _parse_anchors(options.anchors)
     operators = frozenset(node.op_type for node in split_tail(model.onnx.graph, names)[1])
     (outputs,) = tensors_for(model, names, plain_picture(port), [generated_picture(size)], job)
     seen = Observation(outputs, size, operators)
@@ -81,12 +95,12 @@ def recognise(model: Model, port: Input, size: Size, options: DetectionOptions, 
 
 
 def _turns_boxes(operators: Set[str]) -> bool:
-    """A transformer has sines too, in its position encoding."""
+    """Whether these operators decode oriented boxes. A transformer has sines too, in its position encoding."""
     return {"Sin", "Cos"} <= operators and not operators & {"MatMul", "Gemm"}
 
 
 def _readable_maps(model: Model, port: Input, seen: Observation, job: Job) -> list[str]:
-    """The last convolutions' maps, if the tail only rearranges them and they are a known head's."""
+    """Return the last convolutions' maps, if the tail only rearranges them and they are a known head's."""
     if not seen.operators <= _REARRANGING:
         return []
     names = [str(value.name) for value in split_tail(model.onnx.graph, [*map(str, seen.outputs)])[0]]
@@ -94,7 +108,8 @@ def _readable_maps(model: Model, port: Input, seen: Observation, job: Job) -> li
     return names if undecoded_forms(Observation(maps, seen.size, frozenset()), None) else []
 
 
-def _anchors(text: str | None) -> list[float] | None:
+def _parse_anchors(text: str | None) -> list[float] | None:
+    """Parse the value of --anchors into widths and heights."""
     if text is None:
         return None
     if text in ANCHORS:
@@ -109,23 +124,27 @@ def _anchors(text: str | None) -> list[float] | None:
 
 
 def _outputs_text(seen: Observation) -> str:
-    """An NMS finds nothing in a generated picture, so a size of 0 is an open one."""
+    """List the outputs with their shapes. An NMS finds nothing in a generated picture, so a size of 0 is dynamic."""
     shown = [f"{name} {shape_text([size or 'N' for size in each.shape])}" for name, each in seen.outputs.items()]
-    more = f"; and {len(shown) - _MOST_NAMED} more" if len(shown) > _MOST_NAMED else ""
-    return "; ".join(shown[:_MOST_NAMED]) + more
+    more = f"; and {len(shown) - _MAX_NAMED} more" if len(shown) > _MAX_NAMED else ""
+    return "; ".join(shown[:_MAX_NAMED]) + more
 
 
 def _refusal(seen: Observation, found: list[Decoder], options: DetectionOptions, *, is_unfit: bool) -> OnnxportError:
-    """`found` is what fits. With `is_unfit`, that is without --decoder."""
+    """Return the error for outputs that have no single decoder.
+
+    `found` are the decoders that fit. With `is_unfit`, they fit only without --decoder.
+    """
     outputs = _outputs_text(seen)
-    names, lines = [each.family.name for each in found], []
-    for name, each in islice(zip(names, found, strict=True), _MOST_NAMED):
+    names = [each.family.name for each in found]
+    lines = []
+    for name, each in islice(zip(names, found, strict=True), _MAX_NAMED):
         if each.columns and (names.count(name) > 1 or not each.is_certain):
             lines.append(f"\n    --decoder {name}:{each.columns}")
         else:
             lines.append(f"\n    --decoder {name}  ({each.columns or each.family.gives})")
-    if len(found) > _MOST_NAMED:
-        lines.append(f"\n    and {len(found) - _MOST_NAMED} more orders of these columns")
+    if len(found) > _MAX_NAMED:
+        lines.append(f"\n    and {len(found) - _MAX_NAMED} more orders of these columns")
     if found and is_unfit:
         return OnnxportError(
             f"--decoder {options.decoder} does not fit this model's outputs: {outputs}.",
@@ -151,7 +170,7 @@ def _refusal(seen: Observation, found: list[Decoder], options: DetectionOptions,
 
 
 def _other_head(seen: Observation) -> str | None:
-    """Such a head has further columns beside its class scores."""
+    """Return "mask" or "pose" for outputs that have such a head's further tensors or columns."""
     if sorted(output.ndim for output in seen.outputs.values()) == [3, 4]:
         return "mask"
     if seen.only is None or seen.only.ndim != 3:
@@ -168,3 +187,55 @@ def _not_plain_boxes(head: str) -> OnnxportError:
     return OnnxportError(
         f"This model has {article} {head} head, and --task detection decodes only plain boxes.", _AS_TENSORS
     )
+
+
+def settle_size(model: Model, options: DetectionOptions, job: Job) -> None:
+    """Fix a dynamic size at the metadata's or the family's, and refuse a --shape at which the model does not run."""
+    port = model.interface().inputs[0]
+    if (size := input_size(port)) is None:
+        size = _usual_size(model, options)
+        height, width = size
+        job.warn(
+            f"The file's input size is dynamic, so it was fixed at {height}x{width} (height x width). See --shape."
+        )
+        job.record("shape", fix_shapes(model, {port.name: list(size)}, job) or "")
+    elif options.shape and not _runs_at(model, size, job) and (fitting := _nearest_sizes(model, size, job)):
+        raise OnnxportError(
+            "This detector does not run at {}x{}: its maps of different strides do not fit together.".format(*size),
+            f"The nearest sizes that fit are {' and '.join(f'--shape {h}x{w}' for h, w in fitting)}",
+        )
+
+
+def _usual_size(model: Model, options: DetectionOptions) -> Size:
+    """Return the size in the metadata, or else that of the family that --decoder names, or else the default."""
+    sides = [int(side) for side in re.findall(r"\d{1,5}", model.onnx.metadata_props.get("imgsz", ""))]
+    if sides and all(sides):
+        return sides[0], sides[-1]
+    named = NamedDecoder.parse(options.decoder).families
+    return FAMILIES[named[0]].size if named else Family.size
+
+
+def _nearest_sizes(model: Model, size: Size, job: Job) -> list[Size]:
+    """Return the sizes next to `size`, in multiples of a usual stride, at which the model runs."""
+    for stride in _COARSEST_STRIDES:
+        below = max(size[0] // stride, 1) * stride, max(size[1] // stride, 1) * stride
+        above = -(-size[0] // stride) * stride, -(-size[1] // stride) * stride
+        if fitting := [each for each in dict.fromkeys((below, above)) if _runs_at(model, each, job)]:
+            return fitting
+    return []
+
+
+def _runs_at(model: Model, size: Size, job: Job) -> bool:
+    copy = Model.of(without_output_shapes(model.onnx))
+    for node in copy.onnx.graph:
+        for value in node.outputs:
+            value.shape = None
+    port = model.interface().inputs[0]
+    shape = list(port.shape or [])
+    height, width, _ = image_axes(image_layout(port))
+    shape[height], shape[width] = size
+    copy.onnx.graph.inputs[0].shape = ir.Shape(shape)
+    picture = plain_picture(port.model_copy(update={"shape": shape}))
+    with suppress(OnnxportError):
+        return bool(tensors_for(copy, [each.name for each in copy.outputs], picture, [generated_picture(size)], job))
+    return False

@@ -1,24 +1,31 @@
-"""A detector's boxes: as `run` prints and writes them, and as a generated program prints them."""
+"""A detector's boxes: as `run` prints, draws and writes them, and as a generated program prints them."""
 
 import json
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from onnxport.core.running import Run
 from onnxport.errors import OnnxportError
+from onnxport.labels.classes import class_name
 from onnxport.processing import Array, Tensors
-from onnxport.program import Interface, Output
 from onnxport.program.answers import answer_of
-from onnxport.tasks.classes import class_entry, class_name
-from onnxport.tasks.detection.drawing import crop, with_boxes
+from onnxport.program.ports import Interface, Output
+from onnxport.tasks.drawing import colour_of
 from onnxport.tasks.parts import class_title
-from onnxport.tasks.results import Json, Result, ResultFile, Summary, first_few
+from onnxport.tasks.results import Json, Result, ResultFile, Summary, class_entry, first_few
 
-_MOST_LINES = 20
+_MAX_LINES = 20
+
+_FACE_SIDE = 112
+_FACE_POINTS = np.array(
+    [38.2946 + 51.6963j, 73.5318 + 51.5014j, 56.0252 + 71.7366j, 41.5493 + 92.3655j, 70.7299 + 92.2041j]
+)
+"""Where ArcFace and its relatives expect the eyes, the nose and the corners of the mouth, as x + yj."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,17 +38,18 @@ class Boxes(Result):
     labels: Array
 
     def describe_box(self, index: int) -> tuple[Json, str]:
-        """Where one box is: as keys for --json, and in words."""
+        """Return where one box is: as keys for --json, and in words."""
         raise NotImplementedError
 
     def summary(self) -> Summary:
-        entries, lines = [], [counted_classes(self.labels, self.port)]
+        entries = []
+        lines = [counted_classes(self.labels, self.port)]
         for index, (score, label) in enumerate(zip(self.scores.tolist(), self.labels.tolist(), strict=True)):
             keys, place = self.describe_box(index)
             entries.append(class_entry(label, self.port) | {"score": score} | keys)
             lines.append(f"  {class_name(label, self.port)} {score:.2f}: {place}")
-        if len(entries) > _MOST_LINES:
-            lines[1 + _MOST_LINES :] = [f"  ... and {len(entries) - _MOST_LINES} more"]
+        if len(entries) > _MAX_LINES:
+            lines[1 + _MAX_LINES :] = [f"  ... and {len(entries) - _MAX_LINES} more"]
         return Summary({"boxes": entries}, "\n".join(lines))
 
     def files(self) -> list[ResultFile]:
@@ -55,7 +63,7 @@ class Boxes(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class Detections(Boxes):
-    """`boxes` is [K, 4], as x1, y1, x2, y2 in the pixels of the picture that was given."""
+    """The boxes in one picture. `boxes` is [K, 4], as x1, y1, x2, y2 in the pixels of the picture that was given."""
 
     landmarks: Array | None
     """[K, points, 2], where the detector has them."""
@@ -82,7 +90,7 @@ class Detections(Boxes):
 
     @property
     def rows(self) -> Array:
-        """As the decoding steps give them: the box, the score, the class and any landmarks."""
+        """The detections as the decoding steps give them: the box, the score, the class and any landmarks."""
         columns = [self.boxes, self.scores, self.labels]
         if self.landmarks is not None:
             columns.append(self.landmarks.reshape(-1, 2 * self.landmarks.shape[1]))
@@ -99,7 +107,8 @@ class Detections(Boxes):
         return np.asarray(with_boxes(values[interface.inputs[0].key][0], self.rows, self.port))
 
     def crops(self, values: Tensors, interface: Interface) -> list[ResultFile]:
-        pixels, files = values[interface.inputs[0].key][0], []
+        pixels = values[interface.inputs[0].key][0]
+        files = []
         for number, row in enumerate(self.rows):
             image = crop(pixels, row[:4], None if self.landmarks is None else self.landmarks[number])
             files.append(ResultFile(f"{number}.{class_name(int(row[5]), self.port)}", ".png", image.save, "crops"))
@@ -107,7 +116,7 @@ class Detections(Boxes):
 
 
 def counted_classes(labels: Array, port: Output) -> str:
-    """How many boxes each class has, in words."""
+    """Return how many boxes each class has, in words."""
     counts = Counter(labels.astype(int).tolist()).most_common()
     return first_few([f"{count} {class_name(label, port)}" for label, count in counts]) or "no boxes"
 
@@ -115,3 +124,41 @@ def counted_classes(labels: Array, port: Output) -> str:
 def box_lines(results: list[Array], names: list[str], classes: list[str]) -> list[str]:
     form = "{} {:.2f}: ({:.0f}, {:.0f}) to ({:.0f}, {:.0f})"
     return [form.format(class_title(row[5], classes), row[4], *row) for row in results[0]]
+
+
+def with_boxes(pixels: Array, detections: Array, port: Output, longest_side: int | None = None) -> Image.Image:
+    """Draw detections on a picture. With `longest_side`, the picture is first resized to that."""
+    image = Image.fromarray(
+        np.broadcast_to(np.nan_to_num(pixels).clip(0, 255).astype(np.uint8), (*pixels.shape[:2], 3))
+    )
+    factor = longest_side / max(image.size) if longest_side else 1
+    image = image.resize((max(1, round(image.width * factor)), max(1, round(image.height * factor))))
+    pen = ImageDraw.Draw(image)
+    line = max(2, round(max(image.size) / 400))
+    font = ImageFont.load_default(5 * line + 2)
+    for row in detections[::-1]:
+        colour = colour_of(int(row[5]), port.palette)
+        (left, top, right, bottom) = (row[:4] * factor).tolist()
+        pen.rectangle((left, top, max(left, right), max(top, bottom)), outline=colour, width=line)
+        for x, y in (row[6:].reshape(-1, 2) * factor).tolist():
+            pen.ellipse((x - line, y - line, x + line, y + line), fill=colour)
+        text = f"{' '.join(class_name(int(row[5]), port).split())[:30]} {row[4]:.2f}"
+        corner = (left + 1, max(top - 6 * line - 3, 0))
+        pen.rectangle(pen.textbbox(corner, f" {text} ", font), fill=colour)
+        pen.text(corner, f" {text} ", "black", font)
+    return image
+
+
+def crop(pixels: Array, box: Array, landmarks: Array | None) -> Image.Image:
+    """Cut a box out of a picture. A face with five landmarks is aligned to lie where a recogniser expects it."""
+    image = Image.fromarray(np.broadcast_to(pixels.clip(0, 255).astype(np.uint8), (*pixels.shape[:2], 3)))
+    if landmarks is None or len(landmarks) != len(_FACE_POINTS):
+        left, top = (min(math.floor(value), side - 1) for value, side in zip(box[:2], image.size, strict=True))
+        return image.crop((left, top, max(math.ceil(box[2]), left + 1), max(math.ceil(box[3]), top + 1)))
+    # The similarity transform from the crop to the picture, by least squares in complex numbers.
+    points = landmarks @ np.array([1, 1j])
+    centred = _FACE_POINTS - _FACE_POINTS.mean()
+    turn = np.vdot(centred, points) / np.vdot(centred, centred)
+    shift = points.mean() - turn * _FACE_POINTS.mean()
+    matrix = (turn.real, -turn.imag, shift.real, turn.imag, turn.real, shift.imag)
+    return image.transform((_FACE_SIDE, _FACE_SIDE), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)

@@ -5,20 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
+from onnxport.labels.classes import stated_classes
 from onnxport.processing.decoders import Size
 from onnxport.program.ports import Input
-from onnxport.tasks.classes import stated_classes
-from onnxport.tasks.detection.decoder import Decoder, NamedDecoder
 from onnxport.tasks.detection.evidence import TableEvidence, prefer
-from onnxport.tasks.detection.families import FAMILIES
-from onnxport.tasks.detection.graph import plain_picture
+from onnxport.tasks.detection.families import FAMILIES, Decoder, NamedDecoder
+from onnxport.tasks.detection.graph import SELECTING, open_tail, plain_picture, simplified
 from onnxport.tasks.detection.tables import Reading, layouts
-from onnxport.tasks.detection.tail import SELECTING, open_tail, simplified
 from onnxport.tasks.detection.undecoded import Observation
 
 
 def table_decoders(model: Model, port: Input, seen: Observation, named: NamedDecoder, job: Job) -> list[Decoder]:
-    """The first table that can be read decides. Any further outputs are beside it."""
+    """Return the decoders for the first table among the outputs that can be read. Further outputs are ignored."""
     simple = simplified(model, job)
     for layout in sorted(layouts(seen.outputs), key=lambda each: (-len(each.names), each.width)):
         with open_tail(model, simple, layout.names, plain_picture(port), seen.size, job) as tail:
@@ -29,7 +27,9 @@ def table_decoders(model: Model, port: Input, seen: Observation, named: NamedDec
 
 
 def _decoders(evidence: TableEvidence, possible: list[Reading], named: NamedDecoder, model: Model) -> Iterator[Decoder]:
-    metadata, tail = model.onnx.metadata_props, evidence.tail
+    """Yield a decoder for each of the `possible` readings that the metadata and --decoder leave, and its family."""
+    metadata = model.onnx.metadata_props
+    tail = evidence.tail
     is_tensorflow = any(name.startswith("detection_boxes") for name in evidence.layout.names)
     is_tensorflow |= model.onnx.producer_name == "tf2onnx" and not _is_ultralytics(metadata)
     if named.columns:
@@ -40,7 +40,8 @@ def _decoders(evidence: TableEvidence, possible: list[Reading], named: NamedDeco
     if named.families and not named.columns:
         left = _of_the_families(left, named.families, evidence, metadata)
         left = prefer(left, lambda each: each.is_in_the_usual_order and each.form != "top-left")
-        left = prefer(left, lambda each: each.form == "corners") if "final" in named.families else left
+        if "final" in named.families:
+            left = prefer(left, lambda each: each.form == "corners")
     left = evidence.distinct(_by_objectness(left, evidence, metadata))
 
     for reading in left:
@@ -64,7 +65,10 @@ def _decoders(evidence: TableEvidence, possible: list[Reading], named: NamedDeco
 def _of_the_families(
     left: list[Reading], families: Sequence[str], evidence: TableEvidence, metadata: Mapping[str, str]
 ) -> list[Reading]:
-    """Those of the first family that has any. A table that shows no family can be from any, and takes its pictures."""
+    """Return the readings of the first of `families` that has any.
+
+    Otherwise return those that show no family: such a table can be from any, and takes that family's preprocessing.
+    """
     for family in families:
         if own := [each for each in left if family in _families(each, evidence, metadata)]:
             return own
@@ -72,7 +76,7 @@ def _of_the_families(
 
 
 def _shows_its_family(reading: Reading, evidence: TableEvidence, metadata: Mapping[str, str]) -> bool:
-    """Any detector can be given a tail that ends in corners."""
+    """Whether the reading tells the model's family. Any detector can be given a tail that ends in corners."""
     is_common_to_all = _families(reading, evidence, metadata)[0] in ("final", "yolo-nas")
     return not is_common_to_all or evidence.head is not None or "names" in metadata
 
@@ -88,7 +92,7 @@ def _is_rtdetr(metadata: Mapping[str, str]) -> bool:
 
 
 def _is_as_stated(reading: Reading, metadata: Mapping[str, str], size: Size) -> bool:
-    """Whether it is what Ultralytics writes for the head that the metadata names."""
+    """Whether the reading is what Ultralytics writes for the head that the metadata names."""
     if not reading.is_in_the_usual_order:
         return False
     if _is_rtdetr(metadata):
@@ -97,10 +101,11 @@ def _is_as_stated(reading: Reading, metadata: Mapping[str, str], size: Size) -> 
 
 
 def _by_objectness(left: list[Reading], evidence: TableEvidence, metadata: Mapping[str, str]) -> list[Reading]:
-    """The values cannot tell an objectness from one more class."""
+    """Choose between readings with and without an objectness, which the values cannot tell from one more class."""
     if len({each.columns.objectness is None for each in left}) < 2:
         return left
-    operators, layout = evidence.tail.operators, evidence.layout
+    operators = evidence.tail.operators
+    layout = evidence.layout
     if (names := stated_classes(metadata)) and any(each.classes == len(names) for each in left):
         return [each for each in left if each.classes == len(names)]
     if len(layout.names) > 1:
@@ -115,8 +120,9 @@ def _by_objectness(left: list[Reading], evidence: TableEvidence, metadata: Mappi
 
 
 def _families(reading: Reading, evidence: TableEvidence, metadata: Mapping[str, str]) -> list[str]:
-    """Those whose outputs can be read in this way. The first is the usual one."""
-    columns, is_centred = reading.columns, reading.form == "center"
+    """Return the families whose outputs can be read in this way, with the usual one first."""
+    columns = reading.columns
+    is_centred = reading.form == "center"
     if reading.has_background:
         families = ["ssd"]
     elif columns.label is not None:
@@ -138,7 +144,7 @@ def _families(reading: Reading, evidence: TableEvidence, metadata: Mapping[str, 
 
 
 def _likeliest_families(families: list[str], reading: Reading, evidence: TableEvidence) -> list[str]:
-    """YOLOv5 and YOLOX give the same table for different pictures, and only the tail tells them apart."""
+    """Narrow the families down. YOLOv5 and YOLOX give the same table, and only the tail tells them apart."""
     operators = evidence.tail.operators
     if families != ["yolov5", "yolox"] or evidence.head or "Pow" in operators or (evidence.anchors(reading) or 1) > 1:
         return families[:1]

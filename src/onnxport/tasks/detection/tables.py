@@ -21,7 +21,7 @@ PIXELS: Scale = (1.0, 1.0)
 
 @dataclass(frozen=True)
 class Layout:
-    """Outputs that stand side by side."""
+    """Outputs that form one table when they stand side by side."""
 
     names: tuple[str, ...]
     widths: tuple[int, ...]
@@ -34,17 +34,18 @@ class Layout:
         return sum(self.widths)
 
     def table(self, outputs: Tensors) -> Array:
-        """Without the rows that pad it to a fixed length, or are not finite."""
+        """Return the table, without the rows that pad it to a fixed length or are not finite."""
         table = decoders.side_by_side([outputs[name] for name in self.names], self.batched, self.transposed)
         return np.asarray(table[np.isfinite(table).all(1) & (table > 0).any(1)])
 
     def output_of(self, column: int) -> int:
+        """Return the position of the output that holds this column."""
         return int(np.searchsorted(np.cumsum(self.widths), column, "right"))
 
 
 @dataclass(frozen=True)
 class ScoreColumns:
-    """Where a row says how sure it is, and of what."""
+    """The columns of a table that hold a box's scores and its class."""
 
     scores: range
     """One column for each class, or the only score where there is a `label`."""
@@ -54,12 +55,14 @@ class ScoreColumns:
     """A softmax's background, or the number of the picture in its batch."""
 
     def best(self, table: Array) -> tuple[Array, Array]:
-        """Each row's highest score, and its class."""
+        """Return each row's highest score, and its class."""
         scores = table[:, self.scores.start : self.scores.stop]
         factor = 1 if self.objectness is None else table[:, self.objectness]
-        return scores.max(1) * factor, scores.argmax(1) if self.label is None else table[:, self.label]
+        labels = scores.argmax(1) if self.label is None else table[:, self.label]
+        return scores.max(1) * factor, labels
 
     def others(self, width: int) -> list[int]:
+        """Return the remaining columns, which hold the box."""
         taken = {*self.scores, self.label, self.objectness, self.skipped}
         return [column for column in range(width) if column not in taken]
 
@@ -101,7 +104,7 @@ class Reading:
         return self.scale == size[::-1]
 
     def column_names(self) -> str:
-        """As --decoder takes them."""
+        """Return the names of the columns, as --decoder takes them."""
         columns = self.columns
         names = dict(zip(self.box, BOX_NAMES[self.form], strict=True))
         names[columns.scores.start] = "scores" if columns.label is None else "score"
@@ -111,9 +114,12 @@ class Reading:
         return ",".join(names[column] for column in sorted(names))
 
     def step(self, size: Size) -> DecodeStep:
-        """The processing step. The tables of the best known families have simpler ones of their own."""
-        layout, columns, scale = self.layout, self.columns, list(self.scale)
-        inputs, is_plain = list(layout.names), layout.batched and not layout.transposed
+        """Return the decoding step. The tables of the best known families have simpler steps of their own."""
+        layout = self.layout
+        columns = self.columns
+        scale = list(self.scale)
+        inputs = list(layout.names)
+        is_plain = layout.batched and not layout.transposed
         if layout.batched and len(inputs) == 1 and self.form == "center" and self.is_in_the_usual_order:
             if columns == ScoreColumns(range(4, layout.width)):
                 return decoders.DecodeYolov8(inputs=inputs, classes=self.classes, transposed=is_plain, scale=scale)
@@ -148,30 +154,36 @@ class Reading:
 
 
 def layouts(outputs: Tensors) -> list[Layout]:
-    """The tables that the outputs could be: all those with one number of rows together, and then each alone."""
+    """Return the tables that the outputs could be: all with one number of rows together, and then each alone."""
     outputs = {
         name: output
         for name, output in outputs.items()
         if output.size != 1 or not re.search("num|count", str(name), re.IGNORECASE)
     }
-    together, alone = [], []
+    together = []
+    alone = []
     for name, output in outputs.items():
         batched = output.ndim > 2
         sizes = _sizes(output, batched)
-        for rows in dict.fromkeys(sizes if len(sizes) == 2 else sizes[:1] if sizes[1:] else ()):
+        if len(sizes) < 2:
+            continue
+        row_counts = sizes if len(sizes) == 2 else sizes[:1]  # A matrix may have a column for each box.
+        for rows in dict.fromkeys(row_counts):
             together.append(_layout(outputs, rows, batched))
             alone.append(_layout({name: output}, rows, batched))
     return [layout for layout in dict.fromkeys(together + alone) if layout.width > 4]
 
 
 def _sizes(output: Array, batched: bool) -> tuple[int, ...]:
-    """Without the batch, and without the further axis that Caffe's and OpenVINO's [1, 1, N, 7] has."""
-    sizes = output.shape[batched:]
+    """Return an output's shape without the batch, and without the extra axis of Caffe's and OpenVINO's [1, 1, N, 7]."""
+    sizes = output.shape[1:] if batched else output.shape
     return sizes[1:] if len(sizes) > 2 and sizes[0] == 1 else sizes
 
 
 def _layout(outputs: Tensors, rows: int, batched: bool) -> Layout:
-    names, widths, transposed = list[str](), list[int](), list[int]()
+    names = list[str]()
+    widths = list[int]()
+    transposed = list[int]()
     for name, output in outputs.items():
         sizes = _sizes(output, batched)
         if sizes[:1] == (rows,) and sum(size != 1 for size in sizes[1:]) < 2:
@@ -186,8 +198,10 @@ def _layout(outputs: Tensors, rows: int, batched: bool) -> Layout:
 
 
 def score_columns(layout: Layout, rows: Array) -> Iterator[ScoreColumns]:
-    """Each choice that these rows allow: scores lie from 0 to 1, and classes are whole numbers."""
-    width, lowest, highest = layout.width, rows.min(0, initial=np.inf), rows.max(0, initial=-np.inf)
+    """Yield each choice of score columns that these rows allow: scores lie from 0 to 1, and classes are whole."""
+    width = layout.width
+    lowest = rows.min(0, initial=np.inf)
+    highest = rows.max(0, initial=-np.inf)
     in_range = (lowest >= -1e-4) & (highest <= 1 + 1e-4)
     is_whole = (rows == np.rint(rows)).all(0)
     has_fractions = ~is_whole | (len(rows) == 0)
@@ -199,7 +213,7 @@ def score_columns(layout: Layout, rows: Array) -> Iterator[ScoreColumns]:
                 yield ScoreColumns(range(score, score + 1), label, skipped=skipped[0] if skipped else None)
 
     def are_classes(columns: range) -> bool:
-        """A column of ones, or of ones and zeros, is no class's score. In a narrow table, nor is one of zeros."""
+        """Whether these can be class scores. Ones, or ones and zeros, cannot. In a narrow table, nor can zeros."""
         if width <= 7:
             return bool(has_fractions[columns].all())
         return has_fractions[columns].any() and not (~has_fractions[columns] & (highest[columns] > 0)).any()
@@ -221,7 +235,7 @@ def score_columns(layout: Layout, rows: Array) -> Iterator[ScoreColumns]:
 
 
 def readings(layout: Layout, choices: Sequence[ScoreColumns]) -> Iterator[Reading]:
-    """With the other four columns in every order and form, as pixels."""
+    """Yield each of the `choices` with the other four columns in every order and form, as pixels."""
     for columns in choices:
         for box in permutations(columns.others(layout.width)):
             for form in BOX_NAMES:

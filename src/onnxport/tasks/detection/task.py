@@ -9,13 +9,13 @@ from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.panels import Gallery, Panel
 from onnxport.errors import OnnxportError
+from onnxport.labels.classes import stated_classes
 from onnxport.processing import Array, heads
 from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
 from onnxport.processing.decoders import DecodeDetr
 from onnxport.processing.rotated_boxes import RotatedNms
 from onnxport.program.images import as_image, channel_count
 from onnxport.program.ports import Input, Interface, Output
-from onnxport.tasks.classes import stated_classes
 from onnxport.tasks.detection.accuracy import (
     MeanAveragePrecision,
     count_of_classes,
@@ -23,15 +23,13 @@ from onnxport.tasks.detection.accuracy import (
 )
 from onnxport.tasks.detection.agreement import box_agreement, too_few_boxes, worst_first
 from onnxport.tasks.detection.cloud import CLOUD_DETECTION
-from onnxport.tasks.detection.drawing import with_boxes
 from onnxport.tasks.detection.families import Family
 from onnxport.tasks.detection.graph import Stem, input_size, stem_of
 from onnxport.tasks.detection.head import cut_head
 from onnxport.tasks.detection.options import DetectionOptions
-from onnxport.tasks.detection.recognition import looks_like_a_detector, recognise
-from onnxport.tasks.detection.results import Detections, box_lines, counted_classes
-from onnxport.tasks.detection.sizes import settle_size
-from onnxport.tasks.drawing import data_address
+from onnxport.tasks.detection.recognition import looks_like_a_detector, recognise, settle_size
+from onnxport.tasks.detection.results import Detections, box_lines, counted_classes, with_boxes
+from onnxport.tasks.drawing import data_url
 from onnxport.tasks.graphs import picture_input
 from onnxport.tasks.parts import (
     Agreement,
@@ -44,11 +42,15 @@ from onnxport.tasks.parts import (
 )
 
 _MAX_BOXES = 300
-_MOST_PICTURES, _PICTURE_SIDE = 4, 480
+_MAX_PICTURES = 4
+_PICTURE_SIDE = 480
 
 
 class BoxAgreement(DecodedMeasure):
-    key, title = "boxes", "box agreement"
+    """How far two sets of boxes in a picture are the same: in place, class and score."""
+
+    key = "boxes"
+    title = "box agreement"
     answers_decide = True
     default_threshold = 0.85
 
@@ -64,12 +66,13 @@ class BoxAgreement(DecodedMeasure):
             return None
         scored = [(self.compare(pair.expected, pair.actual, interface), pair) for pair in comparison.pairs]
         rows = []
-        for agreement, pair in worst_first(scored)[:_MOST_PICTURES]:
-            pixels, views = pair.sample.values[comparison.source.key][0], []
+        for agreement, pair in worst_first(scored)[:_MAX_PICTURES]:
+            pixels = pair.sample.values[comparison.source.key][0]
+            views = []
             for side, detections in (("Source", pair.expected), ("Export", pair.actual)):
                 image = with_boxes(pixels, detections, interface.outputs[0], _PICTURE_SIDE)
                 caption = f"{side}: {counted_classes(detections[:, 5], interface.outputs[0])}"
-                views.append((caption, data_address(image, "JPEG", quality=70)))
+                views.append((caption, data_url(image, "JPEG", quality=70)))
             rows.append((f"{pair.sample.name}, agreement {agreement.value:.3f}", views))
         return Panel("Boxes", Gallery(rows), "The pictures that lose the most come first.") if rows else None
 
@@ -93,7 +96,7 @@ class BoxHead(Head[DetectionOptions]):
         assert size is not None
         decoder = recognise(model, source, size, options, job)
         family = decoder.family
-        model.inputs[0] = _prepared(source, _after(stem_of(model.onnx.graph), family), options)
+        model.inputs[0] = _prepared(source, _without_stem(stem_of(model.onnx.graph), family), options)
         keep = NonMaxSuppression(
             score_threshold=family.score_threshold if options.score_threshold is None else options.score_threshold,
             iou_threshold=options.iou_threshold or (None if decoder.is_filtered else family.iou_threshold),
@@ -114,7 +117,7 @@ class BoxHead(Head[DetectionOptions]):
             )
 
     def cut_tail(self, model: Model, job: Job) -> bool:
-        """DETR's boxes and scores are apart already, and so are those of a graph that ends at its maps."""
+        """Cut off the decoding tail. DETR needs no cut, nor does a graph that ends at its maps."""
         return not isinstance(model.postprocess[0], DecodeDetr | heads.Head) and cut_head(model, job)
 
     def class_count(self, port: Output, interface: Interface) -> int | None:
@@ -136,8 +139,8 @@ def _has_box_steps(interface: Interface) -> bool:
     return any(isinstance(step, NonMaxSuppression | RotatedNms) for step in interface.postprocess)
 
 
-def _after(stem: Stem, family: Family) -> Family:
-    """The family's preparation, without what the graph does itself."""
+def _without_stem(stem: Stem, family: Family) -> Family:
+    """Return the family's preprocessing, without what the graph's stem does itself."""
     if stem.normalizes:
         family = replace(family, mean=(), std=())
     if stem.swaps_channels:
@@ -147,11 +150,12 @@ def _after(stem: Stem, family: Family) -> Family:
 
 
 def _prepared(port: Input, family: Family, options: DetectionOptions) -> Input:
-    """The family's usual preparation, where no option says otherwise."""
+    """Return the input with the family's usual preprocessing, where no option says otherwise."""
     order = options.channel_order or family.order
     mean, std = (list(values if order == family.order else values[::-1]) for values in (family.mean, family.std))
-    if port.dtype == "uint8" or (channel_count(port) == 1 and mean[1:]):
-        mean, std = [], []
+    if port.dtype == "uint8" or (channel_count(port) == 1 and len(mean) > 1):
+        mean = []
+        std = []
     resize = options.resize or family.resize
     if options.pad_value is not None and not resize.startswith("letterbox"):
         raise OnnxportError(

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from itertools import combinations
 
 import numpy as np
 
 from onnxport.core.arrays import correlation
 from onnxport.errors import OnnxportError
 from onnxport.processing import Array, DecodingStep, Tensors, decoders, heads
-from onnxport.processing.decoders import Size
-from onnxport.tasks.detection.grids import cell_centers, strides_for
-from onnxport.tasks.detection.tail import SELECTING
+from onnxport.processing.decoders import Size, grid_cells
+from onnxport.tasks.detection.graph import SELECTING
 from onnxport.tasks.detection.yolo_heads import HEAD_OUTPUT
 
 ANCHORS = {
@@ -19,9 +20,12 @@ ANCHORS = {
 }
 """Those of the models that were trained on COCO: widths and heights in pixels, from the finest level."""
 _BOX_CHANNELS = (64, 68, 4)
-_FEWEST_CELLS = 20
+_MIN_CELLS = 20
 Found = tuple[str, list[DecodingStep]]
 """The name of a family, and the steps from the outputs to candidates."""
+
+_STRIDES = (2, 4, 8, 16, 32, 64, 128)
+_MAX_ANCHORS = 9
 
 
 @dataclass(frozen=True)
@@ -35,28 +39,29 @@ class Observation:
 
     @property
     def only(self) -> Array | None:
+        """The output, if the model has exactly one."""
         return next(iter(self.outputs.values())) if len(self.outputs) == 1 else None
 
 
 def undecoded_forms(seen: Observation, anchors: list[float] | None) -> list[Found]:
-    """`anchors` are those of --anchors."""
+    """Return each known head whose raw outputs these could be. `anchors` are those of --anchors."""
     return [*_yolox(seen), *_nanodet(seen), *_yunet(seen), *_fastestdet(seen), *_yolo_maps(seen, anchors)]
 
 
 def are_scores(values: Array) -> bool:
+    """Whether all values lie from 0 to 1."""
     return bool(values.size and values.min() >= -1e-4 and values.max() <= 1 + 1e-4)
 
 
 def _yolox(seen: Observation) -> Iterator[Found]:
-    """A row for each cell, which does not say where that cell is."""
+    """Match YOLOX: a row for each cell, which does not say where that cell is."""
     output = seen.only
     if output is None or output.ndim != 3 or output.shape[2] < 6 or seen.operators & SELECTING:
         return
-    if output.shape[2] > output.shape[1] and (
-        output.shape[1] < _FEWEST_CELLS or strides_for(output.shape[2], seen.size)
-    ):
+    if output.shape[2] > output.shape[1] and (output.shape[1] < _MIN_CELLS or strides_for(output.shape[2], seen.size)):
         return  # It has a column for each cell.
-    rows, strides = output[0].astype(np.float32), strides_for(output.shape[1], seen.size)
+    rows = output[0].astype(np.float32)
+    strides = strides_for(output.shape[1], seen.size)
     if not strides or not are_scores(rows[:, 4:]) or np.abs(np.median(rows[:, :4], 0)).max() > 6:
         return
     centers = np.concatenate([cell_centers(seen.size, stride) for stride in strides])
@@ -66,18 +71,19 @@ def _yolox(seen: Observation) -> Iterator[Found]:
 
 
 def _levels(seen: Observation, outputs_each: int) -> dict[int, list[str]] | None:
-    """For a head with rows of its own for each level: the outputs' names by stride, from the finest."""
+    """Return the outputs' names by stride, from the finest, if each level has `outputs_each` outputs of its own."""
     levels: dict[int, list[str]] = {}
     for name, output in seen.outputs.items():
         strides = strides_for(output.shape[1], seen.size) if output.ndim == 3 else None
-        if not strides or strides[1:]:
+        if not strides or len(strides) > 1:
             return None
         levels.setdefault(strides[0], []).append(str(name))
     return dict(sorted(levels.items())) if all(len(names) == outputs_each for names in levels.values()) else None
 
 
 def _nanodet(seen: Observation) -> Iterator[Found]:
-    levels, outputs = _levels(seen, 2), seen.outputs
+    levels = _levels(seen, 2)
+    outputs = seen.outputs
     pairs = [sorted(names, key=lambda name: not are_scores(outputs[name])) for names in (levels or {}).values()]
     widths = {tuple(outputs[name].shape[2] for name in pair) for pair in pairs}
     if not levels or len(widths) != 1 or not all(are_scores(outputs[scores]) for scores, _ in pairs):
@@ -89,7 +95,8 @@ def _nanodet(seen: Observation) -> Iterator[Found]:
 
 
 def _yunet(seen: Observation) -> Iterator[Found]:
-    levels, outputs = _levels(seen, 4), seen.outputs
+    levels = _levels(seen, 4)
+    outputs = seen.outputs
     roles = [sorted(names, key=lambda name: outputs[name].shape[2]) for names in (levels or {}).values()]
     if levels and all([outputs[name].shape[2] for name in names] == [1, 1, 4, 10] for names in roles):
         inputs = [names[role] for role in range(4) for names in roles]
@@ -106,11 +113,11 @@ def _fastestdet(seen: Observation) -> Iterator[Found]:
 
 
 def _yolo_maps(seen: Observation, anchors: list[float] | None) -> Iterator[Found]:
-    """A graph that ends at its head's maps, as Rockchip's own files do, with or without their sigmoid."""
+    """Match a graph that ends at its head's maps, as Rockchip's own files do, with or without their sigmoid."""
     levels: dict[int, list[str]] = {}
     for name, output in seen.outputs.items():
         strides = strides_for(output[0, 0].size, seen.size) if output.ndim == 4 and output.size else None
-        if not strides or strides[1:] or output.shape[2] != -(-seen.size[0] // strides[0]):
+        if not strides or len(strides) > 1 or output.shape[2] != -(-seen.size[0] // strides[0]):
             return
         levels.setdefault(strides[0], []).append(str(name))
     levels = dict(sorted(levels.items()))
@@ -137,12 +144,12 @@ def _yolo_maps(seen: Observation, anchors: list[float] | None) -> Iterator[Found
 
 
 def _is_sum(total: Array, scores: Array) -> bool:
-    """Rockchip adds the clipped sum of the scores, by which its own programs skip cells."""
+    """Whether `total` is the clipped sum of the scores, which Rockchip adds so that its programs can skip cells."""
     return len(total) == 1 and np.allclose(total[0], scores.sum(0).clip(0, 1), atol=0.02)
 
 
 def _are_classes(values: Array) -> bool:
-    """As scores or as logits, every class is absent from most cells."""
+    """Whether these can be class scores or logits: every class is absent from most cells."""
     return bool((np.median(values, 1) < (0.5 if are_scores(values) else -1)).all())
 
 
@@ -164,7 +171,10 @@ def _yolov8_maps(levels: dict[int, list[str]], size: Size, bins: int, classes: A
 def _one_map_each(
     values: Array, levels: dict[int, list[str]], size: Size, anchors: list[float] | None
 ) -> Iterator[Found]:
-    names, strides, output = [*levels.values()], [*levels], [HEAD_OUTPUT]
+    """Match a head with one map for each level. `values` is [channels, the cells of all levels]."""
+    names = [*levels.values()]
+    strides = [*levels]
+    output = [HEAD_OUTPUT]
     if len(values) > 5 and are_scores(values[4:]) and not are_scores(values[:4]):
         head = heads.YoloxHead(levels=names, outputs=output, logits=False)
         yield "yolox", [head, decoders.DecodeYolox(inputs=output, classes=len(values) - 5, size=size, strides=strides)]
@@ -186,3 +196,33 @@ def _one_map_each(
         sizes = np.resize(anchors or ANCHORS["yolov5"], (len(levels), count, 2)).tolist()
         yolov5 = heads.Yolov5Head(levels=names, outputs=output, strides=strides, anchors=sizes, logits=logits)
         yield "yolov5", [yolov5, decoders.DecodeYolov5(inputs=output, classes=fields.shape[1] - 5, scale=[1, 1])]
+
+
+@cache
+def strides_for(cells: int, size: Size) -> list[int] | None:
+    """Return the strides of the levels that have `cells` cells in all. Of several such sets, it is the smallest."""
+    counts = {stride: -(-size[0] // stride) * -(-size[1] // stride) for stride in _STRIDES}
+    for levels in range(1, 7):
+        for strides in combinations(_STRIDES, levels):
+            if sum(counts[stride] for stride in strides) == cells:
+                return list(strides)
+    return None
+
+
+def cell_centers(size: Size, stride: int) -> Array:
+    return np.asarray((grid_cells(size, [stride])[0] + 0.5) * stride)
+
+
+def anchors_on_a_grid(centers: Array, size: Size) -> int | None:
+    """Return how many of these box centres each cell has, if they run through the levels row by row."""
+    for anchors in range(1, _MAX_ANCHORS + 1):
+        strides = strides_for(len(centers) // anchors, size) if len(centers) % anchors == 0 else None
+        if strides is None:
+            continue
+        levels = [cell_centers(size, stride) for stride in strides]
+        by_anchor = np.concatenate([np.tile(level, (anchors, 1)) for level in levels])
+        by_cell = np.concatenate(levels).repeat(anchors, 0)
+        for grid in (by_anchor, by_cell):
+            if all(correlation(centers[:, axis], grid[:, axis]) > 0.8 for axis in (0, 1)):
+                return anchors
+    return None

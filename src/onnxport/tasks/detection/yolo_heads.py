@@ -14,16 +14,20 @@ from onnxport.processing.base import AnswerStep
 from onnxport.processing.boxes import DETECTIONS, NonMaxSuppression
 from onnxport.processing.decoders import DecodeStep
 from onnxport.processing.heads import HeadStep
-from onnxport.tasks.detection.tail import Tail
+from onnxport.tasks.detection.graph import Tail
 
 HEAD_OUTPUT = "head"
 EVERY_BOX = NonMaxSuppression(score_threshold=0.3, iou_threshold=None, max_boxes=1000, every_class=True)
-_USUAL_BINS, _MOST_ANCHORS, _SURE = (16, 17, 8, 1), 9, 8.0
+_USUAL_BINS = (16, 17, 8, 1)
+_MAX_ANCHORS = 9
+_SURE = 8.0
 Kind = Literal["yolov8", "yolov5", "yolox"]
 
 
 @dataclass(frozen=True)
 class Scene:
+    """Maps with objects in known places, and the tail's outputs for them."""
+
     maps: Tensors
     outputs: Tensors
 
@@ -40,8 +44,14 @@ class HeadGuess:
     anchors: int = 1
 
     def steps(self, decode: DecodeStep) -> tuple[HeadStep, DecodeStep]:
-        """From the maps to candidates. `decode` reads the tail's outputs, in which YOLOv5's anchors are measured."""
-        levels, names, size, classes = self.levels, [HEAD_OUTPUT], self.tail.size, self.classes
+        """Return the steps from the maps to candidate boxes.
+
+        `decode` reads the tail's outputs, in which YOLOv5's anchors are measured.
+        """
+        levels = self.levels
+        names = [HEAD_OUTPUT]
+        size = self.tail.size
+        classes = self.classes
         strides = [self.tail.stride(level) for level in levels]
         if self.kind == "yolov8":
             return (
@@ -60,36 +70,37 @@ class HeadGuess:
 
     def explains(self, decode: DecodeStep, *, with_scores: bool = True) -> bool:
         """Whether `decode` reads this head's best box in the tail's outputs, and none that the head does not give."""
-        theirs = [decode, EVERY_BOX if with_scores else EVERY_BOX.model_copy(update={"score_threshold": 1e-4})]
+        tail_steps = [decode, EVERY_BOX if with_scores else EVERY_BOX.model_copy(update={"score_threshold": 1e-4})]
 
-        def is_explained(ours: Array, found: Array) -> bool:
+        def is_explained(from_head: Array, found: Array) -> bool:
             if not with_scores:
-                return self._within(ours[:1], found, columns=4)
-            return self._within(ours[:1], found) and self._within(found, ours)
+                return self._within(from_head[:1], found, columns=4)
+            return self._within(from_head[:1], found) and self._within(found, from_head)
 
-        return self._holds(decode, theirs, EVERY_BOX, is_explained)
+        return self._holds(decode, tail_steps, EVERY_BOX, is_explained)
 
-    def gives_the_same(self, decode: DecodeStep, theirs: NonMaxSuppression, ours: NonMaxSuppression) -> bool:
-        """Whether this head and `ours` keep just the boxes that the tail, `decode` and `theirs` keep."""
+    def gives_the_same(self, decode: DecodeStep, tail_nms: NonMaxSuppression, head_nms: NonMaxSuppression) -> bool:
+        """Whether this head with `head_nms` keeps just the boxes that the tail keeps with `decode` and `tail_nms`."""
 
         def same(kept: Array, found: Array) -> bool:
             return len(kept) == len(found) and self._within(found, kept) and self._within(kept, found)
 
-        return self._holds(decode, [decode, theirs], ours, same)
+        return self._holds(decode, [decode, tail_nms], head_nms, same)
 
     def _holds(
         self,
         decode: DecodeStep,
-        theirs: Sequence[AnswerStep],
+        tail_steps: Sequence[AnswerStep],
         keep: NonMaxSuppression,
         relation: Callable[[Array, Array], bool],
     ) -> bool:
+        """Whether `relation` holds in every scene, between this head's boxes after `keep` and those of `tail_steps`."""
         count = 0
         try:
-            ours = [*self.steps(decode), keep]
+            head_steps = [*self.steps(decode), keep]
             for scene in self.scenes:
-                found = detections(theirs, scene.outputs)
-                if not relation(detections(ours, scene.maps), found):
+                found = detections(tail_steps, scene.outputs)
+                if not relation(detections(head_steps, scene.maps), found):
                     return False
                 count += len(found)
         except (RunError, IndexError):  # An anchor that gives no box.
@@ -110,7 +121,8 @@ class HeadGuess:
     @cached_property
     def scenes(self) -> list[Scene]:
         """In each level, two cells with the same box: of one class, of two, and with two classes in one cell."""
-        random, scenes = np.random.default_rng(0), []
+        random = np.random.default_rng(0)
+        scenes = []
         for first, second in (([-1], [-1]), ([1], [2]), ([0, 1], [0])):
             maps = self.tail.empty_maps()
             for level in self.levels:
@@ -126,7 +138,10 @@ class HeadGuess:
         return scenes
 
     def _box_values(self, offset: Array, half_size: Array) -> Array:
-        """For a box whose centre is `offset` from the middle of its cell. Both arguments are x and y, in cells."""
+        """Return the channel values for a box whose centre is `offset` from the middle of its cell.
+
+        Both arguments are x and y, in cells.
+        """
         if self.kind == "yolox":
             return np.concatenate([0.5 + offset, np.log(2 * half_size)])
         if self.kind == "yolov5":
@@ -146,6 +161,7 @@ class HeadGuess:
         objectness: float,
         logits: dict[int, float],
     ) -> None:
+        """Write one object into `maps`, at this level, cell and anchor. `logits` are by class."""
         cells = [maps[name][:, :, cell[0], cell[1]] for name in level]
         values = np.concatenate([each[0] for each in cells])
         fields = values.reshape(self.anchors, -1)[anchor]
@@ -159,7 +175,7 @@ class HeadGuess:
 
     @cached_property
     def _anchor_outputs(self) -> list[list[Tensors]]:
-        """For each anchor, with an object of just its size in the middle."""
+        """The tail's outputs for each anchor of each level, with an object of just its size in the middle."""
         found: list[list[Tensors]] = []
         for level in self.levels:
             height, width = self.tail.grid(level)
@@ -171,7 +187,7 @@ class HeadGuess:
         return found
 
     def _anchor_sizes(self, decode: DecodeStep) -> list[list[tuple[float, float]]]:
-        """Exporters hold them in many forms, so they are measured, on boxes too small to be clipped."""
+        """Measure the anchors, on boxes too small to be clipped. Exporters hold them in many forms."""
         share = float(2 * heads.sigmoid(np.array(-1.0))) ** 2
 
         def size_in(outputs: Tensors) -> tuple[float, float]:
@@ -182,26 +198,29 @@ class HeadGuess:
 
 
 def detections(steps: Sequence[AnswerStep], values: Tensors) -> Array:
+    """Run decoding steps on these values, and return the boxes."""
     with np.errstate(all="ignore"):
         return np.asarray(run_calls([call for step in steps for call in step.answer_calls()], values)[DETECTIONS])
 
 
 def head_guesses(tail: Tail) -> Iterator[HeadGuess]:
-    """Those that the numbers of channels allow. Every level must have the same."""
+    """Yield the heads that the numbers of channels allow. Every level must have the same numbers."""
     channels = {tuple(tail.tensors[name].shape[1] for name in level) for level in tail.levels}
     if len(channels) != 1 or len(tail.levels[0]) > 3:
         return
     (counts,) = channels
     total = sum(counts)
     for order in permutations(range(len(counts))):
-        levels, first = [[level[at] for at in order] for level in tail.levels], counts[order[0]]
+        levels = [[level[at] for at in order] for level in tail.levels]
+        first = counts[order[0]]
         if len(counts) == 2 and first % 4 == 0:
             yield HeadGuess(tail, "yolov8", levels, total - first, bins=first // 4)
         if total > 5 and (len(counts) == 1 or first == 4):
             yield HeadGuess(tail, "yolox", levels, total - 5)
     if len(counts) == 1:
-        for anchors in sorted(range(1, _MOST_ANCHORS + 1), key=lambda count: count != 3):
+        for anchors in sorted(range(1, _MAX_ANCHORS + 1), key=lambda count: count != 3):
             if total % anchors == 0 and total // anchors > 5:
                 yield HeadGuess(tail, "yolov5", tail.levels, total // anchors - 5, anchors=anchors)
-        for bins in (bins for bins in _USUAL_BINS if total > 4 * bins):
-            yield HeadGuess(tail, "yolov8", tail.levels, total - 4 * bins, bins=bins)
+        for bins in _USUAL_BINS:
+            if total > 4 * bins:
+                yield HeadGuess(tail, "yolov8", tail.levels, total - 4 * bins, bins=bins)

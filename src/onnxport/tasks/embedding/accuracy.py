@@ -6,31 +6,32 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.accuracy import ClassScore, Metrics, SampleScore, Score
 from onnxport.core.arrays import finite, peak
+from onnxport.core.messages import Warn, some_of
+from onnxport.core.records import ClassScore, Metrics, SampleScore, Score
 from onnxport.core.running import Sample
-from onnxport.core.text import some_of
 from onnxport.errors import OnnxportError
+from onnxport.labels.classes import spelling
+from onnxport.labels.rows import IDENTITY
+from onnxport.labels.tables import read_word_labels
 from onnxport.processing import Array
-from onnxport.tasks.classes import spelling
-from onnxport.tasks.headings import IDENTITY
-from onnxport.tasks.label_tables import read_word_labels
-from onnxport.tasks.parts import MOST_WORST_SAMPLES, Metric, Warn
+from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric
 from onnxport.tasks.results import Result
 
 _BLOCK = 256
 
 
 def unit_vector(output: Array) -> Array:
-    """That of the first row. Zeros where it has no direction."""
+    """Return the first row of an output, scaled to length 1. A row of zeros stays as it is."""
     row = finite(output[0] if output.ndim > 1 else output).ravel()
     row /= peak(row) or 1
     return np.asarray(row / (np.linalg.norm(row) or 1))
 
 
 def nearest_neighbours(vectors: Array) -> tuple[Array, Array]:
-    """For each unit vector the nearest other one, and the cosine to it."""
-    found, cosines = [], []
+    """Return for each unit vector the position of the nearest other one, and the cosine to it."""
+    found = []
+    cosines = []
     for start in range(0, len(vectors), _BLOCK):
         block = vectors[start : start + _BLOCK] @ vectors.T
         block[np.arange(len(block)), start + np.arange(len(block))] = -np.inf
@@ -40,7 +41,8 @@ def nearest_neighbours(vectors: Array) -> tuple[Array, Array]:
 
 
 class Rank1(Metric[str, tuple[str, Array], Result]):
-    name, title = "rank1", "rank-1 accuracy"
+    name = "rank1"
+    title = "rank-1 accuracy"
     counts_samples = True
 
     def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, str]:
@@ -66,7 +68,8 @@ class Rank1(Metric[str, tuple[str, Array], Result]):
         return label, unit_vector(result.outputs[self.port.key]).astype(np.float32)
 
     def score(self, grades: Mapping[str, tuple[str, Array]]) -> Score:
-        names, identities = list(grades), [identity for identity, _ in grades.values()]
+        names = list(grades)
+        identities = [identity for identity, _ in grades.values()]
         counts = Counter(identities)
         queries = [index for index, identity in enumerate(identities) if counts[identity] > 1]
         if not queries or len(counts) < 2:
@@ -85,7 +88,7 @@ class Rank1(Metric[str, tuple[str, Array], Result]):
                 expected=identities[index],
                 predicted=f"{identities[neighbours[index]]} ({names[neighbours[index]]}, cosine {cosines[index]:.3f})",
             )
-            for index in sorted(missed, key=lambda index: -cosines[index])[:MOST_WORST_SAMPLES]
+            for index in sorted(missed, key=lambda index: -cosines[index])[:MAX_WORST_SAMPLES]
         ]
         metrics = Metrics.of(
             chance=np.mean([(counts[identities[index]] - 1) / (len(names) - 1) for index in queries]),

@@ -6,9 +6,9 @@ import numpy as np
 
 from onnxport.core.arrays import finite
 from onnxport.core.job import Job
+from onnxport.core.messages import agreement_text
 from onnxport.core.model import Model
 from onnxport.core.panels import Cell, Panel, Span, Table
-from onnxport.core.text import agreement_text
 from onnxport.options import Options
 from onnxport.passes.graph import is_op
 from onnxport.passes.l2_norm import Norm, find_norm
@@ -28,15 +28,17 @@ from onnxport.tasks.parts import (
 )
 from onnxport.tasks.results import Result, Summary, json_number, number_text
 
-_MOST_ROWS, _MOST_KEPT_VALUES = 8, 1 << 19
+_MAX_ROWS = 8
+_MAX_KEPT_VALUES = 1 << 19
 
 
 class CosineSimilarity(Measure):
-    key, title = "embedding", "embedding similarity"
+    key = "embedding"
+    title = "embedding similarity"
     min_axes = 1
 
     def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement:
-        """The mean cosine of the rows."""
+        """Return the mean cosine of the rows."""
         first, second = (finite(rows).reshape(len(rows) if rows.ndim > 1 else 1, -1) for rows in (expected, actual))
         lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
         both_zero = ~first.any(1) & ~second.any(1)
@@ -47,9 +49,10 @@ class CosineSimilarity(Measure):
         return _Neighbours()
 
     def panel(self, comparison: Comparison) -> Panel | None:
-        pairs = comparison.pairs[:_MOST_ROWS]
-        theirs, ours = [unit_vector(pair.expected) for pair in pairs], [unit_vector(pair.actual) for pair in pairs]
-        cosines = [[_cosine(a, b) for b in ours] for a in theirs]
+        pairs = comparison.pairs[:_MAX_ROWS]
+        source_side = [unit_vector(pair.expected) for pair in pairs]
+        export_side = [unit_vector(pair.actual) for pair in pairs]
+        cosines = [[_cosine(a, b) for b in export_side] for a in source_side]
         lowest = min((value for row in cosines for value in row if value is not None), default=0.0)
 
         def cell(value: float | None) -> Cell:
@@ -117,20 +120,23 @@ def _cosine(first: Array, second: Array) -> float | None:
 
 
 class _Neighbours(Accumulator):
-    """It decides nothing: among near duplicates, any rounding changes which one is nearest."""
+    """Reports how many samples keep their nearest neighbour.
+
+    It decides nothing: among near duplicates, any rounding changes which one is nearest.
+    """
 
     def __init__(self) -> None:
         self._pairs: list[Array] = []
 
     def add(self, expected: Array, actual: Array) -> None:
-        if (len(self._pairs) + 1) * expected.size <= _MOST_KEPT_VALUES:
+        if (len(self._pairs) + 1) * expected.size <= _MAX_KEPT_VALUES:
             self._pairs.append(np.array([unit_vector(expected), unit_vector(actual)], np.float32))
 
     def metrics(self) -> dict[str, float]:
         if len(self._pairs) < 3 or len({pair.shape for pair in self._pairs}) > 1:
             return {}
-        theirs, ours = (nearest_neighbours(side)[0] for side in np.stack(self._pairs, 1))
-        return {"same nearest neighbour": float(np.mean(theirs == ours))}
+        source_side, export_side = (nearest_neighbours(side)[0] for side in np.stack(self._pairs, 1))
+        return {"same nearest neighbour": float(np.mean(source_side == export_side))}
 
 
 _HEAD = Vectors(CosineSimilarity())

@@ -11,13 +11,13 @@ from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.panels import Cell, Panel, Span, Table
 from onnxport.errors import OnnxportError
+from onnxport.labels.classes import class_name
 from onnxport.options import Options
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array
 from onnxport.processing.tail import logistic
 from onnxport.program.ports import Interface, Output
 from onnxport.tasks.class_scores import as_rows, ranking, score_count
-from onnxport.tasks.classes import class_entry, class_name
 from onnxport.tasks.graphs import KEEPS_MEANING, has_a_row_each, is_float, last_operation, row_length
 from onnxport.tasks.parts import (
     Accumulator,
@@ -30,33 +30,35 @@ from onnxport.tasks.parts import (
     Task,
     class_title,
 )
-from onnxport.tasks.results import Result, Summary, json_number, number_text
+from onnxport.tasks.results import Result, Summary, class_entry, json_number, number_text
 
-_MOST_ROWS, _MOST_LABELS = 8, 12
+_MAX_ROWS, _MAX_LABELS = 8, 12
 _PROBABILITIES = ("Sigmoid", "HardSigmoid", "Softmax", "LogSoftmax")
 _KEEPS_RANGE = (*KEEPS_MEANING, "Concat", "Gather", "Slice", "Transpose", "Clip", "QuantizeLinear", "DequantizeLinear")
 
 
 class LabelSetAgreement(Measure):
-    key, title = "label-set", "label set agreement"
+    key = "label-set"
+    title = "label set agreement"
     # Most samples may have no label at all. Their agreement shows little, so the logits keep their limit too.
     answers_decide = False
     min_axes = 1
 
     def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement:
-        """The labels that both give, as a share of those that either gives. Two empty sets agree fully."""
+        """Return the labels that both give, as a share of those that either gives. Two empty sets agree fully."""
         logits = finite(as_rows(expected))
-        theirs, ours = as_rows(expected) > 0, as_rows(actual) > 0
-        both, either = (theirs & ours).sum(-1), (theirs | ours).sum(-1)
+        in_source, in_export = as_rows(expected) > 0, as_rows(actual) > 0
+        both, either = (in_source & in_export).sum(-1), (in_source | in_export).sum(-1)
         shares = np.divide(both, either, out=np.ones(either.shape), where=either > 0)
         tie = 10 * limit * np.maximum(np.sqrt(np.square(logits).mean(-1, keepdims=True)), 1)
-        return Agreement(float(shares.mean()), bool(np.any((theirs != ours) & (np.abs(logits) > tie))))
+        return Agreement(float(shares.mean()), bool(np.any((in_source != in_export) & (np.abs(logits) > tie))))
 
     def accumulator(self) -> Accumulator:
         return _KeptLabels()
 
     def panel(self, comparison: Comparison) -> Panel | None:
-        pairs, port = comparison.pairs[:_MOST_ROWS], comparison.port
+        pairs = comparison.pairs[:_MAX_ROWS]
+        port = comparison.port
         if not pairs or any(as_rows(pair.expected).ndim != 2 or pair.expected.dtype.kind != "f" for pair in pairs):
             return None
         rows = [
@@ -120,10 +122,11 @@ def present_classes(results: list[Array], names: list[str], classes: list[str]) 
 
 
 class _KeptLabels(Accumulator):
-    """Where few samples have a label, a build can lose every label while nearly all samples agree."""
+    """Counts the source's labels that the build keeps. It can lose all rare labels while most samples agree."""
 
     def __init__(self) -> None:
-        self._given, self._kept = 0, 0
+        self._given = 0
+        self._kept = 0
 
     def add(self, expected: Array, actual: Array) -> None:
         self._given += int(np.count_nonzero(expected > 0))
@@ -132,15 +135,16 @@ class _KeptLabels(Accumulator):
     def metrics(self) -> dict[str, float]:
         return {"share of the labels kept": self._kept / self._given} if self._given else {}
 
-    def problem(self, budget: float) -> str | None:
-        if self._kept >= self._given * budget / 2:
+    def problem(self, threshold: float) -> str | None:
+        if self._kept >= self._given * threshold / 2:
             return None
         return f"it keeps only {self._kept:,} of the {self._given:,} label(s) that the source gives"
 
 
 def _activations(last: ir.Node | None) -> Iterator[ir.Node]:
-    """The nodes that have made probabilities of the values that `last` gives."""
-    waiting, seen = [last], set[ir.Node]()
+    """Yield the nodes that have made probabilities of the values that `last` gives."""
+    waiting = [last]
+    seen = set[ir.Node]()
     while waiting:
         node = waiting.pop()
         if node is None or node in seen:
@@ -153,7 +157,7 @@ def _activations(last: ir.Node | None) -> Iterator[ir.Node]:
 
 
 def _labels(logits: Array) -> list[int]:
-    """The classes of the first row whose sigmoid is above 0.5, best first."""
+    """Return the classes of the first row whose sigmoid is above 0.5, best first."""
     row = as_rows(logits)[0]
     return [int(label) for label in np.argsort(-row, kind="stable") if row[label] > 0]
 
@@ -170,15 +174,16 @@ def _scored(labels: list[int], logits: Array, port: Output) -> Summary:
 
 
 def _cell(logits: Array, other: Array, port: Output) -> Cell:
-    """One side's labels. Those that the other side lacks come first, and are marked."""
-    scores, shared = _scores(logits), set(_labels(other))
+    """Return a cell with one side's labels. Those that the other side lacks come first, and are marked."""
+    scores = _scores(logits)
+    shared = set(_labels(other))
     labels = sorted(_labels(logits), key=lambda label: label in shared)
     spans = []
-    for label in labels[:_MOST_LABELS]:
+    for label in labels[:_MAX_LABELS]:
         spans.append(Span(class_name(label, port), "strong" if label in shared else "marked"))
         spans.append(Span(f"{scores[label]:.4g}", "soft"))
-    if len(labels) > _MOST_LABELS:
-        spans.append(Span(f"and {len(labels) - _MOST_LABELS:,} more", "soft"))
+    if len(labels) > _MAX_LABELS:
+        spans.append(Span(f"and {len(labels) - _MAX_LABELS:,} more", "soft"))
     return Cell(spans or [Span("none", "soft")])
 
 

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.accuracy import ClassScore, Metrics, SampleScore, Score
+from onnxport.core.messages import Warn, with_progress
 from onnxport.core.panels import Colour
-from onnxport.core.progress import with_progress
+from onnxport.core.records import ClassScore, Metrics, SampleScore, Score
 from onnxport.core.running import Sample
 from onnxport.data.image import open_picture
 from onnxport.data.listing import visible_files
 from onnxport.errors import OnnxportError
+from onnxport.labels.classes import class_name
+from onnxport.labels.matching import LabelEntry, SampleIndex, match_labels, require_labels
 from onnxport.processing import Array
-from onnxport.tasks.classes import class_name
-from onnxport.tasks.labels import LabelEntry, SampleIndex, match_labels, require_labels
-from onnxport.tasks.parts import MOST_WORST_SAMPLES, Metric, Warn
+from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric
 from onnxport.tasks.segmentation.outputs import class_count
 from onnxport.tasks.segmentation.results import Segmented
 
@@ -35,6 +35,8 @@ _MASK_ENDING = re.compile(r"[._-](mask|label|seg|gt)s?$", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class MaskFile:
+    """A label: the file of a mask, and whether its white stands for class 1."""
+
     path: Path
     white_is_one: bool
 
@@ -60,13 +62,14 @@ def _counted(labels: Array) -> Counter[int]:
 
 
 def _voc_colour(label: int) -> Colour:
-    """Pascal VOC deals the bits of a class number out to red, green and blue, from their highest bit."""
+    """Return a class's colour in Pascal VOC, which deals the bits of its number out to red, green and blue."""
     red, green, blue = (sum((label >> (3 * bit + part) & 1) << (7 - bit) for bit in range(3)) for part in range(3))
     return red, green, blue
 
 
 class MeanIoU(Metric[MaskFile, Overlap, Segmented]):
-    name, title = "miou", "mean IoU"
+    name = "miou"
+    title = "mean IoU"
 
     @property
     def _classes(self) -> int | None:
@@ -76,8 +79,11 @@ class MeanIoU(Metric[MaskFile, Overlap, Segmented]):
         require_labels(path)
         if not path.is_dir():
             raise OnnxportError(f"--labels {path} is not a folder.", _FORM)
-        index, entries = SampleIndex(samples, path), []
-        for file in (file for file in visible_files(path) if file.suffix.lower() == ".png"):
+        index = SampleIndex(samples, path)
+        entries = []
+        for file in visible_files(path):
+            if file.suffix.lower() != ".png":
+                continue
             stem = file.relative_to(path).with_suffix("").as_posix()
             entries.append(LabelEntry(stem if index.knows(stem) else _MASK_ENDING.sub("", stem), str(file), str(file)))
         if not entries and any(file.suffix.lower() in (".jpg", ".jpeg") for file in visible_files(path)):
@@ -132,7 +138,7 @@ class MeanIoU(Metric[MaskFile, Overlap, Segmented]):
         return (self._classes or 0) > _IGNORED
 
     def _read(self, file: Path) -> tuple[Array, dict[Colour, int]]:
-        """The class of each pixel. Where those are palette indices, also the index of each colour that has one."""
+        """Return the class of each pixel. Where those are palette indices, also return the index of each colour."""
         try:
             with open_picture(file, ["PNG"]) as image:
                 values = np.asarray(image)
@@ -144,7 +150,7 @@ class MeanIoU(Metric[MaskFile, Overlap, Segmented]):
         return self._from_pixels(values, file), {}
 
     def _from_palette(self, indices: Array, palette: list[Colour], file: Path) -> tuple[Array, dict[Colour, int]]:
-        """A program that saves or shrinks a PNG may put its palette in another order."""
+        """Return the classes and the index of each colour in a PNG with a palette. Raise if that was reordered."""
         used = {at: palette[at] for at in _counted(indices.ravel()) if at < len(palette)}
         count = self._classes or len(palette)
         is_grey = all(red == green == blue and (red < count or red == _IGNORED) for red, green, blue in used.values())
@@ -163,6 +169,7 @@ class MeanIoU(Metric[MaskFile, Overlap, Segmented]):
         return indices, {colour: at for at, colour in used.items() if at < count and uses[colour] == 1}
 
     def _from_pixels(self, values: Array, file: Path) -> Array:
+        """Return the class of each pixel of a grey PNG, or of one in the colours of the model's palette."""
         if values.ndim == 2:
             return values
         if values.shape[2] == 2:  # Grey, with alpha.
@@ -172,14 +179,15 @@ class MeanIoU(Metric[MaskFile, Overlap, Segmented]):
         palette = self.port.palette or []
         if all(colour in palette for colour in used) and any(len(set(colour)) > 1 for colour in used):
             return np.array([palette.index(colour) for colour in used])[places.reshape(values.shape[:2])]
-        for colour in (colour for colour in used if len(set(colour)) > 1 and colour not in palette):
-            raise OnnxportError(f"{file} has the colour {colour}, and no class of the model has it.", _TO_NUMBERS)
+        if unknown := [colour for colour in used if len(set(colour)) > 1 and colour not in palette]:
+            raise OnnxportError(f"{file} has the colour {unknown[0]}, and no class of the model has it.", _TO_NUMBERS)
         if any(len(set(colour)) > 1 for colour in used):
             raise OnnxportError(f"{file} mixes class colours with grey values that belong to no class.", _TO_NUMBERS)
         return values[..., 0]
 
     def grade(self, label: MaskFile, result: Segmented) -> Overlap:
-        true, predicted = self._read(label.path)[0], result.mask
+        true = self._read(label.path)[0]
+        predicted = result.mask
         assert predicted is not None
         if true.shape != predicted.shape:
             raise OnnxportError(
@@ -195,19 +203,21 @@ class MeanIoU(Metric[MaskFile, Overlap, Segmented]):
         return Overlap(_counted(true), _counted(predicted), _counted(true[true == predicted]))
 
     def score(self, grades: Mapping[str, Overlap]) -> Score:
-        total, pictures = Overlap(Counter(), Counter(), Counter()), Counter[int]()
+        total = Overlap(Counter(), Counter(), Counter())
+        pictures = Counter[int]()
         for grade in grades.values():
             total.true.update(grade.true)
             total.predicted.update(grade.predicted)
             total.both.update(grade.both)
             pictures.update(grade.true.keys())
-        ious, pixels = total.ious(), total.true.total() or 1
+        ious = total.ious()
+        pixels = total.true.total() or 1
         by_chance = {label: total.true[label] * total.predicted[label] / pixels for label in ious}
         chances = [both / (total.true[label] + total.predicted[label] - both) for label, both in by_chance.items()]
         classes = [
             ClassScore(name=class_name(at, self.port), value=iou, samples=pictures[at]) for at, iou in ious.items()
         ]
-        worst = sorted(grades.items(), key=lambda each: each[1].mean_iou())[:MOST_WORST_SAMPLES]
+        worst = sorted(grades.items(), key=lambda each: each[1].mean_iou())[:MAX_WORST_SAMPLES]
         metrics = Metrics.of(
             chance=np.mean(chances) if len(total.true) > 1 else 0,
             pixel_accuracy=total.both.total() / pixels,

@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 
 from onnxport.core.panels import Gallery, Panel
+from onnxport.labels.classes import class_name
 from onnxport.processing import Array
 from onnxport.program.images import fitting
 from onnxport.program.ports import Input
-from onnxport.tasks.classes import class_name
 from onnxport.tasks.drawing import backdrop, colour_of, differing, overlay
 from onnxport.tasks.parts import (
     Accumulator,
@@ -18,15 +18,17 @@ from onnxport.tasks.parts import (
     OutputPair,
 )
 
-_MOST_PICTURES, _MOST_CLASSES = 3, 12
-_SMALLEST_SHARE, _FEWEST_PIXELS = 1e-3, 64
+_MAX_PICTURES = 3
+_MAX_CLASSES = 12
+_SMALLEST_SHARE, _MIN_PIXELS = 1e-3, 64
 """A smaller class can be lost to a few ties."""
 
 
 class LabelAgreement(Measure):
     """The share of the pixels that have the same class."""
 
-    key, title = "labels", "label agreement"
+    key = "labels"
+    title = "label agreement"
     answers_decide = True
     min_axes = 2
 
@@ -44,7 +46,7 @@ class LabelAgreement(Measure):
 
 
 def _as_labels(expected: Array, actual: Array) -> tuple[Array, Array]:
-    """Floats are scores with the classes along axis 1, unless they are labels that were cast."""
+    """Return both outputs as labels. Floats are scores with the classes along axis 1, unless they are cast labels."""
     if (
         expected.dtype.kind == "f"
         and expected.ndim > 1
@@ -56,7 +58,10 @@ def _as_labels(expected: Array, actual: Array) -> tuple[Array, Array]:
 
 
 class _ClassByClass(Accumulator):
-    """A small class can vanish while nearly all pixels agree."""
+    """Counts the pixels that each class keeps, since a small class can vanish while nearly all pixels agree.
+
+    For every class that covers at least 0.1% of the pixels, recall must be at least half the threshold.
+    """
 
     def __init__(self) -> None:
         self._pixels, self._kept = Counter[float](), Counter[float]()
@@ -64,24 +69,28 @@ class _ClassByClass(Accumulator):
     def add(self, expected: Array, actual: Array) -> None:
         expected, actual = _as_labels(expected, actual)
         for counter, labels in ((self._pixels, expected), (self._kept, expected[expected == actual])):
-            counter.update(dict(zip(*(part.tolist() for part in np.unique(labels, return_counts=True)), strict=True)))
+            present, counts = np.unique(labels, return_counts=True)
+            counter.update(dict(zip(present.tolist(), counts.tolist(), strict=True)))
 
     def _worst(self) -> tuple[float, float] | None:
-        fewest = max(_SMALLEST_SHARE * self._pixels.total(), _FEWEST_PIXELS)
-        return min(((self._kept[label] / n, label) for label, n in self._pixels.items() if n >= fewest), default=None)
+        """Return the lowest recall of a class that is large enough, and that class."""
+        min_pixels = max(_SMALLEST_SHARE * self._pixels.total(), _MIN_PIXELS)
+        return min(
+            ((self._kept[label] / n, label) for label, n in self._pixels.items() if n >= min_pixels), default=None
+        )
 
     def metrics(self) -> dict[str, float]:
         return {"agreement of the worst class": worst[0]} if (worst := self._worst()) else {}
 
-    def problem(self, budget: float) -> str | None:
+    def problem(self, threshold: float) -> str | None:
         worst = self._worst()
-        if worst is None or worst[0] >= budget / 2:
+        if worst is None or worst[0] >= threshold / 2:
             return None
         return f"class {worst[1]:g} keeps only {worst[0]:.0%} of its {self._pixels[worst[1]]:,} pixels"
 
 
 def _label_map(array: Array) -> Array:
-    """That of the first picture in the batch. Floats are scores, with the classes along axis 1."""
+    """Return the labels of the first picture in the batch. Floats are scores, with the classes along axis 1."""
     if array.dtype.kind == "f":
         return np.asarray(array[0].argmax(0))
     return np.asarray(array[0, ..., 0] if array.shape[3:] == (1,) else array[(0,) * (array.ndim - 2)])
@@ -96,18 +105,21 @@ def _seen_by_the_model(pair: OutputPair, source: Input) -> Array | None:
 
 
 def _overlays_panel(comparison: Comparison) -> Panel | None:
-    pairs, port = comparison.pairs, comparison.port
+    pairs = comparison.pairs
+    port = comparison.port
     axes = {pair.expected.ndim for pair in pairs}
     whole = all(array.dtype.kind != "f" for pair in pairs for array in (pair.expected, pair.actual))
     if not pairs or not (axes == {4} or (whole and min(axes) >= 3)):
         return None
     real = [pair for pair in pairs if pair.failed or not pair.sample.generated]
-    rows, areas = [], Counter[int]()
-    for pair in (real or pairs)[:_MOST_PICTURES]:
+    rows = []
+    areas = Counter[int]()
+    for pair in (real or pairs)[:_MAX_PICTURES]:
         expected, actual = _label_map(pair.expected), _label_map(pair.actual)
         if expected.shape != actual.shape:
             return None
-        under, wrong = backdrop(_seen_by_the_model(pair, comparison.source), expected), expected != actual
+        under = backdrop(_seen_by_the_model(pair, comparison.source), expected)
+        wrong = expected != actual
         count = int(np.count_nonzero(wrong))
         views = [
             ("Source", overlay(under, expected, port.palette)),
@@ -117,7 +129,5 @@ def _overlays_panel(comparison: Comparison) -> Panel | None:
         rows.append((pair.sample.name, views))
         for label, area in zip(*np.unique([expected[::2, ::2], actual[::2, ::2]], return_counts=True), strict=True):
             areas[int(label)] += int(area)
-    legend = [
-        (class_name(label, port), colour_of(label, port.palette)) for label, _ in areas.most_common(_MOST_CLASSES)
-    ]
+    legend = [(class_name(label, port), colour_of(label, port.palette)) for label, _ in areas.most_common(_MAX_CLASSES)]
     return Panel(f"Labels from {port.key}", Gallery(rows, legend, len(areas) - len(legend)))

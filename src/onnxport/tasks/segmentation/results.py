@@ -8,19 +8,19 @@ from PIL import Image
 
 from onnxport.core.running import Run
 from onnxport.errors import OnnxportError
+from onnxport.labels.classes import class_name
 from onnxport.processing import Array, Call, PortStep, Step, Tensors, Values, run_calls
 from onnxport.processing.image import PICTURE_SIZE, PLACEMENT, FitStep, Letterbox, size_of
 from onnxport.processing.masks import INFER, Rescale, SlidingWindow, as_scores, fixed_size, infer_once, to_mask
 from onnxport.processing.segmentation import INPUT_SIZE, ResizeLogits, Threshold
 from onnxport.program.images import before_steps, fitting, image_axes, image_layout, pixels_for
 from onnxport.program.ports import Input, Interface, Output
-from onnxport.tasks.classes import class_entry, class_name
 from onnxport.tasks.drawing import colours
 from onnxport.tasks.parts import (
     Wrapping,
     class_title,
 )
-from onnxport.tasks.results import Result, ResultFile, Summary, first_few
+from onnxport.tasks.results import Result, ResultFile, Summary, class_entry, first_few
 from onnxport.tasks.segmentation.outputs import map_layout
 
 SCORES, MASK = "scores of the picture", "mask"
@@ -35,8 +35,10 @@ class Segmented(Result):
     def predict(cls, name: str, run: Run, values: Tensors, interface: Interface, port: Output | None) -> Self:
         if port is None:
             return cls(name, run(values))
-        source, wrapping = interface.inputs[0], wrapping_for(interface, port)
-        given, outputs = values[source.key], Tensors()
+        source = interface.inputs[0]
+        wrapping = wrapping_for(interface, port)
+        given = values[source.key]
+        outputs = Tensors()
         if source.kind == "image" and (given != given[:1]).any():
             raise OnnxportError(f"{name} holds {len(given)} pictures.", "Give them one at a time.")
 
@@ -59,7 +61,8 @@ class Segmented(Result):
         return np.asarray(picture.clip(0, 255).astype(np.uint8) // 2 + painted // 2)
 
     def summary(self) -> Summary | None:
-        port, mask = self.port, self.mask
+        port = self.port
+        mask = self.mask
         if port is None or mask is None:
             return None
         counts = np.bincount(mask.ravel())
@@ -80,7 +83,7 @@ class Segmented(Result):
 
 
 def _mask_image(mask: Array, port: Output) -> Image.Image:
-    """An image whose values are the labels, with a palette that makes them visible."""
+    """Return an image whose values are the labels, with a palette that makes them visible."""
     if mask.max() > 255:
         return Image.fromarray(mask.astype(np.uint16))
     image = Image.fromarray(mask.astype(np.uint8))
@@ -96,13 +99,15 @@ def class_shares(results: list[Array], names: list[str], classes: list[str]) -> 
 
 
 def picture_of(values: Tensors, source: Input) -> Array | None:
-    """The pixels that the user gave, [H, W, channels]. None if that was a tensor."""
+    """Return the pixels that the user gave, as [H, W, channels]. None if the input was a tensor."""
     batch = values.get(source.key if source.kind == "image" else source.picture_key)
     return None if batch is None else batch[0]
 
 
 def steps_before(interface: Interface, port: Output) -> list[Step]:
-    source, steps = interface.inputs[0], list[Step]()
+    """Return the steps that a whole picture goes through before the model: a rescale, and a sliding window."""
+    source = interface.inputs[0]
+    steps = list[Step]()
     if source.kind != "image":
         return steps
     if source.scale and (source.window or not fitting(source)):
@@ -117,8 +122,12 @@ def steps_before(interface: Interface, port: Output) -> list[Step]:
 
 
 def _with_source_mean(source: Input) -> list[PortStep]:
-    """Wherever the export has put it. `pixels_for` takes the first."""
-    return [*filter(None, [source.baked]), *source.preprocess, *source.absorbed]
+    """Return the input's steps with the source's mean and std, wherever the export put them.
+
+    `pixels_for` takes the first that it finds.
+    """
+    baked = [source.baked] if source.baked else []
+    return [*baked, *source.preprocess, *source.absorbed]
 
 
 def _aligns_corners(port: Output) -> bool:
@@ -126,12 +135,15 @@ def _aligns_corners(port: Output) -> bool:
 
 
 def wrapping_for(interface: Interface, port: Output) -> Wrapping:
+    """Return the calls from a whole picture to its mask. `port` is the output with the scores or labels."""
     source = before_steps(interface.inputs[0])
     axes = image_axes("NHWC" if source.kind == "image" else image_layout(source))[:2]
     calls = [Call(size_of, (source.key,), (PICTURE_SIZE,), {"axes": axes}, shared=True)]
-    steps, fit = steps_before(interface, port), None if source.window else fitting(source)
+    steps = steps_before(interface, port)
+    fit = None if source.window else fitting(source)
     placement = fit.placement(source.key, PLACEMENT) if isinstance(fit, Letterbox) else None
-    calls += filter(None, [placement])
+    if placement:
+        calls.append(placement)
     for step in steps:
         calls += step.calls(source.key, SCORES if isinstance(step, SlidingWindow) else source.key)
     if not source.window:
@@ -139,7 +151,7 @@ def wrapping_for(interface: Interface, port: Output) -> Wrapping:
     # The scores go by way of the input's size, as they did when the model was tested.
     calls.append(Call(size_of, (source.key,), (INPUT_SIZE,), {"axes": axes}) if not fit else _fixed_size(fit))
     threshold = next((step for step in port.label_steps if isinstance(step, Threshold)), None)
-    settings = {"align_corners": _aligns_corners(port), "threshold": threshold and threshold.on_scores}
+    settings = {"align_corners": _aligns_corners(port), "threshold": threshold.on_scores if threshold else None}
     calls.append(
         Call(to_mask, (SCORES, INPUT_SIZE, PICTURE_SIZE, *(placement.gives if placement else ())), (MASK,), settings)
     )

@@ -14,8 +14,7 @@ from onnxport.tasks.graphs import is_float, last_operation, outputs_of, picture_
 from onnxport.tasks.parts import Head, Printer, Recognizer, Task, Wrapping
 from onnxport.tasks.segmentation.accuracy import MeanIoU
 from onnxport.tasks.segmentation.agreement import LabelAgreement
-from onnxport.tasks.segmentation.instances import instance_masks
-from onnxport.tasks.segmentation.outputs import class_count, label_steps_for, map_layout, stride_of
+from onnxport.tasks.segmentation.outputs import class_count, instance_masks, label_steps_for, map_layout, stride_of
 from onnxport.tasks.segmentation.results import Segmented, class_shares, wrapping_for
 
 
@@ -68,7 +67,8 @@ class SegmentationRecognizer(Recognizer):
                 own.task = own.task or self.head.measure.key
             elif last and is_op(last, "Softmax", "LogSoftmax") and len(model.outputs) == 1 and not port.label_steps:
                 over_classes = last.attributes.get_int("axis") == 1 and map_layout(port, interface) == "NCHW"
-                own.task = self.head.measure.key if over_classes and stride_of(port, interface) == 1 else own.task
+                if over_classes and stride_of(port, interface) == 1:
+                    own.task = self.head.measure.key
 
     def recognises(self, interface: Interface) -> bool:
         port = self.head.answer(interface)

@@ -43,7 +43,7 @@ def _takes_a_recording(interface: Interface) -> bool:
 
 
 def in_pieces(interface: Interface) -> Wrapping | None:
-    """The same cutting for a generated program."""
+    """Return the calls that cut a long recording into pieces in a generated program, as `of_sample` does here."""
     if not _takes_a_recording(interface):
         return None
     source, port = interface.inputs[0], interface.outputs[0]

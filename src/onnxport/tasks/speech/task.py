@@ -16,29 +16,31 @@ from onnxport.tasks.parts import (
     Recognizer,
     Task,
 )
-from onnxport.tasks.speech.accuracy import WordErrorRate
+from onnxport.tasks.speech.accuracy import WordErrorRate, split_words
 from onnxport.tasks.speech.results import Transcription, in_pieces, transcript_lines
-from onnxport.tasks.speech.words import split_words
 
-_MOST_TRANSCRIPTS, _MOST_WORDS = 12, 400
+_MAX_TRANSCRIPTS = 12
+_MAX_WORDS = 400
 
 
 class WordAgreement(Measure):
-    key, title = "transcript", "word agreement"
+    key = "transcript"
+    title = "word agreement"
     counts = True
 
     def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement:
-        """1 less the word error rate, with the source's words as the truth."""
+        """Return 1 minus the word error rate, with the source's words as the reference."""
         from rapidfuzz.distance import Levenshtein
 
-        said, heard = split_words(str(expected.item())), split_words(str(actual.item()))
-        errors, words = Levenshtein.distance(said, heard), max(len(said), 1)
-        return Agreement(1 - errors / words, errors > 0, weight=words if said or heard else 1e-9)
+        reference, hypothesis = split_words(str(expected.item())), split_words(str(actual.item()))
+        errors = Levenshtein.distance(reference, hypothesis)
+        words = max(len(reference), 1)
+        return Agreement(1 - errors / words, errors > 0, weight=words if reference or hypothesis else 1e-9)
 
     def panel(self, comparison: Comparison) -> Panel | None:
         transcripts = comparison.metrics.transcripts
         differing_first = sorted(transcripts, key=lambda each: each.reference in (None, each.candidate))
-        rows = [(each.sample, _marked_words(each)) for each in differing_first[:_MOST_TRANSCRIPTS]]
+        rows = [(each.sample, _marked_words(each)) for each in differing_first[:_MAX_TRANSCRIPTS]]
         more = len(transcripts) - len(rows)
         note = f"{more} more are in onnxport.json." if more else ""
         return Panel("Transcripts", Texts(rows), note) if rows else None
@@ -57,20 +59,22 @@ class SpeechRecognizer(Recognizer):
 
 
 def _marked_words(transcript: Transcript) -> list[tuple[str, list[Span]]]:
-    """Both texts in runs of words, marked where the other text differs. Long runs lose their middle."""
+    """Return both texts in runs of words, marked where the other text differs. Long runs lose their middle."""
     from rapidfuzz.distance import Levenshtein
 
     def run(words: list[str], change: str) -> Span:
-        half = _MOST_WORDS // 2
-        shown = words if len(words) <= _MOST_WORDS else [*words[:half], "[…]", *words[-half:]]
+        half = _MAX_WORDS // 2
+        shown = words if len(words) <= _MAX_WORDS else [*words[:half], "[…]", *words[-half:]]
         return Span(" ".join(shown), "plain" if change == "equal" else "marked")
 
-    ours = transcript.candidate.split()
-    theirs = ours if transcript.reference is None else transcript.reference.split()
-    changes = Levenshtein.opcodes(theirs, ours).as_list()
-    source = [run(theirs[start:end], change) for change, start, end, _, _ in changes if end > start]
-    export = [run(ours[start:end], change) for change, _, _, start, end in changes if end > start]
-    return [("Source", source), ("Export", export)][transcript.reference is None :]
+    export_words = transcript.candidate.split()
+    source_words = export_words if transcript.reference is None else transcript.reference.split()
+    changes = Levenshtein.opcodes(source_words, export_words).as_list()
+    source = [run(source_words[start:end], change) for change, start, end, _, _ in changes if end > start]
+    export = [run(export_words[start:end], change) for change, _, _, start, end in changes if end > start]
+    if transcript.reference is None:
+        return [("Export", export)]
+    return [("Source", source), ("Export", export)]
 
 
 _HEAD = Words(WordAgreement())

@@ -21,10 +21,14 @@ _FURTHEST, _DRAWN = 20, 160
 
 
 class RelativeError(Measure):
-    key, title = "numbers", "1 - relative L2"
+    """The measure for plain numbers: 1 minus the relative L2 error."""
+
+    key = "numbers"
+    title = "1 - relative L2"
 
     def panel(self, comparison: Comparison) -> Panel | None:
-        pairs, metrics = comparison.pairs, comparison.metrics
+        pairs = comparison.pairs
+        metrics = comparison.metrics
         if pairs and comparison.source.kind == "points" and min(pair.expected.ndim for pair in pairs) >= 4:
             note = (
                 "Each cell shows its largest magnitude over all channels. Source and export share a scale. "
@@ -55,6 +59,7 @@ def first_values(results: list[Array], names: list[str], classes: list[str]) -> 
 
 
 def _maps(pair: OutputPair) -> tuple[str, list[tuple[str, str]]]:
+    """Draw both maps and their difference from above, as a row of a gallery."""
     # Plane by plane: a whole map can take hundreds of megabytes.
     planes = np.zeros((3, *pair.expected.shape[-2:]), np.float32)
     for index in np.ndindex(pair.expected.shape[:-2]):
@@ -70,6 +75,7 @@ def _maps(pair: OutputPair) -> tuple[str, list[tuple[str, str]]]:
 
 
 def _scatter(pair: OutputPair) -> Scatter | None:
+    """Pick values to plot against each other: random ones, and those that differ most."""
     expected, actual = (array.astype(np.float32).ravel() for array in (pair.expected, pair.actual))
     errors = np.abs(expected - actual)
     usable = np.flatnonzero(np.isfinite(errors))

@@ -1,5 +1,5 @@
 """Coverage: what the compared inputs reached, more inputs for what they did not, and what the rest means for a pass."""
 
-from onnxport.verification.coverage.survey import Pair, add_coverage
+from onnxport.verification.coverage.survey import GraphPair, add_coverage
 
-__all__ = ["Pair", "add_coverage"]
+__all__ = ["GraphPair", "add_coverage"]

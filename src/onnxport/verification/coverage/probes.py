@@ -27,7 +27,10 @@ _FLOAT = ir.DataType.FLOAT
 
 @contextmanager
 def open_probe(model: Model, sites: Sequence[Site], job: Job) -> Iterator[Probe]:
-    """Raises `RunError` if onnxruntime cannot load the copy. A run that fails reads nothing."""
+    """Load a copy of the model that gives a reading for each of the `sites`.
+
+    Raise `RunError` if onnxruntime cannot load the copy. A run that fails gives no readings.
+    """
     copy = model.onnx.clone()
     twins = dict(zip(all_nodes(model.onnx.graph), all_nodes(copy.graph), strict=True))
     wiring = _Wiring(twins.values())
@@ -49,7 +52,7 @@ def open_probe(model: Model, sites: Sequence[Site], job: Job) -> Iterator[Probe]
 
 
 class Reach:
-    """What the readings so far add up to."""
+    """What the inputs have reached of each site, over all readings so far."""
 
     def __init__(self) -> None:
         self._ran: set[Site] = set()
@@ -59,7 +62,8 @@ class Reach:
     def add(self, readings: Readings) -> None:
         for site, reading in readings.items():
             if isinstance(site, Table):
-                self.rows_read(site)[reading[(reading >= -site.rows) & (reading < site.rows)].astype(np.int64)] = True
+                rows = reading[(reading >= -site.rows) & (reading < site.rows)]
+                self.rows_read(site)[rows.astype(np.int64)] = True
             elif isinstance(site, Bound):
                 known = np.append(reading[np.isfinite(reading)], self._extremes.get(site, ()))
                 if known.size:
@@ -68,22 +72,25 @@ class Reach:
                 self._ran.add(site)
 
     def rows_read(self, table: Table) -> Array:
+        """Return for each row of the table whether an input has read it."""
         if table not in self._read:
             self._read[table] = np.zeros(table.rows, bool)
         return self._read[table]
 
     def extremes(self, bound: Bound) -> tuple[float, float]:
+        """Return the lowest and the highest value that came to the bound."""
         return self._extremes.get(bound, (np.inf, -np.inf))
 
     def shows_no_effect(self, bound: Bound) -> bool:
-        """For a bound that only one of two agreeing models has.
+        """Whether the readings show that a bound is harmless, which only one of two agreeing models has.
 
-        Values that stop exactly at it were clipped there before, and many values pass a zero. The few that pass
-        another bound prove little, as they may saturate a later node.
+        Values that stop exactly at it were clipped there before, and many values pass a zero. The few that pass another
+        bound prove little, as they may saturate a later node.
         """
         return bound.at in self.extremes(bound) or (not bound.at and self.covers(bound))
 
     def covers(self, site: Site) -> bool:
+        """Whether the branch ran, every row of the table was read, or values lay on both sides of the bound."""
         if isinstance(site, Table):
             return bool(self.rows_read(site).all())
         if isinstance(site, Bound):
@@ -93,7 +100,7 @@ class Reach:
 
 
 class _Wiring:
-    """Every reading is a vector of floats, which is empty when its node did not run."""
+    """Adds the nodes that compute readings. A reading is a vector of floats, and empty if its node did not run."""
 
     def __init__(self, nodes: Iterable[ir.Node]) -> None:
         self._holders = {
@@ -106,7 +113,7 @@ class _Wiring:
         self._numbers = count()
 
     def reading(self, site: Site, node: ir.Node) -> ir.Value:
-        """`node` is the copy of the site's."""
+        """Add a site's reading, and return it as a value of the main graph. `node` is the copy of the site's node."""
         graph = node.graph
         assert isinstance(graph, ir.Graph)
         if isinstance(site, Bound):
@@ -116,7 +123,8 @@ class _Wiring:
         elif isinstance(site, Table):
             reading = self._rows(graph, node, site)
         elif (body := Branch(node, site.side).body) is not None:
-            graph, reading = body, self._constant(body, np.ones(1, np.float32))
+            graph = body
+            reading = self._constant(body, np.ones(1, np.float32))
         else:
             taken = operand(node) if site.side else self._add(graph, "Not", operand(node))
             reading = self._flat(graph, self._add(graph, "ReduceMax", self._as_float(graph, taken), keepdims=0))
@@ -130,7 +138,7 @@ class _Wiring:
         return self._flat(graph, self._as_float(graph, self._add(graph, "ArgMax", hot, axis=1)))
 
     def _lifted(self, graph: ir.Graph, reading: ir.Value) -> ir.Value:
-        """The reading as a value of the main graph."""
+        """Pass a reading out through the Ifs and Loops around `graph`, and return it as a value of the main graph."""
         while holder := self._holders.get(graph):
             outer = holder.graph
             assert isinstance(outer, ir.Graph)
@@ -139,7 +147,8 @@ class _Wiring:
                     body.outputs.append(reading if body is graph else self._constant(body, np.zeros(0, np.float32)))
                 reading = self._new_output(holder, len(holder.outputs))
             else:  # A Loop carries the readings of its earlier rounds.
-                place, earlier = len(holder.inputs) - 2, self._value(_FLOAT)
+                place = len(holder.inputs) - 2
+                earlier = self._value(_FLOAT)
                 earlier.shape = ir.Shape([None])
                 graph.inputs.append(earlier)
                 graph.outputs.insert(1 + place, self._add(graph, "Concat", earlier, reading, axis=0))
@@ -152,14 +161,18 @@ class _Wiring:
         return reading
 
     def _new_output(self, node: ir.Node, place: int) -> ir.Value:
-        """Those from `place` on move one up."""
+        """Insert an output at position `place`, and return it. The later outputs move up by one."""
         node.resize_outputs(len(node.outputs) + 1)
         for index in range(len(node.outputs) - 1, place, -1):
             old, new = node.outputs[index - 1], node.outputs[index]
-            new.name, new.type, new.shape = old.name, old.type, old.shape
+            new.name = old.name
+            new.type = old.type
+            new.shape = old.shape
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         value = node.outputs[place]
-        value.name, value.type, value.shape = self._value().name, ir.TensorType(_FLOAT), None
+        value.name = self._value().name
+        value.type = ir.TensorType(_FLOAT)
+        value.shape = None
         return value
 
     def _value(self, dtype: ir.DataType | None = None) -> ir.Value:

@@ -20,7 +20,7 @@ from onnxport.verification.coverage.probes import Probe, Reach
 from onnxport.verification.coverage.sites import Bound, Branch, Table
 
 _STARTS = 8
-_MOST_SAMPLES_FOR_A_TABLE = 64
+_MAX_SAMPLES_FOR_A_TABLE = 64
 _STEPS, _PATIENCE = 800, 150
 _PICTURE_RANGES = ((0, 1), (-2, 2), (0, 255), (-1, 1))
 _PATCHES = (2, 3, 5, 8, 16, 40)
@@ -30,19 +30,21 @@ _MARGIN = 0.25
 
 
 class Steering:
-    """Each search gives samples on which the probe read what was looked for. All are seeded."""
+    """Searches for inputs that reach a site. Each search is seeded, and gives samples that the probe confirmed."""
 
     def __init__(self, model: Model, samples: Sequence[Sample]) -> None:
-        self._ports, self._domains = model.interface().inputs, input_domains(model)
+        self._ports = model.interface().inputs
+        self._domains = input_domains(model)
         if any(port.kind == "text" for port in self._ports):  # The samples hold the text, and not its tokens.
             self._domains = {}
         self._starts = sorted(samples, key=lambda sample: sample.extreme)[:_STARTS]
-        self._is_given = not all(sample.generated for sample in samples)
+        self._has_real_samples = not all(sample.generated for sample in samples)
         """Real samples say which range the model meets, and the climbs stay inside it."""
         self._random = np.random.default_rng(0)
-        self._measured = [port for port in self._ports if self._is_measured(port)]
+        self._continuous_ports = [port for port in self._ports if self._is_continuous(port)]
 
     def to_branches(self, branches: Sequence[Branch], probe: Probe) -> Iterator[Sample]:
+        """Yield samples that run these branches."""
         waiting = list(branches)
         for trial in self._trials():
             reach = Reach()
@@ -54,16 +56,19 @@ class Steering:
                 return
 
     def to_rows(self, table: Table, wanted: Array, probe: Probe) -> Iterator[Sample]:
-        """`wanted` says for each row whether to read it."""
-        wanted, start, made = wanted.copy(), self._starts[0], 0
+        """Yield samples that read rows of the table. `wanted` says for each row whether to read it."""
+        wanted = wanted.copy()
+        start = self._starts[0]
+        made = 0
         for port in self._ports:
             domain = self._domains.get(port.name)
-            while isinstance(domain, Indices) and wanted.any() and made < _MOST_SAMPLES_FOR_A_TABLE:
+            while isinstance(domain, Indices) and wanted.any() and made < _MAX_SAMPLES_FOR_A_TABLE:
                 values = start.values
                 old = values[port.key]
                 rows = self._random.permutation(np.flatnonzero(wanted)) - table.rows + domain.first + domain.count
                 indices = np.resize(rows, old.shape).clip(domain.first, None).astype(old.dtype)
-                values, reach = self._unmasked(values | {port.key: indices}), Reach()
+                values = self._unmasked(values | {port.key: indices})
+                reach = Reach()
                 reach.add(probe(values))
                 if not (wanted & reach.rows_read(table)).any():
                     break
@@ -72,19 +77,23 @@ class Steering:
                 yield Sample(f"steered: to {table}, {made}", values, generated=True)
 
     def past(self, bound: Bound, probe: Probe) -> Iterator[Sample]:
-        """One for each side of the bound that the samples do not pass by a margin."""
+        """Yield a sample for each side of the bound that the given samples do not pass by a margin."""
 
         def beyond(side: int, values: Tensors) -> float:
             reading = probe(values).get(bound)
             return float((side * (reading - bound.at)).max()) if _is_usable(reading) else -np.inf
 
-        trials = [(trial, probe(trial.values).get(bound)) for trial in self._openings()]
+        trials = [(trial, probe(trial.values).get(bound)) for trial in self._starting_points()]
         seen = [(trial, reading) for trial, reading in trials if _is_usable(reading)]
-        margin = _MARGIN * (abs(bound.at) or max((float(np.ptp(reading)) for _, reading in seen[:1]), default=0) / 4)
-        for side, word in ((1, "above"), (-1, "below")) if seen else ():
+        if not seen:
+            return
+        first_reading = seen[0][1]
+        margin = _MARGIN * (abs(bound.at) or float(np.ptp(first_reading)) / 4)
+        for side, word in ((1, "above"), (-1, "below")):
             # An ordinary input that gets there is a fairer test than an extreme one that gets further.
             scores = [min(float((side * (reading - bound.at)).max()), margin) for _, reading in seen]
-            best, score = seen[int(np.argmax(scores))][0], max(scores)
+            best = seen[int(np.argmax(scores))][0]
+            score = max(scores)
             if score >= margin and any(best is start for start in self._starts):
                 continue
             values, score = self._climb(self._fitted(best.values), score, margin, partial(beyond, side), _STEPS)
@@ -92,9 +101,10 @@ class Steering:
                 yield self._sample(f"steered: {word} {bound}", values, extreme=best.extreme)
 
     def apart(self, difference: Callable[[Tensors], float], enough: float) -> tuple[Sample, float]:
-        """The input on which two models differ most, and by how much."""
-        best, score = self._starts[0], -np.inf
-        for trial in self._openings():
+        """Return the input on which two models differ most, and its `difference`. The search ends at `enough`."""
+        best = self._starts[0]
+        score = -np.inf
+        for trial in self._starting_points():
             if (found := difference(trial.values)) > score:
                 best, score = trial, found
             if score >= enough:
@@ -105,51 +115,61 @@ class Steering:
     def _climb(
         self, values: Tensors, score: float, goal: float, measure: Callable[[Tensors], float], steps: int
     ) -> tuple[Tensors, float]:
-        """Repaint a part of the input, and keep that unless the score falls."""
+        """Raise `measure` towards `goal` by hill climbing, and return the best input with its score.
+
+        Each of up to `steps` steps repaints a part of the input, and keeps that unless the score falls.
+        """
+        if not self._continuous_ports:
+            return values, score
         idle = 0
-        for _ in range(steps if self._measured else 0):
+        for _ in range(steps):
             if score >= goal or idle > _PATIENCE:
                 break
-            tried, idle = self._repainted(values), idle + 1
+            tried = self._repainted(values)
+            idle = idle + 1
             if (new := measure(tried)) >= score:
-                values, score, idle = tried, new, 0 if new > score else idle
+                if new > score:
+                    idle = 0
+                values, score = tried, new
         return values, score
 
-    def _openings(self) -> Iterator[Sample]:
-        return chain(self._starts, self._pictures(), () if self._is_given else self._trials())
+    def _starting_points(self) -> Iterator[Sample]:
+        """Return the inputs that a climb may start from."""
+        return chain(self._starts, self._pictures(), () if self._has_real_samples else self._trials())
 
     def _pictures(self) -> Iterator[Sample]:
-        """Without --mean and --std the range of a picture is unknown, so each usual one is tried."""
+        """Yield generated pictures. Without --mean and --std their range is unknown, so each usual one is tried."""
         values = self._fitted(self._starts[0].values)
-        for port in (
-            port for port in self._measured if port.kind == "image" or (image_layout(port) and not self._is_given)
-        ):
-            old, is_first = values[port.key], image_layout(port) == "NCHW"
+        for port in self._continuous_ports:
+            if port.kind != "image" and (self._has_real_samples or not image_layout(port)):
+                continue
+            old = values[port.key]
+            is_first = image_layout(port) == "NCHW"
             shape = np.moveaxis(old, -1, 1).shape if port.kind == "image" and is_first else old.shape
             for across, (low, high) in product(_PATCHES, _PICTURE_RANGES):
                 picture = generate_picture(port, shape, across, self._random)
                 if port.kind != "image":
                     picture = np.moveaxis(picture, -1, 1) if is_first else picture
-                    picture = (low + picture * ((high - low) / 255) if old.dtype.kind == "f" else picture).astype(
-                        old.dtype
-                    )
+                    if old.dtype.kind == "f":
+                        picture = low + picture * ((high - low) / 255)
+                    picture = picture.astype(old.dtype)
                 yield self._sample("", values | {port.key: picture})
 
-    def _is_measured(self, port: Input) -> bool:
-        """Whether any value in its range is valid, as for a picture or a recording."""
+    def _is_continuous(self, port: Input) -> bool:
+        """Whether any value in the input's range is valid, as for a picture or a recording."""
         domain = self._domains.get(port.name) or domain_from_port(port)
         is_number = port.kind == "image" or str(port.dtype).startswith(("float", "uint8", "int8"))
         return isinstance(domain, Signal) or (domain is None and is_number)
 
     def _trials(self) -> Iterator[Sample]:
-        """The plain ways to another path: each value of each setting, and inputs of another size or sign."""
+        """Yield the simple ways to another branch: each value of each setting, and inputs of another size or sign."""
         start = self._starts[0]
         values = self._fitted(start.values)
         for port in self._ports:
             if isinstance(domain := self._domains.get(port.name), Choices):
                 for choice in domain.values:
                     yield self._sample("", values | {port.key: np.full_like(values[port.key], choice)})
-        for port in self._measured:
+        for port in self._continuous_ports:
             old = values[port.key]
             if port.kind == "image" or old.dtype.kind != "f":
                 low, high = self._range(port, old)
@@ -158,7 +178,8 @@ class Steering:
                     yield self._sample("", values | {port.key: new.astype(old.dtype)})
                 continue
             for scale in (1, 10, 0, 100, 1000):
-                for new in (np.abs(old), -np.abs(old), -old) if scale else (old,):
+                signed = [np.abs(old), -np.abs(old), -old] if scale else [old]
+                for new in signed:
                     with np.errstate(over="ignore"):
                         scaled = np.asarray(new * scale, old.dtype)
                     yield self._sample("", values | {port.key: scaled}, extreme=scale > 1)
@@ -168,12 +189,12 @@ class Steering:
         return Sample(name, values, generated=True, extreme=extreme, nudged=nudged)
 
     def _fitted(self, values: Tensors) -> Tensors:
-        """With pictures at the network's size, and without the ones that tensors were made from."""
+        """Return the inputs with pictures at the network's size, and without the pictures behind tensors."""
         steps = {port.key: fitting(port) if port.kind == "image" else None for port in self._ports}
         return {key: step.apply(values[key]) if step else values[key] for key, step in steps.items()}
 
     def _unmasked(self, values: Tensors) -> Tensors:
-        """A row that is read under a mask moves no output."""
+        """Set every attention mask to ones, since a row that is read under a mask moves no output."""
         masks = [port.key for port in self._ports if self._domains.get(port.name) == Mask(ones_are_kept=True)]
         return values | {key: np.ones_like(values[key]) for key in masks}
 
@@ -184,12 +205,13 @@ class Steering:
             return np.iinfo(values.dtype).min, np.iinfo(values.dtype).max
         if port.kind == "image":
             return 0, 255
-        least = 0 if self._is_given else 1
-        return min(float(values.min(initial=0)), -least), max(float(values.max(initial=0)), least)
+        min_extent = 0 if self._has_real_samples else 1
+        return min(float(values.min(initial=0)), -min_extent), max(float(values.max(initial=0)), min_extent)
 
     def _repainted(self, values: Tensors) -> Tensors:
+        """Return the inputs with a random patch of one of them made brighter or darker."""
         random = self._random
-        port = self._measured[random.integers(len(self._measured))]
+        port = self._continuous_ports[random.integers(len(self._continuous_ports))]
         old = values[port.key]
         if not old.size:
             return values

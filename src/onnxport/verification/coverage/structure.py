@@ -1,7 +1,8 @@
 """The structural comparison: whether a part that no input reached is the same in both models."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from contextlib import suppress
 from functools import cache, cached_property
 
@@ -13,28 +14,31 @@ from onnxport.core.model import Model
 from onnxport.core.traversal import all_graphs, all_nodes, subgraphs
 from onnxport.errors import RunError
 from onnxport.options.targets import RewriteOptions
+from onnxport.passes.constants import attribute, tensor_of
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.passes.standard import standard_passes
 from onnxport.passes.tidy import inline_functions
 from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES, is_emptied
 from onnxport.precision import Precision
 from onnxport.processing import Array
-from onnxport.verification.coverage.fingerprints import Fingerprints, stored, weight_digest
 from onnxport.verification.coverage.sites import Bound, Branch, Table, find_sites, is_float_constant, is_weight
 
 _MARK = "onnxport.branch."
 _SMALLEST_BOUND, _LARGEST_BOUND = 1e-3, 1e4
 """Beyond these, a bound guards against a division by zero or an overflow, which no ordinary input meets."""
 
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
-class Form:
+
+class ModelSites:
     """A model with its sites."""
 
     def __init__(self, model: Model) -> None:
         if model.onnx.functions:
             model = model.clone()
             inline_functions(model.onnx)
-        self.model, self.sites = model, find_sites(model.onnx.graph)
+        self.model = model
+        self.sites = find_sites(model.onnx.graph)
         self.branches = [site for site in self.sites if isinstance(site, Branch)]
         self.tables = [site for site in self.sites if isinstance(site, Table)]
         self.bounds = [site for site in self.sites if isinstance(site, Bound)]
@@ -47,23 +51,33 @@ class Form:
 
 
 class Structure:
-    """Compares the two as they are. Where they differ, it simplifies both and compares again."""
+    """Compares the graphs of the source and the candidate. Where they differ, it simplifies both and compares again."""
 
     def __init__(
-        self, source: Form, candidate: Callable[[], Model], job: Job, precisions: Set[Precision], *, is_export: bool
+        self,
+        source: ModelSites,
+        candidate: Callable[[], Model],
+        job: Job,
+        precisions: Set[Precision],
+        *,
+        is_export: bool,
     ) -> None:
-        self.source, self._candidate, self._job, self._is_export = source, candidate, job, is_export
-        self._half, self._is_quantised = precisions != {Precision.FP32}, any(each.is_quantized for each in precisions)
+        self.source = source
+        self._candidate = candidate
+        self._job = job
+        self._is_export = is_export
+        self._half = precisions != {Precision.FP32}
+        self._is_quantised = any(each.is_quantized for each in precisions)
         self._digest = cache(lambda table: weight_digest(table.tensor, half=self._half))
 
     @cached_property
-    def candidate(self) -> Form:
-        return Form(self._candidate())
+    def candidate(self) -> ModelSites:
+        return ModelSites(self._candidate())
 
     @cached_property
-    def _simplified(self) -> tuple[Form, Form]:
+    def _simplified(self) -> tuple[ModelSites, ModelSites]:
         source, candidate = self.source.model.clone(), self.candidate.model.clone()
-        for number, branch in enumerate(Form(source).branches):
+        for number, branch in enumerate(ModelSites(source).branches):
             if branch.body is not None:
                 branch.body.name = f"{_MARK}{number}"
         job = self._job.unrecorded()
@@ -74,10 +88,13 @@ class Structure:
             with suppress(RunError):
                 for step in standard_passes(RewriteOptions(), job, default_opset=candidate.onnx.opset_imports.get("")):
                     step.run(model, job)
-        return Form(source), Form(candidate)
+        return ModelSites(source), ModelSites(candidate)
 
     def same_branches(self, unrun: Collection[Branch]) -> dict[Branch, bool]:
-        """For those that hold something to get wrong, and that do not lie inside another."""
+        """Return for each branch that did not run whether the candidate has the same one.
+
+        Branches that hold nothing to get wrong, or that lie inside another, are left out.
+        """
         live = _live(self.source.model.onnx.graph, unrun) if unrun else set()
         branches = [branch for branch in unrun if _matters(branch, live, unrun)]
         changed = self._unmatched(branches, live, self.candidate) if branches else []
@@ -89,7 +106,8 @@ class Structure:
         left = self._unmatched([twin for twin in twins.values() if twin], live, candidate, source)
         return {branch: twins.get(branch) not in left for branch in branches}
 
-    def _twin(self, branch: Branch, simplified: Form) -> Branch | None:
+    def _twin(self, branch: Branch, simplified: ModelSites) -> Branch | None:
+        """Return the same branch in the simplified source, or None if simplification removed it."""
         if branch.body is None:
             name = branch.node.outputs[0].name
             same = (each for each in simplified.branches if each.node.outputs[0].name == name)
@@ -99,8 +117,9 @@ class Structure:
         return next((each for each in marked if each.body is not None and not is_emptied(each.body)), None)
 
     def _unmatched(
-        self, branches: list[Branch], live: set[ir.Value], candidate: Form, source: Form | None = None
+        self, branches: list[Branch], live: set[ir.Value], candidate: ModelSites, source: ModelSites | None = None
     ) -> list[Branch]:
+        """Return the branches whose fingerprint no branch of the candidate has."""
         if not branches:
             return []
         known = {str(value.name) for value in live} & candidate.names & (source or self.source).names
@@ -109,11 +128,11 @@ class Structure:
         def digest(branch: Branch) -> tuple[bool, bytes]:
             return branch.side, prints.of([*branch.conditions, *branch.results])
 
-        theirs = set(map(digest, candidate.branches))
-        return [branch for branch in branches if digest(branch) not in theirs]
+        in_candidate = set(map(digest, candidate.branches))
+        return [branch for branch in branches if digest(branch) not in in_candidate]
 
     def changed_rows(self, table: Table) -> Array:
-        """For each row, whether the candidate cannot be shown to hold it."""
+        """Return for each row of the table whether the candidate cannot be shown to hold it."""
         changed = self._changed_rows(table, self.candidate)
         if not changed.all() or self._is_quantised:
             return changed
@@ -121,11 +140,12 @@ class Structure:
         alike = [each for each in source.tables if each.rows == table.rows]
         twins = [each for each in alike if each.node.outputs[0].name == table.node.outputs[0].name] or alike
         # Without a twin, its indices turned out to be constant, so no input can read the other rows.
-        return np.asarray(
-            np.any([np.zeros_like(changed), *(self._changed_rows(twin, candidate) for twin in twins)], axis=0)
-        )
+        in_any_twin = np.zeros_like(changed)
+        for twin in twins:
+            in_any_twin |= self._changed_rows(twin, candidate)
+        return in_any_twin
 
-    def _changed_rows(self, table: Table, candidate: Form) -> Array:
+    def _changed_rows(self, table: Table, candidate: ModelSites) -> Array:
         alike = [each for each in candidate.tables if each.rows == table.rows and each.tensor.size == table.tensor.size]
         named = [each for each in alike if each.node.outputs[0].name == table.node.outputs[0].name]
         best = np.ones(table.rows, bool)
@@ -135,32 +155,32 @@ class Structure:
             ):
                 return np.zeros(table.rows, bool)
         for other in named or alike:
-            ours, theirs = (
-                np.moveaxis(stored(each.tensor, half=self._half), each.axis, 0).reshape(table.rows, -1)
+            source_rows, candidate_rows = (
+                np.moveaxis(_stored_values(each.tensor, half=self._half), each.axis, 0).reshape(table.rows, -1)
                 for each in (table, other)
             )
-            best = min(best, np.asarray((ours != theirs).any(1)), key=np.count_nonzero)
+            best = min(best, np.asarray((source_rows != candidate_rows).any(1)), key=np.count_nonzero)
         return best
 
     def changed_bounds(self) -> tuple[list[Bound], list[Bound]]:
-        """Those of the source that the candidate may lack, and the other way round."""
+        """Return the bounds of the source that the candidate may lack, and those that only the candidate may have."""
         return _lacking(self.source, self.candidate), _lacking(self.candidate, self.source)
 
     def has_other_activations(self) -> bool:
-        """As when a HardSwish was written out with a Clip."""
+        """Whether the models' activations differ, as when a HardSwish was written out with a Clip."""
         return _bends(self.source) != _bends(self.candidate)
 
     def has_lost_or_gained(self, bound: Bound) -> bool:
         """Whether the number of such bounds differs, and no activation that was written out can explain that."""
         if bound.kind == "bend":
             return False
-        for ours, theirs in self._pairs():
-            counts = [sum(_kind(each) == _kind(bound) for each in form.bounds) for form in (ours, theirs)]
-            if _bends(ours) != _bends(theirs) or counts[0] == counts[1]:
+        for source, candidate in self._pairs():
+            counts = [sum(_kind(each) == _kind(bound) for each in form.bounds) for form in (source, candidate)]
+            if _bends(source) != _bends(candidate) or counts[0] == counts[1]:
                 return False
         return True
 
-    def _pairs(self) -> Iterator[tuple[Form, Form]]:
+    def _pairs(self) -> Iterator[tuple[ModelSites, ModelSites]]:
         yield self.source, self.candidate
         yield self._simplified
 
@@ -169,29 +189,34 @@ def _kind(bound: Bound) -> tuple[str, float]:
     return bound.kind, float(f"{bound.at:.3g}")  # float16 rounds a bound.
 
 
-def _bends(form: Form) -> Counter[tuple[str, float]]:
+def _bends(form: ModelSites) -> Counter[tuple[str, float]]:
     return Counter(_kind(each) for each in form.bounds if each.kind == "bend")
 
 
-def _lacking(ours: Form, theirs: Form) -> list[Bound]:
-    """A bound is matched by the name of a tensor beside it. Where the names changed, only their number can tell."""
-    lost = Counter(map(_kind, ours.bounds)) - Counter(map(_kind, theirs.bounds))
-    places = {(_kind(each), value.name) for each in theirs.bounds for value in (each.value, each.node.outputs[0])}
+def _lacking(model: ModelSites, other: ModelSites) -> list[Bound]:
+    """Return the bounds of one model that the other may lack.
+
+    A bound is matched by the name of a tensor beside it. Where the names changed, only their number can tell.
+    """
+    lost = Counter(map(_kind, model.bounds)) - Counter(map(_kind, other.bounds))
+    places = {(_kind(each), value.name) for each in other.bounds for value in (each.value, each.node.outputs[0])}
     return [
         bound
-        for bound in ours.bounds
+        for bound in model.bounds
         if (not bound.at or _SMALLEST_BOUND < abs(bound.at) < _LARGEST_BOUND)
         and all((_kind(bound), value.name) not in places for value in (bound.value, bound.node.outputs[0]))
-        and (_kind(bound) in lost or bound.node.outputs[0].name in theirs.names)
+        and (_kind(bound) in lost or bound.node.outputs[0].name in other.names)
     ]
 
 
 def _live(graph: ir.Graph, unrun: Collection[Branch]) -> set[ir.Value]:
-    """The values whose contents reached an output. A condition's did not: many values give the same choice."""
+    """Return the values whose contents reached an output. A condition's did not: many values give the same choice."""
     skipped = {(branch.node, branch.side) for branch in unrun}
-    live, waiting = set[ir.Value](), list(graph.outputs)
+    live = set[ir.Value]()
+    waiting = list(graph.outputs)
     while waiting:
-        if (value := waiting.pop()) in live:
+        value = waiting.pop()
+        if value in live:
             continue
         live.add(value)
         if (node := value.producer()) is None:
@@ -201,16 +226,18 @@ def _live(graph: ir.Graph, unrun: Collection[Branch]) -> set[ir.Value]:
             waiting += [result for branch in sides for result in branch.results]
         else:
             waiting += filter(None, node.inputs)
-            waiting += [out for body in subgraphs(node) if (node, True) not in skipped for out in body.outputs]
+            if (node, True) not in skipped:
+                waiting += [out for body in subgraphs(node) for out in body.outputs]
     return live.union(graph.inputs)
 
 
 def _matters(branch: Branch, live: set[ir.Value], unrun: Collection[Branch]) -> bool:
-    """Whether it has weights that nothing else used, or is chosen by the input's values."""
+    """Whether the branch has weights that nothing else used, or is chosen by the input's values."""
     graph = branch.node.graph
     if any(other.body is not None and graph in all_graphs(other.body) for other in unrun):
         return False
-    seen, waiting = set(live), list(branch.results)
+    seen = set(live)
+    waiting = list(branch.results)
     has_body = branch.body is not None
     while waiting:
         value = waiting.pop()
@@ -220,3 +247,82 @@ def _matters(branch: Branch, live: set[ir.Value], unrun: Collection[Branch]) -> 
             waiting += [*filter(None, node.inputs), *(out for body in subgraphs(node) for out in body.outputs)]
         seen.add(value)
     return has_body and isinstance(graph, ir.Graph) and branch.conditions[0] in varying_values(graph)
+
+
+def _stored_values(tensor: ir.TensorProtocol, *, half: bool) -> Array:
+    """Return a tensor's values. With `half`, floats are rounded as a float16 build holds them."""
+    with np.errstate(over="ignore"):
+        return tensor.numpy().astype(np.float16) if half and tensor.dtype in _FLOATS else tensor.numpy()
+
+
+def weight_digest(tensor: ir.TensorProtocol, *, half: bool) -> bytes:
+    array = _stored_values(tensor, half=half)
+    content = repr(array.tolist()).encode() if array.dtype.kind in "OSU" else np.ascontiguousarray(array).tobytes()
+    return _digest(array.dtype.name, array.shape, hashlib.sha256(content).digest())
+
+
+class Fingerprints:
+    """Digests of how values are computed. Equal digests mean equal nodes and weights, whatever their names.
+
+    `known` names the tensors that count as equal by their name. `half` overlooks what a float16 build changes.
+    """
+
+    def __init__(self, known: Collection[str], *, half: bool) -> None:
+        self._known, self._half = known, half
+        self._digests: dict[ir.Value | None, bytes] = {None: b""}
+
+    def of(self, values: Iterable[ir.Value | None]) -> bytes:
+        """Return one digest for these values and all that they are computed from."""
+        wanted = list(values)
+        waiting = list(wanted)  # A graph may be deeper than Python's stack.
+        while waiting:
+            value = waiting[-1]
+            if value is None or value in self._digests:
+                waiting.pop()
+            elif (digest := self._leaf(value)) is not None:
+                self._digests[value] = digest
+            elif missing := [each for each in _operands(value) if each not in self._digests]:
+                waiting += missing
+            else:
+                self._digests[value] = self._computed(value)
+        return _digest([self._digests[value] for value in wanted])
+
+    def _leaf(self, value: ir.Value) -> bytes | None:
+        if (tensor := tensor_of(value)) is not None:
+            return weight_digest(tensor, half=self._half)
+        if value.name in self._known:
+            return _digest(value.name)
+        if value.producer() is not None:
+            return None
+        graph = value.graph
+        return _digest(list(graph.inputs).index(value) if graph is not None and value.is_graph_input() else value.name)
+
+    def _computed(self, value: ir.Value) -> bytes:
+        node = value.producer()
+        assert node is not None
+        operands = [self._digests[each] for each in _operands(value)]
+        if is_op(node, "Identity"):
+            return operands[0]
+        if self._half and is_op(node, "Cast") and attribute(node, "to") in _FLOATS:
+            return operands[0]
+        if is_op(node, "Add", "Mul", "And", "Or", "Equal"):
+            operands.sort()
+        settings = [
+            (name, weight_digest(each.value, half=self._half) if each.type == ir.AttributeType.TENSOR else each.value)
+            for name, each in sorted(node.attributes.items())
+            if each.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+        ]
+        return _digest(node.domain, node.op_type, settings, operands, value.index())
+
+
+def _operands(value: ir.Value) -> list[ir.Value | None]:
+    node = value.producer()
+    assert node is not None
+    bodies = subgraphs(node)
+    if is_op(node, "If"):  # Files list the two in either order.
+        bodies = [node.attributes[name].as_graph() for name in ("then_branch", "else_branch")]
+    return [*node.inputs, *(output for body in bodies for output in body.outputs)]
+
+
+def _digest(*parts: object) -> bytes:
+    return hashlib.sha256(repr(parts).encode()).digest()

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Self
 
 from onnxport.core.arrays import distance, finite, rms
-from onnxport.core.coverage import Coverage, Share
 from onnxport.core.job import Job
 from onnxport.core.manifest import WHOLE_MODEL, Check, VerificationResult
+from onnxport.core.messages import log, some_of
 from onnxport.core.model import Model, ModelKind
-from onnxport.core.progress import log
+from onnxport.core.records import Coverage, Share
 from onnxport.core.running import Candidate, Run, Sample
 from onnxport.core.target import Artifacts
-from onnxport.core.text import some_of
 from onnxport.core.traversal import all_nodes
 from onnxport.data.cache import TensorCache
 from onnxport.data.points import grid_step
@@ -27,33 +26,37 @@ from onnxport.passes.constants import tensor_of
 from onnxport.precision import Precision
 from onnxport.processing import Array, Tensors
 from onnxport.verification.checks import Verifier
-from onnxport.verification.coverage.edits import Edit, edited_weights
 from onnxport.verification.coverage.probes import Reach, open_probe
-from onnxport.verification.coverage.sites import Bound, Branch, Site, Table
+from onnxport.verification.coverage.sites import Bound, Branch, Edit, Site, Table, edited_weights
 from onnxport.verification.coverage.steering import Steering
-from onnxport.verification.coverage.structure import Form, Structure
+from onnxport.verification.coverage.structure import ModelSites, Structure
 from onnxport.verification.criteria import Acceptance
 from onnxport.verification.reference import Expected, with_more_samples
 
-_SAMPLES_FOR_THE_FIGURE, _MOST_CLIMBS, _MOST_NAMES = 32, 12, 20
+_SAMPLES_FOR_COVERAGE = 32
+_MAX_CLIMBS = 12
+_MAX_NAMES = 20
 _LARGE_BYTES, _LARGE_NODES = 1 << 27, 3000
-"""Activations are measured in a second copy of the whole model. Beyond these, the figure is not worth that."""
+"""Activations are measured in a second copy of the whole model. Beyond these sizes, that costs too much."""
 _NOTE = "onnxport made these inputs to reach parts of the graph that the others did not."
 
 
 @dataclass(frozen=True)
-class Pair:
+class GraphPair:
     """The two graphs behind a check."""
 
     source: Model
     candidate: Callable[[], Model]
-    """Is only called where there is something to compare."""
+    """Gives the candidate's graph. It is only called where there is something to compare."""
     is_export: bool = True
     """An export may move a clip into a processing step, so one that is missing from the graph is not lost."""
 
     @classmethod
     def of_export(cls, source: Model, artifacts: Artifacts, folder: Path, rewritten: Model) -> Self:
-        """For a build that changes the graph again: the written file, or else the graph that it was built from."""
+        """Pair the source with the written ONNX file, or else with `rewritten`, the graph that was built from.
+
+        This is for a build that changes the graph again.
+        """
         file = folder / artifacts.main_file
         is_one_file = len(artifacts.program.order) == 1
         if file.suffix != ".onnx" or not is_one_file or any(each.is_compiled for each in artifacts.candidates):
@@ -63,9 +66,12 @@ class Pair:
 
 
 def add_coverage(
-    verification: VerificationResult, pair: Pair, verifier: Verifier, candidates: Sequence[Candidate], job: Job
+    verification: VerificationResult, pair: GraphPair, verifier: Verifier, candidates: Sequence[Candidate], job: Job
 ) -> None:
-    """`candidates` are those that can still be run, on steered inputs."""
+    """Measure what the samples reached, check steered inputs for the rest, and update `verification`.
+
+    `candidates` are those that can still be run, on the steered inputs.
+    """
     has_failed = verification.verdict == "failed"
     if has_failed:  # The source may not even have run.
         return
@@ -86,7 +92,7 @@ def add_coverage(
         more = with_more_samples(expected, steered, TensorCache(job.scratch), verifier.acceptance.tolerance, job)
         names = {sample.name for sample in steered}
         _check_again(verification, verifier, runnable, more, names)
-        survey.take_in([sample for sample in more.samples if sample.name in names], runnable)
+        survey.add_steered([sample for sample in more.samples if sample.name in names], runnable)
         if verification.verdict == "failed":  # The search for the cause needs the input that showed it.
             verifier.expected = [more if each is expected else each for each in verifier.expected]
     survey.conclude(verification)
@@ -95,6 +101,7 @@ def add_coverage(
 def _check_again(
     verification: VerificationResult, verifier: Verifier, candidates: list[Candidate], more: Expected, steered: set[str]
 ) -> None:
+    """Check the candidates on `more`, which holds the samples named in `steered`, and add those checks."""
     shown = len(verifier.results)
     for candidate in candidates:
         if any(
@@ -103,16 +110,23 @@ def _check_again(
         ):
             check = verifier.check(replace(candidate, note=_NOTE), more)
             if check.verdict == "failed":
-                verification.rest_on(VerificationResult(verdict="failed", reason=check.reason))
+                verification.take_worse_verdict(VerificationResult(verdict="failed", reason=check.reason))
             if check.verdict != "inconclusive":  # Whether the outputs vary is for the whole set of samples to say.
                 verification.checks.append(check)
     verifier.results[shown:] = [result for result in verifier.results[shown:] if result.failed]
 
 
 class _Survey:
-    def __init__(self, pair: Pair, checks: list[Check], expected: Expected, acceptance: Acceptance, job: Job) -> None:
+    """The coverage of one comparison: what was reached, and what differs among the rest."""
+
+    def __init__(
+        self, pair: GraphPair, checks: list[Check], expected: Expected, acceptance: Acceptance, job: Job
+    ) -> None:
         self._acceptance = acceptance
-        self._pair, self._job, self._source, self._reach = pair, job, Form(pair.source), Reach()
+        self._pair = pair
+        self._job = job
+        self._source = ModelSites(pair.source)
+        self._reach = Reach()
         precisions = {check.precision for check in checks}
         self._is_quantised = any(precision.is_quantized for precision in precisions)
         self._structure = Structure(self._source, pair.candidate, job, precisions, is_export=pair.is_export)
@@ -120,7 +134,8 @@ class _Survey:
         self._samples = [sample for sample in expected.samples if sample.name in compared]
         self._steered: list[Sample] = []
         self._counts_bounds = not _is_large(self._source.model)
-        self._reference, self._tolerance = expected.reference.runner, checks[0].limits.relative_l2
+        self._reference = expected.reference.runner
+        self._tolerance = checks[0].limits.relative_l2
         self._idle: list[Edit] = []
         self._lost: list[Bound] = []
         self._gained: list[Bound] = []
@@ -142,16 +157,17 @@ class _Survey:
         return bool(self._lost or self._gained or self._unrun()) or any(unproven)
 
     def _measure(self, samples: Sequence[Sample]) -> bool:
+        """Add the readings of these samples. Return False if the probe cannot be loaded."""
         gained = list[Site](self._gained)
         for sites in (self._sites, gained):
             if not sites:
                 continue
             log.info("Measuring which parts of the graph the inputs reach")
             try:
-                with open_probe(self._form_of(sites[0]).model, sites, self._job) as probe:
+                with open_probe(self._model_with(sites[0]).model, sites, self._job) as probe:
                     for number, sample in enumerate(samples):
                         is_done = all(map(self._reach.covers, sites)) and not (self._lost or gained)
-                        if is_done or (number == _SAMPLES_FOR_THE_FIGURE and not self._has_gaps()):
+                        if is_done or (number == _SAMPLES_FOR_COVERAGE and not self._has_gaps()):
                             break
                         self._reach.add(probe(sample.values))
             except RunError as error:
@@ -159,27 +175,30 @@ class _Survey:
                 return False
         return True
 
-    def _form_of(self, site: Site) -> Form:
+    def _model_with(self, site: Site) -> ModelSites:
         return self._structure.candidate if site in self._gained else self._source
 
     def _unrun(self) -> list[Branch]:
         return [branch for branch in self._source.branches if not self._reach.covers(branch)]
 
     def _unproven_rows(self, table: Table) -> Array:
+        """Return for each row whether no sample read it, and the candidate may hold other values in it."""
         unread = ~self._reach.rows_read(table)
         return unread & self._structure.changed_rows(table) if unread.any() else unread
 
     def steer(self, candidate: Candidate) -> list[Sample]:
-        """Toward every branch that did not run, and toward the rows, bounds and weights that differ."""
+        """Search for inputs that reach every branch that did not run, and the rows, bounds and weights that differ."""
         found: list[Sample] = []
         with suppress(RunError):
-            for sample in self._search() if self._is_measured else ():
-                found.append(sample)
+            if self._is_measured:
+                for sample in self._search():  # One by one, so that an error keeps those that were found.
+                    found.append(sample)
             found += self._search_apart(candidate)
         return list({sample.name: sample for sample in found}.values())
 
     def _search(self) -> Iterator[Sample]:
-        model, job = self._source.model, self._job
+        model = self._source.model
+        job = self._job
         if unrun := self._unrun():
             with open_probe(model, unrun, job) as probe:
                 yield from Steering(model, self._samples).to_branches(unrun, probe)
@@ -188,19 +207,23 @@ class _Survey:
                 with open_probe(model, [table], job) as probe:
                     yield from Steering(model, self._samples).to_rows(table, wanted, probe)
         bounds = [bound for bound in (*self._lost, *self._gained) if self._is_worth_a_climb(bound)]
-        for bound in islice(bounds, _MOST_CLIMBS):
+        for bound in islice(bounds, _MAX_CLIMBS):
             log.info("Looking for an input that reaches %s", bound)
-            with open_probe(self._form_of(bound).model, [bound], job) as probe:
+            with open_probe(self._model_with(bound).model, [bound], job) as probe:
                 yield from Steering(model, self._samples).past(bound, probe)
 
     def _is_worth_a_climb(self, bound: Bound) -> bool:
-        """Its node ran, and its values were not well on both sides."""
+        """Whether the bound's node ran, and its values were not well on both sides."""
         low, high = self._reach.extremes(bound)
         return low <= high and min(high - bound.at, bound.at - low) <= abs(bound.at) / 4
 
     def _search_apart(self, candidate: Candidate) -> list[Sample]:
-        """A channel that no input switches on hides its weights, as a branch does."""
-        model, reference = self._source.model, self._reference
+        """Search for the input on which the models differ most, if their weights or bounds differ.
+
+        A channel that no input switches on hides its weights, as a branch does.
+        """
+        model = self._source.model
+        reference = self._reference
         if (
             self._pair.is_export
             or candidate.precision is not Precision.FP32
@@ -209,28 +232,31 @@ class _Survey:
         ):
             return []
         unrun = {node for branch in self._unrun() if branch.body is not None for node in all_nodes(branch.body)}
-        apart = unrun.union(table.node for table in self._source.tables)
+        steered_nodes = unrun.union(table.node for table in self._source.tables)
         edits = edited_weights(model.onnx.graph, self._structure.candidate.model.onnx.graph)
-        edits = [edit for edit in edits if edit.node not in apart]
-        bounds = [bound for bound in (*self._lost, *self._gained) if bound.node not in apart]
+        edits = [edit for edit in edits if edit.node not in steered_nodes]
+        bounds = [bound for bound in (*self._lost, *self._gained) if bound.node not in steered_nodes]
         if not edits and not any(map(self._structure.has_lost_or_gained, bounds)):
             return []
         log.info("Looking for the input on which the models differ most")
-        with reference.open() as ours, candidate.runner.open() as theirs:
+        with reference.open() as run_source, candidate.runner.open() as run_candidate:
             steering = Steering(model, self._samples)
-            sample, most = steering.apart(partial(_difference, ours, theirs), 10 * self._tolerance)
+            sample, largest = steering.apart(partial(_difference, run_source, run_candidate), 10 * self._tolerance)
         # Changes in two nodes may cancel out, as when a channel is scaled up in one and down in the next.
-        if most <= 0:
+        if largest <= 0:
             self._idle = [edit for edit in edits if edit.spares_a_tap or (edit.is_partial and len(edits) == 1)]
-        return [sample] if most > self._tolerance else []
+        return [sample] if largest > self._tolerance else []
 
-    def take_in(self, steered: list[Sample], candidates: list[Candidate]) -> None:
+    def add_steered(self, steered: list[Sample], candidates: list[Candidate]) -> None:
+        """Add the readings of the steered samples that the candidates were checked on."""
         in_full = all(candidate.precision is Precision.FP32 for candidate in candidates)
         self._steered = [sample for sample in steered if in_full or not sample.extreme]
         self._measure(self._steered)
 
     def conclude(self, verification: VerificationResult) -> None:
-        source, reach = self._source, self._reach
+        """Set `verification.coverage`. A difference that no input reached makes the verdict `inconclusive`."""
+        source = self._source
+        reach = self._reach
         if not (self._sites or self._gained or self._idle):
             return
         coverage = Coverage(steered_samples=len(self._steered))
@@ -254,10 +280,11 @@ class _Survey:
             and self._structure.has_lost_or_gained(bound)
         ]
         rows_text = [f"{count:,} of the rows of {table}" for table, count in tables.items() if count]
-        bounds_text, unproven = [*map(str, bounds)], [*map(str, branches), *map(str, self._idle)]
+        bounds_text = [*map(str, bounds)]
+        unproven = [*map(str, branches), *map(str, self._idle)]
         unchanged = [*filter(same.get, same), *(table for table, count in tables.items() if not count)]
-        coverage.unchanged = [str(site) for site in unchanged[:_MOST_NAMES]]
-        coverage.unproven = [*unproven, *bounds_text, *rows_text][:_MOST_NAMES]
+        coverage.unchanged = [str(site) for site in unchanged[:_MAX_NAMES]]
+        coverage.unproven = [*unproven, *bounds_text, *rows_text][:_MAX_NAMES]
         if self._is_quantised and rows_text:
             self._job.warn(f"No sample read {some_of(rows_text)}, so the threshold says nothing about those.")
         else:
@@ -269,18 +296,19 @@ class _Survey:
         else:
             unproven += bounds_text
         if unproven:
-            remedy = "Give inputs that do with --samples"
-            remedy += (
-                ", or other sizes with --shape." if (branches or self._idle) and self._acceptance.has_shape else "."
-            )
+            if (branches or self._idle) and self._acceptance.has_shape:
+                remedy = "Give inputs that do with --samples, or other sizes with --shape."
+            else:
+                remedy = "Give inputs that do with --samples."
             reason = f"The two models differ in {some_of(unproven)}, and no input showed the effect. {remedy}"
-            verification.rest_on(VerificationResult(verdict="inconclusive", reason=reason))
+            verification.take_worse_verdict(VerificationResult(verdict="inconclusive", reason=reason))
 
 
-def _difference(ours: Run, theirs: Run, values: Tensors) -> float:
-    """The largest relative L2 error of any output."""
+def _difference(run_source: Run, run_candidate: Run, values: Tensors) -> float:
+    """Return the largest relative L2 error of any output for these inputs."""
     try:
-        expected, actual = ours(values), theirs(values)
+        expected = run_source(values)
+        actual = run_candidate(values)
     except RunError:
         return -math.inf
     pairs = [(expected[name], actual[name]) for name in expected.keys() & actual.keys()]

@@ -18,11 +18,9 @@ from onnxport.precision import Precision
 from onnxport.routes import name_of
 from onnxport.tasks.choice import task_of_bundle
 from onnxport.verification.checks import Verifier
-from onnxport.verification.criteria import Acceptance, with_threshold_of
-from onnxport.verification.device.mistakes import explain
-from onnxport.verification.device.returned import read_returned
-from onnxport.verification.device.stored import Stored, read_stored
-from onnxport.verification.tolerances import tolerance_of
+from onnxport.verification.criteria import Acceptance, tolerance_of, with_threshold_of
+from onnxport.verification.device.mistakes import find_mistakes
+from onnxport.verification.device.stored import StoredSamples, read_returned, read_stored
 
 _SAVE = "Export it with --save-samples."
 _ON_TRUST = "These outputs were read from files: onnxport cannot tell which device or which build made them."
@@ -34,6 +32,10 @@ class DeviceResult(VerificationResult):
 
 
 def verify_bundle(folder: Any, device_outputs: Path | None, given: Options) -> VerificationResult:
+    """Check a bundle's hashes, and compare it with its stored samples.
+
+    With `device_outputs`, the files in that folder are compared in place of a run on this machine.
+    """
     if not isinstance(folder, Path) or (folder.is_file() and not is_bundle(folder.parent)):
         raise OnnxportError(f"There is nothing to compare {name_of(folder)} with.", "Name two models, or a bundle.")
     options = given.select(VerifyBundleOptions)
@@ -66,22 +68,23 @@ def verify_bundle(folder: Any, device_outputs: Path | None, given: Options) -> V
     with temporary_job() as job:
         if device_outputs:
             precision = precision or manifest.target.precision
-            return _judge_device(folder, manifest, stored, device_outputs, precision, acceptance, job)
+            return _verify_device_outputs(folder, manifest, stored, device_outputs, precision, acceptance, job)
         candidates = [replace(each, precision=precision or each.precision) for each in reopen(folder, manifest, job)]
-        verification = Verifier([each.reference() for each in stored], acceptance, job, task).judge(candidates)
+        verification = Verifier([each.reference() for each in stored], acceptance, job, task).verify(candidates)
         verification.doubt([*manifest.doubts, *job.doubts])
         return verification
 
 
-def _judge_device(
+def _verify_device_outputs(
     folder: Path,
     manifest: Manifest,
-    sets: list[Stored],
+    sets: list[StoredSamples],
     outputs: Path,
     precision: Precision,
     acceptance: Acceptance,
     job: Job,
 ) -> DeviceResult:
+    """Compare the device's files in `outputs` with the stored answers, and look for the mistake if they differ."""
     local = fallback_runner(folder, manifest, job)
     stored = next((each for each in sets if each.index.subject == local.part), None)
     if stored is None:
@@ -89,7 +92,8 @@ def _judge_device(
     reference = "the stored answers"
     if not acceptance.must_agree(local):
         # A runtime that may differ from the source by design must still agree with itself.
-        stored, reference = stored.answered_by(local.runner), f"{local.runner.runtime} on this machine"
+        stored = stored.answered_by(local.runner)
+        reference = f"{local.runner.runtime} on this machine"
         job.warn(f"The device was compared with {reference}, not with the source. {local.note}")
     returned = read_returned(outputs, stored)
     device = Candidate(
@@ -101,19 +105,20 @@ def _judge_device(
         note=_ON_TRUST,
     )
     verifier = Verifier([stored.reference(reference)], acceptance, job, task_of_bundle(manifest, local.interface))
-    verification = DeviceResult(**dict(verifier.judge([device])), mistakes=[])
+    verification = DeviceResult(**dict(verifier.verify([device])), mistakes=[])
     if verification.verdict == "failed" and local.part == WHOLE_MODEL:
         bare = fallback_runner(folder, _without_postprocess(manifest), job)
-        verification.mistakes, cause = explain(bare, manifest, stored, returned, acceptance.tolerances(precision))
+        verification.mistakes, cause = find_mistakes(bare, manifest, stored, returned, acceptance.tolerances(precision))
         verification.reason = f"{verification.reason}\n  {cause}"
     return verification
 
 
 def _without_postprocess(manifest: Manifest) -> Manifest:
-    """A copy whose runners end with the model, in whichever file they run. The steps between stages remain."""
+    """Return a copy whose runners end with the model, in whichever file they run. The steps between stages remain."""
     copy = manifest.model_copy(deep=True)
     last = {port.key for port in copy.program.interface.outputs}
     for outputs in (copy.outputs, *(interface.outputs for interface in copy.companions.values())):
-        for port in (port for port in outputs if port.key in last):
-            port.postprocess = []
+        for port in outputs:
+            if port.key in last:
+                port.postprocess = []
     return copy

@@ -10,8 +10,7 @@ import onnx_ir as ir
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.core.rows import RowPool
-from onnxport.core.running import Run, Runner, Sample
+from onnxport.core.running import RowPool, Run, Runner, Sample
 from onnxport.errors import RunError
 from onnxport.passes.graph import remove_dead, set_interface, values_by_name
 from onnxport.passes.observe import scratch_runner, without_output_shapes
@@ -20,10 +19,12 @@ from onnxport.processing import Tensors
 from onnxport.program.ports import Input, Interface, Output
 from onnxport.verification.ranked.pool import PoolBuilder, find_layouts
 
-_RUNS_FOR_LAYOUTS, _FEW_RUNS, _MANY_RUNS = 8, 48, 512
+_RUNS_FOR_LAYOUTS = 8
+_FEW_RUNS = 48
+_MANY_RUNS = 512
 _LARGEST_POOL = 64
-"""In answers. A tie of more rows is not gone through."""
-_MOST_PAIRS = 1 << 30
+"""As a multiple of the rows of one answer. A tie of more rows is not explored."""
+_MAX_PAIRS = 1 << 30
 """Rows times values of one answer. Matching takes time in proportion to it."""
 _LAST_RUNS, _STRAGGLERS = 64, 16
 
@@ -46,14 +47,15 @@ class SourceRankings:
     @property
     def groups(self) -> list[list[str]]:
         """The keys of the outputs that share each ranking."""
-        return [[self._keys[name] for name in each.outputs] for each in (self._graph.rankings if self._graph else [])]
+        rankings = self._graph.rankings if self._graph else []
+        return [[self._keys[name] for name in each.outputs] for each in rankings]
 
     @property
     def mixes_rows(self) -> bool:
         return self._graph is not None and any(each.mixes_rows for each in self._graph.rankings)
 
     def pools(self, sample: Sample, group: int, limit: float) -> Iterator[RowPool]:
-        """For scores that move by `limit` of their size: a pool from a few runs, then a fuller one if there is any.
+        """Yield a pool from a few runs, with noise of `limit` on the scores, and then a fuller one if there is any.
 
         There is none if the graph does not run, or if its outputs have no rows.
         """
@@ -85,7 +87,7 @@ class SourceRankings:
             return
         name, (lead, axis) = next(iter(layouts.items()))
         count = max(math.prod(each[name].shape[:lead]) * each[name].shape[axis] for each in runs)
-        if count * sum(value.size for value in runs[0].values()) > _MOST_PAIRS:
+        if count * sum(value.size for value in runs[0].values()) > _MAX_PAIRS:
             return
         builder = PoolBuilder(layouts, mixes_rows=ranking.mixes_rows)
         for outputs in runs + [own(noisy(limit)) for _ in range(_FEW_RUNS - len(runs))]:
@@ -99,6 +101,7 @@ class SourceRankings:
         yield builder.pool(is_complete=builder.counts[-1] - builder.counts[-_LAST_RUNS:][0] <= _STRAGGLERS)
 
     def _boundary(self, sample: Sample, graph: RankedGraph) -> Tensors:
+        """Return the tensors that the tail takes, for this sample. Those of the last sample are cached."""
         if self._last is None or self._last[0] is not sample:
             with self._head.open() as run:
                 found = run(sample.values)
@@ -108,7 +111,8 @@ class SourceRankings:
     @cached_property
     def _head(self) -> Runner:
         assert self._graph is not None
-        model, names = self._graph.model.clone(), self._graph.boundary
+        model = self._graph.model.clone()
+        names = self._graph.boundary
         values = values_by_name(model.graph)
         inputs = [value for value in model.graph.inputs if value.name not in (NOISE, BIAS)]
         set_interface(model.graph, inputs, [values[name] for name in names])

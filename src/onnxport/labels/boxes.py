@@ -5,13 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxport.core.text import some_of
+from onnxport.core.messages import Warn, some_of
 from onnxport.errors import OnnxportError
+from onnxport.labels.classes import class_numbers
+from onnxport.labels.matching import LabelEntry
 from onnxport.processing import Array
 from onnxport.program.ports import Output
-from onnxport.tasks.classes import class_numbers
-from onnxport.tasks.labels import LabelEntry
-from onnxport.tasks.parts import Warn
 
 FORM = "Give a folder of YOLO text files, their data set's YAML file, or COCO's JSON."
 _SLACK = 0.02
@@ -20,10 +19,12 @@ _SLACK = 0.02
 
 @dataclass(frozen=True)
 class TrueBoxes:
+    """The labelled boxes of one picture."""
+
     rows: Array
     """[K, 6] as x1, y1, x2, y2, whether it is a crowd, and its class."""
     in_pixels: bool
-    """Otherwise from 0 to 1."""
+    """Whether the corners are pixels, and not shares of the picture from 0 to 1."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class ModelClasses:
     warn: Warn
 
     def numbered(self, number: int, where: str) -> int:
+        """Return the class for a label that is a number. Raise if the model has fewer classes."""
         if self.count is not None and number >= self.count:
             raise OnnxportError(
                 f"{where}: there is no class {number}.", f"The classes count from 0 to {self.count - 1}."
@@ -42,11 +44,16 @@ class ModelClasses:
         return number
 
     def called(self, name: str, where: str) -> int:
+        """Return the class for a label that is a name. Raise if the model has none of that name."""
         return class_numbers([LabelEntry("", name, where)], self.port, self.count, self.warn, in_order=False)[name]
 
     def listed(self, names: list[str], position: int, origin: Path, where: str) -> int:
-        """For one of the classes that the file `origin` lists: by name, or by position if the model has no names."""
-        own, name = self.port.classes, names[position]
+        """Return the class for `names[position]`, which the file `origin` lists.
+
+        It is found by name, or by position if the model has no names.
+        """
+        own = self.port.classes
+        name = names[position]
         if not own:
             if self.count not in (None, len(names)):
                 raise OnnxportError(
@@ -66,7 +73,7 @@ class ModelClasses:
 
 
 def overruns(boxes: Array) -> Array:
-    """Which boxes leave their picture. They are [K, 4] corners from 0 to 1."""
+    """Return for each box whether it leaves its picture. The boxes are [K, 4] corners from 0 to 1."""
     return np.asarray(((boxes < -_SLACK) | (boxes > 1 + _SLACK)).any(1))
 
 

@@ -9,18 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxport.core.messages import Warn, some_of
 from onnxport.core.running import Sample
-from onnxport.core.text import some_of
 from onnxport.data.datasets import DataYaml, class_files_for, is_class_file, is_data_yaml, label_file_of, split_called
 from onnxport.data.listing import visible_files
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text
+from onnxport.labels.boxes import ModelClasses, TrueBoxes, are_probably_corners, overruns
+from onnxport.labels.classes import read_classes, spelling
+from onnxport.labels.matching import LabelEntry, SampleIndex
 from onnxport.processing import Array
 from onnxport.processing.decoders import corners
-from onnxport.tasks.classes import read_classes, spelling
-from onnxport.tasks.detection.true_boxes import ModelClasses, TrueBoxes, are_probably_corners, overruns
-from onnxport.tasks.labels import LabelEntry, SampleIndex
-from onnxport.tasks.parts import Warn
 
 _LINE = "A line is a class number, and then the box's centre and size from 0 to 1: 0 0.5 0.5 0.2 0.4"
 _STATE_THE_FORM = (
@@ -46,7 +45,7 @@ class _Legend:
 
 
 def read_yolo(path: Path, samples: Sequence[Sample], classes: ModelClasses, warn: Warn) -> dict[str, TrueBoxes]:
-    """`path` is a folder of text files, or their data set's YAML."""
+    """Read the boxes of the samples, by their names. `path` is a folder of text files, or their data set's YAML."""
     files = _in_folder(path, samples) if path.is_dir() else _beside_pictures(path, samples)
     lacking = [sample.name for sample in samples if sample.file and sample.name not in files]
     if lacking:
@@ -61,7 +60,8 @@ def read_yolo(path: Path, samples: Sequence[Sample], classes: ModelClasses, warn
 
     labels = {name: TrueBoxes(np.empty((0, 6)), in_pixels=False) for name in lacking}
     for name, file in files.items():
-        legend, rows = legend_of(file.parent), []
+        legend = legend_of(file.parent)
+        rows = []
         shape = legend.data_set.keypoint_shape if legend.data_set else None
         for line in lines[name]:
             if shape:
@@ -74,6 +74,7 @@ def read_yolo(path: Path, samples: Sequence[Sample], classes: ModelClasses, warn
 
 
 def _beside_pictures(path: Path, samples: Sequence[Sample]) -> dict[str, Path]:
+    """Return each sample's text file in the folder labels/ beside its images/."""
     files = {sample.name: text for sample in samples if sample.file and (text := label_file_of(sample.file))}
     if not files:
         raise OnnxportError(
@@ -84,16 +85,19 @@ def _beside_pictures(path: Path, samples: Sequence[Sample]) -> dict[str, Path]:
 
 
 def _in_folder(folder: Path, samples: Sequence[Sample]) -> dict[str, Path]:
-    """Each sample's text file. The folder may also hold those of other pictures, even under the same names."""
+    """Return each sample's text file in `folder`, which may also hold those of other pictures under the same names."""
     texts = [file for file in visible_files(folder) if file.suffix.lower() == ".txt" and not is_class_file(file)]
     by_path = {Path(os.path.abspath(file)): file for file in texts}
     files = {}
     for sample in samples:
         if sample.file and (text := label_file_of(sample.file)) in by_path:
             files[sample.name] = by_path[text]
-    taken, index = set(files.values()), SampleIndex(samples, folder)
+    taken = set(files.values())
+    index = SampleIndex(samples, folder)
     candidates: dict[str, list[tuple[float, Path]]] = {}
-    for file in (file for file in texts if file not in taken):
+    for file in texts:
+        if file in taken:
+            continue
         relative = file.relative_to(folder)
         stem = index.original(relative.with_suffix("").as_posix())
         meant, closeness = index.find(LabelEntry(stem, "", str(file)))
@@ -122,7 +126,7 @@ def _in_other_splits(label: Path, picture: Path) -> bool:
 
 
 def _legend(folder: Path, labels: Path, pictures: Sequence[Path]) -> _Legend:
-    """From the YAML file that --labels names, or else from the files that name classes, which must agree."""
+    """Read the class names for `folder`: from the YAML that --labels names, or else from files that must agree."""
     files = class_files_for(folder, pictures, labels if labels.is_dir() else None)
     given = [labels] if is_data_yaml(labels) else []
     data_sets = {file: DataYaml.read(file) for file in (*given, *files) if is_data_yaml(file)}
@@ -159,7 +163,7 @@ def _lines(file: Path) -> Iterator[_Line]:
 
 
 def _words(text: str) -> list[str]:
-    """A comma is a decimal mark inside quotes, and where something else separates the five values."""
+    """Split a line into its values. A comma is a decimal mark inside quotes, or where something else separates them."""
     text = re.sub(r'"([^"]*)"', lambda quoted: quoted[1].replace(",", "."), text)
     words = [word for each in re.split(r"[\s;|]+", text) if (word := each.strip(","))]
     if len(words) >= 5:
@@ -240,7 +244,7 @@ def _class_of(line: _Line, legend: _Legend, classes: ModelClasses) -> int:
 
 
 def _refuse_score_first(lines: list[_Line], origin: Path) -> None:
-    """`lines` have five numbers after the class, of which the last should be the score."""
+    """Raise if lines with five numbers after the class seem to have the score first, and not last."""
     if not lines:
         return
     values = np.array([line.values for line in lines])
@@ -254,6 +258,7 @@ def _refuse_score_first(lines: list[_Line], origin: Path) -> None:
 
 
 def _refuse_corners(lines: list[_Line], origin: Path) -> None:
+    """Raise if the numbers seem to be corners, and not a centre and a size."""
     written = np.array([line.values[:4] for line in lines]).reshape(-1, 4)
     boxes = corners(written[:, :2], written[:, 2:])
     if are_probably_corners(written, boxes):

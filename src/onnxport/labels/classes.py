@@ -1,16 +1,23 @@
-"""Files that name the classes: a list, a table, YAML or JSON."""
+"""The names of classes: reading them from a list, a table, YAML or JSON, and finding a class by its label."""
 
+import ast
 import json
 import re
+import unicodedata
 from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from onnxport.errors import OnnxportError
+from onnxport.core.messages import Warn, some_of
+from onnxport.errors import OnnxportError, nearest_names
 from onnxport.formats.tables import Row, column_list, heading_key, read_table_text, split_rows, whole_number
 from onnxport.formats.yaml_files import parse_yaml
+from onnxport.labels.matching import LabelEntry
+from onnxport.program.ports import Output
 
-FORM = "Give one name a line, or YAML or JSON with a list of names or a table from number to name."
+_FORM = "Give one name a line, or YAML or JSON with a list of names or a table from number to name."
 _KEYS = ("names", "classes", "id2label", "labels")
 _TITLE = re.compile(
     r"\W*((id|index|idx)\W+)?(class(es)?|labels?|names?|categor(y|ies))([ _]?names?)?\W*", re.IGNORECASE
@@ -32,12 +39,110 @@ _PLACEHOLDER = re.compile(r"n/?a|none|null|unused|reserved|\W*", re.IGNORECASE)
 _TWICE_IN_IMAGENET = ("crane", "maillot")
 
 
+def read_classes(path: Path) -> list[str]:
+    """Read the file of --classes. Raise if it is missing or names no class."""
+    if not path.is_file():
+        raise OnnxportError(f"--classes {path} is not a file.", "Check the path.")
+    names = read_class_file(path)
+    if not names:
+        raise OnnxportError(f"{path} names no classes.", _FORM)
+    return names
+
+
+def stated_classes(metadata: Mapping[str, str]) -> list[str] | None:
+    """Return the class names in a model's metadata, where Ultralytics writes them as a Python dict."""
+    try:
+        return class_list(ast.literal_eval(metadata.get("names", "")))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+
+
+def class_name(label: int, port: Output) -> str:
+    """Return the name of a class, or its number as "#3"."""
+    return port.classes[label] if port.classes and 0 <= label < len(port.classes) else f"#{label}"
+
+
+def spelling(name: str) -> str:
+    """Normalise a name, so that its case, its spaces and its underscores do not matter."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+
+
+def class_numbers(
+    entries: Iterable[LabelEntry], port: Output, count: int | None, warn: Warn, *, in_order: bool = True
+) -> dict[str, int]:
+    """Map the text of each label to the number of its class. Raise for one that the model lacks.
+
+    `port` holds the model's class names, and `count` is its number of classes, where those are known. With `in_order`,
+    labels that name every class of a model without names are taken in alphabetical order.
+    """
+    firsts = {entry.value: entry for entry in reversed(list(entries))}
+    names = port.classes
+    numbers = {text: number for text in firsts if (number := whole_number(text)) is not None}
+    if in_order and not names and len(firsts) == count and not numbers:
+        names = sorted(firsts)
+        warn(
+            f"The model has no class names, so they are assumed to be in alphabetical order: {some_of(names)}. "
+            "Give them with --classes when you export."
+        )
+    known = _spellings(tuple(names or ()))
+    # Where classes are called "1" to "6", a label 0 shows that no number among the labels is a name.
+    named = [text in known[0] or str(number) in known[0] for text, number in numbers.items()]
+    past_the_last = count is not None and max(numbers.values(), default=0) >= count
+    are_names = all(named) or (any(named) and past_the_last)
+    found = {}
+    for text, entry in reversed(firsts.items()):
+        if text in numbers and not are_names:
+            found[text] = _class_with_number(entry, numbers[text], count, has_names=bool(names))
+        else:
+            name = str(numbers[text]) if text in numbers and text not in known[0] else text
+            found[text] = _class_with_name(entry, name, known, names)
+    return found
+
+
+@lru_cache(maxsize=1)
+def _spellings(names: tuple[str, ...]) -> list[dict[str, set[int]]]:
+    """Return three maps from a spelling to the classes that have it, from the strictest to the loosest.
+
+    The last has the parts of lines such as ImageNet's "n01440764 tench, Tinca tinca".
+    """
+    levels: list[dict[str, set[int]]] = [{}, {}, {}]
+    for number, name in enumerate(names):
+        parts = [*name.split(","), *re.findall(r"^n\d{8}\b|(?<=^n\d{8} )[^,]+", name)]
+        for level, texts in zip(levels, ([name], [spelling(name)], map(spelling, parts)), strict=True):
+            for text in texts:
+                level.setdefault(text, set()).add(number)
+    return levels
+
+
+def _class_with_number(entry: LabelEntry, number: int, count: int | None, *, has_names: bool) -> int:
+    if count is not None and number >= count:
+        hint = f"The classes count from 0 to {count - 1}."
+        if not has_names:
+            hint += " If these numbers are their names, list them in the model's order, and export with --classes FILE."
+        raise OnnxportError(f"{entry.where}: there is no class {entry.value}.", hint)
+    return number
+
+
+def _class_with_name(entry: LabelEntry, text: str, known: list[dict[str, set[int]]], names: list[str] | None) -> int:
+    found = known[0].get(text) or known[1].get(spelling(text)) or known[2].get(spelling(text)) or set()
+    if len(found) == 1:
+        return min(found)
+    if found:
+        raise OnnxportError(f"{entry.where}: the classes {sorted(found)} are all called {text!r}.", "Give its number.")
+    if names:
+        hint = nearest_names(text, names, 3)
+    else:
+        hint = "The model has no class names. Give class numbers, or export it with --classes FILE."
+    raise OnnxportError(f"{entry.where}: there is no class {text[:100]!r}.", hint)
+
+
 def read_class_file(path: Path) -> list[str]:
+    """Return the class names in a file, in the order of their numbers. It may be a list, a table, YAML or JSON."""
     text, separators = read_table_text(path)
     start = text.lstrip()
     is_alphabet = all(len(line) < 2 for line in text.splitlines())  # Its letters may be separators or brackets.
     if path.suffix.lower() in (".yaml", ".yml", ".json"):
-        names = _structured(text, path)
+        names = _names_in_yaml_or_json(text, path)
     elif is_alphabet:
         names = [line for line in text.splitlines() if line]
     elif _PBTXT_ITEM.search(text):
@@ -48,9 +153,9 @@ def read_class_file(path: Path) -> list[str]:
     elif _CVAT_LABEL.search(text):
         names = [line.partition(":")[0].strip() for line in text.splitlines() if line.strip() and line[0] != "#"]
     elif start.startswith(("{", "[")) and not _NAME_IN_BRACKETS.match(start):
-        names = _structured(text, path)
+        names = _names_in_yaml_or_json(text, path)
     else:
-        names = _in_table(text, separators, path) or _in_lines(text, path)
+        names = _names_in_table(text, separators, path) or _names_in_lines(text, path)
     _require_distinct(names, path)
     return names
 
@@ -69,22 +174,24 @@ def _require_distinct(names: list[str], path: Path) -> None:
 
 
 def _by_numbers(names: list[str], numbers: list[int | None]) -> list[str] | None:
-    """The names in the order of their numbers, if those count from 0 or 1 without gaps."""
+    """Return the names in the order of their numbers, or None unless those count from 0 or 1 without gaps."""
     by_number = dict(zip(numbers, names, strict=True))
     wanted = range(len(names)) if 0 in by_number else range(1, len(names) + 1)
     return [by_number[number] for number in wanted] if set(by_number) == set(wanted) else None
 
 
-def _gaps(path: Path) -> OnnxportError:
+def _gaps_error(path: Path) -> OnnxportError:
     return OnnxportError(
         f"{path}: the numbers of the classes have gaps or repeats.",
         'Number them from 0, and call a class that is not used "N/A". Or give a JSON list of the names.',
     )
 
 
-def _in_table(text: str, separators: list[str], path: Path) -> list[str] | None:
-    """None if the text has neither headings nor a column of numbers, since a name may hold a comma."""
-    for separator in (each for each in separators if each != " "):
+def _names_in_table(text: str, separators: list[str], path: Path) -> list[str] | None:
+    """Read the names from a table. Return None without headings or a column of numbers, as a name may hold a comma."""
+    for separator in separators:
+        if separator == " ":
+            continue
         rows = [row for row in split_rows(text, separator, path) if not row.text.startswith("# ")]
         while len(rows) > 2 and rows[0].width == 1:  # A title.
             rows = rows[1:]
@@ -104,10 +211,12 @@ def _in_table(text: str, separators: list[str], path: Path) -> list[str] | None:
 
 
 def _require_all_numbered(rows: list[Row], path: Path) -> None:
-    """One incomplete row must not turn the others into names such as "cat,0"."""
-    lacking = min(
-        ([row for row in rows if row.width < 2 or whole_number(row.cell(column)) is None] for column in (0, 1)), key=len
-    )
+    """Raise for a row without its name or number, which would turn the others into names such as "cat,0"."""
+
+    def without_number_in(column: int) -> list[Row]:
+        return [row for row in rows if row.width < 2 or whole_number(row.cell(column)) is None]
+
+    lacking = min(without_number_in(0), without_number_in(1), key=len)
     if lacking and 2 * len(lacking) <= len(rows) and all(row.width <= 2 for row in rows):
         raise OnnxportError(
             f"{path}, line {lacking[0].line}: it lacks the name or the number of a class.",
@@ -116,11 +225,15 @@ def _require_all_numbered(rows: list[Row], path: Path) -> None:
 
 
 def _from_columns(headings: Row | None, rows: list[Row], numeric: list[int], path: Path) -> list[str]:
+    """Read the names from a table's rows. `numeric` lists the columns that hold only whole numbers."""
     keys = [heading_key(cell) for cell in headings.cells] if headings else []
 
     def headed(patterns: tuple[re.Pattern[str], ...], columns: list[int]) -> list[int]:
-        matches = ([at for at in columns if at < len(keys) and each.fullmatch(keys[at])] for each in patterns)
-        return next(filter(None, matches), [])
+        """Return the columns whose heading matches the first pattern that any of them matches."""
+        for pattern in patterns:
+            if matching := [at for at in columns if at < len(keys) and pattern.fullmatch(keys[at])]:
+                return matching
+        return []
 
     def numbers_in(column: int) -> list[int | None]:
         return [whole_number(row.cell(column)) for row in rows]
@@ -144,40 +257,43 @@ def _from_columns(headings: Row | None, rows: list[Row], numeric: list[int], pat
     if number_columns:
         if ordered := _by_numbers(names, numbers_in(number_columns[0])):
             return ordered
-        raise _gaps(path)
+        raise _gaps_error(path)
     if any(_by_numbers(names, numbers_in(at)) not in (None, names) for at in numeric if at not in name_columns):
         raise unclear  # A column under another heading would give another order.
     return names
 
 
-def _in_lines(text: str, path: Path) -> list[str]:
-    lines = [line for each in text.splitlines() if (line := each.strip(" \t\xa0").rstrip(",;\t"))]
-    lines = [line for line in lines if not line.startswith("# ")]
+def _names_in_lines(text: str, path: Path) -> list[str]:
+    """Read one name from each line, without any number or quotes around it."""
+    lines = [line.strip(" \t\xa0").rstrip(",;\t") for line in text.splitlines()]
+    lines = [line for line in lines if line and not line.startswith("# ")]
     if len(lines) == 1:
         lines = re.split(r"\s*[,;\t]\s*", lines[0])
-    if lines[2:] and _TITLE.fullmatch(lines[0]):
+    if len(lines) > 2 and _TITLE.fullmatch(lines[0]):
         lines = lines[1:]
     lines = _without_numbers(lines, _NUMBER_FIRST, path) or _without_numbers(lines, _NUMBER_LAST, path) or lines
-    return [line[1:-1] if line[1:] and line[0] == line[-1] in "\"'" else line for line in lines]
+    return [line[1:-1] if len(line) > 1 and line[0] == line[-1] in "\"'" else line for line in lines]
 
 
 def _without_numbers(lines: list[str], pattern: re.Pattern[str], path: Path) -> list[str] | None:
-    """None where the numbers are part of the names, as in "1 euro", "2 euros" or "20 km/h"."""
+    """Return the names of numbered lines in order, or None where the numbers belong to the names, as in "20 km/h"."""
     matches = [match for line in lines if len(line) < 1000 and (match := pattern.fullmatch(line))]
     if not matches or len(matches) < len(lines):
         return None
-    names, numbers = [match["name"] for match in matches], [whole_number(match["number"]) for match in matches]
+    names = [match["name"] for match in matches]
+    numbers = [whole_number(match["number"]) for match in matches]
     ordered = _by_numbers(names, numbers)
     if all(match["mark"].strip(" ") for match in matches) and not any(map(str.isdecimal, names)):
         if ordered is None:
-            raise _gaps(path)
+            raise _gaps_error(path)
         return ordered
-    is_unit = len({name.casefold().removesuffix("s") for name in names}) == 1 < len(names)
+    # As in "1 euro" and "2 euros".
+    is_unit = len(names) > 1 and len({name.casefold().removesuffix("s") for name in names}) == 1
     is_suffix = pattern is _NUMBER_LAST and 0 not in numbers
     return None if is_unit or is_suffix else ordered
 
 
-def _structured(text: str, path: Path) -> list[str]:
+def _names_in_yaml_or_json(text: str, path: Path) -> list[str]:
     try:
         try:
             # YAML cannot read all of JSON: an emoji is escaped as two halves.
@@ -185,15 +301,18 @@ def _structured(text: str, path: Path) -> list[str]:
         except (ValueError, RecursionError):
             content = parse_yaml(text.expandtabs(2), as_text=True)
     except ValueError as error:
-        raise OnnxportError(f"{path} cannot be read as YAML or JSON: {error}.", FORM) from None
+        raise OnnxportError(f"{path} cannot be read as YAML or JSON: {error}.", _FORM) from None
     names = class_list(content)
     if names is None:
-        raise OnnxportError(f"{path} holds no list of class names that is numbered from 0 without gaps.", FORM)
+        raise OnnxportError(f"{path} holds no list of class names that is numbered from 0 without gaps.", _FORM)
     return names
 
 
 def class_list(content: Any) -> list[str] | None:
-    """From a list, a table from number to name or the reverse, or a config that has one of these."""
+    """Return the names in parsed YAML or JSON, or None if it holds none.
+
+    It may be a list, a mapping from number to name or the reverse, or a config that has one of these.
+    """
     if isinstance(content, dict):
         nested = [value for key, value in content.items() if str(key).lower() in _KEYS and not isinstance(value, str)]
         if nested:
@@ -214,7 +333,7 @@ def class_list(content: Any) -> list[str] | None:
 
 
 def _name_in(entry: Any) -> Any:
-    """CVAT writes a class as {"name": "cat"}, and Keras as ["n02123045", "tabby"]."""
+    """Return the name in one entry. CVAT writes a class as {"name": "cat"}, and Keras as ["n02123045", "tabby"]."""
     if isinstance(entry, dict):
         return entry.get("name")
     if isinstance(entry, list) and entry:

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
+from onnxport.core.messages import Warn
 from onnxport.core.running import Sample
 from onnxport.data.picture_size import PictureSize, picture_size
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text
+from onnxport.labels.boxes import FORM, ModelClasses, TrueBoxes, are_probably_corners, overruns
+from onnxport.labels.matching import LabelEntry, SampleIndex, match_labels
 from onnxport.processing import Array
-from onnxport.tasks.detection.true_boxes import FORM, ModelClasses, TrueBoxes, are_probably_corners, overruns
-from onnxport.tasks.labels import LabelEntry, SampleIndex, match_labels
-from onnxport.tasks.parts import Warn
 
 _BBOX = "Write each bbox as [left, top, width, height], in pixels."
 
@@ -45,11 +45,14 @@ class _Coco(BaseModel):
 
 
 def read_coco(path: Path, samples: Sequence[Sample], classes: ModelClasses, warn: Warn) -> dict[str, TrueBoxes]:
-    coco, index = _parse(path), SampleIndex(samples, path.parent)
+    """Read the boxes of the samples from COCO's JSON, by the name of the sample."""
+    coco = _parse(path)
+    index = SampleIndex(samples, path.parent)
     for image in coco.images:
         image.file_name = index.original(image.file_name)
     # One such file describes a whole data set, of which people score a part.
-    images = {str(each.id): each for each in [one for one in coco.images if index.knows(one.file_name)] or coco.images}
+    known = [image for image in coco.images if index.knows(image.file_name)]
+    images = {str(image.id): image for image in known or coco.images}
     if len(images) < len(coco.images):
         warn(f"{len(coco.images) - len(images):,} of the pictures in {path.name} are not among the samples.")
     entries = [LabelEntry(image.file_name, key, f"{path}, image {key}") for key, image in images.items()]
@@ -65,9 +68,10 @@ def read_coco(path: Path, samples: Sequence[Sample], classes: ModelClasses, warn
         rows[str(each.image_id)].append([x, y, x + width, y + height, each.iscrowd, numbers[each.category_id]])
     labels = {name: TrueBoxes(np.array(rows[entry.value]).reshape(-1, 6), True) for name, entry in matched.items()}
 
-    boxes, sizes = [], []
-    for sample in (sample for sample in samples if sample.name in matched):
-        if sample.file and (size := picture_size(sample.file)):
+    boxes = []
+    sizes = []
+    for sample in samples:
+        if sample.name in matched and sample.file and (size := picture_size(sample.file)):
             _require_size(images[matched[sample.name].value], size, sample.file, path)
             boxes += labels[sample.name].rows[:, :4].tolist()
             sizes += [[size.width, size.height] * 2] * len(labels[sample.name].rows)
@@ -91,7 +95,7 @@ def _parse(path: Path) -> _Coco:
 
 
 def _model_classes(categories: list[_Category], used: set[int], path: Path, classes: ModelClasses) -> dict[int, int]:
-    """By name, or else in the order of their ids, which have gaps."""
+    """Map each used category id to the model's class: by name, or else in the order of the ids, which have gaps."""
     ordered = sorted(categories, key=lambda category: category.id)
     names = [category.name for category in ordered]
     positions = {category.id: position for position, category in enumerate(ordered)}
@@ -101,7 +105,10 @@ def _model_classes(categories: list[_Category], used: set[int], path: Path, clas
 
 
 def _require_size(image: _Image, size: PictureSize, file: Path, path: Path) -> None:
-    """Either the boxes or only the stated size may be out of date, so nothing is scaled or turned to fit."""
+    """Raise if a picture's size is not the stated one.
+
+    Either the boxes or only the stated size may be out of date, so nothing is scaled or turned to fit.
+    """
     if not image.width or not image.height:
         return
 
@@ -126,7 +133,10 @@ def _require_size(image: _Image, size: PictureSize, file: Path, path: Path) -> N
 
 
 def _require_fitting_boxes(boxes: Array, sizes: Array, path: Path) -> None:
-    """`boxes` are [K, 4] corners in pixels, and `sizes` holds the width and height of each one's picture, twice."""
+    """Raise if the boxes look like another layout than COCO's.
+
+    `boxes` are [K, 4] corners in pixels, and `sizes` holds the width and height of each one's picture, twice.
+    """
     written = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
     if written.max() <= 1:
         raise OnnxportError(f"{path}: no number of any box is above 1, so they are not pixels.", _BBOX)

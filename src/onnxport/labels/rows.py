@@ -1,4 +1,4 @@
-"""Splits a table of labels into headings, rows and cells. The names of the samples show how."""
+"""Splitting a table of labels into headings, rows and cells. The names of the samples show how."""
 
 import re
 from collections.abc import Sequence
@@ -8,23 +8,69 @@ from pathlib import Path
 
 from onnxport.core.running import Sample
 from onnxport.errors import OnnxportError
-from onnxport.formats.tables import (
-    SEPARATORS,
-    Row,
-    column_list,
-    heading_key,
-    split_rows,
+from onnxport.formats.tables import SEPARATORS, Row, column_list, heading_key, split_rows
+from onnxport.labels.matching import SampleIndex
+
+# The patterns for headings match the result of `heading_key`.
+_MEDIA = "(image|img|picture|photo|audio|wav|clip|recording|sample|utt|utterance|file)"
+FILE = re.compile(rf"{_MEDIA}s?( ?file)?( ?(name|path|id))?|(rel(ative)? |full )?path|fname")
+ID = re.compile(r"(row )?id|uu?id|key|name")
+"""A file's stem in some tables, and something else in others."""
+ROW_NUMBER = re.compile(r"|unnamed \d+|index|idx|row|no|nr|number")
+DETAIL = re.compile(
+    r"(.* )?(duration|length|size|filesize|width|height|time|date|votes|score|confidence)( (s|ms|sec|seconds))?"
+    r"|(speaker|spk|client|annotator|annotation|user|sentence|camera)( ?id)|speaker|spk|annotator|(created|updated) at"
+    r"|split|subset|fold|usage|source|licen[cs]e|url|notes?|comments?"
 )
-from onnxport.tasks.headings import DETAIL, FILE, ID, IDENTITY, ROW_NUMBER, TRANSCRIPT, LabelKind
-from onnxport.tasks.labels import SampleIndex
+"""Facts about a sample that are not its label."""
+TRAIT = re.compile(r"age|gender|accents?|locale|language")
+"""A model may be trained to tell these, so they can be a class. They are never a transcript."""
+
+_TRUE = "((true|gt|correct|ground truth) ?)?"
+_SPELT = "( ?(name|id|index|idx|number))?"
+_WORDS = "(text|transcript|transcription|sentence)s?"
 
 MISSING = re.compile(r"#(\w/\w|NV|NA|[¡¿]?\w+(/0)?[!?])|Err:5\d\d|NaN|N/A|<NA>")
 """What spreadsheets, in several languages, and pandas write where a value is missing."""
 DECIMAL = re.compile(r"\d+[.,]\d+")
 
 
+@dataclass(frozen=True)
+class LabelKind:
+    """A kind of label, such as a class or a transcript, with the headings that its column may have."""
+
+    heading: str
+    """The heading that messages advise."""
+    patterns: tuple[str, ...]
+    """The headings of such labels. A column that matches an earlier pattern is taken before any that match a later."""
+
+    def rank(self, key: str) -> int | None:
+        """Return the position of the first pattern that a heading's key matches, or None."""
+        return next((rank for rank, pattern in enumerate(self.patterns) if re.fullmatch(pattern, key)), None)
+
+
+CLASS = LabelKind(
+    "label",
+    (
+        f"{_TRUE}(labels?|class(es)?)",
+        f"{_TRUE}(label|class|category|target|choice|species|breed|diagnosis)(e?s)?{_SPELT}|ground truth|gt|y true",
+    ),
+)
+IDENTITY = LabelKind(
+    "label",
+    (
+        f"{_TRUE}(labels?|class(es)?|identity)",
+        f"{_TRUE}(label|class|identity|person|individual|subject|category|target|choice){_SPELT}|pid",
+    ),
+)
+TRANSCRIPT = LabelKind(
+    "text",
+    (f"normali[sz]ed( {_WORDS})?|{_WORDS} normali[sz]ed", f"{_TRUE}{_WORDS}|words|wrd", "labels?|reference"),
+)
+
+
 class FileNames:
-    """Tells the cells that name files."""
+    """Recognises the cells that name files. `base` is the folder that their paths start from."""
 
     def __init__(self, samples: Sequence[Sample], base: Path) -> None:
         self.index = SampleIndex(samples, base)
@@ -43,6 +89,8 @@ class FileNames:
 
 @dataclass(frozen=True)
 class Table:
+    """The headings, if any, and the rows of a file of labels. `separator` is empty for JSON."""
+
     path: Path
     separator: str
     headings: Row | None
@@ -63,6 +111,7 @@ class Table:
         return [row.cell(column) for row in self.rows]
 
     def unclear(self, what: str, kind: LabelKind) -> OnnxportError:
+        """Return the error for a table in which it is unclear which column does `what`."""
         line = (self.headings.line if self.headings else 0) or self.rows[0].line
         if self.separator:
             step = (
@@ -80,8 +129,9 @@ class Table:
 
 
 def text_table(path: Path, text: str, separators: list[str], names: FileNames, kind: LabelKind) -> Table:
-    """Splits the text at the separator that sets the most file names apart."""
-    tables, errors = [], []
+    """Split the text into a table, at the one of the `separators` that sets the most file names apart."""
+    tables = []
+    errors = []
     for separator in separators:
         try:
             rows = [row for row in split_rows(text, separator, path) if not _is_comment(row, separator, names)]
@@ -102,9 +152,8 @@ def text_table(path: Path, text: str, separators: list[str], names: FileNames, k
         if len(row.cells) < 2 or not any(map(names.is_file, row.cells)):
             return False
         # A sample may be called like a heading, as image.png is.
-        return any(names.is_file(cell) and not FILE.fullmatch(heading_key(cell)) for cell in row.cells) or (
-            known_headings(row) < 2
-        )
+        names_a_file = any(names.is_file(cell) and not FILE.fullmatch(heading_key(cell)) for cell in row.cells)
+        return names_a_file or known_headings(row) < 2
 
     start = next((at for at, row in enumerate(rows) if is_data(row)), None)
     if start is None:
@@ -136,14 +185,16 @@ def _is_comment(row: Row, separator: str, names: FileNames) -> bool:
 
 
 def _name_form(cell: str) -> tuple[bool, bool]:
-    """Whether it has a digit, and whether it has a suffix."""
+    """Return whether a cell has a digit, and whether it has a suffix."""
     return bool(re.search(r"\d", cell)), bool(re.search(r"\.\w{2,4}$", cell))
 
 
 def _file_evidence(rows: list[Row], names: FileNames) -> tuple[int, int, int]:
-    """For the best column: how many samples and files it names, and how few of those hold another separator."""
+    """Rank a split by its best column: how many samples and files it names, and how few hold another separator."""
     columns: dict[int, set[str]] = {}
-    for row in (row for row in rows if len(row.cells) > 1):
+    for row in rows:
+        if len(row.cells) < 2:
+            continue
         for at, cell in enumerate(row.cells):
             if names.is_file(cell):
                 columns.setdefault(at, set()).add(cell)
@@ -156,9 +207,9 @@ def _file_evidence(rows: list[Row], names: FileNames) -> tuple[int, int, int]:
 
 
 def with_whole_labels(table: Table, file: int, kind: LabelKind) -> Table:
-    """Joins a label that holds the separator without quotes: "a.png hot dog", or "a.wav,Yes, please"."""
+    """Join labels that hold the separator without quotes: "a.png hot dog", or "a.wav,Yes, please"."""
     longer = [row for row in table.rows if row.width > 2]
-    if file or not longer or (table.headings and table.width != 2):
+    if file != 0 or not longer or (table.headings and table.width != 2):
         return table
     if table.separator == " ":
         number = re.compile(r"[\d.]+") if kind is IDENTITY else DECIMAL
@@ -181,6 +232,7 @@ def with_whole_labels(table: Table, file: int, kind: LabelKind) -> Table:
 
 
 def require_one_row(row: Row, table: Table, names: FileNames) -> None:
+    """Raise if a row took in the next one through an open quote, or has more cells than there are headings."""
     where = f"{table.path}, line {row.line}"
     for line in row.text.split("\n")[1:]:
         cells = line.split(table.separator)

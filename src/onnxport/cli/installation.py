@@ -1,10 +1,40 @@
+"""The commands about what is installed: `doctor` and `setup`."""
+
+from typing import TYPE_CHECKING
+
 import click
 
 from onnxport.cli.flags import one_of
 from onnxport.cli.output import Outcome, reporting
-from onnxport.core.progress import log
+from onnxport.core.messages import log
 from onnxport.errors import OnnxportError
 from onnxport.targets import TARGETS
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+@click.command("doctor")
+@reporting
+def doctor_command() -> Outcome:
+    """Say which routes and inputs work here, and the command that adds each missing one."""
+    from onnxport.inspection import input_states, route_states
+    from onnxport.report.terminal import say
+
+    routes = route_states()
+    inputs = input_states()
+
+    def show(console: "Console") -> None:
+        rows = [(f"{route['source']} to {route['target']}", route) for route in routes]
+        rows += [(f"reading {each['input']}", each) for each in inputs]
+        for title, row in rows:
+            state = ("ready    ", "green") if row["ready"] else ("missing  ", "red")
+            say(console, state, title)
+            for each in row["missing"]:
+                need = "checks more with" if each["only_for_checks"] else "needs"
+                say(console, f"           {need} {each['what']}: ", (each["command"], "bold"))
+
+    return Outcome({"routes": routes, "inputs": inputs}, show)
 
 
 @click.command("setup")
@@ -12,7 +42,7 @@ from onnxport.targets import TARGETS
 @click.option("--version", metavar="VERSION", help="Another version than the default. Exports use it from then on.")
 @click.option("--force", is_flag=True, help="Install it again.")
 @reporting
-def command(toolchain: str, version: str | None, force: bool) -> Outcome:
+def setup_command(toolchain: str, version: str | None, force: bool) -> Outcome:
     """Install a target's toolchain into an environment of its own, such as: onnxport setup rknn"""
     from onnxport.report.terminal import say
     from onnxport.routes import all_targets, find_target

@@ -14,14 +14,13 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from onnxport.core.manifest import FileRecord
+from onnxport.core.messages import Warn, some_of
 from onnxport.core.running import Sample
-from onnxport.core.text import some_of
 from onnxport.data.datasets import data_yaml_among, files_behind, split_called, splits_in
 from onnxport.data.listing import visible_files
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import record_files
 from onnxport.options.general import SampleOptions
-from onnxport.tasks.parts import Warn
 
 _STORED = re.compile(r".*/local-files/\?d=(.+)|\w+://([^?]+).*")
 """Label Studio's names for a local file, and for one in a bucket."""
@@ -31,6 +30,8 @@ _UPLOADED = re.compile(r"(?:.*/upload/\d+/|(.*[/\\]))?(?!20\d\d[01]\d[0-3]\d)[0-
 
 @dataclass(frozen=True)
 class LabelEntry:
+    """One label as it was read, before it is matched with a sample."""
+
     file: str
     """The sample's file, as the labels spell it: relative to them, or a path of another machine."""
     value: str
@@ -44,12 +45,12 @@ def require_labels(path: Path) -> None:
 
 
 def labels_of(options: SampleOptions) -> Path | None:
-    """Those of --labels, or else the data set that --samples names."""
+    """Return the path of --labels, or else the data set that --samples names."""
     return options.labels or data_yaml_among(options.samples)
 
 
 def record_labels(options: SampleOptions, sample_files: Sequence[Path]) -> dict[str, FileRecord]:
-    """What a manifest records of them. Where they are several files, one hash covers their contents and places."""
+    """Return what a manifest records of the labels. For several files, one hash covers their contents and places."""
     path = labels_of(options)
     if path is None or not path.exists():
         return {}
@@ -67,12 +68,13 @@ def record_labels(options: SampleOptions, sample_files: Sequence[Path]) -> dict[
 
 
 def record_classes(classes: Path | None, options: SampleOptions) -> dict[str, FileRecord]:
-    """What a manifest records of the file that can name the model's classes."""
-    return record_files(filter(None, [classes or data_yaml_among(options.samples)]))
+    """Return what a manifest records of the file that can name the model's classes."""
+    file = classes or data_yaml_among(options.samples)
+    return record_files([file] if file else [])
 
 
 def labels_from_folders(folder: Path, samples: Sequence[Sample]) -> list[LabelEntry]:
-    """A file's label is the name of the first folder on the way to it that is not a split."""
+    """Label each file in `folder` with the name of the first folder on the way to it that is not a split."""
     suffixes = {sample.file.suffix.lower() for sample in samples if sample.file}
     files = [file.relative_to(folder) for file in visible_files(folder) if file.suffix.lower() in suffixes]
     tops = sorted({file.parts[0] for file in files if file.parent.parts})
@@ -116,10 +118,11 @@ class SampleIndex:
         self._folder_names = {_key(folder.name) for folder in self._folders}
 
     def knows(self, name: str) -> bool:
+        """Whether a sample has this name, or a file with its last part as name or stem."""
         return name in self._by_name or _key(_as_path(name).name) in self._called
 
     def original(self, name: str) -> str:
-        """The name that the file had before a labelling tool stored it."""
+        """Return the name that a file had before a labelling tool stored it."""
         if self.knows(name):
             return name
         if found := _UPLOADED.fullmatch(name):
@@ -129,7 +132,7 @@ class SampleIndex:
         return name
 
     def dropped_zeros(self, names: Iterable[str]) -> str | None:
-        """The next step, if one of the names is that of a sample without its leading zeros."""
+        """Return the next step, if one of the names is that of a sample without its leading zeros."""
         padded = {stem.lstrip("0"): stem for stem in self._called if re.fullmatch(r"0+[1-9]\d*", stem)}
         name = next((name for name in names if name in padded), None)
         if name is None:
@@ -140,18 +143,20 @@ class SampleIndex:
         )
 
     def find(self, entry: LabelEntry) -> tuple[list[Sample], float]:
-        """The samples, and how many of their folders the label names rightly."""
+        """Return the samples that a label means, and how many of their folders it names rightly. Raise if ambiguous."""
         path = _as_path(entry.file)
         own = Path(os.path.abspath(self._base / path))
         files = self._called.get(_key(path.name), set())
-        if exact := self._by_file.get(own) or ([self._by_name[entry.file]] if entry.file in self._by_name else None):
-            return exact, math.inf
+        if own in self._by_file:
+            return self._by_file[own], math.inf
+        if entry.file in self._by_name:
+            return [self._by_name[entry.file]], math.inf
         shared = {file: _shared_folders(path, file) for file in files}
         best = max(shared.values(), default=0)
         found = sorted(file for file in files if shared[file] == best)
         if not found or (not best and _key(path.parent.name) in self._folder_names):
             return [], 0
-        if found[1:]:
+        if len(found) > 1:
             raise OnnxportError(
                 f"{entry.where}: {entry.file!r} could be {found[0]} or {found[1]}.",
                 "Let the label name the folder and the suffix too.",
@@ -181,13 +186,14 @@ def _shared_folders(named: PurePosixPath, file: Path) -> int:
 
 
 def _refuse_other_split(table: Path, matches: list[tuple[LabelEntry, Path]]) -> None:
-    """train.csv names the files of train/, even where test/ has files of the same names."""
+    """Raise if the table's name shows another split: train.csv means train/, even where test/ has the same names."""
     splits = splits_in(table.stem)
     if len(splits) != 1:
         return
     own_folders = [folder for folder in table.parent.iterdir() if splits_in(folder.name) == splits]
     for entry, file in matches:
-        named, folders = _as_path(entry.file), Path(os.path.abspath(file)).parent.parts[-2:]
+        named = _as_path(entry.file)
+        folders = Path(os.path.abspath(file)).parent.parts[-2:]
         file_splits = splits_in(" ".join(folders))
         if not file_splits or splits <= file_splits or file_splits & splits_in(str(named.parent)):
             continue
@@ -206,7 +212,10 @@ def match_labels(
     form: str,
     warn: Warn,
 ) -> dict[str, LabelEntry]:
-    """By the name of the sample. `form` says how the labels in `origin` are written."""
+    """Return the label of each sample, by its name. Raise for conflicts, and for labels of files that do not exist.
+
+    `origin` is the file or folder that the entries were read from, and `form` says how it should be written.
+    """
     if not entries:
         raise OnnxportError(f"{origin} holds no labels.", form)
     index = SampleIndex(samples, origin if origin.is_dir() else origin.parent)
