@@ -9,7 +9,7 @@ from typing import Any
 from onnxport.core.findings import ChipResult, Findings
 from onnxport.core.job import Constraints, temporary_job
 from onnxport.core.target import CheckingTarget
-from onnxport.data import cloud_fields
+from onnxport.data.cloud_fields import NAMED_CLOUD_READERS, missing_cloud_library
 from onnxport.data.text import missing_text_library
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
@@ -110,7 +110,7 @@ def route_states() -> list[dict[str, Any]]:
 
 def input_states() -> list[dict[str, Any]]:
     """Say for each kind of input that needs an extra whether it can be read here, as `route_states` does for routes."""
-    inputs = {f"{suffix} clouds": cloud_fields.missing_cloud_library(suffix) for suffix in cloud_fields.READERS}
+    inputs = {f"{suffix} clouds": missing_cloud_library(suffix) for suffix in NAMED_CLOUD_READERS}
     inputs["text"] = missing_text_library()
     return [
         {"input": name, "ready": not missing, "missing": [asdict(each) for each in missing]}

@@ -16,17 +16,21 @@ from onnxport.processing import Array, Tensors
 from onnxport.program.ports import Input
 
 _BLOCK = 1 << 16
-_LOWEST_RATE = 1000
-_SHORTEST_SECONDS = 0.05
+_MIN_SAMPLE_RATE = 1000
+_MIN_SECONDS = 0.05
 
 
 class AudioReader(Reader):
+    """Reads recordings. One that is longer than `LONGEST_SECONDS` stays in its file until it is needed."""
+
     suffixes = (".wav", ".flac", ".ogg")
 
     def read(self, entry: Entry) -> Iterator[Sample]:
-        (port,), (path,) = self.ports, entry.files
+        (port,) = self.ports
+        (path,) = entry.files
         assert port.sample_rate
-        rate, blocks = port.sample_rate, []
+        rate = port.sample_rate
+        blocks = []
         for block in audio_blocks(path, rate):
             blocks.append(block)
             if sum(map(len, blocks)) > LONGEST_SECONDS * rate:
@@ -46,39 +50,42 @@ class AudioReader(Reader):
 
 
 def pieces_of(sample: Sample, port: Input) -> Iterator[Sample]:
-    """A recording, cut at its pauses. A long file is never in memory as a whole."""
+    """Cut a recording at its pauses. A long file is never in memory as a whole."""
     assert port.sample_rate
-    in_its_file = sample.file if callable(sample.content) else None
-    blocks = audio_blocks(in_its_file, port.sample_rate) if in_its_file else [sample.values[port.key]]
+    long_file = sample.file if callable(sample.content) else None
+    blocks = audio_blocks(long_file, port.sample_rate) if long_file else [sample.values[port.key]]
     return (Sample(sample.name, {port.key: piece}) for piece in cut_at_pauses(blocks, port.sample_rate))
 
 
 def read_audio(path: Path, rate: int) -> Array:
+    """Read a whole recording as mono float32 at `rate`."""
     return np.concatenate(list(audio_blocks(path, rate)))
 
 
 def audio_blocks(path: Path, rate: int) -> Iterator[Array]:
-    """Mono float32 at `rate`, where full scale is 1."""
+    """Read a recording block by block, as mono float32 at `rate`, where full scale is 1."""
     import soundfile
     import soxr
 
     require_content(path, "a recording")
     try:
         with path.open("rb") as raw, soundfile.SoundFile(raw) as file:
-            own_rate, length = file.samplerate, 0
-            if own_rate < _LOWEST_RATE:
+            own_rate = file.samplerate
+            length = 0
+            if own_rate < _MIN_SAMPLE_RATE:
                 raise OnnxportError(f"{path} has a sample rate of {own_rate} Hz.", "Give a recording of speech.")
             resampler = soxr.ResampleStream(own_rate, rate, 1) if own_rate != rate else None
             # Not up to the length in the header, because a damaged one can claim any.
             while len(block := file.read(_BLOCK, "float32", always_2d=True)):
-                block, length = block.mean(axis=1, dtype=np.float64).astype(np.float32), length + len(block)
+                length += len(block)
+                block = block.mean(axis=1, dtype=np.float64).astype(np.float32)
                 if not np.isfinite(block).all():
                     raise OnnxportError(f"{path} holds samples that are not finite.", "Give another recording.")
                 yield resampler.resample_chunk(block) if resampler else block
     except soundfile.SoundFileError as error:
         cause = getattr(error, "error_string", str(error)).rstrip(".")
         raise OnnxportError(f"{path} cannot be read as audio: {cause}.", "Give a WAV, FLAC or Ogg file.") from None
-    if length < _SHORTEST_SECONDS * own_rate:
-        raise OnnxportError(f"{path} holds less than {_SHORTEST_SECONDS} s of audio.", "Give a longer recording.")
+    if length < _MIN_SECONDS * own_rate:
+        raise OnnxportError(f"{path} holds less than {_MIN_SECONDS} s of audio.", "Give a longer recording.")
     if resampler:
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)

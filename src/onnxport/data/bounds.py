@@ -9,7 +9,7 @@ from onnxport.program.statements import feed_for
 
 
 def out_of_bounds(sample: Sample, ports: Sequence[Input]) -> str | None:
-    """The first size that the model is not right for, in words."""
+    """Describe the first dynamic dimension of the sample that is outside its bounds, or return None."""
     bounded = [port for port in ports if port.bounds]
     fed = feed_for(bounded, sample.values) if bounded else {}
     for port in bounded:
@@ -20,6 +20,7 @@ def out_of_bounds(sample: Sample, ports: Sequence[Input]) -> str | None:
 
 
 def require_within_bounds(sample: Sample, ports: Sequence[Input]) -> None:
+    """Raise an error if a size of the sample is out of bounds. A runtime takes any size, but answers wrongly."""
     if problem := out_of_bounds(sample, ports):
         raise OnnxportError(
             f"In {sample.name}, {problem}.",

@@ -13,8 +13,10 @@ import numpy as np
 
 from onnxport.processing import Array, Key, Tensors
 
-_ROOM, _SMALLEST_STORED = 1 << 22, 1 << 10
-_MOST_REMEMBERED = 1 << 30
+_MAX_BYTES_IN_MEMORY = 1 << 22
+_MIN_BYTES_ON_DISK = 1 << 10
+"""An array up to this size always stays in memory."""
+_MAX_MEMOIZED_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class _Stored:
 
 
 class CachedTensors(Mapping[Key, Array]):
+    """Named tensors in a `TensorCache`. One that is on disk is read each time that it is asked for."""
+
     def __init__(self, places: dict[Key, Array | _Stored]) -> None:
         self._places = places
 
@@ -53,18 +57,21 @@ class TensorCache:
     """Holds the first few megabytes in memory, and the rest in a file."""
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._room = folder / f"cache-{uuid4().hex}", _ROOM
-        self._room_on_disk, self._lock = min(_MOST_REMEMBERED, shutil.disk_usage(folder).free // 4), threading.Lock()
+        self._path = folder / f"cache-{uuid4().hex}"
+        self._room = _MAX_BYTES_IN_MEMORY
+        self._room_on_disk = min(_MAX_MEMOIZED_BYTES, shutil.disk_usage(folder).free // 4)
+        self._lock = threading.Lock()
 
     def keep(self, tensors: Tensors) -> CachedTensors:
+        """Store the tensors, and return a mapping that reads them back."""
         with self._lock:
             return CachedTensors({name: self._place(array) for name, array in tensors.items()})
 
-    def remembering(self, make: Callable[[], Tensors]) -> Callable[[], Tensors]:
-        """For what can be made again, such as a decoded picture: it is kept only while the disk has room to spare."""
+    def memoize(self, make: Callable[[], Tensors]) -> Callable[[], Tensors]:
+        """Wrap `make`, such as the decoding of a picture, so that it keeps its result while the disk has room to spare."""
         kept: list[CachedTensors] = []
 
-        def remembered() -> Tensors:
+        def memoized() -> Tensors:
             if kept:
                 return kept[0].load()
             tensors = make()
@@ -73,10 +80,10 @@ class TensorCache:
                 kept.append(self.keep(tensors))
             return tensors
 
-        return remembered
+        return memoized
 
     def _place(self, array: Array) -> Array | _Stored:
-        if array.nbytes <= max(self._room, _SMALLEST_STORED) or array.dtype.kind not in "fiub":
+        if array.nbytes <= max(self._room, _MIN_BYTES_ON_DISK) or array.dtype.kind not in "fiub":
             self._room -= array.nbytes
             return array if array.base is None else array.copy()  # A view would keep a whole stack alive.
         with self._path.open("ab") as file:

@@ -35,7 +35,7 @@ def _read_ply(path: Path) -> tuple[Fields, int]:
     return {name: np.ravel(vertices["data"][name]) for name in names}, vertices["length"]
 
 
-READERS = {".pcd": _read_pcd, ".ply": _read_ply}
+NAMED_CLOUD_READERS = {".pcd": _read_pcd, ".ply": _read_ply}
 _LIBRARIES = {".pcd": "pypcd4", ".ply": "trimesh"}
 
 
@@ -58,10 +58,14 @@ def require_cloud_libraries(paths: Iterable[Path]) -> None:
 
 
 def read_named_cloud(path: Path, columns: int, warn: Callable[[str], None]) -> Array:
-    """x, y, z and the intensity by their names, then other fields in the file's order, up to `columns`."""
+    """Read a .pcd or .ply file as [points, columns].
+
+    x, y, z and the intensity are found by their names. Other fields follow in the file's order, and `warn` is told if
+    any of those are used.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
-            stored, count = READERS[path.suffix.lower()](path)
+            stored, count = NAMED_CLOUD_READERS[path.suffix.lower()](path)
             fields = {name.lower(): values.astype(np.float32) for name, values in stored.items()}
         if any(len(values) != count for values in fields.values()):
             raise ValueError(f"it does not hold the {count:,} points that its header announces")
@@ -70,9 +74,11 @@ def read_named_cloud(path: Path, columns: int, warn: Callable[[str], None]) -> A
         raise OnnxportError(f"{path} cannot be read as a point cloud: {cause}.", "Download or save it again.") from None
     if not count:
         return np.zeros((0, columns), np.float32)
-    first = [*_POSITION, *[name for name in _INTENSITY if name in fields][:1]]
-    taken = [*first, *(name for name in fields if name not in first)][:columns]
-    if len(taken) < columns or not fields.keys() >= {*_POSITION}:
+    intensities = [name for name in _INTENSITY if name in fields]
+    first = _POSITION + intensities[:1]
+    others = [name for name in fields if name not in first]
+    taken = (first + others)[:columns]
+    if len(taken) < columns or any(name not in fields for name in _POSITION):
         raise OnnxportError(
             f"{path} has the fields {', '.join(fields)}, and the model takes x, y, z and {columns - 3} more.",
             "Save the cloud with the fields that the model was trained on.",

@@ -9,8 +9,8 @@ import numpy as np
 from onnxport.errors import OnnxportError
 from onnxport.processing import Array
 
-_MOST_COLUMNS = 16
-_LOOKED_AT = 100_000
+_MAX_COLUMNS = 16
+_MAX_VALUES_EXAMINED = 100_000
 _AS_NPY = "Save the cloud as an .npy file of [points, columns], which states both."
 STATE_COLUMNS = "If that is wrong, give --point-columns."
 
@@ -29,20 +29,24 @@ def read_bin(
     warn: Callable[[str], None] = lambda warning: None,
     doubt: Callable[[str], None] = lambda reason: None,
 ) -> Array:
-    """[points, columns] in the stored type, float32 or float16. `expected_columns` settles a tie.
+    """Read a raw cloud as [points, columns] in its stored type, float32 or float16.
 
-    `warn` is told if the values contradict the `stated` columns, and `doubt` if none are stated and two counts fit.
+    `stated` is the number of columns that the user gave. Without it the number is guessed, and `expected_columns`
+    settles a tie. `warn` is told if the values contradict `stated`, and `doubt` if nothing is stated and two counts
+    fit.
     """
     data = path.read_bytes()
     with np.errstate(all="ignore"):
-        readings = [np.frombuffer(data, t) for t in ("<f4", "<f2") if len(data) % np.dtype(t).itemsize == 0]
-        guesses = [(values, _guess(values, stated or expected_columns)) for values in readings]
-        clouds = [
-            (values.reshape(-1, n), guess)
-            for values, guess in guesses
-            if (n := stated or (guess and guess.columns)) and len(values) % n == 0
-        ]
-        found = next((each for tiny in (1e-5, 0) for each in clouds if _is_in_metres(each[0], tiny)), None)
+        clouds = []
+        for dtype in ("<f4", "<f2"):
+            if len(data) % np.dtype(dtype).itemsize:
+                continue
+            values = np.frombuffer(data, dtype)
+            guess = _guess_columns(values, stated or expected_columns)
+            columns = stated or (guess.columns if guess else None)
+            if columns and len(values) % columns == 0:
+                clouds.append((values.reshape(-1, columns), guess))
+        found = next((each for smallest in (1e-5, 0) for each in clouds if _is_in_metres(each[0], smallest)), None)
     if found is None:
         points = f"points of {stated} columns," if stated else "points"
         hint = "Give its number of columns with --point-columns." if stated else _AS_NPY
@@ -57,25 +61,32 @@ def read_bin(
 
 
 def _is_in_metres(cloud: Array, smallest: float) -> bool:
-    """Read as float32, pairs of float16 are absurdly large or small. Read as float16, half of float32 is noise."""
-    sizes = np.abs(cloud[:: 1 + len(cloud) // _LOOKED_AT, :3].astype(np.float32))
+    """Whether x, y and z look like metres.
+
+    A float32 below `smallest` does not. Read as float32, pairs of float16 are absurdly large or small. Read as float16,
+    half of float32 is noise.
+    """
+    sizes = np.abs(cloud[:: 1 + len(cloud) // _MAX_VALUES_EXAMINED, :3].astype(np.float32))
     sizes = sizes[sizes > 0]
     tiny = sizes < smallest if cloud.itemsize == 4 else False
     return int(np.count_nonzero((sizes > 1e4) | tiny)) <= 0.01 * sizes.size and not _is_half_of_float32(cloud)
 
 
 def _is_half_of_float32(cloud: Array) -> bool:
-    """float32 values with few digits have zeros for their low halves."""
+    """Whether a float16 cloud is really float32. float32 values with few digits have zeros for their low halves."""
     return cloud.itemsize == 2 and cloud.size % 2 == 0 and not (cloud.ravel().view("<u2")[::2] & 0x1FFF).any()
 
 
-def _guess(values: Array, expected: int) -> _Guess | None:
-    counts = [count for count in range(3, max(_MOST_COLUMNS, expected) + 1) if len(values) % count == 0]
-    start = np.nan_to_num(values[:_LOOKED_AT].astype(np.float32))
+def _guess_columns(values: Array, expected: int) -> _Guess | None:
+    """Guess the number of columns of a flat array. `expected` is the number that the model takes."""
+    counts = [count for count in range(3, max(_MAX_COLUMNS, expected) + 1) if len(values) % count == 0]
+    start = np.nan_to_num(values[:_MAX_VALUES_EXAMINED].astype(np.float32))
     periods = _periods(start)
     if not periods:
         possible = sorted(counts, key=lambda count: (count < expected, count))
-        return _Guess(possible[0], next((n for n in possible[1:] if n > expected), None)) if possible else None
+        if not possible:
+            return None
+        return _Guess(possible[0], next((count for count in possible[1:] if count > expected), None))
     # A sensor that fires its beams in turn repeats only after several points.
     for count in counts:
         if (
@@ -90,8 +101,8 @@ def _guess(values: Array, expected: int) -> _Guess | None:
 
 
 def _periods(values: Array) -> list[int]:
-    """Those that explain the values best: x, y, z and the features each have a distribution of their own."""
-    if len(values) < 20 * _MOST_COLUMNS:
+    """Return the column counts that explain the values best. x, y, z and each feature have their own distribution."""
+    if len(values) < 20 * _MAX_COLUMNS:
         return []
     ranks = np.stack([np.searchsorted(np.sort(each), each) / len(values) for each in (values, np.abs(values))])
     ranks -= ranks.mean(1, keepdims=True)
@@ -101,7 +112,7 @@ def _periods(values: Array) -> list[int]:
         means = ranks[:, : len(values) // count * count].reshape(2, -1, count).mean(1)
         return float(np.mean(means**2) / max(np.mean(ranks**2), 1e-12)) - 4 * count / len(values)
 
-    scores = {count: explained(count) for count in range(3, _MOST_COLUMNS + 1)}
+    scores = {count: explained(count) for count in range(3, _MAX_COLUMNS + 1)}
     best = max(scores.values())
     return [count for count, score in scores.items() if score >= 0.95 * best] if best >= 0.02 else []
 

@@ -40,7 +40,7 @@ def is_data_yaml(path: Path) -> bool:
 
 
 def data_yaml_among(samples: Sequence[Path]) -> Path | None:
-    """The data set that --samples names."""
+    """Return the data.yaml among the paths of --samples, if there is one. It must be the only path."""
     found = next(filter(is_data_yaml, samples), None)
     if found and len(samples) > 1:
         raise OnnxportError(
@@ -52,7 +52,10 @@ def data_yaml_among(samples: Sequence[Path]) -> Path | None:
 
 @dataclass(frozen=True)
 class DataYaml:
-    """Only its paths and the form of its labels are read. A `download` script is never run."""
+    """An Ultralytics data.yaml.
+
+    Only its paths and the form of its labels are read. A `download` script is never run.
+    """
 
     file: Path
     content: dict[str, Any]
@@ -80,11 +83,11 @@ class DataYaml:
         raise OnnxportError(f"{self.file}: kpt_shape is not a count and 2 or 3.", "Write it as kpt_shape: [17, 3]")
 
     def train_pictures(self) -> list[Path]:
-        """Empty where it has no `train`."""
+        """Return the pictures of `train`, or an empty list if the file has no `train`."""
         return self._pictures("train") if self._entries("train") else []
 
     def test_pictures(self) -> tuple[list[Path], list[Path]]:
-        """The pictures of `val` that are not in `train`, and those that are, themselves or as a copy."""
+        """Return the pictures of `val` that are not in `train`, and those that are, themselves or as a copy."""
         if not self._entries("val"):
             raise OnnxportError(f"{self.file} has no `val`, which names the pictures for the test.", _FORM)
         pictures = self._pictures("val")
@@ -98,30 +101,36 @@ class DataYaml:
         return [each for each in pictures if each not in seen], [each for each in pictures if each in seen]
 
     def in_train(self, files: Sequence[Path]) -> set[Path]:
-        """Those of the files that have the content of a picture of `train`."""
+        """Return the files that have the same content as a picture of `train`."""
         return _copies(files, self._pictures("train", required=False))
 
     def leads_to(self, pictures: Sequence[Path]) -> bool:
         """Whether one of its splits holds one of the pictures."""
         held: set[Path] = set()
         for split in ("train", "val", "test"):
-            for place in filter(None, (self._place_of(entry, split) for entry in self._entries(split))):
-                held.update(_listed(place, required=False) if place.suffix.lower() == ".txt" else [place])
+            for entry in self._entries(split):
+                place = self._place_of(entry, split)
+                if place is None:
+                    continue
+                if place.suffix.lower() == ".txt":
+                    held.update(_listed(place, required=False))
+                else:
+                    held.add(place)
         held = {place.resolve() for place in held}
         places = (picture.parent.resolve() / picture.name for picture in pictures)
         return any(not held.isdisjoint((place, *place.parents)) for place in places)
 
     def _entries(self, split: str) -> list[str]:
         entries = []
-        for key in (key for key in self.content if _SPLIT_KEYS.get(key) == split):
-            value = self.content[key]
-            entries += value if isinstance(value, list) else [value]
+        for key, value in self.content.items():
+            if _SPLIT_KEYS.get(key) == split:
+                entries += value if isinstance(value, list) else [value]
         if not all(isinstance(entry, str) and entry for entry in entries):
             raise OnnxportError(f"{self.file}: `{split}` is not a path or a list of paths.", _FORM)
         return entries
 
     def _pictures(self, split: str, *, required: bool = True) -> list[Path]:
-        """Without `required`, only those that are on this machine."""
+        """List the pictures of a split. Without `required`, those that are missing are left out, and are no error."""
         files: list[Path] = []
         for entry in self._entries(split):
             place = self._place_of(entry, split)
@@ -145,9 +154,10 @@ class DataYaml:
         return pictures
 
     def _place_of(self, entry: str, split: str) -> Path | None:
-        entry, own = entry.replace("\\", "/"), self.file.parent
+        """Find the file or folder that an entry of a split names. Return None if it does not exist."""
+        entry = entry.replace("\\", "/")
         # The folder of the file comes last, for a data set that has moved since `path` was written.
-        for roots in (self._stated_roots(), [own]):
+        for roots in (self._stated_roots(), [self.file.parent]):
             # Roboflow writes ../train/images for a folder that lies beside the file.
             places = [root / name for root in roots for name in (entry, entry.removeprefix("../"))]
             found = {os.path.realpath(place): place for place in places if os.path.exists(place)}
@@ -160,8 +170,12 @@ class DataYaml:
         return None
 
     def _stated_roots(self) -> list[Path]:
-        """Ultralytics starts a relative `path` from the working folder or its datasets/, and people from the file."""
-        stated, own = self.content.get("path"), self.file.parent
+        """Return the folders that `path` may mean.
+
+        Ultralytics starts a relative `path` from the working folder or its datasets/, and people from the file.
+        """
+        stated = self.content.get("path")
+        own = self.file.parent
         if stated is None:
             return []
         if not isinstance(stated, str):
@@ -179,6 +193,7 @@ class DataYaml:
 
 
 def _listed(listing: Path, *, required: bool) -> list[Path]:
+    """Return the files that a .txt list names. With `required`, a missing one is an error."""
     files = []
     for number, line in enumerate(map(str.strip, read_text(listing).splitlines()), 1):
         if not line or line.startswith("#"):
@@ -194,8 +209,9 @@ def _listed(listing: Path, *, required: bool) -> list[Path]:
 
 
 def _copies(files: Sequence[Path], others: Sequence[Path]) -> set[Path]:
-    """Those of `files` that have the content of one of `others`. Only files of equal size are read."""
-    sizes, other_sizes = ({file: file.stat().st_size for file in each if file.is_file()} for each in (files, others))
+    """Return the `files` that have the content of one of `others`. Only files of equal size are read."""
+    sizes = {file: file.stat().st_size for file in files if file.is_file()}
+    other_sizes = {file: file.stat().st_size for file in others if file.is_file()}
     shared = set(sizes.values()) & set(other_sizes.values())
     known = {record_file(file).sha256 for file, size in other_sizes.items() if size in shared}
     return {file for file, size in sizes.items() if size in shared and record_file(file).sha256 in known}
@@ -209,13 +225,14 @@ class SplitFolders:
 
 
 def split_folders(folder: Path) -> SplitFolders | None:
-    """Where the folder, or its images/, holds train/ and a folder for the test."""
+    """Return the splits of a folder if it, or its images/, holds train/ and a folder for the test."""
     for parent in filter(os.path.isdir, (folder, folder / "images")):
         found: dict[str, list[Path]] = {"train": [], "val": [], "test": []}
         for child in sorted(parent.iterdir()):
             if (split := split_called(child.name)) and child.is_dir():
                 found[split].append(child)
-        if found["train"] and (test := found["val"] or found["test"]):
+        test = found["val"] or found["test"]
+        if found["train"] and test:
             return SplitFolders(found["train"], test)
     return None
 
@@ -238,7 +255,7 @@ def training_part(path: Path) -> list[Path]:
 
 
 def label_file_of(picture: Path) -> Path | None:
-    """Its YOLO text file: with `labels` for the last `images` in its path, or else beside it."""
+    """Find a picture's YOLO text file: with `labels` for the last `images` in its path, or else beside it."""
     for path in (Path(os.path.abspath(picture)), picture.parent.resolve() / picture.name):
         before, found, after = path.as_posix().rpartition("/images/")
         places = [Path(f"{before}/labels/{after}"), path] if found else [path]
@@ -276,7 +293,7 @@ def class_files_for(folder: Path, pictures: Sequence[Path], root: Path | None = 
     return found
 
 
-def files_behind(labels: Path, pictures: Sequence[Path]) -> list[Path]:
+def files_that_affect_labels(labels: Path, pictures: Sequence[Path]) -> list[Path]:
     """The files outside --labels that can decide what it says of these pictures."""
     if labels.is_dir():
         return [file for file in class_files_for(labels, pictures) if file.parent != Path(os.path.abspath(labels))]

@@ -22,7 +22,10 @@ class Indices:
     first: int = 0
 
     def draw(self, shape: Shape, number: int) -> Array:
-        """Sample `number` goes on where the one before it stopped, so that no row comes twice before all came."""
+        """Return the indices for the generated sample with this `number`.
+
+        It goes on where the one before it stopped, so that no row comes twice before all came.
+        """
         size = math.prod(shape)
         steps = np.arange(number * size, (number + 1) * size, dtype=np.int64)
         rounds, places = np.divmod(steps, self.count)
@@ -46,9 +49,12 @@ class Mask:
     """Known only for some names. Otherwise a row of ones may be the one that hides everything."""
 
     def draw(self, shape: Shape, number: int, random: Random) -> Array:
+        """Return the mask for the generated sample with this `number`."""
         width = shape[-1] if shape else 1
-        if width < 2 or (self.ones_are_kept and number % 4 == 1):
-            return np.ones(shape) if self.ones_are_kept else np.asarray(random.integers(0, 2, shape))
+        if self.ones_are_kept and (width < 2 or number % 4 == 1):
+            return np.ones(shape)
+        if width < 2:
+            return np.asarray(random.integers(0, 2, shape))
         return np.asarray(np.arange(width) < random.integers(1, width, (*shape[:-1], 1)))
 
 
@@ -60,7 +66,7 @@ class Signal:
     high: int
 
     def scaled(self, values: Array) -> Array:
-        """`values` are of a size near 1."""
+        """Map values of a size near 1 to whole numbers from `low` to `high`."""
         quarter = (self.high - self.low) / 4
         return np.asarray(np.clip(np.rint(self.low + quarter * (2 + values)), self.low, self.high))
 
@@ -69,8 +75,8 @@ class Signal:
 class Length:
     """How much of another input is not padding."""
 
-    most: int | None = None
-    """None where that input's size is open."""
+    max_length: int | None = None
+    """None where that input's dimension is dynamic."""
 
 
 Domain = Indices | Choices | Mask | Signal | Length
@@ -79,10 +85,10 @@ Domains = Mapping[str, Domain]
 
 
 def domain_from_port(port: Input) -> Domain | None:
-    """What the name and the type say by themselves."""
+    """Infer an input's domain from its name and its type alone."""
     name, rank = port.name.lower(), len(port.shape or [])
-    is_whole = str(port.dtype).startswith(("int", "uint", "bool"))
-    if "mask" in name and (rank == 2 or "attention_mask" in name or (is_whole and rank and port.dtype != "uint8")):
+    is_integer = str(port.dtype).startswith(("int", "uint", "bool"))
+    if "mask" in name and (rank == 2 or "attention_mask" in name or (is_integer and rank and port.dtype != "uint8")):
         return Mask(ones_are_kept="attention_mask" in name)
     if port.dtype == "bool" and rank > 1:
         return Mask()

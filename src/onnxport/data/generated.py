@@ -25,7 +25,7 @@ from onnxport.processing.image import interpolate
 from onnxport.program.images import channel_count, fitting, image_axes, image_layout, pixels_for
 from onnxport.program.ports import Input, shape_text
 
-ENOUGH = 4
+MIN_SAMPLES = 4
 """With fewer samples, a constant output or a small channel cannot be told from chance."""
 _MAX_ELEMENTS = 1 << 28
 
@@ -59,7 +59,7 @@ _KINDS = (
 
 
 def generate_samples(ports: Sequence[Input], domains: Domains) -> list[Sample]:
-    """`domains` holds what the graph says of the values of its inputs."""
+    """Generate one sample of each kind. `domains` holds what the graph says of the values of its inputs."""
     random = np.random.default_rng(0)
     samples = []
     for number, kind in enumerate(_KINDS):
@@ -71,8 +71,11 @@ def generate_samples(ports: Sequence[Input], domains: Domains) -> list[Sample]:
                 values[port.key] = nudged[port.key] = generate_picture(port, shapes[port.key], kind.picture, random)
                 continue
             tensor = _tensor(kind, number, port, shapes[port.key], known.get(port.name), random)
-            pair = (tensor, nudge(tensor, random))
-            values[port.key], nudged[port.key] = (pixels_for(t, port) if port.kind == "image" else t for t in pair)
+            moved = nudge(tensor, random)
+            if port.kind == "image":
+                tensor, moved = pixels_for(tensor, port), pixels_for(moved, port)
+            values[port.key] = tensor
+            nudged[port.key] = moved
         no_picture = kind.picture is None and any(port.kind == "image" for port in ports)
         samples.append(
             Sample(
@@ -87,7 +90,11 @@ def generate_samples(ports: Sequence[Input], domains: Domains) -> list[Sample]:
 
 
 def concrete_shapes(ports: Sequence[Input], *, second: bool = False) -> dict[str, Shape]:
-    """Sizes for the open axes: multiples of 32, as strided networks need, and equal where named alike."""
+    """Choose a size for each dynamic dimension, and return each input's shape by its key.
+
+    Sizes are multiples of 32, as strided networks need, and equal where they have the same name. `second` chooses
+    other, larger sizes.
+    """
     named: dict[str, int] = {}
     shapes = {}
     for port in ports:
@@ -99,8 +106,12 @@ def concrete_shapes(ports: Sequence[Input], *, second: bool = False) -> dict[str
         sizes = []
         for axis, size in enumerate(port.shape):
             if not isinstance(size, int):
-                spatial = 128 + 32 * (axis % 2) if len(port.shape) == 4 else 32
-                choice = 1 + second if axis == 0 else spatial + 32 * second
+                if axis == 0:
+                    choice = 2 if second else 1
+                else:
+                    choice = 128 + 32 * (axis % 2) if len(port.shape) == 4 else 32
+                    if second:
+                        choice += 32
                 size = named.setdefault(size, choice) if size and size != "?" else choice
             sizes.append(size)
         if math.prod(sizes) > _MAX_ELEMENTS:
@@ -113,7 +124,10 @@ def concrete_shapes(ports: Sequence[Input], *, second: bool = False) -> dict[str
 
 
 def generate_picture(port: Input, shape: Shape, across: int, random: Random) -> Array:
-    """Smooth patches with some noise, as NHWC pixels. `shape` is that of the network's tensor."""
+    """Generate NHWC pixels with `across` smooth patches on each side, and some noise.
+
+    `shape` is that of the network's tensor.
+    """
     height, width, _ = (shape[axis] for axis in image_axes(image_layout(port)))
     patches = random.uniform(-30, 285, (shape[0], across, across, channel_count(port)))
     picture = interpolate(interpolate(patches, 1, height), 2, width)
@@ -121,10 +135,13 @@ def generate_picture(port: Input, shape: Shape, across: int, random: Random) -> 
 
 
 def _with_lengths(ports: Sequence[Input], shapes: dict[str, Shape], domains: Domains) -> Domains:
-    """A length whose bound the graph leaves open is bound by the shortest axis that it could be about."""
+    """Return each input's domain.
+
+    A `Length` without a maximum gets that of the shortest axis that it could be about.
+    """
     axes = [pair for port in ports for pair in zip((port.shape or [])[1:], shapes[port.key][1:], strict=True)]
-    open_sizes = [size for declared, size in axes if not isinstance(declared, int)]
-    bound = Length(min(open_sizes or [size for _, size in axes if size > 1], default=2))
+    dynamic_sizes = [size for declared, size in axes if not isinstance(declared, int)]
+    bound = Length(min(dynamic_sizes or [size for _, size in axes if size > 1], default=2))
     found = {port.name: domains.get(port.name) or domain_from_port(port) for port in ports}
     return {name: bound if domain == Length() else domain for name, domain in found.items() if domain}
 
@@ -138,8 +155,9 @@ def _tensor(kind: _Kind, number: int, port: Input, shape: Shape, domain: Domain 
             values = np.full(shape, choices[number % len(choices)])
         case Mask() as mask:
             values = mask.draw(shape, number, random)
-        case Length(most):
-            values = np.asarray(random.integers(((most or 1) + 1) // 2, (most or 1) + 1, shape))
+        case Length(max_length):
+            longest = max_length or 1
+            values = np.asarray(random.integers((longest + 1) // 2, longest + 1, shape))
         case Signal() as signal if kind is not _ZEROS:
             values = signal.scaled(kind.values(random, shape))
         case _ if dtype.kind not in "iub" or kind is _ZEROS:
@@ -152,7 +170,7 @@ def _tensor(kind: _Kind, number: int, port: Input, shape: Shape, domain: Domain 
 
 
 def nudge(tensor: Array, random: Random) -> Array:
-    """The tensor a rounding step away."""
+    """Move each float of the tensor up or down by about one rounding step."""
     if tensor.dtype.kind != "f":
         return tensor
     return np.asarray(tensor * (1 + random.choice([-2e-7, 2e-7], tensor.shape))).astype(tensor.dtype)
@@ -161,9 +179,10 @@ def nudge(tensor: Array, random: Random) -> Array:
 def with_variations(samples: list[Sample], ports: Sequence[Input], domains: Domains) -> list[Sample]:
     """Top a few real samples up with dimmed and shifted copies of them."""
     extra = []
-    for index in range(ENOUGH - len(samples)):
+    for index in range(MIN_SAMPLES - len(samples)):
         original = samples[index % len(samples)]
-        given, values = original.values, Tensors()
+        given = original.values
+        values = Tensors()
         for port in ports:
             value = given[port.key]
             if port.kind == "image" and (step := fitting(port)):

@@ -30,7 +30,9 @@ class _PillowLimit:
     """Pillow's limit is global, and lower than ours. It is raised only while one of our threads reads a picture."""
 
     def __init__(self) -> None:
-        self._lock, self._readers, self._undo = threading.Lock(), 0, ExitStack()
+        self._lock = threading.Lock()
+        self._readers = 0
+        self._undo = ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
@@ -54,7 +56,10 @@ _OUR_LIMIT = _PillowLimit()
 
 @contextmanager
 def open_picture(path: Path, formats: list[str] | None = None) -> Iterator[ImageFile.ImageFile]:
-    """As `Image.open`, with our limit on its size. By default it may have any format that is safe to decode."""
+    """Open a picture as `Image.open` does, with our limit on its size.
+
+    By default it may have any format that is safe to decode.
+    """
     try:
         with _OUR_LIMIT, Image.open(path, formats=formats or _formats()) as stored:
             yield stored
@@ -71,7 +76,10 @@ def _formats() -> list[str]:
 
 
 def image_suffixes() -> tuple[str, ...]:
-    """The usual ones first. A .pcd is a point cloud far more often than a Photo CD."""
+    """Return the suffixes of picture files, the usual ones first.
+
+    A .pcd is more often a point cloud than a Photo CD.
+    """
     formats = set(_formats()) - {"PCD"}
     others = (suffix for suffix, name in Image.registered_extensions().items() if name in formats)
     return tuple(dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", *others)))
@@ -80,7 +88,7 @@ def image_suffixes() -> tuple[str, ...]:
 def read_image(
     path: Path, warn: Callable[[str], None] = lambda warning: None, doubt: Callable[[str], None] = lambda reason: None
 ) -> Array:
-    """Upright RGB pixels, uint8 [H, W, 3]. `doubt` is told if they seem to be on the wrong scale."""
+    """Read upright RGB pixels, uint8 [H, W, 3]. `doubt` is told if they seem to be on the wrong scale."""
     require_content(path, "an image")
     if head(path).startswith(_POSTSCRIPT):
         raise OnnxportError(
@@ -113,7 +121,11 @@ def read_image(
 def _decode(stored: ImageFile.ImageFile) -> Array:
     """Converts to RGB strip by strip, since each of Pillow's conversions copies all that it is given."""
     memory = None
-    if stored.format in ("JPEG", "MPO", "PNG") and stored.mode in ("RGB", "RGBA") and stored.height > _rows(stored):
+    if (
+        stored.format in ("JPEG", "MPO", "PNG")
+        and stored.mode in ("RGB", "RGBA")
+        and stored.height > _strip_height(stored)
+    ):
         # Pillow keeps 4 bytes a pixel. It decodes into our memory, and each strip of 3 replaces what has been read.
         memory = np.zeros(4 * stored.width * stored.height, np.uint8)
         stored.im = Image.frombuffer("RGBA", stored.size, memory, "raw", "RGBA", 0, 1).im
@@ -125,25 +137,25 @@ def _decode(stored: ImageFile.ImageFile) -> Array:
     white = 65535
     if stored.mode == "F":
         brightest = max(np.nan_to_num(np.asarray(strip)).max() for _, strip in _strips(stored))
-        white = 65535 if brightest > 255 else 255 if brightest > 1 else 1
+        if brightest <= 255:
+            white = 255 if brightest > 1 else 1
     for top, strip in _strips(stored):
         pixels[top : top + strip.height] = _rgb(strip, white)
     return pixels
 
 
-def _rows(image: Image.Image) -> int:
-    """The height of a strip."""
+def _strip_height(image: Image.Image) -> int:
     return max(_STRIP_PIXELS // image.width, 1)
 
 
 def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
-    rows = _rows(image)
+    rows = _strip_height(image)
     for top in range(0, image.height, rows):
         yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
 
 
 def _rgb(image: Image.Image, white: int) -> Array:
-    """`white` is the brightest value of a picture with more than 8 bits a value."""
+    """Convert to 8-bit RGB. `white` is the brightest value of a picture with more than 8 bits a value."""
     if image.mode.startswith(("I", "F")):  # Pillow would clip these instead of scaling them.
         values = np.nan_to_num(np.asarray(image, np.float32))
         image = Image.fromarray(np.rint(np.clip(values, 0, white) * (255 / white)).astype(np.uint8))

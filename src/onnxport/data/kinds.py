@@ -20,4 +20,5 @@ READERS: dict[DataKind, type[Reader]] = {
 
 
 def reader_for(ports: Sequence[Input], job: Job) -> Reader:
+    """Return the reader for the kind of data that the first of these inputs takes."""
     return READERS[ports[0].kind if ports else "tensor"](ports, job)

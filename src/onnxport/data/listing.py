@@ -16,7 +16,7 @@ _LIST_SUFFIXES = (".txt", ".lst", ".list")
 
 
 def sample_files(paths: Sequence[Path], suffixes: Sequence[str], job: Job) -> list[tuple[Path, ...]]:
-    """The files of each sample: one, or several where a line of a list file names one per input."""
+    """Return the files of each sample: one, or several where a line of a list file names one per input."""
     found: list[tuple[Path, ...]] = []
     for path in paths:
         if not path.exists():
@@ -26,10 +26,12 @@ def sample_files(paths: Sequence[Path], suffixes: Sequence[str], job: Job) -> li
         files: list[tuple[Path, ...]]
         if path.is_dir():
             files = [(file,) for file in files_in_folder(path, suffixes, job)]
+        elif path.suffix.lower() in _LIST_SUFFIXES:
+            files = _in_list(path)
         elif path.suffix.lower() in JSON_LINES_SUFFIXES:
             files = [(_listed_file(clip.file, path, clip.line),) for clip in read_speech_manifest(path)]
         else:
-            files = _in_list(path) if path.suffix.lower() in _LIST_SUFFIXES else [(path,)]
+            files = [(path,)]
         if not files:
             shown = suffixes if len(suffixes) <= 10 else [*suffixes[:6], "...", *suffixes[-2:]]
             raise OnnxportError(f"{path} holds no samples.", f"This model takes {', '.join(shown)} files.")
@@ -55,13 +57,17 @@ def visible_files(folder: Path) -> list[Path]:
             seen.add(real)
             files += [place / each for each in names if not each.startswith(".")]
             folders[:] = sorted(each for each in folders if not each.startswith("."))
-            for link in (place / each for each in folders if (place / each).is_symlink()):
+            for each in folders:
+                link = place / each
+                if not link.is_symlink():
+                    continue
                 if not any(below.is_relative_to(link.resolve()) for below in (real, folder.resolve())):
                     waiting.append(link)
     return sorted(files)
 
 
 def files_in_folder(folder: Path, suffixes: Collection[str], job: Job) -> list[Path]:
+    """Return the files in and below a folder that have one of the suffixes, and warn of the others."""
     visible = visible_files(folder)
     others = [path for path in visible if path.suffix.lower() not in suffixes]
     if names := [path.name for path in others if not _holds_labels(path, job.data.labels)]:
@@ -85,6 +91,7 @@ def _listed_file(name: str, listing: Path, line: int) -> Path:
 
 
 def _in_list(listing: Path) -> list[tuple[Path, ...]]:
+    """Read a list file, in which each line names the files of one sample."""
     samples = []
     for number, line in enumerate(map(str.strip, read_text(listing).splitlines()), 1):
         if not line or line.startswith("#"):
@@ -111,6 +118,7 @@ def _words(line: str) -> list[str]:
 
 
 def locate(name: str, listing: Path) -> Path | None:
+    """Find the file that a line of the list file `listing` names. Return None if there is none."""
     # Lists made with `ls` or `find` are relative to where that ran, not to the list.
     for path in (listing.parent / name, listing.parent / name.replace("\\", "/"), Path(name)):
         try:

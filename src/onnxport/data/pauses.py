@@ -16,12 +16,14 @@ _SILENCE = 1e-4
 
 
 def cut_at_pauses(blocks: Iterable[Array], rate: int) -> Iterator[Array]:
-    """Pieces of `LONGEST_SECONDS` at most, from blocks of any size. A short recording stays whole."""
-    waiting, is_cut = np.zeros(0, np.float32), False
+    """Yield pieces of `LONGEST_SECONDS` at most, from blocks of any size. A short recording stays whole."""
+    waiting = np.zeros(0, np.float32)
+    is_cut = False
     for block in blocks:
         waiting = np.concatenate([waiting, block]) if len(waiting) else block
         while len(waiting) > LONGEST_SECONDS * rate:
-            cut, is_cut = quietest_place(waiting, rate, _EARLIEST_CUT * rate, _LATEST_CUT * rate), True
+            cut = quietest_place(waiting, rate, _EARLIEST_CUT * rate, _LATEST_CUT * rate)
+            is_cut = True
             piece, waiting = waiting[:cut], waiting[cut:]
             if not _is_silent(piece):
                 yield piece
@@ -30,11 +32,15 @@ def cut_at_pauses(blocks: Iterable[Array], rate: int) -> Iterator[Array]:
 
 
 def join_texts(texts: Iterable[str]) -> str:
+    """Join the transcripts of a recording's pieces, leaving out the empty ones."""
     return " ".join(filter(None, texts))
 
 
 def quietest_place(audio: Array, rate: int, start: int, end: int) -> int:
-    """The window is wide enough to tell a pause from the closure of a p or a t, and is heaviest where the cut falls."""
+    """Return the position of the quietest pause between `start` and `end`, all counted in audio samples.
+
+    The window is wide enough to tell a pause from the closure of a p or a t, and is heaviest where the cut falls.
+    """
     hop = rate // _FRAMES_A_SECOND
     count = (end - start) // hop
     loudness = audio[start : start + count * hop].reshape(count, hop).std(axis=1)

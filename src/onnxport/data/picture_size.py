@@ -19,7 +19,10 @@ class PictureSize:
 
 
 def picture_size(path: Path) -> PictureSize | None:
-    """None for a file that is no picture. Reading its pixels says what is wrong with a damaged one."""
+    """Read a picture's upright size from its header.
+
+    Return None for a file that is no picture. Reading its pixels says what is wrong with a damaged one.
+    """
     if path.suffix.lower() not in image_suffixes():
         return None
     try:

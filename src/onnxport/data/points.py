@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxport.core.job import Job
 from onnxport.core.running import Sample
-from onnxport.data import cloud_fields
+from onnxport.data.cloud_fields import NAMED_CLOUD_READERS, read_named_cloud, require_cloud_libraries
 from onnxport.data.clouds import STATE_COLUMNS, read_bin
 from onnxport.data.reader import Entry, Reader, required_array
 from onnxport.data.scene import generate_scene
@@ -24,16 +24,17 @@ from onnxport.program.ports import Input
 
 POINTS = "points"
 _PAIR = (".voxels", ".coors")
-POINT_SUFFIXES = (".bin", *cloud_fields.READERS, ".npy", ".npz", ".tensor", *_PAIR)
+POINT_SUFFIXES = (".bin", *NAMED_CLOUD_READERS, ".npy", ".npz", ".tensor", *_PAIR)
 _CHECK_GRID = "Check the export's --preset, --point-range and --voxel-size."
 
 
 def grid_step(ports: Sequence[Input]) -> GridStep | None:
+    """Return the step of these inputs that sorts points into voxels or pillars, if they have one."""
     return next((step for port in ports for step in port.preprocess if isinstance(step, GridStep)), None)
 
 
 def voxelize_step(ports: Sequence[Input]) -> Voxelize | None:
-    """That of a sparse network."""
+    """Return the voxelisation step of a sparse network's inputs. Other networks have none."""
     step = grid_step(ports)
     return step if isinstance(step, Voxelize) else None
 
@@ -48,18 +49,26 @@ class PointsReader(Reader):
         return step
 
     def group(self, lines: list[tuple[Path, ...]]) -> list[tuple[Path, ...]]:
-        """Either file of a pair names both."""
-        files = (file for line in lines for file in line)
-        return list(dict.fromkeys(tuple(map(f.with_suffix, _PAIR)) if f.suffix in _PAIR else (f,) for f in files))
+        """Make an entry of each file. Either file of a .voxels and .coors pair names both."""
+        groups: list[tuple[Path, ...]] = []
+        for line in lines:
+            for file in line:
+                if file.suffix in _PAIR:
+                    groups.append(tuple(file.with_suffix(suffix) for suffix in _PAIR))
+                else:
+                    groups.append((file,))
+        return list(dict.fromkeys(groups))
 
     def entries(self, paths: Sequence[Path]) -> list[Entry]:
         entries = super().entries(paths)
-        cloud_fields.require_cloud_libraries(entry.files[0] for entry in entries)  # Before any of them is read.
+        require_cloud_libraries(entry.files[0] for entry in entries)  # Before any of them is read.
         return entries
 
     def read(self, entry: Entry) -> Iterator[Sample]:
         path = entry.files[0]
-        name = entry.name[: entry.name.index(path.name) + len(path.name)] if entry.files[1:] else entry.name
+        name = entry.name
+        if len(entry.files) > 1:  # A pair is named after its first file.
+            name = name[: name.index(path.name) + len(path.name)]
         columns = self.job.data.point_columns or self.ports[0].point_columns
         yield Sample(name, read_points(path, self._step, columns, self.job), file=path)
 
@@ -70,7 +79,10 @@ class PointsReader(Reader):
         return {POINTS: cloud}
 
     def samples(self) -> list[Sample]:
-        """At least two, since one cannot show that the output depends on the input."""
+        """Return the user's clouds, and generated ones up to two.
+
+        One cannot show that the output depends on the input.
+        """
         samples = self.given()
         for seed in range(1, 3 - len(samples)):
             scene: Tensors = {POINTS: generate_scene(self._step, seed)}
@@ -79,14 +91,15 @@ class PointsReader(Reader):
 
 
 def read_points(path: Path, step: GridStep, columns: int | None, job: Job) -> Tensors:
-    """What `step` starts from: a cloud, or the voxels that somebody else made of one. `columns` is for a .bin."""
+    """Read what `step` starts from: a cloud, or the voxels that somebody else made of one. `columns` is for a .bin."""
     if path.is_file() and not path.stat().st_size:
         raise OnnxportError(f"{path} is an empty cloud (0 bytes).", "Give a frame that has points.")
     require_content(path, "a point cloud")
     if path.suffix == ".voxels":
         features, coords = (read_tensor(path.with_suffix(suffix)).values for suffix in _PAIR)
         return _checked_voxels(path, features, coords, step, job)
-    start, is_guess = head(path), False
+    start = head(path)
+    is_guess = False
     if start.startswith(MAGIC):
         cloud = read_tensor(path).values
     elif start.startswith((b"\x93NUMPY", b"PK\x03\x04")):
@@ -97,9 +110,10 @@ def read_points(path: Path, step: GridStep, columns: int | None, job: Job) -> Te
             raise OnnxportError(f"{path} holds {list(arrays)}.", f"Give one cloud, or {FEATURES} and {COORDS}.")
         (cloud,) = arrays.values()
     elif path.suffix.lower() == ".bin":
-        cloud, is_guess = read_bin(path, step.width, columns, job.warn, job.doubt), columns is None
-    elif path.suffix.lower() in cloud_fields.READERS:
-        cloud = cloud_fields.read_named_cloud(path, step.width, partial(_doubt_features, step.width, job))
+        cloud = read_bin(path, step.width, columns, job.warn, job.doubt)
+        is_guess = columns is None
+    elif path.suffix.lower() in NAMED_CLOUD_READERS:
+        cloud = read_named_cloud(path, step.width, partial(_doubt_features, step.width, job))
     else:
         raise OnnxportError(
             f"{path} is not a point cloud that onnxport reads.", f"It takes {', '.join(POINT_SUFFIXES)}."
@@ -108,6 +122,7 @@ def read_points(path: Path, step: GridStep, columns: int | None, job: Job) -> Te
 
 
 def _checked_cloud(path: Path, cloud: Array, step: GridStep, job: Job, doubt: str) -> Array:
+    """Return the cloud if it fits the step. `doubt` ends the messages about its columns."""
     needed = step.width
     if cloud.ndim != 2 or cloud.dtype.kind not in "fiu" or cloud.shape[1] < needed:
         raise OnnxportError(
@@ -125,7 +140,7 @@ def _checked_cloud(path: Path, cloud: Array, step: GridStep, job: Job, doubt: st
         raise OnnxportError(f"No point of {path} lies in the range {list(step.range)}.", _CHECK_GRID)
     if (outside := 1 - len(cells) / len(cloud)) > 0.5:
         job.warn(f"{outside:.0%} of the points of {path.name} are outside the range. {_CHECK_GRID}")
-    if len(cells) > step.max_voxels and (dropped := _distinct(cells, step) - step.max_voxels) > 0:
+    if len(cells) > step.max_voxels and (dropped := _count_distinct(cells, step) - step.max_voxels) > 0:
         job.warn(
             f"The limit of {step.max_voxels:,} drops {dropped:,} voxels of {path.name}. "
             "The export's --max-voxels sets it."
@@ -134,7 +149,10 @@ def _checked_cloud(path: Path, cloud: Array, step: GridStep, job: Job, doubt: st
 
 
 def _doubt_features(columns: int, job: Job, reason: str) -> None:
-    """The `columns` of a cloud may not mean what they did in training, unless the user has vouched for them."""
+    """Raise a doubt, or only warn if --point-columns was given.
+
+    The `columns` of a cloud may not mean what they did in training, unless the user has vouched for them.
+    """
     if job.data.point_columns:
         job.warn(reason)
     else:
@@ -142,7 +160,10 @@ def _doubt_features(columns: int, job: Job, reason: str) -> None:
 
 
 def _check_for_ring_index(name: str, cloud: Array, step: GridStep, job: Job) -> None:
-    """A nuScenes file stores the beam's number where the frameworks' loaders put the age of the sweep."""
+    """Raise a doubt if the fifth column looks like a ring index.
+
+    A nuScenes file stores the beam's number where the frameworks' loaders put the age of the sweep.
+    """
     if 4 not in step.used_columns:
         return
     fifth = np.unique(cloud[:, 4])
@@ -155,7 +176,7 @@ def _check_for_ring_index(name: str, cloud: Array, step: GridStep, job: Job) -> 
         )
 
 
-def _distinct(cells: Array, step: GridStep) -> int:
+def _count_distinct(cells: Array, step: GridStep) -> int:
     return len(np.unique(np.ravel_multi_index(tuple(cells.T.astype(np.int64)), step.grid)))
 
 
@@ -179,10 +200,11 @@ def _checked_voxels(path: Path, features: Array, coords: Array, step: GridStep, 
 
     cells = coords[:, 1:] if step.order == "zyx" else coords[:, :0:-1]
     if (off := off_grid(cells)).any():
-        if off_grid(cells := cells[:, ::-1]).any():
+        cells = cells[:, ::-1]
+        if off_grid(cells).any():
             grid = " x ".join(map(str, step.grid))
             raise OnnxportError(f"{path} has the voxel {coords[off][0, 1:].tolist()} off the {grid} grid.", _CHECK_GRID)
         job.warn(f"The coordinates of {path.name} fit the grid only as {step.order[::-1]}, and were read so.")
-    if repeats := len(cells) - _distinct(cells, step):
+    if repeats := len(cells) - _count_distinct(cells, step):
         raise OnnxportError(f"{path} has {repeats} duplicate coordinate(s).", "Merge the voxels of each cell.")
     return {VOXEL_MEANS: features, VOXEL_CELLS: cells}

@@ -38,25 +38,30 @@ class Reader:
         self.ports, self.job = ports, job.for_user_data()
 
     def read(self, entry: Entry) -> Iterator[Sample]:
+        """Yield the samples that the files of one entry hold."""
         raise NotImplementedError
 
     def from_arrays(self, given: Any) -> Tensors:
-        """What a Python caller passed to `run`."""
+        """Convert what a Python caller passed to `run` into the values of one sample."""
         raise NotImplementedError
 
     def samples(self) -> list[Sample]:
-        """Those of --samples, and as many generated ones as a comparison needs."""
+        """Return the samples of --samples, and as many generated ones as a comparison needs."""
         return self.given()
 
     def group(self, lines: list[tuple[Path, ...]]) -> list[tuple[Path, ...]]:
-        """The files of each entry, from those that were named together."""
+        """Regroup the files that were named together, such as on one line of a list, into the files of each entry."""
         return [(file,) for line in lines for file in line]
 
     def files(self, paths: Sequence[Path]) -> list[tuple[Path, ...]]:
+        """List the files of each entry in these files, folders and lists."""
         return self.group(sample_files(paths, self.suffixes, self.job))
 
     def entries(self, paths: Sequence[Path]) -> list[Entry]:
-        """What these files, folders and lists hold, or a data.yaml's `val`. Different files get different names."""
+        """List what these files, folders and lists hold, or a data.yaml's `val`.
+
+        Different files get different names.
+        """
         named: list[Path] = []
         for path in paths:
             named += self._test_pictures(path) if is_data_yaml(path) else [path]
@@ -70,11 +75,11 @@ class Reader:
         return entries
 
     def test_entries(self) -> list[Entry]:
-        """Those of --samples, without the part that a data set trains on."""
+        """List the entries of --samples, without the part that a data set trains on."""
         return self.not_trained_on(self.entries(without_training_folders(self.job.data.samples)))
 
     def not_trained_on(self, entries: list[Entry]) -> list[Entry]:
-        """Without the `train` of a data.yaml that --labels names, unless the user chose nothing else."""
+        """Leave out the entries in the `train` of a data.yaml that --labels names, unless none would be left."""
         labels = self.job.data.labels
         if labels is None or not is_data_yaml(labels):
             return entries
@@ -85,25 +90,30 @@ class Reader:
         return kept or entries
 
     def given(self, *, reread: bool = False) -> list[Sample]:
-        """The samples of `test_entries`, whose files the job records."""
+        """Load the samples of `test_entries`, and record their files in the job."""
         entries = self.test_entries()
         self.job.sample_files += [file for entry in entries for file in entry.files]
         return self.load(entries, reread=reread)
 
     def load(self, entries: Sequence[Entry], *, reread: bool = False) -> list[Sample]:
-        """Few of the samples are in memory at any time. `reread` says that each is needed many times."""
-        cache, samples = TensorCache(self.job.scratch), []
+        """Read the entries as samples, few of which are in memory at any time.
+
+        `reread` says that each is needed many times, so that a decoded picture is worth keeping on disk.
+        """
+        cache = TensorCache(self.job.scratch)
+        samples = []
         for entry in with_progress("Reading the samples", entries):
             for sample in self.read(entry):
-                if not callable(content := sample.content):
+                content = sample.content
+                if not callable(content):
                     content = cache.keep(content).load
                 elif reread:
-                    content = cache.remembering(content)
+                    content = cache.memoize(content)
                 samples.append(replace(sample, content=content))
         return samples
 
     def pieces(self, sample: Sample) -> list[Sample]:
-        """The sample in parts that a network can take at once."""
+        """Split a sample into parts that a network can take at once."""
         return [sample]
 
     def _test_pictures(self, data_yaml: Path) -> list[Path]:
@@ -120,6 +130,10 @@ class Reader:
 
 
 def required_array(given: Any, what: str, *, ndim: int, kinds: str = "fiu", columns: int = 1) -> Array:
+    """Return `given` as an array, or raise an error that asks for `what`.
+
+    It must have `ndim` axes, one of NumPy's type `kinds`, and at least `columns` values along its last axis.
+    """
     array = np.asarray(given)
     if array.ndim != ndim or array.dtype.kind not in kinds or not array.size or array.shape[-1] < columns:
         raise OnnxportError(f"The input is {array.dtype} {shape_text(array.shape)}.", f"Give a path, or {what}.")

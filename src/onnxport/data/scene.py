@@ -10,7 +10,11 @@ _PATCH_CELLS = 28
 
 
 def generate_scene(step: GridStep, seed: int, patches: int = _PATCHES) -> Array:
-    """Patches of sloping ground with a wall on each. Two lie in opposite corners, to try the borders of the grid."""
+    """Generate a street, as patches of sloping ground with a wall on each.
+
+    Scattered points would have no neighbours, and would test only the centre of each kernel. Two patches lie in
+    opposite corners, to try the borders of the grid.
+    """
     random = np.random.default_rng(seed)
     low, high = np.array(step.range[:3]), np.array(step.range[3:])
     extent = high - low

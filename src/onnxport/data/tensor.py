@@ -34,7 +34,7 @@ _ARRAY_SUFFIXES = (".npy", ".npz")
 class TensorReader(Reader):
     def __init__(self, ports: Sequence[Input], job: Job, domains: Domains | None = None) -> None:
         """`domains` holds what the graph says of the values of its inputs."""
-        super().__init__([as_the_source_has_it(port) for port in ports], job)
+        super().__init__([source_input(port) for port in ports], job)
         self._domains = domains or {}
 
     def files(self, paths: Sequence[Path]) -> list[tuple[Path, ...]]:
@@ -47,7 +47,7 @@ class TensorReader(Reader):
             return
         stack = self._stack(entry)
         for index, values in enumerate(stack):
-            yield Sample(f"{entry.name}[{index}]" if stack[1:] else entry.name, values, file=entry.files[0])
+            yield Sample(f"{entry.name}[{index}]" if len(stack) > 1 else entry.name, values, file=entry.files[0])
 
     def from_arrays(self, given: Any) -> Tensors:
         keys = [port.key for port in self.ports]
@@ -62,6 +62,7 @@ class TensorReader(Reader):
         return with_variations(self.given(reread=True), self.ports, self._domains)
 
     def _stack(self, entry: Entry) -> list[Tensors]:
+        """Read the values of each sample of an entry. An array may hold a stack of samples."""
         columns = _columns(entry.files, self.ports, self.job)
         count = max(map(len, columns))
         if any(len(column) not in (1, count) for column in columns):
@@ -71,7 +72,7 @@ class TensorReader(Reader):
         return [_merged(column[index % len(column)] for column in columns) for index in range(count)]
 
 
-def is_a_raw_picture(sample: Sample, ports: Sequence[Input]) -> bool:
+def has_unnormalized_picture(sample: Sample, ports: Sequence[Input]) -> bool:
     """Whether the sample holds a picture for an input whose mean and std nothing has stated."""
     return any(
         port.picture_key in sample.values or (port.kind == "image" and sample.values[port.key].dtype == np.uint8)
@@ -81,8 +82,8 @@ def is_a_raw_picture(sample: Sample, ports: Sequence[Input]) -> bool:
 
 
 def require_normalization(sample: Sample, ports: Sequence[Input], purpose: str) -> None:
-    """Refuse such a sample. `purpose` says what it is for."""
-    if is_a_raw_picture(sample, ports):
+    """Raise an error if the sample holds a picture whose mean and std are unknown. `purpose` says what it is for."""
+    if has_unnormalized_picture(sample, ports):
         raise OnnxportError(
             f"Pictures are to {purpose}, and nothing says how the model takes them. "
             "With a wrong guess the answers are worse, and no comparison shows it.",
@@ -92,8 +93,11 @@ def require_normalization(sample: Sample, ports: Sequence[Input], purpose: str) 
         )
 
 
-def as_the_source_has_it(port: Input) -> Input:
-    """An array is the source's own input, whichever of the steps to it a target's file has taken over."""
+def source_input(port: Input) -> Input:
+    """Return the port as the source takes it.
+
+    A user's array is the source's own input, whichever of the steps to it a target's file has taken over.
+    """
     if not port.absorbed or port.shape is None:
         return before_steps(port)
     whole = port.model_copy(update={"preprocess": [*port.preprocess, *port.absorbed], "absorbed": []})
@@ -140,12 +144,15 @@ def _columns(files: tuple[Path, ...], ports: Sequence[Input], job: Job) -> list[
             f"The sample {files[0]} has {len(files)} file(s), and the model takes {len(ports)}: {names}.",
             "Use .npz files with one array per input, or a list file with one path per input on each line.",
         )
-    return [
-        _fit_array(next(iter(read_arrays(file).values())), port, file)
-        if file.suffix.lower() == ".npy"
-        else [_fit_pixels(read_image(file, job.warn, job.doubt_samples)[None], port, file)]
-        for file, port in zip(files, ports, strict=True)
-    ]
+    columns = []
+    for file, port in zip(files, ports, strict=True):
+        if file.suffix.lower() == ".npy":
+            array = next(iter(read_arrays(file).values()))
+            columns.append(_fit_array(array, port, file))
+        else:
+            pixels = read_image(file, job.warn, job.doubt_samples)
+            columns.append([_fit_pixels(pixels[None], port, file)])
+    return columns
 
 
 def _fit_pixels(pixels: Array, port: Input, file: Path) -> Tensors:
@@ -164,11 +171,13 @@ def _picture_values(pixels: Array, port: Input) -> Tensors:
 
 
 def _fit_array(array: Array, port: Input, file: Path) -> list[Tensors]:
+    """Fit an array to an input, and return the values of each sample that it holds."""
     batches = _batches(array, port)
     if not batches and image_layout(port):  # Perhaps it is in the other layout, or grey without an axis.
         channels_first = image_layout(port) == "NCHW"
         if array.ndim >= 3:
-            batches = _batches(np.moveaxis(array, *((-1, -3) if channels_first else (-3, -1))), port)
+            moved = np.moveaxis(array, -1, -3) if channels_first else np.moveaxis(array, -3, -1)
+            batches = _batches(moved, port)
         if not batches and array.ndim >= 2 and channel_count(port) == 1:
             batches = _batches(np.expand_dims(array, -3 if channels_first else -1), port)
     if not batches:
@@ -207,7 +216,7 @@ def _batches(array: Array, port: Input) -> list[Array]:
 
 
 def _holds_pixels(array: Array, port: Input) -> bool:
-    """Integers are pixels. So are floats from 0 to 255 that no picture could be normalised to."""
+    """Whether the array holds pixels: integers, or floats from 0 to 255 that no picture could be normalised to."""
     step = normalization(port)
     if array.dtype.kind != "f" or step is None:
         return True

@@ -11,7 +11,7 @@ import numpy as np
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing
 from onnxport.core.running import Sample
-from onnxport.data.generated import ENOUGH
+from onnxport.data.generated import MIN_SAMPLES
 from onnxport.data.listing import files_in_folder
 from onnxport.data.reader import Entry, Reader
 from onnxport.errors import OnnxportError
@@ -51,16 +51,18 @@ class TextReader(Reader):
             )
         step = tokenize_step(ports)
         assert step is not None
-        self._step, self._key = step, ports[0].key
+        self._step = step
+        self._key = ports[0].key
 
     def files(self, paths: Sequence[Path]) -> list[tuple[Path, ...]]:
-        """A .txt file holds the texts themselves, and is no list of files."""
+        """List the .txt files. Each holds the texts themselves, and is no list of files."""
         files: list[Path] = []
         for path in paths:
             if not _exists(path):
                 hint = f'{_FORM} In Python, texts go in a list: run(["a text"]).'
                 raise OnnxportError(f"There is no file {str(path)[:200]!r}.", hint)
-            if not (found := files_in_folder(path, self.suffixes, self.job) if path.is_dir() else [path]):
+            found = files_in_folder(path, self.suffixes, self.job) if path.is_dir() else [path]
+            if not found:
                 raise OnnxportError(f"{path} holds no samples.", _FORM)
             files += found
         return [(file,) for file in files]
@@ -81,7 +83,8 @@ class TextReader(Reader):
         if not texts:
             raise OnnxportError(f"{path} holds no text.", _FORM)
         for index, text in enumerate(texts):
-            yield Sample(f"{entry.name}[{index}]" if texts[1:] else entry.name, self._values([text], path), file=path)
+            name = f"{entry.name}[{index}]" if len(texts) > 1 else entry.name
+            yield Sample(name, self._values([text], path), file=path)
 
     def from_arrays(self, given: Any) -> Tensors:
         texts = list(given) if isinstance(given, list | tuple | np.ndarray) and np.ndim(given) == 1 else []
@@ -91,17 +94,23 @@ class TextReader(Reader):
 
     def samples(self) -> list[Sample]:
         given = self.given()
-        return [*given, *(self.generated() if len(given) < ENOUGH else self.edge_cases())]
+        return [*given, *(self.generated() if len(given) < MIN_SAMPLES else self.edge_cases())]
 
     def generated(self) -> list[Sample]:
+        """Return a few made-up texts, and the edge cases."""
         return self._samples(_GENERATED) + self.edge_cases()
 
     def edge_cases(self) -> list[Sample]:
-        """A trace can freeze the length, or lose the mask. Neither shows on single texts of a usual length."""
+        """Return a text that is too long and, if the batch is dynamic, a batch with padding.
+
+        A trace can freeze the length, or lose the mask. Neither shows on single texts of a usual length.
+        """
         usual = [texts[0] for texts in _GENERATED.values()]
         cases = {"more than the model takes": [" ".join(usual[:4] * (self._step.max_tokens // 20 + 1))]}
-        has_open_batch = not isinstance((self.ports[0].shape or [None])[0], int)
-        return self._samples(cases | ({"a batch with padding": usual[:3]} if has_open_batch else {}))
+        shape = self.ports[0].shape
+        if not shape or not isinstance(shape[0], int):
+            cases["a batch with padding"] = usual[:3]
+        return self._samples(cases)
 
     def _samples(self, cases: dict[str, list[str]]) -> list[Sample]:
         return [
@@ -122,6 +131,7 @@ class TextReader(Reader):
 
 
 def tokenize_step(ports: Sequence[Input]) -> Tokenize | None:
+    """Return the step of these inputs that tokenises, if they have one."""
     return next((step for port in ports for step in port.preprocess if isinstance(step, Tokenize)), None)
 
 

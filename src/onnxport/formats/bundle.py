@@ -19,6 +19,7 @@ def is_bundle(path: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and validate the manifest in a bundle's folder."""
     path = folder / MANIFEST
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
@@ -40,13 +41,13 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def private_folder(bundle: Path) -> Path:
-    """Where all that comes from the samples and labels of this bundle goes."""
+    """Return the folder beside a bundle that takes everything that comes from its samples and labels."""
     folder = bundle.resolve()
     return folder.with_name(f"{folder.name}.private")
 
 
 def read_private(bundle: Path, manifest: Manifest) -> Manifest | None:
-    """The manifest of the private folder. None if that is missing, cannot be read, or is from another export."""
+    """Read the manifest of the private folder. Return None if it is missing, unreadable or from another export."""
     with suppress(OnnxportError, OSError):
         record = read_manifest(private_folder(bundle))
         if record.contents == "private" and record.bundle_files == manifest.files:
@@ -55,9 +56,10 @@ def read_private(bundle: Path, manifest: Manifest) -> Manifest | None:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Write the manifest, with its format first and its long lists of checks and warnings last."""
     content = manifest.model_dump(mode="json")
-    evidence_last = sorted(content, key=lambda key: (key != "format", key in ("checks", "warnings")))
-    text = json.dumps({key: content[key] for key in evidence_last}, indent=2, ensure_ascii=False)
+    ordered_keys = sorted(content, key=lambda key: (key != "format", key in ("checks", "warnings")))
+    text = json.dumps({key: content[key] for key in ordered_keys}, indent=2, ensure_ascii=False)
     (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
 
 

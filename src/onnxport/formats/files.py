@@ -20,12 +20,13 @@ _CHUNK = 1 << 20
 
 
 def head(path: Path, size: int = 512) -> bytes:
+    """Return the first `size` bytes of a file."""
     with path.open("rb") as file:
         return file.read(size)
 
 
 def require_content(path: Path, expected: str = "a model") -> None:
-    """Refuse what a failed download leaves in place of a file."""
+    """Refuse what a failed download leaves in place of a file. `expected` names what the file should be."""
     if path.is_symlink() and not path.exists():
         raise OnnxportError(f"{path} is a link to {os.readlink(path)}, which does not exist.", "Fetch it again.")
     if not path.exists():
@@ -48,7 +49,7 @@ def require_content(path: Path, expected: str = "a model") -> None:
 
 
 def read_text(path: Path) -> str:
-    """A file that a person typed or saved: UTF-8 or UTF-16, with any line ends."""
+    """Read a file that a person typed or saved: UTF-8 or UTF-16, with any line ends."""
     raw = path.read_bytes()
     try:
         return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
@@ -57,6 +58,7 @@ def read_text(path: Path) -> str:
 
 
 def copy_range(source: Path, offset: int, length: int, out: BinaryIO) -> None:
+    """Copy `length` bytes of `source`, from `offset` on, to `out`."""
     with source.open("rb") as file:
         file.seek(offset)
         while length:
@@ -68,7 +70,7 @@ def copy_range(source: Path, offset: int, length: int, out: BinaryIO) -> None:
 
 
 def short_names(paths: Iterable[Path]) -> dict[Path, str]:
-    """For each absolute path the file's name, with as much of the folder as it takes to tell the files apart."""
+    """Map each absolute path to the file's name, with as much of the folder as it takes to tell the files apart."""
     unique = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
     if len({path.name for path in unique}) == len(unique):
         return {path: path.name for path in unique}
@@ -77,7 +79,7 @@ def short_names(paths: Iterable[Path]) -> dict[Path, str]:
 
 
 def record_files(paths: Iterable[Path]) -> dict[str, FileRecord]:
-    """Size and hash by short name."""
+    """Return the size and the hash of each file, by its short name."""
     names = short_names(paths)
     with ThreadPoolExecutor(4) as pool:
         return dict(zip(names.values(), pool.map(record_file, names), strict=True))
@@ -85,7 +87,10 @@ def record_files(paths: Iterable[Path]) -> dict[str, FileRecord]:
 
 @contextmanager
 def exclusive(folder: Path, busy: str) -> Iterator[None]:
-    """Own a hidden working folder. What a killed owner left in it is still there on entry."""
+    """Lock a hidden working folder. What a killed owner left in it is still there on entry.
+
+    `busy` names what is being written, for the message if another process holds the lock.
+    """
     folder.mkdir(exist_ok=True)
     lock = FileLock(folder / "lock")
     try:

@@ -29,7 +29,7 @@ _SNAPSHOT = re.compile(r"models--(?P<repository>[^/]+)/snapshots/(?P<commit>[0-9
 
 
 class HubDetails(BaseModel):
-    """For the manifest's `source`."""
+    """What the manifest's `source` records of a model from the Hub."""
 
     revision: str | None = optional()
     """The commit on the Hub. A saved folder has none."""
@@ -37,12 +37,14 @@ class HubDetails(BaseModel):
 
 @dataclass
 class HubFolder:
+    """The folder of a model, with its settings and its weights."""
+
     path: Path
     _weights: list[Path] = field(default_factory=list)
 
     @property
     def repository(self) -> str | None:
-        """The cache has the name and the commit in its path."""
+        """OWNER/NAME for a model in the cache, which has the name and the commit in its path."""
         found = _SNAPSHOT.search(self.path.as_posix())
         return found["repository"].replace("--", "/") if found else None
 
@@ -52,7 +54,7 @@ class HubFolder:
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """What messages call the model."""
         return f"{_PREFIX}{self.repository}" if self.repository else str(self.path)
 
     @property
@@ -64,7 +66,7 @@ class HubFolder:
         return self.settings(CONFIG)
 
     def settings(self, name: str) -> dict[str, Any]:
-        """A JSON file of the model. Empty if it has none."""
+        """Read a JSON file of the model as a dict, which is empty if there is no such file."""
         content = self.read_json(name) if (self.path / name).exists() else {}
         if not isinstance(content, dict):
             raise OnnxportError(f"{self.path / name} holds no settings.", "Download or save the model again.")
@@ -79,13 +81,16 @@ class HubFolder:
             raise OnnxportError(f"{path} is not valid JSON: {error}.", "Download or save the model again.") from None
 
     def weights(self, subfolder: str = "") -> list[Path]:
-        """The safetensors files, downloaded where they are still missing."""
-        shards = {} if subfolder or (self.path / WEIGHTS).exists() else self.settings(_INDEX).get("weight_map", {})
-        names = [Path(subfolder, name) for name in sorted(set(map(str, shards.values()))) or [WEIGHTS]]
+        """Return the safetensors files, and download those that are still missing."""
+        shards = {}
+        if not subfolder and not (self.path / WEIGHTS).exists():
+            shards = self.settings(_INDEX).get("weight_map", {})
+        file_names = sorted({str(shard) for shard in shards.values()}) or [WEIGHTS]
+        names = [Path(subfolder, name) for name in file_names]
         for name in names:
             if name.is_absolute() or ".." in name.parts or name.suffix != ".safetensors":
                 raise OnnxportError(f"{self.name} lists {name} as its weights.", "Download or save the model again.")
-            if not self._bring(name) and not shards:
+            if not self._fetch(name) and not shards:
                 raise OnnxportError(
                     f"{self.name} has no {name}. Pickled weights, such as pytorch_model.bin, are not loaded.",
                     "If you trust them, load the model in its library, save it with save_pretrained(FOLDER), "
@@ -100,7 +105,8 @@ class HubFolder:
         settings = [path for pattern in _SETTINGS for path in sorted(self.path.glob(pattern))]
         return list(dict.fromkeys([*settings, *self._weights]))
 
-    def _bring(self, name: Path) -> bool:
+    def _fetch(self, name: Path) -> bool:
+        """Download a file of the model unless it is there already. Return False if the model has no such file."""
         if (self.path / name).exists():
             return True
         if not self.repository:
@@ -109,16 +115,17 @@ class HubFolder:
 
 
 def hub_folder(given: Any) -> HubFolder | None:
-    """What a source calls to recognise a model: `config["model_type"]` then says which it is."""
+    """Return `given` as a `HubFolder` if it is a folder with a config.json. `config["model_type"]` says which model."""
     return HubFolder(given) if isinstance(given, Path) and (given / CONFIG).is_file() else None
 
 
 def is_hub_name(given: Any) -> bool:
+    """Whether `given` starts with `hf:`, and is not the name of a local file."""
     return isinstance(given, str | Path) and str(given).startswith(_PREFIX) and not Path(given).exists()
 
 
 def resolve(name: str | Path) -> Path:
-    """The folder of `hf:OWNER/NAME[@REVISION]` in the cache."""
+    """Download the settings of `hf:OWNER/NAME[@REVISION]`, and return its folder in the cache."""
     repository, _, revision = Path(name).as_posix().removeprefix(_PREFIX).lstrip("/").partition("@")
     folder = download_settings(repository, revision or None, _SETTINGS)
     if not (folder / CONFIG).is_file():
@@ -130,7 +137,7 @@ def resolve(name: str | Path) -> Path:
 
 
 def likely_hub_name(path: Path) -> str | None:
-    """For a path that does not exist: the name that `owner/name`, or the address of a model's page, stands for."""
+    """Return the `hf:` name that a missing path may stand for: `owner/name`, or the address of a model's page."""
     text = re.sub(r"^(https?:/+)?(huggingface\.co|hf\.co)/", "", path.as_posix())
     is_file = path.suffix.lower() in (".onnx", ".pt", ".pt2", ".pth", ".ckpt", ".nemo", ".py", ".safetensors", ".bin")
     return _PREFIX + text if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", text) and not is_file else None

@@ -14,16 +14,17 @@ _LOG_IN = "log in with: hf auth login (or set HF_TOKEN)"
 
 
 def download_settings(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """The folder of that revision in the cache, with the small files that match."""
+    """Download the small files that match `patterns`, and return the folder of that revision in the cache."""
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     log.info("Looking up hf:%s", repository)
     snapshot = partial(snapshot_download, repository, allow_patterns=[*patterns], tqdm_class=_progress(""))
-    with _explained(repository, revision):
+    with _hub_errors_explained(repository, revision):
         try:
             return Path(str(snapshot(revision=revision)))
         except errors.LocalEntryNotFoundError as error:
-            if not isinstance(cause := error.__cause__, errors.HfHubHTTPError) or cause.response.status_code != 404:
+            cause = error.__cause__
+            if not isinstance(cause, errors.HfHubHTTPError) or cause.response.status_code != 404:
                 raise
         # A mirror may list a commit whose files it does not have. A download names the one that it has.
         first = hf_hub_download(repository, patterns[0], revision=revision, tqdm_class=_progress(""))
@@ -35,7 +36,7 @@ def download_file(repository: str, commit: str, name: str, cache: Path) -> bool:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    with _explained(repository, commit):
+    with _hub_errors_explained(repository, commit):
         try:
             progress = _progress(f"Downloading {name}")
             hf_hub_download(repository, name, revision=commit, cache_dir=cache, tqdm_class=progress)
@@ -60,12 +61,14 @@ def _progress(doing: str) -> Any:
 
 
 @contextmanager
-def _explained(repository: str, revision: str | None) -> Iterator[None]:
+def _hub_errors_explained(repository: str, revision: str | None) -> Iterator[None]:
+    """Turn huggingface_hub's errors into messages with a next step, and keep its telemetry off."""
     import httpx2
     from huggingface_hub import constants, errors
 
     name, page = f"hf:{repository}", f"{constants.ENDPOINT}/{repository}"
-    telemetry, constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_TELEMETRY, True
+    telemetry = constants.HF_HUB_DISABLE_TELEMETRY
+    constants.HF_HUB_DISABLE_TELEMETRY = True
     try:
         yield
     except errors.HFValidationError:

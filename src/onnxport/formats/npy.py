@@ -11,7 +11,7 @@ from onnxport.processing import Array
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
-    """The arrays by name. The one array of an .npy file has the empty name."""
+    """Read the arrays of an .npz or .npy file by name. The one array of an .npy file has the empty name."""
     require_content(path, "a NumPy file")
     try:
         with path.open("rb") as file:

@@ -41,6 +41,8 @@ class WireError(ValueError):
 
 
 class Field(NamedTuple):
+    """A field of a message. `start` is the position of its tag, and `payload` that of its content."""
+
     number: int
     wire_type: int
     start: int
@@ -49,12 +51,13 @@ class Field(NamedTuple):
 
 
 def looks_like_onnx(path: Path) -> bool:
-    """Writers emit fields in order, and the first is the IR version."""
+    """Whether the file starts as an ONNX model does. Writers emit fields in order, and the first is the IR version."""
     start = head(path, 3) if path.is_file() else b""
     return len(start) >= 2 and start[0] == 0x08 and 0 < start[1] < 64
 
 
 def read_varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
+    """Return the number at `position`, and the position after it."""
     value = 0
     for shift in range(0, 70, 7):
         if position >= end:
@@ -76,10 +79,12 @@ def varint(value: int) -> bytes:
 
 
 def header(number: int, length: int) -> bytes:
+    """Encode the tag and the length that come before the content of a length-delimited field."""
     return varint(number << 3 | LENGTH_DELIMITED) + varint(length)
 
 
 def fields(data: Buffer, position: int, end: int) -> Iterator[Field]:
+    """Yield the fields of the message that lies between `position` and `end`."""
     while position < end:
         start = position
         tag, payload = read_varint(data, position, end)
@@ -108,7 +113,10 @@ def size_of(pieces: list[Piece]) -> int:
 def map_tensors(
     data: Buffer, worth_opening: Callable[[int, int], bool], convert: Callable[[int, int], list[Piece]]
 ) -> list[Piece]:
-    """A model with each TensorProto replaced by `convert(start, end)`, in the parts worth opening."""
+    """Return the pieces of a model in which each TensorProto is replaced by `convert(start, end)`.
+
+    A message for which `worth_opening(start, end)` is false is copied as it is.
+    """
 
     def rebuild(message: str, start: int, end: int, depth: int) -> list[Piece]:
         if message == "tensor":
@@ -129,7 +137,7 @@ def map_tensors(
 
 @contextmanager
 def mapped(path: Path) -> Iterator[mmap.mmap]:
-    """The bytes of a model file. A `WireError` inside becomes a message for the user."""
+    """Map a model file into memory. A `WireError` inside the block becomes a message for the user."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if hasattr(mmap, "MADV_RANDOM"):
             data.madvise(mmap.MADV_RANDOM)

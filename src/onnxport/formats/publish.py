@@ -40,7 +40,7 @@ class Destination:
 
     def refuse_overwriting(self) -> None:
         """Raise if a staged file has the name of one of the user's own."""
-        if names := sorted(_contents(self.folder)[1] & set(os.listdir(self.staging))):
+        if names := sorted(_list_contents(self.folder)[1] & set(os.listdir(self.staging))):
             raise OnnxportError(
                 f"{self.folder / names[0]} is not part of the earlier bundle, and would be overwritten.",
                 "Move it away, or export into a new folder.",
@@ -49,13 +49,14 @@ class Destination:
     def publish(self) -> None:
         """Make the staging folder the bundle."""
         self.refuse_overwriting()
-        ours, theirs = _contents(self.folder)
+        ours, theirs = _list_contents(self.folder)
         if not self.folder.exists():
             self.staging.rename(self.folder)
         elif theirs or self.work.parent == self.folder or not _exchange(self.staging, self.folder):
             self._swap_files(ours)
 
     def _swap_files(self, earlier: set[str]) -> None:
+        """Replace the `earlier` files by the staged ones, one by one, in a way that `clear` can undo."""
         # The manifest leaves first and arrives last, so a mixture never looks like a bundle.
         arriving = sorted(os.listdir(self.staging), key=lambda name: name == MANIFEST)
         kept = self.work / "old"
@@ -101,7 +102,7 @@ def claim(out: Path, contents: Contents = "bundle") -> Iterator[Destination]:
     try:
         with exclusive(work, str(out)):
             destination.clear()
-            if any(_contents(folder)) and not (is_bundle(folder) and read_manifest(folder).contents == contents):
+            if any(_list_contents(folder)) and not (is_bundle(folder) and read_manifest(folder).contents == contents):
                 raise OnnxportError(
                     f"{out} holds other files and is not a {_NAMES[contents]}.", _what_to_give(contents)
                 )
@@ -139,7 +140,8 @@ def write_together(folder: Path, contents: Mapping[str, bytes]) -> None:
     try:
         for parent in made:
             parent.mkdir(exist_ok=True)
-        with exclusive(work := folder / f"{_WORK}-files", str(folder)):
+        work = folder / f"{_WORK}-files"
+        with exclusive(work, str(folder)):
             drafts = {name: work / "drafts" / str(number) for number, name in enumerate(contents)}
             try:
                 (work / "drafts").mkdir(exist_ok=True)
@@ -157,6 +159,7 @@ def write_together(folder: Path, contents: Mapping[str, bytes]) -> None:
 
 
 def refuse_overlap(out: Path, sources: Iterable[Path]) -> None:
+    """Raise an error if the output folder holds one of the source files."""
     folder = out.resolve()
     for path in sources:
         if path.resolve().is_relative_to(folder) or path.absolute().parent.resolve().is_relative_to(folder):
@@ -180,17 +183,18 @@ def _discard(folder: Path, is_stale: Callable[[Manifest], bool]) -> None:
     """Delete what the folder's manifest lists, and the folder if nothing else is in it."""
     with suppress(OnnxportError, OSError):
         if is_bundle(folder) and is_stale(read_manifest(folder)):
-            for name in sorted(_contents(folder)[0], key=lambda name: name == MANIFEST):
+            for name in sorted(_list_contents(folder)[0], key=lambda name: name == MANIFEST):
                 (folder / name).unlink()
             folder.rmdir()
 
 
 def _places_to_work(folder: Path) -> tuple[Path, Path]:
+    """Return the two possible working folders: beside the output folder, and inside it."""
     return folder.with_name(f".{folder.name}{_WORK}"), folder / _WORK
 
 
-def _contents(folder: Path) -> tuple[set[str], set[str]]:
-    """The names in `folder`: those of its bundle, and all others."""
+def _list_contents(folder: Path) -> tuple[set[str], set[str]]:
+    """Return two sets of the names in `folder`: those of its bundle, and all others."""
     present = set(os.listdir(folder)) - {_WORK} if folder.exists() else set()
     listed = {MANIFEST, *read_manifest(folder).files} if is_bundle(folder) else set()
     ours = {name for name in present & listed if not (folder / name).is_dir()}

@@ -30,6 +30,7 @@ class Code:
 
 
 def read_literal_config(text: str, path: Path, next_step: str = USE_CONFIG) -> Config:
+    """Return the variables that a config's text assigns. `path` and `next_step` are for the error message."""
     reader = _Reader()
     try:
         for statement in ast.parse(text).body:
@@ -42,13 +43,18 @@ def read_literal_config(text: str, path: Path, next_step: str = USE_CONFIG) -> C
 
 
 def walk(value: Any) -> Iterator[Any]:
-    """A value, and everything inside it."""
+    """Yield a value, and everything inside it."""
     yield value
-    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
-        yield from walk(part)
+    if isinstance(value, dict):
+        for part in value.values():
+            yield from walk(part)
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from walk(part)
 
 
 def require_data(value: Any, path: Path) -> None:
+    """Raise an error if any part of a config's value is `Code`."""
     for part in walk(value):
         if isinstance(part, Code):
             raise OnnxportError(f"Line {part.line} of the config inside {path} is code, not data.", USE_CONFIG)
@@ -85,7 +91,7 @@ class _Reader:
             case ast.Tuple(elts=items):
                 return tuple(self._value(item) for item in items)
             case ast.Dict(keys=keys, values=values):
-                return self._mapping([key and self._evaluate(key) for key in keys], values)
+                return self._mapping([None if key is None else self._evaluate(key) for key in keys], values)
             case ast.Call(func=ast.Name(id="dict"), args=[] | [_] as first, keywords=keywords):
                 names = [None for _ in first] + [each.arg for each in keywords]
                 return self._mapping(names, [*first, *(each.value for each in keywords)])
@@ -100,7 +106,7 @@ class _Reader:
         raise TypeError
 
     def _mapping(self, keys: list[Any], values: list[ast.expr]) -> Config:
-        """A key of None stands for `**value`."""
+        """Build a dict. A key of None stands for `**value`."""
         mapping: Config = {}
         for key, value in zip(keys, values, strict=True):
             mapping |= {**self._value(value)} if key is None else {key: self._value(value)}

@@ -16,6 +16,8 @@ CACHES = ("cache_last_channel", "cache_last_time", "cache_last_channel_len")
 
 
 class Streaming(BaseModel):
+    """The sizes of one step of a streaming encoder."""
+
     window: int
     """Feature frames that one step takes."""
     past: int
@@ -29,7 +31,7 @@ class Streaming(BaseModel):
 
 
 class Speech(BaseModel):
-    """It is also the manifest's `target.speech`."""
+    """The settings of a NeMo model. They are also the manifest's `target.speech`."""
 
     head: Literal["rnnt", "tdt", "ctc"]
     hybrid: bool
@@ -57,7 +59,7 @@ class Speech(BaseModel):
 
 
 def recognizer_ports(sample_rate: int) -> Interface:
-    """Of a whole recogniser, whose runtime computes the features and decodes."""
+    """Return the ports of a whole recogniser, whose runtime computes the features and decodes."""
     audio = Input(name=AUDIO, dtype="float32", kind="audio", sample_rate=sample_rate)
     return Interface(inputs=[audio], outputs=[Output(name=TEXT, task="transcript")])
 

@@ -19,6 +19,7 @@ class Clip:
 
 
 def read_speech_manifest(path: Path) -> list[Clip]:
+    """Read the recordings that a NeMo manifest lists, with their transcripts."""
     clips = []
     # Not splitlines, which also breaks at characters that JSON allows inside a string.
     for number, line in enumerate(read_text(path).split("\n"), 1):

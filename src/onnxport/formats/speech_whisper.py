@@ -29,19 +29,19 @@ class SpecialTokens(BaseModel):
 
 
 class Whisper(BaseModel):
-    """It is also the manifest's `target.whisper`."""
+    """The settings of a Whisper model. They are also the manifest's `target.whisper`."""
 
     features: int
     layers: int
-    """Of the decoder, as are `width` and `context`."""
+    """The number of the decoder's layers. `width` and `context` are the decoder's too."""
     width: int
     context: int
     vocab_size: int
     special: SpecialTokens
     languages: dict[str, int]
-    """The token of each. Empty for a model that knows only English."""
+    """The token of each language. Empty for a model that knows only English."""
     language: str
-    """Empty where the model finds that of each recording."""
+    """Empty where the model detects the language of each recording."""
     task: Literal["transcribe", "translate"]
 
     @property
@@ -63,4 +63,4 @@ class WhisperDetails:
 
     whisper: Whisper
     spellings: dict[int, bytes]
-    """Of the tokens that are text. One may be a part of a character."""
+    """The bytes of each token that is text. One may be a part of a character."""

@@ -16,7 +16,7 @@ INDEX = "samples.json"
 
 
 class StoredSet(BaseModel):
-    """The samples of one part of the model. Files are numbered by position in these lists, as devices bind tensors."""
+    """The saved samples of one part of the model. Files are numbered by position, as devices bind tensors."""
 
     subject: str = Field(pattern=r"^\w+$")
     samples: list[str] = Field(min_length=1)
@@ -35,11 +35,15 @@ class StoredSet(BaseModel):
     """How far the scores were moved, for each stored pool of the rows that rounding can give."""
 
     def stem(self, sample: int, role: str, position: int) -> str:
-        """`role` is "input", "original", "expected", or "output" for what the device returned."""
+        """Return the name of a tensor's file, without its suffix.
+
+        `role` is "input", "original", "expected", or "output" for what the device returned.
+        """
         prefix = "" if self.subject == WHOLE_MODEL else f"{self.subject}."
         return f"{prefix}sample{sample}.{role}{position}"
 
     def pool_file(self, sample: int, ranking: int, limit: float) -> str:
+        """Return the name of the file with the rows that a ranking can give when its scores move by `limit`."""
         return f"{self.stem(sample, 'ties', ranking)}.{self.tie_limits.index(limit)}.npz"
 
 
@@ -48,6 +52,7 @@ class StoredIndex(BaseModel):
 
 
 def read_index(folder: Path) -> list[StoredSet]:
+    """Read the list of the samples that `--save-samples` put into `folder`."""
     try:
         return StoredIndex.model_validate_json((folder / INDEX).read_bytes()).sets
     except ValidationError as error:
@@ -55,6 +60,7 @@ def read_index(folder: Path) -> list[StoredSet]:
 
 
 def read_array(path: Path) -> Array:
+    """Read one .npy file of plain values."""
     try:
         with path.open("rb") as file:
             return np.asarray(np.lib.format.read_array(file, allow_pickle=False))

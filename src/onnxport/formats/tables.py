@@ -34,6 +34,7 @@ class Row:
 
 
 def refuse_spreadsheet(path: Path) -> None:
+    """Raise an error if the file is a spreadsheet or another binary table."""
     if path.suffix.lower() in _SPREADSHEET_SUFFIXES or (path.is_file() and head(path).startswith(_BINARY_TABLES)):
         raise OnnxportError(
             f"{path} is a spreadsheet or another binary file, not text.",
@@ -42,7 +43,7 @@ def refuse_spreadsheet(path: Path) -> None:
 
 
 def read_table_text(path: Path) -> tuple[str, list[str]]:
-    """The text, and the separators that it may have.
+    """Return the text, and the separators that it may have.
 
     Excel's first line "sep=;" names one. That line and Markdown's fences are left empty, so lines keep their numbers.
     """
@@ -54,10 +55,12 @@ def read_table_text(path: Path) -> tuple[str, list[str]]:
 
 
 def split_rows(text: str, separator: str, path: Path) -> list[Row]:
-    """The rows that are not empty. Only with commas and semicolons can a cell in quotes have several lines."""
+    """Return the rows that are not empty. Only with commas and semicolons can a cell in quotes have several lines."""
     lines = text.split("\n")
     if separator in ",;":
-        reader, rows, start = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), [], 0
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        rows = []
+        start = 0
         try:
             for cells in reader:
                 rows.append(Row(start + 1, [cell.strip() for cell in cells], "\n".join(lines[start : reader.line_num])))
@@ -70,7 +73,10 @@ def split_rows(text: str, separator: str, path: Path) -> list[Row]:
 
 
 def _split_line(line: str, separator: str) -> list[str]:
-    """Common Voice and LJ Speech quote nothing, so a quote that does not enclose a cell is part of the text."""
+    """Split one line into cells.
+
+    Common Voice and LJ Speech quote nothing, so a quote that does not enclose a cell is part of the text.
+    """
     if separator == " ":
         line = line.strip()
     try:
@@ -87,7 +93,8 @@ def json_rows(text: str, path: Path, missing: str) -> list[Row]:
 
     `missing` is the cell for null, for NaN, and for a key that an object lacks.
     """
-    decoder, records = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None), []
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+    records = []
     between = re.compile(r"(?:[\s,\[\]]|(?:#|//).*)*")
     position, line = 0, 1
     while (skipped := between.match(text, position)) and skipped.end() < len(text):
@@ -122,7 +129,7 @@ def heading_key(heading: str) -> str:
 
 
 def whole_number(cell: str) -> int | None:
-    """The number from 0 in a cell such as 21, 21.0, 21,0 or 2.1e+01."""
+    """Parse a whole number that is not negative, such as 21, 21.0, 21,0 or 2.1e+01. Return None for anything else."""
     if not re.fullmatch(r"\+?\d{1,9}([.,]\d*)?([eE][+-]?\d{1,2})?", cell):
         return None
     number = float(cell.replace(",", "."))
@@ -130,7 +137,7 @@ def whole_number(cell: str) -> int | None:
 
 
 def column_list(headings: Row | None, example: Row) -> str:
-    """The columns in a message: by their headings, or else by the cells of one row."""
+    """Describe the columns for a message: by their headings, or else by the cells of one row."""
     row = headings or example
     shown = [repr(cell[:30]) for cell in row.cells[: min(row.width, 20)]]
     if row.width > len(shown):

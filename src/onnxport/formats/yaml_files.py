@@ -21,7 +21,10 @@ def read_yaml(path: Path, *, as_text: bool = False, hint: str = "Correct it.") -
 
 
 def parse_yaml(text: str | bytes, *, as_text: bool = False) -> Any:
-    """Raises a ValueError that names the cause. With `as_text` every scalar stays text, such as a class called "no"."""
+    """Parse YAML, or raise a ValueError that names the cause.
+
+    With `as_text` every scalar stays text, such as a class called "no".
+    """
     import yaml
 
     name = "BaseLoader" if as_text else "SafeLoader"
@@ -46,10 +49,14 @@ class _Node:
 
 
 def _require_within_limits(text: str | bytes, loader: Any) -> None:
-    """The C loader overflows its stack on deep nesting, and aliases can multiply a small file without end."""
+    """Raise ValueError if the text is too deeply nested or too large.
+
+    The C loader overflows its stack on deep nesting, and aliases can multiply a small file without end.
+    """
     import yaml
 
-    opened, total = [_Node(None)], 0
+    opened = [_Node(None)]
+    total = 0
     anchored: dict[str | None, _Node] = {}
     for event in yaml.parse(text, loader):
         if isinstance(event, yaml.CollectionStartEvent):

@@ -9,7 +9,7 @@ import numpy as np
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.running import Candidate, Run, Runner
-from onnxport.data.tensor import as_the_source_has_it
+from onnxport.data.tensor import source_input
 from onnxport.errors import OnnxportError
 from onnxport.options.dense import DenseOptions, NormalizationOptions
 from onnxport.processing import Array, ChannelOrder, Normalize, Tensors
@@ -28,7 +28,7 @@ def with_normalization(candidate: Candidate, manifest: Manifest, options: Normal
     given = list(options.select(NormalizationOptions).given())
     if not given:
         return candidate
-    ports = {port.key: as_the_source_has_it(port) for port in inputs}
+    ports = {port.key: source_input(port) for port in inputs}
     ports = {key: port for key, port in ports.items() if lacks_normalization(port)}
     if not ports:
         raise OnnxportError(

@@ -1,1 +1,1 @@
-"""Graph rewrites, one a file, and the helpers that they share."""
+"""Graph rewrites, and the helpers that they share."""

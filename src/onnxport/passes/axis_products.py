@@ -8,14 +8,20 @@ from onnxport.processing import Array
 
 
 def averaging_matrix(length: int, bins: int) -> Array:
-    """[length, bins], for adaptive pooling. Bin i spans floor(i * length / bins) to ceil((i + 1) * length / bins)."""
+    """Return the matrix [length, bins] of an adaptive average pool.
+
+    Bin i spans floor(i * length / bins) to ceil((i + 1) * length / bins).
+    """
     position, index = np.arange(length)[:, None], np.arange(bins)
     inside = ((position + 1) * bins > index * length) & (position * bins < (index + 1) * length)
     return np.asarray(inside / inside.sum(0))
 
 
 def multiply_along(node: ir.Node, editor: Editor, x: ir.Value, axis: int, rank: int, matrix: Array) -> ir.Value:
-    """New nodes in front of `node`. The matrix is the second operand, the only constant one that NPUs take."""
+    """Add nodes in front of `node` that multiply `x`, which has `rank` axes, by `matrix` along `axis`.
+
+    The matrix is the second operand, the only constant one that NPUs take.
+    """
     if axis == rank - 1:
         return editor.add(node, "MatMul", x, matrix)
     swap = list(range(rank))

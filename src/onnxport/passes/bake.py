@@ -15,7 +15,7 @@ from onnxport.program.ports import Input
 
 
 def normalized_inputs(model: Model, editor: Editor) -> Iterator[tuple[Input, Normalize, ir.Node]]:
-    """Each input with a mean and std, and an Identity that now stands between it and its readers."""
+    """Put an Identity behind each input that has a mean and std, and yield the port, its step and that node."""
     ports = [(port, step) for port in model.inputs if (step := normalization(port))]
     if not ports:
         raise OnnxportError("--bake-normalization: there is no normalisation to bake.", "Give --mean and --std.")
@@ -35,8 +35,10 @@ def normalized_inputs(model: Model, editor: Editor) -> Iterator[tuple[Input, Nor
 
 
 def _bake(model: Model, job: Job) -> str:
+    """With --bake-normalization, move each input's mean and std from its preprocessing into the graph."""
     # Nodes of their own: folded into a Conv, the mean would be missing from its zero padding.
-    editor, baked = Editor(model.onnx), []
+    editor = Editor(model.onnx)
+    baked = []
     for port, step, node in normalized_inputs(model, editor):
         dtype = (node.outputs[0].dtype or ir.DataType.FLOAT).numpy()
         shape = (1, -1, 1, 1) if port.layout == "NCHW" else (-1,)

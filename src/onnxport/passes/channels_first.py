@@ -10,7 +10,9 @@ from onnxport.program.images import image_layout
 
 
 def _channels_first(model: Model, job: Job) -> str | None:
-    graph, moved = model.onnx.graph, []
+    """Make each NHWC image input NCHW. NPU toolchains take axis 1 for the channels, whatever the graph does next."""
+    graph = model.onnx.graph
+    moved = []
     for index, port in enumerate(model.interface().inputs):
         if image_layout(port) == "NHWC" and port.shape and not graph.inputs[index].is_graph_output():
             old = graph.inputs[index]

@@ -11,7 +11,10 @@ from onnxport.passes.shapes import infer_shapes
 
 
 def cut(model: Model, inputs: list[str], outputs: list[str], job: Job) -> str:
-    """Keep what lies between the tensors. Original inputs stay if it still needs them."""
+    """Keep the part of the graph between the tensors `inputs` and `outputs`, and return a description of the change.
+
+    Original inputs stay if that part still needs them. Without `outputs`, the original outputs stay.
+    """
     graph = model.onnx.graph
     starts = find_values(graph, inputs, "--inputs")
     ends = find_values(graph, outputs, "--outputs") or list(graph.outputs)
@@ -38,10 +41,12 @@ def cut(model: Model, inputs: list[str], outputs: list[str], job: Job) -> str:
     set_interface(graph, fed + still_needed, ends)
 
     plain = Model.of(model.onnx)
-    kept_inputs, kept_outputs = {p.name: p for p in model.inputs}, {p.name: p for p in model.outputs}
+    kept_inputs = {port.name: port for port in model.inputs}
+    kept_outputs = {port.name: port for port in model.outputs}
     model.inputs = [kept_inputs.get(port.name, port) for port in plain.inputs]
     model.outputs = [kept_outputs.get(port.name, port) for port in plain.outputs]
-    first, last = (", ".join(port.name for port in ports) for ports in (model.inputs, model.outputs))
+    first = ", ".join(port.name for port in model.inputs)
+    last = ", ".join(port.name for port in model.outputs)
     return f"kept the graph from {first} to {last}, removing {removed} nodes"
 
 

@@ -20,7 +20,7 @@ _ORDERS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Conv", "MatMul", "Gemm", "STFT", "DFT", "Log", "Sqrt", "Sin", "Cos")
 _SIZES = ("Reshape", "Expand", "Tile", "Slice", "Range", "ConstantOfShape", "TopK", "Loop", "Resize", "Pad")
 _FULL_SCALES = (2**15, 2**23, 2**31)
-_MOST_CHOICES = 8
+_MAX_CHOICES = 8
 
 
 @dataclass
@@ -41,6 +41,7 @@ class _Uses:
 
 
 def input_domains(model: Model) -> Domains:
+    """Return the values that each input can take, for the inputs of which the graph or the name says something."""
     values = {value.name: value for value in model.onnx.graph.inputs}
     domains = {}
     for port in model.interface().inputs:
@@ -51,7 +52,8 @@ def input_domains(model: Model) -> Domains:
         if value.dtype == ir.DataType.BOOL:
             found = Choices((1, 0)) if is_setting else domain_from_port(port)
         elif value.dtype.is_integer():
-            if (uses := _follow(value)).lacks_a_shape:  # Its table is computed.
+            uses = _follow(value)
+            if uses.lacks_a_shape:  # Its table is computed.
                 inferred = model.onnx.clone()
                 infer_shapes(inferred)
                 uses = _follow(next(each for each in inferred.graph.inputs if each.name == port.name))
@@ -64,11 +66,16 @@ def input_domains(model: Model) -> Domains:
 
 
 def _float_domain(uses: _Uses) -> Domain | None:
+    """For a float setting, choose the values that it is compared with, and values on each side of them."""
     around = [limit + side * max(abs(limit), 1) / 4 for limit in uses.thresholds for side in (1, -1)]
     return _choices([*uses.equal_to, *around, *(value + 1 for value in uses.equal_to[:1])], 0)
 
 
 def _integer_domain(uses: _Uses, dtype: ir.DataType, is_setting: bool, by_port: Domain | None) -> Domain | None:
+    """Choose the domain of an integer input.
+
+    `is_setting` says that it has one element, and `by_port` is what its name and type suggest.
+    """
     limits = np.iinfo(dtype.numpy())
     if isinstance(by_port, Mask) and not uses.tables:
         return by_port
@@ -97,23 +104,28 @@ def _integer_domain(uses: _Uses, dtype: ir.DataType, is_setting: bool, by_port: 
     return None
 
 
-def _choices(values: list[float], least: float) -> Choices | None:
-    kept = [value for value in dict.fromkeys(values) if value >= least or isinstance(value, float)]
-    return Choices(tuple(kept[:_MOST_CHOICES])) if kept else None
+def _choices(values: list[float], min_integer: float) -> Choices | None:
+    kept = [value for value in dict.fromkeys(values) if value >= min_integer or isinstance(value, float)]
+    return Choices(tuple(kept[:_MAX_CHOICES])) if kept else None
 
 
-def _signal(uses: _Uses, least: int, most: int) -> Signal:
-    """A divisor is most often the full scale. Without one, the range of a pixel is a careful guess."""
+def _signal(uses: _Uses, min_value: int, max_value: int) -> Signal:
+    """Guess the range of a signal.
+
+    A divisor is most often the full scale. Without one, the range of a pixel is a careful guess.
+    """
     divisor = max(uses.divisors, default=0)
     if full := next((scale for scale in _FULL_SCALES if math.isclose(divisor, scale, rel_tol=1e-3)), None):
-        return Signal(max(-full, least), min(full - 1, most))
+        return Signal(max(-full, min_value), min(full - 1, max_value))
     compared = [2 * value for value in (*uses.equal_to, *uses.thresholds)]
     high = max(round(divisor) if divisor > 1 else 0, *compared, 0) or 255
-    return Signal(int(max(min([0, *compared]), least)), int(min(high, most)))
+    return Signal(int(max(min([0, *compared]), min_value)), int(min(high, max_value)))
 
 
 def _follow(start: ir.Value) -> _Uses:
-    uses, seen = _Uses(), {start}
+    """Follow an input through the nodes that hand its values on, and collect what the graph does with them."""
+    uses = _Uses()
+    seen = {start}
     waiting = [(start, 0, False)]  # A value, what was added to the input on the way, and whether it became a float.
     while waiting:
         value, offset, is_float = waiting.pop()
@@ -124,14 +136,14 @@ def _follow(start: ir.Value) -> _Uses:
             _note_lookups(uses, node, position, other, offset)
             _note_comparisons(uses, node, position, other, offset)
             _note_arithmetic(uses, node, position, other, is_float)
-            if (added := _added(node, position, other, is_float)) is not None:
+            if (added := _offset_added(node, position, other, is_float)) is not None:
                 to_float = is_op(node, "Cast") and ir.DataType(attribute(node, "to")).is_floating_point()
                 waiting += [(each, offset + added, is_float or to_float) for each in node.outputs if each not in seen]
                 seen.update(node.outputs)
     return uses
 
 
-def _added(node: ir.Node, position: int, other: Array | None, is_float: bool) -> int | None:
+def _offset_added(node: ir.Node, position: int, other: Array | None, is_float: bool) -> int | None:
     """What the node adds to the values that it hands on. None if it makes something else of them."""
     if is_op(node, "Cast"):
         return None if attribute(node, "to") == ir.DataType.BOOL else 0
@@ -148,7 +160,7 @@ def _added(node: ir.Node, position: int, other: Array | None, is_float: bool) ->
 
 def _note_lookups(uses: _Uses, node: ir.Node, position: int, other: Array | None, offset: int) -> None:
     if is_op(node, "Gather", "GatherElements") and position == 1:
-        if rows := _size(node.inputs[0], attribute(node, "axis", 0)):
+        if rows := _table_size(node.inputs[0], attribute(node, "axis", 0)):
             # Negative indices are valid ONNX, but a real input has none.
             uses.tables.append(Indices(rows - max(offset, 0), max(-offset, 0)))
         else:
@@ -166,7 +178,8 @@ def _note_comparisons(uses: _Uses, node: ir.Node, position: int, other: Array | 
         return
     if other is None:
         source = _before_reshapes(node.inputs[1 - position])
-        if source and is_op(counter := source.producer(), "Range") and counter:
+        counter = source.producer() if source else None
+        if counter is not None and is_op(counter, "Range"):
             end = _constant(counter.inputs[1])
             if not is_op(node, "Equal"):
                 uses.lengths.append(Length(None if end is None else int(end.item())))
@@ -174,8 +187,10 @@ def _note_comparisons(uses: _Uses, node: ir.Node, position: int, other: Array | 
                 uses.classes.append(Indices(max(int(end.item()), 1), -offset))
         return
     values = [value - offset for value in np.unique(other[np.isfinite(other)]).tolist()]
-    if len(values) <= 2:
-        (uses.equal_to if is_op(node, "Equal") else uses.thresholds).extend(values)
+    if len(values) <= 2 and is_op(node, "Equal"):
+        uses.equal_to.extend(values)
+    elif len(values) <= 2:
+        uses.thresholds.extend(values)
     elif is_op(node, "Equal") or values != list(range(len(values))):
         uses.classes.append(Indices(int(values[-1] - values[0]) + 1, int(values[0])))
     else:
@@ -205,7 +220,7 @@ def _constant(value: ir.Value | None) -> Array | None:
     return array if array is not None and array.dtype.kind in "fiu" else None
 
 
-def _size(table: ir.Value | None, axis: int) -> int | None:
+def _table_size(table: ir.Value | None, axis: int) -> int | None:
     while table and (node := table.producer()) and is_op(node, "Identity", "Cast", "DequantizeLinear"):
         table = node.inputs[0]
     if (tensor := tensor_of(table)) is not None and -len(tensor.shape) <= axis < len(tensor.shape):

@@ -24,6 +24,12 @@ _AXES_ARE_AN_INPUT_FROM = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13}
 
 
 class Editor:
+    """Adds nodes to a model and changes them in place.
+
+    `opset` is the one for which new nodes are written, by default the model's own. The methods that change a node
+    return whether they did, so that a `Rule` can return their result.
+    """
+
     def __init__(self, model: ir.Model, opset: int | None = None) -> None:
         self.model = model
         self.opset: int = opset or model.opset_imports.get("", 0)
@@ -46,7 +52,10 @@ class Editor:
         return index
 
     def nodes(self, *op_types: str) -> Iterator[ir.Node]:
-        """In graph order, subgraphs included. Nodes made since the first call are left for a new editor."""
+        """Yield the standard nodes of these types in graph order, subgraphs included.
+
+        Nodes that were made since the first call are left for a new editor.
+        """
         for _, node in sorted(entry for op_type in op_types for entry in self._index.get(op_type, ())):
             if node.graph is not None and node.op_type in op_types and node.domain in ("", "ai.onnx"):
                 yield node
@@ -57,6 +66,7 @@ class Editor:
             vars(self).pop(cached, None)
 
     def name(self, wanted: str) -> str:
+        """Reserve and return an unused name: `wanted`, with a number after it if that is taken."""
         name = wanted
         while name in self._taken:
             self._numbers[wanted] += 1
@@ -68,7 +78,8 @@ class Editor:
         """Give each node of the main graph a name of its own, for tools that pick or report nodes by name."""
         seen = {None, ""}
         for node in self.model.graph:
-            node.name = self.name(f"{node.outputs[0].name}_node") if node.name in seen else node.name
+            if node.name in seen:
+                node.name = self.name(f"{node.outputs[0].name}_node")
             seen.add(node.name)
 
     def add(self, before: ir.Node, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
@@ -100,7 +111,8 @@ class Editor:
 
     def replace_op(self, node: ir.Node, op_type: str, *inputs: Operand, **attributes: Any) -> bool:
         """Make `node` another operation with the same outputs. What only it needed is removed."""
-        values, earlier = self._values(node, inputs), node.inputs
+        values = self._values(node, inputs)
+        earlier = node.inputs
         node.op_type = op_type
         node.resize_inputs(len(values))
         for index, value in enumerate(values):
@@ -110,8 +122,8 @@ class Editor:
         release(earlier)
         return True
 
-    def become_producer_of(self, node: ir.Node, value: ir.Value) -> bool:
-        """Let `node` take the place of the last of the nodes that were added for it."""
+    def replace_with_producer(self, node: ir.Node, value: ir.Value) -> bool:
+        """Give `node` the operation of the node that produces `value`, the last of those that were added for it."""
         last = value.producer()
         assert last is not None
         self.replace_op(node, last.op_type, *last.inputs, **last.attributes)
@@ -127,14 +139,16 @@ class Editor:
         if output.is_graph_output():
             if value.producer() is None or value.graph is not graph or value.is_graph_output():
                 node.resize_outputs(1)
-                return not is_op(node, "Identity") and self.replace_op(node, "Identity", value)
+                if is_op(node, "Identity"):
+                    return False
+                return self.replace_op(node, "Identity", value)
             value.name, value.type = output.name, output.type or value.type
         output.replace_all_uses_with(value, replace_graph_outputs=True)
         release([output])
         return True
 
     def with_axes(self, op_type: str, data: Operand, axes: Sequence[int]) -> tuple[list[Operand], dict[str, Any]]:
-        """The inputs and attributes that give an operator its axes in this opset."""
+        """Return the inputs and attributes that give an operator its axes in this opset."""
         if self.opset >= _AXES_ARE_AN_INPUT_FROM.get(op_type, 18):
             return [data, np.array(axes, np.int64)], {}
         return [data], {"axes": list(axes)}
@@ -148,7 +162,7 @@ class Editor:
         return values
 
     def constant(self, node: ir.Node, content: Array | ir.TensorProtocol) -> ir.Value:
-        """A new initializer for `node` to read."""
+        """Add an initializer for `node` to read."""
         assert node.graph is not None
         tensor = ir.Tensor(np.asarray(content)) if isinstance(content, np.ndarray | np.generic) else content
         name = self.name(f"{node.outputs[0].name or node.name}_constant")
@@ -174,23 +188,24 @@ def release(values: Sequence[ir.Value | None]) -> None:
             del value.graph.initializers[str(value.name)]
 
 
-def only_feeder(node: ir.Node, index: int, *op_types: str) -> ir.Node | None:
-    """The node of one of these types whose result goes to this input and nowhere else."""
+def sole_producer(node: ir.Node, index: int, *op_types: str) -> ir.Node | None:
+    """Return the producer of the input at `index`, if it has one of `op_types` and nothing else reads its results."""
     value = node.inputs[index]
-    feeder = value.producer() if value else None
-    if value is None or feeder is None or not is_op(feeder, *op_types) or feeder.graph is not node.graph:
+    producer = value.producer() if value else None
+    if value is None or producer is None or not is_op(producer, *op_types) or producer.graph is not node.graph:
         return None
-    alone = len(value.uses()) == 1 and not value.is_graph_output() and value is feeder.outputs[0]
-    return feeder if alone and not any(map(is_used, feeder.outputs[1:])) else None
+    alone = len(value.uses()) == 1 and not value.is_graph_output() and value is producer.outputs[0]
+    return producer if alone and not any(map(is_used, producer.outputs[1:])) else None
 
 
 def attributes_of(node: ir.Node, *, without: Sequence[str] = ()) -> Mapping[str, ir.Attr]:
+    """Return the node's attributes, apart from those named in `without`, to pass on to a new node."""
     return {name: attribute for name, attribute in node.attributes.items() if name not in without}
 
 
 @dataclass(frozen=True)
 class Rule:
-    """`rewrite` is shown each node of `op_types`, and returns whether it changed anything."""
+    """A local rewrite. `rewrite` is shown each node of `op_types`, and returns whether it changed anything."""
 
     name: str
     op_types: tuple[str, ...]
@@ -199,6 +214,7 @@ class Rule:
     """What it did, with {} for how often."""
 
     def apply(self, editor: Editor) -> int:
+        """Apply the rule throughout the editor's model, and return how many nodes it changed."""
         return sum(self.rewrite(node, editor) for node in editor.nodes(*self.op_types))
 
     def as_pass(self) -> Pass:

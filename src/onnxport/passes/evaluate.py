@@ -15,7 +15,10 @@ _IR_VERSION = 10
 
 
 def evaluate(nodes: Sequence[ir.Node], feeds: Mapping[ir.Value, Array], opset: int) -> Array | None:
-    """The last node's output, or None if they do not run. `feeds` has all that they read, constants included."""
+    """Run a few nodes by themselves in onnxruntime, and return the last one's output, or None if they do not run.
+
+    `feeds` has all that they read, constants included.
+    """
     arrays = {str(value.name): np.asarray(array) for value, array in feeds.items()}
     inputs = [
         onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
@@ -33,7 +36,7 @@ def evaluate(nodes: Sequence[ir.Node], feeds: Mapping[ir.Value, Array], opset: i
 def evaluate_operator(
     op_type: str, operands: Sequence[Array | None], attributes: Mapping[str, object], opset: int
 ) -> Array | None:
-    """The same for a node that is in no graph."""
+    """Run one operator on arrays, as `evaluate` does. None among `operands` leaves an input out."""
     inputs = [None if array is None else ir.Value(name=f"x{index}") for index, array in enumerate(operands)]
     node = ir.node(op_type, inputs, attributes, outputs=[ir.Value(name="y")])  # type: ignore[arg-type]
     feeds = {value: array for value, array in zip(inputs, operands, strict=True) if value and array is not None}

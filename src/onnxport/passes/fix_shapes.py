@@ -53,6 +53,7 @@ def _port_for(name: str, ports: dict[str, Input]) -> Input:
 
 
 def _requested(port: Input, sizes: list[int]) -> list[Dimension]:
+    """Return the port's shape with the sizes of --shape. Two sizes for an image are its height and width."""
     wanted: list[Dimension] = list(sizes)
     if port.shape is None:
         return wanted

@@ -11,18 +11,21 @@ SHAPE_READERS = ("Shape", "Size")
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    """Whether the node is a standard operator of one of these types."""
     return node is not None and node.domain in ("", "ai.onnx") and node.op_type in op_types
 
 
 def node_text(node: ir.Node) -> str:
+    """Describe a node for a message, as in Conv 'stem'."""
     name = node.name or next((value.name for value in node.outputs if value.name), "")
     return f"{node.op_type} {name!r}"
 
 
 def data_inputs(node: ir.Node) -> Iterator[ir.Value]:
-    """The values whose contents the node reads, those that its subgraphs capture included."""
+    """Yield the values whose contents the node reads, those that its subgraphs capture included."""
     if not is_op(node, *SHAPE_READERS):
-        yield from filter(None, node.inputs[:1] if is_op(node, "CastLike") else node.inputs)
+        read = node.inputs[:1] if is_op(node, "CastLike") else node.inputs
+        yield from (value for value in read if value is not None)
     for graph in subgraphs(node):
         yield from graph.outputs
         for inner in graph:
@@ -44,6 +47,7 @@ def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
 
 
 def find_values(graph: ir.Graph, names: list[str], flag: str) -> list[ir.Value]:
+    """Look tensors up by name. `flag` is the option that named them, for the message if one does not exist."""
     known = values_by_name(graph)
     for name in names:
         if name not in known:
@@ -84,6 +88,7 @@ def remove_dead(graph: ir.Graph) -> int:
 
 
 def set_interface(graph: ir.Graph, inputs: list[ir.Value], outputs: list[ir.Value]) -> None:
+    """Replace the graph's inputs and outputs."""
     graph.inputs.clear()
     graph.inputs.extend(inputs)
     graph.outputs.clear()
@@ -91,6 +96,7 @@ def set_interface(graph: ir.Graph, inputs: list[ir.Value], outputs: list[ir.Valu
 
 
 def unused_name(graph: ir.Graph, wanted: str) -> str:
+    """Return `wanted`, with a number after it if the graph or a subgraph already has a tensor of that name."""
     taken = {name for each in (graph, *graph.subgraphs()) for name in (*values_by_name(each), *each.initializers)}
     name, count = wanted, 1
     while name in taken:

@@ -17,19 +17,21 @@ from onnxport.processing.tail import Greater, IndexOfMax, Interpolate, Sigmoid, 
 _NUMPY_TYPES = ("float32", "int64", "int32", "uint8", "bool")
 
 
-def host_tail(output: ir.Value, opset: int) -> Iterator[tuple[ir.Node, PortStep]]:
-    """From the output backwards, for as long as a processing step could take a node's place."""
+def tail_as_steps(output: ir.Value, opset: int) -> Iterator[tuple[ir.Node, PortStep]]:
+    """Yield each node with the step that could take its place, from `output` backwards for as long as there is one."""
     while (node := output.producer()) and (step := _step_for(node, opset)):
         yield node, step
         output = operand(node)
 
 
 def gives_the_same(node: ir.Node, step: PortStep, opset: int) -> bool:
-    """An operator has more settings than its step, so both are run."""
-    x, shape = operand(node), static_shape(operand(node)) or []
+    """Whether the node and the step agree on random values. Both are run, as an operator has more settings."""
+    x = operand(node)
+    shape = static_shape(x) or []
     values = np.random.default_rng(0).uniform(0, 4, shape).astype(str(dtype_of(x)))
     constants = {value: array for value in node.inputs[1:] if value and (array := array_of(value)) is not None}
-    expected, actual = evaluate([node], constants | {x: values}, opset), step.apply(values)
+    expected = evaluate([node], constants | {x: values}, opset)
+    actual = step.apply(values)
     if expected is None or (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
         return False
     # A resize rounds its positions, the more the longer the axis is.
@@ -40,7 +42,8 @@ def gives_the_same(node: ir.Node, step: PortStep, opset: int) -> bool:
 def _step_for(node: ir.Node, opset: int) -> PortStep | None:
     if not is_op(node, node.op_type) or not node.inputs:
         return None
-    before, after, dtype = static_shape(node.inputs[0]), static_shape(node.outputs[0]), dtype_of(node.outputs[0])
+    before, after = static_shape(node.inputs[0]), static_shape(node.outputs[0])
+    dtype = dtype_of(node.outputs[0])
     if not before or after is None or dtype not in _NUMPY_TYPES or dtype_of(operand(node)) not in _NUMPY_TYPES:
         return None
     step: PortStep | None = None

@@ -17,11 +17,13 @@ def fold_strides(conv: ir.Node, axes: Sequence[int], editor: Editor) -> bool:
     The values of each step become channels: a kernel of 400 with a stride of 160 over one channel becomes a kernel of
     3 over 160 channels. A kernel that is no longer than its stride becomes a plain product.
     """
-    data, tensor = operand(conv), tensor_of(conv.inputs[1])
+    data = operand(conv)
+    tensor = tensor_of(conv.inputs[1])
     shape, result = static_shape(data), static_shape(conv.outputs[0])
     if not axes or tensor is None or shape is None or result is None or editor.opset < 11:
         return False
-    weight, rank = tensor.numpy(), len(shape) - 2
+    weight = tensor.numpy()
+    rank = len(shape) - 2
     strides, dilations = attribute(conv, "strides", [1] * rank), attribute(conv, "dilations", [1] * rank)
     pads = _explicit_pads(conv, shape, result, weight.shape)
     for axis in axes:
@@ -30,13 +32,16 @@ def fold_strides(conv: ir.Node, axes: Sequence[int], editor: Editor) -> bool:
         steps = result[at] + weight.shape[at] - 1
         data = _with_length(conv, data, shape, at, pads[axis], steps * stride, editor)
         data, shape = _steps_as_channels(conv, data, shape, at, steps, stride, editor)
-        strides[axis], dilations[axis], pads[axis], pads[rank + axis] = 1, 1, 0, 0
+        strides[axis] = dilations[axis] = 1
+        pads[axis] = pads[rank + axis] = 0
     window = {"kernel_shape": list(weight.shape[2:]), "strides": strides, "dilations": dilations, "pads": pads}
     return editor.replace_op(conv, "Conv", data, weight, input_of(conv, 2), group=attribute(conv, "group", 1), **window)
 
 
 def _explicit_pads(conv: ir.Node, shape: list[int], result: list[int], weight_shape: Sequence[int]) -> list[int]:
-    rank, mode = len(shape) - 2, attribute(conv, "auto_pad", "NOTSET")
+    """Return the Conv's pads, worked out from the shapes if it has `auto_pad`."""
+    rank = len(shape) - 2
+    mode = attribute(conv, "auto_pad", "NOTSET")
     if not mode.startswith("SAME"):
         return list(attribute(conv, "pads", [0] * 2 * rank))
     strides, dilations = attribute(conv, "strides", [1] * rank), attribute(conv, "dilations", [1] * rank)
@@ -88,16 +93,19 @@ def _integers(*values: int) -> Array:
 
 def along_rows(conv: ir.Node, editor: Editor) -> bool:
     """Turn a Conv over [N, C, length] or [N, C, 1, length] into one over [N, C, length, 1]."""
-    tensor, shape, result = tensor_of(conv.inputs[1]), static_shape(operand(conv)), static_shape(conv.outputs[0])
+    tensor = tensor_of(conv.inputs[1])
+    shape, result = static_shape(operand(conv)), static_shape(conv.outputs[0])
     if tensor is None or shape is None or result is None:
         return False
-    weight, rank = tensor.numpy(), len(shape) - 2
+    weight = tensor.numpy()
+    rank = len(shape) - 2
     pads = _explicit_pads(conv, shape, result, weight.shape)
     if math.prod(shape[2:-1]) != 1 or any(pads[: rank - 1] + pads[rank:-1]):
         return False
     window = {name: [attribute(conv, name, [1])[-1], 1] for name in ("strides", "dilations")}
     window |= {"kernel_shape": [weight.shape[-1], 1], "pads": [pads[rank - 1], 0, pads[-1], 0]}
     column = editor.add(conv, "Reshape", operand(conv), _integers(*shape[:2], shape[-1], 1))
-    weight, group = weight.reshape(*weight.shape[:2], -1, 1), attribute(conv, "group", 1)
+    weight = weight.reshape(*weight.shape[:2], -1, 1)
+    group = attribute(conv, "group", 1)
     convolved = editor.add(conv, "Conv", column, weight, input_of(conv, 2), group=group, **window)
     return editor.replace_op(conv, "Reshape", convolved, _integers(*result))

@@ -22,17 +22,21 @@ from onnxport.runners.ort import ort_runner
 
 
 def scratch_runner(onnx: ir.Model, job: Job) -> Runner:
-    """Run the model as it is now, whatever is done to it later."""
+    """Return a runner of the model as it is now, whatever is done to it later."""
     path = Path(tempfile.mkdtemp(dir=job.scratch)) / "model.onnx"
     write_onnx(onnx, path)
     return ort_runner(path)
 
 
 def without_output_shapes(onnx: ir.Model) -> ir.Model:
-    """A copy to look into. Exporters give unequal sizes one name, which misleads onnxruntime inside a graph."""
+    """Return a copy of the model whose outputs declare no shapes.
+
+    Exporters give unequal sizes one name, which misleads onnxruntime inside a graph.
+    """
     copy = onnx.clone()
     for value in copy.graph.outputs:
-        value.shape = value.shape if value.is_graph_input() else None
+        if not value.is_graph_input():
+            value.shape = None
     return copy
 
 
@@ -46,7 +50,7 @@ def ending_at(onnx: ir.Model, names: Sequence[str]) -> ir.Model:
 
 
 def observe(model: Model, names: Sequence[str], job: Job) -> list[Tensors]:
-    """The named tensors for a few inputs. Empty if the model does not run."""
+    """Run the model on a few inputs, and return the named tensors for each. The list is empty if it does not run."""
     inputs = model.interface().inputs
     exposed = Model.of(ending_at(model.onnx, names))
     runner = scratch_runner(exposed.onnx, job).through(Interface(inputs=inputs, outputs=exposed.outputs))
@@ -63,9 +67,12 @@ def observe(model: Model, names: Sequence[str], job: Job) -> list[Tensors]:
 def complete_types(model: Model, values: Sequence[ir.Value], job: Job) -> None:
     """Give a type and a rank to the values that lack one: ONNX needs both at a graph's ends."""
     unknown = [value for value in values if value.type is None or value.shape is None]
-    for seen in observe(model, [str(value.name) for value in unknown], job)[:1] if unknown else []:
+    if not unknown:
+        return
+    runs = observe(model, [str(value.name) for value in unknown], job)
+    if runs:
         for value in unknown:
-            array = seen[str(value.name)]
+            array = runs[0][str(value.name)]
             value.type = value.type or ir.TensorType(ir.DataType.from_numpy(array.dtype))
             if value.shape is None and isinstance(value.type, ir.TensorType):
                 value.shape = ir.Shape([None] * array.ndim)

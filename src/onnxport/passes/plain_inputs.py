@@ -16,13 +16,16 @@ _MOVES = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze",
 
 
 def _main_inputs(model: Model) -> list[tuple[ir.Value, Input]]:
-    """A chain also has ports for its later stages, which are fed by the earlier ones."""
+    """Pair each input of the main graph with its port. A chain also has ports for its later networks."""
     ports = [port for port in model.inputs if port.graph in (None, MAIN)]
     return list(zip(model.onnx.graph.inputs, ports, strict=True))
 
 
 def _drop_unused_inputs(model: Model, job: Job) -> str | None:
-    """A toolchain would drop them silently, and a device binds inputs by position."""
+    """Remove each input that nothing reads.
+
+    A toolchain would drop them silently, and a device binds inputs by position.
+    """
     graph = model.onnx.graph
     unused = [str(value.name) for value in graph.inputs if not is_used(value)]
     set_interface(graph, [value for value in graph.inputs if is_used(value)], list(graph.outputs))
@@ -33,10 +36,17 @@ def _drop_unused_inputs(model: Model, job: Job) -> str | None:
 
 
 def _float_inputs(model: Model, job: Job) -> str | None:
-    """Toolchains abort on small integers, or take them for quantised values. A float holds them exactly."""
-    editor, changed = Editor(model.onnx), []
+    """Make an 8- or 16-bit integer input float32, if the graph only rearranges it and then casts it.
+
+    Toolchains abort on small integers, or take them for quantised values. A float holds them exactly.
+    """
+    editor = Editor(model.onnx)
+    changed = []
     for value, port in _main_inputs(model):
-        if value.dtype not in _SMALL_INTEGERS or not (moved := _until_cast_to_float(value)):
+        if value.dtype not in _SMALL_INTEGERS:
+            continue
+        moved = _until_cast_to_float(value)
+        if not moved:
             continue
         for each in moved:
             each.type = ir.TensorType(ir.DataType.FLOAT)
@@ -61,8 +71,10 @@ def _until_cast_to_float(start: ir.Value) -> list[ir.Value]:
 
 
 def _scalars_as_vectors(model: Model, job: Job) -> str | None:
-    """A device's tensors need an axis."""
-    graph, editor, changed = model.onnx.graph, Editor(model.onnx), []
+    """Give each scalar input the shape [1], since a device's tensors need an axis."""
+    graph = model.onnx.graph
+    editor = Editor(model.onnx)
+    changed = []
     for index, (value, port) in enumerate(_main_inputs(model)):
         if static_shape(value) == [] and not value.is_graph_output():
             graph.inputs[index] = vector = ir.Value(name=port.name, type=value.type, shape=ir.Shape([1]))

@@ -24,7 +24,7 @@ NOISE, BIAS = "onnxport_noise", "onnxport_bias"
 _RANKERS = ("TopK", "NonMaxSuppression")
 _MIXERS = ("Conv", "MatMul", "Gemm", "Einsum", "Softmax", "Attention")
 _FLOAT = ir.DataType.FLOAT
-_OLDEST_OPSET = 11
+_MIN_OPSET = 11
 
 
 @dataclass(frozen=True)
@@ -61,15 +61,16 @@ class RankedGraph:
 
 
 def has_ranking(model: ir.Model) -> bool:
+    """Whether the model has a TopK or an NMS anywhere."""
     graphs = (model.graph, *(function.graph for function in model.functions.values()))
     return any(is_op(node, *_RANKERS) for graph in graphs for node in all_nodes(graph))
 
 
-def open_rankings(model: ir.Model) -> RankedGraph | None:
+def instrument_rankings(model: ir.Model) -> RankedGraph | None:
     """Change the model so that its rankings take noise. None if no output is ranked."""
     inline_functions(model)
-    if model.opset_imports.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
-        convert_opset(Model.of(model), _OLDEST_OPSET)
+    if model.opset_imports.get("", _MIN_OPSET) < _MIN_OPSET:
+        convert_opset(Model.of(model), _MIN_OPSET)
     infer_shapes(model)
     graph = model.graph
     varying = varying_values(graph)
@@ -81,14 +82,16 @@ def open_rankings(model: ir.Model) -> RankedGraph | None:
     before_layers = _upstream(graph, [node for node in nodes if is_op(node, *_MIXERS)])
     choosers = [node for node in nodes if _chooses(node) and node not in before_layers]
     noise = _Noise(model)
-    for node in [each for ranker in rankers for each in with_inner(ranker) if is_op(each, *_RANKERS)] + choosers:
+    ranking_nodes = [each for ranker in rankers for each in with_inner(ranker) if is_op(each, *_RANKERS)]
+    for node in ranking_nodes + choosers:
         noise.add_to(node)
     behind = downstream(graph, [noise.amount, noise.bias, *noise.draws])
     read = [value for node in graph if behind.intersection(node.outputs) for value in _all_inputs(node)]
     ahead = {*graph.inputs, *(value for node in graph for value in node.outputs)} - behind
     boundary = [str(value.name) for value in dict.fromkeys(read) if value in ahead and not _is_constant(value)]
-    for value in (value for node in graph for value in node.outputs):
-        value.shape = None  # The counts of rows change with the noise.
+    for node in graph:
+        for value in node.outputs:
+            value.shape = None  # The counts of rows change with the noise.
     return RankedGraph(model, rankings, boundary)
 
 
@@ -149,7 +152,8 @@ class _Noise:
         self.draws: list[ir.Value] = []
 
     def add_to(self, node: ir.Node) -> None:
-        editor, scores = self._editor, operand(node)
+        editor = self._editor
+        scores = operand(node)
         if is_op(node, "NonMaxSuppression"):
             for index in (1, 3):  # The scores, and the IoU threshold.
                 if index < len(node.inputs) and (value := node.inputs[index]) is not None:
@@ -163,13 +167,15 @@ class _Noise:
             top_k = ir.node("TopK", [self._moved(node, scores), node.inputs[1]], dict(node.attributes), outputs=ranked)
             node.prepend(top_k)
             indices = node.outputs[1]
-            name, indices.name = indices.name, editor.name(f"{indices.name}_unused")
-            ranked[1].name = name
+            ranked[1].name = indices.name
+            indices.name = editor.name(f"{indices.name}_unused")
             indices.replace_all_uses_with(ranked[1], replace_graph_outputs=True)
             node.resize_outputs(1)
             editor.replace_op(node, "GatherElements", scores, ranked[1], axis=attribute(node, "axis", -1))
 
     def _moved(self, node: ir.Node, value: ir.Value, *, bias: bool = True) -> ir.Value:
+        """Add the nodes that move `value` by the noise and, with `bias`, by the bias. Return the result in float32."""
+
         def op(op_type: str, *inputs: ir.Value | float, **attributes: float) -> ir.Value:
             operands = [each if isinstance(each, ir.Value) else np.array(each, np.float32) for each in inputs]
             return self._editor.add(node, op_type, *operands, **attributes)

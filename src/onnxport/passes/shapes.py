@@ -53,9 +53,11 @@ def _copy_shapes(proto: onnx.GraphProto, graph: ir.Graph, *, main: bool = False)
             if (found := types.get(value.name or "")) is None:
                 continue
             kind, sizes = _parsed(found.SerializeToString())
-            value.type, shape = copy(kind) or value.type, None if sizes is None else ir.Shape(sizes)
+            value.type = copy(kind) or value.type
+            shape = None if sizes is None else ir.Shape(sizes)
             if main and value.is_graph_output():
-                value.meta[INFERRED], shape = shape, _with_declared(shape, value.shape)
+                value.meta[INFERRED] = shape
+                shape = _with_declared(shape, value.shape)
             value.shape = shape
         inner = [attribute.g for attribute in node_proto.attribute if attribute.HasField("g")]
         for subgraph, subgraph_proto in zip(subgraphs(node), inner, strict=False):
@@ -64,13 +66,17 @@ def _copy_shapes(proto: onnx.GraphProto, graph: ir.Graph, *, main: bool = False)
 
 @lru_cache(maxsize=1024)
 def _parsed(serialized: bytes) -> tuple[ir.TypeProtocol | None, tuple[int | ir.SymbolicDim, ...] | None]:
-    """A large graph has few different types, and parsing them is most of the work."""
+    """Parse a serialised type, with a cache.
+
+    A large graph has few different types, and parsing them is most of the work.
+    """
     proto = onnx.TypeProto.FromString(serialized)
     shape = ir.serde.deserialize_type_proto_for_shape(proto)
     return ir.serde.deserialize_type_proto_for_type(proto), None if shape is None else shape.dims
 
 
 def _with_declared(inferred: ir.Shape | None, declared: ir.Shape | None) -> ir.Shape | None:
+    """Return the inferred shape, with the declared size wherever inference found neither a number nor a real name."""
     if inferred is None:
         return declared
     fallbacks = declared if declared is not None and len(declared) == len(inferred) else [None] * len(inferred)

@@ -26,8 +26,12 @@ def check_rewrite_options(options: RewriteOptions, target: str, newest_opset: in
 def standard_passes(
     options: RewriteOptions, job: Job, *, default_opset: int | None = None, newest_opset: int | None = None
 ) -> Iterator[Pass]:
-    """Simplify, change the opset, and simplify what that left."""
-    simplifier, converted = Simplifier(job, options.skip_pass), []
+    """Yield the passes that simplify, change the opset, and simplify what that left.
+
+    The opset is that of --opset, or else `default_opset`, or else the model's own but at most `newest_opset`.
+    """
+    simplifier = Simplifier(job, options.skip_pass)
+    converted: list[str | None] = []
     sizes: list[int] = []
 
     def change_opset(model: Model, job: Job) -> str | None:

@@ -9,8 +9,9 @@ from onnxport.passes.editor import Editor
 
 
 def inline_functions(model: ir.Model) -> int:
-    """Functions written for another opset than the model's stay as they are."""
-    count, opsets = len(model.functions), dict(model.opset_imports)
+    """Inline the model's functions, and return their count. None is inlined if one has another opset than the model."""
+    count = len(model.functions)
+    opsets = dict(model.opset_imports)
     for function in model.functions.values():
         if any(opsets.setdefault(domain, version) != version for domain, version in function.opset_imports.items()):
             return 0
@@ -21,6 +22,7 @@ def inline_functions(model: ir.Model) -> int:
 
 
 def lift_constants(editor: Editor) -> int:
+    """Make each Constant node an initializer, and return their count."""
     count = 0
     for node in editor.nodes("Constant"):
         if (tensor := tensor_of(node.outputs[0])) is not None:

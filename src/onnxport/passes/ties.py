@@ -25,12 +25,15 @@ _STEPS: dict[str, Callable[..., Array]] = {
 }
 """For each operator, the nearest value of its first input at which the result jumps."""
 _RANKINGS = ("ArgMax", "ArgMin", "TopK")
-_EXACT_BY_CHANCE, _NEAR_BY_CHANCE, _FEW = 1e-3, 0.25, 3
+_EXACT_BY_CHANCE, _NEAR_BY_CHANCE = 1e-3, 0.25
 """The shares of an operator's decisions that can be exact ties, and near ties, without a reason in the model."""
+_FEW = 3
 
 
 @dataclass(frozen=True)
 class Decision:
+    """A node whose result jumps, in a graph that `instrument_decisions` has changed."""
+
     node: ir.Node
     operands: list[str]
     """The graph's outputs that show what it reads."""
@@ -44,9 +47,11 @@ class Decision:
         usual = float(np.median(sizes)) if sizes.size else 0.0
         with np.errstate(all="ignore"):
             if self.node.op_type in _RANKINGS:
-                found = self._swaps(x, int(others[0].item()) if others else attribute(self.node, "k", 1), usual, limit)
+                places = int(others[0].item()) if others else attribute(self.node, "k", 1)
+                found = self._swaps(x, places, usual, limit)
             else:
-                gaps, size = np.abs(_STEPS[self.node.op_type](x, *others) - x), np.maximum(np.abs(x), usual)
+                gaps = np.abs(_STEPS[self.node.op_type](x, *others) - x)
+                size = np.maximum(np.abs(x), usual)
                 found = [np.where(_ties(gaps, limit * size), way * _past(gaps, size), 0) for way in (1, -1)]
         return [each.astype(np.float32) for each in found]
 
@@ -58,8 +63,10 @@ class Decision:
         scores = np.moveaxis(sign * x, axis, -1)
         order = np.argsort(-scores, axis=-1, kind="stable")[..., : places + 1]
         ranked = np.take_along_axis(scores, order, -1)
-        gaps, size = -np.diff(ranked), np.maximum(np.abs(ranked[..., :-1]), usual)
-        moves, found = np.where(_ties(gaps, limit * size), _past(gaps, size) / 2, 0), []
+        gaps = -np.diff(ranked)
+        size = np.maximum(np.abs(ranked[..., :-1]), usual)
+        moves = np.where(_ties(gaps, limit * size), _past(gaps, size) / 2, 0)
+        found = []
         for first in (0, 1):
             shift = np.zeros_like(scores)
             np.put_along_axis(shift, order[..., :-1][..., first::2], -moves[..., first::2], -1)
@@ -69,7 +76,10 @@ class Decision:
 
 
 def _ties(gaps: Array, reach: Array) -> Array:
-    """Ties that are too common for chance, such as the zeros behind a Relu, must be decided as the source does."""
+    """Mark the gaps that are within `reach`.
+
+    Ties that are too common for chance, such as the zeros behind a Relu, must be decided as the source does.
+    """
     ties: Array = (gaps <= reach) & np.isfinite(gaps)
     if np.count_nonzero(gaps == 0) > _EXACT_BY_CHANCE * gaps.size:
         ties = ties & (gaps != 0)
@@ -77,15 +87,17 @@ def _ties(gaps: Array, reach: Array) -> Array:
 
 
 def _past(gaps: Array, size: Array) -> Array:
-    """Far enough that the rounding of the sum does not undo it."""
+    """Return a shift that crosses each gap, by enough that the rounding of the sum does not undo it."""
     result: Array = gaps + 2.0**-21 * size
     return result
 
 
-def open_decisions(model: ir.Model) -> list[Decision]:
+def instrument_decisions(model: ir.Model) -> list[Decision]:
     """Give the main graph the inputs and outputs of each decision that it takes on float32 data."""
     infer_shapes(model)
-    graph, editor, decisions = model.graph, Editor(model), []
+    graph = model.graph
+    editor = Editor(model)
+    decisions = []
     varying = varying_values(graph)
     for node in [node for node in graph if _decides(node) and varying.intersection(node.inputs)]:
         shown = [editor.add(node, "Identity", value) for value in node.inputs]

@@ -19,14 +19,23 @@ _REFUSAL = "this branch does not fit the sizes of the inputs"
 
 
 def is_emptied(branch: ir.Graph) -> bool:
+    """Whether `EMPTY_UNFIT_BRANCHES` has emptied this branch."""
     return any(_REFUSAL in (node.name or "") for node in branch)
 
 
 def _empty_unfit_branches(model: Model, job: Job) -> str | None:
-    graph, emptied = model.onnx.graph, []
+    """Empty each branch that cannot run at the sizes of --shape, such as that of a second sample rate.
+
+    onnxruntime refuses a whole file once it sees that the shapes in one branch do not fit. What is left of such a
+    branch raises an error when it is taken, as the source does.
+    """
+    graph = model.onnx.graph
+    emptied = []
     choices = [node for node in graph if is_op(node, "If")]
     varying = varying_values(graph) if choices else set()
-    for node in (node for node in choices if node.graph is graph and node.inputs[0] in varying):
+    for node in choices:
+        if node.graph is not graph or node.inputs[0] not in varying:
+            continue
         forced = {side: _forced(model, list(graph).index(node), side == "then") for side in ("then", "else")}
         failing = [side for side, copy in forced.items() if not observe(copy, [p.name for p in copy.outputs], job)]
         if len(failing) == 1 and not _loads(forced[failing[0]], job) and _empty(node, failing[0], graph):
@@ -39,7 +48,8 @@ def _forced(model: Model, index: int, condition: bool) -> Model:
     """A copy in which the If at this index always takes one side."""
     forced = model.clone()
     graph = forced.onnx.graph
-    node, value = graph[index], ir.Value(name=unused_name(graph, "forced"))
+    node = graph[index]
+    value = ir.Value(name=unused_name(graph, "forced"))
     _empty(node, "else" if condition else "then", graph)
     graph.insert_before(node, ir.node("Constant", [], {"value": ir.tensor(np.array(condition))}, outputs=[value]))
     node.replace_input_with(0, value)
@@ -48,7 +58,7 @@ def _forced(model: Model, index: int, condition: bool) -> Model:
 
 
 def _loads(model: Model, job: Job) -> bool:
-    """A run may fail for its values. A simplified graph that does not even load fails for its shapes."""
+    """Simplify the model, and return False if onnxruntime then refuses its shapes. A run could fail for its values."""
     for step in Simplifier(job).passes():
         step.run(model, job)
     try:
@@ -59,6 +69,7 @@ def _loads(model: Model, job: Job) -> bool:
 
 
 def _empty(node: ir.Node, side: str, graph: ir.Graph) -> bool:
+    """Replace the "then" or "else" branch by nodes that fail when run. Return False if an output is no known tensor."""
     body = node.attributes[f"{side}_branch"].as_graph()
     declared = [inner.type or outer.type for inner, outer in zip(body.outputs, node.outputs, strict=True)]
     types = [each for each in declared if isinstance(each, ir.TensorType)]

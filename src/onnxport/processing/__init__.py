@@ -82,4 +82,4 @@ DecodingStep = Annotated[
     HeadStep | DecodeStep | NonMaxSuppression | RestoreBoxes | DecodeAnchors | DecodeCentres | RotatedNms,
     Field(discriminator="op"),
 ]
-"""Those that it can list for all outputs together."""
+"""The steps that a manifest can list for all outputs together."""

@@ -25,6 +25,8 @@ def optional(default: Any = None) -> Any:
 
 @dataclass(frozen=True)
 class Call:
+    """One call of a function on named values. Its results get the names in `gives`."""
+
     function: Callable[..., Any]
     takes: tuple[Key, ...]
     """The names of the values that are its positional arguments."""
@@ -35,6 +37,7 @@ class Call:
     """Several steps need its results, and only the first one computes them."""
 
     def is_needed(self, known: Collection[Key]) -> bool:
+        """Whether the call must be made, when the values named in `known` exist already."""
         return not (self.shared and all(name in known for name in self.gives))
 
 
@@ -61,7 +64,10 @@ class Step(BaseModel):
     """Whether it turns an output's scores into the answer. The scores are then compared too, as they show more."""
 
     def calls(self, source: Key, result: Key) -> list[Call]:
-        """From the value named `source` to the one named `result`. They may take and give other values too."""
+        """Return the calls that lead from the value named `source` to the one named `result`.
+
+        They may take and give other values too.
+        """
         return [Call(type(self).function, (source,), (result,), self.settings())]
 
     def settings(self) -> dict[str, Any]:
@@ -87,10 +93,11 @@ class AnswerStep(Step):
 
 
 def calls_of(steps: Iterable[Step], source: Key, result: Key) -> list[Call]:
+    """Return the calls of a chain of steps. The first step takes `source`, and each later one takes `result`."""
     return [call for index, step in enumerate(steps) for call in step.calls(result if index else source, result)]
 
 
 def apply_steps(steps: Iterable[Step], value: Array, others: Mapping[Key, Any] | None = None) -> Array:
-    """For one array. `others` holds the further values that the steps take."""
+    """Apply the steps to one array. `others` holds the further values that they take."""
     result: Array = run_calls(calls_of(steps, "", ""), {**(others or {}), "": value})[""]
     return result

@@ -15,7 +15,7 @@ DETECTIONS = "detections"
 
 
 def box_iou(first: Array, second: Array) -> Array:
-    """[N, M], of boxes that start with x1, y1, x2, y2."""
+    """Return the IoU of each of N boxes with each of M, as [N, M]. A box starts with x1, y1, x2, y2."""
     sides = [
         np.minimum(first[:, axis + 2, None], second[:, axis + 2]) - np.maximum(first[:, axis, None], second[:, axis])
         for axis in (0, 1)
@@ -34,9 +34,10 @@ def non_max_suppression(
     every_class: bool,
     class_agnostic: bool = False,
 ) -> Array:
-    """A box is dropped if it overlaps a better one of its class, or of any class with `class_agnostic`.
+    """Return the best candidates as rows of x1, y1, x2, y2, score, class and any landmarks.
 
-    A candidate counts with its best class, or with `every_class`.
+    A box is dropped if it overlaps a better one of its class, or of any class with `class_agnostic`. A candidate counts
+    with its best class, or with all of them if `every_class`.
     """
     counts = every_class or np.arange(class_scores.shape[1]) == class_scores.argmax(1)[:, None]
     found = np.flatnonzero((class_scores > score_threshold) & counts)
@@ -55,7 +56,10 @@ def non_max_suppression(
 
 
 def best_first(scores: Array, most: int) -> Iterator[Array]:
-    """Their positions, a few at a time, since the best thousand of a large head nearly always fill the answer."""
+    """Yield the positions of the best scores in order, a few at a time, and no more than `most` in all.
+
+    The best thousand of a large head nearly always fill the answer.
+    """
     bar = np.partition(scores, -1024)[-1024] if len(scores) > 1024 else -np.inf
     for tier in (scores >= bar, scores < bar):
         positions = np.flatnonzero(tier)
@@ -66,10 +70,11 @@ def best_first(scores: Array, most: int) -> Iterator[Array]:
 
 
 def not_suppressed(rows: Array, kept: Array, iou_threshold: float, class_agnostic: bool) -> Array:
-    """Those of the rows that overlap neither a kept box, nor an earlier row that stays."""
+    """Return the rows that overlap neither a kept box, nor an earlier row that stays."""
     both = np.concatenate([kept, rows])
     overlaps = (box_iou(both, rows) > iou_threshold) & (class_agnostic | (both[:, 5, None] == rows[:, 5]))
-    stays, among = ~overlaps[: len(kept)].any(0), np.triu(overlaps[len(kept) :], 1)
+    stays = ~overlaps[: len(kept)].any(0)
+    among = np.triu(overlaps[len(kept) :], 1)
     for index in np.flatnonzero(among.any(1)):
         if stays[index]:
             stays &= ~among[index]
@@ -77,9 +82,10 @@ def not_suppressed(rows: Array, kept: Array, iou_threshold: float, class_agnosti
 
 
 def restore_boxes(detections: Array, placement: Array, picture_size: tuple[int, int]) -> Array:
-    """From the pixels of the model's input to those of the picture. Boxes end at its edges."""
+    """Move boxes from the pixels of the model's input to those of the picture, and clip them to its edges."""
     top, left, height, width = placement
-    restored, size = detections.copy(), np.array(picture_size[::-1])
+    restored = detections.copy()
+    size = np.array(picture_size[::-1])
     for column in (0, 2, *range(6, detections.shape[1], 2)):
         points = (detections[:, column : column + 2] - (left, top)) * size / (width, height)
         restored[:, column : column + 2] = points.clip(0, size) if column < 4 else points

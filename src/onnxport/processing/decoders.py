@@ -17,6 +17,7 @@ BoxForm = Literal["corners", "center", "top-left"]
 
 
 def corners(centers: Array, sizes: Array) -> Array:
+    """Convert centres and sizes to x1, y1, x2, y2."""
     return np.concatenate([centers - sizes / 2, centers + sizes / 2], -1)
 
 
@@ -32,40 +33,51 @@ def softmax(values: Array, axis: int) -> Array:
 
 
 def decode_yolov8(output: Array, transposed: bool, scale: list[float]) -> Decoded:
+    """Decode [1, 4 + classes, candidates], or its transpose. `scale` brings x and y to pixels."""
     rows = output[0] if transposed else output[0].T
     return corners(rows[:, :2] * scale, rows[:, 2:4] * scale), rows[:, 4:]
 
 
 def decode_yolov5(output: Array, scale: list[float]) -> Decoded:
+    """Decode rows of centre, size, objectness and class scores. `scale` brings x and y to pixels."""
     rows = output[0]
     return corners(rows[:, :2] * scale, rows[:, 2:4] * scale), rows[:, 4:5] * rows[:, 5:]
 
 
 def decode_yolox(output: Array, size: Size, strides: list[int]) -> Decoded:
-    rows, (cells, stride) = output[0], grid_cells(size, strides)
+    """Decode a row for each cell: the centre's offset, the log of the size, objectness and class scores."""
+    rows = output[0]
+    cells, stride = grid_cells(size, strides)
     boxes = corners((rows[:, :2] + cells) * stride, np.exp(np.minimum(rows[:, 2:4], 30)) * stride)
     return boxes, rows[:, 4:5] * rows[:, 5:]
 
 
 def decode_nanodet(*outputs: Array, size: Size, strides: list[int]) -> Decoded:
-    """The scores of each level, and then the bins of each. A side's distance is the mean of its distribution."""
+    """Decode the scores of each level, and then the bins of each.
+
+    A side's distance is the mean of its bins' softmax.
+    """
     scores = np.concatenate(outputs[: len(strides)], 1)[0]
     bins = np.concatenate(outputs[len(strides) :], 1)[0].reshape(len(scores), 4, -1)
     cells, stride = grid_cells(size, strides)
-    distances, centers = softmax(bins, 2) @ np.arange(bins.shape[2]) * stride, (cells + 0.5) * stride
+    distances = softmax(bins, 2) @ np.arange(bins.shape[2]) * stride
+    centers = (cells + 0.5) * stride
     return np.concatenate([centers - distances[:, :2], centers + distances[:, 2:]], 1), scores
 
 
 def decode_fastestdet(output: Array, size: Size) -> Decoded:
-    rows, pixels = output[0].reshape(output.shape[1], -1).T, np.array(size[::-1])
+    """Decode one map whose channels are objectness, the centre's offset, the size and class scores."""
+    rows = output[0].reshape(output.shape[1], -1).T
+    pixels = np.array(size[::-1])
     centers = (grid_cells(output.shape[2:4], [1])[0] + np.tanh(rows[:, 1:3])) / output.shape[:1:-1]
     boxes = corners(centers * pixels, (0.5 + 0.5 * np.tanh(rows[:, 3:5] / 2)) * pixels)
     return boxes, rows[:, :1].clip(0) ** 0.6 * rows[:, 5:].clip(0) ** 0.4
 
 
 def decode_yunet(*outputs: Array, size: Size, strides: list[int]) -> Decoded:
-    """The class scores of each level, and then the objectness, the boxes and the landmarks of each."""
-    count, (cells, stride) = len(strides), grid_cells(size, strides)
+    """Decode the class scores of each level, and then the objectness, the boxes and the landmarks of each."""
+    count = len(strides)
+    cells, stride = grid_cells(size, strides)
     face, found, boxes, points = (np.concatenate(outputs[at : at + count], 1)[0] for at in range(0, 4 * count, count))
     boxes = corners((boxes[:, :2] + cells) * stride, np.exp(np.minimum(boxes[:, 2:], 30)) * stride)
     landmarks = (points + np.tile(cells, points.shape[1] // 2)) * stride
@@ -73,12 +85,15 @@ def decode_yunet(*outputs: Array, size: Size, strides: list[int]) -> Decoded:
 
 
 def decode_ssd(scores: Array, boxes: Array, size: Size) -> Decoded:
-    """The first class is the background, and the corners are normalised to 0-1."""
+    """Decode scores whose first class is the background, and corners that are normalised to 0-1."""
     return boxes[0] * np.tile(size[::-1], 2), scores[0, :, 1:]
 
 
 def side_by_side(outputs: Sequence[Array], batched: bool, transposed: Sequence[int]) -> Array:
-    """One table with a row for each box. The outputs at the positions in `transposed` have a column for each."""
+    """Join the outputs into one table with a row for each box.
+
+    The outputs at the positions in `transposed` have a column for each box.
+    """
     parts = []
     for position, output in enumerate(outputs):
         part = output[0] if batched else output
@@ -89,7 +104,7 @@ def side_by_side(outputs: Sequence[Array], batched: bool, transposed: Sequence[i
 
 
 def to_corners(boxes: Array, form: str, scale: Sequence[float]) -> Array:
-    """[N, 4] in a `BoxForm` as x1, y1, x2, y2, with x and y multiplied by `scale`."""
+    """Convert [N, 4] in a `BoxForm` to x1, y1, x2, y2, with x and y multiplied by `scale`."""
     first, second = boxes[:, :2] * scale, boxes[:, 2:] * scale
     if form == "center":
         return corners(first, second)
@@ -99,7 +114,7 @@ def to_corners(boxes: Array, form: str, scale: Sequence[float]) -> Array:
 def decode_final(
     *outputs: Array, columns: list[int], form: str, scale: list[float], batched: bool, transposed: list[int]
 ) -> Decoded:
-    """Side by side, the outputs are a table. `columns` are the four of the box, that of the score and the class's."""
+    """Decode a table of finished boxes. `columns` are the four of the box, then that of the score and the class."""
     table = side_by_side(outputs, batched, transposed)[:, columns]
     table = table[np.isfinite(table).all(1) & (table[:, 5] >= 0) & (table[:, 5] < 65536)]
     labels = np.rint(table[:, 5]).astype(int)
@@ -118,7 +133,7 @@ def decode_table(
     batched: bool,
     transposed: list[int],
 ) -> Decoded:
-    """A table with a score for each class, in the columns from `scores[0]` to before `scores[1]`.
+    """Decode a table with a score for each class, in the columns from `scores[0]` to before `scores[1]`.
 
     `columns` are the four of the box. The scores are multiplied by the column in `objectness`, if there is one.
     """
@@ -128,12 +143,15 @@ def decode_table(
 
 
 def decode_detr(logits: Array, boxes: Array, picture_size: Size) -> Decoded:
-    """The last class is "no object". Boxes are shares of the whole picture, so they need no way back to it."""
+    """Decode DETR's queries straight to the picture's pixels. The last class is "no object"."""
     return corners(boxes[0, :, :2], boxes[0, :, 2:]) * np.tile(picture_size[::-1], 2), softmax(logits[0], 1)[:, :-1]
 
 
 class Decode(AnswerStep):
-    """Its fields, other than `inputs` and `classes`, are the keyword arguments of its function."""
+    """A step from a detector's outputs to candidates and class scores.
+
+    Its fields, other than `inputs` and `classes`, are the keyword arguments of its function.
+    """
 
     function: ClassVar[Callable[..., Any]]
     how: ClassVar[str]
@@ -200,7 +218,7 @@ class DecodeSsd(Decode):
 
 
 class DecodeRows(Decode):
-    """For outputs that are a table when they stand side by side."""
+    """A decoder for outputs that are a table when they stand side by side."""
 
     function: ClassVar[Callable[..., Any]]
     columns: list[int]

@@ -21,13 +21,17 @@ def sigmoid(values: Array) -> Array:
 
 
 def cell_rows(level: Array) -> Array:
-    """[N, cells, channels]."""
+    """Rearrange a map of [N, channels, H, W] as [N, cells, channels]."""
     return level.reshape(*level.shape[:2], -1).transpose(0, 2, 1)
 
 
 def yolov8_head(*levels: Array, size: Size, strides: list[int], bins: int, logits: bool) -> Array:
-    """The bins of four sides, and then the classes, as `logits` or as scores. One bin is the distance itself."""
-    rows, (cells, stride) = np.concatenate([cell_rows(level) for level in levels], 1), grid_cells(size, strides)
+    """Compute [N, 4 + classes, cells] from maps that hold the bins of four sides, and then the classes.
+
+    The classes are `logits` or scores. With one bin, that is the distance itself.
+    """
+    rows = np.concatenate([cell_rows(level) for level in levels], 1)
+    cells, stride = grid_cells(size, strides)
     sides = rows[..., : 4 * bins].reshape(*rows.shape[:2], 4, bins)
     distances = softmax(sides, 3) @ np.arange(bins, dtype=np.float32) if bins > 1 else sides[..., 0]
     centers = (cells + 0.5 + (distances[..., 2:] - distances[..., :2]) / 2) * stride
@@ -37,7 +41,7 @@ def yolov8_head(*levels: Array, size: Size, strides: list[int], bins: int, logit
 
 
 def yolov5_head(*levels: Array, strides: list[int], anchors: list[list[tuple[float, float]]], logits: bool) -> Array:
-    """Each anchor has its own centre, size, objectness and classes. Its width and height are in pixels."""
+    """Compute a row of centre, size, objectness and classes for each anchor of each cell. `anchors` are in pixels."""
     parts = []
     for level, stride, sizes in zip(levels, strides, anchors, strict=True):
         rows = level.reshape(len(level), len(sizes), -1, level[0, 0].size).transpose(0, 1, 3, 2)
@@ -74,10 +78,14 @@ def ssd_head(
     priors: list[list[tuple[float, float]]],
     variances: tuple[float, float],
 ) -> tuple[Array, Array]:
-    """The logits of each prior, and then the offsets of each. Steps and priors are x and y as shares of the input."""
+    """Compute scores and boxes from maps that hold the logits of each prior, and then the offsets of each.
+
+    Steps and priors are x and y as shares of the input.
+    """
     logits, boxes = [], []
     for level, step, sizes in zip(levels, steps, priors, strict=True):
-        rows, count = cell_rows(level), len(sizes)
+        rows = cell_rows(level)
+        count = len(sizes)
         offsets = rows[..., -4 * count :].reshape(*rows.shape[:2], count, 4)
         centers = np.minimum((grid_cells(level.shape[2:4], [1])[0][:, None] + 0.5) * step, 1)
         centers = centers + variances[0] * offsets[..., :2] * sizes
@@ -88,7 +96,10 @@ def ssd_head(
 
 
 class Head(AnswerStep):
-    """Its fields, other than `levels` and `outputs`, are the keyword arguments of its function."""
+    """A step that computes the tail of a detector, which was cut off its graph.
+
+    Its fields, other than `levels` and `outputs`, are the keyword arguments of its function.
+    """
 
     function: ClassVar[Callable[..., Any]]
     how: ClassVar[str]

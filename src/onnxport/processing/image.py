@@ -28,11 +28,15 @@ def interpolate(value: Array, axis: int, size: int, align_corners: bool = False)
     if weight.ndim == 2:  # NumPy is slow where it repeats a weight along an axis as short as the channels.
         weight = weight.repeat(value.shape[-1], 1)
     # `take` is faster, and would first copy the whole of a picture that is turned or mirrored.
-    taken = (
-        value.take(at, axis) if value.flags.c_contiguous else np.ascontiguousarray(value[(slice(None),) * axis + (at,)])
-        for at in (below, above)
-    )
-    first, second = (part.astype(np.result_type(value, weight), copy=False) for part in taken)
+    parts = []
+    for at in (below, above):
+        if value.flags.c_contiguous:
+            part = value.take(at, axis)
+        else:
+            part = np.ascontiguousarray(value[(slice(None),) * axis + (at,)])
+        parts.append(part.astype(np.result_type(value, weight), copy=False))
+        del part  # Or the uint8 copy would stay in memory beside the floats.
+    first, second = parts
     first *= 1 - weight
     second *= weight
     first += second
@@ -47,6 +51,7 @@ def resize(pixels: Array, height: int, width: int) -> Array:
 
 
 def letterbox(pixels: Array, placement: Array, height: int, width: int, pad_value: int) -> Array:
+    """Resize the picture to its `placement`, and pad it to `height` by `width`."""
     top, left, high, wide = placement
     canvas = np.full((len(pixels), height, width, pixels.shape[3]), pad_value, pixels.dtype)
     canvas[:, top : top + high, left : left + wide] = resize(pixels, high, wide)
@@ -66,7 +71,7 @@ def stretch_placement(pixels: Array, height: int, width: int) -> Array:
 
 
 def crop_placement(pixels: Array, height: int, width: int) -> Array:
-    """Where the resized picture lies, with its top left corner outside the model's input."""
+    """Return where the resized picture lies for a centre crop: its top left corner is outside the model's input."""
     factor = max(height / pixels.shape[1], width / pixels.shape[2])
     high, wide = (round(side * factor) for side in pixels.shape[1:3])
     return np.array([-((high - height) // 2), -((wide - width) // 2), high, wide])
@@ -78,6 +83,7 @@ def center_crop(pixels: Array, height: int, width: int) -> Array:
 
 
 def order_channels(pixels: Array, order: str) -> Array:
+    """Convert RGB to `order`: "rgb", "bgr" or "grey"."""
     if order == "grey" and pixels.shape[-1] == 3:
         # Summed in a fixed order. A matrix product rounds differently from one machine to the next.
         shares = pixels * np.array([0.299, 0.587, 0.114], np.float32)
@@ -87,6 +93,7 @@ def order_channels(pixels: Array, order: str) -> Array:
 
 
 def normalize(pixels: Array, mean: list[float], std: list[float]) -> Array:
+    """Return `(pixels - mean) / std` in float32, with a mean and a std for each channel."""
     if pixels.dtype != np.uint8:
         return np.asarray((pixels - np.array(mean)) / np.array(std), np.float32)
     # The same values from a table, which is several times as fast.
@@ -98,12 +105,12 @@ def normalize(pixels: Array, mean: list[float], std: list[float]) -> Array:
 
 
 def fill_batch(value: Array, batch: int) -> Array:
-    """The model takes `batch` pictures at once."""
+    """Repeat a single picture, for a model that takes `batch` pictures at once."""
     return value.repeat(batch, 0) if len(value) == 1 else value
 
 
 def size_of(value: Array, axes: tuple[int, int]) -> tuple[int, int]:
-    """The height and the width."""
+    """Return the height and the width, which lie along `axes`."""
     return value.shape[axes[0]], value.shape[axes[1]]
 
 
@@ -138,10 +145,8 @@ class Letterbox(FitStep):
     pad_value: int = Field(ge=0, le=255)
 
     def calls(self, source: Key, result: Key) -> list[Call]:
-        place, settings = (
-            self.placement(source, f"{source} placement"),
-            self.model_dump(include={"height", "width", "pad_value"}),
-        )
+        place = self.placement(source, f"{source} placement")
+        settings = self.model_dump(include={"height", "width", "pad_value"})
         return [place, Call(letterbox, (source, *place.gives), (result,), settings)]
 
     def describe(self) -> str:

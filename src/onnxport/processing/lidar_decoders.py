@@ -12,9 +12,12 @@ from onnxport.processing.rotated_boxes import Limits, within
 
 
 def best_scores(logits: Array, score_threshold: float, most: int | None) -> Array:
-    """The places in `logits` whose sigmoid reaches the threshold, best first. Of equal ones, the first wins."""
-    least = np.log(score_threshold / (1 - score_threshold)) if score_threshold else -np.inf
-    places = np.flatnonzero(logits >= least)
+    """Return up to `most` places in `logits` whose sigmoid reaches the threshold, best first.
+
+    Of equals, the first wins.
+    """
+    min_logit = np.log(score_threshold / (1 - score_threshold)) if score_threshold else -np.inf
+    places = np.flatnonzero(logits >= min_logit)
     if most is not None and len(places) > most:
         places = places[logits[places] >= np.partition(logits[places], -most)[-most]]
     return places[np.argsort(-logits[places], kind="stable")[:most]]
@@ -32,21 +35,24 @@ def decode_anchors(
     direction_offset: float,
     direction_limit: float,
 ) -> Array:
-    """Each map is [1, anchors * fields, y, x]."""
+    """Decode the anchors that score into rows of box, score and class. Each map is [1, anchors * fields, y, x]."""
     cls, box, *bins = (each.reshape(len(anchors), -1, *cls.shape[2:]) for each in (cls, box, *direction))
     best = cls.max(1).transpose(1, 2, 0)
     row, column, kind = np.unravel_index(best_scores(best.ravel(), score_threshold, max_candidates), best.shape)
-    t, anchor = box[kind, :, row, column].astype(np.float64), np.array(anchors)[kind]
+    t = box[kind, :, row, column].astype(np.float64)
+    anchor = np.array(anchors)[kind]
     size, turn = anchor[:, 5:8], anchor[:, 8]
     diagonal = np.hypot(size[:, :1], size[:, 1:2])
     xy = t[:, :2] * diagonal + anchor[:, :2] + np.column_stack([column, row]) * anchor[:, 2:4]
     heading = np.arctan2(t[:, 7] + np.sin(turn), t[:, 6] + np.cos(turn)) if sincos else t[:, 6] + turn
     for each in bins:
-        period, heading = 2 * np.pi / each.shape[1], heading - direction_offset
+        period = 2 * np.pi / each.shape[1]
+        heading = heading - direction_offset
         turns = each[kind, :, row, column].argmax(1) - np.floor(heading / period + direction_limit)
         heading = heading + turns * period + direction_offset
     z = t[:, 2] * size[:, 2] + anchor[:, 4]
-    boxes = np.column_stack([xy, z, np.exp(t[:, 3:6]) * size, heading, t[:, 7 + sincos :]])
+    velocity = t[:, 8:] if sincos else t[:, 7:]
+    boxes = np.column_stack([xy, z, np.exp(t[:, 3:6]) * size, heading, velocity])
     scores = 1 / (1 + np.exp(-cls[kind, :, row, column].astype(np.float64)))
     places, labels = np.nonzero(scores >= score_threshold) if every_class else (np.arange(len(t)), scores.argmax(1))
     return np.column_stack([boxes[places], scores[places, labels], labels]).astype(np.float32)
@@ -62,8 +68,13 @@ def decode_centres(
     max_candidates: int,
     limits: Sequence[float],
 ) -> Array:
-    """For each head in turn: the offset, the height, the size, the sine and cosine, any velocity, and the heat map."""
-    count, found = len(maps) // len(labels), []
+    """Decode the heat maps' cells that score into rows of box, score and class.
+
+    `maps` has for each head in turn: the offset, the height, the size, the sine and cosine, any velocity, and the heat
+    map.
+    """
+    count = len(maps) // len(labels)
+    found = []
     for head, classes in enumerate(labels):
         *fields, heat = (each[0] for each in maps[head * count : (head + 1) * count])
         kind, row, column = np.unravel_index(best_scores(heat.ravel(), score_threshold, max_candidates), heat.shape)
@@ -89,7 +100,7 @@ class DecodeAnchors(LidarDecoder):
     function = decode_anchors
     op: Literal["decode_anchors"] = "decode_anchors"
     anchors: list[tuple[float, float, float, float, float, float, float, float, float]]
-    """Those of a cell: x and y in the first cell, their steps from cell to cell, z, dx, dy, dz and heading."""
+    """A cell's anchors: x and y in the first cell, their steps from cell to cell, z, dx, dy, dz and heading."""
     max_candidates: PositiveInt | None
     every_class: bool = False
     """Whether an anchor gives a box for each class that scores, and not only for its best."""
@@ -100,7 +111,7 @@ class DecodeAnchors(LidarDecoder):
     def describe(self) -> str:
         best = f"the best {self.max_candidates:,}" if self.max_candidates else "all"
         return (
-            f"take {best} of the anchors ({len(self.anchors)} in each cell) whose sigmoid is at least "
+            f"take {best} of the anchors ({len(self.anchors)} in each cell) whose sigmoid is at min_logit "
             f"{self.score_threshold:g}, and decode their boxes from {', '.join(self.outputs[1:])}"
         )
 
@@ -118,7 +129,7 @@ class DecodeCentres(LidarDecoder):
 
     def describe(self) -> str:
         return (
-            f"take the best {self.max_candidates:,} cells of each heat map whose sigmoid is at least "
+            f"take the best {self.max_candidates:,} cells of each heat map whose sigmoid is at min_logit "
             f"{self.score_threshold:g}, decode their boxes in cells of {self.cell_size[0]:g} by "
             f"{self.cell_size[1]:g} m, and keep the centres within {list(self.limits)}"
         )

@@ -17,7 +17,7 @@ INFER = "infer"
 
 
 def rescale(pixels: Array, height: int, width: int, keep_ratio: bool) -> Array:
-    """To the size at which the model was tested. With `keep_ratio`, that is a bound on the two sides."""
+    """Resize to the size at which the model was tested. With `keep_ratio`, that is a bound on the two sides."""
     if keep_ratio:
         sides = pixels.shape[1:3]
         factor = min(max(height, width) / max(sides), min(height, width) / min(sides))
@@ -33,13 +33,17 @@ def slide(
     fill: list[float],
     align_corners: bool,
 ) -> Array:
-    """Scores at the picture's size, averaged where windows overlap. The last window ends at the edge."""
+    """Run `infer` on each window, and return scores at the picture's size, averaged where windows overlap.
+
+    The last window ends at the edge. `fill` pads a picture that is smaller than the window.
+    """
     height, width = pixels.shape[1:3]
     if height < window[0] or width < window[1]:
         canvas = np.full((1, max(height, window[0]), max(width, window[1]), pixels.shape[3]), fill, np.float32)
         canvas[:, :height, :width] = pixels
         pixels = canvas
-    total, visits = np.zeros((1, 0, *pixels.shape[1:3]), np.float32), np.zeros(pixels.shape[1:3], np.float32)
+    total = np.zeros((1, 0, *pixels.shape[1:3]), np.float32)
+    visits = np.zeros(pixels.shape[1:3], np.float32)
     last_top, last_left = pixels.shape[1] - window[0], pixels.shape[2] - window[1]
     for top in [*range(0, last_top, stride[0]), last_top]:
         for left in [*range(0, last_left, stride[1]), last_left]:
@@ -62,7 +66,7 @@ def fixed_size(height: int, width: int) -> tuple[int, int]:
 
 
 def as_scores(answer: Array, kind: str) -> Array:
-    """[1, classes, h, w] for the first picture of a batch. A model that gives labels casts a vote with each."""
+    """Return [1, classes, h, w] for the first picture of a batch. A model that gives labels casts a vote with each."""
     if kind == "labels":
         labels = answer[0].reshape(1, 1, *(answer.shape[1:3] if answer.shape[-1] == 1 else answer.shape[-2:]))
         return np.asarray(labels == np.arange(labels.max() + 1).reshape(-1, 1, 1), np.float32)
@@ -78,8 +82,9 @@ def to_mask(
     align_corners: bool,
     threshold: float | None,
 ) -> Array:
-    """A label for each pixel of the picture. A class at a time, since all of them at once can take gigabytes."""
-    best, labels = np.full(picture_size, -np.inf, np.float32), np.zeros(picture_size, np.int64)
+    """Return a label for each pixel of the picture. It resizes one class at a time, as all can take gigabytes."""
+    best = np.full(picture_size, -np.inf, np.float32)
+    labels = np.zeros(picture_size, np.int64)
     for label in range(scores.shape[1]):
         plane = resize_logits(scores[:1, label : label + 1], input_size, align_corners)
         if placement is not None:

@@ -26,7 +26,7 @@ def make_pillars(
     first_centre: Sequence[float],
     centre_step: Sequence[float],
 ) -> tuple[Array, Array]:
-    """[pillars, max_points, features] with zeros in the free slots, and each pillar's cell."""
+    """Return [pillars, max_points, features] with zeros in the free slots, and each pillar's cell."""
     points, cells = locate_points(cloud, low, size, grid, columns)
     by_cell, starts, counts = group_points(cells, grid, max_points, max_voxels)
     pillar, slot = np.nonzero(np.arange(max_points) < counts[:, None])
@@ -49,13 +49,13 @@ def pillar_features(pillars: Array) -> Array:
 
 
 def pad_pillars(pillars: Array, rows: int, per_row: int) -> Array:
-    """[1, rows, per_row * points, features]."""
+    """Add pillars of zeros, and reshape to [1, rows, per_row * points, features]."""
     padded = np.pad(pillars, ((0, rows * per_row - len(pillars)), (0, 0), (0, 0)))
     return padded.reshape(1, rows, -1, pillars.shape[2])
 
 
 def scatter_pillars(encoded: Array, cells: Array, height: int, width: int) -> Array:
-    """From [1, channels, rows, pillars of a row] to [1, y, x, channels]. Pillars beyond the cells are padding."""
+    """Scatter [1, channels, rows, pillars of a row] to [1, y, x, channels]. Pillars beyond the cells are padding."""
     _, channels, rows, per_row = encoded.shape
     canvas = np.zeros((1, height, width, channels), np.float32)
     canvas[0, cells[:, 1], cells[:, 2]] = encoded.reshape(channels, rows * per_row)[:, : len(cells)].T
@@ -72,7 +72,8 @@ class Pillarize(GridStep):
 
     @property
     def feature_count(self) -> int:
-        return sum(self.channels - 3 if name == "other columns" else 1 if "|" in name else 3 for name in self.features)
+        sizes = {"other columns": self.channels - 3, "|xyz|": 1, "|xyz - centre|": 1}
+        return sum(sizes.get(name, 3) for name in self.features)
 
     def calls(self, source: Key, result: Key) -> list[Call]:
         settings = self.grid_settings() | self.model_dump(include={"features", "first_centre", "centre_step"})

@@ -20,7 +20,10 @@ VOXEL_MEANS, VOXEL_CELLS = "voxel means", "voxel cells"
 def locate_points(
     cloud: Array, low: Sequence[float], size: Sequence[float], grid: Sequence[int], columns: Sequence[int]
 ) -> tuple[Array, Array]:
-    """The points inside the grid, and their cells as z, y, x. In float32, which decides the cell at a border."""
+    """Return the points inside the grid, and their cells as z, y, x.
+
+    It computes in float32, which decides the cell at a border.
+    """
     with np.errstate(all="ignore"):
         points = cloud[:, list(columns)].astype(np.float32)
         cells = np.floor((cloud[:, :3].astype(np.float32) - np.array(low, np.float32)) / np.array(size, np.float32))
@@ -29,7 +32,10 @@ def locate_points(
 
 
 def group_points(cells: Array, grid: Sequence[int], max_points: int, max_voxels: int) -> tuple[Array, Array, Array]:
-    """The points' rows by cell, and where each voxel starts in them and how many it keeps. The first ones are kept."""
+    """Group points into voxels, keeping the first `max_voxels` voxels and the first `max_points` points of each.
+
+    Return the points' rows sorted by cell, where each voxel starts in them, and how many points it keeps.
+    """
     keys = np.ravel_multi_index(tuple(cells.T), grid)
     by_cell = np.argsort(keys, kind="stable")
     starts = np.flatnonzero(np.diff(keys[by_cell], prepend=-1))
@@ -47,7 +53,7 @@ def voxelize(
     max_points: int,
     max_voxels: int,
 ) -> tuple[Array, Array]:
-    """Each voxel's mean point, and its cell."""
+    """Return each voxel's mean point, and its cell."""
     points, cells = locate_points(cloud, low, size, grid, columns)
     by_cell, starts, counts = group_points(cells, grid, max_points, max_voxels)
     sums = np.zeros((len(starts), len(columns)), np.float32)
@@ -62,7 +68,7 @@ def voxel_features(means: Array) -> Array:
 
 
 def voxel_coords(cells: Array, order: str) -> Array:
-    """The batch index, then the cell."""
+    """Return rows of the batch index and then the cell, in `order`: "zyx" or "xyz"."""
     return np.pad(cells if order == "zyx" else cells[:, ::-1], ((0, 0), (1, 0))).astype(np.int32)
 
 
@@ -79,7 +85,7 @@ class GridStep(Step):
     max_voxels: PositiveInt
     channels: PositiveInt
     columns: tuple[NonNegativeInt, ...] | None = Field(default=None, exclude_if=lambda columns: columns is None)
-    """Those of a point that the model takes, where they are not simply its first."""
+    """The columns of a point that the model takes, where they are not simply its first."""
 
     @model_validator(mode="after")
     def _has_a_grid(self) -> Self:

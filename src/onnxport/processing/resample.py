@@ -14,7 +14,10 @@ Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 
 
 def resample(pixels: Array, height: int, width: int, kernel: str) -> Array:
-    """Only Pillow gives its result to the last bit: it rounds between two passes, whose order varies."""
+    """Resize with one of Pillow's antialiased filters, as transformers and timm do.
+
+    Only Pillow gives its result to the last bit: it rounds between two passes, whose order varies.
+    """
     from PIL import Image
 
     how = Image.Resampling[kernel.upper()]
@@ -24,6 +27,10 @@ def resample(pixels: Array, height: int, width: int, kernel: str) -> Array:
 def resample_and_crop(
     pixels: Array, height: int, width: int, resized: int | tuple[int, int], kernel: str, crop_rounding: str
 ) -> Array:
+    """Resize to `resized`, which is the shorter side or both sides, and crop `height` by `width` from the centre.
+
+    Pixels that are not uint8 and have that size already stand for a prepared input, and stay as they are.
+    """
     if pixels.dtype != np.uint8:
         if pixels.shape[1:3] == (height, width):
             return pixels
@@ -37,6 +44,10 @@ def resample_and_crop(
 
 
 def resample_within(pixels: Array, shorter: int, longer: int, kernel: str) -> Array:
+    """Resize the shorter side to `shorter`, or less where the longer one would exceed `longer`.
+
+    Pixels that are not uint8 stand for a prepared input, and keep their size.
+    """
     if pixels.dtype != np.uint8:
         return pixels
     short, long = sorted(pixels.shape[1:3])
@@ -56,19 +67,19 @@ class ResampleAndCrop(Step):
     """The size before the crop: that of the shorter side, or the height and the width."""
     kernel: Filter
     crop_rounding: Literal["down", "even"] = "down"
-    """Of a margin that is not whole. transformers rounds it down, and torchvision to the even number."""
+    """How a margin that is not whole is rounded. transformers rounds it down, and torchvision to the even number."""
 
     def describe(self) -> str:
         how = _filter_text(self.kernel)
         crop = f"crop {self.height}x{self.width} from the centre"
         if isinstance(self.resized, int):
             return f"resize the shorter side to {self.resized} ({how}), and {crop}"
-        resize = "resize to {}x{} (height x width, {})".format(*self.resized, how)
-        return resize if self.resized == (self.height, self.width) else f"{resize}, and {crop}"
+        first = "resize to {}x{} (height x width, {})".format(*self.resized, how)
+        return first if self.resized == (self.height, self.width) else f"{first}, and {crop}"
 
 
 class ResampleWithin(Step):
-    """For a model whose height and width are open."""
+    """A resize for a model whose height and width are dynamic."""
 
     function, keeps_pixels = resample_within, True
     op: Literal["resample_within"] = "resample_within"

@@ -33,7 +33,7 @@ def above_threshold(logits: Array, threshold: float, sigmoid: bool) -> Array:
 
 
 class ClassesFirst(LabelStep):
-    """For a model whose logits are NHWC."""
+    """Transposes logits from NHWC to NCHW."""
 
     function = classes_first
     op: Literal["classes_first"] = "classes_first"
@@ -43,7 +43,7 @@ class ClassesFirst(LabelStep):
 
 
 class ResizeLogits(LabelStep):
-    """Without a height and a width, to the size of the model's input."""
+    """Resizes logits to `height` by `width`, or without those to the size of the model's input."""
 
     op: Literal["resize_logits"] = "resize_logits"
     height: int | None

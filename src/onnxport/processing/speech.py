@@ -12,7 +12,10 @@ def standardize(audio: Array, epsilon: float) -> Array:
 
 
 def decode_ctc(logits: Array, tokens: list[str]) -> Array:
-    """For the first recording of a batch. Repeats merge before the blank, whose text is empty, drops out."""
+    """Decode the first recording of a batch greedily.
+
+    Repeats merge before the blank, whose text is empty, drops out.
+    """
     best = logits[0].argmax(-1)
     text = "".join(tokens[index] for index in best[np.diff(best, prepend=-1) != 0])
     return np.array(" ".join(text.split()))
@@ -31,7 +34,7 @@ class DecodeCtc(Step):
     function, decides = decode_ctc, True
     op: Literal["decode_ctc"] = "decode_ctc"
     tokens: list[str]
-    """The text of each: empty for the blank, and a space for the end of a word."""
+    """The text of each token: empty for the blank, and a space for the end of a word."""
 
     def describe(self) -> str:
         return "take the best token of each frame, merge repeats, and join their texts, which onnxport.json lists"

@@ -74,7 +74,7 @@ class Greater(Step):
 
 
 class Interpolate(Step):
-    """For an NCHW tensor."""
+    """A bilinear resize of an NCHW tensor."""
 
     function = resize_map
     op: Literal["interpolate"] = "interpolate"

@@ -24,6 +24,7 @@ def reshape(value: Array, shape: list[int]) -> Array:
 
 
 def l2_normalize(value: Array, axis: int, scale: float, epsilon: float, guard: str) -> Array:
+    """Return `scale * value / norm` along `axis`. `guard` says how `epsilon` keeps the norm from being zero."""
     with np.errstate(all="ignore"):
         square = np.square(value, dtype=np.float64).sum(axis, keepdims=True)
         if guard == "max":

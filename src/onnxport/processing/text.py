@@ -18,14 +18,14 @@ TOKEN_VALUES: dict[TokenPart, str] = {"ids": "token ids", "mask": "token mask", 
 
 
 def tokenize(texts: Array, tokenizer: Any, prefix: str) -> tuple[Array, Array, Array]:
-    """The tokeniser's file says where it cuts a text off, and how it pads."""
+    """Return the token ids, the attention mask and the type ids. The tokeniser's file says how it cuts and pads."""
     rows = tokenizer.encode_batch([prefix + text for text in texts.tolist()])
     ids, mask, types = np.array([(row.ids, row.attention_mask, row.type_ids) for row in rows]).transpose(1, 0, 2)
     return ids, mask, types
 
 
 class TokenizerFile:
-    """It is read once, when it is first needed."""
+    """A tokenizer.json, which is read once, when it is first needed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -44,7 +44,7 @@ class TokenizerFile:
 
 
 class Tokenize(Step):
-    """Each input of a text model has one. The folder of its file is the context in which it is validated."""
+    """Gives one input of a text model. The folder of its tokenizer.json is pydantic's validation context."""
 
     op: Literal["tokenize"] = "tokenize"
     part: TokenPart

@@ -20,7 +20,7 @@ Steps = Sequence[tuple[str, Sequence[str]]]
 
 @dataclass(frozen=True)
 class Environments:
-    """One for each version of a target's toolchain."""
+    """A target's Python environments: one for each version of its toolchain."""
 
     target: str
     package: str
@@ -28,7 +28,7 @@ class Environments:
 
     @property
     def variable(self) -> str:
-        """Names the Python of an environment that the user made."""
+        """The environment variable that names the Python of an environment that the user made."""
         return f"ONNXPORT_{self.target.upper()}_PYTHON"
 
     @property
@@ -36,7 +36,11 @@ class Environments:
         return f"onnxport setup {self.target}"
 
     def python(self, version: str | None = None) -> Path | None:
-        """That of `version` if it is installed, or else of the version that was set up last."""
+        """Return the Python that runs the toolchain, or None if none is installed.
+
+        It is the one that `variable` names, or else that of `version`, or else that of the version that was set up
+        last.
+        """
         if named := os.environ.get(self.variable):
             found = shutil.which(os.path.expanduser(named))
             if found is None:
@@ -47,8 +51,11 @@ class Environments:
                 )
             return Path(found).absolute()
         ready = [each for each in self.versions if self._is_ready(each)]
-        latest = max(ready, key=lambda each: (self._home(each) / "ready").stat().st_mtime_ns, default=None)
-        return self._python(version if version and version in ready else latest) if latest else None
+        if not ready:
+            return None
+        if version and version in ready:
+            return self._python(version)
+        return self._python(max(ready, key=lambda each: (self._home(each) / "ready").stat().st_mtime_ns))
 
     def not_installed(self) -> OnnxportError:
         return OnnxportError(
@@ -58,7 +65,10 @@ class Environments:
         )
 
     def install(self, version: str, force: bool, base_python: Callable[[], str], steps: Steps) -> Path:
-        """With pip, which follows the user's index settings. Returns the environment's Python."""
+        """Make the environment of `version` with pip, which follows the user's index settings, and return its Python.
+
+        `base_python` gives the Python to make it from. With `force`, an existing one is made again.
+        """
         home, python = self._home(version), self._python(version)
         home.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(home.parent / f"{self.target}.lock"):
@@ -85,6 +95,7 @@ class Environments:
 
 
 def version_in(python: Path, package: str) -> str | None:
+    """Return the version of a package in another Python's environment, or None if it is not installed there."""
     script = f"import importlib.metadata as m; print(m.version({package!r}))"
     done = subprocess.run([python, "-I", "-c", script], capture_output=True, text=True, check=False)
     return None if done.returncode else done.stdout.strip()

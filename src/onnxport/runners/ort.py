@@ -19,6 +19,7 @@ NEWEST_IR_VERSION = 13
 
 
 def onnxruntime() -> ModuleType:
+    """Import onnxruntime, with its telemetry off."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, at import.
     import onnxruntime as module
 
@@ -27,7 +28,10 @@ def onnxruntime() -> ModuleType:
 
 
 def ort_runner(path: Path | bytes, *, optimize: bool = False) -> Runner:
-    """With its optimiser off, onnxruntime computes what the file says and nothing else."""
+    """Return a runner of an ONNX file, or of a serialised model.
+
+    With its optimiser off, onnxruntime computes what the file says and nothing else.
+    """
     ort = onnxruntime()
 
     @contextmanager

@@ -67,6 +67,10 @@ class Worker:
         _stop(self._process)
 
     def call(self, function: str, /, **arguments: Any) -> Any:
+        """Call a function of the script, and return its result.
+
+        Raise `RunError` if it raises, dies or takes too long.
+        """
         assert self._process.stdin
         assert self._process.stdout
         watchdog = threading.Timer(self._seconds, self._time_out)
@@ -93,6 +97,7 @@ class Worker:
         return self._process.poll() is None
 
     def output(self) -> str:
+        """Return all that the worker has printed, as `plain_log` does."""
         return plain_log(self.log)
 
     def _echo(self) -> None:
@@ -156,7 +161,7 @@ def _signals_held() -> Iterator[None]:
 
 
 def plain_log(path: Path) -> str:
-    """A worker's log without colours, redrawn progress bars or this machine's folders. People pass logs on."""
+    """Read a worker's log without colours, redrawn progress bars or this machine's folders. People pass logs on."""
     text = _COLOURS.sub("", path.read_bytes().decode(errors="replace"))
     for folder in (os.path.realpath(path.parent), os.path.abspath(path.parent)):
         text = text.replace(f"{folder}{os.sep}", "")

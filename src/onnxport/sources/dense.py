@@ -13,7 +13,7 @@ from onnxport.core.source import ImportedModel
 from onnxport.data.domains import Choices, Domains
 from onnxport.data.generated import generate_samples
 from onnxport.data.kinds import reader_for
-from onnxport.data.tensor import TensorReader, is_a_raw_picture
+from onnxport.data.tensor import TensorReader, has_unnormalized_picture
 from onnxport.errors import RunError
 from onnxport.options.dense import DenseOptions
 from onnxport.passes.cut import cut
@@ -163,7 +163,7 @@ def dense_samples(ports: Sequence[Input], domains: Domains, runner: Runner, job:
     if not isinstance(reader := reader_for(ports, job), TensorReader):
         return reader.samples()
     samples = TensorReader(ports, job, domains if job.data.samples else _runnable(domains, ports, runner)).samples()
-    if not samples[0].generated and is_a_raw_picture(samples[0], ports):
+    if not samples[0].generated and has_unnormalized_picture(samples[0], ports):
         job.warn(NO_NORMALIZATION)
     return samples
 

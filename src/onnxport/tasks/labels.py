@@ -16,7 +16,7 @@ from urllib.parse import unquote
 from onnxport.core.manifest import FileRecord
 from onnxport.core.running import Sample
 from onnxport.core.text import some_of
-from onnxport.data.datasets import data_yaml_among, files_behind, split_called, splits_in
+from onnxport.data.datasets import data_yaml_among, files_that_affect_labels, split_called, splits_in
 from onnxport.data.listing import visible_files
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import record_files
@@ -53,7 +53,7 @@ def record_labels(options: SampleOptions, sample_files: Sequence[Path]) -> dict[
     path = labels_of(options)
     if path is None or not path.exists():
         return {}
-    files = [*(visible_files(path) if path.is_dir() else [path]), *files_behind(path, sample_files)]
+    files = [*(visible_files(path) if path.is_dir() else [path]), *files_that_affect_labels(path, sample_files)]
     if files == [path]:
         return record_files(files)
     files = list(dict.fromkeys(Path(os.path.abspath(file)) for file in files))

@@ -8,7 +8,7 @@ from typing import overload
 from onnxport.core.job import Job
 from onnxport.core.running import Reference, Run, Sample
 from onnxport.data.cache import TensorCache
-from onnxport.data.generated import ENOUGH
+from onnxport.data.generated import MIN_SAMPLES
 from onnxport.errors import OnnxportError, RunError
 from onnxport.passes.precision.arithmetic import half_outputs
 from onnxport.processing import Array, Key, Tensors
@@ -124,7 +124,7 @@ def with_more_samples(
     expected: Expected, samples: list[Sample], output_cache: TensorCache, tolerance: float | None, job: Job
 ) -> Expected:
     """Generated samples that were found later, after a few of the first ones, which give each output its scale."""
-    usual = sorted(expected.samples, key=lambda sample: sample.extreme)[:ENOUGH]
+    usual = sorted(expected.samples, key=lambda sample: sample.extreme)[:MIN_SAMPLES]
     reference = replace(expected.reference, samples=lambda: usual + samples)
     return run_reference(reference, output_cache, None, tolerance, job, may_refuse=True)
 

@@ -15,7 +15,7 @@ from onnxport.core.running import Runner, Sample
 from onnxport.errors import RunError
 from onnxport.formats.onnx.tensors import swap_tensors
 from onnxport.passes.observe import scratch_runner, without_output_shapes
-from onnxport.passes.ties import Decision, open_decisions
+from onnxport.passes.ties import Decision, instrument_decisions
 from onnxport.processing import Array, Tensors
 from onnxport.program.answers import with_labels
 from onnxport.program.ports import Input, Interface, Output
@@ -78,7 +78,7 @@ class SourceRounding:
     @cached_property
     def _with_decisions(self) -> tuple[Runner | None, list[Decision]]:
         graph, ports = self._copy[0].clone(), self._copy[1]
-        if not (decisions := open_decisions(graph)):
+        if not (decisions := instrument_decisions(graph)):
             return None, []
         interface = Interface(
             inputs=[*ports.inputs, *(Input(name=each.shift) for each in decisions)],

@@ -10,7 +10,7 @@ from onnxport.core.job import Job
 from onnxport.core.manifest import END_TO_END, WHOLE_MODEL
 from onnxport.core.running import Reference
 from onnxport.core.target import Artifacts
-from onnxport.data.generated import ENOUGH
+from onnxport.data.generated import MIN_SAMPLES
 from onnxport.data.points import grid_step
 from onnxport.formats.npy import write_npy
 from onnxport.formats.stored_samples import INDEX, StoredIndex, StoredSet
@@ -54,7 +54,7 @@ def _save(answers: Expected, artifacts: Artifacts, folder: Path, acceptance: Acc
     keep_all = any(candidate.precision.is_quantized for candidate in artifacts.candidates)
     stored, size, groups = None, 0, reference.rankings.groups if reference.rankings else []
     for number, index in enumerate(fair):
-        if not keep_all and number >= (ENOUGH if size > _MOST_BYTES else _MOST_SAMPLES):
+        if not keep_all and number >= (MIN_SAMPLES if size > _MOST_BYTES else _MOST_SAMPLES):
             break
         sample = answers.samples[index]
         inputs, expected = sample.values, answers.outputs[index] if answers.outputs else {}

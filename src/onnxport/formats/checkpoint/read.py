@@ -19,9 +19,20 @@ _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 MAX_EXPANSION = 200
 """How many times larger than the file its content may be. Real weights hardly compress."""
 _WRAPPERS = ("state_dict", "model_state", "model_state_dict", "model", "module", "net", "network", "weights")
-_DAMAGE = (
-    *(pickle.UnpicklingError, zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, TypeError),
-    *(LookupError, AttributeError, ArithmeticError, RuntimeError, MemoryError, AssertionError),
+_DAMAGE_ERRORS = (
+    pickle.UnpicklingError,
+    zipfile.BadZipFile,
+    zlib.error,
+    struct.error,
+    EOFError,
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    MemoryError,
+    AssertionError,
 )
 
 
@@ -29,7 +40,10 @@ class _Window(io.RawIOBase):
     """Part of a file, as a file."""
 
     def __init__(self, file: IO[bytes], start: int, length: int) -> None:
-        self._file, self._start, self._length, self._position = file, start, length, 0
+        self._file = file
+        self._start = start
+        self._length = length
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -38,7 +52,8 @@ class _Window(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, offset + (0, self._position, self._length)[whence])
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._length}
+        self._position = max(0, offset + origins[whence])
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -50,20 +65,20 @@ class _Window(io.RawIOBase):
 
 
 def looks_like_checkpoint(path: Path) -> bool:
-    """A .pt2 or TorchScript archive is a zip too, and is not one."""
+    """Whether torch.save wrote the file. A .pt2 or TorchScript archive is a zip too, and is not one."""
     start = head(path) if path.is_file() else b""
     try:
         if start.startswith(_ZIP) and zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 names = {name.partition("/")[2] for name in archive.namelist()}
             return "data.pkl" in names and "constants.pkl" not in names
-    except _DAMAGE:
+    except _DAMAGE_ERRORS:
         return True
     return (start.startswith(_ZIP) and b"/data.pkl" in start) or _OLD_MAGIC in start[:32]
 
 
 def read_checkpoint(path: Path, offset: int = 0, length: int | None = None) -> Any:
-    """Plain data, with a `StoredTensor` for each tensor and an `Inert` for any other object.
+    """Read a checkpoint as plain data, with a `StoredTensor` for each tensor and an `Inert` for any other object.
 
     `offset` and `length` locate a checkpoint inside another file, such as a tar archive.
     """
@@ -80,7 +95,7 @@ def read_checkpoint(path: Path, offset: int = 0, length: int | None = None) -> A
             storage.offset += offset
         for tensor in unpickler.tensors:
             tensor.check()
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         cause = "it is truncated" if isinstance(error, EOFError | zipfile.BadZipFile) else str(error)[:200]
         raise OnnxportError(
             f"{path} is not a complete PyTorch checkpoint: {cause}.", "Download or save it again."
@@ -112,7 +127,7 @@ def _read_zip(file: IO[bytes], path: Path, length: int) -> tuple[Any, Unpickler]
 
 
 def _read_old(file: IO[bytes], path: Path, length: int) -> tuple[Any, Unpickler]:
-    """Five pickles (magic, protocol, system, content, storage keys), then each storage after its length."""
+    """Read five pickles (magic, protocol, system, content, storage keys), then each storage after its length."""
     if Unpickler(file, path).load() != int.from_bytes(_OLD_MAGIC, "little"):
         raise ValueError("torch.save did not write it")
     for _ in range(2):
@@ -128,7 +143,7 @@ def _read_old(file: IO[bytes], path: Path, length: int) -> tuple[Any, Unpickler]
 
 
 def state_dict_of(content: Any, depth: int = 3) -> dict[str, StoredTensor]:
-    """The weights under the usual wrappers, without DataParallel's `module.` prefix. Empty if there are none."""
+    """Return the weights under the usual wrappers, without DataParallel's `module.` prefix. Empty if there are none."""
     if not isinstance(content, Mapping) or not depth:
         return {}
     for wrapper in _WRAPPERS:

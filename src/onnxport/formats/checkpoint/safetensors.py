@@ -13,6 +13,10 @@ _TYPES = {"F64": DataType.DOUBLE, "F32": DataType.FLOAT, "F16": DataType.FLOAT16
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
+    """Read a safetensors file as tensors that stay in it.
+
+    The library checks the file, but does not say where they lie.
+    """
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -25,7 +29,8 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
         data_start = file.tell()
     tensors = {}
     for name in names:
-        kind, shape, (start, end) = (header[name][key] for key in ("dtype", "shape", "data_offsets"))
+        kind, shape = header[name]["dtype"], header[name]["shape"]
+        start, end = header[name]["data_offsets"]
         if kind not in _TYPES:
             raise OnnxportError(f"{path} holds {name} as {kind}.", "Start from the model with float weights.")
         storage = Storage(_TYPES[kind], path.absolute(), data_start + start, end - start)

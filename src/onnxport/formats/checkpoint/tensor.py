@@ -26,6 +26,8 @@ class Storage:
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
+    """A view of a `Storage`, as in torch. `start` and `strides` count elements."""
+
     storage: Storage
     dtype: ir.DataType
     start: int
@@ -33,6 +35,7 @@ class StoredTensor:
     strides: tuple[int, ...]
 
     def check(self) -> None:
+        """Raise ValueError if the shape is impossible, or reaches beyond the storage."""
         numbers = (self.start, *self.shape, *self.strides)
         if len(self.shape) != len(self.strides) or not all(type(n) is int and n >= 0 for n in numbers):
             raise ValueError("a tensor has an impossible shape")
@@ -40,21 +43,22 @@ class StoredTensor:
             raise ValueError("a tensor is larger than its data")
 
     def numpy(self) -> Array:
-        """Read afresh, in the stored type."""
-        offset, dtype = self.start * self._width, self.dtype.numpy()
+        """Read the values afresh, in the stored type."""
+        offset = self.start * self._width
+        dtype = self.dtype.numpy()
         if self.storage.content is not None:
             flat = np.frombuffer(self.storage.content, dtype, self._span, offset)
         else:
             flat = FileTensor(
                 self.storage.path, self.storage.offset + offset, self.dtype, ir.Shape([self._span])
             ).numpy()
-        return np.ndarray(
-            self.shape, dtype, flat.view(np.uint8), strides=[s * self._width for s in self.strides]
-        ).copy()
+        byte_strides = [stride * self._width for stride in self.strides]
+        return np.ndarray(self.shape, dtype, flat.view(np.uint8), strides=byte_strides).copy()
 
     def float32(self, shape: tuple[int, ...] | None = None) -> ir.TensorProtocol:
         """A lazy float32 tensor, optionally reshaped. It is a plain slice of the file wherever it can be."""
-        sizes, storage = ir.Shape(self.shape if shape is None else shape), self.storage
+        sizes = ir.Shape(self.shape if shape is None else shape)
+        storage = self.storage
         assert math.prod(sizes.numpy()) == math.prod(self.shape)
         if self.dtype == ir.DataType.FLOAT and storage.content is None and self._is_contiguous:
             return FileTensor(storage.path, storage.offset + self.start * self._width, self.dtype, sizes)

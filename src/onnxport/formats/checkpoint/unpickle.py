@@ -61,6 +61,8 @@ class Inert(dict[Any, Any]):
 
 # The Python implementation, because the C one allocates whatever size a damaged file asks for.
 class Unpickler(pickle._Unpickler):
+    """Rebuilds tensors and plain data, and calls nothing that the file names."""
+
     def __init__(self, file: IO[bytes], path: Path) -> None:
         super().__init__(file, encoding="latin1")
         self._path = path

@@ -11,31 +11,31 @@ from onnxport.core.findings import Finding
 from onnxport.formats.sparse import CONVOLUTION
 from onnxport.formats.sparse.graph import WINDOW
 
-_A = onnx.AttributeProto
-_PRECISIONS = {"precision": _A.STRING, "output_precision": _A.STRING}
-_ADD = {"input0_dynamic_range": _A.FLOAT, "input1_dynamic_range": _A.FLOAT, **_PRECISIONS}
+_Attribute = onnx.AttributeProto
+_PRECISIONS = {"precision": _Attribute.STRING, "output_precision": _Attribute.STRING}
+_ADD = {"input0_dynamic_range": _Attribute.FLOAT, "input1_dynamic_range": _Attribute.FLOAT, **_PRECISIONS}
 ATTRIBUTES: dict[str, dict[str, Any]] = {
     CONVOLUTION: {
-        **dict.fromkeys(WINDOW, _A.INTS),
-        **dict.fromkeys(("subm", "inverse", "output_bound", "fixed_launch_points"), _A.INT),
-        "activation": _A.STRING,
-        "rulebook": _A.STRING,
+        **dict.fromkeys(WINDOW, _Attribute.INTS),
+        **dict.fromkeys(("subm", "inverse", "output_bound", "fixed_launch_points"), _Attribute.INT),
+        "activation": _Attribute.STRING,
+        "rulebook": _Attribute.STRING,
         **_PRECISIONS,
-        "input_dynamic_range": _A.FLOAT,
-        "weight_dynamic_ranges": _A.FLOATS,
+        "input_dynamic_range": _Attribute.FLOAT,
+        "weight_dynamic_ranges": _Attribute.FLOATS,
     },
     "Add": _ADD,
     "QuantAdd": _ADD,
     "Relu": {},
     "ScatterDense": {
-        "input_spatial_shape": _A.INTS,
-        "output_shape": _A.INTS,
-        "format": _A.STRING,
-        "output_layout": _A.STRING,
-        "input_dynamic_range": _A.FLOAT,
+        "input_spatial_shape": _Attribute.INTS,
+        "output_shape": _Attribute.INTS,
+        "format": _Attribute.STRING,
+        "output_layout": _Attribute.STRING,
+        "input_dynamic_range": _Attribute.FLOAT,
     },
-    "Reshape": {"dims": _A.INTS},
-    "Transpose": {"dims": _A.INTS},
+    "Reshape": {"dims": _Attribute.INTS},
+    "Transpose": {"dims": _Attribute.INTS},
 }
 """The operators that the parser knows, and the attributes that it reads."""
 _REQUIRED = (*WINDOW, "subm", "input_spatial_shape", "output_shape", "format", "dims")
@@ -48,15 +48,18 @@ Problems = Iterator[tuple[str, str]]
 
 
 def activation_count(op: str) -> int:
-    """How many of a node's inputs are tensors that flow."""
+    """Return how many of an operator's inputs are activations. The rest are weights."""
     return 2 if op in ("Add", "QuantAdd") else 1
 
 
 def attributes_read(node: onnx.NodeProto) -> dict[str, Any]:
     """What the parser sees: the first attribute of each name that it knows, if that has the right type."""
-    types, first = ATTRIBUTES.get(node.op_type, {}), {each.name: each for each in reversed(node.attribute)}
+    types = ATTRIBUTES.get(node.op_type, {})
+    first = {each.name: each for each in reversed(node.attribute)}
     return {
-        name: each.s.decode(errors="replace") if each.type == _A.STRING else onnx.helper.get_attribute_value(each)
+        name: each.s.decode(errors="replace")
+        if each.type == _Attribute.STRING
+        else onnx.helper.get_attribute_value(each)
         for name, each in first.items()
         if types.get(name) == each.type and not each.ref_attr_name
     }
@@ -67,8 +70,8 @@ def finding(node: onnx.NodeProto, problem: str, remedy: str) -> Finding:
     return Finding(node=str(name), operator=str(node.op_type), problem=problem, remedy=remedy)
 
 
-def breaches(graph: onnx.GraphProto) -> list[Finding]:
-    """Whatever makes the parser refuse the file, or build something other than what the file says."""
+def contract_violations(graph: onnx.GraphProto) -> list[Finding]:
+    """Find whatever makes the parser refuse the file, or build something other than what the file says."""
     weights = {tensor.name: tensor for tensor in reversed(graph.initializer)}
     defined = {value.name for value in graph.input if value.name not in weights}
     whole = []
@@ -80,8 +83,9 @@ def breaches(graph: onnx.GraphProto) -> list[Finding]:
     found = []
     for node in graph.node:
         if node.op_type in ATTRIBUTES:
-            problems = [*_wiring(node, defined), *_attributes(node)]
-            problems += _convolution(node, weights) if node.op_type == CONVOLUTION else ()
+            problems = [*_wiring_problems(node, defined), *_attribute_problems(node)]
+            if node.op_type == CONVOLUTION:
+                problems += _convolution_problems(node, weights)
         else:
             remedy = _REMEDIES.get(node.op_type, "Use --to onnx, which takes more operators.")
             problems = [("The parser does not know this operator, and returns no engine.", remedy)]
@@ -92,7 +96,7 @@ def breaches(graph: onnx.GraphProto) -> list[Finding]:
     return [Finding(problem=problem, remedy=remedy) for problem, remedy in whole] + found
 
 
-def _wiring(node: onnx.NodeProto, defined: set[str]) -> Problems:
+def _wiring_problems(node: onnx.NodeProto, defined: set[str]) -> Problems:
     count = activation_count(node.op_type)
     in_place = "An in-place operation was probably traced wrongly. " + EXPORT_AGAIN
     if len(node.input) < count or len(node.output) != 1 or not node.output[0]:
@@ -106,15 +110,16 @@ def _wiring(node: onnx.NodeProto, defined: set[str]) -> Problems:
         yield "Its output has the name of an earlier tensor.", in_place
 
 
-def _attributes(node: onnx.NodeProto) -> Problems:
-    read, written = attributes_read(node), {each.name for each in node.attribute}
+def _attribute_problems(node: onnx.NodeProto) -> Problems:
+    read = attributes_read(node)
+    written = {each.name for each in node.attribute}
     for name, kind in ATTRIBUTES[node.op_type].items():
         if name not in read and (name in written or name in _REQUIRED):
             instead = " It has `perm`, which the parser does not read." if "perm" in written else ""
             state = "has the wrong type" if name in written else "is missing"
             yield (
                 f"The attribute `{name}` {state}, so the parser takes it as zero or empty.{instead}",
-                f"Write `{name}` as {_A.AttributeType.Name(kind)}.",
+                f"Write `{name}` as {_Attribute.AttributeType.Name(kind)}.",
             )
     for name in WINDOW:
         if name in read and (len(read[name]) != 3 or max(read[name]) >= 1 << 16):
@@ -123,8 +128,9 @@ def _attributes(node: onnx.NodeProto) -> Problems:
         yield f"`format` is {read['format']!r}.", "Write zyx or xyz."
 
 
-def _convolution(node: onnx.NodeProto, weights: dict[str, onnx.TensorProto]) -> Problems:
-    read, ignored = attributes_read(node), {each.name: each.i for each in node.attribute}
+def _convolution_problems(node: onnx.NodeProto, weights: dict[str, onnx.TensorProto]) -> Problems:
+    read = attributes_read(node)
+    ignored = {each.name: each.i for each in node.attribute}
     if ignored.get("transposed"):
         yield "It is transposed, and the parser builds an ordinary convolution.", "Use an inverse convolution."
     if ignored.get("groups", 1) > 1:
@@ -138,7 +144,7 @@ def _convolution(node: onnx.NodeProto, weights: dict[str, onnx.TensorProto]) -> 
     shapes = {}
     for role, name in zip(("weight", "bias"), node.input[1:], strict=False):
         tensor = weights.get(name)
-        if tensor is None or tensor.data_type != onnx.TensorProto.FLOAT16 or not _is_whole(tensor):
+        if tensor is None or tensor.data_type != onnx.TensorProto.FLOAT16 or not _has_all_its_data(tensor):
             if name or role == "weight":
                 yield f"Its {role} is no FLOAT16 initializer in raw_data, so the parser leaves it empty.", EXPORT_AGAIN
             continue
@@ -156,5 +162,5 @@ def _convolution(node: onnx.NodeProto, weights: dict[str, onnx.TensorProto]) -> 
             yield f"Its bias is {shapes['bias']}, for {shapes['weight'][0]} channels.", EXPORT_AGAIN
 
 
-def _is_whole(tensor: onnx.TensorProto) -> bool:
+def _has_all_its_data(tensor: onnx.TensorProto) -> bool:
     return min(tensor.dims, default=0) > 0 and len(tensor.raw_data) == 2 * math.prod(tensor.dims)

@@ -13,7 +13,7 @@ from onnxport.core.findings import Finding, grouped
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats import onnx_wire as wire
 from onnxport.formats.files import require_content
-from onnxport.formats.libspconv.contract import EXPORT_AGAIN, activation_count, attributes_read, breaches
+from onnxport.formats.libspconv.contract import EXPORT_AGAIN, activation_count, attributes_read, contract_violations
 from onnxport.formats.onnx import looks_like_onnx
 from onnxport.formats.sparse import CONVOLUTION, FEATURES, Dense, Grid, Layer, Network, Rulebook
 from onnxport.formats.sparse.graph import layer_of
@@ -26,6 +26,7 @@ _FIRST_NODES = 32
 
 
 def looks_like_libspconv(path: Path) -> bool:
+    """Whether the file is ONNX with a SparseConvolution among its first nodes."""
     if not looks_like_onnx(path):
         return False
     try:
@@ -51,12 +52,16 @@ class LibspconvFile:
         return {str(entry.key): str(entry.value) for entry in self.proto.metadata_props}
 
     def attributes(self, op: str, name: str) -> list[object]:
+        """Return the value of an attribute for each node of type `op` that has it."""
         found = (attributes_read(node).get(name) for node in self.proto.graph.node if node.op_type == op)
         return [value for value in found if value is not None]
 
     @property
     def stated_grid(self) -> Grid | None:
-        """The application gives the engine its grid, but exporters note it on the first convolution."""
+        """The grid that the file states, if any.
+
+        The application gives the engine its grid, but exporters note it on the first convolution.
+        """
         first = next((node.attribute for node in self.proto.graph.node if node.op_type == CONVOLUTION), ())
         return next((tuple(a.ints) for a in first if a.name == "input_spatial_shape" and len(a.ints) == 3), None)
 
@@ -66,21 +71,25 @@ class LibspconvFile:
         return "xyz" if formats[0] == "xyz" else "zyx"
 
     def network(self, grid: Grid | None) -> Network:
-        """Raises `RunError` unless it is clear what libspconv would compute."""
+        """Return the network on this grid. Raise `RunError` unless it is clear what libspconv would compute."""
         network, findings = self.interpret(grid)
         if network is None or findings:
             raise RunError(
                 f"libspconv cannot run {self.path.name}. {grouped(findings)[0]}",
                 f"For every finding, run: onnxport check {self.path.name} --to libspconv",
             )
-        for layout in {"NCHW32", "NHWzC"}.intersection(self.attributes("ScatterDense", "output_layout")):
-            raise RunError(f"{self.path.name} has the output layout {layout}, and onnxport runs only NCHW.")
+        for layout in self.attributes("ScatterDense", "output_layout"):
+            if layout in ("NCHW32", "NHWzC"):
+                raise RunError(f"{self.path.name} has the output layout {layout}, and onnxport runs only NCHW.")
         return network
 
     def interpret(self, grid: Grid | None) -> tuple[Network | None, list[Finding]]:
-        """Without a grid, one that is large enough stands in, and the dense part is left out."""
+        """Return the network, if one can be built, and what is wrong with the file.
+
+        Without a grid, one that is large enough stands in, and the dense part is left out.
+        """
         graph = self.proto.graph
-        if findings := breaches(graph):
+        if findings := contract_violations(graph):
             return None, findings
         layers = list(self._layers())
         try:
@@ -103,21 +112,23 @@ class LibspconvFile:
         graph = self.proto.graph
         tensors = {tensor.name: tensor for tensor in reversed(graph.initializer)}
         for node in graph.node:
-            flowing = node.input[: activation_count(node.op_type)]
+            activations = node.input[: activation_count(node.op_type)]
             attributes = attributes_read(node)
             if not attributes.get("weight_dynamic_ranges"):  # An empty list has no type to be written again with.
                 attributes.pop("weight_dynamic_ranges", None)
-            inputs = tuple(FEATURES if name == graph.input[0].name else str(name) for name in flowing)
+            inputs = tuple(FEATURES if name == graph.input[0].name else str(name) for name in activations)
             stored = [tensors[name] for name in node.input[1:3]] if node.op_type == CONVOLUTION else []
             weights = tuple(np.frombuffer(t.raw_data, "<f2").reshape(t.dims).astype(np.float32) for t in stored)
-            attributes = {"output_bound": _DEFAULT_BOUND, **attributes} if stored else attributes
+            if stored:
+                attributes = {"output_bound": _DEFAULT_BOUND, **attributes}
             yield layer_of(node.op_type.removeprefix("Quant"), str(node.output[0]), inputs, weights, attributes)
 
 
 def _rulebook_clashes(network: Network) -> Iterator[tuple[Layer, str, str]]:
     named: dict[str, Rulebook] = {}
     for layer in network.convolutions():
-        name, book = layer.attributes.get("rulebook", ""), network.rulebook(layer)
+        name = layer.attributes.get("rulebook", "")
+        book = network.rulebook(layer)
         if book.inverse:
             if named.get(name) != Rulebook(book.target, book.source, book.window):
                 yield layer, "It does not name the rulebook of the convolution that it inverts.", "Give both one name."
@@ -127,7 +138,9 @@ def _rulebook_clashes(network: Network) -> Iterator[tuple[Layer, str, str]]:
 
 
 def _wrong_dense_shapes(network: Network) -> Iterator[tuple[Layer, str, str]]:
-    for layer in (layer for layer in network.layers if layer.op == "ScatterDense"):
+    for layer in network.layers:
+        if layer.op != "ScatterDense":
+            continue
         stated = tuple(layer.attributes["output_shape"])
         grid = network.rows(layer.inputs[0]).sites.grid
         if Dense(stated) != network.shapes[layer.name] or tuple(layer.attributes["input_spatial_shape"]) != grid:

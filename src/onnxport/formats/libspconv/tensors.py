@@ -23,18 +23,22 @@ class TensorFile(NamedTuple):
 
 
 def read_tensor(path: Path) -> TensorFile:
+    """Read a tensor file with either table of type codes."""
     require_content(path, "a tensor file")
     data = path.read_bytes()
     rank, code = struct.unpack_from("<ii", data, 4) if len(data) >= 12 else (-1, 0)
     start = 12 + 4 * rank
     if data.startswith(MAGIC) and 0 <= rank <= 8 and start <= len(data):
         shape = struct.unpack_from(f"<{rank}I", data, 12)
-        for codes in (_RUNTIME_CODES, _OLD_CODES) if math.prod(filter(None, shape)) < 1 << 40 else ():
-            if code in codes and math.prod(shape) * np.dtype(codes[code]).itemsize == len(data) - start:
-                return TensorFile(np.frombuffer(data, codes[code], offset=start).reshape(shape), codes is _OLD_CODES)
+        if math.prod(size for size in shape if size) < 1 << 40:
+            for codes in (_RUNTIME_CODES, _OLD_CODES):
+                if code in codes and math.prod(shape) * np.dtype(codes[code]).itemsize == len(data) - start:
+                    values = np.frombuffer(data, codes[code], offset=start).reshape(shape)
+                    return TensorFile(values, has_old_code=codes is _OLD_CODES)
     raise OnnxportError(f"{path} is not a complete NVIDIA tensor file.", "Download or write it again.")
 
 
 def write_tensor(path: Path, values: Array) -> None:
+    """Write a tensor file with the type codes of NVIDIA's runtime."""
     code = next(code for code, dtype in _RUNTIME_CODES.items() if values.dtype == dtype)
     path.write_bytes(MAGIC + struct.pack(f"<{2 + values.ndim}i", values.ndim, code, *values.shape) + values.tobytes())

@@ -36,6 +36,7 @@ class OnnxFile:
 
 
 def read_onnx(path: Path) -> OnnxFile:
+    """Read and check a model. Its large weights become `FileTensor`s."""
     require_content(path)
     path = path.absolute()
     try:
@@ -55,6 +56,7 @@ def read_onnx(path: Path) -> OnnxFile:
 
 
 def _parse_without_weights(path: Path) -> onnx.ModelProto:
+    """Parse the file, with each large inline tensor replaced by a reference to its bytes."""
     with wire.mapped(path) as data:
 
         def refer_to_data(start: int, end: int) -> list[wire.Piece]:
@@ -76,6 +78,7 @@ def _parse_without_weights(path: Path) -> onnx.ModelProto:
 
 
 def _checked(tensor: ir.TensorProtocol, file: OnnxFile) -> ir.TensorProtocol:
+    """Check a tensor against its data, and make an external one a `FileTensor`."""
     if any(size < 0 for size in tensor.shape.numpy()):
         raise ValueError(f"tensor {tensor.name!r} has a negative size")
     if not isinstance(tensor, ir.ExternalTensor):
@@ -97,6 +100,7 @@ def _checked(tensor: ir.TensorProtocol, file: OnnxFile) -> ir.TensorProtocol:
 
 
 def _weights_file(location: str, file: OnnxFile) -> Path:
+    """Return the file that a tensor's `location` names, and record it in `file`. It must lie in the model's folder."""
     if (known := file.path.parent / location) in file.weight_files:
         return known
     real = file.path.resolve()
@@ -122,7 +126,7 @@ def _weights_file(location: str, file: OnnxFile) -> Path:
 
 
 def _make_sparse_dense(graph: onnx.GraphProto) -> None:
-    """onnx-ir would drop sparse initializers without a word."""
+    """Replace sparse initializers by dense ones. onnx-ir would drop sparse initializers without a word."""
     for sparse in graph.sparse_initializer:
         if math.prod(sparse.dims) > _MAX_SPARSE_ELEMENTS:
             raise ValueError(f"sparse tensor {sparse.values.name!r} is too large to expand")
@@ -143,6 +147,7 @@ def _make_sparse_dense(graph: onnx.GraphProto) -> None:
 
 
 def _tidy(model: ir.Model) -> None:
+    """Take the weights out of the inputs, check that every tensor has a producer, and sort the nodes if needed."""
     graph = model.graph
     # Old exporters list the weights as inputs too.
     fed = [value for value in graph.inputs if not value.is_initializer()]
@@ -154,7 +159,8 @@ def _tidy(model: ir.Model) -> None:
         for node in each:
             for value in filter(None, node.inputs):
                 producer = _producer(value)
-                in_order &= producer is None or producer.graph is not each or producer in seen
+                if producer is not None and producer.graph is each and producer not in seen:
+                    in_order = False
             seen.add(node)
         for value in each.outputs:
             _producer(value)

@@ -9,7 +9,10 @@ MARK = "onnxport-weight:"
 
 
 class Skeleton:
-    """`proto` refers to each large tensor by its index in `weights`."""
+    """A model as a protobuf without its weights, for the parts of onnx that take nothing else.
+
+    `proto` refers to each large tensor by its index in `weights`.
+    """
 
     def __init__(self, model: ir.Model) -> None:
         self.weights: list[ir.TensorProtocol] = []
@@ -20,6 +23,7 @@ class Skeleton:
             undo()
 
     def weight_of(self, tensor: onnx.TensorProto) -> ir.TensorProtocol | None:
+        """Return the weight that a tensor of `proto` stands for, or None if it holds its own data."""
         location = tensor.external_data[0].value if tensor.external_data else ""
         return self.weights[int(location.removeprefix(MARK))] if location.startswith(MARK) else None
 

@@ -54,6 +54,7 @@ class FileTensor(ir.ExternalTensor):
 
 
 def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Return a copy of the tensor that no longer needs its file."""
     proto = onnx.TensorProto(
         name=tensor.name, data_type=tensor.dtype, dims=tensor.shape.numpy(), raw_data=tensor.tobytes()
     )
@@ -61,6 +62,7 @@ def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 
 def graphs_of(model: ir.Model) -> list[ir.Graph]:
+    """Return the main graph, the bodies of the functions, and all their subgraphs."""
     roots = (model.graph, *(function.graph for function in model.functions.values()))
     return [graph for root in roots for graph in all_graphs(root)]
 

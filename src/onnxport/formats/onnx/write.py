@@ -13,7 +13,9 @@ from onnxport.formats.onnx.skeleton import MARK, Skeleton
 
 INLINE_LIMIT = 2**31 - 2**20
 """Protobuf cannot parse a message of 2 GiB."""
-_ALIGNMENT, _WORTH_HASHING_ON_THE_WAY = 4096, 1 << 25
+_ALIGNMENT = 4096
+_MIN_HASHED_BYTES = 1 << 25
+"""A smaller file is not worth hashing while it is written."""
 _RAW_DATA = 9
 _NEWER_TYPES = {
     9: ("FLOAT8E4M3FN", "FLOAT8E4M3FNUZ", "FLOAT8E5M2", "FLOAT8E5M2FNUZ"),
@@ -33,15 +35,20 @@ def write_onnx(
     inline_limit: int | None = None,
     hashed: bool = False,
 ) -> list[Path]:
-    """Write the weights inline if they fit, and otherwise into one file beside `path`. `hashed` is for a bundle."""
+    """Write a model, and return the files that were written.
+
+    The weights are inline if all fits into `inline_limit` bytes, and otherwise in the file `weights_name` beside
+    `path`. With `hashed`, a large file is hashed as it is written, for a bundle's manifest.
+    """
     skeleton = Skeleton(model)
     skeleton.proto.ir_version = max(lowest_ir_version(model), _ir_version_for_types(skeleton.proto))
     # Names that shape inference invented make onnxruntime keep buffers for reuse, which can double its memory.
-    for size in (size for value in skeleton.proto.graph.value_info for size in value.type.tensor_type.shape.dim):
-        if size.dim_param.startswith("unk__"):
-            size.Clear()
+    for value in skeleton.proto.graph.value_info:
+        for size in value.type.tensor_type.shape.dim:
+            if size.dim_param.startswith("unk__"):
+                size.Clear()
     total = skeleton.proto.ByteSize() + sum(weight.nbytes for weight in skeleton.weights)
-    create = hashed_writing if hashed and total > _WORTH_HASHING_ON_THE_WAY else lambda path: path.open("wb")
+    create = hashed_writing if hashed and total > _MIN_HASHED_BYTES else lambda path: path.open("wb")
     if total <= (INLINE_LIMIT if inline_limit is None else inline_limit):
         with create(path) as file:
             for piece in _with_weights_inline(skeleton):
@@ -62,19 +69,23 @@ def write_onnx(
 
 
 def lowest_ir_version(model: ir.Model) -> int:
-    """Edge runtimes lag behind onnx, and refuse a newer IR version whatever the file holds."""
+    """Return the oldest IR version that can hold the model.
+
+    Edge runtimes lag behind onnx, and refuse a newer IR version whatever the file holds.
+    """
     opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
-    needed = [
-        4,
-        onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True),
-    ]  # 4: weights are not inputs
+    needed = [4]  # From this version on, weights need not be listed as inputs.
+    needed.append(onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True))
     needed += [10 if function.overload else 8 for function in model.functions.values()]
     needed += [9 for function in model.functions.values() if function.attributes]
     return max(needed)
 
 
 def _ir_version_for_types(model: onnx.ModelProto) -> int:
-    """An operator of another domain can read a type that is newer than the model's opset."""
+    """Return the IR version that the model's data types need.
+
+    An operator of another domain can read a type that is newer than the model's opset.
+    """
     values = (*model.graph.input, *model.graph.output, *model.graph.value_info)
     types = {tensor.data_type for tensor in _tensors(model)} | {value.type.tensor_type.elem_type for value in values}
     names = {name for name, number in onnx.TensorProto.DataType.items() if number in types}
@@ -116,7 +127,9 @@ def _tensors(holder: onnx.ModelProto | onnx.GraphProto | onnx.FunctionProto) -> 
         return
     if isinstance(holder, onnx.GraphProto):
         yield from holder.initializer
-    for attribute in (attribute for node in holder.node for attribute in node.attribute):
-        yield from (attribute.t, *attribute.tensors)
-        for graph in (attribute.g, *attribute.graphs):
-            yield from _tensors(graph)
+    for node in holder.node:
+        for attribute in node.attribute:
+            yield attribute.t
+            yield from attribute.tensors
+            for graph in (attribute.g, *attribute.graphs):
+                yield from _tensors(graph)

@@ -21,11 +21,12 @@ class Window:
     dilation: Grid = (1, 1, 1)
 
     def centred(self) -> Self:
-        """What a submanifold convolution makes of it: it ignores stride and padding."""
+        """Return the window of a submanifold convolution with this kernel, which ignores stride and padding."""
         padding = tuple(k // 2 * d for k, d in zip(self.kernel, self.dilation, strict=True))
         return type(self)(self.kernel, (1, 1, 1), padding, self.dilation)
 
     def reversed(self) -> Self:
+        """Return the window with its axes in the opposite order."""
         return type(self)(*(part[::-1] for part in astuple(self)))
 
     def output_grid(self, grid: Grid) -> Grid:
@@ -91,6 +92,6 @@ class Rulebook:
         return height, across, along
 
     def line_matrices(self, weight: Array) -> Array:
-        """From [out, k0, k1, k2, in] to one matrix for each line of taps: [lines, taps * in, out]."""
+        """Rearrange a weight of [out, k0, k1, k2, in] as one matrix for each line of taps: [lines, taps * in, out]."""
         ordered = weight.transpose(*(axis + 1 for axis in self.axes), 4, 0)
         return np.ascontiguousarray(ordered.reshape(ordered.shape[0] * ordered.shape[1], -1, len(weight)), np.float32)

@@ -16,10 +16,14 @@ _WEIGHT_NAMES = ("weight", "bias", "mean", "variance")
 
 
 def to_graph(network: Network, metadata: Mapping[str, str], dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Model:
+    """Return the network as a model with this metadata, whose weights and tensors have `dtype`."""
+
     def typed(name: str) -> ir.Value:
         return ir.val(name, dtype, ir.Shape(port_shape(network, name)))
 
-    values, nodes, initializers = {FEATURES: typed(FEATURES)}, [], []
+    values = {FEATURES: typed(FEATURES)}
+    nodes = []
+    initializers = []
     for layer in network.layers:
         weights = [
             ir.val(f"{layer.name}.{role}", const_value=ir.tensor(weight.astype(dtype.numpy(), order="C")))
@@ -27,11 +31,13 @@ def to_graph(network: Network, metadata: Mapping[str, str], dtype: ir.DataType =
         ]
         initializers += weights
         values[layer.name] = typed(layer.name)
-        inputs, attributes = [*(values[name] for name in layer.inputs), *weights], _attributes(layer, network)
+        inputs = [values[name] for name in layer.inputs] + weights
+        attributes = _attributes(layer, network)
         nodes.append(
             ir.node(layer.op, inputs, attributes, domain=DOMAIN, outputs=[values[layer.name]], name=layer.name)
         )
-    outputs, opsets = [values[name] for name in network.outputs], {"": 11, DOMAIN: 1}
+    outputs = [values[name] for name in network.outputs]
+    opsets = {"": 11, DOMAIN: 1}
     graph = ir.Graph(
         [values[FEATURES]], outputs, nodes=nodes, initializers=initializers, opset_imports=opsets, name="backbone"
     )
@@ -41,6 +47,7 @@ def to_graph(network: Network, metadata: Mapping[str, str], dtype: ir.DataType =
 
 
 def grid_metadata(network: Network) -> dict[str, str]:
+    """Return the metadata from which `from_graph` learns the grid and the input."""
     return {
         "grid": ",".join(map(str, network.grid)),
         "coordinate_order": network.order,
@@ -49,6 +56,7 @@ def grid_metadata(network: Network) -> dict[str, str]:
 
 
 def port_shape(network: Network, name: str) -> list[int | str]:
+    """Return the ONNX shape of a tensor. The number of rows of a sparse one is a dynamic dimension."""
     shape = network.shapes[name]
     if isinstance(shape, Dense):
         return list(shape.shape)
@@ -89,7 +97,12 @@ def from_graph(model: ir.Model) -> Network:
 def layer_of(
     op: str, name: str, inputs: tuple[str, ...], weights: tuple[Array, ...], attributes: dict[str, Any]
 ) -> Layer:
+    """Make a layer from a node's parts. A convolution gets its kind and its window from the attributes."""
     if op != CONVOLUTION:
         return Layer(op, name, inputs, weights, attributes)
-    kind: Kind = "inverse" if attributes.get("inverse") else "submanifold" if attributes.get("subm") else "strided"
+    kind: Kind = "strided"
+    if attributes.get("inverse"):
+        kind = "inverse"
+    elif attributes.get("subm"):
+        kind = "submanifold"
     return Layer(op, name, inputs, weights, attributes, kind, Window(*(tuple(attributes[key]) for key in WINDOW)))

@@ -7,8 +7,9 @@ LAYOUTS = {
     "spconv 1.x (k, k, k, in, out)": (4, 0, 1, 2, 3),
     "spconv 2.1 (k, k, k, out, in)": (3, 0, 1, 2, 4),
 }
-"""The transposition that brings each to (out, k, k, k, in). One checkpoint has one layout."""
+"""How versions of spconv store a weight, each with its transposition to (out, k, k, k, in). A checkpoint has one."""
 
 
 def shape_under(layout: str, stored: Sequence[int]) -> tuple[int, ...]:
+    """Return a weight's shape as (out, k, k, k, in) if it was stored in `layout`, or () if it does not have five axes."""
     return tuple(stored[axis] for axis in LAYOUTS[layout]) if len(stored) == 5 else ()

@@ -59,6 +59,7 @@ class Layer:
 def convolution(
     name: str, source: str, weight: Array, bias: Array | None, kind: Kind = "submanifold", **geometry: Grid
 ) -> Layer:
+    """Make a convolution of the tensor `source`. `geometry` may give the window's stride, padding and dilation."""
     window = Window(weight.shape[1:4], **geometry)
     weights = (weight, np.zeros(len(weight), weight.dtype) if bias is None else bias)
     window = window.centred() if kind == "submanifold" else window
@@ -66,7 +67,7 @@ def convolution(
 
 
 class Network:
-    """Batch 1, three spatial axes. A layer that does not fit its inputs raises `RunError` when it is added."""
+    """A sparse network for batch 1, with three spatial axes."""
 
     def __init__(self, grid: Grid, order: Order, channels: int) -> None:
         if len(grid) != 3 or not all(0 < size <= MAX_GRID for size in grid):
@@ -77,6 +78,7 @@ class Network:
         self.shapes: dict[str, Rows | Dense] = {FEATURES: Rows(Sites(grid), channels)}
 
     def add(self, layer: Layer) -> str:
+        """Append a layer, and return the name of its output. Raise `RunError` if it does not fit its inputs."""
         try:
             if layer.name in self.shapes:
                 raise ValueError("has the name of an earlier tensor")
@@ -87,6 +89,7 @@ class Network:
         return layer.name
 
     def new(self, op: str, name: str, *inputs: str, weights: tuple[Array, ...] = (), **attributes: Any) -> str:
+        """Make a layer and add it."""
         return self.add(Layer(op, name, inputs, weights, attributes))
 
     def unused_name(self, wanted: str) -> str:
@@ -94,12 +97,19 @@ class Network:
         return next(name for name in names if name not in self.shapes)
 
     def with_layers(self, layers: list[Layer], renamed: dict[str, str] | None = None) -> Self:
-        """The same inputs and outputs around other layers. Those that no output needs are left out."""
-        names, needed = renamed or {}, set(self.outputs)
+        """Return a network with the same inputs and outputs around other layers.
+
+        Layers that no output needs are left out. `renamed` maps old names of tensors to new ones.
+        """
+        names = renamed or {}
+        needed = set(self.outputs)
         for layer in reversed(layers):
-            needed.update(layer.inputs if layer.name in needed else ())
+            if layer.name in needed:
+                needed.update(layer.inputs)
         network = type(self)(self.grid, self.order, self.channels)
-        for layer in (layer for layer in layers if layer.name in needed):
+        for layer in layers:
+            if layer.name not in needed:
+                continue
             inputs = tuple(names.get(name, name) for name in layer.inputs)
             network.add(replace(layer, name=names.get(layer.name, layer.name), inputs=inputs))
         network.outputs = [names.get(name, name) for name in self.outputs]
@@ -113,16 +123,19 @@ class Network:
         return [layer for layer in self.layers if layer.op == CONVOLUTION]
 
     def rows(self, name: str) -> Rows:
+        """Return the shape of a sparse tensor. Raise ValueError for a dense one."""
         shape = self.shapes[name]
         if not isinstance(shape, Rows):
             raise ValueError("takes a sparse tensor, and is given a dense one")
         return shape
 
     def has_own_coords(self, name: str) -> bool:
+        """Whether the tensor is sparse, and has other sites than the network's input."""
         shape = self.shapes[name]
         return isinstance(shape, Rows) and shape.sites.parent is not None
 
     def rulebook(self, layer: Layer) -> Rulebook:
+        """Return the rulebook of a convolution. Raise ValueError if its geometry is impossible."""
         sites, window = self.rows(layer.inputs[0]).sites, layer.window
         if min(*window.kernel, *window.stride, *window.dilation) < 1 or min(window.padding) < 0:
             raise ValueError("has an impossible kernel, stride, padding or dilation")
@@ -140,9 +153,13 @@ class Network:
         return Rulebook(sites, Sites(grid, sites, window), window)
 
     def compress_height(self, source: str, name: str) -> str:
-        """The bird's-eye map [1, channels * height, ...], with channel `c * height + z`."""
+        """Add the layers that turn `source` into a bird's-eye map.
+
+        That is [1, channels * height, ...], with channel `c * height + z`.
+        """
         rows = self.rows(source)
-        dense, grid = self.new("ScatterDense", f"{name}.dense", source), rows.sites.grid
+        dense = self.new("ScatterDense", f"{name}.dense", source)
+        grid = rows.sites.grid
         if self.order == "xyz":
             dense = self.new("Transpose", f"{name}.height_first", dense, dims=[0, 1, 4, 2, 3])
             grid = (grid[2], *grid[:2])
@@ -188,7 +205,8 @@ def _rearranged(layer: Layer, shapes: list[tuple[int, ...]]) -> Dense:
         if sorted(dims) != list(range(len(first))):
             raise ValueError(f"has dims {dims}, which do not order {len(first)} axes")
         return Dense(tuple(first[axis] for axis in dims))
-    sizes, known = dims.copy(), -math.prod(dims)
+    sizes = dims.copy()
+    known = -math.prod(dims)  # The product of the other sizes, if one is -1.
     if dims.count(-1) == 1 and known > 0:
         sizes[dims.index(-1)] = math.prod(first) // known
     if min(sizes, default=0) < 1 or math.prod(sizes) != math.prod(first):

@@ -27,7 +27,7 @@ def _cut_l2_norm(starts: Sequence[str], model: Model, job: Job) -> str:
     graph = model.onnx.graph
     infer_shapes(model.onnx)
     named: list[ir.Value | None] = [*find_values(graph, list(starts), "--outputs")]
-    norms = [norm for start in named or [None] for norm in _norms(model, start, job)]
+    norms = [norm for start in named or [None] for norm in _required_norms(model, start, job)]
     norms = list({norm.output: norm for norm in norms}.values())
     complete_types(model, [norm.tensor for norm in norms], job)
     changes = []
@@ -36,12 +36,13 @@ def _cut_l2_norm(starts: Sequence[str], model: Model, job: Job) -> str:
         port = model.outputs[index]
         graph.outputs[index] = kept = _own_output(norm.tensor, graph)
         port.source_name, port.name, port.task = port.key, str(kept.name), port.task or "embedding"
-        port.postprocess[:0] = _host_steps(norm)
+        port.postprocess[:0] = _postprocessing_steps(norm)
         changes.append(f"{port.key} is now {port.name}, before its L2 norm")
     return f"{'; '.join(changes)} ({remove_dead(graph)} nodes removed)"
 
 
-def _norms(model: Model, start: ir.Value | None, job: Job) -> list[Norm]:
+def _required_norms(model: Model, start: ir.Value | None, job: Job) -> list[Norm]:
+    """Find the norms of the outputs, of `start` if that is given. Raise an error with the reasons if there is none."""
     outputs = list(model.onnx.graph.outputs)
     results = [find_norm(model, output, job, start=start) for output in outputs]
     norms = [result for result in results if isinstance(result, Norm)]
@@ -59,7 +60,7 @@ def _norms(model: Model, start: ir.Value | None, job: Job) -> list[Norm]:
 
 
 def _observed_norms(model: Model, start: ir.Value, job: Job) -> list[Norm]:
-    """For a named tensor whose norm is worked out on another branch, which only the whole model shows."""
+    """Find the outputs that are the norm of `start` by running the model, since another branch may compute the norm."""
     outputs = [value for value in model.onnx.graph.outputs if value is not start]
     unexplained = [value for value in outputs if start not in (tail.start for tail in tails(value))]
     seen = observe(model, [str(value.name) for value in (start, *unexplained)], job) if unexplained else []
@@ -85,12 +86,12 @@ def _own_output(tensor: ir.Value, graph: ir.Graph) -> ir.Value:
     return copy
 
 
-def _host_steps(norm: Norm) -> list[PortStep]:
+def _postprocessing_steps(norm: Norm) -> list[PortStep]:
     steps: list[PortStep] = [norm.step]
     if norm.tensor_shape != norm.output_shape:
         declared = shape_of(norm.output) or [None, *norm.output_shape[1:]]
-        open_axes = [axis for axis, size in enumerate(declared) if not isinstance(size, int)]
-        shape = [-1 if axis in open_axes[:1] else size for axis, size in enumerate(norm.output_shape)]
+        dynamic_axes = [axis for axis, size in enumerate(declared) if not isinstance(size, int)]
+        shape = [-1 if axis in dynamic_axes[:1] else size for axis, size in enumerate(norm.output_shape)]
         steps.insert(0, Reshape(shape=shape))
     dtype = dtype_of(norm.output)
     if dtype and (dtype, dtype_of(norm.tensor)) != ("float32", "float32"):

@@ -18,8 +18,15 @@ _ROWS = 3
 _MEANS = ("ReduceMean", "RMSNormalization", "SimplifiedLayerNormalization")
 _REDUCERS = (
     *_MEANS,
-    *("ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSquare", "LpNormalization", "LayerNormalization"),
-    *("Einsum", "GlobalLpPool", "InstanceNormalization"),
+    "ReduceL1",
+    "ReduceL2",
+    "ReduceSum",
+    "ReduceSumSquare",
+    "LpNormalization",
+    "LayerNormalization",
+    "Einsum",
+    "GlobalLpPool",
+    "InstanceNormalization",
 )
 _PASS_THROUGH = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast")
 
@@ -36,7 +43,10 @@ class Norm:
 
 
 def find_norm(model: Model, output: ir.Value, job: Job, *, start: ir.Value | None = None) -> Norm | str:
-    """The norm that ends in `output`, or the reason why there is none. Shapes must have been inferred."""
+    """Return the L2 norm that ends in `output`, or the reason why there is none.
+
+    With `start`, only a norm of that tensor counts. Shapes must have been inferred.
+    """
     options = [tail for tail in tails(output) if start in (None, tail.start) and _could_be_norm(tail)]
     shapes = _shapes(model, options, job)
     results = [result for tail in options if (result := _examine(tail, model, shapes, job))]
@@ -53,7 +63,7 @@ def find_norm(model: Model, output: ir.Value, job: Job, *, start: ir.Value | Non
 
 
 def likely_tensors(output: ir.Value) -> list[str]:
-    """Where a user might want to cut: before the last reduction, and after the last layer."""
+    """Name the tensors at which a user might want to cut: before the last reduction, and after the last layer."""
     found = []
     for node in _last_nodes(output):
         if is_op(node, *_REDUCERS) and (value := node.inputs[0]):
@@ -74,9 +84,9 @@ def _is_norm_of(value: ir.Value, earlier: ir.Value, model: Model, job: Job) -> b
 
 
 def _shapes(model: Model, options: list[Tail], job: Job) -> Shapes:
-    """A concrete shape for each input of the tails: inferred where only the batch is open, else observed."""
-    values = list(dict.fromkeys(value for tail in options for value in (tail.start, *tail.measured())))
-    if all(value.dtype and value.shape is not None and _only_batch_open(value.shape) for value in values):
+    """A concrete shape for each input of the tails: inferred where only the batch is dynamic, else observed."""
+    values = list(dict.fromkeys(value for tail in options for value in (tail.start, *tail.shape_inputs())))
+    if all(value.dtype and value.shape is not None and _only_batch_is_dynamic(value.shape) for value in values):
         return {
             value: tuple(size if isinstance(size, int) else _ROWS for size in value.shape or ()) for value in values
         }
@@ -89,11 +99,12 @@ def _shapes(model: Model, options: list[Tail], job: Job) -> Shapes:
     return {value: largest[str(value.name)].shape for value in values}
 
 
-def _only_batch_open(shape: ir.Shape) -> bool:
+def _only_batch_is_dynamic(shape: ir.Shape) -> bool:
     return all(isinstance(size, int) for size in shape[1:] or shape)
 
 
 def _examine(tail: Tail, model: Model, shapes: Shapes, job: Job) -> Norm | str | None:
+    """Run a tail, and return the norm that it computes, or why a look-alike is none, or None if it is neither."""
     if tail.start not in shapes:
         return "its shape cannot be inferred and the model does not run; give --shape or --samples"
     if not math.prod(shapes[tail.start]):
@@ -114,7 +125,9 @@ def _examine(tail: Tail, model: Model, shapes: Shapes, job: Job) -> Norm | str |
 
 def _last_nodes(output: ir.Value, count: int = 24) -> list[ir.Node]:
     assert isinstance(output.graph, ir.Graph)
-    wanted, varying, nodes = {output}, varying_values(output.graph), []
+    wanted = {output}
+    varying = varying_values(output.graph)
+    nodes = []
     for node in reversed(output.graph):
         if not wanted.isdisjoint(node.outputs):
             nodes.append(node)
@@ -123,6 +136,7 @@ def _last_nodes(output: ir.Value, count: int = 24) -> list[ir.Node]:
 
 
 def _why_not(output: ir.Value, tried: bool) -> str:
+    """Explain why `output` is no L2 norm. `tried` says whether any tail was a candidate."""
     nodes = [node for node in _last_nodes(output) if not is_op(node, *_PASS_THROUGH)]
     if not nodes:
         return "nothing is computed for it"

@@ -9,12 +9,15 @@ from onnxport.passes.l2_norm.tail import Trial
 from onnxport.processing import Array, L2Normalize
 from onnxport.processing.tensor import USUAL_EPSILON, Guard
 
-LARGEST_EPSILON = 1e-4
+_MAX_EPSILON = 1e-4
 _SHORTEST_THAT_MUST_FIT = 1e-3
 
 
 def fit(trials: Sequence[Trial], constants: Sequence[float]) -> L2Normalize | str | None:
-    """The processing step that does the same, or why a look-alike is none, or None if it looks like nothing."""
+    """Return the step that does what the trials show, or why a look-alike is no L2 norm, or None if it is neither.
+
+    `constants` are the numbers that could be its epsilon.
+    """
     if not trials:
         return None
     shape = trials[0].after.shape
@@ -28,9 +31,10 @@ def fit(trials: Sequence[Trial], constants: Sequence[float]) -> L2Normalize | st
                 if best is None or cost < best[0]:
                     best = cost, constant, step
         if best is not None:
-            if best[1] > LARGEST_EPSILON:
-                return f"its epsilon or lower clip, {best[1]:g}, is too large to be a mere guard against zero"
-            return best[2]
+            _, constant, step = best
+            if constant > _MAX_EPSILON:
+                return f"its epsilon or lower clip, {constant:g}, is too large to be a mere guard against zero"
+            return step
     return _look_alike([trial for trial in trials if trial.length >= 7])
 
 
@@ -41,6 +45,7 @@ def _embedding_axes(shape: tuple[int, ...]) -> list[int]:
 
 
 def _guards(constants: Sequence[float]) -> Iterator[tuple[float, Guard, float]]:
+    """Yield each way to guard against zero: the graph's constant, how it is used, and the step's epsilon."""
     yield USUAL_EPSILON, "max", USUAL_EPSILON
     yield 0.0, "max", 0.0
     for constant in constants:
@@ -73,6 +78,7 @@ def _close(expected: Array, trial: Trial) -> bool:
 
 
 def _look_alike(trials: Sequence[Trial]) -> str | None:
+    """Name the operation that the trials show, if it is one that people mistake for an L2 norm."""
     if not trials:
         return None
     # The trials are stacked along a new first axis, so every axis below is one further on.
@@ -81,7 +87,8 @@ def _look_alike(trials: Sequence[Trial]) -> str | None:
     if x.ndim < 2 or _proportional(x, y):
         return None
     guesses: list[tuple[str, Array]] = []
-    every, right = tuple(range(1, x.ndim)), [axis + 1 for axis in _embedding_axes(x.shape[1:])]
+    every = tuple(range(1, x.ndim))
+    right = [axis + 1 for axis in _embedding_axes(x.shape[1:])]
     with np.errstate(all="ignore"):
         for axis in right:
             norm = np.linalg.norm(x, axis=axis, keepdims=True)
@@ -93,8 +100,10 @@ def _look_alike(trials: Sequence[Trial]) -> str | None:
                 "it divides by the squared norm": x / norm**2,
                 "it subtracts the mean first, as LayerNorm does": centred / centred.std(axis, keepdims=True),
             }.items()
-        for axes in filter(None, (*((axis,) for axis in every), every[2:], every[1:], every)):
-            if len(long := [axis for axis in axes if x.shape[axis] > 1]) == 1 and long[0] in right:
+        single_axes = [(axis,) for axis in every]
+        for axes in (*single_axes, every[2:], every[1:], every):
+            long = [axis for axis in axes if x.shape[axis] > 1]
+            if not axes or (len(long) == 1 and long[0] in right):
                 continue
             which = "the batch axis" if 1 in axes else "axis " + " and ".join(str(axis - 1) for axis in axes)
             norm = np.sqrt(np.sum(x * x, axis=axes, keepdims=True))

@@ -13,9 +13,9 @@ from onnxport.passes.graph import data_inputs, is_op, varying_values
 from onnxport.passes.observe import scratch_runner
 from onnxport.processing import Array, Tensors
 
-_LONGEST = 80
+_MAX_TAIL_NODES = 80
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN")
-LENGTHS = (1e4, 1e2, 7.0, 1.0, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-10, 1e-12, 1e-14, 0.0)
+_LENGTHS = (1e4, 1e2, 7.0, 1.0, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-10, 1e-12, 1e-14, 0.0)
 _HALF_LENGTHS = (1e2, 7.0, 1.0, 0.1, 0.0)
 Shapes = Mapping[ir.Value, tuple[int, ...]]
 
@@ -39,10 +39,11 @@ class Tail:
     varying: Set[ir.Value] = field(compare=False, repr=False)
     """The graph's values that depend on what its inputs hold."""
 
-    def measured(self) -> list[ir.Value]:
+    def shape_inputs(self) -> list[ir.Value]:
         """The varying tensors outside the tail that it needs, for their shape or their type alone."""
         seen = {self.start, *(value for node in self.nodes for value in node.outputs)}
-        found, pending = [], [value for node in self.nodes for value in _needed_by(node)]
+        found = []
+        pending = [value for node in self.nodes for value in _needed_by(node)]
         while pending:
             value = pending.pop()
             if value in seen:
@@ -70,7 +71,7 @@ def tails(end: ir.Value) -> Iterator[Tail]:
     for node in reversed(graph):
         if open_values.isdisjoint(node.outputs):
             continue
-        if len(nodes) == _LONGEST or (len(open_values) == 1 and is_op(node, *_LAYERS)):
+        if len(nodes) == _MAX_TAIL_NODES or (len(open_values) == 1 and is_op(node, *_LAYERS)):
             return
         nodes.append(node)
         open_values = (open_values - set(node.outputs)) | (set(data_inputs(node)) & varying)
@@ -79,7 +80,8 @@ def tails(end: ir.Value) -> Iterator[Tail]:
 
 
 def isolate(tail: Tail, model: ir.Model) -> ir.Model:
-    graph = ir.convenience.extract(model.graph, [tail.start, *tail.measured()], [tail.end])
+    """Copy a tail into a model of its own."""
+    graph = ir.convenience.extract(model.graph, [tail.start, *tail.shape_inputs()], [tail.end])
     for node in graph:
         for value in node.outputs:
             value.shape = None
@@ -90,10 +92,10 @@ def try_out(tail: Tail, isolated: ir.Model, shapes: Shapes, job: Job) -> list[Tr
     """Run the tail on signed rows of many lengths, on single spikes and on zeros."""
     assert tail.start.dtype is not None
     shape, dtype = shapes[tail.start], tail.start.dtype.numpy()
-    others = {str(v.name): np.zeros(shapes[v], v.dtype.numpy()) for v in tail.measured() if v.dtype}
+    others = {str(v.name): np.zeros(shapes[v], v.dtype.numpy()) for v in tail.shape_inputs() if v.dtype}
     random = np.random.default_rng(0)
     row_size = math.prod(shape[1:] or shape)
-    lengths = _HALF_LENGTHS if dtype.itemsize < 4 else LENGTHS
+    lengths = _HALF_LENGTHS if dtype.itemsize < 4 else _LENGTHS
     inputs = [(length, random.standard_normal(shape) * length / math.sqrt(row_size)) for length in lengths]
     for sign in (1, -1):  # A spike reaches the extremes of the result, where a Clip would show.
         spiked = random.standard_normal(shape) / math.sqrt(row_size)
@@ -115,7 +117,8 @@ def scalar_constants(isolated: ir.Model) -> list[float]:
     numbers: list[float] = []
     tensors = [value.const_value for value in isolated.graph.initializers.values()]
     nodes = [*isolated.graph.all_nodes(), *(node for f in isolated.functions.values() for node in f)]
-    for attribute in (a for node in nodes for a in node.attributes.values() if not a.is_ref()):
+    attributes = [each for node in nodes for each in node.attributes.values() if not each.is_ref()]
+    for attribute in attributes:
         if attribute.type == ir.AttributeType.FLOAT:
             numbers.append(attribute.as_float())
         elif attribute.type == ir.AttributeType.TENSOR:

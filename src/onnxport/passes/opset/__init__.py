@@ -11,7 +11,7 @@ from onnxport.errors import OnnxportError, RunError
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import node_text
 from onnxport.passes.opset import operands, resize, softmax
-from onnxport.passes.opset.adapt import InTheWay, crosses
+from onnxport.passes.opset.adapt import NotConvertible, crosses
 from onnxport.passes.opset.decompose import DECOMPOSITIONS
 from onnxport.passes.opset.onnx_converter import convert_with_onnx
 from onnxport.passes.opset.schemas import conform, schema_of
@@ -34,6 +34,7 @@ _LEFT_TO_ONNX = {
 
 
 def convert_opset(model: Model, wanted: int) -> str | None:
+    """Convert every graph to the opset `wanted`, and describe the change. Return None if all have it already."""
     if wanted > onnx.defs.onnx_opset_version():
         raise OnnxportError(f"There is no opset {wanted}.", f"The newest is {onnx.defs.onnx_opset_version()}.")
     changes = {_convert(graph, wanted) for graph in model.graphs.values()}
@@ -55,7 +56,7 @@ def _convert(model: ir.Model, wanted: int) -> str | None:
         text = node_text(node)
         try:
             _convert_node(node, editor, current)
-        except InTheWay as cause:
+        except NotConvertible as cause:
             raise RunError(
                 f"{text} cannot go from opset {current} to {wanted}, because {cause}.",
                 "Choose another --opset, or cut the node off with --outputs.",

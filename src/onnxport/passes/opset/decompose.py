@@ -9,17 +9,18 @@ import onnx_ir as ir
 from onnxport.passes.constants import attribute, input_of, operand
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_used
-from onnxport.passes.opset.adapt import InTheWay, known_rank
+from onnxport.passes.opset.adapt import NotConvertible, known_rank
 from onnxport.processing import Array
 
 
 def _dtype(value: ir.Value) -> ir.DataType:
     if value.dtype is None:
-        raise InTheWay(f"the type of {value.name!r} is unknown")
+        raise NotConvertible(f"the type of {value.name!r} is unknown")
     return value.dtype
 
 
 def number(value: float, like: ir.Value) -> Array:
+    """Return a scalar that has the type of the tensor `like`."""
     return np.array(value, _dtype(like).numpy())
 
 
@@ -29,7 +30,8 @@ def _hard_swish(node: ir.Node, editor: Editor) -> bool:
 
 
 def _swish(node: ir.Node, editor: Editor) -> bool:
-    x, alpha = operand(node), attribute(node, "alpha", 1.0)
+    x = operand(node)
+    alpha = attribute(node, "alpha", 1.0)
     scaled = x if alpha == 1 else editor.add(node, "Mul", x, number(alpha, x))
     return editor.replace_op(node, "Mul", x, editor.add(node, "Sigmoid", scaled))
 
@@ -52,13 +54,17 @@ def _gelu(node: ir.Node, editor: Editor) -> bool:
 
 
 def _layer_norm(node: ir.Node, editor: Editor) -> bool:
-    """Also RMSNormalization. The mean is taken off before squaring, which onnx's own expansion omits."""
-    x, axis = operand(node), attribute(node, "axis", -1)
+    """Write out LayerNormalization or RMSNormalization.
+
+    The mean is taken off before squaring, which onnx's own expansion omits.
+    """
+    x = operand(node)
+    axis = attribute(node, "axis", -1)
     axes = list(range(axis, 0) if axis < 0 else range(axis, known_rank(x)))
     dtype = _dtype(x)
     wide = ir.DataType.FLOAT if dtype.bitwidth < 32 else dtype
     if any(map(is_used, node.outputs[1:])):
-        raise InTheWay("its mean or deviation is used")
+        raise NotConvertible("its mean or deviation is used")
 
     def mean(value: ir.Value) -> ir.Value:
         inputs, attributes = editor.with_axes("ReduceMean", value, axes)

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnxport.passes.constants import attribute, input_of, integers, operand, size_along
 from onnxport.passes.editor import Editor, attributes_of
 from onnxport.passes.graph import is_used
-from onnxport.passes.opset.adapt import Adapter, InTheWay, crosses, known, known_rank
+from onnxport.passes.opset.adapt import Adapter, NotConvertible, crosses, known, known_rank
 from onnxport.passes.simplify.affine import is_inference_norm
 from onnxport.passes.simplify.no_ops import is_inference_dropout
 from onnxport.passes.simplify.pad import pad_amounts
@@ -16,20 +16,22 @@ _SAME_ON_ONE_ELEMENT = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "R
 
 
 def _axes(node: ir.Node, editor: Editor, current: int) -> object:
+    """Move the axes of a Squeeze, an Unsqueeze or a reduction between the attribute and the input."""
     if not crosses(13 if node.op_type in ("Squeeze", "Unsqueeze", "ReduceSum") else 18, current, editor.opset):
         return None
-    x, axes = operand(node), known(integers(node, "axes", 1, []), "axes")
+    x = operand(node)
+    axes = known(integers(node, "axes", 1, []), "axes")
     others = attributes_of(node, without=["axes", "noop_with_empty_axes"])
     if not axes and attribute(node, "noop_with_empty_axes", 0):
         if node.op_type not in _SAME_ON_ONE_ELEMENT:
-            raise InTheWay("it reduces over no axis")
+            raise NotConvertible("it reduces over no axis")
         return editor.replace_op(node, "Identity", x)
     inputs, attributes = editor.with_axes(node.op_type, x, axes) if axes else ([x], {})
     return editor.replace_op(node, node.op_type, *inputs, **attributes, **others)
 
 
 def split_sizes(node: ir.Node) -> list[int] | None:
-    """The length of each part, if that is known."""
+    """Return the length of each part of a Split, if that is known."""
     if "split" in node.attributes or input_of(node, 1):
         return integers(node, "split", 1)
     if (size := size_along(node.inputs[0], attribute(node, "axis", 0))) is None:
@@ -39,7 +41,9 @@ def split_sizes(node: ir.Node) -> list[int] | None:
 
 
 def _split(node: ir.Node, editor: Editor, current: int) -> object:
-    x, axis, given = operand(node), attribute(node, "axis", 0), input_of(node, 1)
+    x = operand(node)
+    axis = attribute(node, "axis", 0)
+    given = input_of(node, 1)
     if editor.opset >= 13 and given is not None:
         return None
     if "split" not in node.attributes and given is None and (editor.opset >= 18 or current < 18):
@@ -55,7 +59,7 @@ def _pad(node: ir.Node, editor: Editor, current: int) -> object:
     if crosses(11, current, editor.opset):
         return _old_pad(node, editor, current)
     if editor.opset < 19 and attribute(node, "mode") == "wrap":
-        raise InTheWay("the mode wrap does not exist there")
+        raise NotConvertible("the mode wrap does not exist there")
     if editor.opset >= 18 or input_of(node, 3) is None:
         return None
     amounts = np.array(known(pad_amounts(node, known_rank(operand(node))), "pads and axes"), np.int64)
@@ -63,11 +67,17 @@ def _pad(node: ir.Node, editor: Editor, current: int) -> object:
 
 
 def _old_pad(node: ir.Node, editor: Editor, current: int) -> object:
-    """onnx's converter keeps a value that the mode ignores, and makes any other a float32."""
+    """Turn the attributes of a Pad from before opset 11 into inputs.
+
+    onnx's converter keeps a value that the mode ignores, and makes any other a float32.
+    """
     if editor.opset < current:
-        raise InTheWay("its pads are an attribute there")
-    x, mode, value = operand(node), attribute(node, "mode", "constant"), attribute(node, "value", 0.0)
-    amounts, fill = np.array(attribute(node, "pads") or attribute(node, "paddings"), np.int64), None
+        raise NotConvertible("its pads are an attribute there")
+    x = operand(node)
+    mode = attribute(node, "mode", "constant")
+    value = attribute(node, "value", 0.0)
+    amounts = np.array(attribute(node, "pads") or attribute(node, "paddings"), np.int64)
+    fill = None
     if mode == "constant" and value:
         fill = np.array(value, (x.dtype or ir.DataType.FLOAT).numpy())
     return editor.replace_op(node, "Pad", x, amounts, fill, mode=mode)
@@ -79,7 +89,7 @@ def _reshape(node: ir.Node, editor: Editor, current: int) -> object:
     # torch sets allowzero on every Reshape. A computed size of zero then means an empty tensor, which an
     # old Reshape refuses rather than gets wrong.
     if 0 in (integers(node, "shape", 1) or []):
-        raise InTheWay("it makes an axis of length zero")
+        raise NotConvertible("it makes an axis of length zero")
     return editor.replace_op(node, "Reshape", *node.inputs)
 
 
@@ -92,7 +102,7 @@ def _shape(node: ir.Node, editor: Editor, current: int) -> object:
 
 def _batch_norm(node: ir.Node, editor: Editor, current: int) -> object:
     if not is_inference_norm(node) and (crosses(14, current, editor.opset) or current < 9):
-        raise InTheWay("it is in training mode, or has statistics for each position")
+        raise NotConvertible("it is in training mode, or has statistics for each position")
     without = ["spatial"] if editor.opset >= 14 else ["spatial", "training_mode"]
     return editor.replace_op(node, node.op_type, *node.inputs, **attributes_of(node, without=without))
 
@@ -101,27 +111,27 @@ def _dropout(node: ir.Node, editor: Editor, current: int) -> object:
     if not crosses(12, current, editor.opset):
         return None
     if not is_inference_dropout(node) or any(map(is_used, node.outputs[1:])):
-        raise InTheWay("it is in training mode, or its mask is used")
+        raise NotConvertible("it is in training mode, or its mask is used")
     node.resize_outputs(1)
     return editor.replace_op(node, "Identity", node.inputs[0])
 
 
 def _scatter(node: ir.Node, editor: Editor, current: int) -> None:
     if editor.opset < 18 and attribute(node, "reduction") in ("max", "min"):
-        raise InTheWay("that reduction does not exist there")
+        raise NotConvertible("that reduction does not exist there")
 
 
 def _mod(node: ir.Node, editor: Editor, current: int) -> None:
     dtype = operand(node).dtype
     if editor.opset < current and not attribute(node, "fmod", 0) and dtype and dtype.is_floating_point():
-        raise InTheWay("it takes floats only with fmod there")
+        raise NotConvertible("it takes floats only with fmod there")
 
 
 def _quantize(node: ir.Node, editor: Editor, current: int) -> object:
     if editor.opset >= 13:
         return None
     if known_rank(operand(node, 1)) and size_along(node.inputs[1], 0) != 1:
-        raise InTheWay("it has a scale for each channel")
+        raise NotConvertible("it has a scale for each channel")
     return editor.replace_op(node, node.op_type, *node.inputs, **attributes_of(node, without=["axis"]))
 
 

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxport.passes.constants import attribute
-from onnxport.passes.opset.adapt import InTheWay
+from onnxport.passes.opset.adapt import NotConvertible
 
 # New attributes whose default is what older opsets did, where the definition does not give that default.
 _UNSTATED_DEFAULTS = {"dilations": {1}}
@@ -14,6 +14,7 @@ _UNSTATED_DEFAULTS = {"dilations": {1}}
 
 @cache
 def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    """Return the operator's definition in an opset, or None if it is missing or deprecated there."""
     try:
         schema = onnx.defs.get_schema(op_type, opset)
     except onnx.defs.SchemaError:
@@ -25,14 +26,14 @@ def conform(node: ir.Node, current: int, wanted: int) -> None:
     """Drop the attributes that say nothing, and raise if the node is still not valid in the wanted opset."""
     old, new = schema_of(node.op_type, current), schema_of(node.op_type, wanted)
     if new is None:
-        raise InTheWay("that opset has no such operator")
+        raise NotConvertible("that opset has no such operator")
     for name in [name for name in node.attributes if name not in new.attributes]:
         if wanted > current or old is None or not _is_default(node, name, old):
-            raise InTheWay(f"its attribute {name} does not exist there")
+            raise NotConvertible(f"its attribute {name} does not exist there")
         del node.attributes[name]
     inputs = max((index + 1 for index, value in enumerate(node.inputs) if value is not None), default=0)
     if not new.min_input <= inputs <= new.max_input or len(node.outputs) > new.max_output:
-        raise InTheWay("it has another number of inputs or outputs there")
+        raise NotConvertible("it has another number of inputs or outputs there")
     node.resize_inputs(inputs)
     bound: dict[str, ir.DataType] = {}
     for values, formals in ((node.inputs, new.inputs), (node.outputs, new.outputs)):
@@ -40,11 +41,11 @@ def conform(node: ir.Node, current: int, wanted: int) -> None:
             formal = formals[min(index, len(formals) - 1)]
             if value is None or (kind := _type_name(value.type)) is None:
                 continue
-            mixed = (
-                formal.is_homogeneous and value.dtype and bound.setdefault(formal.type_str, value.dtype) != value.dtype
-            )
+            mixed = False
+            if formal.is_homogeneous and value.dtype:
+                mixed = bound.setdefault(formal.type_str, value.dtype) != value.dtype
             if kind not in formal.types or mixed:
-                raise InTheWay(f"it does not take {kind} as {formal.name} there")
+                raise NotConvertible(f"it does not take {kind} as {formal.name} there")
 
 
 def _is_default(node: ir.Node, name: str, schema: onnx.defs.OpSchema) -> bool:

@@ -9,9 +9,12 @@ from onnxport.passes.opset.adapt import Adapter, crosses, known_rank
 
 
 def _softmax(node: ir.Node, editor: Editor, current: int) -> object:
+    """Adapt Softmax and its kin. Before opset 13 they work on all axes from `axis` on, and since then on that alone."""
     if not crosses(13, current, editor.opset):
         return None
-    x, op, axis = operand(node), node.op_type, attribute(node, "axis", -1 if current >= 13 else 1)
+    x = operand(node)
+    op = node.op_type
+    axis = attribute(node, "axis", -1 if current >= 13 else 1)
     if axis == -1 or (x.shape is not None and all(size == 1 for size in x.shape[axis % len(x.shape) + 1 :])):
         return editor.replace_op(node, op, x, axis=axis if x.shape is None else axis % len(x.shape))
     if current < 13:

@@ -11,17 +11,35 @@ from onnxport.passes.precision.formats import weight_bytes
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.tidy import inline_functions
 
-_FORMATS: dict[ir.DataType, HalfFormat] = {ir.DataType.BFLOAT16: "bf16", ir.DataType.FLOAT16: "fp16"}
+_HALF_FORMATS: dict[ir.DataType, HalfFormat] = {ir.DataType.BFLOAT16: "bf16", ir.DataType.FLOAT16: "fp16"}
 """The coarser one first."""
 _EXACT = (
-    *("Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "If", "Pad", "Reshape"),
-    *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"),
+    "Concat",
+    "Expand",
+    "Flatten",
+    "Gather",
+    "GatherElements",
+    "GatherND",
+    "Identity",
+    "If",
+    "Pad",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Tile",
+    "Transpose",
+    "Unsqueeze",
+    "Where",
 )
 """They only move values, such as the rows of a table that is stored in fp16."""
 
 
 def half_outputs(source: Model) -> dict[str, HalfFormat]:
-    """By their keys, the outputs that depend on a value that is computed from the input and rounded to 16 bits."""
+    """Return the 16-bit format of each output, by its key, that the graph computes in one, whatever its port's type.
+
+    Such an output depends on a value that is computed from the input and rounded to 16 bits.
+    """
     if not _mentions_half(source.onnx):
         return {}
     model = source.onnx.clone()
@@ -29,10 +47,11 @@ def half_outputs(source: Model) -> dict[str, HalfFormat]:
     infer_shapes(model)
     varying = varying_values(model.graph)
     varying.update(value for graph in all_graphs(model.graph) for value in graph.inputs)
-    keys, found = {port.name: port.key for port in source.outputs}, dict[str, HalfFormat]()
-    for dtype, name in _FORMATS.items():
+    keys = {port.name: port.key for port in source.outputs}
+    found: dict[str, HalfFormat] = {}
+    for dtype, name in _HALF_FORMATS.items():
         rounded: set[ir.Value] = set()
-        _follow(model.graph, dtype, varying, rounded)
+        _follow_rounding(model.graph, dtype, varying, rounded)
         for value in rounded.intersection(model.graph.outputs):
             found.setdefault(keys[str(value.name)], name)
     return found
@@ -42,14 +61,14 @@ def _mentions_half(model: ir.Model) -> bool:
     graphs = (model.graph, *(function.graph for function in model.functions.values()))
     casts = [attribute(node, "to") for graph in graphs for node in all_nodes(graph) if is_op(node, "Cast")]
     types = [*casts, *(value.dtype for value in model.graph.inputs), *weight_bytes(model)]
-    return any(dtype in types for dtype in _FORMATS)
+    return any(dtype in types for dtype in _HALF_FORMATS)
 
 
-def _follow(graph: ir.Graph, dtype: ir.DataType, varying: set[ir.Value], rounded: set[ir.Value]) -> None:
+def _follow_rounding(graph: ir.Graph, dtype: ir.DataType, varying: set[ir.Value], rounded: set[ir.Value]) -> None:
     """Add to `rounded` the values that were rounded to `dtype`, and all that are computed from them."""
     for node in graph:
         for inner in subgraphs(node):
-            _follow(inner, dtype, varying, rounded)
+            _follow_rounding(inner, dtype, varying, rounded)
         inputs = set(data_inputs(node))
         if inputs & varying:
             varying.update(node.outputs)

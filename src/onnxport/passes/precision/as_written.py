@@ -27,12 +27,16 @@ NOTE = "Each fp16 tensor was rounded to fp16, as on a GPU or an NPU. On a CPU, o
 
 
 def as_written_runner(graph: Callable[[], ir.Model], scratch: Path) -> Runner:
-    """`graph` gives a copy, and is called only when the runner is opened."""
+    """Return a runner that rounds each float16 tensor.
+
+    `graph` gives a copy, and is called when the runner is opened.
+    """
 
     @contextmanager
     def open_rounding() -> Iterator[Run]:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            model, path = graph(), Path(folder) / "model.onnx"
+            model = graph()
+            path = Path(folder) / "model.onnx"
             _round_each_tensor(model)
             write_onnx(model, path)
             with ort_runner(path).open() as run:
@@ -43,7 +47,7 @@ def as_written_runner(graph: Callable[[], ir.Model], scratch: Path) -> Runner:
 
 
 def as_written_candidates(model: Model, file: str, scratch: Path) -> list[Candidate]:
-    """For a model that somebody else wrote. There is none unless it computes in float16."""
+    """Return such a candidate for a model that somebody else wrote. There is none unless it computes in float16."""
     if model.kind != ModelKind.DENSE or MAIN not in model.graphs or not computes_in_half(model.onnx):
         return []
     interface = model.interface()
@@ -65,7 +69,7 @@ def _round_each_tensor(model: ir.Model) -> None:
 
 
 def _copy(value: ir.Value, editor: Editor) -> ir.Value:
-    """An Identity behind the value, which takes over its name and its readers."""
+    """Add an Identity behind the value, whose output takes over its name and its readers."""
     producer = value.producer()
     assert producer is not None
     copy = ir.Value(name=value.name, type=value.type, shape=value.shape)

@@ -12,8 +12,17 @@ from onnxport.processing import Array
 
 _ELEMENTWISE = ("Add", "Mul", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool", "Softmax", "MatMul")
 _KEEP_THE_SCALE = (
-    *("MaxPool", "Resize", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
-    *("Transpose", "Slice", "Split", "Gather", "Identity"),
+    "MaxPool",
+    "Resize",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Transpose",
+    "Slice",
+    "Split",
+    "Gather",
+    "Identity",
 )
 _ANY_SIZE = 1 << 40
 _BOUNDS_ARE_INPUTS_FROM = 11
@@ -21,7 +30,8 @@ _BOUNDS_ARE_INPUTS_FROM = 11
 
 def as_qdq(onnx: ir.Model) -> int:
     """Write each QLinear operator as its float form between DequantizeLinear and QuantizeLinear, which defines it."""
-    editor, count = Editor(onnx), 0
+    editor = Editor(onnx)
+    count = 0
     for node in list(onnx.graph):
         plain = node.op_type.removeprefix("QLinear") if node.op_type != "QGemm" else "Gemm"
         if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
@@ -34,7 +44,9 @@ def as_qdq(onnx: ir.Model) -> int:
 
 
 def _unfuse(node: ir.Node, plain: str, editor: Editor) -> bool:
-    inputs, bias = list(node.inputs), None
+    """Write a QLinear node as the operator `plain` between DequantizeLinear and QuantizeLinear."""
+    inputs = list(node.inputs)
+    bias = None
     if attribute(node, "channels_last"):
         return False
     if plain == "Concat":
@@ -62,7 +74,7 @@ def _unfuse(node: ir.Node, plain: str, editor: Editor) -> bool:
 
 
 def _dequantized(node: ir.Node, editor: Editor, *operands: ir.Value | None, axis: int) -> ir.Value:
-    """`axis` is for a weight with a scale for each channel."""
+    """Add a DequantizeLinear of data, scale and zero point. `axis` is for a weight with a scale for each channel."""
     data, scale = (tensor_of(value) for value in operands[:2])
     if data is None or scale is None or scale.size == 1:
         return editor.add(node, "DequantizeLinear", *operands)
@@ -70,14 +82,12 @@ def _dequantized(node: ir.Node, editor: Editor, *operands: ir.Value | None, axis
 
 
 def _move_in_floats(node: ir.Node, editor: Editor) -> bool:
+    """Put a node that only moves quantised values between DequantizeLinear and QuantizeLinear."""
     source = operand(node).producer()
     if source is None or not is_op(source, "QuantizeLinear") or attribute(node, "mode", "nearest") != "nearest":
         return False
-    if (
-        (scale := tensor_of(source.inputs[1])) is None
-        or scale.size > 1
-        or (is_op(node, "MaxPool") and node.outputs[1:])
-    ):
+    scale = tensor_of(source.inputs[1])
+    if scale is None or scale.size > 1 or (is_op(node, "MaxPool") and len(node.outputs) > 1):
         return False
     node.replace_input_with(0, editor.add(node, "DequantizeLinear", node.inputs[0], *source.inputs[1:]))
     for output in node.outputs:
@@ -99,7 +109,9 @@ def dequantize(onnx: ir.Model) -> int:
 
 
 def _in_floats(node: ir.Node, editor: Editor) -> bool:
-    source, scale = operand(node).producer(), array_of(node.inputs[1], _ANY_SIZE)
+    """Replace a DequantizeLinear by its float weight, or by the tensor before its QuantizeLinear."""
+    source = operand(node).producer()
+    scale = array_of(node.inputs[1], _ANY_SIZE)
     zero = np.uint8(0) if input_of(node, 2) is None else array_of(node.inputs[2], _ANY_SIZE)
     if scale is None or zero is None or attribute(node, "block_size"):
         return False
@@ -122,7 +134,10 @@ def _in_floats(node: ir.Node, editor: Editor) -> bool:
 
 
 def _without_rounding(node: ir.Node, editor: Editor) -> bool:
-    """The float tensor stands in for the integers, at a scale of 1. The Mul after each product applies the rest."""
+    """Make the integer products behind a DynamicQuantizeLinear float ones.
+
+    The float tensor stands in for the integers, at a scale of 1. The Mul after each product applies the rest.
+    """
     integers, scale, _ = node.outputs
     products = integers.consumers()
     if not all(is_op(product, "ConvInteger", "MatMulInteger") for product in products):
@@ -137,6 +152,7 @@ def _without_rounding(node: ir.Node, editor: Editor) -> bool:
 
 
 def _factors(product: ir.Node, editor: Editor) -> list[ir.Value | Array]:
+    """Return the two factors of a ConvInteger or MatMulInteger as floats, less their zero points."""
     factors: list[ir.Value | Array] = []
     for index in (0, 1):
         value, zero = operand(product, index), input_of(product, index + 2)
@@ -147,24 +163,24 @@ def _factors(product: ir.Node, editor: Editor) -> list[ir.Value | Array]:
             by_row = is_op(product, "ConvInteger") or index == 0
             factors.append(weight - (offset.reshape(-1, *[1] * (weight.ndim - 1)) if by_row else offset))
         else:
-            whole = editor.add(product, "Cast", value, to=ir.DataType.FLOAT)
-            factors.append(
-                editor.add(product, "Sub", whole, editor.add(product, "Cast", zero, to=ir.DataType.FLOAT))
-                if zero
-                else whole
-            )
+            factor = editor.add(product, "Cast", value, to=ir.DataType.FLOAT)
+            if zero:
+                factor = editor.add(product, "Sub", factor, editor.add(product, "Cast", zero, to=ir.DataType.FLOAT))
+            factors.append(factor)
     return factors
 
 
 def _to_qdq(model: Model, job: Job) -> str | None:
-    """A model whose weights alone are quantised computes in floats, so that is exact too."""
+    """Write integer nodes in QDQ form, and give weights their float values if no activation is quantised.
+
+    A model whose weights alone are quantised computes in floats, so that is exact too.
+    """
     changes = []
     for onnx in model.graphs.values():
         if count := as_qdq(onnx):
             changes.append(f"wrote {count} integer node(s) with QuantizeLinear and DequantizeLinear")
-        if not any(is_op(node, "QuantizeLinear", "DynamicQuantizeLinear") for node in onnx.graph) and (
-            count := dequantize(onnx)
-        ):
+        quantizes_activations = any(is_op(node, "QuantizeLinear", "DynamicQuantizeLinear") for node in onnx.graph)
+        if not quantizes_activations and (count := dequantize(onnx)):
             changes.append(f"gave {count} weight(s) their float values")
     return "; ".join(changes) or None
 

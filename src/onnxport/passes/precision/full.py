@@ -12,6 +12,10 @@ from onnxport.passes.tidy import inline_functions
 
 
 def to_full(model: ir.Model) -> None:
+    """Convert a float16 graph to float32, which is all that the int8 quantisers read.
+
+    Its inputs and outputs keep their types.
+    """
     inline_functions(model)
     graph, editor = model.graph, Editor(model)
     inputs = [value for value in graph.inputs if value.dtype == HALF]
@@ -19,10 +23,12 @@ def to_full(model: ir.Model) -> None:
     swap_tensors(model, _widened)
     for each in all_graphs(graph):
         for value in (*each.inputs, *each.initializers.values(), *(value for node in each for value in node.outputs)):
-            value.type = ir.TensorType(FULL) if value.type == ir.TensorType(HALF) else value.type
+            if value.type == ir.TensorType(HALF):
+                value.type = ir.TensorType(FULL)
         for node in each:
-            for name in (name for name in ("to", "dtype") if attribute(node, name) == HALF):
-                node.attributes[name] = ir.AttrInt64(name, FULL)
+            for name in ("to", "dtype"):
+                if attribute(node, name) == HALF:
+                    node.attributes[name] = ir.AttrInt64(name, FULL)
     for node in editor.nodes("Cast"):  # A weight that was only stored in float16 becomes the layer's own.
         weight = tensor_of(operand(node))
         if weight is not None and weight.dtype == attribute(node, "to"):

@@ -18,16 +18,19 @@ from onnxport.passes.precision.formats import FULL, HALF, quantized_operators, w
 from onnxport.passes.precision.ranges import Ranges
 from onnxport.passes.shapes import infer_shapes
 
-_LARGEST = float(np.finfo(np.float16).max) / 2
+_MAX_MAGNITUDE = float(np.finfo(np.float16).max) / 2
 """Half of the range is left for inputs that are larger than the samples."""
 _FEW_BYTES = 4096
-_SMALLEST = float(np.finfo(np.float16).tiny)
+_MIN_MAGNITUDE = float(np.finfo(np.float16).tiny)
 # These would turn a guarded value that underflowed back into a division by zero.
 _NEED_THE_EPSILON = ("Sqrt", "Pow", "Log", "Reciprocal", "Div", "Expand", "Max", "Clip")
 
 
 def to_half(model: ir.Model, ranges: Ranges) -> int:
-    """Returns how many nodes stay in float32 for the sake of their values."""
+    """Convert a graph to float16, with float32 at its ends and wherever float16 would overflow or lose an epsilon.
+
+    `ranges` comes from `measure_ranges`. Return how many nodes stay in float32 for the sake of their values.
+    """
     infer_shapes(model)
     graph, editor = model.graph, Editor(model)
     twins: dict[ir.Value, ir.Value] = {}
@@ -49,9 +52,8 @@ def to_half(model: ir.Model, ranges: Ranges) -> int:
         signal.update(node.outputs)
         if not (positions := _convertible_inputs(node, editor.opset)):
             continue
-        if _is_out_of_range(node, ranges) or (
-            is_op(node, *_NEED_THE_EPSILON) and any(value and value.producer() in kept for value in node.inputs)
-        ):
+        reads_a_kept_node = any(value and value.producer() in kept for value in node.inputs)
+        if _is_out_of_range(node, ranges) or (is_op(node, *_NEED_THE_EPSILON) and reads_a_kept_node):
             kept.add(node)
             continue
         for index, value in enumerate(node.inputs):
@@ -67,7 +69,7 @@ def to_half(model: ir.Model, ranges: Ranges) -> int:
 
 
 def warn_if_not_halved(model: ir.Model, job: Job) -> None:
-    """Of a graph that has been through `to_half`."""
+    """Warn if, after `to_half`, less than half of the weights' bytes are float16."""
     sizes = weight_bytes(model)
     if sizes[HALF] >= sizes.total() / 2 or sizes.total() < _FEW_BYTES:
         return
@@ -75,7 +77,7 @@ def warn_if_not_halved(model: ir.Model, job: Job) -> None:
         cause = f"the source is already quantised ({some_of(list(operators))})"
     else:
         readers = Counter(
-            node.op_type + " in a subgraph" * (node.graph is not model.graph)
+            node.op_type if node.graph is model.graph else f"{node.op_type} in a subgraph"
             for node in all_nodes(model.graph)
             if any(map(_is_a_weight, filter(None, node.inputs)))
         )
@@ -138,6 +140,6 @@ def _is_out_of_range(node: ir.Node, ranges: Ranges) -> bool:
             largest = (
                 ranges.get(str(value.name), 1.0) if weight is None else float(np.abs(weight.numpy()).max(initial=0))
             )
-            if largest > _LARGEST or 0 < largest < _SMALLEST:
+            if largest > _MAX_MAGNITUDE or 0 < largest < _MIN_MAGNITUDE:
                 return True
     return False

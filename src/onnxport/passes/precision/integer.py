@@ -12,12 +12,16 @@ from onnxport.passes.editor import Editor
 from onnxport.processing import Array
 
 _ZERO = 128
-_SMALLEST_WORTH_IT = 1024
+_MIN_WEIGHT_SIZE = 1024
 
 
 def quantize_products(model: ir.Model, *, weights_only: bool = False) -> int:
-    """Each output channel gets a scale. Unless `weights_only`, the other factor is quantised at run time."""
-    editor, count = Editor(model), 0
+    """Quantise the weight of each large Gemm and MatMul, with a scale for each output channel, and return their count.
+
+    Unless `weights_only`, the other factor is quantised at run time.
+    """
+    editor = Editor(model)
+    count = 0
     inputs: dict[ir.Value, tuple[ir.Value, ...]] = {}
     for node in editor.nodes("Gemm", "MatMul"):
         weight = tensor_of(node.inputs[1])
@@ -48,7 +52,7 @@ def quantize_products(model: ir.Model, *, weights_only: bool = False) -> int:
 def _is_plain(node: ir.Node, weight: ir.TensorProtocol) -> bool:
     settings = (attribute(node, "alpha", 1), attribute(node, "beta", 1), attribute(node, "transA", 0))
     is_matrix = len(weight.shape) == 2 and weight.dtype == ir.DataType.FLOAT
-    return is_matrix and weight.size >= _SMALLEST_WORTH_IT and settings == (1, 1, 0)
+    return is_matrix and weight.size >= _MIN_WEIGHT_SIZE and settings == (1, 1, 0)
 
 
 def _quantized(weight: ir.TensorProtocol, *, transposed: bool) -> tuple[ir.TensorProtocol, Array]:

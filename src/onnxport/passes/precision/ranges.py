@@ -28,12 +28,15 @@ def feeds_of(ports: Sequence[Input], samples: Iterable[Sample]) -> Iterator[Tens
 
 
 def measure_ranges(model: ir.Model, ports: Sequence[Input], samples: Sequence[Sample], job: Job) -> Ranges:
+    """Run the samples, and return the largest magnitude that each float32 tensor of the main graph reaches."""
     probed = without_output_shapes(model)
     infer_shapes(probed)
     graph, editor = probed.graph, Editor(probed)
     tensors = [*graph.inputs, *(value for node in graph for value in node.outputs)]
     names = {}
-    for value in (value for value in tensors if value.name and value.dtype == ir.DataType.FLOAT):
+    for value in tensors:
+        if not value.name or value.dtype != ir.DataType.FLOAT:
+            continue
         magnitude = ir.node("Abs", [value], outputs=[ir.Value(name=editor.name(f"{value.name}_abs"))])
         largest = ir.val(editor.name(f"{value.name}_largest"), ir.DataType.FLOAT, ())
         graph.extend([magnitude, ir.node("ReduceMax", magnitude.outputs, {"keepdims": 0}, outputs=[largest])])
@@ -51,12 +54,15 @@ def measure_ranges(model: ir.Model, ports: Sequence[Input], samples: Sequence[Sa
 
 
 def joins_tensors(model: ir.Model) -> bool:
-    """Only then is there anything for `warn_of_mixed_scales` to find."""
+    """Whether an output is a concatenation. Only then is there anything for `warn_of_mixed_scales` to find."""
     return any(len(_parts(output)) > 1 for output in model.graph.outputs)
 
 
 def warn_of_mixed_scales(model: ir.Model, ranges: Ranges, job: Job) -> None:
-    """int8 has one scale for a whole tensor, so scores that are joined to box coordinates become zeros."""
+    """Warn of each output that joins tensors of very different ranges.
+
+    int8 has one scale for a whole tensor, so scores that are joined to box coordinates become zeros.
+    """
     for output in model.graph.outputs:
         parts = {str(part.name): size for part in _parts(output) if (size := ranges.get(str(part.name)))}
         if parts and max(parts.values()) > _MIXED * min(parts.values()):
@@ -73,5 +79,6 @@ def _parts(value: ir.Value) -> list[ir.Value]:
     node = value.producer()
     if node is None or not is_op(node, *_MOVES_DATA):
         return [value]
-    found = [part for each in node.inputs[: None if is_op(node, "Concat") else 1] if each for part in _parts(each)]
+    sources = node.inputs if is_op(node, "Concat") else node.inputs[:1]
+    found = [part for source in sources if source for part in _parts(source)]
     return found if len(found) > 1 else [value]

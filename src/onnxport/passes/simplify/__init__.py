@@ -33,8 +33,19 @@ from onnxport.passes.tidy import inline_functions, lift_constants
 
 Rewrite = Callable[[Editor], int]
 _RULES = (
-    *(REMOVE_NO_OPS, FOLD_WEIGHTS, CONSTANT_RESHAPES, MERGE_RESHAPES, MERGE_TRANSPOSES, MERGE_SLICES, MERGE_CASTS),
-    *(SCALAR_RANGES, ROLL_UP_POOLS, FUSE_PAD, FUSE_GEMM, FUSE_BATCH_NORM, FUSE_SCALE_SHIFT),
+    REMOVE_NO_OPS,
+    FOLD_WEIGHTS,
+    CONSTANT_RESHAPES,
+    MERGE_RESHAPES,
+    MERGE_TRANSPOSES,
+    MERGE_SLICES,
+    MERGE_CASTS,
+    SCALAR_RANGES,
+    ROLL_UP_POOLS,
+    FUSE_PAD,
+    FUSE_GEMM,
+    FUSE_BATCH_NORM,
+    FUSE_SCALE_SHIFT,
 )
 _FIRST: dict[str, tuple[Rewrite, str]] = {
     "inline-functions": (lambda editor: inline_functions(editor.model), "inlined {}"),
@@ -48,12 +59,13 @@ _REPEATED: dict[str, tuple[Rewrite, str]] = {
     "merge-duplicates": (merge_duplicates, "removed {} node(s)"),
 }
 PASS_NAMES = (*_FIRST, *_REPEATED)
-_MOST_ROUNDS = 12
-_OLDEST_OPSET = 7
+_MAX_ROUNDS = 12
+_MIN_OPSET = 7
 """Before it, broadcasting had other rules."""
 
 
 def check_skipped(names: list[str]) -> None:
+    """Raise an error for a name in --skip-pass that is no simplifying pass."""
     for name in names:
         if name not in PASS_NAMES:
             raise OnnxportError(
@@ -63,7 +75,7 @@ def check_skipped(names: list[str]) -> None:
 
 
 class Simplifier:
-    """Its passes are made one by one, since whether there is another round depends on the last."""
+    """Yields the simplifying passes one by one, since whether there is another round depends on the last."""
 
     def __init__(self, job: Job, skipped: Collection[str] = ()) -> None:
         """`skipped` names the passes to leave out."""
@@ -79,7 +91,7 @@ class Simplifier:
         self._shapes_are_stale = True
         self._editors.clear()
         yield from self._passes(_FIRST)
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             before = self._counts.total()
             yield Pass("infer-shapes", self._start_round)
             yield from self._passes(self._repeated)
@@ -93,12 +105,13 @@ class Simplifier:
         def run(model: Model, job: Job) -> str | None:
             count = 0
             for onnx in model.graphs.values():
-                if onnx.opset_imports.get("", 0) < _OLDEST_OPSET:
+                if onnx.opset_imports.get("", 0) < _MIN_OPSET:
                     continue
                 with _only_what_is_inferred(onnx):
                     count += rewrite(self._editors.setdefault(onnx, Editor(onnx)))
             self._counts[name] += count
-            self._shapes_are_stale |= bool(count) and name in ("fold-constants", CONSTANT_RESHAPES.name)
+            if count and name in ("fold-constants", CONSTANT_RESHAPES.name):
+                self._shapes_are_stale = True
             return change.format(self._counts[name]) if count else None
 
         return Pass(name, run)
@@ -113,22 +126,25 @@ class Simplifier:
 
 @contextmanager
 def _only_what_is_inferred(model: ir.Model) -> Iterator[None]:
-    """No rewrite may see the shapes that outputs declare, which are often wrong, or sizes of -1."""
+    """Hide from a rewrite the shapes that outputs declare, which are often wrong, and sizes of -1."""
     declared = {value.name: value.shape for value in (*model.graph.inputs, *model.graph.outputs)}
     for value in model.graph.inputs:
         if value.shape is not None:
             sizes = list(value.shape)
             value.shape = ir.Shape(size if _is_promised(size, sizes) else None for size in sizes)
     for value in model.graph.outputs:
-        value.shape = value.meta.get(INFERRED) if value.producer() else value.shape
+        if value.producer():
+            value.shape = value.meta.get(INFERRED)
     try:
         yield
     finally:
         for value in model.graph.outputs:
-            value.meta[INFERRED], value.shape = value.shape, declared[value.name]
+            value.meta[INFERRED] = value.shape
+            value.shape = declared[value.name]
         for value in model.graph.inputs:
             value.shape = declared[value.name]
 
 
 def _is_promised(size: int | ir.SymbolicDim, sizes: list[int | ir.SymbolicDim]) -> bool:
+    """Whether an input's size can be trusted: a number from 0, or a name that only one of its axes has."""
     return size >= 0 if isinstance(size, int) else size.value != "?" and sizes.count(size) == 1

@@ -52,7 +52,8 @@ def _linear_part(cells: ir.Value, end: ir.Node) -> list[ir.Node] | None:
         if len(feeders[node]) < len(computed) or not is_op(node, *_LINEAR_IN, *_BUILDS_INDICES):
             return None
         pending += feeders[node]
-    nodes, varying = list(TopologicalSorter(feeders).static_order()), {cells}
+    nodes = list(TopologicalSorter(feeders).static_order())
+    varying = {cells}
     for node in nodes:
         if read := {index for index, value in enumerate(node.inputs) if value in varying}:
             if not read.issubset(_LINEAR_IN.get(node.op_type, ())):
@@ -62,36 +63,46 @@ def _linear_part(cells: ir.Value, end: ir.Node) -> list[ir.Node] | None:
 
 
 def _computes(nodes: list[ir.Node], cells: ir.Value, rows: Array, columns: Array, opset: int) -> bool:
-    """Two linear functions that agree on a random input are the same. In float64, rounding hides no difference."""
+    """Whether the nodes multiply `cells` by the matrices `rows` and `columns`.
+
+    Two linear functions that agree on a random input are the same. In float64, rounding hides no difference.
+    """
     shape = [size_along(cells, axis) or 2 for axis in range(len(cells.shape or ()))]
     x = _TINY * np.random.default_rng(0).uniform(1, 2, shape)
     feeds = {cells: x}
-    for value in (value for node in nodes for value in node.inputs):
-        if value is not None and (tensor := tensor_of(value)) is not None:
-            feeds[value] = tensor.numpy().astype(np.float64) if tensor.dtype.is_floating_point() else tensor.numpy()
-    actual, expected = evaluate(nodes, feeds, opset), np.einsum("hw...,hi,wj->...ij", x, rows, columns, optimize=True)
+    for node in nodes:
+        for value in node.inputs:
+            if value is not None and (tensor := tensor_of(value)) is not None:
+                array = tensor.numpy()
+                feeds[value] = array.astype(np.float64) if tensor.dtype.is_floating_point() else array
+    actual = evaluate(nodes, feeds, opset)
+    expected = np.einsum("hw...,hi,wj->...ij", x, rows, columns, optimize=True)
     return actual is not None and actual.shape == expected.shape and np.allclose(actual, expected, rtol=1e-11, atol=0)
 
 
 def _roll_up(gather: ir.Node, editor: Editor) -> bool:
-    cells, end = operand(gather), _first_average(gather)  # [height, width, batch, channels]
+    """Replace the nodes from a GatherND to the next mean or division, if they compute an adaptive average pool."""
+    cells = operand(gather)  # [height, width, batch, channels]
+    end = _first_average(gather)
     if end is None or cells.shape is None or cells.dtype is None or not cells.dtype.is_floating_point():
         return False
-    pooled, rank = end.outputs[0], len(cells.shape)  # [batch, channels, bins, bins]
+    pooled = end.outputs[0]  # [batch, channels, bins, bins]
+    rank = len(cells.shape)
     if rank < 3 or pooled.shape is None or len(pooled.shape) != rank:
         return False
     sizes = [(size_along(cells, axis), size_along(pooled, axis - 2)) for axis in (0, 1)]
     matrices = [averaging_matrix(length, bins) for length, bins in sizes if length and bins]
     if len(matrices) < 2 or not all(map(same_size, cells.shape[2:], pooled.shape[:-2])):
         return False
-    nodes, (rows, columns) = _linear_part(cells, end), matrices
+    rows, columns = matrices
+    nodes = _linear_part(cells, end)
     if nodes is None or not _computes(nodes, cells, rows, columns, editor.opset):
         return False
     x = editor.add(end, "Transpose", cells, perm=[*range(2, rank), 0, 1])  # It cancels with the exporter's.
     for axis, matrix in ((rank - 1, columns), (rank - 2, rows)):
         if matrix.shape[0] != matrix.shape[1]:
             x = multiply_along(end, editor, x, axis, rank, matrix.astype(cells.dtype.numpy()))
-    return editor.become_producer_of(end, x)
+    return editor.replace_with_producer(end, x)
 
 
 ROLL_UP_POOLS = Rule("roll-up-pools", ("GatherND",), _roll_up, "made {} unrolled adaptive pool(s) into products")

@@ -10,12 +10,14 @@ from onnxport.passes.editor import Editor, Operand, attributes_of
 from onnxport.processing import Array
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization")
-_LARGEST_COPY = 1 << 20
-_LARGEST_SCALE = 1e12
+_MAX_COPIED_BYTES = 1 << 20
+_MAX_SCALE = 1e12
 
 
 @dataclass(frozen=True)
 class Layer:
+    """A node with constant weights, into which a scale and a shift for each channel can be folded."""
+
     node: ir.Node
     weight: ir.TensorProtocol
     bias: Array
@@ -24,12 +26,16 @@ class Layer:
 
 
 def is_inference_norm(node: ir.Node) -> bool:
+    """Whether a BatchNormalization uses its stored statistics, with one value for each channel."""
     training = attribute(node, "training_mode", 0) or any(value.name for value in node.outputs[1:])
     return not training and attribute(node, "spatial", 1) == 1
 
 
 def as_layer(node: ir.Node | None) -> Layer | None:
-    """Half precision is left alone: folding there changes the rounding by more than it should."""
+    """Return the node as a `Layer`, or None if nothing can be folded into it.
+
+    Half precision is left alone: folding there changes the rounding by more than it should.
+    """
     if node is None or (weight := tensor_of(input_of(node, 1))) is None:
         return None
     bias = np.zeros(1) if input_of(node, 2) is None else array_of(node.inputs[2])
@@ -38,7 +44,8 @@ def as_layer(node: ir.Node | None) -> Layer | None:
     shape = weight.shape.numpy()
     rank: int | None = len(shape)
     if node.op_type == "Gemm":
-        channels, bias = shape[0 if attribute(node, "transB", 0) else 1], bias * np.float64(attribute(node, "beta", 1))
+        channels = shape[0] if attribute(node, "transB", 0) else shape[1]
+        bias = bias * np.float64(attribute(node, "beta", 1))
     elif node.op_type == "ConvTranspose":
         channels = shape[1] * attribute(node, "group", 1)
     else:
@@ -49,15 +56,16 @@ def as_layer(node: ir.Node | None) -> Layer | None:
 
 
 def absorb(layer: Layer, last: ir.Node, scale: Array | None, shift: Array | None, editor: Editor) -> bool:
-    """Make `last`, the only reader of the layer, into the layer with new weights."""
+    """Fold `layer(x) * scale + shift` into the layer's weights. `last`, its only reader, becomes the new layer."""
     node, dtype = layer.node, layer.weight.dtype.numpy()
     weight: Operand = node.inputs[1]
     bias = layer.bias.astype(np.float64)
     if scale is not None:
-        shared = len(operand(node, 1).uses()) > 1 and layer.weight.nbytes > _LARGEST_COPY
-        if shared or not np.all(np.abs(scale) < _LARGEST_SCALE):
+        shared = len(operand(node, 1).uses()) > 1 and layer.weight.nbytes > _MAX_COPIED_BYTES
+        if shared or not np.all(np.abs(scale) < _MAX_SCALE):
             return False
-        weight, bias = _scaled(layer, scale), bias * scale
+        weight = _scaled(layer, scale)
+        bias = bias * scale
     if shift is not None:
         bias = bias + shift
     if not np.all(np.abs(bias) < np.finfo(dtype).max):
@@ -70,14 +78,16 @@ def absorb(layer: Layer, last: ir.Node, scale: Array | None, shift: Array | None
 
 
 def _scaled(layer: Layer, scale: Array) -> Operand:
-    """Large weights are scaled only when they are written."""
+    """Return the layer's weight times `scale`. Large weights are scaled only when they are written."""
     weight, shape = layer.weight, layer.weight.shape.numpy()
-    grouped, factors = shape, scale.reshape(-1, *[1] * (len(shape) - 1))
+    grouped = shape
+    factors = scale.reshape(-1, *[1] * (len(shape) - 1))
     if layer.node.op_type == "Gemm" and not attribute(layer.node, "transB", 0):
         factors = scale
     elif layer.node.op_type == "ConvTranspose":  # [groups x inputs, outputs of one group, kernel...]
         groups = attribute(layer.node, "group", 1)
-        grouped, factors = (groups, shape[0] // groups, shape[1], -1), scale.reshape(groups, 1, shape[1], 1)
+        grouped = (groups, shape[0] // groups, shape[1], -1)
+        factors = scale.reshape(groups, 1, shape[1], 1)
 
     def compute() -> ir.TensorProtocol:
         values = weight.numpy()

@@ -18,7 +18,8 @@ _HOLDS_EVERY_VALUE = {
 }
 
 
-def _merge(node: ir.Node, editor: Editor) -> bool:
+def _merge_casts(node: ir.Node, editor: Editor) -> bool:
+    """Merge two Casts into one, where the first loses nothing."""
     earlier = operand(node).producer()
     if earlier is None or not is_op(earlier, "Cast") or attribute(node, "to") not in PLAIN_TYPES:
         return False
@@ -28,4 +29,4 @@ def _merge(node: ir.Node, editor: Editor) -> bool:
     return editor.replace_op(node, "Cast", source, **attributes_of(node))
 
 
-MERGE_CASTS = Rule("merge-casts", ("Cast",), _merge, "merged {}")
+MERGE_CASTS = Rule("merge-casts", ("Cast",), _merge_casts, "merged {}")

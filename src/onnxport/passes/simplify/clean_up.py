@@ -6,13 +6,14 @@ from onnx_ir.passes import common
 from onnxport.passes.editor import Editor
 from onnxport.passes.simplify.fold_constants import FOLDED
 
-_SMALL = 256
+_MAX_DEDUPLICATED_SIZE = 256
 
 
 def merge_duplicates(editor: Editor) -> int:
-    """Returns how many nodes went."""
-    model, before = editor.model, len(editor.model.graph)
-    common.DeduplicateInitializersPass(size_limit=_SMALL)(model)
+    """Merge equal small constants and equal nodes, with onnx-ir's passes. Return how many nodes were removed."""
+    model = editor.model
+    before = len(model.graph)
+    common.DeduplicateInitializersPass(size_limit=_MAX_DEDUPLICATED_SIZE)(model)
     _merge_folded_constants(model.graph)
     # It would merge nodes that differ only in which optional outputs they have, and random Dropouts.
     if _may_have_twins(model.graph) and not any(
@@ -23,15 +24,18 @@ def merge_duplicates(editor: Editor) -> int:
 
 
 def _merge_folded_constants(graph: ir.Graph) -> None:
-    """Folding computes the same table once for each block of a model."""
+    """Merge the equal results of folding, whatever their size.
+
+    Folding computes the same table once for each block of a model.
+    """
     first: dict[tuple[ir.DataType, tuple[int, ...], bytes], ir.Value] = {}
     for name, value in list(graph.initializers.items()):
         tensor = value.const_value
         if tensor is None or not value.meta.get(FOLDED) or value.is_graph_output():
             continue
-        if (
-            same := first.setdefault((tensor.dtype, tuple(tensor.shape.numpy()), tensor.tobytes()), value)
-        ) is not value:
+        content = (tensor.dtype, tuple(tensor.shape.numpy()), tensor.tobytes())
+        same = first.setdefault(content, value)
+        if same is not value:
             value.replace_all_uses_with(same)
             del graph.initializers[name]
 

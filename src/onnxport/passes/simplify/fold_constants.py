@@ -16,13 +16,14 @@ from onnxport.passes.graph import is_op, remove_dead
 from onnxport.passes.simplify.casts import PLAIN_TYPES
 from onnxport.passes.tidy import produce_outputs
 
-LARGEST_INPUT = 8192
+MAX_FOLDED_INPUT = 8192
 FOLDED = "onnxport.folded"
 """The key in an initializer's `meta` that marks it as a result of folding."""
-_LARGEST_OUTPUT = 16384
-_REPEATERS, _SMALL_BYTES = ("ConstantOfShape", "Expand", "Tile"), 4096
+_MAX_FOLDED_OUTPUT = 16384
+_REPEATERS = ("ConstantOfShape", "Expand", "Tile")
+_SMALL_BYTES = 4096
 
-# It computes with onnx's reference evaluator, which for other operators does not always agree with the
+# onnxscript computes with onnx's reference evaluator, which for other operators does not always agree with the
 # runtimes: it takes an old Softmax for a new one, for example.
 _EXACT = frozenset(
     """
@@ -39,7 +40,10 @@ logging.getLogger("onnxscript").addHandler(logging.NullHandler())
 
 
 def fold_constants(editor: Editor, *, repeats: bool = True) -> int:
-    """Returns how many nodes went. Without `repeats`, a large tensor that only repeats a small one is not stored."""
+    """Fold small constants with onnxscript, where it is exactly right, and return how many nodes were removed.
+
+    Without `repeats`, a large tensor that only repeats a small one is not stored.
+    """
     model = editor.model
 
     def should_fold(node: ir.Node) -> bool:
@@ -49,10 +53,11 @@ def fold_constants(editor: Editor, *, repeats: bool = True) -> int:
         return 0
     from onnxscript.optimizer import fold_constants as fold
 
-    nodes, weights = list(all_nodes(model.graph)), set(model.graph.initializers.values())
+    nodes = list(all_nodes(model.graph))
+    weights = set(model.graph.initializers.values())
     # Where it gives up on a node, what it folded before is still right.
     with _hidden_from_the_folder(model), np.errstate(all="ignore"), suppress(RuntimeError):
-        fold(model, onnx_shape_inference=True, output_size_limit=_LARGEST_OUTPUT, should_fold=should_fold)
+        fold(model, onnx_shape_inference=True, output_size_limit=_MAX_FOLDED_OUTPUT, should_fold=should_fold)
     for gone in set(nodes).difference(all_nodes(model.graph)):  # A dropped branch still counts as a reader.
         gone.resize_inputs(0)
     remove_dead(model.graph)
@@ -78,11 +83,11 @@ def _should_fold(node: ir.Node) -> bool:
     if not is_op(node, *_EXACT) or attribute(node, "to", ir.DataType.FLOAT) not in PLAIN_TYPES:
         return False
     tensors = [value.const_value or tensor_of(value) for value in node.inputs if value is not None]
-    if any(tensor is None or tensor.size > LARGEST_INPUT or tensor.dtype not in PLAIN_TYPES for tensor in tensors):
+    if any(tensor is None or tensor.size > MAX_FOLDED_INPUT or tensor.dtype not in PLAIN_TYPES for tensor in tensors):
         return False
     # The size is checked beforehand, as the folder would first compute a result of any size.
     if (shape := static_shape(node.outputs[0])) is not None:
-        return math.prod(shape) <= _LARGEST_OUTPUT
+        return math.prod(shape) <= _MAX_FOLDED_OUTPUT
     return node.op_type not in _MAY_GROW and math.prod(tensor.size for tensor in tensors if tensor) <= 1 << 24
 
 
@@ -94,16 +99,11 @@ def _is_a_large_repeat(node: ir.Node) -> bool:
 
 @contextmanager
 def _hidden_from_the_folder(model: ir.Model) -> Iterator[None]:
-    """It drops the Abs of `size - 5` as if that were a size, and a CastLike's attributes."""
-    hidden = [
-        node
-        for node in all_nodes(model.graph)
-        if (is_op(node, "Abs") and not _is_float(node.inputs[0]) and tensor_of(node.inputs[0]) is None)
-        or (
-            is_op(node, "CastLike")
-            and (attribute(node, "saturate", 1) != 1 or attribute(node, "round_mode", "up") != "up")
-        )
-    ]
+    """Hide the nodes that onnxscript gets wrong.
+
+    It drops the Abs of `size - 5` as if that were a size, and a CastLike's attributes.
+    """
+    hidden = [node for node in all_nodes(model.graph) if _is_folded_wrongly(node)]
     for node in hidden:
         node.domain = "hidden"
     try:
@@ -111,6 +111,14 @@ def _hidden_from_the_folder(model: ir.Model) -> Iterator[None]:
     finally:
         for node in hidden:
             node.domain = ""
+
+
+def _is_folded_wrongly(node: ir.Node) -> bool:
+    if is_op(node, "Abs"):
+        return not _is_float(node.inputs[0]) and tensor_of(node.inputs[0]) is None
+    if is_op(node, "CastLike"):
+        return bool(attribute(node, "saturate", 1) != 1 or attribute(node, "round_mode", "up") != "up")
+    return False
 
 
 def _is_float(value: ir.Value | None) -> bool:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxport.passes.constants import attribute, static_shape, tensor_of
 from onnxport.passes.editor import Editor, Rule
-from onnxport.passes.simplify.fold_constants import LARGEST_INPUT
+from onnxport.passes.simplify.fold_constants import MAX_FOLDED_INPUT
 from onnxport.passes.simplify.reshapes import RESHAPERS
 from onnxport.passes.simplify.slices import slices_of
 from onnxport.passes.simplify.transposes import permutation
@@ -21,11 +21,11 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "Div": np.divide,
     "Neg": np.negative,
 }
-_DEEPEST = 8
+_MAX_FOLD_DEPTH = 8
 """Each fold calls the one before, so a long chain would run out of stack."""
 
 
-def _function(node: ir.Node, dtype: ir.DataType, shape: Sequence[int]) -> Callable[..., Array] | None:
+def _numpy_function(node: ir.Node, dtype: ir.DataType, shape: Sequence[int]) -> Callable[..., Array] | None:
     if node.op_type in RESHAPERS:
         return lambda data, *rest: data.reshape(shape)
     if node.op_type == "Transpose":
@@ -42,18 +42,23 @@ def _function(node: ir.Node, dtype: ir.DataType, shape: Sequence[int]) -> Callab
     return _ARITHMETIC[node.op_type] if dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE) else None
 
 
-def _fold(node: ir.Node, editor: Editor) -> bool:
+def _fold_weight(node: ir.Node, editor: Editor) -> bool:
+    """Fold an operation whose inputs are all weights, one of them large, unless the file would grow.
+
+    The result is computed when it is written, one weight at a time.
+    """
     inputs = [value for value in node.inputs if value is not None]
     if not all(value.is_initializer() for value in inputs) or (shape := static_shape(node.outputs[0])) is None:
         return False
     tensors = [tensor for value in inputs if (tensor := tensor_of(value)) is not None]
-    large = [value for value, tensor in zip(inputs, tensors, strict=False) if tensor.size > LARGEST_INPUT]
+    large = [value for value, tensor in zip(inputs, tensors, strict=False) if tensor.size > MAX_FOLDED_INPUT]
     if len(tensors) < len(inputs) or not large or math.prod(shape) > sum(tensor.size for tensor in tensors):
         return False
-    dtype, depth = tensors[0].dtype, 1 + max(tensor.meta.get("folds", 0) for tensor in tensors)
-    if depth > _DEEPEST or dtype == ir.DataType.STRING or dtype.bitwidth < 8 or not all(map(_is_freed, large)):
+    dtype = tensors[0].dtype
+    depth = 1 + max(tensor.meta.get("folds", 0) for tensor in tensors)
+    if depth > _MAX_FOLD_DEPTH or dtype == ir.DataType.STRING or dtype.bitwidth < 8 or not all(map(_is_freed, large)):
         return False
-    if (function := _function(node, dtype, shape)) is None:
+    if (function := _numpy_function(node, dtype, shape)) is None:
         return False
 
     def compute() -> ir.TensorProtocol:
@@ -77,6 +82,6 @@ def _is_freed(weight: ir.Value) -> bool:
 FOLD_WEIGHTS = Rule(
     "fold-weights",
     (*RESHAPERS, "Transpose", "Concat", "Slice", *_ARITHMETIC),
-    _fold,
+    _fold_weight,
     "folded {} operation(s) on weights",
 )

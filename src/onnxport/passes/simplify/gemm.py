@@ -3,12 +3,14 @@
 import onnx_ir as ir
 
 from onnxport.passes.constants import operand, rank_of, same_size
-from onnxport.passes.editor import Editor, Rule, only_feeder
+from onnxport.passes.editor import Editor, Rule, sole_producer
 
 
-def _fuse(node: ir.Node, editor: Editor) -> bool:
+def _fuse_gemm(node: ir.Node, editor: Editor) -> bool:
+    """Make a MatMul and an Add into a Gemm, where both factors are matrices and the addend does not widen the product."""
     for side in (0, 1):
-        product, addend = only_feeder(node, side, "MatMul"), operand(node, 1 - side)
+        product = sole_producer(node, side, "MatMul")
+        addend = operand(node, 1 - side)
         if product is None or addend.shape is None or addend.dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
             continue
         left, right = operand(product, 0), operand(product, 1)
@@ -21,4 +23,4 @@ def _fuse(node: ir.Node, editor: Editor) -> bool:
     return False
 
 
-FUSE_GEMM = Rule("fuse-gemm", ("Add",), _fuse, "made {} MatMul and Add pair(s) into Gemm")
+FUSE_GEMM = Rule("fuse-gemm", ("Add",), _fuse_gemm, "made {} MatMul and Add pair(s) into Gemm")

@@ -29,14 +29,14 @@ def _takes_everything(node: ir.Node) -> bool:
 
 
 def is_inference_dropout(dropout: ir.Node) -> bool:
+    """Whether a Dropout is known not to be in training mode."""
     training = array_of(input_of(dropout, 2))
     return input_of(dropout, 2) is None or (training is not None and not training.any())
 
 
 def _pools_one_element(node: ir.Node) -> bool:
-    return {*attribute(node, "kernel_shape"), *attribute(node, "strides", [])} == {1} and not any(
-        attribute(node, "pads", [])
-    )
+    sizes = {*attribute(node, "kernel_shape"), *attribute(node, "strides", [])}
+    return sizes == {1} and not any(attribute(node, "pads", []))
 
 
 def _resizes_by_one(node: ir.Node) -> bool:
@@ -63,8 +63,11 @@ _DOES_NOTHING: dict[str, Callable[[ir.Node], bool]] = {
 
 
 def _unchanged_operand(node: ir.Node) -> ir.Value | None:
-    for side in (0, 1) if node.op_type in ("Add", "Mul") else (0,):
-        value, constant = operand(node, side), array_of(node.inputs[1 - side])
+    """Return the operand that an arithmetic node gives back unchanged, as in `x * 1`, if there is one."""
+    sides = (0, 1) if node.op_type in ("Add", "Mul") else (0,)
+    for side in sides:
+        value = operand(node, side)
+        constant = array_of(node.inputs[1 - side])
         if constant is None or not constant.size or constant.flat[0] != _NEUTRAL[node.op_type]:
             continue
         if not (constant == _NEUTRAL[node.op_type]).all():

@@ -8,8 +8,9 @@ from onnxport.passes.graph import is_op
 
 
 def pad_amounts(pad: ir.Node, rank: int) -> list[int] | None:
-    """The starts of all axes, then the ends."""
-    amounts, axes = integers(pad, "pads", 1), integers(pad, "axes", 3, list(range(rank)))
+    """Return a Pad's amounts for the starts of all `rank` axes and then for their ends, or None if they are computed."""
+    amounts = integers(pad, "pads", 1)
+    axes = integers(pad, "axes", 3, list(range(rank)))
     if amounts is None or axes is None or len(amounts) != 2 * len(axes):
         return None
     full = [0] * (2 * rank)
@@ -25,11 +26,14 @@ def pads_with_zeros(pad: ir.Node) -> bool:
     return input_of(pad, 2) is None or (filling is not None and not filling.any())
 
 
-def _fuse(conv: ir.Node, editor: Editor) -> bool:
-    pad, rank = operand(conv).producer(), rank_of(conv.inputs[1])
+def _fuse_pad(conv: ir.Node, editor: Editor) -> bool:
+    """Fold zero padding of the spatial axes into the Conv that reads it. Pools pad differently, and are left alone."""
+    pad = operand(conv).producer()
+    rank = rank_of(conv.inputs[1])
     if pad is None or rank is None or not is_op(pad, "Pad") or not pads_with_zeros(pad):
         return False
-    amounts, automatic = pad_amounts(pad, rank), attribute(conv, "auto_pad", "NOTSET")
+    amounts = pad_amounts(pad, rank)
+    automatic = attribute(conv, "auto_pad", "NOTSET")
     if amounts is None or min(amounts) < 0 or any(amounts[:2] + amounts[rank : rank + 2]):
         return False
     if automatic not in ("NOTSET", "VALID"):
@@ -41,4 +45,4 @@ def _fuse(conv: ir.Node, editor: Editor) -> bool:
     return editor.replace_op(conv, "Conv", pad.inputs[0], *conv.inputs[1:], pads=total, **others)
 
 
-FUSE_PAD = Rule("fuse-pad", ("Conv",), _fuse, "folded {} Pad into Conv")
+FUSE_PAD = Rule("fuse-pad", ("Conv",), _fuse_pad, "folded {} Pad into Conv")

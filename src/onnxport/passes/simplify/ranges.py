@@ -6,7 +6,11 @@ from onnxport.passes.constants import array_of
 from onnxport.passes.editor import Editor, Rule
 
 
-def _make_scalar(node: ir.Node, editor: Editor) -> bool:
+def _make_bounds_scalar(node: ir.Node, editor: Editor) -> bool:
+    """Make a Range's constant bounds of shape [1] scalars.
+
+    onnxruntime runs such bounds, but refuses to load them once it sees them.
+    """
     arrays = [array if (array := array_of(value, 1)) is not None and array.ndim else None for value in node.inputs]
     if all(array is None for array in arrays):
         return False
@@ -14,4 +18,4 @@ def _make_scalar(node: ir.Node, editor: Editor) -> bool:
     return editor.replace_op(node, "Range", *bounds)
 
 
-SCALAR_RANGES = Rule("scalar-ranges", ("Range",), _make_scalar, "gave {} scalar bounds")
+SCALAR_RANGES = Rule("scalar-ranges", ("Range",), _make_bounds_scalar, "gave {} scalar bounds")

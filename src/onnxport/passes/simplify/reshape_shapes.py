@@ -41,6 +41,7 @@ def _copies_input_size(piece: ir.Value, data: ir.Value, axis: int) -> bool:
 
 
 def _from_pieces(node: ir.Node) -> list[int] | None:
+    """Read a Reshape's shape from the Concat that builds it. Return None if it cannot be written as a constant."""
     joined = operand(node, 1).producer()
     if joined is None or not is_op(joined, "Concat"):
         return None
@@ -62,7 +63,8 @@ def _from_pieces(node: ir.Node) -> list[int] | None:
     return shape if not unknown or (shape.count(-1) == 1 and 0 not in shape) else None
 
 
-def _fix(node: ir.Node, editor: Editor) -> bool:
+def _make_shape_constant(node: ir.Node, editor: Editor) -> bool:
+    """Give a constant shape to a Reshape whose shape is put together at run time, with 0 and -1 for dynamic sizes."""
     if len(node.inputs) < 2 or tensor_of(node.inputs[1]) is not None:
         return False
     shape = absolute_shape(node.outputs[0])
@@ -71,4 +73,4 @@ def _fix(node: ir.Node, editor: Editor) -> bool:
     return shape is not None and editor.replace_op(node, "Reshape", node.inputs[0], np.array(shape, np.int64))
 
 
-CONSTANT_RESHAPES = Rule("constant-reshapes", ("Reshape",), _fix, "gave {} a constant shape")
+CONSTANT_RESHAPES = Rule("constant-reshapes", ("Reshape",), _make_shape_constant, "gave {} a constant shape")

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.passes.constants import attribute, integers
-from onnxport.passes.editor import Editor, Rule, attributes_of, only_feeder
+from onnxport.passes.editor import Editor, Rule, attributes_of, sole_producer
 
 RESHAPERS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
@@ -17,8 +17,9 @@ def absolute_shape(value: ir.Value) -> list[int] | None:
     return sizes if sizes.count(-1) <= 1 and 0 not in sizes else None
 
 
-def _merge(node: ir.Node, editor: Editor) -> bool:
-    if (earlier := only_feeder(node, 0, *RESHAPERS)) is None:
+def _merge_reshapes(node: ir.Node, editor: Editor) -> bool:
+    """Merge two operators that only change the shape into one Reshape, where nothing else reads the first."""
+    if (earlier := sole_producer(node, 0, *RESHAPERS)) is None:
         return False
     if node.op_type == "Reshape":
         shape = integers(node, "shape", 1)
@@ -28,4 +29,4 @@ def _merge(node: ir.Node, editor: Editor) -> bool:
     return shape is not None and editor.replace_op(node, "Reshape", earlier.inputs[0], np.array(shape, np.int64))
 
 
-MERGE_RESHAPES = Rule("merge-reshapes", RESHAPERS, _merge, "merged {}")
+MERGE_RESHAPES = Rule("merge-reshapes", RESHAPERS, _merge_reshapes, "merged {}")

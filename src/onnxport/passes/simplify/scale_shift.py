@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.passes.constants import array_of, per_channel
-from onnxport.passes.editor import Editor, Rule, only_feeder
+from onnxport.passes.editor import Editor, Rule, sole_producer
 from onnxport.passes.simplify.affine import LAYERS, absorb, as_layer
 from onnxport.processing import Array
 
@@ -24,14 +24,15 @@ def scale_and_shift(node: ir.Node, side: int, rank: int, channels: int) -> tuple
     return (values, None) if node.op_type == "Mul" else (None, values)
 
 
-def _fuse(node: ir.Node, editor: Editor) -> bool:
+def _fuse_scale_shift(node: ir.Node, editor: Editor) -> bool:
+    """Fold arithmetic with one constant per channel into the layer that only it reads."""
     for side in (0, 1):
-        layer = as_layer(only_feeder(node, side, *LAYERS))
+        layer = as_layer(sole_producer(node, side, *LAYERS))
         if layer and (change := scale_and_shift(node, side, layer.rank, layer.channels)):
             return absorb(layer, node, *change, editor)
     return False
 
 
 FUSE_SCALE_SHIFT = Rule(
-    "fuse-scale-shift", ARITHMETIC, _fuse, "folded {} per-channel constant(s) into the layer before"
+    "fuse-scale-shift", ARITHMETIC, _fuse_scale_shift, "folded {} per-channel constant(s) into the layer before"
 )

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.passes.constants import integers, rank_of, size_along
-from onnxport.passes.editor import Editor, Operand, Rule, only_feeder
+from onnxport.passes.editor import Editor, Operand, Rule, sole_producer
 
 TO_THE_END = 2**63 - 1
 
@@ -26,6 +26,7 @@ def slices_of(node: ir.Node) -> dict[int, slice] | None:
 
 
 def slice_operands(parts: dict[int, slice]) -> list[Operand]:
+    """Return the starts, ends, axes and steps of a Slice that takes `parts`, which are by axis."""
     columns = zip(*((part.start, part.stop, axis, part.step) for axis, part in sorted(parts.items())), strict=True)
     return [np.array(column, np.int64) for column in columns]
 
@@ -39,8 +40,9 @@ def _composed(first: slice, second: slice, size: int | None) -> slice | None:
     return slice(*(min(number, TO_THE_END) for number in (kept.start, kept.stop, kept.step)))
 
 
-def _merge(node: ir.Node, editor: Editor) -> bool:
-    earlier = only_feeder(node, 0, "Slice")
+def _merge_slices(node: ir.Node, editor: Editor) -> bool:
+    """Merge two Slices into one: on different axes always, and on the same axis where both go forwards."""
+    earlier = sole_producer(node, 0, "Slice")
     if earlier is None or editor.opset < 10:
         return False
     first, second = slices_of(earlier), slices_of(node)
@@ -54,4 +56,4 @@ def _merge(node: ir.Node, editor: Editor) -> bool:
     return editor.replace_op(node, "Slice", earlier.inputs[0], *slice_operands(merged))
 
 
-MERGE_SLICES = Rule("merge-slices", ("Slice",), _merge, "merged {}")
+MERGE_SLICES = Rule("merge-slices", ("Slice",), _merge_slices, "merged {}")

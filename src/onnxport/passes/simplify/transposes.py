@@ -8,6 +8,7 @@ from onnxport.passes.graph import is_op
 
 
 def permutation(node: ir.Node | None) -> list[int] | None:
+    """Return the order of a Transpose's axes, or None for another node or an unknown order."""
     if node is None or not is_op(node, "Transpose"):
         return None
     rank = rank_of(node.inputs[0])
@@ -15,7 +16,8 @@ def permutation(node: ir.Node | None) -> list[int] | None:
     return order
 
 
-def _merge(node: ir.Node, editor: Editor) -> bool:
+def _merge_transposes(node: ir.Node, editor: Editor) -> bool:
+    """Merge two Transposes into one, or a Transpose into the Gemm that reads it."""
     if node.op_type == "Gemm":
         return _into_gemm(node, editor)
     earlier = operand(node).producer()
@@ -26,11 +28,15 @@ def _merge(node: ir.Node, editor: Editor) -> bool:
 
 
 def _into_gemm(node: ir.Node, editor: Editor) -> bool:
-    inputs, flags = list(node.inputs), {}
+    inputs = list(node.inputs)
+    flags = {}
     for index, flag in enumerate(("transA", "transB")):
         if (earlier := operand(node, index).producer()) and permutation(earlier) == [1, 0]:
-            inputs[index], flags[flag] = earlier.inputs[0], int(not attribute(node, flag, 0))
-    return bool(flags) and editor.replace_op(node, "Gemm", *inputs, **{**attributes_of(node), **flags})
+            inputs[index] = earlier.inputs[0]
+            flags[flag] = int(not attribute(node, flag, 0))
+    if not flags:
+        return False
+    return editor.replace_op(node, "Gemm", *inputs, **{**attributes_of(node), **flags})
 
 
-MERGE_TRANSPOSES = Rule("merge-transposes", ("Transpose", "Gemm"), _merge, "merged {}")
+MERGE_TRANSPOSES = Rule("merge-transposes", ("Transpose", "Gemm"), _merge_transposes, "merged {}")

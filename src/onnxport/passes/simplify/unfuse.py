@@ -21,6 +21,7 @@ _BOUNDS_ARE_INPUTS_FROM = 11
 
 
 def unfuse(editor: Editor) -> int:
+    """Write out each FusedConv and FusedGemm whose activation is known, and return their count."""
     fused = [
         node
         for node in all_nodes(editor.model.graph)

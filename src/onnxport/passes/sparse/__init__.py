@@ -13,6 +13,8 @@ from onnxport.passes.sparse.reverse import reverse_axes
 
 
 def network_pass(name: str, rewrite: Callable[[Network], tuple[Network, str | None]]) -> Pass:
+    """Make a pass of a function that returns a rewritten network, and a description of the change or None."""
+
     def run(model: Model, job: Job) -> str | None:
         network, change = rewrite(from_graph(model.onnx))
         model.graphs[MAIN] = to_graph(network, model.onnx.metadata_props)
@@ -40,7 +42,8 @@ def _lower(model: Model, job: Job) -> str | None:
     if model.kind != ModelKind.SPARSE:
         return None
     network = from_graph(model.onnx)
-    model.graphs[MAIN], model.kind = lower(network, model.onnx.metadata_props), ModelKind.DENSE
+    model.graphs[MAIN] = lower(network, model.onnx.metadata_props)
+    model.kind = ModelKind.DENSE
     return f"wrote {len(network.convolutions())} sparse convolutions in standard operators"
 
 

@@ -10,6 +10,7 @@ from onnxport.processing import Array
 
 
 def scale_and_shift(norm: Layer) -> tuple[Array, Array]:
+    """Return what a BatchNormalization multiplies each channel by, and then adds."""
     gain, shift, mean, variance = (weight.astype(np.float64) for weight in norm.weights)
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + norm.attributes["epsilon"])
@@ -17,18 +18,27 @@ def scale_and_shift(norm: Layer) -> tuple[Array, Array]:
 
 
 def fuse(network: Network) -> tuple[Network, str | None]:
+    """Fold BatchNormalization, then Relu, into the convolution before it, where nothing else reads that."""
     layers: dict[str, Layer] = {}
-    readers, fused, renamed = network.readers(), Counter[str](), dict[str, str]()
+    readers = network.readers()
+    fused: Counter[str] = Counter()
+    renamed: dict[str, str] = {}
     for layer in network.layers:
         before = layers.get(layer.inputs[0])
-        is_open = before and before.op == CONVOLUTION and before.attributes.get("activation") != "ReLU"
-        if not (before and is_open and readers[before.name] == 1 and layer.op in ("BatchNormalization", "Relu")):
+        is_linear_convolution = before and before.op == CONVOLUTION and before.attributes.get("activation") != "ReLU"
+        if not (
+            before
+            and is_linear_convolution
+            and readers[before.name] == 1
+            and layer.op in ("BatchNormalization", "Relu")
+        ):
             layers[layer.name] = layer
             continue
         if layer.op == "Relu":
             merged = before.with_attributes(activation="ReLU")
         else:
-            (scale, shift), (weight, bias) = scale_and_shift(layer), before.weights
+            scale, shift = scale_and_shift(layer)
+            weight, bias = before.weights
             merged = replace(before, weights=(weight * scale.reshape(-1, 1, 1, 1, 1), bias * scale + shift))
         del layers[before.name]
         layers[layer.name] = replace(merged, name=layer.name)

@@ -19,12 +19,14 @@ _MAX_COLUMNS = 1 << 28
 
 
 def lower(network: Network, metadata: Mapping[str, str]) -> ir.Model:
+    """Write a sparse network in standard ONNX operators, for any number of voxels."""
     if math.prod(sorted(network.grid)[1:]) > _MAX_COLUMNS:
         raise RunError(f"The grid {list(network.grid)} is too wide for the tables that index it.", "Use larger voxels.")
     features = ir.val(FEATURES, ir.DataType.FLOAT, ir.Shape(["N", network.channels]))
     coords = ir.val(COORDS, ir.DataType.INT32, ir.Shape(["N", 4]))
     op = start_graph("backbone", [features, coords], _OPSET)
-    index, values = SiteIndex(op, Sites(network.grid), coords), {FEATURES: features}
+    index = SiteIndex(op, Sites(network.grid), coords)
+    values = {FEATURES: features}
     for layer in network.layers:
         op.scope = layer.name
         values[layer.name] = _layer(op, index, network, layer, [values[name] for name in layer.inputs])
@@ -68,7 +70,8 @@ def _convolution(op: OpTape, index: SiteIndex, book: Rulebook, layer: Layer, x: 
     if book.is_pointwise:
         total = op.Add(op.MatMul(x, matrices[0]), total)
     else:
-        padded, terms = with_zero_row(op, x), []
+        padded = with_zero_row(op, x)
+        terms = []
         for line, matrix in zip(index.lines(book), matrices, strict=True):
             product = op.MatMul(op.Flatten(op.Gather(padded, line.inputs)), matrix)  # [rows, out]
             terms.append(product if line.spread is None else op.Gather(product, line.spread))

@@ -34,6 +34,14 @@ def with_zero_row(op: OpTape, matrix: ir.Value) -> ir.Value:
 
 
 class SiteIndex:
+    """Adds the nodes that find sites and their neighbours, once for each set of sites.
+
+    Rows are numbered from 1, and 0 means absent. A table of the whole grid would take hundreds of megabytes, so two
+    small ones index a set of sites: one gives each column of the grid a representative row, and the other holds the
+    rows of that representative's column by height. Each axis has one cell to spare, which is never written: taps that
+    leave the grid are sent there.
+    """
+
     def __init__(self, op: OpTape, sites: Sites, coords: ir.Value) -> None:
         self._op = op
         wide = op.Cast(coords, to=ir.DataType.INT64)
@@ -42,21 +50,28 @@ class SiteIndex:
         self._lines: dict[Rulebook, list[Line]] = {}
 
     def cells(self, sites: Sites) -> list[ir.Value]:
-        """Three vectors. Sites that a convolution made are in the order of their cells."""
+        """Return the sites' coordinates as three vectors.
+
+        Sites that a convolution made are in the order of their cells.
+        """
         if sites not in self._cells:
-            op, keys = self._op, self._reached_keys(sites)
+            op = self._op
+            keys = self._reached_keys(sites)
             rest, last = op.Div(keys, sites.grid[2]), op.Mod(keys, sites.grid[2])
             self._cells[sites] = [op.Div(rest, sites.grid[1]), op.Mod(rest, sites.grid[1]), last]
         return self._cells[sites]
 
     def keys(self, sites: Sites) -> ir.Value:
+        """Return each site's position in the flattened grid."""
         first, second, third = self.cells(sites)
         return self._combine(self._combine(first, sites.grid[1], second), sites.grid[2], third)
 
     def lines(self, book: Rulebook) -> list[Line]:
-        """In the order of `Rulebook.line_matrices`."""
+        """Return the input rows under each line of taps, in the order of `Rulebook.line_matrices`."""
         if book not in self._lines:
-            op, grid, cells = self._op, book.source.grid, self.cells(book.target)
+            op = self._op
+            grid = book.source.grid
+            cells = self.cells(book.target)
             height, across, along = book.axes
             columns, heights = self._tables_of(book)
             taps = [np.where(book.taps(axis) == NOWHERE, grid[axis], book.taps(axis)) for axis in range(3)]
@@ -102,9 +117,14 @@ class SiteIndex:
         return self._tables[sites]
 
     def _reached_keys(self, sites: Sites) -> ir.Value:
-        """Each parent site marks its few candidates in a boolean grid, and NonZero sorts them."""
+        """Return the keys of the sites that a strided convolution makes.
+
+        Each parent site marks its few candidates in a boolean grid, and NonZero sorts them.
+        """
         assert sites.parent
-        op, volume, parts = self._op, math.prod(sites.grid), []
+        op = self._op
+        volume = math.prod(sites.grid)
+        parts = []
         for axis, cells in enumerate(self.cells(sites.parent)):
             table = sites.candidates(axis)
             table = np.where(table == NOWHERE, volume, table * math.prod(sites.grid[axis + 1 :]))

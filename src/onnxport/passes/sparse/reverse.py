@@ -9,8 +9,12 @@ _REVERSE = [0, 1, 4, 3, 2]
 
 
 def reverse_axes(network: Network) -> Network:
-    for name in filter(network.has_own_coords, network.outputs):
-        raise OnnxportError(f"--coordinate-order would change the rows of the sparse output {name!r}.", "Leave it out.")
+    """Turn a network that takes z, y, x into one that takes x, y, z, or back. Its outputs stay as they were."""
+    for name in network.outputs:
+        if network.has_own_coords(name):
+            raise OnnxportError(
+                f"--coordinate-order would change the rows of the sparse output {name!r}.", "Leave it out."
+            )
     result = Network(network.grid[::-1], "xyz" if network.order == "zyx" else "zyx", network.channels)
     scattered: dict[str, str] = {}
     for layer in network.layers:

@@ -21,6 +21,7 @@ def _key_parts(cells: Array, sites: Sites, axis: int) -> Array:
 
 
 def reached_keys(sites: Sites, parent_keys: Array) -> Array:
+    """Return the sorted keys of the sites that a strided convolution makes from those of its input."""
     assert sites.parent
     cells = np.unravel_index(parent_keys, sites.parent.grid)
     a, b, c = (_key_parts(sites.candidates(axis), sites, axis).T[:, cells[axis]] for axis in range(3))
@@ -34,7 +35,9 @@ class Neighbours:
     """For each block of output rows, the input rows under each line of taps. Row `len(source)` means none."""
 
     def __init__(self, rulebook: Rulebook, source: Array, target: Array, pool: Pool) -> None:
-        self._rulebook, self._pool, self._count = rulebook, pool, len(target)
+        self._rulebook = rulebook
+        self._pool = pool
+        self._count = len(target)
         self._source = np.append(source, np.iinfo(np.int64).max)
         self._parts = [_key_parts(rulebook.taps(axis), rulebook.source, axis).T for axis in range(3)]
         self._blocks = list(pool.map(self._search, (target[at : at + _BLOCK] for at in range(0, len(target), _BLOCK))))
@@ -43,7 +46,8 @@ class Neighbours:
         cells = np.unravel_index(keys, self._rulebook.target.grid)
         height, across, along = (self._parts[axis][:, cells[axis]] for axis in self._rulebook.axes)
         wanted = (height[:, None, None] + across[:, None] + along).reshape(-1, len(along), len(keys))
-        found, none = np.searchsorted(self._source, wanted), len(self._source) - 1
+        found = np.searchsorted(self._source, wanted)
+        none = len(self._source) - 1
         present = self._source.take(found) == wanted
         found = np.where(present, found, none)
         lines: list[Line] = []

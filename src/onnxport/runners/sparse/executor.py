@@ -16,7 +16,7 @@ from onnxport.formats.libspconv import read_libspconv
 from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Layer, Network, Rows, Rulebook, Sites, coords_of
 from onnxport.processing import Array, Tensors
 from onnxport.runners.sparse.convolution import Neighbours, reached_keys
-from onnxport.runners.sparse.int8 import rounded
+from onnxport.runners.sparse.int8 import round_to_int8
 
 Hook = Callable[[Layer, list[Array]], list[Array]]
 """Sees a layer's tensors, and returns those to go on with. Sparse rows are in the order of their cells."""
@@ -35,6 +35,8 @@ def _unchanged(layer: Layer, tensors: list[Array]) -> list[Array]:
 
 @dataclass(frozen=True)
 class Executor:
+    """Runs a sparse network layer by layer. Call it with the voxels' features and coordinates."""
+
     network: Network
     half: bool = False
     """Round the input and each layer's result as fp16 storage does. Sums are kept in fp32."""
@@ -75,10 +77,12 @@ def _sorted_keys(coords: Array, network: Network) -> tuple[Array, Array]:
 
 
 class _Frame:
-    """One run."""
+    """One run of an executor, on one point cloud."""
 
     def __init__(self, executor: Executor, inputs: Tensors, pool: ThreadPoolExecutor) -> None:
-        self._executor, self._network, self._pool = executor, executor.network, pool
+        self._executor = executor
+        self._network = executor.network
+        self._pool = pool
         keys, self._order = _sorted_keys(inputs[COORDS], self._network)
         if (shape := inputs[FEATURES].shape) != (len(keys), self._network.channels):
             raise RunError(f"The features are {list(shape)}, and must be {[len(keys), self._network.channels]}.")
@@ -88,7 +92,8 @@ class _Frame:
         self._tensors = {FEATURES: inputs[FEATURES][self._order].astype(np.float32)}
 
     def run(self) -> Tensors:
-        executor, tensors, readers = self._executor, self._tensors, self._network.readers()
+        executor, tensors = self._executor, self._tensors
+        readers = self._network.readers()
         with np.errstate(all="ignore"):
             tensors[FEATURES] = self._stored(FEATURES, tensors[FEATURES])
             for layer in self._network.layers:
@@ -145,7 +150,9 @@ class _Frame:
         return self._convolve(layer, *operands) if layer.op == CONVOLUTION else _FUNCTIONS[layer.op](*operands)
 
     def _convolve(self, layer: Layer, x: Array, weight: Array, bias: Array) -> Array:
-        book, bound, keys = self._network.rulebook(layer), layer.attributes.get("output_bound"), self._keys
+        book = self._network.rulebook(layer)
+        bound = layer.attributes.get("output_bound")
+        keys = self._keys
         is_new = book.target not in keys
         reached = reached_keys(book.target, keys[book.source]) if is_new else keys[book.target]
         if bound is not None and len(reached) > bound:
@@ -171,13 +178,18 @@ def sparse_runner(executor: Executor) -> Runner:
 
 
 def libspconv_runner(path: Path, grid: tuple[int, ...], warn: Callable[[str], None], *, int8: bool = False) -> Runner:
-    """The written file, read as NVIDIA's parser reads it. `grid` is what the application passes to the engine."""
+    """Return a runner of a libspconv file, which it reads as NVIDIA's parser does.
+
+    `grid` is what the application passes to the engine.
+    """
 
     @contextmanager
     def open_file() -> Iterator[Run]:
-        yield Executor(read_libspconv(path).network(grid), half=True, warn=warn, before=rounded if int8 else _unchanged)
+        before = round_to_int8 if int8 else _unchanged
+        yield Executor(read_libspconv(path).network(grid), half=True, warn=warn, before=before)
 
-    return Runner(_name(half=True) + ", int8 simulated" * int8, open_file)
+    name = _name(half=True)
+    return Runner(f"{name}, int8 simulated" if int8 else name, open_file)
 
 
 def _name(half: bool) -> str:

@@ -8,8 +8,8 @@ from onnxport.processing import Array
 _LEVELS = 127
 
 
-def rounded(layer: Layer, operands: list[Array]) -> list[Array]:
-    """A layer's operands as an int8 engine would hold them, by the ranges that the file gives."""
+def round_to_int8(layer: Layer, operands: list[Array]) -> list[Array]:
+    """Return a layer's operands as an int8 engine of libspconv would hold them, by the ranges that the file gives."""
     attributes = layer.attributes
     if attributes.get("precision") != "int8":
         return operands

@@ -9,7 +9,7 @@ import torch
 from onnxport.core.job import Job
 from onnxport.core.running import Sample
 from onnxport.data.audio import AudioReader, pieces_of
-from onnxport.data.generated import ENOUGH
+from onnxport.data.generated import MIN_SAMPLES
 from onnxport.data.pauses import LONGEST_SECONDS
 from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
@@ -54,7 +54,7 @@ def recognizer(folder: HubFolder, options: HubOptions, job: Job) -> Network:
 
     def cases() -> list[tuple[Tensors, Array]]:
         """Every token, repeated with and without a blank between."""
-        paths = [np.random.default_rng(seed).permutation(count) for seed in range(ENOUGH)]
+        paths = [np.random.default_rng(seed).permutation(count) for seed in range(MIN_SAMPLES)]
         rows = [np.column_stack([path, path, np.full(count, tokenizer.pad_token_id), path]).ravel() for path in paths]
         return [({"logits": (row[None, :, None] == np.arange(count)).astype(np.uint8)}, np.zeros(0)) for row in rows]
 

@@ -27,7 +27,7 @@ from onnxport.program.ports import Interface
 from onnxport.program.statements import feed_for
 from onnxport.runners.ort import ort_runner
 from onnxport.runners.sparse import Executor, libspconv_runner
-from onnxport.runners.sparse.int8 import rounded
+from onnxport.runners.sparse.int8 import round_to_int8
 from onnxport.targets.libspconv.check import LEAST_BOUND, missing_kernels, refused_transposes
 from onnxport.targets.libspconv.int8 import with_int8
 from onnxport.targets.libspconv.options import LibspconvOptions
@@ -104,7 +104,7 @@ def _write_backbone(
 
     advice = [f"Give the engine the grid {list(network.grid)}, and {COORDS} as its indices: they are no graph input."]
     if samples:
-        _write_demo_files(Executor(written, half=True, before=rounded), next(_frames(interface, samples)), path)
+        _write_demo_files(Executor(written, half=True, before=round_to_int8), next(_frames(interface, samples)), path)
         advice.append(f"{path.stem}.voxels, .coors and .info hold the first sample, and .output what it should give.")
     if any(map(network.has_own_coords, network.outputs)):
         advice.append("The engine gives each sparse output with its indices, in an order of its own.")

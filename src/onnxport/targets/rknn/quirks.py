@@ -54,7 +54,7 @@ def _repeat_in_steps(resize: ir.Node, editor: Editor) -> bool:
     for factor in factors:
         step = np.array([*scales[:-1], factor], np.float32)
         data = editor.add(resize, "Resize", data, np.array([], np.float32), step, **modes)
-    return editor.become_producer_of(resize, data)
+    return editor.replace_with_producer(resize, data)
 
 
 def _square_as_power(node: ir.Node, editor: Editor) -> bool:

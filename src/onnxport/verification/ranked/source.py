@@ -15,7 +15,7 @@ from onnxport.core.running import Run, Runner, Sample
 from onnxport.errors import RunError
 from onnxport.passes.graph import remove_dead, set_interface, values_by_name
 from onnxport.passes.observe import scratch_runner, without_output_shapes
-from onnxport.passes.rankings import BIAS, NOISE, RankedGraph, Ranking, has_ranking, open_rankings
+from onnxport.passes.rankings import BIAS, NOISE, RankedGraph, Ranking, has_ranking, instrument_rankings
 from onnxport.processing import Tensors
 from onnxport.program.ports import Input, Interface, Output
 from onnxport.verification.ranked.pool import PoolBuilder, find_layouts
@@ -40,7 +40,11 @@ class SourceRankings:
     @cached_property
     def _graph(self) -> RankedGraph | None:
         with suppress(RunError):
-            return open_rankings(without_output_shapes(self._source.onnx)) if has_ranking(self._source.onnx) else None
+            return (
+                instrument_rankings(without_output_shapes(self._source.onnx))
+                if has_ranking(self._source.onnx)
+                else None
+            )
         return None
 
     @property

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxport.passes.axis_products import multiply_along
 from onnxport.passes.constants import attribute, integers, operand, static_shape
-from onnxport.passes.editor import Editor, Rule, attributes_of, only_feeder
+from onnxport.passes.editor import Editor, Rule, attributes_of, sole_producer
 from onnxport.passes.evaluate import evaluate_operator
 from onnxport.processing import Array
 from onnxport.targets.kneron.chips import Chip
@@ -38,7 +38,7 @@ def _to_global_pool(node: ir.Node, editor: Editor) -> bool:
         if not whole or any(attribute(node, "pads", [])) or attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
             return False
     elif _mean_axes(node) != {2, 3}:  # Perhaps rows and columns are averaged one after the other.
-        source = only_feeder(node, 0, "ReduceMean") or node
+        source = sole_producer(node, 0, "ReduceMean") or node
         second = {3} if _mean_axes(source) == {2} and attribute(source, "keepdims", 1) else {2}
         if source is node or _mean_axes(source) not in ({2}, {3}) or _mean_axes(node) != second:
             return False
@@ -131,7 +131,7 @@ def _as_products(node: ir.Node, editor: Editor, chip: Chip) -> bool:
     x = operand(node)
     for axis, matrix in matrices.items():
         x = multiply_along(node, editor, x, axis, 4, matrix)
-    return editor.become_producer_of(node, x)
+    return editor.replace_with_producer(node, x)
 
 
 def rules(chip: Chip) -> list[Rule]:

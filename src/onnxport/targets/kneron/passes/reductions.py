@@ -28,7 +28,7 @@ def _keep_axes(node: ir.Node, editor: Editor, chip: Chip) -> bool:
         release([kept])
         return False
     if static_shape(kept) == after:
-        return editor.become_producer_of(node, kept)
+        return editor.replace_with_producer(node, kept)
     editor.replace_op(node, "Reshape", kept, np.array(after, np.int64))
     for reader in node.successors():
         reshapes_it = is_op(reader, *RESHAPERS) and reader.inputs[0] is node.outputs[0]

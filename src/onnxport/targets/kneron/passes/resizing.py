@@ -125,7 +125,7 @@ def _split(node: ir.Node, editor: Editor, chip: Chip) -> bool:
     x = operand(node)
     for step in steps:
         x = step(editor, x)
-    return editor.become_producer_of(node, x)
+    return editor.replace_with_producer(node, x)
 
 
 def rules(chip: Chip) -> list[Rule]:

@@ -12,7 +12,7 @@ from onnxport.errors import OnnxportError
 from onnxport.passes.constants import operand
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op, remove_dead
-from onnxport.passes.host_tail import gives_the_same, host_tail
+from onnxport.passes.host_tail import gives_the_same, tail_as_steps
 from onnxport.passes.l2_norm import cut_l2_norm
 from onnxport.passes.simplify.reshapes import RESHAPERS
 from onnxport.processing import PortStep
@@ -31,7 +31,7 @@ def _cannot_stay(node: ir.Node, chip: Chip, opset: int) -> bool:
 
 def _part_for_the_host(output: ir.Value, chip: Chip, opset: int) -> list[tuple[ir.Node, PortStep]]:
     """From the output backwards. It takes a refused Resize along, which spares the NPU its steps and a large output."""
-    tail = list(host_tail(output, opset))
+    tail = list(tail_as_steps(output, opset))
     if not any(problem_of(node, chip) for node, _ in tail):
         return []
     tail = list(takewhile(lambda each: gives_the_same(*each, opset), tail))
