@@ -26,7 +26,7 @@ def run(folder: Path) -> str:
     import onnxport
     from examples.make_lidar import random_backbone, save_checkpoint
     from onnxport.data.clouds import read_bin
-    from onnxport.data.scene import generate_scene
+    from onnxport.data.points import generate_scene
 
     state = random_backbone("VoxelResBackBone8x", 5, (16, 32, 64, 128, 128))
     checkpoint = save_checkpoint(folder / "backbone.pth", state)
@@ -78,7 +78,7 @@ def time_one(way: str, folder: str) -> None:
     if way == "onnxruntime":
         compute = _onnxruntime(Path(folder, "standard/model.onnx"), feeds)
     else:
-        from onnxport.passes.sparse.fuse import fuse
+        from onnxport.passes.sparse.rewrites import fuse
         from onnxport.sources.lidar.checkpoint import read_backbone
 
         network, _ = fuse(read_backbone(Path(folder, "backbone.pth")).network((41, 1440, 1440)))

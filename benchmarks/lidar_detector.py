@@ -79,7 +79,7 @@ def run(folder: Path) -> str:
     import onnxport
     from examples.make_lidar import random_detector, save_checkpoint
     from onnxport.data.clouds import read_bin
-    from onnxport.data.scene import generate_scene
+    from onnxport.data.points import generate_scene
 
     (path := folder / "config.yaml").write_text(yaml.safe_dump(config()))
     export = partial(onnxport.export, save_checkpoint(folder / "model.pth", random_detector(path)), config=path)

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.core.job import temporary_job
-from onnxport.data.scene import generate_scene
+from onnxport.data.points import generate_scene
 from onnxport.processing.points import Voxelize
 from onnxport.sources.lidar.architectures import ARCHITECTURES
 from onnxport.sources.lidar.configs import find_config

@@ -9,7 +9,7 @@ from typing import Any
 from onnxport.core.findings import ChipResult, Findings
 from onnxport.core.job import Constraints, temporary_job
 from onnxport.core.target import CheckingTarget
-from onnxport.data.cloud_fields import NAMED_CLOUD_READERS, missing_cloud_library
+from onnxport.data.clouds import NAMED_CLOUD_READERS, missing_cloud_library
 from onnxport.data.text import missing_text_library
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest

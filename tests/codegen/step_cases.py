@@ -18,17 +18,13 @@ from onnxport.processing import (
     calls_of,
     heads,
     image,
-    masks,
-    resample,
     segmentation,
-    tail,
+    tensor,
 )
 from onnxport.processing import decoders as decode
 from onnxport.processing.boxes import CANDIDATES, CLASS_SCORES, NonMaxSuppression, RestoreBoxes
-from onnxport.processing.lidar_decoders import DecodeAnchors, DecodeCentres
-from onnxport.processing.pillars import PadPillars, Pillarize, ScatterPillars
-from onnxport.processing.points import SwapMapAxes, Voxelize
-from onnxport.processing.rotated_boxes import RotatedNms
+from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, RotatedNms
+from onnxport.processing.points import PadPillars, Pillarize, ScatterPillars, SwapMapAxes, Voxelize
 from onnxport.processing.speech import DecodeCtc, Standardize
 from onnxport.tasks.speech.results import transcribe_in_pieces
 
@@ -92,11 +88,11 @@ def pictures(dice):
 
 
 def resampling(dice):
-    kernel, (height, width) = dice.one_of(*resample.Filter.__args__), (dice.size(), dice.size())
+    kernel, (height, width) = dice.one_of(*image.Filter.__args__), (dice.size(), dice.size())
     resized = dice.one_of(max(height, width) + dice.size(0, 5), (height + dice.size(0, 5), width + dice.size(0, 5)))
     rounding = dice.one_of("down", "even")
-    crop = resample.ResampleAndCrop(height=height, width=width, resized=resized, kernel=kernel, crop_rounding=rounding)
-    within = resample.ResampleWithin(shorter=height, longer=height + width, kernel=kernel)
+    crop = image.ResampleAndCrop(height=height, width=width, resized=resized, kernel=kernel, crop_rounding=rounding)
+    within = image.ResampleWithin(shorter=height, longer=height + width, kernel=kernel)
     return of_steps(dice.pixels(60).astype(dice.one_of("uint8", "uint8", "float32")), dice.one_of(crop, within))
 
 
@@ -114,13 +110,13 @@ def tensors(dice):
     guard = dice.one_of("max", "add", "add_to_square")
     choices = [
         [Layout(layout="NHWC"), Reshape(shape=[-1, value.shape[1]])],
-        [SwapMapAxes(), tail.Transpose(axes=dice.random.permutation(4).tolist())],
+        [SwapMapAxes(), tensor.Transpose(axes=dice.random.permutation(4).tolist())],
         [L2Normalize(axis=axis, scale=3.0, epsilon=dice.one_of(1e-12, 2.5), guard=guard)],
-        [tail.Softmax(axis=axis, log=dice.flip())],
-        [tail.Sigmoid()],
-        [tail.Greater(threshold=0.4), Cast(dtype="int64")],
-        [tail.IndexOfMax(axis=axis, keepdims=dice.flip())],
-        [tail.Interpolate(**size)],
+        [tensor.Softmax(axis=axis, log=dice.flip())],
+        [tensor.Sigmoid()],
+        [tensor.Greater(threshold=0.4), Cast(dtype="int64")],
+        [tensor.IndexOfMax(axis=axis, keepdims=dice.flip())],
+        [tensor.Interpolate(**size)],
         [segmentation.ClassesFirst(), segmentation.ResizeLogits(**size), segmentation.Argmax()],
         [
             Reshape(shape=[len(value), 1, -1, value.shape[3]]),
@@ -146,9 +142,9 @@ def mask_of_a_picture(dice):
     calls = [Call(image.size_of, ("x",), (image.PICTURE_SIZE,), {"axes": (1, 2)})]
     placement = ()
     if dice.flip():
-        calls += masks.Rescale(height=dice.size(), width=dice.size(), keep_ratio=dice.flip()).calls("x", "x")
+        calls += segmentation.Rescale(height=dice.size(), width=dice.size(), keep_ratio=dice.flip()).calls("x", "x")
         stride = (dice.size(1, 14), dice.size(1, 14))
-        calls += masks.SlidingWindow(window=window, stride=stride, fill=[9.5, 80, 7], align_corners=align).calls(
+        calls += segmentation.SlidingWindow(window=window, stride=stride, fill=[9.5, 80, 7], align_corners=align).calls(
             "x", "y"
         )
         calls.append(Call(image.size_of, ("x",), ("size",), {"axes": (1, 2)}))
@@ -157,16 +153,16 @@ def mask_of_a_picture(dice):
             image.Letterbox(height=window[0], width=window[1], centered=True, pad_value=3),
             ("x placement",),
         )
-        calls += [*fit.calls("x", "x"), Call(masks.infer_once, ("x", masks.INFER), ("y",))]
-        calls.append(Call(masks.fixed_size, (), ("size",), {"height": window[0], "width": window[1]}))
+        calls += [*fit.calls("x", "x"), Call(segmentation.infer_once, ("x", segmentation.INFER), ("y",))]
+        calls.append(Call(segmentation.fixed_size, (), ("size",), {"height": window[0], "width": window[1]}))
     settings = {"align_corners": align, "threshold": dice.one_of(None, None, 100.25)}
-    calls.append(Call(masks.to_mask, ("y", "size", image.PICTURE_SIZE, *placement), ("mask",), settings))
+    calls.append(Call(segmentation.to_mask, ("y", "size", image.PICTURE_SIZE, *placement), ("mask",), settings))
     return Case({"x": dice.pixels(30, batch=1)}, calls, ["y", "mask"])
 
 
 def models_for_masks():
     def ending_in(kind, *steps):
-        return [*calls_of(steps, "x", "x"), Call(masks.as_scores, ("x",), ("x",), {"kind": kind})]
+        return [*calls_of(steps, "x", "x"), Call(segmentation.as_scores, ("x",), ("x",), {"kind": kind})]
 
     return [
         ending_in("NHWC"),
@@ -367,7 +363,7 @@ def long_recordings(dice):
     """`INFER` spells out the loudest of each five values, so any other cut gives another text."""
     audio = dice.normal(500 * dice.size(1, 100), spread=0.1)
     audio[: 500 * dice.one_of(0, 0, 27)] *= 1e-5
-    return Case({"x": audio}, [Call(transcribe_in_pieces, ("x", masks.INFER), ("y",), {"rate": 500})])
+    return Case({"x": audio}, [Call(transcribe_in_pieces, ("x", segmentation.INFER), ("y",), {"rate": 500})])
 
 
 def model_for_recordings():

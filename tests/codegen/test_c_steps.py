@@ -16,7 +16,7 @@ from onnxport.codegen.c.library import PROGRAM, functions
 from onnxport.codegen.c.routines import Body
 from onnxport.codegen.deployment import Routine
 from onnxport.processing import DecodingStep, PortStep, run_calls
-from onnxport.processing.masks import INFER
+from onnxport.processing.segmentation import INFER
 from programs import STRICT
 from tests.codegen.step_cases import FAMILIES, KINDS, MODELS, Dice
 

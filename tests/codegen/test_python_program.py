@@ -9,7 +9,7 @@ import soundfile
 
 import onnxport
 from onnxport.codegen.languages import generate_code
-from onnxport.data.scene import generate_scene
+from onnxport.data.points import generate_scene
 from onnxport.routes import find_target
 from onnxport.sources.nemo import framework
 from programs import new_program, python_results, run_python

@@ -14,8 +14,7 @@ import onnxport
 from onnxport import OnnxportError
 from onnxport.core.job import temporary_job
 from onnxport.data.clouds import read_bin
-from onnxport.data.points import PointsReader
-from onnxport.data.scene import generate_scene
+from onnxport.data.points import PointsReader, generate_scene
 from onnxport.formats.libspconv import read_tensor, write_tensor
 from onnxport.options.general import DataOptions
 from onnxport.processing.points import Voxelize

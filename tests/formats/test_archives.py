@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from onnxport import OnnxportError
+from onnxport.formats.bundle import read_array
 from onnxport.formats.checkpoint import read_checkpoint
 from onnxport.formats.npy import read_arrays
-from onnxport.formats.stored_samples import read_array
 from onnxport.sources.pytorch.files import file_kind
 
 BYTES = (0, 1, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA, ord("("), 255)

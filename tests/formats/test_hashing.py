@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 import onnxport
-from onnxport.formats.hashing import hashed_writing, record_file
+from onnxport.formats.files import hashed_writing, record_file
 from support import save, weights
 
 

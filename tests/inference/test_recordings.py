@@ -10,8 +10,7 @@ import soxr
 import onnxport
 from benchmarks.harness import measure
 from benchmarks.harness import onnxport as command
-from onnxport.data.audio import read_audio
-from onnxport.data.pauses import LONGEST_SECONDS, cut_at_pauses
+from onnxport.data.audio import LONGEST_SECONDS, cut_at_pauses, read_audio
 from support import ROOT, weights
 
 RATE, SPOKEN = 16000, "four two seven one"

@@ -13,7 +13,7 @@ from PIL import Image
 import onnxport
 from examples.make_lidar import random_backbone, save_checkpoint
 from onnxport import OnnxportError
-from onnxport.data.scene import generate_scene
+from onnxport.data.points import generate_scene
 from onnxport.inference.results import run_inputs
 from onnxport.recipes import run_recipe
 from onnxport.sources.torchvision_ops import prepare_torchvision

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import onnxport
 from onnxport.core.job import temporary_job
 from onnxport.core.model import Model
+from onnxport.passes.branches import INLINE_BRANCHES
 from onnxport.passes.contrib import EXPAND_CONTRIB
-from onnxport.passes.inline_branches import INLINE_BRANCHES
 from onnxport.passes.macs import count_macs
 from onnxport.targets.rknn.quirks import QUIRKS
 from support import parse, relative_l2, run_onnx, save, weights

@@ -5,7 +5,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from shapely import affinity
 
-from onnxport.processing.rotated_boxes import rotated_iou, rotated_nms
+from onnxport.processing.lidar_boxes import rotated_iou, rotated_nms
 
 
 def footprint(box):

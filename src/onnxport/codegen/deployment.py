@@ -8,7 +8,7 @@ from onnxport.core.manifest import WHOLE_MODEL, Manifest
 from onnxport.core.target import Runtime
 from onnxport.data.points import grid_step
 from onnxport.processing import Call, Key, Normalize, Step
-from onnxport.processing.pillars import Pillarize
+from onnxport.processing.points import Pillarize
 from onnxport.program import Input, Interface, Program
 from onnxport.program.answers import label_calls, size_calls
 from onnxport.program.statements import Loop, RunNetwork, Statement, statements_of

@@ -68,7 +68,7 @@ class TensorCache:
             return CachedTensors({name: self._place(array) for name, array in tensors.items()})
 
     def memoize(self, make: Callable[[], Tensors]) -> Callable[[], Tensors]:
-        """Wrap `make`, such as the decoding of a picture, so that it keeps its result while the disk has room to spare."""
+        """Wrap `make`, such as a picture's decoding, so that it keeps its result while the disk has room to spare."""
         kept: list[CachedTensors] = []
 
         def memoized() -> Tensors:

@@ -11,8 +11,7 @@ from typing import Any
 from onnxport.data.image import image_suffixes
 from onnxport.data.listing import locate, visible_files
 from onnxport.errors import OnnxportError
-from onnxport.formats.files import read_text
-from onnxport.formats.hashing import record_file
+from onnxport.formats.files import read_text, record_file
 from onnxport.formats.yaml_files import read_yaml
 
 _SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}

@@ -1,4 +1,4 @@
-"""Samples for a LiDAR network: point clouds, or voxels that somebody else made."""
+"""Samples for a LiDAR network: point clouds, voxels that somebody else made, or a generated street."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -9,10 +9,8 @@ import numpy as np
 
 from onnxport.core.job import Job
 from onnxport.core.running import Sample
-from onnxport.data.cloud_fields import NAMED_CLOUD_READERS, read_named_cloud, require_cloud_libraries
-from onnxport.data.clouds import STATE_COLUMNS, read_bin
+from onnxport.data.clouds import NAMED_CLOUD_READERS, STATE_COLUMNS, read_bin, read_named_cloud, require_cloud_libraries
 from onnxport.data.reader import Entry, Reader, required_array
-from onnxport.data.scene import generate_scene
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import head, require_content
 from onnxport.formats.libspconv.tensors import MAGIC, read_tensor
@@ -208,3 +206,32 @@ def _checked_voxels(path: Path, features: Array, coords: Array, step: GridStep, 
     if repeats := len(cells) - _count_distinct(cells, step):
         raise OnnxportError(f"{path} has {repeats} duplicate coordinate(s).", "Merge the voxels of each cell.")
     return {VOXEL_MEANS: features, VOXEL_CELLS: cells}
+
+
+_PATCHES = 24
+_PATCH_CELLS = 28
+
+
+def generate_scene(step: GridStep, seed: int, patches: int = _PATCHES) -> Array:
+    """Generate a street, as patches of sloping ground with a wall on each.
+
+    Scattered points would have no neighbours, and would test only the centre of each kernel. Two patches lie in
+    opposite corners, to try the borders of the grid.
+    """
+    random = np.random.default_rng(seed)
+    low, high = np.array(step.range[:3]), np.array(step.range[3:])
+    extent = high - low
+    side = np.minimum(_PATCH_CELLS * np.array(step.voxel_size), extent)
+    corners = random.random((patches, 3)) * (extent - side) * [1, 1, 0] + [0, 0, 0.25 * extent[2]]
+    corners[:2] = [0, 0, 0], extent - side * [1, 1, 0.3]
+    surfaces = []
+    for corner in corners:
+        u, v, w = random.random((3, 400))
+        ground = np.stack([u, v, 0.15 * random.random() * (u + v)], 1)
+        ends = random.random((2, 2))
+        wall = np.column_stack([ends[0] + u[:, None] * (ends[1] - ends[0]), w * random.uniform(0.3, 1)])
+        surfaces += [low + corner + side * surface for surface in (ground, wall)]
+    xyz = np.concatenate(surfaces)
+    xyz = xyz[(xyz < high).all(1)]
+    features = random.random((len(xyz), step.width - 3))
+    return random.permutation(np.hstack([xyz, features])).astype(np.float32)

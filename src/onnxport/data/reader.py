@@ -1,4 +1,4 @@
-"""What every kind of data has in common."""
+"""What every kind of data has in common: listing, loading and checking samples."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,7 @@ from onnxport.errors import OnnxportError
 from onnxport.formats.files import short_names
 from onnxport.processing import Array, Tensors
 from onnxport.program.ports import Input, shape_text
+from onnxport.program.statements import feed_for
 
 
 @dataclass(frozen=True)
@@ -138,3 +139,23 @@ def required_array(given: Any, what: str, *, ndim: int, kinds: str = "fiu", colu
     if array.ndim != ndim or array.dtype.kind not in kinds or not array.size or array.shape[-1] < columns:
         raise OnnxportError(f"The input is {array.dtype} {shape_text(array.shape)}.", f"Give a path, or {what}.")
     return array
+
+
+def out_of_bounds(sample: Sample, ports: Sequence[Input]) -> str | None:
+    """Describe the first dynamic dimension of the sample that is outside its bounds, or return None."""
+    bounded = [port for port in ports if port.bounds]
+    fed = feed_for(bounded, sample.values) if bounded else {}
+    for port in bounded:
+        for name, size in zip(port.shape or [], fed[port.name].shape, strict=False):
+            if (bound := port.bounds.get(str(name))) and not bound.admits(size):
+                return f"{name} is {size}, and the model is right only when that is {bound}"
+    return None
+
+
+def require_within_bounds(sample: Sample, ports: Sequence[Input]) -> None:
+    """Raise an error if a size of the sample is out of bounds. A runtime takes any size, but answers wrongly."""
+    if problem := out_of_bounds(sample, ports):
+        raise OnnxportError(
+            f"In {sample.name}, {problem}.",
+            "Resize the input, or export the model again with an example of this size.",
+        )

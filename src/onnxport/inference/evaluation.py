@@ -8,9 +8,9 @@ from onnxport.core.accuracy import Evaluation
 from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.running import Candidate, Run, Sample
-from onnxport.data.bounds import require_within_bounds
 from onnxport.data.datasets import split_folders
 from onnxport.data.kinds import reader_for
+from onnxport.data.reader import require_within_bounds
 from onnxport.data.tensor import require_normalization
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import read_private

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from onnxport.errors import OnnxportError
-from onnxport.formats.hashing import record_file
+from onnxport.formats.files import record_file
 from onnxport.formats.npy import write_npy
 from onnxport.tasks.results import Result, ResultFile
 

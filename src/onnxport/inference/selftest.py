@@ -12,8 +12,7 @@ from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.running import Run, Runner, program_runner
 from onnxport.data.kinds import reader_for
-from onnxport.data.points import grid_step
-from onnxport.data.scene import generate_scene
+from onnxport.data.points import generate_scene, grid_step
 from onnxport.errors import RunError
 from onnxport.processing import Array, Tensors
 from onnxport.processing.image import resize

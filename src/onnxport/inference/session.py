@@ -11,8 +11,8 @@ from onnxport.core.job import temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.progress import with_progress
 from onnxport.core.running import Sample
-from onnxport.data.bounds import require_within_bounds
 from onnxport.data.kinds import reader_for
+from onnxport.data.reader import require_within_bounds
 from onnxport.data.tensor import require_normalization
 from onnxport.errors import OnnxportError
 from onnxport.inference.normalization import with_normalization

@@ -15,8 +15,8 @@ from onnxport.core.model import Model
 from onnxport.passes.constants import attribute, input_of, operand, rank_of, size_along, static_shape
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_used, remove_dead
-from onnxport.passes.opset.adapt import NotConvertible, known_rank
 from onnxport.passes.opset.decompose import DECOMPOSITIONS, number
+from onnxport.passes.opset.schemas import NotConvertible, known_rank
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.simplify.unfuse import unfuse
 
@@ -157,7 +157,7 @@ def _is_contrib(node: ir.Node, opset: int) -> bool:
 
 
 def _expand_contrib(model: Model, job: Job) -> str | None:
-    """Write out each node of `_EXPANSIONS` in the main graph, unless its extra outputs are read or its form is unusual."""
+    """Write out each node of `_EXPANSIONS` in the main graph, unless its extra outputs are read or it is unusual."""
     count = 0
     for onnx in model.graphs.values():
         editor = Editor(onnx)

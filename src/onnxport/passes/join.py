@@ -7,7 +7,7 @@ from onnxport.core.job import Job, Pass
 from onnxport.core.model import MAIN, Model, ModelKind
 from onnxport.formats.sparse import COORDS
 from onnxport.passes.tape import OpTape, zeros
-from onnxport.processing.pillars import ScatterPillars
+from onnxport.processing.points import ScatterPillars
 from onnxport.program import Interface, Program
 
 

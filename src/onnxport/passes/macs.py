@@ -12,7 +12,7 @@ _RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def count_macs(model: ir.Model) -> int:
-    """Count the multiply-accumulates of convolutions, matrix products and recurrent layers, in a graph of fixed sizes."""
+    """Count the multiply-accumulates of convolutions, matrix products and recurrent layers, at fixed sizes."""
     model = model.clone()
     infer_shapes(model)
     return sum(

@@ -1,11 +1,13 @@
-"""Looking at tensors inside a model by running it, where inference cannot tell."""
+"""Running a model, or a few of its nodes, to see what inference cannot tell."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxport.core.job import Job
@@ -16,7 +18,7 @@ from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.onnx import write_onnx
 from onnxport.passes.domains import input_domains
 from onnxport.passes.graph import remove_dead, set_interface, values_by_name
-from onnxport.processing import Tensors
+from onnxport.processing import Array, Tensors
 from onnxport.program.ports import Interface
 from onnxport.runners.ort import ort_runner
 
@@ -82,3 +84,35 @@ def complete_types(model: Model, values: Sequence[ir.Value], job: Job) -> None:
                 f"The type of {value.name!r} is unknown, so the graph cannot be cut there.",
                 "Choose another tensor, or give --samples on which the model runs.",
             )
+
+
+_IR_VERSION = 10
+
+
+def evaluate(nodes: Sequence[ir.Node], feeds: Mapping[ir.Value, Array], opset: int) -> Array | None:
+    """Run a few nodes by themselves in onnxruntime, and return the last one's output, or None if they do not run.
+
+    `feeds` has all that they read, constants included.
+    """
+    arrays = {str(value.name): np.asarray(array) for value, array in feeds.items()}
+    inputs = [
+        onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in arrays.items()
+    ]
+    result = str(nodes[-1].outputs[0].name)
+    protos = [ir.serde.serialize_node(node) for node in nodes]
+    graph = onnx.helper.make_graph(protos, "part", inputs, [onnx.ValueInfoProto(name=result)])
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=_IR_VERSION)
+    with suppress(RunError), ort_runner(model.SerializeToString()).open() as run:
+        return run(Tensors(arrays.items()))[result]
+    return None
+
+
+def evaluate_operator(
+    op_type: str, operands: Sequence[Array | None], attributes: Mapping[str, object], opset: int
+) -> Array | None:
+    """Run one operator on arrays, as `evaluate` does. None among `operands` leaves an input out."""
+    inputs = [None if array is None else ir.Value(name=f"x{index}") for index, array in enumerate(operands)]
+    node = ir.node(op_type, inputs, attributes, outputs=[ir.Value(name="y")])  # type: ignore[arg-type]
+    feeds = {value: array for value, array in zip(inputs, operands, strict=True) if value and array is not None}
+    return evaluate([node], feeds, opset)

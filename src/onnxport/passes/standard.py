@@ -1,6 +1,6 @@
-"""The rewriting that every target of standard ONNX starts with."""
+"""The rewriting that every target of standard ONNX starts with, and the metadata that it ends with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
@@ -55,3 +55,13 @@ def standard_passes(
     yield Pass("opset", change_opset)
     if options.simplify and any(converted):
         yield from simplifier.passes()
+
+
+def set_metadata(metadata: Mapping[str, str]) -> Pass:
+    """Return the pass for `--meta`, which puts the user's metadata on top of what the source had."""
+
+    def run(model: Model, job: Job) -> str | None:
+        model.onnx.metadata_props.update(metadata)
+        return f"set {', '.join(metadata)}" if metadata else None
+
+    return Pass("metadata", run)

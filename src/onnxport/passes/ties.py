@@ -56,7 +56,7 @@ class Decision:
         return [each.astype(np.float32) for each in found]
 
     def _swaps(self, x: Array, places: int, usual: float, limit: float) -> list[Array]:
-        """Each of the first places changes with the next: the odd ones in one shift, and the even ones in the other."""
+        """Return shifts that swap each of the first places with the next: one for the odd places, one for the even."""
         node = self.node
         axis = attribute(node, "axis", -1 if is_op(node, "TopK") else 0)
         sign = -1 if is_op(node, "ArgMin") or not attribute(node, "largest", 1) else 1

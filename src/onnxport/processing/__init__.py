@@ -8,17 +8,32 @@ from onnxport.processing.base import Array, Call, LabelStep, Step, Tensors, Valu
 from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
 from onnxport.processing.decoders import DecodeStep
 from onnxport.processing.heads import HeadStep
-from onnxport.processing.image import CenterCrop, ChannelOrder, Letterbox, Normalize, Resize
+from onnxport.processing.image import (
+    CenterCrop,
+    ChannelOrder,
+    Letterbox,
+    Normalize,
+    ResampleAndCrop,
+    ResampleWithin,
+    Resize,
+)
 from onnxport.processing.keys import Derived, Key, Role
-from onnxport.processing.lidar_decoders import DecodeAnchors, DecodeCentres
-from onnxport.processing.pillars import PadPillars, Pillarize, ScatterPillars
-from onnxport.processing.points import SwapMapAxes, Voxelize
-from onnxport.processing.resample import ResampleAndCrop, ResampleWithin
-from onnxport.processing.rotated_boxes import RotatedNms
+from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, RotatedNms
+from onnxport.processing.points import PadPillars, Pillarize, ScatterPillars, SwapMapAxes, Voxelize
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
 from onnxport.processing.speech import DecodeCtc, Standardize
-from onnxport.processing.tail import Greater, IndexOfMax, Interpolate, Sigmoid, Softmax, Transpose
-from onnxport.processing.tensor import Cast, L2Normalize, Layout, Reshape
+from onnxport.processing.tensor import (
+    Cast,
+    Greater,
+    IndexOfMax,
+    Interpolate,
+    L2Normalize,
+    Layout,
+    Reshape,
+    Sigmoid,
+    Softmax,
+    Transpose,
+)
 from onnxport.processing.text import Tokenize
 
 __all__ = [

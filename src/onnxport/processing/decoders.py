@@ -22,7 +22,7 @@ def corners(centers: Array, sizes: Array) -> Array:
 
 
 def grid_cells(size: Size, strides: Sequence[int]) -> tuple[Array, Array]:
-    """Each cell's x and y, and its stride. The levels follow each other, each row by row."""
+    """Return each cell's x and y, and its stride. The levels follow each other, each row by row."""
     levels = [np.indices((-(-size[0] // stride), -(-size[1] // stride)))[::-1].reshape(2, -1).T for stride in strides]
     return np.concatenate(levels), np.repeat(strides, [len(level) for level in levels])[:, None]
 

@@ -17,8 +17,7 @@ from onnxport.errors import OnnxportError
 from onnxport.formats.sparse import COORDS, FEATURES, Grid, Network, coords_of, to_graph
 from onnxport.options.lidar import Order, SparseOptions, VoxelOptions
 from onnxport.passes.sparse import FUSE, reorder_coordinates
-from onnxport.processing.pillars import Pillarize
-from onnxport.processing.points import Voxelize
+from onnxport.processing.points import Pillarize, Voxelize
 from onnxport.program.ports import Dimension, Input, Output
 from onnxport.tasks.choice import only_task
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxport.core.model import Model
 from onnxport.passes.graph import is_op
 from onnxport.processing import Cast, Reshape
-from onnxport.processing.tail import Greater, IndexOfMax, Interpolate, Transpose
+from onnxport.processing.tensor import Greater, IndexOfMax, Interpolate, Transpose
 from onnxport.program.images import before_steps, image_layout
 from onnxport.program.ports import Dimension, Input, Interface, Output, Port
 

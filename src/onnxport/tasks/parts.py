@@ -17,7 +17,7 @@ from onnxport.core.panels import Panel
 from onnxport.core.running import Run, Sample
 from onnxport.options import Options
 from onnxport.processing import Array, Call, Step, Tensors, run_calls
-from onnxport.processing.masks import INFER
+from onnxport.processing.segmentation import INFER
 from onnxport.program.ports import DataKind, Dimension, Input, Interface, Output
 from onnxport.tasks.graphs import after_steps
 from onnxport.tasks.results import Result

@@ -10,7 +10,7 @@ from onnxport.core.running import Reference, Run, Sample
 from onnxport.data.cache import TensorCache
 from onnxport.data.generated import MIN_SAMPLES
 from onnxport.errors import OnnxportError, RunError
-from onnxport.passes.precision.arithmetic import half_outputs
+from onnxport.passes.precision.formats import half_outputs
 from onnxport.processing import Array, Key, Tensors
 from onnxport.program.answers import with_labels
 from onnxport.verification.accuracy import Grades, GroundTruth, remembering

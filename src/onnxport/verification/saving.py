@@ -12,11 +12,11 @@ from onnxport.core.running import Reference
 from onnxport.core.target import Artifacts
 from onnxport.data.generated import MIN_SAMPLES
 from onnxport.data.points import grid_step
+from onnxport.formats.bundle import INDEX, StoredIndex, StoredSet
 from onnxport.formats.npy import write_npy
-from onnxport.formats.stored_samples import INDEX, StoredIndex, StoredSet
 from onnxport.precision import Precision
 from onnxport.processing import Array
-from onnxport.processing.pillars import Pillarize
+from onnxport.processing.points import Pillarize
 from onnxport.program.ports import Input
 from onnxport.program.statements import feed_for
 from onnxport.verification.criteria import Acceptance

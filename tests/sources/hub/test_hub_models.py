@@ -13,7 +13,7 @@ import onnxport
 from hub_models import TEXTS
 from onnxport.core.job import temporary_job
 from onnxport.formats.hub import HubFolder
-from onnxport.processing import decoders, resample, speech, text
+from onnxport.processing import decoders, image, speech, text
 from onnxport.processing.image import resize
 from onnxport.program.ports import Input, Interface, Output
 from onnxport.program.statements import feed_for
@@ -163,7 +163,7 @@ def test_wav2vec2_gives_its_librarys_words_and_its_scores_are_compared_too(tmp_p
 
 
 def test_a_resize_without_antialiasing_fails_the_export(tmp_path, faces, out, monkeypatch):
-    monkeypatch.setattr(resample, "resample", lambda pixels, height, width, kernel: resize(pixels, height, width))
+    monkeypatch.setattr(image, "resample", lambda pixels, height, width, kernel: resize(pixels, height, width))
     result = onnxport.export(hub_models.resnet(tmp_path / "model"), to="onnx", out=out, samples=faces)
     assert (result.verdict, [check.subject for check in result.checks]) == ("failed", ["preparation"])
     assert not out.exists()

@@ -10,8 +10,7 @@ from PIL import Image
 import onnxport
 from onnxport import OnnxportError
 from onnxport.processing import apply_steps
-from onnxport.processing.masks import SlidingWindow
-from onnxport.processing.segmentation import INPUT_SIZE, ResizeLogits
+from onnxport.processing.segmentation import INPUT_SIZE, ResizeLogits, SlidingWindow
 from onnxport.sources.torchvision_ops import prepare_torchvision
 from scripts import support_table
 from support import cli, operators, relative_l2, run_onnx

@@ -10,7 +10,7 @@ from onnxport.codegen.c.literals import argument
 from onnxport.codegen.deployment import Routine
 from onnxport.codegen.printing import NoCodeError, Variables, wrapped
 from onnxport.processing import Call, Derived, Key, Role
-from onnxport.processing.masks import INFER
+from onnxport.processing.segmentation import INFER
 from onnxport.program.statements import Loop, RunNetwork, Statement, calls_in
 
 _INDENT = " " * 4

@@ -13,7 +13,7 @@ from onnxport.codegen.deployment import Deployment, Routine
 from onnxport.codegen.printing import Variables, wrapped
 from onnxport.data.points import grid_step
 from onnxport.processing import Call, Cast, Derived, Role
-from onnxport.processing.masks import INFER
+from onnxport.processing.segmentation import INFER
 from onnxport.processing.text import TOKENIZER, TokenizerFile
 from onnxport.program.ports import Input
 from onnxport.program.statements import Loop, RunNetwork, Statement

@@ -1,12 +1,15 @@
-"""A tensor of a checkpoint, still in its file."""
+"""The tensors of a checkpoint or a safetensors file, still in that file."""
 
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir import DataType
 
+from onnxport.errors import OnnxportError
 from onnxport.formats.onnx import FileTensor
 from onnxport.processing import Array
 
@@ -78,3 +81,33 @@ class StoredTensor:
     @property
     def _is_contiguous(self) -> bool:
         return all(n == 1 or self.strides[i] == math.prod(self.shape[i + 1 :]) for i, n in enumerate(self.shape))
+
+
+_TYPES = {"F64": DataType.DOUBLE, "F32": DataType.FLOAT, "F16": DataType.FLOAT16, "BF16": DataType.BFLOAT16}
+
+
+def read_safetensors(path: Path) -> dict[str, StoredTensor]:
+    """Read a safetensors file as tensors that stay in it.
+
+    The library checks the file, but does not say where they lie.
+    """
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as checked:
+            names = checked.keys()
+    except SafetensorError as error:
+        raise OnnxportError(f"{path} is truncated or damaged: {error}.", "Download or save it again.") from None
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    tensors = {}
+    for name in names:
+        kind, shape = header[name]["dtype"], header[name]["shape"]
+        start, end = header[name]["data_offsets"]
+        if kind not in _TYPES:
+            raise OnnxportError(f"{path} holds {name} as {kind}.", "Start from the model with float weights.")
+        storage = Storage(_TYPES[kind], path.absolute(), data_start + start, end - start)
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        tensors[name] = StoredTensor(storage, _TYPES[kind], 0, tuple(shape), strides)
+    return tensors

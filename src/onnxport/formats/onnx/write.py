@@ -8,8 +8,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxport.formats import onnx_wire as wire
-from onnxport.formats.hashing import hashed_writing
-from onnxport.formats.onnx.skeleton import MARK, Skeleton
+from onnxport.formats.files import hashed_writing
+from onnxport.formats.onnx.tensors import MARK, Skeleton
 
 INLINE_LIMIT = 2**31 - 2**20
 """Protobuf cannot parse a message of 2 GiB."""

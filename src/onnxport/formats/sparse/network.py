@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -212,3 +213,16 @@ def _rearranged(layer: Layer, shapes: list[tuple[int, ...]]) -> Dense:
     if min(sizes, default=0) < 1 or math.prod(sizes) != math.prod(first):
         raise ValueError(f"has dims {dims}, which do not fit {list(first)}")
     return Dense(tuple(sizes))
+
+
+LAYOUTS = {
+    "spconv 2.2 (out, k, k, k, in)": (0, 1, 2, 3, 4),
+    "spconv 1.x (k, k, k, in, out)": (4, 0, 1, 2, 3),
+    "spconv 2.1 (k, k, k, out, in)": (3, 0, 1, 2, 4),
+}
+"""How versions of spconv store a weight, each with its transposition to (out, k, k, k, in). A checkpoint has one."""
+
+
+def shape_under(layout: str, stored: Sequence[int]) -> tuple[int, ...]:
+    """Return a weight's shape as (out, k, k, k, in) if it was stored in `layout`, or () without five axes."""
+    return tuple(stored[axis] for axis in LAYOUTS[layout]) if len(stored) == 5 else ()

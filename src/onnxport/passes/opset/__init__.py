@@ -10,15 +10,12 @@ from onnxport.core.model import Model
 from onnxport.errors import OnnxportError, RunError
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import node_text
-from onnxport.passes.opset import operands, resize, softmax
-from onnxport.passes.opset.adapt import NotConvertible, crosses
+from onnxport.passes.opset.adapters import ADAPTERS, convert_with_onnx
 from onnxport.passes.opset.decompose import DECOMPOSITIONS
-from onnxport.passes.opset.onnx_converter import convert_with_onnx
-from onnxport.passes.opset.schemas import conform, schema_of
+from onnxport.passes.opset.schemas import NotConvertible, conform, crosses, schema_of
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.tidy import inline_functions, lift_constants
 
-_ADAPTERS = softmax.ADAPTERS | resize.ADAPTERS | operands.ADAPTERS
 # The versions at which an operator changed in a way that onnx's converter handles.
 _LEFT_TO_ONNX = {
     "Clip": 11,
@@ -74,6 +71,6 @@ def _convert_node(node: ir.Node, editor: Editor, current: int) -> None:
         DECOMPOSITIONS[node.op_type](node, editor)
     elif (new or current < editor.opset) and crosses(_LEFT_TO_ONNX.get(node.op_type, 0), current, editor.opset):
         convert_with_onnx(node, editor, current)
-    elif node.op_type in _ADAPTERS:
-        _ADAPTERS[node.op_type](node, editor, current)
+    elif node.op_type in ADAPTERS:
+        ADAPTERS[node.op_type](node, editor, current)
     conform(node, current, editor.opset)

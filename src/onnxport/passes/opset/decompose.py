@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxport.passes.constants import attribute, input_of, operand
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_used
-from onnxport.passes.opset.adapt import NotConvertible, known_rank
+from onnxport.passes.opset.schemas import NotConvertible, known_rank
 from onnxport.processing import Array
 
 

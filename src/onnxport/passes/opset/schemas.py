@@ -1,4 +1,4 @@
-"""Holding a node against its operator's definition in another opset."""
+"""Holding a node against its operator's definition in another opset, and refusing one that has no form there."""
 
 from functools import cache
 
@@ -6,7 +6,30 @@ import onnx
 import onnx_ir as ir
 
 from onnxport.passes.constants import attribute
-from onnxport.passes.opset.adapt import NotConvertible
+
+
+class NotConvertible(Exception):
+    """The node has no exact form in the wanted opset. The text completes "because ..."."""
+
+
+def known(value: list[int] | None, what: str) -> list[int]:
+    """Return `value`, or raise `NotConvertible` if it is None. `what` names it in the message."""
+    if value is None:
+        raise NotConvertible(f"its {what} must be constant there")
+    return value
+
+
+def known_rank(value: ir.Value) -> int:
+    """Return the value's rank, or raise `NotConvertible` if that is unknown."""
+    if value.shape is None:
+        raise NotConvertible(f"the rank of {value.name!r} is unknown")
+    return len(value.shape)
+
+
+def crosses(version: int, current: int, wanted: int) -> bool:
+    """Whether a change that came with `version` lies between the two opsets."""
+    return (current >= version) != (wanted >= version)
+
 
 # New attributes whose default is what older opsets did, where the definition does not give that default.
 _UNSTATED_DEFAULTS = {"dilations": {1}}

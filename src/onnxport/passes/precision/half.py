@@ -1,4 +1,4 @@
-"""A graph in float16, with float32 at its ends and wherever float16 would overflow or lose an epsilon."""
+"""Converting a graph to float16, and back to float32."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,14 +9,16 @@ import onnx_ir as ir
 
 from onnxport.core.job import Job
 from onnxport.core.text import some_of
-from onnxport.core.traversal import all_nodes, subgraphs
-from onnxport.passes.constants import tensor_of
+from onnxport.core.traversal import all_graphs, all_nodes, subgraphs
+from onnxport.formats.onnx.tensors import swap_tensors
+from onnxport.passes.constants import attribute, operand, tensor_of
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import data_inputs, is_op, remove_dead
 from onnxport.passes.opset.schemas import schema_of
 from onnxport.passes.precision.formats import FULL, HALF, quantized_operators, weight_bytes
 from onnxport.passes.precision.ranges import Ranges
 from onnxport.passes.shapes import infer_shapes
+from onnxport.passes.tidy import inline_functions
 
 _MAX_MAGNITUDE = float(np.finfo(np.float16).max) / 2
 """Half of the range is left for inputs that are larger than the samples."""
@@ -143,3 +145,46 @@ def _is_out_of_range(node: ir.Node, ranges: Ranges) -> bool:
             if largest > _MAX_MAGNITUDE or 0 < largest < _MIN_MAGNITUDE:
                 return True
     return False
+
+
+def to_full(model: ir.Model) -> None:
+    """Convert a float16 graph to float32, which is all that the int8 quantisers read.
+
+    Its inputs and outputs keep their types.
+    """
+    inline_functions(model)
+    graph, editor = model.graph, Editor(model)
+    inputs = [value for value in graph.inputs if value.dtype == HALF]
+    outputs = [value for value in graph.outputs if value.dtype == HALF and value.producer()]
+    swap_tensors(model, _widened)
+    for each in all_graphs(graph):
+        for value in (*each.inputs, *each.initializers.values(), *(value for node in each for value in node.outputs)):
+            if value.type == ir.TensorType(HALF):
+                value.type = ir.TensorType(FULL)
+        for node in each:
+            for name in ("to", "dtype"):
+                if attribute(node, name) == HALF:
+                    node.attributes[name] = ir.AttrInt64(name, FULL)
+    for node in editor.nodes("Cast"):  # A weight that was only stored in float16 becomes the layer's own.
+        weight = tensor_of(operand(node))
+        if weight is not None and weight.dtype == attribute(node, "to"):
+            editor.bypass(node, operand(node))
+
+    for value in inputs:
+        full = ir.val(editor.name(f"{value.name}_full"), FULL, value.shape)
+        for reader, index in list(value.uses()):
+            reader.replace_input_with(index, full)
+        value.type = ir.TensorType(HALF)
+        graph.insert_before(graph[0], ir.node("Cast", [value], {"to": FULL}, outputs=[full], name=full.name))
+    for value in outputs:
+        half = ir.val(str(value.name), HALF, value.shape)
+        value.name = editor.name(f"{half.name}_full")
+        graph.outputs[graph.outputs.index(value)] = half
+        graph.append(ir.node("Cast", [value], {"to": HALF}, outputs=[half], name=editor.name(f"{half.name}_cast")))
+
+
+def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if tensor.dtype != HALF:
+        return tensor
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.LazyTensor(lambda: ir.Tensor(tensor.numpy().astype(np.float32)), FULL, shape, name=tensor.name)

@@ -14,20 +14,11 @@ from onnxport.passes.editor import Editor
 from onnxport.passes.graph import remove_dead
 from onnxport.passes.shapes import INFERRED, infer_shapes
 from onnxport.passes.simplify.adaptive_pools import ROLL_UP_POOLS
-from onnxport.passes.simplify.batch_norm import FUSE_BATCH_NORM
-from onnxport.passes.simplify.casts import MERGE_CASTS
-from onnxport.passes.simplify.clean_up import merge_duplicates
-from onnxport.passes.simplify.fold_constants import fold_constants
-from onnxport.passes.simplify.fold_weights import FOLD_WEIGHTS
-from onnxport.passes.simplify.gemm import FUSE_GEMM
+from onnxport.passes.simplify.constant_operands import CONSTANT_RESHAPES, SCALAR_RANGES
+from onnxport.passes.simplify.folding import FOLD_WEIGHTS, fold_constants, merge_duplicates
+from onnxport.passes.simplify.fusing import FUSE_BATCH_NORM, FUSE_GEMM, FUSE_PAD, FUSE_SCALE_SHIFT
+from onnxport.passes.simplify.merging import MERGE_CASTS, MERGE_RESHAPES, MERGE_SLICES, MERGE_TRANSPOSES
 from onnxport.passes.simplify.no_ops import REMOVE_NO_OPS
-from onnxport.passes.simplify.pad import FUSE_PAD
-from onnxport.passes.simplify.ranges import SCALAR_RANGES
-from onnxport.passes.simplify.reshape_shapes import CONSTANT_RESHAPES
-from onnxport.passes.simplify.reshapes import MERGE_RESHAPES
-from onnxport.passes.simplify.scale_shift import FUSE_SCALE_SHIFT
-from onnxport.passes.simplify.slices import MERGE_SLICES
-from onnxport.passes.simplify.transposes import MERGE_TRANSPOSES
 from onnxport.passes.simplify.unfuse import unfuse
 from onnxport.passes.tidy import inline_functions, lift_constants
 

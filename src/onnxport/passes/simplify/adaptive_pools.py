@@ -14,8 +14,8 @@ import onnx_ir as ir
 from onnxport.passes.axis_products import averaging_matrix, multiply_along
 from onnxport.passes.constants import operand, same_size, size_along, tensor_of
 from onnxport.passes.editor import Editor, Rule
-from onnxport.passes.evaluate import evaluate
 from onnxport.passes.graph import is_op
+from onnxport.passes.observe import evaluate
 from onnxport.processing import Array
 
 _AVERAGES = ("Div", "ReduceMean")

@@ -7,9 +7,7 @@ import onnx_ir as ir
 from onnxport.passes.constants import array_of, attribute, input_of, integers, operand, same_size, size_along
 from onnxport.passes.editor import Editor, Rule
 from onnxport.passes.graph import is_op
-from onnxport.passes.simplify.reshapes import RESHAPERS
-from onnxport.passes.simplify.slices import TO_THE_END, slices_of
-from onnxport.passes.simplify.transposes import permutation
+from onnxport.passes.simplify.merging import RESHAPERS, TO_THE_END, permutation, slices_of
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
 _SAMPLES_IN_PLACE = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")

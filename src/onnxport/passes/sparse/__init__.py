@@ -7,9 +7,8 @@ from onnxport.core.job import Job, Pass
 from onnxport.core.model import MAIN, Model, ModelKind
 from onnxport.formats.sparse import Network, from_graph, to_graph
 from onnxport.options.lidar import Order
-from onnxport.passes.sparse.fuse import fuse
 from onnxport.passes.sparse.lowering import lower
-from onnxport.passes.sparse.reverse import reverse_axes
+from onnxport.passes.sparse.rewrites import fuse, reverse_axes
 
 
 def network_pass(name: str, rewrite: Callable[[Network], tuple[Network, str | None]]) -> Pass:

@@ -8,9 +8,8 @@ import torch
 
 from onnxport.core.job import Job
 from onnxport.core.running import Sample
-from onnxport.data.audio import AudioReader, pieces_of
+from onnxport.data.audio import LONGEST_SECONDS, AudioReader, pieces_of
 from onnxport.data.generated import MIN_SAMPLES
-from onnxport.data.pauses import LONGEST_SECONDS
 from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
 from onnxport.processing import Array, PortStep, Reshape, Tensors

@@ -12,7 +12,7 @@ from onnxport.formats.hub import HubFolder
 from onnxport.processing import Array, Tensors
 from onnxport.processing.boxes import NonMaxSuppression
 from onnxport.processing.decoders import DecodeDetr
-from onnxport.processing.resample import ResampleWithin
+from onnxport.processing.image import ResampleWithin
 from onnxport.sources.hub.libraries import open_model
 from onnxport.sources.hub.network import Decoding, Network, TorchTensors, class_names, given_shape
 from onnxport.sources.hub.options import HubOptions

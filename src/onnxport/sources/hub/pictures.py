@@ -14,7 +14,7 @@ from onnxport.data.generated import generate_picture
 from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
 from onnxport.processing import Array, Resize
-from onnxport.processing.resample import Filter, ResampleAndCrop, ResampleWithin
+from onnxport.processing.image import Filter, ResampleAndCrop, ResampleWithin
 from onnxport.program.images import as_image
 from onnxport.program.ports import Input
 from onnxport.sources.hub.libraries import LOCAL_ONLY, open_model, require_file

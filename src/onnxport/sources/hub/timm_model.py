@@ -10,7 +10,7 @@ from onnxport.core.job import Job
 from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
 from onnxport.processing import Array
-from onnxport.processing.resample import ResampleAndCrop
+from onnxport.processing.image import ResampleAndCrop
 from onnxport.sources.hub.network import Network, TorchTensors, given_shape
 from onnxport.sources.hub.options import HubOptions
 from onnxport.sources.hub.pictures import Preparation, filter_of, odd_pictures, unknown_preparation

@@ -7,7 +7,7 @@ from typing import Self
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.checkpoint import StoredTensor
 from onnxport.formats.sparse import FEATURES, Grid, Network, convolution
-from onnxport.formats.sparse.layouts import LAYOUTS, shape_under
+from onnxport.formats.sparse.network import LAYOUTS, shape_under
 from onnxport.processing import Array
 from onnxport.sources.lidar.architectures import ARCHITECTURES, EPSILON, FIRST_WEIGHT, Architecture, Unit
 from onnxport.sources.lidar.parts import SparseSetup

@@ -13,7 +13,7 @@ from onnxport.formats.files import read_text, require_content
 from onnxport.formats.python_config import read_literal_config
 from onnxport.formats.yaml_files import read_yaml
 from onnxport.options.lidar import DetectorOptions
-from onnxport.processing.rotated_boxes import Limits
+from onnxport.processing.lidar_boxes import Limits
 from onnxport.sources.lidar.mmdet3d import epsilon_of
 from onnxport.sources.lidar.mmdet3d_heads import MMDET3D
 from onnxport.sources.lidar.openpcdet import OPENPCDET

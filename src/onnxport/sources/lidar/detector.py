@@ -19,9 +19,8 @@ from onnxport.formats.checkpoint import StoredTensor
 from onnxport.formats.sparse import Dense
 from onnxport.passes.sparse import FUSE, reorder_coordinates
 from onnxport.processing import DecodingStep, Layout, PortStep, Tensors
-from onnxport.processing.lidar_decoders import DecodeAnchors
-from onnxport.processing.pillars import PadPillars, ScatterPillars
-from onnxport.processing.points import GridStep
+from onnxport.processing.lidar_boxes import DecodeAnchors
+from onnxport.processing.points import GridStep, PadPillars, ScatterPillars
 from onnxport.program import Program
 from onnxport.program.ports import Input, Interface, Output
 from onnxport.runners.sparse import Executor, sparse_runner

@@ -5,9 +5,8 @@ from typing import Any
 
 from pydantic import NonNegativeInt
 
-from onnxport.processing.pillars import Pillarize
-from onnxport.processing.points import GridStep
-from onnxport.processing.rotated_boxes import Limits
+from onnxport.processing.lidar_boxes import Limits
+from onnxport.processing.points import GridStep, Pillarize
 from onnxport.sources.lidar import parts
 from onnxport.sources.lidar.architectures import EPSILON, PADDINGS
 from onnxport.sources.lidar.layers import DenseNetwork

@@ -6,9 +6,8 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt
 
-from onnxport.processing.lidar_decoders import DecodeAnchors, DecodeCentres
+from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, Limits, RotatedNms
 from onnxport.processing.points import GridStep
-from onnxport.processing.rotated_boxes import Limits, RotatedNms
 from onnxport.sources.lidar import mmdet3d, parts
 from onnxport.sources.lidar.layers import DenseNetwork, Norm
 from onnxport.sources.lidar.mmdet3d import epsilon_of, key_of, part_of, type_of

@@ -5,10 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt
 
-from onnxport.processing.lidar_decoders import DecodeAnchors, DecodeCentres
-from onnxport.processing.pillars import Pillarize
-from onnxport.processing.points import GridStep
-from onnxport.processing.rotated_boxes import Limits, RotatedNms
+from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, Limits, RotatedNms
+from onnxport.processing.points import GridStep, Pillarize
 from onnxport.sources.lidar import parts
 from onnxport.sources.lidar.architectures import EPSILON, PADDINGS
 from onnxport.sources.lidar.layers import DenseNetwork, Norm

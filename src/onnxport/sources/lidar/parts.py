@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from onnxport.formats.sparse import Grid
-from onnxport.processing.lidar_decoders import DecodeAnchors, DecodeCentres
-from onnxport.processing.pillars import Pillarize
-from onnxport.processing.points import GridStep
-from onnxport.processing.rotated_boxes import RotatedNms
+from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, RotatedNms
+from onnxport.processing.points import GridStep, Pillarize
 from onnxport.sources.lidar.architectures import EPSILON
 from onnxport.sources.lidar.layers import DenseNetwork, Layer, Norm
 from onnxport.sources.lidar.settings import Section

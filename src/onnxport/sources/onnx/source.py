@@ -11,6 +11,7 @@ from onnxport.core.model import Model, ModelKind
 from onnxport.core.source import ImportedModel, Source
 from onnxport.errors import OnnxportError
 from onnxport.formats.onnx import looks_like_onnx, read_onnx
+from onnxport.passes.branches import EMPTY_UNFIT_BRANCHES
 from onnxport.passes.cut import cut
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.l2_norm import Norm, find_norm
@@ -18,7 +19,6 @@ from onnxport.passes.observe import scratch_runner
 from onnxport.passes.precision.dequantize import dequantize
 from onnxport.passes.precision.formats import quantized_operators
 from onnxport.passes.shapes import infer_shapes
-from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES
 from onnxport.program.images import lacks_normalization
 from onnxport.runners.ort import NEWEST_IR_VERSION, ort_runner
 from onnxport.sources.dense import load_dense

@@ -13,7 +13,7 @@ from onnxport.core.model import Model
 from onnxport.core.progress import log
 from onnxport.core.running import Candidate, Reference, Runner, Sample
 from onnxport.core.source import ImportedModel
-from onnxport.data.bounds import out_of_bounds
+from onnxport.data.reader import out_of_bounds
 from onnxport.errors import OnnxportError, RunError
 from onnxport.options.pytorch import TracingOptions
 from onnxport.passes.observe import scratch_runner, without_output_shapes

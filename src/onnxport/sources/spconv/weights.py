@@ -7,7 +7,7 @@ from typing import Any
 from spconv.pytorch.conv import SparseConvolution
 
 from onnxport.formats.checkpoint import StoredTensor, read_checkpoint, state_dict_of
-from onnxport.formats.sparse.layouts import LAYOUTS, shape_under
+from onnxport.formats.sparse.network import LAYOUTS, shape_under
 from onnxport.sources.lidar.weights import Weights, under
 from onnxport.sources.pytorch.modules import load_weights
 

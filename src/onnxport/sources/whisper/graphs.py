@@ -7,7 +7,7 @@ from onnx_ir import DataType, Value
 
 from onnxport.core.model import Model
 from onnxport.errors import OnnxportError
-from onnxport.formats.checkpoint.safetensors import read_safetensors
+from onnxport.formats.checkpoint.tensor import read_safetensors
 from onnxport.formats.hub import HubFolder
 from onnxport.formats.speech import speech_model
 from onnxport.formats.speech_whisper import CACHES, CROSS, WhisperDetails

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxport.core.progress import log
 from onnxport.core.running import Run, Runner
-from onnxport.data.pauses import cut_at_pauses, join_texts
+from onnxport.data.audio import cut_at_pauses, join_texts
 from onnxport.errors import RunError
 from onnxport.formats.hub import HubFolder
 from onnxport.formats.speech import TEXT

@@ -4,8 +4,8 @@ import numpy as np
 
 from onnxport.core.model import Model
 from onnxport.errors import OnnxportError
-from onnxport.passes.bake import normalized_inputs
 from onnxport.passes.editor import Editor
+from onnxport.passes.inputs import normalized_inputs
 from onnxport.processing import Normalize
 from onnxport.targets.kneron.passes.arithmetic import channels_of, norm_operands
 

@@ -8,8 +8,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxport.passes.constants import array_of, attribute, input_of, integers, rank_of, static_shape, tensor_of
-from onnxport.passes.simplify.pad import pad_amounts, pads_with_zeros
-from onnxport.passes.simplify.transposes import permutation
+from onnxport.passes.simplify.fusing import pad_amounts, pads_with_zeros
+from onnxport.passes.simplify.merging import permutation
 from onnxport.targets.kneron.chips import Chip
 from onnxport.targets.kneron.pools import Pool, times
 

@@ -26,8 +26,7 @@ from onnxport.program import Program
 from onnxport.program.ports import Interface
 from onnxport.program.statements import feed_for
 from onnxport.runners.ort import ort_runner
-from onnxport.runners.sparse import Executor, libspconv_runner
-from onnxport.runners.sparse.int8 import round_to_int8
+from onnxport.runners.sparse import Executor, libspconv_runner, round_to_int8
 from onnxport.targets.libspconv.check import LEAST_BOUND, missing_kernels, refused_transposes
 from onnxport.targets.libspconv.int8 import with_int8
 from onnxport.targets.libspconv.options import LibspconvOptions

@@ -10,7 +10,7 @@ from onnxport.core.model import MAIN, Model
 from onnxport.errors import RunError
 from onnxport.formats.sparse import CONVOLUTION, Dense, Layer, Network, Rows, convolution, from_graph, to_graph
 from onnxport.passes.sparse import network_pass
-from onnxport.passes.sparse.fuse import fuse, scale_and_shift
+from onnxport.passes.sparse.rewrites import fuse, scale_and_shift
 from onnxport.processing import Array
 from onnxport.processing.points import SwapMapAxes
 

@@ -20,7 +20,7 @@ from onnxport.passes.constants import (
 )
 from onnxport.passes.editor import Editor, Rule, attributes_of
 from onnxport.passes.precision.formats import FULL, HALF, computes_in_half
-from onnxport.passes.precision.full import to_full
+from onnxport.passes.precision.half import to_full
 from onnxport.processing import Cast
 
 _SPLIT_IS_AN_INPUT = 13

@@ -9,7 +9,7 @@ from onnxport.core.model import Model
 from onnxport.core.running import Candidate, Sample
 from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesByLanguage
 from onnxport.passes.contrib import EXPAND_CONTRIB
-from onnxport.passes.plain_inputs import FLOAT_INPUTS
+from onnxport.passes.inputs import FLOAT_INPUTS
 from onnxport.precision import Precision
 from onnxport.targets.ncnn import environment
 from onnxport.targets.ncnn.build import build_bundle

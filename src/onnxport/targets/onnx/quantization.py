@@ -22,8 +22,7 @@ from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
 from onnxport.passes.opset import convert_opset
 from onnxport.passes.precision.formats import FULL, already_quantized, computes_in_half
-from onnxport.passes.precision.full import to_full
-from onnxport.passes.precision.half import to_half, warn_if_not_halved
+from onnxport.passes.precision.half import to_full, to_half, warn_if_not_halved
 from onnxport.passes.precision.ranges import Ranges, feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
 from onnxport.precision import Precision
 from onnxport.processing import Array, Tensors

@@ -9,11 +9,10 @@ from onnxport.core.model import Model, ModelKind
 from onnxport.core.running import Candidate
 from onnxport.core.target import Artifacts, QuantizationPlan, Target
 from onnxport.errors import OnnxportError
-from onnxport.passes.bake import BAKE_NORMALIZATION
+from onnxport.passes.inputs import BAKE_NORMALIZATION
 from onnxport.passes.join import JOIN_STAGES
-from onnxport.passes.metadata import set_metadata
 from onnxport.passes.sparse import LOWER
-from onnxport.passes.standard import check_rewrite_options, standard_passes
+from onnxport.passes.standard import check_rewrite_options, set_metadata, standard_passes
 from onnxport.targets.onnx.files import write_bundle
 from onnxport.targets.onnx.options import OnnxOptions
 from onnxport.targets.onnx.quantization import quantization_plan

@@ -11,7 +11,7 @@ from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesB
 from onnxport.errors import OnnxportError
 from onnxport.passes.contrib import EXPAND_CONTRIB
 from onnxport.passes.editor import Editor
-from onnxport.passes.plain_inputs import FLOAT_INPUTS
+from onnxport.passes.inputs import FLOAT_INPUTS
 from onnxport.precision import Precision
 from onnxport.targets.qnn.build import build_bundle
 from onnxport.targets.qnn.chips import WITHOUT_FP16, find_chip

@@ -7,7 +7,7 @@ from onnxport.passes.constants import array_of, attribute, input_of, operand, st
 from onnxport.passes.editor import Editor, Rule, attributes_of
 from onnxport.passes.graph import is_op
 from onnxport.passes.long_conv import along_rows, fold_strides
-from onnxport.passes.simplify.pad import pad_amounts, pads_with_zeros
+from onnxport.passes.simplify.fusing import pad_amounts, pads_with_zeros
 
 _MOST_STRIDE, _MOST_WIDTH, _MOST_WHOLE_KERNEL = 7, 8192, 16
 _MOST_RESIZE_FACTOR = 8

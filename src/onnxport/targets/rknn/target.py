@@ -12,14 +12,13 @@ from onnxport.core.model import Model, ModelKind
 from onnxport.core.running import Candidate, Sample
 from onnxport.core.target import Artifacts, QuantizationPlan, SimulatedTarget
 from onnxport.errors import OnnxportError, RunError
-from onnxport.passes.channels_first import CHANNELS_FIRST
+from onnxport.passes.branches import INLINE_BRANCHES
 from onnxport.passes.contrib import EXPAND_CONTRIB
 from onnxport.passes.graph import node_text
-from onnxport.passes.inline_branches import INLINE_BRANCHES
-from onnxport.passes.metadata import set_metadata
-from onnxport.passes.plain_inputs import FLOAT_INPUTS, SCALARS_AS_VECTORS
+from onnxport.passes.inputs import CHANNELS_FIRST, FLOAT_INPUTS, SCALARS_AS_VECTORS
 from onnxport.passes.precision.dequantize import TO_QDQ
 from onnxport.passes.precision.formats import already_quantized, quantized_operators
+from onnxport.passes.standard import set_metadata
 from onnxport.precision import Precision
 from onnxport.program import Program
 from onnxport.targets.onnx_file import onnx_candidate

@@ -21,18 +21,16 @@ from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.onnx import read_onnx, write_onnx
 from onnxport.options.dense import ShapeOptions
 from onnxport.options.targets import ChipOptions, RewriteOptions
-from onnxport.passes.bake import BAKE_NORMALIZATION
+from onnxport.passes.branches import EMPTY_UNFIT_BRANCHES, INLINE_BRANCHES
 from onnxport.passes.constants import static_shape
 from onnxport.passes.contrib import EXPAND_CONTRIB
 from onnxport.passes.domains import input_domains
 from onnxport.passes.fix_shapes import fix_shapes
-from onnxport.passes.inline_branches import INLINE_BRANCHES
+from onnxport.passes.inputs import BAKE_NORMALIZATION, DROP_UNUSED_INPUTS
 from onnxport.passes.macs import count_macs
-from onnxport.passes.plain_inputs import DROP_UNUSED_INPUTS
 from onnxport.passes.precision.formats import already_quantized
 from onnxport.passes.simplify import Simplifier
 from onnxport.passes.standard import check_rewrite_options, standard_passes
-from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES
 from onnxport.precision import Precision
 from onnxport.runners.worker import WorkerTimedOut
 from onnxport.targets.shared.bisection import NOTE_SOURCE_TENSORS, first_wrong_node, with_node

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxport.core.model import Model
 from onnxport.core.running import Candidate, Run, Runner
-from onnxport.data.pauses import LONGEST_SECONDS, cut_at_pauses, join_texts, quietest_place
+from onnxport.data.audio import LONGEST_SECONDS, cut_at_pauses, join_texts, quietest_place
 from onnxport.errors import RunError
 from onnxport.formats.onnx_metadata import read_metadata
 from onnxport.formats.speech_whisper import CACHES, SAMPLE_RATE, TOKENS_PART, Whisper, WhisperDetails

@@ -7,7 +7,7 @@ import numpy as np
 from onnxport.core.text import counted
 from onnxport.processing import Array
 from onnxport.processing.boxes import box_iou
-from onnxport.processing.rotated_boxes import shared_area
+from onnxport.processing.lidar_boxes import shared_area
 from onnxport.tasks.parts import Agreement, OutputPair
 
 _IN_A_PICTURE = (0.5, 0.95)

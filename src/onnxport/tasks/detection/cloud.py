@@ -13,9 +13,8 @@ from onnxport.core.running import Run
 from onnxport.data.points import grid_step
 from onnxport.errors import OnnxportError
 from onnxport.processing import Array, Tensors
-from onnxport.processing.lidar_decoders import LidarDecoder
+from onnxport.processing.lidar_boxes import LidarDecoder, corners_from_above
 from onnxport.processing.points import VOXEL_MEANS
-from onnxport.processing.rotated_boxes import corners_from_above
 from onnxport.program.answers import answer_of
 from onnxport.program.ports import Interface, Output
 from onnxport.tasks.classes import class_name

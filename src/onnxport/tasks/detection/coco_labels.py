@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from onnxport.core.running import Sample
-from onnxport.data.picture_size import PictureSize, picture_size
+from onnxport.data.image import PictureSize, picture_size
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text
 from onnxport.processing import Array

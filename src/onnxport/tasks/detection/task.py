@@ -12,7 +12,7 @@ from onnxport.errors import OnnxportError
 from onnxport.processing import Array, heads
 from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
 from onnxport.processing.decoders import DecodeDetr
-from onnxport.processing.rotated_boxes import RotatedNms
+from onnxport.processing.lidar_boxes import RotatedNms
 from onnxport.program.images import as_image, channel_count
 from onnxport.program.ports import Input, Interface, Output
 from onnxport.tasks.classes import stated_classes

@@ -14,7 +14,7 @@ from onnxport.errors import OnnxportError
 from onnxport.options import Options
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array
-from onnxport.processing.tail import logistic
+from onnxport.processing.tensor import logistic
 from onnxport.program.ports import Interface, Output
 from onnxport.tasks.class_scores import as_rows, ranking, score_count
 from onnxport.tasks.classes import class_entry, class_name

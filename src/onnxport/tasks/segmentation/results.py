@@ -10,8 +10,18 @@ from onnxport.core.running import Run
 from onnxport.errors import OnnxportError
 from onnxport.processing import Array, Call, PortStep, Step, Tensors, Values, run_calls
 from onnxport.processing.image import PICTURE_SIZE, PLACEMENT, FitStep, Letterbox, size_of
-from onnxport.processing.masks import INFER, Rescale, SlidingWindow, as_scores, fixed_size, infer_once, to_mask
-from onnxport.processing.segmentation import INPUT_SIZE, ResizeLogits, Threshold
+from onnxport.processing.segmentation import (
+    INFER,
+    INPUT_SIZE,
+    Rescale,
+    ResizeLogits,
+    SlidingWindow,
+    Threshold,
+    as_scores,
+    fixed_size,
+    infer_once,
+    to_mask,
+)
 from onnxport.program.images import before_steps, fitting, image_axes, image_layout, pixels_for
 from onnxport.program.ports import Input, Interface, Output
 from onnxport.tasks.classes import class_entry, class_name

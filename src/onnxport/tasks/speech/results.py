@@ -7,10 +7,9 @@ from typing import Self
 import numpy as np
 
 from onnxport.core.running import Run, Sample
-from onnxport.data.audio import pieces_of
-from onnxport.data.pauses import cut_at_pauses, join_texts
+from onnxport.data.audio import cut_at_pauses, join_texts, pieces_of
 from onnxport.processing import Array, Call, Tensors
-from onnxport.processing.masks import INFER
+from onnxport.processing.segmentation import INFER
 from onnxport.program import Interface, Output
 from onnxport.tasks.parts import Wrapping
 from onnxport.tasks.results import Result, ResultFile, Summary

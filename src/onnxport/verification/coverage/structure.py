@@ -13,10 +13,10 @@ from onnxport.core.model import Model
 from onnxport.core.traversal import all_graphs, all_nodes, subgraphs
 from onnxport.errors import RunError
 from onnxport.options.targets import RewriteOptions
+from onnxport.passes.branches import EMPTY_UNFIT_BRANCHES, is_emptied
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.passes.standard import standard_passes
 from onnxport.passes.tidy import inline_functions
-from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES, is_emptied
 from onnxport.precision import Precision
 from onnxport.processing import Array
 from onnxport.verification.coverage.fingerprints import Fingerprints, stored, weight_digest

@@ -9,8 +9,7 @@ from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import WHOLE_MODEL, Manifest, VerificationResult
 from onnxport.core.running import Candidate
 from onnxport.errors import OnnxportError
-from onnxport.formats.bundle import changed_files, is_bundle
-from onnxport.formats.stored_samples import INDEX
+from onnxport.formats.bundle import INDEX, changed_files, is_bundle
 from onnxport.options import Options
 from onnxport.options.commands import VerifyBundleOptions
 from onnxport.options.general import AUTO

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.errors import OnnxportError
+from onnxport.formats.bundle import read_array
 from onnxport.formats.files import head
-from onnxport.formats.stored_samples import read_array
 from onnxport.processing import Array, Tensors
 from onnxport.program.ports import shape_text
 from onnxport.verification.device.stored import Stored

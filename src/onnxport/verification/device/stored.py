@@ -13,11 +13,11 @@ from onnxport.core.running import Reference, Runner, Sample
 from onnxport.data.points import voxelize_step
 from onnxport.data.text import tokenize_step
 from onnxport.errors import OnnxportError
+from onnxport.formats.bundle import INDEX, StoredSet, read_array, read_index
 from onnxport.formats.sparse import COORDS, FEATURES
-from onnxport.formats.stored_samples import INDEX, StoredSet, read_array, read_index
 from onnxport.processing import Layout, Tensors
+from onnxport.processing.image import ResampleAndCrop
 from onnxport.processing.points import VOXEL_CELLS, VOXEL_MEANS
-from onnxport.processing.resample import ResampleAndCrop
 from onnxport.processing.text import TOKEN_VALUES
 from onnxport.program.images import pixels_for
 from onnxport.program.ports import Interface, Output

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from onnxport.core.job import Job, Pass
-from onnxport.passes.channels_first import CHANNELS_FIRST
-from onnxport.passes.metadata import set_metadata
-from onnxport.passes.simplify.batch_norm import FUSE_BATCH_NORM
-from onnxport.passes.standard import standard_passes
+from onnxport.passes.inputs import CHANNELS_FIRST
+from onnxport.passes.simplify.fusing import FUSE_BATCH_NORM
+from onnxport.passes.standard import set_metadata, standard_passes
 from onnxport.targets.kneron.chips import find_chip
 from onnxport.targets.kneron.options import KneronOptions
 from onnxport.targets.kneron.passes import activations, arithmetic, pooling, reductions, resizing, shapes

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from onnxport.passes.constants import array_of, attribute, operand, static_shape, tensor_of
 from onnxport.passes.editor import Editor, Operand, Rule, attributes_of
-from onnxport.passes.simplify.scale_shift import ARITHMETIC, scale_and_shift
+from onnxport.passes.simplify.fusing import ARITHMETIC, scale_and_shift
 from onnxport.processing import Array
 
 _EPSILON = np.float32(1e-5)

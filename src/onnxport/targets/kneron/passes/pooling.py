@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxport.passes.axis_products import multiply_along
 from onnxport.passes.constants import attribute, integers, operand, static_shape
 from onnxport.passes.editor import Editor, Rule, attributes_of, sole_producer
-from onnxport.passes.evaluate import evaluate_operator
+from onnxport.passes.observe import evaluate_operator
 from onnxport.processing import Array
 from onnxport.targets.kneron.chips import Chip
 from onnxport.targets.kneron.conditions import problem_of

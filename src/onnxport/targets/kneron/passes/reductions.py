@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxport.passes.constants import attribute, integers, operand, static_shape
 from onnxport.passes.editor import Editor, Rule, release
 from onnxport.passes.graph import is_op
-from onnxport.passes.simplify.reshapes import RESHAPERS
+from onnxport.passes.simplify.merging import RESHAPERS
 from onnxport.targets.kneron.chips import Chip
 from onnxport.targets.kneron.conditions import problem_of
 

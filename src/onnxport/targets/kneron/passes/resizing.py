@@ -14,8 +14,8 @@ import onnx_ir as ir
 from onnxport.passes.axis_products import multiply_along
 from onnxport.passes.constants import array_of, attribute, input_of, operand, static_shape
 from onnxport.passes.editor import Editor, Rule, attributes_of
-from onnxport.passes.evaluate import evaluate_operator
-from onnxport.passes.simplify.slices import slice_operands
+from onnxport.passes.observe import evaluate_operator
+from onnxport.passes.simplify.merging import slice_operands
 from onnxport.processing import Array
 from onnxport.processing.image import interpolate
 from onnxport.targets.kneron.chips import Chip

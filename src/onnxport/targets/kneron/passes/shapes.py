@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from onnxport.passes.constants import attribute, static_shape
 from onnxport.passes.editor import Editor, Rule, release
-from onnxport.passes.opset.operands import split_sizes
-from onnxport.passes.simplify.slices import slice_operands
+from onnxport.passes.opset.adapters import split_sizes
+from onnxport.passes.simplify.merging import slice_operands
 
 
 def _to_reshape(node: ir.Node, editor: Editor) -> bool:

@@ -12,9 +12,9 @@ from onnxport.errors import OnnxportError
 from onnxport.passes.constants import operand
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op, remove_dead
-from onnxport.passes.host_tail import gives_the_same, tail_as_steps
 from onnxport.passes.l2_norm import cut_l2_norm
-from onnxport.passes.simplify.reshapes import RESHAPERS
+from onnxport.passes.simplify.merging import RESHAPERS
+from onnxport.passes.tail_steps import gives_the_same, tail_as_steps
 from onnxport.processing import PortStep
 from onnxport.targets.kneron.chips import Chip
 from onnxport.targets.kneron.conditions import problem_of

@@ -1,14 +1,21 @@
-"""Inputs in the few forms that every device toolchain takes."""
+"""Passes that change how a model takes its inputs, and update their preprocessing to match.
+
+Most bring an input into one of the few forms that every device toolchain takes.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import MAIN, Model
+from onnxport.errors import OnnxportError
 from onnxport.passes.constants import attribute, static_shape
 from onnxport.passes.editor import Editor
-from onnxport.passes.graph import SHAPE_READERS, is_op, is_used, set_interface
-from onnxport.processing import Cast, Reshape
+from onnxport.passes.graph import SHAPE_READERS, is_op, is_used, set_interface, unused_name
+from onnxport.processing import Cast, Layout, Normalize, Reshape
+from onnxport.program.images import image_layout, normalization
 from onnxport.program.ports import Input
 
 _SMALL_INTEGERS = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT16, ir.DataType.INT16)
@@ -87,3 +94,65 @@ def _scalars_as_vectors(model: Model, job: Job) -> str | None:
 DROP_UNUSED_INPUTS = Pass("drop-unused-inputs", _drop_unused_inputs)
 FLOAT_INPUTS = Pass("float-inputs", _float_inputs)
 SCALARS_AS_VECTORS = Pass("scalar-inputs", _scalars_as_vectors)
+
+
+def _channels_first(model: Model, job: Job) -> str | None:
+    """Make each NHWC image input NCHW. NPU toolchains take axis 1 for the channels, whatever the graph does next."""
+    graph = model.onnx.graph
+    moved = []
+    for index, port in enumerate(model.interface().inputs):
+        if image_layout(port) == "NHWC" and port.shape and not graph.inputs[index].is_graph_output():
+            old = graph.inputs[index]
+            old.name = unused_name(graph, f"{port.name}_nhwc")
+            new = ir.Value(name=port.name, type=old.type, shape=ir.Shape([port.shape[i] for i in (0, 3, 1, 2)]))
+            back = ir.node("Transpose", [new], {"perm": [0, 2, 3, 1]})
+            old.replace_all_uses_with(back.outputs[0])
+            back.outputs[0].name = old.name
+            graph.inputs[index] = new
+            graph.insert_before(graph[0], back)
+            model.inputs[index].layout = "NCHW"
+            model.inputs[index].preprocess.append(Layout(layout="NCHW"))
+            moved.append(port.name)
+    return f"{', '.join(moved)} is now NCHW" if moved else None
+
+
+CHANNELS_FIRST = Pass("channels-first", _channels_first)
+
+
+def normalized_inputs(model: Model, editor: Editor) -> Iterator[tuple[Input, Normalize, ir.Node]]:
+    """Put an Identity behind each input that has a mean and std, and yield the port, its step and that node."""
+    ports = [(port, step) for port in model.inputs if (step := normalization(port))]
+    if not ports:
+        raise OnnxportError("--bake-normalization: there is no normalisation to bake.", "Give --mean and --std.")
+    graph = model.onnx.graph
+    for port, step in ports:
+        value = next(value for value in graph.inputs if value.name == port.name)
+        if value.is_graph_output():
+            raise OnnxportError(
+                f"--bake-normalization: {port.name!r} is also an output.", "Leave it out with --outputs."
+            )
+        normalized = ir.Value(name=editor.name(f"{port.name}_normalized"), type=value.type, shape=value.shape)
+        value.replace_all_uses_with(normalized)
+        node = ir.node("Identity", [value], outputs=[normalized], name=normalized.name)
+        graph.insert_before(graph[0], node)
+        port.baked = step
+        yield port, step, node
+
+
+def _bake(model: Model, job: Job) -> str:
+    """With --bake-normalization, move each input's mean and std from its preprocessing into the graph."""
+    # Nodes of their own: folded into a Conv, the mean would be missing from its zero padding.
+    editor = Editor(model.onnx)
+    baked = []
+    for port, step, node in normalized_inputs(model, editor):
+        dtype = (node.outputs[0].dtype or ir.DataType.FLOAT).numpy()
+        shape = (1, -1, 1, 1) if port.layout == "NCHW" else (-1,)
+        mean, std = (np.array(values, dtype).reshape(shape) for values in (step.mean, step.std))
+        editor.replace_op(node, "Div", editor.add(node, "Sub", node.inputs[0], mean), std)
+        port.preprocess = [each for each in port.preprocess if not isinstance(each, Normalize | Cast)]
+        port.preprocess.append(Cast(dtype=dtype.name))
+        baked.append(port.name)
+    return f"{', '.join(baked)} now takes pixels from 0 to 255"
+
+
+BAKE_NORMALIZATION = Pass("bake-normalization", _bake)

@@ -1,4 +1,4 @@
-"""The last nodes before an output, as processing steps that give the same tensor."""
+"""The last nodes before an output, as postprocessing steps that give the same tensor."""
 
 from collections.abc import Iterator
 
@@ -7,12 +7,11 @@ import onnx_ir as ir
 
 from onnxport.core.model import dtype_of
 from onnxport.passes.constants import array_of, attribute, operand, static_shape
-from onnxport.passes.evaluate import evaluate
 from onnxport.passes.graph import is_op
-from onnxport.passes.simplify.reshapes import RESHAPERS
-from onnxport.passes.simplify.transposes import permutation
+from onnxport.passes.observe import evaluate
+from onnxport.passes.simplify.merging import RESHAPERS, permutation
 from onnxport.processing import Cast, PortStep, Reshape
-from onnxport.processing.tail import Greater, IndexOfMax, Interpolate, Sigmoid, Softmax, Transpose
+from onnxport.processing.tensor import Greater, IndexOfMax, Interpolate, Sigmoid, Softmax, Transpose
 
 _NUMPY_TYPES = ("float32", "int64", "int32", "uint8", "bool")
 

@@ -1,7 +1,12 @@
-"""Running a sparse network, layer by layer."""
+"""Our own executor for sparse networks, in NumPy on the CPU.
 
+Sites are sorted keys, and a convolution is split into blocks that fit the cache.
+"""
+
+import math
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor as Pool
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,9 +19,100 @@ from onnxport.core.running import Run, Runner
 from onnxport.errors import RunError
 from onnxport.formats.libspconv import read_libspconv
 from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Layer, Network, Rows, Rulebook, Sites, coords_of
+from onnxport.formats.sparse.geometry import NOWHERE
 from onnxport.processing import Array, Tensors
-from onnxport.runners.sparse.convolution import Neighbours, reached_keys
-from onnxport.runners.sparse.int8 import round_to_int8
+
+_BLOCK = 2048
+_OFF_GRID = -(1 << 60)
+"""Stays negative when the other two axes are added."""
+Line = tuple[int, Array | None, Array]
+"""A line of taps: its number, the block's rows that have an input under it (None for all), and those inputs."""
+
+
+def _key_parts(cells: Array, sites: Sites, axis: int) -> Array:
+    return np.where(cells == NOWHERE, _OFF_GRID, cells * math.prod(sites.grid[axis + 1 :]))
+
+
+def reached_keys(sites: Sites, parent_keys: Array) -> Array:
+    """Return the sorted keys of the sites that a strided convolution makes from those of its input."""
+    assert sites.parent
+    cells = np.unravel_index(parent_keys, sites.parent.grid)
+    a, b, c = (_key_parts(sites.candidates(axis), sites, axis).T[:, cells[axis]] for axis in range(3))
+    keys = (a[:, None, None] + b[:, None] + c).ravel()
+    keys = np.sort(keys[keys >= 0])
+    result: Array = keys[np.diff(keys, prepend=-1) > 0]
+    return result
+
+
+class Neighbours:
+    """For each block of output rows, the input rows under each line of taps. Row `len(source)` means none."""
+
+    def __init__(self, rulebook: Rulebook, source: Array, target: Array, pool: Pool) -> None:
+        self._rulebook = rulebook
+        self._pool = pool
+        self._count = len(target)
+        self._source = np.append(source, np.iinfo(np.int64).max)
+        self._parts = [_key_parts(rulebook.taps(axis), rulebook.source, axis).T for axis in range(3)]
+        self._blocks = list(pool.map(self._search, (target[at : at + _BLOCK] for at in range(0, len(target), _BLOCK))))
+
+    def _search(self, keys: Array) -> list[Line]:
+        cells = np.unravel_index(keys, self._rulebook.target.grid)
+        height, across, along = (self._parts[axis][:, cells[axis]] for axis in self._rulebook.axes)
+        wanted = (height[:, None, None] + across[:, None] + along).reshape(-1, len(along), len(keys))
+        found = np.searchsorted(self._source, wanted)
+        none = len(self._source) - 1
+        present = self._source.take(found) == wanted
+        found = np.where(present, found, none)
+        lines: list[Line] = []
+        for number, has_input in enumerate(present.any(1)):
+            rows = np.flatnonzero(has_input)
+            if len(rows) > 0.9 * len(keys):  # Multiplying a few zeros costs less than scattering the rest.
+                lines.append((number, None, found[number].T.copy()))
+            elif len(rows):
+                lines.append((number, rows, found[number].T[rows]))
+        return lines
+
+    def convolve(self, features: Array, weight: Array, bias: Array) -> Array:
+        padded = np.concatenate([features, np.zeros((1, features.shape[1]), np.float32)])
+        matrices = self._rulebook.line_matrices(weight)
+        result = np.empty((self._count, len(weight)), np.float32)
+        whole_row = np.dtype((np.void, 4 * len(weight)))  # `put` copies these much faster than indexing copies rows.
+
+        def run_block(index: int) -> None:
+            block = result[index * _BLOCK : (index + 1) * _BLOCK]
+            block[:] = bias
+            with np.errstate(all="ignore"):
+                for number, rows, inputs in self._blocks[index]:
+                    product = padded.take(inputs, 0).reshape(len(inputs), -1) @ matrices[number]
+                    if rows is None:
+                        block += product
+                    else:
+                        product += block.take(rows, 0)
+                        block.view(whole_row).put(rows, product.view(whole_row))
+
+        list(self._pool.map(run_block, range(len(self._blocks))))
+        return result
+
+
+_LEVELS = 127
+
+
+def round_to_int8(layer: Layer, operands: list[Array]) -> list[Array]:
+    """Return a layer's operands as an int8 engine of libspconv would hold them, by the ranges that the file gives."""
+    attributes = layer.attributes
+    if attributes.get("precision") != "int8":
+        return operands
+    if layer.op == CONVOLUTION:
+        x, weight, bias = operands
+        ranges = np.reshape(attributes["weight_dynamic_ranges"], (-1, 1, 1, 1, 1))
+        return [_on_levels(x, attributes["input_dynamic_range"]), _on_levels(weight, ranges), bias]
+    return [_on_levels(x, attributes[f"input{index}_dynamic_range"]) for index, x in enumerate(operands)]
+
+
+def _on_levels(values: Array, largest: Array | float) -> Array:
+    step = np.asarray(largest, np.float32) / _LEVELS
+    return np.asarray(np.clip(np.rint(values / step), -_LEVELS, _LEVELS) * step, np.float32)
+
 
 Hook = Callable[[Layer, list[Array]], list[Array]]
 """Sees a layer's tensors, and returns those to go on with. Sparse rows are in the order of their cells."""

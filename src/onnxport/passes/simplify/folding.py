@@ -1,20 +1,22 @@
-"""onnxscript's constant folding, held to what it gets exactly right and what keeps the file small."""
+"""Constant folding, held to what is exactly right and keeps the file small, and merging of duplicates."""
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common
 from onnx_ir.passes.common import NameFixPass
 
 from onnxport.core.traversal import all_nodes
 from onnxport.passes.constants import attribute, static_shape, tensor_of
-from onnxport.passes.editor import Editor
+from onnxport.passes.editor import Editor, Rule
 from onnxport.passes.graph import is_op, remove_dead
-from onnxport.passes.simplify.casts import PLAIN_TYPES
+from onnxport.passes.simplify.merging import PLAIN_TYPES, RESHAPERS, permutation, slices_of
 from onnxport.passes.tidy import produce_outputs
+from onnxport.processing import Array
 
 MAX_FOLDED_INPUT = 8192
 FOLDED = "onnxport.folded"
@@ -123,3 +125,114 @@ def _is_folded_wrongly(node: ir.Node) -> bool:
 
 def _is_float(value: ir.Value | None) -> bool:
     return value is not None and value.dtype is not None and value.dtype.is_floating_point()
+
+
+_ARITHMETIC: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Neg": np.negative,
+}
+_MAX_FOLD_DEPTH = 8
+"""Each fold calls the one before, so a long chain would run out of stack."""
+
+
+def _numpy_function(node: ir.Node, dtype: ir.DataType, shape: Sequence[int]) -> Callable[..., Array] | None:
+    if node.op_type in RESHAPERS:
+        return lambda data, *rest: data.reshape(shape)
+    if node.op_type == "Transpose":
+        order = permutation(node)
+        return lambda data: data.transpose(order)
+    if node.op_type == "Concat":
+        axis = attribute(node, "axis")
+        return lambda *parts: np.concatenate(parts, axis)
+    if node.op_type == "Slice":
+        parts = slices_of(node)
+        if not parts or any(part.step < 1 for part in parts.values()):
+            return None
+        return lambda data, *rest: data[tuple(parts.get(axis, slice(None)) for axis in range(data.ndim))]
+    return _ARITHMETIC[node.op_type] if dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE) else None
+
+
+def _fold_weight(node: ir.Node, editor: Editor) -> bool:
+    """Fold an operation whose inputs are all weights, one of them large, unless the file would grow.
+
+    The result is computed when it is written, one weight at a time.
+    """
+    inputs = [value for value in node.inputs if value is not None]
+    if not all(value.is_initializer() for value in inputs) or (shape := static_shape(node.outputs[0])) is None:
+        return False
+    tensors = [tensor for value in inputs if (tensor := tensor_of(value)) is not None]
+    large = [value for value, tensor in zip(inputs, tensors, strict=False) if tensor.size > MAX_FOLDED_INPUT]
+    if len(tensors) < len(inputs) or not large or math.prod(shape) > sum(tensor.size for tensor in tensors):
+        return False
+    dtype = tensors[0].dtype
+    depth = 1 + max(tensor.meta.get("folds", 0) for tensor in tensors)
+    if depth > _MAX_FOLD_DEPTH or dtype == ir.DataType.STRING or dtype.bitwidth < 8 or not all(map(_is_freed, large)):
+        return False
+    if (function := _numpy_function(node, dtype, shape)) is None:
+        return False
+
+    def compute() -> ir.TensorProtocol:
+        with np.errstate(all="ignore"):
+            return ir.Tensor(np.ascontiguousarray(function(*(tensor.numpy() for tensor in tensors))), dtype)
+
+    folded = ir.LazyTensor(compute, dtype, ir.Shape(shape))
+    folded.meta["folds"] = depth
+    return editor.replace_op(node, "Identity", folded)
+
+
+def _is_freed(weight: ir.Value) -> bool:
+    """Whether the file ends up no larger: the weight has one reader, or is only cut into parts."""
+    readers = weight.consumers()
+    if len(readers) == 1:
+        return True
+    parts = [static_shape(reader.outputs[0]) if reader.op_type == "Slice" else None for reader in readers]
+    return None not in parts and sum(math.prod(part or []) for part in parts) <= math.prod(static_shape(weight) or [0])
+
+
+FOLD_WEIGHTS = Rule(
+    "fold-weights",
+    (*RESHAPERS, "Transpose", "Concat", "Slice", *_ARITHMETIC),
+    _fold_weight,
+    "folded {} operation(s) on weights",
+)
+
+
+_MAX_DEDUPLICATED_SIZE = 256
+
+
+def merge_duplicates(editor: Editor) -> int:
+    """Merge equal small constants and equal nodes, with onnx-ir's passes. Return how many nodes were removed."""
+    model = editor.model
+    before = len(model.graph)
+    common.DeduplicateInitializersPass(size_limit=_MAX_DEDUPLICATED_SIZE)(model)
+    _merge_folded_constants(model.graph)
+    # It would merge nodes that differ only in which optional outputs they have, and random Dropouts.
+    if _may_have_twins(model.graph) and not any(
+        node.op_type == "Dropout" or not all(value.name for value in node.outputs) for node in model.graph
+    ):
+        common.CommonSubexpressionEliminationPass()(model)
+    return max(before - len(model.graph), 0)
+
+
+def _merge_folded_constants(graph: ir.Graph) -> None:
+    """Merge the equal results of folding, whatever their size.
+
+    Folding computes the same table once for each block of a model.
+    """
+    first: dict[tuple[ir.DataType, tuple[int, ...], bytes], ir.Value] = {}
+    for name, value in list(graph.initializers.items()):
+        tensor = value.const_value
+        if tensor is None or not value.meta.get(FOLDED) or value.is_graph_output():
+            continue
+        content = (tensor.dtype, tuple(tensor.shape.numpy()), tensor.tobytes())
+        same = first.setdefault(content, value)
+        if same is not value:
+            value.replace_all_uses_with(same)
+            del graph.initializers[name]
+
+
+def _may_have_twins(graph: ir.Graph) -> bool:
+    return len({(node.op_type, node.inputs) for node in graph}) < len(graph)

@@ -1,4 +1,4 @@
-"""A Reshape whose shape is put together at run time gets a constant one, with 0 and -1 for the dynamic dimensions."""
+"""Rules that give an operand the constant form that runtimes expect: a Reshape's shape, and a Range's bounds."""
 
 import numpy as np
 import onnx_ir as ir
@@ -6,8 +6,7 @@ import onnx_ir as ir
 from onnxport.passes.constants import array_of, attribute, operand, same_size, static_shape, tensor_of
 from onnxport.passes.editor import Editor, Rule
 from onnxport.passes.graph import is_op
-from onnxport.passes.simplify.reshapes import absolute_shape
-from onnxport.passes.simplify.slices import slices_of
+from onnxport.passes.simplify.merging import absolute_shape, slices_of
 
 
 def _measured(value: ir.Value) -> tuple[ir.Value, int] | None:
@@ -74,3 +73,18 @@ def _make_shape_constant(node: ir.Node, editor: Editor) -> bool:
 
 
 CONSTANT_RESHAPES = Rule("constant-reshapes", ("Reshape",), _make_shape_constant, "gave {} a constant shape")
+
+
+def _make_bounds_scalar(node: ir.Node, editor: Editor) -> bool:
+    """Make a Range's constant bounds of shape [1] scalars.
+
+    onnxruntime runs such bounds, but refuses to load them once it sees them.
+    """
+    arrays = [array if (array := array_of(value, 1)) is not None and array.ndim else None for value in node.inputs]
+    if all(array is None for array in arrays):
+        return False
+    bounds = (value if array is None else array.reshape(()) for value, array in zip(node.inputs, arrays, strict=True))
+    return editor.replace_op(node, "Range", *bounds)
+
+
+SCALAR_RANGES = Rule("scalar-ranges", ("Range",), _make_bounds_scalar, "gave {} scalar bounds")
