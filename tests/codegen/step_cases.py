@@ -98,10 +98,10 @@ def resampling(dice):
 
 def stored_pixels(dice):
     settings = {"mean": [128.0, 3.0, 7.5], "std": [1.0, 255.0, 60.0], "layout": dice.one_of("NCHW", "NHWC")}
-    tensor = image.normalize(dice.pixels(), settings["mean"], settings["std"])
-    tensor = tensor.transpose(0, 3, 1, 2) if settings["layout"] == "NCHW" else tensor
+    normalized = image.normalize(dice.pixels(), settings["mean"], settings["std"])
+    normalized = normalized.transpose(0, 3, 1, 2) if settings["layout"] == "NCHW" else normalized
     bound = Call(require_size, ("x",), ("x",), {"axis": 2, "least": 1, "most": dice.one_of(None, 40)})
-    return Case({"x": tensor}, [bound, Call(restore_pixels, ("x",), ("y",), settings)])
+    return Case({"x": normalized}, [bound, Call(restore_pixels, ("x",), ("y",), settings)])
 
 
 def tensors(dice):
