@@ -10,9 +10,10 @@ from onnxport.core.records import Accuracy, Cost, Coverage
 from onnxport.errors import OnnxportError
 from onnxport.precision import Precision
 from onnxport.processing import DecodingStep
+from onnxport.processing.base import optional
 from onnxport.processing.keys import Derived, Key, Role, key_from_title
 from onnxport.program import ForEach, Program
-from onnxport.program.ports import Input, Interface, Output, optional
+from onnxport.program.ports import Input, Interface, Output
 
 FORMAT = 1
 WHOLE_MODEL, TRANSCRIPTS = "model", "transcripts"

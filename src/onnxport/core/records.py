@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from onnxport.precision import Precision
-from onnxport.program.ports import optional
+from onnxport.processing.base import optional
 
 
 class ClassScore(BaseModel):

@@ -1,6 +1,6 @@
-"""Recordings as samples."""
+"""Recordings as samples. A long one is cut at its pauses, as attention needs memory for the square of its length."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,25 +8,74 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.running import Sample
-from onnxport.data.pauses import LONGEST_SECONDS, cut_at_pauses
 from onnxport.data.reader import Entry, Reader, required_array
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import require_content
 from onnxport.processing import Array, Tensors
 from onnxport.program.ports import Input
 
+LONGEST_SECONDS = 29
+"""sherpa-onnx drops what comes after 29.5 s of Whisper's input."""
+_EARLIEST_CUT, _LATEST_CUT = 14, 24
+"""Seconds. After a later cut, the last piece is often nothing but the silence at the end."""
+_FRAMES_A_SECOND, _PAUSE_FRAMES = 100, 41
+_SILENCE = 1e-4
+"""Three steps of 16-bit audio. Recognisers invent words for a piece that holds no more."""
+
+
+def cut_at_pauses(blocks: Iterable[Array], rate: int) -> Iterator[Array]:
+    """Yield pieces of `LONGEST_SECONDS` at most, from blocks of any size. A short recording stays whole."""
+    waiting = np.zeros(0, np.float32)
+    is_cut = False
+    for block in blocks:
+        waiting = np.concatenate([waiting, block]) if len(waiting) else block
+        while len(waiting) > LONGEST_SECONDS * rate:
+            cut = quietest_place(waiting, rate, _EARLIEST_CUT * rate, _LATEST_CUT * rate)
+            is_cut = True
+            piece, waiting = waiting[:cut], waiting[cut:]
+            if not _is_silent(piece):
+                yield piece
+    if not (is_cut and _is_silent(waiting)):
+        yield waiting
+
+
+def join_texts(texts: Iterable[str]) -> str:
+    """Join the transcripts of a recording's pieces, leaving out the empty ones."""
+    return " ".join(filter(None, texts))
+
+
+def quietest_place(audio: Array, rate: int, start: int, end: int) -> int:
+    """Return the position of the quietest pause between `start` and `end`, all counted in audio samples.
+
+    The window is wide enough to tell a pause from the closure of a p or a t, and is heaviest where the cut falls.
+    """
+    hop = rate // _FRAMES_A_SECOND
+    count = (end - start) // hop
+    loudness = audio[start : start + count * hop].reshape(count, hop).std(axis=1)
+    frame = int(np.convolve(loudness, np.hanning(_PAUSE_FRAMES), "valid").argmin()) + _PAUSE_FRAMES // 2
+    return start + frame * hop
+
+
+def _is_silent(audio: Array) -> bool:
+    return bool(np.abs(audio).max() < _SILENCE)
+
+
 _BLOCK = 1 << 16
-_LOWEST_RATE = 1000
-_SHORTEST_SECONDS = 0.05
+_MIN_SAMPLE_RATE = 1000
+_MIN_SECONDS = 0.05
 
 
 class AudioReader(Reader):
+    """Reads recordings. One that is longer than `LONGEST_SECONDS` stays in its file until it is needed."""
+
     suffixes = (".wav", ".flac", ".ogg")
 
     def read(self, entry: Entry) -> Iterator[Sample]:
-        (port,), (path,) = self.ports, entry.files
+        (port,) = self.ports
+        (path,) = entry.files
         assert port.sample_rate
-        rate, blocks = port.sample_rate, []
+        rate = port.sample_rate
+        blocks = []
         for block in audio_blocks(path, rate):
             blocks.append(block)
             if sum(map(len, blocks)) > LONGEST_SECONDS * rate:
@@ -46,39 +95,42 @@ class AudioReader(Reader):
 
 
 def pieces_of(sample: Sample, port: Input) -> Iterator[Sample]:
-    """A recording, cut at its pauses. A long file is never in memory as a whole."""
+    """Cut a recording at its pauses. A long file is never in memory as a whole."""
     assert port.sample_rate
-    in_its_file = sample.file if callable(sample.content) else None
-    blocks = audio_blocks(in_its_file, port.sample_rate) if in_its_file else [sample.values[port.key]]
+    long_file = sample.file if callable(sample.content) else None
+    blocks = audio_blocks(long_file, port.sample_rate) if long_file else [sample.values[port.key]]
     return (Sample(sample.name, {port.key: piece}) for piece in cut_at_pauses(blocks, port.sample_rate))
 
 
 def read_audio(path: Path, rate: int) -> Array:
+    """Read a whole recording as mono float32 at `rate`."""
     return np.concatenate(list(audio_blocks(path, rate)))
 
 
 def audio_blocks(path: Path, rate: int) -> Iterator[Array]:
-    """Mono float32 at `rate`, where full scale is 1."""
+    """Read a recording block by block, as mono float32 at `rate`, where full scale is 1."""
     import soundfile
     import soxr
 
     require_content(path, "a recording")
     try:
         with path.open("rb") as raw, soundfile.SoundFile(raw) as file:
-            own_rate, length = file.samplerate, 0
-            if own_rate < _LOWEST_RATE:
+            own_rate = file.samplerate
+            length = 0
+            if own_rate < _MIN_SAMPLE_RATE:
                 raise OnnxportError(f"{path} has a sample rate of {own_rate} Hz.", "Give a recording of speech.")
             resampler = soxr.ResampleStream(own_rate, rate, 1) if own_rate != rate else None
             # Not up to the length in the header, because a damaged one can claim any.
             while len(block := file.read(_BLOCK, "float32", always_2d=True)):
-                block, length = block.mean(axis=1, dtype=np.float64).astype(np.float32), length + len(block)
+                length += len(block)
+                block = block.mean(axis=1, dtype=np.float64).astype(np.float32)
                 if not np.isfinite(block).all():
                     raise OnnxportError(f"{path} holds samples that are not finite.", "Give another recording.")
                 yield resampler.resample_chunk(block) if resampler else block
     except soundfile.SoundFileError as error:
         cause = getattr(error, "error_string", str(error)).rstrip(".")
         raise OnnxportError(f"{path} cannot be read as audio: {cause}.", "Give a WAV, FLAC or Ogg file.") from None
-    if length < _SHORTEST_SECONDS * own_rate:
-        raise OnnxportError(f"{path} holds less than {_SHORTEST_SECONDS} s of audio.", "Give a longer recording.")
+    if length < _MIN_SECONDS * own_rate:
+        raise OnnxportError(f"{path} holds less than {_MIN_SECONDS} s of audio.", "Give a longer recording.")
     if resampler:
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)

@@ -1,21 +1,25 @@
 """A model in the layout of the Hugging Face Hub: a folder with a config.json, saved or in the download cache.
 
 `resolve` brings only the settings. The weights follow when a source asks for them, so a refusal costs no download.
+Downloads go through huggingface_hub, with its cache, token and offline settings.
 """
 
+import io
 import json
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from onnxport.core.messages import log
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text, require_content
-from onnxport.formats.hub_download import download_file, download_settings
-from onnxport.program.ports import optional
+from onnxport.processing.base import optional
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _PREFIX, _INDEX = "hf:", f"{WEIGHTS}.index.json"
@@ -29,7 +33,7 @@ _SNAPSHOT = re.compile(r"models--(?P<repository>[^/]+)/snapshots/(?P<commit>[0-9
 
 
 class HubDetails(BaseModel):
-    """For the manifest's `source`."""
+    """What the manifest's `source` records of a model from the Hub."""
 
     revision: str | None = optional()
     """The commit on the Hub. A saved folder has none."""
@@ -37,12 +41,14 @@ class HubDetails(BaseModel):
 
 @dataclass
 class HubFolder:
+    """The folder of a model, with its settings and its weights."""
+
     path: Path
     _weights: list[Path] = field(default_factory=list)
 
     @property
     def repository(self) -> str | None:
-        """The cache has the name and the commit in its path."""
+        """OWNER/NAME for a model in the cache, which has the name and the commit in its path."""
         found = _SNAPSHOT.search(self.path.as_posix())
         return found["repository"].replace("--", "/") if found else None
 
@@ -52,7 +58,7 @@ class HubFolder:
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """What messages call the model."""
         return f"{_PREFIX}{self.repository}" if self.repository else str(self.path)
 
     @property
@@ -64,7 +70,7 @@ class HubFolder:
         return self.settings(CONFIG)
 
     def settings(self, name: str) -> dict[str, Any]:
-        """A JSON file of the model. Empty if it has none."""
+        """Read a JSON file of the model as a dict, which is empty if there is no such file."""
         content = self.read_json(name) if (self.path / name).exists() else {}
         if not isinstance(content, dict):
             raise OnnxportError(f"{self.path / name} holds no settings.", "Download or save the model again.")
@@ -79,13 +85,16 @@ class HubFolder:
             raise OnnxportError(f"{path} is not valid JSON: {error}.", "Download or save the model again.") from None
 
     def weights(self, subfolder: str = "") -> list[Path]:
-        """The safetensors files, downloaded where they are still missing."""
-        shards = {} if subfolder or (self.path / WEIGHTS).exists() else self.settings(_INDEX).get("weight_map", {})
-        names = [Path(subfolder, name) for name in sorted(set(map(str, shards.values()))) or [WEIGHTS]]
+        """Return the safetensors files, and download those that are still missing."""
+        shards = {}
+        if not subfolder and not (self.path / WEIGHTS).exists():
+            shards = self.settings(_INDEX).get("weight_map", {})
+        file_names = sorted({str(shard) for shard in shards.values()}) or [WEIGHTS]
+        names = [Path(subfolder, name) for name in file_names]
         for name in names:
             if name.is_absolute() or ".." in name.parts or name.suffix != ".safetensors":
                 raise OnnxportError(f"{self.name} lists {name} as its weights.", "Download or save the model again.")
-            if not self._bring(name) and not shards:
+            if not self._fetch(name) and not shards:
                 raise OnnxportError(
                     f"{self.name} has no {name}. Pickled weights, such as pytorch_model.bin, are not loaded.",
                     "If you trust them, load the model in its library, save it with save_pretrained(FOLDER), "
@@ -100,7 +109,8 @@ class HubFolder:
         settings = [path for pattern in _SETTINGS for path in sorted(self.path.glob(pattern))]
         return list(dict.fromkeys([*settings, *self._weights]))
 
-    def _bring(self, name: Path) -> bool:
+    def _fetch(self, name: Path) -> bool:
+        """Download a file of the model unless it is there already. Return False if the model has no such file."""
         if (self.path / name).exists():
             return True
         if not self.repository:
@@ -109,16 +119,17 @@ class HubFolder:
 
 
 def hub_folder(given: Any) -> HubFolder | None:
-    """What a source calls to recognise a model: `config["model_type"]` then says which it is."""
+    """Return `given` as a `HubFolder` if it is a folder with a config.json. `config["model_type"]` says which model."""
     return HubFolder(given) if isinstance(given, Path) and (given / CONFIG).is_file() else None
 
 
 def is_hub_name(given: Any) -> bool:
+    """Whether `given` starts with `hf:`, and is not the name of a local file."""
     return isinstance(given, str | Path) and str(given).startswith(_PREFIX) and not Path(given).exists()
 
 
 def resolve(name: str | Path) -> Path:
-    """The folder of `hf:OWNER/NAME[@REVISION]` in the cache."""
+    """Download the settings of `hf:OWNER/NAME[@REVISION]`, and return its folder in the cache."""
     repository, _, revision = Path(name).as_posix().removeprefix(_PREFIX).lstrip("/").partition("@")
     folder = download_settings(repository, revision or None, _SETTINGS)
     if not (folder / CONFIG).is_file():
@@ -130,7 +141,111 @@ def resolve(name: str | Path) -> Path:
 
 
 def likely_hub_name(path: Path) -> str | None:
-    """For a path that does not exist: the name that `owner/name`, or the address of a model's page, stands for."""
+    """Return the `hf:` name that a missing path may stand for: `owner/name`, or the address of a model's page."""
     text = re.sub(r"^(https?:/+)?(huggingface\.co|hf\.co)/", "", path.as_posix())
     is_file = path.suffix.lower() in (".onnx", ".pt", ".pt2", ".pth", ".ckpt", ".nemo", ".py", ".safetensors", ".bin")
     return _PREFIX + text if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", text) and not is_file else None
+
+
+_LOG_IN = "log in with: hf auth login (or set HF_TOKEN)"
+
+
+def download_settings(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """Download the small files that match `patterns`, and return the folder of that revision in the cache."""
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+    log.info("Looking up hf:%s", repository)
+    snapshot = partial(snapshot_download, repository, allow_patterns=[*patterns], tqdm_class=_progress(""))
+    with _hub_errors_explained(repository, revision):
+        try:
+            return Path(str(snapshot(revision=revision)))
+        except errors.LocalEntryNotFoundError as error:
+            cause = error.__cause__
+            if not isinstance(cause, errors.HfHubHTTPError) or cause.response.status_code != 404:
+                raise
+        # A mirror may list a commit whose files it does not have. A download names the one that it has.
+        first = hf_hub_download(repository, patterns[0], revision=revision, tqdm_class=_progress(""))
+        return Path(str(snapshot(revision=Path(str(first)).parent.name)))
+
+
+def download_file(repository: str, commit: str, name: str, cache: Path) -> bool:
+    """Add one file to the folder of that commit. False if the model has no such file."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    with _hub_errors_explained(repository, commit):
+        try:
+            progress = _progress(f"Downloading {name}")
+            hf_hub_download(repository, name, revision=commit, cache_dir=cache, tqdm_class=progress)
+        except RemoteEntryNotFoundError:
+            return False
+    return True
+
+
+def _progress(doing: str) -> Any:
+    """A progress bar that draws nothing, and counts in our log."""
+    from tqdm import tqdm
+
+    class Counter(tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **settings: Any) -> None:
+            super().__init__(*arguments, **settings | {"file": io.StringIO(), "disable": not doing})
+
+        def display(self, *_: Any, **__: Any) -> None:
+            if self.total:
+                log.info("%s", doing, extra={"count": f"{self.n / 1e6:.0f}/{self.total / 1e6:.0f} MB"})
+
+    return Counter
+
+
+@contextmanager
+def _hub_errors_explained(repository: str, revision: str | None) -> Iterator[None]:
+    """Turn huggingface_hub's errors into messages with a next step, and keep its telemetry off."""
+    import httpx2
+    from huggingface_hub import constants, errors
+
+    name, page = f"hf:{repository}", f"{constants.ENDPOINT}/{repository}"
+    telemetry = constants.HF_HUB_DISABLE_TELEMETRY
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    try:
+        yield
+    except errors.HFValidationError:
+        raise OnnxportError(f"{name} is not the name of a model.", "Write it as hf:OWNER/NAME[@REVISION]") from None
+    except errors.GatedRepoError:
+        raise OnnxportError(f"{name} is gated.", f"Accept its terms at {page}, and {_LOG_IN}") from None
+    except errors.RepositoryNotFoundError:
+        raise OnnxportError(
+            f"{name} does not exist, or is private.", f"Check the spelling. For a private model, {_LOG_IN}"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise OnnxportError(
+            f"{name} has no revision {revision!r}.", "Name a branch, a tag or a commit after the @, or leave it out."
+        ) from None
+    except (httpx2.HTTPError, errors.LocalEntryNotFoundError, errors.FileMetadataError) as error:
+        raise _not_reached(name, error.__cause__ or error) from None
+    finally:
+        constants.HF_HUB_DISABLE_TELEMETRY = telemetry
+
+
+def _not_reached(name: str, cause: BaseException) -> OnnxportError:
+    from huggingface_hub import constants, errors
+
+    if constants.is_offline_mode():
+        return OnnxportError(
+            f"{name} is not in the cache, and HF_HUB_OFFLINE is set.",
+            "Unset it for one export, or name a folder that holds the model.",
+        )
+    if not isinstance(cause, errors.HfHubHTTPError):
+        return OnnxportError(
+            f"{name} is not in the cache, and {constants.ENDPOINT} cannot be reached: {cause}",
+            "Check the network, HTTPS_PROXY and HF_ENDPOINT, or name a folder that holds the model.",
+        )
+    status = cause.response.status_code
+    hints = {
+        401: f"Check the name, and {_LOG_IN}",
+        403: "Check the name, and that your token and your network may read this model.",
+        404: "Check the spelling.",
+    }
+    return OnnxportError(
+        f"{name} cannot be downloaded: {constants.ENDPOINT} answers {status} {cause.response.reason_phrase}.",
+        hints.get(status, "Try again later, or name a folder that holds the model."),
+    )

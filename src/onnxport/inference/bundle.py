@@ -15,9 +15,9 @@ from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.messages import with_progress
 from onnxport.core.running import Candidate, Run, Runner, Sample
-from onnxport.data.bounds import require_within_bounds
 from onnxport.data.kinds import reader_for
-from onnxport.data.tensor import as_the_source_has_it, require_normalization
+from onnxport.data.reader import require_within_bounds
+from onnxport.data.tensor import require_normalization, source_input
 from onnxport.errors import OnnxportError
 from onnxport.options.commands import RunOptions
 from onnxport.options.dense import DenseOptions, NormalizationOptions
@@ -122,7 +122,7 @@ def with_normalization(candidate: Candidate, manifest: Manifest, options: Normal
     given = list(options.select(NormalizationOptions).given())
     if not given:
         return candidate
-    ports = {port.key: as_the_source_has_it(port) for port in inputs}
+    ports = {port.key: source_input(port) for port in inputs}
     ports = {key: port for key, port in ports.items() if lacks_normalization(port)}
     if not ports:
         raise OnnxportError(

@@ -17,8 +17,7 @@ from onnxport.core.manifest import Manifest
 from onnxport.core.running import Run, Runner, program_runner
 from onnxport.core.target import Language
 from onnxport.data.kinds import reader_for
-from onnxport.data.points import grid_step
-from onnxport.data.scene import generate_scene
+from onnxport.data.points import generate_scene, grid_step
 from onnxport.data.text import tokenize_step
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.publish import write_together

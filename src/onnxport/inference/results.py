@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from onnxport.bundles import open_manifest
 from onnxport.core.running import Sample
 from onnxport.errors import OnnxportError
-from onnxport.formats.hashing import record_file
+from onnxport.formats.files import record_file
 from onnxport.formats.npy import write_npy
 from onnxport.inference.bundle import Session
 from onnxport.options.commands import RunOptions

@@ -9,7 +9,7 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from onnxport.core.messages import Warn
 from onnxport.core.running import Sample
-from onnxport.data.picture_size import PictureSize, picture_size
+from onnxport.data.image import PictureSize, picture_size
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text
 from onnxport.labels.boxes import FORM, ModelClasses, TrueBoxes, are_probably_corners, overruns

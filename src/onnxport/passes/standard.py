@@ -1,6 +1,6 @@
-"""The rewriting that every target of standard ONNX starts with."""
+"""The rewriting that every target of standard ONNX starts with, and the metadata that it ends with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
@@ -26,8 +26,12 @@ def check_rewrite_options(options: RewriteOptions, target: str, newest_opset: in
 def standard_passes(
     options: RewriteOptions, job: Job, *, default_opset: int | None = None, newest_opset: int | None = None
 ) -> Iterator[Pass]:
-    """Simplify, change the opset, and simplify what that left."""
-    simplifier, converted = Simplifier(job, options.skip_pass), []
+    """Yield the passes that simplify, change the opset, and simplify what that left.
+
+    The opset is that of --opset, or else `default_opset`, or else the model's own but at most `newest_opset`.
+    """
+    simplifier = Simplifier(job, options.skip_pass)
+    converted: list[str | None] = []
     sizes: list[int] = []
 
     def change_opset(model: Model, job: Job) -> str | None:
@@ -51,3 +55,13 @@ def standard_passes(
     yield Pass("opset", change_opset)
     if options.simplify and any(converted):
         yield from simplifier.passes()
+
+
+def set_metadata(metadata: Mapping[str, str]) -> Pass:
+    """Return the pass for `--meta`, which puts the user's metadata on top of what the source had."""
+
+    def run(model: Model, job: Job) -> str | None:
+        model.onnx.metadata_props.update(metadata)
+        return f"set {', '.join(metadata)}" if metadata else None
+
+    return Pass("metadata", run)

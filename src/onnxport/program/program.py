@@ -9,7 +9,8 @@ from typing import Self, TypeVar
 
 from pydantic import BaseModel, model_validator
 
-from onnxport.program.ports import Input, Interface, Output, Port, optional
+from onnxport.processing.base import optional
+from onnxport.program.ports import Input, Interface, Output, Port
 
 AnyPort = TypeVar("AnyPort", bound=Port)
 

@@ -12,9 +12,9 @@ from onnxport.core.manifest import WHOLE_MODEL
 from onnxport.core.model import MAIN, Model, ModelKind, shape_of
 from onnxport.core.running import Reference, Run, Sample
 from onnxport.data.cache import TensorCache
-from onnxport.data.generated import ENOUGH
+from onnxport.data.generated import MIN_SAMPLES
 from onnxport.errors import OnnxportError, RunError
-from onnxport.passes.precision.arithmetic import half_outputs
+from onnxport.passes.precision.formats import half_outputs
 from onnxport.processing import Array, Key, Tensors
 from onnxport.program.answers import with_labels
 from onnxport.program.ports import Dimension, shape_text
@@ -130,7 +130,7 @@ def with_more_samples(
     expected: Expected, samples: list[Sample], output_cache: TensorCache, tolerance: float | None, job: Job
 ) -> Expected:
     """Run the reference on further generated samples. A few earlier ones come first, to give each output its scale."""
-    usual = sorted(expected.samples, key=lambda sample: sample.extreme)[:ENOUGH]
+    usual = sorted(expected.samples, key=lambda sample: sample.extreme)[:MIN_SAMPLES]
     reference = replace(expected.reference, samples=lambda: usual + samples)
     return run_reference(reference, output_cache, None, tolerance, job, may_refuse=True)
 

@@ -10,13 +10,13 @@ from onnxport.core.job import Job
 from onnxport.core.manifest import END_TO_END, WHOLE_MODEL
 from onnxport.core.running import Reference
 from onnxport.core.target import Artifacts
-from onnxport.data.generated import ENOUGH
+from onnxport.data.generated import MIN_SAMPLES
 from onnxport.data.points import grid_step
+from onnxport.formats.bundle import INDEX, StoredIndex, StoredSet
 from onnxport.formats.npy import write_npy
-from onnxport.formats.stored_samples import INDEX, StoredIndex, StoredSet
 from onnxport.precision import Precision
 from onnxport.processing import Array
-from onnxport.processing.pillars import Pillarize
+from onnxport.processing.points import Pillarize
 from onnxport.program.ports import Input
 from onnxport.program.statements import feed_for
 from onnxport.verification.criteria import Acceptance
@@ -59,7 +59,7 @@ def _save(answers: Expected, artifacts: Artifacts, folder: Path, acceptance: Acc
     size = 0
     groups = reference.rankings.groups if reference.rankings else []
     for number, index in enumerate(fair):
-        if not keep_all and number >= (ENOUGH if size > _MAX_BYTES else _MAX_SAMPLES):
+        if not keep_all and number >= (MIN_SAMPLES if size > _MAX_BYTES else _MAX_SAMPLES):
             break
         sample = answers.samples[index]
         inputs = sample.values

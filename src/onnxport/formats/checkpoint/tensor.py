@@ -1,12 +1,15 @@
-"""A tensor of a checkpoint, still in its file."""
+"""The tensors of a checkpoint or a safetensors file, still in that file."""
 
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir import DataType
 
+from onnxport.errors import OnnxportError
 from onnxport.formats.onnx import FileTensor
 from onnxport.processing import Array
 
@@ -26,6 +29,8 @@ class Storage:
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
+    """A view of a `Storage`, as in torch. `start` and `strides` count elements."""
+
     storage: Storage
     dtype: ir.DataType
     start: int
@@ -33,6 +38,7 @@ class StoredTensor:
     strides: tuple[int, ...]
 
     def check(self) -> None:
+        """Raise ValueError if the shape is impossible, or reaches beyond the storage."""
         numbers = (self.start, *self.shape, *self.strides)
         if len(self.shape) != len(self.strides) or not all(type(n) is int and n >= 0 for n in numbers):
             raise ValueError("a tensor has an impossible shape")
@@ -40,21 +46,22 @@ class StoredTensor:
             raise ValueError("a tensor is larger than its data")
 
     def numpy(self) -> Array:
-        """Read afresh, in the stored type."""
-        offset, dtype = self.start * self._width, self.dtype.numpy()
+        """Read the values afresh, in the stored type."""
+        offset = self.start * self._width
+        dtype = self.dtype.numpy()
         if self.storage.content is not None:
             flat = np.frombuffer(self.storage.content, dtype, self._span, offset)
         else:
             flat = FileTensor(
                 self.storage.path, self.storage.offset + offset, self.dtype, ir.Shape([self._span])
             ).numpy()
-        return np.ndarray(
-            self.shape, dtype, flat.view(np.uint8), strides=[s * self._width for s in self.strides]
-        ).copy()
+        byte_strides = [stride * self._width for stride in self.strides]
+        return np.ndarray(self.shape, dtype, flat.view(np.uint8), strides=byte_strides).copy()
 
     def float32(self, shape: tuple[int, ...] | None = None) -> ir.TensorProtocol:
         """A lazy float32 tensor, optionally reshaped. It is a plain slice of the file wherever it can be."""
-        sizes, storage = ir.Shape(self.shape if shape is None else shape), self.storage
+        sizes = ir.Shape(self.shape if shape is None else shape)
+        storage = self.storage
         assert math.prod(sizes.numpy()) == math.prod(self.shape)
         if self.dtype == ir.DataType.FLOAT and storage.content is None and self._is_contiguous:
             return FileTensor(storage.path, storage.offset + self.start * self._width, self.dtype, sizes)
@@ -74,3 +81,33 @@ class StoredTensor:
     @property
     def _is_contiguous(self) -> bool:
         return all(n == 1 or self.strides[i] == math.prod(self.shape[i + 1 :]) for i, n in enumerate(self.shape))
+
+
+_TYPES = {"F64": DataType.DOUBLE, "F32": DataType.FLOAT, "F16": DataType.FLOAT16, "BF16": DataType.BFLOAT16}
+
+
+def read_safetensors(path: Path) -> dict[str, StoredTensor]:
+    """Read a safetensors file as tensors that stay in it.
+
+    The library checks the file, but does not say where they lie.
+    """
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as checked:
+            names = checked.keys()
+    except SafetensorError as error:
+        raise OnnxportError(f"{path} is truncated or damaged: {error}.", "Download or save it again.") from None
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    tensors = {}
+    for name in names:
+        kind, shape = header[name]["dtype"], header[name]["shape"]
+        start, end = header[name]["data_offsets"]
+        if kind not in _TYPES:
+            raise OnnxportError(f"{path} holds {name} as {kind}.", "Start from the model with float weights.")
+        storage = Storage(_TYPES[kind], path.absolute(), data_start + start, end - start)
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        tensors[name] = StoredTensor(storage, _TYPES[kind], 0, tuple(shape), strides)
+    return tensors

@@ -10,15 +10,12 @@ from onnxport.core.model import Model
 from onnxport.errors import OnnxportError, RunError
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import node_text
-from onnxport.passes.opset import operands, resize, softmax
-from onnxport.passes.opset.adapt import InTheWay, crosses
+from onnxport.passes.opset.adapters import ADAPTERS, convert_with_onnx
 from onnxport.passes.opset.decompose import DECOMPOSITIONS
-from onnxport.passes.opset.onnx_converter import convert_with_onnx
-from onnxport.passes.opset.schemas import conform, schema_of
+from onnxport.passes.opset.schemas import NotConvertible, conform, crosses, schema_of
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.tidy import inline_functions, lift_constants
 
-_ADAPTERS = softmax.ADAPTERS | resize.ADAPTERS | operands.ADAPTERS
 # The versions at which an operator changed in a way that onnx's converter handles.
 _LEFT_TO_ONNX = {
     "Clip": 11,
@@ -34,6 +31,7 @@ _LEFT_TO_ONNX = {
 
 
 def convert_opset(model: Model, wanted: int) -> str | None:
+    """Convert every graph to the opset `wanted`, and describe the change. Return None if all have it already."""
     if wanted > onnx.defs.onnx_opset_version():
         raise OnnxportError(f"There is no opset {wanted}.", f"The newest is {onnx.defs.onnx_opset_version()}.")
     changes = {_convert(graph, wanted) for graph in model.graphs.values()}
@@ -55,7 +53,7 @@ def _convert(model: ir.Model, wanted: int) -> str | None:
         text = node_text(node)
         try:
             _convert_node(node, editor, current)
-        except InTheWay as cause:
+        except NotConvertible as cause:
             raise RunError(
                 f"{text} cannot go from opset {current} to {wanted}, because {cause}.",
                 "Choose another --opset, or cut the node off with --outputs.",
@@ -73,6 +71,6 @@ def _convert_node(node: ir.Node, editor: Editor, current: int) -> None:
         DECOMPOSITIONS[node.op_type](node, editor)
     elif (new or current < editor.opset) and crosses(_LEFT_TO_ONNX.get(node.op_type, 0), current, editor.opset):
         convert_with_onnx(node, editor, current)
-    elif node.op_type in _ADAPTERS:
-        _ADAPTERS[node.op_type](node, editor, current)
+    elif node.op_type in ADAPTERS:
+        ADAPTERS[node.op_type](node, editor, current)
     conform(node, current, editor.opset)

@@ -7,12 +7,13 @@ from onnxport.core.job import Job, Pass
 from onnxport.core.model import MAIN, Model, ModelKind
 from onnxport.formats.sparse import Network, from_graph, to_graph
 from onnxport.options.lidar import Order
-from onnxport.passes.sparse.fuse import fuse
 from onnxport.passes.sparse.lowering import lower
-from onnxport.passes.sparse.reverse import reverse_axes
+from onnxport.passes.sparse.rewrites import fuse, reverse_axes
 
 
 def network_pass(name: str, rewrite: Callable[[Network], tuple[Network, str | None]]) -> Pass:
+    """Make a pass of a function that returns a rewritten network, and a description of the change or None."""
+
     def run(model: Model, job: Job) -> str | None:
         network, change = rewrite(from_graph(model.onnx))
         model.graphs[MAIN] = to_graph(network, model.onnx.metadata_props)
@@ -40,7 +41,8 @@ def _lower(model: Model, job: Job) -> str | None:
     if model.kind != ModelKind.SPARSE:
         return None
     network = from_graph(model.onnx)
-    model.graphs[MAIN], model.kind = lower(network, model.onnx.metadata_props), ModelKind.DENSE
+    model.graphs[MAIN] = lower(network, model.onnx.metadata_props)
+    model.kind = ModelKind.DENSE
     return f"wrote {len(network.convolutions())} sparse convolutions in standard operators"
 
 

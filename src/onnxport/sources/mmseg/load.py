@@ -15,9 +15,10 @@ from onnxport.core.source import ImportedModel
 from onnxport.errors import OnnxportError
 from onnxport.formats.python_config import Config
 from onnxport.options.dense import DenseOptions, ImageOptions
+from onnxport.processing.base import optional
 from onnxport.processing.segmentation import Argmax, ResizeLogits, Threshold
 from onnxport.program.images import as_image
-from onnxport.program.ports import Input, Output, optional
+from onnxport.program.ports import Input, Output
 from onnxport.sources.dense import load_traced
 from onnxport.sources.image_options import check_image_options
 from onnxport.sources.mmseg.files import Checkpoint, architecture, is_config, section

@@ -20,8 +20,8 @@ from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.standard import check_rewrite_options
 from onnxport.processing import ChannelOrder
+from onnxport.processing.base import optional
 from onnxport.program import Program
-from onnxport.program.ports import optional
 from onnxport.targets.kneron.bake import PIXEL_OFFSET, bake
 from onnxport.targets.kneron.chips import Chip, find_chip
 from onnxport.targets.kneron.code import CODE

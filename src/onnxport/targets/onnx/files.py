@@ -12,8 +12,8 @@ from onnxport.core.running import Candidate, Requirement
 from onnxport.core.target import Artifacts
 from onnxport.formats.onnx import write_onnx
 from onnxport.precision import Precision
+from onnxport.processing.base import optional
 from onnxport.program import Program
-from onnxport.program.ports import optional
 from onnxport.targets.onnx_file import as_written_candidate, onnx_candidate
 
 

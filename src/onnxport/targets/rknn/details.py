@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, field_validator
 
-from onnxport.program.ports import optional
+from onnxport.processing.base import optional
 from onnxport.targets.rknn.build_log import CompilerError, Layer
 from onnxport.targets.rknn.settings import refuse_reserved
 

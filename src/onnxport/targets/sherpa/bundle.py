@@ -16,7 +16,7 @@ from onnxport.errors import OnnxportError
 from onnxport.formats.speech import NemoDetails, Speech
 from onnxport.formats.speech_whisper import Whisper, WhisperDetails
 from onnxport.precision import Precision
-from onnxport.program.ports import optional
+from onnxport.processing.base import optional
 from onnxport.targets.sherpa.family import Family
 from onnxport.targets.sherpa.files import file_of, write_graphs
 from onnxport.targets.sherpa.nemo import NemoFamily

@@ -14,9 +14,8 @@ from onnxport.data.points import grid_step
 from onnxport.errors import OnnxportError
 from onnxport.labels.classes import class_name
 from onnxport.processing import Array, Tensors
-from onnxport.processing.lidar_decoders import LidarDecoder
+from onnxport.processing.lidar_boxes import LidarDecoder, corners_from_above
 from onnxport.processing.points import VOXEL_MEANS
-from onnxport.processing.rotated_boxes import corners_from_above
 from onnxport.program.answers import answer_of
 from onnxport.program.ports import Interface, Output
 from onnxport.tasks.detection.agreement import cloud_agreement, too_few_boxes, worst_first

@@ -15,7 +15,7 @@ from onnxport.labels.classes import class_name
 from onnxport.options import Options
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array
-from onnxport.processing.tail import logistic
+from onnxport.processing.tensor import logistic
 from onnxport.program.ports import Interface, Output
 from onnxport.tasks.class_scores import as_rows, ranking, score_count
 from onnxport.tasks.graphs import KEEPS_MEANING, has_a_row_each, is_float, last_operation, row_length

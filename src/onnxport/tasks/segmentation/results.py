@@ -11,8 +11,18 @@ from onnxport.errors import OnnxportError
 from onnxport.labels.classes import class_name
 from onnxport.processing import Array, Call, PortStep, Step, Tensors, Values, run_calls
 from onnxport.processing.image import PICTURE_SIZE, PLACEMENT, FitStep, Letterbox, size_of
-from onnxport.processing.masks import INFER, Rescale, SlidingWindow, as_scores, fixed_size, infer_once, to_mask
-from onnxport.processing.segmentation import INPUT_SIZE, ResizeLogits, Threshold
+from onnxport.processing.segmentation import (
+    INFER,
+    INPUT_SIZE,
+    Rescale,
+    ResizeLogits,
+    SlidingWindow,
+    Threshold,
+    as_scores,
+    fixed_size,
+    infer_once,
+    to_mask,
+)
 from onnxport.program.images import before_steps, fitting, image_axes, image_layout, pixels_for
 from onnxport.program.ports import Input, Interface, Output
 from onnxport.tasks.drawing import colours

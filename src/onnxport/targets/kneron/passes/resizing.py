@@ -14,8 +14,8 @@ import onnx_ir as ir
 from onnxport.passes.axis_products import multiply_along
 from onnxport.passes.constants import array_of, attribute, input_of, operand, static_shape
 from onnxport.passes.editor import Editor, Rule, attributes_of
-from onnxport.passes.evaluate import evaluate_operator
-from onnxport.passes.simplify.slices import slice_operands
+from onnxport.passes.observe import evaluate_operator
+from onnxport.passes.simplify.merging import slice_operands
 from onnxport.processing import Array
 from onnxport.processing.image import interpolate
 from onnxport.targets.kneron.chips import Chip
@@ -125,7 +125,7 @@ def _split(node: ir.Node, editor: Editor, chip: Chip) -> bool:
     x = operand(node)
     for step in steps:
         x = step(editor, x)
-    return editor.become_producer_of(node, x)
+    return editor.replace_with_producer(node, x)
 
 
 def rules(chip: Chip) -> list[Rule]:
