@@ -56,13 +56,15 @@ def onnxruntime_in_python(manifest: Manifest, file: str) -> Runtime:
 
 
 def onnxruntime_in_c(manifest: Manifest, file: str) -> Runtime:
-    return replace(
-        runtime := onnxruntime_in_python(manifest, file), source=runtime.source.with_suffix(".c"), needs=_MAKEFILE
-    )
+    runtime = onnxruntime_in_python(manifest, file)
+    return replace(runtime, source=runtime.source.with_suffix(".c"), needs=_MAKEFILE)
 
 
 def _optimizes(manifest: Manifest, file: str) -> bool:
-    """The only check that can fail without failing the export is the one with the optimiser on."""
+    """Whether the file may run with onnxruntime's optimiser on.
+
+    The only check that can fail without failing the export is the one with the optimiser on.
+    """
     return not any(check.file == file and check.verdict == "failed" and not check.decisive for check in manifest.checks)
 
 

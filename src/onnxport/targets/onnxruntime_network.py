@@ -24,7 +24,7 @@ class Network:
         self.outputs = outputs
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
-        """From an array for each of `inputs`, in their order, to one for each of `outputs`."""
+        """Take an array for each of `inputs`, in their order, and return one for each of `outputs`."""
         arrays = {name: np.asarray(value, order="C") for name, value in feeds.items()}
         return [np.asarray(value) for value in self.session.run(self.outputs, arrays)]
 

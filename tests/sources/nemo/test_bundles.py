@@ -14,7 +14,7 @@ import onnxport
 from onnxport.formats.onnx import write
 from onnxport.formats.onnx_metadata import edit_metadata, read_metadata
 from onnxport.formats.speech import Speech
-from onnxport.targets.sherpa import metadata, recognizer
+from onnxport.targets.sherpa import metadata
 from support import ROOT, cli, snapshot
 
 pytestmark = pytest.mark.usefixtures("without_nemo")
@@ -151,12 +151,12 @@ def test_metadata_that_was_edited_later_fails(change, out):
 
 
 def test_without_sherpa_the_summary_says_so(out, monkeypatch):
-    monkeypatch.setattr(recognizer, "installed_version", lambda: None)
+    monkeypatch.setattr("onnxport.targets.sherpa.bundle.installed_version", lambda: None)
     assert "pip install 'sherpa-onnx" in export(MODEL, out).warnings[0]
 
 
 def test_a_sherpa_that_is_too_old_is_named_and_never_used(out, monkeypatch):
-    monkeypatch.setattr(recognizer, "installed_version", lambda: "1.9.30")
+    monkeypatch.setattr("onnxport.targets.sherpa.bundle.installed_version", lambda: "1.9.30")
     result = export(MODEL, out)
     assert (result.verdict, result.target.least_version) == ("passed", "1.12.36")
     assert "Use sherpa-onnx 1.12.36 or newer" in result.advice[1]

@@ -7,7 +7,7 @@ import pytest
 import onnxport
 from converted import PICTURES, after_a_conv, overflowing, small_network
 from onnxport import OnnxportError
-from onnxport.targets.ncnn import build
+from onnxport.targets.ncnn import target
 from onnxport.targets.ncnn.environment import ncnn_python
 from support import EXAMPLE, cli, relative_l2, run_onnx, save, weights
 
@@ -128,8 +128,8 @@ def test_the_summary_names_the_weights(out):
 
 
 def test_what_pnnx_left_out_is_a_doubt(out, monkeypatch):
-    convert = build._convert
-    monkeypatch.setattr(build, "_convert", lambda *given, **named: (convert(*given, **named)[0], ["unsupported pad"]))
+    convert = target._convert
+    monkeypatch.setattr(target, "_convert", lambda *given, **named: (convert(*given, **named)[0], ["unsupported pad"]))
     result = onnxport.export(EXAMPLE, to="ncnn", out=out)
     assert result.verdict == "inconclusive"
     assert '"unsupported pad"' in result.reason

@@ -4,7 +4,7 @@ import pytest
 import onnxport
 from converted import PICTURES, overflowing, small_network
 from onnxport import OnnxportError
-from onnxport.targets.qnn import build
+from onnxport.targets.qnn import target
 from onnxport.targets.qnn.chips import CHIPS, SOC_MODELS, WITHOUT_FP16
 from support import operators
 
@@ -49,7 +49,7 @@ def test_auto_goes_on_to_16_bits_where_8_lose_too_much(model, out, photos):
 
 
 def test_a_slow_model_runs_on_fewer_samples_and_says_so(model, out, photos, monkeypatch):
-    monkeypatch.setattr(build, "_EMULATED_MACS", 1)
+    monkeypatch.setattr(target, "_EMULATED_MACS", 1)
     result = export(model, out, samples=photos)
     everything, some = (len(check.samples) for check in result.checks)
     assert (result.verdict, some) == ("passed", 4)
@@ -58,7 +58,7 @@ def test_a_slow_model_runs_on_fewer_samples_and_says_so(model, out, photos, monk
 
 
 def test_accuracy_is_measured_on_all_the_samples(scene_classifier, out, monkeypatch):
-    monkeypatch.setattr(build, "_EMULATED_MACS", 1)
+    monkeypatch.setattr(target, "_EMULATED_MACS", 1)
     labelled = {"samples": scene_classifier.folder, "labels": scene_classifier.folder, "channel_order": "bgr"}
     options = {"to": "qnn", "chip": "sm8650", "mean": 127.5, "std": 127.5, "task": "classification", **labelled}
     accuracy = onnxport.export(scene_classifier.model, out=out, **options).accuracy

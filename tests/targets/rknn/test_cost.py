@@ -7,7 +7,7 @@ import pytest
 
 import onnxport
 from onnxport.core.job import temporary_job
-from onnxport.targets.rknn.cost import Compiled, cost_of
+from onnxport.targets.rknn.build_log import Compiled, cost_of
 from support import cli, save, weights
 
 NETWORK = """g (float[1,3,32,32] x) => (float[1,4,32,32] y) {

@@ -14,8 +14,7 @@ from onnxport.formats.files import record_files
 from onnxport.processing import Cast, ChannelOrder, L2Normalize, Layout, Normalize, Resize
 from onnxport.program.images import as_image
 from onnxport.program.ports import Input, Interface
-from onnxport.targets.rknn.details import QUANTIZERS
-from onnxport.targets.rknn.inputs import device_interface, normalization_config
+from onnxport.targets.rknn.details import QUANTIZERS, device_interface, normalization_config
 from support import EXAMPLE, ROOT, cli, relative_l2, save, weights
 
 RKNN = {"to": "rknn", "chip": "rk3588"}

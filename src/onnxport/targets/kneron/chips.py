@@ -26,6 +26,7 @@ class Chip:
 
 @cache
 def find_chip(name: str | None) -> Chip:
+    """Return the chip that --chip names, with its limits. Raises if there is no such chip."""
     if name is None:
         raise OnnxportError("--to kneron needs --chip.", f"Choose one of: {', '.join(CHIPS)}")
     if name not in CHIPS:

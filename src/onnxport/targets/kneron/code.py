@@ -34,6 +34,7 @@ RUNTIME_LIBS += -L$(KNERON_PLUS)/build/bin -lkplus
 
 
 def _mode_of(port: Input) -> str:
+    """Return the normalisation mode of Kneron PLUS that has the port's mean and std."""
     step = normalization(port) or Normalize(mean=[0], std=[1])
     is_uniform = len({*step.mean}) == len({*step.std}) == 1
     if port.kind != "image" or not is_uniform or (step.mean[0], step.std[0]) not in _MODES:
@@ -50,9 +51,11 @@ def _as_pixels(port: Input) -> Input:
     if shape[:1] != [1]:
         raise OnnxportError("Kneron PLUS sends one picture at a time.", "Export with a batch of 1 in --shape.")
     on_host = [step for step in port.preprocess if step.keeps_pixels]
-    changes = {"preprocess": on_host, "absorbed": port.preprocess[len(on_host) :], "dtype": "uint8", "layout": "NHWC"}
+    if port.layout == "NCHW":
+        shape = [shape[axis] for axis in (0, 2, 3, 1)]
+    absorbed = port.preprocess[len(on_host) :]
     return port.model_copy(
-        update=changes | {"shape": [shape[i] for i in (0, 2, 3, 1)] if port.layout == "NCHW" else shape}
+        update={"preprocess": on_host, "absorbed": absorbed, "dtype": "uint8", "layout": "NHWC", "shape": shape}
     )
 
 
@@ -64,7 +67,8 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
             "Load the compiled model with the KL530's own SDK, and follow the processing steps in the manifest.",
         )
     interface, compiled = manifest.program.networks[file], f"{file.removesuffix('.onnx')}.nef"
-    if len(modes := {*map(_mode_of, interface.inputs)}) > 1:
+    modes = {_mode_of(port) for port in interface.inputs}
+    if len(modes) > 1:
         raise OnnxportError("The inputs need different modes of normalisation.", "Export with --bake-normalization.")
     # The default order of the older chips is their own, and not that of the ONNX file.
     order = "DEFAULT" if chip == "kl730" else "CHW"
@@ -85,7 +89,7 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
         },
         note,
         compiled,
-        interface.model_copy(update={"inputs": [*map(_as_pixels, interface.inputs)]}),
+        interface.model_copy(update={"inputs": [_as_pixels(port) for port in interface.inputs]}),
     )
 
 

@@ -28,7 +28,10 @@ def explained() -> Iterator[None]:
 
 
 def check_scale(node: Any, radix: int, path: Path) -> None:
-    """The device only shifts the pixels. The compiled model's own scale must do the rest of the normalisation."""
+    """Raise unless the input `node` has scale 1 and this radix.
+
+    The device only shifts the pixels. The compiled model's own scale must do the rest of the normalisation.
+    """
     for each in node.quantization_parameters.v1.quantized_fixed_point_descriptor_list:
         if abs(each.scale.value * 2.0 ** (each.radix - radix) - 1) > SCALE_TOLERANCE:
             raise RuntimeError(
@@ -66,7 +69,10 @@ class Network:
         self.model_id, self.shapes = models[0].id, shapes
 
     def image_of(self, batch: Any) -> Any:
-        """The device has no format with three bytes a pixel. It hands the channels on in the order that they have."""
+        """Wrap one picture for the device, with a fourth channel unless it is grey.
+
+        The device has no format with three bytes a pixel. It hands the channels on in the order that they have.
+        """
         pixels = np.rint(batch[0]).clip(0, 255).astype(np.uint8) if batch.dtype != np.uint8 else batch[0]
         is_grey = pixels.shape[2] == 1
         return kp.GenericInputNodeImage(

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 
 from onnxport.core.findings import Finding, Findings, grouped
@@ -16,19 +17,23 @@ from onnxport.core.target import Artifacts, CheckingTarget
 from onnxport.errors import OnnxportError
 from onnxport.formats.onnx import read_onnx, write_onnx
 from onnxport.options.dense import ShapeOptions
+from onnxport.passes.bake import normalized_inputs
+from onnxport.passes.editor import Editor
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.standard import check_rewrite_options
-from onnxport.processing import ChannelOrder
+from onnxport.processing import ChannelOrder, Normalize
 from onnxport.program import Program
 from onnxport.program.ports import optional
-from onnxport.targets.kneron.bake import PIXEL_OFFSET, bake
 from onnxport.targets.kneron.chips import Chip, find_chip
 from onnxport.targets.kneron.code import CODE
-from onnxport.targets.kneron.findings import OPSETS, faulty_nodes, findings_of, megabytes_at_8_bits
+from onnxport.targets.kneron.limits import OPSETS, faulty_nodes, findings_of, megabytes_at_8_bits
 from onnxport.targets.kneron.options import KneronOptions
 from onnxport.targets.kneron.passes import kneron_passes
+from onnxport.targets.kneron.passes.arithmetic import channels_of, norm_operands
 from onnxport.targets.onnx_file import load_onnx, onnx_candidate
+
+PIXEL_OFFSET = 128
 
 
 class _Details(BaseModel):
@@ -68,20 +73,23 @@ class Kneron(CheckingTarget[KneronOptions]):
         if model.unfit_for_int8:
             cause = model.unfit_for_int8[0]
             raise OnnxportError(cause, "End the graph where boxes and scores are apart, with --outputs.")
-        chip, file = find_chip(options.chip), f"{options.name}.onnx"
+        chip = find_chip(options.chip)
+        file = f"{options.name}.onnx"
         details = _Details(chip=chip.name, opset=model.onnx.opset_imports.get(""))
-        advice, unbaked = [_next_step(chip, file)], {}
+        advice = [_next_step(chip, file)]
+        unbaked = {}
         if options.bake_normalization:
             write_onnx(model.onnx, folder / f"{options.name}.unbaked.onnx")
             unbaked[f"{options.name}.unbaked.onnx"] = model.interface()
-            job.record("bake-normalization", bake(model))
+            job.record("bake-normalization", bake_normalization(model))
             steps = [step for port in model.inputs for step in port.preprocess]
             order = next(step.order for step in steps if isinstance(step, ChannelOrder))
             details.pixel_offset, details.channel_order = PIXEL_OFFSET, order
             advice.insert(0, f"{file} takes {order.upper()} pixels minus {PIXEL_OFFSET}, for calibration too.")
         write_onnx(model.onnx, folder / file)
 
-        details.findings, details.megabytes_at_8_bits = findings_of(model.onnx, chip), megabytes_at_8_bits(model.onnx)
+        details.findings = findings_of(model.onnx, chip)
+        details.megabytes_at_8_bits = megabytes_at_8_bits(model.onnx)
         for line in grouped(details.findings):
             job.warn(line)
         program = Program(networks={file: model.interface(), **unbaked}, body=[file])
@@ -98,28 +106,50 @@ class Kneron(CheckingTarget[KneronOptions]):
         return manifest.target.details(_Details).findings
 
     def check(self, path: Path, options: KneronOptions, shapes: ShapeOptions, job: Job) -> Findings:
-        chip, model = find_chip(options.chip), Model.of(read_onnx(path).model)
+        chip = find_chip(options.chip)
+        model = Model.of(read_onnx(path).model)
         fix_shapes(model, shapes.shape, job.with_constraints(static_shapes=False))
         infer_shapes(model.onnx)
         size = f"{megabytes_at_8_bits(model.onnx):.1f} MB at 8 bits"
         if chip.megabytes:
             size += f", of {chip.megabytes}"
         basis = f"{path.name} was checked against {chip.source}, for the {chip}. Its weights take {size}."
-        findings = findings_of(model.onnx, chip, _mended_by_export(model, options, shapes, job))
+        findings = findings_of(model.onnx, chip, _rewritten_by_export(model, options, shapes, job))
         return Findings(target=self.name, basis=f"{basis} {_next_step(chip, path.name)}", findings=findings)
 
 
-def _mended_by_export(model: Model, options: KneronOptions, shapes: ShapeOptions, job: Job) -> set[str | None]:
+def _rewritten_by_export(model: Model, options: KneronOptions, shapes: ShapeOptions, job: Job) -> set[str | None]:
     """The outputs of the refused nodes that an export would rewrite into ones that the chip takes."""
-    trial, chip, job = model.clone(), find_chip(options.chip), replace(job, warnings=[], doubts=[])
+    trial = model.clone()
+    chip = find_chip(options.chip)
+    job = replace(job, warnings=[], doubts=[])
     with suppress(OnnxportError):
         fix_shapes(trial, shapes.shape, job)
         for step in kneron_passes(options, job):
             step.run(trial, job)
-        before, after = ({node.outputs[0].name for node, _ in faulty_nodes(each.onnx, chip)} for each in (model, trial))
-        # A node that an export writes out as several is mended only if all of those run.
+        before = {node.outputs[0].name for node, _ in faulty_nodes(model.onnx, chip)}
+        after = {node.outputs[0].name for node, _ in faulty_nodes(trial.onnx, chip)}
+        # A node that an export writes out as several counts only if all of those run.
         return {name for name in before if not any(f"{left}_".startswith(f"{name}_") for left in after)}
     return set()
 
 
 TARGET = Kneron()
+
+
+def bake_normalization(model: Model) -> str:
+    """Put each input's normalisation into the graph as a BatchNormalization. Returns the change, in words.
+
+    The NPU takes signed bytes, so its hardware subtracts 128 from each pixel. The baked model starts from that.
+    """
+    editor, baked = Editor(model.onnx), []
+    for port, step, node in normalized_inputs(model, editor):
+        if not (channels := channels_of(node.outputs[0])):
+            raise OnnxportError(f"--bake-normalization needs {port.name!r} in float32.", "Export the model in float32.")
+        mean, std = np.array(step.mean), np.array(step.std)
+        operands = norm_operands(channels, 1 / std, (PIXEL_OFFSET - mean) / std)
+        editor.replace_op(node, "BatchNormalization", node.inputs[0], *operands)
+        node.name = editor.name(f"{port.name}_scale_shift_bn")
+        port.preprocess[port.preprocess.index(step)] = Normalize(mean=[PIXEL_OFFSET] * channels, std=[1] * channels)
+        baked.append(port.name)
+    return f"{', '.join(baked)} now takes each pixel minus {PIXEL_OFFSET}"

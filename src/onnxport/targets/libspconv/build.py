@@ -1,5 +1,7 @@
 """Writing the file for libspconv, in fp16 or with int8 ranges."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,18 +20,17 @@ from onnxport.data.points import PointsReader, voxelize_step
 from onnxport.errors import RunError
 from onnxport.formats.libspconv import read_libspconv, write_tensor
 from onnxport.formats.onnx import write_onnx
-from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Grid, Network, Rulebook, from_graph, to_graph
+from onnxport.formats.sparse import CONVOLUTION, COORDS, FEATURES, Grid, Layer, Network, Rulebook, from_graph, to_graph
 from onnxport.options.lidar import Order
 from onnxport.precision import Precision
-from onnxport.processing import Cast, Tensors
+from onnxport.processing import Array, Cast, Tensors
 from onnxport.program import Program
 from onnxport.program.ports import Interface
 from onnxport.program.statements import feed_for
 from onnxport.runners.ort import ort_runner
 from onnxport.runners.sparse import Executor, libspconv_runner
 from onnxport.runners.sparse.int8 import rounded
-from onnxport.targets.libspconv.check import LEAST_BOUND, missing_kernels, refused_transposes
-from onnxport.targets.libspconv.int8 import with_int8
+from onnxport.targets.libspconv.check import MIN_OUTPUT_BOUND, missing_kernels, refused_transposes
 from onnxport.targets.libspconv.options import LibspconvOptions
 from onnxport.targets.libspconv.rewrite import USE_ONNX
 
@@ -41,6 +42,9 @@ _SIMULATED = "Its int8 is a simulation, which rounds inputs and weights to the r
 
 
 _NO_TENSORRT = "TensorRT did not run either: the neck and the head ran in onnxruntime, in fp32."
+_QUANTIZED = (CONVOLUTION, "Add")
+_MIN_RANGE = 1e-6
+"""The engine divides by a range."""
 
 
 class Details(BaseModel):
@@ -48,6 +52,7 @@ class Details(BaseModel):
     coordinate_order: Order
     output_bound: int
     most_sites: int | None
+    """The largest number of active sites that a sample has in one layer."""
 
 
 def write_bundle(
@@ -73,22 +78,26 @@ def write_bundle(
             "as in CUDA-CenterPoint, it takes the engine's output with no cast."
         )
     precision = Precision.INT8 if quantize else Precision.FP16
-    artifacts.candidates = [candidate(folder, artifacts.program, from_graph(backbone.onnx).grid, precision, job)]
+    artifacts.candidates = [
+        executor_candidate(folder, artifacts.program, from_graph(backbone.onnx).grid, precision, job)
+    ]
     return artifacts
 
 
 def _write_backbone(
     model: Model, options: LibspconvOptions, job: Job, folder: Path, quantize: Callable[[Network], Network] | None
 ) -> Artifacts:
-    network, path = from_graph(model.onnx), folder / f"{options.name}.onnx"
+    """Write the sparse network. `quantize` gives it int8 ranges; without it, all layers are in fp16."""
+    network = from_graph(model.onnx)
+    path = folder / f"{options.name}.onnx"
     _refuse_overflow(network)
     step = voxelize_step(model.inputs)
     assert step is not None
     interface = _interface(model)
     samples = PointsReader(interface.inputs, job).given()
     counts = (max(Executor(network).site_counts(frame[COORDS])) for frame in _frames(interface, samples))
-    most_sites = max(counts, default=None)
-    bound = _output_bound(most_sites, step.max_voxels, options.output_bound, job)
+    max_sites = max(counts, default=None)
+    bound = _output_bound(max_sites, step.max_voxels, options.output_bound, job)
 
     complete = _with_rulebooks(network, bound)
     metadata = {**model.onnx.metadata_props, **options.meta}
@@ -96,8 +105,8 @@ def _write_backbone(
     write_onnx(onnx, path)
     file = read_libspconv(path)
     written = file.network(network.grid)
-    for refusal in grouped(list(refused_transposes(file))):
-        raise RunError(refusal)
+    if refusals := grouped(list(refused_transposes(file))):
+        raise RunError(refusals[0])
     for warning in grouped(list(missing_kernels(file))):
         job.warn(warning)
     job.warn(_NOT_RUN)
@@ -111,9 +120,7 @@ def _write_backbone(
     if quantize:
         advice.append("Build the engine with int8 precision. An fp16 engine runs every layer in fp16.")
     interface = Model.of(onnx, interface.inputs, interface.outputs).interface()
-    details = Details(
-        grid=list(network.grid), coordinate_order=network.order, output_bound=bound, most_sites=most_sites
-    )
+    details = Details(grid=list(network.grid), coordinate_order=network.order, output_bound=bound, most_sites=max_sites)
     return Artifacts(Program.chain({path.name: interface}), path.name, [path.name], [], details=details, advice=advice)
 
 
@@ -124,6 +131,7 @@ def _interface(model: Model) -> Interface:
 
 
 def _frames(interface: Interface, samples: Iterable[Sample]) -> Iterator[Tensors]:
+    """Yield the preprocessed inputs of each sample."""
     for sample in samples:
         with np.errstate(over="ignore"):
             frame = feed_for(interface.inputs, sample.values)
@@ -132,14 +140,15 @@ def _frames(interface: Interface, samples: Iterable[Sample]) -> Iterator[Tensors
 
 def quantization_plan(model: Model, options: LibspconvOptions, job: Job) -> QuantizationPlan:
     def int8(leading: int, folder: Path, calibration: Sequence[Sample]) -> Artifacts:
-        """The `leading` first convolutions stay in fp16."""
+        """Build in int8, with the first `leading` convolutions in fp16."""
         frames = _frames(_interface(model), calibration)
         return write_bundle(model, options, job, folder, lambda network: with_int8(network, frames, leading))
 
     def fp16(folder: Path, calibration: Sequence[Sample]) -> Artifacts:
         return write_bundle(model, options, job, folder)
 
-    kept = [count for count in (3, 6, 11) if count + 1 < len([*from_graph(model.onnx).convolutions()])]
+    convolutions = len(list(from_graph(model.onnx).convolutions()))
+    kept = [count for count in (3, 6, 11) if count + 1 < convolutions]
     mixed = [Scheme(f"int8-keep-{count}", Precision.INT8, partial(int8, count), mixed=True) for count in kept]
     return QuantizationPlan(
         [Scheme("int8", Precision.INT8, partial(int8, 1)), *mixed, Scheme("fp16", Precision.FP16, fp16)]
@@ -149,31 +158,40 @@ def quantization_plan(model: Model, options: LibspconvOptions, job: Job) -> Quan
 def _refuse_overflow(network: Network) -> None:
     for layer in network.convolutions():
         for role, values in zip(("weight", "bias"), layer.weights, strict=True):
-            if not (largest := np.abs(values).max()) <= np.finfo(np.float16).max:
+            largest = np.abs(values).max()
+            if not largest <= np.finfo(np.float16).max:  # Also true for NaN.
                 raise RunError(
                     f"The {role} of {layer.name!r} reaches {largest:.3g} with BatchNorm folded in, and overflows fp16.",
                     USE_ONNX,
                 )
 
 
-def _output_bound(most_sites: int | None, max_voxels: int, asked: int | None, job: Job) -> int:
-    """Sites can multiply at a strided convolution, so the voxel limit alone is no bound."""
-    needed = -(-int(_GROWTH * max_voxels if most_sites is None else _HEADROOM * most_sites) // 1000) * 1000
-    bound = asked or max(LEAST_BOUND, max_voxels, needed)
-    if most_sites is None and not asked:
+def _output_bound(max_sites: int | None, max_voxels: int, asked: int | None, job: Job) -> int:
+    """Choose how many active sites libspconv keeps in a layer.
+
+    `max_sites` is the most that a sample has, and `asked` is --output-bound. Sites can multiply at a strided
+    convolution, so the voxel limit alone is no bound.
+    """
+    expected = _GROWTH * max_voxels if max_sites is None else _HEADROOM * max_sites
+    needed = math.ceil(int(expected) / 1000) * 1000
+    bound = asked or max(MIN_OUTPUT_BOUND, max_voxels, needed)
+    if max_sites is None and not asked:
         job.warn(
             f"output_bound is {bound:,}, which was not measured on a real frame. Give a dense frame with --samples."
         )
-    elif most_sites and most_sites > bound:
+    elif max_sites and max_sites > bound:
         job.doubt(
-            f"A sample has {most_sites:,} active voxels in one layer, and --output-bound {bound} truncates them. "
+            f"A sample has {max_sites:,} active voxels in one layer, and --output-bound {bound} truncates them. "
             "Raise it, or leave it out."
         )
     return bound
 
 
 def _with_rulebooks(network: Network, bound: int) -> Network:
-    """libspconv reuses a rulebook by its name alone, so convolutions share one exactly when they pair the same rows."""
+    """Give each convolution a rulebook name and the output bound, and mark the layers as fp16.
+
+    libspconv reuses a rulebook by its name alone, so convolutions share one exactly when they pair the same rows.
+    """
     names: dict[Rulebook, str] = {}
     layers = []
     for layer in network.layers:
@@ -190,6 +208,7 @@ def _with_rulebooks(network: Network, bound: int) -> Network:
 
 
 def _write_demo_files(executor: Executor, frame: Tensors, model: Path) -> None:
+    """Write one frame and its expected output beside `model`, as NVIDIA's demo reads them."""
     network = executor.network
     tensors = {
         ".voxels": frame[FEATURES],
@@ -201,7 +220,7 @@ def _write_demo_files(executor: Executor, frame: Tensors, model: Path) -> None:
         write_tensor(model.with_suffix(suffix), values)
 
 
-def candidate(folder: Path, program: Program, grid: Grid, precision: Precision, job: Job) -> Candidate:
+def executor_candidate(folder: Path, program: Program, grid: Grid, precision: Precision, job: Job) -> Candidate:
     """The written files in our executor and onnxruntime. The program's first network is the backbone."""
     backbone, *heads = program.order
 
@@ -218,3 +237,66 @@ def candidate(folder: Path, program: Program, grid: Grid, precision: Precision, 
         notes.append(_NO_TENSORRT)
     runner = program_runner(program, runners)
     return Candidate(backbone, runner, precision, interface=program.interface, note=" ".join(notes))
+
+
+def with_int8(network: Network, frames: Iterable[Tensors], leading: int) -> Network:
+    """Mark layers as int8, and give them the ranges that they have on `frames`.
+
+    Everything up to convolution number `leading` stays in fp16, and so does each last convolution. The file keeps fp16
+    weights, which the engine quantises by their ranges.
+    """
+    largest = _largest_inputs(network, frames)
+    last_in_fp16 = list(network.convolutions())[:leading][-1]
+    first = [layer.name for layer in network.layers].index(last_in_fp16.name)
+    readers = {layer.name: _computing_readers(network, layer) for layer in network.layers}
+    in_int8 = {layer.name for layer in network.layers[first + 1 :] if layer.op in _QUANTIZED and readers[layer.name]}
+    layers = []
+    for layer in network.layers:
+        if layer.op in _QUANTIZED:
+            feeds_int8 = (
+                readers[layer.name] and in_int8.issuperset(readers[layer.name]) and layer.name not in network.outputs
+            )
+            layer = layer.with_attributes(
+                precision="int8" if layer.name in in_int8 else "fp16",
+                output_precision="int8" if feeds_int8 else "fp16",
+                **_ranges(layer, largest[layer.name]),
+            )
+        layers.append(layer)
+    return network.with_layers(layers)
+
+
+def _ranges(layer: Layer, largest: float) -> dict[str, float | list[float]]:
+    if layer.op != CONVOLUTION:
+        return {"input0_dynamic_range": largest, "input1_dynamic_range": largest}
+    weight = layer.weights[0].astype(np.float16)
+    per_channel = np.abs(weight).reshape(len(weight), -1).max(1).astype(float)
+    return {"input_dynamic_range": largest, "weight_dynamic_ranges": np.maximum(per_channel, _MIN_RANGE).tolist()}
+
+
+def _largest_inputs(network: Network, frames: Iterable[Tensors]) -> dict[str, float]:
+    """Return the largest magnitude that each convolution and sum reads, by the name of the layer."""
+    largest: dict[str, float] = defaultdict(lambda: _MIN_RANGE)
+
+    def observe(layer: Layer, operands: list[Array]) -> list[Array]:
+        if layer.op in _QUANTIZED:
+            for tensor in operands[: len(layer.inputs)]:
+                largest[layer.name] = max(largest[layer.name], float(np.abs(tensor).max(initial=0)))
+        return operands
+
+    for frame in frames:
+        Executor(network, half=True, before=observe)(frame)
+    return largest
+
+
+def _computing_readers(network: Network, layer: Layer) -> list[str]:
+    """The convolutions and sums that read the layer, perhaps through a Relu. Empty if anything else does."""
+    found = []
+    for reader in (each for each in network.layers if layer.name in each.inputs):
+        if reader.op == "Relu":
+            names = _computing_readers(network, reader)
+        else:
+            names = [reader.name] if reader.op in _QUANTIZED else []
+        if not names:
+            return []
+        found += names
+    return found

@@ -9,7 +9,7 @@ from onnxport.formats.libspconv import LibspconvFile, read_libspconv, read_tenso
 from onnxport.formats.libspconv.contract import EXPORT_AGAIN, attributes_read, finding
 from onnxport.formats.sparse import CONVOLUTION
 
-LEAST_BOUND = 200_000
+MIN_OUTPUT_BOUND = 200_000
 _BASIS = "the source of NVIDIA's parser (libspconv 1.3.2) and the library's known kernels; libspconv did not run"
 _CHANNEL_PAIRS = {(4, 16), (5, 16), (8, 16), (16, 16), (16, 32), (32, 32), (32, 64), (64, 64), (64, 128), (128, 128)}
 _TRANSPOSES = {"xyz": [0, 1, 4, 2, 3], "zyx": [0, 1, 2, 4, 3]}
@@ -17,6 +17,7 @@ _TENSOR_SUFFIXES = (".voxels", ".coors", ".output", ".dense", ".info")
 
 
 def check_file(path: Path) -> Findings:
+    """Check a file against NVIDIA's parser, the library's limits and known export mistakes."""
     file = read_libspconv(path)
     findings = [*file.interpret(file.stated_grid)[1], *missing_kernels(file), *refused_transposes(file)]
     findings += [*_lost_operations(file), *_wrong_format(file), *_old_tensor_files(path.parent)]
@@ -24,52 +25,50 @@ def check_file(path: Path) -> Findings:
 
 
 def missing_kernels(file: LibspconvFile) -> Iterator[Finding]:
+    """Yield the convolutions for whose channel counts libspconv has no known kernel."""
     shapes = {tensor.name: list(tensor.dims) for tensor in file.proto.graph.initializer}
     known = ", ".join(f"{a}x{b}" for a, b in sorted(_CHANNEL_PAIRS))
     for node in file.proto.graph.node:
-        shape = shapes.get(node.input[1], []) if node.op_type == CONVOLUTION and node.input[1:] else []
-        if (
-            shape[1:-1] == attributes_read(node).get("kernel_size")
-            and shape
-            and (shape[-1], shape[0]) not in _CHANNEL_PAIRS
-        ):
+        if node.op_type != CONVOLUTION or len(node.input) < 2:
+            continue
+        shape = shapes.get(node.input[1], [])
+        is_kernel = bool(shape) and shape[1:-1] == attributes_read(node).get("kernel_size")
+        if is_kernel and (shape[-1], shape[0]) not in _CHANNEL_PAIRS:
             problem = f"libspconv has no known kernel for {shape[-1]}x{shape[0]} channels, and may abort."
             yield finding(node, problem, f"The known pairs are {known}. --to onnx takes any.")
 
 
 def refused_transposes(file: LibspconvFile) -> Iterator[Finding]:
+    """Yield the Transpose nodes that libspconv does not take."""
     nodes = file.proto.graph.node
     formats = {
         name: attributes_read(n).get("format") for n in nodes if n.op_type == "ScatterDense" for name in n.output
     }
     for node in nodes:
+        if node.op_type != "Transpose":
+            continue
         dims = attributes_read(node).get("dims")
-        if (
-            node.op_type == "Transpose"
-            and dims
-            and dims != _TRANSPOSES.get(formats.get(next(iter(node.input), "")) or "")
-        ):
+        dense_format = formats.get(node.input[0] if node.input else "")
+        if dims and dims != _TRANSPOSES.get(dense_format or ""):
             accepted = " or ".join(f"{each} after {order}" for order, each in _TRANSPOSES.items())
             problem = f"It has dims {dims}, and libspconv takes only {accepted}, directly behind ScatterDense."
             yield finding(node, problem, "Leave it to the application, or use --to onnx.")
 
 
 def _lost_operations(file: LibspconvFile) -> Iterator[Finding]:
-    """A tracer that misses `+=` still writes a valid file."""
+    """Yield the signs of an operation that was not recorded. A tracer that misses `+=` still writes a valid file."""
     graph = file.proto.graph
-    makers = {name: node for node in graph.node for name in node.output}
+    producers = {name: node for node in graph.node for name in node.output}
     read = {name for node in graph.node for name in node.input} | {value.name for value in graph.output}
     remedy = "An in-place add or multiply was probably not recorded. " + EXPORT_AGAIN
 
     def before(name: str, activations: tuple[str, ...]) -> str:
         """The input of the submanifold convolution that makes `name`, if it has one of these activations."""
-        node = makers.get(name)
-        found = attributes_read(node) if node else {}
-        return (
-            node.input[0]
-            if node and node.input and found.get("subm") and found.get("activation") in activations
-            else ""
-        )
+        node = producers.get(name)
+        if node is None or not node.input:
+            return ""
+        found = attributes_read(node)
+        return node.input[0] if found.get("subm") and found.get("activation") in activations else ""
 
     for node in graph.node:
         if read.isdisjoint(node.output):
@@ -79,7 +78,10 @@ def _lost_operations(file: LibspconvFile) -> Iterator[Finding]:
 
 
 def _wrong_format(file: LibspconvFile) -> Iterator[Finding]:
-    for node in (node for node in file.proto.graph.node if node.op_type == "ScatterDense"):
+    """Yield each ScatterDense whose grid looks reversed for its format."""
+    for node in file.proto.graph.node:
+        if node.op_type != "ScatterDense":
+            continue
         found = attributes_read(node)
         grid, order = found.get("input_spatial_shape", []), found.get("format")
         if len(grid) == 3 and order in _TRANSPOSES and grid[order.index("z")] > 4 * grid[order.index("x")]:
@@ -99,8 +101,8 @@ def _old_tensor_files(folder: Path) -> Iterator[Finding]:
 def _doubts(file: LibspconvFile) -> Iterator[str]:
     nodes = file.proto.graph.node
     convolutions = [attributes_read(node) for node in nodes if node.op_type == CONVOLUTION]
-    if any(each.get("output_bound", 0) < LEAST_BOUND for each in convolutions):
-        yield f"An output_bound is missing or below {LEAST_BOUND:,}, and libspconv drops the sites beyond it."
+    if any(each.get("output_bound", 0) < MIN_OUTPUT_BOUND for each in convolutions):
+        yield f"An output_bound is missing or below {MIN_OUTPUT_BOUND:,}, and libspconv drops the sites beyond it."
     if any(each.get("kernel_size") == [1, 1, 1] for each in convolutions) and file.proto.producer_name != "onnxport":
         yield (
             "spconv reads a 1x1x1 weight as (in, out) whatever its shape says, and export scripts miss that. "

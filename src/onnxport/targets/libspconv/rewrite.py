@@ -19,6 +19,7 @@ _ON_ROWS, _ON_DENSE = (CONVOLUTION, "Add", "Relu", "ScatterDense"), ("Reshape", 
 
 
 def _rewrite(network: Network) -> tuple[Network, str | None]:
+    """Write Concat and BatchNormalization as convolutions. Raises for any other layer that libspconv lacks."""
     concats: dict[str, tuple[str, ...]] = {}
     layers: list[Layer] = []
     done = Counter[str]()
@@ -51,23 +52,35 @@ def _pointwise(layer: Layer, matrix: Array, bias: Array | None) -> Layer:
 
 
 def _as_sum(layer: Layer, parts: tuple[str, ...], network: Network) -> list[Layer]:
-    """A convolution of a concatenation is the sum of a convolution of each part."""
+    """Write a convolution of a concatenation as the sum of a convolution of each of its `parts`."""
     weight, bias = layer.weights
     ends = np.cumsum([network.rows(part).channels for part in parts])
-    linear, layers = layer.with_attributes(activation="None"), list[Layer]()
+    linear = layer.with_attributes(activation="None")
+    layers: list[Layer] = []
     for index, (part, piece) in enumerate(zip(parts, np.split(weight, ends[:-1], axis=-1), strict=True)):
-        term = replace(linear, name=f"{layer.name}/part{index}", inputs=(part,), weights=(piece, bias * (index == 0)))
-        layers += [term, Layer("Add", f"{layer.name}/sum{index}", (layers[-1].name, term.name))] if index else [term]
+        own_bias = bias if index == 0 else bias * 0
+        term = replace(linear, name=f"{layer.name}/part{index}", inputs=(part,), weights=(piece, own_bias))
+        if index == 0:
+            layers.append(term)
+        else:
+            layers += [term, Layer("Add", f"{layer.name}/sum{index}", (layers[-1].name, term.name))]
     if layer.attributes.get("activation") == "ReLU":
         return [*layers, Layer("Relu", layer.name, (layers[-1].name,))]
     return [*layers[:-1], replace(layers[-1], name=layer.name)]
 
 
-def _swap_on_host(model: Model, job: Job) -> str | None:
-    """After xyz, libspconv can bring the height to the front but cannot swap x and y. The caller then does."""
+def _swap_in_postprocessing(model: Model, job: Job) -> str | None:
+    """Move the swap of x and y at the end of an xyz network into a postprocessing step.
+
+    libspconv can bring the height to the front, but cannot swap those two.
+    """
     network = from_graph(model.onnx)
-    layers, readers, swapped = {layer.name: layer for layer in network.layers}, network.readers(), []
-    for port in model.outputs if network.order == "xyz" else ():
+    layers = {layer.name: layer for layer in network.layers}
+    readers = network.readers()
+    swapped = []
+    for port in model.outputs:
+        if network.order != "xyz":
+            continue
         reshape = layers.get(port.name)
         transpose = layers.get(reshape.inputs[0]) if reshape and reshape.op == "Reshape" else None
         if not (reshape and transpose and transpose.op == "Transpose" and readers[transpose.name] == 1):
@@ -86,4 +99,4 @@ def _swap_on_host(model: Model, job: Job) -> str | None:
 
 
 KNOWN_OPERATORS = network_pass("libspconv_operators", _rewrite)
-SWAP_ON_HOST = Pass("map_axes", _swap_on_host)
+SWAP_IN_POSTPROCESSING = Pass("map_axes", _swap_in_postprocessing)

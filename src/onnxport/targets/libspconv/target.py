@@ -1,4 +1,4 @@
-"""NVIDIA's sparse convolution library."""
+"""NVIDIA's sparse convolution library. Generated code runs the backbone in it, and a head in onnxruntime."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,13 +8,58 @@ from onnxport.core.job import Job, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model, ModelKind
 from onnxport.core.running import Candidate
-from onnxport.core.target import Artifacts, CheckingTarget, QuantizationPlan
+from onnxport.core.target import Artifacts, CheckingTarget, QuantizationPlan, Runtime, RuntimesByLanguage
+from onnxport.data.points import voxelize_step
+from onnxport.errors import OnnxportError
 from onnxport.options.dense import ShapeOptions
-from onnxport.targets.libspconv.build import Details, candidate, quantization_plan, write_bundle
+from onnxport.precision import Precision
+from onnxport.targets.libspconv.build import Details, executor_candidate, quantization_plan, write_bundle
 from onnxport.targets.libspconv.check import check_file
-from onnxport.targets.libspconv.code import CODE
 from onnxport.targets.libspconv.options import LibspconvOptions
-from onnxport.targets.libspconv.rewrite import KNOWN_OPERATORS, SWAP_ON_HOST
+from onnxport.targets.libspconv.rewrite import KNOWN_OPERATORS, SWAP_IN_POSTPROCESSING
+from onnxport.targets.onnx_file import onnxruntime_in_c
+
+_MAKEFILE = """
+# The folder libraries/3DSparseConvolution of NVIDIA's Lidar_AI_Solution. Its parser needs protobuf 3.21.
+# With another version, first run: bash $(SPCONV)/src/onnx/make_pb.sh
+SPCONV ?= 3DSparseConvolution
+SPCONV_LIB ?= $(SPCONV)/libspconv/lib/aarch64_cuda12.8
+CUDA_HOME ?= /usr/local/cuda
+CXXFLAGS ?= -O2
+SPCONV_FLAGS = -std=c++14 -I. -isystem $(SPCONV)/src -isystem $(SPCONV)/libspconv/include -isystem $(CUDA_HOME)/include
+RUNTIME_FILES += onnx-parser.o onnx-ml.pb.o onnx-operators-ml.pb.o
+RUNTIME_LIBS += -L$(SPCONV_LIB) -Wl,-rpath,$(abspath $(SPCONV_LIB)) -lspconv
+RUNTIME_LIBS += -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(abspath $(CUDA_HOME))/lib64 -lcudart -lprotobuf -lstdc++ -pthread
+vpath %.cpp $(SPCONV)/src $(SPCONV)/src/onnx
+libspconv_network.o: bundle.h
+%.o: %.cpp
+\t$(CXX) $(SPCONV_FLAGS) $(CPPFLAGS) $(CXXFLAGS) -c $< -o $@
+"""
+
+
+def _in_c(manifest: Manifest, file: str) -> Runtime:
+    if file != manifest.target.file:
+        return onnxruntime_in_c(manifest, file)
+    for port in manifest.outputs:
+        if not port.shape or not all(isinstance(size, int) for size in port.shape):
+            raise OnnxportError(
+                f"onnxport has no C code for the sparse output {port.name!r}.",
+                "Export the dense map that the backbone makes of it.",
+            )
+    step, grid = voxelize_step(manifest.inputs), manifest.target.details(Details).grid
+    assert step is not None
+    settings = {"int8_engine": manifest.target.precision is Precision.INT8, "max_voxels": step.max_voxels}
+    return Runtime(
+        Path(__file__).with_name("libspconv_network.cpp"),
+        "libspconv 1.3",
+        _MAKEFILE,
+        settings | {"channels": step.channels} | {f"grid_{axis}": size for axis, size in enumerate(grid)},
+        "Unless `protoc --version` gives 3.21, first run src/onnx/make_pb.sh in NVIDIA's 3DSparseConvolution. "
+        "This program needs an NVIDIA GPU, and has not run on one.",
+    )
+
+
+CODE: RuntimesByLanguage = {"c": _in_c}
 
 
 class Libspconv(CheckingTarget[LibspconvOptions]):
@@ -27,7 +72,7 @@ class Libspconv(CheckingTarget[LibspconvOptions]):
     code = CODE
 
     def passes(self, options: LibspconvOptions, job: Job) -> Iterable[Pass]:
-        return (KNOWN_OPERATORS, SWAP_ON_HOST)
+        return (KNOWN_OPERATORS, SWAP_IN_POSTPROCESSING)
 
     def compile(self, model: Model, options: LibspconvOptions, job: Job, folder: Path) -> Artifacts:
         return write_bundle(model, options, job, folder)
@@ -37,7 +82,7 @@ class Libspconv(CheckingTarget[LibspconvOptions]):
 
     def load(self, folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
         grid = tuple(manifest.target.details(Details).grid)
-        return [candidate(folder, manifest.program, grid, manifest.target.precision, job)]
+        return [executor_candidate(folder, manifest.program, grid, manifest.target.precision, job)]
 
     def check(self, path: Path, options: LibspconvOptions, shapes: ShapeOptions, job: Job) -> Findings:
         return check_file(path)

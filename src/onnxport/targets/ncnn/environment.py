@@ -17,7 +17,7 @@ _ENVIRONMENTS = Environments("ncnn", "ncnn", VERSIONS)
 
 
 def ncnn_python() -> Path:
-    """The environment that was named or set up, or else our own if it has both packages."""
+    """Return the Python of the environment that was named or set up, or else our own if it has both packages."""
     if python := _ENVIRONMENTS.python():
         return python
     if all(map(find_spec, PACKAGES)):
@@ -26,20 +26,24 @@ def ncnn_python() -> Path:
 
 
 def installed_versions() -> dict[str, str]:
+    """Return the versions of ncnn and pnnx. Raises if one is not installed."""
     python = ncnn_python()
-    found = {package: number for package in PACKAGES if (number := _version(python, package))}
-    for package in (package for package in PACKAGES if package not in found):
-        raise OnnxportError(
-            f"{python} has no {package}.",
-            f"Run `{_ENVIRONMENTS.setup_command} --force`, and check {_ENVIRONMENTS.variable} if it is set.",
-        )
+    found = {}
+    for package in PACKAGES:
+        number = _version(python, package)
+        if not number:
+            raise OnnxportError(
+                f"{python} has no {package}.",
+                f"Run `{_ENVIRONMENTS.setup_command} --force`, and check {_ENVIRONMENTS.variable} if it is set.",
+            )
+        found[package] = number
     return found
 
 
 _version = cache(version_in)
 
 
-def missing() -> list[Missing]:
+def missing_toolchain() -> list[Missing]:
     try:
         installed_versions()
     except OnnxportError:

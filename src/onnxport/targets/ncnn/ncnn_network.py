@@ -48,7 +48,7 @@ class Network:
         return results
 
     def as_declared(self, name: str, array: Any) -> Any:
-        """A Mat may lack axes of size 1, as after a global pool."""
+        """Give the array the shape of its port. A Mat may lack axes of size 1, as after a global pool."""
         declared = self.shapes.get(name, array.shape)
         if [size for size in declared if size != 1] != [size for size in array.shape if size != 1]:
             raise ValueError(f"{name} has the shape {list(array.shape)} instead of {declared}.")

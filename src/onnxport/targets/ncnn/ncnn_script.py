@@ -13,7 +13,7 @@ _NETWORK = runpy.run_path(str(Path(__file__).with_name("ncnn_network.py")))
 
 
 def convert(onnx: str, param: str, half: bool) -> dict[str, Any]:
-    """Returns the batch axis of each input and output, and what pnnx said that it left out."""
+    """Run pnnx. Returns the batch axis of each input and output, and what pnnx said that it left out."""
     spec = find_spec("pnnx")  # Importing it would import torch.
     assert spec is not None
     source = Path(onnx)
@@ -38,7 +38,7 @@ def convert(onnx: str, param: str, half: bool) -> dict[str, Any]:
 
 
 def mat_shapes(param: str, feeds: dict[str, Any], outputs: list[str], settings: dict[str, Any]) -> dict[str, list[int]]:
-    """From one run. Each is without its batch axis."""
+    """Run the model once, and return the shape of each input and output without its batch axis."""
     network = _NETWORK["Network"](Path(param), list(feeds), outputs, **settings)
     axes, arrays = settings["batch_axes"], feeds | network.extract(feeds)
     shapes = {name: [n for axis, n in enumerate(array.shape) if axis != axes[name]] for name, array in arrays.items()}

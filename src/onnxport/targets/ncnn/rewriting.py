@@ -28,7 +28,10 @@ _LARGEST_TRIED_INDEX = 10
 
 
 def _strided_slice(node: ir.Node, editor: Editor) -> bool:
-    """ncnn's Crop has no step. A pool of one pixel has, and YOLO's Focus layer needs it."""
+    """Write a Slice with a step, as in YOLO's Focus layer, as a crop and a pool of one pixel.
+
+    ncnn's Crop has no step.
+    """
     x, starts, steps = operand(node), integers(node, "starts", 1), integers(node, "steps", 4)
     shape = static_shape(x)
     if not starts or not steps or max(steps) == 1 or min(steps) < 1 or not shape or len(shape) != 4:
@@ -44,7 +47,10 @@ def _strided_slice(node: ir.Node, editor: Editor) -> bool:
 
 
 def _plain_gemm(node: ir.Node, editor: Editor) -> bool:
-    """pnnx gets a Gemm right only as a linear layer: weights by rows, a vector for a bias, and no factors."""
+    """Write a Gemm as a linear layer: weights by rows, a vector for a bias, and no factors.
+
+    pnnx gets no other form right.
+    """
     weight, shape = array_of(input_of(node, 1), sys.maxsize), static_shape(node.outputs[0])
     bias = array_of(input_of(node, 2), sys.maxsize) if input_of(node, 2) else np.zeros((), np.float32)
     if weight is None or bias is None or not shape or attribute(node, "transA", 0) or bias.shape[:-1] not in ((), (1,)):
@@ -58,7 +64,7 @@ def _plain_gemm(node: ir.Node, editor: Editor) -> bool:
 
 
 def _explicit_pads(node: ir.Node, editor: Editor) -> bool:
-    """pnnx ignores the auto_pad of a pool."""
+    """Write out the padding of a pool, since pnnx ignores its auto_pad."""
     mode, before, after = attribute(node, "auto_pad", ""), static_shape(operand(node)), static_shape(node.outputs[0])
     if not mode.startswith("SAME") or not before or not after or max(attribute(node, "dilations", [1])) > 1:
         return False
@@ -73,7 +79,10 @@ def _explicit_pads(node: ir.Node, editor: Editor) -> bool:
 
 
 def _embedding(node: ir.Node, editor: Editor) -> bool:
-    """pnnx knows a look-up only without an axis. It tries random indices, and crashes if a short table lacks one."""
+    """Write a Gather from a table in the form that pnnx takes for an embedding.
+
+    pnnx knows a look-up only without an axis. It tries random indices, and crashes if a short table lacks one.
+    """
     table, is_fed = tensor_of(operand(node)), operand(node, 1).is_graph_input()
     if table is None or len(table.shape) != 2 or attribute(node, "axis", 0) or not is_fed:
         return False
@@ -83,7 +92,10 @@ def _embedding(node: ir.Node, editor: Editor) -> bool:
 
 
 def _explicit_split(node: ir.Node, editor: Editor) -> bool:
-    """pnnx writes a Split into equal parts without their sizes, and ncnn crashes on that."""
+    """Give a Split the sizes of its parts.
+
+    pnnx writes a Split into equal parts without their sizes, and ncnn crashes on that.
+    """
     axis = attribute(node, "axis", 0)
     sizes = [size_along(part, axis) for part in node.outputs]
     if integers(node, "split", 1) or None in sizes:
@@ -94,7 +106,10 @@ def _explicit_split(node: ir.Node, editor: Editor) -> bool:
 
 
 def _reduce_two_axes(node: ir.Node, editor: Editor) -> bool:
-    """pnnx loses the axis of a sum or a mean if it is the only one, and is an input. So it gets a second, of size 1."""
+    """Give a sum or a mean over one axis a second axis of size 1.
+
+    pnnx loses the axis if it is the only one, and is an input of the node.
+    """
     axes, before, after = integers(node, "axes", 1), static_shape(operand(node)), static_shape(node.outputs[0])
     if "axes" in node.attributes or not axes or len(axes) > 1 or not before or not after:
         return False
@@ -102,9 +117,8 @@ def _reduce_two_axes(node: ir.Node, editor: Editor) -> bool:
     if axis == 0:
         return False
     folded = [before[0], math.prod(before[1:axis]), before[axis], 1, math.prod(before[axis + 1 :])]
-    reduced = editor.add(
-        node, node.op_type, editor.add(node, "Reshape", operand(node), np.array(folded)), np.array([2, 3]), keepdims=1
-    )
+    reshaped = editor.add(node, "Reshape", operand(node), np.array(folded))
+    reduced = editor.add(node, node.op_type, reshaped, np.array([2, 3]), keepdims=1)
     return editor.replace_op(node, "Reshape", reduced, np.array(after))
 
 
@@ -119,16 +133,21 @@ QUIRKS = (
 
 
 def _widen(model: Model, job: Job) -> str | None:
-    """pnnx reads no fp16, and a Mat is fed and read in float32 whatever its weights are."""
+    """Turn an fp16 graph into fp32.
+
+    pnnx reads no fp16, and a Mat is fed and read in float32 whatever its weights are.
+    """
     if not computes_in_half(model.onnx):
         return None
     to_full(model.onnx)
     graph, editor = model.onnx.graph, Editor(model.onnx)
     for value, port in zip(graph.inputs, model.inputs, strict=True):
         if value.dtype == HALF:
-            value.dtype, port.preprocess = FULL, [*port.preprocess, Cast(dtype="float32")]
-    for value in (value for value in graph.outputs if value.dtype == HALF):
-        value.dtype = FULL
+            value.dtype = FULL
+            port.preprocess = [*port.preprocess, Cast(dtype="float32")]
+    for value in graph.outputs:
+        if value.dtype == HALF:
+            value.dtype = FULL
     for node in editor.nodes("Cast"):
         if operand(node).dtype == FULL and attribute(node, "to") in (FULL, HALF):
             editor.bypass(node, operand(node))

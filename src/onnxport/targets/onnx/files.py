@@ -42,7 +42,7 @@ def write_bundle(
         written = write_onnx(graphs[name], folder / file, hashed=True)
         device_files += [path.name for path in written]
         advice += [f"Keep {weights.name} beside {file}: it holds the weights." for weights in written[1:]]
-    program = program.renamed(files.__getitem__)
+    program = program.renamed(lambda name: files[name])
     return Artifacts(
         program,
         files[first],

@@ -30,34 +30,42 @@ from onnxport.processing import Array, Tensors
 from onnxport.runners.ort import ort_runner
 from onnxport.targets.onnx.files import Details, write_bundle
 from onnxport.targets.onnx.options import OnnxOptions
-from onnxport.targets.onnx.quantizers import LAYERS, MATRIX_PRODUCTS, quantize_dynamic, quantize_static
-from onnxport.targets.onnx.stored_int8 import embedding_tables, quantize_matrices, quantize_tables
+from onnxport.targets.onnx.quantizers import (
+    LAYERS,
+    MATRIX_PRODUCTS,
+    embedding_tables,
+    quantize_dynamic,
+    quantize_matrices,
+    quantize_static,
+    quantize_tables,
+)
 
 _PER_CHANNEL_OPSET = 13
-_SAMPLES_FOR_RANKING, _MANY_WEIGHTS = 6, 50_000_000
+_SAMPLES_FOR_RANKING = 6
+_MANY_WEIGHTS = 50_000_000
 _ASK_FOR_A_SEARCH = ("precision", "recipe", "min_agreement", "max_drop", "time_limit")
 
 
 def quantization_plan(model: Model, options: OnnxOptions, job: Job) -> QuantizationPlan:
+    """List the schemes that fit the model, from the smallest to the safest."""
     builder = _Builder(model, options, job)
     if not builder.weights:
         return _without_int8(model, options, job, builder)
-    counts = [2**power for power in range(10) if 2**power < len(builder.weights)]
-    return QuantizationPlan(
-        [
-            Scheme("int8", Precision.INT8, partial(builder.static, 0)),
-            Scheme("int8-dynamic", Precision.INT8, builder.dynamic),
-            *([Scheme("int8-weights", Precision.INT8, builder.weights_only)] if embedding_tables(model.onnx) else []),
-            *(
-                Scheme(f"int8-keep-{count}", Precision.INT8, partial(builder.static, count), mixed=True)
-                for count in counts
-            ),
-            Scheme("fp16", Precision.FP16, builder.half),
-        ]
-    )
+    schemes = [
+        Scheme("int8", Precision.INT8, partial(builder.static, 0)),
+        Scheme("int8-dynamic", Precision.INT8, builder.dynamic),
+    ]
+    if embedding_tables(model.onnx):
+        schemes.append(Scheme("int8-weights", Precision.INT8, builder.weights_only))
+    for count in (2**power for power in range(10)):
+        if count < len(builder.weights):
+            schemes.append(Scheme(f"int8-keep-{count}", Precision.INT8, partial(builder.static, count), mixed=True))
+    schemes.append(Scheme("fp16", Precision.FP16, builder.half))
+    return QuantizationPlan(schemes)
 
 
 def _without_int8(model: Model, options: OnnxOptions, job: Job, builder: "_Builder") -> QuantizationPlan:
+    """Plan only fp16, for a model with no layer to quantise. Raises if the user asked for int8."""
     if cause := already_quantized(model.onnx):
         step = "Leave out {} to export it as it is, or start from the float model."
     else:
@@ -72,6 +80,8 @@ def _without_int8(model: Model, options: OnnxOptions, job: Job, builder: "_Build
 
 
 class _Builder:
+    """Builds one model in each scheme. `weights` has the number of weights of each layer that may be quantised."""
+
     def __init__(self, model: Model, options: OnnxOptions, job: Job) -> None:
         self._model, self._options, self._job = model, options, job
         # These take long to measure, and every scheme is given the same samples.
@@ -82,8 +92,9 @@ class _Builder:
         editor.name_nodes()
         # onnxruntime copies a bias that layers share, and adds a digit to its name, which another tensor may have.
         biases = Counter(input_of(node, 2) for node in model.onnx.graph if is_op(node, *LAYERS))
-        for bias in (bias for bias, count in biases.items() if count > 1 and bias and bias.is_initializer()):
-            bias.name = editor.name(f"{bias.name}_shared")
+        for bias, count in biases.items():
+            if count > 1 and bias and bias.is_initializer():
+                bias.name = editor.name(f"{bias.name}_shared")
         self._full = model
         if computes_in_half(model.onnx):
             self._full = model.clone()
@@ -100,6 +111,7 @@ class _Builder:
         self._per_tensor = [str(operand(node, 1).name) for node in grouped]
 
     def static(self, in_float: int, folder: Path, calibration: Sequence[Sample]) -> Artifacts | None:
+        """Build with calibrated int8 activations, and keep the `in_float` most sensitive layers in float."""
         kept = self._by_sensitivity(calibration)[:in_float] if in_float else []
         if 3 * sum(self.weights[node] for node in kept) >= sum(self.weights.values()):
             return None  # With a third of the weights at four bytes, fp16 is as small.
@@ -112,6 +124,7 @@ class _Builder:
         return self._finish(read_onnx(self._draft).model, Precision.INT8, folder, Details(float_layers=names))
 
     def dynamic(self, folder: Path, calibration: Sequence[Sample]) -> Artifacts | None:
+        """Quantise the matrix products dynamically. Returns None unless they hold over two thirds of the weights."""
         in_products = sum(size for node, size in self.weights.items() if is_op(node, *MATRIX_PRODUCTS))
         if 3 * in_products <= 2 * sum(self.weights.values()):
             return None
@@ -119,7 +132,7 @@ class _Builder:
         return self._finish(read_onnx(self._draft).model, Precision.INT8, folder, Details())
 
     def weights_only(self, folder: Path, calibration: Sequence[Sample]) -> Artifacts:
-        """A text model's activations have outliers, which eight bits lose."""
+        """Store only the weights in int8. A text model's activations have outliers, which eight bits lose."""
         onnx = read_onnx(self._source).model
         quantize_matrices(onnx)
         return self._finish(onnx, Precision.INT8, folder, Details())
@@ -141,6 +154,7 @@ class _Builder:
 
     @cached_property
     def _source(self) -> Path:
+        """The float32 file that the quantisers read."""
         source, path = self._full.clone(), self._job.scratch / "float.onnx"
         if source.onnx.opset_imports[""] < _PER_CHANNEL_OPSET:
             if self._options.opset:
@@ -165,18 +179,20 @@ class _Builder:
         return self._ranking
 
     def _rank_layers(self, calibration: Sequence[Sample]) -> list[ir.Node]:
-        """The layers by how far the outputs move when that one alone is quantised, worst first."""
-        feeds = list(
-            self._feeds(calibration[:: max(1, len(calibration) // _SAMPLES_FOR_RANKING)][:_SAMPLES_FOR_RANKING])
-        )
-        exact, effects = _outputs(self._source, feeds), list[Future[float]]()
+        """Sort the layers by how far the outputs move when that one alone is quantised, worst first."""
+        step = max(1, len(calibration) // _SAMPLES_FOR_RANKING)
+        feeds = list(self._feeds(calibration[::step][:_SAMPLES_FOR_RANKING]))
+        exact = _outputs(self._source, feeds)
+        effects: list[Future[float]] = []
 
         def effect(draft: Path) -> float:
             pairs = zip(exact, _outputs(draft, feeds), strict=True)
             return sum(_squared_error(expected, actual) for expected, actual in pairs)
 
         # One draft runs while the next is quantised, unless both at once would take much memory.
-        drafts = [self._draft, self._draft.with_stem("other")][: 1 + (sum(self.weights.values()) < _MANY_WEIGHTS)]
+        drafts = [self._draft]
+        if sum(self.weights.values()) < _MANY_WEIGHTS:
+            drafts.append(self._draft.with_stem("other"))
         with ThreadPoolExecutor(1) as runner:
             for node, draft in zip(with_progress("Measuring the effect of each layer", [*self.weights]), cycle(drafts)):
                 if len(effects) >= len(drafts):
@@ -184,7 +200,7 @@ class _Builder:
                 quantize_static(self._source, draft, self._feeds(calibration), self._per_tensor, only=[str(node.name)])
                 effects.append(runner.submit(effect, draft))
         by_node = {node: each.result() for node, each in zip(self.weights, effects, strict=True)}
-        return sorted(by_node, key=by_node.__getitem__, reverse=True)
+        return sorted(by_node, key=lambda node: by_node[node], reverse=True)
 
 
 def _outputs(path: Path, feeds: Sequence[Tensors]) -> list[Array]:

@@ -1,7 +1,7 @@
-"""onnxruntime's quantisers, with a scale for each channel of the weights.
+"""Quantising an ONNX file: with onnxruntime's quantisers, or by storing weights in int8 that are used as floats.
 
-Weights use seven of their eight bits. With all eight, its kernels overflow on x86 processors without VNNI, and a
-file that passed on one machine would be wrong on another.
+With onnxruntime's, weights have a scale for each channel and use seven of their eight bits. With all eight, its kernels
+overflow on x86 processors without VNNI, and a file that passed on one machine would be wrong on another.
 """
 
 import logging
@@ -12,13 +12,21 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxport.errors import RunError
-from onnxport.processing import Tensors
+from onnxport.passes.constants import attribute, operand, tensor_of
+from onnxport.passes.editor import Editor
+from onnxport.passes.graph import is_op, remove_dead, varying_values
+from onnxport.processing import Array, Tensors
 from onnxport.runners.ort import onnxruntime
 
 MATRIX_PRODUCTS = ("Gemm", "MatMul")
 LAYERS = ("Conv", "ConvTranspose", *MATRIX_PRODUCTS)
+_MIN_ROW_LENGTH = 16
+_MIN_VALUES = 1 << 14
+"""A smaller matrix saves little, and often holds anchors or other constants that must stay exact."""
+Readers = dict[ir.Value, list[ir.Node]]
 
 
 def quantize_static(
@@ -30,9 +38,10 @@ def quantize_static(
     only: Sequence[str] = (),
     exclude: Sequence[str] = (),
 ) -> None:
-    """Only the layers and the activations that fold into them: whatever joins tensors stays in float.
+    """Quantise the file `source` into `out`, with ranges from `feeds`.
 
-    The weights that `per_tensor` names get one scale.
+    Only the layers and the activations that fold into them are quantised: whatever joins tensors stays in float. The
+    weights that `per_tensor` names get one scale. `only` and `exclude` name nodes.
     """
     remaining = iter({name: np.asarray(value, order="C") for name, value in feed.items()} for feed in feeds)
     with _quantization(out) as quantization:
@@ -56,6 +65,7 @@ def quantize_static(
 
 
 def quantize_dynamic(source: Path, out: Path) -> None:
+    """Quantise the matrix products of the file `source` into `out`, with scales that are found at run time."""
     with _quantization(out) as quantization:
         quantization.quantize_dynamic(
             source,
@@ -73,6 +83,7 @@ def _has_weights_file(model: Path) -> bool:
 
 @contextmanager
 def _quantization(out: Path) -> Iterator[ModuleType]:
+    """Give the module onnxruntime.quantization for writing `out`, and turn its failures into `RunError`."""
     onnxruntime()
     out.with_name(f"{out.name}.data").unlink(missing_ok=True)  # onnx would append to it.
     # It gives its advice through the root logger, which would then set itself up to print.
@@ -86,3 +97,62 @@ def _quantization(out: Path) -> Iterator[ModuleType]:
         raise RunError(f"onnxruntime cannot quantise the model: {' '.join(str(error).split())[:300]!r}.") from None
     finally:
         logging.root.removeHandler(silent)
+
+
+def embedding_tables(model: ir.Model) -> Readers:
+    """Return the large matrices of which an input picks rows, each with the nodes that read it."""
+    varying = varying_values(model.graph)
+    gathers = [node for node in model.graph if is_op(node, "Gather") and attribute(node, "axis", 0) == 0]
+    return _matrices([node for node in gathers if operand(node, 1) in varying], 0)
+
+
+def quantize_tables(model: ir.Model) -> None:
+    """Store the embedding tables in int8, with a scale for each row.
+
+    In a small text model, the table is half of all weights. Only the rows that are read become floats, so it is small
+    in memory too.
+    """
+    editor = Editor(model)
+    for table, readers in embedding_tables(model).items():
+        levels, scales = (editor.constant(readers[0], each) for each in _in_int8(table, across=1))
+        for node in readers:
+            indices = operand(node, 1)
+            rows = editor.add(node, "Cast", editor.add(node, "Gather", levels, indices), to=ir.DataType.FLOAT)
+            editor.replace_op(node, "Mul", rows, editor.add(node, "Gather", scales, indices))
+    remove_dead(model.graph)
+
+
+def quantize_matrices(model: ir.Model) -> None:
+    """Store the weights of the matrix products in int8, with a scale for each column. Activations stay floats."""
+    editor = Editor(model)
+    for matrix, readers in _matrices([node for node in model.graph if is_op(node, "MatMul")], 1).items():
+        levels, scales = _in_int8(matrix, across=0)
+        matrix.replace_all_uses_with(editor.add(readers[0], "DequantizeLinear", levels, scales[0], axis=1))
+    remove_dead(model.graph)
+
+
+def _matrices(nodes: list[ir.Node], position: int) -> Readers:
+    """Return the large matrices that these nodes read as input `position`, and that nothing else reads."""
+    found: Readers = {}
+    for node in nodes:
+        found.setdefault(operand(node, position), []).append(node)
+    return {
+        value: readers for value, readers in found.items() if len(value.uses()) == len(readers) and _is_large(value)
+    }
+
+
+def _is_large(value: ir.Value) -> bool:
+    tensor = tensor_of(value)
+    if tensor is None or tensor.dtype != ir.DataType.FLOAT or len(tensor.shape) != 2 or value.is_graph_output():
+        return False
+    is_large = tensor.shape.numpy()[1] >= _MIN_ROW_LENGTH and tensor.size >= _MIN_VALUES
+    return is_large and bool(np.isfinite(tensor.numpy()).all())
+
+
+def _in_int8(value: ir.Value, across: int) -> tuple[Array, Array]:
+    """Return the int8 values of a matrix and their scales. The values along axis `across` share a scale."""
+    tensor = tensor_of(value)
+    assert tensor is not None
+    matrix = tensor.numpy()
+    scales = np.maximum(np.abs(matrix).max(across, keepdims=True) / 127, np.finfo(np.float32).tiny)
+    return np.rint(matrix / scales).astype(np.int8), scales

@@ -32,7 +32,8 @@ class Onnx(Target[OnnxOptions]):
         check_rewrite_options(options, self.name)
 
     def passes(self, options: OnnxOptions, job: Job) -> Iterator[Pass]:
-        yield from (LOWER, JOIN_STAGES)
+        yield LOWER
+        yield JOIN_STAGES
         yield from standard_passes(options, job)
         if options.bake_normalization:
             yield BAKE_NORMALIZATION

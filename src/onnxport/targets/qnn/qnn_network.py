@@ -18,7 +18,7 @@ ERRORS_ONLY = 3
 
 
 def npu_session(path: Path, provider_options: dict[str, str], entries: dict[str, str]) -> Any:
-    """It raises if any node would run on the CPU."""
+    """Open the file on the NPU, with these session config `entries`. Raises if any node would run on the CPU."""
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = ERRORS_ONLY
     for key, value in {**entries, "session.disable_cpu_ep_fallback": "1"}.items():

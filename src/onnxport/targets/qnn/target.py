@@ -1,30 +1,104 @@
-"""Qualcomm's NPUs, through onnxruntime's QNN provider."""
+"""Qualcomm's NPUs, through onnxruntime's QNN provider.
 
+A graph is quantised and compiled into a context file. On x86, the NPU back end runs that in an emulator of the chip.
+"""
+
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
+
+import onnx_ir as ir
+from pydantic import BaseModel
 
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model
+from onnxport.core.progress import log
 from onnxport.core.running import Candidate, Sample
 from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesByLanguage
 from onnxport.errors import OnnxportError
+from onnxport.formats.onnx import write_onnx
 from onnxport.passes.contrib import EXPAND_CONTRIB
 from onnxport.passes.editor import Editor
 from onnxport.passes.plain_inputs import FLOAT_INPUTS
+from onnxport.passes.precision.ranges import feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
 from onnxport.precision import Precision
-from onnxport.targets.qnn.build import build_bundle
-from onnxport.targets.qnn.chips import WITHOUT_FP16, find_chip
+from onnxport.program import Program
+from onnxport.program.ports import Interface
+from onnxport.targets.onnx_file import onnx_candidate
+from onnxport.targets.qnn.chips import SOC_MODELS, WITHOUT_FP16, find_chip
 from onnxport.targets.qnn.options import QnnOptions
-from onnxport.targets.qnn.runtime import PACKAGE, Details, context_candidate, graph_candidate, in_python
-from onnxport.targets.shared.converting import REFUSE_QUANTIZED, ConverterTarget, missing_from_extra, require
+from onnxport.targets.shared.converting import (
+    REFUSE_QUANTIZED,
+    ConverterTarget,
+    converted,
+    counted_cost,
+    missing_from_extra,
+    require,
+    scratch_file,
+)
+from onnxport.targets.shared.vendor import Vendor, stored_feeds
 
+PACKAGE = "onnxruntime-qnn"
+CONTEXT_SUFFIX = "_ctx.onnx"
+_EMULATED_MACS = 8 * 10**9
+"""The emulator takes up to a minute for that many multiply-accumulates."""
+_MIN_SAMPLES = 4
+_SAMPLES_FOR_RANGES = 8
 _OPSET = 21
 """The first with 16-bit QuantizeLinear."""
 
 
+class Details(BaseModel):
+    chip: str
+    context_binary: str
+    provider_options: dict[str, str]
+    """For onnxruntime's QNN provider, beside the path of its back end."""
+
+
+def provider_options(chip: str) -> dict[str, str]:
+    """Return the options of onnxruntime's QNN provider for this chip.
+
+    Without `soc_model`, the emulator computes in fp32. The other option keeps the first and last step on the NPU too.
+    """
+    return {"soc_model": str(SOC_MODELS[chip]), "offload_graph_io_quantization": "0"}
+
+
+def _cause(text: str, log: str) -> str:
+    """Find the cause of a failure. The exception says only that something would run on the CPU. The log says what."""
+    refused = re.findall(r"Unsupported nodes in QNN EP: .*", log)
+    return refused[0].rstrip(", ") if refused else re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+/", "", text)
+
+
+QNN = Vendor("QNN", "qnn.log", _cause)
+
+
+def graph_file(context: str) -> str:
+    """Return the name of the ONNX file that a context file was compiled from."""
+    return f"{context.removesuffix(CONTEXT_SUFFIX)}.onnx"
+
+
+def graph_candidate(context: Path, interface: Interface, precision: Precision) -> Candidate:
+    file = graph_file(context.name)
+    in_onnx = Precision.FP32 if precision is Precision.FP16 else precision
+    return onnx_candidate(context.parent, Program.chain({file: interface}), file, in_onnx)
+
+
+def _runtime(chip: str) -> Runtime:
+    source, settings = Path(__file__).with_name("qnn_network.py"), {"provider_options": provider_options(chip)}
+    note = "This program has run in the emulator on a PC, and not on a device."
+    return Runtime(source, f"{PACKAGE} 2.7 or newer", PACKAGE, settings, note)
+
+
+def context_candidate(context: Path, interface: Interface, chip: str, precision: Precision, job: Job) -> Candidate:
+    title = f"the NPU emulator of {PACKAGE} {version(PACKAGE)}"
+    return replace(QNN.candidate(context, _runtime(chip), title, interface, precision, job), is_compiled=True)
+
+
 def _in_python(manifest: Manifest, file: str) -> Runtime:
-    return in_python(find_chip(manifest.target.details(Details).chip))
+    return _runtime(find_chip(manifest.target.details(Details).chip))
 
 
 _CODE: RuntimesByLanguage = {"python": _in_python}
@@ -73,7 +147,37 @@ class Qnn(ConverterTarget[QnnOptions]):
         precision: Precision,
         calibration: Sequence[Sample] = (),
     ) -> Artifacts:
-        return build_bundle(model, options, job, folder, precision, calibration)
+        chip = str(options.chip)
+        interface = model.interface()
+        context = folder / f"{options.name}{CONTEXT_SUFFIX}"
+        feeds = stored_feeds(feeds_of(interface.inputs, calibration), job) if precision.is_quantized else []
+        if precision is Precision.W8A8 and joins_tensors(model.onnx):
+            ranges = measure_ranges(model.onnx, interface.inputs, calibration[:_SAMPLES_FOR_RANGES], job)
+            warn_of_mixed_scales(model.onnx, ranges, job)
+
+        def compile_graph(onnx: ir.Model, into: Path) -> None:
+            samples = feeds if onnx is model.onnx else feeds[:1]  # One is enough in the search for a node that fails.
+            _write_context(onnx, into / context.name, chip, precision, samples, job)
+
+        log.info("Compiling for the %s", chip)
+        converted(model, job, folder, compile_graph)
+        binary = context.with_name(f"{context.stem}_qnn.bin")
+        cost = counted_cost(model, [context, binary], "QNN").model_copy(update={"cpu_operators": {}})
+        max_samples = max(_EMULATED_MACS // max(cost.macs or 0, 1), _MIN_SAMPLES)
+        emulated = replace(context_candidate(context, interface, chip, precision, job), max_samples=max_samples)
+        return Artifacts(
+            Program(networks={context.name: interface, graph_file(context.name): interface}, body=[context.name]),
+            context.name,
+            [context.name, binary.name],
+            [graph_candidate(context, interface, precision), emulated],
+            details=Details(chip=chip, context_binary=binary.name, provider_options=provider_options(chip)),
+            versions={PACKAGE: version(PACKAGE)},
+            advice=[
+                f"Keep {binary.name} beside {context.name}: it is the compiled model, for the {chip} only.",
+                f"The device needs {PACKAGE} {version(PACKAGE)} or later, or a QNN SDK that is as new as its own.",
+            ],
+            cost=cost,
+        )
 
     def quantization_plan(self, model: Model, options: QnnOptions, job: Job) -> QuantizationPlan:
         smallest_first = reversed(self.precisions_on_chip(options))
@@ -81,8 +185,10 @@ class Qnn(ConverterTarget[QnnOptions]):
 
     def load(self, folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
         require(self.missing())
-        context, precision = folder / str(manifest.target.file), manifest.target.precision
-        chip, interface = find_chip(manifest.target.details(Details).chip), manifest.program.interface
+        context = folder / str(manifest.target.file)
+        chip = find_chip(manifest.target.details(Details).chip)
+        precision = manifest.target.precision
+        interface = manifest.program.interface
         return [
             graph_candidate(context, interface, precision),
             context_candidate(context, interface, chip, precision, job),
@@ -90,6 +196,24 @@ class Qnn(ConverterTarget[QnnOptions]):
 
     def side_files(self, manifest: Manifest) -> list[str]:
         return [manifest.target.details(Details).context_binary]
+
+
+def _write_context(
+    onnx: ir.Model, context: Path, chip: str, precision: Precision, feeds: Sequence[dict[str, str]], job: Job
+) -> None:
+    """Compile the graph into the file `context`, and write its ONNX file beside it. `feeds` calibrate."""
+    context = context.absolute()
+    graph = context.with_name(graph_file(context.name))
+    with QNN.start(Path(__file__).with_name("qnn_script.py"), job) as call:
+        if precision.is_quantized:
+            names = [str(value.name) for value in onnx.graph.inputs]
+            used = [{name: feed[name] for name in names} for feed in feeds]
+            source = scratch_file(onnx, job)
+            call("quantize", "quantise the model", onnx=source, out=str(graph), precision=str(precision), feeds=used)
+        else:
+            write_onnx(onnx, graph)
+        doing = f"put the whole model on the NPU of the {chip}"
+        call("compile_context", doing, onnx=str(graph), out=str(context), provider_options=provider_options(chip))
 
 
 TARGET = Qnn()

@@ -9,26 +9,23 @@ from pathlib import Path
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.running import Runner, Sample
-from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
+from onnxport.core.target import Artifacts
 from onnxport.passes.observe import scratch_runner
-from onnxport.passes.precision.formats import quantized_operators
 from onnxport.passes.precision.ranges import feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
-from onnxport.precision import Precision
 from onnxport.processing import Tensors
 from onnxport.program import Program
 from onnxport.program.statements import execute, statements_of
 from onnxport.targets.onnx_file import onnx_candidate
-from onnxport.targets.rknn.calibration import add_fingerprint, calibration_inputs, write_calibration
-from onnxport.targets.rknn.chips import FORMATS, FP16_CHIPS, LITE_CHIPS, runtime_advice
-from onnxport.targets.rknn.compiler import Compiler
-from onnxport.targets.rknn.cost import Compiled, cost_of
-from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer, calibration_file, onnx_file
+from onnxport.targets.rknn.build_log import Compiled, cost_of
+from onnxport.targets.rknn.chips import FP16_CHIPS, LITE_CHIPS, runtime_advice
+from onnxport.targets.rknn.compiler import Compiler, report_findings
+from onnxport.targets.rknn.details import Details, Quantizer, calibration_file, onnx_file
 from onnxport.targets.rknn.environment import PACKAGE
-from onnxport.targets.rknn.findings import report_findings
 from onnxport.targets.rknn.options import RknnOptions
+from onnxport.targets.rknn.rebuild import add_fingerprint, calibration_inputs, write_calibration
 from onnxport.targets.rknn.toolkit import LOG_NAME, simulated
 
-_MOST_CALIBRATION_VALUES = 1 << 28
+_MAX_CALIBRATION_VALUES = 1 << 28
 """The toolkit reads its samples from files, and one bird's-eye map can take 50 MB."""
 _FLOAT_OUTPUTS = "Ask the runtime for float outputs (want_float = 1), and leave pass_through off."
 _ZERO_COPY = (
@@ -37,22 +34,8 @@ _ZERO_COPY = (
 )
 
 
-def quantization_plan(model: Model, options: RknnOptions, job: Job) -> QuantizationPlan:
-    build, formats = Builder(model, options, job).build, set(FORMATS[str(options.chip)])
-    if any(map(quantized_operators, model.graphs.values())):
-        return QuantizationPlan([Scheme("source-scales", Precision.INT8, build)])
-    schemes = [
-        Scheme(name, Precision.INT8, partial(build, quantizer=quantizer), quantizer.mixed)
-        for name, quantizer in QUANTIZERS.items()
-        if formats.issuperset(quantizer.formats)
-    ]
-    if Precision.FP16 in formats:
-        schemes.append(Scheme("fp16", Precision.FP16, build))
-    return QuantizationPlan(schemes)
-
-
 class Builder:
-    """One .rknn for each network of a chain. The last is the main file."""
+    """Builds one .rknn for each network of a chain. The last is the main file."""
 
     def __init__(self, model: Model, options: RknnOptions, job: Job) -> None:
         *encoders, last = map(model.part, model.program.order)
@@ -61,8 +44,12 @@ class Builder:
         self._stages.append(_Stage(last, f"{options.name}.rknn", options, job))
 
     def build(self, folder: Path, samples: Sequence[Sample], quantizer: Quantizer | None = None) -> Artifacts:
-        """`samples` calibrate. Without a quantiser, the build is in fp16 or has the scales of the source."""
-        job, chip, parts = self._job, self._chip, []
+        """Write the files into `folder`, calibrated on `samples`.
+
+        Without a quantiser, the build is in fp16 or has the scales of the source.
+        """
+        job, chip = self._job, self._chip
+        parts = []
         for stage in self._stages[:-1]:
             # An encoder takes metres beside centimetres, which one int8 scale cannot hold.
             parts.append(stage.build(folder, None if chip in FP16_CHIPS else quantizer, samples))
@@ -73,8 +60,9 @@ class Builder:
         (folder / LOG_NAME).write_text("".join(each.log for each in compiled), encoding="utf-8")
         for part in parts:
             details.layers += part.layers
-            details.cpu_operators[:0], details.compiler_errors[:0] = part.cpu_operators, part.compiler_errors
-            details.disabled_rules = [*dict.fromkeys([*part.disabled_rules, *details.disabled_rules])]
+            details.cpu_operators = part.cpu_operators + details.cpu_operators
+            details.compiler_errors = part.compiler_errors + details.compiler_errors
+            details.disabled_rules = list(dict.fromkeys(part.disabled_rules + details.disabled_rules))
         report_findings(details, job)
 
         program = Program.chain({stage.file: stage.device for stage in self._stages})
@@ -94,7 +82,8 @@ class Builder:
         )
 
     def _advice(self, details: Details, parts: list[Details]) -> list[str]:
-        main, advice = self._stages[-1], []
+        main = self._stages[-1]
+        advice = []
         if details.mean_values:
             advice.append(f"Do not normalise the pixels: {main.file} applies the mean and std itself.")
         if details.calibration or details.source_scales:
@@ -102,7 +91,7 @@ class Builder:
             in_fp16 = [stage for stage, part in zip(self._stages, parts, strict=False) if not part.calibration]
             advice += [f"{stage.file} stays in fp16." for stage in in_fp16]
         advice.append(runtime_advice(details.chip, main.toolkit.version))
-        for name in filter(None, (part.calibration for part in (*parts, details))):
+        for name in [part.calibration for part in (*parts, details) if part.calibration]:
             advice.append(f"{name}, in the private folder, holds your calibration samples for `run` and `eval`.")
         return advice
 
@@ -122,24 +111,26 @@ class _Stage(Compiler):
         if quantizer is None:
             details, self.compiled = self.compile(folder / self.file)
             return details
-        job, graph, inputs = self._job, self.model.onnx, len(self.device.inputs)
+        job, graph = self._job, self.model.onnx
+        inputs = len(self.device.inputs)
         if joins_tensors(graph):
             self._ranges = self._ranges or measure_ranges(graph, self.onnx.inputs, samples[:8], job)
             warn_of_mixed_scales(graph, self._ranges, job)
         calibration = folder / calibration_file(self.file)
-        write_calibration(calibration, feeds_of(self.device.inputs, self._some_of(samples, quantizer)))
+        write_calibration(calibration, feeds_of(self.device.inputs, self._calibration_subset(samples, quantizer)))
         details, self.compiled = self.compile(folder / self.file, calibration_inputs(calibration, inputs), quantizer)
         details.calibration = calibration.name
         add_fingerprint(calibration, self.toolkit.simulate(next(calibration_inputs(calibration, inputs))))
         return details
 
-    def _some_of(self, samples: Sequence[Sample], quantizer: Quantizer) -> Sequence[Sample]:
+    def _calibration_subset(self, samples: Sequence[Sample], quantizer: Quantizer) -> Sequence[Sample]:
+        """Pick evenly spaced samples, no more than the quantiser and the disk can take."""
         size = sum(math.prod(n for n in port.shape or () if isinstance(n, int)) for port in self.device.inputs)
-        most = min(quantizer.most_samples or len(samples), max(_MOST_CALIBRATION_VALUES // size, 8))
-        return samples[:: -(-len(samples) // most)]
+        count = min(quantizer.max_samples or len(samples), max(_MAX_CALIBRATION_VALUES // size, 8))
+        return samples[:: math.ceil(len(samples) / count)]
 
     def values_after(self, sample: Sample) -> Tensors:
-        """What the next stage starts from, in float."""
+        """Run this stage in float, and return the values that the next stage starts from."""
         with self._in_float.open() as run:
             return execute(statements_of(self.model.measured()), sample.values, lambda name, feeds: run(feeds))
 

@@ -2,12 +2,22 @@
 
 import math
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxport.core.cost import Cost, LayerCost
+from onnxport.core.job import Job
+from onnxport.passes.macs import count_macs
+from onnxport.passes.precision.formats import weight_bytes
 
 SPLITTING_RULE = "seperate_large_kernel_conv"
 _TABLE = "Network Layer Information Table"
 _ROW = re.compile(r"\] \d+ +(\w+) +(\w+) +(CPU|NPU|GPU) +(.*)")
-_FIGURES = re.compile(r"(\S+) +(\S+) +\d+/\d+/(\d+) +(\d+)\b")
+_METRICS = re.compile(r"(\S+) +(\S+) +\d+/\d+/(\d+) +(\d+)\b")
 _HEADINGS = re.compile(r"InputShape +OutputShape +Cycles\(DDR/NPU/Total\) +RW\(KB\)")
 _MEMORY = re.compile(r"Total (Internal|Weight) Memory Size: (\d+(?:\.\d+)?(?:e\+\d+)?)KB")
 _FAILED_RULE = re.compile(r"add disable_rules=\['(\w+)'\]")
@@ -17,6 +27,10 @@ _ERROR = re.compile(r"^E (?:RKNN: \[[\d:.]+\] )?(.+)", re.MULTILINE)
 _NO_CAUSE = ("Unkown op target", "rknn-toolkit2 version", "Traceback (most recent call last)", "=====")
 # The toolkit stops applying a rewrite that goes round in a circle. The simulator runs the graph that is left.
 _CIRCLING_RULE = "may fall into an infinite loop"
+CLOCK_MHZ = 1000
+_HEAVIEST = 5
+_MUCH_LARGER = 2
+_NOTICEABLE_BYTES = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -37,7 +51,7 @@ class CompilerError:
 
 
 @dataclass(frozen=True)
-class LayerFigures:
+class LayerMetrics:
     layer: Layer
     cycles: int
     constant_bytes: int
@@ -45,14 +59,14 @@ class LayerFigures:
 
 
 @dataclass(frozen=True)
-class Figures:
-    layers: list[LayerFigures]
+class BuildMetrics:
+    layers: list[LayerMetrics]
     weight_memory: int
     working_memory: int
 
 
 def _rows(log: str) -> list[tuple[Layer, str]]:
-    """Those of the last layer table, each with the text after its device."""
+    """Return the layers of the last layer table, each with the text after its device."""
     found = []
     for operator, dtype, device, rest in _ROW.findall(log.rpartition(_TABLE)[2] if _TABLE in log else ""):
         if operator not in _NOT_LAYERS:
@@ -62,31 +76,39 @@ def _rows(log: str) -> list[tuple[Layer, str]]:
 
 
 def layers(log: str) -> list[Layer]:
+    """Return the layers of the last build in the log."""
     return [layer for layer, _ in _rows(log)]
 
 
-def figures(log: str) -> Figures | None:
-    """None unless every figure is there, in the form that toolkits 2.3.2 and 2.5.0 print."""
-    table, found = log.rpartition(_TABLE)[2], []
+def build_metrics(log: str) -> BuildMetrics | None:
+    """Read the cycles and memory of the last build.
+
+    Returns None unless every number is there, in the form that toolkits 2.3.2 and 2.5.0 print.
+    """
+    table = log.rpartition(_TABLE)[2]
+    found = []
     memory = {kind: round(float(size) * 1024) for kind, size in _MEMORY.findall(table)}
     for layer, rest in _rows(log):
-        if (row := _FIGURES.match(rest)) is None:
+        if (row := _METRICS.match(rest)) is None:
             return None
-        values = sum(math.prod(map(int, re.findall(r"\d+", shapes.partition(")")[0]))) for shapes in row.group(1, 2))
+        first_shapes = [shapes.partition(")")[0] for shapes in row.group(1, 2)]  # Of the inputs and of the outputs.
+        values = sum(math.prod(map(int, re.findall(r"\d+", shape))) for shape in first_shapes)
         tensor_bytes = values * (1 if layer.dtype == "INT8" else 2)
-        found.append(LayerFigures(layer, int(row[3]), max(int(row[4]) * 1024 - tensor_bytes, 0)))
+        found.append(LayerMetrics(layer, int(row[3]), max(int(row[4]) * 1024 - tensor_bytes, 0)))
     is_whole = found and len(memory) == 2 and _HEADINGS.search(table)
-    return Figures(found, memory["Weight"], memory["Internal"]) if is_whole else None
+    return BuildMetrics(found, memory["Weight"], memory["Internal"]) if is_whole else None
 
 
 def failed_rule(log: str) -> str | None:
-    """The rewrite rule of the toolkit that raised an error."""
-    return next(iter(_FAILED_RULE.findall(log)), None)
+    """Return the toolkit's rewrite rule that raised an error, if any."""
+    match = _FAILED_RULE.search(log)
+    return match[1] if match else None
 
 
 def split_convolution(log: str) -> str | None:
-    """The first whose kernel was too large, so that the toolkit cut it into slices."""
-    return next(iter(re.findall(rf"{SPLITTING_RULE}: remove node = \['([^']*)'", log)), None)
+    """Return the name of the first Conv that the toolkit cut into slices because its kernel was too large."""
+    match = re.search(rf"{SPLITTING_RULE}: remove node = \['([^']*)'", log)
+    return match[1] if match else None
 
 
 def _errors(log: str) -> list[str]:
@@ -98,7 +120,7 @@ def last_error(log: str) -> str | None:
 
 
 def compiler_errors(log: str) -> list[CompilerError]:
-    """Those of a build that went on and succeeded. Lines that differ only in their figures count as one kind."""
+    """Return the errors of a build that went on and succeeded. Lines that differ only in numbers count as one."""
     kinds: dict[str, list[str]] = {}
     for line in _errors(log):
         if _CIRCLING_RULE not in line:
@@ -107,8 +129,72 @@ def compiler_errors(log: str) -> list[CompilerError]:
 
 
 def cause_of(message: str) -> str:
-    """An exception's message is often a whole traceback, with the cause after the last frame."""
+    """Return the cause in an exception's message, on one line.
+
+    An exception's message is often a whole traceback, with the cause after the last frame.
+    """
     lines = message.strip().splitlines()
     starts = [index for index, line in enumerate(lines) if re.match(r"[\w.]*(Error|Exception|Fail\w*)\b", line)]
-    cause = " ".join(" ".join(lines[starts[-1] if starts else -1 :]).split())
+    start = starts[-1] if starts else -1
+    cause = " ".join(" ".join(lines[start:]).split())
     return cause.removeprefix("ValueError: ")[:600]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """One .rknn, with the graph that it was built from and the log of that build."""
+
+    path: Path
+    graph: ir.Model
+    log: str
+
+
+def cost_of(files: Sequence[Compiled], job: Job) -> Cost | None:
+    """Add up what the files cost on the NPU. Returns None, with a warning, if a log cannot be read."""
+    parts = [found for file in files if (found := build_metrics(file.log))]
+    if len(parts) < len(files):
+        job.warn("The toolkit's log is in a form that onnxport does not know, so the cost on the NPU is left out.")
+        return None
+    for file, part in zip(files, parts, strict=True):
+        _warn_of_growth(file, part, job)
+    rows = sorted((row for part in parts for row in part.layers), key=lambda row: -row.cycles)
+    cycles = sum(row.cycles for row in rows)
+    uncounted = sum(row.cycles == 0 for row in rows)
+    return Cost(
+        basis=(
+            f"From the log of Rockchip's compiler, for one NPU core. It gives no cycles for {uncounted} of "
+            f"{len(rows)} layers, so a board will be slower than the estimate. onnxport counted the "
+            "multiply-accumulates in the ONNX graph."
+        ),
+        file_size=sum(file.path.stat().st_size for file in files),
+        weight_memory=sum(part.weight_memory for part in parts),
+        working_memory=sum(part.working_memory for part in parts),
+        macs=sum(count_macs(file.graph) for file in files),
+        cycles=cycles,
+        clock_mhz=CLOCK_MHZ,
+        estimated_ms=cycles / CLOCK_MHZ / 1000,
+        heaviest_layers=[
+            LayerCost(name=row.layer.name, operator=row.layer.operator, cycles=row.cycles)
+            for row in rows[:_HEAVIEST]
+            if row.cycles
+        ],
+        cpu_operators=dict(Counter(row.layer.operator for row in rows if row.layer.device != "NPU").most_common()),
+    )
+
+
+def _warn_of_growth(file: Compiled, found: BuildMetrics, job: Job) -> None:
+    """Warn if the file is much larger than the model's weights, and name the layers that store the most.
+
+    The compiler does some Concat, Slice and Transpose layers with a matrix of its own, which can be huge.
+    """
+    size, source = file.path.stat().st_size, weight_bytes(file.graph).total()
+    if size < max(_MUCH_LARGER * source, source + _NOTICEABLE_BYTES):
+        return
+    largest, *others = sorted(found.layers, key=lambda row: -row.constant_bytes)
+    named = [largest, *(row for row in others[:2] if 2 * row.constant_bytes > largest.constant_bytes)]
+    listed = ", ".join(f"{row.layer.operator} {row.layer.name!r} ({row.constant_bytes / 1e6:.1f} MB)" for row in named)
+    job.warn(
+        f"{file.path.name} takes {size / 1e6:.1f} MB, and the model's weights only {source / 1e6:.1f} MB. "
+        f"The compiler stores the most for {listed}. If that is in a detector's head, --task detection cuts it off. "
+        "Otherwise end the graph before it with --outputs."
+    )

@@ -38,6 +38,7 @@ _SMALL_CHIP_CPU_OPERATORS = frozenset(
 
 
 def runtime_library(chip: str) -> str:
+    """Return the name of the board's runtime library, without "lib" and ".so"."""
     return "rknnmrt" if chip in INT8_ONLY_CHIPS else "rknnrt"
 
 
@@ -49,12 +50,14 @@ def runtime_advice(chip: str, toolkit_version: str) -> str:
 
 
 def cpu_operators(chip: str) -> frozenset[str]:
+    """Return the operators that the chip's runtime can run on the CPU."""
     if chip == "rk2118":
         return frozenset()
     return _SMALL_CHIP_CPU_OPERATORS if chip in INT8_ONLY_CHIPS else _CPU_OPERATORS
 
 
 def find_chip(chip: str | None) -> str:
+    """Return the chip that --chip names. Raises unless it is one chip that rknn-toolkit2 knows."""
     if chip is None:
         raise OnnxportError("--to rknn needs --chip.", f"Choose one of: {', '.join(CHIPS)}")
     if "," in chip:

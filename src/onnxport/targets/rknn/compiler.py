@@ -1,5 +1,6 @@
-"""One graph through the toolkit, with what its log says of the result."""
+"""One graph through the toolkit, and what its log says of the board: where layers run, and the compiler's errors."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,6 +10,7 @@ from tempfile import mkdtemp
 
 import onnx_ir as ir
 
+from onnxport.core.findings import Finding, grouped
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.progress import log
@@ -18,18 +20,34 @@ from onnxport.passes.graph import node_text
 from onnxport.passes.precision.formats import quantized_operators
 from onnxport.processing import Array
 from onnxport.runners.worker import WorkerTimedOut
-from onnxport.targets.rknn.build_log import SPLITTING_RULE, CompilerError, compiler_errors, layers, split_convolution
-from onnxport.targets.rknn.cost import Compiled
-from onnxport.targets.rknn.details import Details, Quantizer, onnx_file
-from onnxport.targets.rknn.inputs import device_interface, noise_dataset, normalization_config
+from onnxport.targets.rknn.build_log import (
+    SPLITTING_RULE,
+    Compiled,
+    CompilerError,
+    Layer,
+    compiler_errors,
+    layers,
+    split_convolution,
+)
+from onnxport.targets.rknn.chips import CPU_LIST_VERSION, cpu_operators
+from onnxport.targets.rknn.details import (
+    Details,
+    Quantizer,
+    device_interface,
+    noise_dataset,
+    normalization_config,
+    onnx_file,
+    toolkit_settings,
+)
 from onnxport.targets.rknn.options import RknnOptions
-from onnxport.targets.rknn.settings import toolkit_settings
 from onnxport.targets.rknn.toolkit import Toolkit, tensor_names
 from onnxport.targets.shared.bisection import first_failing_node, remedy_for, with_node
 
+_ON_A_BOARD = "Test it on a board: `onnxport export --save-samples`, then `onnxport verify --device-outputs`."
+
 
 class Compiler:
-    """Keeps one toolkit process for all the builds of its graph."""
+    """Builds one graph. It keeps one toolkit process for all its builds."""
 
     def __init__(self, model: Model, options: RknnOptions, job: Job) -> None:
         self.model, self._job, self._chip = model, job, str(options.chip)
@@ -37,7 +55,7 @@ class Compiler:
         self._settings = toolkit_settings(options.toolkit_option)
         self._explained: dict[bool, RunError] = {}
         self._causes: dict[bool, tuple[ir.Node, list[str] | None] | None] = {}
-        self._hopeless: dict[tuple[str, ...], RunError] = {}
+        self._known_failures: dict[tuple[str, ...], RunError] = {}
         """By number formats: a node that stopped one scheme stops the next one too."""
 
     @cached_property
@@ -50,10 +68,13 @@ class Compiler:
     def compile(
         self, path: Path, dataset: Iterable[Sequence[Array]] | None = None, quantizer: Quantizer | None = None
     ) -> tuple[Details, Compiled]:
-        """Writes the .rknn, and its ONNX file beside it."""
+        """Write the .rknn file `path`, and its ONNX file beside it.
+
+        With a `dataset` to calibrate on, it is quantised.
+        """
         formats = quantizer.formats if quantizer else ()
-        if formats in self._hopeless:
-            raise self._hopeless[formats]
+        if formats in self._known_failures:
+            raise self._known_failures[formats]
         toolkit, source = self.toolkit, path.with_name(onnx_file(path.name))
         write_onnx(self.model.onnx, source)
         details = Details(chip=self._chip, toolkit_options=self._settings, **normalization_config(self.device))
@@ -65,26 +86,34 @@ class Compiler:
             raise _with_slow_node(error, toolkit.last_log) from None
         except RunError as error:
             log.info("The build failed. %s", error.message)
-            if (explained := self._explain(error, dataset is not None)) is not error:
-                self._hopeless[formats] = explained
+            explained = self._explain(error, dataset is not None)
+            if explained is not error:
+                self._known_failures[formats] = explained
             raise explained from None
         if rules := ", ".join(details.disabled_rules):
             self._job.record("toolkit-rules", f"built without the toolkit's rewrite {rules}, which raised an error")
         self._check_tensor_order(path)
         build_log = toolkit.last_log
         placed = layers(build_log)
-        details.layers, details.cpu_operators = len(placed), [layer for layer in placed if layer.device != "NPU"]
-        details.compiler_errors = self._located(compiler_errors(build_log), dataset is not None)
+        details.layers = len(placed)
+        details.cpu_operators = [layer for layer in placed if layer.device != "NPU"]
+        details.compiler_errors = self._with_first_node(compiler_errors(build_log), dataset is not None)
         return details, Compiled(path, self.model.onnx, build_log)
 
     def _explain(self, error: RunError, quantized: bool) -> RunError:
+        """Return the error with the node that causes it, or as it is if no node is found."""
         if quantized in self._explained:
             return self._explained[quantized]
         found = with_node(error, self.model, partial(self._build_part, Toolkit(self._job), quantized))
-        return found if found is error else self._explained.setdefault(quantized, found)
+        if found is not error:
+            self._explained[quantized] = found
+        return found
 
-    def _located(self, errors: list[CompilerError], quantized: bool) -> list[CompilerError]:
-        """The log names no layer, so beginnings of the graph are built until one has errors."""
+    def _with_first_node(self, errors: list[CompilerError], quantized: bool) -> list[CompilerError]:
+        """Add to the first error the node that causes it.
+
+        The log names no layer, so beginnings of the graph are built until one has errors.
+        """
         if errors and quantized not in self._causes:
             toolkit = Toolkit(self._job)
 
@@ -100,15 +129,16 @@ class Compiler:
         return [replace(errors[0], node=node_text(cause[0]), remedy=remedy_for(cause[1])), *errors[1:]]
 
     def _build_part(self, toolkit: Toolkit, quantized: bool, part: ir.Model) -> None:
-        path, config = (
-            Path(mkdtemp(dir=self._job.scratch), "part.onnx"),
-            {**self._settings, "target_platform": self._chip},
-        )
+        path = Path(mkdtemp(dir=self._job.scratch), "part.onnx")
+        config = {**self._settings, "target_platform": self._chip}
         write_onnx(part, path)
         toolkit.build(path, path.with_suffix(".rknn"), config, noise_dataset(Model.of(part)) if quantized else None)
 
     def _check_tensor_order(self, path: Path) -> None:
-        """The device binds tensors by position, and the simulator does not read the file."""
+        """Raise unless the file has the model's inputs and outputs, in order.
+
+        The device binds tensors by position, and the simulator does not read the file.
+        """
         expected = ([port.name for port in self.device.inputs], [port.name for port in self.device.outputs])
         found = tensor_names(path)
         if found is None or found == expected:
@@ -130,3 +160,57 @@ def _with_slow_node(error: RunError, build_log: str) -> RunError:
         f"To build them as they are, add --toolkit-option disable_rules={SPLITTING_RULE}, and test on a board.",
         log=error.log,
     )
+
+
+def findings_of(details: Details) -> list[Finding]:
+    """List the compiler's errors, and the layers that do not run on the NPU."""
+    placements = [_placement(layer, details.chip) for layer in details.cpu_operators]
+    return [*map(_error_finding, details.compiler_errors), *placements]
+
+
+def report_findings(details: Details, job: Job) -> None:
+    """Warn of what only slows the board down, and note a doubt for what may stop it or change its answers."""
+    raise_doubts(details, job)
+    if not details.layers:
+        job.doubt(f"The toolkit printed no layer table, so the board may lack some of the operators. {_ON_A_BOARD}")
+    counts = Counter(layer.operator for layer in details.cpu_operators)
+    if counts:
+        job.warn(
+            "These operators run on the CPU, not the NPU: " + ", ".join(f"{n} {op}" for op, n in counts.items()) + "."
+        )
+
+
+def raise_doubts(details: Details, job: Job) -> None:
+    """Note a doubt for the compiler's errors, and for the operators that the board's runtime lacks."""
+    lacking = [_placement(layer, details.chip) for layer in details.cpu_operators if _is_lacking(layer, details.chip)]
+    for reason in grouped([*map(_error_finding, details.compiler_errors), *lacking]):
+        job.doubt(reason)
+
+
+def _is_lacking(layer: Layer, chip: str) -> bool:
+    return layer.device == "CPU" and layer.operator not in cpu_operators(chip)
+
+
+def _placement(layer: Layer, chip: str) -> Finding:
+    problem = f"It runs on the {layer.device}."
+    remedy = "If it is near the end, cut it off with `onnxport export --outputs`."
+    if _is_lacking(layer, chip):
+        problem += (
+            f" Rockchip's list of CPU operators for the {chip} (runtime {CPU_LIST_VERSION}) lacks it, "
+            'so the board may refuse it with "Unsupport CPU op".'
+        )
+        remedy += " Otherwise replace it in the model."
+    return Finding(node=layer.name, operator=layer.operator, problem=problem, remedy=remedy)
+
+
+def _error_finding(error: CompilerError) -> Finding:
+    where = f", first at {error.node}," if error.node else ""
+    problem = (
+        f'Rockchip\'s compiler logged {error.count} error(s){where} but still built the model: "{error.message}". '
+        "The simulator does not show them, and the board may give wrong answers."
+    )
+    remedy = error.remedy or _ON_A_BOARD
+    if "REGTASK" in error.message:
+        problem += " A size, kernel or stride is too large for a register of the NPU."
+        remedy = f"If that is in a detector's head, --task detection cuts it off. {remedy}"
+    return Finding(problem=problem, remedy=remedy)

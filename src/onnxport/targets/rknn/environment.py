@@ -11,33 +11,37 @@ from onnxport.core.target import Toolchain
 from onnxport.errors import OnnxportError
 from onnxport.runners.environment import PIP_INSTALL, Environments, version_in
 
-PACKAGE, VERSIONS = "rknn-toolkit2", ("2.5.0", "2.3.2")
+PACKAGE = "rknn-toolkit2"
+VERSIONS = ("2.5.0", "2.3.2")
 LICENCE = (
     "rknn-toolkit2 is not part of onnxport. It is proprietary, and its licence is Rockchip's: free of charge, "
     "for building applications for Rockchip products only. See LICENSE in github.com/airockchip/rknn-toolkit2."
 )
 _ENVIRONMENTS = Environments("rknn", PACKAGE, VERSIONS)
-PYTHON_VARIABLE, _SETUP = _ENVIRONMENTS.variable, _ENVIRONMENTS.setup_command
+PYTHON_VARIABLE = _ENVIRONMENTS.variable
+_SETUP = _ENVIRONMENTS.setup_command
 
 # The toolkit's own list asks for torch 2.4 with CUDA and for an OpenCV that needs libGL, and omits
 # setuptools, whose pkg_resources it imports. So it is installed without its dependencies, after these.
 _DEPENDENCIES = (
-    *("torch==2.13.0", "numpy==1.26.4", "onnx==1.18.0", "protobuf==4.25.4", "onnxruntime>=1.17,<=1.26.0"),
-    *(
-        "opencv-python-headless<4.12",
-        "setuptools<81",
-        "scipy",
-        "psutil",
-        "ruamel.yaml",
-        "tqdm",
-        "fast-histogram",
-    ),
+    "torch==2.13.0",
+    "numpy==1.26.4",
+    "onnx==1.18.0",
+    "protobuf==4.25.4",
+    "onnxruntime>=1.17,<=1.26.0",
+    "opencv-python-headless<4.12",
+    "setuptools<81",
+    "scipy",
+    "psutil",
+    "ruamel.yaml",
+    "tqdm",
+    "fast-histogram",
 )
 _PYTHONS = ("python3.12", "python3.11", "python3.10")
 
 
 def toolkit_python(version: str | None = None) -> Path:
-    """That of `version` if it is installed, or else of the version that was set up last."""
+    """Return the Python of the toolkit `version` if it is installed, or else of the version that was set up last."""
     if python := _ENVIRONMENTS.python(version):
         return python
     raise _ENVIRONMENTS.not_installed()

@@ -9,22 +9,30 @@ from onnxport.passes.graph import is_op
 from onnxport.passes.long_conv import along_rows, fold_strides
 from onnxport.passes.simplify.pad import pad_amounts, pads_with_zeros
 
-_MOST_STRIDE, _MOST_WIDTH, _MOST_WHOLE_KERNEL = 7, 8192, 16
-_MOST_RESIZE_FACTOR = 8
+_MAX_STRIDE = 7
+_MAX_WIDTH = 8192
+_MAX_WHOLE_KERNEL = 16
+_MAX_RESIZE_FACTOR = 8
 
 
 def _is_sliced_too_wide(conv: ir.Node) -> bool:
-    """The toolkit cuts a long kernel into slices of the input, and the register for a slice's width has 13 bits."""
+    """Whether the toolkit would cut the Conv's input into slices that are too wide.
+
+    The toolkit cuts a long kernel into slices of the input, and the register for a slice's width has 13 bits.
+    """
     shape, weight = static_shape(operand(conv)), static_shape(operand(conv, 1))
-    return bool(shape and weight and shape[-1] > _MOST_WIDTH and weight[-1] > _MOST_WHOLE_KERNEL)
+    return bool(shape and weight and shape[-1] > _MAX_WIDTH and weight[-1] > _MAX_WHOLE_KERNEL)
 
 
 def _stride_as_reshape(conv: ir.Node, editor: Editor) -> bool:
-    """The register for a stride has 3 bits. The toolkit gets round that for a picture's patches, but not always."""
+    """Turn a stride that is too large into a reshape of the input.
+
+    The register for a stride has 3 bits. The toolkit gets round that for a picture's patches, but not always.
+    """
     strides, weight = attribute(conv, "strides", []), static_shape(operand(conv, 1)) or []
     if len(strides) == 2 and weight[2:] == strides and min(strides) > 1:
         return False
-    limits = [_MOST_STRIDE] * len(strides)
+    limits = [_MAX_STRIDE] * len(strides)
     if strides and _is_sliced_too_wide(conv):
         limits[-1] = 1
     return fold_strides(conv, [axis for axis, stride in enumerate(strides) if stride > limits[axis]], editor)
@@ -35,7 +43,10 @@ def _long_conv_along_rows(conv: ir.Node, editor: Editor) -> bool:
 
 
 def _repeat_in_steps(resize: ir.Node, editor: Editor) -> bool:
-    """A pillar encoder repeats each column once for each point, and the NPU's Resize is for factors up to 8."""
+    """Split a nearest Resize of the last axis into several with smaller factors.
+
+    A pillar encoder repeats each column once for each point, and the NPU's Resize is for factors up to 8.
+    """
     before, after = static_shape(operand(resize)), static_shape(resize.outputs[0])
     modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     if attribute(resize, "mode", "nearest") != "nearest" or any(attribute(resize, key) != modes[key] for key in modes):
@@ -45,7 +56,7 @@ def _repeat_in_steps(resize: ir.Node, editor: Editor) -> bool:
     left, factors = after[-1] // before[-1], []
     if (scales := array_of(input_of(resize, 2))) is None or scales.tolist() != [1] * (len(before) - 1) + [left]:
         return False
-    while factor := next((each for each in range(_MOST_RESIZE_FACTOR, 1, -1) if left % each == 0), None):
+    while factor := next((each for each in range(_MAX_RESIZE_FACTOR, 1, -1) if left % each == 0), None):
         left //= factor
         factors.append(factor)
     if left > 1 or len(factors) < 2:
@@ -58,7 +69,10 @@ def _repeat_in_steps(resize: ir.Node, editor: Editor) -> bool:
 
 
 def _square_as_power(node: ir.Node, editor: Editor) -> bool:
-    """Toolkit 2.5.0 fuses a Mul into the MatMul before it, and never returns if both factors are that MatMul."""
+    """Write the square of a matrix product as Pow.
+
+    Toolkit 2.5.0 fuses a Mul into the MatMul before it, and never returns if both factors are that MatMul.
+    """
     base = operand(node)
     if base is not node.inputs[1] or not is_op(base.producer(), "MatMul", "Gemm"):
         return False
@@ -66,7 +80,10 @@ def _square_as_power(node: ir.Node, editor: Editor) -> bool:
 
 
 def _pad_into_pool(pool: ir.Node, editor: Editor) -> bool:
-    """The toolkit's own rule for this raises an error, and without it the Pad is a layer of its own."""
+    """Fold a Pad into the AveragePool after it.
+
+    The toolkit's own rule for this raises an error, and without it the Pad is a layer of its own.
+    """
     pad, kernel = operand(pool).producer(), attribute(pool, "kernel_shape")
     if pad is None or not is_op(pad, "Pad") or not pads_with_zeros(pad):
         return False
@@ -87,7 +104,10 @@ def _pad_into_pool(pool: ir.Node, editor: Editor) -> bool:
 
 
 def _plain_recurrent(node: ir.Node, editor: Editor) -> bool:
-    """The toolkit fails on the `layout` that torch writes although it is the default, and on an omitted output."""
+    """Drop the default `layout` of a recurrent layer, and name its omitted outputs.
+
+    The toolkit fails on the `layout` that torch writes although it is the default, and on an omitted output.
+    """
     omitted = [value for value in node.outputs if not value.name]
     for value in omitted:
         value.name = editor.name(f"{node.name or node.op_type}_unused")
@@ -97,7 +117,10 @@ def _plain_recurrent(node: ir.Node, editor: Editor) -> bool:
 
 
 def _integer_times_zero(node: ir.Node, editor: Editor) -> bool:
-    """Scripts keep an input in the graph this way. The toolkit sees through it, and drops that input silently."""
+    """Replace the product of an integer and zero with a constant.
+
+    Export scripts keep an input in the graph this way. The toolkit sees through it, and drops that input silently.
+    """
     factors, shape = [array_of(value) for value in node.inputs], static_shape(node.outputs[0])
     zero = next((each for each in factors if each is not None and each.dtype.kind in "iu" and not each.any()), None)
     if zero is None or shape is None:

@@ -1,7 +1,15 @@
-"""A bundle's build in the simulator again. It cannot load a saved .rknn, and building is repeatable."""
+"""Building a bundle again for the simulator, which cannot load a saved .rknn.
+
+The toolkit cannot be handed scales, so only the same calibration samples give the same int8 build. They are stored.
+"""
 
 import math
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+import numpy as np
 
 from onnxport.core.arrays import distance, finite, rms
 from onnxport.core.job import Job
@@ -11,7 +19,7 @@ from onnxport.core.running import Candidate
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, private_folder, read_private
 from onnxport.precision import Precision
-from onnxport.targets.rknn.calibration import calibration_inputs, fingerprint
+from onnxport.processing import Array, Tensors
 from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer, calibration_file, onnx_file
 from onnxport.targets.rknn.environment import PACKAGE, PYTHON_VARIABLE, VERSIONS
 from onnxport.targets.rknn.toolkit import Toolkit, simulated
@@ -21,10 +29,58 @@ _SAME = 1e-3
 """A relative error between two builds that no quantisation step explains."""
 
 
-def rebuild(folder: Path, manifest: Manifest, job: Job) -> Candidate:
+def write_calibration(path: Path, feeds: Iterable[Tensors]) -> None:
+    """Write an .npz of the inputs as the device takes them.
+
+    Its entries have no date, so equal samples give an equal file.
+    """
+    with zipfile.ZipFile(path, "w") as archive:
+        for number, feed in enumerate(feeds):
+            for position, array in enumerate(feed.values()):
+                _add(archive, f"sample{number}.input{position}", array)
+
+
+def add_fingerprint(path: Path, outputs: Sequence[Array]) -> None:
+    """Add the build's outputs for the first sample, by which a later build shows that it is the same one."""
+    with zipfile.ZipFile(path, "a") as archive:
+        for position, array in enumerate(outputs):
+            _add(archive, f"sample0.output{position}", array)
+
+
+def _add(archive: zipfile.ZipFile, name: str, array: Array) -> None:
+    entry = zipfile.ZipInfo(f"{name}.npy")
+    entry.compress_type = zipfile.ZIP_DEFLATED
+    with archive.open(entry, "w", force_zip64=True) as file:
+        np.save(file, np.ascontiguousarray(array, np.float32 if array.dtype.kind == "f" else None), allow_pickle=False)
+
+
+def calibration_inputs(path: Path, count: int) -> Iterator[list[Array]]:
+    """Yield the `count` inputs of each sample in turn."""
+    with _opened(path) as stored:
+        for number in range(sum(name.endswith(".input0") for name in stored)):
+            yield [stored[f"sample{number}.input{position}"] for position in range(count)]
+
+
+def fingerprint(path: Path, count: int) -> list[Array]:
+    """Return the `count` outputs that `add_fingerprint` stored."""
+    with _opened(path) as stored:
+        return [stored[f"sample0.output{position}"] for position in range(count)]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Mapping[str, Array]]:
+    try:
+        with np.load(path, allow_pickle=False) as stored:
+            yield stored
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+        raise OnnxportError(f"{path} is damaged.", "Export the model again.") from None
+
+
+def rebuild_in_simulator(folder: Path, manifest: Manifest, job: Job) -> Candidate:
+    """Build a bundle's files again from its ONNX files and calibration samples, and return the simulator."""
     details, file, precision = manifest.target.details(Details), str(manifest.target.file), manifest.target.precision
     kept = [trial.recipe for trial in manifest.budget.trials if trial.kept] if manifest.budget else []
-    quantizer = QUANTIZERS.get(next(iter(kept), "")) if precision is Precision.INT8 else None
+    quantizer = QUANTIZERS.get(kept[0]) if kept and precision is Precision.INT8 else None
     is_calibrated = precision is Precision.INT8 and not details.source_scales
     if is_calibrated and (quantizer is None or details.calibration is None):
         raise OnnxportError(f"{folder} does not hold the calibration samples that {file} was built from.", _AGAIN)
@@ -39,9 +95,10 @@ def rebuild(folder: Path, manifest: Manifest, job: Job) -> Candidate:
 
 
 def _calibration_files(bundle: Path, manifest: Manifest, main: str) -> dict[str, Path]:
-    """The calibration samples of each stage that has some. `main` names those of the last stage.
+    """Return the calibration file of each stage that has one. `main` names that of the last stage.
 
-    The user's own are in the private folder. Generated ones, and those of an earlier release, are in the bundle.
+    The user's own samples are in the private folder. Generated ones, and those of an earlier release, are in the
+    bundle.
     """
     folder, record, file = bundle, manifest, str(manifest.target.file)
     if main not in manifest.files:
@@ -70,6 +127,7 @@ def _require_unchanged(names: set[str], folder: Path, manifest: Manifest, file: 
 def _build_again(
     folder: Path, file: str, manifest: Manifest, quantizer: Quantizer | None, calibration: Path | None, job: Job
 ) -> Toolkit:
+    """Return a toolkit whose last build is `file`. Raises if its version is not that of the export."""
     log.info("Starting %s", PACKAGE)
     built_with = manifest.versions.get(PACKAGE)
     toolkit = Toolkit(job, built_with)
@@ -91,6 +149,7 @@ def _build_again(
 
 
 def _compare_with_the_export(toolkit: Toolkit, calibration: Path, inputs: int, job: Job) -> None:
+    """Note a doubt if the new build's outputs differ from the stored fingerprint."""
     now = toolkit.simulate(next(calibration_inputs(calibration, inputs)))
     pairs = zip(fingerprint(calibration, len(now)), now, strict=True)
     error = max(rms(distance(a, b)) / (rms(finite(a)) or 1) if a.shape == b.shape else math.inf for a, b in pairs)

@@ -1,5 +1,6 @@
-"""Rockchip's NPUs, through rknn-toolkit2."""
+"""Rockchip's NPUs, through rknn-toolkit2, and the runtimes on a board that generated code uses."""
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model, ModelKind
 from onnxport.core.running import Candidate, Sample
-from onnxport.core.target import Artifacts, QuantizationPlan, SimulatedTarget
+from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesByLanguage, Scheme, SimulatedTarget
 from onnxport.errors import OnnxportError, RunError
 from onnxport.passes.channels_first import CHANNELS_FIRST
 from onnxport.passes.contrib import EXPAND_CONTRIB
@@ -24,21 +25,76 @@ from onnxport.precision import Precision
 from onnxport.program import Program
 from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.rknn import environment
-from onnxport.targets.rknn.build import Builder, quantization_plan
-from onnxport.targets.rknn.chips import FORMATS, find_chip, require_format
-from onnxport.targets.rknn.code import CODE
-from onnxport.targets.rknn.compiler import Compiler
-from onnxport.targets.rknn.cost import cost_of
-from onnxport.targets.rknn.details import QUANTIZERS, Details, onnx_file
-from onnxport.targets.rknn.findings import findings_of, raise_doubts
-from onnxport.targets.rknn.inputs import noise_dataset
+from onnxport.targets.rknn.build import Builder
+from onnxport.targets.rknn.build_log import cost_of
+from onnxport.targets.rknn.chips import (
+    FORMATS,
+    INT8_ONLY_CHIPS,
+    LITE_CHIPS,
+    find_chip,
+    require_format,
+    runtime_advice,
+    runtime_library,
+)
+from onnxport.targets.rknn.compiler import Compiler, findings_of, raise_doubts
+from onnxport.targets.rknn.details import QUANTIZERS, Details, noise_dataset, onnx_file, toolkit_settings
+from onnxport.targets.rknn.environment import PACKAGE, VERSIONS
 from onnxport.targets.rknn.options import RknnOptions
 from onnxport.targets.rknn.quirks import INTEGER_TIMES_ZERO, QUIRKS
-from onnxport.targets.rknn.rebuild import rebuild
-from onnxport.targets.rknn.settings import toolkit_settings
+from onnxport.targets.rknn.rebuild import rebuild_in_simulator
 from onnxport.targets.shared.converting import ConverterTarget
 
+_NOT_RUN = "This program has not run on a board."
+_UCLIBC = (
+    "The {chip} is a 32-bit ARM with uClibc, so an aarch64 or glibc compiler does not fit. "
+    "Build with that of its SDK: make CC=arm-rockchip830-linux-uclibcgnueabihf-gcc"
+)
+_MAKEFILE = """
+# The folder rknpu2/runtime/Linux/librknn_api of Rockchip's rknn-toolkit2.
+RKNN ?= librknn_api
+RKNN_LIB ?= $(RKNN)/{folder}
+RUNTIME_FLAGS += -isystem $(RKNN)/include
+RUNTIME_LIBS += -L$(RKNN_LIB) -l{library}
+"""
 _DEQUANTIZE = "Add --dequantize to turn it back into a float model, or start from the float model."
+
+
+def _toolkit_version(manifest: Manifest) -> str:
+    """Return the version of the toolkit that built the bundle.
+
+    A board's runtime must be at least as new as that.
+    """
+    version = manifest.versions.get(PACKAGE, "")
+    return version if re.fullmatch(r"\d+(\.\d+)+", version) else VERSIONS[0]
+
+
+def _in_python(manifest: Manifest, file: str) -> Runtime:
+    if (chip := manifest.target.details(Details).chip) not in LITE_CHIPS:
+        raise OnnxportError(f"Rockchip has no Python runtime for the {chip}.", "Use --language c.")
+    shapes = [
+        port.shape if port.shape and all(isinstance(size, int) for size in port.shape) else None
+        for port in manifest.program.networks[file].outputs
+    ]
+    source = Path(__file__).with_name("rknn_network.py")
+    version = _toolkit_version(manifest)
+    title, note = f"rknn-toolkit-lite2 {version} or newer", f"{runtime_advice(chip, version)} {_NOT_RUN}"
+    return Runtime(source, title, f'"rknn-toolkit-lite2>={version}"', {"shapes": shapes}, note)
+
+
+def _in_c(manifest: Manifest, file: str) -> Runtime:
+    chip, version = manifest.target.details(Details).chip, _toolkit_version(manifest)
+    library = runtime_library(chip)
+    has_uclibc = chip in INT8_ONLY_CHIPS
+    makefile = _MAKEFILE.format(folder="armhf-uclibc" if has_uclibc else "aarch64", library=library)
+    notes = [runtime_advice(chip, version), _NOT_RUN]
+    if has_uclibc:
+        notes.append(_UCLIBC.format(chip=chip))
+        makefile = f"# {notes[-1]}{makefile}"
+    source, settings = Path(__file__).with_name("rknn_network.c"), {"zero_copy": chip not in LITE_CHIPS}
+    return Runtime(source, f"lib{library} {version} or newer", makefile, settings, " ".join(notes))
+
+
+CODE: RuntimesByLanguage = {"python": _in_python, "c": _in_c}
 
 
 class Rknn(ConverterTarget[RknnOptions], SimulatedTarget[RknnOptions]):
@@ -95,12 +151,23 @@ class Rknn(ConverterTarget[RknnOptions], SimulatedTarget[RknnOptions]):
         return Builder(model, options, job).build(folder, calibration, quantizer)
 
     def quantization_plan(self, model: Model, options: RknnOptions, job: Job) -> QuantizationPlan:
-        return quantization_plan(model, options, job)
+        build = Builder(model, options, job).build
+        formats = set(FORMATS[str(options.chip)])
+        if any(map(quantized_operators, model.graphs.values())):
+            return QuantizationPlan([Scheme("source-scales", Precision.INT8, build)])
+        schemes = [
+            Scheme(name, Precision.INT8, partial(build, quantizer=quantizer), quantizer.mixed)
+            for name, quantizer in QUANTIZERS.items()
+            if formats.issuperset(quantizer.formats)
+        ]
+        if Precision.FP16 in formats:
+            schemes.append(Scheme("fp16", Precision.FP16, build))
+        return QuantizationPlan(schemes)
 
     def trial_build(
         self, model: Model, options: RknnOptions, job: Job, precision: Precision
     ) -> tuple[Precision, Cost | None, list[Finding]]:
-        """Only the compiler runs. Its log has the findings, and the simulator would take long to start."""
+        """Run only the compiler. Its log has the findings, and the simulator would take long to start."""
         for step in self.passes(options, job):
             step.run(model, job)
         has_scales = bool(quantized_operators(model.onnx))
@@ -121,7 +188,7 @@ class Rknn(ConverterTarget[RknnOptions], SimulatedTarget[RknnOptions]):
         return [onnx_candidate(folder, _in_onnx(manifest), onnx_file(str(manifest.target.file)))]
 
     def rebuild(self, folder: Path, manifest: Manifest, job: Job) -> Candidate:
-        return rebuild(folder, manifest, job)
+        return rebuild_in_simulator(folder, manifest, job)
 
     def findings(self, manifest: Manifest) -> list[Finding]:
         return findings_of(manifest.target.details(Details))

@@ -30,13 +30,16 @@ _NO_BOARD = "The simulator cannot load a saved file, so it ran the same build fr
 
 
 class Toolkit:
+    """One rknn-toolkit2 process, which holds its last build for the simulator."""
+
     def __init__(self, job: Job, version: str | None = None) -> None:
-        """`version` is taken if it is installed."""
+        """Start the toolkit, in `version` if that is installed."""
         self._job, self._python = job, toolkit_python(version)
         self._start()
 
     def _start(self) -> None:
-        job, python, script = self._job, self._python, Path(__file__).with_name("toolkit_script.py")
+        job, python = self._job, self._python
+        script = Path(__file__).with_name("toolkit_script.py")
         self.worker = Worker("rknn-toolkit2", script, Path(mkdtemp(prefix="rknn", dir=job.scratch)), LOG_NAME, python)
         job.resources.enter_context(self.worker)
         self._log_start, self._simulating = 0, False
@@ -49,7 +52,7 @@ class Toolkit:
             ) from None
 
     def require_settings(self, chip: str, settings: dict[str, Any]) -> None:
-        """Those that the toolkit refuses are the user's slip, and no fault of the model."""
+        """Raise if the toolkit refuses a setting. That is the user's slip, and no fault of the model."""
         try:
             if settings:
                 self.worker.call("try_config", config={"target_platform": chip, **settings})
@@ -68,16 +71,18 @@ class Toolkit:
         dataset: Iterable[Sequence[Array]] | None = None,
         quantizer: Quantizer | None = None,
     ) -> list[str]:
-        """With a `dataset` to calibrate on, the model is quantised. It holds each sample's inputs for the device.
+        """Build the file `onnx` into `out`. Returns the toolkit's rules that raised an error, and were then left out.
 
-        Returns the toolkit's rewrite rules that raised an error, and that it then built without.
+        With a `dataset` to calibrate on, the model is quantised. It holds each sample's inputs for the device.
         """
         if not self.worker.is_alive():
             self._start()
         # Short relative names: the log is kept, and should not hold this machine's folders.
         source, target = (os.path.relpath(os.path.realpath(path), self.worker.folder.resolve()) for path in (onnx, out))
-        listing, quantizer = None if dataset is None else self._listing(dataset), quantizer or Quantizer()
-        config, disabled = {**config, **quantizer.settings}, list[str]()
+        listing = None if dataset is None else self._write_dataset(dataset)
+        quantizer = quantizer or Quantizer()
+        config = {**config, **quantizer.settings}
+        disabled: list[str] = []
         while True:
             self._log_start, self._simulating = len(self.worker.output()), False
             try:
@@ -92,8 +97,11 @@ class Toolkit:
                 disabled.append(rule)
                 config["disable_rules"] = [*already, rule]
 
-    def _listing(self, dataset: Iterable[Sequence[Array]]) -> str:
-        """The toolkit reads a list with one line a sample and one file an input, in NCHW where inference wants NHWC."""
+    def _write_dataset(self, dataset: Iterable[Sequence[Array]]) -> str:
+        """Write the calibration samples for the toolkit, and return the name of their list.
+
+        The toolkit reads a list with one line a sample and one file an input, in NCHW where inference wants NHWC.
+        """
         lines = []
         for row, arrays in enumerate(dataset):
             names = [f"calibration-{row}-{column}.npy" for column in range(len(arrays))]
@@ -111,7 +119,7 @@ class Toolkit:
         return self.worker.output()[self._log_start :]
 
     def simulate(self, inputs: Sequence[Array]) -> list[Array]:
-        """The last build, on inputs as the device takes them."""
+        """Run the last build in the simulator, on inputs as the device takes them."""
         if not self._simulating:
             self._call("start_simulator", "start its simulator")
             self._simulating = True
@@ -120,7 +128,7 @@ class Toolkit:
         return list(self._call("simulate", "simulate the model", inputs=arrays))
 
     def simulator(self, interface: Interface) -> Runner:
-        """Without the processing steps."""
+        """Return a runner for the last build, without the processing steps."""
 
         def simulate(values: Tensors) -> Tensors:
             outputs = self.simulate([values[port.name] for port in interface.inputs])
@@ -132,6 +140,7 @@ class Toolkit:
         return Runner(f"the RKNN simulator {self.version}", lambda: nullcontext(simulate))
 
     def _call(self, function: str, doing: str, **arguments: Any) -> Any:
+        """Call a function of the worker. `doing` completes the sentence "It cannot ..."."""
         try:
             return self.worker.call(function, **arguments)
         except WorkerRaised as error:
@@ -142,7 +151,7 @@ class Toolkit:
 
 
 def simulated(program: Program, toolkits: Mapping[str, Toolkit], main_file: str, is_int8: bool) -> Candidate:
-    """The program in the simulator. For each of its .rknn files, `toolkits` has the one whose last build that is."""
+    """Return the program in the simulator. For each .rknn file, `toolkits` has the one whose last build that is."""
     runners = {file: toolkit.simulator(program.networks[file]) for file, toolkit in toolkits.items()}
     precision = Precision.INT8 if is_int8 else Precision.FP16
     return Candidate(
@@ -151,7 +160,7 @@ def simulated(program: Program, toolkits: Mapping[str, Toolkit], main_file: str,
 
 
 def tensor_names(path: Path) -> tuple[list[str], list[str]] | None:
-    """The inputs and outputs of a saved .rknn, in order, from the JSON at its end."""
+    """Read the inputs and outputs of a saved .rknn, in order, from the JSON at its end. None if that is unreadable."""
     with path.open("rb") as file:
         if file.read(4) != b"RKNN":
             raise RunError(f"rknn-toolkit2 wrote {path.name}, but that is not an RKNN file.")

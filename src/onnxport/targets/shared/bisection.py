@@ -36,7 +36,7 @@ _WRONG = {Precision.FP32: 1e-2, Precision.FP16: 1e-1}
 
 
 def _note_source_tensors(model: Model, job: Job) -> None:
-    """--outputs takes only the names that the source has."""
+    """Remember the tensor names before any rewrite. --outputs takes only the names that the source has."""
     for onnx in model.graphs.values():
         onnx.meta[_SOURCE_TENSORS] = set(values_by_name(onnx.graph))
 
@@ -45,7 +45,7 @@ NOTE_SOURCE_TENSORS = Pass("note-source-tensors", _note_source_tensors)
 
 
 def with_node(error: RunError, model: Model, build: Callable[[ir.Model], object]) -> RunError:
-    """The error of a build, with the first node that causes it and a cut that builds, where those can be found."""
+    """Add to the error of a build the first node that causes it and a cut that builds, where those can be found."""
     if not _succeeds(build, _one_relu()) or (found := first_failing_node(model, build)) is None:
         return error
     return RunError(f"The build fails at {node_text(found[0])}. {error.message}", remedy_for(found[1]), log=error.log)
@@ -60,7 +60,7 @@ def _succeeds(build: Callable[[ir.Model], object], part: ir.Model) -> bool:
 
 
 def first_failing_node(model: Model, build: Callable[[ir.Model], object]) -> tuple[ir.Node, list[str] | None] | None:
-    """The first node with which `build` raises, and the tensors at which to end the graph before it."""
+    """Return the first node with which `build` raises, and the tensors at which to end the graph before it."""
     onnx = model.onnx.clone()
     infer_shapes(onnx)
     varying = varying_values(onnx.graph)
@@ -72,18 +72,24 @@ def first_failing_node(model: Model, build: Callable[[ir.Model], object]) -> tup
         log.info("Looking for the node at which the build goes wrong: %d of %d nodes", index + 1, len(nodes))
         return not builds(_ending_at(onnx, _ends_without(onnx.graph, nodes[index + 1 :])))
 
-    if (first := bisect_left(range(len(nodes)), True, key=fails_up_to)) == len(nodes):
+    first = bisect_left(range(len(nodes)), True, key=fails_up_to)
+    if first == len(nodes):
         return None
     known = model.onnx.meta.get(_SOURCE_TENSORS, ())
-    cuts = (_ends_without(onnx.graph, dropped, known) for dropped in (nodes[first : first + 1], nodes[first:]))
-    cut = next((ends for ends in cuts if ends and builds(_ending_at(onnx, ends))), None)
-    return nodes[first], cut
+    for dropped in ([nodes[first]], nodes[first:]):
+        ends = _ends_without(onnx.graph, dropped, known)
+        if ends and builds(_ending_at(onnx, ends)):
+            return nodes[first], ends
+    return nodes[first], None
 
 
 def first_wrong_node(
     build: Callable[[Model], Artifacts], precision: Precision, model: Model, job: Job, sample: Sample
 ) -> str | None:
-    """Where a build first differs from onnxruntime. A converter may misread an operator and say nothing."""
+    """Say at which node a build first differs from onnxruntime on `sample`, or return None.
+
+    A converter may misread an operator and say nothing.
+    """
     feed = feed_for(model.interface().inputs, sample.values)
 
     def compare(onnx: ir.Model) -> None:
@@ -116,7 +122,11 @@ def _ends_without(graph: ir.Graph, dropped: Collection[ir.Node], known: Collecti
         if any(value.producer() in gone for value in data_inputs(node)):
             gone.add(node)
     read = [*(value for node in graph if node in gone for value in data_inputs(node)), *graph.outputs]
-    ends = {str(v.name): maker for v in read if v in varying and (maker := v.producer()) and maker not in gone}
+    ends = {}
+    for value in read:
+        producer = value.producer()
+        if value in varying and producer and producer not in gone:
+            ends[str(value.name)] = producer
     unknown = {node for name, node in ends.items() if known is not None and name not in known}
     return _ends_without(graph, gone | unknown, known) if unknown else list(ends)
 
@@ -131,13 +141,14 @@ def _ending_at(onnx: ir.Model, names: list[str]) -> ir.Model:
 
 
 def _one_relu() -> ir.Model:
-    """If not even this builds, no node is to blame."""
+    """Return a graph of one Relu. If not even this builds, no node is to blame."""
     return ir.from_onnx_text(
         '<ir_version: 8, opset_import: ["": 17]> relu (float[1,8,4,4] x) => (float[1,8,4,4] y) { y = Relu(x) }'
     )
 
 
 def remedy_for(cut: list[str] | None) -> str:
+    """Return the next step for a node that fails. `cut` names the tensors at which the graph can end before it."""
     replace = "Replace that operator in the model, and export it again."
     if cut is None:
         return replace

@@ -79,7 +79,7 @@ class ConverterTarget(CheckingTarget[AnyOptions]):
         require(self.missing())
 
     def precisions_on_chip(self, options: AnyOptions) -> Sequence[Precision]:
-        """Those of `precisions` that the chosen chip has. The first is the one that `check` tries."""
+        """Return the number formats that the chosen chip has. The first is the one that `check` tries."""
         return self.precisions
 
     def validate(self, options: AnyOptions) -> None:
@@ -118,7 +118,8 @@ class ConverterTarget(CheckingTarget[AnyOptions]):
 
     def check(self, path: Path, options: AnyOptions, shapes: ShapeOptions, job: Job) -> Findings:
         self.require_toolchain(options)
-        model, chip = Model.of(read_onnx(path).model), options.select(ChipOptions).chip
+        model = Model.of(read_onnx(path).model)
+        chip = options.select(ChipOptions).chip
         if any(node.op_type == "EPContext" for node in model.onnx.graph):
             raise OnnxportError(f"{path.name} is compiled already.", "Name the ONNX file that it was made from.")
         available = self.precisions_on_chip(options)
@@ -167,7 +168,7 @@ REFUSE_QUANTIZED = Pass("check-quantized", _refuse_quantized)
 
 
 def converted(model: Model, job: Job, folder: Path, convert: Callable[[ir.Model, Path], T]) -> T:
-    """What `convert` makes of the graph. If it fails, the error names the first node that it cannot take."""
+    """Call `convert` with the graph and `folder`. If it fails, the error names the first node that it cannot take."""
     try:
         return convert(model.onnx, folder)
     except WorkerTimedOut:  # Each step of a bisection could take as long.
@@ -177,13 +178,14 @@ def converted(model: Model, job: Job, folder: Path, convert: Callable[[ir.Model,
 
 
 def scratch_file(onnx: ir.Model, job: Job) -> str:
+    """Write the graph into a new scratch folder, and return its absolute path."""
     path = Path(mkdtemp(dir=job.scratch), "model.onnx").absolute()
     write_onnx(onnx, path)
     return str(path)
 
 
 def counted_cost(model: Model, files: Iterable[Path], runtime: str) -> Cost:
-    """For a runtime that reports neither memory nor cycles."""
+    """Return the file size and the multiply-accumulates, for a runtime that reports neither memory nor cycles."""
     is_static = all(static_shape(value) is not None for value in model.onnx.graph.inputs)
     counted = "onnxport counted the multiply-accumulates in the ONNX graph."
     return Cost(
@@ -195,7 +197,10 @@ def counted_cost(model: Model, files: Iterable[Path], runtime: str) -> Cost:
 
 
 def missing_from_extra(extra: str, *packages: str) -> list[Missing]:
-    """Asks the metadata, since importing some of these packages sends telemetry."""
+    """Return which of the `packages` of an extra are not installed.
+
+    It asks the metadata, since importing some of these packages sends telemetry.
+    """
     lacking = []
     for package in packages:
         try:

@@ -23,15 +23,20 @@ _LONGEST_QUOTE = 400
 
 @dataclass(frozen=True)
 class Vendor:
+    """A vendor's tools. `python` gives the interpreter that has them, or None for our own."""
+
     title: str
     log_name: str
     cause: Callable[[str, str], str]
-    """From the text of an exception and the worker's log to the words that are worth quoting."""
+    """Takes the text of an exception and the worker's log, and returns the words that are worth quoting."""
     python: Callable[[], Path | None] = lambda: None
 
     @contextmanager
     def start(self, script: Path, job: Job) -> Iterator[Callable[..., Any]]:
-        """Gives `call(function, doing, **arguments)`, where `doing` completes the sentence "It cannot ..."."""
+        """Run `script` as a worker, and give `call(function, doing, **arguments)`.
+
+        `doing` completes "It cannot ...".
+        """
         folder = Path(mkdtemp(prefix=job.constraints.target, dir=job.scratch))
         with Worker(self.title, script, folder, self.log_name, self.python()) as worker:
 
@@ -56,9 +61,12 @@ class Vendor:
         def open_file() -> Iterator[Run]:
             with self.start(Path(__file__).with_name("network_script.py"), job) as call:
                 call("load", f"load {path.name}", path=str(path.absolute()), **network)
-                yield lambda values: dict(
-                    zip(outputs, call("run", f"run {path.name}", feeds=_contiguous(values)), strict=True)
-                )
+
+                def run(values: Tensors) -> Tensors:
+                    arrays = call("run", f"run {path.name}", feeds=_contiguous(values))
+                    return dict(zip(outputs, arrays, strict=True))
+
+                yield run
 
         return Candidate(path.name, Runner(title, open_file).through(interface), precision, interface=interface)
 
@@ -68,8 +76,12 @@ def _contiguous(values: Tensors) -> Tensors:
 
 
 def stored_feeds(feeds: Iterator[Tensors], job: Job) -> Sequence[dict[str, str]]:
-    """A .npy file for each input of each sample, so that a worker holds one sample at a time."""
-    folder, stored = Path(mkdtemp(prefix="calibration", dir=job.scratch)).absolute(), []
+    """Write a .npy file for each input of each sample, so that a worker holds one sample at a time.
+
+    Returns the paths for each sample, by the name of the input.
+    """
+    folder = Path(mkdtemp(prefix="calibration", dir=job.scratch)).absolute()
+    stored = []
     for row, feed in enumerate(feeds):
         stored.append({str(name): str(folder / f"{row}-{column}.npy") for column, name in enumerate(feed)})
         for name, value in _contiguous(feed).items():

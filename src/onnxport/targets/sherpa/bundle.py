@@ -1,27 +1,38 @@
-"""Writing a bundle in one number format, and the ways to run it."""
+"""Writing a bundle in one number format, and running it in real sherpa-onnx.
+
+sherpa-onnx ends its process on a bad model, so it runs in a worker.
+"""
 
 import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Self
 
+import numpy as np
 from pydantic import BaseModel
 
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job
-from onnxport.core.manifest import Manifest
+from onnxport.core.manifest import TRANSCRIPTS
 from onnxport.core.model import Model
-from onnxport.core.running import Candidate
+from onnxport.core.running import Candidate, Requirement, Run, Runner
 from onnxport.core.target import Artifacts
-from onnxport.errors import OnnxportError
-from onnxport.formats.speech import NemoDetails, Speech
+from onnxport.errors import OnnxportError, RunError
+from onnxport.formats.speech import AUDIO, TEXT, NemoDetails, Speech
 from onnxport.formats.speech_whisper import Whisper, WhisperDetails
 from onnxport.precision import Precision
+from onnxport.processing import Array
 from onnxport.program.ports import optional
-from onnxport.targets.sherpa.family import Family
-from onnxport.targets.sherpa.files import file_of, write_graphs
+from onnxport.runners.worker import Worker
+from onnxport.targets.sherpa.family import Family, Hypothesis, file_of, write_graphs
 from onnxport.targets.sherpa.nemo import NemoFamily
-from onnxport.targets.sherpa.recognizer import installed_version, transcript_candidate, why_it_cannot_run
 from onnxport.targets.sherpa.whisper import WhisperFamily
+
+_SCRIPT = Path(__file__).with_name("sherpa_script.py")
 
 
 class Details(BaseModel):
@@ -46,20 +57,22 @@ class Details(BaseModel):
 
 
 def write_bundle(model: Model, job: Job, folder: Path, precision: Precision = Precision.FP32) -> Artifacts:
+    """Write the graphs and the vocabulary into `folder`. The graphs must be in `precision` already."""
     details = Details.of(model)
     family = details.family
     weight_files = write_graphs(model, folder, precision)
     family.write_tokens(model, folder)
     program = model.measured().renamed(lambda graph: file_of(graph, precision))
-    constructor, least = family.constructor(precision), family.least_version()
+    constructor, oldest = family.constructor(precision), family.min_version()
     arguments = ", ".join(f"{k}={json.dumps(value)}" for k, value in (constructor.files | constructor.settings).items())
     advice = [
         f"Load it with:\n  sherpa_onnx.{constructor.name}({arguments})",
-        f"Use sherpa-onnx {least.version} or newer. {least.otherwise}",
+        f"Use sherpa-onnx {oldest.version} or newer. {oldest.otherwise}",
         *(f"Keep {path.name} in the same folder: it holds weights." for path in weight_files),
         *family.advice(model),
     ]
-    candidates, versions = family.candidates(folder, precision, job.scratch) if job.verifies else [], {}
+    candidates = family.candidates(folder, precision, job.scratch) if job.verifies else []
+    versions = {}
     if candidates and (cause := why_it_cannot_run(family)):
         job.warn(f"{cause} So it did not load the bundle. Run: {install_extra('sherpa')}")
     elif candidates:
@@ -70,16 +83,64 @@ def write_bundle(model: Model, job: Job, folder: Path, precision: Precision = Pr
         program.order[0],
         [*program.networks, *(path.name for path in weight_files)],
         candidates,
-        details=details.model_copy(update={"least_version": least.version}),
+        details=details.model_copy(update={"least_version": oldest.version}),
         versions=versions,
         advice=advice,
     )
 
 
-def load_bundle(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
-    family, precision = manifest.target.details(Details).family, manifest.target.precision
-    candidates = family.candidates(folder, precision, job.scratch)
-    if installed_version():
-        return [*candidates, transcript_candidate(folder, family, precision, job)]
-    job.warn(f"sherpa-onnx is not installed, so it did not load the bundle. Run: {install_extra('sherpa')}")
-    return candidates
+def installed_version() -> str | None:
+    try:
+        return version("sherpa-onnx")
+    except PackageNotFoundError:
+        return None
+
+
+def why_it_cannot_run(family: Family) -> str | None:
+    """Say that sherpa-onnx is missing or too old, or return None. Installing the extra mends either cause."""
+    installed, oldest = installed_version(), family.min_version()
+    if installed is None:
+        return "sherpa-onnx is not installed."
+    if _numbers(installed) < _numbers(oldest.version):
+        return (
+            f"sherpa-onnx {installed} is installed, and this model needs {oldest.version} or newer. {oldest.otherwise}"
+        )
+    return None
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def transcript_candidate(folder: Path, family: Family, precision: Precision, job: Job) -> Candidate:
+    """Return the bundle in real sherpa-onnx, from audio to text."""
+    constructor, runtime = family.constructor(precision), f"sherpa-onnx {installed_version()}"
+
+    @contextmanager
+    def open_recognizer() -> Iterator[Run]:
+        if cause := why_it_cannot_run(family):
+            raise OnnxportError(f"{folder} cannot run here. {cause}", f"Run: {install_extra('sherpa')}")
+        paths = {key: str((folder / file).absolute()) for key, file in constructor.files.items()}
+        with Worker(runtime, _SCRIPT, Path(mkdtemp(dir=job.scratch)).absolute(), "sherpa-onnx.log") as worker:
+
+            def decode(audio: Array) -> Hypothesis:
+                hypothesis = Hypothesis(
+                    **worker.call("transcribe", audio=audio, rate=family.recognizer.inputs[0].sample_rate)
+                )
+                # When Whisper's graphs raise an error, sherpa-onnx only prints it, and gives an empty text.
+                if not hypothesis.tokens and (caught := re.search(r"Caught exception:\s+(.+)", worker.output())):
+                    raise RunError(f"It cannot run the graphs: {caught[1][-400:]}", log=worker.log)
+                return hypothesis
+
+            worker.call("load", constructor=constructor.name, arguments=paths | constructor.settings)
+            yield lambda values: {TEXT: np.array(family.transcribe(values[AUDIO], decode))}
+
+    return Candidate(
+        file_of(family.graphs[0], precision),
+        Runner(runtime, open_recognizer),
+        precision,
+        part=TRANSCRIPTS,
+        interface=family.recognizer,
+        requirement=Requirement.MEETS_THRESHOLD,
+        note=family.why_words_differ if precision is Precision.FP32 else "",
+    )

@@ -1,4 +1,4 @@
-"""What differs between the families of models that sherpa-onnx loads."""
+"""The files that sherpa-onnx loads, and what differs between its families of models."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,9 +9,14 @@ from typing import ClassVar
 
 from onnxport.core.model import Model
 from onnxport.core.running import Candidate
+from onnxport.formats.onnx import write_onnx
 from onnxport.precision import Precision
 from onnxport.processing import Array
 from onnxport.program.ports import Interface
+
+TOKENS = "tokens.txt"
+HOTWORDS = "bpe.vocab"
+BLANK = "<blk>"
 
 
 @dataclass(frozen=True)
@@ -25,34 +30,41 @@ class Constructor:
 
 @dataclass(frozen=True)
 class Hypothesis:
+    """A transcript, and the number of its tokens."""
+
     text: str
     tokens: int
 
 
 @dataclass(frozen=True)
-class LeastVersion:
+class MinVersion:
     version: str
     otherwise: str
     """What happens in older ones, as a sentence."""
 
 
-OLDEST_TRIED = LeastVersion("1.12.26", "Older ones were not tried.")
+OLDEST_TRIED = MinVersion("1.12.26", "Older ones were not tried.")
 
 
 class Family(ABC):
+    """A family of speech models: how sherpa-onnx loads them, and how it is fed."""
+
     why_words_differ: ClassVar[str]
-    """From the source's, in a correct bundle."""
+    """Why a correct bundle can transcribe a word differently from the source, as a sentence."""
     graphs: tuple[str, ...]
     recognizer: Interface
 
     @abstractmethod
-    def least_version(self) -> LeastVersion: ...
+    def min_version(self) -> MinVersion:
+        """Return the oldest sherpa-onnx that loads the model and decodes it rightly."""
 
     @abstractmethod
-    def write_tokens(self, model: Model, folder: Path) -> None: ...
+    def write_tokens(self, model: Model, folder: Path) -> None:
+        """Write the vocabulary into `folder`."""
 
     @abstractmethod
-    def constructor(self, precision: Precision) -> Constructor: ...
+    def constructor(self, precision: Precision) -> Constructor:
+        """Return the call that loads the bundle."""
 
     @abstractmethod
     def advice(self, model: Model) -> list[str]:
@@ -64,7 +76,29 @@ class Family(ABC):
 
     @abstractmethod
     def feeding(self) -> partial[str]:
-        """Feeds `audio` to `decode` as the advice says. A plain function, as generated programs hold its source."""
+        """Return a function that feeds `audio` to `decode` as the advice says, and returns the text.
+
+        It wraps a plain function, because generated programs hold its source.
+        """
 
     def transcribe(self, audio: Array, decode: Callable[[Array], Hypothesis]) -> str:
         return self.feeding()(audio, decode)
+
+
+def file_of(graph: str, precision: Precision) -> str:
+    """Return the file name of a graph, such as encoder.int8.onnx."""
+    stem = "model" if graph == "ctc" else graph
+    return f"{stem}.onnx" if precision is Precision.FP32 else f"{stem}.{precision}.onnx"
+
+
+def weights_file(graph_file: str) -> str:
+    return f"{Path(graph_file).stem}.weights"
+
+
+def write_graphs(model: Model, folder: Path, precision: Precision) -> list[Path]:
+    """Write a file for each graph. Returns the files that hold the weights of graphs too large to hold their own."""
+    weight_files = []
+    for name, graph in model.graphs.items():
+        path = folder / file_of(name, precision)
+        weight_files += write_onnx(graph, path, weights_name=weights_file(path.name), hashed=True)[1:]
+    return weight_files

@@ -1,5 +1,6 @@
-"""The metadata by which sherpa-onnx decides how to run a model. It all follows from the model."""
+"""What sherpa-onnx requires of a model, and the metadata by which it decides how to run one."""
 
+import math
 import re
 from functools import partial
 from pathlib import Path
@@ -8,9 +9,18 @@ from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.onnx_metadata import read_metadata
-from onnxport.formats.speech import NemoDetails, Speech
+from onnxport.formats.speech import NemoDetails, Speech, Vocabulary
 from onnxport.formats.speech_whisper import Whisper, WhisperDetails
+from onnxport.targets.sherpa.family import BLANK, HOTWORDS, TOKENS
 
+SAMPLE_RATE = 16000
+_REQUIRED = {"window_stride": 0.01, "log": True, "mag_power": 2.0, "frame_splicing": 1}
+_EXPECTED = {
+    "window_size": (0.025,), "window": ("hann",), "n_fft": (512, None), "preemph": (0.97,), "lowfreq": (0,),
+    "highfreq": (8000, None), "mel_norm": ("slaney",),
+}  # fmt: skip
+"""Other values give features that are only somewhat different."""
+_RETRAIN = "Fine-tune the model with sherpa-onnx's setting, or use another runtime."
 _SWITCHES = re.compile(
     r"is_tdt|is_giga_am|streaming_model_type|window_size|chunk_shift|cache_last_\w+|pred_rnn_layers|pred_hidden"
     r"|prompt_dictionary|auto_prompt_id"
@@ -18,7 +28,70 @@ _SWITCHES = re.compile(
 """Keys that sherpa-onnx reads from some kinds of model. In the others they must stay absent."""
 
 
+def _check_limits(model: Model, job: Job) -> None:
+    """Raise for a NeMo model that sherpa-onnx cannot serve.
+
+    Its features and decoding are fixed, and it reports no mismatch.
+    """
+    if isinstance(model.details, NemoDetails):
+        _check_front_end(model.details.speech, job)
+        _check_streaming(model.details.speech)
+        _check_vocabulary(model.details.vocabulary, job)
+
+
+def _check_front_end(speech: Speech, job: Job) -> None:
+    settings = speech.front_end | {"sample_rate": speech.sample_rate}
+    for key, fixed in ({"sample_rate": SAMPLE_RATE} | _REQUIRED).items():
+        if not isinstance(settings[key], int | float) or not math.isclose(settings[key], fixed):
+            raise OnnxportError(
+                f"The model has {key} = {settings[key]}, and sherpa-onnx always uses {fixed}.", _RETRAIN
+            )
+    if speech.normalize not in ("", "per_feature"):
+        raise OnnxportError(
+            f"The model has normalize = {speech.normalize[:80]}, and sherpa-onnx knows only per_feature and none.",
+            _RETRAIN,
+        )
+    for key, usual in _EXPECTED.items():
+        if settings[key] not in usual:
+            job.doubt(
+                f"The model has {key} = {settings[key]}, and sherpa-onnx's features are made for {usual[0]}. "
+                "That may cost accuracy: measure it on real recordings with --samples and --labels."
+            )
+
+
+def _check_streaming(speech: Speech) -> None:
+    if speech.streaming and speech.normalize:
+        raise OnnxportError(
+            "The model normalises its features over the whole clip, which sherpa-onnx cannot do while streaming.",
+            "Leave out --streaming.",
+        )
+    if speech.streaming and speech.head == "tdt":
+        raise OnnxportError(
+            "sherpa-onnx cannot decode a TDT model while streaming.",
+            "Add --head ctc, or leave out --streaming." if speech.hybrid else "Leave out --streaming.",
+        )
+
+
+def _check_vocabulary(vocabulary: Vocabulary, job: Job) -> None:
+    for index, piece in enumerate(vocabulary.pieces):
+        # A line with only a number on it stands for the space of a character model.
+        if piece == BLANK or (piece != " " and not re.fullmatch(r"[^ \t\n\r\v\f\0\ud800-\udfff]+", piece)):
+            raise OnnxportError(
+                f"Token {index} is {piece[:80]!r}, and {TOKENS} cannot hold that.",
+                f"sherpa-onnx splits its lines at white space, and keeps {BLANK} for the blank.",
+            )
+    if not vocabulary.scores and any(len(piece) > 1 for piece in vocabulary.pieces):
+        job.warn(
+            f"The model has no single SentencePiece tokenizer, so there is no {HOTWORDS}. "
+            "sherpa-onnx joins the tokens as they are, with a space for each \u2581."
+        )
+
+
+CHECK_LIMITS = Pass("limits", _check_limits)
+
+
 def metadata(speech: Speech | Whisper, given: dict[str, str]) -> dict[str, str]:
+    """Return the keys that follow from the model, with the user's `given` ones. Raises if those contradict it."""
     derived = {key: str(value) for key, value in _derived(speech).items()}
     for key, value in given.items():
         if (key in derived or _SWITCHES.fullmatch(key)) and value != derived.get(key):
@@ -82,14 +155,20 @@ def _nemo_keys(speech: Speech) -> dict[str, object]:
 
 
 def _url(url: str, speech: Speech) -> str:
-    """sherpa-onnx takes a transducer for TDT if its url holds "tdt". Both changes leave it the same address."""
+    """Return the url with "tdt" in it exactly if the model is TDT.
+
+    sherpa-onnx takes a transducer for TDT if its url holds "tdt". The changes leave it the same address.
+    """
     if speech.head == "tdt" and "tdt" not in url:
         return f"{url}#tdt"
     return re.sub(r"(?<=t)d(?=t)", "%64", url) if speech.head == "rnnt" else url
 
 
 def confirm_metadata(path: Path, speech: Speech | Whisper) -> None:
-    """A wrong key leaves the graph's numbers as they are, and sherpa-onnx then decodes nonsense without a word."""
+    """Raise unless the written file has the keys that follow from the model.
+
+    A wrong key leaves the graph's numbers as they are, and sherpa-onnx then decodes nonsense without a word.
+    """
     written = read_metadata(path)
     url = {"url": _url(written.get("url", ""), speech)} if isinstance(speech, Speech) else {}
     for key, value in (_derived(speech) | url).items():

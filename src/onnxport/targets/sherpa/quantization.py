@@ -7,44 +7,27 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.install import install_extra
 from onnxport.core.job import Job
 from onnxport.core.model import Model, dtype_of, shape_of
 from onnxport.core.running import Sample
 from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
-from onnxport.errors import OnnxportError
 from onnxport.formats.speech import Speech
+from onnxport.passes.constants import operand, tensor_of
+from onnxport.passes.editor import Editor
 from onnxport.passes.precision.half import to_half
 from onnxport.passes.precision.integer import quantize_products
 from onnxport.passes.precision.ranges import measure_ranges
 from onnxport.precision import Precision
 from onnxport.processing import Tensors
-from onnxport.targets.sherpa.bundle import Details, write_bundle
-from onnxport.targets.sherpa.options import SherpaOptions
-from onnxport.targets.sherpa.recognizer import why_it_cannot_run
-from onnxport.targets.sherpa.whisper_int8 import quantize_whisper
+from onnxport.targets.sherpa.bundle import write_bundle
 
 _LONG_SECONDS = 30
 """One scale covers a whole recording, so int8 can be right on short ones and wrong on long ones."""
 _FRAMES_FOR_RANGES = 400
+_FLOAT = ir.DataType.FLOAT
 
 
-def quantization_plan(model: Model, options: SherpaOptions, job: Job) -> QuantizationPlan:
-    details = Details.of(model)
-    if job.verifies and (options.asks_for_threshold or not options.asks_for(Precision.FP16)):
-        if not job.data.samples:
-            raise OnnxportError(
-                "The threshold of a speech model is about its transcripts.", "Give recordings with --samples."
-            )
-        if cause := why_it_cannot_run(details.family):
-            raise OnnxportError(
-                f"The threshold of a speech model is judged in sherpa-onnx. {cause}", f"Run: {install_extra('sherpa')}"
-            )
-
-    return _nemo_plan(model, details.speech, job) if details.speech else _whisper_plan(model, job)
-
-
-def _whisper_plan(model: Model, job: Job) -> QuantizationPlan:
+def whisper_plan(model: Model, job: Job) -> QuantizationPlan:
     def int8(folder: Path, calibration: Sequence[Sample], *, weights_only: bool = False) -> Artifacts:
         small = model.clone()
         quantize_whisper(small, weights_only=weights_only)
@@ -57,7 +40,7 @@ def _whisper_plan(model: Model, job: Job) -> QuantizationPlan:
     return QuantizationPlan(schemes, baseline=partial(write_bundle, model, job))
 
 
-def _nemo_plan(model: Model, speech: Speech, job: Job) -> QuantizationPlan:
+def nemo_plan(model: Model, speech: Speech, job: Job) -> QuantizationPlan:
     def int8(
         graphs: Sequence[str], folder: Path, calibration: Sequence[Sample], *, weights_only: bool = False
     ) -> Artifacts:
@@ -87,7 +70,7 @@ def _nemo_plan(model: Model, speech: Speech, job: Job) -> QuantizationPlan:
 
 
 def _long_sample(speech: Speech, samples: Sequence[Sample]) -> list[Sample]:
-    """The recordings, or their features, joined into a long one."""
+    """Join the recordings, or their features, into a long one. Returns nothing if one is long already."""
     key = next((key for key in ("audio", "audio_signal") if key in samples[0].values), None)
     if key is None:
         return []
@@ -104,9 +87,10 @@ def _long_sample(speech: Speech, samples: Sequence[Sample]) -> list[Sample]:
 
 
 def _noise_for(graph: ir.Model, speech: Speech) -> Tensors:
-    """One input for a graph, to see how large its tensors get."""
+    """Return one random input for a graph, to see how large its tensors get."""
     frames = speech.streaming.window if speech.streaming else _FRAMES_FOR_RANGES
-    random, feeds = np.random.default_rng(0), Tensors()
+    random = np.random.default_rng(0)
+    feeds: Tensors = {}
     for value in graph.graph.inputs:
         shape = [size if isinstance(size, int) else 1 for size in shape_of(value) or []]
         if value.name == "audio_signal":
@@ -118,3 +102,78 @@ def _noise_for(graph: ir.Model, speech: Speech) -> Tensors:
             content = np.full(shape, frames if value.name == "length" else 1)
         feeds[str(value.name)] = content.astype(dtype_of(value))
     return feeds
+
+
+def quantize_whisper(model: Model, *, weights_only: bool) -> None:
+    """Give Whisper 8-bit weights, in place. With `weights_only`, the decoder too computes in floats.
+
+    Its activations have outliers, and rounding them to 8 bits changes one word in 15. So the encoder, which runs once,
+    always computes in floats. In floats, the decoder converts all its weights for every token.
+    """
+    quantize_products(model.graphs["encoder"], weights_only=True)
+    _quantize_with_tied_table(model.graphs["decoder"], weights_only=weights_only)
+    _add_remainders(model.graphs["decoder"])
+
+
+def _add_remainders(model: ir.Model) -> None:
+    """Repeat each integer product on what rounding took from its input. The two together have 16 bits."""
+    editor = Editor(model)
+    remainders: dict[ir.Node, tuple[ir.Value, ...]] = {}
+    for product in editor.nodes("MatMulInteger"):
+        (cast,) = product.outputs[0].consumers()
+        (scaled,) = cast.outputs[0].consumers()
+        rounding, factor = operand(product).producer(), operand(scaled, 1).producer()
+        assert rounding is not None
+        assert factor is not None
+        if rounding not in remainders:
+            lost = editor.add(
+                scaled, "Sub", operand(rounding), editor.add(scaled, "DequantizeLinear", *rounding.outputs)
+            )
+            outputs = [ir.Value(name=editor.name(f"{lost.name}_{part}")) for part in ("quantized", "scale", "zero")]
+            scaled.prepend(ir.node("DynamicQuantizeLinear", [lost], outputs=outputs, name=outputs[0].name))
+            remainders[rounding] = tuple(outputs)
+        values, scale, zero = remainders[rounding]
+        again = editor.add(scaled, "MatMulInteger", values, operand(product, 1), zero, operand(product, 3))
+        factors = editor.add(scaled, "Cast", again, to=_FLOAT), editor.add(scaled, "Mul", scale, operand(factor, 1))
+        editor.replace_op(scaled, "Add", editor.add(scaled, "Mul", *scaled.inputs), editor.add(scaled, "Mul", *factors))
+
+
+def _quantize_with_tied_table(model: ir.Model, *, weights_only: bool) -> None:
+    """Quantise the decoder, with one copy of its token table.
+
+    The table of tokens is also the output layer, and half of a small model. The lookup reads that layer's copy.
+    """
+    ties = [
+        (lookup, use.node)
+        for lookup in Editor(model).nodes("Gather")
+        if tensor_of(lookup.inputs[0]) is not None
+        for use in operand(lookup).uses()
+        if use.node.op_type == "Gemm"
+    ]
+    quantize_products(model, weights_only=weights_only)
+    editor = Editor(model)
+    for lookup, product in ties:
+        if not (found := _levels_and_scales(product)):
+            continue
+        (levels, scales), tokens = found, operand(lookup, 1)
+        columns = editor.add(lookup, "Cast", editor.add(lookup, "Gather", levels, tokens, axis=1), to=_FLOAT)
+        rows = editor.add(
+            lookup, "Sub", editor.add(lookup, "Transpose", columns, perm=[1, 2, 0]), np.array(128, np.float32)
+        )
+        scale = editor.add(lookup, "Unsqueeze", editor.add(lookup, "Gather", scales, tokens), np.array([2]))
+        editor.replace_op(lookup, "Mul", rows, scale)
+
+
+def _levels_and_scales(product: ir.Node) -> tuple[ir.Value, ir.Value] | None:
+    """Return a quantised product's weight and the scale of each output, or None if it was not quantised.
+
+    The weight is [inputs, outputs], with 128 for zero.
+    """
+    first, second = (operand(product, index).producer() for index in range(2))
+    if first is None or second is None:
+        return None
+    if second.op_type == "DequantizeLinear":
+        return operand(second, 0), operand(second, 1)
+    integer_product = operand(first).producer()
+    assert integer_product is not None
+    return operand(integer_product, 1), operand(second, 1)

@@ -55,7 +55,10 @@ class Network:
 
 
 def count_tokens(result: Any) -> int:
-    """A token of Whisper's may be a part of a character, and sherpa-onnx then cannot hand it over as text."""
+    """Return the number of tokens in a result.
+
+    A token of Whisper's may be a part of a character, and sherpa-onnx then cannot hand it over as text.
+    """
     try:
         return len(result.tokens)
     except UnicodeDecodeError:

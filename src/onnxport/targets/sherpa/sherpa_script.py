@@ -22,19 +22,22 @@ def transcribe(audio: Any, rate: int) -> dict[str, Any]:
     stream.accept_waveform(rate, audio)
     if isinstance(recognizer, sherpa_onnx.OfflineRecognizer):
         recognizer.decode_stream(stream)
-        return _heard(stream.result)
+        return _hypothesis(stream.result)
     stream.input_finished()
     while recognizer.is_ready(stream):
         recognizer.decode_stream(stream)
-    return _heard(recognizer.get_result_all(stream))
+    return _hypothesis(recognizer.get_result_all(stream))
 
 
-def _heard(result: Any) -> dict[str, Any]:
+def _hypothesis(result: Any) -> dict[str, Any]:
     return {"text": str(result.text).strip(), "tokens": len(_tokens(result))}
 
 
 def _tokens(result: Any) -> list[str]:
-    """A token of Whisper's may be a part of a character. sherpa-onnx then cannot hand it to Python as text."""
+    """Return the tokens of a result.
+
+    A token of Whisper's may be a part of a character. sherpa-onnx then cannot hand it to Python as text.
+    """
     with suppress(UnicodeDecodeError):
         return list(result.tokens)
     try:

@@ -1,23 +1,61 @@
-"""sherpa-onnx, for speech recognisers."""
+"""sherpa-onnx, for speech recognisers. Generated code loads and feeds a bundle in the way that was checked."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from onnxport.core.install import install_extra
 from onnxport.core.job import Job, Missing, Pass
-from onnxport.core.manifest import Manifest
+from onnxport.core.manifest import TRANSCRIPTS, Manifest
 from onnxport.core.model import Model, ModelKind
 from onnxport.core.running import Candidate
-from onnxport.core.target import Artifacts, QuantizationPlan, Target
-from onnxport.targets.sherpa.bundle import load_bundle, write_bundle
-from onnxport.targets.sherpa.code import CODE
-from onnxport.targets.sherpa.durations import PLACE_DURATIONS
-from onnxport.targets.sherpa.files import side_files
-from onnxport.targets.sherpa.limits import CHECK_LIMITS
-from onnxport.targets.sherpa.metadata import set_metadata
+from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesByLanguage, Target
+from onnxport.errors import OnnxportError
+from onnxport.precision import Precision
+from onnxport.targets.sherpa.bundle import (
+    Details,
+    installed_version,
+    transcript_candidate,
+    why_it_cannot_run,
+    write_bundle,
+)
+from onnxport.targets.sherpa.family import HOTWORDS, TOKENS, weights_file
+from onnxport.targets.sherpa.metadata import CHECK_LIMITS, set_metadata
+from onnxport.targets.sherpa.nemo import PLACE_DURATIONS
 from onnxport.targets.sherpa.options import SherpaOptions
-from onnxport.targets.sherpa.quantization import quantization_plan
-from onnxport.targets.sherpa.recognizer import installed_version
+from onnxport.targets.sherpa.quantization import nemo_plan, whisper_plan
+
+_MAKEFILE = """
+# A release of sherpa-onnx with its shared libraries. The folder of its Python package has them too.
+SHERPA_ONNX ?= /usr/local
+RUNTIME_FLAGS += -isystem $(SHERPA_ONNX)/include
+RUNTIME_LIBS += -L$(SHERPA_ONNX)/lib -Wl,-rpath,$(abspath $(SHERPA_ONNX))/lib -lsherpa-onnx-c-api
+"""
+
+
+def _in_python(manifest: Manifest, file: str) -> Runtime:
+    family = manifest.target.details(Details).family
+    constructor, oldest = family.constructor(manifest.target.precision), family.min_version().version
+    settings = {
+        "constructor": constructor.name,
+        "files": constructor.files,
+        "settings": constructor.settings,
+        "rate": family.recognizer.inputs[0].sample_rate,
+        "feed": family.feeding(),
+    }
+    source, title = Path(__file__).with_name("sherpa_network.py"), f"sherpa-onnx {oldest} or newer"
+    return Runtime(source, title, f'"sherpa-onnx>={oldest}"', settings, interface=family.recognizer, part=TRANSCRIPTS)
+
+
+def _in_c(manifest: Manifest, file: str) -> Runtime:
+    runtime, family = _in_python(manifest, file), manifest.target.details(Details).family
+    constructor = family.constructor(manifest.target.precision)
+    settings = {"streaming": constructor.name.startswith("Online"), "rate": runtime.settings["rate"]}
+    settings |= constructor.files | constructor.settings | family.feeding().keywords
+    return replace(runtime, source=runtime.source.with_suffix(".c"), needs=_MAKEFILE, settings=settings)
+
+
+CODE: RuntimesByLanguage = {"python": _in_python, "c": _in_c}
 
 
 class Sherpa(Target[SherpaOptions]):
@@ -41,13 +79,31 @@ class Sherpa(Target[SherpaOptions]):
         return write_bundle(model, job, folder)
 
     def quantization_plan(self, model: Model, options: SherpaOptions, job: Job) -> QuantizationPlan:
-        return quantization_plan(model, options, job)
+        details = Details.of(model)
+        if job.verifies and (options.asks_for_threshold or not options.asks_for(Precision.FP16)):
+            if not job.data.samples:
+                raise OnnxportError(
+                    "The threshold of a speech model is about its transcripts.", "Give recordings with --samples."
+                )
+            if cause := why_it_cannot_run(details.family):
+                raise OnnxportError(
+                    f"The threshold of a speech model is judged in sherpa-onnx. {cause}",
+                    f"Run: {install_extra('sherpa')}",
+                )
+        return nemo_plan(model, details.speech, job) if details.speech else whisper_plan(model, job)
 
     def load(self, folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
-        return load_bundle(folder, manifest, job)
+        family = manifest.target.details(Details).family
+        precision = manifest.target.precision
+        candidates = family.candidates(folder, precision, job.scratch)
+        if installed_version():
+            return [*candidates, transcript_candidate(folder, family, precision, job)]
+        job.warn(f"sherpa-onnx is not installed, so it did not load the bundle. Run: {install_extra('sherpa')}")
+        return candidates
 
     def side_files(self, manifest: Manifest) -> list[str]:
-        return side_files(manifest)
+        graphs = [str(manifest.target.file), *manifest.companions]
+        return [*graphs, *map(weights_file, graphs), TOKENS, HOTWORDS]
 
 
 TARGET = Sherpa()

@@ -17,8 +17,7 @@ from onnxport.formats.speech_whisper import CACHES, SAMPLE_RATE, TOKENS_PART, Wh
 from onnxport.precision import Precision
 from onnxport.processing import Array, Tensors
 from onnxport.runners.ort import ort_runner
-from onnxport.targets.sherpa.family import OLDEST_TRIED, Constructor, Family, Hypothesis, LeastVersion
-from onnxport.targets.sherpa.files import TOKENS, file_of
+from onnxport.targets.sherpa.family import OLDEST_TRIED, TOKENS, Constructor, Family, Hypothesis, MinVersion, file_of
 from onnxport.targets.sherpa.metadata import confirm_metadata
 
 _TOKENS_A_SECOND = 6
@@ -39,7 +38,7 @@ class WhisperFamily(Family):
     def __init__(self, whisper: Whisper) -> None:
         self._whisper, self.recognizer = whisper, whisper.recognizer
 
-    def least_version(self) -> LeastVersion:
+    def min_version(self) -> MinVersion:
         return OLDEST_TRIED
 
     def write_tokens(self, model: Model, folder: Path) -> None:
@@ -85,10 +84,14 @@ class WhisperFamily(Family):
         ]
 
     def _step_by_step(self, encode: Run, decode: Run, values: Tensors) -> Tensors:
-        """From empty caches. Each call gives the logits of its last token."""
+        """Run the decoder from empty caches, on the tokens up to each of `ends`.
+
+        Each call gives its last token's logits.
+        """
         whisper, tokens, ends = self._whisper, values["tokens"], values["ends"]
         empty = np.zeros((whisper.layers, len(tokens), whisper.context, whisper.width), np.float32)
-        state, logits = encode({"mel": values["mel"]}) | {f"in_{name}": empty for name in CACHES}, []
+        state = encode({"mel": values["mel"]}) | {f"in_{name}": empty for name in CACHES}
+        logits = []
         for start, end in zip([0, *ends], ends, strict=False):
             results = decode(state | {"tokens": tokens[:, start:end], "offset": np.array([start], np.int64)})
             state |= {f"in_{name}": results[f"out_{name}"] for name in CACHES}
@@ -101,11 +104,16 @@ class WhisperFamily(Family):
 
 
 def feed_whisper(audio: Array, decode: Callable[[Array], Hypothesis], most_tokens: int, shortest_to_halve: int) -> str:
+    """Decode audio of any length, cut at pauses into pieces that Whisper takes.
+
+    A piece that fills `most_tokens` is halved, unless it has fewer than `shortest_to_halve` samples.
+    """
+
     def all_words(piece: Array) -> str:
         """Where sherpa-onnx runs out of tokens before the speech ends, each half gets as many as the whole did."""
-        heard = decode(np.pad(piece, (0, LONGEST_SECONDS * SAMPLE_RATE - len(piece))))
-        if heard.tokens < most_tokens or len(piece) < shortest_to_halve:
-            return heard.text
+        hypothesis = decode(np.pad(piece, (0, LONGEST_SECONDS * SAMPLE_RATE - len(piece))))
+        if hypothesis.tokens < most_tokens or len(piece) < shortest_to_halve:
+            return hypothesis.text
         cut = quietest_place(piece, SAMPLE_RATE, len(piece) // 3, 2 * len(piece) // 3)
         return join_texts(map(all_words, (piece[:cut], piece[cut:])))
 
@@ -113,7 +121,7 @@ def feed_whisper(audio: Array, decode: Callable[[Array], Hypothesis], most_token
 
 
 def _token_reader(tokens: Path, encoder: Path) -> Run:
-    """What sherpa-onnx will make of the written tokens, and of the ids in the metadata."""
+    """Return a function that spells token ids as sherpa-onnx will, from the written tokens and metadata."""
     keys = read_metadata(encoder)
     try:
         lines = [line.split() for line in tokens.read_bytes().splitlines()]

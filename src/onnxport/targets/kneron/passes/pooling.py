@@ -13,15 +13,14 @@ from onnxport.passes.editor import Editor, Rule, attributes_of, only_feeder
 from onnxport.passes.evaluate import evaluate_operator
 from onnxport.processing import Array
 from onnxport.targets.kneron.chips import Chip
-from onnxport.targets.kneron.conditions import problem_of
+from onnxport.targets.kneron.limits import Pool, problem_of
 from onnxport.targets.kneron.passes.arithmetic import channels_of, norm_operands
-from onnxport.targets.kneron.passes.separable import COLUMNS, ROWS, axis_matrices
-from onnxport.targets.kneron.pools import Pool
+from onnxport.targets.kneron.passes.resizing import COLUMNS, ROWS, axis_matrices
 
-_WIDEST_STAGE = 32
+_MAX_STAGE_KERNEL = 32
 
 
-def _picture(value: ir.Value | None) -> list[int] | None:
+def _nchw_shape(value: ir.Value | None) -> list[int] | None:
     shape = static_shape(value)
     return shape if shape and len(shape) == 4 else None
 
@@ -34,7 +33,7 @@ def _mean_axes(node: ir.Node) -> set[int]:
 def _to_global_pool(node: ir.Node, editor: Editor) -> bool:
     source = node
     if node.op_type == "AveragePool":
-        whole = (_picture(node.inputs[0]) or [])[2:] == attribute(node, "kernel_shape")
+        whole = (_nchw_shape(node.inputs[0]) or [])[2:] == attribute(node, "kernel_shape")
         if not whole or any(attribute(node, "pads", [])) or attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
             return False
     elif _mean_axes(node) != {2, 3}:  # Perhaps rows and columns are averaged one after the other.
@@ -43,7 +42,7 @@ def _to_global_pool(node: ir.Node, editor: Editor) -> bool:
         if source is node or _mean_axes(source) not in ({2}, {3}) or _mean_axes(node) != second:
             return False
     x, shape = source.inputs[0], static_shape(node.outputs[0])
-    if not _picture(x) or not shape:
+    if not _nchw_shape(x) or not shape:
         return False
     if len(shape) == 4:
         return editor.replace_op(node, "GlobalAveragePool", x)
@@ -54,15 +53,23 @@ def _to_global_pool(node: ir.Node, editor: Editor) -> bool:
 
 
 def _in_stages(node: ir.Node, editor: Editor, chip: Chip) -> bool:
-    """Square pools first. Where no side divides, zeros fill the last tiles and a scale makes up for them."""
-    x, most = operand(node), chip.operators["GlobalAveragePool"]["area"]
-    shape, channels = _picture(x), channels_of(x)
-    if not shape or not channels or math.prod(shape[2:]) <= most:
+    """Put square pools before a global pool whose input is too large.
+
+    Where no side divides, zeros fill the last tiles and a scale makes up for them.
+    """
+    x, max_area = operand(node), chip.operators["GlobalAveragePool"]["area"]
+    shape, channels = _nchw_shape(x), channels_of(x)
+    if not shape or not channels or math.prod(shape[2:]) <= max_area:
         return False
     sizes, scale = shape[2:], 1.0
-    while math.prod(sizes) > most:
-        sides = [side for side in range(2, _WIDEST_STAGE + 1) if math.prod(-(-n // side) for n in sizes) <= most]
-        side = min(sides or [_WIDEST_STAGE], key=lambda s: (any(n % s for n in sizes), s > 3 and s.bit_count() > 1, s))
+    while math.prod(sizes) > max_area:
+        sides = [
+            side for side in range(2, _MAX_STAGE_KERNEL + 1) if math.prod(-(-n // side) for n in sizes) <= max_area
+        ]
+        # Best is a side that needs no padding, then one that is at most 3 or a power of two, then a small one.
+        side = min(
+            sides or [_MAX_STAGE_KERNEL], key=lambda s: (any(n % s for n in sizes), s > 3 and s.bit_count() > 1, s)
+        )
         extra = [-size % side for size in sizes]
         if any(extra):
             x = editor.add(node, "Pad", x, np.array([0] * 6 + extra, np.int64))
@@ -76,7 +83,8 @@ def _in_stages(node: ir.Node, editor: Editor, chip: Chip) -> bool:
 
 
 def _within_limits(node: ir.Node, editor: Editor, chip: Chip) -> bool:
-    before, after, pool = _picture(node.inputs[0]), _picture(node.outputs[0]), Pool.of(node)
+    """Rewrite a pool that the chip refuses, with other padding or as a depthwise Conv."""
+    before, after, pool = _nchw_shape(node.inputs[0]), _nchw_shape(node.outputs[0]), Pool.of(node)
     plain = attribute(node, "auto_pad", "NOTSET") == "NOTSET" and not pool.dilated and len(node.outputs) == 1
     if not before or not after or not plain or problem_of(node, chip) is None:
         return False
@@ -114,6 +122,8 @@ def _as_convolution(node: ir.Node, editor: Editor, chip: Chip, pool: Pool, pads:
 
 
 def _as_products(node: ir.Node, editor: Editor, chip: Chip) -> bool:
+    """Rewrite an AveragePool that the chip refuses as one MatMul for each axis."""
+
     def pool_along(x: Array, axes: Sequence[int]) -> Array | None:
         attributes: dict[str, object] = dict(node.attributes)
         for name, neutral in (("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("pads", 0)):
@@ -122,11 +132,10 @@ def _as_products(node: ir.Node, editor: Editor, chip: Chip) -> bool:
                 attributes[name] = [value if axis in axes else neutral for value, axis in per_axis]
         return evaluate_operator("AveragePool", [x], attributes, editor.opset)
 
-    if (
-        "MatMul" not in chip.operators
-        or not problem_of(node, chip)
-        or not (matrices := axis_matrices(node, pool_along))
-    ):
+    if "MatMul" not in chip.operators or not problem_of(node, chip):
+        return False
+    matrices = axis_matrices(node, pool_along)
+    if not matrices:
         return False
     x = operand(node)
     for axis, matrix in matrices.items():

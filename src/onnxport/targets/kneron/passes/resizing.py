@@ -19,11 +19,46 @@ from onnxport.passes.simplify.slices import slice_operands
 from onnxport.processing import Array
 from onnxport.processing.image import interpolate
 from onnxport.targets.kneron.chips import Chip
-from onnxport.targets.kneron.conditions import problem_of
-from onnxport.targets.kneron.passes.separable import ROWS, axis_matrices, matrix_along
+from onnxport.targets.kneron.limits import problem_of
 
+ROWS, COLUMNS = 2, 3
+AlongAxes = Callable[[Array, Sequence[int]], Array | None]
+"""Runs a node on one channel, along the given axes only."""
 AxisStep = Callable[[Editor, ir.Value], ir.Value]
 _FROM_THE_FIRST_PIXEL = {"coordinate_transformation_mode": "asymmetric"}
+
+
+def axis_matrices(node: ir.Node, run: AlongAxes) -> dict[int, Array] | None:
+    """Return a matrix [size before, size after] for each axis that the node changes.
+
+    Resizes and average pools work on rows and on columns independently, so each is one matrix for either axis. The
+    result is None if the node is not their product. The matrices are measured in onnxruntime, so they hold its rounding
+    and its treatment of the edges.
+    """
+    before, after = static_shape(operand(node)), static_shape(node.outputs[0])
+    if not before or not after or len(before) != 4 or before[:2] != after[:2] or 0 in (*before, *after):
+        return None
+    if operand(node).dtype != ir.DataType.FLOAT:
+        return None
+    rows, columns = (matrix_along(run, axis, before[axis]) for axis in (ROWS, COLUMNS))
+    x = np.random.default_rng(0).random((1, 1, *before[2:]), np.float32)
+    whole = run(x, (ROWS, COLUMNS))
+    if rows is None or columns is None or whole is None:
+        return None
+    product = rows.T @ x @ columns
+    if not (product.shape == whole.shape == (1, 1, *after[2:]) and np.allclose(product, whole, rtol=1e-5, atol=1e-5)):
+        return None
+    # The axis that leaves the smaller tensor comes first.
+    matrices = sorted({COLUMNS: columns, ROWS: rows}.items(), key=lambda each: each[1].shape[1] / len(each[1]))
+    return {axis: matrix for axis, matrix in matrices if not np.array_equal(matrix, np.eye(len(matrix)))}
+
+
+def matrix_along(run: AlongAxes, axis: int, length: int) -> Array | None:
+    """Measure the matrix of one axis, by running the node on an identity matrix."""
+    result = run(np.eye(length, dtype=np.float32)[None, None], (axis,))
+    if result is None:
+        return None
+    return np.ascontiguousarray(result[0, 0].T if axis == ROWS else result[0, 0])
 
 
 @dataclass(frozen=True)
@@ -87,6 +122,7 @@ def _shifted_resize(node: ir.Node, axis: int, factor: int, chip: Chip, editor: E
 
 
 def _step_for(node: ir.Node, own: _Sampling, axis: int, matrix: Array, chip: Chip, opset: int) -> AxisStep | None:
+    """Return a step that the chip runs and that resizes `axis` as `matrix` does, or None."""
     length, size = matrix.shape
     if size > length or not chip.operators["Resize"].get("never_shrinks"):
         if problem_of(node, chip, ignoring=("enlarged_axes", "never_shrinks")) is None:
@@ -104,16 +140,18 @@ def _step_for(node: ir.Node, own: _Sampling, axis: int, matrix: Array, chip: Chi
 
 
 def _same_weights(matrix: Array, other: Array | None) -> bool:
-    """But for the rounding of a position in float32, which grows along the axis."""
+    """Whether two matrices are equal but for the rounding of a position in float32, which grows along the axis."""
     rounding = 2 * len(matrix) * float(np.finfo(np.float32).eps)
     return other is not None and other.shape == matrix.shape and np.allclose(matrix, other, rtol=0, atol=rounding)
 
 
 def steps_within_limits(node: ir.Node, chip: Chip, opset: int) -> list[AxisStep]:
-    """Empty if the chip has no exact form for this Resize."""
+    """Return the steps that replace this Resize, or none if the chip has no exact form for it."""
     own = _sampling_of(node)
-    matrices = own and axis_matrices(node, partial(own.run, opset=opset))
-    if not own or not matrices:
+    if own is None:
+        return []
+    matrices = axis_matrices(node, partial(own.run, opset=opset))
+    if not matrices:
         return []
     steps = [step for axis, matrix in matrices.items() if (step := _step_for(node, own, axis, matrix, chip, opset))]
     return steps if len(steps) == len(matrices) else []

@@ -17,8 +17,7 @@ from onnxport.passes.l2_norm import cut_l2_norm
 from onnxport.passes.simplify.reshapes import RESHAPERS
 from onnxport.processing import PortStep
 from onnxport.targets.kneron.chips import Chip
-from onnxport.targets.kneron.conditions import problem_of
-from onnxport.targets.kneron.findings import faulty_nodes
+from onnxport.targets.kneron.limits import faulty_nodes, problem_of
 from onnxport.targets.kneron.passes.arithmetic import channels_of, norm_operands
 from onnxport.targets.kneron.passes.resizing import steps_within_limits
 
@@ -29,8 +28,11 @@ def _cannot_stay(node: ir.Node, chip: Chip, opset: int) -> bool:
     return bool(problem_of(node, chip)) and not (is_op(node, "Resize") and steps_within_limits(node, chip, opset))
 
 
-def _part_for_the_host(output: ir.Value, chip: Chip, opset: int) -> list[tuple[ir.Node, PortStep]]:
-    """From the output backwards. It takes a refused Resize along, which spares the NPU its steps and a large output."""
+def _part_to_move(output: ir.Value, chip: Chip, opset: int) -> list[tuple[ir.Node, PortStep]]:
+    """Return the nodes before `output` that become postprocessing steps, each with its step, last node first.
+
+    A refused Resize is taken along, which spares the NPU its steps and a large output.
+    """
     tail = list(host_tail(output, opset))
     if not any(problem_of(node, chip) for node, _ in tail):
         return []
@@ -43,8 +45,10 @@ def _part_for_the_host(output: ir.Value, chip: Chip, opset: int) -> list[tuple[i
 
 
 def _move_tails(chip: Chip, model: Model, job: Job) -> str | None:
-    graph, editor, changes = model.onnx.graph, Editor(model.onnx), []
-    tails = [_part_for_the_host(output, chip, editor.opset) for output in graph.outputs]
+    graph = model.onnx.graph
+    editor = Editor(model.onnx)
+    changes = []
+    tails = [_part_to_move(output, chip, editor.opset) for output in graph.outputs]
     for index, (port, tail) in enumerate(zip(model.outputs, tails, strict=True)):
         if not tail:
             continue
@@ -63,6 +67,7 @@ def _move_tails(chip: Chip, model: Model, job: Job) -> str | None:
 
 
 def _cut_refused_norms(chip: Chip, model: Model, job: Job) -> str | None:
+    """Cut off a final L2 normalisation, if that leaves fewer nodes that the chip refuses."""
     trial = model.clone()
     if faulty := faulty_nodes(model.onnx, chip):
         with suppress(OnnxportError):  # It has no norm at its end.
@@ -70,7 +75,7 @@ def _cut_refused_norms(chip: Chip, model: Model, job: Job) -> str | None:
     return cut_l2_norm().run(model, job) if len(faulty_nodes(trial.onnx, chip)) < len(faulty) else None
 
 
-def tail_to_host(chip: Chip) -> list[Pass]:
+def tail_passes(chip: Chip) -> list[Pass]:
     return [
         Pass(cut_l2_norm().name, partial(_cut_refused_norms, chip)),
         Pass("tail-to-host", partial(_move_tails, chip)),
