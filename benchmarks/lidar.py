@@ -79,7 +79,7 @@ def time_one(way: str, folder: str) -> None:
         compute = _onnxruntime(Path(folder, "standard/model.onnx"), feeds)
     else:
         from onnxport.passes.sparse.fuse import fuse
-        from onnxport.sources.lidar.checkpoint import read_backbone
+        from onnxport.sources.lidar.backbones import read_backbone
 
         network, _ = fuse(read_backbone(Path(folder, "backbone.pth")).network((41, 1440, 1440)))
         compute = {"spconv": _spconv, "products": _products, "executor": _executor}[way](network, feeds)
@@ -110,7 +110,7 @@ def _spconv(network, feeds, seen=lambda conv, result: None):
     import spconv.pytorch as sp
     import torch
 
-    from onnxport.sources.spconv.cpu import on_cpu
+    from onnxport.sources.spconv.calling import on_cpu
 
     convs, keys = {}, {}
     for layer in network.convolutions():

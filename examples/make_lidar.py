@@ -15,9 +15,8 @@ import numpy as np
 from onnxport.core.job import temporary_job
 from onnxport.data.scene import generate_scene
 from onnxport.processing.points import Voxelize
-from onnxport.sources.lidar.architectures import ARCHITECTURES
-from onnxport.sources.lidar.configs import find_config
-from onnxport.sources.lidar.grid import stated_grid
+from onnxport.sources.lidar.backbones import ARCHITECTURES
+from onnxport.sources.lidar.configs import find_config, stated_grid
 from onnxport.sources.lidar.layers import DenseNetwork
 from onnxport.sources.lidar.options import LidarOptions
 from onnxport.sources.lidar.parts import ENCODED_PILLARS, MAP

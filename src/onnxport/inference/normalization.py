@@ -17,7 +17,7 @@ from onnxport.processing.image import order_channels
 from onnxport.program.images import as_image, fitting, lacks_normalization
 from onnxport.program.ports import Input
 from onnxport.program.statements import feed_for
-from onnxport.sources.image_options import check_image_options, is_raw
+from onnxport.sources.dense import check_image_options, is_raw
 
 _EXPORT_AGAIN = "Export the model again with {}."
 

@@ -1,6 +1,6 @@
-"""What every source of an ordinary dense network shares: its options, inputs, samples and passes."""
+"""What every source of an ordinary dense network shares: its image options, samples, references and passes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
@@ -14,8 +14,8 @@ from onnxport.data.domains import Choices, Domains
 from onnxport.data.generated import generate_samples
 from onnxport.data.kinds import reader_for
 from onnxport.data.tensor import TensorReader, is_a_raw_picture
-from onnxport.errors import RunError
-from onnxport.options.dense import DenseOptions
+from onnxport.errors import OnnxportError, RunError
+from onnxport.options.dense import DenseOptions, ImageOptions, NormalizationOptions
 from onnxport.passes.cut import cut
 from onnxport.passes.domains import input_domains
 from onnxport.passes.graph import varying_values
@@ -24,14 +24,17 @@ from onnxport.passes.observe import scratch_runner
 from onnxport.precision import Precision
 from onnxport.processing import Tensors, run_calls
 from onnxport.program.answers import answer_of
-from onnxport.program.images import NO_NORMALIZATION
+from onnxport.program.images import NO_NORMALIZATION, as_image, channel_count, image_axes, image_layout
 from onnxport.program.ports import Input, shape_text
-from onnxport.sources.image_options import apply_image_options
 from onnxport.tasks import find_task
 from onnxport.tasks.choice import choose_task, with_output_shapes
 
 Shapes = Mapping[str, Sequence[int]]
-_UNCUT, _TAIL, _SAMPLES_FOR_UNCUT = "uncut", "tail", 8
+_UNCUT = "uncut"
+_TAIL = "tail"
+_SAMPLES_FOR_UNCUT = 8
+_MIN_STD = 0.05
+"""On the 0-1 scale. Below it lie the multipliers of ncnn and others, such as 1/58 and 1/255."""
 
 
 def load_dense(
@@ -44,23 +47,21 @@ def load_dense(
     task: str | None = None,
     replaces: Runner | None = None,
 ) -> ImportedModel:
-    """`runner` is the original, and takes and gives the tensors of `model` as it is now, before any pass.
+    """Choose the model's task, and set up its references and passes.
 
-    `traced` holds the input shapes at which a framework recorded the graph, and `task` is what the source knows.
-    `replaces` is the quantised model that `runner` is the float form of.
+    `runner` is the original, and takes and gives the tensors of `model` as it is now, before any pass. `traced` holds
+    the input shapes at which a framework recorded the graph, and `task` is the one that the source knows. `replaces` is
+    the quantised model that `runner` is the float form of.
     """
     choice = choose_task(model, options, job, task)
     references = [_reference(model, runner, job, traced)] if runner else []
-    imported = ImportedModel(
-        model, choice, references, files, [cut_l2_norm(options.outputs)] if options.cut_l2_norm else []
-    )
+    passes = [cut_l2_norm(options.outputs)] if options.cut_l2_norm else []
+    imported = ImportedModel(model, choice, references, files, passes)
     if replaces and references:
         imported.own_checks.append(_dequantization_check(references[0], replaces.through(model.interface())))
-    if (
-        (job.constraints.reduced_precision or job.constraints.lacking_operators)
-        and find_task(choice.name).head.cut_tail(model, job)
-        and references
-    ):
+    wants_cut = job.constraints.reduced_precision or job.constraints.lacking_operators
+    is_tail_cut = wants_cut and find_task(choice.name).head.cut_tail(model, job)
+    if is_tail_cut and references:
         # The cut graph becomes the reference, once it and its processing steps have given the source's answers.
         cut_graph = _reference(model, scratch_runner(model.onnx, job), job, traced)
         imported.references = [replace(cut_graph, samples=references[0].samples)]
@@ -69,13 +70,17 @@ def load_dense(
 
 
 def _dequantization_check(in_floats: Reference, quantized: Runner) -> tuple[Reference, Candidate]:
-    """The two differ by the rounding of int8, so the threshold decides."""
+    """Compare the float graph with the quantised file that it came from.
+
+    The two differ by the rounding of int8, so the threshold decides.
+    """
     assert in_floats.runner
     candidate = Candidate("the float graph", in_floats.runner, Precision.INT8, interface=in_floats.interface)
     return replace(in_floats, runner=quantized), candidate
 
 
 def _tail_check(source: Reference, cut_graph: Reference) -> tuple[Reference, Candidate]:
+    """Compare the cut graph and its postprocessing steps with the whole source."""
     runner, interface, key = cut_graph.runner, cut_graph.interface, source.interface.answer_key
     assert source.runner
     assert runner
@@ -99,7 +104,7 @@ def _tail_check(source: Reference, cut_graph: Reference) -> tuple[Reference, Can
         return {**{name: outputs[name] for name in rebuilt}, key: answer_of(outputs, source.interface, values)}
 
     reference = replace(
-        source, part=_TAIL, samples=lambda: _few(source.samples()), runner=changed(source.runner, theirs)
+        source, part=_TAIL, samples=lambda: _subset(source.samples()), runner=changed(source.runner, theirs)
     )
     return reference, Candidate("the cut graph with its processing steps", changed(runner, ours), part=_TAIL)
 
@@ -113,9 +118,9 @@ def load_traced(
     traced: Shapes,
     task: str | None = None,
 ) -> ImportedModel:
-    """For a framework, which cannot start or end at the tensors of --inputs and --outputs.
+    """Like `load_dense`, for a framework, which cannot start or end at the tensors of --inputs and --outputs.
 
-    The whole graph is held against it, and the cut graph then serves as the reference for the files.
+    The whole graph is compared with the framework, and the cut graph then serves as the reference for the files.
     """
     if not options.is_cut:
         return load_dense(model, runner, files, options, job, traced, task)
@@ -124,7 +129,7 @@ def load_traced(
         # Samples are for the new inputs.
         whole_job = job.without_samples() if options.inputs else job
         whole = _reference(model, runner, whole_job, traced)
-        reference = replace(whole, part=_UNCUT, samples=lambda: _few(whole.samples()))
+        reference = replace(whole, part=_UNCUT, samples=lambda: _subset(whole.samples()))
         graph = scratch_runner(model.onnx, job).through(whole.interface)
         own_checks.append(
             (reference, Candidate("the graph before the cut", graph, part=_UNCUT, interface=whole.interface))
@@ -138,19 +143,22 @@ def load_traced(
     return replace(imported, own_checks=own_checks + imported.own_checks)
 
 
-def _few(samples: list[Sample]) -> list[Sample]:
+def _subset(samples: list[Sample]) -> list[Sample]:
+    """Keep the first few real samples, and all generated ones."""
     real = [sample for sample in samples if not sample.generated]
     return real[:_SAMPLES_FOR_UNCUT] + [sample for sample in samples if sample.generated]
 
 
 def _reference(model: Model, runner: Runner, job: Job, traced: Shapes | None) -> Reference:
     graph = model.onnx.graph
-    interface, varying = model.interface(), varying_values(graph)
-    domains, whole = input_domains(model), runner.through(interface)
+    interface = model.interface()
+    varying = varying_values(graph)
+    domains = input_domains(model)
+    whole = runner.through(interface)
 
     @cache
     def samples() -> list[Sample]:
-        ports = _sized(interface.inputs, traced, 0) if traced and not job.data.samples else interface.inputs
+        ports = _with_sizes(interface.inputs, traced, 0) if traced and not job.data.samples else interface.inputs
         other_sizes = _at_other_sizes(interface.inputs, traced, domains) if traced else []
         return dense_samples(ports, domains, whole, job) + other_sizes
 
@@ -159,16 +167,19 @@ def _reference(model: Model, runner: Runner, job: Job, traced: Shapes | None) ->
 
 
 def dense_samples(ports: Sequence[Input], domains: Domains, runner: Runner, job: Job) -> list[Sample]:
-    """Those of --samples, or generated ones that the source in `runner` could meet."""
-    if not isinstance(reader := reader_for(ports, job), TensorReader):
+    """Return the samples of --samples, or else generated ones that the source in `runner` can run."""
+    reader = reader_for(ports, job)
+    if not isinstance(reader, TensorReader):
         return reader.samples()
-    samples = TensorReader(ports, job, domains if job.data.samples else _runnable(domains, ports, runner)).samples()
+    if not job.data.samples:
+        domains = _runnable_domains(domains, ports, runner)
+    samples = TensorReader(ports, job, domains).samples()
     if not samples[0].generated and is_a_raw_picture(samples[0], ports):
         job.warn(NO_NORMALIZATION)
     return samples
 
 
-def _sized(ports: Sequence[Input], traced: Mapping[str, Sequence[int]], growth: int) -> list[Input]:
+def _with_sizes(ports: Sequence[Input], traced: Mapping[str, Sequence[int]], growth: int) -> list[Input]:
     """The ports with each dynamic dimension at what was traced, plus `growth`. A batch grows by one at most."""
     sized = []
     for port in ports:
@@ -181,10 +192,13 @@ def _sized(ports: Sequence[Input], traced: Mapping[str, Sequence[int]], growth: 
 
 
 def _at_other_sizes(ports: Sequence[Input], traced: Mapping[str, Sequence[int]], domains: Domains) -> list[Sample]:
-    """A trace can freeze a size or a branch on one, which only shows at another size, and often only an odd one."""
+    """Generate samples at other sizes than the traced one.
+
+    A trace can freeze a size or a branch on one, which only shows at another size, and often only an odd one.
+    """
     samples: dict[str, Sample] = {}
     for growth in (32, 7):
-        grown = _sized(ports, traced, growth)
+        grown = _with_sizes(ports, traced, growth)
         name = "generated: at " + ", ".join(shape_text(port.shape) for port in grown)
         if name not in samples and any(old.shape != new.shape for old, new in zip(ports, grown, strict=True)):
             usual = next(sample for sample in generate_samples(grown, domains) if not sample.extreme)
@@ -192,8 +206,8 @@ def _at_other_sizes(ports: Sequence[Input], traced: Mapping[str, Sequence[int]],
     return list(samples.values())
 
 
-def _runnable(domains: Domains, ports: Sequence[Input], runner: Runner) -> Domains:
-    """Without the settings on which the source does not run at these sizes, such as a second sample rate."""
+def _runnable_domains(domains: Domains, ports: Sequence[Input], runner: Runner) -> Domains:
+    """Drop the input values on which the source does not run at these sizes, such as a second sample rate."""
     settings = {name: domain for name, domain in domains.items() if isinstance(domain, Choices)}
     if not settings:
         return domains
@@ -208,3 +222,94 @@ def _runnable(domains: Domains, ports: Sequence[Input], runner: Runner) -> Domai
         for name, setting in settings.items():
             kept[name] = Choices(tuple(value for value in setting.values if runs(name, value)) or setting.values)
     return kept
+
+
+def apply_image_options(model: Model, options: DenseOptions, job: Job) -> None:
+    """Turn --mean, --std, --channel-order and --resize into the processing steps of every image input."""
+    mean, std, order = options.mean, options.std, options.channel_order
+    if not options.select(ImageOptions).given():
+        return
+    ports = model.interface().inputs
+    if not any(map(image_layout, ports)):
+        found = "; ".join(f"{port.name} is {port.dtype} {shape_text(port.shape)}" for port in ports)
+        raise OnnxportError(
+            f"--mean, --std, --channel-order and --resize describe an image input, and this model has none: {found}.",
+            "An image input has four axes, with 1 or 3 channels first or last. If they are dynamic, give --shape.",
+        )
+    is_unstated = mean is None and std is None and not _task_prepares_pictures(options)
+    for index, port in enumerate(ports):
+        if image_layout(port):
+            check_image_options(port, options, job)
+            scale = (None, None) if port.dtype == "uint8" else (mean, std)
+            model.inputs[index] = as_image(port, *scale, order or "rgb", options.resize, options.pad_value)
+            model.inputs[index].needs_normalization = is_unstated and port.dtype != "uint8"
+    if any(port.needs_normalization for port in model.inputs):
+        job.warn(NO_NORMALIZATION)
+    elif order is None and not _task_prepares_pictures(options) and any(map(_is_in_colour, ports)):
+        job.warn("The channel order is assumed to be RGB. If the model expects BGR, give --channel-order bgr.")
+
+
+def _is_in_colour(port: Input) -> bool:
+    return image_layout(port) is not None and channel_count(port) == 3
+
+
+def is_raw(options: NormalizationOptions) -> bool:
+    """Whether --mean and --std leave the pixels as they are."""
+    return not any(options.mean or [0]) and all(value == 1 for value in options.std or [1])
+
+
+def _task_prepares_pictures(options: DenseOptions) -> bool:
+    name = options.task_name
+    return name is not None and find_task(name).head.prepares_pictures
+
+
+def check_image_options(port: Input, options: DenseOptions, job: Job) -> None:
+    """Raise if the image options do not fit this input. Note a doubt if they seem to be on the wrong scale."""
+    channels = channel_count(port)
+    for flag, values in (("--mean", options.mean), ("--std", options.std)):
+        if values is not None and len(values) not in (1, channels):
+            raise OnnxportError(
+                f"{flag} has {len(values)} values, and input {port.name!r} has {channels} channel(s).",
+                "Give one value, or one per channel with commas between.",
+            )
+        if values is not None and port.dtype == "uint8" and not is_raw(options):
+            raise OnnxportError(f"Input {port.name!r} takes uint8 pixels as they are.", f"Leave out {flag}.")
+    if channels == 1 and options.channel_order == "bgr":
+        raise OnnxportError(f"Input {port.name!r} is grey.", "Leave out --channel-order.")
+    has_letterbox = (options.resize or "").startswith("letterbox") or _task_prepares_pictures(options)
+    if options.pad_value is not None and not has_letterbox:
+        raise OnnxportError(
+            "--pad-value has no effect without a letterbox.", "Add --resize letterbox, or leave it out."
+        )
+    sizes = [(port.shape or [])[axis] for axis in image_axes(image_layout(port))[:2]]
+    if options.resize and not all(isinstance(size, int) for size in sizes):
+        raise OnnxportError(
+            f"--resize needs a fixed height and width, and input {port.name!r} has {shape_text(port.shape)}.",
+            f"Fix them, for example with --shape {port.name}=224x224",
+        )
+    if problem := _wrong_scale(options.mean or [0], options.std or [1]):
+        job.doubt(problem)
+
+
+def _wrong_scale(mean: list[float], std: list[float]) -> str | None:
+    """Say why the mean and std look like they are on another scale than 0-255, or return None.
+
+    Both sides of a comparison get the same mean and std, so no check can show that they are wrong.
+    """
+    largest_mean, largest_std = max(map(abs, mean)), max(map(abs, std))
+    if largest_std < _MIN_STD:
+        inverse = _listed(1 / value for value in std)
+        return f"Pixels are divided by --std, and {_listed(std)} looks like a multiplier. If so, give --std {inverse}"
+    if largest_std < 1 and largest_mean < 1:
+        return "--mean and --std are on the 0-255 scale, and these look like 0-1 values: multiply them by 255."
+    if largest_std < 1 or 0 < largest_mean < 1:
+        flag, values = ("--std", std) if largest_std < 1 else ("--mean", mean)
+        return (
+            f"--mean and --std are both on the 0-255 scale, and {flag} {_listed(values)} looks like the 0-1 scale. "
+            f"If so, give {flag} {_listed(255 * value for value in values)}"
+        )
+    return None
+
+
+def _listed(values: Iterable[float]) -> str:
+    return ",".join(f"{value:.6g}" for value in values)

@@ -14,12 +14,13 @@ from onnxport.sources.torchvision_ops import prepare_torchvision
 
 
 def factory_parts(given: Any) -> tuple[Path, str] | None:
+    """Split `file.py:factory` into the file and the name. Returns None for any other source."""
     match = re.fullmatch(r"(.+\.py):(\w+)", str(given), re.IGNORECASE) if isinstance(given, Path) else None
     return (Path(match[1]), match[2]) if match else None
 
 
 def call_factory(given: Path) -> Any:
-    """What the named function returns. Sources ask this to recognise it and to load it, and it runs once."""
+    """Return what the named function returns. It runs once, although sources ask both to recognise and to load it."""
     parts = factory_parts(given)
     assert parts is not None
     file, name = parts
@@ -28,12 +29,13 @@ def call_factory(given: Path) -> Any:
 
 
 def forget_factory() -> None:
-    """Call this once the module is loaded, so that the next export builds a fresh one."""
+    """Drop the cached module once it is loaded, so that the next export builds a fresh one."""
     _call.cache_clear()
 
 
 @lru_cache(maxsize=1)
 def _call(file: Path, name: str, modified: int) -> Any:
+    """Run the file, and call its function `name`. `modified` only serves as a part of the cache's key."""
     spec = importlib.util.spec_from_file_location(f"onnxport_factory_{file.stem}", file)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

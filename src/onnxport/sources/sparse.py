@@ -23,13 +23,25 @@ from onnxport.program.ports import Dimension, Input, Output
 from onnxport.tasks.choice import only_task
 
 _SETTINGS = ("range", "voxel_size", "max_points", "max_voxels")
-PRESETS = {
-    name: dict[str, Any](zip(_SETTINGS, values, strict=True))
-    for name, *values in (
-        ("kitti", (0, -40, -3, 70.4, 40, 1), (0.05, 0.05, 0.1), 5, 40_000),
-        ("nuscenes", (-54, -54, -5, 54, 54, 3), (0.075, 0.075, 0.2), 10, 160_000),
-        ("waymo", (-75.2, -75.2, -2, 75.2, 75.2, 4), (0.1, 0.1, 0.15), 5, 150_000),
-    )
+PRESETS: dict[str, dict[str, Any]] = {
+    "kitti": {
+        "range": (0, -40, -3, 70.4, 40, 1),
+        "voxel_size": (0.05, 0.05, 0.1),
+        "max_points": 5,
+        "max_voxels": 40_000,
+    },
+    "nuscenes": {
+        "range": (-54, -54, -5, 54, 54, 3),
+        "voxel_size": (0.075, 0.075, 0.2),
+        "max_points": 10,
+        "max_voxels": 160_000,
+    },
+    "waymo": {
+        "range": (-75.2, -75.2, -2, 75.2, 75.2, 4),
+        "voxel_size": (0.1, 0.1, 0.15),
+        "max_points": 5,
+        "max_voxels": 150_000,
+    },
 }
 USUAL_LIMITS = {"max_points": 10, "max_voxels": 160_000}
 SAY_GRID = f"Give --preset {', '.join(PRESETS)}, or --point-range and --voxel-size from the training config."
@@ -43,17 +55,23 @@ def choose_voxels(
     grid: Grid | None = None,
     known: Mapping[str, Any] | None = None,
 ) -> Voxelize:
-    """From the options, over what the source has on record, or else the preset that has the source's `grid`."""
+    """Return the step that turns points with `channels` columns into voxels. `name` is the source's, for messages.
+
+    The options win over `known`, which the source has on record. Without either, the preset that has the source's
+    `grid` is assumed.
+    """
     given = {key.replace("point_range", "range"): value for key, value in options.select(VoxelOptions).given().items()}
     settings = {**(PRESETS[options.preset] if options.preset else known or {}), **given}
-    for preset, values in PRESETS.items() if grid and not {"range", "voxel_size"} & settings.keys() else ():
-        usual = network_grid(Voxelize(**values, channels=channels))
-        if grid in (usual, usual[::-1]):
-            job.doubt_processing(
-                f"The {preset} preset is assumed, as it has the model's grid, but other ranges and voxel sizes have "
-                f"that grid too. Give --preset {preset}, or --point-range and --voxel-size from the training config."
-            )
-            settings = values | settings
+    if grid and not {"range", "voxel_size"} & settings.keys():
+        for preset, values in PRESETS.items():
+            usual = network_grid(Voxelize(**values, channels=channels))
+            if grid in (usual, usual[::-1]):
+                job.doubt_processing(
+                    f"The {preset} preset is assumed, as it has the model's grid, but other ranges and voxel sizes "
+                    f"have that grid too. Give --preset {preset}, or --point-range and --voxel-size from the "
+                    "training config."
+                )
+                settings = values | settings
     if not {"range", "voxel_size"} <= settings.keys():
         raise OnnxportError(f"{name} does not say how its points become voxels.", SAY_GRID)
     for key in sorted(USUAL_LIMITS.keys() - settings.keys()):
@@ -66,13 +84,13 @@ def choose_voxels(
 
 
 def network_grid(step: Voxelize) -> Grid:
-    """All the frameworks give the network one more layer of cells than the voxels have."""
+    """Return the network's grid. All the frameworks give it one more layer of cells than the voxels have."""
     grid = (step.grid[0] + 1, *step.grid[1:])
     return grid if step.order == "zyx" else grid[::-1]
 
 
 def fitted(step: Voxelize, grid: Grid, name: str, orders: tuple[Order, ...]) -> Voxelize:
-    """The step, in the first of `orders` in which its voxels fill a grid that the source fixes."""
+    """Return the step in the first of `orders` in which its voxels fill the source's `grid`. Raises if none does."""
     for order in orders:
         height, *plane = grid if order == "zyx" else grid[::-1]
         if tuple(plane) == step.grid[1:] and height - step.grid[0] in (0, 1):
@@ -89,15 +107,17 @@ def load_sparse(
     files: list[Path],
     metadata: Mapping[str, str],
 ) -> ImportedModel:
-    """`reference` takes the features and the coordinates."""
+    """Set up a sparse network with its reference and passes. `reference` takes the features and the coordinates."""
     model = sparse_model(network, step, options, job, metadata)
-    task, interface = only_task("tensors", options), model.interface()
+    task = only_task("tensors", options)
+    interface = model.interface()
     samples = cache(PointsReader(interface.inputs, job).samples)
     references = [Reference(samples, reference.through(interface), interface=interface)]
     return ImportedModel(model, task, references, files, [FUSE, reorder_coordinates(options.coordinate_order)])
 
 
 def cloud_input(name: str, shape: list[Dimension], dtype: str, step: Voxelize | Pillarize, job: Job) -> Input:
+    """Return an input that `step` makes from a point cloud."""
     if (columns := job.data.point_columns) and columns < step.width:
         raise OnnxportError(
             f"--point-columns is {columns}, and the model takes points with {step.width} columns.",
@@ -111,6 +131,7 @@ def cloud_input(name: str, shape: list[Dimension], dtype: str, step: Voxelize | 
 def sparse_model(
     network: Network, step: Voxelize, options: SparseOptions, job: Job, metadata: Mapping[str, str]
 ) -> Model:
+    """Wrap a sparse network as a model whose inputs `step` makes from a point cloud."""
     inputs = [
         cloud_input(FEATURES, ["N", step.channels], "float32", step, job),
         cloud_input(COORDS, ["N", 4], "int32", step.model_copy(update={"take": "coords"}), job),

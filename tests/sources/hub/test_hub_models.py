@@ -20,9 +20,8 @@ from onnxport.program.statements import feed_for
 from onnxport.recipes import run_recipe
 from onnxport.sources.hub import pictures, timm_model
 from onnxport.sources.hub.kinds import kind_of
-from onnxport.sources.hub.load import open_network
+from onnxport.sources.hub.load import decoding_check, open_network, preparation_check
 from onnxport.sources.hub.options import HubOptions
-from onnxport.sources.hub.references import decoding_check, preparation_check
 from onnxport.verification.checks import Verifier
 from onnxport.verification.criteria import Acceptance
 from programs import python_results

@@ -15,7 +15,7 @@ from onnxport.errors import RunError
 from onnxport.formats.bundle import private_folder
 from onnxport.formats.libspconv import read_libspconv, read_tensor
 from onnxport.runners.sparse import Executor
-from onnxport.sources.lidar.architectures import ARCHITECTURES
+from onnxport.sources.lidar.backbones import ARCHITECTURES
 from support import environment, operators, relative_l2, run_onnx
 
 NARROW = (6, 10, 12, 7, 9)

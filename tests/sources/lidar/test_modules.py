@@ -33,7 +33,7 @@ def triples(low, high):
     st.sampled_from([0.03, 0.3, 1]),
 )
 def test_convolutions_match_conv3d_and_spconv(tmp_path_factory, kind, kernel, stride, padding, dilation, grid, share):
-    from onnxport.sources.spconv.cpu import on_cpu
+    from onnxport.sources.spconv.calling import on_cpu
 
     kernel = tuple(size - 1 + size % 2 for size in kernel) if kind == "submanifold" else kernel
     window = Window(kernel, stride, padding, dilation)

@@ -7,7 +7,7 @@ import pytest
 
 from onnxport import OnnxportError
 from onnxport.formats.python_config import Code, read_literal_config
-from onnxport.sources.mmseg.testing import read_test_setup
+from onnxport.sources.mmseg.files import read_test_setup
 from support import FUZZ
 
 PATH = Path("model.pth")

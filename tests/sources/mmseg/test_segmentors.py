@@ -43,7 +43,7 @@ def train(text, path, stored_text=None):
     from mmengine.model import revert_sync_batchnorm
     from mmseg.models import build_segmentor
 
-    from onnxport.sources.mmseg.network import randomize
+    from onnxport.sources.mmseg.library import randomize
 
     torch.manual_seed(1)
     with DefaultScope.overwrite_default_scope("mmseg"):
@@ -200,7 +200,7 @@ def test_an_override_of_the_preparation_that_has_no_effect_is_refused(trained, t
         (".pth", {"cfg_options": "model.decode_head.num_classes=4"}, r"conv_seg.weight is \[3, 8, 1, 1\]"),
         (".pth", {"cfg_options": {"model.decode_head.colour": 1}}, "cannot build.*colour"),
         (".pth", {"shape": "33x33"}, "does not run on.*divisible"),
-        (".pth", {"dynamic": "height"}, "only be open together"),
+        (".pth", {"dynamic": "height"}, "only be dynamic together"),
         (".pth", {"mean": "1,2"}, "--mean has 2 values"),
     ],
 )

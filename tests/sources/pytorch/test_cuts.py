@@ -6,7 +6,7 @@ import torch
 
 import onnxport
 from onnxport import OnnxportError
-from onnxport.sources.pytorch import open_sizes
+from onnxport.sources.pytorch import dynamic_dimensions
 from support import operators, relative_l2, run_onnx, weights
 
 
@@ -33,12 +33,12 @@ def test_the_cut_file_is_that_part_of_the_module(network, out, options, layers, 
 
 
 def test_a_graph_that_was_exported_wrongly_does_not_become_the_reference(network, out, monkeypatch):
-    def export_wrongly(call, options, job, real=open_sizes.export_module):
+    def export_wrongly(call, options, job, real=dynamic_dimensions.export_module):
         model = real(call, options, job)
         next(node for node in model.graph if node.op_type == "Relu").op_type = "Abs"
         return model
 
-    monkeypatch.setattr(open_sizes, "export_module", export_wrongly)
+    monkeypatch.setattr(dynamic_dimensions, "export_module", export_wrongly)
     result = onnxport.export(network, to="onnx", out=out, shape="1x3x8x8", outputs="relu")
     assert (result.verdict, "before the cut" in result.reason, out.exists()) == ("failed", True, False)
 

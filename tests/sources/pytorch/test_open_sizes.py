@@ -151,7 +151,7 @@ def test_a_length_that_the_exporter_froze_goes_through_the_older_one(out):
 
 
 def test_a_length_that_both_exporters_freeze_is_refused(out):
-    with pytest.raises(OnnxportError, match="cannot stay open"):
+    with pytest.raises(OnnxportError, match="cannot stay dynamic"):
         export(lambda x: x * len(range(x.shape[2])), out, dynamic="height")
 
 

@@ -123,7 +123,7 @@ def test_a_branch_on_an_open_size_does_not_pass(out):
 
 
 def test_an_axis_that_the_module_fixes_is_refused(out):
-    with pytest.raises(OnnxportError, match=r"Axis 1 of input 'input' cannot stay open"):
+    with pytest.raises(OnnxportError, match=r"Axis 1 of input 'input' cannot stay dynamic"):
         export(nn.Linear(4, 2), out, shape="1x4", dynamic=1)
 
 

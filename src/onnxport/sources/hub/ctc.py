@@ -16,8 +16,7 @@ from onnxport.formats.hub import HubFolder
 from onnxport.processing import Array, PortStep, Reshape, Tensors
 from onnxport.processing.speech import DecodeCtc, Standardize
 from onnxport.program.ports import Input
-from onnxport.sources.hub.libraries import LOCAL_ONLY, open_model, require_file
-from onnxport.sources.hub.network import Decoding, Network, TorchTensors, logits
+from onnxport.sources.hub.network import LOCAL_ONLY, Decoding, Network, TorchTensors, logits, open_model, require_file
 from onnxport.sources.hub.options import HubOptions
 
 _EPSILON = 1e-7
@@ -25,6 +24,7 @@ _EPSILON = 1e-7
 
 
 def recognizer(folder: HubFolder, options: HubOptions, job: Job) -> Network:
+    """Open a CTC speech model, with our steps for its feature extractor and its tokeniser."""
     from transformers import AutoFeatureExtractor, AutoTokenizer
 
     if job.constraints.static_shapes or options.shape or options.dynamic:
@@ -59,7 +59,7 @@ def recognizer(folder: HubFolder, options: HubOptions, job: Job) -> Network:
         return [({"logits": (row[None, :, None] == np.arange(count)).astype(np.uint8)}, np.zeros(0)) for row in rows]
 
     special = {tokenizer.pad_token: "", tokenizer.word_delimiter_token: " "}
-    texts = [special.get(token, token) for token in tokenizer.convert_ids_to_tokens([*range(count)])]
+    texts = [special.get(token, token) for token in tokenizer.convert_ids_to_tokens(list(range(count)))]
     decode = DecodeCtc(tokens=[text.lower() for text in texts] if tokenizer.do_lower_case else texts)
     return Network(
         model,
@@ -69,19 +69,19 @@ def recognizer(folder: HubFolder, options: HubOptions, job: Job) -> Network:
         prepare,
         _generated,
         samples=lambda ports: _samples(ports, job),
-        open_axes={1: "samples"},
+        dynamic_axes={1: "samples"},
         output_axes={1: "frames"},
         decoding=Decoding(words, cases, output_steps=[decode]),
     )
 
 
 def _samples(ports: list[Input], job: Job) -> list[Sample]:
-    given = [piece for sample in AudioReader(ports, job).given() for piece in _bounded(sample, ports[0], job)]
+    given = [piece for sample in AudioReader(ports, job).given() for piece in _in_pieces(sample, ports[0], job)]
     return given + _generated(ports)[len(given) :]
 
 
-def _bounded(sample: Sample, port: Input, job: Job) -> Iterator[Sample]:
-    """Attention needs memory by the square of the length, so a long recording is cut as `run` cuts it."""
+def _in_pieces(sample: Sample, port: Input, job: Job) -> Iterator[Sample]:
+    """Yield a recording, cut as `run` cuts it if it is long. Attention needs memory by the square of the length."""
     pieces = pieces_of(sample, port)
     first, second = next(pieces), next(pieces, None)
     if second is None:
@@ -94,7 +94,9 @@ def _bounded(sample: Sample, port: Input, job: Job) -> Iterator[Sample]:
 
 def _generated(ports: list[Input]) -> list[Sample]:
     """Noise on a rising tone and an offset, at several lengths and levels."""
-    (port,), random, samples = ports, np.random.default_rng(0), []
+    (port,) = ports
+    random = np.random.default_rng(0)
+    samples = []
     for seconds, level in ((1.37, 0.3), (0.11, 0.5), (3.01, 0.02), (0.73, 0.001)):
         time = np.arange(int(seconds * (port.sample_rate or 0))) / (port.sample_rate or 1)
         audio = level * (np.sin(900 * time * (1 + time)) + random.normal(0.2, 0.3, len(time)))

@@ -23,17 +23,16 @@ class Kind:
     libraries: tuple[str, ...] = ("transformers",)
 
 
-_TIMM, _SENTENCES = ("timm", "torchvision"), ("sentence_transformers", "transformers")
-KINDS = (
-    PICTURE_CLASSES := Kind("pictures.classifier", "image", "classification"),
-    PICTURE_EMBEDDING := Kind("pictures.encoder", "image", "embedding"),
-    DETR := Kind("detr.detector", "image", "detection", ("transformers", *_TIMM)),
-    TIMM_CLASSES := Kind("timm_model.network", "image", "classification", _TIMM),
-    TIMM_EMBEDDING := Kind("timm_model.network", "image", "embedding", _TIMM),
-    TEXT_CLASSES := Kind("texts.classifier", "text", "classification"),
-    TEXT_EMBEDDING := Kind("texts.encoder", "text", "embedding", _SENTENCES),
-    CTC := Kind("ctc.recognizer", "audio", "speech"),
-)
+_TIMM = ("timm", "torchvision")
+PICTURE_CLASSES = Kind("pictures.classifier", "image", "classification")
+PICTURE_EMBEDDING = Kind("pictures.encoder", "image", "embedding")
+DETR = Kind("pictures.detector", "image", "detection", ("transformers", *_TIMM))
+TIMM_CLASSES = Kind("timm_model.network", "image", "classification", _TIMM)
+TIMM_EMBEDDING = Kind("timm_model.network", "image", "embedding", _TIMM)
+TEXT_CLASSES = Kind("texts.classifier", "text", "classification")
+TEXT_EMBEDDING = Kind("texts.encoder", "text", "embedding", ("sentence_transformers", "transformers"))
+CTC = Kind("ctc.recognizer", "audio", "speech")
+KINDS = (PICTURE_CLASSES, PICTURE_EMBEDDING, DETR, TIMM_CLASSES, TIMM_EMBEDDING, TEXT_CLASSES, TEXT_EMBEDDING, CTC)
 
 
 def architecture(folder: HubFolder) -> str:
@@ -43,6 +42,7 @@ def architecture(folder: HubFolder) -> str:
 
 
 def kind_of(folder: HubFolder) -> Kind:
+    """Tell the kind of model from the folder's settings. Raises for one that onnxport does not take."""
     config, name = folder.config, architecture(folder)
     if config.get("quantization_config"):
         raise OnnxportError(f"{folder.name} is quantised already.", "Start from the float model.")
@@ -81,7 +81,10 @@ def kind_of(folder: HubFolder) -> Kind:
 
 
 def _for_its_problem(classifier: Kind, folder: HubFolder) -> Kind:
-    """With the task that transformers' pipelines read its logits as. They take the sigmoid of a single one too."""
+    """Give a classifier the task that transformers' pipelines read its logits as.
+
+    They take the sigmoid of a single logit too.
+    """
     config = folder.config
     problem, names = config.get("problem_type"), config.get("id2label")
     count = len(names) if isinstance(names, dict) else config.get("num_labels")
@@ -100,7 +103,7 @@ def needs_own_code(folder: HubFolder) -> OnnxportError:
 
 
 def sentence_modules(folder: HubFolder) -> list[tuple[str, bool]]:
-    """For sentence-transformers: the folder of each module, and whether it has weights of its own there."""
+    """Return the folder of each sentence-transformers module, and whether it has weights of its own there."""
     listed = folder.read_json("modules.json") if (folder.path / "modules.json").exists() else []
     modules = []
     for module in listed if isinstance(listed, list) else [listed]:
@@ -110,7 +113,8 @@ def sentence_modules(folder: HubFolder) -> list[tuple[str, bool]]:
         if library != "sentence_transformers":
             raise needs_own_code(folder)
         path = PurePosixPath(module["path"])
-        if name not in _SENTENCE_MODULES or len(path.parts) > (name != "Transformer") or ".." in module["path"]:
+        max_depth = 0 if name == "Transformer" else 1
+        if name not in _SENTENCE_MODULES or len(path.parts) > max_depth or ".." in module["path"]:
             raise OnnxportError(f"{folder.name} has a {name} module in {path}, which onnxport does not read.", _BY_HAND)
         modules.append((module["path"], name in _MODULES_WITH_WEIGHTS))
     return modules

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -13,12 +14,23 @@ from onnxport.core.running import Sample
 from onnxport.data.generated import generate_picture
 from onnxport.errors import OnnxportError
 from onnxport.formats.hub import HubFolder
-from onnxport.processing import Array, Resize
+from onnxport.processing import Array, Resize, Tensors
+from onnxport.processing.boxes import NonMaxSuppression
+from onnxport.processing.decoders import DecodeDetr
 from onnxport.processing.resample import Filter, ResampleAndCrop, ResampleWithin
 from onnxport.program.images import as_image
 from onnxport.program.ports import Input
-from onnxport.sources.hub.libraries import LOCAL_ONLY, open_model, require_file
-from onnxport.sources.hub.network import Network, TorchTensors, class_names, given_shape, logits
+from onnxport.sources.hub.network import (
+    LOCAL_ONLY,
+    Decoding,
+    Network,
+    TorchTensors,
+    class_names,
+    given_shape,
+    logits,
+    open_model,
+    require_file,
+)
 from onnxport.sources.hub.options import HubOptions
 
 _CONVNEXT_STRETCHES_FROM = 384
@@ -27,10 +39,14 @@ _ROUNDING_LEVELS = 2
 """Of 255. Pillow rounds after each of its two passes, and torchvision may do so too."""
 _ODD_SIZES = ((333, 501), (619, 410), (97, 131), (211, 640))
 """Wide and tall, shrunk and enlarged, and with margins that are not whole."""
+_DETR_THRESHOLD = 0.5
+_DETR_OUTPUTS = ["logits", "pred_boxes"]
 
 
 @dataclass(frozen=True)
 class Preparation:
+    """How a picture becomes the model's input."""
+
     resize: ResampleAndCrop | ResampleWithin
     mean: list[float]
     std: list[float]
@@ -48,6 +64,7 @@ class Preparation:
 
 
 def classifier(folder: HubFolder, options: HubOptions, job: Job) -> Network:
+    """Open one of transformers' image classifiers."""
     processor = open_processor(folder)
     preparation = preparation_of(processor, folder)
     batch = own_size_batch(folder, options, preparation)
@@ -58,6 +75,7 @@ def classifier(folder: HubFolder, options: HubOptions, job: Job) -> Network:
 
 
 def encoder(folder: HubFolder, options: HubOptions, job: Job) -> Network:
+    """Open an image model whose pooled output, or else class token, is the embedding."""
     processor = open_processor(folder)
     preparation = preparation_of(processor, folder)
     batch = own_size_batch(folder, options, preparation)
@@ -87,6 +105,8 @@ def picture_network(
     preparation: Preparation,
     batch: int,
 ) -> Network:
+    """Describe a model for pictures. `outputs` calls it, and `preparation` is our form of `processor`."""
+
     def prepare(pixels: Array) -> TorchTensors:
         own = _processed(processor, pixels)
         return own if processor.backend == "pil" else _rounded_like_pillow(own, processor, pixels, preparation)
@@ -97,7 +117,7 @@ def picture_network(
 
 
 def _processed(processor: Any, pixels: Array, **settings: bool) -> TorchTensors:
-    return dict(processor(images=[*map(Image.fromarray, pixels)], return_tensors="pt", **settings))
+    return dict(processor(images=[Image.fromarray(each) for each in pixels], return_tensors="pt", **settings))
 
 
 def _rounded_like_pillow(own: TorchTensors, processor: Any, pixels: Array, preparation: Preparation) -> TorchTensors:
@@ -114,7 +134,9 @@ def _rounded_like_pillow(own: TorchTensors, processor: Any, pixels: Array, prepa
 
 
 def odd_pictures(ports: list[Input]) -> list[Sample]:
-    (port,), random = ports, np.random.default_rng(0)
+    """Generate pictures of the sizes at which a wrong resize or crop shows."""
+    (port,) = ports
+    random = np.random.default_rng(0)
     pictures = [generate_picture(port, (1, 3, *size), 12, random) for size in _ODD_SIZES]
     return [
         Sample("generated: a picture of {}x{}".format(*pixels.shape[1:3]), {port.key: pixels}, generated=True)
@@ -123,7 +145,10 @@ def odd_pictures(ports: list[Input]) -> list[Sample]:
 
 
 def open_processor(folder: HubFolder) -> Any:
-    """The one that uses Pillow, if there is one. That of torchvision rounds otherwise, and is not always there."""
+    """Open the image processor that uses Pillow, if there is one.
+
+    That of torchvision rounds otherwise, and is not always there.
+    """
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     require_file(folder, ("preprocessor_config.json", "processor_config.json"), "image processor")
@@ -133,7 +158,7 @@ def open_processor(folder: HubFolder) -> Any:
 
 
 def preparation_of(processor: Any, folder: HubFolder) -> Preparation:
-    """From the processor and not from its file, which leaves out the defaults of its class."""
+    """Read the preprocessing from the processor. Its file would leave out the defaults of its class."""
     scale = processor.rescale_factor if processor.do_rescale else 1.0
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
     # EfficientNet's can subtract 1 after scaling, and divide by the std a second time.
@@ -148,7 +173,8 @@ def preparation_of(processor: Any, folder: HubFolder) -> Preparation:
 
 
 def _resize_of(processor: Any, folder: HubFolder) -> ResampleAndCrop | ResampleWithin:
-    size, crop = processor.size, processor.crop_size if processor.do_center_crop else None
+    size = processor.size
+    crop = processor.crop_size if processor.do_center_crop else None
     if not processor.do_resize:
         raise unknown_preparation(folder, "pictures that are not resized")
     kernel = filter_of(processor.resample)
@@ -172,8 +198,8 @@ def filter_of(resample: int) -> Filter:
 
 
 def own_size_batch(folder: HubFolder, options: HubOptions, preparation: Preparation) -> int:
-    """For a model that was trained at one size, --shape can only give the batch."""
-    own = [*preparation.example(1).shape]
+    """Return the batch size for a model that was trained at one size. Raises if --shape gives another size."""
+    own = list(preparation.example(1).shape)
     shape = given_shape(folder, options, 4, "x".join(map(str, own))) or own
     if shape[1:] != own[1:]:
         raise OnnxportError(
@@ -188,3 +214,64 @@ def unknown_preparation(folder: HubFolder, what: str) -> OnnxportError:
         f"{folder.name} takes {what}, and onnxport has no processing step for that.",
         "Load it in a function that returns (module, example_inputs), and export file.py:function.",
     )
+
+
+def detector(folder: HubFolder, options: HubOptions, job: Job) -> Network:
+    """Open a DETR, which gives a box and a class for each query, with a last class for "no object"."""
+    from transformers.image_utils import SizeDict
+
+    processor = open_processor(folder)
+    shape = given_shape(folder, options, 4, "800x1066")
+    if shape:
+        processor.size = SizeDict(height=shape[2], width=shape[3])
+    preparation = preparation_of(processor, folder)
+    is_dynamic = isinstance(preparation.resize, ResampleWithin)
+    if is_dynamic and job.constraints.static_shapes:
+        raise OnnxportError(
+            f"{folder.name} keeps the proportions of each picture, and {job.constraints.target} needs one size.",
+            "Give the height and the width to stretch pictures to, such as --shape 800x1066",
+        )
+    model, _ = open_model(folder, "AutoModelForObjectDetection")
+    network = picture_network(model, _detr_outputs, processor, preparation, shape[0] if shape else 1)
+    network.dynamic_axes = {2: "height", 3: "width"} if is_dynamic else {}
+    network.classes = class_names(model.config)
+    network.decoding = _detr_decoding(processor, model.config, options)
+    return network
+
+
+def _detr_outputs(model: Any, inputs: TorchTensors) -> TorchTensors:
+    """Call the model, and keep its logits and boxes.
+
+    The graph has no `pixel_mask`, which only matters where pictures of several sizes share a batch.
+    """
+    outputs = model(**inputs)
+    return {name: outputs[name] for name in _DETR_OUTPUTS}
+
+
+def _detr_decoding(processor: Any, config: Any, options: HubOptions) -> Decoding:
+    queries = config.num_queries
+    threshold = _DETR_THRESHOLD if options.score_threshold is None else options.score_threshold
+    names = options.output_names or _DETR_OUTPUTS
+    keep = NonMaxSuppression(score_threshold=threshold, iou_threshold=None, max_boxes=queries)
+
+    def library(outputs: Tensors, pixels: Array) -> Array:
+        logits, boxes = (torch.from_numpy(outputs[name][:1]) for name in names)
+        (found,) = processor.post_process_object_detection(
+            SimpleNamespace(logits=logits, pred_boxes=boxes), threshold, [pixels.shape[1:3]]
+        )
+        rows = np.column_stack([found[name].numpy() for name in ("boxes", "scores", "labels")])
+        return rows[np.argsort(-rows[:, 4], kind="stable")].astype(np.float32)
+
+    def cases() -> list[tuple[Tensors, Array]]:
+        random, classes = np.random.default_rng(0), config.num_labels + 1
+        made: list[tuple[Tensors, Array]] = []
+        for size in ((30, 50), (61, 41), (9, 13), (21, 64)):
+            # The scores lie far apart, from nearly 0 to nearly 1, so that rounding cannot change their order.
+            logits = random.normal(0, 0.01, (1, queries, classes))
+            odds = np.log(classes) + np.linspace(7, -3, queries)
+            logits[0, random.permutation(queries), random.integers(0, classes, queries)] += odds
+            outputs = (logits.astype(np.float32), random.random((1, queries, 4), np.float32))
+            made.append((dict(zip(names, outputs, strict=True)), np.zeros((1, *size, 3), np.uint8)))
+        return made
+
+    return Decoding(library, cases, [DecodeDetr(inputs=names, classes=config.num_labels), keep])

@@ -1,4 +1,4 @@
-"""A transformers, timm or sentence-transformers model as a source. Their libraries are imported on use."""
+"""Recognising, loading and inspecting a model in the layout of the Hugging Face Hub."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +15,10 @@ from onnxport.sources.hub.options import HubOptions
 
 
 def _recognises(given: Any) -> bool:
-    """Whisper is a speech model, which has a source of its own."""
+    """Whether this is a Hub folder with any model but Whisper.
+
+    That has a source of its own.
+    """
     folder = hub_folder(given)
     if folder is None:
         return False

@@ -14,8 +14,17 @@ from onnxport.processing import Array
 from onnxport.processing.text import TOKENIZER, Tokenize, TokenPart
 from onnxport.program.ports import Input
 from onnxport.sources.hub.kinds import sentence_modules
-from onnxport.sources.hub.libraries import LOCAL_ONLY, PLAIN_MODEL, open_model, require_file
-from onnxport.sources.hub.network import Network, TorchTensors, class_names, given_shape, logits
+from onnxport.sources.hub.network import (
+    LOCAL_ONLY,
+    PLAIN_MODEL,
+    Network,
+    TorchTensors,
+    class_names,
+    given_shape,
+    logits,
+    open_model,
+    require_file,
+)
 from onnxport.sources.hub.options import HubOptions
 
 _PARTS: dict[str, TokenPart] = {"input_ids": "ids", "attention_mask": "mask", "token_type_ids": "types"}
@@ -24,6 +33,7 @@ _STATIC_TOKENS = 128
 
 
 def classifier(folder: HubFolder, options: HubOptions, job: Job) -> Network:
+    """Open one of transformers' text classifiers."""
     from transformers import AutoTokenizer
 
     require_file(folder, _FILES, "tokeniser")
@@ -34,19 +44,20 @@ def classifier(folder: HubFolder, options: HubOptions, job: Job) -> Network:
             f"{folder.name} gives one score, as a model for pairs of texts does, and onnxport takes single texts.",
             "Load it in a function that returns (module, example_inputs), and export file.py:function.",
         )
-    most = min(tokenizer.model_max_length, _positions(model) or tokenizer.model_max_length)
-    shape = _fixed_shape(folder, options, job, most)
+    max_tokens = min(tokenizer.model_max_length, _positions(model) or tokenizer.model_max_length)
+    shape = _fixed_shape(folder, options, job, max_tokens)
 
     def prepare(texts: Array) -> TorchTensors:
-        padding, length = ("max_length", shape[1]) if shape else (True, most)
+        padding, length = ("max_length", shape[1]) if shape else (True, max_tokens)
         return dict(tokenizer(texts.tolist(), padding=padding, truncation=True, max_length=length, return_tensors="pt"))
 
-    network = _network(model, logits, prepare, tokenizer, "", most, shape, job)
+    network = _network(model, logits, prepare, tokenizer, "", max_tokens, shape, job)
     network.classes = class_names(model.config)
     return network
 
 
 def encoder(folder: HubFolder, options: HubOptions, job: Job) -> Network:
+    """Open a text model in sentence-transformers, with its pooling as a part of the graph."""
     from sentence_transformers import SentenceTransformer
 
     require_file(folder, _FILES, "tokeniser")
@@ -56,13 +67,14 @@ def encoder(folder: HubFolder, options: HubOptions, job: Job) -> Network:
             "The model's files name no pooling, so the mean of its tokens is taken, as sentence-transformers does."
         )
     open_model(folder, "AutoModel", optional="pooler.")  # sentence-transformers does not say which weights it missed.
-    for path in (path for path, has_weights in modules if has_weights):
-        folder.weights(path)
+    for path, has_weights in modules:
+        if has_weights:
+            folder.weights(path)
     model = SentenceTransformer(str(folder.path), device="cpu", model_kwargs=dict(PLAIN_MODEL), **LOCAL_ONLY).eval()
     prefix = model.prompts.get(model.default_prompt_name) or ""
-    most = min(model.max_seq_length, _positions(model[0].auto_model) or model.max_seq_length)
-    shape = _fixed_shape(folder, options, job, most)
-    model.max_seq_length = shape[1] if shape else most
+    max_tokens = min(model.max_seq_length, _positions(model[0].auto_model) or model.max_seq_length)
+    shape = _fixed_shape(folder, options, job, max_tokens)
+    model.max_seq_length = shape[1] if shape else max_tokens
     padding = {"processing_kwargs": {"text": {"padding": "max_length"}}} if shape else {}
     # Besides the tensors, its modules are told such things as the length of the prompt.
     settings = {name: value for name, value in model.preprocess(["a"], prefix).items() if name not in _PARTS}
@@ -75,7 +87,7 @@ def encoder(folder: HubFolder, options: HubOptions, job: Job) -> Network:
             name: each for name, each in model.preprocess(texts.tolist(), prefix, **padding).items() if name in _PARTS
         }
 
-    network = _network(model, embedding, prepare, model.tokenizer, prefix, most, shape, job)
+    network = _network(model, embedding, prepare, model.tokenizer, prefix, max_tokens, shape, job)
     network.predict = lambda texts: {
         "embedding": model.encode(texts.tolist(), convert_to_tensor=True, show_progress_bar=False)
     }
@@ -83,18 +95,27 @@ def encoder(folder: HubFolder, options: HubOptions, job: Job) -> Network:
 
 
 def _positions(model: Any) -> int | None:
-    """RoBERTa and its kin count positions from after the padding's."""
+    """Return how many tokens the model has positions for, or None if there is no limit.
+
+    RoBERTa and its kin count positions from after the padding's.
+    """
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    count, padding = getattr(model.config, "max_position_embeddings", None), getattr(table, "padding_idx", None)
-    return None if not count or count < 0 else int(count - (0 if padding is None else padding + 1))
+    count = getattr(model.config, "max_position_embeddings", None)
+    if not count or count < 0:
+        return None
+    padding = getattr(table, "padding_idx", None)
+    return int(count if padding is None else count - padding - 1)
 
 
-def _fixed_shape(folder: HubFolder, options: HubOptions, job: Job, most: int) -> list[int] | None:
-    shape = given_shape(folder, options, 2, f"1x{min(most, _STATIC_TOKENS)}")
-    if shape and not 2 < shape[1] <= most:
-        raise OnnxportError(f"--shape gives {shape[1]} tokens, and {folder.name} takes 3 to {most}.", "Change it.")
+def _fixed_shape(folder: HubFolder, options: HubOptions, job: Job, max_tokens: int) -> list[int] | None:
+    """Return the [batch, tokens] that --shape or the target fixes, or None if both stay dynamic."""
+    shape = given_shape(folder, options, 2, f"1x{min(max_tokens, _STATIC_TOKENS)}")
+    if shape and not 2 < shape[1] <= max_tokens:
+        raise OnnxportError(
+            f"--shape gives {shape[1]} tokens, and {folder.name} takes 3 to {max_tokens}.", "Change it."
+        )
     if not shape and job.constraints.static_shapes:
-        shape = [1, min(most, _STATIC_TOKENS)]
+        shape = [1, min(max_tokens, _STATIC_TOKENS)]
         job.warn(
             f"{job.constraints.target} needs one size, so each text is cut or padded to {shape[1]} tokens. See --shape."
         )
@@ -107,11 +128,12 @@ def _network(
     prepare: Callable[[Array], TorchTensors],
     tokenizer: Any,
     prefix: str,
-    most: int,
+    max_tokens: int,
     shape: list[int] | None,
     job: Job,
 ) -> Network:
-    length = shape[1] if shape else most
+    """Describe a model for text. `prefix` is the prompt before each text, and `shape` is that of `_fixed_shape`."""
+    length = shape[1] if shape else max_tokens
     _save_tokenizer(tokenizer, length, padded=bool(shape), job=job)
     # With padding, or the library leaves the mask out of the graph.
     texts = ["a b", "a b c d e f"] * (shape[0] if shape else 1)
@@ -132,13 +154,13 @@ def _network(
         port,
         prepare,
         lambda ports: TextReader(ports, job).generated(),
-        open_axes={} if shape else {0: "batch", 1: "tokens"},
+        dynamic_axes={} if shape else {0: "batch", 1: "tokens"},
         processing_files=[job.scratch / TOKENIZER],
     )
 
 
 def _save_tokenizer(tokenizer: Any, length: int, *, padded: bool, job: Job) -> None:
-    """With the cut and the padding inside, so that the file alone gives the right tokens in any language's binding."""
+    """Save the tokeniser with its truncation and padding, so that the file alone gives the right tokens anywhere."""
     from tokenizers import Tokenizer
 
     own = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())

@@ -17,6 +17,7 @@ from onnxport.sources.hub.pictures import Preparation, filter_of, odd_pictures, 
 
 
 def network(folder: HubFolder, options: HubOptions, job: Job) -> Network:
+    """Open a timm model, with our steps for its evaluation transform."""
     import timm.data
 
     if not timm.is_model(name := str(folder.config["architecture"])):
@@ -31,7 +32,8 @@ def network(folder: HubFolder, options: HubOptions, job: Job) -> Network:
     if tuple(shape[1:]) == tuple(for_testing["input_size"]) != tuple(settings["input_size"]):
         settings = for_testing  # That size has a crop of its own.
     settings["input_size"] = tuple(shape[1:])
-    preparation, transform = _preparation(settings, folder), timm.data.create_transform(**settings)
+    preparation = _preparation(settings, folder)
+    transform = timm.data.create_transform(**settings)
     output = "logits" if model.num_classes else "embedding"
 
     def prepare(pixels: Array) -> TorchTensors:
@@ -68,11 +70,11 @@ def _preparation(settings: dict[str, Any], folder: HubFolder) -> Preparation:
 
 
 def _class_names(model: Any) -> list[str] | None:
-    """Its own, or those that timm shows for a model with as many classes as one of the ImageNet sets."""
+    """Return the model's own class names, or timm's for a model with as many classes as an ImageNet set."""
     from timm.data import ImageNetInfo, infer_imagenet_subset
 
     if names := model.pretrained_cfg.get("label_names"):
         listed = [names.get(str(index), index) for index in range(len(names))] if isinstance(names, dict) else names
-        return [*map(str, listed)] if len(listed) == model.num_classes else None
+        return [str(name) for name in listed] if len(listed) == model.num_classes else None
     subset = infer_imagenet_subset(model)
-    return [*map(ImageNetInfo(subset).index_to_description, range(model.num_classes))] if subset else None
+    return list(map(ImageNetInfo(subset).index_to_description, range(model.num_classes))) if subset else None

@@ -1,5 +1,6 @@
 """A whole LiDAR detector as a chain of two stages: from voxels or pillars to the map, and from there to the head."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -25,11 +26,9 @@ from onnxport.processing.points import GridStep
 from onnxport.program import Program
 from onnxport.program.ports import Input, Interface, Output
 from onnxport.runners.sparse import Executor, sparse_runner
-from onnxport.sources.lidar.checkpoint import backbones_in, read_backbone
-from onnxport.sources.lidar.configs import TrainingConfig, find_config
-from onnxport.sources.lidar.graphs import fixed_pillar_graph, map_graph, open_pillar_graph
-from onnxport.sources.lidar.grid import configured_network, stated_grid
-from onnxport.sources.lidar.layers import DenseNetwork
+from onnxport.sources.lidar.backbones import backbones_in, read_backbone
+from onnxport.sources.lidar.configs import TrainingConfig, configured_network, find_config, stated_grid
+from onnxport.sources.lidar.layers import DenseNetwork, dynamic_pillar_graph, fixed_pillar_graph, map_graph
 from onnxport.sources.lidar.options import LidarOptions
 from onnxport.sources.lidar.parts import ENCODED_PILLARS, MAP, PILLAR_FEATURES, Detectors, Head
 from onnxport.sources.lidar.settings import CHECK_CONFIG, Unsupported
@@ -38,7 +37,7 @@ from onnxport.sources.sparse import cloud_input, sparse_model
 from onnxport.tasks.classes import read_classes
 
 _FIRST_OF_PILLARS = ("pfn_layers.0.linear.weight", "vfe_layers.0.linear.weight")
-_MOST_ROWS = 4096
+_MAX_ROWS = 4096
 """An NPU's registers hold no longer axis than 8,192."""
 _NUMPY = "onnxport's NumPy forward pass, fp32"
 
@@ -62,23 +61,29 @@ class _Encoder:
 
 
 def pillar_encoders_in(tensors: dict[str, StoredTensor]) -> list[str]:
+    """Return the prefixes under which a pillar encoder starts."""
     return [prefix for name in _FIRST_OF_PILLARS for prefix in prefixes_of(name, tensors)]
 
 
 def load_detector(path: Path, options: LidarOptions, job: Job) -> ImportedModel:
+    """Rebuild a whole detector from its checkpoint and its training config, as a chain of two graphs."""
     config, detectors = _config_for(path, options)
-    settings, tensors = config.settings, tensors_in(path)
-    has_pillars, backbones = detectors.uses_pillars(settings), backbones_in(tensors)
+    settings = config.settings
+    tensors = tensors_in(path)
+    has_pillars = detectors.uses_pillars(settings)
+    backbones = backbones_in(tensors)
     prefixes = backbones or pillar_encoders_in(tensors)
     note_other_copies(prefixes, job)
     weights = Weights(path, tensors, prefixes[0])
     weights.described_by = settings.origin
-    if has_pillars == bool(backbones):
-        kinds = ("a sparse backbone", "a pillar encoder")
-        raise weights.mismatch(f"it has {kinds[not backbones]}, and the config describes {kinds[has_pillars]}")
-    encoder = (
-        _pillars(config, detectors, weights, options, job) if has_pillars else _voxels(config, weights, options, job)
-    )
+    if has_pillars and backbones:
+        raise weights.mismatch("it has a sparse backbone, and the config describes a pillar encoder")
+    if not has_pillars and not backbones:
+        raise weights.mismatch("it has a pillar encoder, and the config describes a sparse backbone")
+    if has_pillars:
+        encoder = _pillar_encoder(config, detectors, weights, options, job)
+    else:
+        encoder = _voxel_encoder(config, weights, options, job)
 
     channels, height, width = encoder.map_shape
     network = DenseNetwork(weights, MAP, (channels, height, width))
@@ -100,7 +105,8 @@ def load_detector(path: Path, options: LidarOptions, job: Job) -> ImportedModel:
     second.inputs = [
         Input(name=MAP, source_name=ENCODED_PILLARS if has_pillars else None, preprocess=encoder.to_the_map)
     ]
-    second.postprocess, second.outputs[0].classes = _answer_steps(head, options), _class_names(head, options, job)
+    second.postprocess = _answer_steps(head, options)
+    second.outputs[0].classes = _class_names(head, options, job)
     model = Model.chain({MAIN: encoder.model, "head": second})
     encoder_runner, encoder_ports = encoder.reference
     program = Program.chain({MAIN: encoder_ports, "head": second.interface()})
@@ -136,22 +142,20 @@ def _config_for(path: Path, options: LidarOptions) -> tuple[TrainingConfig, Dete
     return config, config.framework.detectors
 
 
-def _voxels(config: TrainingConfig, weights: Weights, options: LidarOptions, job: Job) -> _Encoder:
+def _voxel_encoder(config: TrainingConfig, weights: Weights, options: LidarOptions, job: Job) -> _Encoder:
     backbone = read_backbone(weights.path)
     weights.take_first_part(str(config.framework.sparse_setup(config.settings).key))
     step, network = configured_network(backbone, config, options, job)
     for reason in backbone.doubts:
         job.doubt(reason)
-    model, shape = (
-        sparse_model(network, step, options, job, {"backbone": backbone.architecture.name}),
-        network.shapes[MAP],
-    )
+    model = sparse_model(network, step, options, job, {"backbone": backbone.architecture.name})
+    shape = network.shapes[MAP]
     assert isinstance(shape, Dense)
     reference = sparse_runner(Executor(network)), model.interface()
     return _Encoder(backbone.architecture.name, model, reference, step, shape.shape[1:], [])
 
 
-def _pillars(
+def _pillar_encoder(
     config: TrainingConfig, detectors: Detectors, weights: Weights, options: LidarOptions, job: Job
 ) -> _Encoder:
     grid = stated_grid(config, options, job, None)
@@ -160,12 +164,12 @@ def _pillars(
     step, network = detectors.pillar_encoder(config.settings, grid, weights)
     port = cloud_input(PILLAR_FEATURES, ["N", step.max_points, step.feature_count], "float32", step, job)
     if job.constraints.static_shapes:
-        per_row = -(-step.max_voxels // _MOST_ROWS)
-        padding = PadPillars(rows=-(-step.max_voxels // per_row), per_row=per_row)
+        per_row = math.ceil(step.max_voxels / _MAX_ROWS)
+        padding = PadPillars(rows=math.ceil(step.max_voxels / per_row), per_row=per_row)
         graph = fixed_pillar_graph(network, padding.rows, per_row)
         fed = port.model_copy(update={"preprocess": [step, padding, Layout(layout="NCHW")]})
     else:
-        graph, fed = open_pillar_graph(network), port
+        graph, fed = dynamic_pillar_graph(network), port
     model = Model.of(graph, [fed], [Output(name=ENCODED_PILLARS)], ModelKind.PILLARS)
     reference = Interface(inputs=[port], outputs=model.outputs)
 

@@ -9,9 +9,8 @@ from onnxport.processing.pillars import Pillarize
 from onnxport.processing.points import GridStep
 from onnxport.processing.rotated_boxes import Limits
 from onnxport.sources.lidar import parts
-from onnxport.sources.lidar.architectures import EPSILON, PADDINGS
+from onnxport.sources.lidar.backbones import EPSILON, PADDINGS, SparseSetup
 from onnxport.sources.lidar.layers import DenseNetwork
-from onnxport.sources.lidar.parts import SparseSetup
 from onnxport.sources.lidar.settings import Count, Counts, Positive, Section, Triple
 from onnxport.sources.lidar.weights import Weights
 
@@ -24,7 +23,10 @@ _Padding = NonNegativeInt | tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt
 
 
 def key_of(config: Section, part: str) -> str:
-    """Detectors that can also take pictures put pts_ before the names of their LiDAR parts."""
+    """Return the config's key for a part of the detector.
+
+    Detectors that can also take pictures put pts_ before the names of their LiDAR parts.
+    """
     return f"pts_{part}" if f"pts_{part}" in config.part("model") else part
 
 
@@ -33,7 +35,7 @@ def part_of(config: Section, part: str) -> Section:
 
 
 def type_of(section: Section, *supported: str, default: str | None = None) -> str:
-    """Without the registry's name before it."""
+    """Return the section's type without the registry's name before it. Raises unless it is one of `supported`."""
     name: str = section.get("type", str) if default is None else section.get("type", str, default)
     if name.rpartition(".")[2] not in supported:
         raise section.unsupported("type", f" It supports {', '.join(supported)}.")
@@ -42,7 +44,10 @@ def type_of(section: Section, *supported: str, default: str | None = None) -> st
 
 
 def epsilon_of(section: Section, default: float = EPSILON) -> float:
-    """A norm_cfg without eps has torch's, and not that of the layer's default norm_cfg."""
+    """Return the epsilon of the section's BatchNorm.
+
+    A norm_cfg without eps has torch's, and not that of the layer's default norm_cfg.
+    """
     if "norm_cfg" not in section:
         return default
     norm = section.part("norm_cfg")
@@ -62,12 +67,13 @@ def _voxel_layer(config: Section) -> Section:
 
 
 def voxels(config: Section) -> dict[str, Any]:
+    """Return the fields of a `GridStep` that the config states."""
     layer = _voxel_layer(config)
     layer.ignore("deterministic", "voxelize_reduce")
-    most = layer.get("max_voxels", int | tuple[int, int], -1)
+    max_voxels = layer.get("max_voxels", int | tuple[int, int], -1)
     limits = {
         "max_points": layer.get("max_num_points", int, -1),
-        "max_voxels": most if isinstance(most, int) else most[1],
+        "max_voxels": max_voxels if isinstance(max_voxels, int) else max_voxels[1],
     }
     stated = {"range": layer.get("point_cloud_range", Limits), "voxel_size": layer.get("voxel_size", Triple)}
     if "max_voxels" not in layer:
@@ -76,23 +82,30 @@ def voxels(config: Section) -> dict[str, Any]:
     encoder = config.part("model").part(key_of(config, "voxel_encoder"), optional=True)
     if columns and encoder.values.get("type") == "HardSimpleVFE":
         columns = columns[: encoder.get("num_features", Count, 4)]
-    # Dynamic voxelisation has limits of -1.
-    return (
-        stated | {key: limit for key, limit in limits.items() if limit > 0} | ({"columns": columns} if columns else {})
-    )
+    stated |= {key: limit for key, limit in limits.items() if limit > 0}  # Dynamic voxelisation has limits of -1.
+    if columns:
+        stated["columns"] = columns
+    return stated
 
 
 def _test_steps(config: Section) -> Iterator[Section]:
+    """Yield the steps of the test pipeline, and the steps inside those."""
     holder = config.part("test_dataloader", optional=True).part("dataset", optional=True)
-    holder = holder if "pipeline" in holder else config.part("data", optional=True).part("test", optional=True)
-    holder, key = (holder, "pipeline") if "pipeline" in holder else (config, "test_pipeline")
-    for step in holder.parts(key) if key in holder else ():
+    if "pipeline" not in holder:
+        holder = config.part("data", optional=True).part("test", optional=True)
+    key = "pipeline"
+    if key not in holder:
+        holder, key = config, "test_pipeline"
+    if key not in holder:
+        return
+    for step in holder.parts(key):
         yield step
-        yield from step.parts("transforms") if "transforms" in step else ()
+        if "transforms" in step:
+            yield from step.parts("transforms")
 
 
 def _columns(config: Section) -> list[int] | None:
-    """Of a point as the data set's files hold it."""
+    """Return the columns that the test pipeline takes from a point in the data set's files, if it says."""
     columns = None
     for step in _test_steps(config):
         name = step.values.get("type")
@@ -106,6 +119,7 @@ def _columns(config: Section) -> list[int] | None:
 
 
 def refuse_other_preparation(config: Section) -> None:
+    """Raise if the test pipeline changes the points in a way that our preprocessing does not."""
     grid = _voxel_layer(config).get("point_cloud_range", Limits)
     loading = ("LoadPointsFromFile", "LoadPointsFromMultiSweeps")
     for step in _test_steps(config):
@@ -143,6 +157,7 @@ def sparse_setup(config: Section) -> SparseSetup:
 
 
 def pillar_encoder(config: Section, grid: GridStep, weights: Weights) -> tuple[Pillarize, DenseNetwork]:
+    """Return the step that makes pillars, and the network that encodes them."""
     encoder, key = part_of(config, "voxel_encoder"), key_of(config, "voxel_encoder")
     is_pfn = type_of(encoder, "PillarFeatureNet", "HardVFE") == "PillarFeatureNet"
     encoder.choice("mode", "max", default="max")
@@ -152,8 +167,13 @@ def pillar_encoder(config: Section, grid: GridStep, weights: Weights) -> tuple[P
     from_centre = encoder.get("with_voxel_center", bool, is_pfn)
     # The legacy form subtracts the centre in place, so the absolute position is lost.
     xyz = "xyz - centre" if is_pfn and encoder.get("legacy", bool, True) and from_centre else "xyz"
-    features = [xyz, "other columns", *["xyz - mean"] * encoder.get("with_cluster_center", bool, is_pfn)]
-    features += ["xyz - centre"] * from_centre + [f"|{xyz}|"] * encoder.get("with_distance", bool, False)
+    features = [xyz, "other columns"]
+    if encoder.get("with_cluster_center", bool, is_pfn):
+        features.append("xyz - mean")
+    if from_centre:
+        features.append("xyz - centre")
+    if encoder.get("with_distance", bool, False):
+        features.append(f"|{xyz}|")
     read = encoder.get_or_assume if from_centre else encoder.get  # Only the centres depend on these two.
     low = read("point_cloud_range", Limits, (0, -40, -3, 70.4, 40, 1))
     centres = parts.cell_centres(low, read("voxel_size", Triple, (0.2, 0.2, 4)))

@@ -2,7 +2,7 @@
 
 import math
 from itertools import accumulate, product
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
@@ -32,7 +32,8 @@ def _uses_pillars(config: Section) -> bool:
     mmdet3d.refuse_other_preparation(config)
     encoder = part_of(config, "voxel_encoder")
     pillars = type_of(encoder, "HardSimpleVFE", "PillarFeatureNet", "HardVFE") != "HardSimpleVFE"
-    encoder.ignore(*["num_features"] * (not pillars))
+    if not pillars:
+        encoder.ignore("num_features")
     type_of(part_of(config, "middle_encoder"), "PointPillarsScatter" if pillars else "SparseEncoder")
     type_of(part_of(config, "backbone"), "SECOND")
     type_of(part_of(config, "neck"), "SECONDFPN")
@@ -41,7 +42,9 @@ def _uses_pillars(config: Section) -> bool:
 
 
 def _neck_and_head(config: Section, grid: GridStep, network: DenseNetwork) -> Head:
-    x, head, test = _neck(config, network), part_of(config, "bbox_head"), config.part("model").part("test_cfg")
+    x = _neck(config, network)
+    head = part_of(config, "bbox_head")
+    test = config.part("model").part("test_cfg")
     test = test.part("pts") if "pts" in test else test
     head.ignore("in_channels", "loss_bbox", "train_cfg", "test_cfg")
     names = config.part("metainfo", optional=True).get("classes", list[str], None)
@@ -51,11 +54,14 @@ def _neck_and_head(config: Section, grid: GridStep, network: DenseNetwork) -> He
     return _anchor_head(head, test, names, network, key_of(config, "bbox_head"), x)
 
 
-def _has_bias(section: Section, key: str, kind: str) -> bool:
-    """Where the layer is stated without `bias`, it has torch's default."""
+def _has_bias(section: Section, key: str, kinds: tuple[str, ...]) -> bool:
+    """Whether the layer under `key` has a bias. `kinds` are the types that it may have.
+
+    Where the layer is stated without `bias`, it has torch's default.
+    """
     if key not in section:
         return False
-    type_of(section.part(key), *kind.split())
+    type_of(section.part(key), *kinds)
     return bool(section.part(key).get("bias", bool, True))
 
 
@@ -69,15 +75,16 @@ def _neck(config: Section, network: DenseNetwork) -> str:
         layer_strides=backbone.get("layer_strides", Counts, [2, 2, 2]),
         out_channels=backbone.get("out_channels", Counts, [128, 128, 256]),
     )
-    key, bias = f"{key_of(config, 'backbone')}.blocks", _has_bias(backbone, "conv_cfg", "Conv2d Conv")
+    key = f"{key_of(config, 'backbone')}.blocks"
+    bias = _has_bias(backbone, "conv_cfg", ("Conv2d", "Conv"))
     levels = parts.side_by_side(
         neck,
         layer_nums=parts.levels(network, key, 0, blocks, epsilon_of(backbone), bias=bias),
         upsample_strides=neck.get("upsample_strides", list[Positive], [1, 2, 4]),
         out_channels=neck.get("out_channels", Counts, [256, 256, 256]),
     )
-    for layer, kind in (("upsample_cfg", "deconv"), ("conv_cfg", "Conv2d Conv")):
-        if _has_bias(neck, layer, kind):
+    for layer, kinds in (("upsample_cfg", ("deconv",)), ("conv_cfg", ("Conv2d", "Conv"))):
+        if _has_bias(neck, layer, kinds):
             raise neck.unsupported(layer, " It supports bias=False.")
     conv_at_1 = neck.get("use_conv_for_no_stride", bool, False)
     return parts.joined_levels(network, key_of(config, "neck"), levels, epsilon_of(neck), conv_at_1=conv_at_1)
@@ -92,8 +99,10 @@ def _anchor_head(
     loss.choice("use_sigmoid", True, default=not loss.values)
     loss.ignore(*loss.values)
     type_of(coder, "DeltaXYZWLHRBBoxCoder", default="DeltaXYZWLHRBBoxCoder")
-    anchors, classes = _anchors(head.part("anchor_generator"), network.shapes[x][1:]), head.get("num_classes", Count)
-    count, fields = len(anchors), coder.get("code_size", Annotated[int, Field(ge=7)], 7)
+    anchors = _anchors(head.part("anchor_generator"), network.shapes[x][1:])
+    classes = head.get("num_classes", Count)
+    count = len(anchors)
+    fields = coder.get("code_size", Annotated[int, Field(ge=7)], 7)
     why = f"{count} anchors in a cell, times the {classes} of num_classes"
     network.output(ANCHOR_OUTPUTS[0], f"{key}.conv_cls", x, count * classes, 1, why)
     network.output(ANCHOR_OUTPUTS[1], f"{key}.conv_reg", x, count * fields, 1, f"{count} anchors of {fields} fields")
@@ -101,12 +110,12 @@ def _anchor_head(
 
     test.choice("use_rotate_nms", True)
     test.ignore("nms_across_levels", "min_bbox_size")  # This head reads neither.
-    most = test.get("nms_pre", int, -1)
+    max_candidates = test.get("nms_pre", int, -1)
     decode = DecodeAnchors(
         outputs=network.outputs,
         score_threshold=test.get("score_thr", Share, 0),
         anchors=anchors,
-        max_candidates=most if most > 0 else None,
+        max_candidates=max_candidates if max_candidates > 0 else None,
         every_class=True,
         direction_offset=head.get("dir_offset", float, -math.pi / 2),
         direction_limit=head.get("dir_limit_offset", float, 0),
@@ -127,9 +136,12 @@ def _anchors(generator: Section, plane: tuple[int, ...]) -> list[tuple[float, ..
     turns = generator.get_or_assume("rotations", list[float], [0, 1.5707963])
     ranges = generator.get("ranges", list[Limits])
     kinds = parts.side_by_side(generator, sizes=sizes, ranges=ranges * len(sizes) if len(ranges) == 1 else ranges)
+    placement: Literal["centres", "corners", "ends"] = "ends"
+    if aligned:
+        placement = "centres" if centred else "corners"
     anchors = []
     for (size, limits), turn in product(kinds, turns):
-        first, steps = parts.anchor_grid(limits, plane, "centres" if centred else "corners" if aligned else "ends")
+        first, steps = parts.anchor_grid(limits, plane, placement)
         bottom = (limits[2] + limits[5]) / 2 if centred else limits[2]
         anchors.append((*first, *steps, bottom + scale * size[2] / 2, *(scale * side for side in size), turn))
     return anchors
@@ -152,17 +164,18 @@ def _centre_head(
     _centre_branches(head, labels, network, key, x)
 
     test.ignore("max_per_img", "max_pool_nms", "out_size_factor", "voxel_size", "pc_range")  # This head reads none.
-    threshold, most = coder.get("score_threshold", Share, 0), test.get("post_max_size", Count)
+    threshold = coder.get("score_threshold", Share, 0)
+    max_boxes = test.get("post_max_size", Count)
     if test.choice("nms_type", "rotate", "circle") == "circle":
         radii = test.get("min_radius", Annotated[list[_Overlap], Field(min_length=len(labels))])[: len(labels)]
-        nms = RotatedNms(groups=labels, by="squared distance", thresholds=radii, group_boxes=most)
+        nms = RotatedNms(groups=labels, by="squared distance", thresholds=radii, group_boxes=max_boxes)
     else:
         threshold = max(threshold, test.get("score_threshold", Share))
         nms = RotatedNms(
             groups=labels,
             thresholds=[test.get("nms_thr", _Overlap)] * len(labels),
             group_candidates=test.get("pre_max_size", Count),
-            group_boxes=most,
+            group_boxes=max_boxes,
             limits=test.get("post_center_limit_range", Limits),
         )
     test.ignore("min_radius", "score_threshold", "nms_thr", "pre_max_size", "post_center_limit_range")
@@ -189,17 +202,17 @@ def _centre_branches(head: Section, labels: list[list[int]], network: DenseNetwo
     separate.ignore("init_bias", "in_channels", "heads", "num_cls")
     kernel = separate.choice("final_kernel", 1, 3, 5, default=1 if separate.values else 3)
     branches = {}
-    for name in (name for name in CENTRE_OUTPUTS if name != "vel" or name in stated):
+    for name in CENTRE_OUTPUTS:
+        if name == "vel" and name not in stated:
+            continue
         branches[name] = stated.get(name, tuple[Count, Count])
         if branches[name][0] != CENTRE_OUTPUTS[name]:
             raise stated.unsupported(name, f" It must have {CENTRE_OUTPUTS[name]} channels.")
 
     def unit(section: Section, name: str, x: str, width: int, kernel: int) -> str:
         type_of(section.part("conv_cfg", optional=True), "Conv2d", default="Conv2d")
-        norm, bias = (
-            Norm(f"{name}.bn", epsilon_of(section, 1e-5)),
-            section.choice("bias", "auto", True, False, default="auto"),
-        )
+        norm = Norm(f"{name}.bn", epsilon_of(section, 1e-5))
+        bias = section.choice("bias", "auto", True, False, default="auto")
         return network.convolution(f"{name}.conv", x, width, norm, kernel=kernel, bias=bias is True)
 
     shared = unit(head, f"{key}.shared_conv", x, head.get("share_conv_channel", Count, 64), 3)
@@ -209,13 +222,16 @@ def _centre_branches(head: Section, labels: list[list[int]], network: DenseNetwo
             x, branch = shared, f"{key}.task_heads.{number}.{'heatmap' if name == 'hm' else name}"
             for index in range(depth - 1):
                 x = unit(separate, f"{branch}.{index}", x, separate.get("head_conv", Count, 64), kernel)
-            why = "the class_names of this task" * (name == "hm")
+            why = "the class_names of this task" if name == "hm" else ""
             network.output(f"{name}_{number}", f"{branch}.{depth - 1}", x, width, kernel, why)
     separate.ignore("head_conv", "conv_cfg", "norm_cfg", "bias")
 
 
 def _unknown_settings(config: Section) -> list[str]:
-    """These become keyword arguments, so a detector that was trained with them has code that reads them."""
+    """Raise for settings that nothing has read.
+
+    They become keyword arguments, so a detector that was trained with them has code that reads them.
+    """
     if unknown := list(config.part("model").unread()):
         raise Unsupported(f"{config.origin} has settings that onnxport does not know: {', '.join(unknown)}.")
     return []

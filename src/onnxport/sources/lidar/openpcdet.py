@@ -10,9 +10,9 @@ from onnxport.processing.pillars import Pillarize
 from onnxport.processing.points import GridStep
 from onnxport.processing.rotated_boxes import Limits, RotatedNms
 from onnxport.sources.lidar import parts
-from onnxport.sources.lidar.architectures import EPSILON, PADDINGS
+from onnxport.sources.lidar.backbones import EPSILON, PADDINGS, SparseSetup
 from onnxport.sources.lidar.layers import DenseNetwork, Norm
-from onnxport.sources.lidar.parts import ANCHOR_OUTPUTS, CENTRE_OUTPUTS, Detectors, Framework, Head, SparseSetup
+from onnxport.sources.lidar.parts import ANCHOR_OUTPUTS, CENTRE_OUTPUTS, Detectors, Framework, Head
 from onnxport.sources.lidar.settings import Count, Counts, Positive, Section, Share, Triple, Unsupported
 from onnxport.sources.lidar.weights import Weights
 
@@ -55,8 +55,8 @@ def _columns(encoding: Section) -> list[int]:
     given, used = encoding.get("src_feature_list", _Names), encoding.get("used_feature_list", _Names)
     if given[:3] != _XYZ:
         raise encoding.error("src_feature_list", "does not start with x, y, z")
-    for name in (name for name in used if name not in given):
-        raise encoding.error("used_feature_list", f"has {name!r}, which src_feature_list lacks")
+    if lacking := [name for name in used if name not in given]:
+        raise encoding.error("used_feature_list", f"has {lacking[0]!r}, which src_feature_list lacks")
     return [0, 1, 2, *(given.index(name) for name in used if name not in _XYZ)]
 
 
@@ -79,19 +79,20 @@ def _uses_pillars(config: Section) -> bool:
     model.choice("NAME", "SECONDNet", "PointPillar", "CenterPoint")
     pillars = bool(model.part("VFE").get("NAME", str) == "PillarVFE")
     model.part("MAP_TO_BEV").choice("NAME", "PointPillarScatter" if pillars else "HeightCompression")
-    model.refuse(*["BACKBONE_3D"] * pillars)
+    if pillars:
+        model.refuse("BACKBONE_3D")
     return pillars
 
 
 def _pillar_encoder(config: Section, grid: GridStep, weights: Weights) -> tuple[Pillarize, DenseNetwork]:
     encoder = config.part("MODEL").part("VFE")
-    features = [*["xyz"] * encoder.get("USE_ABSLOTE_XYZ", bool), "other columns", "xyz - mean", "xyz - centre"]
-    features += ["|xyz|"] * encoder.get("WITH_DISTANCE", bool)
+    features = ["xyz"] if encoder.get("USE_ABSLOTE_XYZ", bool) else []
+    features += ["other columns", "xyz - mean", "xyz - centre"]
+    if encoder.get("WITH_DISTANCE", bool):
+        features.append("|xyz|")
     step = Pillarize(**dict(grid), features=features, **parts.cell_centres(grid.range, grid.voxel_size))
-    widths, epsilon = (
-        parts.halved(encoder.get("NUM_FILTERS", Counts)),
-        EPSILON if encoder.get("USE_NORM", bool) else None,
-    )
+    widths = parts.halved(encoder.get("NUM_FILTERS", Counts))
+    epsilon = EPSILON if encoder.get("USE_NORM", bool) else None
     return step, parts.pillar_network(step, weights, "vfe.pfn_layers", widths, epsilon)
 
 
@@ -99,7 +100,8 @@ def _neck_and_head(config: Section, grid: GridStep, network: DenseNetwork) -> He
     model, channels = config.part("MODEL"), network.shapes[network.input][0]
     if (stated := model.part("MAP_TO_BEV").get("NUM_BEV_FEATURES", Count)) != channels:
         raise model.part("MAP_TO_BEV").error("NUM_BEV_FEATURES", f"is {stated}, and the map has {channels} channels")
-    x, head = _neck(model.part("BACKBONE_2D"), network), model.part("DENSE_HEAD")
+    x = _neck(model.part("BACKBONE_2D"), network)
+    head = model.part("DENSE_HEAD")
     head.refuse("CLASS_AGNOSTIC", "USE_MULTIHEAD")
     head.ignore("LOSS_CONFIG")
     assigner, after = head.part("TARGET_ASSIGNER_CONFIG"), model.part("POST_PROCESSING", optional=True)
@@ -137,8 +139,11 @@ def _anchor_head(
     assigner = head.part("TARGET_ASSIGNER_CONFIG")
     assigner.choice("BOX_CODER", "ResidualCoder")
     coder = assigner.part("BOX_CODER_CONFIG", optional=True)
-    sincos, count = coder.get("encode_angle_by_sincos", bool, False), len(anchors)
-    fields = coder.get("code_size", Annotated[int, Field(ge=7)], 7) + sincos
+    count = len(anchors)
+    sincos = coder.get("encode_angle_by_sincos", bool, False)
+    fields = coder.get("code_size", Annotated[int, Field(ge=7)], 7)
+    if sincos:
+        fields += 1
     why = f"{count} anchors in a cell, times the {len(classes)} of CLASS_NAMES"
     network.output(ANCHOR_OUTPUTS[0], "dense_head.conv_cls", x, count * len(classes), 1, why)
     network.output(
@@ -222,10 +227,8 @@ def _centre_branches(head: Section, labels: list[list[int]], network: DenseNetwo
             x, branch = shared, f"dense_head.heads_list.{number}.{key}"
             for layer in (f"{branch}.{index}" for index in range(depths[key] - 1)):
                 x = network.convolution(f"{layer}.0", x, width, Norm(f"{layer}.1", epsilon), bias=bias)
-            last, why = (
-                f"{branch}.{depths[key] - 1}",
-                "the classes of this head in CLASS_NAMES_EACH_HEAD" * (key == "hm"),
-            )
+            last = f"{branch}.{depths[key] - 1}"
+            why = "the classes of this head in CLASS_NAMES_EACH_HEAD" if key == "hm" else ""
             # OpenPCDet has the cosine first.
             network.output(
                 f"{name}_{number}", last, x, CENTRE_OUTPUTS.get(name, len(group)), 3, why, flip=name == "rot"
@@ -246,7 +249,10 @@ def _nms(nms: Section, groups: list[list[int]]) -> RotatedNms:
 
 
 def _unknown_settings(config: Section) -> list[str]:
-    """OpenPCDet passes over what it does not know, so only a fork of it can have read these."""
+    """List the settings that nothing has read.
+
+    OpenPCDet passes over what it does not know, so only a fork of it can have read these.
+    """
     return list(config.part("MODEL").unread())
 
 

@@ -4,38 +4,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from onnxport.formats.sparse import Grid
 from onnxport.processing.lidar_decoders import DecodeAnchors, DecodeCentres
 from onnxport.processing.pillars import Pillarize
 from onnxport.processing.points import GridStep
 from onnxport.processing.rotated_boxes import RotatedNms
-from onnxport.sources.lidar.architectures import EPSILON
+from onnxport.sources.lidar.backbones import SparseSetup
 from onnxport.sources.lidar.layers import DenseNetwork, Layer, Norm
 from onnxport.sources.lidar.settings import Section
 from onnxport.sources.lidar.weights import Weights
 
-MAP, PILLAR_FEATURES, ENCODED_PILLARS = "bev", "pillar_features", "encoded_pillars"
+MAP = "bev"
+PILLAR_FEATURES = "pillar_features"
+ENCODED_PILLARS = "encoded_pillars"
 ANCHOR_OUTPUTS = ("cls_preds", "box_preds", "dir_cls_preds")
 CENTRE_OUTPUTS = {"reg": 2, "height": 1, "dim": 3, "rot": 2, "vel": 2}
 """With `hm` last, these are the names and the order that NVIDIA's CUDA-CenterPoint binds. `rot` is sine, cosine."""
 
 
 @dataclass(frozen=True)
-class SparseSetup:
-    """What a config says of a sparse backbone, and its weights do not."""
-
-    key: str | None = None
-    """Its name in the detector."""
-    architecture: str | None = None
-    paddings: Sequence[Grid] | None = None
-    """Of the strided convolutions, in order."""
-    epsilon: float = EPSILON
-    block_biases: bool | None = None
-    grid: Grid | None = None
-
-
-@dataclass(frozen=True)
 class Head:
+    """What a config says of a detector's head: its postprocessing steps and its classes."""
+
     decode: DecodeAnchors | DecodeCentres
     nms: RotatedNms
     classes: list[str] | None
@@ -56,44 +45,53 @@ class Framework:
 
 @dataclass(frozen=True)
 class Detectors:
+    """How one framework's whole detectors are read from its config."""
+
     uses_pillars: Callable[[Section], bool]
-    """Refuses the parts that are not supported."""
+    """Whether the encoder takes pillars, and not voxels. It also raises for the parts that are not supported."""
     pillar_encoder: Callable[[Section, GridStep, Weights], tuple[Pillarize, DenseNetwork]]
     neck_and_head: Callable[[Section, GridStep, DenseNetwork], Head]
     unknown_settings: Callable[[Section], list[str]]
-    """Called last. It may refuse them."""
+    """Lists the settings that nothing has read, or raises for them. It is called last."""
     caveat: str = ""
 
 
 def pillar_network(
     step: Pillarize, weights: Weights, key: str, widths: Sequence[int], epsilon: float | None
 ) -> DenseNetwork:
-    """Each layer but the last hands on its points together with their maximum. `epsilon` is None without BatchNorm."""
+    """Build the encoder of pillars, with a linear layer for each of `widths`. `epsilon` is None without BatchNorm.
+
+    Each layer but the last hands on its points together with their maximum.
+    """
     x = PILLAR_FEATURES
     network = DenseNetwork(weights, x, (step.feature_count, step.max_voxels, step.max_points))
     for index, width in enumerate(widths):
         x = network.linear(f"{key}.{index}.linear", x, width, Norm(f"{key}.{index}.norm", epsilon) if epsilon else None)
-        is_last = index == len(widths) - 1
-        x = network.add(
-            Layer("max of a row", ENCODED_PILLARS, (x,)) if is_last else Layer("append the max", f"{key}.{index}", (x,))
-        )
+        if index == len(widths) - 1:
+            x = network.add(Layer("max of a row", ENCODED_PILLARS, (x,)))
+        else:
+            x = network.add(Layer("append the max", f"{key}.{index}", (x,)))
     network.outputs = [x]
     return network
 
 
 def halved(widths: Sequence[int]) -> list[int]:
-    """A PFN layer's stated width includes the maximum that it appends."""
+    """Return the widths of the linear layers. A PFN layer's stated width includes the maximum that it appends."""
     return [*(width // 2 for width in widths[:-1]), widths[-1]]
 
 
 def cell_centres(low: Sequence[float], size: Sequence[float]) -> dict[str, Any]:
+    """Return the settings of `Pillarize` that place the centres of the cells, from the grid's corner and cell size."""
     return {"first_centre": [low[axis] + size[axis] / 2 for axis in range(3)], "centre_step": size}
 
 
 def levels(
     network: DenseNetwork, key: str, first: int, blocks: Sequence[tuple[int, int, int]], epsilon: float, *, bias: bool
 ) -> list[str]:
-    """SECOND's 2-D backbone. A block is its further layers, stride and width, and its layers count from `first`."""
+    """Add SECOND's 2-D backbone, and return the output of each level.
+
+    A block is its number of further layers, its stride and its width. In its keys, the layers count from `first`.
+    """
     x, results = network.input, []
     for level, (layers, stride, width) in enumerate(blocks):
         for index in range(layers + 1):
@@ -106,7 +104,11 @@ def levels(
 def joined_levels(
     network: DenseNetwork, key: str, levels: Sequence[tuple[str, float, int]], epsilon: float, *, conv_at_1: bool
 ) -> str:
-    """Each level, with its stride and width, at the head's resolution. A stride below 1 shrinks it."""
+    """Bring each level to the head's resolution, and concatenate them.
+
+    A level is its tensor, its stride and its width. A stride below 1 shrinks it. With `conv_at_1`, a stride of 1 is a
+    convolution and not a deconvolution.
+    """
     resampled = []
     for index, (x, stride, width) in enumerate(levels):
         name, norm = f"{key}.deblocks.{index}.0", Norm(f"{key}.deblocks.{index}.1", epsilon)
@@ -118,7 +120,7 @@ def joined_levels(
 
 
 def side_by_side(section: Section, **lists: Sequence[Any]) -> list[tuple[Any, ...]]:
-    """Settings that go together, entry by entry."""
+    """Zip settings that go together, entry by entry. Raises if their lengths differ."""
     first = next(iter(lists))
     for key, values in lists.items():
         if len(values) != len(lists[first]):
@@ -129,13 +131,19 @@ def side_by_side(section: Section, **lists: Sequence[Any]) -> list[tuple[Any, ..
 def anchor_grid(
     limits: Sequence[float], plane: Sequence[int], at: Literal["centres", "corners", "ends"]
 ) -> tuple[list[float], list[float]]:
-    """x and y of the first anchor, and their steps. At the `ends`, the first and the last lie on the range's edges."""
-    cells = [max(size - (at == "ends"), 1) for size in plane[::-1]]
+    """Return x and y of the first anchor, and their steps.
+
+    Anchors lie `at` the centres or the corners of the cells. At the `ends`, the first and the last lie on the range's
+    edges.
+    """
+    cells = [max(size - 1 if at == "ends" else size, 1) for size in plane[::-1]]
     steps = [(limits[axis + 3] - limits[axis]) / cells[axis] for axis in (0, 1)]
-    return [limits[axis] + steps[axis] / 2 * (at == "centres") for axis in (0, 1)], steps
+    offset = 0.5 if at == "centres" else 0.0
+    return [limits[axis] + steps[axis] * offset for axis in (0, 1)], steps
 
 
 def require_stride(section: Section, key: str, stride: int, grid: GridStep, plane: Sequence[int]) -> None:
+    """Raise unless the grid at this stride has the height and width `plane` that the neck gives."""
     cells = [size // stride for size in grid.grid[1:]]
     if cells != list(plane):
         raise section.error(key, f"is {stride}, which gives a map of {cells}, and the neck gives {list(plane)}")

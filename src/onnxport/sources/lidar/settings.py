@@ -31,9 +31,10 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 class Section:
+    """One mapping of a config. `origin` names the config in messages, and `path` is this section's place in it."""
+
     def __init__(self, values: Mapping[Any, Any], origin: str, path: str = "") -> None:
         self.values, self.origin, self.path = values, origin, path
-        """`origin` names the config in messages."""
         self._read: set[Any] = set()
         self._parts: dict[str, Section] = {}
         self._assumed: dict[str, Any] = {}
@@ -45,6 +46,7 @@ class Section:
         return f"{self.path}.{key}" if self.path else key
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        """Return a setting, validated as the type `kind`. Without a `default`, it must be there."""
         self._read.add(key)
         if key not in self and default is not _REQUIRED:
             return default
@@ -60,7 +62,10 @@ class Section:
             raise self.error(key, cause) from None
 
     def get_or_assume(self, key: str, kind: Any, default: Any) -> Any:
-        """For anchors and grids. No weight's shape confirms a default, which may not be that of the training code."""
+        """Like `get`, but note that the default was taken. It is for anchors and grids.
+
+        No weight's shape confirms such a default, which may not be that of the training code.
+        """
         if key not in self:
             self._assumed[key] = default
         return self.get(key, kind, default)
@@ -80,21 +85,23 @@ class Section:
         return [self._parts.setdefault(n, Section(each, self.origin, self.name(n))) for n, each in names.items()]
 
     def choice(self, key: str, *supported: Any, default: Any = _REQUIRED) -> Any:
+        """Return a setting, which must have one of the `supported` values."""
         if (value := self.get(key, Any, default)) not in supported:
             raise self.unsupported(key, f" It supports {', '.join(map(str, supported))}.")
         return value
 
     def refuse(self, *keys: str) -> None:
-        """Switches that must be off, and parts that must be absent."""
+        """Raise if one of these switches is on, or one of these parts is there."""
         for key in keys:
             if self.get(key, Any, None):
                 raise self.unsupported(key)
 
     def ignore(self, *keys: str) -> None:
-        """Settings that only training reads, or that the weights' shapes hold too."""
+        """Mark settings as read: those that only training uses, or that the weights' shapes hold too."""
         self._read.update(keys)
 
     def unread(self) -> Iterator[str]:
+        """Yield the full name of each setting that is set and was not read."""
         yield from (self.name(str(key)) for key in self.values if key not in self._read and key in self)
         for part in self._parts.values():
             yield from part.unread()

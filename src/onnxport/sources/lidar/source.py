@@ -1,5 +1,6 @@
-"""A sparse LiDAR network as a source: a training checkpoint, or an ONNX file written for libspconv."""
+"""Recognising and loading a sparse backbone, from a training checkpoint or from a file for libspconv."""
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -7,22 +8,21 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from onnxport.core.findings import grouped
 from onnxport.core.job import Job
 from onnxport.core.model import ModelKind
 from onnxport.core.source import ImportedModel, Source
 from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import looks_like_checkpoint
-from onnxport.formats.libspconv import looks_like_libspconv
-from onnxport.formats.sparse import Dense, Network
+from onnxport.formats.libspconv import LibspconvFile, looks_like_libspconv, read_libspconv
+from onnxport.formats.sparse import CONVOLUTION, Dense, Network
 from onnxport.options.lidar import DetectorOptions
+from onnxport.precision import Precision
 from onnxport.processing.points import Voxelize
 from onnxport.runners.sparse import Executor, sparse_runner
-from onnxport.sources.lidar.architectures import EPSILON
-from onnxport.sources.lidar.checkpoint import Backbone, backbones_in, read_backbone
-from onnxport.sources.lidar.configs import TrainingConfig, config_option, find_config
+from onnxport.sources.lidar.backbones import EPSILON, Backbone, backbones_in, read_backbone
+from onnxport.sources.lidar.configs import TrainingConfig, config_option, configured_network, find_config
 from onnxport.sources.lidar.detector import load_detector
-from onnxport.sources.lidar.grid import configured_network
-from onnxport.sources.lidar.libspconv_file import inspect_file, load_file
 from onnxport.sources.lidar.options import LidarOptions
 from onnxport.sources.lidar.parts import MAP
 from onnxport.sources.lidar.settings import Unsupported
@@ -31,6 +31,7 @@ from onnxport.sources.sparse import (
     SAY_GRID,
     choose_voxels,
     describe_network,
+    fitted,
     load_sparse,
     network_grid,
 )
@@ -51,12 +52,13 @@ def _load(path: Path, options: LidarOptions, job: Job) -> ImportedModel:
         return load_detector(path, options, job)
     for_a_detector = set(DetectorOptions.keywords()) if is_file else {"classes"}
     options.refuse_others(set(LidarOptions.model_fields) - for_a_detector, "to a backbone alone")
-    return load_file(path, options, job) if is_file else _load_backbone(path, options, job)
+    return _load_file(path, options, job) if is_file else _load_backbone(path, options, job)
 
 
 def _load_backbone(path: Path, options: LidarOptions, job: Job) -> ImportedModel:
     backbone, config = read_backbone(path), _usable_config(path, options, job)
-    architecture, assumed = backbone.architecture, []
+    architecture = backbone.architecture
+    assumed = []
     note_other_copies(backbones_in(tensors_in(path)), job)
     for reason in backbone.doubts:
         job.doubt(reason)
@@ -69,19 +71,23 @@ def _load_backbone(path: Path, options: LidarOptions, job: Job) -> ImportedModel
             f"These values are assumed, as in {architecture.framework}'s {architecture.name}: {'; '.join(assumed)}. "
             "The comparison cannot check them. To be sure, give the training config with --config."
         )
-    shape, whole = network.shapes[MAP], architecture.framework in ("OpenPCDet", "mmdet3d")
+    shape = network.shapes[MAP]
     assert isinstance(shape, Dense)
-    next_step = f"For the whole detector and its boxes, add --task detection{'' if config else ' --config FILE'}."
-    Weights(path, tensors_in(path), backbone.prefix).account_for_all_but_the_backbone(
-        shape.shape[1], job, next_step * whole
-    )
-    files, metadata = [path, *(config.files if config else ())], {"backbone": architecture.name}
+    next_step = ""
+    if architecture.framework in ("OpenPCDet", "mmdet3d"):
+        next_step = f"For the whole detector and its boxes, add --task detection{'' if config else ' --config FILE'}."
+    Weights(path, tensors_in(path), backbone.prefix).account_for_all_but_the_backbone(shape.shape[1], job, next_step)
+    files = [path, *config.files] if config else [path]
+    metadata = {"backbone": architecture.name}
     imported = load_sparse(network, step, sparse_runner(Executor(network)), options, job, files, metadata)
     return replace(imported, details=_details(backbone, assumed))
 
 
 def _usable_config(path: Path, options: LidarOptions, job: Job) -> TrainingConfig | None:
-    """A backbone can do without the config in its checkpoint, since the options can give the grid."""
+    """Return the training config, or None if there is none or the checkpoint's own cannot be read.
+
+    A backbone can do without the config in its checkpoint, since the options can give the grid.
+    """
     try:
         if config := find_config(path, options):
             config.framework.voxels(config.settings)
@@ -125,7 +131,7 @@ def _details(backbone: Backbone, assumed: list[str]) -> _Details:
 
 def _inspect(path: Path, job: Job) -> dict[str, Any]:
     if looks_like_libspconv(path):
-        return inspect_file(path)
+        return _inspect_file(path)
     backbone = read_backbone(path)
     network = backbone.network((41, 41, 41))  # No layer depends on the grid.
     return {
@@ -137,10 +143,11 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
 
 def _export_arguments(path: Path, job: Job) -> list[Path | str]:
     if looks_like_libspconv(path):
-        return [path] if inspect_file(path)["grid"] else [path, "--preset", "DATA_SET"]
+        return [path] if _inspect_file(path)["grid"] else [path, "--preset", "DATA_SET"]
     has_head = any(re.search(r"(^|\.)(dense_head|(pts_)?bbox_head)\.", name) for name in tensors_in(path))
     is_whole = has_head and read_backbone(path).architecture.framework in ("OpenPCDet", "mmdet3d")
-    return [path, *["--task", "detection"] * is_whole, *config_option(path, job)]
+    task = ["--task", "detection"] if is_whole else []
+    return [path, *task, *config_option(path)]
 
 
 SOURCE = Source(
@@ -153,3 +160,51 @@ SOURCE = Source(
     checked_against="Our sparse executor and NumPy head, which the tests compare with spconv and OpenPCDet's boxes",
     export_arguments=_export_arguments,
 )
+
+
+class _FileDetails(BaseModel):
+    backbone: str | None
+    precision: Precision = Precision.FP16
+
+
+def _load_file(path: Path, options: LidarOptions, job: Job) -> ImportedModel:
+    """Load an ONNX file that was written for libspconv, by us or by anybody."""
+    file = read_libspconv(path)
+    grid = file.stated_grid
+    channels = (file.interpret(grid)[0] or file.network(grid)).channels
+    step = choose_voxels(path.name, options, job, channels, grid, _recorded_voxels(file))
+    step = fitted(step, grid, path.name, (file.order,)) if grid else step.model_copy(update={"order": file.order})
+    network = file.network(grid or network_grid(step))
+    if "int8" in file.attributes(CONVOLUTION, "precision"):
+        job.warn(f"{path.name} has int8 layers. They are run and written in fp16, as an fp16 engine treats them.")
+    name, *others = network.outputs
+    if not others and isinstance(network.shapes[name], Dense) and "bev" not in network.shapes:
+        network = network.with_layers(network.layers, {name: "bev"})  # NVIDIA's exporters number their tensors.
+    # A target that computes in fp32 is held to the file's weights without rounding in between.
+    reference = sparse_runner(
+        Executor(network, half=job.constraints.default_precision is Precision.FP16, warn=job.warn)
+    )
+    imported = load_sparse(network, step, reference, options, job, [path], file.metadata)
+    return replace(imported, details=_FileDetails(backbone=file.metadata.get("backbone")), precision=Precision.FP16)
+
+
+def _recorded_voxels(file: LibspconvFile) -> dict[str, Any]:
+    """Return the voxel settings that onnxport wrote into the file's metadata, if any."""
+    try:
+        recorded = json.loads(file.metadata.get("voxelize", "{}"))
+    except (ValueError, RecursionError):
+        return {}
+    return {key: recorded[key] for key in recorded.keys() - {"take", "order"}} if isinstance(recorded, dict) else {}
+
+
+def _inspect_file(path: Path) -> dict[str, Any]:
+    file = read_libspconv(path)
+    network, findings = file.interpret(file.stated_grid)
+    return {
+        "size": path.stat().st_size,
+        "dialect": "libspconv",
+        "grid": list(file.stated_grid or ()),
+        **(describe_network(network) if network else {}),
+        "metadata": file.metadata,
+        "problems": grouped(findings),
+    }

@@ -27,6 +27,7 @@ _FIRST_OF_A_NECK = (
 
 
 def tensors_in(path: Path) -> dict[str, StoredTensor]:
+    """Return every tensor of a checkpoint, by its dotted path."""
     return dict(_tensors(read_checkpoint(path), "", set()))
 
 
@@ -40,12 +41,15 @@ def _tensors(content: Any, prefix: str, seen: set[int], depth: int = 16) -> Iter
             content = {str(index): item for index, item in enumerate(content)}
         state = content.state if isinstance(content, Inert) and isinstance(content.state, Mapping) else {}
         for part in (content, *(state.get(name) for name in _MODULE_PARTS)):
-            for key, value in part.items() if isinstance(part, Mapping) else ():
+            if not isinstance(part, Mapping):
+                continue
+            for key, value in part.items():
                 if isinstance(key, str):
                     yield from _tensors(value, f"{prefix}{key}.", seen, depth - 1)
 
 
 def under(prefix: str, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Return the tensors whose keys start with `prefix`, without it."""
     return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
 
@@ -56,7 +60,10 @@ def prefixes_of(name: str, tensors: Mapping[str, StoredTensor]) -> list[str]:
 
 
 def note_other_copies(prefixes: list[str], job: Job) -> None:
-    """The network under the first prefix is exported. A framework tests that one too, if the rest are its averages."""
+    """Report the networks under all but the first prefix, which are not exported.
+
+    That is only a warning for a moving average, since a framework then tests the first one too.
+    """
     for other in prefixes[1:]:
         taken = f"The network under {prefixes[0]!r} was taken, and not the one under {other!r}."
         if _is_moving_average(other) and not _is_moving_average(prefixes[0]):
@@ -77,17 +84,19 @@ def read_finite(tensor: StoredTensor, key: str, path: Path) -> Array:
 
 
 class Weights:
-    """Those of one detector, by the names that its framework gives them."""
+    """The weights of one detector, by the names that its framework gives them. It notes which were taken."""
 
     def __init__(self, path: Path, tensors: Mapping[str, StoredTensor], first_part: str) -> None:
         """`first_part` is the prefix of one of the detector's parts, such as its sparse backbone."""
         root, _, self._first = first_part.removesuffix(".").rpartition(".")
-        self.path, self._idle = path, set[str]()
+        self.path = path
+        self._idle: set[str] = set()
         self._all = under(f"{root}." if root else "", tensors)
         self._left = {key for key in self._all if not key.endswith(_COUNTERS)}
         self.described_by = "the config"
 
     def take(self, key: str, shape: tuple[int, ...], why: str = "") -> Array:
+        """Read a weight, which must have this shape. `why` ends the message if it has another."""
         if key not in self._all:
             raise self.mismatch(f"it lacks {key}")
         if (found := self._all[key].shape) != shape:
@@ -96,20 +105,23 @@ class Weights:
         return read_finite(self._all[key], key, self.path)
 
     def take_first_part(self, name: str) -> None:
-        """It is read in its own way."""
+        """Mark the first part as taken, since other code reads it. Raises unless it is called `name`."""
         if name != self._first:
             raise self.mismatch(f"it has no {name}")
         self._left = {key for key in self._left if not key.startswith(f"{name}.")}
 
     def leave_out(self, prefix: str) -> None:
-        """A branch that the framework computes and does not use."""
+        """Allow the weights under `prefix` to stay unused: the framework computes that branch and ignores it."""
         self._idle |= {key for key in self._left if key.startswith(f"{prefix}.")}
 
     def mismatch(self, cause: str) -> OnnxportError:
         return OnnxportError(f"{self.path} does not fit {self.described_by}: {cause}.", CHECK_CONFIG)
 
     def account_for_the_rest(self, job: Job) -> None:
-        """A layer that both sides of the comparison lack would not show in it."""
+        """Raise for unused weights that inference needs, and warn of the others.
+
+        A layer that both sides of the comparison lack would not show in it.
+        """
         used = {_part_of(key) for key in self._all.keys() - self._left if not key.endswith(_COUNTERS)}
         if surplus := sorted(key for key in self._left - self._idle if _part_of(key) in {*used, *_OTHER_DETECTORS}):
             raise self.mismatch(f"it also has {some_of(surplus)}")
@@ -117,10 +129,12 @@ class Weights:
             job.warn(f"The boxes do not depend on these weights, which were left out: {some_of(sorted(self._left))}.")
 
     def account_for_all_but_the_backbone(self, map_channels: int | None, job: Job, next_step: str = "") -> None:
+        """Warn of the parts that are left out. Raises if the neck does not take a map of `map_channels`."""
         rest = {key for key in self._left if not key.startswith(f"{self._first}.")} if self._first else set()
         is_fused = any("fus" in _part_of(key) for key in rest)  # Then the neck takes a camera's map too.
-        for key in () if is_fused or map_channels is None else sorted(rest.intersection(_FIRST_OF_A_NECK)):
-            if len(shape := self._all[key].shape) == 4 and shape[1] != map_channels:
+        for key in sorted(rest.intersection(_FIRST_OF_A_NECK)):
+            shape = self._all[key].shape
+            if not is_fused and map_channels is not None and len(shape) == 4 and shape[1] != map_channels:
                 raise OnnxportError(
                     f"The backbone's map would have {map_channels} channels, and the neck in {self.path} takes "
                     f"{shape[1]} ({key}). The grid's height or a padding, such as last_pad, is not that of training.",

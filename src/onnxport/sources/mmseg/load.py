@@ -1,7 +1,8 @@
 """From a checkpoint or a config to a graph, with the steps that MMSegmentation takes on either side of it."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,26 +12,43 @@ from pydantic import BaseModel, ValidationError
 
 from onnxport.core.job import Job
 from onnxport.core.progress import log
+from onnxport.core.running import Candidate, Reference, Run, Runner, Sample
 from onnxport.core.source import ImportedModel
 from onnxport.errors import OnnxportError
 from onnxport.formats.python_config import Config
 from onnxport.options.dense import DenseOptions, ImageOptions
+from onnxport.processing.image import resize
 from onnxport.processing.segmentation import Argmax, ResizeLogits, Threshold
-from onnxport.program.images import as_image
-from onnxport.program.ports import Input, Output, optional
-from onnxport.sources.dense import load_traced
-from onnxport.sources.image_options import check_image_options
-from onnxport.sources.mmseg.files import Checkpoint, architecture, is_config, section
-from onnxport.sources.mmseg.library import dataset_facts, mmseg_imported, run_config, with_overrides
-from onnxport.sources.mmseg.network import Segmenter, build_segmentor, randomize
+from onnxport.program.images import as_image, fitting
+from onnxport.program.ports import Input, Interface, Output, optional
+from onnxport.sources.dense import check_image_options, load_traced
+from onnxport.sources.mmseg.files import (
+    Checkpoint,
+    Setup,
+    architecture,
+    is_config,
+    read_test_setup,
+    section,
+    tested_dataset,
+)
+from onnxport.sources.mmseg.library import (
+    Segmenter,
+    build_segmentor,
+    dataset_facts,
+    mmseg_imported,
+    randomize,
+    run_config,
+    with_overrides,
+)
 from onnxport.sources.mmseg.options import MmsegOptions
-from onnxport.sources.mmseg.testing import Setup, read_test_setup, tested_dataset
-from onnxport.sources.mmseg.window import sliding_window_check
 from onnxport.sources.pytorch.call import FlatCall
+from onnxport.sources.pytorch.dynamic_dimensions import export_checked
 from onnxport.sources.pytorch.export import quiet
-from onnxport.sources.pytorch.modules import load_weights
-from onnxport.sources.pytorch.open_sizes import export_checked
-from onnxport.sources.pytorch.reference import VERSIONS, torch_runner
+from onnxport.sources.pytorch.modules import VERSIONS, load_weights, torch_runner
+from onnxport.tasks import find_task
+
+_WINDOW_PART = "sliding_window"
+_WINDOW_NOTE = "This checks the manifest's window and stride. The other checks ran one window at a time."
 
 
 class _Details(BaseModel):
@@ -40,13 +58,14 @@ class _Details(BaseModel):
 
 
 def load(path: Path, options: MmsegOptions, job: Job) -> ImportedModel:
+    """Build the segmentor in MMSegmentation, export it, and set up the comparisons with it."""
+    dense_options = options.select(DenseOptions)
     config_file, checkpoint = _files(path, options, job)
     log.info("Building the network in MMSegmentation")
     with quiet(), mmseg_imported():
         origin = config_file or path
-        config = with_overrides(
-            checkpoint.config() if checkpoint and not config_file else run_config(origin), options, job
-        )
+        config = checkpoint.config() if checkpoint and not config_file else run_config(origin)
+        config = with_overrides(config, options, job)
         if not section(config, "model").get("decode_head"):
             raise OnnxportError(f"{origin} describes no model with a decode_head.", "Give a config of MMSegmentation.")
         setup = read_test_setup(config, origin)
@@ -64,27 +83,23 @@ def load(path: Path, options: MmsegOptions, job: Job) -> ImportedModel:
     reference = torch_runner(call, call.input_names, call.output_names)
     model, size_checks = export_checked(call, reference, options, job)
     model.inputs = [_input(model.interface().inputs[0], setup, shape, options, job)]
-    model.outputs = [output := _output(model.outputs[0], model.inputs[0], network).model_copy(update=legend)]
+    output = _output(model.outputs[0], model.inputs[0], network).model_copy(update=legend)
+    model.outputs = [output]
     if output.label_steps:
         reference = torch_runner(network.with_labels, call.input_names, [output.name, output.labels_key])
-    files = [file for file in (config_file, checkpoint and checkpoint.path) if file]
-    imported = load_traced(
-        model, reference, files, options.select(DenseOptions), job, {call.input_names[0]: shape}, "segmentation"
-    )
+    files = [config_file] if config_file else []
+    if checkpoint:
+        files.append(checkpoint.path)
+    imported = load_traced(model, reference, files, dense_options, job, {call.input_names[0]: shape}, "segmentation")
     imported = size_checks.added_to(imported, call.input_names)
     source = model.inputs[0]
-    if (
-        job.verifies
-        and source.kind == "image"
-        and source.window
-        and output.label_steps
-        and not options.select(DenseOptions).is_cut
-    ):
+    if job.verifies and source.kind == "image" and source.window and output.label_steps and not dense_options.is_cut:
         imported.own_checks.append(sliding_window_check(network, imported.references[0]))
     return replace(imported, details=_Details(**architecture(config)), versions=VERSIONS | {"mmseg": version})
 
 
 def _files(path: Path, options: MmsegOptions, job: Job) -> tuple[Path | None, Checkpoint | None]:
+    """Return the config file and the checkpoint, of which one is `path`. Raises for options that do not fit them."""
     kind = "config" if is_config(path) else "checkpoint"
     if getattr(options, kind):
         raise OnnxportError(f"{path} is a {kind} itself.", f"Leave out --{kind}.")
@@ -99,24 +114,25 @@ def _files(path: Path, options: MmsegOptions, job: Job) -> tuple[Path | None, Ch
     if not weights:
         job.warn("The weights are random: this model shows whether the architecture exports, and segments nothing.")
     if len({2, 3} & {axis for axes in options.dynamic.values() for axis in axes}) == 1:
-        raise OnnxportError("The height and the width can only be open together.", "Give --dynamic height,width.")
+        raise OnnxportError("The height and the width can only be dynamic together.", "Give --dynamic height,width.")
     return config, Checkpoint.read(weights) if weights else None
 
 
 def _example(network: Segmenter, setup: Setup, options: MmsegOptions, job: Job) -> Any:
-    """`--shape` reshapes it afterwards."""
+    """Return an input at the size that the model was tested at. `FlatCall` reshapes it to --shape."""
     first = next((part for part in network.modules() if isinstance(part, torch.nn.Conv2d)), None)
     size = (1, 1) if options.shape else setup.window or _whole_size(setup, job)
     return torch.zeros(1, first.in_channels if first else 3, *size)
 
 
 def _whole_size(setup: Setup, job: Job) -> tuple[int, int]:
+    """Return the height and width for a model that was tested on whole pictures."""
     size = (setup.scale.height, setup.scale.width) if setup.scale else setup.padded_size or setup.training_crop
     if size is None:
         raise OnnxportError("The config does not say at what size the model was tested.", "Give it: --shape 512x1024")
-    least = setup.padded_size or size
+    min_size = setup.padded_size or size
     height, width = (
-        math.ceil(max(pair) / setup.size_divisor) * setup.size_divisor for pair in zip(size, least, strict=True)
+        math.ceil(max(pair) / setup.size_divisor) * setup.size_divisor for pair in zip(size, min_size, strict=True)
     )
     if not setup.scale:
         job.warn(f"The test pipeline fixes no size, so the config's crop, {height}x{width}, is used. See --shape.")
@@ -129,6 +145,7 @@ def _whole_size(setup: Setup, job: Job) -> tuple[int, int]:
 
 
 def _input(port: Input, setup: Setup, shape: tuple[int, ...], options: MmsegOptions, job: Job) -> Input:
+    """Give the input the preprocessing, the scale and the window of the test setup. The options win over that."""
     mean, std = options.mean or setup.mean, options.std or setup.std
     if shape[1] in (1, 3):
         port.layout = "NCHW"
@@ -175,6 +192,7 @@ def _input(port: Input, setup: Setup, shape: tuple[int, ...], options: MmsegOpti
 
 
 def _output(port: Output, source: Input, network: Segmenter) -> Output:
+    """Give the output the postprocessing steps that turn logits into labels."""
     head = network.head
     if network.output == "labels":
         return port.model_copy(update={"task": "labels"})
@@ -187,14 +205,49 @@ def _output(port: Output, source: Input, network: Segmenter) -> Output:
 def _legend(
     checkpoint: Checkpoint | None, config: Config, count: int, options: MmsegOptions, job: Job
 ) -> dict[str, Any]:
-    """Classes and palette, where there is one for each label. Unlike MMSegmentation, we guess none."""
+    """Return the classes and the palette, where they have `count` entries. Unlike MMSegmentation, we guess none."""
     stored = {"classes": checkpoint.classes, "palette": checkpoint.palette} if checkpoint else {}
     facts = stored if stored.get("classes") else dataset_facts(tested_dataset(config))
     legend: dict[str, Any] = {}
     for key in ("classes", "palette"):
         with suppress(ValidationError):
             values = getattr(Output.model_validate({"name": "", key: facts.get(key)}), key)
-            legend |= {key: values} if values and len(values) == count else {}
+            if values and len(values) == count:
+                legend[key] = values
     if "classes" not in legend and not options.classes:
         job.warn(f"Neither the checkpoint nor the config names the {count} classes.")
     return legend
+
+
+def sliding_window_check(network: Segmenter, one_window: Reference) -> tuple[Reference, Candidate]:
+    """Compare our sliding window with MMSegmentation's. Both run the network in PyTorch, so only the windows differ."""
+    (source,) = one_window.interface.inputs
+    (output,) = one_window.interface.outputs
+    window, stride, runner = source.window, source.stride, one_window.runner
+    assert window
+    assert stride
+    assert runner
+    unscaled = Interface(inputs=[source.model_copy(update={"scale": None})], outputs=[output])
+    steps = [step for step in source.preprocess if step is not fitting(source)]
+    any_size = Interface(
+        inputs=[source.model_copy(update={"preprocess": steps, "shape": None})], outputs=[Output(name=output.name)]
+    )
+
+    def samples() -> list[Sample]:
+        """Three windows down, and three across. Each time the last one has to move back."""
+        pixels = next(sample for sample in one_window.samples() if not sample.extreme).values[source.key][:1]
+        sizes = [(window[0] + 3 * stride[0] // 2, window[1]), (window[0], window[1] + 3 * stride[1] // 2)]
+        return [Sample("a picture of {}x{}".format(*size), {source.key: resize(pixels, *size)}) for size in sizes]
+
+    @contextmanager
+    def open_ours() -> Iterator[Run]:
+        with runner.open() as run:
+            yield lambda values: find_task("segmentation").predict("", run, values, unscaled).outputs
+
+    theirs = torch_runner(lambda tensor: [network.slide(tensor, window, stride)], [source.name], [output.name])
+    reference = Reference(
+        samples, Runner("MMSegmentation's sliding window", theirs.through(any_size).open), _WINDOW_PART
+    )
+    return reference, Candidate(
+        "the sliding window", Runner(runner.runtime, open_ours), part=_WINDOW_PART, note=_WINDOW_NOTE
+    )

@@ -1,4 +1,4 @@
-"""MMSegmentation as a source: a checkpoint with its config inside, or a config with `--checkpoint`."""
+"""Recognising, loading and inspecting MMSegmentation's files. The library is imported only to load one."""
 
 from importlib.util import find_spec
 from pathlib import Path

@@ -1,6 +1,7 @@
-"""The .nemo container: a tar archive, a compressed one, or a folder of its members."""
+"""The .nemo container and the vocabulary in it. It is a tar archive, a compressed one, or a folder of its members."""
 
 import math
+import struct
 import tarfile
 import tempfile
 import zlib
@@ -9,16 +10,21 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from onnxport.errors import OnnxportError
+from onnxport.formats import onnx_wire as wire
 from onnxport.formats.checkpoint import StoredTensor, read_checkpoint, state_dict_of
 from onnxport.formats.checkpoint.read import MAX_EXPANSION
 from onnxport.formats.files import head, require_content
+from onnxport.formats.speech import Vocabulary
 from onnxport.formats.yaml_files import parse_yaml
 
 CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
 _TOKENIZER = ".model"
 _GZIP = b"\x1f\x8b"
-_LARGEST_SMALL_MEMBER = 1 << 26
+_MAX_SMALL_MEMBER = 1 << 26
 _AGAIN = "Download or save it again."
+# Field numbers in SentencePiece's protobuf messages.
+_PIECES = 1
+_TEXT, _SCORE = 1, 2
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,10 @@ def looks_like_nemo(path: Path) -> bool:
 
 
 def read_archive(path: Path, scratch: Path) -> Archive:
-    """The weights stay where they are. Only a compressed archive has its checkpoint unpacked, into `scratch`."""
+    """Read the config, the tokeniser and the list of weights.
+
+    The weights stay where they are. Only a compressed archive has its checkpoint unpacked, into `scratch`.
+    """
     members, checkpoint = _read_folder(path) if path.is_dir() else _read_tar(path, scratch)
     if CONFIG not in members or checkpoint is None:
         lacking = WEIGHTS if CONFIG in members else CONFIG
@@ -78,7 +87,7 @@ def read_archive(path: Path, scratch: Path) -> Archive:
 
 
 def _is_small_member(name: str, size: int) -> bool:
-    return (name == CONFIG or name.endswith(_TOKENIZER)) and size <= _LARGEST_SMALL_MEMBER
+    return (name == CONFIG or name.endswith(_TOKENIZER)) and size <= _MAX_SMALL_MEMBER
 
 
 def _read_folder(folder: Path) -> tuple[dict[str, bytes], Place | None]:
@@ -88,10 +97,15 @@ def _read_folder(folder: Path) -> tuple[dict[str, bytes], Place | None]:
 
 
 def _read_tar(path: Path, scratch: Path) -> tuple[dict[str, bytes], Place | None]:
-    """Nothing is extracted under a name that the archive chooses, and links are passed over."""
+    """Return the small members by name, and where the checkpoint is.
+
+    Nothing is extracted under a name that the archive chooses, and links are passed over.
+    """
     require_content(path)
-    compressed, room = head(path).startswith(_GZIP), MAX_EXPANSION * path.stat().st_size
-    members, checkpoint = {}, None
+    compressed = head(path).startswith(_GZIP)
+    room = MAX_EXPANSION * path.stat().st_size
+    members = {}
+    checkpoint = None
     try:
         with tarfile.open(path, "r:gz" if compressed else "r:") as archive:
             for member in archive:
@@ -128,8 +142,34 @@ def _parse_config(text: bytes, path: Path) -> dict[str, Any]:
 
 
 def _tokenizer_name(config: dict[str, Any]) -> str:
-    """Old archives name the file by its path on the machine that trained it."""
+    """Return the file name of the SentencePiece model, or "" if there is none.
+
+    Old archives name the file by its path on the machine that trained it.
+    """
     section = config.get("tokenizer")
     if not isinstance(section, dict) or str(section.get("type")).lower() != "bpe":
         return ""
     return PurePosixPath(str(section.get("model_path") or "tokenizer.model").removeprefix("nemo:")).name
+
+
+def read_vocabulary(tokenizer: bytes | None, listed: Any) -> Vocabulary:
+    """Return the pieces that the model's classes stand for. Raises ValueError if there are none.
+
+    As in NeMo, they come from the SentencePiece model `tokenizer`, or else from the config's `listed` ones.
+    """
+    if tokenizer is None:
+        if not isinstance(listed, list) or not listed:
+            raise ValueError("it has neither a tokenizer nor a vocabulary")
+        return Vocabulary([str(piece) for piece in listed])
+    pieces, scores = [], []
+    try:
+        for entry in wire.fields(tokenizer, 0, len(tokenizer)):
+            if entry.number == _PIECES:
+                parts = {
+                    p.number: tokenizer[p.payload : p.end] for p in wire.fields(tokenizer, entry.payload, entry.end)
+                }
+                pieces.append(parts[_TEXT].decode())
+                scores.append(struct.unpack("<f", parts.get(_SCORE, bytes(4)))[0])
+    except (wire.WireError, KeyError, struct.error, UnicodeDecodeError):
+        raise ValueError("its tokenizer is damaged") from None
+    return Vocabulary(pieces, scores)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from onnxport.formats.speech import Streaming
-from onnxport.sources.graph import NotUnderstood
+from onnxport.sources.speech import NotUnderstood
 
 Size = Annotated[int, Field(gt=0, le=1 << 20)]
 Reach = Annotated[int, Field(ge=-1, le=10_000)]
@@ -20,6 +20,7 @@ class Section(BaseModel):
 
     @classmethod
     def parse(cls, name: str, section: dict[str, Any]) -> Self:
+        """Validate the config's section `name`. Raises `NotUnderstood` for an option or a value that has no graph."""
         known = {key: value for key, value in section.items() if key not in ("_target_", *cls.NO_EFFECT)}
         try:
             return cls.model_validate(known)

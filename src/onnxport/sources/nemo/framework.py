@@ -51,7 +51,10 @@ def installed_version() -> str | None:
 
 
 def refuse_unsupported(network: Network) -> None:
-    """Before anyone is told to install NeMo for a model that it would not be given."""
+    """Raise for a module of NeMo's that onnxport would not hand to it.
+
+    This comes before anyone is told to install NeMo for that model.
+    """
     for part, section in network.config.items():
         if _OWN_MODULE.fullmatch(str(section.get("_target_"))) and class_of(section) not in _TRUSTED:
             raise _unsupported(part, class_of(section), network.archive.path)
@@ -113,7 +116,10 @@ class Nemo:
         return self._started().call(function, **arguments)
 
     def runner(self, function: str, *, last: bool = False) -> Runner:
-        """After the `last` one, NeMo's copy of the weights makes room for the candidates'."""
+        """Return a runner for a function of nemo_script.py.
+
+        After the `last` one, NeMo's copy of the weights makes room for the candidates'.
+        """
 
         @contextmanager
         def open_nemo() -> Iterator[Run]:
@@ -126,6 +132,7 @@ class Nemo:
         return Runner(self._name, open_nemo)
 
     def export(self, graph: str) -> Path:
+        """Export one graph with NeMo's own exporter, and return its file."""
         path = Path(mkdtemp(dir=self._started().folder)) / f"{graph}.onnx"
         log.info("Exporting the %s with %s", graph, self._name)
         try:
@@ -152,7 +159,7 @@ class Nemo:
                 checkpoint=[str(archive.checkpoint.path), archive.checkpoint.offset],
                 prefixes=network.prefixes,
                 pieces=network.vocabulary.pieces,
-                tokenizer=archive.tokenizer and np.frombuffer(archive.tokenizer, np.uint8),
+                tokenizer=np.frombuffer(archive.tokenizer, np.uint8) if archive.tokenizer else archive.tokenizer,
                 durations=network.speech.durations,
                 width=network.width,
                 context=network.context,

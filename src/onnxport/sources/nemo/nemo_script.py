@@ -29,7 +29,10 @@ def load(**arguments: Any) -> None:
 
 
 def _model() -> Any:
-    """NeMo's character models have the same modules as its subword ones, and need no tokenizer files."""
+    """Build the model as a character model, and load its weights.
+
+    NeMo's character models have the same modules as its subword ones, and need no tokenizer files.
+    """
     config, labels = dict(_loaded.config), [str(index) for index in range(len(_loaded.pieces))]
     config |= {"labels": labels, "sample_rate": config["preprocessor"].get("sample_rate", 16000)}
     if "joint" in config:
@@ -76,7 +79,7 @@ def _weights() -> Arrays:
 
 
 def features(audio: Any) -> Any:
-    """[mels, frames]"""
+    """Return the features of a recording, [mels, frames]."""
     signal, length = _loaded.model.preprocessor(
         input_signal=torch.tensor(audio)[None], length=torch.tensor([len(audio)])
     )
@@ -125,7 +128,7 @@ def joiner(encoder_outputs: Any, decoder_outputs: Any) -> Arrays:
 
 
 def transcripts(audio: Any) -> Arrays:
-    """Greedy, over the whole clip. `transcribe` is not used, as it pads short clips and so changes their text."""
+    """Decode the whole clip greedily. `transcribe` is not used, as it pads short clips and so changes their text."""
     model = _loaded.model
     result = model(input_signal=torch.tensor(audio)[None], input_signal_length=torch.tensor([len(audio)]))
     if "joint" in _loaded.config:
@@ -148,7 +151,7 @@ def subsampling_factor() -> int:
 
 
 def _valid_frames(lengths: Any, max_audio_length: int, device: Any = None) -> Any:
-    """[batch, 1, frames]"""
+    """Return which frames are not padding, [batch, 1, frames]."""
     return (torch.arange(max_audio_length) < lengths[:, None])[:, None]
 
 
@@ -158,7 +161,9 @@ def _mask_padding(module: Any, arguments: tuple[Any, Any]) -> tuple[Any, Any]:
 
 
 def _keep_masks(model: Any) -> None:
-    """NeMo exports a convolutional encoder without its masks, so that a batch's padding leaks into the clips.
+    """Make the exported graph mask its padding.
+
+    NeMo exports a convolutional encoder without its masks, so that a batch's padding leaks into the clips.
 
     It also cuts the masks of squeeze-and-excite from a table that ends at two minutes.
     """
@@ -170,7 +175,7 @@ def _keep_masks(model: Any) -> None:
 
 
 def export(graph: str, path: str) -> None:
-    """Exporting changes a module, so the model is made afresh for the comparison."""
+    """Export a graph to `path`. That changes the module, so the model is made afresh for the comparison."""
     model = _loaded.model
     if _loaded.context:
         model.encoder.export_cache_support = True

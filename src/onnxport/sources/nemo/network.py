@@ -8,11 +8,10 @@ from pydantic import ValidationError
 from onnxport.core.job import Job
 from onnxport.errors import OnnxportError
 from onnxport.formats.speech import Speech, Streaming, Vocabulary
-from onnxport.sources.graph import NotUnderstood
-from onnxport.sources.nemo.archive import Archive
+from onnxport.sources.nemo.archive import Archive, read_vocabulary
 from onnxport.sources.nemo.config import Context, Prednet
 from onnxport.sources.nemo.options import NemoOptions
-from onnxport.sources.nemo.vocabulary import read_vocabulary
+from onnxport.sources.speech import NotUnderstood
 
 _MODEL_CLASSES = (
     *("EncDecRNNTBPEModel", "EncDecRNNTModel", "EncDecHybridRNNTCTCBPEModel", "EncDecHybridRNNTCTCModel"),
@@ -24,7 +23,7 @@ _FRONT_END = {
     "highfreq": None, "log": True, "mag_power": 2.0, "mel_norm": "slaney", "frame_splicing": 1,
 }  # fmt: skip
 """NeMo's defaults."""
-_LONGEST_DURATION = 1000
+_MAX_DURATION = 1000
 _KINDS = "onnxport exports NeMo's RNNT, TDT, CTC and hybrid speech recognisers."
 
 
@@ -39,7 +38,7 @@ class Network:
     speech: Speech
     vocabulary: Vocabulary
     width: int
-    """Of the encoder's output."""
+    """The number of channels in the encoder's output."""
     look_aheads: dict[int, tuple[list[int], Streaming]]
     context: list[int] | None
     """The attention context that was chosen for streaming."""
@@ -52,6 +51,7 @@ def class_of(section: dict[str, Any]) -> str:
 
 
 def read_network(archive: Archive, options: NemoOptions, job: Job) -> Network:
+    """Read what kind of model the archive holds, and choose its head and its streaming by the options."""
     try:
         return _read(archive, options, job)
     except ValidationError as error:
@@ -81,8 +81,11 @@ def _read(archive: Archive, options: NemoOptions, job: Job) -> Network:
     if hybrid and not options.head:
         job.warn("This hybrid model also has a CTC head, which --head ctc exports.")
 
-    names = ["preprocessor", "encoder", "decoder", *(["joint"] if head == "transducer" else [])]
-    config, prefixes = {name: dict(whole[name]) for name in names}, {name: f"{name}." for name in names}
+    names = ["preprocessor", "encoder", "decoder"]
+    if head == "transducer":
+        names.append("joint")
+    config = {name: dict(whole[name]) for name in names}
+    prefixes = {name: f"{name}." for name in names}
     if head == "transducer":
         listed, width = config["joint"].get("vocabulary"), weights["joint.enc.weight"].shape[1]
         details = _transducer(archive, config)
@@ -90,7 +93,8 @@ def _read(archive: Archive, options: NemoOptions, job: Job) -> Network:
         if hybrid:
             config["decoder"], prefixes["decoder"] = dict(whole["aux_ctc"]["decoder"]), "ctc_decoder."
         listed = config["decoder"].get("vocabulary")
-        width, details = weights[f"{prefixes['decoder']}decoder_layers.0.weight"].shape[1], {"head": "ctc"}
+        width = weights[f"{prefixes['decoder']}decoder_layers.0.weight"].shape[1]
+        details = {"head": "ctc"}
     if whole.get("adapters"):
         config["adapters"] = dict(whole["adapters"])
 
@@ -109,6 +113,7 @@ def _read(archive: Archive, options: NemoOptions, job: Job) -> Network:
 
 
 def _transducer(archive: Archive, config: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of `Speech` for a transducer. Raises for one that sherpa-onnx cannot decode."""
     whole, decoder = archive.config, config["decoder"]
     prednet, decoding = dict(decoder["prednet"]), whole.get("decoding") or {}
     state = Prednet.model_validate({key: prednet[key] for key in ("pred_rnn_layers", "pred_hidden")})
@@ -129,13 +134,14 @@ def _transducer(archive: Archive, config: dict[str, Any]) -> dict[str, Any]:
     durations = (decoding.get("durations") or whole["model_defaults"]["tdt_durations"]) if extra else []
     if len(set(durations)) != len(durations) or len(durations) != extra:
         raise ValueError(f"its joint has {extra} extra outputs, and its durations are {durations}")
-    if not all(0 <= duration <= _LONGEST_DURATION for duration in durations):
+    if not all(0 <= duration <= _MAX_DURATION for duration in durations):
         raise ValueError(f"its durations are {durations}")
     sizes = (state.pred_rnn_layers, state.pred_hidden)
     return {"head": "tdt" if extra else "rnnt", "durations": list(durations), "state": sizes}
 
 
 def _front_end(section: dict[str, Any], archive: Archive) -> dict[str, Any]:
+    """Return the fields of `Speech` that describe the features."""
     if class_of(section) != "AudioToMelSpectrogramPreprocessor":
         raise OnnxportError(
             f"{archive.path} takes its features from {class_of(section)}.",
@@ -156,6 +162,7 @@ def _front_end(section: dict[str, Any], archive: Archive) -> dict[str, Any]:
 
 
 def _look_aheads(encoder: dict[str, Any]) -> dict[int, tuple[list[int], Streaming]]:
+    """Return the attention context and the streaming steps for each look-ahead in milliseconds."""
     try:
         ways = Context.parse("encoder", encoder).ways_to_stream()
     except NotUnderstood:

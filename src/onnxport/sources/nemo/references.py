@@ -14,22 +14,22 @@ from onnxport.data.audio import AudioReader
 from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.speech import CACHES
 from onnxport.processing import Array, Tensors
-from onnxport.sources.graph import NotUnderstood
-from onnxport.sources.listening import listening_reference
 from onnxport.sources.nemo.config import Context
 from onnxport.sources.nemo.framework import Nemo
 from onnxport.sources.nemo.network import Network
 from onnxport.sources.nemo.numpy_model import NumpyModel
+from onnxport.sources.speech import NotUnderstood, transcript_reference
 
-_MOST_CLIPS, _MOST_SECONDS = 8, 30
-"""Of the recordings, for the graph's check. Transcripts are of all of them, whole."""
-_MOST_FRAMES = 6000
+_MAX_CLIPS = 8
+_MAX_SECONDS = 30
+"""How much of the recordings the graphs' checks use. Transcripts are of all of them, whole."""
+_MAX_FRAMES = 6000
 _OTHER_REFERENCE = "Save the model again with NeMo, or add --verify-with nemo."
 _LENGTHS = frozenset({"encoded_lengths", "prednet_lengths", f"{CACHES[2]}_next"})
 
 
 class InNumpy:
-    """Stands where `Nemo` does."""
+    """The NumPy forward pass as a reference, with the same methods as `Nemo`."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -39,7 +39,7 @@ class InNumpy:
             return run(Tensors(arguments.items()))
 
     def runner(self, function: str, *, last: bool = False) -> Runner:
-        """Each reads the weights that it needs, and frees them."""
+        """Return a runner for a method of `NumpyModel`. Each reads the weights that it needs, and frees them."""
         network = self._network
 
         @contextmanager
@@ -68,30 +68,31 @@ class InNumpy:
 
 
 def references(network: Network, source: Nemo | InNumpy, job: Job) -> list[Reference]:
+    """Return a reference for each graph, and one for the transcripts."""
     speech = network.speech
     recordings = cache(AudioReader(speech.recognizer.inputs, job).samples)
 
     def features() -> list[Sample]:
-        real = [_features_of(clip, network, source) for clip in recordings()[:_MOST_CLIPS]]
+        real = [_features_of(clip, network, source) for clip in recordings()[:_MAX_CLIPS]]
         return [*real, *_generated_features(network)]
 
     makers = {
         "encoder": features,
         "ctc": features,
-        "decoder": lambda: _tokens(network),
-        "joiner": lambda: _pairs(network),
+        "decoder": lambda: _decoder_samples(network),
+        "joiner": lambda: _joiner_samples(network),
     }
-    listens = bool(job.data.samples)
+    has_recordings = bool(job.data.samples)
     found = [
         Reference(
             makers[graph],
-            source.runner(graph, last=graph == speech.graphs[-1] and not listens),
+            source.runner(graph, last=graph == speech.graphs[-1] and not has_recordings),
             graph,
             fixed_outputs=_LENGTHS,
         )
         for graph in speech.graphs
     ]
-    return [*found, listening_reference(recordings, source.runner(TRANSCRIPTS, last=True), speech.recognizer, job)]
+    return [*found, transcript_reference(recordings, source.runner(TRANSCRIPTS, last=True), speech.recognizer, job)]
 
 
 def _normal(seed: int, *shape: int) -> Array:
@@ -99,7 +100,10 @@ def _normal(seed: int, *shape: int) -> Array:
 
 
 def _batch(name: str, features: Array, lengths: list[int], network: Network) -> Sample:
-    """Not marked as generated: a source that cannot run one of these is no reference."""
+    """Make a sample of features, at least one streaming window long.
+
+    It is not marked as generated: a source that cannot run it is no reference.
+    """
     shortest = network.speech.streaming.window if network.speech.streaming else 0
     padded = np.pad(features, [(0, 0), (0, 0), (0, max(0, shortest - features.shape[2]))])
     return Sample(name, {"audio_signal": padded, "length": np.array(lengths, np.int64)})
@@ -107,7 +111,7 @@ def _batch(name: str, features: Array, lengths: list[int], network: Network) -> 
 
 def _features_of(clip: Sample, network: Network, source: Nemo | InNumpy) -> Sample:
     try:
-        features = source.call("features", audio=clip.values["audio"][: _MOST_SECONDS * network.speech.sample_rate])
+        features = source.call("features", audio=clip.values["audio"][: _MAX_SECONDS * network.speech.sample_rate])
     except RunError as error:
         raise OnnxportError(f"The features of {clip.name} cannot be computed. {error.message}", error.hint) from None
     return _batch(clip.name, features[None], [features.shape[1]], network)
@@ -120,7 +124,7 @@ def _generated_features(network: Network) -> list[Sample]:
     except NotUnderstood:
         reach = 0
     # Longer than attention reaches, than a block of it, and than a cache.
-    longest = min((reach + 75) * speech.subsampling_factor + 3, _MOST_FRAMES)
+    longest = min((reach + 75) * speech.subsampling_factor + 3, _MAX_FRAMES)
     cases = {"noise": [150], "other noise": [150], "a short clip": [33], "a padded batch": [longest, longest // 2, 41]}
     samples = []
     for seed, (name, lengths) in enumerate(cases.items()):
@@ -129,7 +133,7 @@ def _generated_features(network: Network) -> list[Sample]:
     return samples
 
 
-def _tokens(network: Network) -> list[Sample]:
+def _decoder_samples(network: Network) -> list[Sample]:
     assert network.speech.state
     (layers, width), blank = network.speech.state, network.speech.vocab_size
     # The embedding is a table, so every row of it is looked up.
@@ -137,7 +141,8 @@ def _tokens(network: Network) -> list[Sample]:
     cases = {"the start": np.array([[blank]]), "one step": np.array([[blank // 2]]), "every token": every}
     samples = []
     for seed, (name, targets) in enumerate(cases.items()):
-        h, c = _normal(seed, 2, layers, len(targets), width) * (name != "the start")
+        shape = (2, layers, len(targets), width)
+        h, c = np.zeros(shape, np.float32) if name == "the start" else _normal(seed, *shape)
         lengths = np.full(len(targets), targets.shape[1], np.int32)
         samples.append(
             Sample(name, {"targets": targets.astype(np.int32), "target_length": lengths, "h": np.tanh(h), "c": c})
@@ -145,12 +150,11 @@ def _tokens(network: Network) -> list[Sample]:
     return samples
 
 
-def _pairs(network: Network) -> list[Sample]:
+def _joiner_samples(network: Network) -> list[Sample]:
     assert network.speech.state
     samples = []
-    for seed, (name, (batch, frames, tokens)) in enumerate(
-        {"one step": (1, 1, 1), "another step": (1, 1, 1), "a lattice": (2, 5, 3)}.items()
-    ):
+    cases = {"one step": (1, 1, 1), "another step": (1, 1, 1), "a lattice": (2, 5, 3)}
+    for seed, (name, (batch, frames, tokens)) in enumerate(cases.items()):
         encoded = _normal(seed, batch, network.width, frames)
         predicted = np.tanh(_normal(seed + 10, batch, network.speech.state[1], tokens))
         samples.append(Sample(name, {"encoder_outputs": encoded, "decoder_outputs": predicted}))

@@ -1,4 +1,4 @@
-"""A NeMo speech model as a source. The graphs are built from its archive, with neither NeMo nor torch."""
+"""Recognising, loading and inspecting a .nemo archive."""
 
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,8 @@ def _load(path: Path, options: NemoOptions, job: Job) -> ImportedModel:
     from onnxport.sources.nemo.network import read_network
     from onnxport.sources.nemo.references import InNumpy, references
 
-    task, network = only_task("speech", options), read_network(read_archive(path, job.scratch), options, job)
+    task = only_task("speech", options)
+    network = read_network(read_archive(path, job.scratch), options, job)
     nemo = Nemo.if_installed(network, job)
     wanted = options.verify_with
     if wanted and not job.verifies:
@@ -49,10 +50,10 @@ def _load(path: Path, options: NemoOptions, job: Job) -> ImportedModel:
 
 
 def _inspect(path: Path, job: Job) -> dict[str, Any]:
-    from onnxport.sources.graph import NotUnderstood
     from onnxport.sources.nemo.framework import refuse_unsupported
     from onnxport.sources.nemo.graphs import build_graph
     from onnxport.sources.nemo.network import read_network
+    from onnxport.sources.speech import NotUnderstood
 
     archive = read_archive(path, job.scratch)
     description: dict[str, Any] = {
@@ -75,7 +76,7 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
     shown = ("n_layers", "d_model", "n_heads", "subsampling", "self_attention_model", "att_context_style")
     return description | {
         "model_class": network.model_class,
-        "heads": [speech.head, *(["ctc"] if speech.hybrid else [])],
+        "heads": [speech.head, "ctc"] if speech.hybrid else [speech.head],
         **speech.model_dump(include={"durations", "vocab_size", "subsampling_factor", "sample_rate", "features"}),
         "normalize": speech.normalize or "none",
         "encoder": {key: str(network.config["encoder"][key]) for key in shown if key in network.config["encoder"]},

@@ -1,32 +1,39 @@
-"""An ONNX file of ordinary operators as a source."""
+"""Loading and inspecting an ONNX file, with the checks and repairs that come before any pass."""
 
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import onnx
+import onnx_ir as ir
 from pydantic import BaseModel
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model, ModelKind
 from onnxport.core.source import ImportedModel, Source
+from onnxport.core.traversal import all_nodes
 from onnxport.errors import OnnxportError
 from onnxport.formats.onnx import looks_like_onnx, read_onnx
+from onnxport.passes.constants import attribute, rank_of
 from onnxport.passes.cut import cut
 from onnxport.passes.fix_shapes import fix_shapes
+from onnxport.passes.graph import is_op, node_text
 from onnxport.passes.l2_norm import Norm, find_norm
 from onnxport.passes.observe import scratch_runner
+from onnxport.passes.opset.schemas import schema_of
 from onnxport.passes.precision.dequantize import dequantize
 from onnxport.passes.precision.formats import quantized_operators
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.unfit_branches import EMPTY_UNFIT_BRANCHES
 from onnxport.program.images import lacks_normalization
 from onnxport.runners.ort import NEWEST_IR_VERSION, ort_runner
-from onnxport.sources.dense import load_dense
-from onnxport.sources.image_options import apply_image_options
+from onnxport.sources.dense import apply_image_options, load_dense
 from onnxport.sources.onnx.options import OnnxFileOptions
-from onnxport.sources.onnx.validity import mend_batch_norms, require_well_formed
 from onnxport.tasks import find_task
 from onnxport.tasks.choice import advice_for, with_output_shapes
+
+_PROCESSING_FIELDS = {"kind", "preprocess", "postprocess"}
 
 
 class _Details(BaseModel):
@@ -37,7 +44,8 @@ def _load(path: Path, options: OnnxFileOptions, job: Job) -> ImportedModel:
     file = read_onnx(path)
     require_well_formed(file.model, path)
     is_mended = mend_batch_norms(file.model, job)
-    model, details = Model.of(file.model), _Details(opset=file.model.opset_imports.get(""))
+    model = Model.of(file.model)
+    details = _Details(opset=file.model.opset_imports.get(""))
     if options.is_cut:
         job.record("cut", cut(model, options.inputs, options.cut_outputs, job))
 
@@ -55,7 +63,8 @@ def _load(path: Path, options: OnnxFileOptions, job: Job) -> ImportedModel:
     quantized = reference if options.dequantize else None
     if options.dequantize:
         _dequantize(model, path, job)
-        reference = reference and scratch_runner(model.onnx, job)
+        if reference:
+            reference = scratch_runner(model.onnx, job)
     imported = load_dense(model, reference, [path, *file.weight_files], options, job, replaces=quantized)
     return replace(
         imported, details=details, passes=[*imported.passes, EMPTY_UNFIT_BRANCHES] if change else imported.passes
@@ -79,7 +88,7 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
     require_well_formed(file.model, path)
     model = Model.of(file.model)
     ports = model.interface().model_dump(
-        mode="json", exclude={side: {"__all__": _HOST} for side in ("inputs", "outputs")}
+        mode="json", exclude={side: {"__all__": _PROCESSING_FIELDS} for side in ("inputs", "outputs")}
     )
     infer_shapes(model.onnx)
     norms = [find_norm(model, output, job) for output in model.onnx.graph.outputs]
@@ -94,7 +103,7 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
         **ports,
         "operators": model.operators(),
         "metadata": dict(model.onnx.metadata_props),
-        **_preparation(model),
+        **_preparation_hint(model),
         "trailing_l2_norm": [
             {
                 "output": norm.output.name,
@@ -108,8 +117,11 @@ def _inspect(path: Path, job: Job) -> dict[str, Any]:
     }
 
 
-def _preparation(model: Model) -> dict[str, str]:
-    """A detector's family says how it takes a picture. For any other model, only its user knows."""
+def _preparation_hint(model: Model) -> dict[str, str]:
+    """Return a note for `inspect` if the user must give the mean and std.
+
+    A detector's family says how it takes a picture. For any other model, only its user knows.
+    """
     interface = with_output_shapes(model)
     if not any(map(lacks_normalization, interface.inputs)) or advice_for("detection", model, interface):
         return {}
@@ -117,9 +129,6 @@ def _preparation(model: Model) -> dict[str, str]:
         "preparation": "The file does not say how it takes a picture. To calibrate on pictures, score them or "
         "run them, add the --mean and --std from training."
     }
-
-
-_HOST = {"kind", "preprocess", "postprocess"}
 
 
 def _export_arguments(path: Path, job: Job) -> list[Path | str]:
@@ -141,3 +150,48 @@ SOURCE = Source(
     checked_against="The file itself, in onnxruntime with its optimiser off",
     export_arguments=_export_arguments,
 )
+
+
+def require_well_formed(model: ir.Model, path: Path) -> None:
+    """Raise if a standard node lacks an input or an attribute that every pass takes for granted.
+
+    onnx's checker would read all the weights to say it.
+    """
+    opset = min(model.opset_imports.get("", 0), onnx.defs.onnx_opset_version())
+    for node in all_nodes(model.graph):
+        needs = None if node.domain else _needs(node.op_type, opset)
+        if needs is None:
+            continue
+        inputs, attributes = needs
+        present = node.inputs[: 1 if node.op_type == "Resize" else inputs]  # Old exporters leave its roi out.
+        if len(node.inputs) < inputs or not all(present) or not node.outputs:
+            lack = "an input or its output"
+        elif missing := [name for name in attributes if name not in node.attributes]:
+            lack = f"its attribute {missing[0]}"
+        else:
+            continue
+        raise OnnxportError(f"{path} is not a valid ONNX model: {node_text(node)} lacks {lack}.", "Export it again.")
+
+
+def mend_batch_norms(model: ir.Model, job: Job) -> bool:
+    """Remove a wrong `spatial=0` from BatchNormalization. Returns whether there was one.
+
+    MXNet's exporter says `spatial=0`, a scale for every element, and writes one for each channel.
+    """
+    norms = [node for node in model.graph if is_op(node, "BatchNormalization") and attribute(node, "spatial") == 0]
+    wrong = [node for node in norms if rank_of(node.inputs[1]) == 1]
+    for node in wrong:
+        del node.attributes["spatial"]
+    if wrong:
+        job.record("mend", f"removed spatial=0 from {len(wrong)} BatchNormalization, which onnxruntime cannot run")
+    return bool(wrong)
+
+
+@cache
+def _needs(op_type: str, opset: int) -> tuple[int, list[str]] | None:
+    """How many leading inputs, and which attributes, the operator cannot do without."""
+    if (schema := schema_of(op_type, opset)) is None:
+        return None
+    optional = onnx.defs.OpSchema.FormalParameterOption.Optional
+    leading = next((index for index, each in enumerate(schema.inputs) if each.option == optional), schema.min_input)
+    return min(leading, schema.min_input), [name for name, each in schema.attributes.items() if each.required]

@@ -1,4 +1,4 @@
-"""A checkpoint of a pillar detector as a source. It has no sparse layers, so it can go where those cannot."""
+"""Recognising, loading and inspecting a pillar detector. The code that reads it is in the `lidar` package."""
 
 import math
 from pathlib import Path
@@ -46,5 +46,5 @@ SOURCE = Source(
     load=_load,
     inspect=_inspect,
     checked_against="A NumPy forward pass, which the tests compare with OpenPCDet's boxes",
-    export_arguments=lambda path, job: [path, "--task", "detection", *config_option(path, job)],
+    export_arguments=lambda path, job: [path, "--task", "detection", *config_option(path)],
 )

@@ -34,9 +34,10 @@ class FlatCall(torch.nn.Module):  # type: ignore[misc]
             raise OnnxportError("The example inputs hold no tensor.", "Give a tensor, or a tuple or dict of them.")
         own_names = [_input_name(located[place][0], parameters) for place in self._places]
         self.input_names = chosen_names(own_names, options.input_names, "input")
-        for name, sizes in options.shape.items() if given is not None else ():
-            place = self._places[index_of_input(name, self.input_names, "--shape")]
-            self._leaves[place] = _refitted(self._leaves[place], sizes)
+        if given is not None:
+            for name, sizes in options.shape.items():
+                place = self._places[index_of_input(name, self.input_names, "--shape")]
+                self._leaves[place] = _refitted(self._leaves[place], sizes)
         self.output_names = chosen_names(self._own_output_names(), options.output_names, "output", self.input_names)
 
     def examples(self) -> tuple[Any, ...]:
@@ -69,6 +70,10 @@ class FlatCall(torch.nn.Module):  # type: ignore[misc]
 
 
 def chosen_names(own: list[str], given: list[str], what: str, taken: Sequence[str] = ()) -> list[str]:
+    """Return distinct names for the inputs or outputs: the `given` ones, or else the model's `own`.
+
+    `what` is "input" or "output", and `taken` holds the names that are in use already.
+    """
     if given and len(given) != len(own):
         raise OnnxportError(
             f"--{what}-names has {len(given)} name(s), and the model has {len(own)} {what}(s): {', '.join(own)}.",
@@ -86,6 +91,7 @@ def chosen_names(own: list[str], given: list[str], what: str, taken: Sequence[st
 
 
 def index_of_input(name: str, names: list[str], flag: str) -> int:
+    """Return the position of the input that the option `flag` names. Raises if there is none."""
     if name in names or (name == UNNAMED and len(names) == 1):
         return names.index(name) if name else 0
     if name == UNNAMED:
@@ -111,11 +117,13 @@ def _as_arguments(given: Any, parameters: list[str]) -> tuple[tuple[Any, ...], d
 
 
 def _from_shapes(model: Any, parameters: list[str], options: TracingOptions) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Make random arguments for `forward` from --shape."""
     if not options.shape:
         raise OnnxportError("The shape of the module's input is unknown.", f"Give --shape 1x3x224x224. {_EXAMPLES}")
     dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
     first = next((part for part in model.modules() if isinstance(part, torch.nn.Conv2d | torch.nn.Linear)), None)
-    random, tensors = torch.Generator().manual_seed(0), {}
+    random = torch.Generator().manual_seed(0)
+    tensors = {}
     for name, sizes in options.shape.items():
         if len(sizes) == 2 and isinstance(first, torch.nn.Conv2d) and name == UNNAMED:
             sizes = [1, first.in_channels or 3, *sizes]
@@ -131,7 +139,7 @@ def _from_shapes(model: Any, parameters: list[str], options: TracingOptions) -> 
 
 
 def _refitted(example: Any, sizes: list[int]) -> Any:
-    """The example's values, repeated or cut to fill another shape: they may be indices that must stay valid."""
+    """Repeat or cut the example's values to fill another shape. They may be indices that must stay valid."""
     shape = [*example.shape[:2], *sizes] if len(sizes) == 2 and example.ndim == 4 else sizes
     values = example.detach().cpu().flatten()
     return values[torch.arange(int(np.prod(shape))) % max(1, len(values))].reshape(shape)
@@ -139,12 +147,15 @@ def _refitted(example: Any, sizes: list[int]) -> Any:
 
 def _input_name(path: Sequence[Any], parameters: list[str]) -> str:
     first, *rest = (getattr(entry, "key", getattr(entry, "idx", getattr(entry, "name", ""))) for entry in path[1:])
-    if isinstance(first, int):
-        first = parameters[first] if first < len(parameters) else f"input_{first}" if first else "input"
+    if isinstance(first, int) and first < len(parameters):
+        first = parameters[first]
+    elif isinstance(first, int):
+        first = f"input_{first}" if first else "input"
     return "_".join(map(str, (first, *rest)))
 
 
 def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Yield each tensor in a nested result, with a name made of the keys that lead to it."""
     if isinstance(value, torch.Tensor):
         yield name, value
         return

@@ -3,36 +3,43 @@
 import io
 import logging
 import re
+import traceback
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
+from unittest.mock import patch
 
 import onnx_ir as ir
 import torch
+from torch.utils import _pytree as pytree
 
 from onnxport.core.job import Job
 from onnxport.core.progress import log
 from onnxport.errors import OnnxportError
+from onnxport.formats.onnx import read_onnx
 from onnxport.options.dense import UNNAMED
 from onnxport.options.pytorch import AXIS_WORDS, TracingOptions
 from onnxport.passes.graph import remove_dead, unused_name, values_by_name
 from onnxport.sources.pytorch.call import FlatCall, index_of_input
-from onnxport.sources.pytorch.failures import causes, export_failure
-from onnxport.sources.pytorch.guards import Axes, OpenSizes, read_guards
-from onnxport.sources.pytorch.pooling import translations
-from onnxport.sources.pytorch.tracing import trace, value_read_in_python
+from onnxport.sources.pytorch.failures import causes, export_failure, frames_of, source_line
+from onnxport.sources.pytorch.guards import Axes, DynamicDimensions, read_guards
+from onnxport.sources.pytorch.pooling import PoolByMatrices, translations
 
 OPSET = 18
 """The one that torch's translations are written in."""
 _REWRITE = "Write that line with other operators, or leave it to the application."
+_INTO_PYTHON = frozenset(
+    {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "__dlpack__"}
+    | {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
+)
 
 
 class FixedAxis(OnnxportError):
-    """The exporter took an open axis for a constant. Either the module fixes it, or one of torch's own layers."""
+    """The exporter took a dynamic axis for a constant. Either the module fixes it, or one of torch's own layers."""
 
 
 def export_module(call: FlatCall, options: TracingOptions, job: Job) -> ir.Model:
@@ -41,9 +48,13 @@ def export_module(call: FlatCall, options: TracingOptions, job: Job) -> ir.Model
 
 def export_with_guards(
     call: FlatCall, options: TracingOptions, job: Job, axes: dict[str, dict[int, str]] | None = None
-) -> tuple[ir.Model, OpenSizes | None]:
-    """There are guards only where axes are open and the current exporter made the graph."""
-    axes = open_axes(call, options) if axes is None else axes
+) -> tuple[ir.Model, DynamicDimensions | None]:
+    """Export the module. Returns its graph, and what torch assumed about the dynamic dimensions.
+
+    `axes` takes the place of --dynamic. There are guards only where axes are dynamic and the current exporter made the
+    graph.
+    """
+    axes = dynamic_axes(call, options) if axes is None else axes
     log.info("Exporting with torch %s", torch.__version__)
     try:
         dynamic = (tuple(axes.get(name) for name in call.input_names),) if axes else None
@@ -52,12 +63,12 @@ def export_with_guards(
         )
     except Exception as error:
         model, program = _fall_back(call, axes, error, job), None
-    _require_open(model, axes)
+    _require_dynamic(model, axes)
     return model, read_guards(program, call.input_names, axes) if axes and program is not None else None
 
 
 def trace_module(call: FlatCall, axes: Axes, job: Job) -> ir.Model | None:
-    """With the older exporter, if that can take it."""
+    """Export the module with torch's older exporter. Returns None if that cannot take it."""
     try:
         with quiet():
             return trace(call, axes, OPSET, Path(mkdtemp(dir=job.scratch)))
@@ -74,7 +85,7 @@ def export_program(program: Any, input_names: list[str], output_names: list[str]
 
 
 def _convert(network: Any, input_names: list[str], output_names: list[str], **settings: Any) -> tuple[ir.Model, Any]:
-    """The graph, and the exported program that it was translated from."""
+    """Run torch's current exporter. Returns the graph, and the exported program that it was translated from."""
     with quiet():
         program = torch.onnx.export(
             network,
@@ -97,10 +108,14 @@ def _convert(network: Any, input_names: list[str], output_names: list[str], **se
 
 
 def _name_ports(graph: ir.Graph, input_names: list[str], output_names: list[str]) -> None:
-    """The exporter's own naming loses an output that is an input or another output as well."""
+    """Give the inputs and outputs these names.
+
+    The exporter's own naming loses an output that is an input or another output as well.
+    """
     for index, value in enumerate(graph.outputs):
         if value.producer() is None or value in graph.outputs[:index]:
-            graph.append(copy := ir.node("Identity", [value]))
+            copy = ir.node("Identity", [value])
+            graph.append(copy)
             copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
             graph.outputs[index] = copy.outputs[0]
     for value, name in zip((*graph.inputs, *graph.outputs), (*input_names, *output_names), strict=True):
@@ -111,10 +126,11 @@ def _name_ports(graph: ir.Graph, input_names: list[str], output_names: list[str]
 
 
 def _fall_back(call: FlatCall, axes: dict[str, dict[int, str]], error: Exception, job: Job) -> ir.Model:
-    # A trace would call such an axis open all the same.
+    """Trace the module after the current exporter raised `error`. Raises where a trace would be wrong, or fails too."""
+    # A trace would call such an axis dynamic all the same.
     for cause in causes(error):
         if fixed := re.search(r"static shape of (\d+) for dimension \S+\[(\d+)\]\.shape\[(\d+)\]", str(cause)):
-            raise _cannot_stay_open(call.input_names[int(fixed[2])], int(fixed[3]), fixed[1])
+            raise _fixed_axis_error(call.input_names[int(fixed[2])], int(fixed[3]), fixed[1])
     failure = export_failure(error)
     if line := value_read_in_python(call):
         raise OnnxportError(
@@ -123,7 +139,7 @@ def _fall_back(call: FlatCall, axes: dict[str, dict[int, str]], error: Exception
         )
     model = trace_module(call, axes, job)
     if model is None:
-        hint = f"If a size cannot stay open, leave out --dynamic. {_REWRITE}" if axes else _REWRITE
+        hint = f"If a size cannot stay dynamic, leave out --dynamic. {_REWRITE}" if axes else _REWRITE
         raise OnnxportError(f"PyTorch cannot export the module. {failure}", hint) from None
     job.record("export", "traced with torch's older exporter")
     job.warn("torch's current exporter cannot take this module, so the older one traced it.")
@@ -131,14 +147,14 @@ def _fall_back(call: FlatCall, axes: dict[str, dict[int, str]], error: Exception
     return model
 
 
-def open_axes(call: FlatCall, options: TracingOptions) -> dict[str, dict[int, str]]:
-    """For each input, a name for each axis that --dynamic leaves open."""
+def dynamic_axes(call: FlatCall, options: TracingOptions) -> dict[str, dict[int, str]]:
+    """Return, for each input, a name for each axis that --dynamic names."""
     shapes = {name: example.shape for name, example in zip(call.input_names, call.examples(), strict=True)}
     ranks = {name: len(shape) for name, shape in shapes.items()}
     words = {axis: word for word, axis in AXIS_WORDS.items()}
     axes: dict[str, dict[int, str]] = {}
     for given, numbers in options.dynamic.items():
-        names = list(ranks) if given == UNNAMED else [call.input_names[index_of_input(given, [*ranks], "--dynamic")]]
+        names = list(ranks) if given == UNNAMED else [call.input_names[index_of_input(given, list(ranks), "--dynamic")]]
         for axis in numbers:
             having = [name for name in names if axis < ranks[name]]
             if not having:
@@ -155,22 +171,23 @@ def open_axes(call: FlatCall, options: TracingOptions) -> dict[str, dict[int, st
     }
 
 
-def _require_open(model: ir.Model, axes: dict[str, dict[int, str]]) -> None:
+def _require_dynamic(model: ir.Model, axes: dict[str, dict[int, str]]) -> None:
     for value in model.graph.inputs:
         for axis in axes.get(str(value.name), {}):
             if value.shape is not None and isinstance(value.shape[axis], int):
-                raise _cannot_stay_open(str(value.name), axis, value.shape[axis])
+                raise _fixed_axis_error(str(value.name), axis, value.shape[axis])
 
 
-def _cannot_stay_open(name: str, axis: int, size: Any) -> FixedAxis:
+def _fixed_axis_error(name: str, axis: int, size: Any) -> FixedAxis:
     return FixedAxis(
-        f"Axis {axis} of input {name!r} cannot stay open: the module fixes it at {size}.", "Leave it out of --dynamic."
+        f"Axis {axis} of input {name!r} cannot stay dynamic: the module fixes it at {size}.",
+        "Leave it out of --dynamic.",
     )
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """torch warns, logs and prints whole graphs, even when all goes well."""
+    """Silence torch, which warns, logs and prints whole graphs even when all goes well."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -179,3 +196,64 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+class _Leaks(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Follows the inputs through a run, and notes where a value that depends on them leaves PyTorch."""
+
+    def __init__(self, inputs: tuple[Any, ...]) -> None:
+        super().__init__()
+        self._varying = torch.utils.weak.WeakTensorKeyDictionary(dict.fromkeys(inputs))
+        self.lines: list[str] = []
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        result = function(*arguments, **(keywords or {}))
+        if any(tensor in self._varying for tensor in _tensors((arguments, keywords))):
+            name = getattr(function, "__name__", "")
+            if name in _INTO_PYTHON:
+                self.lines.append(source_line(frames_of(traceback.extract_stack())) or f"a call of {name}")
+            for tensor in _tensors(arguments[0] if name == "__setitem__" else result):
+                self._varying[tensor] = None
+        return result
+
+
+def _tensors(tree: Any) -> list[Any]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def value_read_in_python(call: FlatCall) -> str | None:
+    """Return the first line that reads a tensor's value in Python, if any. A trace would freeze that value."""
+    examples = call.examples()
+    with torch.no_grad(), _Leaks(examples) as leaks:
+        call(*examples)
+    return next(iter(leaks.lines), None)
+
+
+def trace(call: FlatCall, axes: Mapping[str, Mapping[int, str]], opset: int, folder: Path) -> ir.Model:
+    """Export with torch's older exporter, through a file in `folder`.
+
+    It records one run, so it is only used where one run stands for all.
+    """
+    path, examples = folder / "traced.onnx", call.examples()
+    # The exporter only finds a scripted part inside a module that has been traced already.
+    scripted = any(isinstance(part, torch.jit.ScriptModule) for part in call.modules())
+    # On failing, it prints the whole graph from C++.
+    with torch.no_grad(), PoolByMatrices(), patch.object(torch._C, "_jit_onnx_log", lambda *parts: None):
+        torch.onnx.export(
+            torch.jit.trace(call, examples, check_trace=False) if scripted else call,
+            examples,
+            str(path),
+            dynamo=False,
+            opset_version=opset,
+            do_constant_folding=False,
+            input_names=call.input_names,
+            output_names=call.output_names,
+            dynamic_axes=dict(axes),
+        )
+    model = read_onnx(path).model
+    kept = {value.name: value for value in model.graph.inputs}
+    model.graph.inputs.clear()
+    for name, example in zip(call.input_names, examples, strict=True):  # It drops the inputs that nothing reads.
+        shape = [axes.get(name, {}).get(axis, size) for axis, size in enumerate(example.shape)]
+        model.graph.inputs.append(kept.get(name) or ir.val(name, ir.tensor(example.numpy()).dtype, shape))
+    return model

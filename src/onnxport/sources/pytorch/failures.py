@@ -19,7 +19,7 @@ _FRAME = re.compile(r'File "([^"\n]+)", line (\d+), in \S+(?:\n +(?!File ")(\S.*
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
-    """From the outermost to the root."""
+    """Yield the error and its causes, from the outermost to the root."""
     yield error
     if error.__cause__:
         yield from causes(error.__cause__)
@@ -49,7 +49,10 @@ def error_text(error: BaseException) -> str:
 
 
 def export_failure(error: BaseException) -> str:
-    """The exporter fails on a node of its graph long after the model's code ran, so the line comes from the node."""
+    """Say which operator the exporter failed on, and where the model calls it.
+
+    The exporter fails on a node of its graph long after the model's code ran, so the line comes from the node.
+    """
     for cause in reversed(list(causes(error))):
         for frame, _ in traceback.walk_tb(cause.__traceback__):
             node = frame.f_locals.get("node")

@@ -30,6 +30,7 @@ def file_kind(path: Path) -> Literal["program", "torchscript", "weights", "pytho
 
 
 def refuse_unless_program(path: Path) -> None:
+    """Raise, with the next step, for any PyTorch file but an exported program."""
     require_content(path)
     kind = file_kind(path)
     if kind == "python":

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
 Axes = Mapping[str, Mapping[int, str]]
-"""For each input, a name for each open axis."""
+"""For each input, a name for each dynamic axis."""
 Sizes = Mapping[str, int]
 Shapes = dict[str, tuple[int, ...]]
 
@@ -37,7 +37,9 @@ class Formula:
 
 
 @dataclass(frozen=True)
-class OpenSizes:
+class DynamicDimensions:
+    """The dynamic dimensions of an exported module, and the guards on them."""
+
     example: dict[str, int]
     """Each size that can change on its own, with its value in the example."""
     formulas: dict[str, list[Formula]]
@@ -45,14 +47,16 @@ class OpenSizes:
     guards: list[Formula]
 
     def shapes(self, sizes: Sizes) -> Shapes:
+        """Return the shape of each input at these sizes."""
         return {name: tuple(size(sizes) for size in shape) for name, shape in self.formulas.items()}
 
     def broken(self, sizes: Sizes) -> int:
+        """Count the guards that fail at these sizes."""
         return sum(not guard(sizes) for guard in self.guards)
 
 
-def without_guards(examples: Shapes, axes: Axes) -> OpenSizes:
-    """For a trace, which records none."""
+def without_guards(examples: Shapes, axes: Axes) -> DynamicDimensions:
+    """Describe the dynamic dimensions of a trace, which records no guards."""
     symbols = _Symbols()
     shapes = {
         name: [
@@ -61,14 +65,16 @@ def without_guards(examples: Shapes, axes: Axes) -> OpenSizes:
         ]
         for name, shape in examples.items()
     }
-    return OpenSizes(symbols.example, {name: [*map(Formula, shape)] for name, shape in shapes.items()}, [])
+    return DynamicDimensions(symbols.example, {name: list(map(Formula, shape)) for name, shape in shapes.items()}, [])
 
 
-def read_guards(program: Any, input_names: Sequence[str], axes: Axes) -> OpenSizes:
-    """Of a program that was exported in this process from a module that takes only tensors."""
+def read_guards(program: Any, input_names: Sequence[str], axes: Axes) -> DynamicDimensions:
+    """Read the guards of a program that was exported in this process, from a module that takes only tensors."""
     placeholders = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"]
     tensors = dict(zip(input_names, placeholders[-len(input_names) :], strict=True))
-    symbols, renamed, environment = _Symbols(), {}, None
+    symbols = _Symbols()
+    renamed = {}
+    environment = None
     for name, tensor in tensors.items():
         for axis, size in enumerate(tensor.shape):
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.expr not in renamed:
@@ -83,15 +89,15 @@ def read_guards(program: Any, input_names: Sequence[str], axes: Axes) -> OpenSiz
             renamed = {old: kept if new == other else new for old, new in renamed.items()}
 
     def formula(size: Any) -> Formula:
-        is_open = isinstance(size, torch.SymInt) and size.node.expr.free_symbols <= renamed.keys()
-        return Formula(size.node.expr.xreplace(renamed) if is_open else _hint(size))
+        is_dynamic = isinstance(size, torch.SymInt) and size.node.expr.free_symbols <= renamed.keys()
+        return Formula(size.node.expr.xreplace(renamed) if is_dynamic else _hint(size))
 
     # Any other symbol is a size that depends on a tensor's values.
     known = [each.xreplace(renamed) for each in conditions if each.free_symbols <= renamed.keys()]
     parts = dict.fromkeys(part for each in known for part in sympy.And.make_args(sympy.sympify(each)))
     example = {name: size for name, size in symbols.example.items() if name in map(str, renamed.values())}
     guards = [guard for guard in map(Formula, parts) if guard.names and guard(example)]
-    return OpenSizes(example, {name: [*map(formula, each.shape)] for name, each in tensors.items()}, guards)
+    return DynamicDimensions(example, {name: list(map(formula, each.shape)) for name, each in tensors.items()}, guards)
 
 
 def _hint(size: Any) -> int:
@@ -99,7 +105,7 @@ def _hint(size: Any) -> int:
 
 
 def _conditions(program: Any, environment: Any) -> Iterator[Any]:
-    """torch keeps a guard in one of three places, depending on its form."""
+    """Yield every guard. torch keeps one in one of three places, depending on its form."""
     for size, limits in program.range_constraints.items():
         if limits.lower.is_Integer:
             yield sympy.Ge(size, limits.lower, evaluate=False)

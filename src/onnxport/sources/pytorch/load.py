@@ -15,19 +15,18 @@ from onnxport.core.source import ImportedModel
 from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import read_checkpoint, state_dict_of
 from onnxport.passes.fix_shapes import fix_shapes
-from onnxport.sources.dense import load_traced
+from onnxport.sources.dense import apply_image_options, load_traced
 from onnxport.sources.factory import call_factory, factory_parts, forget_factory
-from onnxport.sources.image_options import apply_image_options
 from onnxport.sources.pytorch.call import FlatCall, chosen_names
+from onnxport.sources.pytorch.dynamic_dimensions import SizeChecks, export_checked, state_ranges
 from onnxport.sources.pytorch.export import export_program, quiet
-from onnxport.sources.pytorch.modules import load_weights, private_copy
-from onnxport.sources.pytorch.open_sizes import SizeChecks, export_checked, state_ranges
+from onnxport.sources.pytorch.modules import VERSIONS, load_weights, private_copy, torch_runner
 from onnxport.sources.pytorch.options import PytorchOptions
 from onnxport.sources.pytorch.program import read_program
-from onnxport.sources.pytorch.reference import VERSIONS, torch_runner
 
 
 def load(given: Any, options: PytorchOptions, job: Job) -> ImportedModel:
+    """Export a module, a factory's result or an exported program, with PyTorch as its reference."""
     network, examples, files = _open(given)
     if isinstance(network, torch.export.ExportedProgram):
         return _load_program(network, files, options, job)
@@ -42,7 +41,7 @@ def load(given: Any, options: PytorchOptions, job: Job) -> ImportedModel:
     reference = torch_runner(call, call.input_names, call.output_names)
     model, size_checks = export_checked(call, reference, options, job)
     shapes = [list(example.shape) for example in call.examples()]
-    return size_checks.added_to(_loaded(model, reference, shapes, files, options, job), call.input_names)
+    return size_checks.added_to(_imported_model(model, reference, shapes, files, options, job), call.input_names)
 
 
 def describe(given: Any) -> dict[str, Any]:
@@ -51,7 +50,7 @@ def describe(given: Any) -> dict[str, Any]:
     if isinstance(network, torch.export.ExportedProgram):
         operators = Counter(str(node.target) for node in network.graph.nodes if node.op == "call_function")
         inputs = [
-            {"name": name, "dtype": str(value.dtype).removeprefix("torch."), "shape": [*map(_size, value.shape)]}
+            {"name": name, "dtype": str(value.dtype).removeprefix("torch."), "shape": list(map(_size, value.shape))}
             for name, value in _user_inputs(network).items()
             if isinstance(value, torch.Tensor)
         ]
@@ -62,6 +61,7 @@ def describe(given: Any) -> dict[str, Any]:
 
 
 def knows_its_inputs(given: Any) -> bool:
+    """Whether the model comes with its input shapes, so that it needs no --shape."""
     network, example, _ = _open(given)
     return isinstance(network, torch.export.ExportedProgram) or example is not None
 
@@ -114,7 +114,7 @@ def _load_program(program: Any, files: list[Path], options: PytorchOptions, job:
     state_ranges(model, program, list(tensors.values()), job)
     shapes = [[size if isinstance(size, int) else size.node.hint for size in each.shape] for each in tensors.values()]
     return SizeChecks().added_to(
-        _loaded(model, torch_runner(run, inputs, outputs), shapes, files, options, job), inputs
+        _imported_model(model, torch_runner(run, inputs, outputs), shapes, files, options, job), inputs
     )
 
 
@@ -128,11 +128,13 @@ def _user_inputs(program: Any) -> dict[str, Any]:
 def _output_names(program: Any) -> list[str]:
     results, structure = program.graph_signature.user_outputs, program.call_spec.out_spec
     keyed = isinstance(structure.context, list) and len(structure.context) == len(results)
-    keys = structure.context if keyed else range(len(results)) if len(results) > 1 else ["output"]
+    keys = range(len(results)) if len(results) > 1 else ["output"]
+    if keyed:
+        keys = structure.context
     return [str(key) for key, result in zip(keys, results, strict=True) if result is not None]
 
 
-def _loaded(
+def _imported_model(
     model: Model, reference: Runner, shapes: list[list[int]], files: list[Path], options: PytorchOptions, job: Job
 ) -> ImportedModel:
     if not options.inputs:  # They describe the inputs after the cut.

@@ -1,26 +1,29 @@
-"""Getting a module ready: a copy of our own, in eval mode on the CPU, with its weights."""
+"""Getting a module ready, and running it as the reference: a copy of our own, in eval mode on the CPU."""
 
 import copy
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from onnxport.errors import OnnxportError
+from onnxport.core.running import Runner
+from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.checkpoint import StoredTensor
-from onnxport.processing import Array
+from onnxport.processing import Array, Key, Tensors
 from onnxport.program.ports import shape_text
 from onnxport.sources.pytorch.failures import error_text
 from onnxport.sources.pytorch.files import no_weights
 
 _COUNTER = "num_batches_tracked"
+VERSIONS = {"torch": str(torch.__version__)}
 
 
 def private_copy(module: Any) -> Any:
-    """In eval mode, where SyncBatchNorm is plain BatchNorm. The caller's module is not touched."""
+    """Copy the module to the CPU, in eval mode, where SyncBatchNorm is plain BatchNorm. The caller's is not touched."""
     wrappers = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
     while isinstance(module, wrappers) or hasattr(module, "_orig_mod"):
         module = module.module if isinstance(module, wrappers) else module._orig_mod
@@ -43,7 +46,8 @@ def _beyond_deepcopy(module: Any) -> dict[int, Any]:
     for part in parts.values():
         for name, value in vars(part).items():
             if isinstance(value, torch.Tensor):
-                memo |= {} if value.is_leaf else {id(value): value.detach().clone()}
+                if not value.is_leaf:
+                    memo[id(value)] = value.detach().clone()
             elif name not in ("_parameters", "_buffers", "_modules") and not isinstance(part, torch.jit.ScriptModule):
                 try:
                     copy.deepcopy(value, dict(parts))
@@ -53,14 +57,17 @@ def _beyond_deepcopy(module: Any) -> dict[int, Any]:
 
 
 def as_tensor(array: Array) -> Any:
-    """A copy, since a module may write to its input."""
+    """Copy an array into a tensor, since a module may write to its input."""
     if array.dtype.name == "bfloat16":
         array = array.astype(np.float32)
     return torch.from_numpy(np.array(array, order="C"))
 
 
 def load_weights(module: Any, weights: Mapping[str, StoredTensor], path: Path, hint: str) -> None:
-    """Strictly: a layer that kept its random start would pass every comparison."""
+    """Load the weights of the file `path` into the module. If they do not fit exactly, raise with `hint`.
+
+    A layer that kept its random start would pass every comparison.
+    """
     if not weights:
         raise no_weights(path)
     own = module.state_dict()
@@ -82,7 +89,10 @@ def load_weights(module: Any, weights: Mapping[str, StoredTensor], path: Path, h
 
 
 def _under_prefix(weights: Mapping[str, StoredTensor], wanted: Iterable[str]) -> Mapping[str, StoredTensor]:
-    """A trainer such as Lightning saves the network as one attribute of its own, and we strip `module.`."""
+    """Add or remove the prefix by which the checkpoint's keys differ from the `wanted` ones.
+
+    A trainer such as Lightning saves the network as one attribute of its own, and we strip `module.`.
+    """
     first = next(iter(wanted))
     if first.startswith("module."):
         return {f"module.{name}": weight for name, weight in weights.items()}
@@ -94,3 +104,18 @@ def _under_prefix(weights: Mapping[str, StoredTensor], wanted: Iterable[str]) ->
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+
+
+def torch_runner(function: Callable[..., Sequence[Any]], inputs: Sequence[str], outputs: Sequence[Key]) -> Runner:
+    """Wrap a function of tensors as a runner. `inputs` and `outputs` name its arguments and results, in order."""
+
+    def run(values: Tensors) -> Tensors:
+        try:
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                results = function(*(as_tensor(values[name]) for name in inputs))
+                # Copied, as a module may return the same buffer every time.
+                return {name: each.numpy(force=True).copy() for name, each in zip(outputs, results, strict=True)}
+        except Exception as error:
+            raise RunError(f"PyTorch cannot run it. {error_text(error)}") from None
+
+    return Runner(f"PyTorch {torch.__version__}", lambda: nullcontext(run))

@@ -17,6 +17,7 @@ op: Any = opset18
 
 
 def translations() -> dict[Any, Callable[..., Any]]:
+    """Return our ONNX forms of torch's adaptive pools, for the exporter's table."""
     aten = torch.ops.aten
     names = ("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
     return {getattr(aten, name).default: _pool for name in (*names, "_adaptive_avg_pool2d", "_adaptive_avg_pool3d")}
@@ -43,7 +44,8 @@ def _pool(x: Any, output_size: Sequence[int]) -> Any:
         else:
             continue
         # The matrix is always the second operand, which is the only constant one that NPUs take.
-        swap = [{axis: rank - 1, rank - 1: axis}.get(each, each) for each in range(rank)]
+        swap = list(range(rank))
+        swap[axis], swap[-1] = swap[-1], swap[axis]
         if axis == rank - 1:
             pooled = op.MatMul(pooled, matrix)
         else:
@@ -52,7 +54,7 @@ def _pool(x: Any, output_size: Sequence[int]) -> Any:
 
 
 def _batched(pool: Callable[[Any], Any], x: Any, leading_axes: int) -> Any:
-    """ONNX's pools need the batch axis that PyTorch's can do without."""
+    """Apply a pool, and add the batch axis that ONNX's pools need if PyTorch's input has none."""
     return pool(x) if leading_axes == 2 else op.Squeeze(pool(op.Unsqueeze(x, [0])), [0])
 
 

@@ -41,6 +41,7 @@ class _Unsafe(Exception):
 
 
 def read_program(path: Path) -> Any:
+    """Return the ExportedProgram in a .pt2 file. Raises if loading it would run code."""
     try:
         with zipfile.ZipFile(path) as archive:
             entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
@@ -79,6 +80,7 @@ def _deserialize(read: Callable[[str], bytes]) -> Any:
 
 
 def _checked(value: Any, key: str) -> Any:
+    """Copy a part of the program's JSON, which is under `key`. Raises `_Unsafe` for a string that could run as code."""
     if key == "metadata":
         return {name: text for name, text in value.items() if name == "stack_trace"}
     if key in ("device", "as_device"):
@@ -121,7 +123,7 @@ def _output_keys(structure: str) -> list[str]:
 
 
 def _flat_call(signature: dict[str, Any], output_keys: list[str]) -> dict[str, Any]:
-    """Positional arguments in, plain values out. The stored structure can name modules to import."""
+    """Describe a call with positional arguments and plain results. The stored structure can name modules to import."""
     inputs = [0 for spec in signature["input_specs"] if spec.keys() & {"user_input", "constant_input"}]
     outputs = [0 for spec in signature["output_specs"] if "user_output" in spec]
     results = dict.fromkeys(output_keys, 0) if len(output_keys) == len(outputs) else tuple(outputs)
@@ -131,7 +133,8 @@ def _flat_call(signature: dict[str, Any], output_keys: list[str]) -> dict[str, A
 
 
 def _tensors(read: Callable[[str], bytes], folder: str) -> dict[str, Any]:
-    tensors, contents = {}, dict[str, bytearray]()
+    tensors = {}
+    contents: dict[str, bytearray] = {}
     for name, entry in json.loads(read(f"data/{folder}/model_{folder}_config.json"))["config"].items():
         if entry["use_pickle"]:
             raise _Unsafe(f"the pickled object {name[:80]!r}")

@@ -1,4 +1,4 @@
-"""PyTorch as a source: a live module, `file.py:factory` or a .pt2 file. torch is imported on use."""
+"""Recognising, loading and inspecting each form of a PyTorch model. This file does not import torch."""
 
 import sys
 from importlib.util import find_spec

@@ -1,22 +1,68 @@
-"""How each framework calls its backbone, and what comes back."""
+"""Calling a sparse backbone: on a CPU, with the arguments that its framework passes."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
+from unittest.mock import patch
 
 import numpy as np
 import torch
+from spconv.core import ConvAlgo
 from spconv.pytorch import SparseConvTensor
+from spconv.pytorch.conv import SparseConvolution
 
 from onnxport.errors import OnnxportError
 from onnxport.formats.sparse import COORDS, FEATURES, Grid
 
+Convolve = Callable[[Any, Any], Any]
+_FORWARD = SparseConvolution.forward
 Style = Literal["sparse tensor", "dict", "arguments", "arguments and grid"]
 OPENPCDET_OUTPUT = "encoded_spconv_tensor"
 
 
+def convolve(conv: Any, x: Any) -> Any:
+    """Run the convolution without its fused activation.
+
+    On a CPU, spconv refuses that, and adds a bias only in training mode.
+    """
+    with patch.multiple(conv, training=True, algo=ConvAlgo.Native, act_type=type(conv.act_type).None_):
+        return _FORWARD(conv, x)
+
+
+@contextmanager
+def on_cpu(run_convolution: Convolve = convolve) -> Iterator[None]:
+    """Make spconv give right answers on a CPU for the time of the block. `run_convolution` runs each convolution.
+
+    It uses one thread, since spconv's scatter-add shares its row pointers between threads and loses sums.
+    """
+
+    def forward(conv: Any, input: Any, add_input: Any = None) -> Any:
+        result = run_convolution(conv, input)
+        features = result.features if add_input is None else result.features + add_input.features
+        match conv.act_type.name:
+            case "ReLU":
+                features = torch.relu(features)
+            case "Sigmoid":
+                features = torch.sigmoid(features)
+            case "LeakyReLU":
+                features = torch.nn.functional.leaky_relu(features, conv.act_alpha)
+        return result.replace_feature(features)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.no_grad(), warnings.catch_warnings(), patch.object(SparseConvolution, "forward", forward):
+            warnings.simplefilter("ignore")  # spconv indexes in a way that torch has deprecated.
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def likely_styles(module: Any) -> list[Style]:
+    """Guess from the signature of `forward` how the module is called. The most likely style comes first."""
     parameters = inspect.signature(module.forward).parameters.values()
     positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     required = [each for each in positional if each.default is each.empty]
@@ -32,19 +78,22 @@ def likely_styles(module: Any) -> list[Style]:
 
 
 def stated_grid(module: Any) -> Grid | None:
+    """Return the grid that the module or one of its parts holds as an attribute, if any."""
     shapes = (getattr(part, name, None) for part in module.modules() for name in ("sparse_shape", "spatial_shape"))
     return next((tuple(map(int, shape)) for shape in shapes if shape is not None and np.shape(shape) == (3,)), None)
 
 
 @dataclass(frozen=True)
 class Call:
+    """Calls a module in one style."""
+
     module: Any
     style: Style
     grid: Grid
-    """For the styles in which the caller gives it."""
+    """It is used only by the styles in which the caller gives the grid."""
 
     def __call__(self, features: Any, coords: Any) -> dict[str, Any]:
-        """Tensors and sparse tensors, under the names that the written file gives them."""
+        """Return the module's tensors and sparse tensors, under the names that the written file gives them."""
         if self.style == "sparse tensor":
             result = self.module(SparseConvTensor(features, coords, list(self.grid), 1))
         elif self.style == "dict":
@@ -62,7 +111,10 @@ class Call:
 
 
 def _from_batch(batch: Any) -> Any:
-    """OpenPCDet hands the whole batch on. The next module reads the map, or makes it of the last sparse tensor."""
+    """Pick the outputs from the dict that an OpenPCDet module returns.
+
+    OpenPCDet hands the whole batch on. The next module reads the map, or makes it of the last sparse tensor.
+    """
     if not isinstance(batch, Mapping):
         return batch
     points = {key: batch[key] for key in ("point_features",) if key in batch}

@@ -18,16 +18,17 @@ from onnxport.core.running import Runner
 from onnxport.core.source import ImportedModel
 from onnxport.core.text import some_of
 from onnxport.errors import OnnxportError, RunError
+from onnxport.formats.checkpoint import StoredTensor, read_checkpoint, state_dict_of
 from onnxport.formats.sparse import COORDS, FEATURES, Dense, Grid, Network, coords_of
+from onnxport.formats.sparse.layouts import LAYOUTS, shape_under
 from onnxport.processing import Tensors
+from onnxport.sources.lidar.weights import Weights, under
 from onnxport.sources.pytorch.failures import error_text
-from onnxport.sources.pytorch.modules import as_tensor, private_copy
+from onnxport.sources.pytorch.modules import as_tensor, load_weights, private_copy
 from onnxport.sources.sparse import choose_voxels, fitted, load_sparse, network_grid
-from onnxport.sources.spconv.calling import OPENPCDET_OUTPUT, Call, likely_styles, stated_grid
-from onnxport.sources.spconv.cpu import convolve, on_cpu
+from onnxport.sources.spconv.calling import OPENPCDET_OUTPUT, Call, convolve, likely_styles, on_cpu, stated_grid
 from onnxport.sources.spconv.options import SpconvOptions
 from onnxport.sources.spconv.tracer import Tracer
-from onnxport.sources.spconv.weights import load_checkpoint
 
 
 class _Details(BaseModel):
@@ -36,6 +37,7 @@ class _Details(BaseModel):
 
 
 def load_module(given: Any, files: list[Path], options: SpconvOptions, job: Job) -> ImportedModel:
+    """Record the module's network, with the module itself as the reference. `files` are those it was read from."""
     module = private_copy(given).float()
     name = type(module).__name__
     for path, part in module.named_modules():
@@ -47,7 +49,7 @@ def load_module(given: Any, files: list[Path], options: SpconvOptions, job: Job)
             )
     checkpoint = None
     if options.checkpoint:
-        checkpoint = load_checkpoint(module, options.checkpoint)
+        checkpoint = _load_checkpoint(module, options.checkpoint)
         files = [*files, options.checkpoint]
     elif files:
         job.warn("There is no --checkpoint, so the weights are those that the factory gave the module.")
@@ -62,26 +64,29 @@ def load_module(given: Any, files: list[Path], options: SpconvOptions, job: Job)
         )
     if checkpoint:
         shape = network.shapes.get("bev")
-        is_map = isinstance(shape, Dense) and len(shape.shape) == 4
-        checkpoint.account_for_all_but_the_backbone(
-            shape.shape[1] if isinstance(shape, Dense) and is_map else None, job
-        )
+        map_channels = shape.shape[1] if isinstance(shape, Dense) and len(shape.shape) == 4 else None
+        checkpoint.account_for_all_but_the_backbone(map_channels, job)
     imported = load_sparse(network, step, _reference(call, network), options, job, files, {"backbone": name})
     imported.details = _Details(backbone=name, called_with=call.style)
     imported.versions |= {"torch": str(torch.__version__), "spconv": spconv.__version__}
     return imported
 
 
-def _corner(grid: Grid | None, channels: int) -> tuple[Any, Any]:
-    """A few voxels that fit any grid and outlast any stride. In no order, so that an edit of them shows."""
+def _example_voxels(grid: Grid | None, channels: int) -> tuple[Any, Any]:
+    """Return the features and coordinates of a few voxels that fit any grid and outlast any stride.
+
+    They are in no order, so that an edit of them shows.
+    """
     random = np.random.default_rng(0)
     cells = random.permutation(np.argwhere(np.ones((1, *(min(size, 6) for size in grid or (6, 6, 6))))))
     return as_tensor(random.random((len(cells), channels), np.float32)), as_tensor(cells.astype(np.int32))
 
 
 def _find_call(module: Any, options: SpconvOptions, job: Job) -> tuple[Call, int]:
-    """The first style and input width with which the module runs, and the grid that it then uses."""
-    name, errors, grids = type(module).__name__, [], []
+    """Return the first call that runs, with the grid that the module then uses, and its number of input channels."""
+    name = type(module).__name__
+    errors = []
+    grids = []
 
     def note_grid(conv: Any, x: Any) -> Any:
         grids.append(tuple(map(int, x.spatial_shape)))
@@ -97,7 +102,7 @@ def _find_call(module: Any, options: SpconvOptions, job: Job) -> tuple[Call, int
                 call = Call(module, style, grid or ())
                 grids.clear()
                 with on_cpu(note_grid):
-                    call(*_corner(grid, channels))
+                    call(*_example_voxels(grid, channels))
                 return replace(call, grid=grids[0]), channels
             except Exception as error:
                 errors.append(error)
@@ -110,8 +115,8 @@ def _find_call(module: Any, options: SpconvOptions, job: Job) -> tuple[Call, int
 
 
 def _trace(call: Call, network: Network) -> tuple[Network, list[str]]:
-    """Also the parts of the module that no output depends on."""
-    inputs = _corner(network.grid, network.channels)
+    """Record the call into `network`. Returns the result, and the parts of the module that no output depends on."""
+    inputs = _example_voxels(network.grid, network.channels)
     tracer = Tracer(network, call.module, *inputs)
     with tracer.recording():
         results = call(*inputs)
@@ -154,7 +159,8 @@ def _reference(call: Call, network: Network) -> Runner:
                 yield "bev", (dense.permute(0, 1, 4, 2, 3) if network.order == "xyz" else dense).flatten(1, 2)
             elif network.has_own_coords(name):
                 order = torch.from_numpy(np.lexsort(value.indices.numpy().T[::-1]))
-                yield from ((name, value.features[order]), (coords_of(name), value.indices[order]))
+                yield name, value.features[order]
+                yield coords_of(name), value.indices[order]
             else:
                 yield name, value.features if isinstance(value, SparseConvTensor) else value
 
@@ -167,3 +173,29 @@ def _reference(call: Call, network: Network) -> Runner:
             raise RunError(f"spconv cannot run it. {error_text(error)}") from None
 
     return Runner(f"spconv {spconv.__version__}, one CPU thread", lambda: nullcontext(run))
+
+
+def _load_checkpoint(module: Any, path: Path) -> Weights:
+    """Load the module's part of a checkpoint, from any version of spconv. Returns the whole detector's weights."""
+    weights, own = state_dict_of(read_checkpoint(path)), module.state_dict()
+    first = next(iter(own))
+    prefixes = [key.removesuffix(first) for key in weights if f".{key}".endswith(f".{first}")]
+    prefix = max(prefixes, key=lambda prefix: sum(prefix + key in weights for key in own), default="")
+    whole = Weights(path, weights, prefix)
+    weights = under(prefix, weights)
+
+    named = ((f"{name}.weight".lstrip("."), part) for name, part in module.named_modules())
+    convs = {key: part for key, part in named if isinstance(part, SparseConvolution) and key in weights}
+    for layout, axes in LAYOUTS.items():
+        if all(shape_under(layout, weights[key].shape) == tuple(own[key].shape) for key in convs):
+            weights |= {key: _converted(weights[key], axes, conv) for key, conv in convs.items()}
+            break
+    load_weights(module, weights, path, "Build the module with the settings it was trained with.")
+    return whole
+
+
+def _converted(stored: StoredTensor, axes: tuple[int, ...], conv: Any) -> StoredTensor:
+    shape = tuple(stored.shape[axis] for axis in axes)
+    if conv.conv1x1:  # Every version reads this weight's memory as (in, out), so the memory must stay as it is.
+        return replace(stored, shape=shape, strides=(shape[-1], 0, 0, 0, 1))
+    return replace(stored, shape=shape, strides=tuple(stored.strides[axis] for axis in axes))

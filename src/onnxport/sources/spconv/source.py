@@ -1,4 +1,4 @@
-"""A PyTorch module with spconv layers as a source, live or through `file.py:factory`. torch is imported on use."""
+"""Recognising, loading and inspecting a module with spconv layers. This file does not import torch."""
 
 import sys
 from collections import Counter
@@ -30,6 +30,7 @@ def _recognises(given: Any) -> bool:
 
 
 def _take(given: Any) -> Any:
+    """Return the module, and let the next export build a fresh one."""
     try:
         return _module_of(given)
     finally:

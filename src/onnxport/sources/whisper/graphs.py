@@ -12,7 +12,7 @@ from onnxport.formats.hub import HubFolder
 from onnxport.formats.speech import speech_model
 from onnxport.formats.speech_whisper import CACHES, CROSS, WhisperDetails
 from onnxport.passes.tape import OpTape
-from onnxport.sources.graph import (
+from onnxport.sources.speech import (
     Layers,
     NotUnderstood,
     Port,
@@ -59,7 +59,7 @@ def _encoder_ports(config: Config) -> Signature:
 
 
 def _decoder_ports(config: Config) -> Signature:
-    """In the order by which sherpa-onnx binds them."""
+    """Return the decoder's ports, in the order by which sherpa-onnx binds them."""
     cache: Port = (DataType.FLOAT, [config.decoder_layers, "batch", config.max_target_positions, config.d_model])
     inputs: dict[str, Port] = {"tokens": (DataType.INT64, ["batch", "tokens"])}
     inputs |= {f"in_{name}": cache for name in CACHES} | _cross_ports(config) | {"offset": (DataType.INT64, [1])}
@@ -68,7 +68,7 @@ def _decoder_ports(config: Config) -> Signature:
 
 
 def _encoder(layers: Layers, config: Config) -> ir.Model:
-    """From mel features to the keys and values that each layer of the decoder attends to."""
+    """Build the graph from mel features to the keys and values that each layer of the decoder attends to."""
     op, width = layers.op, config.d_model
     (x,) = layers.inputs  # [B, mels, frames]
     modules = _Modules(layers, width, config.encoder_attention_heads, config.encoder_ffn_dim, dim(op, x, 0))
@@ -95,7 +95,7 @@ def _encoder(layers: Layers, config: Config) -> ir.Model:
 
 
 def _decoder(layers: Layers, config: Config) -> ir.Model:
-    """`offset` tokens are in the caches already. Any number may follow at once."""
+    """Build the graph from tokens to logits. `offset` tokens are in the caches already, and any number may follow."""
     op, width = layers.op, config.d_model
     tokens, key_cache, value_cache, cross_keys, cross_values, offset = layers.inputs
     end, batch = op.Add(offset, dim(op, tokens, 1)), dim(op, tokens, 0)
@@ -143,7 +143,7 @@ def _causal_mask(op: OpTape, offset: Value, end: Value) -> Value:
 
 
 def _gelu(op: OpTape, x: Value) -> Value:
-    """In the form that onnxruntime fuses."""
+    """Apply GELU, in the form that onnxruntime fuses."""
     return op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, math.sqrt(2))), 1.0)), 0.5)
 
 

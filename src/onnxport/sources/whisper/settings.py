@@ -17,7 +17,7 @@ _SAVE_PROCESSOR = "Save the model's processor into its folder with save_pretrain
 
 
 class Config(BaseModel):
-    """With the defaults of transformers' WhisperConfig."""
+    """Whisper's sizes, with the defaults of transformers' WhisperConfig."""
 
     vocab_size: Size = 51865
     num_mel_bins: Size = 80
@@ -42,12 +42,14 @@ class Settings:
 
 
 def read_settings(folder: HubFolder, language: str | None) -> Settings:
+    """Read the model's sizes, tokens and task from its folder. `language` is that of --language."""
     config = _config(folder)
     _check_front_end(folder, config)
     try:
         pieces, added = _vocabulary(folder)
         spellings = _spellings(pieces, added)
-        ids, generation = pieces | added, folder.settings("generation_config.json")
+        ids = pieces | added
+        generation = folder.settings("generation_config.json")
         special = _special_tokens(ids)
         multilingual = generation.get("is_multilingual", config.vocab_size >= Config().vocab_size)
         between = {text[2:-2]: token for text, token in ids.items() if special.start < token < special.translate}
@@ -121,12 +123,15 @@ def _vocabulary(folder: HubFolder) -> tuple[dict[str, int], dict[str, int]]:
 
 
 def _spellings(pieces: dict[str, int], added: dict[str, int]) -> dict[int, bytes]:
-    """GPT-2 writes each byte as a letter: the printable ones as themselves, and the others from U+0100 on."""
+    """Return the bytes of each token that is text.
+
+    GPT-2 writes each byte as a letter: the printable ones as themselves, and the others from U+0100 on.
+    """
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(0x100) if byte not in printable]
     byte_of = {chr(byte): byte for byte in printable} | {chr(0x100 + n): byte for n, byte in enumerate(others)}
     return {
-        int(token): bytes(map(byte_of.__getitem__, text)) if set(text) <= byte_of.keys() else text.encode()
+        int(token): bytes(byte_of[letter] for letter in text) if set(text) <= byte_of.keys() else text.encode()
         for text, token in (pieces | added).items()
         if text and not re.fullmatch(r"<\|.+\|>", text)
     }
@@ -145,7 +150,10 @@ def _special_tokens(ids: dict[str, Any]) -> SpecialTokens:
 
 
 def _language(wanted: str | None, saved: str, languages: dict[str, int], folder: HubFolder) -> str:
-    """`saved` is the one that a fine-tuned model was saved with: a code, its token, or its English name."""
+    """Return the code of the language to decode, or "" to detect it. `wanted` is that of --language.
+
+    `saved` is the one that a fine-tuned model was saved with: a code, its token, or its English name.
+    """
     if not languages:
         if wanted not in (None, "en", "auto"):
             raise OnnxportError(f"--language {wanted}: {folder.name} knows only English.", "Leave it out.")

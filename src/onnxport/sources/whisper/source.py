@@ -1,4 +1,4 @@
-"""Whisper in the layout of transformers as a source. The graphs are built from its weights, without torch."""
+"""Recognising, loading and inspecting a Whisper model in a Hugging Face folder."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,23 +20,24 @@ def _recognises(given: Any) -> bool:
 
 
 def _missing() -> list[Missing]:
-    return (
-        []
-        if find_spec("torch") and find_spec("transformers")
-        else [Missing("transformers", install_extra("whisper"), True)]
-    )
+    if find_spec("torch") and find_spec("transformers"):
+        return []
+    return [Missing("transformers", install_extra("whisper"), only_for_checks=True)]
 
 
 def _load(path: Path, options: WhisperOptions, job: Job) -> ImportedModel:
     from onnxport.sources.whisper.graphs import build_model
-    from onnxport.sources.whisper.library import Library
-    from onnxport.sources.whisper.references import references
+    from onnxport.sources.whisper.references import Library, references
     from onnxport.sources.whisper.settings import read_settings
 
-    task, folder = only_task("speech", options), HubFolder(path)
+    task = only_task("speech", options)
+    folder = HubFolder(path)
     model = build_model(folder, read_settings(folder, options.language))
     details = model.details_as(WhisperDetails)
     library = None if _missing() else Library(folder, details.whisper)
+    unchecked = (
+        f"transformers is not installed, so the files were not compared with it. Run: {install_extra('whisper')}"
+    )
     return ImportedModel(
         model,
         task,
@@ -44,9 +45,7 @@ def _load(path: Path, options: WhisperOptions, job: Job) -> ImportedModel:
         folder.files(),
         details=folder.details,
         versions=library.versions if library else {},
-        unchecked=""
-        if library
-        else f"transformers is not installed, so the files were not compared with it. Run: {install_extra('whisper')}",
+        unchecked="" if library else unchecked,
     )
 
 

@@ -94,7 +94,7 @@ def _build(
         _doubt_overflow(model, calibration, job)
     advice = [
         f"Keep {weights.name} beside {xml.name}: it holds the weights.",
-        f"Give compile_model the config {_CONFIG}. Without it, samples processors compute in bf16.",
+        f"Give compile_model the config {_CONFIG}. Without it, some processors compute in bf16.",
     ]
     if scheme == "int8-weights":
         advice.append("Only the weights are int8. The model computes in float, so it is smaller but hardly faster.")

@@ -11,7 +11,7 @@ EPSILON = 1e-5
 
 
 class Weights:
-    """Those whose keys begin with `prefix`, in float32. Each is read when it is first used."""
+    """The weights whose keys begin with `prefix`, in float32. Each is read when it is first used."""
 
     def __init__(self, stored: Mapping[str, StoredTensor], prefix: str, read: dict[str, Array] | None = None) -> None:
         self._stored, self._prefix = stored, prefix
@@ -30,7 +30,7 @@ class Weights:
         return Weights(self._stored, f"{self._prefix}{name}.", self._read)
 
     def linear(self, name: str, x: Array) -> Array:
-        """Also a convolution with a kernel of one."""
+        """Apply a linear layer, or a convolution with a kernel of one."""
         weight = self[f"{name}.weight"]
         return self.plus_bias(name, x @ weight.reshape(len(weight), -1).T)
 

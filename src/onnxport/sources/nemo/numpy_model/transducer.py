@@ -13,10 +13,12 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": np.tanh,
     "sigmoid": sigmoid,
 }
-_MOST_TOKENS_A_FRAME = 10
+_MAX_TOKENS_PER_FRAME = 10
 
 
 class Transducer:
+    """NeMo's RNNTDecoder and RNNTJoint, and its greedy search for RNNT and TDT models."""
+
     def __init__(
         self, config: dict[str, Any], decoder: Weights, joint: Weights, blank: int, durations: Sequence[int]
     ) -> None:
@@ -54,6 +56,6 @@ class Transducer:
                 tokens.append(token)
                 h, c = self.predict(np.array([token]), h, c)
                 emitted += 1
-            if skip or token == self._blank or emitted == _MOST_TOKENS_A_FRAME:
+            if skip or token == self._blank or emitted == _MAX_TOKENS_PER_FRAME:
                 frame, emitted = frame + max(skip, 1), 0
         return tokens

@@ -1,15 +1,19 @@
-"""What the graphs of speech models share: their signature, layers with a checkpoint's weights, and dynamic shapes."""
+"""What the sources of speech models share: building graphs from a checkpoint, and the reference for transcripts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from onnxport.core.job import Job
+from onnxport.core.manifest import TRANSCRIPTS
+from onnxport.core.running import Reference, Runner, Sample
 from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import StoredTensor
 from onnxport.passes.tape import OpTape, start_graph
-from onnxport.program.ports import shape_text
+from onnxport.program.ports import Interface, shape_text
 
 OPSET = 17
 END = 2**62
@@ -17,6 +21,7 @@ END = 2**62
 Port = tuple[ir.DataType, list[int | str]]
 Size = ir.Value | int
 """A number, or a vector of one element that is known at run time."""
+_NOISE_SECONDS = 2
 
 
 class NotUnderstood(Exception):
@@ -115,3 +120,16 @@ def to_float(op: OpTape, x: ir.Value) -> ir.Value:
 
 def _as_vector(size: Size) -> ir.Value | list[int]:
     return [size] if isinstance(size, int) else size
+
+
+def transcript_reference(
+    recordings: Callable[[], list[Sample]], source: Runner | None, recognizer: Interface, job: Job
+) -> Reference:
+    """Return the reference for whole transcripts. Without --samples, it has only noise and no runner."""
+    if job.data.samples:
+        return Reference(recordings, source, TRANSCRIPTS, recognizer)
+    # What a model makes of noise is no evidence, but the runtime must still load the bundle and decode.
+    (port,) = recognizer.inputs
+    assert port.sample_rate
+    noise = np.random.default_rng(0).standard_normal(_NOISE_SECONDS * port.sample_rate, np.float32) / 100
+    return Reference(lambda: [Sample("noise", {port.key: noise}, generated=True)], None, TRANSCRIPTS)

@@ -1,4 +1,4 @@
-"""Exporting a module with open axes: where its graph is right, and what the manifest and the checks make of that."""
+"""Exporting a module with dynamic dimensions: where its graph is right, and how the manifest and checks say so."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,15 +20,21 @@ from onnxport.passes.observe import scratch_runner, without_output_shapes
 from onnxport.processing import Tensors
 from onnxport.program.images import pixels_for
 from onnxport.program.ports import Bound, Input, shape_text
-from onnxport.sources.pytorch.bounds import BoundSearch, Mismatch, all_open, frozen_size
+from onnxport.sources.pytorch.bounds import BoundSearch, Mismatch, Probe, all_stay_dynamic, frozen_size, values_at
 from onnxport.sources.pytorch.call import FlatCall
-from onnxport.sources.pytorch.export import FixedAxis, export_module, export_with_guards, open_axes, trace_module
-from onnxport.sources.pytorch.guards import OpenSizes, Shapes, without_guards
-from onnxport.sources.pytorch.probe import Probe, values_at
-from onnxport.sources.pytorch.tracing import value_read_in_python
+from onnxport.sources.pytorch.export import (
+    FixedAxis,
+    dynamic_axes,
+    export_module,
+    export_with_guards,
+    trace_module,
+    value_read_in_python,
+)
+from onnxport.sources.pytorch.guards import DynamicDimensions, Shapes, without_guards
 
-_PART, _MOST_SAMPLES = "dynamic dimensions", 12
-_LONGEST_GUARD = 100
+_PART = "dynamic dimensions"
+_MAX_SAMPLES = 12
+_MAX_GUARD_LENGTH = 100
 """A longer one comes from torch's own layers, and tells the user nothing."""
 
 
@@ -41,6 +47,8 @@ class SizeChecks:
     failing: list[tuple[Reference, Candidate]] = field(default_factory=list)
 
     def added_to(self, imported: ImportedModel, input_names: Sequence[str]) -> ImportedModel:
+        """Return the imported model with the sizes that were tried among its samples, and with any failing check."""
+
         def extended(reference: Reference) -> Reference:
             ports = reference.interface.inputs
             if [port.name for port in ports] != list(input_names):  # The graph was cut at other inputs.
@@ -48,10 +56,15 @@ class SizeChecks:
             return replace(reference, samples=cache(lambda: self._samples(reference.samples(), ports)))
 
         own_checks = [(extended(reference), candidate) for reference, candidate in imported.own_checks]
-        return replace(imported, references=[*map(extended, imported.references)], own_checks=own_checks + self.failing)
+        return replace(
+            imported, references=list(map(extended, imported.references)), own_checks=own_checks + self.failing
+        )
 
     def _samples(self, usual: list[Sample], ports: Sequence[Input]) -> list[Sample]:
-        """The user's own samples stay even beyond a bound: a model that is wrong on them has to fail."""
+        """Add a sample for each size that agreed, and drop the generated ones that are beyond a bound.
+
+        The user's own samples stay even beyond a bound: a model that is wrong on them has to fail.
+        """
         samples = {each.name: each for each in usual}
         # Noise is no fair test of a small number format.
         added = [Sample(_name(each), self._values(each, ports), generated=True, extreme=True) for each in self.agreeing]
@@ -67,16 +80,16 @@ class SizeChecks:
 
 
 def export_checked(call: FlatCall, module: Runner, options: TracingOptions, job: Job) -> tuple[Model, SizeChecks]:
-    """`module` runs the call in PyTorch."""
+    """Export the call, and try other sizes of its dynamic dimensions. `module` runs the call in PyTorch."""
     if not options.dynamic:
         return Model.of(export_module(call, options, job)), SizeChecks()
-    return _OpenExport(call, module, options, job).run()
+    return _DynamicExport(call, module, options, job).run()
 
 
-class _OpenExport:
+class _DynamicExport:
     def __init__(self, call: FlatCall, module: Runner, options: TracingOptions, job: Job) -> None:
         self._call, self._module, self._options, self._job = call, module, options, job
-        self._axes = open_axes(call, options)
+        self._axes = dynamic_axes(call, options)
         self._examples: Tensors = {
             name: each.numpy() for name, each in zip(call.input_names, call.examples(), strict=True)
         }
@@ -87,7 +100,7 @@ class _OpenExport:
         try:
             graph, guarded = export_with_guards(self._call, self._options, self._job)
         except FixedAxis:
-            if (traced := self._open_trace(self._unguarded)) is None:
+            if (traced := self._dynamic_trace(self._unguarded)) is None:
                 raise
             graph, guarded = traced, None
         log.info("Trying other sizes")
@@ -97,7 +110,7 @@ class _OpenExport:
                 mismatch = frozen_size(guarded or self._unguarded, probe)
                 if not mismatch:
                     return self._bounded(graph, guarded, probe)
-                if not guarded or (traced := self._open_trace(guarded)) is None:
+                if not guarded or (traced := self._dynamic_trace(guarded)) is None:
                     return self._failing(graph, mismatch)
                 with self._probing(traced) as other:
                     return self._bounded(traced, guarded, other)
@@ -115,13 +128,16 @@ class _OpenExport:
     def _runner(self, graph: ir.Model) -> Runner:
         return scratch_runner(without_output_shapes(graph), self._job)
 
-    def _open_trace(self, sizes: OpenSizes) -> ir.Model | None:
-        """The older exporter's graph, if every size stays open in it. The current one freezes an LSTM's length."""
+    def _dynamic_trace(self, sizes: DynamicDimensions) -> ir.Model | None:
+        """Return the older exporter's graph, if every dimension stays dynamic in it.
+
+        The current exporter freezes an LSTM's length.
+        """
         traced = None if value_read_in_python(self._call) else trace_module(self._call, self._axes, self._job)
         if traced is None:
             return None
         with suppress(RunError), self._probing(traced) as probe:
-            if probe(self._shapes) == "agrees" and all_open(sizes, probe):
+            if probe(self._shapes) == "agrees" and all_stay_dynamic(sizes, probe):
                 self._job.record("export", "traced with torch's older exporter")
                 self._job.warn(
                     "torch's current exporter froze a dynamic dimension, so the older one traced the module."
@@ -129,7 +145,8 @@ class _OpenExport:
                 return traced
         return None
 
-    def _bounded(self, graph: ir.Model, guarded: OpenSizes | None, probe: Probe) -> tuple[Model, SizeChecks]:
+    def _bounded(self, graph: ir.Model, guarded: DynamicDimensions | None, probe: Probe) -> tuple[Model, SizeChecks]:
+        """Search for the sizes at which the graph is right, and state them as the bounds of its inputs."""
         model, search = Model.of(graph), BoundSearch(guarded or self._unguarded, self._axes, probe)
         if mismatch := search.run(has_guards=guarded is not None):
             return self._failing(graph, mismatch)
@@ -142,12 +159,15 @@ class _OpenExport:
                 f"module{f', where {guards}' if guards else ''}. For other sizes, export with one of them as --shape."
             )
         agreeing = [each for each, outcome in probe.tried if outcome == "agrees" and each != self._shapes]
-        return model, SizeChecks(self._examples, agreeing[-_MOST_SAMPLES:])
+        return model, SizeChecks(self._examples, agreeing[-_MAX_SAMPLES:])
 
     def _failing(self, graph: ir.Model, mismatch: Mismatch) -> tuple[Model, SizeChecks]:
-        """A check of its own, because a smaller number format is judged on real samples only."""
+        """Report a graph that is wrong at some sizes, and add a check that fails on those.
+
+        It is a check of its own, because a smaller number format is judged on real samples only.
+        """
         cause = "torch's exporter froze a size of the example"
-        if mismatch.guard and len(mismatch.guard) <= _LONGEST_GUARD:
+        if mismatch.guard and len(mismatch.guard) <= _MAX_GUARD_LENGTH:
             cause = f"The graph holds only the path that the module takes when {mismatch.guard}"
         changed = {
             word: self._shapes[name][axis]
@@ -169,7 +189,10 @@ class _OpenExport:
 
 
 def state_ranges(model: Model, program: Any, tensors: Sequence[Any], job: Job) -> None:
-    """A program has lost its module, so nothing beyond its ranges can be tried. They are stated as they are."""
+    """State the ranges of an exported program as the bounds of the model's inputs. `tensors` are the program's inputs.
+
+    A program has lost its module, so nothing beyond its ranges can be tried.
+    """
     for port, measured, tensor in zip(model.inputs, model.interface().inputs, tensors, strict=True):
         bounds = {}
         for axis, size in enumerate(tensor.shape):
@@ -178,7 +201,8 @@ def state_ranges(model: Model, program: Any, tensors: Sequence[Any], job: Job) -
                 continue
             # torch writes 2 for a size that has no lower limit.
             low, high = (int(each) if each.is_Integer else 0 for each in (limits.lower, limits.upper))
-            bound, fixed = Bound(min=low if low > 2 else None, max=high or None), (measured.shape or [])[axis]
+            bound = Bound(min=low if low > 2 else None, max=high or None)
+            fixed = (measured.shape or [])[axis]
             if isinstance(fixed, int) and not bound.admits(fixed):
                 raise OnnxportError(
                     f"Axis {axis} of input {port.name!r} is fixed at {fixed}, and in the program it is {bound}.",
@@ -197,7 +221,8 @@ def _set_bounds(model: Model, port: Input, bounds: dict[int, Bound]) -> None:
 
 
 def _bounds_text(model: Model) -> str:
-    return " and ".join({f"{name} is {bound}": 0 for port in model.inputs for name, bound in port.bounds.items()})
+    texts = [f"{name} is {bound}" for port in model.inputs for name, bound in port.bounds.items()]
+    return " and ".join(dict.fromkeys(texts))
 
 
 def _text(shapes: Shapes) -> str:
