@@ -27,7 +27,7 @@ from onnxport.processing.image import order_channels
 from onnxport.program.images import as_image, fitting, lacks_normalization
 from onnxport.program.ports import Input
 from onnxport.program.statements import feed_for
-from onnxport.sources.image_options import check_image_options, is_raw
+from onnxport.sources.dense import check_image_options, is_raw
 from onnxport.tasks import find_task
 from onnxport.tasks.choice import task_of_bundle
 from onnxport.tasks.results import Result
