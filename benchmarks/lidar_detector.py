@@ -118,7 +118,7 @@ def time_one(stage: str, folder: str) -> None:
     from onnxport.processing import run_calls
     from onnxport.program.statements import feed_for
 
-    ends, known = read_manifest(Path(folder, "whole")).ends, dict(np.load(Path(folder, "known.npz")))
+    ends, known = read_manifest(Path(folder, "whole")).program.interface, dict(np.load(Path(folder, "known.npz")))
     files = {"backbone": "backbone/model.onnx", "head": "chain/model.head.onnx", "whole": "whole/model.onnx"}
     session = onnxruntime.InferenceSession(Path(folder, files[stage])) if stage in files else None
 

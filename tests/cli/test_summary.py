@@ -1,6 +1,7 @@
 """What a newcomer reads first: the summary, the command that `inspect` gives, and install hints."""
 
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -11,7 +12,7 @@ from detectors import square_detector
 from examples.make_lidar import random_detector, save_checkpoint
 from onnxport.cli import onnxport as command_line
 from onnxport.core import messages
-from onnxport.report.wording import verdict_meaning
+from onnxport.report.wording import samples_text, verdict_meaning
 from support import EXAMPLE, ROOT, cli
 
 DIGITS = ["export", ROOT / "examples/digits.nemo", "--to", "sherpa-onnx", "--samples", ROOT / "examples/digits.flac"]
@@ -78,3 +79,10 @@ def test_an_install_hint_names_this_python_and_the_extras_own_packages(tmp_path,
     assert [word.partition(">")[0] for word in words[4:]] == ["nemo-toolkit[asr]", "torch"]
     monkeypatch.setattr(messages, "find_spec", lambda name: None)
     assert messages.install_packages("spconv") == "uv pip install --python './my env/bin/python' spconv"
+
+
+def test_a_file_whose_name_starts_like_a_generated_input_is_a_sample(faces, tmp_path, out):
+    for name in ("generated_cat.png", "steered.png", "generated scene.png"):
+        shutil.copyfile(faces / "astronaut.png", tmp_path / name)
+    result = onnxport.export(EXAMPLE, to="onnx", out=out, mean=128, std=128, samples=list(tmp_path.glob("*.png")))
+    assert samples_text(result.checks[0]).startswith("3 samples")

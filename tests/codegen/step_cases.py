@@ -24,6 +24,7 @@ from onnxport.processing import (
 from onnxport.processing import decoders as decode
 from onnxport.processing.boxes import CANDIDATES, CLASS_SCORES, NonMaxSuppression, RestoreBoxes
 from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, RotatedNms
+from onnxport.processing.loops import copy_of, stack_rows, zeros
 from onnxport.processing.points import PadPillars, Pillarize, ScatterPillars, SwapMapAxes, Voxelize
 from onnxport.processing.speech import DecodeCtc, Standardize
 from onnxport.tasks.speech.results import transcribe_in_pieces
@@ -134,6 +135,13 @@ def casts(dice):
     calls = [*calls_of([Cast(dtype="float16")], "x", "half"), *calls_of([Cast(dtype="float32")], "half", "full")]
     calls += calls_of([whole, SwapMapAxes(), Cast(dtype="float32")], "small", "back")
     return Case({"x": wide, "small": dice.shares(5, 7) * 127}, calls, ["half", "full", "back"])
+
+
+def loop_ends(dice):
+    row = {"shape": [dice.size(1, 3), dice.size(1, 4)], "dtype": dice.one_of("float32", "int64")}
+    rows = dice.normal(dice.size(0, 3), *row["shape"]).astype(row["dtype"])
+    calls = [Call(zeros, (), ("state",), row), Call(copy_of, ("rows",), ("copy",))]
+    return Case({"rows": rows}, [*calls, Call(stack_rows, ("copy",), ("stack",), row)], ["state", "stack"])
 
 
 def mask_of_a_picture(dice):
@@ -372,5 +380,5 @@ def model_for_recordings():
 
 FAMILIES = [*map(detector, ("yolov8", "yolov5", "yolox", "nanodet", "fastestdet", "yunet", "ssd"))]
 KINDS = [pictures, resampling, stored_pixels, tensors, casts, mask_of_a_picture, boxes, decoders, *FAMILIES]
-KINDS += [clouds, rotated_boxes, anchors, centres, speech, long_recordings]
+KINDS += [clouds, rotated_boxes, anchors, centres, speech, long_recordings, loop_ends]
 MODELS = {mask_of_a_picture: models_for_masks(), long_recordings: [model_for_recordings()]}

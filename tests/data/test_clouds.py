@@ -12,14 +12,16 @@ from hypothesis import strategies as st
 
 import onnxport
 from onnxport import OnnxportError
-from onnxport.core.job import temporary_job
+from onnxport.core.job import Constraints, temporary_job
 from onnxport.data.clouds import read_bin
 from onnxport.data.points import PointsReader, generate_scene
 from onnxport.formats.libspconv import read_tensor, write_tensor
-from onnxport.options.general import DataOptions
+from onnxport.keywords import parse_options
+from onnxport.options.general import DataOptions, ExportOptions
 from onnxport.processing.points import Voxelize
 from onnxport.program.ports import Input
 from onnxport.program.statements import feed_for
+from onnxport.quantization.options import may_quantize
 from onnxport.sources.sparse import PRESETS
 from support import FUZZ, cli
 
@@ -204,7 +206,9 @@ def test_a_ring_index_in_place_of_a_time_lag(tmp_path):
 def test_a_ring_index_is_a_doubt_where_it_would_calibrate(tmp_path, options, is_doubt):
     np.save(tmp_path / "ring.npy", np.column_stack([SCENE, np.arange(len(SCENE)) % 32]))
     port = Input(name="points", preprocess=[KITTI.model_copy(update={"channels": 5})])
-    with temporary_job(DataOptions.parse({"samples": tmp_path} | options)) as job:
+    given = parse_options({"samples": tmp_path} | options)
+    constraints = Constraints(may_quantize=may_quantize(given.select(ExportOptions)))
+    with temporary_job(given.select(DataOptions), constraints) as job:
         assert PointsReader([port], job).given()[0].values
     assert "ring index" in " ".join(job.doubts if is_doubt else job.warnings)
 

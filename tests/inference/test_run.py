@@ -30,7 +30,7 @@ def embedding_of(rgb):
 
 def run(bundle, given, out=None):
     """What --json prints."""
-    return json.loads(json.dumps(run_inputs(bundle, [given], out).figures, allow_nan=False))
+    return json.loads(json.dumps(run_inputs(bundle, [given], out).json, allow_nan=False))
 
 
 @pytest.fixture(scope="module")

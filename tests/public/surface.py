@@ -39,15 +39,18 @@ def surface():
         yield from set(_keys(name, schema, schema["$defs"]))
 
 
-def _keys(path, schema, definitions):
+def _keys(path, schema, definitions, within=()):
     """Each JSON key by its path, whatever the classes behind it are called."""
-    schema = definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+    if reference := schema.get("$ref"):
+        if reference in within:  # A for-each can hold another.
+            return
+        schema, within = definitions[reference.rpartition("/")[2]], (*within, reference)
     properties = schema.get("properties", {})
     if "op" in properties:
         path = f"step.{properties['op']['const']}"
     for name, part in properties.items():
         yield f"key {path}.{name}"
-        yield from _keys(f"{path}.{name}", part, definitions)
+        yield from _keys(f"{path}.{name}", part, definitions, within)
     parts = [
         schema.get("items"),
         schema.get("additionalProperties"),
@@ -56,4 +59,4 @@ def _keys(path, schema, definitions):
     ]
     for part in parts:
         if isinstance(part, dict):
-            yield from _keys(path, part, definitions)
+            yield from _keys(path, part, definitions, within)

@@ -84,7 +84,7 @@ def report_of(result):
 
 def with_answers(manifest, source, output, key, answers, verdict="passed", measure=None):
     """The manifest for another interface, and a kept result for each input with its two answers."""
-    figures = OutputMetrics(output=key, verdict=verdict, measure=measure)
+    figures = OutputMetrics(output=str(key), verdict=verdict, measure=measure)
     check = manifest.checks[0].model_copy(update={"outputs": [figures], "verdict": verdict})
     where = (check.subject, check.file, check.runtime)
     results = [

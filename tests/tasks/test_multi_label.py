@@ -26,12 +26,12 @@ def shifted(path, shift=(0, 0, 0, 0)):
 @given(st.integers(0, 1000))
 def test_agreement_is_the_jaccard_index_of_the_labels(seed):
     expected, actual = np.random.default_rng(seed).normal(-1, 1, (2, 6, 4))
-    found = find_task(TASK).agreement(expected, actual, 1e-4)
+    found = find_task(TASK).measure.agreement(expected, actual, 1e-4)
     assert found.value == pytest.approx(jaccard_score(expected > 0, actual > 0, average="samples", zero_division=1))
 
 
 def test_only_a_logit_at_zero_may_change_sides():
-    agreement = find_task(TASK).agreement
+    agreement = find_task(TASK).measure.agreement
     assert not agreement(np.array([[3, 1e-5]]), np.array([[3, -1e-5]]), 1e-4).beyond_rounding
     assert agreement(np.array([[3, 0.1]]), np.array([[3, -0.1]]), 1e-4).beyond_rounding
 

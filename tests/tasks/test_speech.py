@@ -81,7 +81,7 @@ def test_a_slip_in_the_transcripts_is_named_with_its_line(recognizer, clips, tmp
 
 def test_word_agreement_is_one_less_the_error_rate():
     said, heard = "one two three four", "one three for four five"
-    agreement = find_task("speech").agreement(np.array(said), np.array(heard), 0)
+    agreement = find_task("speech").measure.agreement(np.array(said), np.array(heard), 0)
     assert (agreement.value, agreement.weight) == (pytest.approx(1 - jiwer.wer(said, heard)), 4)
 
 
@@ -119,5 +119,5 @@ def test_a_script_without_spaces_is_scored_by_characters(said, heard, rate):
 
 
 def test_one_wrong_character_is_not_a_whole_wrong_sentence():
-    agreement = find_task("speech").agreement(np.array("我用 python 写"), np.array("我用 python 些"), 0)
+    agreement = find_task("speech").measure.agreement(np.array("我用 python 写"), np.array("我用 python 些"), 0)
     assert (agreement.value, agreement.weight) == (0.75, 4)

@@ -38,7 +38,7 @@ def read_manifest(folder: Path) -> Manifest:
             )
         manifest = Manifest.model_validate(content, context=folder)  # For processing steps that read a file.
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
+        cause = _first_problem(error) if isinstance(error, ValidationError) else repr(error)
         raise OnnxportError(
             f"{path} is not a valid manifest: {cause}.", "Restore it, or export into a new folder."
         ) from None
@@ -46,6 +46,12 @@ def read_manifest(folder: Path) -> Manifest:
         if Path(name).name != name or name in ("", ".."):
             raise OnnxportError(f"{path} lists {name!r}, which is outside the bundle.", "Export into a new folder.")
     return manifest
+
+
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    return f"it has no valid {key}. {problem['msg']}" if key else problem["msg"]
 
 
 def private_folder(bundle: Path) -> Path:

@@ -16,4 +16,4 @@ def copy_of(value: Array) -> Array:
 
 def stack_rows(rows: list[Array], shape: list[int], dtype: str) -> Array:
     """`shape` and `dtype` are those of a row, for a for-each that had no pass."""
-    return np.stack(rows) if rows else np.zeros([0, *shape], dtype)
+    return np.stack(rows) if len(rows) else np.zeros([0, *shape], dtype)

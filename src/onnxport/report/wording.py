@@ -26,7 +26,7 @@ _MEANINGS: dict[Verdict, str] = {
     "inconclusive": "The comparison cannot show whether the files are right.",
     "failed": "No model was written.",
 }
-_GENERATED_SAMPLE = re.compile(r"^(generated|steered)|, variation \d+$")
+_GENERATED_SAMPLE = re.compile(r"^(generated|steered): |^generated scene \d+$|, variation \d+$")
 _STORED_SAMPLE = re.compile(r"sample\d+\.(input|expected|original)\d+\.")
 _STARTS: dict[DataKind, str] = {
     "image": "start from RGB pixels (0-255, height x width x 3)",

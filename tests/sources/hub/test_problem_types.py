@@ -38,7 +38,7 @@ def by_the_pipeline(kind, folder, inputs):
 def exported_and_run(folder, samples, out):
     result = onnxport.export(folder, to="onnx", out=out, samples=samples)
     assert result.verdict == "passed", result.reason
-    return result, run_inputs(out, samples, None).figures["results"]
+    return result, run_inputs(out, samples, None).json["results"]
 
 
 def figures_of(manifest):

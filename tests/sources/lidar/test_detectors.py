@@ -178,7 +178,7 @@ def test_verify_against_the_checkpoint_catches_a_fault_in_any_stage(exported, tm
 @pytest.mark.parametrize(("name", "to", "options"), ROUTES[:2])
 def test_the_program_gives_the_boxes_without_onnxport(exported, tmp_path, name, to, options):
     bundle = exported(name, to, **options)
-    cloud()[:, : bundle.ends.inputs[0].preprocess[0].width].tofile(tmp_path / "cloud.bin")
+    cloud()[:, : bundle.program.interface.inputs[0].preprocess[0].width].tofile(tmp_path / "cloud.bin")
     assert share_found(FRAMEWORK_BOXES[name], python_results(bundle.path, tmp_path / "cloud.bin")[0], 0.02) == 1
 
 

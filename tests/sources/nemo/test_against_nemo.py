@@ -17,6 +17,7 @@ from onnxport.sources.nemo.archive import read_archive
 from onnxport.sources.nemo.network import read_network
 from onnxport.sources.nemo.options import NemoOptions
 from onnxport.sources.nemo.references import InNumpy
+from onnxport.sources.speech import slice_axis
 from onnxport.sources.torchvision_ops import prepare_torchvision
 from support import ROOT, operators, relative_l2, run_onnx, weights
 
@@ -176,7 +177,7 @@ class TestBuilderAndNumpyReference:
         nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
         modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
         assert {name for name in modules if name.startswith("onnx") and numpy_model.__name__ not in name} == {
-            *("onnxport.errors", "onnxport.core.running", "onnxport.formats.checkpoint", "onnxport.processing")
+            *("onnxport.errors", "onnxport.formats.checkpoint", "onnxport.processing")
         }
 
     @pytest.mark.parametrize(
@@ -336,7 +337,7 @@ class TestWithTheWorker:
     def test_a_wrong_graph_fails(self, reference, build, out, monkeypatch):
         _, path = build(FAST | CAUSAL | CHUNKED, "EncDecHybridRNNTCTCModel")
         monkeypatch.setattr(
-            conformer.Conformer, "_latest", lambda self, x, axis, count: self.g.slice(x, axis, 0, count)
+            conformer.Conformer, "_next_cache", lambda self, x, axis, count: slice_axis(self.op, x, axis, 0, count)
         )
         result = export(path, out, verify=True, streaming=True, head="ctc", verify_with=reference)
         assert result.verdict == "failed"

@@ -82,12 +82,7 @@ def swap_the_tasks(ids, right=settings._special_tokens):
 @pytest.mark.parametrize(
     ("where", "name", "fault", "file"),
     [
-        (
-            graphs._Layers,
-            "gelu",
-            lambda self, x: self.g("Mul", x, self.g("Sigmoid", self.g("Mul", x, 1.702))),
-            "encoder.onnx",
-        ),
+        (graphs, "_gelu", lambda op, x: op.Mul(x, op.Sigmoid(op.Mul(x, 1.702))), "encoder.onnx"),
         (graphs, "_MASKED", 0.0, "decoder.onnx"),
         (settings, "_spellings", swap_two_spellings, "tokens.txt"),
         (settings, "_special_tokens", swap_the_tasks, "tokens.txt"),

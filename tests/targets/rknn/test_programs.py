@@ -5,7 +5,6 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from tests.targets.rknn.fallback_runner.board import HERE, Form, build, write_replay
 
 import onnxport
 from detectors import HEIGHT, WIDTH, square_detector, write_squares
@@ -16,6 +15,7 @@ from onnxport.program.statements import feed_for
 from onnxport.routes import find_target
 from programs import new_program, run_c, run_python, saved_results
 from support import ROOT
+from tests.targets.rknn.stand_in.board import HERE, Form, build, write_replay
 
 PIXELS = Form((1, 3, HEIGHT, WIDTH), "NHWC", spare_columns=8)
 

@@ -181,7 +181,7 @@ def test_doctor_and_export_give_the_command_that_installs_each(model, out, tmp_p
 
 
 def test_a_misspelt_number_format_does_not_get_the_limits_of_a_quantised_one(built, model, tmp_path):
-    with pytest.raises(OnnxportError, match=r"no number format 'fp61'[\s\S]*w8a16"):
+    with pytest.raises(OnnxportError, match=r"fp61: there is no such number format[\s\S]*w8a16"):
         onnxport.verify(model, built.path, precision="fp61")
     copy = shutil.copytree(built.path, tmp_path / "copy")
     replacing(rb'"precision": "fp..', b'"precision": "fp61')(copy / "onnxport.json")
