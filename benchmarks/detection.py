@@ -38,7 +38,7 @@ Consortium. 64 calibrate and the other 64 judge, so a loss of under 0.01 is with
 trial, and the one that was kept is in bold. rknn is the rk3588 in Rockchip's simulator. For int8 with toolkit 1.4,
 Rockchip publishes losses of 0.017 for YOLOv5s (0.370 to 0.353) and 0.018 for YOLOX-s (0.391 to 0.373).
 
-{table(["Model", "Target", "Recipe", "Size", "mAP", "Loss", "Box agreement"], rows)}"""
+{table(["Model", "Target", "Scheme", "Size", "mAP", "Loss", "Box agreement"], rows)}"""
 
 
 def run(folder: Path) -> str:

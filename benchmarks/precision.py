@@ -25,7 +25,7 @@ def run(folder: Path) -> str:
             rows.append(
                 [target, recipe, f"{trial.size / 1e6:.1f} MB", f"{trial.agreement:.3f}", f"{trial.seconds:.0f} s"]
             )
-    return f"""## Recipes on ResNet-18
+    return f"""## Schemes on ResNet-18
 
 timm/resnet18.a1_in1k ({model.stat().st_size / 1e6:.1f} MB in fp32),
 with {_CROPS // 2} crops of four scikit-image photos to
@@ -33,4 +33,4 @@ calibrate and {_CROPS // 2} others to judge, so one changed answer is {2 / _CROP
 This is agreement with the fp32 model, not accuracy. rknn is the rk3588 in Rockchip's simulator. Each trial ran once,
 and its time includes the check.
 
-{table(["Target", "Recipe", "Size", "Top-1 agreement", "Trial"], rows)}"""
+{table(["Target", "Scheme", "Size", "Top-1 agreement", "Trial"], rows)}"""

@@ -212,9 +212,9 @@ def criteria_for(
             continue
         own = tolerances.computed_in(reference.half_outputs.get(_output_of(key)))
         if decoded or _leads_to_the_answer(key, example, candidate):
-            criteria.append(_intermediate_criterion(key, example[key], own, measures.get(key)))
-            continue
-        criterion = output_criterion(key, example[key], own, measures.get(key), acceptance.measure)
+            criterion = _intermediate_criterion(key, example[key], own, measures.get(key))
+        else:
+            criterion = output_criterion(key, example[key], own, measures.get(key), acceptance.measure)
         if key in answer_keys and acceptance.by_accuracy:
             criterion = replace(criterion, min_agreement=None)
         if key in answer_keys and answers_decide and own.has_threshold:
@@ -275,7 +275,7 @@ def _decoded_criterion(key: Derived, tolerances: Tolerances, acceptance: Accepta
 
 def _answer_of(choice: TaskChoice | None, candidate: Candidate) -> tuple[set[Key], bool]:
     """Return the keys of the task's answer, and whether it is certain enough to decide without the limits."""
-    if choice is None or choice.name == FALLBACK:
+    if choice is None or choice.name == FALLBACK or candidate.part not in END_TO_END:
         return set(), False
     task = find_task(choice.name)
     port = task.head.answer(candidate.interface)
