@@ -233,7 +233,7 @@ class DecodeAnchors(LidarDecoder):
     def describe(self) -> str:
         best = f"the best {self.max_candidates:,}" if self.max_candidates else "all"
         return (
-            f"take {best} of the anchors ({len(self.anchors)} in each cell) whose sigmoid is at min_logit "
+            f"take {best} of the anchors ({len(self.anchors)} in each cell) whose sigmoid is at least "
             f"{self.score_threshold:g}, and decode their boxes from {', '.join(self.outputs[1:])}"
         )
 
@@ -251,7 +251,7 @@ class DecodeCentres(LidarDecoder):
 
     def describe(self) -> str:
         return (
-            f"take the best {self.max_candidates:,} cells of each heat map whose sigmoid is at min_logit "
+            f"take the best {self.max_candidates:,} cells of each heat map whose sigmoid is at least "
             f"{self.score_threshold:g}, decode their boxes in cells of {self.cell_size[0]:g} by "
             f"{self.cell_size[1]:g} m, and keep the centres within {list(self.limits)}"
         )
