@@ -14,11 +14,12 @@ demo: .venv/.base
 
 setup: .venv/.all
 
-test: setup rknn-toolkit ncnn chromium onnxruntime-c
+test: setup rknn-toolkit ncnn chromium onnxruntime-c bytecode
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not sweep"
 
-sweep: setup rknn-toolkit ncnn onnxruntime-c
-	$(BIN)/python -m pytest -m sweep
+# A few files hold most of the time here, so the workers share tests and not files.
+sweep: setup rknn-toolkit ncnn onnxruntime-c bytecode
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m sweep
 
 fuzz: setup
 	ONNXPORT_FUZZ=30 $(BIN)/python -m pytest -m fuzz --timeout 0
@@ -44,7 +45,11 @@ lock:
 	{ sed '/^$$/q' $(LOCK); $(PIP) freeze --exclude-editable | sed 's/+.*//'; } > $(LOCK).new
 	mv $(LOCK).new $(LOCK)
 
-.PHONY: rknn-toolkit ncnn chromium onnxruntime-c
+.PHONY: rknn-toolkit ncnn chromium onnxruntime-c bytecode
+# Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the package again.
+bytecode: .venv/.pip
+	$(BIN)/python -m compileall -q src
+
 # onnxruntime's C library and header, which its wheel lacks. ONNXRUNTIME names a copy that is there already.
 onnxruntime-c: .venv/.pip
 	@test -n "$$ONNXRUNTIME" || test -e .venv/onnxruntime-c/lib/libonnxruntime.so || \

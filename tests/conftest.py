@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -19,6 +20,14 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # As the command line does. With torch and transformers imported, each full collection walks a million objects.
+    gc.set_threshold(200_000)
+    if config.getoption("numprocesses", None):
+        # The workers fill the cores, so the idle threads of torch and BLAS would only spin in each other's way.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

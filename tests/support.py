@@ -8,11 +8,25 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
+
+from fork_server import ForkServer
 
 ROOT = Path(__file__).parent.parent
 FUZZ = int(os.environ.get("ONNXPORT_FUZZ", "1"))
 """How many times the usual number of damaged files to try."""
 EXAMPLE = ROOT / "examples" / "embedding.onnx"
+
+
+def sweep_except(cases, *quick):
+    """The cases for `parametrize`. `make test` runs those in `quick`, and `make sweep` the others."""
+    cases = list(cases)
+    assert all(case in cases for case in quick), quick
+    marked = []
+    for case in cases:
+        values = case if isinstance(case, tuple) else (case,)
+        marked.append(pytest.param(*values, marks=() if case in quick else pytest.mark.sweep))
+    return marked
 
 
 def weights(*shape, seed=0, scale=1.0):
@@ -61,7 +75,17 @@ def environment(**variables):
     return os.environ | {"PYTHONPATH": str(ROOT / "src")} | {name: str(value) for name, value in variables.items()}
 
 
+_SERVER = ForkServer(environment(ORT_DISABLE_TELEMETRY=1))
+
+
 def cli(*arguments, cwd=None, **variables):
-    """Run the command line in a process of its own. Keywords are environment variables."""
+    """Run the command line in a forked process. Keywords are environment variables, which need a new Python."""
+    if variables:
+        return cli_in_new_python(*arguments, cwd=cwd, **variables)
+    return _SERVER.run(list(map(str, arguments)), cwd, environment())
+
+
+def cli_in_new_python(*arguments, cwd=None, **variables):
+    """Run the command line as a shell does, with nothing imported yet. Keywords are environment variables."""
     command = [sys.executable, "-m", "onnxport", *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, check=False)

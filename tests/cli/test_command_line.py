@@ -7,7 +7,8 @@ import sys
 import onnx
 import pytest
 
-from support import EXAMPLE, ROOT, cli, environment, save, snapshot
+from onnxport.cli import onnxport as command_line
+from support import EXAMPLE, ROOT, cli, cli_in_new_python, environment, save, snapshot
 
 
 def test_export_prints_a_summary_and_leaves_only_the_bundle(tmp_path):
@@ -19,6 +20,29 @@ def test_export_prints_a_summary_and_leaves_only_the_bundle(tmp_path):
         assert expected in done.stdout
     assert "Loading embedding.onnx" in done.stderr
     assert set(snapshot(tmp_path)) == {"out/model.onnx", "out/onnxport.json", "out/report.html"}
+
+
+def test_each_command_starts_in_a_new_python(digit_classifier, tmp_path):
+    """Most tests fork a Python that has its imports done, which would hide one that is missing or circular."""
+    model, digits = digit_classifier.model, digit_classifier.folder
+    (tmp_path / "onnxport.toml").write_text(f'[[export]]\nsource = "{model}"\nto = "onnx"\nout = "built"\n')
+    commands = {
+        "export": [model, "--to", "onnx", "--std", 255, "--classes", digit_classifier.classes, "-o", "out"],
+        "verify": [model, "out"],
+        "check": [model, "--to", "kneron", "--chip", "kl730"],
+        "inspect": ["out"],
+        "run": ["out", digit_classifier.files[0]],
+        "eval": ["out", "--samples", digits, "--labels", digits],
+        "code": ["out", "--language", "python", "-o", "program"],
+        "pack": ["out", "-o", "pack"],
+        "meta": [model],
+        "build": [],
+        "doctor": [],
+    }
+    assert commands.keys() == command_line.commands.keys() - {"setup"}  # It starts in the tests of RKNN.
+    for command, arguments in commands.items():
+        done = cli_in_new_python(command, *arguments, cwd=tmp_path)
+        assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_json_is_all_that_is_printed(out):
