@@ -111,10 +111,10 @@ def test_a_recording_gives_its_transcript(tmp_path, out):
     ("mode", "head", "options", "least"),
     [
         ("whole", "CONFIG", {"to": "kneron", "chip": "kl720", "bake_normalization": True}, 0.999),
-        ("whole", "ONE_CHANNEL", {}, 0.999),
+        pytest.param("whole", "ONE_CHANNEL", {}, 0.999, marks=pytest.mark.sweep),
         ("whole", "CONFIG", {"dynamic": "height,width"}, 0.999),
         ("slide", "CONFIG", {}, 0.999),
-        ("slide", "CONFIG", {"output": "labels"}, 0.8),
+        pytest.param("slide", "CONFIG", {"output": "labels"}, 0.8, marks=pytest.mark.sweep),
     ],
 )
 def test_masks_are_those_of_mmsegmentation(mode, head, options, least, tmp_path, out):

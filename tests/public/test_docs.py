@@ -32,6 +32,13 @@ def blocks(page):
     return re.findall(r"```(sh|python)\n(.*?) *```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+# These two export published models.
+LONG_PAGES = ["mmseg.md", "whisper.md"]
+PAGES_WITH_CODE = [
+    pytest.param(page, marks=pytest.mark.sweep if page.name in LONG_PAGES else ()) for page in PAGES if blocks(page)
+]
+
+
 def save_segmenter(path):
     """As training saves one: the weights, and the config as text."""
     import torch
@@ -102,7 +109,7 @@ def lay_out_stand_ins(page, folder, faces, request):
         torch.export.save(torch.export.export(module, (torch.zeros(1, 3, 16, 16),)), folder / "model.pt2")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
 def test_a_page_runs_from_top_to_bottom(page, tmp_path, faces, monkeypatch, request):
     lay_out_stand_ins(page, tmp_path, faces, request)
     monkeypatch.chdir(tmp_path)

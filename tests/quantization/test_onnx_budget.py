@@ -224,6 +224,7 @@ def test_trained_models_in_fp16(data, out, photos, name, std):
     assert result.verdict == "passed", result.reason
 
 
+@pytest.mark.sweep
 def test_mobilefacenet_meets_its_budget_on_unseen_faces(data, face_sets, out):
     path, (folder, unseen) = data / "models/mobilefacenet.onnx", face_sets
     result = onnxport.export(path, to="onnx", out=out, precision="auto", samples=folder, mean=127.5, std=128)

@@ -3,14 +3,12 @@ import pytest
 
 import onnxport
 from onnxport.targets.rknn.chips import INT8_ONLY_CHIPS
-from support import EXAMPLE, save, weights
+from support import EXAMPLE, save, sweep_except, weights
 
 IMAGES = {"to": "rknn", "mean": "100,120,140", "std": "50,60,70", "channel_order": "bgr", "cut_l2_norm": True}
 
 
-@pytest.mark.parametrize(
-    "chip", [pytest.param(chip, marks=[pytest.mark.sweep] * (chip != "rv1106")) for chip in INT8_ONLY_CHIPS]
-)
+@pytest.mark.parametrize("chip", sweep_except(INT8_ONLY_CHIPS, "rv1106"))
 def test_a_chip_without_fp16_takes_int8(out, photos, chip):
     result = onnxport.export(EXAMPLE, out=out, chip=chip, precision="int8", samples=photos, **IMAGES)
     assert (result.verdict, result.target.precision) == ("passed", "int8"), result.reason
@@ -44,6 +42,7 @@ def test_calibration_of_several_inputs_and_scores_lost_beside_boxes(tmp_path, ou
     assert onnxport.export(path, out=out, outputs=["boxes", "scores"], **options).verdict == "passed"
 
 
+@pytest.mark.sweep
 def test_mobilefacenet_meets_its_budget_in_less_than_fp16(data, face_sets, tmp_path, out):
     path, (folder, unseen) = data / "models/mobilefacenet.onnx", face_sets
     options = {"to": "rknn", "chip": "rk3588", "mean": 127.5, "std": 128}

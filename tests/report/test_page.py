@@ -20,7 +20,7 @@ from onnxport.program.ports import Input, Output
 from onnxport.report import html
 from onnxport.report.html import render_report
 from onnxport.tasks import all_tasks, task_with_measure
-from support import save
+from support import save, sweep_except
 
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 GAP = "A bug in onnxport"
@@ -288,10 +288,18 @@ SHAPES = arrays.array_shapes(min_dims=0, max_dims=5, min_side=0, max_side=3) | s
 TYPES = st.sampled_from(["f2", "f4", "f8", "i8", "u8", "u1", "?", "U2"])
 
 
-@settings(max_examples=300)
-@given(st.data())
+@pytest.mark.parametrize("examples", sweep_except([75, 300], 75))
 @pytest.mark.filterwarnings("error")
-def test_any_answers_can_be_drawn(exported, data):
+def test_any_answers_can_be_drawn(exported, examples):
+    @settings(max_examples=examples)
+    @given(st.data())
+    def check(data):
+        assert_draws_some_answers(exported, data)
+
+    check()
+
+
+def assert_draws_some_answers(exported, data):
     def pick(*choices):
         return data.draw(st.sampled_from(choices))
 

@@ -13,7 +13,7 @@ from onnxport.processing.boxes import box_iou, non_max_suppression
 from onnxport.tasks.detection.agreement import box_agreement
 from onnxport.tasks.detection.results import crop
 from programs import python_results
-from support import cli, run_onnx
+from support import cli, run_onnx, sweep_except
 
 DETECT = {"to": "onnx", "task": "detection"}
 
@@ -187,9 +187,7 @@ def test_a_slip_in_a_label_file_is_named_with_its_line(detector, labelled, line,
 TRAINED = {"yolov8n": 0.422, "yolov5n": 0.338, "yolox_nano": 0.341, "nanodet_m_320": 0.295, "fastestdet": 0.206}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name != "yolox_nano")) for name in TRAINED]
-)
+@pytest.mark.parametrize("name", sweep_except(TRAINED, "fastestdet"))
 def test_trained_detectors_reach_their_map(data, out, name):
     onnxport.export(data / f"models/{name}.onnx", out=out, verify=False, **DETECT)
     result = onnxport.evaluate(out, samples=data / "coco/images", labels=data / "coco/labels")
@@ -233,7 +231,12 @@ def test_an_end_to_end_detector_has_the_map_that_onnxruntime_and_pycocotools_giv
     assert 0.4 < result.value == pytest.approx(peer.stats[0], abs=0.01)
 
 
-@pytest.mark.parametrize("name", [*TRAINED, "yolo26n", "yunet_n_dynamic", "ultraface_rfb_320"])
+@pytest.mark.parametrize(
+    "name",
+    sweep_except(
+        [*TRAINED, "yolo26n", "yunet_n_dynamic", "ultraface_rfb_320"], "yolov8n", "nanodet_m_320", "yunet_n_dynamic"
+    ),
+)
 def test_each_familys_head_comes_off_and_leaves_its_boxes(data, tmp_path, name):
     path, photo = data / f"models/{name}.onnx", data / "coco/images/000000001000.jpg"
     whole, cut = (

@@ -147,6 +147,7 @@ def test_mistakes_made_on_rockchips_simulator_are_named(bundles, tmp_path):
     assert "cannot run on a PC" in onnxport.verify(bundles("rknn")).warnings[0]
 
 
+@pytest.mark.sweep
 def test_so_are_they_in_a_trained_model_that_rounds_badly_on_dark_pictures(data, faces, tmp_path, out):
     model = onnx.load(data / "models/mobilefacenet.onnx")
     model.graph.node.append(onnx.helper.make_node("LpNormalization", ["output"], ["embedding"], axis=1))

@@ -14,16 +14,17 @@ import pytest
 import onnxport
 from onnxport.formats.bundle import changed_files, read_manifest
 from onnxport.formats.onnx_metadata import read_metadata
-from support import EXAMPLE, cli, environment, save, snapshot
+from support import EXAMPLE, cli, environment, save, snapshot, sweep_except
 
 # The child imports everything once, then forks for each moment: the nth time that it changes the file system.
 _DRIVER = """
-import errno, os, signal, sys, tempfile
+import errno, gc, os, signal, sys, tempfile
 import onnxport, onnxport.report.terminal, onnxport.formats.onnx_metadata
 from onnxport.cli import onnxport as command_line
 
 with tempfile.TemporaryDirectory() as folder:
     onnxport.export(sys.argv[1], to="onnx", out=folder)
+gc.freeze()
 
 def run(moment, fault, arguments):
     count = 0
@@ -58,6 +59,7 @@ COMMANDS = {
     "meta": "meta m.onnx --set made=new",
 }
 ENDINGS = {"kill": {-signal.SIGKILL}, "interrupt": {130}, "full": {0, 2}}
+QUICK_FAULTS = [("export", "kill"), ("export beside other files", "full"), ("build", "interrupt"), ("meta", "kill")]
 
 
 @pytest.fixture
@@ -82,8 +84,7 @@ def whole_bundle(folder):
     return read_metadata(folder / "model.onnx")["made"]
 
 
-@pytest.mark.parametrize("fault", ENDINGS)
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize(("name", "fault"), sweep_except(itertools.product(COMMANDS, ENDINGS), *QUICK_FAULTS))
 def test_a_fault_at_every_step(tmp_path, out, struck, name, fault):
     (tmp_path / "onnxport.toml").write_text(
         '[[export]]\nsource = "m.onnx"\nto = "onnx"\nout = "out"\nmeta = "made=new"\n'

@@ -9,7 +9,7 @@ from PIL import Image
 
 import onnxport
 from onnxport import OnnxportError
-from support import EXAMPLE, cli, run_onnx, save, weights
+from support import EXAMPLE, cli, run_onnx, save, sweep_except, weights
 from trained import write_classes
 
 
@@ -53,7 +53,7 @@ def test_pictures_do_not_calibrate_and_are_not_scored_on_a_guess(scene_classifie
     assert not out.exists()
 
 
-@pytest.mark.parametrize("stated", [{}, {"channel_order": "bgr"}])
+@pytest.mark.parametrize("stated", sweep_except([{}, {"channel_order": "bgr"}], {}))
 def test_run_and_eval_ask_for_what_the_bundle_lacks_and_take_it(scene_classifier, out, stated):
     folder, picture = scene_classifier.folder, next(scene_classifier.folder.rglob("*.png"))
     onnxport.export(scene_classifier.model, to="onnx", out=out, samples=folder, **stated)
@@ -91,6 +91,7 @@ def test_a_mean_and_std_on_the_wrong_scale_are_inconclusive(out):
     assert (result.verdict, "multiply them by 255" in result.reason) == ("inconclusive", True)
 
 
+@pytest.mark.sweep
 def test_a_forgotten_normalisation_of_a_face_model_is_found(data, out):
     model, faces = data / "models/mobilefacenet.onnx", {"samples": data / "faces", "labels": data / "faces"}
     result = onnxport.export(model, to="onnx", out=out, task="embedding", mean=0, std=1, **faces)

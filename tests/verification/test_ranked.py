@@ -206,6 +206,7 @@ def test_an_old_opset_and_an_output_beside_the_ranking(tmp_path):
 
 @pytest.mark.acceptance
 @pytest.mark.parametrize("name", ["top_k", "top_k_bias_apart"])
+@pytest.mark.sweep
 def test_a_top_k_of_equal_scores_goes_to_openvino(data, out, name):
     result = onnxport.export(data / f"detector-forms/{name}.onnx", to="openvino", out=out, std=255, save_samples=True)
     assert result.verdict == "passed", result.reason

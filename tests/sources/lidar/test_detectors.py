@@ -17,7 +17,7 @@ from PIL import Image
 import onnxport
 from onnxport.tasks.detection.agreement import cloud_agreement
 from programs import make, new_program, python_results, run_c, saved_results, with_onnxruntime
-from support import cli, environment
+from support import cli, environment, sweep_except
 
 FRAMEWORK_BOXES = json.loads(Path(__file__).with_name("framework_boxes.json").read_text())
 
@@ -67,7 +67,7 @@ def test_the_boxes_are_those_of_the_framework(exported, name):
 
 
 @pytest.mark.parametrize("to", ["onnx", "libspconv", "rknn"])
-@pytest.mark.parametrize("name", ["second_a", "second_b", "center_a", "pillar_a"])
+@pytest.mark.parametrize("name", sweep_except(["second_a", "second_b", "center_a", "pillar_a"], "second_a"))
 def test_openpcdets_own_boxes_on_real_frames(data, out, name, to):
     stem = data / "lidar/detectors" / name
     options = {"config": stem.with_suffix(".yaml"), "task": "detection", "verify": False}

@@ -9,12 +9,12 @@ from onnxport.formats.libspconv import read_libspconv, read_tensor
 from onnxport.processing.points import Voxelize
 from onnxport.runners.sparse import Executor
 from onnxport.sources.sparse import PRESETS
-from support import relative_l2, run_onnx
+from support import relative_l2, run_onnx, sweep_except
 
 CHECKPOINTS = ["openpcdet_voxel_kitti", "openpcdet_voxelres_nuscenes", "det3d_spconv1_nuscenes", "bevfusion_nuscenes"]
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("name", sweep_except(CHECKPOINTS, "openpcdet_voxel_kitti"))
 @pytest.mark.parametrize(("target", "limit"), [("onnx", 1e-4), ("libspconv", 1e-2)])
 def test_checkpoint_gives_the_frameworks_map(data, out, name, target, limit):
     preset = name.rpartition("_")[2]

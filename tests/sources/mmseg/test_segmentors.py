@@ -13,7 +13,7 @@ from onnxport.processing import apply_steps
 from onnxport.processing.segmentation import INPUT_SIZE, ResizeLogits, SlidingWindow
 from onnxport.sources.torchvision_ops import prepare_torchvision
 from scripts import support_table
-from support import cli, operators, relative_l2, run_onnx
+from support import cli, operators, relative_l2, run_onnx, sweep_except
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -112,7 +112,7 @@ def test_each_output_leads_to_the_labels_of_mmsegmentation(trained, out, output,
     assert not bundle.warnings
 
 
-@pytest.mark.parametrize("output", ["logits", "labels"])
+@pytest.mark.parametrize("output", sweep_except(["logits", "labels"], "labels"))
 def test_a_head_with_one_channel_is_thresholded(tmp_path, out, output):
     segmentor = train(ONE_CHANNEL, tmp_path / "binary.pth")
     bundle = export(tmp_path / "binary.pth", out, output=output)
@@ -120,6 +120,7 @@ def test_a_head_with_one_channel_is_thresholded(tmp_path, out, output):
     assert bundle.outputs[0].classes is None  # There are three names for two labels.
 
 
+@pytest.mark.sweep
 def test_open_height_and_width(trained, out):
     segmentor, path = trained
     bundle = export(path, out, dynamic="height,width")
@@ -223,7 +224,7 @@ def test_inspect_reads_a_checkpoint_as_data(trained):
     assert (facts["mean"], facts["channel_order"]) == ([100, 110, 120], "bgr")
 
 
-@pytest.mark.parametrize("name", ["pspnet_v0", "ocrnet_v1"])
+@pytest.mark.parametrize("name", sweep_except(["pspnet_v0", "ocrnet_v1"], "pspnet_v0"))
 def test_checkpoints_of_both_generations_for_the_kl730(data, out, name):
     expected = np.load(data / "mmseg" / f"{name}.expected.npz")
     bundle = export(data / "mmseg" / f"{name}.pth", out, "kneron", chip="kl730", bake_normalization=True)
@@ -234,6 +235,7 @@ def test_checkpoints_of_both_generations_for_the_kl730(data, out, name):
     assert not onnxport.check(out, to="kneron", chip="kl730").findings
 
 
+@pytest.mark.sweep
 def test_stdc_at_opset_11_is_as_small_as_knerons_optimiser_leaves_it(out):
     bundle = support_table.export("STDC", out, to="kneron", chip="kl720", opset=11, shape="128x256")
     assert bundle.verdict == "passed", bundle.reason
@@ -250,13 +252,7 @@ def test_an_architecture_passes(out, architecture, target):
     assert bundle.verdict == "passed", bundle.reason
 
 
-@pytest.mark.parametrize(
-    "architecture",
-    [
-        pytest.param(name, marks=() if name == "Fast-SCNN" else pytest.mark.sweep)
-        for name in support_table.ARCHITECTURES
-    ],
-)
+@pytest.mark.parametrize("architecture", sweep_except(support_table.ARCHITECTURES, "Fast-SCNN"))
 def test_the_support_table_is_true(tmp_path, architecture):
     assert support_table.row(architecture, tmp_path) in support_table.PAGE.read_text()
 

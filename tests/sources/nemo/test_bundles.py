@@ -15,7 +15,7 @@ from onnxport.formats.onnx import write
 from onnxport.formats.onnx_metadata import edit_metadata, read_metadata
 from onnxport.formats.speech import Speech
 from onnxport.targets.sherpa import metadata
-from support import ROOT, cli, snapshot
+from support import ROOT, cli, snapshot, sweep_except
 
 pytestmark = pytest.mark.usefixtures("without_nemo")
 MODEL, CLIP = ROOT / "examples" / "digits.nemo", ROOT / "examples" / "digits.flac"
@@ -122,7 +122,10 @@ def test_audio_of_any_rate_and_channel_count(tmp_path, out):
 
 @pytest.mark.parametrize(
     ("changes", "seconds"),
-    [({"encoder.self_attention_model": "rel_pos_local_attn", "encoder.att_context_size": [16, 16]}, 600), ({}, 401)],
+    [
+        ({"encoder.self_attention_model": "rel_pos_local_attn", "encoder.att_context_size": [16, 16]}, 600),
+        pytest.param({}, 401, marks=pytest.mark.sweep),
+    ],
 )
 def test_long_audio(changes, seconds, digits, tmp_path, out):
     audio = soundfile.read(CLIP)[0]
@@ -217,9 +220,12 @@ def test_inspect(digits):
 @pytest.mark.parametrize(
     ("name", "options", "share"),
     [
-        *((name, {}, 0.9) for name in ("tiny_rnnt", "tiny_tdt", "tiny_hybrid", "tiny_stream", "tiny_tdt_gap")),
+        *sweep_except(
+            [(name, {}, 0.9) for name in ("tiny_rnnt", "tiny_tdt", "tiny_hybrid", "tiny_stream", "tiny_tdt_gap")],
+            ("tiny_tdt", {}, 0.9),
+        ),
         ("tiny_stream", {"streaming": True}, 0.85),
-        ("tiny_stream", {"streaming": True, "look_ahead": 80}, 0.85),
+        pytest.param("tiny_stream", {"streaming": True, "look_ahead": 80}, 0.85, marks=pytest.mark.sweep),
     ],
 )
 def test_trained_models_say_what_nemo_says(name, options, share, data, out):

@@ -198,6 +198,7 @@ def test_no_audio_is_dropped_when_sherpa_runs_out_of_time_or_tokens(saved, out):
 
 
 class TestPublished:
+    @pytest.mark.sweep
     def test_tiny_hears_all_of_a_long_recording(self, data, tmp_path, out):
         clips = sorted((data / "speech/ljspeech").glob("*.wav"))[:6]
         soundfile.write(tmp_path / "speech.wav", np.concatenate([read_audio(clip, RATE) for clip in clips]), RATE)

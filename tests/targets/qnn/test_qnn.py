@@ -6,7 +6,7 @@ from converted import PICTURES, overflowing, small_network
 from onnxport import OnnxportError
 from onnxport.targets.qnn import target
 from onnxport.targets.qnn.chips import CHIPS, SOC_MODELS, WITHOUT_FP16
-from support import operators
+from support import operators, sweep_except
 
 
 @pytest.fixture
@@ -18,9 +18,7 @@ def export(model, out, chip="sm8650", **options):
     return onnxport.export(model, to="qnn", chip=chip, out=out, **PICTURES, **options)
 
 
-@pytest.mark.parametrize(
-    "chip", [chip if chip in ("sm8550", "qcs6490") else pytest.param(chip, marks=pytest.mark.sweep) for chip in CHIPS]
-)
+@pytest.mark.parametrize("chip", sweep_except(CHIPS, "sm8550", "qcs6490"))
 def test_the_context_is_for_the_chip_and_holds_every_node(model, out, photos, chip):
     result = export(model, out, chip, samples=photos, precision="w8a16" if chip in WITHOUT_FP16 else None)
     assert result.verdict == "passed", result.reason

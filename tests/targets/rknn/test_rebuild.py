@@ -15,7 +15,7 @@ from onnxport.processing import Cast, ChannelOrder, L2Normalize, Layout, Normali
 from onnxport.program.images import as_image
 from onnxport.program.ports import Input, Interface
 from onnxport.targets.rknn.details import QUANTIZERS, device_interface, normalization_config
-from support import EXAMPLE, ROOT, cli, relative_l2, save, weights
+from support import EXAMPLE, ROOT, cli, relative_l2, save, sweep_except, weights
 
 RKNN = {"to": "rknn", "chip": "rk3588"}
 
@@ -36,9 +36,7 @@ def test_eval_repeats_the_exports_figure_in_the_simulator(quantized, digit_class
     assert (again.verdict, again.checks[-1].outputs[0].agreement) == ("passed", quantized.budget.trials[0].agreement)
 
 
-@pytest.mark.parametrize(
-    "recipe", [pytest.param(name, marks=[pytest.mark.sweep] * (name != "hybrid-proposal")) for name in QUANTIZERS]
-)
+@pytest.mark.parametrize("recipe", sweep_except(QUANTIZERS, "hybrid-proposal"))
 def test_each_scheme_is_built_again_exactly(out, photos, recipe):
     options = {"mean": 127.5, "std": 128, "samples": sorted(photos.iterdir())[::5], "recipe": recipe, **RKNN}
     exported = onnxport.export(EXAMPLE, out=out, cut_l2_norm=True, **options)

@@ -10,7 +10,7 @@ import pytest
 import onnxport
 from onnxport.targets.rknn import compiler, target
 from onnxport.targets.rknn.chips import FP16_CHIPS
-from support import EXAMPLE, cli, operators, save, snapshot, weights
+from support import EXAMPLE, cli, operators, save, snapshot, sweep_except, weights
 
 FACE_JOB = ["--to", "rknn", "--chip", "rk3588", "--cut-l2-norm", "--mean", "127.5", "--std", "128"]
 
@@ -19,6 +19,7 @@ def export(path, out, chip="rk3588", **options):
     return onnxport.export(path, to="rknn", chip=chip, out=out, **options)
 
 
+@pytest.mark.sweep
 def test_mobilefacenet_with_a_norm(data, faces, tmp_path):
     model = onnx.load(data / "models/mobilefacenet.onnx")
     model.graph.node.append(onnx.helper.make_node("ReduceL2", ["output"], ["norm"], axes=[1]))
@@ -48,6 +49,7 @@ def test_mobilefacenet_with_a_norm(data, faces, tmp_path):
     assert simulated["outputs"][0]["agreement"] > 0.9999
 
 
+@pytest.mark.sweep
 def test_a_model_fresh_from_torchs_default_exporter(faces, tmp_path, out):
     import torch
     from torch import nn
@@ -67,7 +69,7 @@ def test_a_model_fresh_from_torchs_default_exporter(faces, tmp_path, out):
     assert onnx.load(out / "model.onnx").opset_import[0].version == 19
 
 
-@pytest.mark.parametrize("chip", [chip for chip in FP16_CHIPS if chip != "rk3588"])
+@pytest.mark.parametrize("chip", sweep_except([chip for chip in FP16_CHIPS if chip != "rk3588"], "rk3566"))
 def test_every_chip_with_fp16(out, chip):
     result = export(EXAMPLE, out, chip, cut_l2_norm=True, mean="100,120,140", std="50,60,70", channel_order="bgr")
     assert result.verdict == "passed", result.reason
@@ -140,7 +142,8 @@ def test_check_reports_placement_from_a_trial_build(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("length", "kernel", "stride"), [(16000, 400, 160), (2000, 3, 9), (16000, 65, 1), (48000, 64, 2)]
+    ("length", "kernel", "stride"),
+    sweep_except([(16000, 400, 160), (2000, 3, 9), (16000, 65, 1), (48000, 64, 2)], (16000, 400, 160)),
 )
 def test_a_long_or_strided_conv_builds_without_errors(tmp_path, out, length, kernel, stride):
     text = f"g (float[1,1,{length}] x) => (float[1,8,?] y) {{ y = Conv<strides=[{stride}]>(x, w) }}"

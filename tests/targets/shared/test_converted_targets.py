@@ -18,7 +18,7 @@ from onnxport.packing import write_pack
 from onnxport.targets.ncnn.environment import ncnn_python
 from onnxport.targets.shared import converting
 from programs import new_program, run_python, saved_results
-from support import cli, relative_l2, save, snapshot, weights
+from support import cli, relative_l2, save, snapshot, sweep_except, weights
 
 PACKAGES = {
     "ncnn": ["ncnn", "ncnn.libs"],
@@ -139,7 +139,7 @@ def test_a_detector_in_a_small_format_keeps_its_boxes_and_touches_nothing_else(t
     assert (evaluation.runtime, evaluation.precision) == (result["accuracy"]["runtime"], QUANTIZED[target])
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", sweep_except(TARGETS, "openvino"))
 def test_check_names_the_node_that_cannot_be_built(target, model, tmp_path):
     clean = onnxport.check(model, to=target, **TARGETS[target])
     assert (clean.findings, clean.chips[0].cost.macs) == ([], 8 * 27 * 64 + 512 * 12)
