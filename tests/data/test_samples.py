@@ -25,7 +25,7 @@ def fed(path, *ports):
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.BMP", "ä b.webp"])
-def test_an_image_goes_through_the_host_steps(tmp_path, name):
+def test_an_image_goes_through_the_processing_steps(tmp_path, name):
     Image.fromarray(PIXELS).save(tmp_path / name, lossless=True)
     np.testing.assert_allclose(fed(tmp_path / name, IMAGE)[0][0], FED, rtol=1e-6)
 

@@ -41,7 +41,7 @@ def test_a_rank_that_inference_cannot_find_is_observed(tmp_path, out):
 
 
 @pytest.mark.parametrize("shape", ["24x40", "1x3x24x40", "x=1x3x24x40", (24, 40), {"x": [1, 3, 24, 40]}])
-def test_shape_fixes_open_sizes(tmp_path, out, shape):
+def test_shape_fixes_dynamic_dimensions(tmp_path, out, shape):
     path = save(
         tmp_path / "m.onnx", "g (float[1,3,H,W] x) => (float[1,2,a,b] y) { y = Conv(x, w) }", w=weights(2, 3, 3, 3)
     )

@@ -111,7 +111,7 @@ def test_a_named_tensor_is_confirmed_on_the_whole_model(tmp_path, out):
         onnxport.export(path, to="onnx", out=out, cut_l2_norm=True, outputs="x")
 
 
-def test_a_dense_descriptor_with_open_sizes(tmp_path, out):
+def test_a_dense_descriptor_with_dynamic_dimensions(tmp_path, out):
     text = "g (float[1,3,H,W] x) => (float[1,8,?,?] y) { e = Conv(x, w) n = ReduceL2<axes=[1]>(e) y = Div(e, n) }"
     path = save(tmp_path / "m.onnx", text, w=weights(8, 3, 3, 3))
     result = onnxport.export(path, to="onnx", out=out, cut_l2_norm=True)

@@ -24,8 +24,8 @@ def random_conv(random, flat):
     else:
         settings += f", pads={pads.ravel().tolist()}, dilations={random.integers(1, 3, rank).tolist()}"
     shape = [int(random.integers(1, 3)), 2 * group, *size.tolist()]
-    open_sizes = ",".join("?" * len(shape))
-    text = f"g (float{shape} x) => (float[{open_sizes}] y) {{ y = Conv<{settings}>(x, w, b) }}"
+    dynamic_dimensions = ",".join("?" * len(shape))
+    text = f"g (float{shape} x) => (float[{dynamic_dimensions}] y) {{ y = Conv<{settings}>(x, w, b) }}"
     model = parse(text, w=weights(4, 2, *kernel), b=weights(4))
     return onnx.shape_inference.infer_shapes(model), weights(*shape, seed=1)
 

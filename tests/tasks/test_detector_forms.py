@@ -386,7 +386,7 @@ def test_options_that_do_not_fit(tmp_path, out):
             onnxport.export(source, to="onnx", out=out, **options)
 
 
-def test_an_open_size_gets_the_default_on_any_target_and_an_unfit_one_names_its_neighbours(tmp_path, out):
+def test_a_dynamic_dimension_gets_the_default_on_any_target_and_an_unfit_one_names_its_neighbours(tmp_path, out):
     text = """g (float[n,3,h,w] x) => (float[n,7,a,b] y) {
         fine = AveragePool<kernel_shape=[16,16], strides=[16,16]>(x)
         coarse = AveragePool<kernel_shape=[2,2], strides=[2,2]>(fine)  back = Resize(coarse, , twice)

@@ -113,7 +113,7 @@ def test_a_wrong_mask_is_named(tmp_path, out, labelled, name, mask, message):
         onnxport.export(model(tmp_path, "logits"), out=out, task="segmentation", **labelled[0], **IMAGE)
 
 
-def test_a_small_class_that_is_lost_fails_a_budget_that_the_pixels_meet(tmp_path):
+def test_a_small_class_that_is_lost_fails_a_threshold_that_the_pixels_meet(tmp_path):
     text = "g (float[1,3,64,64] x) => (float[1,3,64,64] y) { y = Mul(x, k) }"
     gains = {"a.onnx": [1, 1, 1], "b.onnx": [1, 1, 0.1]}
     models = [save(tmp_path / name, text, k=np.float32(k).reshape(3, 1, 1)) for name, k in gains.items()]

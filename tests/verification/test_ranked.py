@@ -100,7 +100,7 @@ def test_what_no_tie_explains_fails(tmp_path, samples, form, tail, precision, fa
 
 
 @pytest.mark.parametrize("fault", ["reversed", "mis-ordered", "duplicated", "boxes in reverse"])
-def test_wrong_rows_fail_under_a_budget(tmp_path, samples, fault):
+def test_wrong_rows_fail_under_a_threshold(tmp_path, samples, fault):
     pair = ranker(tmp_path / "a.onnx"), ranker(tmp_path / "b.onnx", change=TIPPED, **FAULTS[fault])
     assert onnxport.verify(*pair, samples=samples, precision="int8").verdict == "failed"
 

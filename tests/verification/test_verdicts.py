@@ -171,7 +171,7 @@ def test_a_model_that_generated_inputs_cannot_drive_asks_for_samples(compare, tm
     assert compare(body, body, signature, {"samples": tmp_path / "s.npz"}).verdict == "passed"
 
 
-def test_a_bundle_is_compared_through_its_host_steps(tmp_path):
+def test_a_bundle_is_compared_through_its_processing_steps(tmp_path):
     options = {"to": "onnx", "mean": 127.5, "std": 128, "channel_order": "bgr"}
     cut = onnxport.export(EXAMPLE, out=tmp_path / "cut", cut_l2_norm=True, **options).path
     whole = onnxport.export(EXAMPLE, out=tmp_path / "whole", **options).path

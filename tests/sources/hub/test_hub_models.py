@@ -210,7 +210,7 @@ def failed_steps(folder):
     ],
     ids=["prompt", "repeats", "mean", "softmax"],
 )
-def test_another_wrong_host_step_fails_its_own_check(tmp_path, monkeypatch, make, owner, name, wrong, part):
+def test_another_wrong_processing_step_fails_its_own_check(tmp_path, monkeypatch, make, owner, name, wrong, part):
     folder = make(tmp_path / "model")
     assert failed_steps(folder) == []
     monkeypatch.setattr(owner, name, wrong)

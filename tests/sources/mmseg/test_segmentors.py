@@ -121,14 +121,14 @@ def test_a_head_with_one_channel_is_thresholded(tmp_path, out, output):
 
 
 @pytest.mark.sweep
-def test_open_height_and_width(trained, out):
+def test_dynamic_height_and_width(trained, out):
     segmentor, path = trained
     bundle = export(path, out, dynamic="height,width")
     assert bundle.inputs[0].shape == [1, 3, "height", "width"]
     assert np.mean(labels_of(bundle, picture(150, 94)) == predicted(segmentor, picture(150, 94))) > 0.9998
 
 
-def test_a_wrong_host_step_fails(trained, out, monkeypatch):
+def test_a_wrong_processing_step_fails(trained, out, monkeypatch):
     right = ResizeLogits.calls
     wrong = lambda self, *names: right(self.model_copy(update={"align_corners": False}), *names)  # noqa: E731
     monkeypatch.setattr(ResizeLogits, "calls", wrong)
@@ -176,7 +176,7 @@ def test_the_export_scripts_spellings_where_opencv_cannot_load(trained, tmp_path
 
 
 @pytest.mark.parametrize(("transform", "verdict"), [("CLAHE", "inconclusive"), ("Pad", "unchecked")])
-def test_a_transform_that_the_host_steps_leave_out(trained, tmp_path, out, transform, verdict):
+def test_a_transform_that_the_processing_steps_leave_out(trained, tmp_path, out, transform, verdict):
     (config := tmp_path / "more.py").write_text(CONFIG.replace("pipeline=[", f"pipeline=[dict(type='{transform}'), "))
     result = onnxport.export(trained[1], to="onnx", out=out, config=config, verify=False)
     assert result.verdict == verdict

@@ -34,7 +34,7 @@ def test_each_recipe_is_smaller_and_heard_alike(tmp_path, out, recipe):
         assert bundle.run(CLIP).text == "four two seven one"
 
 
-def test_the_budget_needs_recordings(out):
+def test_the_threshold_needs_recordings(out):
     with pytest.raises(OnnxportError, match="Give recordings"):
         export(MODEL, out, precision="int8")
     assert export(MODEL, out, precision="int8", verify=False).target.file == "encoder.int8.onnx"

@@ -108,7 +108,7 @@ def test_arguments_and_results_keep_their_names(out):
     assert names(result.outputs) == ["range_low", "range_high", "image_output", "again"]
 
 
-def test_open_axes_are_named_and_checked_at_other_sizes(out):
+def test_dynamic_dimensions_are_named_and_checked_at_other_sizes(out):
     module = trained().eval()
     result = export(module, out, shape="8x10", dynamic="batch,height,width", input_names="pixels", output_names="map")
     assert (result.inputs[0].name, result.outputs[0].name) == ("pixels", "map")
@@ -117,7 +117,7 @@ def test_open_axes_are_named_and_checked_at_other_sizes(out):
     assert_same(out, module, torch.randn(3, 3, 21, 5))
 
 
-def test_a_branch_on_an_open_size_does_not_pass(out):
+def test_a_branch_on_a_dynamic_dimension_does_not_pass(out):
     module = Function(lambda x: x * 2 if x.shape[1] % 2 else x + 1)
     assert onnxport.export(module, to="onnx", out=out, shape="1x8", dynamic=1).verdict == "failed"
 

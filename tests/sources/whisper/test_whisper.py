@@ -215,8 +215,8 @@ class TestPublished:
     @pytest.mark.parametrize("size", ["tiny", "base"])
     def test_fp32_and_int8_on_real_speech(self, size, data, tmp_path):
         clips, scores, sizes = data / "speech/ljspeech", [], []
-        budget = {} if size == "tiny" else {"labels": clips / "transcripts.txt", "max_drop": 0.01}
-        for name, options in {"fp32": {}, "int8": {"precision": "int8"} | budget}.items():
+        threshold = {} if size == "tiny" else {"labels": clips / "transcripts.txt", "max_drop": 0.01}
+        for name, options in {"fp32": {}, "int8": {"precision": "int8"} | threshold}.items():
             result = export(f"hf:openai/whisper-{size}", tmp_path / name, samples=clips, **options)
             assert result.verdict == "passed", result.reason
             scores.append(onnxport.evaluate(result.path, samples=clips, labels=clips / "transcripts.txt").value)

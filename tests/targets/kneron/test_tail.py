@@ -114,7 +114,7 @@ def test_outputs_that_share_a_tail(tmp_path, out):
         (f'{MAP} r = Resize<mode="cubic">(c, , , size) y = ArgMax<axis=1>(r)', "MatMul"),
     ],
 )
-def test_what_no_host_step_computes_stays_in_the_graph(tmp_path, out, body, left):
+def test_what_no_processing_step_computes_stays_in_the_graph(tmp_path, out, body, left):
     bundle = onnxport.export(saved(tmp_path, body), to="kneron", chip="kl720", task="tensors", out=out)
     assert bundle.verdict == "passed", bundle.reason
     assert left in operators(out / "model.onnx")

@@ -43,7 +43,7 @@ def test_int8_ranges_are_written_as_the_parser_reads_them(checkpoint, voxels, fr
     assert (again.verdict, again.checks[0].samples) == ("passed", ["1.bin", "3.bin"])
 
 
-def test_auto_climbs_to_fp16_for_a_tight_budget(checkpoint, voxels, frames, out):
+def test_auto_goes_on_to_fp16_for_a_tight_threshold(checkpoint, voxels, frames, out):
     result = onnxport.export(checkpoint, to="libspconv", out=out, precision="auto", samples=frames, **voxels)
     figures = [trial.agreement for trial in result.budget.trials]
     assert (result.verdict, result.target.precision, len(figures)) == ("passed", "fp16", 5)

@@ -19,7 +19,7 @@ def test_fp32_is_neither_stored_nor_computed_in_less(model, out):
     assert 'element_type="f16"' not in (out / "model.xml").read_text()
 
 
-def test_open_sizes_stay_open(tmp_path, out):
+def test_dynamic_dimensions_stay_dynamic(tmp_path, out):
     model = save(
         tmp_path / "m.onnx", "g (float[N,3,H,W] x) => (float[N,4,H,W] y) { y = Conv(x, w) }", w=weights(4, 3, 1, 1)
     )

@@ -110,7 +110,7 @@ def test_the_toolkit_that_was_set_up_last_is_used_unless_a_bundle_needs_the_othe
     assert "2.5.0, 2.3.2" in cli("setup", "rknn", "--version", "1.6").stderr
 
 
-def test_an_open_size_other_than_the_batch_asks_for_shape(tmp_path, out, fake_toolkit):
+def test_a_dynamic_dimension_other_than_the_batch_asks_for_shape(tmp_path, out, fake_toolkit):
     path = save(tmp_path / "m.onnx", "g (float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Relu(x) }")
     with pytest.raises(OnnxportError, match="--shape x=1x3x224x224"):
         onnxport.export(path, to="rknn", chip="rk3588", out=out)

@@ -53,7 +53,7 @@ def test_silero_passes_in_openvino_and_its_lstm_stops_ncnn(data, out):
     assert "The build fails at LSTM" in export(data, "models/silero_vad.onnx", "ncnn", out, shape=shape).reason
 
 
-def test_fp16_that_keeps_the_boxes_names_the_budget_that_passes(data, pictures, out):
+def test_fp16_that_keeps_the_boxes_names_the_threshold_that_passes(data, pictures, out):
     reason = export(data, "models/yolov8n.onnx", "qnn", out, samples=pictures).reason
     assert "To let that decide, give --min-agreement 0.85." in reason
     assert export(data, "models/yolov8n.onnx", "qnn", out, samples=pictures, min_agreement=0.85).verdict == "passed"

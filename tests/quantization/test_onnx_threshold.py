@@ -95,7 +95,7 @@ def test_auto_keeps_the_sensitive_layer_in_float_and_the_winner_replays(sensitiv
 
 
 @pytest.mark.parametrize(("precision", "best"), [("int8", "int8"), ("auto", "fp16"), ("fp16", "fp16")])
-def test_a_budget_that_nothing_meets_fails_and_leaves_the_earlier_bundle(sensitive, tmp_path, out, precision, best):
+def test_a_threshold_that_nothing_meets_fails_and_leaves_the_earlier_bundle(sensitive, tmp_path, out, precision, best):
     onnxport.export(sensitive, to="onnx", out=out)
     before = snapshot(out)
     options = {"precision": precision, "min_agreement": 0.999999, "measure": "numbers"}
@@ -115,13 +115,13 @@ def test_the_time_limit_ends_the_search(sensitive, tmp_path, out, precision):
     assert "The time limit ended the search before int8-dynamic." in result.warnings
 
 
-def test_the_lower_budget_that_is_advised_is_met(sensitive, tmp_path, out):
+def test_the_lower_threshold_that_is_advised_is_met(sensitive, tmp_path, out):
     options = {"to": "onnx", "out": out, "samples": rows(tmp_path, 20, 64), "precision": "int8"}
     advised = re.search(r"Lower --min-agreement to ([\d.]+),", onnxport.export(sensitive, **options).reason)
     assert onnxport.export(sensitive, min_agreement=float(advised[1]), **options).verdict == "passed"
 
 
-def test_a_lower_budget_is_not_advised_where_another_limit_fails(tmp_path, out):
+def test_a_lower_threshold_is_not_advised_where_another_limit_fails(tmp_path, out):
     w = weights(64, 5) * np.float32([100, 100, 100, 100, 0.01])
     text = "g (float[1,64,9] x) => (float[1,5,9] y) { y = Conv(x, w) }"
     path = save(tmp_path / "m.onnx", text, w=w.T[..., None].copy())
@@ -135,7 +135,7 @@ def test_a_lower_budget_is_not_advised_where_another_limit_fails(tmp_path, out):
     assert onnxport.export(path, precision="auto", **options).verdict == "passed"
 
 
-def test_plain_fp16_names_no_budget(out):
+def test_plain_fp16_names_no_threshold(out):
     printed = cli("export", EXAMPLE, "--to", "onnx", "--precision", "fp16", "-o", out, "--verbose")
     assert "Trials, for the limits of fp16" in printed.stdout + printed.stderr
 
@@ -159,7 +159,7 @@ def test_mixed_scales_are_warned_of_with_the_cut(tmp_path, out):
     assert any(warning.endswith("cut with --outputs boxes --outputs scores") for warning in result.warnings)
 
 
-def test_lost_scores_fail_a_budget_that_the_boxes_meet(tmp_path):
+def test_lost_scores_fail_a_threshold_that_the_boxes_meet(tmp_path):
     text = """g (float[1,9,8] x) => (float[1,9,5] y) {{
         m = MatMul(x, w)  b = Add(m, k)  l = MatMul(x, v)  p = Sigmoid(l)  s = {}  y = Concat<axis=2>(b, s) }}"""
     constants = {"w": weights(8, 4, scale=100), "v": weights(8, 1), "k": np.float32(300)}
@@ -225,7 +225,7 @@ def test_trained_models_in_fp16(data, out, photos, name, std):
 
 
 @pytest.mark.sweep
-def test_mobilefacenet_meets_its_budget_on_unseen_faces(data, face_sets, out):
+def test_mobilefacenet_meets_its_threshold_on_unseen_faces(data, face_sets, out):
     path, (folder, unseen) = data / "models/mobilefacenet.onnx", face_sets
     result = onnxport.export(path, to="onnx", out=out, precision="auto", samples=folder, mean=127.5, std=128)
     assert result.verdict == "passed"

@@ -43,7 +43,7 @@ def test_calibration_of_several_inputs_and_scores_lost_beside_boxes(tmp_path, ou
 
 
 @pytest.mark.sweep
-def test_mobilefacenet_meets_its_budget_in_less_than_fp16(data, face_sets, tmp_path, out):
+def test_mobilefacenet_meets_its_threshold_in_less_than_fp16(data, face_sets, tmp_path, out):
     path, (folder, unseen) = data / "models/mobilefacenet.onnx", face_sets
     options = {"to": "rknn", "chip": "rk3588", "mean": 127.5, "std": 128}
     half = onnxport.export(path, out=tmp_path / "half", **options)
