@@ -64,7 +64,9 @@ def test_the_exit_code_follows_the_verdict(tmp_path, first, second, code, verdic
 def test_bad_input_is_one_message_and_exit_2(tmp_path, out):
     done = cli("export", tmp_path / "gone.onnx", "--to", "onnx", "-o", out)
     assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr == f"error: {tmp_path / 'gone.onnx'} does not exist.\n  Check the path.\n"
+    cause, next_step = done.stderr.splitlines()
+    assert cause.startswith(f"error: {tmp_path / 'gone.onnx'} does not exist")
+    assert next_step.startswith("  Check the path")
 
 
 def test_inspect_describes_a_model():

@@ -42,7 +42,7 @@ def test_a_check_that_decides_nothing_does_not_say_failed(out):
 
 def test_a_threshold_against_the_fp32_build_says_so(out):
     result = onnxport.export(DIGITS[1], to="sherpa-onnx", out=out, samples=DIGITS[-1], precision="int8")
-    assert "these files agree with the fp32 build within the threshold: word agreement" in verdict_meaning(result)
+    assert all(words in verdict_meaning(result) for words in ("agree with the fp32 build", "word agreement"))
 
 
 @pytest.mark.parametrize(

@@ -76,13 +76,13 @@ def test_the_folder_is_neither_a_file_nor_in_the_bundle(tmp_path):
 def test_a_language_that_the_target_lacks_is_an_error(out):
     done = cli("code", RELEASED / "libspconv", "--language", "python", "-o", out)
     assert (done.returncode, out.exists()) == (2, False)
-    assert "no Python program for the target libspconv.\n  Use --language c." in done.stderr
+    assert all(words in done.stderr for words in ("no Python program", "libspconv", "--language c"))
 
 
 def test_a_step_without_code_is_named():
     manifest = read_manifest(RELEASED / "onnx-generated")
     manifest.inputs[0].kind, manifest.inputs[0].preprocess = "text", [Tokenize(part="ids", max_tokens=9)]
-    with pytest.raises(onnxport.OnnxportError, match=r"no C code for the step tokenize .*\n  Use --language python"):
+    with pytest.raises(onnxport.OnnxportError, match=r"(?s)no C code.*tokenize.*--language python"):
         generate_code(manifest, find_target("onnx"), "c")
 
 

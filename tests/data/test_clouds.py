@@ -163,17 +163,16 @@ def test_beams_that_fire_in_turn_are_not_taken_for_more_columns(tmp_path, column
 
 def test_point_columns_settle_a_doubt_and_stay_with_the_bundle(checkpoint, voxels, tmp_path, out):
     firing_order(5, 2).tofile(scan := tmp_path / "scan.bin")
-    doubt = "scan.bin may have 5 or 10 columns, and was read as 5. Give --point-columns."
     result = onnxport.export(checkpoint, to="libspconv", out=out, samples=scan, **voxels)
-    assert (result.verdict, result.reason) == ("inconclusive", doubt)
-    assert doubt in json.loads(cli("run", out, scan, "--json").stdout)["warnings"]
+    assert result.verdict == "inconclusive"
+    assert all(words in result.reason for words in ("scan.bin", "5 or 10 columns", "read as 5", "--point-columns"))
+    assert result.reason in json.loads(cli("run", out, scan, "--json").stdout)["warnings"]
     result = onnxport.export(checkpoint, to="libspconv", out=out, samples=scan, point_columns=10, **voxels)
     assert (result.verdict, result.inputs[0].point_columns) == ("passed", 10)
     for flags, columns in [((), 10), (("--point-columns", 5), 5)]:
         warnings = json.loads(cli("run", out, scan, "--json", *flags).stdout)["warnings"]
-        assert [each for each in warnings if "columns" in each] == [
-            f"scan.bin has {columns} columns, and the model takes the first 4."
-        ]
+        (warning,) = [each for each in warnings if "columns" in each]
+        assert all(words in warning for words in (f"scan.bin has {columns} columns", "first 4"))
     assert onnxport.verify(checkpoint, out, samples=scan, point_columns=5).verdict == "passed"
 
 

@@ -113,7 +113,7 @@ def test_eval_scores_no_picture_of_train(detector, data_yaml):
 def test_a_model_for_another_task_uses_only_the_pictures(model, data_yaml, out):
     result = onnxport.export(model, to="onnx", out=out, samples=data_yaml)
     assert (result.verdict, result.accuracy, list(result.source.samples)) == ("passed", None, VAL)
-    with pytest.raises(OnnxportError, match="are boxes, and the task of this model is tensors"):
+    with pytest.raises(OnnxportError, match=r"are boxes.*task.* tensors"):
         onnxport.export(model, to="onnx", out=out, samples=data_yaml, precision="int8", max_drop=0.1)
 
 

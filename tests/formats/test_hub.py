@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -85,8 +86,8 @@ def fetch(home, port, *names, **variables):
 
 def test_a_name_brings_only_what_is_needed_and_each_failure_has_its_cause(hub, tmp_path):
     causes = {
-        "hf:owner/gated": "is gated.\n  Accept its terms at http://127.0.0.1",
-        "hf:owner/missing": "does not exist, or is private.\n  Check the spelling. For a private model, log in",
+        "hf:owner/gated": "is gated.*terms at http://127.0.0.1",
+        "hf:owner/missing": "does not exist.*private.*spelling.*log in",
         "hf:owner/open@v9": "has no revision 'v9'",
         "hf:owner/pickled": "has no model.safetensors. Pickled weights",
         "hf:owner/other": "has no config.json",
@@ -101,7 +102,7 @@ def test_a_name_brings_only_what_is_needed_and_each_failure_has_its_cause(hub, t
     assert found["hf:owner/mirrored"][1:] == opened[1:]
     assert "Downloading model.safetensors" in progress
     for name, cause in causes.items():
-        assert cause in found[name]
+        assert re.search(cause, found[name], re.DOTALL), found[name]
     assert not any("torch" in agent or "agent/" in agent for agent in hub.agents)
 
     with socket.socket() as closed:

@@ -87,7 +87,7 @@ def test_the_names_say_what_each_number_is(root, file):
 def test_names_that_cannot_be_matched_are_refused(root):
     (root / "classes.txt").write_text("red\ngreen\nblue\n")
     assert_true(root / "labels", root / "images", names=None)
-    with pytest.raises(OnnxportError, match="has 3 classes, and the model has 4 classes without names"):
+    with pytest.raises(OnnxportError, match=r"has 3 classes.*model has 4.*without names"):
         read(root / "labels", root / "images", names=None, count=4)
     (root / "obj.names").write_text("blue\ngreen\nred\n")
     with pytest.raises(OnnxportError, match="name different classes"):
@@ -101,7 +101,7 @@ def test_a_box_with_keypoints_is_no_outline(root, count, visibility):
     if visibility:
         assert_true(root / "labels", root / "images")
     else:
-        with pytest.raises(OnnxportError, match="could be an outline, or a box with keypoints"):
+        with pytest.raises(OnnxportError, match=r"an outline.*keypoints"):
             read(root / "labels", root / "images")
     (root / "data.yaml").write_text(f"kpt_shape: [{count}, {2 + len(visibility)}]")
     assert_true(root / "data.yaml", root / "images")

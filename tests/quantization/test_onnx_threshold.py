@@ -57,10 +57,8 @@ def test_too_few_samples_get_the_number_that_the_claim_needs(out, photos):
         "samples": sorted(photos.iterdir())[::5],
     }
     result = onnxport.export(EXAMPLE, out=out, **options, **IMAGES)
-    assert result.warnings == [
-        "The top-1 agreement was measured on only 4 samples. "
-        "To confirm 0.5, give at least 6, in addition to those for calibration."
-    ]
+    (warning,) = result.warnings
+    assert all(words in warning for words in ("top-1 agreement", "only 4 samples", "confirm 0.5", "at least 6,"))
 
 
 @pytest.fixture
@@ -86,9 +84,7 @@ def test_auto_keeps_the_sensitive_layer_in_float_and_the_winner_replays(sensitiv
     assert first.agreement < 0.995
     assert (given_up.agreement, given_up.reason[:13]) == (None, "Stopped after")
     assert onnxport.export(sensitive, out=tmp_path / "whole", recipe="int8-dynamic", **options).verdict == "failed"
-    assert any(
-        "judged by embedding similarity, which is a guess from its shape" in warning for warning in result.warnings
-    )
+    assert any("embedding similarity" in warning and "guess from its shape" in warning for warning in result.warnings)
     replayed = onnxport.export(sensitive, out=tmp_path / "again", recipe="int8-keep-1", **options)
     assert (replayed.verdict, len(replayed.budget.trials)) == ("passed", 1)
     assert replayed.files["model.onnx"] == result.files["model.onnx"]

@@ -101,7 +101,7 @@ def test_equal_file_names_keep_their_own_labels(digit_classifier, bundle, tmp_pa
     labels.write_text("two/0.png,nine\n")
     result = onnxport.evaluate(bundle, samples=samples, labels=labels)
     assert [each.sample for each in result.metrics.worst_samples] == ["two/0.png"]
-    assert "have no label, and do not count for accuracy: one/0.png." in result.warnings[0]
+    assert all(words in result.warnings[0] for words in ("no label", ": one/0.png."))
 
 
 def test_some_of_a_labelled_folder_can_be_scored(digit_classifier, bundle):

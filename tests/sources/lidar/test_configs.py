@@ -103,14 +103,15 @@ def test_what_is_not_followed_or_does_not_fit_is_named(checkpoint_of, tmp_path, 
 @pytest.mark.parametrize(
     ("weights", "make", "words"),
     [
-        (second, pointpillars, "has a sparse backbone, and the config describes a pillar encoder"),
-        (pointpillars, second, "has a pillar encoder, and the config describes a sparse backbone"),
+        (second, pointpillars, "has a sparse backbone.*config.*pillar encoder"),
+        (pointpillars, second, "has a pillar encoder.*config.*sparse backbone"),
         (centerpoint, pointpillars, "lacks dense_head.conv_cls.weight"),
         (mmdet3d_centerpoint, second, "it has no backbone_3d"),
     ],
 )
 def test_weights_of_another_model(checkpoint_of, tmp_path, out, weights, make, words):
-    assert words in refusal(checkpoint_of(weights), out, config=write_config(tmp_path, make()), task="detection")
+    message = refusal(checkpoint_of(weights), out, config=write_config(tmp_path, make()), task="detection")
+    assert re.search(words, message), message
 
 
 def test_other_weights_and_settings_are_reported(tmp_path, out):

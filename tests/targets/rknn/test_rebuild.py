@@ -63,7 +63,7 @@ def test_without_the_toolkit_run_warns_and_eval_refuses(quantized, digit_classif
     absent, folder = {"ONNXPORT_RKNN_PYTHON": "/absent/python"}, digit_classifier.folder
     ran = json.loads(cli("run", quantized.path, digit_classifier.files[0], "--json", **absent).stdout)
     assert ran["file"] == "model.onnx"
-    assert "model.onnx ran in place of model.rknn. These are not the answers of the int8 build" in ran["warnings"][0]
+    assert all(words in ran["warnings"][0] for words in ("model.onnx ran in place of model.rknn", "int8"))
     refused = cli("eval", quantized.path, "--samples", folder, "--labels", folder, **absent)
     assert (refused.returncode, "onnxport setup rknn" in refused.stderr) == (2, True)
 

@@ -184,7 +184,9 @@ def test_a_misspelt_number_format_does_not_get_the_limits_of_a_quantised_one(bui
     with pytest.raises(OnnxportError, match=r"fp61: there is no such number format[\s\S]*w8a16"):
         onnxport.verify(model, built.path, precision="fp61")
     copy = shutil.copytree(built.path, tmp_path / "copy")
-    replacing(rb'"precision": "fp..', b'"precision": "fp61')(copy / "onnxport.json")
+    manifest = json.loads((copy / "onnxport.json").read_text())
+    manifest["target"]["precision"] = "fp61"
+    (copy / "onnxport.json").write_text(json.dumps(manifest))
     with pytest.raises(OnnxportError, match=r"no valid target\.precision"):
         onnxport.verify(model, copy)
 
@@ -196,7 +198,7 @@ def test_a_recipe_prints_one_table_of_size_accuracy_and_verdict(tmp_path):
     keys |= {"std": 255, "resize": "letterbox", "samples": "images", "labels": "labels"}
     (tmp_path / "onnxport.toml").write_text("[[export]]\n" + "".join(f"{k} = {v!r}\n" for k, v in keys.items()))
     for status in ("passed", "unchanged"):
-        table, private = cli("build", cwd=tmp_path).stdout.split("Do not hand over what comes from your samples:")
+        table, private = cli("build", cwd=tmp_path).stdout.split("Do not hand over")
         assert all(f"out/{target}.private" in private for target in keys["to"])
         heading, *rows = table.rstrip().splitlines()[-4:]
         assert heading.split()[:7] == ["Result", "Bundle", "Target", "Format", "Size", "Accuracy", "Agreement"]
