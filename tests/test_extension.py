@@ -9,6 +9,8 @@ from PIL import Image
 
 import onnxport
 from onnxport.cli import onnxport as command_line
+from onnxport.options.parts import declared_options
+from onnxport.routes import all_targets, sources
 from onnxport.sources import SOURCES
 from onnxport.targets import TARGETS
 from onnxport.tasks import TASKS
@@ -88,6 +90,28 @@ def test_an_option_of_the_toy_target_is_a_flag_a_keyword_and_refused_elsewhere(m
         onnxport.export(model, to="onnx", out=out, halve_at="m")
     with pytest.raises(onnxport.OnnxportError, match="--opset does not apply"):
         onnxport.export(model, to="halves", out=out, opset=17)
+
+
+def test_an_option_of_the_toy_task_implies_the_task_and_adds_a_step(model, pictures, out):
+    command("export", model, "--to", "onnx", "--mean", 128, "--std", 64, "--bright-above", 0.5, "-o", out)
+    with onnxport.load(out) as bundle:
+        assert [bundle.run(pictures / f"bright/{grey}.png").light for grey in (140, 200)] == ["dark", "bright"]
+    with pytest.raises(onnxport.OnnxportError, match="--bright-above does not apply"):
+        onnxport.export(model, to="onnx", out=out, task="tensors", bright_above=0.5)
+
+
+def test_a_pack_holds_every_file_that_the_target_wrote_for_the_device(model, out, tmp_path):
+    assert "wire.txt" in command("export", model, "--to", "halves", "-o", out)
+    command("pack", out, "-o", tmp_path / "pack")
+    packed = {path.name for path in (tmp_path / "pack").iterdir()}
+    assert packed == {"first.onnx", "second.onnx", "wire.txt", "onnxport.json"}
+
+
+def test_each_part_takes_the_options_that_the_command_line_finds_for_it():
+    parts = [*zip(SOURCES, sources(), strict=True), *zip(TARGETS.values(), all_targets(), strict=True)]
+    for module, part in parts:
+        if module != "tests.toys.meter":  # It has no options of its own.
+            assert part.options is declared_options(module)
 
 
 def test_a_fault_in_the_second_stage_fails(model, out):

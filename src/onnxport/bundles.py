@@ -36,6 +36,7 @@ def device_files(manifest: Manifest) -> list[str]:
     """Return the bundle's files that the device or its host program loads."""
     external_data = [f"{file}.data" for file in manifest.program.running]
     needed = {
+        *manifest.target.device_files,
         *manifest.program.running,
         *external_data,
         *find_target(manifest.target.name).side_files(manifest),

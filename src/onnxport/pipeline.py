@@ -118,6 +118,7 @@ def run_export(origin: Any, to: str, out: Path, given: Options) -> Exported:
                 for path in imported.processing_files:
                     shutil.copyfile(path, destination.staging / path.name)
                 manifest.files = record_files(sorted(destination.staging.iterdir()))
+                manifest.target.device_files = outcome.artifacts.device_files
                 manifest.target.size = sum(manifest.files[name].size for name in outcome.artifacts.device_files)
             manifest.source.files = hashing.result()
             manifest.source.calibration = record_files(calibration.files)

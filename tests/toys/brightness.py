@@ -1,14 +1,22 @@
 """A toy task: whether a model's one number says that a picture is bright or dark."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
 from onnxport.core.panels import Cell, Panel, Table
 from onnxport.core.records import Metrics, Score
 from onnxport.labels.tables import read_word_labels
+from onnxport.options import Options
+from onnxport.options.general import TASK_SECTION
+from onnxport.processing import Normalize
 from onnxport.tasks.parts import Agreement, Head, Measure, Metric, Printer, Task
 from onnxport.tasks.results import Result, ResultFile, Summary
+
+
+class BrightnessOptions(Options):
+    bright_above: Annotated[float, TASK_SECTION.flag("The output from which a picture counts as bright.", "X")] = 0.0
 
 
 def word(output):
@@ -31,6 +39,11 @@ class OneNumber(Head):
 
     def fits(self, port, interface):
         return port.shape == [1, 1]
+
+    def adopt(self, model, port, options, job):
+        super().adopt(model, port, options, job)
+        if options.bright_above:
+            port.postprocess.append(Normalize(mean=[options.bright_above], std=[1]))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ class HalvesOptions(TargetOptions):
 class Halves(Target):
     name = "halves"
     options = HalvesOptions
+    checked_in = "onnxruntime"
     caveats = ("The wire between the halves.",)
     code = ONNXRUNTIME_CODE
 
@@ -31,7 +32,9 @@ class Halves(Target):
         first, second = networks.values()
         first.outputs[0].postprocess, second.inputs[0].preprocess = [Cast(dtype="float64")], [Cast(dtype="float32")]
         program = Program.chain(networks)
-        return Artifacts(program, "first.onnx", program.order, [onnx_candidate(folder, program, "first.onnx")])
+        (folder / "wire.txt").write_text(options.halve_at)
+        candidate = onnx_candidate(folder, program, "first.onnx")
+        return Artifacts(program, "first.onnx", [*program.order, "wire.txt"], [candidate])
 
     def load(self, folder, manifest, job):
         return load_onnx(folder, manifest, job)

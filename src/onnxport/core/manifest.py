@@ -74,8 +74,10 @@ class TargetRecord(BaseModel):
     precision: Precision
     file: str | None = None
     """The file that `inputs` and `outputs` describe."""
+    device_files: list[str] = optional([])
+    """The files that the target wrote for the device."""
     size: int | None = optional()
-    """Bytes of the files that go to the device."""
+    """The bytes of those files."""
 
     def details(self, kind: type[AnyDetails]) -> AnyDetails:
         """Parse the target's own keys as `kind`. Raise if they do not fit it."""

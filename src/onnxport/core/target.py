@@ -31,7 +31,7 @@ class Artifacts:
     """With a network for each model file, by the name of the file."""
     main_file: str
     device_files: list[str]
-    """The model files and weights that go to the device."""
+    """The files that go to the device, and so into a pack."""
     candidates: list[Candidate]
     details: BaseModel | None = None
     """Further keys for the manifest's `target`."""
@@ -164,7 +164,10 @@ class Target(ABC, Generic[AnyOptions]):
         """The ways to run a bundle that was written earlier."""
 
     def side_files(self, manifest: Manifest) -> Iterable[str]:
-        """What the device loads beside the networks of the program and their ONNX external data, such as tokens."""
+        """What the device loads beside `Artifacts.device_files`. A new target has no need of this.
+
+        Released manifests do not list the device's files, so the older targets name their weights and tokens here.
+        """
         return ()
 
     def findings(self, manifest: Manifest) -> list[Finding]:

@@ -18,7 +18,7 @@ from onnxport.options.declare import (
     Section,
     as_list,
 )
-from onnxport.options.general import TASK, Measure
+from onnxport.options.general import TASK_SECTION, Measure
 
 INPUT = Section("What the source network expects", 5)
 CUTTING = Section("Cutting", 6)
@@ -62,7 +62,7 @@ CutL2Norm = Annotated[
     CUTTING.flag("Remove a trailing L2 normalisation. With --outputs, that names the tensor before it."),
     EXPORT_ONLY,
 ]
-Classes = Annotated[File | None, TASK.flag("The names of the classes: one a line, or YAML or JSON.", "FILE")]
+Classes = Annotated[File | None, TASK_SECTION.flag("The names of the classes: one a line, or YAML or JSON.", "FILE")]
 
 
 class ShapeOptions(Options):
@@ -99,12 +99,14 @@ class ImageOptions(NormalizationOptions):
 
 class BoxOptions(Options):
     score_threshold: Annotated[
-        float | None, Field(ge=0, lt=1), TASK.flag("The score above which a box counts. Default: the family's.", "X")
+        float | None,
+        Field(ge=0, lt=1),
+        TASK_SECTION.flag("The score above which a box counts. Default: the family's.", "X"),
     ] = None
     iou_threshold: Annotated[
         float | None,
         Field(gt=0, le=1),
-        TASK.flag("The overlap above which NMS drops a box. Default: the family's.", "X"),
+        TASK_SECTION.flag("The overlap above which NMS drops a box. Default: the family's.", "X"),
     ] = None
 
 

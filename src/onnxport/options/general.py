@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer
 from onnxport.options.declare import AnyCase, File, Files, Options, Section
 from onnxport.precision import Precision
 
-TASK = Section("The task", 2)
+TASK_SECTION = Section("The task", 2)
 VERIFICATION = Section("Verification", 3)
 SMALLER = Section("Smaller models", 4)
 LIDAR = Section("LiDAR", 10)
@@ -29,7 +29,7 @@ def _measure_name(measure: Any) -> str:
     return getattr(measure, "__name__", str(measure))
 
 
-TaskName = Annotated[str | None, AnyCase, TASK.flag("One of: {tasks}. Default: from the model.", "NAME")]
+TaskName = Annotated[str | None, AnyCase, TASK_SECTION.flag("One of: {tasks}. Default: from the model.", "NAME")]
 Samples = Annotated[
     Files,
     VERIFICATION.flag(

@@ -173,7 +173,8 @@ def _panels(manifest: Manifest, check: Check, results: Sequence[SampleResult]) -
     interface = interface or program.networks[str(manifest.target.file)]
     decoded = interface.answer_key
     for metrics in sorted(check.outputs, key=lambda each: (each.verdict != "failed", each.key != decoded)):
-        key = metrics.key
+        # A tensor's own name may look like the title of a derived value.
+        key = metrics.output if any(port.key == metrics.output for port in interface.outputs) else metrics.key
         port = next((port for port in interface.outputs if key in (port.key, port.labels_key)), Output(name=str(key)))
         comparison = Comparison(metrics, list(_pairs(own, key, key == decoded)), interface, port)
         task = task_with_measure(metrics.measure or interface.measures.get(key))

@@ -94,7 +94,10 @@ def _next_steps(result: Exported, samples: Sequence[str]) -> list[tuple[str, str
             report.append(("", "With --save-samples the bundle holds samples too. `onnxport pack` leaves them out."))
     if result.verdict == "failed":
         return [("Files", "No model was written."), *report]
-    weights = [name for name in result.files if name.endswith(_WEIGHTS) and not wording.is_stored_sample(name)]
+    # Released manifests do not list the device's files.
+    weights = result.target.device_files or [
+        name for name in result.files if name.endswith(_WEIGHTS) and not wording.is_stored_sample(name)
+    ]
     models = dict.fromkeys(
         [*result.program.running, *weights, *(name for name in result.files if name in result.companions)]
     )

@@ -17,9 +17,11 @@ from onnxport.core.panels import Panel
 from onnxport.core.records import Score
 from onnxport.core.running import Run, Sample
 from onnxport.options import Options
+from onnxport.options.parts import declared_options
 from onnxport.processing import Array, Call, Step, Tensors, run_calls
 from onnxport.processing.segmentation import INFER
 from onnxport.program.ports import DataKind, Dimension, Input, Interface, Output
+from onnxport.tasks import TASKS
 from onnxport.tasks.graphs import after_steps
 from onnxport.tasks.results import Result
 
@@ -89,7 +91,7 @@ class Measure:
     """How far a build's output agrees with the source's. It needs no labels."""
 
     key: ClassVar[str]
-    """Its name in `--measure`, and in an output's `task` in the manifest."""
+    """The value of an output's `task` in the manifest. `--measure` takes the keys of four general measures."""
     title: ClassVar[str]
     default_threshold: ClassVar[float] = DEFAULT_THRESHOLD
     """The least mean agreement with which a quantised build passes."""
@@ -199,6 +201,7 @@ class Metric(Generic[Label, Grade, AnyResult]):
     """The value of `metric` in JSON."""
     title: ClassVar[str]
     perfect: ClassVar[float] = 1.0
+    """The best score: 0 for an error rate. `--max-drop` takes the scores to lie between 0 and 1."""
     counts_samples: ClassVar[bool] = False
     """Whether it is the share of the samples that are right."""
     reads_data_yaml: ClassVar[bool] = False
@@ -214,7 +217,7 @@ class Metric(Generic[Label, Grade, AnyResult]):
         return interface
 
     def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> Mapping[str, Label]:
-        """The labels in the file or folder of --labels, by the name of the sample."""
+        """The labels in the file or folder of --labels, by the name of the sample. Bad ones raise `OnnxportError`."""
         raise NotImplementedError
 
     def grade(self, label: Label, result: AnyResult) -> Grade:
@@ -280,7 +283,6 @@ class Task:
     metric: type[Metric[Any, Any, Any]] | None = None
     printer: Printer | None = None
     """Without one, generated programs print the first values of each output."""
-    options: type[Options] = Options
     wrapping: Callable[[Interface], Wrapping | None] = _no_wrapping
     """How the task uses the model, where that is more than to run it once."""
     variants: Mapping[DataKind, "Task"] = field(default_factory=dict)
@@ -289,6 +291,11 @@ class Task:
     @property
     def measure(self) -> Measure:
         return self.head.measure
+
+    @property
+    def options(self) -> type[Options]:
+        """The class of options that the task's package defines."""
+        return declared_options(TASKS[self.name])
 
     def for_interface(self, interface: Interface) -> "Task":
         """The form of this task that takes that kind of input."""

@@ -126,10 +126,10 @@ def _what_to_check(truth: GroundTruth) -> str:
     decoder = "--decoder, " if "decoder" in truth.task.options.keywords() else ""
     if truth.metric.interface.inputs[0].kind == "audio":
         return "Check that the labels belong to these recordings, and are in the model's language."
-    return (
-        f"Check {decoder}how the inputs are prepared (--mean, --std, --channel-order, --resize), "
-        "and that the labels' classes are the model's, in the same order (--classes)."
-    )
+    advice = f"Check {decoder}how the inputs are prepared (--mean, --std, --channel-order, --resize)"
+    if truth.task.head.class_count(truth.metric.port, truth.metric.interface) == 0:
+        return f"{advice}, and that the labels belong to these samples."
+    return f"{advice}, and that the labels' classes are the model's, in the same order (--classes)."
 
 
 def drop_verdict(truth: GroundTruth, source: Score, build: Score, max_drop: float) -> tuple[Verdict, str]:

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator
 
 from onnxport.options import AnyCase
 from onnxport.options.dense import BoxOptions, ImageOptions, ShapeOptions
-from onnxport.options.general import TASK
+from onnxport.options.general import TASK_SECTION
 
 
 def _as_text(value: Any) -> str:
@@ -17,7 +17,7 @@ class DetectionOptions(BoxOptions, ImageOptions, ShapeOptions):
     decoder: Annotated[
         str | None,
         AnyCase,
-        TASK.flag(
+        TASK_SECTION.flag(
             "A detector's family, such as yolov8, or the columns of its table, such as x1,y1,x2,y2,score,class. "
             "Default: found.",
             "NAME",
@@ -26,5 +26,7 @@ class DetectionOptions(BoxOptions, ImageOptions, ShapeOptions):
     anchors: Annotated[
         str | None,
         BeforeValidator(_as_text),
-        TASK.flag("For a YOLOv5 file that ends at its maps: yolov5, yolov7, or your own, in pixels.", "W,H,..."),
+        TASK_SECTION.flag(
+            "For a YOLOv5 file that ends at its maps: yolov5, yolov7, or your own, in pixels.", "W,H,..."
+        ),
     ] = None

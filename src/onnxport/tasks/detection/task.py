@@ -173,6 +173,5 @@ TASK = Task(
     Detections,
     MeanAveragePrecision,
     Printer(box_lines, Path(__file__).with_name("answer.c"), score_column=4),
-    DetectionOptions,
     variants={"points": CLOUD_DETECTION},
 )
