@@ -32,8 +32,8 @@ def blocks(page):
     return re.findall(r"```(sh|python)\n(.*?) *```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-# These two export published models.
-LONG_PAGES = ["mmseg.md", "whisper.md"]
+# These export published models, or repeat a vendor's builds that the guides make too.
+LONG_PAGES = ["detection.md", "mmseg.md", "rknn.md", "whisper.md"]
 PAGES_WITH_CODE = [
     pytest.param(page, marks=pytest.mark.sweep if page.name in LONG_PAGES else ()) for page in PAGES if blocks(page)
 ]

@@ -35,7 +35,7 @@ def whisper(folder):
     return [hub_models.whisper(folder / "model"), "--to", "sherpa-onnx", "--samples", ROOT / "examples/digits.flac"]
 
 
-@pytest.mark.parametrize("source", sweep_except([factory, hub, whisper], hub))
+@pytest.mark.parametrize("source", sweep_except([factory, hub, whisper], factory))
 def test_a_route_that_imports_torchvision_passes(source, tmp_path, out):
     done = cli("export", *source(tmp_path), "-o", out, "--json")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -59,7 +59,7 @@ COMMANDS = {
     "meta": "meta m.onnx --set made=new",
 }
 ENDINGS = {"kill": {-signal.SIGKILL}, "interrupt": {130}, "full": {0, 2}}
-QUICK_FAULTS = [("export", "kill"), ("export beside other files", "full"), ("build", "interrupt"), ("meta", "kill")]
+QUICK_FAULTS = [("export", "kill"), ("export beside other files", "interrupt"), ("meta", "full")]
 
 
 @pytest.fixture

@@ -90,7 +90,12 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 @pytest.mark.parametrize(
     ("form", "tail", "precision"),
-    [("table", TOP_K, "fp32"), ("apart", NMS, "fp32"), ("apart", TOP_K, "fp16"), ("columns first", NMS, "fp16")],
+    [
+        ("table", TOP_K, "fp32"),
+        pytest.param("apart", NMS, "fp32", marks=pytest.mark.sweep),
+        pytest.param("apart", TOP_K, "fp16", marks=pytest.mark.sweep),
+        ("columns first", NMS, "fp16"),
+    ],
     ids=["table", "apart", "apart in fp16", "columns first in fp16"],
 )
 def test_what_no_tie_explains_fails(tmp_path, samples, form, tail, precision, fault):

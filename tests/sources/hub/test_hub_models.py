@@ -256,6 +256,7 @@ def test_the_steps_for_an_image_processor_give_its_tensor(tmp_path, settings):
         assert relative_l2(feed_for([port], {"x": pixels[None]})["x"], expected) < 1e-6
 
 
+@pytest.mark.sweep
 def test_dinov3_differs_from_its_processor_only_by_rounding(tmp_path, faces, out, monkeypatch):
     import transformers
 

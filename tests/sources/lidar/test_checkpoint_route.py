@@ -167,7 +167,10 @@ def test_truncation_is_reported_and_fails(checkpoint, out, voxels):
 
 
 @pytest.mark.parametrize("to", ["onnx", "libspconv"])
-@pytest.mark.parametrize(("name", "order"), [("VoxelBackBone8x", "xyz"), ("SparseEncoder (BEVFusion)", "zyx")])
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [("VoxelBackBone8x", "xyz"), pytest.param("SparseEncoder (BEVFusion)", "zyx", marks=pytest.mark.sweep)],
+)
 def test_the_other_coordinate_order(tmp_path, out, voxels, name, order, to):
     path = save_checkpoint(tmp_path / "net.pth", random_backbone(name, widths=NARROW))
     result = onnxport.export(path, to=to, out=out, coordinate_order=order, **voxels)

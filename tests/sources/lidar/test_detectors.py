@@ -124,6 +124,7 @@ def test_verify_fails_when_a_stage_that_cannot_run_here_has_changed(exported, tm
     assert result.reason.startswith("model.encoder.rknn cannot be run here")
 
 
+@pytest.mark.sweep
 def test_an_int8_chain_is_built_again_for_run(exported):
     bundle = exported("centerpoint", "rknn", chip="rk3588", recipe="int8", min_agreement=0.5)
     assert "model.encoder.rknn stays in fp16." in bundle.advice
@@ -158,7 +159,7 @@ def test_verify_takes_the_stored_samples_and_a_devices_outputs(exported, tmp_pat
     ("route", "file", "layer"),
     [
         (ROUTES[0], "model.onnx", "vfe."),
-        (ROUTES[1], "model.onnx", "backbone_2d.deblocks.1"),
+        pytest.param(ROUTES[1], "model.onnx", "backbone_2d.deblocks.1", marks=pytest.mark.sweep),
         (ROUTES[2], "model.onnx", "encoder_layers.encoder_layer2"),
         (ROUTES[2], "model.head.onnx", "vel_1"),
     ],

@@ -255,10 +255,10 @@ class TestBuilderAndNumpyReference:
         ("encoder", "look_ahead", "context"),
         [
             (FAST | CHUNKED, None, [12, 3]),
-            (FAST | CHUNKED, 0, [12, 0]),
+            pytest.param(FAST | CHUNKED, 0, [12, 0], marks=pytest.mark.sweep),
             (FAST | CHUNKED | {"conv_norm_type": "batch_norm"}, 480, [14, 6]),
-            ({"att_context_size": [9, 0]}, None, [9, 0]),
-            (FAST | {"att_context_size": [9, 2]}, 320, [9, 2]),
+            pytest.param({"att_context_size": [9, 0]}, None, [9, 0], marks=pytest.mark.sweep),
+            pytest.param(FAST | {"att_context_size": [9, 2]}, 320, [9, 2], marks=pytest.mark.sweep),
         ],
     )
     def test_streaming_follows_nemo_chunk_by_chunk(self, encoder, look_ahead, context, build, torch, out):
@@ -358,10 +358,8 @@ class TestWithTheWorker:
         assert set(result.files) == {"encoder.onnx", "decoder.onnx", "joiner.onnx", "tokens.txt", "report.html"}
         assert read_metadata(out / "encoder.onnx")["subsampling_factor"] == "8"
 
-    @pytest.mark.parametrize(
-        ("masked", "excited"),
-        [(True, True), *(pytest.param(each, False, marks=pytest.mark.sweep) for each in (True, False))],
-    )
+    @pytest.mark.sweep
+    @pytest.mark.parametrize(("masked", "excited"), [(True, True), (True, False), (False, False)])
     def test_citrinet_and_quartznet_take_a_length_and_any_audio(self, masked, excited, build, out):
         block = {"filters": WIDTH, "repeat": 1, "kernel": [5], "dilation": [1], "dropout": 0.0, "separable": True}
         blocks = [block | {"stride": [stride], "residual": stride == 1, "se": excited} for stride in (2, 1)]

@@ -119,7 +119,7 @@ def test_a_fault_in_any_written_file_is_caught(built, model, tmp_path):
         assert onnxport.verify(copy).verdict == "failed"
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", sweep_except(TARGETS, "openvino"))
 def test_a_detector_in_a_small_format_keeps_its_boxes_and_touches_nothing_else(target, tmp_path):
     home, work, labelled = tmp_path / "home", tmp_path / "work", write_squares(tmp_path / "squares", 8)
     home.mkdir()
