@@ -90,7 +90,12 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 @pytest.mark.parametrize(
     ("form", "tail", "precision"),
-    [("table", TOP_K, "fp32"), ("apart", NMS, "fp32"), ("apart", TOP_K, "fp16"), ("columns first", NMS, "fp16")],
+    [
+        ("table", TOP_K, "fp32"),
+        pytest.param("apart", NMS, "fp32", marks=pytest.mark.sweep),
+        pytest.param("apart", TOP_K, "fp16", marks=pytest.mark.sweep),
+        ("columns first", NMS, "fp16"),
+    ],
     ids=["table", "apart", "apart in fp16", "columns first in fp16"],
 )
 def test_what_no_tie_explains_fails(tmp_path, samples, form, tail, precision, fault):
@@ -100,7 +105,7 @@ def test_what_no_tie_explains_fails(tmp_path, samples, form, tail, precision, fa
 
 
 @pytest.mark.parametrize("fault", ["reversed", "mis-ordered", "duplicated", "boxes in reverse"])
-def test_wrong_rows_fail_under_a_budget(tmp_path, samples, fault):
+def test_wrong_rows_fail_under_a_threshold(tmp_path, samples, fault):
     pair = ranker(tmp_path / "a.onnx"), ranker(tmp_path / "b.onnx", change=TIPPED, **FAULTS[fault])
     assert onnxport.verify(*pair, samples=samples, precision="int8").verdict == "failed"
 
@@ -206,6 +211,7 @@ def test_an_old_opset_and_an_output_beside_the_ranking(tmp_path):
 
 @pytest.mark.acceptance
 @pytest.mark.parametrize("name", ["top_k", "top_k_bias_apart"])
+@pytest.mark.sweep
 def test_a_top_k_of_equal_scores_goes_to_openvino(data, out, name):
     result = onnxport.export(data / f"detector-forms/{name}.onnx", to="openvino", out=out, std=255, save_samples=True)
     assert result.verdict == "passed", result.reason

@@ -210,7 +210,7 @@ def failed_steps(folder):
     ],
     ids=["prompt", "repeats", "mean", "softmax"],
 )
-def test_another_wrong_host_step_fails_its_own_check(tmp_path, monkeypatch, make, owner, name, wrong, part):
+def test_another_wrong_processing_step_fails_its_own_check(tmp_path, monkeypatch, make, owner, name, wrong, part):
     folder = make(tmp_path / "model")
     assert failed_steps(folder) == []
     monkeypatch.setattr(owner, name, wrong)
@@ -256,6 +256,7 @@ def test_the_steps_for_an_image_processor_give_its_tensor(tmp_path, settings):
         assert relative_l2(feed_for([port], {"x": pixels[None]})["x"], expected) < 1e-6
 
 
+@pytest.mark.sweep
 def test_dinov3_differs_from_its_processor_only_by_rounding(tmp_path, faces, out, monkeypatch):
     import transformers
 

@@ -17,7 +17,7 @@ from PIL import Image
 import onnxport
 from onnxport.tasks.detection.agreement import cloud_agreement
 from programs import make, new_program, python_results, run_c, saved_results, with_onnxruntime
-from support import cli, environment
+from support import cli, environment, sweep_except
 
 FRAMEWORK_BOXES = json.loads(Path(__file__).with_name("framework_boxes.json").read_text())
 
@@ -67,7 +67,7 @@ def test_the_boxes_are_those_of_the_framework(exported, name):
 
 
 @pytest.mark.parametrize("to", ["onnx", "libspconv", "rknn"])
-@pytest.mark.parametrize("name", ["second_a", "second_b", "center_a", "pillar_a"])
+@pytest.mark.parametrize("name", sweep_except(["second_a", "second_b", "center_a", "pillar_a"], "second_a"))
 def test_openpcdets_own_boxes_on_real_frames(data, out, name, to):
     stem = data / "lidar/detectors" / name
     options = {"config": stem.with_suffix(".yaml"), "task": "detection", "verify": False}
@@ -124,6 +124,7 @@ def test_verify_fails_when_a_stage_that_cannot_run_here_has_changed(exported, tm
     assert result.reason.startswith("model.encoder.rknn cannot be run here")
 
 
+@pytest.mark.sweep
 def test_an_int8_chain_is_built_again_for_run(exported):
     bundle = exported("centerpoint", "rknn", chip="rk3588", recipe="int8", min_agreement=0.5)
     assert "model.encoder.rknn stays in fp16." in bundle.advice
@@ -158,7 +159,7 @@ def test_verify_takes_the_stored_samples_and_a_devices_outputs(exported, tmp_pat
     ("route", "file", "layer"),
     [
         (ROUTES[0], "model.onnx", "vfe."),
-        (ROUTES[1], "model.onnx", "backbone_2d.deblocks.1"),
+        pytest.param(ROUTES[1], "model.onnx", "backbone_2d.deblocks.1", marks=pytest.mark.sweep),
         (ROUTES[2], "model.onnx", "encoder_layers.encoder_layer2"),
         (ROUTES[2], "model.head.onnx", "vel_1"),
     ],

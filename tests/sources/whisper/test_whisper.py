@@ -198,6 +198,7 @@ def test_no_audio_is_dropped_when_sherpa_runs_out_of_time_or_tokens(saved, out):
 
 
 class TestPublished:
+    @pytest.mark.sweep
     def test_tiny_hears_all_of_a_long_recording(self, data, tmp_path, out):
         clips = sorted((data / "speech/ljspeech").glob("*.wav"))[:6]
         soundfile.write(tmp_path / "speech.wav", np.concatenate([read_audio(clip, RATE) for clip in clips]), RATE)
@@ -214,8 +215,8 @@ class TestPublished:
     @pytest.mark.parametrize("size", ["tiny", "base"])
     def test_fp32_and_int8_on_real_speech(self, size, data, tmp_path):
         clips, scores, sizes = data / "speech/ljspeech", [], []
-        budget = {} if size == "tiny" else {"labels": clips / "transcripts.txt", "max_drop": 0.01}
-        for name, options in {"fp32": {}, "int8": {"precision": "int8"} | budget}.items():
+        threshold = {} if size == "tiny" else {"labels": clips / "transcripts.txt", "max_drop": 0.01}
+        for name, options in {"fp32": {}, "int8": {"precision": "int8"} | threshold}.items():
             result = export(f"hf:openai/whisper-{size}", tmp_path / name, samples=clips, **options)
             assert result.verdict == "passed", result.reason
             scores.append(onnxport.evaluate(result.path, samples=clips, labels=clips / "transcripts.txt").value)
