@@ -27,12 +27,12 @@ def usable_cores() -> int:
 
 
 def parallel_map(
-    function: Callable[[Item], Result], items: Sequence[Item], *, concurrent: bool = True
+    function: Callable[[Item], Result], items: Sequence[Item], *, concurrent: bool = True, quick_seconds: float = _QUICK_SECONDS
 ) -> Generator[Result, None, None]:
     """Apply `function` to each item on several threads, and yield the results in order.
 
     Without `concurrent`, it stays on the caller's thread. Close the generator before closing whatever `function` uses:
-    a few items may be running ahead of the caller.
+    a few items may be running ahead of the caller. Items that take `quick_seconds` or longer run one at a time.
     """
     threads = min(usable_cores(), _MAX_THREADS)
     if not concurrent or threads == 1 or len(items) < _MIN_ITEMS:
@@ -45,11 +45,11 @@ def parallel_map(
 
     waiting = iter(items)
     running = deque[Future[tuple[Result, float]]]()
-    seconds = _QUICK_SECONDS
+    seconds = quick_seconds
     pool = ThreadPoolExecutor(threads)
     try:
         for _ in items:
-            ahead = 2 * threads if seconds < _QUICK_SECONDS else 1
+            ahead = 2 * threads if seconds < quick_seconds else 1
             running.extend(pool.submit(timed, item) for item in islice(waiting, max(ahead - len(running), 0)))
             result, seconds = running.popleft().result()
             yield result

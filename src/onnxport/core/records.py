@@ -191,3 +191,14 @@ def finding_sentences(findings: list[Finding]) -> list[str]:
         where = f"{finding.operator} {nodes[0]!r}{more}: " if nodes else ""
         lines.append(f"{where}{finding.problem} {finding.remedy}")
     return lines
+
+
+class Repair(BaseModel):
+    """One repair that the quantiser tried, with the error of the answers on its held-back samples."""
+
+    name: str
+    tensors: list[str] = optional([])
+    """Where it changed the graph."""
+    error_before: float
+    error_after: float
+    kept: bool

@@ -29,7 +29,8 @@ def grid_cells(size: Size, strides: Sequence[int]) -> tuple[Array, Array]:
 
 def softmax(values: Array, axis: int) -> Array:
     powers = np.exp(values - values.max(axis, keepdims=True))
-    return np.asarray(powers / powers.sum(axis, keepdims=True))
+    shares: Array = powers / powers.sum(axis, keepdims=True)
+    return shares
 
 
 def decode_yolov8(output: Array, transposed: bool, scale: list[float]) -> Decoded:

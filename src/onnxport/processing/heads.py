@@ -17,7 +17,8 @@ def join_channels(*maps: Array) -> Array:
 
 
 def sigmoid(values: Array) -> Array:
-    return np.asarray(np.exp(-np.logaddexp(0, -values)))
+    scores: Array = np.exp(-np.logaddexp(0, -values))
+    return scores
 
 
 def cell_rows(level: Array) -> Array:

@@ -14,6 +14,16 @@ def as_rows(scores: Array) -> Array:
     return scores
 
 
+def top_importance(scores: Array, count: int) -> Array:
+    """Return how much each score matters to the best class: the `count` highest do. Classes are along the last axis."""
+    count = min(count, scores.shape[-1])
+    is_high = scores >= np.partition(scores, -count, -1)[..., -count, None]
+    rows = scores.size // scores.shape[-1]
+    if scores.min() >= 0 and np.allclose(scores.sum(-1), 1, atol=0.05):  # A probability moves with its own size.
+        return np.asarray(is_high / (scores + 0.02) / rows)
+    return np.asarray(is_high / (count * rows * (float(scores.var(-1).mean()) or 1)))
+
+
 def ranking(output: Array) -> list[int]:
     """Return the five best classes of the first row. An integer output is the best class itself."""
     if output.dtype.kind != "f":

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
+
 from onnxport.core.job import Job
 from onnxport.core.manifest import OutputMetrics
 from onnxport.core.messages import Warn
@@ -108,6 +110,10 @@ class Measure:
         """
         return None
 
+    def importance(self, output: Array, port: Output) -> Array:
+        """For the quantiser: the factor with which the squared error of each of the output's values harms the answer."""
+        return np.full(output.shape, 1 / (np.square(output, dtype=np.float64).sum() or 1))
+
     def accumulator(self) -> Accumulator:
         return Accumulator()
 
@@ -118,6 +124,13 @@ class Measure:
 
 class DecodedMeasure(Measure):
     """For an answer that decoding steps make of all outputs together, such as boxes. It has no shape of its own."""
+
+    smooth_values: ClassVar[tuple[str, ...]] = ()
+    """What the decoding steps make of the outputs before they select anything. The quantiser keeps these close."""
+
+    def importances(self, values: Sequence[Array], interface: Interface) -> Sequence[Array]:
+        """As `importance`, for each of the `smooth_values`."""
+        raise NotImplementedError
 
     def compare(self, expected: Array, actual: Array, interface: Interface) -> Agreement:
         """For one sample. The weight says how much there was to compare."""

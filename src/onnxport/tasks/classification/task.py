@@ -14,7 +14,7 @@ from onnxport.options import Options
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array
 from onnxport.program.ports import Dimension, Interface, Output
-from onnxport.tasks.class_scores import as_rows, ranking, score_count
+from onnxport.tasks.class_scores import as_rows, ranking, score_count, top_importance
 from onnxport.tasks.classification.accuracy import Top1
 from onnxport.tasks.graphs import has_a_row_each, is_float, last_operation, outputs_of, row_length, stated_head
 from onnxport.tasks.parts import (
@@ -48,6 +48,9 @@ class Top1Agreement(Measure):
         # Measured against the spread, as an offset that all scores share would hide a changed winner.
         tie = np.maximum(10 * limit * scores.std(-1), limit / 10 * np.abs(scores).max(-1))
         return Agreement(float(np.mean(behind == 0)), bool(np.any(behind > tie)))
+
+    def importance(self, output: Array, port: Output) -> Array:
+        return top_importance(as_rows(output), 5).reshape(output.shape)
 
     def panel(self, comparison: Comparison) -> Panel | None:
         pairs = comparison.pairs[:_MAX_ROWS]

@@ -28,6 +28,20 @@ def weights(scores: Array, threshold: float) -> Array:
     return np.asarray(np.clip(2 * (scores - threshold) / (1 - threshold), _MIN_WEIGHT, 1), np.float64)
 
 
+def candidate_importance(candidates: Array, class_scores: Array, threshold: float) -> tuple[Array, Array]:
+    """Return how much the squared error of each coordinate and of each score harms the box agreement.
+
+    Candidates a little below the score `threshold` count too, since rounding can lift them over it.
+    """
+    lowest = min(threshold / 3, float(class_scores.max(initial=0)) / 2)
+    by_class = np.clip(2 * (class_scores - lowest) / (1 - lowest), 0, 1)
+    sides = np.maximum(np.abs(candidates[:, 2:4] - candidates[:, :2]), 1e-3)
+    low, high = _IN_A_PICTURE
+    by_place = by_class.max(1, keepdims=True, initial=0) / np.square((high - low) * sides)
+    # A score also decides which of several candidates NMS keeps, and so moves the box.
+    return np.tile(by_place, candidates.shape[1] // 2), 4 * by_class
+
+
 def too_few_boxes(scores: Sequence[Array], threshold: float) -> str | None:
     """Return why agreeing with boxes of these scores proves nothing, if so. `scores` has an array for each sample."""
     if sum(weights(each, threshold).sum() for each in scores) >= _MIN_CONFIDENT_BOXES:

@@ -11,7 +11,7 @@ from onnxport.core.panels import Gallery, Panel
 from onnxport.errors import OnnxportError
 from onnxport.labels.classes import stated_classes
 from onnxport.processing import Array, heads
-from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
+from onnxport.processing.boxes import CANDIDATES, CLASS_SCORES, NonMaxSuppression, RestoreBoxes
 from onnxport.processing.decoders import DecodeDetr
 from onnxport.processing.lidar_boxes import RotatedNms
 from onnxport.program.images import as_image, channel_count
@@ -21,7 +21,7 @@ from onnxport.tasks.detection.accuracy import (
     count_of_classes,
     suppression,
 )
-from onnxport.tasks.detection.agreement import box_agreement, too_few_boxes, worst_first
+from onnxport.tasks.detection.agreement import box_agreement, candidate_importance, too_few_boxes, worst_first
 from onnxport.tasks.detection.cloud import CLOUD_DETECTION
 from onnxport.tasks.detection.families import Family
 from onnxport.tasks.detection.graph import Stem, input_size, stem_of
@@ -53,6 +53,10 @@ class BoxAgreement(DecodedMeasure):
     title = "box agreement"
     answers_decide = True
     default_threshold = 0.85
+    smooth_values = (CANDIDATES, CLASS_SCORES)
+
+    def importances(self, values: Sequence[Array], interface: Interface) -> Sequence[Array]:
+        return candidate_importance(values[0], values[1], suppression(interface).score_threshold)
 
     def compare(self, expected: Array, actual: Array, interface: Interface) -> Agreement:
         return box_agreement(expected, actual, suppression(interface).score_threshold)

@@ -7,8 +7,10 @@ import numpy as np
 from onnxport.core.panels import Gallery, Panel
 from onnxport.labels.classes import class_name
 from onnxport.processing import Array
+from onnxport.processing.segmentation import ClassesFirst
 from onnxport.program.images import fitting
-from onnxport.program.ports import Input
+from onnxport.program.ports import Input, Output
+from onnxport.tasks.class_scores import top_importance
 from onnxport.tasks.drawing import backdrop, colour_of, differing, overlay
 from onnxport.tasks.parts import (
     Accumulator,
@@ -37,6 +39,12 @@ class LabelAgreement(Measure):
         wrong = int(np.count_nonzero(expected != actual))
         ties = min(3, expected.size // 1000)  # Among thousands of labels, rounding decides a few.
         return Agreement(1 - wrong / expected.size, wrong > limit * expected.size + ties)
+
+    def importance(self, output: Array, port: Output) -> Array:
+        axis = -1 if any(isinstance(step, ClassesFirst) for step in port.label_steps) else 1
+        if output.shape[axis] == 1:
+            return super().importance(output, port)
+        return np.moveaxis(top_importance(np.moveaxis(output, axis, -1), 2), -1, axis)
 
     def accumulator(self) -> Accumulator:
         return _ClassByClass()

@@ -1,0 +1,48 @@
+"""What a runtime does in an integer build, as data. The quantiser reads this, and knows nothing else of the target."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import onnx_ir as ir
+
+from onnxport.precision import Precision
+
+
+class Rounding(Enum):
+    """Which tensors a runtime rounds. A layer is a convolution or a matrix product with weights."""
+
+    EVERY_TENSOR = auto()
+    """As on an NPU."""
+    AROUND_LAYERS = auto()
+    """The inputs and outputs of layers. What lies between two layers is computed in float."""
+    INSIDE_LAYERS = auto()
+    """A layer rounds its own copy of its input. All tensors are floats."""
+
+
+@dataclass(frozen=True)
+class QuantizationRules:
+    """Activations have one scale for each tensor. Weights are symmetric, with a scale for each output channel."""
+
+    rounding: Rounding
+    precision: Precision = Precision.INT8
+    activation_type: ir.DataType = ir.DataType.INT8
+    symmetric: bool = False
+    """Whether the zero point of the activations must be 0."""
+    max_weight: int = 127
+    """The largest magnitude of an integer weight."""
+    fused: frozenset[str] = frozenset({"Relu", "Clip"})
+    """The activation functions that are part of the layer before them, with no rounding in between."""
+    single_kernels: frozenset[str] = frozenset()
+    """The activation functions that take two nodes in ONNX, with no rounding in between: `SiLU` and `HardSwish`."""
+    rounds_constants: bool = False
+    """Whether the constant operands of other operators, such as Mul, must be integers too."""
+    channel_multiple: int = 1
+    """The runtime works on this many channels at once, so a repair pads the tensors that it adds."""
+    wide_format: Precision | None = None
+    """What a layer computes in if the QDQ graph leaves it as floats. None where there are no mixed builds."""
+
+    @property
+    def levels(self) -> tuple[int, int]:
+        """The lowest and the highest integer of an activation."""
+        highest = int(self.activation_type.max)
+        return -highest if self.symmetric else int(self.activation_type.min), highest

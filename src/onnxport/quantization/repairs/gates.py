@@ -1,0 +1,74 @@
+"""Equalising channels across a SiLU or a HardSwish, which do not commute with a scale.
+
+Both are x * gate(x). So a copy of the convolution computes s * x, and the first one only feeds the gate. That is
+exact, and costs a convolution and a product.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.passes.editor import Editor, attributes_of
+from onnxport.passes.graph import is_op
+from onnxport.processing import Array
+from onnxport.quantization.activations import Activation, activation_after
+from onnxport.quantization.draft import Draft
+from onnxport.quantization.layers import Layer, layer_of, layers_of
+from onnxport.quantization.repairs.regions import MAX_FACTOR, Region, region_around
+
+_CLOSED_AT = {"HardSwish": 3, "SiLU": 4}
+"""Below minus this, the gate lets almost nothing through, so s * x may be clipped."""
+_BELOW_ZERO = 0.5
+"""The range of s * x below zero, as a share of that above."""
+_MIN_GAIN = 0.01
+"""What each copy must save, as a share of the whole squared error. It costs cycles."""
+
+
+def separate_gates(onnx: ir.Model, draft: Draft) -> list[str]:
+    """Separate and equalise wherever that promises a gain. `onnx` is a copy of the draft's graph. Return the tensors."""
+    editor = Editor(onnx)
+    changed = []
+    for layer in layers_of(onnx.graph):
+        activation = activation_after(layer.output)
+        if not is_op(layer.node, "Conv") or layer.bias is None or not activation or activation.name not in _CLOSED_AT:
+            continue
+        name = str(activation.output.name)
+        region = region_around(activation.output, is_written=True)
+        if region is None or region.writers or name not in draft.effects or layer.name in draft.model.kept_in_float:
+            continue
+        factors = region.tempered(_headroom(layer, activation, draft), draft)
+        if _gain(layer, activation, region, factors, draft) > _MIN_GAIN * sum(draft.effects.values()):
+            region.writers.append(_separate(layer, activation, editor))
+            region.scale(factors, editor)
+            changed.append(name)
+    return changed
+
+
+def _headroom(layer: Layer, activation: Activation, draft: Draft) -> Array:
+    """Return how far each channel of x can be scaled up."""
+    name = str(activation.output.name)
+    before = draft.statistics.tensors.get(str(layer.output.name))
+    after = draft.statistics.tensors[name]
+    closed_at = _CLOSED_AT[activation.name]
+    below = np.minimum(-before.low, closed_at) if before else np.where(after.low < 0, closed_at, 0)
+    needed = np.maximum(before.high if before else after.high, below / _BELOW_ZERO).astype(np.float64)
+    return np.asarray(1 / (needed / (draft.parameters.ranges[name][1] or 1)).clip(1 / MAX_FACTOR, 1))
+
+
+def _gain(layer: Layer, activation: Activation, region: Region, factors: Array, draft: Draft) -> float:
+    """Estimate what is saved. s * x takes the place of x, and needs the same range."""
+    names = [str(value.name) for value in (layer.output, *region.tensors) if value.name in draft.effects]
+    return sum(draft.gain_from_scaling(name, factors) for name in names)
+
+
+def _separate(layer: Layer, activation: Activation, editor: Editor) -> Layer:
+    """Write the activation as a product of its gate and a copy of the convolution. Return that copy."""
+    last = activation.nodes[-1]
+    if len(activation.nodes) == 1:
+        gate = editor.add(last, "HardSigmoid", layer.output, alpha=1 / 6, beta=0.5)
+    else:
+        gate = activation.nodes[0].outputs[0]
+    linear = editor.add(last, "Conv", *layer.node.inputs, **attributes_of(layer.node))
+    editor.replace_op(last, "Mul", linear, gate)
+    copy = layer_of(linear.producer())
+    assert copy is not None
+    return copy
