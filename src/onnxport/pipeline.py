@@ -41,11 +41,11 @@ from onnxport.options.general import DataOptions, ExportOptions
 from onnxport.options.targets import TargetOptions
 from onnxport.precision import Precision
 from onnxport.publishing import claim_private, publish_apart, publish_whole, remove_private
-from onnxport.quantization.calibration import read_calibration
-from onnxport.quantization.options import check_search_options, has_reduced_precision, may_quantize, needs_search
-from onnxport.quantization.search import search
 from onnxport.routes import check_route, find_source, find_target, name_of
 from onnxport.runners.worker import plain_log
+from onnxport.search.options import check_search_options, has_reduced_precision, may_quantize, needs_search
+from onnxport.search.samples import read_calibration
+from onnxport.search.schemes import search
 from onnxport.tasks import find_task
 from onnxport.tasks.choice import labels_to_score
 from onnxport.verification.accuracy import GroundTruth, read_ground_truth

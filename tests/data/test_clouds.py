@@ -21,7 +21,7 @@ from onnxport.options.general import DataOptions, ExportOptions
 from onnxport.processing.points import Voxelize
 from onnxport.program.ports import Input
 from onnxport.program.statements import feed_for
-from onnxport.quantization.options import may_quantize
+from onnxport.search.options import may_quantize
 from onnxport.sources.sparse import PRESETS
 from support import FUZZ, cli
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from onnxport.core.records import Accuracy, Cost, Coverage
+from onnxport.core.records import Accuracy, Cost, Coverage, Quantization
 from onnxport.errors import OnnxportError
 from onnxport.precision import Precision
 from onnxport.processing import DecodingStep
@@ -227,6 +227,8 @@ class Budget(BaseModel):
     measure: str
     calibration_samples: list[str]
     trials: list[Trial]
+    quantization: Quantization | None = optional()
+    """For the scheme that was kept, if onnxport's quantiser made it."""
 
 
 class Operators(BaseModel):

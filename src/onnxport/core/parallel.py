@@ -27,7 +27,11 @@ def usable_cores() -> int:
 
 
 def parallel_map(
-    function: Callable[[Item], Result], items: Sequence[Item], *, concurrent: bool = True, quick_seconds: float = _QUICK_SECONDS
+    function: Callable[[Item], Result],
+    items: Sequence[Item],
+    *,
+    concurrent: bool = True,
+    quick_seconds: float = _QUICK_SECONDS,
 ) -> Generator[Result, None, None]:
     """Apply `function` to each item on several threads, and yield the results in order.
 

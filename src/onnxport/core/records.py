@@ -202,3 +202,36 @@ class Repair(BaseModel):
     error_before: float
     error_after: float
     kept: bool
+
+
+class TensorEffect(BaseModel):
+    tensor: str
+    error: float
+    """The estimated error of the answers if only this tensor is rounded."""
+
+
+class ChannelRanges(BaseModel):
+    """The channels of one tensor, before any repair."""
+
+    tensor: str
+    share: float
+    """Of the estimated squared error of the answers."""
+    channels: int
+    ranges: list[tuple[float, float]]
+    """The lowest and the highest value of each channel, from the narrowest. Of many channels, an even selection."""
+
+
+class Quantization(BaseModel):
+    """What onnxport's quantiser found and did. Its errors are in a unit of the task's, and only compare with each other."""
+
+    held_back: int
+    """How many calibration samples judged the repairs."""
+    error_before: float
+    error_after: float
+    repairs: list[Repair]
+    effects_before: list[TensorEffect]
+    effects_after: list[TensorEffect]
+    """Both are in the order of the graph."""
+    worst_tensors: list[ChannelRanges]
+    wide_layers: list[str] = optional([])
+    """In a mixed build: the layers that are not integer."""

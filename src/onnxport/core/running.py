@@ -63,6 +63,12 @@ class Sample:
         return self.content() if callable(self.content) else self.content
 
 
+def evenly(items: Sequence[T], max_count: int) -> list[T]:
+    """Return up to `max_count` of the items, at even steps."""
+    count = min(len(items), max_count)
+    return [items[index * len(items) // count] for index in range(count)]
+
+
 @dataclass(frozen=True)
 class Runner:
     """A model in a runtime. `open` loads the model and frees it afterwards. Both it and the run raise `RunError`."""

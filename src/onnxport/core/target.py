@@ -1,5 +1,6 @@
 """What a target is, and what it builds."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from pydantic import BaseModel
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import WHOLE_MODEL, Manifest
 from onnxport.core.model import Model, ModelKind
-from onnxport.core.records import Cost, Finding, Findings
+from onnxport.core.records import Cost, Finding, Findings, Quantization
 from onnxport.core.running import Candidate, Sample
 from onnxport.options.dense import ShapeOptions
 from onnxport.options.targets import TargetOptions
@@ -41,6 +42,7 @@ class Artifacts:
     precision: Precision | None = None
     """Where the model decided it, as one that is quantised already does."""
     cost: Cost | None = None
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,38 @@ class Scheme:
     """Takes the folder to write into and the calibration samples. None means that other schemes do as well."""
     mixed: bool = False
     """Not wholly in its precision, so only `auto` tries it."""
+    on_request: bool = False
+    """Only --recipe builds it."""
+
+
+@dataclass(frozen=True)
+class MixedSchemes:
+    """The schemes `int8-keep-N`, which leave N layers in a wider format. The search chooses N without building."""
+
+    precision: Precision
+    scheme: Callable[[int], Scheme]
+    counts: Callable[[Sequence[Sample]], list[int]]
+    """Takes the calibration samples, and gives the values of N that are worth a try, in rising order."""
+    simulated: Callable[[int, Sequence[Sample]], Candidate]
+    """Takes N and the calibration samples, and gives the QDQ graph in onnxruntime."""
+
+    @staticmethod
+    def name_of(precision: Precision, count: int | str) -> str:
+        return f"{precision}-keep-{count}"
+
+    @property
+    def name(self) -> str:
+        return self.name_of(self.precision, "N")
+
+    def named(self, name: str) -> Scheme | None:
+        """Return the scheme of this name, or None if it is not one of these."""
+        match = re.fullmatch(self.name_of(self.precision, "([1-9][0-9]{0,5})"), name)
+        return self.scheme(int(match[1])) if match else None
 
 
 @dataclass(frozen=True)
 class QuantizationPlan:
-    schemes: Sequence[Scheme]
+    schemes: Sequence[Scheme | MixedSchemes]
     """From the smallest to the safest."""
     baseline: Callable[[Path], Artifacts] | None = None
     """Builds what the schemes are compared with, where that is not the source. It is held to the source first."""

@@ -16,11 +16,12 @@ def count_macs(model: ir.Model) -> int:
     model = model.clone()
     infer_shapes(model)
     return sum(
-        _macs(node) for node in model.graph if is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul", *_RECURRENT)
+        macs_of(node) for node in model.graph if is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul", *_RECURRENT)
     )
 
 
-def _macs(node: ir.Node) -> int:
+def macs_of(node: ir.Node) -> int:
+    """Count those of one such node, whose shapes are inferred."""
     data, weight, result = (static_shape(value) or [0] for value in (*node.inputs[:2], node.outputs[0]))
     if is_op(node, *_RECURRENT):
         return math.prod(data[:2]) * (math.prod(weight) + math.prod(static_shape(node.inputs[2]) or [0]))

@@ -1,1 +1,1 @@
-"""Finding the smallest number format that keeps the accuracy that was asked for."""
+"""The quantisation stage: calibrate a float graph under a runtime's rules, repair it, and write it as QDQ."""

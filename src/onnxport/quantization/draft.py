@@ -5,12 +5,12 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from onnxport.processing import Array
 from onnxport.core.model import Model
-from onnxport.core.rules import QuantizationRules
+from onnxport.processing import Array
+from onnxport.quantization.effects import Effects
 from onnxport.quantization.placement import Placement
 from onnxport.quantization.qdq import Parameters
-from onnxport.quantization.repairs.ranges import Effects
+from onnxport.quantization.rules import QuantizationRules
 from onnxport.quantization.statistics import Statistics
 
 

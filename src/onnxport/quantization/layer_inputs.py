@@ -1,6 +1,7 @@
 """The mean and the covariance of what each layer's weights are multiplied by. They say what rounding a weight does."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -79,8 +80,9 @@ def input_rows(
     if is_conv:
         windows = Windows.of(layer.node, layer.shape[2:], data.shape, squares.shape)
         batch, *place = np.unravel_index(chosen, (len(data), *squares.shape[2:]))
+        index: Any = (batch, slice(None), *place)
         padded = windows.padded(data)
-        rows = np.stack([padded[tap][(batch, slice(None), *place)].T for tap in windows.taps()], 1)
+        rows = np.stack([padded[tap][index].T for tap in windows.taps()], 1)
     else:
         rows = data.reshape(-1, data.shape[-1])[chosen].T
     if not np.isfinite(rows).all():
@@ -101,5 +103,5 @@ def _pick_positions(energy: Array, count: int, random: np.random.Generator) -> t
     chances *= count / chances.sum()
     chosen = np.flatnonzero(random.random(len(energy)) < chances)
     if not chosen.size:
-        chosen = chances.argmax(keepdims=True)
+        chosen = np.array([chances.argmax()])
     return chosen, (1 / np.minimum(chances[chosen], 1)).astype(np.float32)

@@ -32,7 +32,7 @@ class Layer:
     @property
     def shape(self) -> tuple[int, ...]:
         """That of the weight."""
-        return self._weight.shape.numpy()
+        return tuple(self._weight.shape.numpy())
 
     @property
     def weight(self) -> Array:

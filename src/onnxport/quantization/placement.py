@@ -3,13 +3,14 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.rules import QuantizationRules, Rounding
 from onnxport.passes.constants import array_of, attribute, input_of, operand
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.quantization.activations import activation_after
 from onnxport.quantization.layers import Layer, layer_of, layers_of
+from onnxport.quantization.rules import QuantizationRules, Rounding
 
 _MOVES_VALUES = (
     "DepthToSpace",
@@ -76,7 +77,7 @@ def _touches_integers(value: ir.Value, in_float: Collection[str]) -> bool:
 
 
 def _inside_kernels(values: list[ir.Value], rules: QuantizationRules) -> set[ir.Value]:
-    inside = set()
+    inside: set[ir.Value] = set()
     for value in values:
         if activation := activation_after(value):
             if activation.name in rules.single_kernels:
@@ -110,7 +111,18 @@ def _moved_from(value: ir.Value) -> list[ir.Value]:
     if is_op(node, "Concat"):
         return [part for part in node.inputs if part]
     is_nearest = is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest"
-    return [operand(node)] if is_op(node, *_MOVES_VALUES) or is_nearest or _pads_with_zeros(node) else []
+    return (
+        [operand(node)] if is_op(node, *_MOVES_VALUES) or is_nearest or _pads_with_zeros(node) or _selects(node) else []
+    )
+
+
+def _selects(node: ir.Node) -> bool:
+    """Whether the node is a convolution in which each output is one of the inputs."""
+    weight = array_of(node.inputs[1]) if is_op(node, "Conv") and input_of(node, 2) is None else None
+    if weight is None:
+        return False
+    rows = weight.reshape(len(weight), -1)
+    return bool((np.count_nonzero(rows, 1) == 1).all() and (rows.sum(1) == 1).all())
 
 
 def _pads_with_zeros(node: ir.Node) -> bool:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.rules import QuantizationRules, Rounding
 from onnxport.passes.constants import tensor_of
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array
 from onnxport.quantization.layers import Layer, set_input
 from onnxport.quantization.placement import place
+from onnxport.quantization.rules import QuantizationRules, Rounding
 
 Range = tuple[float, float]
 _MAX_BIAS = 1 << 30
@@ -116,7 +116,8 @@ def _write_constants(node: ir.Node, rules: QuantizationRules, editor: Editor) ->
             scale, zero_point = scale_and_zero_point(array.min(initial=0), array.max(initial=0), rules)
             levels = (np.rint(array / scale) + zero_point).clip(*rules.levels)
             integers = [np.asarray(each, rules.activation_type.numpy()) for each in (levels, zero_point)]
-            set_input(node, index, editor.add(node, "DequantizeLinear", integers[0], np.float32(scale), integers[1]))
+            scale = scale.astype(np.float32)
+            set_input(node, index, editor.add(node, "DequantizeLinear", integers[0], scale, integers[1]))
 
 
 def _write_pair(value: ir.Value, grid: tuple[Array, Array], readers: list[ir.Node] | None, editor: Editor) -> None:

@@ -1,31 +1,30 @@
 """The quantisation stage: calibrate, try each repair on held-back samples, and write the QDQ graph."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
-from onnxport.quantization.repairs.gates import separate_gates
 from onnxport.core.job import Job
 from onnxport.core.messages import log
 from onnxport.core.model import Model
 from onnxport.core.records import Repair
-from onnxport.core.rules import QuantizationRules
-from onnxport.core.running import Sample
+from onnxport.core.running import Sample, evenly
 from onnxport.passes.editor import Editor
 from onnxport.passes.shapes import infer_shapes
-from onnxport.quantization.calibration import evenly
 from onnxport.quantization.draft import Draft
 from onnxport.quantization.placement import place
 from onnxport.quantization.qdq import Parameters, write_qdq
 from onnxport.quantization.repairs.channel_split import split_channels
 from onnxport.quantization.repairs.equalization import equalize
+from onnxport.quantization.repairs.gates import separate_gates
 from onnxport.quantization.repairs.ranges import ranges_by_effect, widest_ranges
 from onnxport.quantization.repairs.stems import fold_slices
 from onnxport.quantization.repairs.weight_rounding import compensate_weights
+from onnxport.quantization.rules import QuantizationRules
 from onnxport.quantization.statistics import calibrate
 from onnxport.quantization.trials import Trials
 
@@ -50,15 +49,11 @@ class Quantizer:
         step = max(4, len(samples) // _MAX_HELD_BACK)
         self._fitting = [sample for index, sample in enumerate(samples) if index % step != step - 1]
         self._held_back = Trials(model, samples[step - 1 :: step] or samples, job)
+        self.held_back_count = len(self._held_back.samples)
         self.repairs: list[Repair] = []
         # Whole samples and tensors go to the cores. BLAS's own threads would only wait for each other.
         with threadpool_limits(1, "blas"):
             self.plain, self.draft = self._repair(_prepared(model.clone()))
-
-    def graph(self, in_float: Collection[str] = ()) -> ir.Model:
-        """Return the QDQ graph, with the named nodes left in float."""
-        model = self.draft.model
-        return write_qdq(model.onnx, self._rules, self.draft.parameters, {*model.kept_in_float, *in_float})
 
     def _repair(self, model: Model) -> tuple[Draft, Draft]:
         """Return the draft with no repair, and that with all that help."""

@@ -8,7 +8,6 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.quantization.histograms import Histograms
 from onnxport.core.arrays import finite
 from onnxport.core.job import Job
 from onnxport.core.messages import with_progress
@@ -22,6 +21,7 @@ from onnxport.program.statements import feed_for
 from onnxport.quantization.activations import activation_after
 from onnxport.quantization.answer_error import AnswerError
 from onnxport.quantization.gradients.network import BackwardPass
+from onnxport.quantization.histograms import Histograms
 from onnxport.quantization.layer_inputs import InputMoments, input_rows
 from onnxport.quantization.placement import Placement
 

@@ -12,7 +12,6 @@ from onnxport.core.parallel import parallel_map
 from onnxport.core.running import Run, Sample
 from onnxport.data.cache import CachedTensors, TensorCache
 from onnxport.passes.observe import scratch_runner
-from onnxport.processing import Tensors
 from onnxport.program.statements import feed_for
 from onnxport.quantization.answer_error import AnswerError
 

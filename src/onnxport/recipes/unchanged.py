@@ -15,9 +15,9 @@ from onnxport.formats.hub import hub_folder
 from onnxport.formats.onnx import read_onnx
 from onnxport.labels.matching import record_classes, record_labels
 from onnxport.options.general import DataOptions, ExportOptions
-from onnxport.quantization.calibration import calibration_entries
 from onnxport.recipes.read import Export
 from onnxport.routes import find_target, name_of
+from onnxport.search.samples import calibration_entries
 from onnxport.sources.factory import factory_parts
 
 

@@ -32,7 +32,9 @@ class BackwardPass:
                 self._activations[found.nodes[-1]] = (operand(node), found.function)
                 self.skipped.update(each.outputs[0] for each in found.nodes[:-1])
 
-    def run(self, values: Mapping[ir.Value, Array], seeds: Mapping[ir.Value, Array]) -> Iterator[tuple[ir.Value, Array]]:
+    def run(
+        self, values: Mapping[ir.Value, Array], seeds: Mapping[ir.Value, Array]
+    ) -> Iterator[tuple[ir.Value, Array]]:
         """Yield each tensor that the outputs depend on with its gradient, from the last to the first.
 
         `values` has every tensor of the forward pass, and `seeds` the gradients of the outputs.
@@ -69,7 +71,7 @@ class BackwardPass:
 
 
 def _value_of(value: ir.Value | None, values: Mapping[ir.Value, Array]) -> Array | None:
-    if value in values:
+    if value is not None and value in values:
         return values[value]
     tensor = tensor_of(value)
     return None if tensor is None else tensor.numpy()

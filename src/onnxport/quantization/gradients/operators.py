@@ -143,7 +143,8 @@ def _concat(node: ir.Node, inputs: Inputs, output: Array, gradient: Array) -> Gr
 
 
 def _slice(node: ir.Node, inputs: Inputs, output: Array, gradient: Array) -> Gradients:
-    data, starts, ends, axes, steps = [*inputs, None, None][:5]
+    data, starts, ends = inputs[:3]
+    axes, steps = [*inputs[3:], None, None][:2]
     index = [slice(None)] * data.ndim
     for at, axis in enumerate(range(len(starts)) if axes is None else axes):
         index[axis] = slice(starts[at], ends[at], 1 if steps is None else steps[at])
@@ -156,12 +157,14 @@ def _gather(node: ir.Node, inputs: Inputs, output: Array, gradient: Array) -> Gr
     if tensor_of(node.inputs[0]) is not None:
         return []
     whole = np.zeros(inputs[0].shape, np.float32)
-    np.add.at(whole, (*[slice(None)] * (attribute(node, "axis", 0) % whole.ndim), inputs[1]), gradient)
+    index: Any = (*[slice(None)] * (attribute(node, "axis", 0) % whole.ndim), inputs[1])
+    np.add.at(whole, index, gradient)
     return [whole]
 
 
 def _pad(node: ir.Node, inputs: Inputs, output: Array, gradient: Array) -> Gradients:
-    data, amounts, _, axes = [*inputs, None, None][:4]
+    data, amounts = inputs[:2]
+    axes = inputs[3] if len(inputs) > 3 else None
     for axis, start in zip(range(data.ndim) if axes is None else axes, amounts, strict=False):
         gradient = gradient.take(np.arange(data.shape[axis]) + start, axis, mode="clip")
     return [gradient]
@@ -221,5 +224,7 @@ BACKWARD: Mapping[str, Backward] = {
     "Pad": _pad,
     "Resize": _resize,
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast"), _reshape),
-    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceL2"), _reduce),
+    **dict.fromkeys(
+        ("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceL2"), _reduce
+    ),
 }

@@ -18,6 +18,7 @@ from onnxport.quantization.activations import Activation, activation_after
 from onnxport.quantization.draft import Draft
 from onnxport.quantization.layers import Layer, layer_of, layers_of
 
+_NOT_SCALABLE = ("Clip", "SiLU", "HardSwish", "Gelu")
 _MAX_BRANCHES = 4
 _MAX_CUTS = 24
 _MIN_GAIN = 0.04
@@ -46,7 +47,7 @@ def split_channels(onnx: ir.Model, draft: Draft) -> list[str]:
 
 def _block_at(conv: Layer) -> _Block | None:
     activation = activation_after(conv.output)
-    if not conv.is_dense_conv or conv.bias is None or activation is None or activation.function is None:
+    if not conv.is_dense_conv or conv.bias is None or activation is None or activation.name not in _NOT_SCALABLE:
         return None
     readers = activation.output.consumers()
     depthwise = layer_of(readers[0]) if len(readers) == 1 and not activation.output.is_graph_output() else None

@@ -11,6 +11,7 @@ from onnxport.passes.editor import Editor, attributes_of
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array
 from onnxport.quantization.activations import Activation, activation_after
+from onnxport.quantization.cycles import cycles_of
 from onnxport.quantization.draft import Draft
 from onnxport.quantization.layers import Layer, layer_of, layers_of
 from onnxport.quantization.repairs.regions import MAX_FACTOR, Region, region_around
@@ -20,12 +21,13 @@ _CLOSED_AT = {"HardSwish": 3, "SiLU": 4}
 _BELOW_ZERO = 0.5
 """The range of s * x below zero, as a share of that above."""
 _MIN_GAIN = 0.01
-"""What each copy must save, as a share of the whole squared error. It costs cycles."""
+"""What each copy must save, as a share of the whole squared error. Its share of the cycles comes on top."""
 
 
 def separate_gates(onnx: ir.Model, draft: Draft) -> list[str]:
     """Separate and equalise wherever that promises a gain. `onnx` is a copy of the draft's graph. Return the tensors."""
     editor = Editor(onnx)
+    cycles = sum(map(cycles_of, onnx.graph)) or 1
     changed = []
     for layer in layers_of(onnx.graph):
         activation = activation_after(layer.output)
@@ -36,7 +38,8 @@ def separate_gates(onnx: ir.Model, draft: Draft) -> list[str]:
         if region is None or region.writers or name not in draft.effects or layer.name in draft.model.kept_in_float:
             continue
         factors = region.tempered(_headroom(layer, activation, draft), draft)
-        if _gain(layer, activation, region, factors, draft) > _MIN_GAIN * sum(draft.effects.values()):
+        price = _MIN_GAIN + cycles_of(layer.node) / cycles
+        if _gain(layer, region, factors, draft) > price * sum(draft.effects.values()):
             region.writers.append(_separate(layer, activation, editor))
             region.scale(factors, editor)
             changed.append(name)
@@ -54,7 +57,7 @@ def _headroom(layer: Layer, activation: Activation, draft: Draft) -> Array:
     return np.asarray(1 / (needed / (draft.parameters.ranges[name][1] or 1)).clip(1 / MAX_FACTOR, 1))
 
 
-def _gain(layer: Layer, activation: Activation, region: Region, factors: Array, draft: Draft) -> float:
+def _gain(layer: Layer, region: Region, factors: Array, draft: Draft) -> float:
     """Estimate what is saved. s * x takes the place of x, and needs the same range."""
     names = [str(value.name) for value in (layer.output, *region.tensors) if value.name in draft.effects]
     return sum(draft.gain_from_scaling(name, factors) for name in names)

@@ -1,48 +1,35 @@
-"""A stem that slices its input into a grid, as YOLOX's Focus does, as one convolution with a stride."""
+"""A stem that slices its input into a grid, as YOLOX's Focus does, as one convolution with a stride.
+
+An NPU makes a convolution of every slice, and rounds after each.
+"""
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxport.passes.constants import attribute, integers, operand, static_shape
-from onnxport.passes.editor import Editor, attributes_of, sole_producer
+from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
-from onnxport.quantization.layers import Layer, layers_of
 
 
 def fold_slices(onnx: ir.Model) -> list[str]:
-    """Fold each grid of slices into the convolution that reads it. Return the names of those convolutions."""
+    """Replace each Concat of such slices. Return the names of their outputs."""
     editor = Editor(onnx)
-    return [layer.name for layer in layers_of(onnx.graph) if layer.is_dense_conv and _fold(layer, editor)]
+    return [str(node.outputs[0].name) for node in list(onnx.graph) if is_op(node, "Concat") and _fold(node, editor)]
 
 
-def _fold(layer: Layer, editor: Editor) -> bool:
-    conv = layer.node
-    concat = sole_producer(conv, 0, "Concat")
-    if concat is None or attribute(concat, "axis") not in (1, -3) or len(layer.shape) != 4:
-        return False
-    if attribute(conv, "auto_pad", "NOTSET") != "NOTSET" or attribute(conv, "dilations", [1, 1]) != [1, 1]:
-        return False
+def _fold(concat: ir.Node, editor: Editor) -> bool:
     grids = [_grid_of(part) for part in concat.inputs if part]
     source, _, steps = grids[0]
     shape = static_shape(source)
     if shape is None or steps == [1, 1] or any(grid[0] is not source or grid[2] != steps for grid in grids):
         return False
-    if any(size % step for size, step in zip(shape[2:], steps, strict=True)):
+    if attribute(concat, "axis") not in (1, -3) or source.dtype != ir.DataType.FLOAT:
         return False
-    weight = np.zeros((layer.shape[0], shape[1], *np.multiply(layer.shape[2:], steps)), np.float32)
-    for part, (_, (top, left), _) in zip(np.split(layer.weight, len(grids), 1), grids, strict=True):
-        weight[:, :, top :: steps[0], left :: steps[1]] += part
-    return editor.replace_op(
-        conv,
-        "Conv",
-        source,
-        weight,
-        *conv.inputs[2:],
-        kernel_shape=list(weight.shape[2:]),
-        strides=np.multiply(attribute(conv, "strides", [1, 1]), steps).tolist(),
-        pads=np.multiply(attribute(conv, "pads", [0] * 4), steps * 2).tolist(),
-        **attributes_of(conv, without=["kernel_shape", "strides", "pads"]),
-    )
+    weight = np.zeros((len(grids), shape[1], shape[1], *steps), np.float32)
+    for part, (_, (top, left), _) in zip(weight, grids, strict=True):
+        part[:, :, top, left] = np.eye(shape[1])
+    weight = weight.reshape(-1, *weight.shape[2:])
+    return editor.replace_op(concat, "Conv", source, weight, kernel_shape=steps, strides=steps)
 
 
 def _grid_of(value: ir.Value) -> tuple[ir.Value, list[int], list[int]]:
@@ -51,7 +38,15 @@ def _grid_of(value: ir.Value) -> tuple[ir.Value, list[int], list[int]]:
     while (node := value.producer()) and is_op(node, "Slice"):
         before, after = static_shape(operand(node)), static_shape(value)
         starts, axes, strides = (integers(node, *each) for each in (("starts", 1), ("axes", 3), ("steps", 4)))
-        if not before or not after or not starts or not axes or not strides or before[:2] != after[:2]:
+        if (
+            not before
+            or not after
+            or not starts
+            or not axes
+            or not strides
+            or len(before) != 4
+            or before[:2] != after[:2]
+        ):
             break
         slices = {axis % 4: (start, stride) for axis, start, stride in zip(axes, starts, strides, strict=True)}
         spatial = [slices.get(axis, (0, 1)) for axis in (2, 3)]

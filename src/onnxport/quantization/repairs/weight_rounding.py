@@ -3,12 +3,12 @@
 import numpy as np
 
 from onnxport.core.messages import with_progress
-from onnxport.core.rules import QuantizationRules
 from onnxport.processing import Array
 from onnxport.quantization.draft import Draft
 from onnxport.quantization.layer_inputs import InputMoments, in_blocks
 from onnxport.quantization.layers import Layer
-from onnxport.quantization.qdq import RoundedWeights, scale_and_zero_point, weight_scales
+from onnxport.quantization.qdq import RoundedWeights, nearest_weights, scale_and_zero_point, weight_scales
+from onnxport.quantization.rules import QuantizationRules
 
 _DAMPING = 0.02
 """Added to the variances, as a share of each and of their mean. It keeps the rounding from fitting a few samples."""
@@ -25,9 +25,7 @@ def compensate_weights(draft: Draft) -> dict[str, RoundedWeights]:
     return weights
 
 
-def _compensated(
-    layer: Layer, moments: InputMoments, input_scale: float, rules: QuantizationRules
-) -> RoundedWeights:
+def _compensated(layer: Layer, moments: InputMoments, input_scale: float, rules: QuantizationRules) -> RoundedWeights:
     """Round one input's weights after the other, and let those of correlated inputs make up for each error."""
     scales, bias = weight_scales(layer, input_scale, rules), layer.bias
     exact = _as_blocks(layer, layer.weight / scales)
@@ -45,11 +43,20 @@ def _compensated(
     return RoundedWeights(_as_weight(layer, levels).astype(np.int8), scales, bias)
 
 
-def effect_of_weights(layer: Layer, moments: InputMoments, rounded: RoundedWeights, *, is_compensated: bool) -> float:
-    """Estimate the squared error of the answers, summed over the samples, if only this layer's weights are rounded."""
-    errors = _as_blocks(layer, rounded.levels * rounded.scales - layer.weight)
-    moment = moments.second_moment(centered=is_compensated and rounded.bias is not None).astype(np.float32)
-    return max(float((errors * (moment @ errors)).sum((1, 2)).ravel() @ moments.sensitivity), 0)
+def effects_of_weights(draft: Draft) -> dict[str, float]:
+    """Estimate, for each layer, the squared error of the answers if only its weights are rounded.
+
+    It is summed over the samples, as the effect of a tensor is.
+    """
+    effects = {}
+    for layer in draft.placement.layers:
+        if moments := draft.statistics.moments.get(layer.name):
+            compensated = draft.parameters.weights.get(layer.name)
+            rounded = compensated or nearest_weights(layer, 1, draft.rules)
+            errors = _as_blocks(layer, rounded.levels * rounded.scales - layer.weight)
+            moment = moments.second_moment(centered=bool(compensated) and rounded.bias is not None).astype(np.float32)
+            effects[layer.name] = max(float((errors * (moment @ errors)).sum((1, 2)).ravel() @ moments.sensitivity), 0)
+    return effects
 
 
 def _round_in_turn(exact: Array, moment: Array, limit: int) -> Array:

@@ -1,15 +1,11 @@
-"""Quantising an ONNX file: with onnxruntime's quantisers, or by storing weights in int8 that are used as floats.
-
-With onnxruntime's, weights have a scale for each channel and use seven of their eight bits. With all eight, its kernels
-overflow on x86 processors without VNNI, and a file that passed on one machine would be wrong on another.
-"""
+"""int8 without calibration: onnxruntime's dynamic quantiser, and weights in int8 that are used as floats."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import numpy as np
 import onnx_ir as ir
@@ -18,50 +14,14 @@ from onnxport.errors import RunError
 from onnxport.passes.constants import attribute, operand, tensor_of
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op, remove_dead, varying_values
-from onnxport.processing import Array, Tensors
+from onnxport.processing import Array
 from onnxport.runners.ort import onnxruntime
 
 MATRIX_PRODUCTS = ("Gemm", "MatMul")
-LAYERS = ("Conv", "ConvTranspose", *MATRIX_PRODUCTS)
 _MIN_ROW_LENGTH = 16
 _MIN_VALUES = 1 << 14
 """A smaller matrix saves little, and often holds anchors or other constants that must stay exact."""
 Readers = dict[ir.Value, list[ir.Node]]
-
-
-def quantize_static(
-    source: Path,
-    out: Path,
-    feeds: Iterable[Tensors],
-    per_tensor: Sequence[str],
-    *,
-    only: Sequence[str] = (),
-    exclude: Sequence[str] = (),
-) -> None:
-    """Quantise the file `source` into `out`, with ranges from `feeds`.
-
-    Only the layers and the activations that fold into them are quantised: whatever joins tensors stays in float. The
-    weights that `per_tensor` names get one scale. `only` and `exclude` name nodes.
-    """
-    remaining = iter({name: np.asarray(value, order="C") for name, value in feed.items()} for feed in feeds)
-    with _quantization(out) as quantization:
-        one_scale = {"quant_type": quantization.QuantType.QInt8, "symmetric": True, "reduce_range": True}
-        quantization.quantize_static(
-            source,
-            out,
-            SimpleNamespace(get_next=lambda: next(remaining, None)),
-            op_types_to_quantize=[*LAYERS, "Relu", "Clip"],
-            per_channel=True,
-            reduce_range=True,
-            nodes_to_quantize=list(only),
-            nodes_to_exclude=list(exclude),
-            use_external_data_format=_has_weights_file(source),
-            extra_options={
-                "MatMulConstBOnly": True,
-                "TensorQuantOverrides": {name: [one_scale] for name in per_tensor},
-            },
-            calibration_cache_path=source.with_suffix(".ranges.json"),
-        )
 
 
 def quantize_dynamic(source: Path, out: Path) -> None:

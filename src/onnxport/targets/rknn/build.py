@@ -9,19 +9,22 @@ from pathlib import Path
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.running import Runner, Sample
-from onnxport.core.target import Artifacts
+from onnxport.core.target import Artifacts, MixedSchemes, Scheme
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.precision.ranges import feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
+from onnxport.precision import Precision
 from onnxport.processing import Tensors
 from onnxport.program import Program
 from onnxport.program.statements import execute, statements_of
+from onnxport.quantization.stage import Quantized, Stage
 from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.rknn.build_log import Compiled, cost_of
 from onnxport.targets.rknn.chips import FP16_CHIPS, LITE_CHIPS, runtime_advice
 from onnxport.targets.rknn.compiler import Compiler, report_findings
-from onnxport.targets.rknn.details import Details, Quantizer, calibration_file, onnx_file
+from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer, calibration_file, onnx_file
 from onnxport.targets.rknn.environment import PACKAGE
 from onnxport.targets.rknn.options import RknnOptions
+from onnxport.targets.rknn.qdq import rules_for
 from onnxport.targets.rknn.rebuild import add_fingerprint, calibration_inputs, write_calibration
 from onnxport.targets.rknn.toolkit import LOG_NAME, simulated
 
@@ -40,23 +43,49 @@ class Builder:
     def __init__(self, model: Model, options: RknnOptions, job: Job) -> None:
         *encoders, last = map(model.part, model.program.order)
         self._job, self._chip = job, str(options.chip)
-        self._stages = [_Stage(each, f"{options.name}.encoder.rknn", options, job) for each in encoders]
-        self._stages.append(_Stage(last, f"{options.name}.rknn", options, job))
+        self._networks = [_Network(each, f"{options.name}.encoder.rknn", options, job) for each in encoders]
+        self._networks.append(_Network(last, f"{options.name}.rknn", options, job))
 
     def build(self, folder: Path, samples: Sequence[Sample], quantizer: Quantizer | None = None) -> Artifacts:
-        """Write the files into `folder`, calibrated on `samples`.
+        """Write the files into `folder`, which the toolkit calibrates on `samples`.
 
         Without a quantiser, the build is in fp16 or has the scales of the source.
         """
-        job, chip = self._job, self._chip
+        parts, samples = self._build_encoders(folder, samples, quantizer)
+        details = self._networks[-1].build(folder, quantizer, samples)
+        return self._artifacts(folder, details, parts)
+
+    def own_schemes(self) -> tuple[Scheme, MixedSchemes | None]:
+        """Return the int8 scheme of onnxport's quantiser, and its mixed ones if the chip and the model allow those."""
+        main, rules = self._networks[-1], rules_for(self._chip)
+        stage = Stage(main.model, rules, self._job)
+
+        def compile_qdq(parts: list[Details], quantized: Quantized, folder: Path) -> Artifacts:
+            return self._artifacts(folder, main.build_qdq(folder, quantized), parts)
+
+        def build(folder: Path, samples: Sequence[Sample]) -> Artifacts | None:
+            parts, samples = self._build_encoders(folder, samples, QUANTIZERS["int8-toolkit"])
+            return stage.scheme(partial(compile_qdq, parts)).build(folder, samples)
+
+        has_mixed = rules.wide_format and len(self._networks) == 1
+        mixed = stage.mixed_schemes(partial(compile_qdq, [])) if has_mixed else None
+        return Scheme("int8", Precision.INT8, build), mixed
+
+    def _build_encoders(
+        self, folder: Path, samples: Sequence[Sample], quantizer: Quantizer | None
+    ) -> tuple[list[Details], Sequence[Sample]]:
+        """Build the networks before the last. Return their details, and the samples that the last one gets."""
         parts = []
-        for stage in self._stages[:-1]:
+        for network in self._networks[:-1]:
             # An encoder takes metres beside centimetres, which one int8 scale cannot hold.
-            parts.append(stage.build(folder, None if chip in FP16_CHIPS else quantizer, samples))
-            samples = [replace(each, content=partial(stage.values_after, each)) for each in samples]
-        main = self._stages[-1]
-        details = main.build(folder, quantizer, samples)
-        compiled = [stage.compiled for stage in self._stages]
+            parts.append(network.build(folder, None if self._chip in FP16_CHIPS else quantizer, samples))
+            samples = [replace(each, content=partial(network.values_after, each)) for each in samples]
+        return parts, samples
+
+    def _artifacts(self, folder: Path, details: Details, parts: list[Details]) -> Artifacts:
+        """Describe the last build. `details` are those of the main file, and `parts` those of the others."""
+        job, main = self._job, self._networks[-1]
+        compiled = [network.compiled for network in self._networks]
         (folder / LOG_NAME).write_text("".join(each.log for each in compiled), encoding="utf-8")
         for part in parts:
             details.layers += part.layers
@@ -65,10 +94,14 @@ class Builder:
             details.disabled_rules = list(dict.fromkeys(part.disabled_rules + details.disabled_rules))
         report_findings(details, job)
 
-        program = Program.chain({stage.file: stage.device for stage in self._stages})
-        program = program.with_networks({onnx_file(stage.file): stage.onnx for stage in self._stages})
-        is_int8 = bool(quantizer) or details.source_scales
-        simulator = simulated(program, {stage.file: stage.toolkit for stage in self._stages}, main.file, is_int8)
+        program = Program.chain({network.file: network.device for network in self._networks})
+        program = program.with_networks({onnx_file(network.file): network.onnx for network in self._networks})
+        if details.qdq:
+            program = program.with_networks({details.qdq: main.onnx})
+        is_int8 = details.is_quantized
+        simulator = simulated(
+            program, {network.file: network.toolkit for network in self._networks}, main.file, is_int8
+        )
         return Artifacts(
             program,
             main.file,
@@ -82,21 +115,21 @@ class Builder:
         )
 
     def _advice(self, details: Details, parts: list[Details]) -> list[str]:
-        main = self._stages[-1]
+        main = self._networks[-1]
         advice = []
         if details.mean_values:
             advice.append(f"Do not normalise the pixels: {main.file} applies the mean and std itself.")
-        if details.calibration or details.source_scales:
+        if details.is_quantized:
             advice.append(_FLOAT_OUTPUTS if details.chip in LITE_CHIPS else _ZERO_COPY.format(chip=details.chip))
-            in_fp16 = [stage for stage, part in zip(self._stages, parts, strict=False) if not part.calibration]
-            advice += [f"{stage.file} stays in fp16." for stage in in_fp16]
+            in_fp16 = [network for network, part in zip(self._networks, parts, strict=False) if not part.calibration]
+            advice += [f"{network.file} stays in fp16." for network in in_fp16]
         advice.append(runtime_advice(details.chip, main.toolkit.version))
         for name in [part.calibration for part in (*parts, details) if part.calibration]:
             advice.append(f"{name}, in the private folder, holds your calibration samples for `run` and `eval`.")
         return advice
 
 
-class _Stage(Compiler):
+class _Network(Compiler):
     """A graph of the chain, which is calibrated on what the earlier ones give."""
 
     compiled: Compiled
@@ -123,6 +156,10 @@ class _Stage(Compiler):
         add_fingerprint(calibration, self.toolkit.simulate(next(calibration_inputs(calibration, inputs))))
         return details
 
+    def build_qdq(self, folder: Path, quantized: Quantized) -> Details:
+        details, self.compiled = self.compile(folder / self.file, qdq=quantized.onnx)
+        return details
+
     def _calibration_subset(self, samples: Sequence[Sample], quantizer: Quantizer) -> Sequence[Sample]:
         """Pick evenly spaced samples, no more than the quantiser and the disk can take."""
         size = sum(math.prod(n for n in port.shape or () if isinstance(n, int)) for port in self.device.inputs)
@@ -130,7 +167,7 @@ class _Stage(Compiler):
         return samples[:: math.ceil(len(samples) / count)]
 
     def values_after(self, sample: Sample) -> Tensors:
-        """Run this stage in float, and return the values that the next stage starts from."""
+        """Run this network in float, and return the values that the next network starts from."""
         with self._in_float.open() as run:
             return execute(statements_of(self.model.measured()), sample.values, lambda name, feeds: run(feeds))
 

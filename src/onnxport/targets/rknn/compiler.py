@@ -37,9 +37,11 @@ from onnxport.targets.rknn.details import (
     noise_dataset,
     normalization_config,
     onnx_file,
+    qdq_file,
     toolkit_settings,
 )
 from onnxport.targets.rknn.options import RknnOptions
+from onnxport.targets.rknn.qdq import avoid_zero_points_of_zero
 from onnxport.targets.rknn.toolkit import Toolkit, tensor_names
 from onnxport.targets.shared.bisection import first_failing_node, remedy_for, with_node
 
@@ -66,11 +68,15 @@ class Compiler:
         return toolkit
 
     def compile(
-        self, path: Path, dataset: Iterable[Sequence[Array]] | None = None, quantizer: Quantizer | None = None
+        self,
+        path: Path,
+        dataset: Iterable[Sequence[Array]] | None = None,
+        quantizer: Quantizer | None = None,
+        qdq: ir.Model | None = None,
     ) -> tuple[Details, Compiled]:
         """Write the .rknn file `path`, and its ONNX file beside it.
 
-        With a `dataset` to calibrate on, it is quantised.
+        With a `dataset` to calibrate on, the toolkit quantises it. With a `qdq` graph, that is written too, and built.
         """
         formats = quantizer.formats if quantizer else ()
         if formats in self._known_failures:
@@ -79,6 +85,11 @@ class Compiler:
         write_onnx(self.model.onnx, source)
         details = Details(chip=self._chip, toolkit_options=self._settings, **normalization_config(self.device))
         details.source_scales = bool(quantized_operators(self.model.onnx))
+        if qdq:
+            details.qdq, source = qdq_file(path.name), path.with_name(qdq_file(path.name))
+            avoid_zero_points_of_zero(qdq)
+            write_onnx(qdq, source)
+        is_quantized = dataset is not None or qdq is not None
         log.info("Building for the %s", self._chip)
         try:
             details.disabled_rules = toolkit.build(source, path, details.config(), dataset, quantizer)
@@ -86,7 +97,9 @@ class Compiler:
             raise _with_slow_node(error, toolkit.last_log) from None
         except RunError as error:
             log.info("The build failed. %s", error.message)
-            explained = self._explain(error, dataset is not None)
+            if qdq:  # The toolkit's own calibration comes next, and names the node if it fails too.
+                raise
+            explained = self._explain(error, is_quantized)
             if explained is not error:
                 self._known_failures[formats] = explained
             raise explained from None
@@ -97,7 +110,9 @@ class Compiler:
         placed = layers(build_log)
         details.layers = len(placed)
         details.cpu_operators = [layer for layer in placed if layer.device != "NPU"]
-        details.compiler_errors = self._with_first_node(compiler_errors(build_log), dataset is not None)
+        details.compiler_errors = self._with_first_node(compiler_errors(build_log), is_quantized)
+        if is_quantized:
+            details.float_layers = [layer for layer in placed if layer.dtype.startswith("FLOAT")]
         return details, Compiled(path, self.model.onnx, build_log)
 
     def _explain(self, error: RunError, quantized: bool) -> RunError:

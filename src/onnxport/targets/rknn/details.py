@@ -18,6 +18,7 @@ from onnxport.processing import Array, Cast, Layout, Normalize
 from onnxport.processing.base import optional
 from onnxport.program.ports import Input, Interface
 from onnxport.targets.rknn.build_log import CompilerError, Layer
+from onnxport.targets.rknn.qdq import HARMFUL_RULES
 
 Method = Literal["plain", "proposal", "auto"]
 _CHANGES_THE_PORTS = "It changes the inputs or outputs in a way that the manifest cannot describe, so leave it out."
@@ -39,6 +40,11 @@ def onnx_file(rknn: str) -> str:
     return f"{rknn.removesuffix('.rknn')}.onnx"
 
 
+def qdq_file(rknn: str) -> str:
+    """Return the name of the QDQ file that a .rknn is built from, where onnxport's quantiser made the scales."""
+    return f"{rknn.removesuffix('.rknn')}.qdq.onnx"
+
+
 def calibration_file(rknn: str) -> str:
     return f"{rknn.removesuffix('.rknn')}.calibration.npz"
 
@@ -58,7 +64,11 @@ class Details(BaseModel):
     cpu_operators: list[Layer] = []
     compiler_errors: list[CompilerError] = optional([])
     calibration: str | None = optional()
-    """The file that holds what an int8 build was calibrated on."""
+    """The file that holds the samples, if the toolkit calibrated the build."""
+    qdq: str | None = optional()
+    """The file that holds the scales and the integer weights, if onnxport's quantiser made them."""
+    float_layers: list[Layer] = optional([])
+    """Those of a quantised build that the compiler built in a float format."""
     source_scales: bool = optional(False)
     """Whether the source was quantised already, so that nothing was calibrated."""
     toolkit_options: dict[str, Any] = optional({})
@@ -67,38 +77,51 @@ class Details(BaseModel):
 
     _only_settings_for_users = field_validator("toolkit_options")(refuse_reserved)
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.calibration or self.qdq or self.source_scales)
+
     def config(self) -> dict[str, Any]:
         """Return the arguments of the toolkit's `config`."""
         normalization = self.model_dump(include={"mean_values", "std_values"})
-        return {**self.toolkit_options, "target_platform": self.chip, **normalization}
+        config = {**self.toolkit_options, "target_platform": self.chip, **normalization}
+        if self.qdq:
+            config["disable_rules"] = list(dict.fromkeys([*(config.get("disable_rules") or []), *HARMFUL_RULES]))
+        return config
 
 
 @dataclass(frozen=True)
 class Quantizer:
-    """How the toolkit is called for one scheme."""
+    """How the toolkit is called for a scheme that it calibrates itself."""
 
     method: Method = "plain"
     settings: Mapping[str, Any] = field(default_factory=dict)
     mixed: bool = False
+    on_request: bool = False
     max_samples: int | None = None
     formats: tuple[str, ...] = ("int8",)
     """The number formats that the chip must have."""
 
 
 QUANTIZERS = {
-    "int8": Quantizer(),
+    "int8-toolkit": Quantizer(),
     "hybrid-proposal": Quantizer("proposal", mixed=True, formats=("int8", "fp16")),
     # It takes about four seconds for each sample, on a small model.
-    "int8-mmse": Quantizer(settings={"quantized_algorithm": "mmse"}, max_samples=20),
+    "int8-mmse": Quantizer(settings={"quantized_algorithm": "mmse"}, on_request=True, max_samples=20),
     **{
         f"auto-hybrid-{threshold}": Quantizer(
-            "auto", {"auto_hybrid_cos_thresh": threshold}, mixed=True, formats=("int8", "fp16")
+            "auto", {"auto_hybrid_cos_thresh": threshold}, mixed=True, on_request=True, formats=("int8", "fp16")
         )
         for threshold in (0.99, 0.999, 0.9995)
     },
     "int16": Quantizer(settings={"quantized_dtype": "w16a16i_dfp"}, mixed=True, formats=("int16",)),
 }
 """From the smallest to the safest. Stored bundles are built again by these names, so an entry never changes."""
+
+
+def stored_quantizer(scheme: str) -> Quantizer | None:
+    """Return how the toolkit calibrated a stored bundle. Released manifests call its plain calibration `int8`."""
+    return QUANTIZERS.get("int8-toolkit" if scheme == "int8" else scheme)
 
 
 def toolkit_settings(given: Mapping[str, str]) -> dict[str, Any]:

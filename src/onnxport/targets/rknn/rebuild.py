@@ -1,6 +1,7 @@
 """Building a bundle again for the simulator, which cannot load a saved .rknn.
 
-The toolkit cannot be handed scales, so only the same calibration samples give the same int8 build. They are stored.
+A QDQ file holds all that a build needs. Where the toolkit calibrated, only the same samples give the same build again,
+so they are stored.
 """
 
 import math
@@ -20,7 +21,8 @@ from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, private_folder, read_private
 from onnxport.precision import Precision
 from onnxport.processing import Array, Tensors
-from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer, calibration_file, onnx_file
+from onnxport.targets.rknn.chips import INT8_ONLY_CHIPS
+from onnxport.targets.rknn.details import Details, Quantizer, calibration_file, onnx_file, qdq_file, stored_quantizer
 from onnxport.targets.rknn.environment import PACKAGE, PYTHON_VARIABLE, VERSIONS
 from onnxport.targets.rknn.toolkit import Toolkit, simulated
 
@@ -80,13 +82,18 @@ def rebuild_in_simulator(folder: Path, manifest: Manifest, job: Job) -> Candidat
     """Build a bundle's files again from its ONNX files and calibration samples, and return the simulator."""
     details, file, precision = manifest.target.details(Details), str(manifest.target.file), manifest.target.precision
     kept = [trial.recipe for trial in manifest.budget.trials if trial.kept] if manifest.budget else []
-    quantizer = QUANTIZERS.get(kept[0]) if kept and precision is Precision.INT8 else None
-    is_calibrated = precision is Precision.INT8 and not details.source_scales
+    quantizer = stored_quantizer(kept[0]) if kept and precision is Precision.INT8 else None
+    is_calibrated = precision is Precision.INT8 and not details.source_scales and not details.qdq
     if is_calibrated and (quantizer is None or details.calibration is None):
         raise OnnxportError(f"{folder} does not hold the calibration samples that {file} was built from.", _AGAIN)
-    needed = {name for each in manifest.program.running for name in (each, onnx_file(each), f"{onnx_file(each)}.data")}
+    sources = {each: _source_of(each, manifest) for each in manifest.program.running}
+    needed = {name for each, source in sources.items() for name in (each, source, f"{source}.data")}
     _require_unchanged(needed, folder, manifest, file)
-    calibration = _calibration_files(folder, manifest, str(details.calibration)) if is_calibrated else {}
+    calibration = {}
+    if is_calibrated:
+        calibration = _calibration_files(folder, manifest, str(details.calibration))
+    elif details.qdq and len(sources) > 1 and details.chip in INT8_ONLY_CHIPS:  # The toolkit calibrated the encoder.
+        calibration = _calibration_files(folder, manifest, calibration_file(manifest.program.order[0]))
     toolkits = {
         each: _build_again(folder, each, manifest, quantizer, calibration.get(each), job)
         for each in manifest.program.order
@@ -94,8 +101,13 @@ def rebuild_in_simulator(folder: Path, manifest: Manifest, job: Job) -> Candidat
     return simulated(manifest.program, toolkits, file, precision is Precision.INT8)
 
 
+def _source_of(file: str, manifest: Manifest) -> str:
+    """Return the name of the ONNX file that the toolkit built `file` from."""
+    return qdq_file(file) if file == manifest.target.file and manifest.target.details(Details).qdq else onnx_file(file)
+
+
 def _calibration_files(bundle: Path, manifest: Manifest, main: str) -> dict[str, Path]:
-    """Return the calibration file of each stage that has one. `main` names that of the last stage.
+    """Return the calibration file of each stage that has one. `main` names one that must exist.
 
     The user's own samples are in the private folder. Generated ones, and those of an earlier release, are in the
     bundle.
@@ -138,8 +150,9 @@ def _build_again(
             f"Export it again, {setup}or set {PYTHON_VARIABLE} to an environment with that version.",
         )
     log.info("Building %s again for the simulator", file)
-    config, inputs = manifest.target.details(Details).config(), len(manifest.program.networks[file].inputs)
-    source = (folder / onnx_file(file)).absolute()
+    details, inputs = manifest.target.details(Details), len(manifest.program.networks[file].inputs)
+    config = (details if file == manifest.target.file else details.model_copy(update={"qdq": None})).config()
+    source = (folder / _source_of(file, manifest)).absolute()
     if quantizer and calibration:
         toolkit.build(source, job.scratch / file, config, calibration_inputs(calibration, inputs), quantizer)
         _compare_with_the_export(toolkit, calibration, inputs, job)

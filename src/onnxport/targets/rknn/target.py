@@ -10,7 +10,15 @@ from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model, ModelKind
 from onnxport.core.records import Cost, Finding
 from onnxport.core.running import Candidate, Sample
-from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesByLanguage, Scheme, SimulatedTarget
+from onnxport.core.target import (
+    Artifacts,
+    MixedSchemes,
+    QuantizationPlan,
+    Runtime,
+    RuntimesByLanguage,
+    Scheme,
+    SimulatedTarget,
+)
 from onnxport.errors import OnnxportError, RunError
 from onnxport.passes.branches import INLINE_BRANCHES
 from onnxport.passes.contrib import EXPAND_CONTRIB
@@ -124,6 +132,9 @@ class Rknn(ConverterTarget[RknnOptions], SimulatedTarget[RknnOptions]):
         if quantizer := QUANTIZERS.get(options.recipe or ""):
             for number_format in quantizer.formats:
                 require_format(chip, number_format)
+        elif options.recipe and options.recipe.startswith(Precision.INT8):
+            for number_format in (Precision.INT8, Precision.FP16) if "-keep-" in options.recipe else (Precision.INT8,):
+                require_format(chip, number_format)
         elif not options.is_auto and options.recipe in (None, Precision.FP16):
             require_format(chip, options.precision or Precision.FP16)
         super().validate(options)
@@ -145,19 +156,24 @@ class Rknn(ConverterTarget[RknnOptions], SimulatedTarget[RknnOptions]):
         precision: Precision,
         calibration: Sequence[Sample] = (),
     ) -> Artifacts:
-        quantizer = QUANTIZERS["int8"] if precision.is_quantized else None
+        quantizer = QUANTIZERS["int8-toolkit"] if precision.is_quantized else None
         return Builder(model, options, job).build(folder, calibration, quantizer)
 
     def quantization_plan(self, model: Model, options: RknnOptions, job: Job) -> QuantizationPlan:
-        build = Builder(model, options, job).build
+        builder = Builder(model, options, job)
+        build = builder.build
         formats = set(FORMATS[str(options.chip)])
         if any(map(quantized_operators, model.graphs.values())):
             return QuantizationPlan([Scheme("source-scales", Precision.INT8, build)])
-        schemes = [
-            Scheme(name, Precision.INT8, partial(build, quantizer=quantizer), quantizer.mixed)
+        schemes: list[Scheme | MixedSchemes] = [
+            Scheme(name, Precision.INT8, partial(build, quantizer=quantizer), quantizer.mixed, quantizer.on_request)
             for name, quantizer in QUANTIZERS.items()
             if formats.issuperset(quantizer.formats)
         ]
+        if Precision.INT8 in formats:
+            own, mixed = builder.own_schemes()
+            # Each of ours comes before the toolkit's of its kind.
+            schemes = [own, schemes[0], *([mixed] if mixed else []), *schemes[1:]]
         if Precision.FP16 in formats:
             schemes.append(Scheme("fp16", Precision.FP16, build))
         return QuantizationPlan(schemes)

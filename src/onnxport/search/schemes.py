@@ -3,7 +3,7 @@
 import math
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,16 +19,17 @@ from onnxport.core.manifest import (
     answer_metrics,
 )
 from onnxport.core.messages import log, measure_text
-from onnxport.core.running import Sample, SampleResult
+from onnxport.core.running import Candidate, Reference, Sample, SampleResult
 from onnxport.core.source import ImportedModel
-from onnxport.core.target import AnyOptions, Artifacts, Scheme, Target
+from onnxport.core.target import AnyOptions, Artifacts, MixedSchemes, Scheme, Target
 from onnxport.data.tensor import require_normalization
 from onnxport.errors import OnnxportError, RunError, did_you_mean
 from onnxport.options.general import PrecisionOptions
 from onnxport.passes.precision.formats import already_quantized
 from onnxport.precision import Precision
-from onnxport.quantization.baseline import include_baseline, verify_baseline
-from onnxport.quantization.calibration import split_samples, warn_if_too_few, without_calibration_samples
+from onnxport.search.baseline import include_baseline, verify_baseline
+from onnxport.search.mixed import promising_mixes
+from onnxport.search.samples import split_samples, warn_if_too_few, without_calibration_samples
 from onnxport.tasks.parts import DEFAULT_THRESHOLD
 from onnxport.verification.accuracy import GroundTruth
 from onnxport.verification.checks import CannotPass, Verifier
@@ -37,6 +38,7 @@ from onnxport.verification.errors import format_beside_limit
 from onnxport.verification.reference import correct_output_shapes
 
 _DEFAULT_SECONDS = 1800
+_DISAGREEMENT_PER_DROP = 3
 _SPARE_SHARE = 0.1
 """A scheme has margin if it leaves this share of the allowed loss unused, and two standard errors of agreement too."""
 
@@ -100,10 +102,18 @@ def search(
 
     attempts: list[Attempt] = []
     deadline = time.monotonic() + (options.time_limit or _DEFAULT_SECONDS)
-    for scheme in schemes:
-        if attempts and time.monotonic() > deadline:
-            job.warn(f"The time limit ended the search before {scheme.name}.")
-            break
+
+    def each_scheme() -> Iterator[Scheme]:
+        for entry in schemes:
+            if attempts and time.monotonic() > deadline:
+                job.warn(f"The time limit ended the search before {entry.name}.")
+                return
+            if isinstance(entry, Scheme):
+                yield entry
+            elif whole and attempts[0].artifacts:
+                yield from promising_mixes(entry, calibration, _judge_on(calibration, whole, imported, acceptance, job))
+
+    for scheme in each_scheme():
         if any(each.is_enough and _same_formats(each.scheme, scheme) for each in attempts):
             continue  # Only a doubt keeps the search going, and other scales do not remove it.
         # The first is measured in full, as the others are read against it.
@@ -116,7 +126,7 @@ def search(
             if attempt.is_enough and not attempt.doubts:
                 break
     if not attempts:
-        others = ", ".join(scheme.name for scheme in plan.schemes if scheme not in schemes and not scheme.mixed)
+        others = ", ".join(each.name for each in plan.schemes if each not in schemes and not _is_mixed(each))
         raise OnnxportError(
             f"The scheme {schemes[0].name} would leave too many of this model's weights as they are.",
             f"Choose another with --recipe: {others}",
@@ -142,32 +152,69 @@ def search(
     return kept, verifier
 
 
+def _judge_on(
+    samples: list[Sample], reference: Reference, imported: ImportedModel, acceptance: Acceptance, job: Job
+) -> Callable[[Candidate], bool]:
+    """Return a function that says whether a candidate meets the threshold with margin on these samples.
+
+    They have no labels. So where accuracy decides, the threshold is the agreement that such a loss usually leaves.
+    """
+    if acceptance.by_accuracy and acceptance.max_drop is not None:
+        acceptance = replace(acceptance, threshold=1 - _DISAGREEMENT_PER_DROP * acceptance.max_drop)
+    acceptance = replace(acceptance, threshold=max(acceptance.threshold, 0.5), max_drop=None, by_accuracy=False)
+    quiet = replace(job.unrecorded(), doubts=[])
+    verifier = Verifier([replace(reference, samples=lambda: samples)], acceptance, quiet, imported.task)
+
+    def is_good(candidate: Candidate) -> bool:
+        verification = verifier.verify([candidate])
+        return verification.verdict != "failed" and _agrees_with_margin(verification, acceptance)
+
+    return is_good
+
+
+def _is_mixed(scheme: Scheme | MixedSchemes) -> bool:
+    return isinstance(scheme, MixedSchemes) or scheme.mixed
+
+
 def _same_formats(first: Scheme, second: Scheme) -> bool:
     return first.precision == second.precision and not first.mixed and not second.mixed
 
 
-def _chosen_schemes(schemes: Sequence[Scheme], default: Precision, options: PrecisionOptions) -> list[Scheme]:
+def _chosen_schemes(
+    schemes: Sequence[Scheme | MixedSchemes], default: Precision, options: PrecisionOptions
+) -> list[Scheme | MixedSchemes]:
     """Return the schemes that --recipe or --precision asks for. `default` is the target's default precision."""
     names = [scheme.name for scheme in schemes]
     if options.recipe:
-        if options.recipe not in names:
-            hint = did_you_mean(options.recipe, names, f"This model has: {', '.join(names)}")
-            raise OnnxportError(f"--recipe {options.recipe}: there is no such recipe.", hint)
-        return [schemes[names.index(options.recipe)]]
+        for entry in schemes:
+            scheme = entry.named(options.recipe) if isinstance(entry, MixedSchemes) else entry
+            if scheme and scheme.name == options.recipe:
+                return [scheme]
+        hint = f"This model has: {', '.join(names)}"
+        if options.recipe in names:
+            hint = "Put a number of layers in the place of N."
+        elif "-keep-" not in options.recipe:
+            hint = did_you_mean(options.recipe, names, hint)
+        raise OnnxportError(f"--recipe {options.recipe}: there is no such recipe.", hint)
     wanted = options.precision or default
-    chosen = [scheme for scheme in schemes if options.is_auto or (scheme.precision == wanted and not scheme.mixed)]
+    searched = [each for each in schemes if isinstance(each, MixedSchemes) or not each.on_request]
+    chosen = [each for each in searched if options.is_auto or (each.precision == wanted and not _is_mixed(each))]
     if not chosen:
         raise OnnxportError(f"This model cannot be built in {wanted}.", f"Its schemes are: {', '.join(names)}")
     return chosen
 
 
 def _split(
-    samples: list[Sample], set_apart: Sequence[Sample], schemes: list[Scheme], truth: GroundTruth | None, job: Job
+    samples: list[Sample],
+    set_apart: Sequence[Sample],
+    schemes: list[Scheme | MixedSchemes],
+    truth: GroundTruth | None,
+    job: Job,
 ) -> tuple[list[Sample], list[Sample]]:
     """Return the samples that calibrate, and those that test."""
     if set_apart:
         return list(set_apart), without_calibration_samples(samples, set_apart, job) if job.verifies else []
-    if all(scheme.precision is Precision.FP16 and not scheme.mixed for scheme in schemes):
+    if all(scheme.precision is Precision.FP16 and not _is_mixed(scheme) for scheme in schemes):
         # fp16 only looks for what would overflow, and nothing is fitted to these.
         return [sample for sample in samples if not sample.extreme], samples
     return split_samples(samples, truth, needs_test_set=job.verifies)
@@ -246,15 +293,19 @@ def _drop(attempt: Attempt) -> float:
     return math.inf if accuracy is None or accuracy.drop is None else accuracy.drop
 
 
-def _has_margin(attempt: Attempt, acceptance: Acceptance) -> bool:
-    """Whether the attempt passes with room to spare. It also sets the trial's reason if it does not."""
+def _agrees_with_margin(verification: VerificationResult, acceptance: Acceptance) -> bool:
     threshold = acceptance.threshold
     spare = _SPARE_SHARE * (1 - threshold)
-    agrees = all(
+    return all(
         (output.agreement or 0) - max(spare, 2 * (output.standard_error or 0)) >= threshold
-        for output in _measured_outputs(attempt.verification)
+        for output in _measured_outputs(verification)
         if output.min_agreement is not None or acceptance.max_drop is None
     )
+
+
+def _has_margin(attempt: Attempt, acceptance: Acceptance) -> bool:
+    """Whether the attempt passes with room to spare. It also sets the trial's reason if it does not."""
+    agrees = _agrees_with_margin(attempt.verification, acceptance)
     keeps_accuracy = acceptance.max_drop is None or _drop(attempt) <= (1 - _SPARE_SHARE) * acceptance.max_drop + 1e-9
     met = attempt.verification.verdict == "passed" and agrees and keeps_accuracy
     attempt.trial.reason = None if met else attempt.verification.reason or "It meets the threshold only just."
@@ -331,6 +382,7 @@ def _conclude(
         measure=measure if measure and has_threshold else NO_MEASURE,
         calibration_samples=[sample.name for sample in calibration],
         trials=[each.trial for each in attempts],
+        quantization=kept.artifacts.quantization if kept.artifacts else None,
     )
 
 

@@ -5,13 +5,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from onnxport.core.job import Job
 from onnxport.core.manifest import WHOLE_MODEL, VerificationResult
 from onnxport.core.messages import measure_text, some_of
 from onnxport.core.parallel import parallel_map
-from onnxport.core.running import Sample
+from onnxport.core.running import Sample, evenly
 from onnxport.core.source import ImportedModel
 from onnxport.core.target import Target
 from onnxport.data.datasets import training_part
@@ -19,7 +19,7 @@ from onnxport.data.kinds import reader_for
 from onnxport.data.reader import Entry, Reader
 from onnxport.errors import OnnxportError
 from onnxport.options.general import PrecisionOptions
-from onnxport.quantization.options import is_calibrated
+from onnxport.search.options import is_calibrated
 from onnxport.tasks import task_with_measure, task_with_metric
 from onnxport.verification.accuracy import GroundTruth
 from onnxport.verification.criteria import Acceptance
@@ -27,7 +27,6 @@ from onnxport.verification.criteria import Acceptance
 _MAX_WHEN_NAMED = 1000
 """The limit for --calibration. Whoever names samples wants them used, but a folder may hold a whole training set."""
 
-T = TypeVar("T")
 MAX_CALIBRATION_SAMPLES = 100
 _ENOUGH_FOR_A_MEAN = 10
 
@@ -109,12 +108,6 @@ def without_calibration_samples(samples: list[Sample], calibration: Sequence[Sam
     if both := [sample.name for digest, sample in real.items() if digest in calibrating]:
         job.warn(f"These samples also calibrate, and are left out of the test: {some_of(both)}.")
     return _with_variations(test_set, samples)
-
-
-def evenly(items: Sequence[T], max_count: int) -> list[T]:
-    """Return up to `max_count` of the items, at even steps."""
-    count = min(len(items), max_count)
-    return [items[index * len(items) // count] for index in range(count)]
 
 
 def _with_variations(test_set: list[Sample], samples: list[Sample]) -> list[Sample]:

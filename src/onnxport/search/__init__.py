@@ -1,0 +1,1 @@
+"""Finding the smallest number format that keeps the accuracy that was asked for."""

@@ -1,0 +1,40 @@
+"""The rules of Rockchip's NPUs for the quantiser, and what the toolkit needs in order to keep a QDQ graph as it is."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxport.passes.constants import tensor_of
+from onnxport.passes.editor import Editor
+from onnxport.precision import Precision
+from onnxport.quantization.layers import set_input
+from onnxport.quantization.rules import QuantizationRules, Rounding
+from onnxport.targets.rknn.chips import FP16_CHIPS
+
+# Without a pair before its SiLU or LeakyRelu, a Conv silently becomes fp16. The simulator does not round there, and a
+# board may, so the quantiser counts on rounding.
+_RULES = QuantizationRules(
+    Rounding.EVERY_TENSOR, max_weight=126, single_kernels=frozenset({"SiLU", "HardSwish"}), channel_multiple=16
+)
+HARMFUL_RULES = ("fuse_concat_conv",)
+"""The toolkit's rewrites that lose the scales of a QDQ graph, so that its convolutions become fp16."""
+
+
+def rules_for(chip: str) -> QuantizationRules:
+    return replace(_RULES, wide_format=Precision.FP16 if chip in FP16_CHIPS else None)
+
+
+def avoid_zero_points_of_zero(onnx: ir.Model) -> None:
+    """Move each int8 zero point of 0 to 1, together with the weights that it belongs to.
+
+    The toolkit takes a zero point of 0 for a symmetric range, and rounds again on a grid that is 128/127 as coarse.
+    """
+    editor = Editor(onnx)
+    for node in editor.nodes("QuantizeLinear", "DequantizeLinear"):
+        zero_point = tensor_of(node.inputs[2])
+        if zero_point is None or zero_point.dtype != ir.DataType.INT8 or zero_point.numpy().any():
+            continue
+        set_input(node, 2, editor.constant(node, np.ones_like(zero_point.numpy())))
+        if (levels := tensor_of(node.inputs[0])) is not None:
+            set_input(node, 0, editor.constant(node, levels.numpy() + np.int8(1)))
