@@ -62,7 +62,7 @@ def place(graph: ir.Graph, rules: QuantizationRules, in_float: Collection[str] =
     rounded = [value for value in floats if value in wanted]
     if rules.rounding is Rounding.INSIDE_LAYERS:
         return Placement(layers, {value: value for value in rounded})
-    return Placement(layers, _owners(rounded))
+    return Placement(layers, _owners(rounded, rules))
 
 
 def result_of(layer: Layer, rules: QuantizationRules) -> ir.Value:
@@ -87,7 +87,7 @@ def _inside_kernels(values: list[ir.Value], rules: QuantizationRules) -> set[ir.
     return inside
 
 
-def _owners(rounded: list[ir.Value]) -> dict[ir.Value, ir.Value]:
+def _owners(rounded: list[ir.Value], rules: QuantizationRules) -> dict[ir.Value, ir.Value]:
     """Give a tensor that only moves values the scale of its input, and a part of a Concat that of the whole."""
     owners: dict[ir.Value, ir.Value] = {}
     for value in rounded:
@@ -97,6 +97,8 @@ def _owners(rounded: list[ir.Value]) -> dict[ir.Value, ir.Value]:
             owners[value] = source
     # A part that only the Concat reads would be rounded twice with a scale of its own.
     for value in reversed(rounded):
+        if rules.fixed_range(value):
+            continue
         readers = value.consumers()
         if owners[value] is value and len(readers) == 1 and is_op(readers[0], "Concat") and not value.is_graph_output():
             owners[value] = owners.get(readers[0].outputs[0], value)

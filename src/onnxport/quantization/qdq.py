@@ -78,7 +78,10 @@ def write_qdq(
     onnx = onnx.clone()
     graph, editor = onnx.graph, Editor(onnx)
     placement = place(graph, rules, in_float)
-    grids = {value: scale_and_zero_point(*parameters.range_of(value), rules) for value in placement.owners}
+    grids = {
+        value: scale_and_zero_point(*(rules.fixed_range(owner) or parameters.range_of(value)), rules)
+        for value, owner in placement.owners.items()
+    }
     if rules.rounds_constants:
         quantized = {layer.node for layer in placement.layers}
         for node in list(graph):

@@ -1,6 +1,7 @@
 """What a runtime does in an integer build, as data. The quantiser reads this, and knows nothing else of the target."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import onnx_ir as ir
@@ -36,10 +37,17 @@ class QuantizationRules:
     """The activation functions that take two nodes in ONNX, with no rounding in between: `SiLU` and `HardSwish`."""
     rounds_constants: bool = False
     """Whether the constant operands of other operators, such as Mul, must be integers too."""
+    fixed_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """The operators whose output must have one certain range, with that range."""
     channel_multiple: int = 1
     """The runtime works on this many channels at once, so a repair pads the tensors that it adds."""
     wide_format: Precision | None = None
     """What a layer computes in if the QDQ graph leaves it as floats. None where there are no mixed builds."""
+
+    def fixed_range(self, value: ir.Value) -> tuple[float, float] | None:
+        """Return the range that the runtime dictates for a tensor, if any."""
+        node = value.producer()
+        return self.fixed_ranges.get(node.op_type) if node else None
 
     @property
     def levels(self) -> tuple[int, int]:

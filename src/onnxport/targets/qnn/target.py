@@ -17,19 +17,20 @@ from onnxport.core.manifest import Manifest
 from onnxport.core.messages import log
 from onnxport.core.model import Model
 from onnxport.core.running import Candidate, Sample
-from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesByLanguage
+from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesByLanguage, Scheme
 from onnxport.errors import OnnxportError
 from onnxport.formats.onnx import write_onnx
 from onnxport.passes.contrib import EXPAND_CONTRIB
 from onnxport.passes.editor import Editor
 from onnxport.passes.inputs import FLOAT_INPUTS
-from onnxport.passes.precision.ranges import feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
 from onnxport.precision import Precision
 from onnxport.program import Program
 from onnxport.program.ports import Interface
+from onnxport.quantization.stage import Quantized, Stage
 from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.qnn.chips import SOC_MODELS, WITHOUT_FP16, find_chip
 from onnxport.targets.qnn.options import QnnOptions
+from onnxport.targets.qnn.quantization import RULES, prevent_silu_fusion, uncalibrated_qdq
 from onnxport.targets.shared.converting import (
     REFUSE_QUANTIZED,
     ConverterTarget,
@@ -37,16 +38,14 @@ from onnxport.targets.shared.converting import (
     counted_cost,
     missing_from_extra,
     require,
-    scratch_file,
 )
-from onnxport.targets.shared.vendor import Vendor, stored_feeds
+from onnxport.targets.shared.vendor import Vendor
 
 PACKAGE = "onnxruntime-qnn"
 CONTEXT_SUFFIX = "_ctx.onnx"
 _EMULATED_MACS = 8 * 10**9
 """The emulator takes up to a minute for that many multiply-accumulates."""
 _MIN_SAMPLES = 4
-_SAMPLES_FOR_RANGES = 8
 _OPSET = 21
 """The first with 16-bit QuantizeLinear."""
 
@@ -147,37 +146,18 @@ class Qnn(ConverterTarget[QnnOptions]):
         precision: Precision,
         calibration: Sequence[Sample] = (),
     ) -> Artifacts:
-        chip = str(options.chip)
-        interface = model.interface()
-        context = folder / f"{options.name}{CONTEXT_SUFFIX}"
-        feeds = stored_feeds(feeds_of(interface.inputs, calibration), job) if precision.is_quantized else []
-        if precision is Precision.W8A8 and joins_tensors(model.onnx):
-            ranges = measure_ranges(model.onnx, interface.inputs, calibration[:_SAMPLES_FOR_RANGES], job)
-            warn_of_mixed_scales(model.onnx, ranges, job)
+        if not precision.is_quantized:
+            return _build(model, model.onnx, options, job, folder, precision)
+        qdq = Stage(model, RULES[precision], job).quantized(calibration).onnx
+        return _build(model, qdq, options, job, folder, precision)
 
-        def compile_graph(onnx: ir.Model, into: Path) -> None:
-            samples = feeds if onnx is model.onnx else feeds[:1]  # One is enough in the search for a node that fails.
-            _write_context(onnx, into / context.name, chip, precision, samples, job)
+    def scheme(self, model: Model, options: QnnOptions, job: Job, precision: Precision) -> Scheme:
+        def compile_qdq(quantized: Quantized, folder: Path) -> Artifacts:
+            return _build(model, quantized.onnx, options, job, folder, precision)
 
-        log.info("Compiling for the %s", chip)
-        converted(model, job, folder, compile_graph)
-        binary = context.with_name(f"{context.stem}_qnn.bin")
-        cost = counted_cost(model, [context, binary], "QNN").model_copy(update={"cpu_operators": {}})
-        max_samples = max(_EMULATED_MACS // max(cost.macs or 0, 1), _MIN_SAMPLES)
-        emulated = replace(context_candidate(context, interface, chip, precision, job), max_samples=max_samples)
-        return Artifacts(
-            Program(networks={context.name: interface, graph_file(context.name): interface}, body=[context.name]),
-            context.name,
-            [context.name, binary.name],
-            [graph_candidate(context, interface, precision), emulated],
-            details=Details(chip=chip, context_binary=binary.name, provider_options=provider_options(chip)),
-            versions={PACKAGE: version(PACKAGE)},
-            advice=[
-                f"Keep {binary.name} beside {context.name}: it is the compiled model, for the {chip} only.",
-                f"The device needs {PACKAGE} {version(PACKAGE)} or later, or a QNN SDK that is as new as its own.",
-            ],
-            cost=cost,
-        )
+        if precision.is_quantized:
+            return Stage(model, RULES[precision], job).scheme(compile_qdq)
+        return super().scheme(model, options, job, precision)
 
     def quantization_plan(self, model: Model, options: QnnOptions, job: Job) -> QuantizationPlan:
         smallest_first = reversed(self.precisions_on_chip(options))
@@ -198,20 +178,49 @@ class Qnn(ConverterTarget[QnnOptions]):
         return [manifest.target.details(Details).context_binary]
 
 
-def _write_context(
-    onnx: ir.Model, context: Path, chip: str, precision: Precision, feeds: Sequence[dict[str, str]], job: Job
-) -> None:
-    """Compile the graph into the file `context`, and write its ONNX file beside it. `feeds` calibrate."""
+def _build(model: Model, graph: ir.Model, options: QnnOptions, job: Job, folder: Path, precision: Precision) -> Artifacts:
+    """Compile `graph`, which is the model's own, or in an integer format its QDQ form."""
+    chip = str(options.chip)
+    interface = model.interface()
+    context = folder / f"{options.name}{CONTEXT_SUFFIX}"
+
+    def compile_graph(onnx: ir.Model, into: Path) -> None:
+        if onnx is model.onnx:
+            onnx = graph
+        elif precision.is_quantized:  # A part of the float graph, in the search for a node that fails.
+            onnx = uncalibrated_qdq(onnx, precision)
+            onnx.opset_imports[""] = _OPSET
+        if precision is Precision.W8A16:
+            prevent_silu_fusion(onnx)
+        _write_context(onnx, into / context.name, chip, job)
+
+    log.info("Compiling for the %s", chip)
+    converted(model, job, folder, compile_graph)
+    binary = context.with_name(f"{context.stem}_qnn.bin")
+    cost = counted_cost(model, [context, binary], "QNN").model_copy(update={"cpu_operators": {}})
+    max_samples = max(_EMULATED_MACS // max(cost.macs or 0, 1), _MIN_SAMPLES)
+    emulated = replace(context_candidate(context, interface, chip, precision, job), max_samples=max_samples)
+    return Artifacts(
+        Program(networks={context.name: interface, graph_file(context.name): interface}, body=[context.name]),
+        context.name,
+        [context.name, binary.name],
+        [graph_candidate(context, interface, precision), emulated],
+        details=Details(chip=chip, context_binary=binary.name, provider_options=provider_options(chip)),
+        versions={PACKAGE: version(PACKAGE)},
+        advice=[
+            f"Keep {binary.name} beside {context.name}: it is the compiled model, for the {chip} only.",
+            f"The device needs {PACKAGE} {version(PACKAGE)} or later, or a QNN SDK that is as new as its own.",
+        ],
+        cost=cost,
+    )
+
+
+def _write_context(onnx: ir.Model, context: Path, chip: str, job: Job) -> None:
+    """Compile the graph into the file `context`, and write its ONNX file beside it."""
     context = context.absolute()
     graph = context.with_name(graph_file(context.name))
+    write_onnx(onnx, graph)
     with QNN.start(Path(__file__).with_name("qnn_script.py"), job) as call:
-        if precision.is_quantized:
-            names = [str(value.name) for value in onnx.graph.inputs]
-            used = [{name: feed[name] for name in names} for feed in feeds]
-            source = scratch_file(onnx, job)
-            call("quantize", "quantise the model", onnx=source, out=str(graph), precision=str(precision), feeds=used)
-        else:
-            write_onnx(onnx, graph)
         doing = f"put the whole model on the NPU of the {chip}"
         call("compile_context", doing, onnx=str(graph), out=str(context), provider_options=provider_options(chip))
 
