@@ -1,35 +1,24 @@
-"""What the quantiser found and did, for the manifest and the report."""
+"""What the quantiser found, for the manifest and the report."""
 
 import math
 
 import numpy as np
 
-from onnxport.core.records import ChannelRanges, Quantization, TensorEffect
+from onnxport.core.records import ChannelRanges, TensorEffect
 from onnxport.quantization.draft import Draft
-from onnxport.quantization.quantizer import Quantizer
 
 _WORST_TENSORS = 3
 _MAX_CHANNELS = 64
 
 
-def explain(quantizer: Quantizer) -> Quantization:
-    plain = quantizer.plain
-    worst = sorted(plain.effects, key=lambda name: -plain.effects[name])[:_WORST_TENSORS]
-    return Quantization(
-        held_back=quantizer.held_back_count,
-        error_before=plain.error,
-        error_after=quantizer.draft.error,
-        repairs=quantizer.repairs,
-        effects_before=_effects(plain),
-        effects_after=_effects(quantizer.draft),
-        worst_tensors=[_channel_ranges(name, plain) for name in worst if plain.effects[name]],
-    )
+def worst_tensors(draft: Draft) -> list[ChannelRanges]:
+    worst = sorted(draft.effects, key=lambda name: -draft.effects[name])[:_WORST_TENSORS]
+    return [_channel_ranges(name, draft) for name in worst if draft.effects[name]]
 
 
-def _effects(draft: Draft) -> list[TensorEffect]:
-    tensors = draft.statistics.tensors
+def tensor_effects(draft: Draft) -> list[TensorEffect]:
     return [
-        TensorEffect(tensor=name, error=_short(math.sqrt(effect / tensors[name].histograms.samples)))
+        TensorEffect(tensor=name, error=_short(math.sqrt(effect / draft.statistics.samples)))
         for name, effect in draft.effects.items()
     ]
 

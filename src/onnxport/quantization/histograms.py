@@ -14,7 +14,7 @@ _PER_OCTAVE = 128
 _BINS = 13 * _PER_OCTAVE
 """For each sign, down from the largest magnitude. Smaller values round to 0 with any useful scale."""
 _ROWS = 32
-_COUNTED_VALUES = 1 << 15
+_COUNTED_VALUES = 1 << 14
 
 
 @dataclass
@@ -38,12 +38,12 @@ class Histograms:
         bins = np.right_shift(values.view(np.uint32), 16, dtype=np.intp).ravel()
         end = max(int(np.float32(largest).view(np.uint32) >> 16) + 1, _BINS)
 
-        def histogram(bins: Array, weights: Array | None) -> Array:
-            whole = np.bincount(bins, weights, 1 << 16).reshape(2, -1)
-            return np.nan_to_num(whole[:, end - _BINS : end].astype(np.float32), posinf=0, neginf=0)
-
+        sums = np.bincount(bins, gradients.ravel(), 1 << 16).reshape(1, 2, -1)[..., end - _BINS : end]
+        if not np.isfinite(sums.sum()):
+            sums = np.zeros_like(sums)
         counted = bins[:: len(bins) // _COUNTED_VALUES | 1]
-        return cls(end, histogram(counted, None) / max(len(counted), 1), histogram(bins, gradients.ravel())[None])
+        counts = np.bincount(counted, minlength=1 << 16).reshape(2, -1)[:, end - _BINS : end]
+        return cls(end, counts.astype(np.float32) / max(len(counted), 1), sums.astype(np.float32))
 
     def add(self, sample: Self) -> None:
         end = max(self.end, sample.end)

@@ -11,7 +11,7 @@ from onnxport.processing import Array
 from onnxport.quantization.layers import Layer
 from onnxport.quantization.windows import Windows
 
-_MAX_BLOCK = 576
+_MAX_BLOCK = 288
 """Inputs are correlated only within blocks of this size, so that time and memory grow like the weights."""
 
 

@@ -18,10 +18,10 @@ from onnxport.passes.precision.formats import computes_in_half
 from onnxport.passes.precision.half import to_full
 from onnxport.passes.precision.ranges import joins_tensors, measure_ranges, warn_of_mixed_scales
 from onnxport.precision import Precision
-from onnxport.quantization.explanation import explain
+from onnxport.quantization.draft import Draft
 from onnxport.quantization.mixed import Mix, mixes_of
 from onnxport.quantization.qdq import write_qdq
-from onnxport.quantization.quantizer import Quantizer
+from onnxport.quantization.quantizer import quantize
 from onnxport.quantization.rules import QuantizationRules
 
 PER_CHANNEL_OPSET = 13
@@ -47,25 +47,23 @@ class Stage:
 
     def __init__(self, model: Model, rules: QuantizationRules, job: Job) -> None:
         self._model, self._rules, self._job = model, rules, job
-        self._quantizer: Quantizer | None = None
+        self._result: tuple[Draft, Quantization] | None = None
         self._mixes: list[Mix] = []
 
     def quantized(self, samples: Sequence[Sample], wide_layers: int = 0) -> Quantized:
         """Return the QDQ graph, with at least `wide_layers` layers left in float, or all of them if it has fewer."""
-        quantizer = self._calibrated(samples)
-        model = quantizer.draft.model
-        record = explain(quantizer)
-        in_float = set(model.kept_in_float)
+        draft, record = self._calibrated(samples)
+        in_float = set(draft.model.kept_in_float)
         if wide_layers and (mixes := self._all_mixes(samples)):
             mix = [each for each in mixes if len(each.layers) >= wide_layers][:1] or mixes[-1:]
             in_float.update(mix[0].nodes)
-            record.wide_layers = mix[0].layers
-        return Quantized(write_qdq(model.onnx, self._rules, quantizer.draft.parameters, in_float), record)
+            record = record.model_copy(update={"wide_layers": mix[0].layers})
+        return Quantized(write_qdq(draft.model.onnx, self._rules, draft.parameters, in_float), record)
 
     def repaired(self, samples: Sequence[Sample]) -> Quantized:
         """Return the float graph after the exact repairs, for a vendor's tool that chooses the scales itself."""
-        quantizer = self._calibrated(samples)
-        return Quantized(quantizer.draft.model.onnx, explain(quantizer))
+        draft, record = self._calibrated(samples)
+        return Quantized(draft.model.onnx, record)
 
     def scheme(self, compile_qdq: Compile, wide_layers: int = 0) -> Scheme:
         """Return the scheme that is named after the precision, or `int8-keep-N` with N `wide_layers`."""
@@ -83,7 +81,7 @@ class Stage:
         return MixedSchemes(self._rules.precision, partial(self.scheme, compile_qdq), self._counts, self._simulated)
 
     def _warn_of_mixed_scales(self, samples: Sequence[Sample]) -> None:
-        model = self._calibrated(samples).plain.model
+        model = self._calibrated(samples)[0].model
         if self._rules.activation_type.bitwidth == 8 and joins_tensors(model.onnx):
             ranges = measure_ranges(model.onnx, model.interface().inputs, samples[:_SAMPLES_FOR_A_WARNING], self._job)
             warn_of_mixed_scales(model.onnx, ranges, self._job)
@@ -107,18 +105,18 @@ class Stage:
         return Candidate(f"{wide_layers} wide layers", runner, self._rules.precision, interface=interface)
 
     def _all_mixes(self, samples: Sequence[Sample]) -> list[Mix]:
-        draft = self._calibrated(samples).draft
+        draft = self._calibrated(samples)[0]
         if not self._mixes and draft.placement.layers:
             # Of the mixes with the same layers, the last also widens what lies between them.
             self._mixes = list({len(mix.layers): mix for mix in mixes_of(draft)}.values())
         return self._mixes
 
-    def _calibrated(self, samples: Sequence[Sample]) -> Quantizer:
-        if self._quantizer is None:
+    def _calibrated(self, samples: Sequence[Sample]) -> tuple[Draft, Quantization]:
+        if self._result is None:
             model = self._model.clone()
             if computes_in_half(model.onnx):
                 to_full(model.onnx)
             if model.onnx.opset_imports.get("", 0) < PER_CHANNEL_OPSET:
                 convert_opset(model, PER_CHANNEL_OPSET)
-            self._quantizer = Quantizer(model, self._rules, samples, self._job)
-        return self._quantizer
+            self._result = quantize(model, self._rules, samples, self._job)
+        return self._result

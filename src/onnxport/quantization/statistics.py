@@ -25,7 +25,6 @@ from onnxport.quantization.histograms import Histograms
 from onnxport.quantization.layer_inputs import InputMoments, input_rows
 from onnxport.quantization.placement import Placement
 
-_ROWS_PER_LAYER = 8192
 _QUICK_SECONDS = 3.0
 
 
@@ -52,30 +51,31 @@ class TensorStatistics:
 
 @dataclass
 class Statistics:
+    samples: int = 0
     tensors: dict[str, TensorStatistics] = field(default_factory=dict)
     moments: dict[str, InputMoments] = field(default_factory=dict)
     """By the name of the layer."""
 
 
 def calibrate(
-    model: Model, placement: Placement, samples: Sequence[Sample], job: Job, *, with_moments: bool = False
-) -> Statistics:
-    """Measure the tensors that have a range of their own. `with_moments` measures the inputs of the layers too."""
-    calibrator = _Calibrator(model, placement, max(_ROWS_PER_LAYER // len(samples), 16) if with_moments else 0)
+    statistics: Statistics, model: Model, placement: Placement, samples: Sequence[Sample], rows: int, job: Job
+) -> None:
+    """Add the samples to `statistics`. `rows` is how many positions of each layer's input one sample gives."""
+    calibrator = _Calibrator(model, placement, rows)
     runner = scratch_runner(ending_at(model.onnx, [str(value.name) for value in calibrator.needed]), job)
-    statistics = Statistics()
+    first_seed = statistics.samples
     with runner.open() as run:
 
         def measure(index: int) -> _Measured:
-            return calibrator.measure(run, samples[index].values, np.random.default_rng(index))
+            return calibrator.measure(run, samples[index].values, np.random.default_rng(first_seed + index))
 
         with closing(parallel_map(measure, range(len(samples)), quick_seconds=_QUICK_SECONDS)) as results:
             for _ in trimming_heap(with_progress("Calibrating", samples)):
                 _add(statistics, next(results))
-    return statistics
 
 
 def _add(statistics: Statistics, measured: "_Measured") -> None:
+    statistics.samples += 1
     for name, tensor in measured.tensors.items():
         if name in statistics.tensors:
             statistics.tensors[name].add(tensor)
@@ -92,7 +92,7 @@ class _Measured:
 
 
 class _Calibrator:
-    """Measures single samples. `rows` is how many positions of each layer's input a sample gives."""
+    """Measures single samples."""
 
     def __init__(self, model: Model, placement: Placement, rows: int) -> None:
         self._graph = model.onnx.graph
@@ -101,7 +101,7 @@ class _Calibrator:
         self._backward = BackwardPass(self._graph)
         self._scaled = set(placement.scaled)
         self._rows = rows
-        self._layers = {layer.output: layer for layer in placement.layers} if rows else {}
+        self._layers = {layer.output: layer for layer in placement.layers}
         self._after = {
             value: activation.output
             for value in self._scaled
@@ -157,4 +157,4 @@ class _Calibrator:
 
 def _by_channel(values: Array, channels: int) -> Array:
     """Return [channels, positions]."""
-    return (np.moveaxis(values, 1, 0) if channels > 1 else values).reshape(channels, values.size // channels)
+    return (values.swapaxes(0, 1) if channels > 1 else values).reshape(channels, values.size // channels)

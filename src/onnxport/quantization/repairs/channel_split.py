@@ -32,17 +32,18 @@ class _Block:
     depthwise: Layer
 
 
-def split_channels(onnx: ir.Model, draft: Draft) -> list[str]:
-    """Split wherever that promises a gain. `onnx` is a copy of the draft's graph. Return the tensors' names."""
+def split_channels(onnx: ir.Model, draft: Draft) -> dict[str, float]:
+    """Split wherever that promises a gain. See `Rewrite.apply`."""
     editor = Editor(onnx)
-    changed = []
+    gains = {}
     for layer in layers_of(onnx.graph):
         if layer.node.graph is None or layer.name in draft.model.kept_in_float or (block := _block_at(layer)) is None:
             continue
-        if len(groups := _groups(block, draft)) > 1:
-            changed.append(str(block.activation.output.name))
+        groups, gain = _groups(block, draft)
+        if len(groups) > 1:
+            gains[str(block.activation.output.name)] = gain
             _split(block, groups, draft.rules.channel_multiple, editor)
-    return changed
+    return gains
 
 
 def _block_at(conv: Layer) -> _Block | None:
@@ -56,12 +57,11 @@ def _block_at(conv: Layer) -> _Block | None:
     return _Block(conv, activation, depthwise) if depthwise.node.graph is conv.node.graph else None
 
 
-def _groups(block: _Block, draft: Draft) -> list[Array]:
-    """Return the channels of each branch."""
+def _groups(block: _Block, draft: Draft) -> tuple[list[Array], float]:
+    """Return the channels of each branch, and the estimated fall of the effects."""
     names = [str(value.name) for value in (block.conv.output, block.activation.output) if value.name in draft.effects]
-    last = draft.statistics.tensors[names[-1]]
-    if len(last.high) != block.conv.shape[0]:
-        return []
+    if not names or len((last := draft.statistics.tensors[names[-1]]).high) != block.conv.shape[0]:
+        return [], 0
     order = np.argsort(last.high - last.low, kind="stable")
 
     def effect(channels: Array) -> float:
@@ -78,7 +78,8 @@ def _groups(block: _Block, draft: Draft) -> list[Array]:
     price = _MIN_GAIN * sum(draft.effects.values())
     choices = [(0, *cuts, len(order)) for count in range(_MAX_BRANCHES) for cuts in combinations(ends[1:-1], count)]
     best = min(choices, key=lambda bounds: sum(effects[span] + price for span in pairwise(bounds)))
-    return [order[start:end] for start, end in pairwise(best)]
+    gain = effects[0, len(order)] - sum(effects[span] for span in pairwise(best))
+    return [order[start:end] for start, end in pairwise(best)], gain
 
 
 def _split(block: _Block, groups: list[Array], multiple: int, editor: Editor) -> None:

@@ -14,12 +14,12 @@ _MIN_GAIN = 0.002
 _PRICE_OF_A_NODE = 0.02
 
 
-def equalize(onnx: ir.Model, draft: Draft) -> list[str]:
-    """Equalise wherever that promises a gain. `onnx` is a copy of the draft's graph. Return the tensors' names."""
+def equalize(onnx: ir.Model, draft: Draft) -> dict[str, float]:
+    """Equalise wherever that promises a gain. See `Rewrite.apply`."""
     editor = Editor(onnx)
     total = sum(draft.effects.values())
     seen: set[ir.Value] = set()
-    changed = []
+    gains = {}
     for layer in layers_of(onnx.graph):
         best_gain, best = _MIN_GAIN * total, None
         for ends_at_gates in (False, True):
@@ -36,8 +36,8 @@ def equalize(onnx: ir.Model, draft: Draft) -> list[str]:
             region, factors, name = best
             region.scale(factors, editor)
             seen.update(region.tensors)
-            changed.append(name)
-    return changed
+            gains[name] = best_gain
+    return gains
 
 
 def _is_kept_in_float(region: Region, draft: Draft) -> bool:

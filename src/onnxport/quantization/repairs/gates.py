@@ -24,11 +24,11 @@ _MIN_GAIN = 0.01
 """What each copy must save, as a share of the whole squared error. Its share of the cycles comes on top."""
 
 
-def separate_gates(onnx: ir.Model, draft: Draft) -> list[str]:
-    """Separate and equalise wherever that promises a gain. `onnx` is a copy of the draft's graph. Return the tensors."""
+def separate_gates(onnx: ir.Model, draft: Draft) -> dict[str, float]:
+    """Separate and equalise wherever that promises a gain. See `Rewrite.apply`."""
     editor = Editor(onnx)
     cycles = sum(map(cycles_of, onnx.graph)) or 1
-    changed = []
+    gains = {}
     for layer in layers_of(onnx.graph):
         activation = activation_after(layer.output)
         if not is_op(layer.node, "Conv") or layer.bias is None or not activation or activation.name not in _CLOSED_AT:
@@ -39,11 +39,11 @@ def separate_gates(onnx: ir.Model, draft: Draft) -> list[str]:
             continue
         factors = region.tempered(_headroom(layer, activation, draft), draft)
         price = _MIN_GAIN + cycles_of(layer.node) / cycles
-        if _gain(layer, region, factors, draft) > price * sum(draft.effects.values()):
+        if (gain := _gain(layer, region, factors, draft)) > price * sum(draft.effects.values()):
             region.writers.append(_separate(layer, activation, editor))
             region.scale(factors, editor)
-            changed.append(name)
-    return changed
+            gains[name] = gain
+    return gains
 
 
 def _headroom(layer: Layer, activation: Activation, draft: Draft) -> Array:

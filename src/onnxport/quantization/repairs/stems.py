@@ -9,12 +9,14 @@ import onnx_ir as ir
 from onnxport.passes.constants import attribute, integers, operand, static_shape
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
+from onnxport.quantization.draft import Draft
 
 
-def fold_slices(onnx: ir.Model) -> list[str]:
-    """Replace each Concat of such slices. Return the names of their outputs."""
+def fold_slices(onnx: ir.Model, draft: Draft) -> dict[str, float]:
+    """Replace each Concat of such slices. See `Rewrite.apply`."""
     editor = Editor(onnx)
-    return [str(node.outputs[0].name) for node in list(onnx.graph) if is_op(node, "Concat") and _fold(node, editor)]
+    joins = [node for node in onnx.graph if is_op(node, "Concat") and node.name not in draft.model.kept_in_float]
+    return {str(node.outputs[0].name): 0 for node in joins if _fold(node, editor)}
 
 
 def _fold(concat: ir.Node, editor: Editor) -> bool:
