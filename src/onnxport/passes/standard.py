@@ -1,6 +1,6 @@
 """The rewriting that every target of standard ONNX starts with, and the metadata that it ends with."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import Model
@@ -13,10 +13,15 @@ from onnxport.passes.simplify import Simplifier, check_skipped
 _NOTICEABLE_BYTES = 1 << 16
 
 
-def check_rewrite_options(options: RewriteOptions, target: str, newest_opset: int | None = None) -> None:
-    """Raise for options that contradict each other, or for an opset that `target` cannot read."""
-    check_skipped(options.skip_pass)
-    if options.skip_pass and not options.simplify:
+def check_rewrite_options(
+    options: RewriteOptions, target: str, newest_opset: int | None = None, own_passes: Sequence[str] = ()
+) -> None:
+    """Raise for options that contradict each other, or for an opset that `target` cannot read.
+
+    `own_passes` are the target's rewrites that --skip-pass may name too.
+    """
+    check_skipped(options.skip_pass, own_passes)
+    if set(options.skip_pass).difference(own_passes) and not options.simplify:
         raise OnnxportError("--skip-pass has no effect with --no-simplify.", "Leave out one of them.")
     opset = options.select(OpsetOptions).opset
     if opset and newest_opset and opset > newest_opset:

@@ -92,7 +92,7 @@ def _owners(rounded: list[ir.Value], rules: QuantizationRules) -> dict[ir.Value,
     owners: dict[ir.Value, ir.Value] = {}
     for value in rounded:
         owners[value] = value
-        sources = {owners.get(source) for source in _moved_from(value)}
+        sources = {owners.get(source) for source in _moved_from(value, rules)}
         if len(sources) == 1 and (source := sources.pop()):
             owners[value] = source
     # A part that only the Concat reads would be rounded twice with a scale of its own.
@@ -105,13 +105,15 @@ def _owners(rounded: list[ir.Value], rules: QuantizationRules) -> dict[ir.Value,
     return owners
 
 
-def _moved_from(value: ir.Value) -> list[ir.Value]:
+def _moved_from(value: ir.Value, rules: QuantizationRules) -> list[ir.Value]:
     """Return the tensors whose values this one holds unchanged. The list is empty if it is computed."""
     node = value.producer()
     if node is None:
         return []
     if is_op(node, "Concat"):
         return [part for part in node.inputs if part]
+    if is_op(node, *rules.keeps_scale):
+        return [operand(node)]
     is_nearest = is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest"
     return (
         [operand(node)] if is_op(node, *_MOVES_VALUES) or is_nearest or _pads_with_zeros(node) or _selects(node) else []

@@ -1,23 +1,27 @@
 """Writing a quantised graph as ONNX, with a QuantizeLinear and a DequantizeLinear wherever the runtime rounds."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxport.core.arrays import finite
 from onnxport.passes.constants import tensor_of
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array
-from onnxport.quantization.layers import Layer, set_input
+from onnxport.quantization.layers import LAYERS, Layer, set_input
 from onnxport.quantization.placement import place
 from onnxport.quantization.rules import QuantizationRules, Rounding
 
 Range = tuple[float, float]
 _MAX_BIAS = 1 << 30
 _MIN_SCALE = 1e-12
-_READS_CONSTANTS = ("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Concat", "MatMul", "PRelu")
+_WEIGHS_ITS_INPUT = (*LAYERS, "BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization")
+"""The first two inputs of these are multiplied, and the third is a bias."""
+_FIRST_SETTING = {"BatchNormalization": 3, "Clip": 1, "Dropout": 1, "NonMaxSuppression": 2, "Pad": 1, "Resize": 1}
+"""From this input on, the constants of an operator are settings, which stay floats."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +89,9 @@ def write_qdq(
     if rules.rounds_constants:
         quantized = {layer.node for layer in placement.layers}
         for node in list(graph):
-            if is_op(node, *_READS_CONSTANTS) and node not in quantized and node.outputs[0] in grids:
-                _write_constants(node, rules, editor)
+            is_rounded = node.name not in in_float and any(value in grids for value in (*node.inputs, *node.outputs))
+            if is_rounded and node not in quantized:
+                _write_constants(node, grids, rules, editor)
     readers: dict[ir.Value, list[ir.Node]] = {}
     for layer in placement.layers:
         readers.setdefault(layer.input, []).append(layer.node)
@@ -112,15 +117,25 @@ def _write_weights(layer: Layer, rounded: RoundedWeights, input_scale: float | N
         set_input(node, 2, editor.add(node, "DequantizeLinear", levels.astype(np.int32), scales, zeros, axis=0))
 
 
-def _write_constants(node: ir.Node, rules: QuantizationRules, editor: Editor) -> None:
-    for index, value in enumerate(node.inputs):
-        if (tensor := tensor_of(value)) is not None and tensor.dtype == ir.DataType.FLOAT:
-            array = tensor.numpy()
-            scale, zero_point = scale_and_zero_point(array.min(initial=0), array.max(initial=0), rules)
-            levels = (np.rint(array / scale) + zero_point).clip(*rules.levels)
-            integers = [np.asarray(each, rules.activation_type.numpy()) for each in (levels, zero_point)]
-            scale = scale.astype(np.float32)
-            set_input(node, index, editor.add(node, "DequantizeLinear", integers[0], scale, integers[1]))
+def _write_constants(
+    node: ir.Node, grids: Mapping[ir.Value, tuple[Array, Array]], rules: QuantizationRules, editor: Editor
+) -> None:
+    """Round the float constants of a node that is no layer. Each has one scale."""
+    scales = [grids[value][0] if value in grids else None for value in node.inputs]
+    weight_rules = replace(rules, activation_type=ir.DataType.UINT8)
+    for index, value in enumerate(node.inputs[: _FIRST_SETTING.get(node.op_type)]):
+        if (tensor := tensor_of(value)) is None or tensor.dtype != ir.DataType.FLOAT:
+            continue
+        array = tensor.numpy()
+        own = weight_rules if is_op(node, *_WEIGHS_ITS_INPUT) else rules
+        scale, zero_point = scale_and_zero_point(finite(array).min(initial=0), finite(array).max(initial=0), own)
+        if own is weight_rules and index == 2 and scales[0] and scales[1]:
+            own = replace(own, activation_type=ir.DataType.INT32)
+            scale = np.asarray(np.float32(scales[0]) * np.float32(scales[1]), np.float64)
+        scales[index] = scale
+        levels = (np.rint(array / scale) + zero_point).clip(*own.levels)
+        integers = [np.asarray(each, own.activation_type.numpy()) for each in (levels, zero_point)]
+        set_input(node, index, editor.add(node, "DequantizeLinear", integers[0], scale.astype(np.float32), integers[1]))
 
 
 def _write_pair(value: ir.Value, grid: tuple[Array, Array], readers: list[ir.Node] | None, editor: Editor) -> None:

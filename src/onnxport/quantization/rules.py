@@ -39,6 +39,8 @@ class QuantizationRules:
     """Whether the constant operands of other operators, such as Mul, must be integers too."""
     fixed_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """The operators whose output must have one certain range, with that range."""
+    keeps_scale: frozenset[str] = frozenset()
+    """The operators whose output must have the scale of their input, beside those that only move values."""
     channel_multiple: int = 1
     """The runtime works on this many channels at once, so a repair pads the tensors that it adds."""
     wide_format: Precision | None = None

@@ -55,13 +55,14 @@ _MIN_OPSET = 7
 """Before it, broadcasting had other rules."""
 
 
-def check_skipped(names: list[str]) -> None:
-    """Raise an error for a name in --skip-pass that is no simplifying pass."""
+def check_skipped(names: list[str], others: Collection[str] = ()) -> None:
+    """Raise an error for a name in --skip-pass that is neither a simplifying pass nor one of `others`."""
+    known = (*PASS_NAMES, *others)
     for name in names:
-        if name not in PASS_NAMES:
+        if name not in known:
             raise OnnxportError(
                 f"--skip-pass {name}: there is no such simplifying pass.",
-                did_you_mean(name, PASS_NAMES, f"The passes are: {', '.join(PASS_NAMES)}"),
+                did_you_mean(name, known, f"The passes are: {', '.join(known)}"),
             )
 
 

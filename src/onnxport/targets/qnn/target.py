@@ -30,7 +30,8 @@ from onnxport.quantization.stage import Quantized, Stage
 from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.qnn.chips import SOC_MODELS, WITHOUT_FP16, find_chip
 from onnxport.targets.qnn.options import QnnOptions
-from onnxport.targets.qnn.quantization import RULES, prevent_silu_fusion, uncalibrated_qdq
+from onnxport.targets.qnn.quantization import RULES, uncalibrated_qdq
+from onnxport.targets.qnn.quirks import QDQ_RULES, SILU_AS_TANH
 from onnxport.targets.shared.converting import (
     REFUSE_QUANTIZED,
     ConverterTarget,
@@ -108,6 +109,7 @@ class Qnn(ConverterTarget[QnnOptions]):
     options = QnnOptions
     newest_opset = _OPSET
     default_opset = _OPSET
+    optional_passes = (SILU_AS_TANH.name,)
     static_shapes = True
     checked_in = "Qualcomm's NPU emulator"
     code = _CODE
@@ -178,7 +180,9 @@ class Qnn(ConverterTarget[QnnOptions]):
         return [manifest.target.details(Details).context_binary]
 
 
-def _build(model: Model, graph: ir.Model, options: QnnOptions, job: Job, folder: Path, precision: Precision) -> Artifacts:
+def _build(
+    model: Model, graph: ir.Model, options: QnnOptions, job: Job, folder: Path, precision: Precision
+) -> Artifacts:
     """Compile `graph`, which is the model's own, or in an integer format its QDQ form."""
     chip = str(options.chip)
     interface = model.interface()
@@ -186,12 +190,11 @@ def _build(model: Model, graph: ir.Model, options: QnnOptions, job: Job, folder:
 
     def compile_graph(onnx: ir.Model, into: Path) -> None:
         if onnx is model.onnx:
-            onnx = graph
-        elif precision.is_quantized:  # A part of the float graph, in the search for a node that fails.
-            onnx = uncalibrated_qdq(onnx, precision)
+            onnx = _around_quirks(graph, precision, options, job)
+        else:  # A part of the float graph, in the search for a node that fails.
+            part = uncalibrated_qdq(onnx, precision) if precision.is_quantized else onnx
+            onnx = _around_quirks(part, precision, options, job.unrecorded())
             onnx.opset_imports[""] = _OPSET
-        if precision is Precision.W8A16:
-            prevent_silu_fusion(onnx)
         _write_context(onnx, into / context.name, chip, job)
 
     log.info("Compiling for the %s", chip)
@@ -213,6 +216,15 @@ def _build(model: Model, graph: ir.Model, options: QnnOptions, job: Job, folder:
         ],
         cost=cost,
     )
+
+
+def _around_quirks(onnx: ir.Model, precision: Precision, options: QnnOptions, job: Job) -> ir.Model:
+    """Return a copy of the graph without what the NPU computes badly in this number format."""
+    onnx = onnx.clone()
+    for rule in QDQ_RULES if precision.is_quantized else [SILU_AS_TANH]:
+        if rule.name not in options.skip_pass and (count := rule.apply(Editor(onnx))):
+            job.record(rule.name, rule.change.format(count))
+    return onnx
 
 
 def _write_context(onnx: ir.Model, context: Path, chip: str, job: Job) -> None:

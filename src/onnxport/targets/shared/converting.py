@@ -49,6 +49,8 @@ class ConverterTarget(CheckingTarget[AnyOptions]):
     """Without one, a model keeps its opset unless that is too new."""
     passes_after_opset: ClassVar[tuple[Pass, ...]] = (INLINE_BRANCHES,)
     """What they leave is simplified again."""
+    optional_passes: ClassVar[tuple[str, ...]] = ()
+    """Its own rewrites that --skip-pass may name."""
     trial_caveat: ClassVar[str] = "Only an export compares its answers."
 
     @abstractmethod
@@ -80,7 +82,7 @@ class ConverterTarget(CheckingTarget[AnyOptions]):
         return self.precisions
 
     def validate(self, options: AnyOptions) -> None:
-        check_rewrite_options(options, self.name, self.newest_opset)
+        check_rewrite_options(options, self.name, self.newest_opset, self.optional_passes)
         self.require_toolchain(options)
 
     def passes(self, options: AnyOptions, job: Job) -> Iterator[Pass]:
