@@ -18,7 +18,7 @@ from onnxport.quantization.rules import QuantizationRules, Rounding
 Range = tuple[float, float]
 _MAX_BIAS = 1 << 30
 _MIN_SCALE = 1e-12
-_WEIGHS_ITS_INPUT = (*LAYERS, "BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization")
+_WEIGHS_ITS_INPUT = (*LAYERS, "BatchNormalization", "InstanceNormalization", "LayerNormalization")
 """The first two inputs of these are multiplied, and the third is a bias."""
 _FIRST_SETTING = {"BatchNormalization": 3, "Clip": 1, "Dropout": 1, "NonMaxSuppression": 2, "Pad": 1, "Resize": 1}
 """From this input on, the constants of an operator are settings, which stay floats."""
@@ -132,6 +132,7 @@ def _write_constants(
         if own is weight_rules and index == 2 and scales[0] and scales[1]:
             own = replace(own, activation_type=ir.DataType.INT32)
             scale = np.asarray(np.float32(scales[0]) * np.float32(scales[1]), np.float64)
+            zero_point = np.zeros(())
         scales[index] = scale
         levels = (np.rint(array / scale) + zero_point).clip(*own.levels)
         integers = [np.asarray(each, own.activation_type.numpy()) for each in (levels, zero_point)]

@@ -75,7 +75,7 @@ class _Quantizer:
         surveyed = evenly(fitting, _SURVEY_SAMPLES)
         self._survey = [samples[index] for index in surveyed]
         self._others = [samples[index] for index in fitting if index not in surveyed]
-        self._rows = max(_ROWS_PER_LAYER // len(fitting), 16)
+        self._rows = max(_ROWS_PER_LAYER // len(fitting), 16) if rules.takes_scales else 0
         self._held_back = Trials(model, samples[step - 1 :: step] or samples, job)
         self._repairs: list[Repair] = []
 
@@ -92,7 +92,8 @@ class _Quantizer:
             draft = self._calibrated(draft.model, self._others, draft.statistics)
         if not ranges_help:  # They may now, since the worst tensors are mended.
             draft = self._better("ranges", self._with_widest_ranges(draft), draft)
-        draft = self._better("weight-rounding", draft, self._changed(draft, weights=compensate_weights(draft)))
+        if self._rules.takes_scales:
+            draft = self._better("weight-rounding", draft, self._changed(draft, weights=compensate_weights(draft)))
         return draft, Quantization(
             held_back=len(self._held_back.samples),
             error_before=error_before,

@@ -43,6 +43,8 @@ class QuantizationRules:
     """The operators whose output must have the scale of their input, beside those that only move values."""
     channel_multiple: int = 1
     """The runtime works on this many channels at once, so a repair pads the tensors that it adds."""
+    takes_scales: bool = True
+    """False if the vendor's tool quantises the float graph itself. Repairs must then help without any clipping."""
     wide_format: Precision | None = None
     """What a layer computes in if the QDQ graph leaves it as floats. None where there are no mixed builds."""
 

@@ -101,7 +101,7 @@ class _Calibrator:
         self._backward = BackwardPass(self._graph)
         self._scaled = set(placement.scaled)
         self._rows = rows
-        self._layers = {layer.output: layer for layer in placement.layers}
+        self._layers = {layer.output: layer for layer in placement.layers} if rows else {}
         self._after = {
             value: activation.output
             for value in self._scaled

@@ -24,6 +24,8 @@ def ranges_by_effect(
     graph = model.onnx.graph
     whole = {placement.owners.get(value) for value in (*graph.inputs, *([] if model.postprocess else graph.outputs))}
     ranges = widest_ranges(placement, statistics)
+    if not rules.takes_scales:
+        return ranges
     tensors = {value: statistics.tensors[str(value.name)] for value in placement.scaled if value not in whole}
     chosen = [value for value, tensor in tensors.items() if tensor.sensitivity.any()]
     best = parallel_map(lambda value: Effects(value, tensors[value], rules).best_range(), chosen)

@@ -31,6 +31,7 @@ from onnxport.targets.kneron.limits import OPSETS, faulty_nodes, findings_of, me
 from onnxport.targets.kneron.options import KneronOptions
 from onnxport.targets.kneron.passes import kneron_passes
 from onnxport.targets.kneron.passes.arithmetic import channels_of, norm_operands
+from onnxport.targets.kneron.passes.repair import REPAIR
 from onnxport.targets.onnx_file import load_onnx, onnx_candidate
 
 PIXEL_OFFSET = 128
@@ -58,13 +59,14 @@ class Kneron(CheckingTarget[KneronOptions]):
     options = KneronOptions
     static_shapes = True
     is_quantized_later = True
+    reads_samples = True
     checked_in = "onnxruntime. Kneron's compiler does not run."
     caveats = ("Kneron's compiler and its quantisation, which come after this file.",)
     code = CODE
 
     def validate(self, options: KneronOptions) -> None:
         find_chip(options.chip)
-        check_rewrite_options(options, self.name, OPSETS[-1])
+        check_rewrite_options(options, self.name, OPSETS[-1], [REPAIR])
 
     def passes(self, options: KneronOptions, job: Job) -> Iterator[Pass]:
         return kneron_passes(options, job)

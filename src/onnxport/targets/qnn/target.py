@@ -23,6 +23,7 @@ from onnxport.formats.onnx import write_onnx
 from onnxport.passes.contrib import EXPAND_CONTRIB
 from onnxport.passes.editor import Editor
 from onnxport.passes.inputs import FLOAT_INPUTS
+from onnxport.passes.shapes import infer_shapes
 from onnxport.precision import Precision
 from onnxport.program import Program
 from onnxport.program.ports import Interface
@@ -221,6 +222,8 @@ def _build(
 def _around_quirks(onnx: ir.Model, precision: Precision, options: QnnOptions, job: Job) -> ir.Model:
     """Return a copy of the graph without what the NPU computes badly in this number format."""
     onnx = onnx.clone()
+    if not precision.is_quantized:
+        infer_shapes(onnx)
     for rule in QDQ_RULES if precision.is_quantized else [SILU_AS_TANH]:
         if rule.name not in options.skip_pass and (count := rule.apply(Editor(onnx))):
             job.record(rule.name, rule.change.format(count))

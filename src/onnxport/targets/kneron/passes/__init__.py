@@ -11,9 +11,10 @@ from onnxport.passes.inputs import CHANNELS_FIRST
 from onnxport.passes.shapes import infer_shapes
 from onnxport.passes.simplify.fusing import FUSE_BATCH_NORM
 from onnxport.passes.standard import set_metadata, standard_passes
-from onnxport.targets.kneron.chips import find_chip
+from onnxport.targets.kneron.chips import Chip, find_chip
 from onnxport.targets.kneron.options import KneronOptions
 from onnxport.targets.kneron.passes import arithmetic, pooling, resizing, shapes
+from onnxport.targets.kneron.passes.repair import REPAIR, repair_pass
 from onnxport.targets.kneron.passes.tail import tail_passes
 
 DEFAULT_OPSET = 13
@@ -27,6 +28,14 @@ def kneron_passes(options: KneronOptions, job: Job) -> Iterator[Pass]:
     if options.task:
         yield INFER_SHAPES
         yield from tail_passes(chip)
+    if job.data.samples and options.simplify and REPAIR not in options.skip_pass:
+        # The rewrites for the chip come after it, since they spell out the activation functions that it looks for.
+        yield INFER_SHAPES
+        yield repair_pass(chip, lambda: _chip_passes(chip, options))
+    yield from _chip_passes(chip, options)
+
+
+def _chip_passes(chip: Chip, options: KneronOptions) -> Iterator[Pass]:
     for stage in (
         arithmetic.activation_rules(chip),
         pooling.rules(chip),
