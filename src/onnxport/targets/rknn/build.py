@@ -1,15 +1,18 @@
 """Building a .rknn file, in each of the number formats that its chip has."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from onnxport.core.job import Job
+from onnxport.core.messages import some_of
 from onnxport.core.model import Model
 from onnxport.core.running import Runner, Sample
 from onnxport.core.target import Artifacts, MixedSchemes, Scheme
+from onnxport.errors import RunError
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.precision.ranges import feeds_of, joins_tensors, measure_ranges, warn_of_mixed_scales
 from onnxport.precision import Precision
@@ -53,7 +56,7 @@ class Builder:
         """
         parts, samples = self._build_encoders(folder, samples, quantizer)
         details = self._networks[-1].build(folder, quantizer, samples)
-        return self._artifacts(folder, details, parts)
+        return self._artifacts(folder, details, parts, bool(quantizer and quantizer.mixed))
 
     def own_schemes(self) -> tuple[Scheme, MixedSchemes | None]:
         """Return the int8 scheme of onnxport's quantiser, and its mixed ones if the chip and the model allow those."""
@@ -61,7 +64,7 @@ class Builder:
         stage = Stage(main.model, rules, self._job)
 
         def compile_qdq(parts: list[Details], quantized: Quantized, folder: Path) -> Artifacts:
-            return self._artifacts(folder, main.build_qdq(folder, quantized), parts)
+            return self._artifacts(folder, main.build_qdq(folder, quantized), parts, bool(quantized.record.wide_layers))
 
         def build(folder: Path, samples: Sequence[Sample]) -> Artifacts | None:
             parts, samples = self._build_encoders(folder, samples, QUANTIZERS["int8-toolkit"])
@@ -82,7 +85,7 @@ class Builder:
             samples = [replace(each, content=partial(network.values_after, each)) for each in samples]
         return parts, samples
 
-    def _artifacts(self, folder: Path, details: Details, parts: list[Details]) -> Artifacts:
+    def _artifacts(self, folder: Path, details: Details, parts: list[Details], is_mixed: bool) -> Artifacts:
         """Describe the last build. `details` are those of the main file, and `parts` those of the others."""
         job, main = self._job, self._networks[-1]
         compiled = [network.compiled for network in self._networks]
@@ -93,6 +96,10 @@ class Builder:
             details.compiler_errors = part.compiler_errors + details.compiler_errors
             details.disabled_rules = list(dict.fromkeys(part.disabled_rules + details.disabled_rules))
         report_findings(details, job)
+        if details.float_layers and not is_mixed:
+            counts = Counter(layer.operator for layer in details.float_layers)
+            listed = ", ".join(f"{count} {operator}" for operator, count in counts.items())
+            job.warn(f"The build is not wholly int8. The compiler keeps these layers in a float format: {listed}.")
 
         program = Program.chain({network.file: network.device for network in self._networks})
         program = program.with_networks({onnx_file(network.file): network.onnx for network in self._networks})
@@ -157,7 +164,14 @@ class _Network(Compiler):
         return details
 
     def build_qdq(self, folder: Path, quantized: Quantized) -> Details:
+        """Build a QDQ graph. Raises if the compiler leaves a convolution of a wholly int8 graph in fp16."""
         details, self.compiled = self.compile(folder / self.file, qdq=quantized.onnx)
+        convolutions = [layer.name for layer in details.float_layers if layer.operator.startswith("Conv")]
+        if convolutions and not quantized.record.wide_layers:
+            raise RunError(
+                f"This build is not int8: the compiler left these layers in fp16: {some_of(convolutions)}.",
+                log=self.toolkit.worker.log,
+            )
         return details
 
     def _calibration_subset(self, samples: Sequence[Sample], quantizer: Quantizer) -> Sequence[Sample]:

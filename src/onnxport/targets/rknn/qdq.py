@@ -17,8 +17,8 @@ from onnxport.targets.rknn.chips import FP16_CHIPS
 _RULES = QuantizationRules(
     Rounding.EVERY_TENSOR, max_weight=126, single_kernels=frozenset({"SiLU", "HardSwish"}), channel_multiple=16
 )
-HARMFUL_RULES = ("fuse_concat_conv",)
-"""The toolkit's rewrites that lose the scales of a QDQ graph, so that its convolutions become fp16."""
+HARMFUL_RULES = ("fuse_concat_conv", "fuse_exmatmul_add_mul_exsoftmax13_exmatmul_to_sdpa")
+"""The toolkit's rewrites that lose the scales of a QDQ graph. One makes convolutions fp16, and the other crashes it."""
 
 
 def rules_for(chip: str) -> QuantizationRules:
