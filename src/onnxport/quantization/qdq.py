@@ -121,7 +121,7 @@ def _write_constants(
     node: ir.Node, grids: Mapping[ir.Value, tuple[Array, Array]], rules: QuantizationRules, editor: Editor
 ) -> None:
     """Round the float constants of a node that is no layer. Each has one scale."""
-    scales = [grids[value][0] if value in grids else None for value in node.inputs]
+    scales = [grids[value][0] if value and value in grids else None for value in node.inputs]
     weight_rules = replace(rules, activation_type=ir.DataType.UINT8)
     for index, value in enumerate(node.inputs[: _FIRST_SETTING.get(node.op_type)]):
         if (tensor := tensor_of(value)) is None or tensor.dtype != ir.DataType.FLOAT:

@@ -53,7 +53,22 @@ def test_silero_passes_in_openvino_and_its_lstm_stops_ncnn(data, out):
     assert "The build fails at LSTM" in export(data, "models/silero_vad.onnx", "ncnn", out, shape=shape).reason
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("yolox_nano", {}),
+        ("yolox_nano", {"precision": "w8a8"}),
+        ("yolov8n", {"shape": "192x320"}),
+        ("yolov8n", {"shape": "192x320", "precision": "w8a16"}),
+    ],
+)
+def test_detectors_with_silu_pass_in_qnn(data, pictures, out, name, options):
+    result = export(data, f"models/{name}.onnx", "qnn", out, samples=pictures, **options)
+    assert result.verdict == "passed", result.reason
+
+
 def test_fp16_that_keeps_the_boxes_names_the_threshold_that_passes(data, pictures, out):
-    reason = export(data, "models/yolov8n.onnx", "qnn", out, samples=pictures).reason
+    options = {"samples": pictures, "skip_pass": "silu-as-tanh"}
+    reason = export(data, "models/yolov8n.onnx", "qnn", out, **options).reason
     assert "To let that decide, give --min-agreement 0.85." in reason
-    assert export(data, "models/yolov8n.onnx", "qnn", out, samples=pictures, min_agreement=0.85).verdict == "passed"
+    assert export(data, "models/yolov8n.onnx", "qnn", out, **options, min_agreement=0.85).verdict == "passed"
