@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import onnxport
+from onnxport.core.target import MixedSchemes
 from onnxport.targets.onnx import target as onnx_target
 from support import EXAMPLE
 
@@ -16,6 +17,9 @@ def export_doubting(monkeypatch, out, photos):
 
         def plan(model, options, job):
             def doubted(scheme):
+                if isinstance(scheme, MixedSchemes):
+                    return replace(scheme, scheme=lambda count: doubted(scheme.scheme(count)))
+
                 def build(folder, calibration):
                     if is_doubted(scheme):
                         job.doubt(f"Doubt of {scheme.name}.")

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -25,7 +27,9 @@ def test_every_scheme_builds(out, photos):
         EXAMPLE, out=out, chip="rk3588", precision="auto", min_agreement=1, samples=samples, **IMAGES
     )
     trials = {trial.recipe: trial.agreement for trial in result.budget.trials}
-    assert (result.verdict, len(trials)) == ("failed", 8)
+    assert result.verdict == "failed"
+    names = [re.sub(r"keep-\d+", "keep-N", name) for name in trials]
+    assert names == ["int8", "int8-toolkit", "int8-keep-N", "hybrid-proposal", "int16", "fp16"]
     assert min(trials.values()) > 0.99
     assert min(trials["int16"], trials["fp16"]) > trials["int8"]
 

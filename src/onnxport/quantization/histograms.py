@@ -36,7 +36,7 @@ class Histograms:
     def of(cls, values: Array, gradients: Array, largest: float) -> Self:
         """Count one sample's float32 values. `largest` is their largest magnitude."""
         bins = np.right_shift(values.view(np.uint32), 16, dtype=np.intp).ravel()
-        end = max(int(np.float32(largest).view(np.uint32) >> 16) + 1, _BINS)
+        end = max(int(np.float32(abs(largest)).view(np.uint32) >> 16) + 1, _BINS)
 
         sums = np.bincount(bins, gradients.ravel(), 1 << 16).reshape(1, 2, -1)[..., end - _BINS : end]
         if not np.isfinite(sums.sum()):

@@ -13,6 +13,8 @@ from onnxport.quantization.windows import Windows
 
 _MAX_BLOCK = 288
 """Inputs are correlated only within blocks of this size, so that time and memory grow like the weights."""
+_MAX_VALUE = 1e15
+"""Larger values, as of an attention mask, have no square in float32."""
 
 
 class InputMoments:
@@ -85,7 +87,7 @@ def input_rows(
         rows = np.stack([padded[tap][index].T for tap in windows.taps()], 1)
     else:
         rows = data.reshape(-1, data.shape[-1])[chosen].T
-    if not np.isfinite(rows).all():
+    if not np.abs(rows).max() < _MAX_VALUE:
         return None
     # Each sample counts the same. Within it, half of the weight goes by the gradient.
     weights = factors * (energy[chosen] / (energy.sum() or 1) + 1 / len(energy))

@@ -66,6 +66,7 @@ def calibrate(
     first_seed = statistics.samples
     with runner.open() as run:
 
+        @np.errstate(all="ignore")  # What overflows is left out.
         def measure(index: int) -> _Measured:
             return calibrator.measure(run, samples[index].values, np.random.default_rng(first_seed + index))
 

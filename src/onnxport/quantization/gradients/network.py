@@ -11,7 +11,7 @@ from onnxport.processing import Array
 from onnxport.quantization.activations import Function, activation_after, function_of
 from onnxport.quantization.gradients.operators import BACKWARD, Gradients, unknown_operator
 
-_STEP = np.float32(1 / 64)
+_STEP = np.float32(1 / 256)
 
 
 class BackwardPass:

@@ -16,7 +16,7 @@ _DERIVATIVES: Mapping[np.ufunc, Sequence[Callable[..., Any]]] = {
     np.add: (lambda y, a, b: 1, lambda y, a, b: 1),
     np.subtract: (lambda y, a, b: 1, lambda y, a, b: -1),
     np.multiply: (lambda y, a, b: b, lambda y, a, b: a),
-    np.divide: (lambda y, a, b: 1 / b, lambda y, a, b: -y / b),
+    np.divide: (lambda y, a, b: np.divide(1, b), lambda y, a, b: -y / b),
     np.power: (lambda y, a, b: b * y / a,),
     np.minimum: (lambda y, a, b: a <= b, lambda y, a, b: a > b),
     np.maximum: (lambda y, a, b: a >= b, lambda y, a, b: a < b),

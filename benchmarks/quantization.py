@@ -1,0 +1,154 @@
+"""Our int8 beside Rockchip's own calibration and NNCF, on trained models and the same samples."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import onnxport
+from benchmarks.harness import table
+from onnxport.core.job import temporary_job
+from onnxport.core.running import Candidate, Reference
+from onnxport.core.source import TaskChoice
+from onnxport.data.kinds import reader_for
+from onnxport.precision import Precision
+from onnxport.program.statements import feed_for
+from onnxport.runners.ort import ort_runner
+from onnxport.verification.checks import Verifier
+from onnxport.verification.criteria import Acceptance
+
+_COCO = {"task": "detection", "samples": "coco/images", "labels": "coco/labels"}
+_FACES_IN_COCO = {"task": "detection", "samples": "coco/images"}
+_IMAGENET = {"samples": "imagenet", "labels": "imagenet/labels.csv"}
+MODELS = {
+    "YOLOX-nano": ("models/yolox_nano.onnx", _COCO),
+    "YOLOv8n": ("models/yolov8n.onnx", _COCO),
+    "YOLO26n": ("models/yolo26n.onnx", _COCO),
+    "MobileNetV3-small": ("hf:timm/mobilenetv3_small_100.lamb_in1k", _IMAGENET),
+    "ResNet-18": ("hf:timm/resnet18.a1_in1k", _IMAGENET),
+    "MobileFaceNet": (
+        "models/mobilefacenet.onnx",
+        {"task": "embedding", "mean": 127.5, "std": 128, "samples": "faces", "labels": "faces"},
+    ),
+    "NanoDet-m": ("models/nanodet_m_320.onnx", _COCO),
+    "UltraFace": ("models/ultraface_rfb_320.onnx", _FACES_IN_COCO),
+    "YuNet": ("models/yunet_n_dynamic.onnx", _FACES_IN_COCO | {"shape": "320x320"}),
+    "DeepLabV3": (
+        "models/deeplabv3_257.onnx",
+        {"task": "segmentation", "mean": 127.5, "std": 127.5, "samples": "coco/images"},
+    ),
+    "YOLOv5n": ("models/yolov5n.onnx", _COCO),
+    "FastestDet": ("models/fastestdet.onnx", _COCO),
+}
+
+
+@dataclass(frozen=True)
+class Build:
+    agreement: float
+    accuracy: float | None = None
+    cycles: int | None = None
+
+    def cells(self) -> list[str]:
+        accuracy = "" if self.accuracy is None else f", {self.accuracy:.3f}"
+        return [f"{self.agreement:.4f}{accuracy}", f"{self.cycles / 1e6:.2f}" if self.cycles else ""]
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    accuracy: float | None
+    ours: Build
+    toolkit: Build
+    nncf: Build
+
+    @property
+    def ratio(self) -> float:
+        return (1 - self.ours.agreement) / (1 - max(self.toolkit.agreement, self.nncf.agreement))
+
+
+def export(name: str, recipe: str, out: Path) -> onnxport.Exported:
+    data = Path(os.environ["ONNXPORT_TEST_DATA"])
+    source, options = MODELS[name]
+    options = {key: data / value if key in ("samples", "labels") else value for key, value in options.items()}
+    source = source if source.startswith("hf:") else data / source
+    return onnxport.export(source, to="rknn", chip="rk3588", out=out, recipe=recipe, min_agreement=0.001, **options)
+
+
+def build_of(result: onnxport.Exported) -> Build:
+    (trial,) = result.budget.trials
+    return Build(trial.agreement, trial.accuracy, result.cost.cycles if result.cost else None)
+
+
+def with_nncf(name: str, ours: onnxport.Exported, folder: Path) -> Build:
+    """Quantise the bundle's float graph with a scale for each tensor, and compare that with the graph."""
+    os.environ["NNCF_CI"] = "1"  # This turns its telemetry off.
+    import nncf
+
+    source, quantized = ours.path / "model.onnx", folder / "nncf.onnx"
+    interface = ours.program.networks[source.name]
+    with temporary_job() as job:
+        reader = reader_for(interface.inputs, job)
+        entries = reader.entries([Path(os.environ["ONNXPORT_TEST_DATA"], MODELS[name][1]["samples"])])
+        samples = {sample.name: sample for sample in reader.load(entries, reread=True)}
+        calibration = [samples[each] for each in ours.budget.calibration_samples]
+        model = onnx.load(source)
+        if model.opset_import[0].version < 13:
+            model = onnx.version_converter.convert_version(model, 13)
+        model = nncf.quantize(
+            model,
+            nncf.Dataset(calibration, lambda sample: dict(feed_for(interface.inputs, sample.values))),
+            preset=nncf.QuantizationPreset.MIXED,
+            subset_size=len(calibration),
+            advanced_parameters=nncf.AdvancedQuantizationParameters(
+                overflow_fix=nncf.OverflowFix.DISABLE,
+                activations_quantization_params=nncf.QuantizationParameters(per_channel=False),
+            ),
+        )
+        onnx.save(model, quantized)
+        test = [samples[each] for each in ours.checks[-1].samples]
+        reference = Reference(lambda: test, ort_runner(source).through(interface), interface=interface)
+        candidate = Candidate("nncf", ort_runner(quantized).through(interface), Precision.INT8, interface=interface)
+        acceptance = Acceptance(threshold=0.001, has_normalization=True)
+        (check,) = Verifier([reference], acceptance, job, TaskChoice(ours.task)).verify([candidate]).checks
+    return Build(min(output.agreement for output in check.outputs if output.min_agreement))
+
+
+def row(name: str, folder: Path) -> Row:
+    ours, toolkit = (export(name, recipe, folder / recipe) for recipe in ("int8", "int8-toolkit"))
+    accuracy = ours.accuracy.source if ours.accuracy else None
+    return Row(name, accuracy, build_of(ours), build_of(toolkit), with_nncf(name, ours, folder))
+
+
+def section(rows: list[Row]) -> str:
+    cells = [
+        [
+            each.model,
+            "" if each.accuracy is None else f"{each.accuracy:.3f}",
+            *each.ours.cells(),
+            *each.toolkit.cells(),
+            each.nncf.cells()[0],
+            f"{each.ratio:.2f}",
+        ]
+        for each in rows
+    ]
+    headings = ["Model", "Float", "onnxport", "M cycles", "Toolkit", "M cycles", "NNCF", "Ratio"]
+    return f"""## int8
+
+Each cell has the agreement with the float model and, where there are labels, the accuracy. onnxport's `int8` and the
+toolkit's quick calibration (`int8-toolkit`) ran in Rockchip's simulator for the rk3588. NNCF has one scale for each tensor,
+as an NPU needs, and ran in onnxruntime. It leaves some tensors in float that an NPU rounds. The ratio is our
+disagreement (1 minus the agreement) over that of the better peer. Its geometric mean is
+**{np.exp(np.mean(np.log([each.ratio for each in rows]))):.2f}**.
+
+{table(headings, cells)}
+
+All three calibrate on the same samples, and are tested on others. The detectors and DeepLabV3 have 64 and 64 photos of
+COCO val2017, which people labelled for the COCO Consortium. The classifiers have 100 and 300 of ImageNet, and
+MobileFaceNet has 100 and 300 of the Olivetti faces. On 64 photos, a difference of 0.015 in mAP is within the noise. The
+quantiser was developed on the first four models. Three of the YOLO files were once stored with 8-bit weights."""
+
+
+def run(folder: Path) -> str:
+    return section([row(name, folder) for name in MODELS])
