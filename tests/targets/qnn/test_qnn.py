@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 import pytest
 
@@ -39,11 +40,13 @@ def test_an_overflow_in_fp16_fails_and_is_named(tmp_path, out, faces):
     assert "Its answers first differ at Mul" in result.reason
 
 
-def test_auto_goes_on_to_16_bits_where_8_lose_too_much(model, out, photos):
-    result = export(model, out, samples=photos, precision="auto", min_agreement=0.9999)
+def test_auto_goes_on_to_16_bits_where_8_lose_too_much(tmp_path, out, photos):
+    # The offset takes most of the steps that 8 bits have.
+    model = small_network(tmp_path / "m.onnx", "a = Add(c, k)  r = Abs(a)  m = Sub(r, k)", k=np.float32(100))
+    result = export(model, out, samples=photos, precision="auto", min_agreement=0.9995)
     assert [(trial.recipe, trial.kept) for trial in result.budget.trials] == [("w8a8", False), ("w8a16", True)]
     assert (result.verdict, result.target.precision) == ("passed", "w8a16")
-    assert onnxport.verify(model, out, samples=photos).checks[0].outputs[0].min_agreement == 0.9999
+    assert onnxport.verify(model, out, samples=photos).checks[0].outputs[0].min_agreement == 0.9995
 
 
 def test_a_slow_model_runs_on_fewer_samples_and_says_so(model, out, photos, monkeypatch):

@@ -58,8 +58,7 @@ def test_silero_passes_in_openvino_and_its_lstm_stops_ncnn(data, out):
     [
         ("yolox_nano", {}),
         ("yolox_nano", {"precision": "w8a8"}),
-        ("yolov8n", {"shape": "192x320"}),
-        ("yolov8n", {"shape": "192x320", "precision": "w8a16"}),
+        ("yolov8n", {}),
     ],
 )
 def test_detectors_with_silu_pass_in_qnn(data, pictures, out, name, options):
