@@ -117,7 +117,9 @@ def test_a_grid_of_slices_becomes_one_convolution_that_keeps_the_scale():
     assert [value.name for value in place(repaired.onnx.graph, NPU).scaled] == ["x", "y"]
 
 
-@pytest.mark.parametrize("layer", ["Conv(x, even)", "Conv <group = 3, strides = [2, 1]> (x, small)", "MatMul(x, matrix)"])
+@pytest.mark.parametrize(
+    "layer", ["Conv(x, even)", "Conv <group = 3, strides = [2, 1]> (x, small)", "MatMul(x, matrix)"]
+)
 def test_weights_make_up_for_each_other_where_inputs_are_alike(layer):
     text = f"g (float[1, 3, 12, 12] x) => (float[] y) {{ y = {layer} }}"
     onnx = ir.from_proto(parse(text, even=CONSTANTS["even"], small=weights(6, 1, 3, 3), matrix=weights(12, 20)))

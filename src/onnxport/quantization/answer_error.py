@@ -77,7 +77,8 @@ class AnswerError:
             calls += calls_of(port.score_steps, port.key, port.key)
         with np.errstate(all="ignore"):
             values = run_calls([*calls, *self._calls], values)
-        return {key: values[key] for key in self._decoded.smooth_values}
+            parts = self._decoded.smooth_answer([values[key] for key in self._decoded.smooth_values])
+        return {str(index): part for index, part in enumerate(parts)}
 
     def importance(self, answer: Values) -> dict[Key, Array]:
         """Return the factor of each value's squared error."""

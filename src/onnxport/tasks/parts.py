@@ -128,8 +128,12 @@ class DecodedMeasure(Measure):
     smooth_values: ClassVar[tuple[str, ...]] = ()
     """What the decoding steps make of the outputs before they select anything. The quantiser keeps these close."""
 
-    def importances(self, values: Sequence[Array], interface: Interface) -> Sequence[Array]:
-        """As `importance`, for each of the `smooth_values`."""
+    def smooth_answer(self, values: Sequence[Array]) -> Sequence[Array]:
+        """The arrays whose errors count, from the `smooth_values`. It must use only simple NumPy arithmetic."""
+        return values
+
+    def importances(self, answer: Sequence[Array], interface: Interface) -> Sequence[Array]:
+        """As `importance`, for each array of the smooth answer."""
         raise NotImplementedError
 
     def compare(self, expected: Array, actual: Array, interface: Interface) -> Agreement:

@@ -23,6 +23,7 @@ _DERIVATIVES: Mapping[np.ufunc, Sequence[Callable[..., Any]]] = {
     np.logaddexp: (lambda y, a, b: np.exp(a - y), lambda y, a, b: np.exp(b - y)),
     np.negative: (lambda y, a: -1,),
     np.exp: (lambda y, a: y,),
+    np.log: (lambda y, a: 1 / a,),
     np.sqrt: (lambda y, a: 0.5 / y,),
     np.tanh: (lambda y, a: 1 - y * y,),
 }

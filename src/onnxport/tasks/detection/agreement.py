@@ -16,6 +16,10 @@ _IN_A_CLOUD = (0.25, 0.9)
 """Volumes overlap less than areas do. The first is KITTI's lowest threshold."""
 _MIN_WEIGHT = 0.02
 _MIN_CONFIDENT_BOXES = 3
+_MAX_OBJECTS = 100
+_RIVAL_IOU = 0.3
+_RIVAL_WEIGHT = 0.1
+_MIN_MARGIN = 5
 _WALKING_PACE = 1.5
 """In m/s. An error in a lower speed is taken against this."""
 
@@ -40,6 +44,22 @@ def candidate_importance(candidates: Array, class_scores: Array, threshold: floa
     by_place = by_class.max(1, keepdims=True, initial=0) / np.square((high - low) * sides)
     # A score also decides which of several candidates NMS keeps, and so moves the box.
     return np.tile(by_place, candidates.shape[1] // 2), 4 * by_class
+
+
+def duplicate_importance(candidates: Array, log_scores: Array, threshold: float) -> Array:
+    """Return how much the squared error of each score's logarithm matters, where it could make a second box.
+
+    A detector without NMS holds the other cells of an object down with large activations. Their scores are near 0 and
+    have no slope, so it would seem harmless to clip those activations.
+    """
+    importance = np.zeros(log_scores.shape, np.float32)
+    limit = np.log(max(threshold, 0.01))
+    places, labels = np.nonzero(log_scores > limit)
+    best = np.argsort(-log_scores[places, labels], kind="stable")[:_MAX_OBJECTS]
+    rivals, objects = np.nonzero(box_iou(candidates, candidates[places[best]]) > _RIVAL_IOU)
+    entries = rivals, labels[best][objects]
+    importance[entries] = _RIVAL_WEIGHT / np.square(np.maximum(limit - log_scores[entries], 0) + _MIN_MARGIN)
+    return importance
 
 
 def too_few_boxes(scores: Sequence[Array], threshold: float) -> str | None:

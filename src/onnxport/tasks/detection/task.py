@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.panels import Gallery, Panel
@@ -21,7 +23,13 @@ from onnxport.tasks.detection.accuracy import (
     count_of_classes,
     suppression,
 )
-from onnxport.tasks.detection.agreement import box_agreement, candidate_importance, too_few_boxes, worst_first
+from onnxport.tasks.detection.agreement import (
+    box_agreement,
+    candidate_importance,
+    duplicate_importance,
+    too_few_boxes,
+    worst_first,
+)
 from onnxport.tasks.detection.cloud import CLOUD_DETECTION
 from onnxport.tasks.detection.families import Family
 from onnxport.tasks.detection.graph import Stem, input_size, stem_of
@@ -42,6 +50,7 @@ from onnxport.tasks.parts import (
 )
 
 _MAX_BOXES = 300
+_LOWEST_SCORE = 1e-35
 _MAX_PICTURES = 4
 _PICTURE_SIDE = 480
 
@@ -55,8 +64,15 @@ class BoxAgreement(DecodedMeasure):
     default_threshold = 0.85
     smooth_values = (CANDIDATES, CLASS_SCORES)
 
-    def importances(self, values: Sequence[Array], interface: Interface) -> Sequence[Array]:
-        return candidate_importance(values[0], values[1], suppression(interface).score_threshold)
+    def smooth_answer(self, values: Sequence[Array]) -> Sequence[Array]:
+        return [*values, np.log(np.maximum(values[1], _LOWEST_SCORE))]
+
+    def importances(self, answer: Sequence[Array], interface: Interface) -> Sequence[Array]:
+        threshold = suppression(interface).score_threshold
+        return [
+            *candidate_importance(answer[0], answer[1], threshold),
+            duplicate_importance(answer[0], answer[2], threshold),
+        ]
 
     def compare(self, expected: Array, actual: Array, interface: Interface) -> Agreement:
         return box_agreement(expected, actual, suppression(interface).score_threshold)
