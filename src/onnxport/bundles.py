@@ -80,7 +80,52 @@ def reopen(folder: Path, manifest: Manifest, job: Job, *, simulate: bool = True)
 
 def end_to_end_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     """Return the candidate from a user's input to the answer, with a warning where another file runs for the build."""
-    return _pick_end_to_end(reopen(folder, manifest, job), folder, manifest)
+    qdq = _qdq_candidate(folder, manifest, job)
+    if qdq is None:
+        return _pick_end_to_end(reopen(folder, manifest, job), folder, manifest)
+    try:
+        return exact_candidate(folder, manifest, job)
+    except OnnxportError as error:
+        _warn_of_qdq(qdq, manifest, job, f"{error.message} {error.hint}")
+        return qdq
+
+
+def quick_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidate:
+    """Return the end-to-end candidate. Where that must be compiled again, its QDQ file runs instead, with a warning."""
+    qdq = _qdq_candidate(folder, manifest, job)
+    if qdq is None:
+        return end_to_end_candidate(folder, manifest, job)
+    _warn_of_qdq(qdq, manifest, job, "For the simulator's answers, add --simulator.")
+    return qdq
+
+
+def _qdq_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidate | None:
+    target = find_target(manifest.target.name)
+    if not isinstance(target, SimulatedTarget) or not runs_here(manifest):
+        return None
+    target.load(folder, manifest, job)  # It notes the doubts about the build.
+    return target.qdq_candidate(folder, manifest)
+
+
+def _warn_of_qdq(qdq: Candidate, manifest: Manifest, job: Job, advice: str) -> None:
+    job.warn(
+        f"{qdq.file} ran in place of {manifest.target.file}. It has the build's scales, but rounds in other places "
+        f"than the simulator. {advice}".rstrip()
+    )
+
+
+def simulator_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidate:
+    """Return the build in its target's simulator. Raise if there is none."""
+    target = find_target(manifest.target.name)
+    if not isinstance(target, SimulatedTarget):
+        raise OnnxportError(f"--simulator does not apply to {folder}, whose own files run here.", "Leave it out.")
+    fallback_runner(folder, manifest, job)  # It refuses a pack, and notes the doubts about the build.
+    return target.rebuild(folder, manifest, job)
+
+
+def compiles_first(candidate: Candidate, manifest: Manifest) -> bool:
+    """Whether opening the candidate's runner builds the bundle again, which can take minutes."""
+    return isinstance(find_target(manifest.target.name), SimulatedTarget) and candidate.file == manifest.target.file
 
 
 def fallback_runner(folder: Path, manifest: Manifest, job: Job) -> Candidate:

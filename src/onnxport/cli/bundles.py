@@ -32,8 +32,11 @@ if TYPE_CHECKING:
 @click.option(
     "--crops", is_flag=True, help="Also write each box as a picture into DIR/crops. Faces are aligned to 112x112."
 )
+@click.option("--simulator", is_flag=True, help="For RKNN: build the bundle again, and give the simulator's answers.")
 @reporting
-def run_command(bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: bool, **options: Any) -> Outcome:
+def run_command(
+    bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: bool, simulator: bool, **options: Any
+) -> Outcome:
     """Run a bundle on images, point clouds, audio or arrays.
 
     An input is a file, a folder or a list file. The manifest's processing steps are applied on both sides.
@@ -44,7 +47,7 @@ def run_command(bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops:
     """
     from onnxport.inference.results import run_inputs
 
-    report = run_inputs(bundle, inputs, out, RunOptions.parse(options), crops=crops)
+    report = run_inputs(bundle, inputs, out, RunOptions.parse(options), crops=crops, simulator=simulator)
     return Outcome(report.json, lambda console: _show_results(console, report))
 
 

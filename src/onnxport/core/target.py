@@ -221,4 +221,11 @@ class SimulatedTarget(Target[AnyOptions]):
 
     @abstractmethod
     def rebuild(self, folder: Path, manifest: Manifest, job: Job) -> Candidate:
-        """The bundle's build once more, in a simulator. Raises where that is not possible."""
+        """The bundle's build once more, in a simulator. Raises where that is not possible.
+
+        It compiles when its runner is first opened.
+        """
+
+    def qdq_candidate(self, folder: Path, manifest: Manifest) -> Candidate | None:
+        """The QDQ file that an integer build was compiled from, in onnxruntime. None if the bundle has none."""
+        return None

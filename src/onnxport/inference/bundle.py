@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +10,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxport.bundles import end_to_end_candidate, open_manifest, warn_if_unverified
+from onnxport.bundles import compiles_first, end_to_end_candidate, open_manifest, warn_if_unverified
 from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.messages import with_progress
 from onnxport.core.running import Candidate, Run, Runner, Sample
 from onnxport.data.kinds import reader_for
-from onnxport.data.reader import require_within_bounds
+from onnxport.data.reader import Entry, require_within_bounds
 from onnxport.data.tensor import require_normalization, source_input
 from onnxport.errors import OnnxportError
 from onnxport.options.commands import RunOptions
@@ -73,16 +73,23 @@ class Bundle:
 class Session:
     """A bundle that is loaded in its runtime, with its task and the reader for its inputs."""
 
-    def __init__(self, folder: Path, manifest: Manifest, options: RunOptions | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        manifest: Manifest,
+        options: RunOptions | None = None,
+        choose: Callable[[Path, Manifest, Job], Candidate] = end_to_end_candidate,
+    ) -> None:
+        """Load the candidate that `choose` returns. One that must be compiled waits for its first good input."""
         options = options or RunOptions.model_construct()
+        self._run: Run | None = None
         with ExitStack() as stack:
             self.job = stack.enter_context(temporary_job(options.select(DataOptions)))
             self.job.doubts = self.job.warnings  # There is no verdict, and any later input can raise a doubt.
             warn_if_unverified(folder, manifest, self.job)
-            self.candidate = with_normalization(
-                end_to_end_candidate(folder, manifest, self.job), manifest, options, self.job
-            )
-            self._run = stack.enter_context(self.candidate.runner.open())
+            self.candidate = with_normalization(choose(folder, manifest, self.job), manifest, options, self.job)
+            if not compiles_first(self.candidate, manifest):
+                self._opened()
             self.close = weakref.finalize(self, stack.pop_all().close)
         self._folder = folder
         self.interface = self.candidate.interface
@@ -95,9 +102,10 @@ class Session:
 
     def samples(self, paths: Sequence[Path]) -> Iterator[Sample]:
         """Yield the samples in these paths one at a time, as a folder can be larger than memory."""
-        for entry in with_progress(
-            f"Running {self.candidate.file} in {self.candidate.runner.runtime}", self.reader.entries(paths)
-        ):
+        entries = self.reader.entries(paths)
+        if self._run is None:
+            self._check_all(entries)
+        for entry in with_progress(f"Running {self.candidate.file} in {self.candidate.runner.runtime}", entries):
             yield from self.reader.read(entry)
 
     def result(self, sample: Sample) -> Result:
@@ -105,11 +113,26 @@ class Session:
             raise OnnxportError(f"The bundle {self._folder} is closed.", "Load it again.")
         return self.task.result.of_sample(sample, self._whole, self.interface)
 
-    def _whole(self, sample: Sample) -> Result:
-        values = sample.values
-        require_normalization(replace(sample, content=values), self.reader.ports, "be run")
+    def _opened(self) -> Run:
+        if self._run is None:
+            self._run = self.job.resources.enter_context(self.candidate.runner.open())
+        return self._run
+
+    def _check_all(self, entries: Sequence[Entry]) -> None:
+        for entry in with_progress("Reading the inputs", entries):
+            for sample in self.reader.read(entry):
+                for piece in self.reader.pieces(sample):
+                    self._checked_values(piece)
+
+    def _checked_values(self, sample: Sample) -> Tensors:
+        sample = replace(sample, content=sample.values)
+        require_normalization(sample, self.reader.ports, "be run")
         require_within_bounds(sample, self.interface.inputs)
-        result = self.task.predict(sample.name, self._run, values, self.interface)
+        return sample.values
+
+    def _whole(self, sample: Sample) -> Result:
+        values = self._checked_values(sample)
+        result = self.task.predict(sample.name, self._opened(), values, self.interface)
         return replace(result, picture=result.draw(values, self.interface))
 
 

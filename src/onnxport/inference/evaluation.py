@@ -3,9 +3,10 @@
 from functools import partial
 from pathlib import Path
 
-from onnxport.bundles import exact_candidate, fallback_runner, open_manifest, warn_if_unverified
+from onnxport.bundles import compiles_first, exact_candidate, fallback_runner, open_manifest, warn_if_unverified
 from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
+from onnxport.core.messages import with_progress
 from onnxport.core.records import Evaluation
 from onnxport.core.running import Candidate, Run, Sample
 from onnxport.data.datasets import split_folders
@@ -52,6 +53,9 @@ def evaluate_bundle(folder: Path, options: EvaluateOptions) -> Evaluation:
         truth = read_ground_truth(labels, choice, quick.interface, samples, job)
         samples = [sample for sample in samples if sample.name in truth.labels]
         build = with_normalization(exact_candidate(folder, manifest, job), manifest, options, job)
+        if compiles_first(build, manifest):
+            for sample in with_progress("Checking the samples", samples):
+                _ = sample.values  # A picture is only decoded here, and may be damaged.
         grades = _grades(build, samples, truth)
         score = truth.score(grades)
         if better := better_preparation(truth, grades, quick.runner, quick.interface, samples):

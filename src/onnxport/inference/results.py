@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from onnxport.bundles import open_manifest
+from onnxport.bundles import open_manifest, quick_candidate, simulator_candidate
 from onnxport.core.running import Sample
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import record_file
@@ -37,9 +37,18 @@ class RunReport:
 
 
 def run_inputs(
-    folder: Path, inputs: Sequence[Path], out: Path | None, options: RunOptions | None = None, *, crops: bool = False
+    folder: Path,
+    inputs: Sequence[Path],
+    out: Path | None,
+    options: RunOptions | None = None,
+    *,
+    crops: bool = False,
+    simulator: bool = False,
 ) -> RunReport:
-    """Run the bundle in `folder` on each input. With `out`, write the results there, and with `crops` each box too."""
+    """Run the bundle in `folder` on each input. With `out`, write the results there, and with `crops` each box too.
+
+    With `simulator`, a file that no PC can load is always built again, so that the answers are those of the build.
+    """
     if crops and out is None:
         raise OnnxportError("--crops writes files.", "Name a folder for them with -o.")
     if out and out.exists() and not out.is_dir():
@@ -47,7 +56,7 @@ def run_inputs(
     for path in inputs:
         if out and out.resolve().is_relative_to(path.resolve()):
             raise OnnxportError(f"Results in {out} would be among the inputs in {path}.", "Choose another folder.")
-    session = Session(folder, open_manifest(folder), options)
+    session = Session(folder, open_manifest(folder), options, simulator_candidate if simulator else quick_candidate)
     writer = ResultFolder(out, inputs) if out else None
     results = list[Json]()
     lines = list[list[str]]()

@@ -1,13 +1,15 @@
-"""Building a bundle again for the simulator, which cannot load a saved .rknn.
+"""Running a stored bundle. The simulator cannot load a saved .rknn, and only starts after a whole build.
 
-A QDQ file holds all that a build needs. Where the toolkit calibrated, only the same samples give the same build again,
-so they are stored.
+A QDQ file holds all that a build needs, and onnxruntime can run it too. Where the toolkit calibrated, only the same
+samples give the same build again, so they are stored.
 """
 
 import math
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,15 +18,17 @@ from onnxport.core.arrays import distance, finite, rms
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.messages import log
-from onnxport.core.running import Candidate
-from onnxport.errors import OnnxportError
+from onnxport.core.running import Candidate, Runner
+from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.bundle import changed_files, private_folder, read_private
 from onnxport.precision import Precision
 from onnxport.processing import Array, Tensors
+from onnxport.runners.environment import version_in
+from onnxport.targets.onnx_file import onnx_candidate
 from onnxport.targets.rknn.chips import INT8_ONLY_CHIPS
 from onnxport.targets.rknn.details import Details, Quantizer, calibration_file, onnx_file, qdq_file, stored_quantizer
-from onnxport.targets.rknn.environment import PACKAGE, PYTHON_VARIABLE, VERSIONS
-from onnxport.targets.rknn.toolkit import Toolkit, simulated
+from onnxport.targets.rknn.environment import PACKAGE, PYTHON_VARIABLE, VERSIONS, toolkit_python
+from onnxport.targets.rknn.toolkit import Toolkit, in_simulator, simulator_name
 
 _AGAIN = "Export it again with this onnxport."
 _SAME = 1e-3
@@ -79,26 +83,64 @@ def _opened(path: Path) -> Iterator[Mapping[str, Array]]:
 
 
 def rebuild_in_simulator(folder: Path, manifest: Manifest, job: Job) -> Candidate:
-    """Build a bundle's files again from its ONNX files and calibration samples, and return the simulator."""
-    details, file, precision = manifest.target.details(Details), str(manifest.target.file), manifest.target.precision
-    kept = [trial.recipe for trial in manifest.budget.trials if trial.kept] if manifest.budget else []
-    quantizer = stored_quantizer(kept[0]) if kept and precision is Precision.INT8 else None
-    is_calibrated = precision is Precision.INT8 and not details.source_scales and not details.qdq
-    if is_calibrated and (quantizer is None or details.calibration is None):
-        raise OnnxportError(f"{folder} does not hold the calibration samples that {file} was built from.", _AGAIN)
-    sources = {each: _source_of(each, manifest) for each in manifest.program.running}
-    needed = {name for each, source in sources.items() for name in (each, source, f"{source}.data")}
-    _require_unchanged(needed, folder, manifest, file)
-    calibration = {}
-    if is_calibrated:
-        calibration = _calibration_files(folder, manifest, str(details.calibration))
-    elif details.qdq and len(sources) > 1 and details.chip in INT8_ONLY_CHIPS:  # The toolkit calibrated the encoder.
-        calibration = _calibration_files(folder, manifest, calibration_file(manifest.program.order[0]))
-    toolkits = {
-        each: _build_again(folder, each, manifest, quantizer, calibration.get(each), job)
-        for each in manifest.program.order
-    }
-    return simulated(manifest.program, toolkits, file, precision is Precision.INT8)
+    """Return the bundle in the simulator. Raise if something that a build needs is missing.
+
+    The toolkit starts and builds when the runner is first opened, so that a caller can read its input before.
+    """
+    file, is_int8 = str(manifest.target.file), manifest.target.precision is Precision.INT8
+    quantizer, calibration = None, {}
+    if _toolkit_calibrated(manifest):
+        kept = [trial.recipe for trial in manifest.budget.trials if trial.kept] if manifest.budget else []
+        quantizer = stored_quantizer(kept[0]) if kept else None
+        details = manifest.target.details(Details)
+        needed = calibration_file(manifest.program.order[0]) if details.qdq else details.calibration
+        if quantizer is None or needed is None:
+            raise OnnxportError(f"{folder} does not hold the calibration samples that {file} was built from.", _AGAIN)
+        calibration = _calibration_files(folder, manifest, needed)
+    _require_unchanged(_network_files(manifest), folder, manifest, file)
+    version = _require_same_toolkit(manifest, job)
+
+    @cache
+    def simulator_of(network: str) -> Runner:
+        try:
+            toolkit = _build_again(folder, network, manifest, quantizer, calibration.get(network), job)
+        except RunError as error:  # It built once, so this says nothing about the model, and must give no verdict.
+            raise OnnxportError(f"{network} cannot be built again. {error.message}", error.hint or _AGAIN) from None
+        return toolkit.simulator(manifest.program.networks[network])
+
+    def on_first_use(network: str) -> Runner:
+        return Runner(simulator_name(version), lambda: simulator_of(network).open())
+
+    runners = {network: on_first_use(network) for network in manifest.program.order}
+    return in_simulator(manifest.program, runners, file, is_int8)
+
+
+def qdq_in_onnxruntime(folder: Path, manifest: Manifest) -> Candidate | None:
+    """Return the QDQ file of an int8 build in onnxruntime, or None if no unchanged file has all the build's scales."""
+    if manifest.target.precision is not Precision.INT8 or _toolkit_calibrated(manifest):
+        return None
+    if _network_files(manifest).intersection(changed_files(folder, manifest)):
+        return None
+    source_of = partial(_source_of, manifest=manifest)
+    if not all(source_of(network) in manifest.program.networks for network in manifest.program.order):
+        return None
+    # The optimiser stays off: onnxruntime's integer kernels round in their own way, and can overflow on x86.
+    candidate = onnx_candidate(folder, manifest.program.in_other_form(source_of), source_of(str(manifest.target.file)))
+    return replace(candidate, precision=Precision.INT8)
+
+
+def _toolkit_calibrated(manifest: Manifest) -> bool:
+    """Whether the toolkit chose the scales of any of the bundle's networks."""
+    details = manifest.target.details(Details)
+    if details.qdq:  # The encoder of a chain is in fp16 where the chip has that.
+        return len(manifest.program.order) > 1 and details.chip in INT8_ONLY_CHIPS
+    return manifest.target.precision is Precision.INT8 and not details.source_scales
+
+
+def _network_files(manifest: Manifest) -> set[str]:
+    """Return the names of the .rknn files, and of the files that they were built from."""
+    sources = {network: _source_of(network, manifest) for network in manifest.program.running}
+    return {name for network, source in sources.items() for name in (network, source, f"{source}.data")}
 
 
 def _source_of(file: str, manifest: Manifest) -> str:
@@ -136,19 +178,26 @@ def _require_unchanged(names: set[str], folder: Path, manifest: Manifest, file: 
         )
 
 
+def _require_same_toolkit(manifest: Manifest, job: Job) -> str:
+    """Return the version of the toolkit. Raise if it is not installed, or is not that of the export."""
+    built_with = manifest.versions.get(PACKAGE)
+    # The quick look misses a toolkit that is on PYTHONPATH or in the user's site-packages.
+    version = version_in(toolkit_python(built_with), PACKAGE) or Toolkit(job, built_with).version
+    if version != built_with:
+        setup = f"run `onnxport setup rknn --version {built_with}`, " if built_with in VERSIONS else ""
+        raise OnnxportError(
+            f"{manifest.target.file} was built with {PACKAGE} {built_with}, and {version} is installed.",
+            f"Export it again, {setup}or set {PYTHON_VARIABLE} to an environment with that version.",
+        )
+    return version
+
+
 def _build_again(
     folder: Path, file: str, manifest: Manifest, quantizer: Quantizer | None, calibration: Path | None, job: Job
 ) -> Toolkit:
-    """Return a toolkit whose last build is `file`. Raises if its version is not that of the export."""
+    """Return a toolkit whose last build is `file`."""
     log.info("Starting %s", PACKAGE)
-    built_with = manifest.versions.get(PACKAGE)
-    toolkit = Toolkit(job, built_with)
-    if toolkit.version != built_with:
-        setup = f"run `onnxport setup rknn --version {built_with}`, " if built_with in VERSIONS else ""
-        raise OnnxportError(
-            f"{file} was built with {PACKAGE} {built_with}, and {toolkit.version} is installed.",
-            f"Export it again, {setup}or set {PYTHON_VARIABLE} to an environment with that version.",
-        )
+    toolkit = Toolkit(job, manifest.versions.get(PACKAGE))
     log.info("Building %s again for the simulator", file)
     details, inputs = manifest.target.details(Details), len(manifest.program.networks[file].inputs)
     config = (details if file == manifest.target.file else details.model_copy(update={"qdq": None})).config()

@@ -47,7 +47,7 @@ from onnxport.targets.rknn.details import QUANTIZERS, Details, noise_dataset, on
 from onnxport.targets.rknn.environment import PACKAGE, VERSIONS
 from onnxport.targets.rknn.options import RknnOptions
 from onnxport.targets.rknn.quirks import INTEGER_TIMES_ZERO, QUIRKS
-from onnxport.targets.rknn.rebuild import rebuild_in_simulator
+from onnxport.targets.rknn.rebuild import qdq_in_onnxruntime, rebuild_in_simulator
 from onnxport.targets.shared.converting import ConverterTarget
 
 _NOT_RUN = "This program has not run on a board."
@@ -203,6 +203,9 @@ class Rknn(ConverterTarget[RknnOptions], SimulatedTarget[RknnOptions]):
 
     def rebuild(self, folder: Path, manifest: Manifest, job: Job) -> Candidate:
         return rebuild_in_simulator(folder, manifest, job)
+
+    def qdq_candidate(self, folder: Path, manifest: Manifest) -> Candidate | None:
+        return qdq_in_onnxruntime(folder, manifest)
 
     def findings(self, manifest: Manifest) -> list[Finding]:
         return findings_of(manifest.target.details(Details))

@@ -137,7 +137,7 @@ class Toolkit:
                 raise RunError(message, log=self.worker.log)
             return {port.name: output for port, output in zip(interface.outputs, outputs, strict=True)}
 
-        return Runner(f"the RKNN simulator {self.version}", lambda: nullcontext(simulate))
+        return Runner(simulator_name(self.version), lambda: nullcontext(simulate))
 
     def _call(self, function: str, doing: str, **arguments: Any) -> Any:
         """Call a function of the worker. `doing` completes the sentence "It cannot ..."."""
@@ -150,9 +150,18 @@ class Toolkit:
             raise RunError(f'rknn-toolkit2 cannot {doing}: "{cause}".', log=self.worker.log) from None
 
 
+def simulator_name(version: str) -> str:
+    return f"the RKNN simulator {version}"
+
+
 def simulated(program: Program, toolkits: Mapping[str, Toolkit], main_file: str, is_int8: bool) -> Candidate:
     """Return the program in the simulator. For each .rknn file, `toolkits` has the one whose last build that is."""
     runners = {file: toolkit.simulator(program.networks[file]) for file, toolkit in toolkits.items()}
+    return in_simulator(program, runners, main_file, is_int8)
+
+
+def in_simulator(program: Program, runners: Mapping[str, Runner], main_file: str, is_int8: bool) -> Candidate:
+    """Return the program in the simulator, given a runner for each .rknn file."""
     precision = Precision.INT8 if is_int8 else Precision.FP16
     return Candidate(
         main_file, program_runner(program, runners), precision, interface=program.interface, note=_NO_BOARD
