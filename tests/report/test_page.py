@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import shutil
 
 import numpy as np
@@ -11,14 +12,19 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from PIL import Image
 from playwright.sync_api import sync_playwright
+from rich.console import Console
 
 import onnxport
 from onnxport.core.manifest import Budget, LayerError, OutputMetrics, Transcript, Trial
+from onnxport.core.records import ChannelRanges, Quantization, Repair, TensorEffect
 from onnxport.core.running import Sample, SampleResult
 from onnxport.processing.segmentation import Argmax
 from onnxport.program.ports import Input, Output
+from onnxport.quantization import quantizer
 from onnxport.report import html
 from onnxport.report.html import render_report
+from onnxport.report.quantization import REPAIRS
+from onnxport.report.summary import print_summary
 from onnxport.tasks import all_tasks, task_with_measure
 from support import save, sweep_except
 
@@ -115,6 +121,7 @@ def pictures_in(page):
         ("failed", "#divergence", "relu1"),
         ("auto", "header", "within the threshold: embedding similarity of at least 0.99"),
         ("auto", "#trials", "kept"),
+        ("auto", "#quantization", "Clips each tensor"),
     ],
 )
 def test_every_route_starts_with_its_verdict(show, exported, route, section, expected):
@@ -170,6 +177,91 @@ def test_trials_are_plotted_by_size_and_agreement(show, exported):
     assert y1 > centre(section.locator("line.limit"))[1] > y2 > y3
     assert section.locator("circle.good").text_content() == "mixed: 1.4 MB, 0.996"
     assert "not built" in section.inner_text()
+
+
+def with_quantization(manifest, name="stem_out", **changes):
+    """The manifest with a record in which the second of three tensors did the harm."""
+
+    def effects(*errors):
+        return [TensorEffect(tensor=each, error=error) for each, error in zip(("x", name, "y"), errors, strict=True)]
+
+    record = Quantization(
+        held_back=16,
+        error_before=8,
+        error_after=2,
+        repairs=[
+            Repair(name="gates", tensors=[name], error_before=8, error_after=2, kept=True),
+            Repair(name="gates", tensors=["a", "b", "c", "d"], error_before=2, error_after=2.2, kept=False),
+            Repair(name=name, error_before=2, error_after=2, kept=False),
+        ],
+        effects_before=effects(0.05, 5, 0.5),
+        effects_after=effects(0.05, 0.05, 0.5),
+        worst_tensors=[ChannelRanges(tensor=name, share=0.99, channels=200, ranges=[(0, 0.5), (-20, 20), (-40, 60)])],
+        wide_layers=[name, "head"],
+    )
+    budget = Budget(min_agreement=0.9, measure="m", calibration_samples=[], trials=[])
+    budget.quantization = record.model_copy(update=changes)
+    return manifest.model_copy(update={"budget": budget})
+
+
+def bars_of(chart):
+    """The lower and the upper end of each bar, in percent of the axis."""
+    return np.array(re.findall(r",-([\d.]+)V-([\d.]+)", chart.locator("path").get_attribute("d")), float).tolist()
+
+
+def test_the_quantiser_is_explained(show, exported):
+    section = show(render_report(with_quantization(exported("onnx")))).locator("#quantization")
+    before, after, channels = section.locator(".chart").all()
+    # Both have the four decades from 0.001 to 10.
+    assert [round(top) for _, top in bars_of(before)] == [42, 92, 67]
+    assert [round(top) for _, top in bars_of(after)] == [42, 42, 67]
+    assert before.locator("circle.bad").text_content() == "stem_out: 5"
+    assert np.diff(bars_of(channels)).ravel() == pytest.approx([1, 40 / 1.5, 100 / 1.5], abs=0.02)
+    text = " ".join(section.inner_text().split())
+    assert "is 8 with plain rounding, and 2 after the repairs: 75% less." in text
+    assert "99.0% of the squared error. Its narrowest channel spans 0.5% of its range." in text
+    assert "3 of 200 channels" in text
+    assert f"gates kept {REPAIRS['gates']} At stem_out 8 2 75% less" in text
+    assert f"gates not kept {REPAIRS['gates']} At a, b, c and 1 more 2 2.2 10% more" in text
+    assert "2 layers in a wider format stem_out, head" in text
+
+
+def test_the_quantisers_names_stay_text(show, exported):
+    name = "</title></svg></code>\"'><img src=x id=planted>{{ 7 * 7 }}\u202e" + "w" * 300
+    page = show(render_report(with_quantization(exported("onnx"), name)))
+    assert not page.locator("#planted").count()
+    assert page.inner_text("#quantization").count("<img src=x id=planted>{{ 7 * 7 }}\\u202e") == 4
+
+
+def test_a_very_deep_quantised_graph_keeps_its_worst_tensor_and_a_small_report(exported):
+    effects = [TensorEffect(tensor=f"t{index}", error=0.01) for index in range(20_000)]
+    effects[7001] = TensorEffect(tensor="stem_out", error=5)
+    text = render_report(with_quantization(exported("onnx"), effects_before=effects, effects_after=effects))
+    assert len(text) - len(render_report(exported("onnx"))) < 20_000
+    assert text.count("stem_out: 5") == 2
+
+
+@given(st.lists(st.tuples(st.floats(), st.floats()), max_size=3))
+def test_any_figures_of_the_quantiser_can_be_plotted(exported, pairs):
+    effects = [TensorEffect(tensor="t", error=first) for first, _ in pairs]
+    changes = {
+        "repairs": [Repair(name="stem", error_before=first, error_after=second, kept=True) for first, second in pairs],
+        "worst_tensors": [ChannelRanges(tensor="t", share=1, channels=len(pairs), ranges=pairs)],
+    }
+    text = render_report(with_quantization(exported("failed"), effects_before=effects, effects_after=[], **changes))
+    assert GAP not in text
+    assert not re.search(r"nan%|[,V]-(nan|inf)", text)
+
+
+def test_every_repair_has_its_sentence(exported):
+    tried = {repair.name for repair in exported("auto").budget.quantization.repairs}
+    assert tried.union(name for name, *_ in quantizer._REWRITES) == REPAIRS.keys()
+
+
+def test_the_summary_has_one_line_on_the_repairs(exported):
+    print_summary(Console(file=(text := io.StringIO())), with_quantization(exported("onnx")))
+    line = "  Repairs   1 of 3 kept; error of the answers: 75% less; 2 layers in a wider format"
+    assert line in text.getvalue().splitlines()
 
 
 def test_labels_have_the_palette_and_one_wrong_pixel_shows(show, exported):

@@ -42,9 +42,12 @@ class Chart:
     marks: list[Mark]
     line: list[tuple[float, float]] = field(default_factory=list)
     limit: tuple[float, str] | None = None
+    bars: list[tuple[float, float, float]] = field(default_factory=list)
+    """Each has its x, and its lowest and highest y."""
 
 
-def _share(value: float, low: float, high: float) -> float:
+def percentage(value: float, low: float, high: float) -> float:
+    """Return a value's place on an axis that runs from `low` to `high`."""
     return round(100 * min(max((value - low) / (high - low), 0), 1), 2) if high > low else 50.0
 
 
@@ -56,7 +59,7 @@ def linear_axis(title: str, low: float, high: float, label: Callable[[float], st
     first = math.floor(low / step)
     last = max(math.ceil(high / step), first + 1)
     ticks = [(index * step, label(index * step)) for index in range(first, last + 1)]
-    return Axis(title, lambda value: _share(value, first * step, last * step), ticks)
+    return Axis(title, lambda value: percentage(value, first * step, last * step), ticks)
 
 
 def _decades(error: float | None) -> float:
@@ -68,7 +71,13 @@ def _decades(error: float | None) -> float:
 
 def error_place(error: float) -> float:
     """Return an error's place on the bar beside a check, which runs from 1e-9 to 1."""
-    return _share(_decades(error), _decades(0), 0)
+    return percentage(_decades(error), _decades(0), 0)
+
+
+def peaks_of(heights: Sequence[float]) -> set[int]:
+    """Return the indices to draw. Of too many heights, each run of neighbours gives its highest."""
+    run = max(math.ceil(len(heights) / _MAX_POINTS), 1)
+    return {max(range(at, min(at + run, len(heights))), key=heights.__getitem__) for at in range(0, len(heights), run)}
 
 
 def layers_chart(divergence: Divergence, limit: float | None) -> Chart | None:
@@ -78,8 +87,7 @@ def layers_chart(divergence: Divergence, limit: float | None) -> Chart | None:
         return None
     heights = [_decades(layer.relative_l2) for layer in layers]
     first = next((index for index, layer in enumerate(layers) if layer.tensor == divergence.tensor), None)
-    run = math.ceil(len(layers) / _MAX_POINTS)
-    peaks = {max(range(at, min(at + run, len(layers))), key=heights.__getitem__) for at in range(0, len(layers), run)}
+    peaks = peaks_of(heights)
     shown = sorted(peaks if first is None else peaks | {first})
 
     floor = round(_decades(0))
@@ -96,7 +104,7 @@ def layers_chart(divergence: Divergence, limit: float | None) -> Chart | None:
             marks.append(Mark(index + 1, heights[index], "small", hint=hint))
     return Chart(
         linear_axis("tensors, in the order of the graph", 0, max(len(layers), 4), "{:,.0f}".format),
-        Axis("relative L2 error", lambda value: _share(value, floor, top), ticks),
+        Axis("relative L2 error", lambda value: percentage(value, floor, top), ticks),
         marks,
         [(index + 1, heights[index]) for index in shown],
         (_decades(limit), f"limit {limit:g}") if limit else None,
@@ -132,12 +140,12 @@ def trials_chart(budget: Budget) -> Chart | None:
     ticks = [(float(nines), f"0.{'9' * nines}" if nines else "0") for nines in range(low, top)] + [(float(top), "1")]
     sizes = [size for _, _, size, _ in points]
     x = linear_axis("size of the model files", 0.95 * min(sizes), 1.05 * max(*sizes, 4), _round_size)
-    y = Axis(budget.measure, lambda value: _share(value, low, top), ticks)
+    y = Axis(budget.measure, lambda value: percentage(value, low, top), ticks)
     marks: list[Mark] = []
     for number, trial, size, height in points:
         kind = "good" if trial.kept else "hollow" if height < needed else ""
         hint = f"{trial.recipe}: {size_text(size)}, {agreement_text(trial.agreement)}"
-        marks.append(Mark(size, height, kind, str(number), hint, _crowd(marks, x, y, size, height)))
+        marks.append(Mark(size, height, kind, str(number), hint, crowd(marks, x, y, size, height)))
     return Chart(x, y, marks, limit=(needed, f"needed: {budget.min_agreement:g}") if budget.max_drop is None else None)
 
 
@@ -146,6 +154,6 @@ def _round_size(size: float) -> str:
     return f"{size / 1000**power:.4g} {('B', 'kB', 'MB', 'GB')[power]}"
 
 
-def _crowd(marks: Sequence[Mark], x: Axis, y: Axis, across: float, up: float) -> int:
+def crowd(marks: Sequence[Mark], x: Axis, y: Axis, across: float, up: float) -> int:
     """Return how many marks lie so close to this point that their labels are in the way."""
     return sum(abs(x.place(m.x) - x.place(across)) < 4 and abs(y.place(m.y) - y.place(up)) < 5 for m in marks)

@@ -16,7 +16,7 @@ from pygments.token import Comment, Keyword, Number, Operator, String, is_token_
 
 from onnxport.codegen.languages import code_in_every_language
 from onnxport.core.manifest import Check, Manifest
-from onnxport.core.messages import agreement_text, counted, log
+from onnxport.core.messages import agreement_text, counted, log, some_of
 from onnxport.core.panels import Panel
 from onnxport.core.records import finding_sentences, findings_by_kind
 from onnxport.core.running import SampleResult
@@ -24,6 +24,7 @@ from onnxport.processing import Key
 from onnxport.program.ports import Output
 from onnxport.report import charts, wording
 from onnxport.report.accuracy import accuracy_tables, accuracy_text, further_metrics_text
+from onnxport.report.quantization import REPAIRS, gain_text, plots_of
 from onnxport.report.wording import cost_metrics, heaviest_layers
 from onnxport.routes import find_target
 from onnxport.tasks import FALLBACK, find_task, task_with_measure
@@ -59,6 +60,9 @@ def _environment() -> Environment:
         "wording": wording,
         "agreement_text": agreement_text,
         "counted": counted,
+        "some_of": some_of,
+        "gain_text": gain_text,
+        "repair_meanings": REPAIRS,
         "cost_metrics": cost_metrics,
         "heaviest_layers": heaviest_layers,
         "error_place": charts.error_place,
@@ -87,6 +91,7 @@ def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> s
 
     divergence = manifest.first_divergence
     budget = manifest.budget
+    quantization = budget.quantization if budget else None
     limit = next((check.limits.relative_l2 for check in manifest.checks if check.verdict == "failed"), None)
     findings = part("the findings", lambda: target.findings(manifest) if manifest.target.file else []) or []
     said_as_findings = set(finding_sentences(findings))
@@ -111,6 +116,7 @@ def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> s
         accuracy=accuracy_parts,
         layers_chart=part("the plot of layers", lambda: charts.layers_chart(divergence, limit) if divergence else None),
         trials_chart=part("the plot of trials", lambda: charts.trials_chart(budget) if budget else None),
+        quantization_plots=part("the quantiser's plots", lambda: plots_of(quantization) if quantization else None),
         operators=_operators(manifest),
         records=_records(manifest),
         gaps=gaps,

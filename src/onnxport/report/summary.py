@@ -13,6 +13,7 @@ from onnxport.formats.bundle import MANIFEST, REPORT
 from onnxport.program.ports import Input, Output
 from onnxport.report import wording
 from onnxport.report.accuracy import accuracy_text
+from onnxport.report.quantization import quantization_text
 from onnxport.report.terminal import print_metrics, say, section
 from onnxport.report.wording import cost_lines, cost_sentence, coverage_lines
 
@@ -36,6 +37,8 @@ def print_summary(console: Console, verification: VerificationResult, samples: S
         f": {wording.verdict_text(verification)}",
     )
     rows = _comparison(verification)
+    if verification.budget and verification.budget.quantization:
+        rows.append(("Repairs", quantization_text(verification.budget.quantization)))
     if isinstance(verification, Manifest) and verification.cost and (cost := cost_sentence(verification.cost)):
         rows.append(("Cost", cost))
     if isinstance(verification, Exported):
