@@ -98,7 +98,7 @@ def detection(folder):
 
 def rknn_int8(folder):
     model, options = detection(folder)
-    return model, options | {"to": "rknn", "chip": "rk3588", "recipe": "int8", "min_agreement": 0.5}
+    return model, options | {"to": "rknn", "chip": "rk3588", "recipe": "int8-toolkit", "min_agreement": 0.5}
 
 
 def speech(folder):

@@ -255,7 +255,7 @@ def test_any_figures_of_the_quantiser_can_be_plotted(exported, pairs):
 
 def test_every_repair_has_its_sentence(exported):
     tried = {repair.name for repair in exported("auto").budget.quantization.repairs}
-    assert tried.union(name for name, *_ in quantizer._REWRITES) == REPAIRS.keys()
+    assert tried.union(rewrite.name for rewrite in quantizer._REWRITES) == REPAIRS.keys()
 
 
 def test_the_summary_has_one_line_on_the_repairs(exported):

@@ -33,7 +33,7 @@ def form_of(outputs):
 def simulated(tmp_path_factory):
     """An int8 detector for the RV1106, a picture, its result, and replays of that picture and of the stored samples."""
     folder = tmp_path_factory.mktemp("rv1106")
-    options = {"chip": "rv1106", "recipe": "int8", "task": "detection", "save_samples": True}
+    options = {"chip": "rv1106", "recipe": "int8-toolkit", "task": "detection", "save_samples": True}
     samples = write_squares(folder, 8)["samples"]
     made = onnxport.export(square_detector(folder / "m.onnx"), to="rknn", out=folder / "b", samples=samples, **options)
     assert "want_float" not in str(made.advice)

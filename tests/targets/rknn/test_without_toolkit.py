@@ -80,6 +80,8 @@ def test_the_chip_is_checked_first(out, chip, message):
         ("rk2118", {"recipe": "int16"}, "has no int16"),
         ("rv1106b", {"recipe": "int16"}, "has no int16"),
         ("rv1106", {"recipe": "hybrid-proposal"}, "has no fp16"),
+        ("rv1106", {"recipe": "int8-keep-2"}, "has no fp16"),
+        ("rk2118", {"recipe": "int8-toolkit"}, "has no int8"),
         ("rv1106", {"recipe": "fp16"}, "has no fp16"),
         ("rk3566,rk3588", {}, "an export is for one chip"),
     ],
