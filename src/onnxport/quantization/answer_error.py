@@ -27,8 +27,10 @@ class AnswerError:
         if interface.answer_key:
             measure = find_task(task_of_interface(interface).name).for_interface(interface).measure
             assert isinstance(measure, DecodedMeasure)
+            # The last network of a LiDAR chain takes a map, so its measure is that of pictures, with other values.
+            given = {key for call in interface.answer_calls for key in call.gives}
             for count, call in enumerate(interface.answer_calls, 1):
-                if set(measure.smooth_values).intersection(call.gives):
+                if given.issuperset(measure.smooth_values) and set(measure.smooth_values).intersection(call.gives):
                     self._decoded, self._calls = measure, interface.answer_calls[:count]
 
     def squared_error(self, expected: Mapping[Key, Array], importance: Mapping[Key, Array], actual: Values) -> float:
