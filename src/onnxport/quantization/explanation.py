@@ -12,7 +12,10 @@ _MAX_CHANNELS = 64
 
 
 def worst_tensors(draft: Draft) -> list[ChannelRanges]:
-    worst = sorted(draft.effects, key=lambda name: -draft.effects[name])[:_WORST_TENSORS]
+    # The channels of an input would show the user's data.
+    inputs = {value.name for value in draft.model.onnx.graph.inputs}
+    inner = [name for name in draft.effects if name not in inputs]
+    worst = sorted(inner, key=lambda name: -draft.effects[name])[:_WORST_TENSORS]
     return [_channel_ranges(name, draft) for name in worst if draft.effects[name]]
 
 

@@ -18,7 +18,6 @@ from onnxport.processing import Array, Cast, Layout, Normalize
 from onnxport.processing.base import optional
 from onnxport.program.ports import Input, Interface
 from onnxport.targets.rknn.build_log import CompilerError, Layer
-from onnxport.targets.rknn.qdq import HARMFUL_RULES
 
 Method = Literal["plain", "proposal", "auto"]
 _CHANGES_THE_PORTS = "It changes the inputs or outputs in a way that the manifest cannot describe, so leave it out."
@@ -67,6 +66,8 @@ class Details(BaseModel):
     """The file that holds the samples, if the toolkit calibrated the build."""
     qdq: str | None = optional()
     """The file that holds the scales and the integer weights, if onnxport's quantiser made them."""
+    qdq_rules_off: list[str] = optional([])
+    """The toolkit's rewrite rules that the QDQ file was built without."""
     float_layers: list[Layer] = optional([])
     """Those of a quantised build that the compiler built in a float format."""
     source_scales: bool = optional(False)
@@ -85,8 +86,8 @@ class Details(BaseModel):
         """Return the arguments of the toolkit's `config`."""
         normalization = self.model_dump(include={"mean_values", "std_values"})
         config = {**self.toolkit_options, "target_platform": self.chip, **normalization}
-        if self.qdq:
-            config["disable_rules"] = list(dict.fromkeys([*(config.get("disable_rules") or []), *HARMFUL_RULES]))
+        if self.qdq_rules_off:
+            config["disable_rules"] = list(dict.fromkeys([*(config.get("disable_rules") or []), *self.qdq_rules_off]))
         return config
 
 

@@ -17,8 +17,12 @@ from onnxport.targets.rknn.chips import FP16_CHIPS
 _RULES = QuantizationRules(
     Rounding.EVERY_TENSOR, max_weight=126, single_kernels=frozenset({"SiLU", "HardSwish"}), channel_multiple=16
 )
-HARMFUL_RULES = ("fuse_concat_conv", "fuse_exmatmul_add_mul_exsoftmax13_exmatmul_to_sdpa")
-"""The toolkit's rewrites that lose the scales of a QDQ graph. One makes convolutions fp16, and the other crashes it."""
+HARMFUL_RULES = (
+    "fuse_concat_conv",
+    "convert_large_stride_conv_to_two_conv",
+    "fuse_exmatmul_add_mul_exsoftmax13_exmatmul_to_sdpa",
+)
+"""The toolkit's rewrites that lose the scales of a QDQ graph. Its convolutions then become fp16, or it crashes."""
 
 
 def rules_for(chip: str) -> QuantizationRules:
