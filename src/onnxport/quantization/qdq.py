@@ -82,10 +82,7 @@ def write_qdq(
     onnx = onnx.clone()
     graph, editor = onnx.graph, Editor(onnx)
     placement = place(graph, rules, in_float)
-    grids = {
-        value: scale_and_zero_point(*(rules.fixed_range(owner) or parameters.range_of(value)), rules)
-        for value, owner in placement.owners.items()
-    }
+    grids = {value: _grid_of(value, owner, parameters, rules) for value, owner in placement.owners.items()}
     if rules.rounds_constants:
         quantized = {layer.node for layer in placement.layers}
         for node in list(graph):
@@ -102,6 +99,15 @@ def write_qdq(
         grid = (scale.astype(np.float32), zero_point.astype(rules.activation_type.numpy()))
         _write_pair(value, grid, readers[value] if rules.rounding is Rounding.INSIDE_LAYERS else None, editor)
     return onnx
+
+
+def _grid_of(value: ir.Value, owner: ir.Value, parameters: Parameters, rules: QuantizationRules) -> tuple[Array, Array]:
+    if fixed := rules.fixed_range(owner):
+        return scale_and_zero_point(*fixed, rules)
+    low, high = parameters.range_of(value)
+    if is_op(owner.producer(), "Clip"):  # It has limits of its own.
+        return scale_and_zero_point(low, high, rules)
+    return scale_and_zero_point(rules.headroom * low, rules.headroom * high, rules)
 
 
 def _write_weights(layer: Layer, rounded: RoundedWeights, input_scale: float | None, editor: Editor) -> None:

@@ -39,6 +39,8 @@ class QuantizationRules:
     """Whether the constant operands of other operators, such as Mul, must be integers too."""
     fixed_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """The operators whose output must have one certain range, with that range."""
+    headroom: float = 1
+    """Calibrated ranges are widened by this factor. 16 bits can spare one for values that no sample has shown."""
     keeps_scale: frozenset[str] = frozenset()
     """The operators whose output must have the scale of their input, beside those that only move values."""
     channel_multiple: int = 1

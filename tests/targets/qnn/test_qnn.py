@@ -41,8 +41,8 @@ def test_an_overflow_in_fp16_fails_and_is_named(tmp_path, out, faces):
 
 
 def test_auto_goes_on_to_16_bits_where_8_lose_too_much(tmp_path, out, photos):
-    # The offset takes most of the steps that 8 bits have.
-    model = small_network(tmp_path / "m.onnx", "a = Add(c, k)  r = Abs(a)  m = Sub(r, k)", k=np.float32(100))
+    offset = np.float32(100)  # It takes most of the steps that 8 bits have.
+    model = small_network(tmp_path / "m.onnx", "a = Add(c, k)  r = Abs(a)  m = Add(r, back)", k=offset, back=-offset)
     result = export(model, out, samples=photos, precision="auto", min_agreement=0.9995)
     assert [(trial.recipe, trial.kept) for trial in result.budget.trials] == [("w8a8", False), ("w8a16", True)]
     assert (result.verdict, result.target.precision) == ("passed", "w8a16")

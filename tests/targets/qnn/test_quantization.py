@@ -31,6 +31,12 @@ def test_silu_in_16_bits_is_right_at_any_height(tmp_path, out, height):
     assert error_on_the_npu(export(model, out, "w8a16")) < 0.05
 
 
+def test_16_bits_leave_room_for_values_beyond_the_calibration(tmp_path, out):
+    model = after_a_conv(tmp_path / "m.onnx", "y = Relu(c)")
+    np.save(tmp_path / "quiet.npy", weights(16, 3, 8, 8, seed=5, scale=0.55))
+    assert error_on_the_npu(export(model, out, "w8a16", calibration=tmp_path / "quiet.npy")) < 0.01
+
+
 # Each branch has a form of its own in QDQ. The qcs6490 has no fp16, so no node can quietly stay in float.
 BRANCHES = """
     c1 = Conv(x, w1)  a = Clip(c1, half, two)

@@ -23,6 +23,7 @@ _W8A16 = replace(
     _W8A8,
     precision=Precision.W8A16,
     activation_type=ir.DataType.UINT16,
+    headroom=2,
     fixed_ranges={"Sigmoid": (0, 1 - 2**-16), "Tanh": (-1, 1 - 2**-15)},
 )
 RULES = {rules.precision: rules for rules in (_W8A8, _W8A16)}
