@@ -10,6 +10,7 @@ import onnx
 import onnxport
 from benchmarks.harness import table
 from onnxport.core.job import temporary_job
+from onnxport.core.manifest import Exported
 from onnxport.core.running import Candidate, Reference
 from onnxport.core.source import TaskChoice
 from onnxport.data.kinds import reader_for
@@ -68,7 +69,7 @@ class Row:
         return (1 - self.ours.agreement) / (1 - max(self.toolkit.agreement, self.nncf.agreement))
 
 
-def export(name: str, recipe: str, out: Path) -> onnxport.Exported:
+def export(name: str, recipe: str, out: Path) -> Exported:
     data = Path(os.environ["ONNXPORT_TEST_DATA"])
     source, options = MODELS[name]
     options = {key: data / value if key in ("samples", "labels") else value for key, value in options.items()}
@@ -76,12 +77,12 @@ def export(name: str, recipe: str, out: Path) -> onnxport.Exported:
     return onnxport.export(source, to="rknn", chip="rk3588", out=out, recipe=recipe, min_agreement=0.001, **options)
 
 
-def build_of(result: onnxport.Exported) -> Build:
+def build_of(result: Exported) -> Build:
     (trial,) = result.budget.trials
     return Build(trial.agreement, trial.accuracy, result.cost.cycles if result.cost else None)
 
 
-def with_nncf(name: str, ours: onnxport.Exported, folder: Path) -> Build:
+def with_nncf(name: str, ours: Exported, folder: Path) -> Build:
     """Quantise the bundle's float graph with a scale for each tensor, and compare that with the graph."""
     os.environ["NNCF_CI"] = "1"  # This turns its telemetry off.
     import nncf
@@ -146,8 +147,8 @@ disagreement (1 minus the agreement) over that of the better peer. Its geometric
 
 All three calibrate on the same samples, and are tested on others. The detectors and DeepLabV3 have 64 and 64 photos of
 COCO val2017, which people labelled for the COCO Consortium. The classifiers have 100 and 300 of ImageNet, and
-MobileFaceNet has 100 and 300 of the Olivetti faces. On 64 photos, a difference of 0.015 in mAP is within the noise. The
-quantiser was developed on the first four models. Three of the YOLO files were once stored with 8-bit weights."""
+MobileFaceNet has 100 and 300 of the Olivetti faces. On 64 photos, a difference of 0.015 in mAP is within the noise.
+The quantiser was developed on the first four models. The YOLOv8n and YOLO26n files once had 8-bit weights."""
 
 
 def run(folder: Path) -> str:

@@ -222,7 +222,7 @@ class ChannelRanges(BaseModel):
 
 
 class Quantization(BaseModel):
-    """What onnxport's quantiser found and did. Its errors are in a unit of the task's, and only compare with each other."""
+    """What onnxport's quantiser found and did. Its errors have no unit, and only compare with each other."""
 
     held_back: int
     """How many calibration samples judged the repairs."""

@@ -17,6 +17,7 @@ from onnxport.passes.editor import Editor
 from onnxport.passes.shapes import infer_shapes
 from onnxport.quantization.draft import Draft
 from onnxport.quantization.explanation import tensor_effects, worst_tensors
+from onnxport.quantization.layers import layers_of
 from onnxport.quantization.placement import place
 from onnxport.quantization.qdq import Parameters, write_qdq
 from onnxport.quantization.repairs.channel_split import split_channels
@@ -120,6 +121,8 @@ class _Quantizer:
         """Add the samples to `statistics`, and return the draft with the ranges that follow from those."""
         Editor(model.onnx).name_nodes()
         infer_shapes(model.onnx)
+        for layer in layers_of(model.onnx.graph):  # Inference gives up after an operator that it does not know.
+            layer.input.dtype = layer.output.dtype = ir.DataType.FLOAT
         placement = place(model.onnx.graph, self._rules, model.kept_in_float)
         calibrate(statistics, model, placement, samples, self._rows, self._job)
         owners = {str(value.name): str(owner.name) for value, owner in placement.owners.items()}

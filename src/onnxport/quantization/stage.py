@@ -43,7 +43,7 @@ Compile = Callable[[Quantized, Path], Artifacts]
 
 
 class Stage:
-    """Quantises one model of one graph under a runtime's rules. It calibrates once, on the first samples it is given."""
+    """Quantises one model of one graph under a runtime's rules. It calibrates once, on the first samples given."""
 
     def __init__(self, model: Model, rules: QuantizationRules, job: Job) -> None:
         self._model, self._rules, self._job = model, rules, job

@@ -110,11 +110,8 @@ class _Calibrator:
         }
         computed = [value for node in self._graph for value in node.outputs if value.name]
         unneeded = self._backward.skipped - self._scaled
-        self.needed = [
-            value
-            for value in computed
-            if value.is_graph_output() or (value not in unneeded and tensor_of(value) is None)
-        ]
+        inner = [value for value in computed if value not in unneeded and tensor_of(value) is None]
+        self.needed = [value for value in dict.fromkeys([*inner, *self._graph.outputs]) if not value.is_graph_input()]
 
     def measure(self, run: Run, sample: Tensors, random: np.random.Generator) -> _Measured:
         feeds = feed_for(self._interface.inputs, sample)

@@ -111,7 +111,7 @@ class Measure:
         return None
 
     def importance(self, output: Array, port: Output) -> Array:
-        """For the quantiser: the factor with which the squared error of each of the output's values harms the answer."""
+        """For the quantiser: the factor with which the squared error of each value harms the answer."""
         return np.full(output.shape, 1 / (np.square(output, dtype=np.float64).sum() or 1))
 
     def accumulator(self) -> Accumulator:

@@ -33,8 +33,8 @@ from onnxport.targets.onnx.quantizers import (
     quantize_tables,
 )
 
-# With all eight bits of the weights, onnxruntime's kernels overflow on x86 processors without VNNI. A file that passed on
-# one machine would be wrong on another.
+# With all eight bits of the weights, onnxruntime's kernels overflow on x86 processors without VNNI. A file that passed
+# on one machine would be wrong on another.
 RULES = QuantizationRules(
     Rounding.AROUND_LAYERS, activation_type=ir.DataType.UINT8, max_weight=64, wide_format=Precision.FP32
 )
