@@ -86,6 +86,7 @@ def with_nncf(name: str, ours: Exported, folder: Path) -> Build:
     """Quantise the bundle's float graph with a scale for each tensor, and compare that with the graph."""
     os.environ["NNCF_CI"] = "1"  # This turns its telemetry off.
     import nncf
+    from nncf.quantization.advanced_parameters import QuantizationParameters
 
     source, quantized = ours.path / "model.onnx", folder / "nncf.onnx"
     interface = ours.program.networks[source.name]
@@ -104,7 +105,7 @@ def with_nncf(name: str, ours: Exported, folder: Path) -> Build:
             subset_size=len(calibration),
             advanced_parameters=nncf.AdvancedQuantizationParameters(
                 overflow_fix=nncf.OverflowFix.DISABLE,
-                activations_quantization_params=nncf.QuantizationParameters(per_channel=False),
+                activations_quantization_params=QuantizationParameters(per_channel=False),
             ),
         )
         onnx.save(model, quantized)
@@ -138,8 +139,8 @@ def section(rows: list[Row]) -> str:
     return f"""## int8
 
 Each cell has the agreement with the float model and, where there are labels, the accuracy. onnxport's `int8` and the
-toolkit's quick calibration (`int8-toolkit`) ran in Rockchip's simulator for the rk3588. NNCF has one scale for each tensor,
-as an NPU needs, and ran in onnxruntime. It leaves some tensors in float that an NPU rounds. The ratio is our
+toolkit's quick calibration (`int8-toolkit`) ran in Rockchip's simulator for the rk3588. NNCF has one scale for each
+tensor, as an NPU needs, and ran in onnxruntime. It leaves some tensors in float that an NPU rounds. The ratio is our
 disagreement (1 minus the agreement) over that of the better peer. Its geometric mean is
 **{np.exp(np.mean(np.log([each.ratio for each in rows]))):.2f}**.
 
@@ -147,7 +148,7 @@ disagreement (1 minus the agreement) over that of the better peer. Its geometric
 
 All three calibrate on the same samples, and are tested on others. The detectors and DeepLabV3 have 64 and 64 photos of
 COCO val2017, which people labelled for the COCO Consortium. The classifiers have 100 and 300 of ImageNet, and
-MobileFaceNet has 100 and 300 of the Olivetti faces. On 64 photos, a difference of 0.015 in mAP is within the noise.
+MobileFaceNet has 100 and 300 of the Olivetti faces. On 64 photos, 0.015 of mAP is within the noise.
 The quantiser was developed on the first four models. The YOLOv8n and YOLO26n files once had 8-bit weights."""
 
 
