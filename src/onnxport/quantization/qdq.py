@@ -62,6 +62,8 @@ def weight_scales(layer: Layer, input_scale: float, rules: QuantizationRules) ->
     scales = np.abs(layer.weight).max(others, keepdims=True) / rules.max_weight
     if (bias := layer.bias) is not None:  # The bias has the product of both scales, and must fit into 32 bits.
         scales = np.maximum(scales, np.abs(bias).reshape(scales.shape) / (input_scale * _MAX_BIAS))
+    if rules.scale_for_each_group and layer.groups > 1 and layer.output_axis == 0:
+        scales = scales.reshape(layer.groups, -1).max(1).repeat(len(scales) // layer.groups).reshape(scales.shape)
     # A channel of zeros takes any scale, and a usual one upsets no compiler.
     return np.where(scales > 0, np.maximum(scales, _MIN_SCALE), scales.max() or 1).astype(np.float32)
 

@@ -30,6 +30,8 @@ class QuantizationRules:
     """Whether the zero point of the activations must be 0."""
     max_weight: int = 127
     """The largest magnitude of an integer weight."""
+    scale_for_each_group: bool = False
+    """Whether the output channels in each group of a grouped convolution share the scale of their weights."""
     fused: frozenset[str] = frozenset({"Relu", "Clip"})
     """The activation functions that are part of the layer before them, with no rounding in between."""
     single_kernels: frozenset[str] = frozenset()

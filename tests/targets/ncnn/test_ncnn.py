@@ -6,7 +6,6 @@ import pytest
 
 import onnxport
 from converted import PICTURES, after_a_conv, overflowing, small_network
-from onnxport import OnnxportError
 from onnxport.targets.ncnn import target
 from onnxport.targets.ncnn.environment import ncnn_python
 from support import EXAMPLE, cli, relative_l2, run_onnx, save, weights
@@ -111,11 +110,6 @@ def test_fp16_halves_the_weights_and_fails_where_arm_would_overflow(tmp_path, ou
         ("the graph in fp16", "failed"),
     ]
     assert result.verdict == "failed"
-
-
-def test_int8_is_refused(tmp_path, out):
-    with pytest.raises(OnnxportError, match="not available for ncnn"):
-        onnxport.export(small_network(tmp_path / "m.onnx"), to="ncnn", precision="int8", out=out)
 
 
 def test_the_environment_has_no_torch():

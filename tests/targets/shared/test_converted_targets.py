@@ -25,7 +25,7 @@ PACKAGES = {
     "openvino": ["openvino", "openvino_telemetry"],
     "qnn": ["onnxruntime_qnn", "onnxruntime_qnn.libs"],
 }
-QUANTIZED = {"ncnn": "fp16", "openvino": "int8", "qnn": "w8a16"}
+QUANTIZED = {"ncnn": "int8", "openvino": "int8", "qnn": "w8a16"}
 
 
 @pytest.fixture(scope="module")

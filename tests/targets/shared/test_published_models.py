@@ -40,11 +40,19 @@ def test_it_passes(data, pictures, out, name, target):
     assert result.verdict == "passed", result.reason
 
 
-@pytest.mark.parametrize(("target", "precision"), [("ncnn", "fp16"), ("openvino", "int8"), ("qnn", "w8a16")])
+@pytest.mark.parametrize(
+    ("target", "precision"), [("ncnn", "fp16"), ("ncnn", "int8"), ("openvino", "int8"), ("qnn", "w8a16")]
+)
 def test_mobilefacenet_passes_in_a_small_format(data, face_sets, out, target, precision):
     result = export(data, "models/mobilefacenet.onnx", target, out, samples=face_sets[0], precision=precision)
     assert (result.verdict, result.target.precision) == ("passed", precision), result.reason
     assert result.target.size < 0.6 * (data / "models/mobilefacenet.onnx").stat().st_size
+
+
+@pytest.mark.parametrize("target", ["ncnn", "openvino"])
+def test_yolox_keeps_its_boxes_in_int8(data, out, target):
+    options = {"samples": data / "coco/images", "recipe": "int8", "min_agreement": 0.85}
+    assert export(data, "models/yolox_nano.onnx", target, out, **options).budget.trials[0].agreement >= 0.85
 
 
 def test_silero_passes_in_openvino_and_its_lstm_stops_ncnn(data, out):

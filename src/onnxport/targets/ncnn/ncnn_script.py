@@ -1,5 +1,6 @@
 """Runs in ncnn's environment, as a worker that converts."""
 
+import ctypes
 import re
 import runpy
 import shutil
@@ -35,6 +36,30 @@ def convert(onnx: str, param: str, half: bool) -> dict[str, Any]:
         "batch_axes": {name: None if int(axis) == _NETWORK["NO_BATCH"] else int(axis) for name, axis in axes},
         "complaints": list(dict.fromkeys(complaints)),
     }
+
+
+def layer_sizes(param: str) -> list[int]:
+    """Return how many bytes of the .bin belong to each layer. Only ncnn's layers know, so each is loaded alone."""
+    ncnn = _NETWORK["ncnn"]
+    address_of = ctypes.pythonapi.PyCapsule_GetPointer
+    address_of.restype, address_of.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+    magic, _, *lines = Path(param).read_text().splitlines()
+    sizes = []
+    with Path(param).with_suffix(".bin").open("rb") as weights:
+
+        class Reader(ncnn.DataReader):  # type: ignore[name-defined,misc]
+            def read(self, buffer: object, size: int) -> int:
+                return weights.readinto((ctypes.c_char * size).from_address(address_of(buffer, None)))
+
+        for line in lines:
+            _, name, reads, writes, *blobs = line.split()
+            inputs = f"Input inputs 0 {reads} {' '.join(blobs[: int(reads)])}"
+            net, start = ncnn.Net(), weights.tell()
+            alone = f"{magic}\n2 {int(reads) + int(writes)}\n{inputs}\n{line}\n"
+            if net.load_param_mem(alone) or net.load_model(Reader()):
+                raise RuntimeError(f"ncnn refused the layer {name}. The lines above hold the cause that it gives.")
+            sizes.append(weights.tell() - start)
+    return sizes
 
 
 def mat_shapes(param: str, feeds: dict[str, Any], outputs: list[str], settings: dict[str, Any]) -> dict[str, list[int]]:

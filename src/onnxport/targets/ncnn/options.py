@@ -5,4 +5,4 @@ from onnxport.precision import Precision
 
 
 class NcnnOptions(RewriteOptions, OpsetOptions):
-    precisions = (Precision.FP32, Precision.FP16)
+    precisions = (Precision.FP32, Precision.FP16, Precision.INT8)

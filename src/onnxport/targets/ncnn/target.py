@@ -1,7 +1,7 @@
 """Tencent's ncnn: converting a graph with pnnx, and running the .param and .bin that it writes."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,29 +13,43 @@ from pydantic import BaseModel
 
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import Manifest
-from onnxport.core.messages import log
-from onnxport.core.model import Model
+from onnxport.core.messages import log, some_of
+from onnxport.core.model import MAIN, Model
 from onnxport.core.running import Candidate, Sample
-from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesByLanguage
+from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesByLanguage, Scheme
 from onnxport.errors import RunError
 from onnxport.passes.contrib import EXPAND_CONTRIB
+from onnxport.passes.editor import Editor
 from onnxport.passes.inputs import FLOAT_INPUTS
-from onnxport.passes.precision.as_written import as_written_runner
-from onnxport.passes.precision.half import to_half
 from onnxport.precision import Precision
 from onnxport.processing import Cast
+from onnxport.processing.base import optional
 from onnxport.program import Program
 from onnxport.program.ports import Input, Interface
+from onnxport.quantization.layers import layers_of
+from onnxport.quantization.stage import Quantized, Stage
+from onnxport.targets.ncnn.arm import fp16_on_arm, int8_on_arm
 from onnxport.targets.ncnn.environment import TOOLCHAIN, VERSIONS, installed_versions, missing_toolchain, ncnn_python
+from onnxport.targets.ncnn.int8 import (
+    RULES,
+    Int8Layer,
+    require_mostly_int8,
+    split_qdq,
+    with_float_layers_marked,
+    write_int8,
+)
 from onnxport.targets.ncnn.options import NcnnOptions
 from onnxport.targets.ncnn.rewriting import QUIRKS, WIDEN
 from onnxport.targets.shared.converting import REFUSE_QUANTIZED, ConverterTarget, converted, counted_cost, scratch_file
 from onnxport.targets.shared.vendor import Vendor
 
-_ON_ARM = "ncnn computes in fp16 on ARM, and this check stands in for that. If only it fails, use --precision fp32."
 _FP16_OFF = (
     "Before load_param, set use_fp16_packed, use_fp16_storage and use_fp16_arithmetic in net.opt to false. "
     "Otherwise ncnn computes in fp16 on ARM, which was not checked."
+)
+_INT8_OPTIONS = (
+    "Keep the defaults in net.opt, with use_int8_inference on and use_vulkan_compute off. "
+    "ncnn must be built with NCNN_INT8, as it is by default."
 )
 
 
@@ -48,6 +62,8 @@ class Mat(BaseModel):
 
 class Details(BaseModel):
     mats: dict[str, Mat]
+    float_layers: list[str] | None = optional()
+    """In int8: the convolutions and matrix products that the files hold in float, by their names in ONNX."""
 
 
 def _cause(text: str, log: str) -> str:
@@ -68,7 +84,7 @@ def _network_settings(interface: Interface, batch_axes: dict[str, int | None], p
     """Return the keyword arguments of `Network` in ncnn_network.py."""
     ports = [port for port in (*interface.inputs, *interface.outputs) if port.shape is not None]
     shapes = {port.name: port.shape for port in ports if all(isinstance(size, int) for size in port.shape or ())}
-    return {"shapes": shapes, "batch_axes": batch_axes, "half": precision is Precision.FP16}
+    return {"shapes": shapes, "batch_axes": batch_axes, "half": precision is not Precision.FP32}
 
 
 def _runtime(interface: Interface, details: Details, precision: Precision) -> Runtime:
@@ -94,7 +110,6 @@ class Ncnn(ConverterTarget[NcnnOptions]):
     options = NcnnOptions
     newest_opset = 19
     static_shapes = True
-    calibrates = False
     lacking_operators = frozenset(
         {"TopK", "NonMaxSuppression", "NonZero", "ArgMax", "Gather", "GatherElements", "GatherND"}
     )
@@ -124,38 +139,20 @@ class Ncnn(ConverterTarget[NcnnOptions]):
         precision: Precision,
         calibration: Sequence[Sample] = (),
     ) -> Artifacts:
-        param = folder / f"{options.name}.param"
-        weights = _weights_file(param.name)
-        log.info("Converting with pnnx")
-        details, complaints = converted(
-            model, job, folder, partial(_convert, file=param.name, precision=precision, job=job)
-        )
-        for complaint in complaints:
-            job.doubt(
-                f'pnnx could not convert something, and went on: "{complaint}". Other inputs may show the difference. '
-                "Replace that operator in the model, or end the graph before it with --outputs."
-            )
-        interface = _ncnn_interface(model)
-        candidates = [_candidate(param, interface, details, precision, job)]
-        advice = [_mats_text(details)]
+        if precision is Precision.INT8:
+            artifacts = _Int8(model, options.name, job).scheme.build(folder, calibration)
+            assert artifacts is not None
+            return artifacts
+        artifacts = _build(model, options.name, job, folder, precision)
         if precision is Precision.FP16:
-            candidates.append(_half_arithmetic(model, job))
+            artifacts.candidates.append(fp16_on_arm(model, job))
         else:
-            advice.append(_FP16_OFF)
-        return Artifacts(
-            Program.chain({param.name: interface}),
-            param.name,
-            [param.name, weights],
-            candidates,
-            details=details,
-            versions=installed_versions(),
-            advice=advice,
-            cost=counted_cost(model, [param, folder / weights], "ncnn"),
-        )
+            artifacts.advice.append(_FP16_OFF)
+        return artifacts
 
     def quantization_plan(self, model: Model, options: NcnnOptions, job: Job) -> QuantizationPlan:
-        """Offer only fp16. No package has ncnn2table and ncnn2int8, so there is no int8."""
-        return QuantizationPlan([self.scheme(model, options, job, Precision.FP16)])
+        int8 = _Int8(model, options.name, job)
+        return QuantizationPlan([int8.scheme, int8.mixed_schemes, self.scheme(model, options, job, Precision.FP16)])
 
     def load(self, folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
         target, interface = manifest.target, manifest.program.interface
@@ -168,7 +165,75 @@ class Ncnn(ConverterTarget[NcnnOptions]):
 TARGET = Ncnn()
 
 
-def _convert(onnx: ir.Model, folder: Path, file: str, precision: Precision, job: Job) -> tuple[Details, list[str]]:
+class _Int8:
+    """The int8 schemes of one model."""
+
+    def __init__(self, model: Model, stem: str, job: Job) -> None:
+        self._model, self._stem, self._job = with_float_layers_marked(model), stem, job
+        self._stage = Stage(self._model, RULES, job)
+        self.scheme = Scheme("int8", Precision.INT8, self._build)
+        self.mixed_schemes = self._stage.mixed_schemes(self._compile)
+
+    def _build(self, folder: Path, samples: Sequence[Sample]) -> Artifacts | None:
+        require_mostly_int8(self._model.onnx, self._model.kept_in_float)  # Before the calibration, which takes long.
+        return self._stage.scheme(self._compile).build(folder, samples)
+
+    def _compile(self, quantized: Quantized, folder: Path) -> Artifacts:
+        onnx, layers = split_qdq(quantized.onnx)
+        for rule in QUIRKS:  # The quantiser may have raised the opset.
+            rule.apply(Editor(onnx))
+        model = replace(self._model, graphs={MAIN: onnx})
+        artifacts = _build(model, self._stem, self._job, folder, Precision.INT8, layers)
+        assert isinstance(artifacts.details, Details)
+        in_float = artifacts.details.float_layers or []
+        require_mostly_int8(onnx, set(in_float) - set(quantized.record.wide_layers))
+        if in_float:
+            artifacts.advice.append(f"{len(in_float)} layer(s) stay in float: {some_of(in_float)}.")
+        artifacts.advice.append(_INT8_OPTIONS)
+        artifacts.candidates.append(int8_on_arm(quantized.onnx, model.interface(), self._job))
+        return artifacts
+
+
+def _build(
+    model: Model,
+    stem: str,
+    job: Job,
+    folder: Path,
+    precision: Precision,
+    int8_layers: Mapping[bytes, Int8Layer] | None = None,
+) -> Artifacts:
+    """Write `stem`.param and its weights into `folder`. `int8_layers` comes from `split_qdq`."""
+    param = folder / f"{stem}.param"
+    weights = _weights_file(param.name)
+    log.info("Converting with pnnx")
+    convert = partial(_convert, file=param.name, precision=precision, int8_layers=int8_layers, job=job)
+    details, complaints = converted(model, job, folder, convert)
+    for complaint in complaints:
+        job.doubt(
+            f'pnnx could not convert something, and went on: "{complaint}". Other inputs may show the difference. '
+            "Replace that operator in the model, or end the graph before it with --outputs."
+        )
+    interface = _ncnn_interface(model)
+    return Artifacts(
+        Program.chain({param.name: interface}),
+        param.name,
+        [param.name, weights],
+        [_candidate(param, interface, details, precision, job)],
+        details=details,
+        versions=installed_versions(),
+        advice=[_mats_text(details)],
+        cost=counted_cost(model, [param, folder / weights], "ncnn"),
+    )
+
+
+def _convert(
+    onnx: ir.Model,
+    folder: Path,
+    file: str,
+    precision: Precision,
+    int8_layers: Mapping[bytes, Int8Layer] | None,
+    job: Job,
+) -> tuple[Details, list[str]]:
     """Write `file` and its weights into `folder`. Returns the Mats, and what pnnx said that it left out.
 
     The result runs once in ncnn, because pnnx reports success for files that ncnn cannot load.
@@ -185,24 +250,15 @@ def _convert(onnx: ir.Model, folder: Path, file: str, precision: Precision, job:
                 f"pnnx gave the tensors {', '.join(axes) or 'no names'}, and the model has "
                 f"{len(interface.inputs)} inputs and {len(outputs)} outputs."
             )
+        float_layers = None
+        if int8_layers is not None:
+            in_int8 = write_int8(Path(param), call("layer_sizes", "load what pnnx wrote", param=param), int8_layers)
+            float_layers = [layer.name for layer in layers_of(onnx.graph) if layer.name not in in_int8]
         settings = _network_settings(interface, axes, precision)
         zeros = {port.name: np.zeros(settings["shapes"][port.name], port.dtype) for port in interface.inputs}
-        mats = call("mat_shapes", "run what pnnx wrote", param=param, feeds=zeros, outputs=outputs, settings=settings)
-    details = Details(mats={name: Mat(shape=shape, batch_axis=axes[name]) for name, shape in mats.items()})
-    return details, result["complaints"]
-
-
-def _half_arithmetic(model: Model, job: Job) -> Candidate:
-    """Return a candidate that rounds every tensor to fp16. On a PC, ncnn cannot show an overflow."""
-
-    def halved() -> ir.Model:
-        onnx = model.onnx.clone()
-        to_half(onnx, ranges={})
-        return onnx
-
-    interface = model.interface()
-    runner = as_written_runner(halved, job.scratch).through(interface)
-    return Candidate("the graph in fp16", runner, Precision.FP16, interface=interface, note=_ON_ARM)
+        shapes = call("mat_shapes", "run what pnnx wrote", param=param, feeds=zeros, outputs=outputs, settings=settings)
+    mats = {name: Mat(shape=shape, batch_axis=axes[name]) for name, shape in shapes.items()}
+    return Details(mats=mats, float_layers=float_layers), result["complaints"]
 
 
 def _ncnn_interface(model: Model) -> Interface:

@@ -25,13 +25,8 @@ from onnxport.quantization.rules import QuantizationRules, Rounding
 from onnxport.quantization.stage import PER_CHANNEL_OPSET, Quantized, Stage
 from onnxport.targets.onnx.files import Details, write_bundle
 from onnxport.targets.onnx.options import OnnxOptions
-from onnxport.targets.onnx.quantizers import (
-    MATRIX_PRODUCTS,
-    embedding_tables,
-    quantize_dynamic,
-    quantize_matrices,
-    quantize_tables,
-)
+from onnxport.targets.onnx.quantizers import MATRIX_PRODUCTS, quantize_dynamic
+from onnxport.targets.shared.int8_weights import embedding_tables, quantize_matrices, quantize_tables
 
 # With all eight bits of the weights, onnxruntime's kernels overflow on x86 processors without VNNI. A file that passed on
 # one machine would be wrong on another.

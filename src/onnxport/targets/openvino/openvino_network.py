@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-# Unless this package is absent, importing OpenVINO or NNCF sends a usage event and writes to the home folder.
+# Unless this package is absent, importing OpenVINO sends a usage event and writes to the home folder.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 import openvino  # noqa: E402
 

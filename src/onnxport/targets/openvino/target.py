@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,18 +12,21 @@ from pydantic import BaseModel
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.messages import log
-from onnxport.core.model import Model
+from onnxport.core.model import MAIN, Model
 from onnxport.core.running import Candidate, Sample
-from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesByLanguage, Scheme
+from onnxport.core.target import Artifacts, MixedSchemes, QuantizationPlan, Runtime, RuntimesByLanguage, Scheme
+from onnxport.errors import RunError
 from onnxport.passes.contrib import EXPAND_CONTRIB
-from onnxport.passes.graph import is_op
 from onnxport.passes.precision.dequantize import TO_QDQ
 from onnxport.passes.precision.formats import quantized_operators
-from onnxport.passes.precision.ranges import feeds_of, measure_ranges
+from onnxport.passes.precision.ranges import measure_ranges
 from onnxport.precision import Precision
 from onnxport.program import Program
 from onnxport.program.ports import Interface
+from onnxport.quantization.layers import layers_of
+from onnxport.quantization.stage import Quantized, Stage
 from onnxport.targets.openvino.options import OpenvinoOptions
+from onnxport.targets.openvino.quantization import RULES, compress_weights, in_fp32
 from onnxport.targets.shared.converting import (
     REFUSE_QUANTIZED,
     ConverterTarget,
@@ -34,12 +36,13 @@ from onnxport.targets.shared.converting import (
     require,
     scratch_file,
 )
-from onnxport.targets.shared.vendor import Vendor, stored_feeds
+from onnxport.targets.shared.int8_weights import embedding_tables, quantize_tables
+from onnxport.targets.shared.vendor import Vendor
 
 _CONFIG = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 """Without these, the CPU plugin computes in bf16 or quantises activations, wherever the processor can."""
-_SOURCE_SCALES = "source-scales"
-_NNCF_SCHEMES = ("int8-transformer", "int8", "int8-weights")
+_NO_LAYERS = "The model has no convolution or matrix product with weights."
+_ONLY_WEIGHTS = "Only the weights are int8. The model computes in float, so it is smaller but hardly faster."
 _MAX_FP16 = 65504
 _RUNTIME = Runtime(
     Path(__file__).with_name("openvino_network.py"),
@@ -66,49 +69,72 @@ def _cause(text: str, log: str) -> str:
 _OPENVINO = Vendor("OpenVINO", "openvino.log", _cause)
 
 
-def _varies(value: ir.Value | None) -> bool:
-    return value is not None and not value.is_initializer()
-
-
-def _build(
-    model: Model, stem: str, job: Job, scheme: str, precision: Precision, folder: Path, calibration: Sequence[Sample]
-) -> Artifacts:
-    """Write `stem`.xml and its weights into `folder`. `scheme` is a precision, or one of the int8 schemes."""
+def _build(model: Model, stem: str, job: Job, precision: Precision, folder: Path) -> Artifacts:
+    """Write `stem`.xml and its weights into `folder`. For int8, the graph holds the integers already."""
     xml = folder / f"{stem}.xml"
     weights = xml.with_suffix(".bin")
     interface = model.interface()
-    uses_nncf = scheme in _NNCF_SCHEMES
-    feeds = stored_feeds(feeds_of(interface.inputs, calibration), job) if uses_nncf else []
 
     def convert(onnx: ir.Model, into: Path) -> Details:
-        path = str((into / xml.name).absolute())
-        samples = feeds if onnx is model.onnx else feeds[:1]  # One is enough in the search for a node that fails.
+        path, half = str((into / xml.name).absolute()), precision is Precision.FP16
         with _OPENVINO.start(Path(__file__).with_name("openvino_script.py"), job) as call:
-            call("convert", "convert the model", onnx=scratch_file(onnx, job), xml=path, scheme=scheme, feeds=samples)
+            call("convert", "convert the model", onnx=scratch_file(onnx, job), xml=path, half=half)
             formats = call("layer_formats", "compile the model for the CPU", xml=path, config=_CONFIG)
         return Details(config=_CONFIG, layer_formats=formats)
 
-    log.info("Quantising with NNCF" if uses_nncf else "Converting with OpenVINO")
+    log.info("Converting with OpenVINO")
     details = converted(model, job, folder, convert)
-    if precision is Precision.FP16:
-        _doubt_overflow(model, calibration, job)
-    advice = [
-        f"Keep {weights.name} beside {xml.name}: it holds the weights.",
-        f"Give compile_model the config {_CONFIG}. Without it, some processors compute in bf16.",
-    ]
-    if scheme == "int8-weights":
-        advice.append("Only the weights are int8. The model computes in float, so it is smaller but hardly faster.")
     return Artifacts(
         Program.chain({xml.name: interface}),
         xml.name,
         [xml.name, weights.name],
         [_candidate(xml, interface, precision, job)],
         details=details,
-        versions={package: version(package) for package in (["openvino", "nncf"] if uses_nncf else ["openvino"])},
-        advice=advice,
+        versions={"openvino": version("openvino")},
+        advice=[
+            f"Keep {weights.name} beside {xml.name}: it holds the weights.",
+            f"Give compile_model the config {_CONFIG}. Without it, some processors compute in bf16.",
+        ],
         precision=precision,
         cost=counted_cost(model, [xml, weights], "OpenVINO"),
     )
+
+
+class _Int8:
+    """The int8 schemes of one float model."""
+
+    def __init__(self, model: Model, stem: str, job: Job) -> None:
+        self._model, self._stem, self._job = in_fp32(model), stem, job
+        self._stage = Stage(self._model, RULES, job)
+        self.scheme = Scheme("int8", Precision.INT8, self._calibrated)
+        self.weights_only = Scheme("int8-weights", Precision.INT8, self._weights_only)
+        self.mixed_schemes = self._stage.mixed_schemes(self._compile)
+
+    def _calibrated(self, folder: Path, samples: Sequence[Sample]) -> Artifacts | None:
+        if not layers_of(self._model.onnx.graph):
+            raise RunError(_NO_LAYERS, "Use --precision fp16.")
+        return self._stage.scheme(self._compile).build(folder, samples)
+
+    def _compile(self, quantized: Quantized, folder: Path) -> Artifacts:
+        artifacts = self._finish(replace(self._model, graphs={MAIN: quantized.onnx.clone()}), folder)
+        assert isinstance(artifacts.details, Details)
+        formats = artifacts.details.layer_formats
+        if formats and not formats.keys() & {"u8", "i8"} and not quantized.record.wide_layers:
+            raise RunError("The build is not int8: OpenVINO computes all its layers in float.", "Use --precision fp16.")
+        return artifacts
+
+    def _weights_only(self, folder: Path, samples: Sequence[Sample]) -> Artifacts:
+        model = self._model.clone()
+        if not layers_of(model.onnx.graph) and not embedding_tables(model.onnx):
+            raise RunError(_NO_LAYERS, "Use --precision fp16.")
+        compress_weights(model)
+        artifacts = self._finish(model, folder)
+        artifacts.advice.append(_ONLY_WEIGHTS)
+        return artifacts
+
+    def _finish(self, model: Model, folder: Path) -> Artifacts:
+        quantize_tables(model.onnx)
+        return _build(model, self._stem, self._job, Precision.INT8, folder)
 
 
 def _doubt_overflow(model: Model, samples: Sequence[Sample], job: Job) -> None:
@@ -139,7 +165,7 @@ class Openvino(ConverterTarget[OpenvinoOptions]):
     code = _CODE
 
     def missing(self) -> list[Missing]:
-        return missing_from_extra("openvino", "openvino", "nncf")
+        return missing_from_extra("openvino", "openvino")
 
     def first_passes(self, options: OpenvinoOptions) -> Iterator[Pass]:
         yield TO_QDQ
@@ -157,18 +183,25 @@ class Openvino(ConverterTarget[OpenvinoOptions]):
         calibration: Sequence[Sample] = (),
     ) -> Artifacts:
         if quantized_operators(model.onnx):  # A source that is quantised already keeps its scales.
-            return _build(model, options.name, job, _SOURCE_SCALES, Precision.INT8, folder, ())
-        return _build(model, options.name, job, str(precision), precision, folder, calibration)
+            return _build(model, options.name, job, Precision.INT8, folder)
+        if precision is Precision.INT8:
+            artifacts = _Int8(model, options.name, job).scheme.build(folder, calibration)
+            assert artifacts is not None
+            return artifacts
+        artifacts = _build(model, options.name, job, precision, folder)
+        if precision is Precision.FP16:
+            _doubt_overflow(model, calibration, job)
+        return artifacts
 
     def quantization_plan(self, model: Model, options: OpenvinoOptions, job: Job) -> QuantizationPlan:
-        def scheme(name: str, precision: Precision) -> Scheme:
-            return Scheme(name, precision, partial(_build, model, options.name, job, name, precision))
-
         if quantized_operators(model.onnx):
-            return QuantizationPlan([scheme(_SOURCE_SCALES, Precision.INT8)])
-        has_attention = any(is_op(node, "MatMul") and all(map(_varies, node.inputs)) for node in model.onnx.graph)
-        in_int8 = _NNCF_SCHEMES if has_attention else _NNCF_SCHEMES[1:]
-        return QuantizationPlan([*(scheme(name, Precision.INT8) for name in in_int8), scheme("fp16", Precision.FP16)])
+            return QuantizationPlan([replace(self.scheme(model, options, job, Precision.INT8), name="source-scales")])
+        int8 = _Int8(model, options.name, job)
+        other_name = replace(int8.scheme, name="int8-transformer", on_request=True)
+        safer: list[Scheme | MixedSchemes] = [int8.mixed_schemes, int8.weights_only]
+        if embedding_tables(model.onnx):  # A text model has outliers in most layers, so a few wide ones do not help.
+            safer.reverse()
+        return QuantizationPlan([int8.scheme, other_name, *safer, self.scheme(model, options, job, Precision.FP16)])
 
     def load(self, folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
         require(missing_from_extra("openvino", "openvino"))
