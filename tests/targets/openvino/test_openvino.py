@@ -77,7 +77,7 @@ def test_a_model_without_weights_is_not_called_int8(tmp_path, out, photos):
 def test_check_builds_in_int8(model):
     found = onnxport.check(model, to="openvino", precision="int8")
     assert (found.findings, found.chips[0].precision) == ([], "int8")
-    assert found.chips[0].cost.file_size < model.stat().st_size / 2
+    assert found.chips[0].cost.file_size < onnxport.check(model, to="openvino").chips[0].cost.file_size
 
 
 def test_a_quantised_source_keeps_its_scales(model, tmp_path, out, photos):

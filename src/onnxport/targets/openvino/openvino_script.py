@@ -8,12 +8,18 @@ ov = runpy.run_path(str(Path(__file__).with_name("openvino_network.py")))["openv
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 
 
-def convert(onnx: str, xml: str, half: bool) -> None:
-    ov.save_model(ov.Core().read_model(onnx), xml, compress_to_fp16=half)
+def convert(onnx: str, xml: str, precision: str) -> None:
+    # convert_model folds the many small nodes of a QDQ graph, which would make the .xml twice as large.
+    model = ov.convert_model(onnx) if precision == "int8" else ov.Core().read_model(onnx)
+    ov.save_model(model, xml, compress_to_fp16=precision == "fp16")
 
 
 def layer_formats(xml: str, config: dict[str, str]) -> dict[str, int]:
-    """How many convolutions and matrix products the CPU plugin computes in each type."""
-    layers = [node.get_rt_info() for node in ov.Core().compile_model(xml, "CPU", config).get_runtime_model().get_ops()]
-    types = [each["runtimePrecision"].astype(str) for each in layers if each["layerType"].astype(str) in _LAYERS]
+    """How many convolutions and matrix products the CPU plugin computes in each type.
+
+    That is the type of a layer's input. Its `runtimePrecision` says u8 also where only the weights are stored so.
+    """
+    nodes = ov.Core().compile_model(xml, "CPU", config).get_runtime_model().get_ops()
+    layers = [node for node in nodes if node.get_rt_info()["layerType"].astype(str) in _LAYERS]
+    types = [layer.get_input_element_type(0).get_type_name() for layer in layers]
     return {name: types.count(name) for name in sorted(set(types))}

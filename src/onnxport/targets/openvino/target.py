@@ -76,9 +76,9 @@ def _build(model: Model, stem: str, job: Job, precision: Precision, folder: Path
     interface = model.interface()
 
     def convert(onnx: ir.Model, into: Path) -> Details:
-        path, half = str((into / xml.name).absolute()), precision is Precision.FP16
+        path = str((into / xml.name).absolute())
         with _OPENVINO.start(Path(__file__).with_name("openvino_script.py"), job) as call:
-            call("convert", "convert the model", onnx=scratch_file(onnx, job), xml=path, half=half)
+            call("convert", "convert the model", onnx=scratch_file(onnx, job), xml=path, precision=str(precision))
             formats = call("layer_formats", "compile the model for the CPU", xml=path, config=_CONFIG)
         return Details(config=_CONFIG, layer_formats=formats)
 
