@@ -22,7 +22,7 @@ from onnxport.quantization.draft import Draft
 from onnxport.quantization.mixed import Mix, mixes_of
 from onnxport.quantization.qdq import write_qdq
 from onnxport.quantization.quantizer import quantize
-from onnxport.quantization.rules import QuantizationRules
+from onnxport.quantization.rules import QuantizationRules, Rounding
 
 PER_CHANNEL_OPSET = 13
 _ERROR_STEP = 0.75
@@ -82,7 +82,8 @@ class Stage:
 
     def _warn_of_mixed_scales(self, samples: Sequence[Sample]) -> None:
         model = self._calibrated(samples)[0].model
-        if self._rules.activation_type.bitwidth == 8 and joins_tensors(model.onnx):
+        rounds_outputs = self._rules.rounding is not Rounding.INSIDE_LAYERS
+        if rounds_outputs and self._rules.activation_type.bitwidth == 8 and joins_tensors(model.onnx):
             ranges = measure_ranges(model.onnx, model.interface().inputs, samples[:_SAMPLES_FOR_A_WARNING], self._job)
             warn_of_mixed_scales(model.onnx, ranges, self._job)
 
