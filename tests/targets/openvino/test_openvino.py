@@ -4,6 +4,7 @@ import pytest
 import onnxport
 from converted import PICTURES, overflowing, small_network
 from onnxport import OnnxportError
+from quantized import quantized_model
 from support import relative_l2, run_onnx, save, weights
 
 
@@ -87,6 +88,11 @@ def test_a_quantised_source_keeps_its_scales(model, tmp_path, out, photos):
     for options in ({"to": "openvino", "precision": "fp32"}, {"to": "ncnn"}, {"to": "qnn", "chip": "sm8650"}):
         with pytest.raises(OnnxportError, match="--dequantize"):
             onnxport.export(source.path / "model.onnx", out=out, **options)
+
+
+def test_the_weights_of_a_dynamically_quantised_source_stay_small(tmp_path, out):
+    result = onnxport.export(quantized_model(tmp_path, "dynamic"), to="openvino", out=out, verify=False)
+    assert result.files["model.bin"].size < 2 * (216 + 576 + 192 + 120)
 
 
 def test_fp16_is_inconclusive_with_a_tensor_that_a_gpu_would_overflow(tmp_path, out, faces):

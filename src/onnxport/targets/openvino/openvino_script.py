@@ -8,10 +8,10 @@ ov = runpy.run_path(str(Path(__file__).with_name("openvino_network.py")))["openv
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 
 
-def convert(onnx: str, xml: str, precision: str) -> None:
-    # convert_model folds the many small nodes of a QDQ graph, which would make the .xml twice as large.
-    model = ov.convert_model(onnx) if precision == "int8" else ov.Core().read_model(onnx)
-    ov.save_model(model, xml, compress_to_fp16=precision == "fp16")
+def convert(onnx: str, xml: str, half: bool, fold: bool) -> None:
+    """With `fold`, constants are folded. That halves the .xml of a QDQ graph, but widens a ConvInteger's weights."""
+    model = ov.convert_model(onnx) if fold else ov.Core().read_model(onnx)
+    ov.save_model(model, xml, compress_to_fp16=half)
 
 
 def layer_formats(xml: str, config: dict[str, str]) -> dict[str, int]:

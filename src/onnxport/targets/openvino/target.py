@@ -69,16 +69,16 @@ def _cause(text: str, log: str) -> str:
 _OPENVINO = Vendor("OpenVINO", "openvino.log", _cause)
 
 
-def _build(model: Model, stem: str, job: Job, precision: Precision, folder: Path) -> Artifacts:
+def _build(model: Model, stem: str, job: Job, precision: Precision, folder: Path, *, fold: bool = False) -> Artifacts:
     """Write `stem`.xml and its weights into `folder`. For int8, the graph holds the integers already."""
     xml = folder / f"{stem}.xml"
     weights = xml.with_suffix(".bin")
     interface = model.interface()
 
     def convert(onnx: ir.Model, into: Path) -> Details:
-        path = str((into / xml.name).absolute())
+        path, half = str((into / xml.name).absolute()), precision is Precision.FP16
         with _OPENVINO.start(Path(__file__).with_name("openvino_script.py"), job) as call:
-            call("convert", "convert the model", onnx=scratch_file(onnx, job), xml=path, precision=str(precision))
+            call("convert", "convert the model", onnx=scratch_file(onnx, job), xml=path, half=half, fold=fold)
             formats = call("layer_formats", "compile the model for the CPU", xml=path, config=_CONFIG)
         return Details(config=_CONFIG, layer_formats=formats)
 
@@ -134,7 +134,7 @@ class _Int8:
 
     def _finish(self, model: Model, folder: Path) -> Artifacts:
         quantize_tables(model.onnx)
-        return _build(model, self._stem, self._job, Precision.INT8, folder)
+        return _build(model, self._stem, self._job, Precision.INT8, folder, fold=True)
 
 
 def _doubt_overflow(model: Model, samples: Sequence[Sample], job: Job) -> None:
