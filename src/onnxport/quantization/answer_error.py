@@ -27,8 +27,10 @@ class AnswerError:
         if interface.answer_key:
             measure = find_task(task_of_interface(interface).name).for_interface(interface).measure
             assert isinstance(measure, DecodedMeasure)
+            # The last network of a LiDAR chain takes a map, so its measure is that of pictures, with other values.
+            given = {key for call in interface.answer_calls for key in call.gives}
             for count, call in enumerate(interface.answer_calls, 1):
-                if set(measure.smooth_values).intersection(call.gives):
+                if given.issuperset(measure.smooth_values) and set(measure.smooth_values).intersection(call.gives):
                     self._decoded, self._calls = measure, interface.answer_calls[:count]
 
     def squared_error(self, expected: Mapping[Key, Array], importance: Mapping[Key, Array], actual: Values) -> float:
@@ -77,7 +79,8 @@ class AnswerError:
             calls += calls_of(port.score_steps, port.key, port.key)
         with np.errstate(all="ignore"):
             values = run_calls([*calls, *self._calls], values)
-        return {key: values[key] for key in self._decoded.smooth_values}
+            parts = self._decoded.smooth_answer([values[key] for key in self._decoded.smooth_values])
+        return {str(index): part for index, part in enumerate(parts)}
 
     def importance(self, answer: Values) -> dict[Key, Array]:
         """Return the factor of each value's squared error."""

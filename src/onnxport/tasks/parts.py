@@ -111,7 +111,7 @@ class Measure:
         return None
 
     def importance(self, output: Array, port: Output) -> Array:
-        """For the quantiser: the factor with which the squared error of each of the output's values harms the answer."""
+        """For the quantiser: the factor with which the squared error of each value harms the answer."""
         return np.full(output.shape, 1 / (np.square(output, dtype=np.float64).sum() or 1))
 
     def accumulator(self) -> Accumulator:
@@ -128,8 +128,12 @@ class DecodedMeasure(Measure):
     smooth_values: ClassVar[tuple[str, ...]] = ()
     """What the decoding steps make of the outputs before they select anything. The quantiser keeps these close."""
 
-    def importances(self, values: Sequence[Array], interface: Interface) -> Sequence[Array]:
-        """As `importance`, for each of the `smooth_values`."""
+    def smooth_answer(self, values: Sequence[Array]) -> Sequence[Array]:
+        """The arrays whose errors count, from the `smooth_values`. It must use only simple NumPy arithmetic."""
+        return values
+
+    def importances(self, answer: Sequence[Array], interface: Interface) -> Sequence[Array]:
+        """As `importance`, for each array of the smooth answer."""
         raise NotImplementedError
 
     def compare(self, expected: Array, actual: Array, interface: Interface) -> Agreement:
