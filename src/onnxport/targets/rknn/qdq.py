@@ -13,9 +13,13 @@ from onnxport.quantization.rules import QuantizationRules, Rounding
 from onnxport.targets.rknn.chips import FP16_CHIPS
 
 # Without a pair before its SiLU or LeakyRelu, a Conv silently becomes fp16. The simulator does not round there, and a
-# board may, so the quantiser counts on rounding.
+# board may, so the quantiser counts on rounding. A Resize that changes the scale makes its neighbours fp16.
 _RULES = QuantizationRules(
-    Rounding.EVERY_TENSOR, max_weight=126, single_kernels=frozenset({"SiLU", "HardSwish"}), channel_multiple=16
+    Rounding.EVERY_TENSOR,
+    max_weight=126,
+    single_kernels=frozenset({"SiLU", "HardSwish"}),
+    keeps_scale=frozenset({"Resize"}),
+    channel_multiple=16,
 )
 HARMFUL_RULES = (
     "fuse_concat_conv",
