@@ -1,6 +1,6 @@
 """A vendor's converter and runtime, behind a worker script, with their many ways of failing turned into one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,17 +73,3 @@ class Vendor:
 
 def _contiguous(values: Tensors) -> Tensors:
     return {name: np.asarray(value, order="C") for name, value in values.items()}
-
-
-def stored_feeds(feeds: Iterator[Tensors], job: Job) -> Sequence[dict[str, str]]:
-    """Write a .npy file for each input of each sample, so that a worker holds one sample at a time.
-
-    Returns the paths for each sample, by the name of the input.
-    """
-    folder = Path(mkdtemp(prefix="calibration", dir=job.scratch)).absolute()
-    stored = []
-    for row, feed in enumerate(feeds):
-        stored.append({str(name): str(folder / f"{row}-{column}.npy") for column, name in enumerate(feed)})
-        for name, value in _contiguous(feed).items():
-            np.save(stored[-1][str(name)], value, allow_pickle=False)
-    return stored
