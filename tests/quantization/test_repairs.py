@@ -87,6 +87,14 @@ def test_a_rewrite_is_exact_and_mends_channels_of_different_sizes(nodes, repair)
     assert relative_l2(answer(quantized.onnx), answer(model.onnx)) < quantized.record.error_before / 3
 
 
+def test_a_narrow_convolution_computes_its_own_copy():
+    model = model_of(f"a = Conv(x, uneven) s = Sigmoid(a) b = Mul(a, s) {TAIL}")
+    repaired, quantized = stage_results(model, replace(NPU, channel_multiple=8, channels_at_once=16))
+    assert [node.op_type for node in repaired.onnx.graph].count("Conv") == 3
+    assert relative_l2(answer(repaired.onnx), answer(model.onnx)) < 1e-5
+    assert quantized.record.error_after < quantized.record.error_before / 3
+
+
 def test_the_worst_tensor_is_named_with_its_channels():
     _, quantized = stage_results(model_of(f"a = Conv(x, uneven) b = Relu(a) {TAIL}"))
     worst = quantized.record.worst_tensors[0]

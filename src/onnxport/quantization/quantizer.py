@@ -48,14 +48,15 @@ class Rewrite:
     """It is kept if the error is at most this many times the earlier one. Above 1 if it saves cycles."""
 
 
-_GATES = Rewrite("gates", separate_gates, 0.92)
-_REWRITES = (
-    Rewrite("stem", fold_slices, 1.1),
-    _GATES,
-    Rewrite("equalization", equalize, 0.97),
-    _GATES,  # One bad tensor hides the next.
-    Rewrite("channel-split", split_channels, 0.92),
-)
+def _rewrites(rules: QuantizationRules) -> list[Rewrite]:
+    gates = Rewrite("gates", separate_gates, 1 - rules.price_of_layers)
+    return [
+        Rewrite("stem", fold_slices, 1.1),
+        gates,
+        Rewrite("equalization", equalize, 0.97),
+        gates,  # One bad tensor hides the next.
+        Rewrite("channel-split", split_channels, 1 - rules.price_of_layers),
+    ]
 
 
 def quantize(model: Model, rules: QuantizationRules, samples: Sequence[Sample], job: Job) -> tuple[Draft, Quantization]:
@@ -107,7 +108,7 @@ class _Quantizer:
 
     def _rewritten(self, draft: Draft) -> Draft:
         rejected: set[tuple[str, ...]] = set()
-        for rewrite in _REWRITES:
+        for rewrite in _rewrites(self._rules):
             model = draft.model.clone()
             gains = rewrite.apply(model.onnx, draft)
             is_promising = sum(gains.values()) >= (1 - rewrite.limit**2) * sum(draft.effects.values())

@@ -47,6 +47,10 @@ class QuantizationRules:
     """The operators whose output must have the scale of their input, beside those that only move values."""
     channel_multiple: int = 1
     """The runtime works on this many channels at once, so a repair pads the tensors that it adds."""
+    channels_at_once: int = 1
+    """A convolution with up to this many output channels takes the same cycles as one with fewer."""
+    price_of_layers: float = 0.08
+    """The share of the error that a repair must remove if it adds layers."""
     takes_scales: bool = True
     """False if the vendor's tool quantises the float graph itself. Repairs must then help without any clipping."""
     wide_format: Precision | None = None

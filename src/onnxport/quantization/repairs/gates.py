@@ -1,7 +1,7 @@
 """Equalising channels across a SiLU or a HardSwish, which do not commute with a scale.
 
 Both are x * gate(x). So a copy of the convolution computes s * x, and the first one only feeds the gate. That is
-exact, and costs a convolution and a product.
+exact, and costs a product, and a convolution unless the first has room for twice its channels.
 """
 
 import numpy as np
@@ -15,6 +15,7 @@ from onnxport.quantization.cycles import cycles_of
 from onnxport.quantization.draft import Draft
 from onnxport.quantization.layers import Layer, layer_of, layers_of
 from onnxport.quantization.repairs.regions import MAX_FACTOR, Region, region_around
+from onnxport.quantization.rules import QuantizationRules
 
 _CLOSED_AT = {"HardSwish": 3, "SiLU": 4}
 """Below minus this, the gate lets almost nothing through, so s * x may be clipped."""
@@ -38,12 +39,35 @@ def separate_gates(onnx: ir.Model, draft: Draft) -> dict[str, float]:
         if region is None or region.writers or name not in draft.effects or layer.name in draft.model.kept_in_float:
             continue
         factors = region.tempered(_headroom(layer, activation, draft), draft)
-        price = _MIN_GAIN + cycles_of(layer.node) / cycles
+        is_joined = _has_room_for_a_copy(layer, draft.rules)
+        price = _MIN_GAIN + (0 if is_joined else cycles_of(layer.node) / cycles)
         if (gain := _gain(layer, region, factors, draft)) > price * sum(draft.effects.values()):
-            region.writers.append(_separate(layer, activation, editor))
+            copy = _separate(layer, activation, editor)
+            region.writers.append(copy)
+            if is_joined:
+                # Both halves get one scale, so s * x must have about the range that the gate needs.
+                factors = factors * _CLOSED_AT[activation.name] / _BELOW_ZERO / (draft.parameters.ranges[name][1] or 1)
             region.scale(factors, editor)
+            if is_joined:
+                _join(layer, copy, editor)
             gains[name] = gain
     return gains
+
+
+def _has_room_for_a_copy(layer: Layer, rules: QuantizationRules) -> bool:
+    channels = layer.shape[0]
+    return layer.is_dense_conv and 2 * channels <= rules.channels_at_once and channels % rules.channel_multiple == 0
+
+
+def _join(layer: Layer, copy: Layer, editor: Editor) -> None:
+    """Compute the layer and its copy in one convolution, and let each of the two nodes take its half."""
+    assert layer.bias is not None
+    assert copy.bias is not None
+    weight, bias = np.concatenate([layer.weight, copy.weight]), np.concatenate([layer.bias, copy.bias])
+    both = editor.add(layer.node, "Conv", layer.input, weight, bias, **attributes_of(layer.node))
+    half = len(weight) // 2
+    for start, node in ((0, layer.node), (half, copy.node)):
+        editor.replace_op(node, "Slice", both, np.array([start]), np.array([start + half]), np.array([1]))
 
 
 def _headroom(layer: Layer, activation: Activation, draft: Draft) -> Array:

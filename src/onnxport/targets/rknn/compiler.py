@@ -41,7 +41,7 @@ from onnxport.targets.rknn.details import (
     toolkit_settings,
 )
 from onnxport.targets.rknn.options import RknnOptions
-from onnxport.targets.rknn.qdq import HARMFUL_RULES, avoid_zero_points_of_zero
+from onnxport.targets.rknn.qdq import avoid_zero_points_of_zero, harmful_rules
 from onnxport.targets.rknn.toolkit import Toolkit, tensor_names
 from onnxport.targets.shared.bisection import first_failing_node, remedy_for, with_node
 
@@ -87,7 +87,7 @@ class Compiler:
         details.source_scales = bool(quantized_operators(self.model.onnx))
         if qdq:
             details.qdq, source = qdq_file(path.name), path.with_name(qdq_file(path.name))
-            details.qdq_rules_off = list(HARMFUL_RULES)
+            details.qdq_rules_off = harmful_rules(qdq)
             avoid_zero_points_of_zero(qdq)
             write_onnx(qdq, source)
         is_quantized = dataset is not None or qdq is not None

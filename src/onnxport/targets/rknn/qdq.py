@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.passes.constants import tensor_of
+from onnxport.passes.constants import operand, tensor_of
 from onnxport.passes.editor import Editor
+from onnxport.passes.graph import is_op
 from onnxport.precision import Precision
 from onnxport.quantization.layers import set_input
 from onnxport.quantization.rules import QuantizationRules, Rounding
@@ -20,8 +21,10 @@ _RULES = QuantizationRules(
     single_kernels=frozenset({"SiLU", "HardSwish"}),
     keeps_scale=frozenset({"Resize"}),
     channel_multiple=16,
+    channels_at_once=32,
+    price_of_layers=0.2,
 )
-HARMFUL_RULES = (
+_HARMFUL_RULES = (
     "fuse_concat_conv",
     "convert_large_stride_conv_to_two_conv",
     "fuse_exmatmul_add_mul_exsoftmax13_exmatmul_to_sdpa",
@@ -31,6 +34,20 @@ HARMFUL_RULES = (
 
 def rules_for(chip: str) -> QuantizationRules:
     return replace(_RULES, wide_format=Precision.FP16 if chip in FP16_CHIPS else None)
+
+
+def harmful_rules(qdq: ir.Model) -> list[str]:
+    """Return the toolkit's rewrites that this QDQ graph must be built without."""
+    # This one would make two convolutions again of a gate and its copy, at twice the cycles.
+    has_halves = any(is_op(node, "Slice") and _follows_a_conv(node) for node in qdq.graph)
+    return [*_HARMFUL_RULES, *(["seperate_conv_split"] if has_halves else [])]
+
+
+def _follows_a_conv(node: ir.Node) -> bool:
+    source = operand(node).producer()
+    if source and is_op(source, "QuantizeLinear", "DequantizeLinear"):
+        return _follows_a_conv(source)
+    return is_op(source, "Conv")
 
 
 def avoid_zero_points_of_zero(onnx: ir.Model) -> None:
