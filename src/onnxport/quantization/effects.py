@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from onnxport.passes.graph import is_op
 from onnxport.processing import Array
 from onnxport.quantization.activations import activation_after
 from onnxport.quantization.qdq import Range, scale_and_zero_point
@@ -25,6 +26,8 @@ class Effects:
         activation = activation_after(value)
         # Clipping moves a value too far for the slope of the activation function to say what happens.
         self._function = activation.function if activation and activation.function else np.positive
+        # A gate saturates, so its large inputs never matter. Neither do those of a product whose gate is closed.
+        self._even_share = 0 if _holds_a_gate(value) else _EVEN_SHARE
         self._values = tensor.histograms.values
         self._results = self._function(self._values)
 
@@ -67,10 +70,18 @@ class Effects:
         seen = np.maximum.accumulate(_sum_of_squares(errors)[:, ::-1], 1)[:, ::-1]
         squares, sums, shares = (_beyond(histograms.shares * results**power) for power in (2, 1, 0))
         unseen = np.maximum(squares - 2 * coarse * sums + coarse**2 * shares, 0)
-        unseen *= _EVEN_SHARE * self._tensor.sensitivity.sum() / histograms.samples
+        unseen *= self._even_share * self._tensor.sensitivity.sum() / histograms.samples
         low, high = ((level - zero_point) * scale for level in self._rules.levels)
         found = [np.interp(high, limits, each[0]) + np.interp(-low, limits, each[1]) for each in (seen, unseen)]
         return found[0], found[1]
+
+
+def _holds_a_gate(value: ir.Value) -> bool:
+    """Whether the tensor is the input of a gate and what that gate multiplies, side by side."""
+    halves = [node.outputs[0] for node in value.consumers() if is_op(node, "Slice")]
+    readers = [reader for half in halves for reader in half.consumers()]
+    gates = [node.outputs[0] for node in readers if is_op(node, "Sigmoid", "HardSigmoid")]
+    return len(readers) == 2 and any(is_op(node, "Mul") and gate in node.inputs for node in readers for gate in gates)
 
 
 def _beyond(histogram: Array) -> Array:
