@@ -69,12 +69,24 @@ def test_a_large_pool_is_built_in_int8_by_one_of_the_schemes(tmp_path, out, chip
     assert ("model.qdq.onnx" in result.files) == ("qdq" in result.target.model_extra)
 
 
-def test_attention_does_not_crash_the_compiler(tmp_path, out):
+def test_attention_is_built_with_our_scales(tmp_path, out):
     text = """g (float[1,8,16,16] x) => (float[1,64,16] y) {
         p = Conv<strides=[2,2]>(x, w)  keys = Reshape(p, flat)  rows = Transpose<perm=[0,2,1]>(keys)
         q = MatMul(rows, k)  z = MatMul(q, keys)  e = Softmax(z)  o = MatMul(e, rows)  y = MatMul(o, k) }"""
     constants = {"w": weights(16, 8, 1, 1, scale=0.2), "k": weights(16, 16, scale=0.2), "flat": np.array([1, 16, 64])}
-    assert export(save(tmp_path / "m.onnx", text, **constants), out, "rk3588", recipe="int8").target.qdq
+    export(save(tmp_path / "m.onnx", text, **constants), out, "rk3588", recipe="int8")
+    x = weights(1, 8, 16, 16, seed=1)
+    with onnxport.load(out) as bundle:
+        assert relative_l2(bundle.run(x).outputs["y"], run_onnx(out / "model.qdq.onnx", x)[0]) < 0.01
+
+
+def test_a_bilinear_resize_between_two_sums_stays_in_int8(tmp_path, out):
+    text = """g (float[1,8,16,16] x) => (float[1,16,16,16] y) {
+        a = Conv(x, w)  b = Conv<strides=[2,2]>(a, v)  r = Resize<mode="linear">(b, , twice)  s = Add(a, r)
+        y = Conv(s, v) }"""
+    constants = {"w": weights(16, 8, 1, 1), "v": weights(16, 16, 1, 1, scale=0.2), "twice": np.float32([1, 1, 2, 2])}
+    result = export(save(tmp_path / "m.onnx", text, **constants), out, "rk3588", recipe="int8")
+    assert "float_layers" not in result.target.model_extra
 
 
 def export_pillars(folder, chip):

@@ -41,7 +41,7 @@ from onnxport.targets.rknn.details import (
     toolkit_settings,
 )
 from onnxport.targets.rknn.options import RknnOptions
-from onnxport.targets.rknn.qdq import avoid_zero_points_of_zero, harmful_rules
+from onnxport.targets.rknn.qdq import avoid_zero_points_of_zero, harmful_rules, optimization_level
 from onnxport.targets.rknn.toolkit import Toolkit, tensor_names
 from onnxport.targets.shared.bisection import first_failing_node, remedy_for, with_node
 
@@ -88,6 +88,7 @@ class Compiler:
         if qdq:
             details.qdq, source = qdq_file(path.name), path.with_name(qdq_file(path.name))
             details.qdq_rules_off = harmful_rules(qdq)
+            details.qdq_optimization_level = optimization_level(qdq)
             avoid_zero_points_of_zero(qdq)
             write_onnx(qdq, source)
         is_quantized = dataset is not None or qdq is not None

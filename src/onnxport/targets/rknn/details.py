@@ -68,6 +68,7 @@ class Details(BaseModel):
     """The file that holds the scales and the integer weights, if onnxport's quantiser made them."""
     qdq_rules_off: list[str] = optional([])
     """The toolkit's rewrite rules that the QDQ file was built without."""
+    qdq_optimization_level: int | None = optional()
     float_layers: list[Layer] = optional([])
     """Those of a quantised build that the compiler built in a float format."""
     source_scales: bool = optional(False)
@@ -86,6 +87,8 @@ class Details(BaseModel):
         """Return the arguments of the toolkit's `config`."""
         normalization = self.model_dump(include={"mean_values", "std_values"})
         config = {**self.toolkit_options, "target_platform": self.chip, **normalization}
+        if self.qdq_optimization_level is not None:
+            config.setdefault("optimization_level", self.qdq_optimization_level)
         if self.qdq_rules_off:
             config["disable_rules"] = list(dict.fromkeys([*(config.get("disable_rules") or []), *self.qdq_rules_off]))
         return config

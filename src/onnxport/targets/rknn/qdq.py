@@ -43,6 +43,14 @@ def harmful_rules(qdq: ir.Model) -> list[str]:
     return [*_HARMFUL_RULES, *(["seperate_conv_split"] if has_halves else [])]
 
 
+def optimization_level(qdq: ir.Model) -> int | None:
+    """Return the toolkit's level for this QDQ graph, where the default is not right.
+
+    At its default level, the toolkit changes the scales around a Softmax, and attention is then off by 40%.
+    """
+    return 2 if any(is_op(node, "Softmax") for node in qdq.graph) else None
+
+
 def _follows_a_conv(node: ir.Node) -> bool:
     source = operand(node).producer()
     if source and is_op(source, "QuantizeLinear", "DequantizeLinear"):

@@ -200,7 +200,11 @@ def _build_again(
     toolkit = Toolkit(job, manifest.versions.get(PACKAGE))
     log.info("Building %s again for the simulator", file)
     details, inputs = manifest.target.details(Details), len(manifest.program.networks[file].inputs)
-    config = (details if file == manifest.target.file else details.model_copy(update={"qdq_rules_off": []})).config()
+    config = (
+        details
+        if file == manifest.target.file
+        else details.model_copy(update={"qdq_rules_off": [], "qdq_optimization_level": None})
+    ).config()
     source = (folder / _source_of(file, manifest)).absolute()
     if quantizer and calibration:
         toolkit.build(source, job.scratch / file, config, calibration_inputs(calibration, inputs), quantizer)
