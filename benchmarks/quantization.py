@@ -109,7 +109,8 @@ def with_nncf(name: str, ours: Exported, folder: Path) -> Build:
             ),
         )
         onnx.save(model, quantized)
-        test = [samples[each] for each in ours.checks[-1].samples]
+        tested = next(check.samples for check in ours.checks if check.precision is Precision.INT8)
+        test = [samples[each] for each in tested]
         reference = Reference(lambda: test, ort_runner(source).through(interface), interface=interface)
         candidate = Candidate("nncf", ort_runner(quantized).through(interface), Precision.INT8, interface=interface)
         acceptance = Acceptance(threshold=0.001, has_normalization=True)
