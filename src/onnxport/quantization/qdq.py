@@ -99,7 +99,9 @@ def write_qdq(
         _write_weights(layer, rounded, input_scale, editor)
     for value, (scale, zero_point) in grids.items():
         grid = (scale.astype(np.float32), zero_point.astype(rules.activation_type.numpy()))
-        _write_pair(value, grid, readers[value] if rules.rounding is Rounding.INSIDE_LAYERS else None, editor)
+        pair = _write_pair(value, grid, readers[value] if rules.rounding is Rounding.INSIDE_LAYERS else None, editor)
+        if rules.separate_readers:
+            _separate_readers(pair, in_float, editor)
     return onnx
 
 
@@ -147,8 +149,8 @@ def _write_constants(
         set_input(node, index, editor.add(node, "DequantizeLinear", integers[0], scale.astype(np.float32), integers[1]))
 
 
-def _write_pair(value: ir.Value, grid: tuple[Array, Array], readers: list[ir.Node] | None, editor: Editor) -> None:
-    """Round `value` for these readers, or with None for all."""
+def _write_pair(value: ir.Value, grid: tuple[Array, Array], readers: list[ir.Node] | None, editor: Editor) -> ir.Node:
+    """Round `value` for these readers, or with None for all. Return the DequantizeLinear."""
     graph, producer = editor.model.graph, value.producer()
     uses = [use for use in value.uses() if readers is None or use.node in readers]
     constants = [editor.constant(producer or graph[0], each) for each in grid]
@@ -166,6 +168,20 @@ def _write_pair(value: ir.Value, grid: tuple[Array, Array], readers: list[ir.Nod
         node.replace_input_with(index, rounded)
     if readers is None and producer:
         take_over_output(value, rounded, editor)
+    return pair[1]
+
+
+def _separate_readers(dequantize: ir.Node, in_float: Collection[str], editor: Editor) -> None:
+    """Copy the node, until no copy has both wide and integer readers, or both readers and an output of the graph."""
+    rounded = dequantize.outputs[0]
+    wide = [use for use in rounded.uses() if use.node.name in in_float]
+    groups = [group for group in ([use for use in rounded.uses() if use not in wide], wide) if group]
+    for uses in groups if rounded.is_graph_output() else groups[1:]:
+        copy = ir.val(editor.name(f"{rounded.name}_copy"), rounded.dtype, rounded.shape)
+        name = editor.name(f"{dequantize.name}_copy")
+        dequantize.append(ir.node("DequantizeLinear", dequantize.inputs, outputs=[copy], name=name))
+        for node, index in uses:
+            node.replace_input_with(index, copy)
 
 
 def take_over_output(value: ir.Value, rounded: ir.Value, editor: Editor) -> None:

@@ -45,7 +45,7 @@ class Rewrite:
     apply: Callable[[ir.Model, Draft], dict[str, float]]
     """Changes a copy of the draft's graph. For each tensor that it mends, it gives the estimated fall of its effect."""
     limit: float
-    """It is kept if the error is at most this many times the earlier one. Above 1 if it saves cycles."""
+    """It is kept if the error is below this many times the earlier one. Above 1 if it saves cycles."""
 
 
 def _rewrites(rules: QuantizationRules) -> list[Rewrite]:
@@ -85,7 +85,7 @@ class _Quantizer:
         draft = self._calibrated(self._model.clone(), self._survey, Statistics())
         plain = self._with_widest_ranges(draft)
         error_before, effects_before, worst = plain.error, tensor_effects(plain), worst_tensors(plain)
-        ranges_help = draft.error <= plain.error
+        ranges_help = draft.error < plain.error
         if ranges_help:
             self._better("ranges", plain, draft)
         del plain
@@ -143,7 +143,7 @@ class _Quantizer:
 
     def _better(self, name: str, before: Draft, after: Draft, limit: float = 1, tensors: Sequence[str] = ()) -> Draft:
         """Record a repair, and return the draft to go on with."""
-        kept = after.error <= limit * before.error
+        kept = after.error < limit * before.error
         self._repairs.append(
             Repair(name=name, tensors=list(tensors), error_before=before.error, error_after=after.error, kept=kept)
         )

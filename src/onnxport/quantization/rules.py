@@ -37,6 +37,8 @@ class QuantizationRules:
     """The activation functions that are part of the layer before them, with no rounding in between."""
     single_kernels: frozenset[str] = frozenset()
     """The activation functions that take two nodes in ONNX, with no rounding in between: `SiLU` and `HardSwish`."""
+    separate_readers: bool = False
+    """Whether a tensor needs one DequantizeLinear for its integer readers, one for wide ones, and one as an output."""
     rounds_constants: bool = False
     """Whether the constant operands of other operators, such as Mul, must be integers too."""
     fixed_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)

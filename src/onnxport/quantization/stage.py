@@ -12,6 +12,7 @@ from onnxport.core.model import Model
 from onnxport.core.records import Quantization
 from onnxport.core.running import Candidate, Sample
 from onnxport.core.target import Artifacts, MixedSchemes, Scheme
+from onnxport.errors import OnnxportError
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.opset import convert_opset
 from onnxport.passes.precision.formats import computes_in_half
@@ -51,10 +52,16 @@ class Stage:
         self._mixes: list[Mix] = []
 
     def quantized(self, samples: Sequence[Sample], wide_layers: int = 0) -> Quantized:
-        """Return the QDQ graph, with at least `wide_layers` layers left in float, or all of them if it has fewer."""
+        """Return the QDQ graph, with the smallest mix that leaves `wide_layers` layers in float, or the widest."""
         draft, record = self._calibrated(samples)
         in_float = set(draft.model.kept_in_float)
-        if wide_layers and (mixes := self._all_mixes(samples)):
+        if wide_layers:
+            mixes, count = self._all_mixes(samples), len(draft.placement.layers)
+            if not mixes or wide_layers >= count:
+                raise OnnxportError(
+                    f"With {wide_layers} of this model's layers kept wide, none would be {self._rules.precision}.",
+                    f"Choose an N below {count}." if mixes else f"Use --recipe {self._rules.precision}.",
+                )
             mix = [each for each in mixes if len(each.layers) >= wide_layers][:1] or mixes[-1:]
             in_float.update(mix[0].nodes)
             record = record.model_copy(update={"wide_layers": mix[0].layers})
@@ -109,7 +116,8 @@ class Stage:
         draft = self._calibrated(samples)[0]
         if not self._mixes and draft.placement.layers:
             # Of the mixes with the same layers, the last also widens what lies between them.
-            self._mixes = list({len(mix.layers): mix for mix in mixes_of(draft)}.values())
+            by_count = {len(mix.layers): mix for mix in mixes_of(draft)}
+            self._mixes = [mix for count, mix in by_count.items() if 0 < count < len(draft.placement.layers)]
         return self._mixes
 
     def _calibrated(self, samples: Sequence[Sample]) -> tuple[Draft, Quantization]:

@@ -20,7 +20,7 @@ def promising_mixes(
     counts = mixed.counts(calibration)
 
     def is_enough(count: int) -> bool:
-        log.info("Simulating %d wide layers", count)
+        log.info("Simulating %s", mixed.name_of(mixed.precision, count))
         return is_good(mixed.simulated(count, calibration))
 
     first = bisect_left(counts[:-1], True, key=is_enough)

@@ -84,7 +84,7 @@ def split_samples(
     if len(real) < parts:
         checked = " and checked on others" if needs_test_set else ""
         raise OnnxportError(
-            f"int8 is calibrated on real inputs{checked}, and there are {len(real)}.",
+            f"int8 is calibrated on real inputs{checked}, but the number of different ones is {len(real)}.",
             "Give a few dozen different ones with --samples. Generated inputs would calibrate it wrongly.",
         )
     groups = truth.groups(real) if truth else [[sample] for sample in real]

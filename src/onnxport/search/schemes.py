@@ -238,6 +238,7 @@ def _try_scheme(
     doubts = list(job.doubts)
     try:
         if (artifacts := scheme.build(folder, calibration)) is None:
+            log.info("%s does not suit this model", scheme.name)
             return None
         verification = VerificationResult(verdict="unchecked")
         if job.verifies:
@@ -358,10 +359,11 @@ def _conclude(
             next_step = f"Lower --min-agreement to {lower:g}{more}."
         else:
             next_step = f"{_hardest_failure(verification)} {_other_way(options)}"
-        verification.reason = (
-            f"No scheme meets the threshold of {threshold:g}. The best {measure_text(measure)} was "
-            f"{format_beside_limit(kept.trial.agreement, threshold, 6)}, with {kept.scheme.name}. {next_step}"
-        )
+        figure = f"{measure_text(measure)} was {format_beside_limit(kept.trial.agreement, threshold, 6)}"
+        outcome = f"No scheme meets the threshold of {threshold:g}. The best {figure}, with {kept.scheme.name}."
+        if options.recipe:
+            outcome = f"{kept.scheme.name} misses the threshold of {threshold:g}. Its {figure}."
+        verification.reason = f"{outcome} {next_step}"
     elif (
         options.max_drop is not None
         and all(check.verdict != "failed" for check in verification.checks if check.decisive)

@@ -9,6 +9,8 @@ from lidar_configs import DETECTORS, cloud, write_detector
 import onnxport
 from onnxport import OnnxportError
 from onnxport.inference.results import run_inputs
+from onnxport.quantization import stage
+from onnxport.quantization.mixed import Mix
 from onnxport.tasks.detection.agreement import cloud_agreement
 from support import operators, relative_l2, run_onnx, save, sweep_except, weights
 
@@ -58,6 +60,22 @@ def test_the_wide_layers_of_a_mixed_build_are_float_in_the_compilers_table(block
     assert built_in_float == wide
     assert 0 < len(wide) < 4
     assert f"<code>{wide[0]}</code>" in (out / "report.html").read_text().partition("wide-layers")[2]
+
+
+def test_a_tensor_may_be_an_output_and_have_both_wide_and_integer_readers(tmp_path, out, monkeypatch):
+    text = """g (float[1,8,16,16] x) => (float[1,16,16,16] y, float[1,16,16,16] feature) {
+        a = Conv(x, w)  feature = Relu(a)  b = Conv(feature, v)
+        [sum] s = Add(b, feature)  [last] y = Conv(s, v) }"""
+    monkeypatch.setattr(stage, "mixes_of", lambda draft: [Mix(["sum", "last"], ["last"], 0.5, 0.3, 0.3)])
+    model = save(tmp_path / "m.onnx", text, w=weights(16, 8, 1, 1), v=weights(16, 16, 1, 1, scale=0.2))
+    result = export(model, out, "rk3588", recipe="int8-keep-1")
+    assert [layer["name"] for layer in result.target.float_layers if layer["operator"].startswith("Conv")] == ["last"]
+
+
+def test_a_mix_that_leaves_no_layer_in_int8_is_refused(blocks, out):
+    with pytest.raises(OnnxportError, match="none would be int8") as caught:
+        export(blocks, out, "rk3588", recipe="int8-keep-40")
+    assert caught.value.hint.startswith("Choose an N below")
 
 
 @pytest.mark.parametrize("chip", sweep_except(["rk3588", "rv1106"], "rk3588"))

@@ -19,6 +19,7 @@ _RULES = QuantizationRules(
     Rounding.EVERY_TENSOR,
     max_weight=126,
     single_kernels=frozenset({"SiLU", "HardSwish"}),
+    separate_readers=True,
     keeps_scale=frozenset({"Resize"}),
     channel_multiple=16,
     channels_at_once=32,
