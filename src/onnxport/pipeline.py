@@ -31,7 +31,7 @@ from onnxport.core.source import ImportedModel, Source
 from onnxport.core.target import Artifacts, Target
 from onnxport.data.tensor import require_normalization
 from onnxport.errors import OnnxportError, RunError
-from onnxport.formats.bundle import private_folder
+from onnxport.formats.bundle import private_folder, read_manifest
 from onnxport.formats.files import record_files
 from onnxport.formats.publish import Destination, claim, discard_failure, refuse_overlap
 from onnxport.keywords import named_task
@@ -124,6 +124,7 @@ def run_export(origin: Any, to: str, out: Path, given: Options) -> Exported:
             manifest.source.calibration = record_files(calibration.files)
             if has_user_data:
                 manifest.source.data = data_record(manifest.source, manifest.options)
+                _add_previous_accuracy(manifest, destination.folder)
             manifest.operators = Operators(before=operators, after=imported.model.operators())
         if manifest.verdict == "failed":
             return _publish_failure(manifest, outcome, job, destination, out)
@@ -221,7 +222,7 @@ def _search(
         add_coverage(
             kept.verification, GraphPair.of_export(original, kept.artifacts, folder, imported.model), verifier, [], job
         )
-    return _Outcome(kept.verification, kept.artifacts, kept.results, kept.scheme.precision), verifier
+    return _Outcome(kept.verification, kept.artifacts, list(verifier.results), kept.scheme.precision), verifier
 
 
 def _ground_truth(imported: ImportedModel, acceptance: Acceptance, job: Job) -> GroundTruth | None:
@@ -231,7 +232,7 @@ def _ground_truth(imported: ImportedModel, acceptance: Acceptance, job: Job) -> 
     whole = next(reference for reference in imported.references if reference.part in END_TO_END)
     task = find_task(imported.task.name).for_interface(whole.interface)
     samples = whole.samples()
-    labels = labels_to_score(task, samples, job, required=acceptance.max_drop is not None)
+    labels = labels_to_score(task, samples, job, required=acceptance.needs_labels)
     if labels is None:
         return None
     require_normalization(samples[0], whole.interface.inputs, "be scored")
@@ -244,6 +245,16 @@ def _has_a_cause_to_find(verification: VerificationResult) -> bool:
         check.verdict != "failed" for check in verification.checks
     )
     return bool(verification.checks) and not lost_accuracy
+
+
+def _add_previous_accuracy(manifest: Manifest, folder: Path) -> None:
+    """Note the accuracy of the bundle that is in `folder` now, if it was scored on the same samples."""
+    with suppress(OnnxportError, OSError):
+        previous = read_manifest(folder)
+        now, before = manifest.accuracy, previous.accuracy
+        has_same_data = previous.source.data == manifest.source.data
+        if now and before and has_same_data and (now.metric, now.samples) == (before.metric, before.samples):
+            now.previous = before.bundle
 
 
 def _keys_of(details: BaseModel | None) -> dict[str, Any]:

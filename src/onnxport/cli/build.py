@@ -58,6 +58,7 @@ def _cells(row: "Row") -> dict[str, str]:
         "Format": row.precision or "",
         "Size": "" if row.size is None else size_text(row.size),
         "Accuracy": "" if row.accuracy is None else f"{metric_title(str(row.metric))} {row.accuracy:.4f}",
+        "Before": "" if row.previous_accuracy is None else f"{row.previous_accuracy:.4f}",
         "Agreement": "" if row.agreement is None else agreement_text(row.agreement),
         "Time": f"{row.seconds} s",
         "Built because": row.built_because or "",

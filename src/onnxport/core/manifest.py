@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from onnxport.core.records import Accuracy, Cost, Coverage, Quantization
+from onnxport.core.records import Accuracy, Cost, Coverage, Interval, Quantization
 from onnxport.errors import OnnxportError
 from onnxport.precision import Precision
 from onnxport.processing import DecodingStep
@@ -125,11 +125,15 @@ class OutputMetrics(BaseModel):
     """Whether the measure was chosen from the output's shape alone."""
     agreement: float | None = optional()
     """The mean over the samples."""
+    agreement_interval: Interval | None = optional()
+    """Only set for a build that has a threshold."""
+    too_few_samples: bool = optional(False)
+    """Whether the output is `inconclusive` because that interval holds the threshold."""
     lowest_agreement: float | None = optional()
     standard_error: float | None = optional()
     min_agreement: float | None = optional()
     reachable_budget: float | None = optional()
-    """A lower threshold under which the output passes. Only set where nothing but the threshold fails it."""
+    """A lower threshold under which the output passes. Only set where it is still that of a usable build."""
     other_measures: dict[str, float] = optional({})
     """Further metrics of agreement, such as that of the worst class."""
     other_readings: dict[str, float] = optional({})
@@ -211,7 +215,9 @@ class Trial(BaseModel):
     size: int | None
     """Bytes of the model files. None if it could not be built."""
     agreement: float | None
+    """On the samples that chose, or on those of the test if there was no choice."""
     accuracy: float | None = optional()
+    """On the samples of the test, which only the last choice sees."""
     seconds: float
     kept: bool = False
     reason: str | None = optional()
@@ -226,6 +232,8 @@ class Budget(BaseModel):
     max_drop: float | None = optional()
     measure: str
     calibration_samples: list[str]
+    choice_samples: list[str] = optional([])
+    """Those that chose among several schemes."""
     trials: list[Trial]
     quantization: Quantization | None = optional()
     """For the scheme that was kept, if onnxport's quantiser made it."""

@@ -56,6 +56,18 @@ def agreement_text(agreement: float | None) -> str:
     return "> 0.999999" if 0.999999 < agreement < 1 else f"{agreement:.6g}"
 
 
+def interval_text(interval: tuple[float, float]) -> str:
+    """Format an interval, with as many decimals as it takes to tell its ends apart."""
+    low, high = interval
+    decimals = next((count for count in (3, 4, 5) if high - low >= 10 ** (1 - count)), 6)
+    return f"95% interval {low:.{decimals}f} to {high:.{decimals}f}"
+
+
+def in_brackets(interval: tuple[float, float] | None) -> str:
+    """Return the text that follows a figure with this interval. Released manifests have none."""
+    return f" ({interval_text(interval)})" if interval else ""
+
+
 @contextmanager
 def system_errors_explained() -> Iterator[None]:
     """Turn errors of the operating system into `OnnxportError`.

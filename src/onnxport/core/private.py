@@ -102,6 +102,7 @@ def without_private(manifest: Manifest, private: PrivateText) -> Manifest:
         divergence.sample, divergence.reason = private.numbered(divergence.sample), private.hidden(divergence.reason)
     if budget := public.budget:
         budget.calibration_samples = [private.numbered(name) for name in budget.calibration_samples]
+        budget.choice_samples = [private.numbered(name) for name in budget.choice_samples]
         for trial in budget.trials:
             trial.reason = hidden(trial.reason)
     if public.accuracy:
@@ -111,7 +112,7 @@ def without_private(manifest: Manifest, private: PrivateText) -> Manifest:
 
 def _public_metrics(metrics: Metrics, manifest: Manifest) -> Metrics:
     """Return the metrics over all samples, with those of each class only if the model itself has all their names."""
-    public = Metrics.of(chance=metrics.chance, **(metrics.model_extra or {}))
+    public = Metrics.of(chance=metrics.chance, accept_rates=metrics.accept_rates, **(metrics.model_extra or {}))
     ports = list(manifest.outputs)
     for interface in manifest.companions.values():
         ports += interface.outputs

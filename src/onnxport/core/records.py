@@ -7,6 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from onnxport.precision import Precision
 from onnxport.processing.base import optional
 
+Interval = tuple[float, float]
+"""The lower and the upper end of a 95% interval."""
+
 
 class ClassScore(BaseModel):
     """The metric for one class."""
@@ -35,6 +38,24 @@ class Confusion(BaseModel):
     """A row for each true class, and a column for each predicted one."""
 
 
+class AcceptRate(BaseModel):
+    """What one threshold on the cosine of two embeddings gives."""
+
+    far: float
+    """The false accept rate: at most this share of the pairs of two identities reaches the threshold."""
+    tar: float
+    """The true accept rate: this share of the pairs of one identity does."""
+    threshold: float
+
+
+class AcceptRates(BaseModel):
+    genuine_pairs: int
+    impostor_pairs: int
+    points: list[AcceptRate]
+    """For false accept rates of 1% and 0.1%, where there are enough pairs."""
+    curve: list[AcceptRate]
+
+
 class Metrics(BaseModel):
     """The metrics beside the main one. A task adds its own numbers, such as `top5`, under their names."""
 
@@ -47,6 +68,7 @@ class Metrics(BaseModel):
     """Sorted with the worst class first."""
     worst_samples: list[SampleScore] = optional([])
     confusion: Confusion | None = optional()
+    accept_rates: AcceptRates | None = optional()
 
     @classmethod
     def of(cls, **metrics: Any) -> Self:
@@ -65,6 +87,7 @@ class Score(BaseModel):
 class Evaluation(Score):
     """The result of `evaluate`."""
 
+    interval: Interval
     task: str
     task_assumed: bool
     file: str
@@ -74,15 +97,19 @@ class Evaluation(Score):
 
 
 class Accuracy(BaseModel):
-    """The accuracy of the source and of the build, on the labelled samples that did not calibrate."""
+    """The accuracy of the source and of the build, on the labelled samples of the test."""
 
     metric: str
     source: float | None
     """None where the source's framework is not installed."""
     bundle: float
+    bundle_interval: Interval | None = optional()
     samples: int
     drop: float | None
     """How much worse the build is. Below zero, it is better."""
+    drop_interval: Interval | None = optional()
+    previous: float | None = optional()
+    """That of the bundle which was in the output folder, if it was scored on the same samples."""
     reference: str | None
     """The runtime that ran the source."""
     runtime: str

@@ -57,6 +57,8 @@ class Sample:
     nudged: Tensors | None = None
     """The values a rounding step away. If the source answers these differently, the sample is dropped."""
     file: Path | None = None
+    joined: bool = False
+    """Whether it only repeats other samples, so that it makes no figure more certain."""
 
     @property
     def values(self) -> Tensors:

@@ -71,6 +71,7 @@ def evaluate_bundle(folder: Path, options: EvaluateOptions) -> Evaluation:
         _warn_of_calibration(read_private(folder, manifest) or manifest, files, job)
         return Evaluation(
             **dict(score),
+            interval=truth.estimate(grades, score).interval,
             task=choice.name,
             task_assumed=choice.assumed,
             file=build.file,

@@ -56,7 +56,7 @@ PrecisionChoice = Annotated[
 MinAgreement = Annotated[
     float | None,
     Field(gt=0, le=1),
-    SMALLER.flag("The threshold: the least agreement with the source. Default: 0.99, or the task's own.", "X"),
+    SMALLER.flag("The threshold: the least agreement with the source. Default: the task's own.", "X"),
 ]
 Measure = Annotated[
     Literal["embedding", "classes", "labels", "numbers"] | Callable[..., Any] | None,
@@ -76,7 +76,10 @@ class SampleOptions(Options):
     samples: Samples = Field([])
     labels: Labels = None
     calibration: Annotated[
-        Files, SMALLER.flag("Samples that calibrate. All of --samples are then for the test. Repeatable.", "PATH")
+        Files,
+        SMALLER.flag(
+            "Samples that calibrate and choose the build. All of --samples are then for the test. Repeatable.", "PATH"
+        ),
     ] = Field([])
 
 
@@ -129,6 +132,13 @@ class ComparisonOptions(Options):
 
 class ExportOptions(ComparisonOptions, PrecisionOptions, SampleOptions):
     task: TaskName = None
+    min_accuracy: Annotated[
+        float | None,
+        Field(gt=0, lt=1),
+        VERIFICATION.flag(
+            "With labels: the build fails below this accuracy. For an error rate, 1 minus the rate.", "X"
+        ),
+    ] = None
     save_samples: Annotated[
         bool, VERIFICATION.flag("Store inputs and expected outputs in the bundle, for a check on the device.")
     ] = False

@@ -28,10 +28,8 @@ from onnxport.quantization.repairs.stems import fold_slices
 from onnxport.quantization.repairs.weight_rounding import compensate_weights
 from onnxport.quantization.rules import QuantizationRules
 from onnxport.quantization.statistics import Statistics, calibrate
-from onnxport.quantization.trials import Trials
+from onnxport.quantization.trials import Trials, held_back
 
-_HELD_BACK_EVERY = 4
-_MAX_HELD_BACK = 32
 _SURVEY_SAMPLES = 16
 """Enough to see where a graph needs a rewrite."""
 _ROWS_PER_LAYER = 8192
@@ -72,13 +70,14 @@ def quantize(model: Model, rules: QuantizationRules, samples: Sequence[Sample], 
 class _Quantizer:
     def __init__(self, model: Model, rules: QuantizationRules, samples: Sequence[Sample], job: Job) -> None:
         self._model, self._rules, self._job = model, rules, job
-        step = max(_HELD_BACK_EVERY, math.ceil(len(samples) / _MAX_HELD_BACK))
-        fitting = [index for index in range(len(samples)) if index % step != step - 1]
+        judging = held_back(samples)
+        apart = set(map(id, judging)) if len(judging) < len(samples) else set()
+        fitting = [index for index, sample in enumerate(samples) if id(sample) not in apart]
         surveyed = evenly(fitting, _SURVEY_SAMPLES)
         self._survey = [samples[index] for index in surveyed]
         self._others = [samples[index] for index in fitting if index not in surveyed]
         self._rows = max(_ROWS_PER_LAYER // len(fitting), 16) if rules.takes_scales else 0
-        self._held_back = Trials(model, samples[step - 1 :: step] or samples, job)
+        self._held_back = Trials(model, judging, job)
         self._repairs: list[Repair] = []
 
     def run(self) -> tuple[Draft, Quantization]:

@@ -1,5 +1,6 @@
 """Running a changed graph on a few samples, to measure the error of its answers."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -14,6 +15,15 @@ from onnxport.data.cache import CachedTensors, TensorCache
 from onnxport.passes.observe import scratch_runner
 from onnxport.program.statements import feed_for
 from onnxport.quantization.answer_error import AnswerError
+
+_HELD_BACK_EVERY = 4
+_MAX_HELD_BACK = 32
+
+
+def held_back(samples: Sequence[Sample]) -> list[Sample]:
+    """Return the quarter of the calibration samples that nothing is fitted to. Fewer than four must do both jobs."""
+    step = max(_HELD_BACK_EVERY, math.ceil(len(samples) / _MAX_HELD_BACK))
+    return list(samples[step - 1 :: step] or samples)
 
 
 class Trials:

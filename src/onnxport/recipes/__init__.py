@@ -39,6 +39,8 @@ class Row:
     metric: str | None = None
     accuracy: float | None = None
     """The accuracy of the build, where the export had labels."""
+    previous_accuracy: float | None = None
+    """That of the bundle which was in `out` before, if it was scored on the same samples."""
     agreement: float | None = None
     """The agreement with the source, by the task's measure."""
 
@@ -94,5 +96,6 @@ def _with_metrics(row: Row, manifest: Manifest) -> Row:
         size=target.size,
         metric=accuracy.metric if accuracy else None,
         accuracy=accuracy.bundle if accuracy else None,
+        previous_accuracy=accuracy.previous if accuracy and row.status != "unchanged" else None,
         agreement=min(agreements, default=None),
     )

@@ -4,9 +4,9 @@ from string import ascii_uppercase
 
 import numpy as np
 
-from onnxport.core.messages import counted
+from onnxport.core.messages import counted, in_brackets
 from onnxport.core.panels import Cell, Panel, Span, Table
-from onnxport.core.records import Accuracy, Confusion, Metrics
+from onnxport.core.records import AcceptRates, Accuracy, Confusion, Metrics
 from onnxport.tasks import task_with_metric
 
 _MAX_ROWS = 10
@@ -23,8 +23,27 @@ def metric_title(metric: str) -> str:
 def accuracy_text(accuracy: Accuracy) -> str:
     source = "" if accuracy.source is None else f"{accuracy.source:.4f} for the source and "
     samples = counted(accuracy.samples, "labelled sample")
-    export = f"{accuracy.bundle:.4f} for the export, in {accuracy.runtime}"
-    return f"On {samples}, the {metric_title(accuracy.metric)} is {source}{export}."
+    export = f"{accuracy.bundle:.4f} for the export{in_brackets(accuracy.bundle_interval)}, in {accuracy.runtime}"
+    text = f"On {samples}, the {metric_title(accuracy.metric)} is {source}{export}."
+    if accuracy.drop is not None and accuracy.drop_interval:
+        text += f" The loss is {accuracy.drop:.4f}{in_brackets(accuracy.drop_interval)}."
+    if accuracy.previous is not None:
+        text += f" The earlier bundle in this folder had {accuracy.previous:.4f} on the same samples."
+    return text
+
+
+def accept_rate_lines(rates: AcceptRates | None) -> list[str]:
+    """Return what each false accept rate gives, for a model that tells identities apart."""
+    if rates is None:
+        return []
+    lines = [
+        f"At {100 * each.far:g}% false accepts, {each.tar:.2%} of the true pairs are accepted, "
+        f"with a cosine of at least {each.threshold:.4f}."
+        for each in rates.points
+    ]
+    pairs = f"{counted(rates.genuine_pairs, 'pair')} of one identity, and {rates.impostor_pairs:,} of two"
+    too_few = " That is too few for 0.1% false accepts." if len(lines) < 2 else ""
+    return [*lines, f"The samples make {pairs}.{too_few}"]
 
 
 def further_metrics_text(metrics: Metrics) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from onnxport.core.manifest import Budget, Divergence
 from onnxport.core.messages import agreement_text
 from onnxport.core.panels import Scatter
+from onnxport.core.records import AcceptRates
 from onnxport.report.wording import size_text
 
 _MAX_POINTS = 240
@@ -147,6 +148,21 @@ def trials_chart(budget: Budget) -> Chart | None:
         hint = f"{trial.recipe}: {size_text(size)}, {agreement_text(trial.agreement)}"
         marks.append(Mark(size, height, kind, str(number), hint, crowd(marks, x, y, size, height)))
     return Chart(x, y, marks, limit=(needed, f"needed: {budget.min_agreement:g}") if budget.max_drop is None else None)
+
+
+def accept_rates_chart(rates: AcceptRates) -> Chart | None:
+    """Plot the true accept rate against the false one, which has a logarithmic axis."""
+    if len(rates.curve) < 2:
+        return None
+    first = math.floor(math.log10(rates.curve[0].far))
+    ticks = [(float(power), f"{10.0 ** (power + 2):g}%") for power in range(first, 1)]
+    x = Axis("false accept rate", lambda value: percentage(value, first, 0), ticks)
+    y = linear_axis("true accept rate", min(rates.curve[0].tar, 0.99), 1, lambda rate: f"{100 * rate:.4g}%")
+    marks = [
+        Mark(math.log10(each.far), each.tar, "good", f"cosine {each.threshold:.4f}", f"{each.tar:.2%}")
+        for each in rates.points
+    ]
+    return Chart(x, y, marks, [(math.log10(each.far), each.tar) for each in rates.curve])
 
 
 def _round_size(size: float) -> str:

@@ -23,7 +23,7 @@ from onnxport.core.running import SampleResult
 from onnxport.processing import Key
 from onnxport.program.ports import Output
 from onnxport.report import charts, wording
-from onnxport.report.accuracy import accuracy_tables, accuracy_text, further_metrics_text
+from onnxport.report.accuracy import accept_rate_lines, accuracy_tables, accuracy_text, further_metrics_text
 from onnxport.report.quantization import REPAIRS, gain_text, plots_of
 from onnxport.report.wording import cost_metrics, heaviest_layers
 from onnxport.routes import find_target
@@ -101,6 +101,8 @@ def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> s
             accuracy_text(accuracy),
             further_metrics_text(accuracy.metrics),
             accuracy_tables(accuracy.metrics),
+            accept_rate_lines(rates := accuracy.metrics.accept_rates),
+            charts.accept_rates_chart(rates) if rates else None,
         )
     page = partial(
         _environment().get_template("report.html").render,

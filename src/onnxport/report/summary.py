@@ -12,7 +12,7 @@ from onnxport.core.messages import agreement_text, some_of
 from onnxport.formats.bundle import MANIFEST, REPORT
 from onnxport.program.ports import Input, Output
 from onnxport.report import wording
-from onnxport.report.accuracy import accuracy_text
+from onnxport.report.accuracy import accept_rate_lines, accuracy_text
 from onnxport.report.quantization import quantization_text
 from onnxport.report.terminal import print_metrics, say, section
 from onnxport.report.wording import cost_lines, cost_sentence, coverage_lines
@@ -63,6 +63,7 @@ def _comparison(verification: VerificationResult) -> list[tuple[str, str]]:
         rows += [("Against", wording.reference_text(main)), ("Result", wording.metrics_text(*checks))]
     if verification.accuracy:
         rows.append(("Accuracy", accuracy_text(verification.accuracy)))
+        rows += [("", line) for line in accept_rate_lines(verification.accuracy.metrics.accept_rates)]
     spoken = [lines for check in verification.checks if (lines := _transcripts(check)[:_MAX_TRANSCRIPTS])]
     if spoken:
         rows += [("Words" if number == 0 else "", line) for number, line in enumerate(spoken[-1])]
@@ -143,6 +144,8 @@ def _print_trials(console: Console, budget: Budget) -> None:
         + wording.trial_outcome(trial, budget)
         for trial in budget.trials
     ]
+    if budget.choice_samples:
+        lines.append(wording.roles_text(budget))
     section(console, f"Trials, for {wording.threshold_text(budget)}", lines)
 
 

@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from onnxport.core.messages import counted
+from onnxport.core.messages import counted, in_brackets
 from onnxport.core.panels import Table
 from onnxport.core.records import Evaluation, Findings, Metrics, finding_sentences
 from onnxport.program.ports import shape_text
@@ -45,10 +45,16 @@ def section(
 
 
 def print_evaluation(console: Console, result: Evaluation) -> None:
-    from onnxport.report.accuracy import metric_title
+    from onnxport.report.accuracy import accept_rate_lines, metric_title
 
     where = f"{counted(result.samples, 'sample')}, with {result.file} ({result.precision}) in {result.runtime}"
-    say(console, (f"{metric_title(result.metric)} {result.value:.4f}", "bold"), f" on {where}")
+    say(
+        console,
+        (f"{metric_title(result.metric)} {result.value:.4f}", "bold"),
+        f"{in_brackets(result.interval)} on {where}",
+    )
+    for line in accept_rate_lines(result.metrics.accept_rates):
+        say(console, f"  {line}")
     print_metrics(console, result.metrics)
     section(console, "Warnings", result.warnings)
 

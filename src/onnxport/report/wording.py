@@ -14,7 +14,7 @@ from onnxport.core.manifest import (
     Verdict,
     VerificationResult,
 )
-from onnxport.core.messages import agreement_text, counted, measure_text, some_of
+from onnxport.core.messages import agreement_text, counted, in_brackets, measure_text, some_of
 from onnxport.core.records import ChipResult, Cost, Coverage
 from onnxport.precision import Precision
 from onnxport.program.ports import DataKind, Input, Output, Port, shape_text
@@ -49,6 +49,8 @@ def verdict_meaning(verification: VerificationResult) -> str:
     thresholds = {_at_least(o.measure, o.min_agreement): None for o in outputs if o.measure and o.min_agreement}
     if verification.budget and verification.budget.max_drop is not None:
         thresholds[threshold_text(verification.budget)] = None
+    if verification.verdict == "inconclusive" and any(output.too_few_samples for output in outputs):
+        return "The files are written, but the samples are too few to show that they meet the threshold."
     if verification.verdict != "passed" or not thresholds:
         return _MEANINGS[verification.verdict]
     within = f"within the threshold: {' and '.join(thresholds)}."
@@ -169,6 +171,16 @@ def not_checked_lines(manifest: Manifest, caveats: Sequence[str]) -> list[str]:
     return [*lines, f"Whether the source itself is right{given}."]
 
 
+def roles_text(budget: Budget) -> str:
+    """Return how many samples calibrated and chose, and what the figures of the trials are therefore about."""
+    text = (
+        f"Calibration used {counted(len(budget.calibration_samples), 'sample')}. " if budget.calibration_samples else ""
+    )
+    if budget.choice_samples:
+        text += f"The trials were compared on {counted(len(budget.choice_samples), 'sample')} outside the test."
+    return text.strip()
+
+
 def trial_outcome(trial: Trial, budget: Budget) -> str:
     if (
         budget.max_drop is None
@@ -207,8 +219,9 @@ def metrics_text(*checks: Check) -> str:
     parts = []
     outputs = [output for check in checks for output in check.outputs]
     for measure in dict.fromkeys(output.measure for output in outputs if output.measure):
-        lowest = min(output.agreement or 0.0 for output in outputs if output.measure == measure)
-        parts.append(f"{measure_text(measure)} {agreement_text(lowest)}")
+        lowest = min((output for output in outputs if output.measure == measure), key=lambda each: each.agreement or 0)
+        interval = in_brackets(lowest.agreement_interval)
+        parts.append(f"{measure_text(measure)} {agreement_text(lowest.agreement or 0.0)}{interval}")
     measured = [(o, check.limits.relative_l2) for check in checks for o in check.outputs if o.relative_l2 is not None]
     if limited := [(output.relative_l2 or 0, limit) for output, limit in measured if not output.answers_decide]:
         error, limit = max(limited, key=lambda pair: pair[0] / pair[1])

@@ -6,7 +6,7 @@ from functools import partial
 
 from onnxport.core.job import Job
 from onnxport.core.manifest import VerificationResult
-from onnxport.core.running import Reference
+from onnxport.core.running import Reference, Sample
 from onnxport.core.target import QuantizationPlan
 from onnxport.errors import RunError
 from onnxport.verification.checks import Verifier
@@ -32,12 +32,23 @@ def verify_baseline(
         candidate = candidates.get(expected.reference.part)
         # What a recogniser makes of generated samples alone proves nothing.
         if candidate and (acceptance.must_agree(candidate) or not all(sample.generated for sample in expected.samples)):
-            samples = expected.samples + plan.more_samples(expected.samples)
             runner = replace(candidate.runner, runtime=f"the fp32 build in {candidate.runner.runtime}")
-            found.append(replace(expected.reference, samples=partial(list, samples), runner=runner, is_baseline=True))
+            found.append(
+                replace(expected.reference, samples=partial(list, expected.samples), runner=runner, is_baseline=True)
+            )
         elif candidate:
             found.append(expected.reference)
     return found, verification
+
+
+def with_harder_samples(references: Sequence[Reference], plan: QuantizationPlan) -> list[Reference]:
+    """Give each reference that runs the baseline the plan's further samples, which are made from its own."""
+
+    def samples_of(reference: Reference) -> list[Sample]:
+        samples = reference.samples()
+        return samples + plan.more_samples(samples)
+
+    return [replace(each, samples=partial(samples_of, each)) if each.is_baseline else each for each in references]
 
 
 def include_baseline(verification: VerificationResult, baseline: VerificationResult) -> None:

@@ -1,4 +1,4 @@
-"""Choosing how many layers of a mixed build stay wide, in a simulation on the calibration samples."""
+"""Choosing how many layers of a mixed build stay wide, in a simulation."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence

@@ -56,11 +56,12 @@ def _conflicts(target: Target[Any], options: ExportOptions) -> list[tuple[str, s
     if not options.samples:
         conflicts.append(("labels", "without --samples"))
     if not options.labels and not data_yaml_among(options.samples):
-        conflicts.append(("max_drop", "without --labels"))
+        conflicts += [(name, "without --labels") for name in ("max_drop", "min_accuracy")]
     if not has_reduced_precision(target, options):
         conflicts += [(name, "without --precision") for name in ("min_agreement", "max_drop")]
     if not options.verify:
-        conflicts += [(name, "with --no-verify") for name in ("labels", "min_agreement", "max_drop", "measure")]
+        names = ("labels", "min_agreement", "max_drop", "min_accuracy", "measure")
+        conflicts += [(name, "with --no-verify") for name in names]
     if options.recipe or not may_quantize(options):
         conflicts.append(("time_limit", "without --precision auto or int8"))
     if len(target.precisions) == 1:

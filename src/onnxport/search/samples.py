@@ -1,34 +1,32 @@
-"""Choosing the samples that calibrate, so that calibration never sees those that test."""
+"""The three roles of samples: they calibrate a build, choose among builds, or test the one that was chosen."""
 
 import hashlib
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from onnxport.core.job import Job
-from onnxport.core.manifest import WHOLE_MODEL, VerificationResult
-from onnxport.core.messages import measure_text, some_of
+from onnxport.core.manifest import END_TO_END, WHOLE_MODEL
+from onnxport.core.messages import some_of
 from onnxport.core.parallel import parallel_map
-from onnxport.core.running import Sample, evenly
+from onnxport.core.running import Reference, Sample, evenly
 from onnxport.core.source import ImportedModel
 from onnxport.core.target import Target
 from onnxport.data.datasets import training_part
 from onnxport.data.kinds import reader_for
 from onnxport.data.reader import Entry, Reader
+from onnxport.data.tensor import require_normalization
 from onnxport.errors import OnnxportError
 from onnxport.options.general import PrecisionOptions
+from onnxport.quantization.trials import held_back
 from onnxport.search.options import is_calibrated
-from onnxport.tasks import task_with_measure, task_with_metric
 from onnxport.verification.accuracy import GroundTruth
-from onnxport.verification.criteria import Acceptance
 
 _MAX_WHEN_NAMED = 1000
 """The limit for --calibration. Whoever names samples wants them used, but a folder may hold a whole training set."""
 
 MAX_CALIBRATION_SAMPLES = 100
-_ENOUGH_FOR_A_MEAN = 10
 
 
 @dataclass(frozen=True)
@@ -72,6 +70,92 @@ def _limit(job: Job) -> int:
     return _MAX_WHEN_NAMED if job.data.calibration else MAX_CALIBRATION_SAMPLES
 
 
+@dataclass(frozen=True)
+class Roles:
+    """What each of the model's samples is for. No sample of the test has another role."""
+
+    calibration: list[Sample] = field(default_factory=list)
+    choice: list[Sample] | None = None
+    """Those that choose among builds. None where the test itself may: there is one scheme, or no real sample."""
+    test: list[Sample] | None = None
+    """None where the reference keeps all its samples."""
+
+    def for_test(self, references: Sequence[Reference]) -> list[Reference]:
+        if self.test is None:
+            return list(references)
+        return [_with_samples(each, self.test) if each.part in END_TO_END else each for each in references]
+
+    def for_choice(self, references: Sequence[Reference]) -> list[Reference]:
+        """Return the references that choose. A speech model's graphs lose the inputs that come from test samples."""
+        tested = tuple(sample.name for sample in self.test or ())
+        chosen = []
+        for each in references:
+            if each.part in END_TO_END and self.choice:
+                chosen.append(_with_samples(each, self.choice))
+            elif each.part not in END_TO_END and each.is_baseline:
+                chosen.append(_with_samples(each, [s for s in each.samples() if not s.name.startswith(tested)]))
+        return chosen
+
+
+def _with_samples(reference: Reference, samples: list[Sample]) -> Reference:
+    return replace(reference, samples=lambda: samples)
+
+
+class Splitter:
+    """Gives the samples of the whole model their roles. `has_choice` says whether there are several schemes."""
+
+    def __init__(
+        self, references: Sequence[Reference], truth: GroundTruth | None, job: Job, *, has_choice: bool, is_auto: bool
+    ) -> None:
+        self._whole = next((each for each in references if each.part in END_TO_END), None)
+        self._truth, self._job, self._is_auto = truth, job, is_auto
+        self._has_choice = has_choice and job.verifies
+
+    def for_fp16(self) -> Roles:
+        """fp16 only looks for what would overflow, and nothing is fitted to the samples."""
+        return Roles([sample for sample in self._samples() if not sample.extreme])
+
+    def without_calibration(self) -> Roles:
+        """A quarter of the samples chooses."""
+        real = list(_real_by_content(self._samples()).values()) if self._has_choice else []
+        if not real:
+            return Roles()
+        choice = evenly(real, min(max(len(real) // 4, 1), len(real) - 1, MAX_CALIBRATION_SAMPLES))
+        return Roles([], choice, _without(real, choice))
+
+    def with_calibration(self, set_apart: Sequence[Sample]) -> Roles:
+        """The samples that the quantiser holds back also choose. For `auto`, more join them while half is left."""
+        if self._whole is None:
+            return Roles()
+        samples, job = self._samples(), self._job
+        if set_apart:
+            calibration = list(set_apart)
+            test = without_calibration_samples(samples, set_apart, job) if job.verifies else []
+        else:
+            calibration, test = split_samples(samples, self._truth, needs_test_set=job.verifies)
+        require_normalization(calibration[0], self._whole.interface.inputs, "calibrate")
+        if not self._has_choice:
+            return Roles(calibration, None, test)
+        spare = []
+        if self._is_auto and not set_apart and len(test) > len(calibration) + 1:
+            spare = _some_groups(test, self._truth, min((len(test) - len(calibration)) // 2, MAX_CALIBRATION_SAMPLES))
+        return Roles(calibration, [*held_back(calibration), *spare], _without(test, spare))
+
+    def _samples(self) -> list[Sample]:
+        return self._whole.samples() if self._whole else []
+
+
+def _some_groups(samples: Sequence[Sample], truth: GroundTruth | None, count: int) -> list[Sample]:
+    """Return about `count` samples, taken evenly, and in the whole groups that `truth` has."""
+    groups = truth.groups(samples) if truth else [[sample] for sample in samples]
+    return [sample for group in evenly(groups, max(1, count * len(groups) // len(samples))) for sample in group]
+
+
+def _without(samples: Sequence[Sample], others: Sequence[Sample]) -> list[Sample]:
+    taken = set(map(id, others))
+    return [sample for sample in samples if id(sample) not in taken]
+
+
 def split_samples(
     samples: list[Sample], truth: GroundTruth | None, *, needs_test_set: bool
 ) -> tuple[list[Sample], list[Sample]]:
@@ -87,12 +171,8 @@ def split_samples(
             f"int8 is calibrated on real inputs{checked}, but the number of different ones is {len(real)}.",
             "Give a few dozen different ones with --samples. Generated inputs would calibrate it wrongly.",
         )
-    groups = truth.groups(real) if truth else [[sample] for sample in real]
-    count = max(1, min(len(real) // parts, MAX_CALIBRATION_SAMPLES) * len(groups) // len(real))
-    chosen = {index * len(groups) // count for index in range(count)}
-    calibrating = [sample for index in sorted(chosen) for sample in groups[index]][:MAX_CALIBRATION_SAMPLES]
-    test_set = [sample for index, group in enumerate(groups) if index not in chosen for sample in group]
-    return calibrating, _with_variations(test_set, samples)
+    apart = _some_groups(real, truth, min(len(real) // parts, MAX_CALIBRATION_SAMPLES))
+    return apart[:MAX_CALIBRATION_SAMPLES], _with_variations(_without(real, apart), samples)
 
 
 def without_calibration_samples(samples: list[Sample], calibration: Sequence[Sample], job: Job) -> list[Sample]:
@@ -127,38 +207,3 @@ def _digest(sample: Sample) -> bytes:
     for value in sample.values.values():
         digest.update(value.tobytes())
     return digest.digest()
-
-
-def warn_if_too_few(verification: VerificationResult, acceptance: Acceptance, job: Job) -> None:
-    """Warn where the test samples are too few to confirm the threshold or --max-drop."""
-    accuracy = verification.accuracy
-    max_drop = acceptance.max_drop
-    threshold = acceptance.threshold
-    task = task_with_metric(accuracy.metric) if accuracy else None
-    if (
-        accuracy
-        and max_drop
-        and task
-        and task.metric
-        and task.metric.counts_samples
-        and accuracy.samples * max_drop < 1
-    ):
-        job.warn(
-            f"The accuracy was measured on only {accuracy.samples} samples. To see a loss of {max_drop:g}, give at "
-            f"least {math.ceil(1 / max_drop)}, in addition to those for calibration."
-        )
-    for check in verification.checks:
-        for output in check.outputs:
-            if output.min_agreement is None:
-                continue
-            # With no miss in n tries, the miss rate is below 3/n at 95% confidence.
-            measured = task_with_measure(output.measure)
-            counted = measured is not None and measured.measure.counts
-            needed = math.ceil(round(3 / max(1 - threshold, 1e-4), 6)) if counted else _ENOUGH_FOR_A_MEAN
-            unit = "words" if output.transcripts else "samples"
-            have = sum(len((each.reference or "").split()) for each in output.transcripts) or len(check.samples)
-            if have < needed:
-                job.warn(
-                    f"The {measure_text(output.measure)} was measured on only {have} {unit}. To confirm {threshold:g}, "
-                    f"give at least {needed}, in addition to those for calibration."
-                )

@@ -14,12 +14,24 @@ def as_rows(scores: Array) -> Array:
     return scores
 
 
+def probabilities(scores: Array) -> Array:
+    """Return the softmax of the scores along the last axis, unless they are probabilities already."""
+    if _are_probabilities(scores):
+        return scores
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.asarray(powers / powers.sum(-1, keepdims=True))
+
+
+def _are_probabilities(scores: Array) -> bool:
+    return bool(scores.min() >= 0 and np.allclose(scores.sum(-1), 1, atol=0.05))
+
+
 def top_importance(scores: Array, count: int) -> Array:
     """Return how much each score matters to the best class: the `count` highest do. Classes are along the last axis."""
     count = min(count, scores.shape[-1])
     is_high = scores >= np.partition(scores, -count, -1)[..., -count, None]
     rows = scores.size // scores.shape[-1]
-    if scores.min() >= 0 and np.allclose(scores.sum(-1), 1, atol=0.05):  # A probability moves with its own size.
+    if _are_probabilities(scores):  # A probability moves with its own size.
         return np.asarray(is_high / (scores + 0.02) / rows)
     return np.asarray(is_high / (count * rows * (float(scores.var(-1).mean()) or 1)))
 

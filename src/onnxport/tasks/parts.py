@@ -43,6 +43,13 @@ class Agreement:
     beyond_rounding: bool = False
     """Whether they differ by more than rounding within the limit explains."""
     weight: float = 1.0
+    answer_weight: float = 0.0
+    """The weight of one answer in it, such as a word or a box. 0 where agreement is only a matter of degree."""
+
+
+def weighted_mean(values: Array, weights: Array) -> Callable[[Array], Array]:
+    """Return the function from counts [draws, samples] to the mean of each draw."""
+    return lambda counts: counts @ (values * weights) / np.maximum(counts @ weights, 1e-300)
 
 
 class Accumulator:
@@ -97,8 +104,6 @@ class Measure:
     title: ClassVar[str]
     default_threshold: ClassVar[float] = DEFAULT_THRESHOLD
     """The least mean agreement with which a quantised build passes."""
-    counts: ClassVar[bool] = False
-    """Whether agreement is a share of things that are right or wrong, and not a mean."""
     answers_decide: ClassVar[bool] = False
     """Whether a build that meets the threshold passes, whatever the error of the tensors behind its answers."""
     min_axes: ClassVar[int] = 0
@@ -243,6 +248,15 @@ class Metric(Generic[Label, Grade, AnyResult]):
     def score(self, grades: Mapping[str, Grade]) -> Score:
         """The accuracy over the grades, which are given by the name of the sample."""
         raise NotImplementedError
+
+    def resampling(self, grades: Mapping[str, Grade]) -> Callable[[Array], Array]:
+        """A function from counts [draws, samples] to the score of each draw. This one is slow on many samples."""
+
+        def score_of(counts: Array) -> float:
+            repeated = zip(grades.items(), counts.astype(int), strict=True)
+            return self.score({f"{name} {at}": grade for (name, grade), n in repeated for at in range(n)}).value
+
+        return lambda counts: np.array([score_of(row) for row in counts])
 
     def group(self, label: Label) -> str | None:
         """Samples of one group are scored against each other, so a selection takes all of them or none."""

@@ -6,16 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onnxport.core.job import Job
 from onnxport.core.manifest import Verdict
-from onnxport.core.records import Score
+from onnxport.core.messages import interval_text
+from onnxport.core.records import Interval, Score
 from onnxport.core.running import Run, Sample
 from onnxport.core.source import TaskChoice
 from onnxport.errors import OnnxportError
-from onnxport.processing import Tensors
+from onnxport.processing import Array, Tensors
 from onnxport.program.ports import Interface
 from onnxport.tasks import FALLBACK, all_tasks, find_task
 from onnxport.tasks.parts import Metric, Task
+from onnxport.verification.intervals import Estimate, Statistic, resampled, too_few_samples
 
 Grades = dict[str, Any]
 """What a metric keeps of each result, by the name of the sample."""
@@ -66,9 +70,37 @@ class GroundTruth:
         luck = 2 * math.sqrt(max(chance * (1 - chance), 0) / max(score.samples, 1))
         return self.is_near_chance(score) and self.skill(score) * room <= max(_NO_SKILL * room, luck)
 
-    def drop(self, source: Score, build: Score) -> float:
-        """Return how much further from a perfect score the build is than the source."""
-        return abs(self.metric.perfect - build.value) - abs(self.metric.perfect - source.value)
+    def distance(self, value: float) -> float:
+        """Return how far a score is from a perfect one."""
+        return abs(self.metric.perfect - value)
+
+    def estimate(self, grades: Grades, score: Score) -> Estimate:
+        """Return the score of these grades with its interval."""
+        estimate = self._estimate(score.value, self.metric.resampling(grades), list(grades), score.samples, (0, 1))
+        return estimate.within(0, 1 if self.metric.perfect else math.inf)
+
+    def estimate_drop(self, grades: tuple[Grades, Grades], source: Score, build: Score) -> Estimate:
+        """Return how much further from a perfect score the build is. `grades` has the source's, then the build's."""
+        names = [name for name in grades[1] if name in grades[0]]
+        of_source, of_build = (self.metric.resampling({name: side[name] for name in names}) for side in grades)
+        perfect = self.metric.perfect
+
+        def drops(counts: Array) -> Array:
+            return np.asarray(np.abs(perfect - of_build(counts)) - np.abs(perfect - of_source(counts)))
+
+        # On an unseen sample, one side may lose all that the source usually has.
+        most = 1 if self.metric.counts_samples else abs(1 - self.distance(source.value))
+        drop = self.distance(build.value) - self.distance(source.value)
+        return self._estimate(drop, drops, names, build.samples, (-most, most))
+
+    def _estimate(self, value: float, statistic: Statistic, names: list[str], count: int, unseen: Interval) -> Estimate:
+        """Resample the samples, and also their groups. Few groups alone can give too narrow an interval."""
+        estimate = Estimate.of(value, resampled(statistic, range(len(names))), count, unseen)
+        groups = [self.metric.group(self.labels[name]) for name in names]
+        if None in groups:
+            return estimate
+        numbers = np.unique(list(map(str, groups)), return_inverse=True)[1].tolist()
+        return estimate.widened_to(Estimate.of(value, resampled(statistic, numbers), count, unseen))
 
 
 def read_ground_truth(
@@ -132,18 +164,35 @@ def _what_to_check(truth: GroundTruth) -> str:
     return f"{advice}, and that the labels' classes are the model's, in the same order (--classes)."
 
 
-def drop_verdict(truth: GroundTruth, source: Score, build: Score, max_drop: float) -> tuple[Verdict, str]:
+def drop_verdict(truth: GroundTruth, source: Score, build: Score, drop: Estimate, limit: float) -> tuple[Verdict, str]:
     """Return the verdict on the build's loss of accuracy under --max-drop, with its reason."""
     title = truth.metric.title
-    drop = truth.drop(source, build)
-    if drop > max_drop + 1e-9:
-        return "failed", (
-            f"The {title} goes from {source.value:.4g} to {build.value:.4g}, "
-            f"and --max-drop allows a loss of {max_drop:g}."
-        )
-    if truth.is_near_chance(source) or truth.skill(source, less=max_drop) <= 0:
+    verdict = drop.at_most(limit)
+    reason = (
+        f"The {title} goes from {source.value:.4g} to {build.value:.4g}. That is a loss of {drop.value:.3g} "
+        f"({interval_text(drop.interval)}), and --max-drop allows {limit:g}."
+    )
+    if verdict == "failed":
+        return verdict, reason
+    if truth.is_near_chance(source) or truth.skill(source, less=limit) <= 0:
         return "inconclusive", (
             f"The source's {title} is {source.value:.4g} and chance is {source.metrics.chance:.4g}, so a broken build "
             f"could meet --max-drop too. {_what_to_check(truth)}"
         )
-    return "passed", ""
+    return verdict, "" if verdict == "passed" else f"{reason} {too_few_samples(drop, limit)}"
+
+
+def floor_verdict(truth: GroundTruth, source: Score | None, build: Estimate, floor: float) -> tuple[Verdict, str]:
+    """Return the verdict on the build's own accuracy under --min-accuracy, with its reason."""
+    is_error_rate = truth.metric.perfect == 0
+    limit = 1 - floor if is_error_rate else floor
+    verdict = build.at_most(limit) if is_error_rate else build.at_least(limit)
+    reason = (
+        f"The {truth.metric.title} is {build.value:.4g} ({interval_text(build.interval)}), and --min-accuracy asks "
+        f"for at {'most' if is_error_rate else 'least'} {limit:g}."
+    )
+    if verdict == "inconclusive":
+        return verdict, f"{reason} {too_few_samples(build, limit)}"
+    if verdict == "failed" and source and 1 - truth.distance(source.value) < floor:
+        reason += f" The source itself has only {source.value:.4g}: check its weights, its preparation and the labels."
+    return verdict, "" if verdict == "passed" else reason

@@ -1,7 +1,6 @@
 """Comparing all of a model's outputs together: their decoded answer, such as boxes, and each tensor beside it."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +11,7 @@ from onnxport.processing import Array, Key, Tensors
 from onnxport.program.answers import with_labels
 from onnxport.program.ports import Interface
 from onnxport.tasks.parts import Agreement, DecodedMeasure
+from onnxport.verification.agreement import Threshold, estimate_agreement
 from onnxport.verification.comparator import Comparator
 from onnxport.verification.criteria import Criterion
 from onnxport.verification.emptiness import ALL_ZERO, BELOW_THE_ERROR, CONSTANT
@@ -40,8 +40,11 @@ class AnswerComparator:
     apart. `expected` holds all the reference's results for each sample.
     """
 
-    def __init__(self, criterion: Criterion, expected: Sequence[Outputs], interface: Interface) -> None:
+    def __init__(
+        self, criterion: Criterion, expected: Sequence[Outputs], interface: Interface, derived: Collection[int] = ()
+    ) -> None:
         assert isinstance(criterion.measure, DecodedMeasure)
+        self._criterion, self._derived = criterion, derived
         self._key = criterion.key
         self._measure = criterion.measure
         self._interface = interface
@@ -77,33 +80,31 @@ class AnswerComparator:
         if self_agreement >= floor and not self._has_threshold and _mean([each.agreement for each in compared]) < floor:
             compared = self._beyond_rounding(floor)
         metrics.measure = self._measure.title if compared or self._has_threshold else None
+        threshold = None
         if compared:
-            values, weights = np.array([(each.agreement.value, each.agreement.weight) for each in compared]).T
-            metrics.agreement = agreement = float(np.average(values, weights=weights))
-            metrics.lowest_agreement = float(values.min())
-            # The standard error of a weighted mean.
-            error = np.linalg.norm(weights * (values - agreement)) / weights.sum()
-            metrics.standard_error = float(f"{error:.3g}")
-            losses = weights * (1 - values)
-            threshold = metrics.min_agreement
-            worst_sample = compared[losses.argmax()].sample.name
+            metrics.agreement = agreement = _mean([each.agreement for each in compared])
+            metrics.lowest_agreement = min(each.agreement.value for each in compared)
+            losses = [_loss(each.agreement) for each in compared]
+            worst_sample = compared[np.argmax(losses)].sample.name
+            if self._has_threshold:
+                estimate = estimate_agreement({each.index: each.agreement for each in compared}, self._derived)
+                threshold = Threshold(estimate, self._criterion, metrics)
             if self_agreement < floor:
                 too_little = (
                     f"the source's {metrics.measure} with itself is only {self_agreement:.3g}, as for boxes that are "
                     "inside out or outside the picture. Its outputs are probably read wrongly: see --decoder"
                 )
-            elif (
-                threshold is not None and agreement < threshold and (not too_little or 2 * losses.sum() >= _CLEAR_LOSS)
-            ):
+            elif threshold and threshold.verdict == "failed" and (not too_little or 2 * sum(losses) >= _CLEAR_LOSS):
                 if metrics.verdict == "passed" and not too_little:
-                    metrics.reachable_budget = math.floor(agreement * 1e4) / 1e4 or None
-                reached = format_beside_limit(agreement, threshold, 6)
-                self._fail(f"{metrics.measure} is {reached}, below the threshold of {threshold:g}", worst_sample)
+                    metrics.reachable_budget = threshold.advisable
+                self._fail(threshold.reason, worst_sample)
             elif not self._has_threshold and agreement < floor:
                 self._fail(f"{metrics.measure} is only {format_beside_limit(agreement, floor, 3)}", worst_sample)
         if too_little and metrics.verdict == "passed":
             metrics.verdict = "inconclusive"
             metrics.reason = too_little
+        if threshold:
+            threshold.leave_open()
         return metrics
 
     def _beyond_rounding(self, floor: float) -> list[_Compared]:
@@ -138,14 +139,17 @@ class AnswerComparator:
 Comparators = dict[Key, Comparator | AnswerComparator]
 
 
-def comparators_for(criteria: Sequence[Criterion], expected: Sequence[Outputs], interface: Interface) -> Comparators:
+def comparators_for(
+    criteria: Sequence[Criterion], samples: Sequence[Sample], expected: Sequence[Outputs], interface: Interface
+) -> Comparators:
     """Return a comparator for each criterion. `expected` and `interface` are the reference's."""
+    derived = {at for at, sample in enumerate(samples) if sample.generated or sample.joined}
     comparators: Comparators = {}
     for criterion in criteria:
         if criterion.key == interface.answer_key:
-            comparators[criterion.key] = AnswerComparator(criterion, expected, interface)
+            comparators[criterion.key] = AnswerComparator(criterion, expected, interface, derived)
         else:
-            comparators[criterion.key] = Comparator(criterion, OneOutput(expected, criterion.key))
+            comparators[criterion.key] = Comparator(criterion, OneOutput(expected, criterion.key), derived)
     return comparators
 
 

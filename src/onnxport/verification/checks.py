@@ -26,7 +26,14 @@ from onnxport.precision import Precision
 from onnxport.processing import Tensors
 from onnxport.program.answers import with_labels
 from onnxport.program.ports import Interface
-from onnxport.verification.accuracy import Grades, GroundTruth, chance_verdict, drop_verdict, with_cached_outputs
+from onnxport.verification.accuracy import (
+    Grades,
+    GroundTruth,
+    chance_verdict,
+    drop_verdict,
+    floor_verdict,
+    with_cached_outputs,
+)
 from onnxport.verification.answers import comparators_for, compare_sample, excuse_constant_parts
 from onnxport.verification.comparator import Comparator
 from onnxport.verification.criteria import Acceptance, criteria_for
@@ -40,10 +47,6 @@ _KEPT_BYTES = 1 << 26
 _MAX_CLASSES_IN_A_MANIFEST = 50
 _FIRST_SAMPLES = 2
 _MANY_SAMPLES = 16
-
-
-class CannotPass(Exception):
-    """A check was given up before its last sample."""
 
 
 class Verifier:
@@ -119,21 +122,16 @@ class Verifier:
         first = replace(whole, samples=lambda: real[:_FIRST_SAMPLES])
         return [run_reference(first, TensorCache(self._job.scratch), None, self.acceptance.tolerance, self._job)]
 
-    def verify(
-        self, candidates: Sequence[Candidate], main_file: str | None = None, *, give_up: bool = False
-    ) -> VerificationResult:
+    def verify(self, candidates: Sequence[Candidate], main_file: str | None = None) -> VerificationResult:
         """Check each candidate against the references for its part, and return the overall verdict.
 
-        With labels, the accuracy is that of `main_file`. With `give_up`, raise `CannotPass` as soon as a threshold can
-        no longer be met.
+        With labels, the accuracy is that of `main_file`.
         """
         self.results = []
         checks: list[Check] = []
         verdicts: list[tuple[Verdict, str]] = []
         accuracy = None
-        # A candidate that may be given up goes first, which spares the check of the float file beside it.
-        order = sorted(candidates, key=lambda candidate: give_up and candidate.precision is Precision.FP32)
-        for candidate in order:
+        for candidate in candidates:
             matching = [expected for expected in self.expected if expected.reference.part == candidate.part]
             if not matching and self.acceptance.must_agree(candidate):
                 verdicts.append(("unchecked", f"Nothing could be compared with {candidate.file}."))
@@ -142,17 +140,13 @@ class Verifier:
                 grades: Grades | None = {} if self._truth and is_scored else None
                 if candidate.max_samples and any(verdict == "failed" for verdict, _ in verdicts):
                     continue  # It would take long, and could not change the verdict.
-                check = self._check_enough(candidate, expected, grades, give_up)
+                check = self._check_enough(candidate, expected, grades)
                 checks.append(check)
                 if check.decisive:
                     verdicts.append((check.verdict, check.reason or ""))
                 if grades is not None and check.outputs:
-                    accuracy, verdict = self._accuracy(candidate, expected, grades)
-                    if verdict:
-                        verdicts.append(verdict)
-        places = [(each.file, each.runner.runtime, each.part) for each in candidates]
-        checks.sort(key=lambda check: places.index((check.file, check.runtime, check.subject)))
-        self.results.sort(key=lambda result: places.index((result.file, result.runtime, result.part)))
+                    accuracy, by_labels = self._accuracy(candidate, expected, grades)
+                    verdicts += by_labels
         for check in checks:
             if not check.decisive and check.verdict == "failed" and all(v != "failed" for v, _ in verdicts):
                 self._job.warn(f"This does not change the verdict: {check.reason} {check.note}".strip())
@@ -162,7 +156,7 @@ class Verifier:
             verdict=overall, reason=reason or None, accuracy=accuracy, checks=checks, warnings=self._job.warnings
         )
 
-    def _check_enough(self, candidate: Candidate, expected: Expected, grades: Grades | None, give_up: bool) -> Check:
+    def _check_enough(self, candidate: Candidate, expected: Expected, grades: Grades | None) -> Check:
         """Check a candidate, on only some of the samples if its runtime is slow.
 
         It still takes all of them if it is scored against labels, or if the few leave a doubt.
@@ -183,7 +177,7 @@ class Verifier:
                 )
                 return check
             del self.results[shown:]
-        return self.check(candidate, expected, grades, give_up=give_up)
+        return self.check(candidate, expected, grades)
 
     def _fair_samples(self, candidate: Candidate, expected: Expected) -> list[int]:
         """Return the positions of the samples that this candidate can fairly be compared on."""
@@ -202,7 +196,6 @@ class Verifier:
         expected: Expected,
         grades: Grades | None = None,
         *,
-        give_up: bool = False,
         only: list[int] | None = None,
     ) -> Check:
         """Run one candidate, and compare its outputs with `expected`.
@@ -230,8 +223,7 @@ class Verifier:
             with closing(self._run_candidate(candidate, reference, samples, grades)) as actual:
                 if reference.runner and samples:
                     wanted = [expected.outputs[i] for i in fair]
-                    may_end = give_up and check.decisive
-                    check.outputs = self._compare(candidate, reference, samples, wanted, actual, check, may_end)
+                    check.outputs = self._compare(candidate, reference, samples, wanted, actual, check)
                     self._conclude(check, where)
                 else:
                     check.outputs = _transcripts(samples, actual)
@@ -275,11 +267,10 @@ class Verifier:
         expected: list[Outputs],
         actual: Iterator[Tensors],
         check: Check,
-        give_up: bool,
     ) -> list[OutputMetrics]:
         """Compare every output on every sample, keep some results for the report, and return each output's metrics."""
         criteria = criteria_for(self.acceptance, candidate, reference, self._task, expected[0])
-        comparators = comparators_for(criteria, expected, reference.interface)
+        comparators = comparators_for(criteria, samples, expected, reference.interface)
         answer = reference.interface.answer_key
         bytes_left = _KEPT_BYTES
         failed = False
@@ -291,8 +282,6 @@ class Verifier:
             problems = compare_sample(
                 comparators, reference, index, sample, expected[index], outputs, rounding_tolerance
             )
-            if give_up and any(isinstance(each, Comparator) and each.cannot_pass() for each in comparators.values()):
-                raise CannotPass(f"Stopped after {index + 1} of {len(samples)} samples: it cannot meet the threshold.")
             bytes_left -= sum(array.nbytes for array in outputs.values())
             first_failure = any(problems) and not failed
             failed = failed or any(problems)
@@ -315,12 +304,15 @@ class Verifier:
 
     def _conclude(self, check: Check, where: str) -> None:
         check.verdict = worst_verdict(output.verdict for output in check.outputs)
-        culprit = next(output for output in check.outputs if output.verdict == check.verdict)
+        culprits = [output for output in check.outputs if output.verdict == check.verdict]
+        culprit = min(culprits, key=lambda output: output.too_few_samples)
         if check.verdict == "failed":
             other = "the fp32 build" if check.against_baseline else "the source"
             check.reason = f"{where} disagrees with {other} in output {culprit.output!r}: {culprit.reason}."
             if check.precision is not Precision.FP32 and not self.acceptance.has_samples:
                 check.reason += " Generated inputs are a hard test of fp16 and int8, so try real ones with --samples."
+        elif culprit.too_few_samples:
+            check.reason = f"In output {culprit.output!r}, {culprit.reason}"
         elif check.verdict == "inconclusive":
             next_step = "other" if self.acceptance.has_samples else "real"
             check.reason = (
@@ -330,8 +322,8 @@ class Verifier:
 
     def _accuracy(
         self, candidate: Candidate, expected: Expected, grades: Grades
-    ) -> tuple[Accuracy, tuple[Verdict, str] | None]:
-        """Score both sides against the labels. Return the accuracy, and the verdict that follows from it, if any."""
+    ) -> tuple[Accuracy, list[tuple[Verdict, str]]]:
+        """Score both sides against the labels. Return the accuracy, and the verdicts that follow from it."""
         truth = self._truth
         runner = expected.reference.runner
         max_drop = self.acceptance.max_drop
@@ -342,20 +334,26 @@ class Verifier:
             build.metrics.confusion = None
         if source is None:
             self._check_preparation(grades, candidate.runner, candidate.interface, expected.samples)
+        estimate = truth.estimate(grades, build)
+        drop = truth.estimate_drop((expected.grades, grades), source, build) if source else None
         accuracy = Accuracy(
             metric=build.metric,
             source=source.value if source else None,
             bundle=build.value,
+            bundle_interval=estimate.interval,
             samples=build.samples,
-            drop=truth.drop(source, build) if source else None,
+            drop=drop.value if drop else None,
+            drop_interval=drop.interval if drop else None,
             reference=runner.runtime if runner else None,
             runtime=candidate.runner.runtime,
             metrics=build.metrics,
         )
-        by_drop = drop_verdict(truth, source, build, max_drop) if source and max_drop is not None else None
-        if by_drop and by_drop[0] != "passed":
-            return accuracy, by_drop
-        return accuracy, chance_verdict(truth, source, build) or by_drop
+        verdicts = [chance] if (chance := chance_verdict(truth, source, build)) else []
+        if source and drop and max_drop is not None:
+            verdicts.append(drop_verdict(truth, source, build, drop, max_drop))
+        if self.acceptance.min_accuracy is not None:
+            verdicts.append(floor_verdict(truth, source, estimate, self.acceptance.min_accuracy))
+        return accuracy, verdicts
 
 
 def _require_outputs(outputs: Tensors, interface: Interface) -> None:

@@ -1,7 +1,7 @@
 """The verdict on one output tensor, over all samples."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.manifest import Limits, OutputMetrics, Transcript
-from onnxport.core.messages import counted, measure_text
+from onnxport.core.messages import counted
 from onnxport.core.running import Sample
 from onnxport.errors import OnnxportError
 from onnxport.precision import Precision
 from onnxport.processing import Array
 from onnxport.program.ports import shape_text
 from onnxport.tasks.parts import Agreement
+from onnxport.verification.agreement import Threshold, estimate_agreement
 from onnxport.verification.criteria import Criterion, widened
 from onnxport.verification.emptiness import is_text, why_uninformative
 from onnxport.verification.errors import Errors, Scale, format_beside_limit, non_finite_mismatch
@@ -34,8 +35,8 @@ class _Measurement:
 class Comparator:
     """Holds one output against its criterion. It is shown the candidate's values one sample at a time."""
 
-    def __init__(self, criterion: Criterion, expected: Sequence[Array]) -> None:
-        """`expected` has the reference's output for each sample."""
+    def __init__(self, criterion: Criterion, expected: Sequence[Array], derived: Collection[int] = ()) -> None:
+        """`expected` has the reference's output for each sample. `derived` numbers those that were made from others."""
         tolerances = criterion.tolerances
         self._criterion = criterion
         self._measure = criterion.measure
@@ -52,7 +53,8 @@ class Comparator:
             pooled = self.has_threshold and criterion.is_assumed
             self._scale = Scale(expected, tolerances.precision, channels=criterion.checks_channels, pooled=pooled)
         self._accumulator = criterion.measure.accumulator()
-        self._agreements: list[Agreement] = []
+        self._agreements: dict[int, Agreement] = {}
+        self._derived = derived
         self._other_agreements: dict[str, list[Agreement]] = {task: [] for task in criterion.alternatives}
         self._errors: list[Errors] = []
         self._tied_values = 0
@@ -115,11 +117,11 @@ class Comparator:
             measurement = self._measure_pair(expected, actual, self.limits, self._scale)
             if measurement.problem and rounding_tolerance and not self.has_threshold and not self.has_failed:
                 measurement = self._allow_for(rounding_tolerance, expected, actual, measurement)
-            self._record(measurement, expected, actual)
+            self._record(index, measurement, expected, actual)
             problem = measurement.problem
             if not measurement.errors:
                 self._beyond_any_threshold = self._beyond_any_threshold or problem
-            self._worst_sample = min(self._worst_sample, (self._agreements[-1].value, sample))
+            self._worst_sample = min(self._worst_sample, (measurement.agreement.value, sample))
         if is_text(expected) and actual is not None and actual.size == 1:
             transcript = Transcript(sample=sample, reference=str(expected.item()), candidate=str(actual.item()))
             self._metrics.transcripts = [*self._metrics.transcripts, transcript]
@@ -127,36 +129,30 @@ class Comparator:
             self._fail(f"{problem}, on {sample}", sample)
         return problem
 
-    def cannot_pass(self) -> bool:
-        """Whether the output fails even if every sample that is left agrees fully."""
-        threshold = self._metrics.min_agreement
-        if threshold is None or self._function or self._kind not in "fiub":  # Words weigh by their number.
-            return False
-        best = 1 - sum(1 - each.value for each in self._agreements) / len(self._expected)
-        return self._metrics.verdict == "failed" or best < threshold - 1e-9
-
     def conclude(self) -> OutputMetrics:
         """Return the metrics over all samples, with the verdict."""
         metrics = self._metrics
         if self._agreements and (self.has_threshold or not self._criterion.compares_numbers):
-            values = np.array([each.value for each in self._agreements])
             metrics.measure = getattr(self._function, "__name__", None) or self._measure.title
-            metrics.agreement = _mean(self._agreements)
-            metrics.lowest_agreement = float(values.min())
-            metrics.standard_error = float(f"{values.std() / math.sqrt(max(len(values) - 1, 1)):.3g}")
+            metrics.agreement = _mean(list(self._agreements.values()))
+            metrics.lowest_agreement = min(each.value for each in self._agreements.values())
             metrics.other_measures = self._accumulator.metrics()
             metrics.other_readings = {task: _mean(found) for task, found in self._other_agreements.items() if found}
         if self._scale and (pooled := self._scale.pooled_error()).worst_channel:
             self._note_errors(pooled)
             if problem := pooled.excess(self.limits):
                 self._fail(f"{problem}, over all samples", self._worst_sample[1])
-        if metrics.agreement is not None:
-            self._hold_to_threshold(metrics.agreement)
+        threshold = None
+        if metrics.agreement is not None and self.has_threshold:
+            threshold = Threshold(estimate_agreement(self._agreements, self._derived), self._criterion, metrics)
+            self._hold_to(threshold)
         if metrics.verdict == "passed" and not self._criterion.may_be_constant:
             faint = self._scale is not None and self._scale.is_lost_in_rounding
             metrics.reason = why_uninformative(self._expected, [each.absolute for each in self._errors], faint=faint)
             metrics.reason = metrics.reason or self._too_many_ties()
             metrics.verdict = "inconclusive" if metrics.reason else "passed"
+        if threshold:
+            threshold.leave_open()
         return metrics
 
     def allowances(self) -> list[str]:
@@ -193,21 +189,18 @@ class Comparator:
             return None
         return f"so many rows have the same score on {samples[0].name} that rounding alone chooses among them"
 
-    def _hold_to_threshold(self, agreement: float) -> None:
-        """Fail the output if the mean `agreement` is below its threshold, or if the accumulator finds a problem."""
+    def _hold_to(self, threshold: Threshold) -> None:
+        """Fail the output if its mean agreement is below the threshold, or if the accumulator finds a problem."""
         metrics = self._metrics
         if metrics.min_agreement is None:
             return
-        if not agreement >= metrics.min_agreement:
-            lower = math.floor(agreement * 1e4) / 1e4
-            obstacle = self._problem_under(lower) if lower > 0 else None
-            metrics.reachable_budget = lower if lower > 0 and not obstacle else None
+        if threshold.verdict == "failed":
+            lower = threshold.advisable
+            obstacle = self._problem_under(lower) if lower else None
+            metrics.reachable_budget = None if obstacle else lower
             metrics.verdict = "passed"  # The threshold is the more telling cause.
-            reached = format_beside_limit(agreement, metrics.min_agreement, 6)
-            reason = f"{measure_text(metrics.measure)} is {reached}, below the threshold of {metrics.min_agreement:g}"
-            if obstacle:
-                reason += f", and a lower threshold would fail too: {obstacle}"
-            self._fail(reason, self._worst_sample[1])
+            more = f", and a lower threshold would fail too: {obstacle}" if obstacle else ""
+            self._fail(threshold.reason + more, self._worst_sample[1])
         elif not self._function and (problem := self._accumulator.problem(metrics.min_agreement)):
             self._fail(problem, self._worst_sample[1])
 
@@ -254,13 +247,14 @@ class Comparator:
             problem = errors.excess(limits) if self._criterion.limits_decide else None
             found = Agreement(max(1 - errors.relative_l2, 0.0))
         if self._function:
-            found = Agreement(_users_measure(self._function, expected, actual))
+            value = _users_measure(self._function, expected, actual)
+            found = Agreement(value, answer_weight=float(value in (0, 1)))  # It may count answers.
         elif by_task := self._measure.agreement(expected, actual, self.limits.relative_l2):
             found = by_task
         elif found is None:
             wrong = np.count_nonzero(expected != actual)
             problem = f"{wrong} of {expected.size} values differ" if wrong else None
-            found = Agreement(1 - wrong / expected.size)
+            found = Agreement(1 - wrong / expected.size, answer_weight=1 / expected.size)
         if found.beyond_rounding and not self.has_threshold:
             problem = problem or f"{self._measure.title} is {format_beside_limit(found.value, 1, 4)}"
         return _Measurement(errors, found, problem)
@@ -289,11 +283,11 @@ class Comparator:
                 measurement = self._measure_pair(expected, actual, limits, self._scale)
         return measurement
 
-    def _record(self, measurement: _Measurement, expected: Array, actual: Array) -> None:
+    def _record(self, index: int, measurement: _Measurement, expected: Array, actual: Array) -> None:
         if measurement.errors:
             self._errors.append(measurement.errors)
             self._note_errors(measurement.errors)
-        self._agreements.append(measurement.agreement)
+        self._agreements[index] = measurement.agreement
         if not self._function:
             self._accumulator.add(expected, actual)
         for task, agreements in self._other_agreements.items():

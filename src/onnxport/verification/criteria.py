@@ -85,6 +85,12 @@ def tolerance_of(manifest: Manifest) -> float | None:
     return max((limit for limit in limits if _RELATIVE_L2[Precision.FP16] < limit < _IN_BF16), default=None)
 
 
+def default_threshold(task: TaskChoice | None) -> float:
+    """Return the task's threshold. A guessed task has it only if its agreement counts changed answers."""
+    measure = find_task(task.name if task else FALLBACK).measure
+    return DEFAULT_THRESHOLD if task and task.assumed and not measure.answers_decide else measure.default_threshold
+
+
 @dataclass(frozen=True)
 class Acceptance:
     """What the user asks of a build, with the task's defaults filled in."""
@@ -92,11 +98,16 @@ class Acceptance:
     tolerance: float | None = None
     threshold: float = DEFAULT_THRESHOLD
     """The lowest mean agreement that passes, for a build that is compared by its answers."""
+    is_default: bool = False
+    """Whether the threshold is the task's. It is then only for the answer, and other outputs have a higher one."""
     fp16_has_threshold: bool = False
     """Integer formats always have one. fp16 is otherwise held to the limits of rounding."""
     max_drop: float | None = None
+    min_accuracy: float | None = None
     by_accuracy: bool = False
     """Whether accuracy against labels decides on the task's answer, in place of the threshold."""
+    choosing_for: int | None = None
+    """Set while builds are compared before the test: the number of test samples."""
     measure: str | MeasureFunction | None = None
     """The user's choice, for every output of floats."""
     has_samples: bool = False
@@ -110,15 +121,21 @@ class Acceptance:
         asked, stated = options.select(ExportOptions), options.select(AnyTaskOptions)
         return cls(
             tolerance=asked.tolerance,
-            threshold=asked.min_agreement or find_task(task.name if task else FALLBACK).measure.default_threshold,
+            threshold=asked.min_agreement or default_threshold(task),
+            is_default=asked.min_agreement is None,
             fp16_has_threshold=asked.asks_for_threshold,
             max_drop=asked.max_drop,
+            min_accuracy=asked.min_accuracy,
             by_accuracy=asked.max_drop is not None and asked.min_agreement is None,
             measure=asked.measure,
             has_samples=bool(asked.samples),
             has_shape=bool(stated.shape),
             has_normalization=bool(stated.mean or stated.std),
         )
+
+    @property
+    def needs_labels(self) -> bool:
+        return self.max_drop is not None or self.min_accuracy is not None
 
     def threshold_for(self, precision: Precision) -> float | None:
         """Return the threshold for a build in this format, or None if it is held to the limits of rounding."""
@@ -179,6 +196,13 @@ class Criterion:
     """For a guess: the measures of the other tasks that fit the shape, by task. They are only reported."""
     may_be_constant: bool = False
     """Whether the output may be the same for every input. Otherwise that makes it `inconclusive`."""
+    choosing_for: int | None = None
+    """As in `Acceptance`."""
+
+    @property
+    def usual_threshold(self) -> float:
+        """The default of the task that has this measure. A build below it has lost much accuracy."""
+        return (task_with_measure(self.measure.key) or find_task(FALLBACK)).measure.default_threshold
 
     @property
     def limits(self) -> Limits:
@@ -211,15 +235,17 @@ def criteria_for(
         if key == decoded:
             continue
         own = tolerances.computed_in(reference.half_outputs.get(_output_of(key)))
+        if own.has_threshold and acceptance.is_default and (key not in answer_keys or (task and task.assumed)):
+            own = replace(own, threshold=DEFAULT_THRESHOLD)
         if decoded or _leads_to_the_answer(key, example, candidate):
             criterion = _intermediate_criterion(key, example[key], own, measures.get(key))
         else:
             criterion = output_criterion(key, example[key], own, measures.get(key), acceptance.measure)
-        if key in answer_keys and acceptance.by_accuracy:
-            criterion = replace(criterion, min_agreement=None)
+        if key in answer_keys and criterion.min_agreement is not None:
+            criterion = replace(criterion, min_agreement=None if acceptance.by_accuracy else tolerances.threshold)
         if key in answer_keys and answers_decide and own.has_threshold:
             criterion = replace(criterion, limits_decide=bool(acceptance.measure or acceptance.tolerance))
-        criteria.append(criterion)
+        criteria.append(replace(criterion, choosing_for=acceptance.choosing_for))
     if decoded:
         criteria.append(_decoded_criterion(decoded, tolerances, acceptance, reference))
     return _with_constants_allowed(criteria, reference)
@@ -270,6 +296,7 @@ def _decoded_criterion(key: Derived, tolerances: Tolerances, acceptance: Accepta
         task.measure,
         min_agreement=None if acceptance.by_accuracy else tolerances.threshold,
         limits_decide=not tolerances.has_threshold,
+        choosing_for=acceptance.choosing_for,
     )
 
 

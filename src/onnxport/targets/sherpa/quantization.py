@@ -83,7 +83,7 @@ def _long_sample(speech: Speech, samples: Sequence[Sample]) -> list[Sample]:
     values: Tensors = {key: np.take(joined, np.arange(length), -1, mode="wrap")}
     if key != "audio":
         values["length"] = np.array([length], np.int64)
-    return [Sample(f"{_LONG_SECONDS} s joined from the others", values)]
+    return [Sample(f"{_LONG_SECONDS} s joined from the others", values, joined=True)]
 
 
 def _noise_for(graph: ir.Model, speech: Speech) -> Tensors:

@@ -1,6 +1,6 @@
 """Top-1 accuracy, with the confusion table behind it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +12,10 @@ from onnxport.core.records import ClassScore, Confusion, Metrics, SampleScore, S
 from onnxport.core.running import Sample
 from onnxport.labels.classes import class_name, class_numbers
 from onnxport.labels.tables import read_word_labels
+from onnxport.processing import Array
 from onnxport.tasks.class_scores import as_rows, ranking, score_count
 from onnxport.tasks.graphs import is_float
-from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric
+from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric, weighted_mean
 from onnxport.tasks.results import Result
 
 
@@ -70,6 +71,9 @@ class Top1(Metric[int, Ranked, Result]):
             confusion=Confusion(classes=names, counts=counts.tolist()),
         )
         return Score(metric=self.name, value=right.sum() / len(pairs), samples=len(pairs), metrics=metrics)
+
+    def resampling(self, grades: Mapping[str, Ranked]) -> Callable[[Array], Array]:
+        return weighted_mean(np.array([each.top[0] == each.label for each in grades.values()]), np.ones(len(grades)))
 
     @property
     def _has_top5(self) -> bool:

@@ -14,10 +14,11 @@ from onnxport.options import Options
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array
 from onnxport.program.ports import Dimension, Interface, Output
-from onnxport.tasks.class_scores import as_rows, ranking, score_count, top_importance
+from onnxport.tasks.class_scores import as_rows, probabilities, ranking, score_count, top_importance
 from onnxport.tasks.classification.accuracy import Top1
 from onnxport.tasks.graphs import has_a_row_each, is_float, last_operation, outputs_of, row_length, stated_head
 from onnxport.tasks.parts import (
+    Accumulator,
     Agreement,
     Comparison,
     Head,
@@ -30,24 +31,38 @@ from onnxport.tasks.parts import (
 from onnxport.tasks.results import Result, Summary, class_entry, json_number, number_text
 
 _MAX_ROWS = 8
+_MIN_LEAD = 1e-12
+SAME_TOP1 = "same top-1"
 
 
 class Top1Agreement(Measure):
-    """The share of the rows in which both sides have the same best class."""
+    """The share of the rows in which both sides have the same best class.
+
+    A row weighs as much as the source's lead in probability: over the build's class if that differs, and else over its
+    own second. Any correct build flips between two classes that are nearly equal.
+    """
 
     key = "classes"
     title = "top-1 agreement"
-    counts = True
+    default_threshold = 0.965
     answers_decide = True
     min_axes = 1
 
     def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement:
         scores = finite(as_rows(expected))
-        chosen = np.take_along_axis(scores, finite(as_rows(actual)).argmax(-1)[..., None], -1)[..., 0]
-        behind = scores.max(-1) - chosen
+        chosen = finite(as_rows(actual)).argmax(-1)[..., None]
+        behind = scores.max(-1) - np.take_along_axis(scores, chosen, -1)[..., 0]
         # Measured against the spread, as an offset that all scores share would hide a changed winner.
         tie = np.maximum(10 * limit * scores.std(-1), limit / 10 * np.abs(scores).max(-1))
-        return Agreement(float(np.mean(behind == 0)), bool(np.any(behind > tie)))
+        likely = probabilities(scores)
+        second = np.partition(likely, -2, -1)[..., -2] if likely.shape[-1] > 1 else 0
+        rival = np.where(behind == 0, second, np.take_along_axis(likely, chosen, -1)[..., 0])
+        leads = np.maximum(likely.max(-1) - rival, _MIN_LEAD)
+        value = float(np.average(behind == 0, weights=leads))
+        return Agreement(value, bool(np.any(behind > tie)), float(leads.mean()), float(leads.max() / leads.size))
+
+    def accumulator(self) -> Accumulator:
+        return _SameClass()
 
     def importance(self, output: Array, port: Output) -> Array:
         return top_importance(as_rows(output), 5).reshape(output.shape)
@@ -64,6 +79,20 @@ class Top1Agreement(Measure):
                 [Cell.of(pair.sample.name), _highest(expected, expected, port), _highest(actual, expected, port)]
             )
         return Panel(f"Highest values of {comparison.metrics.output}", Table(["Sample", "Source", "Export"], rows))
+
+
+class _SameClass(Accumulator):
+    """Reports the plain share of the rows that keep their class."""
+
+    def __init__(self) -> None:
+        self._shares: list[float] = []
+
+    def add(self, expected: Array, actual: Array) -> None:
+        source, build = (finite(as_rows(scores)).argmax(-1) for scores in (expected, actual))
+        self._shares.append(float(np.mean(source == build)))
+
+    def metrics(self) -> dict[str, float]:
+        return {SAME_TOP1: float(np.mean(self._shares))}
 
 
 class ClassScores(Head[Options]):

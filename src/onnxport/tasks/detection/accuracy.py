@@ -1,6 +1,6 @@
 """COCO's mAP, over IoU thresholds from 0.50 to 0.95."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from onnxport.processing.boxes import NonMaxSuppression
 from onnxport.processing.decoders import Decode
 from onnxport.program.ports import Interface, Output
 from onnxport.tasks.detection.agreement import matches, overlaps_in_a_picture
+from onnxport.tasks.detection.resampling import resampled_map
 from onnxport.tasks.detection.results import Detections, counted_classes
 from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric
 
@@ -112,6 +113,9 @@ class MeanAveragePrecision(Metric[TrueBoxes, tuple[Array, Array], Detections]):
             worst_samples=imperfect[:MAX_WORST_SAMPLES],
         )
         return Score(metric=self.name, value=precisions.mean(), samples=len(grades), metrics=metrics)
+
+    def resampling(self, grades: Mapping[str, tuple[Array, Array]]) -> Callable[[Array], Array]:
+        return resampled_map([true for true, _ in grades.values()], [found for _, found in grades.values()])
 
     def _sample_score(self, name: str, true: Array, found: Array) -> SampleScore:
         """Return one picture's F1 score, for the boxes that `run` shows and an IoU of 0.5."""

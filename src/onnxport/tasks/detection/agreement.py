@@ -134,7 +134,7 @@ def _agreement(
     for row, column, overlap in matches(overlaps, ramp[0]):
         place = np.interp(min(overlap, closeness(row, column)), ramp, (0, 1))
         kept += (expected_weights[row] + actual_weights[column]) * place * (1 - abs(scores[0][row] - scores[1][column]))
-    return Agreement(min(float(kept / total), 1.0) if total else 1.0, weight=float(total / 2))
+    return Agreement(min(float(kept / total), 1.0) if total else 1.0, weight=float(total / 2), answer_weight=1)
 
 
 def _motion_closeness(expected: Array, actual: Array) -> float:

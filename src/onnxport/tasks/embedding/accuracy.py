@@ -1,7 +1,7 @@
 """Rank-1 accuracy: how often a sample's nearest neighbour among the others has its identity."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,8 @@ from onnxport.labels.classes import spelling
 from onnxport.labels.rows import IDENTITY
 from onnxport.labels.tables import read_word_labels
 from onnxport.processing import Array
-from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric
+from onnxport.tasks.embedding.accept_rates import accept_rates
+from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric, weighted_mean
 from onnxport.tasks.results import Result
 
 _BLOCK = 256
@@ -77,7 +78,8 @@ class Rank1(Metric[str, tuple[str, Array], Result]):
                 f"The {len(names):,} samples left after calibration have too few identities to score a search.",
                 "Give at least four identities with two samples each, because half of them are used for calibration.",
             )
-        neighbours, cosines = nearest_neighbours(np.stack([vector for _, vector in grades.values()]))
+        vectors = np.stack([vector for _, vector in grades.values()])
+        neighbours, cosines = nearest_neighbours(vectors)
         missed = [index for index in queries if identities[neighbours[index]] != identities[index]]
         misses = Counter(identities[index] for index in missed)
         classes = [ClassScore(name=name, value=1 - misses[name] / n, samples=n) for name, n in counts.items() if n > 1]
@@ -94,5 +96,12 @@ class Rank1(Metric[str, tuple[str, Array], Result]):
             chance=np.mean([(counts[identities[index]] - 1) / (len(names) - 1) for index in queries]),
             classes=sorted(classes, key=lambda each: (each.value, -each.samples)),
             worst_samples=worst,
+            accept_rates=accept_rates(vectors, identities),
         )
         return Score(metric=self.name, value=1 - len(missed) / len(queries), samples=len(queries), metrics=metrics)
+
+    def resampling(self, grades: Mapping[str, tuple[str, Array]]) -> Callable[[Array], Array]:
+        """Draw only the queries. A sample that was drawn twice would be its own neighbour."""
+        identities = np.unique([identity for identity, _ in grades.values()], return_inverse=True)[1]
+        neighbours, _ = nearest_neighbours(np.stack([vector for _, vector in grades.values()]))
+        return weighted_mean(identities[neighbours] == identities, np.bincount(identities)[identities] > 1)

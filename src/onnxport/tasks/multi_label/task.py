@@ -40,6 +40,7 @@ _KEEPS_RANGE = (*KEEPS_MEANING, "Concat", "Gather", "Slice", "Transpose", "Clip"
 class LabelSetAgreement(Measure):
     key = "label-set"
     title = "label set agreement"
+    default_threshold = 0.965
     # Most samples may have no label at all. Their agreement shows little, so the logits keep their limit too.
     answers_decide = False
     min_axes = 1
@@ -51,7 +52,8 @@ class LabelSetAgreement(Measure):
         both, either = (in_source & in_export).sum(-1), (in_source | in_export).sum(-1)
         shares = np.divide(both, either, out=np.ones(either.shape), where=either > 0)
         tie = 10 * limit * np.maximum(np.sqrt(np.square(logits).mean(-1, keepdims=True)), 1)
-        return Agreement(float(shares.mean()), bool(np.any((in_source != in_export) & (np.abs(logits) > tie))))
+        beyond_rounding = bool(np.any((in_source != in_export) & (np.abs(logits) > tie)))
+        return Agreement(float(shares.mean()), beyond_rounding, answer_weight=1 / shares.size)
 
     def accumulator(self) -> Accumulator:
         return _KeptLabels()

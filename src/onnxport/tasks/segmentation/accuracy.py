@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -225,6 +225,18 @@ class MeanIoU(Metric[MaskFile, Overlap, Segmented]):
             worst_samples=[self._sample_score(name, grade) for name, grade in worst if grade.mean_iou() < 1],
         )
         return Score(metric=self.name, value=total.mean_iou(), samples=len(grades), metrics=metrics)
+
+    def resampling(self, grades: Mapping[str, Overlap]) -> Callable[[Array], Array]:
+        unions = [each.true + each.predicted - each.both for each in grades.values()]
+        labels = sorted({label for each in unions for label in each})
+        either = np.array([[each[label] for label in labels] for each in unions], np.float64)
+        both = np.array([[each.both[label] for label in labels] for each in grades.values()], np.float64)
+
+        def mean_iou(counts: Array) -> Array:
+            pixels = counts @ either
+            return np.asarray((counts @ both / np.maximum(pixels, 1)).sum(1) / np.maximum((pixels > 0).sum(1), 1))
+
+        return mean_iou
 
     def _sample_score(self, name: str, grade: Overlap) -> SampleScore:
         expected, predicted = (

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -20,6 +20,7 @@ from onnxport.formats.tables import refuse_spreadsheet
 from onnxport.labels.matching import LabelEntry, SampleIndex, match_labels, require_labels
 from onnxport.labels.rows import TRANSCRIPT
 from onnxport.labels.tables import read_label_table
+from onnxport.processing import Array
 from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric
 from onnxport.tasks.speech.results import Transcription
 
@@ -107,6 +108,11 @@ class WordErrorRate(Metric[str, tuple[str, str], Transcription]):
             ],
         )
         return Score(metric=self.name, value=_rate(words.values()), samples=len(grades), metrics=metrics)
+
+    def resampling(self, grades: Mapping[str, tuple[str, str]]) -> Callable[[Array], Array]:
+        words = [Errors.between(*map(normalized_words, pair)) for pair in grades.values()]
+        errors, lengths = np.array([(each.errors, each.length) for each in words]).T
+        return lambda counts: counts @ errors / np.maximum(counts @ lengths, 1)
 
 
 def _without_markup(text: str) -> str:

@@ -26,7 +26,7 @@ _MAX_WORDS = 400
 class WordAgreement(Measure):
     key = "transcript"
     title = "word agreement"
-    counts = True
+    default_threshold = 0.96
 
     def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement:
         """Return 1 minus the word error rate, with the source's words as the reference."""
@@ -35,7 +35,7 @@ class WordAgreement(Measure):
         reference, hypothesis = split_words(str(expected.item())), split_words(str(actual.item()))
         errors = Levenshtein.distance(reference, hypothesis)
         words = max(len(reference), 1)
-        return Agreement(1 - errors / words, errors > 0, weight=words if reference or hypothesis else 1e-9)
+        return Agreement(1 - errors / words, errors > 0, words if reference or hypothesis else 1e-9, answer_weight=1)
 
     def panel(self, comparison: Comparison) -> Panel | None:
         transcripts = comparison.metrics.transcripts

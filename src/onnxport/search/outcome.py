@@ -1,0 +1,103 @@
+"""The record of a search, and the next step for the user where its build failed."""
+
+import math
+
+from onnxport.core.job import Job
+from onnxport.core.manifest import NO_MEASURE, Budget, OutputMetrics, Trial, VerificationResult
+from onnxport.core.messages import in_brackets, measure_text
+from onnxport.options.general import PrecisionOptions
+from onnxport.search.attempts import Attempt, measured_outputs
+from onnxport.search.samples import Roles
+from onnxport.verification.criteria import Acceptance
+from onnxport.verification.errors import format_beside_limit
+
+_BROKEN_DROP = 0.04
+_DEVICE_SLACK = 0.005
+
+
+def conclude(
+    kept: Attempt, trials: list[Trial], roles: Roles, options: PrecisionOptions, acceptance: Acceptance, job: Job
+) -> None:
+    """Record the search in the verification of the attempt that was tested."""
+    verification = kept.verification
+    measured = measured_outputs(verification)
+    trial = next(each for each in trials if each.recipe == kept.scheme.name)
+    trial.accuracy = verification.accuracy.bundle if verification.accuracy else None
+    trial.kept = not kept.has_failed
+    if trial.kept:
+        job.record("precision", f"built with the scheme {kept.scheme.name}")
+        trial.reason = None
+    else:
+        was_chosen = trial.reason is None and bool(roles.choice)
+        trial.reason = verification.reason
+        verification.reason = _with_next_step(kept, options, names_it=was_chosen or bool(options.recipe))
+    for output in measured:
+        if output.min_agreement is not None and output.assumed:
+            job.warn(
+                f"Output {output.output!r} was compared by {measure_text(output.measure)}, which is a guess from its "
+                "shape. Name the task with --task."
+            )
+    measure = " and ".join(dict.fromkeys(output.measure for output in measured if output.measure))
+    verification.budget = Budget(
+        min_agreement=_device_threshold(measured, acceptance) if acceptance.by_accuracy else acceptance.threshold,
+        max_drop=options.max_drop,
+        measure=measure if measure and acceptance.threshold_for(kept.scheme.precision) else NO_MEASURE,
+        calibration_samples=[sample.name for sample in roles.calibration],
+        choice_samples=[sample.name for sample in roles.choice or ()],
+        trials=trials,
+        quantization=kept.artifacts.quantization if kept.artifacts else None,
+    )
+
+
+def _with_next_step(kept: Attempt, options: PrecisionOptions, *, names_it: bool) -> str | None:
+    """Return why the build failed, with advice. `names_it` is for a scheme that is not known to be the best of all."""
+    verification, scheme = kept.verification, kept.scheme.name
+    failures = [o for check in verification.checks if check.decisive for o in check.outputs if o.verdict == "failed"]
+    below = [output for output in failures if _is_below_its_threshold(output)]
+    if below:
+        output = min(below, key=lambda each: each.agreement or 0)
+        limit = output.min_agreement or 0
+        value = format_beside_limit(output.agreement or 0, limit, 4)
+        figure = f"{measure_text(output.measure)} was {value}{in_brackets(output.agreement_interval)}"
+        outcome = f"No scheme meets the threshold of {limit:g}. The best {figure}, with {scheme}."
+        if names_it:
+            outcome = f"{scheme} misses the threshold of {limit:g}. Its {figure}."
+        if lower := _reachable_threshold(verification, failures):
+            return f"{outcome} {_other_way(options)} If this build is good enough, lower --min-agreement to {lower:g}."
+        others = [f"In output {each.output!r}, {each.reason}." for each in failures if each not in below]
+        return " ".join([outcome, *others[:1], _other_way(options)])
+    accuracy = verification.accuracy
+    if not accuracy or accuracy.drop is None or any(c.verdict == "failed" for c in verification.checks if c.decisive):
+        return verification.reason
+    if options.max_drop is None or not accuracy.drop_interval or accuracy.drop_interval[0] <= options.max_drop:
+        return verification.reason
+    advice = _other_way(options)
+    if accuracy.drop < _BROKEN_DROP:
+        higher = math.ceil(accuracy.drop_interval[1] * 1e3) / 1e3
+        advice += f" If this build is good enough, raise --max-drop to {higher:g}."
+    return f"{verification.reason} That was with {scheme}. {advice}"
+
+
+def _is_below_its_threshold(output: OutputMetrics) -> bool:
+    return bool(
+        output.min_agreement and output.agreement_interval and output.agreement_interval[1] < output.min_agreement
+    )
+
+
+def _reachable_threshold(verification: VerificationResult, failures: list[OutputMetrics]) -> float:
+    """Return a lower threshold under which the build passes, or 0 if it is broken or something else fails it."""
+    if any(check.decisive and check.verdict == "failed" and not check.outputs for check in verification.checks):
+        return 0
+    return min(output.reachable_budget or 0 for output in failures)
+
+
+def _other_way(options: PrecisionOptions) -> str:
+    if options.is_auto:
+        return "Give more samples like those of real use, or name a larger number format with --precision."
+    return f"Try --precision auto{' in place of --recipe' if options.recipe else ''}."
+
+
+def _device_threshold(measured: list[OutputMetrics], acceptance: Acceptance) -> float:
+    """Return the threshold for a device's outputs, which have no labels: a little below this build's interval."""
+    floors = [output.agreement_interval[0] - _DEVICE_SLACK for output in measured if output.agreement_interval]
+    return max(math.floor(1e3 * min(floors, default=acceptance.threshold)) / 1e3, 0.001)
