@@ -10,13 +10,14 @@ import onnx
 import onnxport
 from benchmarks.harness import table
 from onnxport.core.job import temporary_job
-from onnxport.core.manifest import Exported
+from onnxport.core.manifest import Check, Exported
 from onnxport.core.running import Candidate, Reference
 from onnxport.core.source import TaskChoice
 from onnxport.data.kinds import reader_for
 from onnxport.precision import Precision
 from onnxport.program.statements import feed_for
 from onnxport.runners.ort import ort_runner
+from onnxport.tasks.classification.task import SAME_TOP1
 from onnxport.verification.checks import Verifier
 from onnxport.verification.criteria import Acceptance
 
@@ -77,9 +78,15 @@ def export(name: str, recipe: str, out: Path) -> Exported:
     return onnxport.export(source, to="rknn", chip="rk3588", out=out, recipe=recipe, min_agreement=0.001, **options)
 
 
+def agreement_of(check: Check) -> float:
+    """For a classifier this is the plain share of the same top-1, as other tools report it."""
+    return min(each.other_measures.get(SAME_TOP1, each.agreement) for each in check.outputs if each.min_agreement)
+
+
 def build_of(result: Exported) -> Build:
-    (trial,) = result.budget.trials
-    return Build(trial.agreement, trial.accuracy, result.cost.cycles if result.cost else None)
+    check = next(check for check in result.checks if check.precision is Precision.INT8)
+    accuracy = result.accuracy.bundle if result.accuracy else None
+    return Build(agreement_of(check), accuracy, result.cost.cycles if result.cost else None)
 
 
 def with_nncf(name: str, ours: Exported, folder: Path) -> Build:
@@ -115,7 +122,7 @@ def with_nncf(name: str, ours: Exported, folder: Path) -> Build:
         candidate = Candidate("nncf", ort_runner(quantized).through(interface), Precision.INT8, interface=interface)
         acceptance = Acceptance(threshold=0.001, has_normalization=True)
         (check,) = Verifier([reference], acceptance, job, TaskChoice(ours.task)).verify([candidate]).checks
-    return Build(min(output.agreement for output in check.outputs if output.min_agreement))
+    return Build(agreement_of(check))
 
 
 def row(name: str, folder: Path) -> Row:
@@ -139,8 +146,8 @@ def section(rows: list[Row]) -> str:
     headings = ["Model", "Float", "onnxport", "M cycles", "Toolkit", "M cycles", "NNCF", "Ratio"]
     return f"""## int8
 
-Each cell has the agreement with the float model and, where there are labels, the accuracy. onnxport's `int8` and the
-toolkit's quick calibration (`int8-toolkit`) ran in Rockchip's simulator for the rk3588. NNCF has one scale for each
+Each cell has the agreement with the float model (for a classifier, the share of the same top-1) and, where there are
+labels, the accuracy. onnxport's `int8` and the toolkit's quick calibration (`int8-toolkit`) ran in Rockchip's simulator for the rk3588. NNCF has one scale for each
 tensor, as an NPU needs, and ran in onnxruntime. It leaves some tensors in float that an NPU rounds. The ratio is our
 disagreement (1 minus the agreement) over that of the better peer. Its geometric mean is
 **{np.exp(np.mean(np.log([each.ratio for each in rows]))):.2f}**.
