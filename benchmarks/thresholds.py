@@ -1,4 +1,4 @@
-"""Agreement against the loss of accuracy, for builds that get worse step by step. The default thresholds come from it."""
+"""Agreement against the loss of accuracy, for builds that get worse step by step."""
 
 import os
 import shutil
@@ -27,13 +27,22 @@ from onnxport.verification.checks import Verifier
 from onnxport.verification.criteria import Acceptance
 
 _SPEECH = {"to": "sherpa-onnx", "samples": "speech/ljspeech", "labels": "speech/ljspeech"}
-_NAMES = ("ResNet-18", "MobileNetV3-small", "YOLOv8n", "YOLOX-nano", "FastestDet", "MobileFaceNet", "DeepLabV3")
-MODELS = {name: quantization.MODELS[name] for name in _NAMES} | {"Whisper tiny": ("hf:openai/whisper-tiny", _SPEECH)}
+_SOURCES = quantization.MODELS | {"Whisper tiny": ("hf:openai/whisper-tiny", _SPEECH)}
+FIRST_NOISE = {
+    "ResNet-18": 0.015,
+    "MobileNetV3-small": 0.003,
+    "YOLOv8n": 0.015,
+    "YOLOX-nano": 0.005,
+    "FastestDet": 0.01,
+    "MobileFaceNet": 0.01,
+    "DeepLabV3": 0.005,
+    "Whisper tiny": 0.04,
+}
 _VOC = (
     "background,airplane,bicycle,bird,boat,bottle,bus,car,cat,chair,cow,dining table,dog,horse,motorcycle,person,"
     "potted plant,sheep,couch,train,tv"
 ).split(",")
-_FIRST_NOISE, _NOISE_STEP, _LAST_DROP = 0.02, 1.35, 0.07
+_NOISE_STEP, _LAST_DROP = 1.4, 0.06
 
 
 @dataclass(frozen=True)
@@ -68,12 +77,14 @@ def add_noise(file: Path, share: float, random: np.random.Generator) -> None:
 
 def builds(name: str, folder: Path) -> Iterator[Build]:
     data = Path(os.environ["ONNXPORT_TEST_DATA"])
-    source, options = MODELS[name]
+    source, options = _SOURCES[name]
     options = {"to": "onnx"} | options
     samples = data / options.pop("samples")
     labels = data / options.pop("labels") if "labels" in options else voc_masks(data, folder / "masks")
     clean, noisy = folder / "clean", folder / "noisy"
-    manifest = onnxport.export(source if source.startswith("hf:") else data / source, out=clean, verify=False, **options)
+    manifest = onnxport.export(
+        source if source.startswith("hf:") else data / source, out=clean, verify=False, **options
+    )
     random = np.random.default_rng(0)
     with temporary_job() as job:
         original = exact_candidate(clean, manifest, job)
@@ -85,7 +96,7 @@ def builds(name: str, folder: Path) -> Iterator[Build]:
         reference = Reference(lambda: labelled, original.runner, original.part, original.interface)
         acceptance = Acceptance(threshold=0.001, has_samples=True, has_normalization=True)
         verifier = Verifier([reference], acceptance, job, task, truth)
-        share, drop = _FIRST_NOISE, 0.0
+        share, drop = FIRST_NOISE[name], 0.0
         while drop < _LAST_DROP:
             shutil.copytree(clean, noisy, dirs_exist_ok=True)
             for file in noisy.glob("*.onnx"):
@@ -94,6 +105,9 @@ def builds(name: str, folder: Path) -> Iterator[Build]:
             result = verifier.verify([replace(candidate, precision=Precision.INT8)], candidate.file)
             (answer,) = answer_metrics(result.checks)
             share, drop = share * _NOISE_STEP, result.accuracy.drop
+            if rates := result.accuracy.metrics.accept_rates:  # Among 40 people, rank-1 hides much.
+                of_the_source = truth.score(verifier.expected[0].grades).metrics.accept_rates
+                drop = max(drop, of_the_source.points[-1].tar - rates.points[-1].tar)
             yield Build(task.name, answer.agreement, answer.agreement_interval, drop)
 
 
@@ -114,7 +128,8 @@ def section(found: dict[str, list[Build]]) -> str:
 
 The default thresholds come from this table. Each model gets more and more noise on its weights, until it has lost
 {_LAST_DROP:g} of accuracy. An entry is `agreement: loss`. Under the default threshold, a plain entry is `passed`, an *italic*
-one is `inconclusive`, and a **bold** one is `failed`.
+one is `inconclusive`, and a **bold** one is `failed`. An embedding's loss is that of rank-1, or of the true accept
+rate at 0.1% false accepts if that is larger.
 
 {table(["Model", "Task", "Default", "Builds"], rows)}
 
@@ -123,4 +138,4 @@ LJ Speech, with the labels that their makers published. On so few, a loss is its
 
 
 def run(folder: Path) -> str:
-    return section({name: list(builds(name, folder)) for name in MODELS})
+    return section({name: list(builds(name, folder)) for name in FIRST_NOISE})

@@ -57,6 +57,12 @@ def _rewrites(rules: QuantizationRules) -> list[Rewrite]:
     ]
 
 
+def would_keep_all(record: Quantization, rules: QuantizationRules) -> bool:
+    """Whether each rewrite that was kept gains enough under these rules too."""
+    limits = {rewrite.name: rewrite.limit for rewrite in _rewrites(rules)}
+    return all(each.error_after < limits.get(each.name, 1) * each.error_before for each in record.repairs if each.kept)
+
+
 def quantize(model: Model, rules: QuantizationRules, samples: Sequence[Sample], job: Job) -> tuple[Draft, Quantization]:
     """Return the best draft for a model of one float32 graph, and the record of how it was found.
 

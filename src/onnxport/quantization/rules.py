@@ -53,6 +53,8 @@ class QuantizationRules:
     """A convolution with up to this many output channels takes the same cycles as one with fewer."""
     price_of_layers: float = 0.08
     """The share of the error that a repair must remove if it adds layers."""
+    price_in_a_mix: float | None = None
+    """The same for a mixed build, where a wide layer is the cheaper way to remove that error."""
     takes_scales: bool = True
     """False if the vendor's tool quantises the float graph itself. Repairs must then help without any clipping."""
     wide_format: Precision | None = None

@@ -22,7 +22,7 @@ from onnxport.precision import Precision
 from onnxport.quantization.draft import Draft
 from onnxport.quantization.mixed import Mix, mixes_of
 from onnxport.quantization.qdq import write_qdq
-from onnxport.quantization.quantizer import quantize
+from onnxport.quantization.quantizer import quantize, would_keep_all
 from onnxport.quantization.rules import QuantizationRules, Rounding
 
 PER_CHANNEL_OPSET = 13
@@ -44,16 +44,16 @@ Compile = Callable[[Quantized, Path], Artifacts]
 
 
 class Stage:
-    """Quantises one model of one graph under a runtime's rules. It calibrates once, on the first samples given."""
+    """Quantises one model of one graph under a runtime's rules. It calibrates on the first samples given."""
 
     def __init__(self, model: Model, rules: QuantizationRules, job: Job) -> None:
         self._model, self._rules, self._job = model, rules, job
-        self._result: tuple[Draft, Quantization] | None = None
+        self._results: dict[float, tuple[Draft, Quantization]] = {}
         self._mixes: list[Mix] = []
 
     def quantized(self, samples: Sequence[Sample], wide_layers: int = 0) -> Quantized:
         """Return the QDQ graph, with the smallest mix that leaves `wide_layers` layers in float, or the widest."""
-        draft, record = self._calibrated(samples)
+        draft, record = self._calibrated(samples, is_mixed=bool(wide_layers))
         in_float = set(draft.model.kept_in_float)
         if wide_layers:
             mixes, count = self._all_mixes(samples), len(draft.placement.layers)
@@ -78,7 +78,7 @@ class Stage:
 
         def build(folder: Path, samples: Sequence[Sample]) -> Artifacts:
             quantized = self.quantized(samples, wide_layers)
-            self._warn_of_mixed_scales(samples)
+            self._warn_of_mixed_scales(self._calibrated(samples, is_mixed=bool(wide_layers))[0].model, samples)
             return replace(compile_qdq(quantized, folder), quantization=quantized.record)
 
         name = MixedSchemes.name_of(precision, wide_layers) if wide_layers else str(precision)
@@ -87,8 +87,7 @@ class Stage:
     def mixed_schemes(self, compile_qdq: Compile) -> MixedSchemes:
         return MixedSchemes(self._rules.precision, partial(self.scheme, compile_qdq), self._counts, self._simulated)
 
-    def _warn_of_mixed_scales(self, samples: Sequence[Sample]) -> None:
-        model = self._calibrated(samples)[0].model
+    def _warn_of_mixed_scales(self, model: Model, samples: Sequence[Sample]) -> None:
         rounds_outputs = self._rules.rounding is not Rounding.INSIDE_LAYERS
         if rounds_outputs and self._rules.activation_type.bitwidth == 8 and joins_tensors(model.onnx):
             ranges = measure_ranges(model.onnx, model.interface().inputs, samples[:_SAMPLES_FOR_A_WARNING], self._job)
@@ -113,19 +112,25 @@ class Stage:
         return Candidate(f"{wide_layers} wide layers", runner, self._rules.precision, interface=interface)
 
     def _all_mixes(self, samples: Sequence[Sample]) -> list[Mix]:
-        draft = self._calibrated(samples)[0]
+        draft = self._calibrated(samples, is_mixed=True)[0]
         if not self._mixes and draft.placement.layers:
             # Of the mixes with the same layers, the last also widens what lies between them.
             by_count = {len(mix.layers): mix for mix in mixes_of(draft)}
             self._mixes = [mix for count, mix in by_count.items() if 0 < count < len(draft.placement.layers)]
         return self._mixes
 
-    def _calibrated(self, samples: Sequence[Sample]) -> tuple[Draft, Quantization]:
-        if self._result is None:
+    def _calibrated(self, samples: Sequence[Sample], *, is_mixed: bool = False) -> tuple[Draft, Quantization]:
+        rules = self._rules
+        if is_mixed and rules.price_in_a_mix:
+            plain = self._results.get(rules.price_of_layers)
+            rules = replace(rules, price_of_layers=rules.price_in_a_mix)
+            if plain and would_keep_all(plain[1], rules):
+                return plain
+        if rules.price_of_layers not in self._results:
             model = self._model.clone()
             if computes_in_half(model.onnx):
                 to_full(model.onnx)
             if model.onnx.opset_imports.get("", 0) < PER_CHANNEL_OPSET:
                 convert_opset(model, PER_CHANNEL_OPSET)
-            self._result = quantize(model, self._rules, samples, self._job)
-        return self._result
+            self._results[rules.price_of_layers] = quantize(model, rules, samples, self._job)
+        return self._results[rules.price_of_layers]

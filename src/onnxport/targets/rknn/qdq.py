@@ -24,6 +24,7 @@ _RULES = QuantizationRules(
     channel_multiple=16,
     channels_at_once=32,
     price_of_layers=0.2,
+    price_in_a_mix=0.5,
 )
 _HARMFUL_RULES = (
     "fuse_concat_conv",

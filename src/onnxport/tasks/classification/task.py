@@ -31,20 +31,20 @@ from onnxport.tasks.parts import (
 from onnxport.tasks.results import Result, Summary, class_entry, json_number, number_text
 
 _MAX_ROWS = 8
-_MIN_LEAD = 1e-12
+_CLEAR_LEAD, _MIN_WEIGHT = 0.25, 1e-12
 SAME_TOP1 = "same top-1"
 
 
 class Top1Agreement(Measure):
     """The share of the rows in which both sides have the same best class.
 
-    A row weighs as much as the source's lead in probability: over the build's class if that differs, and else over its
-    own second. Any correct build flips between two classes that are nearly equal.
+    Any correct build flips between two classes that are nearly equal. So a row's weight grows with the source's lead in
+    probability: over the build's class if that differs, and else over its own second.
     """
 
     key = "classes"
     title = "top-1 agreement"
-    default_threshold = 0.965
+    default_threshold = 0.96
     answers_decide = True
     min_axes = 1
 
@@ -57,7 +57,7 @@ class Top1Agreement(Measure):
         likely = probabilities(scores)
         second = np.partition(likely, -2, -1)[..., -2] if likely.shape[-1] > 1 else 0
         rival = np.where(behind == 0, second, np.take_along_axis(likely, chosen, -1)[..., 0])
-        leads = np.maximum(likely.max(-1) - rival, _MIN_LEAD)
+        leads = np.clip((likely.max(-1) - rival) / _CLEAR_LEAD, _MIN_WEIGHT, 1)
         value = float(np.average(behind == 0, weights=leads))
         return Agreement(value, bool(np.any(behind > tie)), float(leads.mean()), float(leads.max() / leads.size))
 

@@ -40,7 +40,7 @@ _KEEPS_RANGE = (*KEEPS_MEANING, "Concat", "Gather", "Slice", "Transpose", "Clip"
 class LabelSetAgreement(Measure):
     key = "label-set"
     title = "label set agreement"
-    default_threshold = 0.965
+    default_threshold = 0.96
     # Most samples may have no label at all. Their agreement shows little, so the logits keep their limit too.
     answers_decide = False
     min_axes = 1
