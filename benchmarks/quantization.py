@@ -146,11 +146,11 @@ def section(rows: list[Row]) -> str:
     headings = ["Model", "Float", "onnxport", "M cycles", "Toolkit", "M cycles", "NNCF", "Ratio"]
     return f"""## int8
 
-Each cell has the agreement with the float model (for a classifier, the share of the same top-1) and, where there are
-labels, the accuracy. onnxport's `int8` and the toolkit's quick calibration (`int8-toolkit`) ran in Rockchip's simulator for the rk3588. NNCF has one scale for each
-tensor, as an NPU needs, and ran in onnxruntime. It leaves some tensors in float that an NPU rounds. The ratio is our
-disagreement (1 minus the agreement) over that of the better peer. Its geometric mean is
-**{np.exp(np.mean(np.log([each.ratio for each in rows]))):.2f}**.
+Each cell has the agreement with the float model (for a classifier, the plain share of the same top-1) and, where there
+are labels, the accuracy. onnxport's `int8` and the toolkit's quick calibration (`int8-toolkit`) ran in Rockchip's
+simulator for the rk3588. NNCF has one scale for each tensor, as an NPU needs, and ran in onnxruntime. It leaves some
+tensors in float that an NPU rounds. The ratio is our disagreement (1 minus the agreement) over that of the better peer.
+Its geometric mean is **{np.exp(np.mean(np.log([each.ratio for each in rows]))):.2f}**.
 
 {table(headings, cells)}
 
