@@ -191,3 +191,47 @@ def finding_sentences(findings: list[Finding]) -> list[str]:
         where = f"{finding.operator} {nodes[0]!r}{more}: " if nodes else ""
         lines.append(f"{where}{finding.problem} {finding.remedy}")
     return lines
+
+
+class Repair(BaseModel):
+    """One repair that the quantiser tried, with the error of the answers on its held-back samples."""
+
+    name: str
+    tensors: list[str] = optional([])
+    """Where it changed the graph."""
+    error_before: float
+    error_after: float
+    kept: bool
+
+
+class TensorEffect(BaseModel):
+    tensor: str
+    error: float
+    """The estimated error of the answers if only this tensor is rounded."""
+
+
+class ChannelRanges(BaseModel):
+    """The channels of one tensor, before any repair."""
+
+    tensor: str
+    share: float
+    """Of the estimated squared error of the answers."""
+    channels: int
+    ranges: list[tuple[float, float]]
+    """The lowest and the highest value of each channel, from the narrowest. Of many channels, an even selection."""
+
+
+class Quantization(BaseModel):
+    """What onnxport's quantiser found and did. Its errors have no unit, and only compare with each other."""
+
+    held_back: int
+    """How many calibration samples judged the repairs."""
+    error_before: float
+    error_after: float
+    repairs: list[Repair]
+    effects_before: list[TensorEffect]
+    effects_after: list[TensorEffect]
+    """Both are in the order of the graph."""
+    worst_tensors: list[ChannelRanges]
+    wide_layers: list[str] = optional([])
+    """In a mixed build: the layers that are not integer."""

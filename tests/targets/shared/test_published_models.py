@@ -40,11 +40,19 @@ def test_it_passes(data, pictures, out, name, target):
     assert result.verdict == "passed", result.reason
 
 
-@pytest.mark.parametrize(("target", "precision"), [("ncnn", "fp16"), ("openvino", "int8"), ("qnn", "w8a16")])
+@pytest.mark.parametrize(
+    ("target", "precision"), [("ncnn", "fp16"), ("ncnn", "int8"), ("openvino", "int8"), ("qnn", "w8a16")]
+)
 def test_mobilefacenet_passes_in_a_small_format(data, face_sets, out, target, precision):
     result = export(data, "models/mobilefacenet.onnx", target, out, samples=face_sets[0], precision=precision)
     assert (result.verdict, result.target.precision) == ("passed", precision), result.reason
     assert result.target.size < 0.6 * (data / "models/mobilefacenet.onnx").stat().st_size
+
+
+@pytest.mark.parametrize("target", ["ncnn", "openvino"])
+def test_yolox_keeps_its_boxes_in_int8(data, out, target):
+    options = {"samples": data / "coco/images", "recipe": "int8", "min_agreement": 0.85}
+    assert export(data, "models/yolox_nano.onnx", target, out, **options).budget.trials[0].agreement >= 0.85
 
 
 def test_silero_passes_in_openvino_and_its_lstm_stops_ncnn(data, out):
@@ -53,7 +61,21 @@ def test_silero_passes_in_openvino_and_its_lstm_stops_ncnn(data, out):
     assert "The build fails at LSTM" in export(data, "models/silero_vad.onnx", "ncnn", out, shape=shape).reason
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("yolox_nano", {}),
+        ("yolox_nano", {"precision": "w8a8"}),
+        ("yolov8n", {}),
+    ],
+)
+def test_detectors_with_silu_pass_in_qnn(data, pictures, out, name, options):
+    result = export(data, f"models/{name}.onnx", "qnn", out, samples=pictures, **options)
+    assert result.verdict == "passed", result.reason
+
+
 def test_fp16_that_keeps_the_boxes_names_the_threshold_that_passes(data, pictures, out):
-    reason = export(data, "models/yolov8n.onnx", "qnn", out, samples=pictures).reason
+    options = {"samples": pictures, "skip_pass": "silu-as-tanh"}
+    reason = export(data, "models/yolov8n.onnx", "qnn", out, **options).reason
     assert "To let that decide, give --min-agreement 0.85." in reason
-    assert export(data, "models/yolov8n.onnx", "qnn", out, samples=pictures, min_agreement=0.85).verdict == "passed"
+    assert export(data, "models/yolov8n.onnx", "qnn", out, **options, min_agreement=0.85).verdict == "passed"

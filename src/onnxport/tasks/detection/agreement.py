@@ -16,6 +16,10 @@ _IN_A_CLOUD = (0.25, 0.9)
 """Volumes overlap less than areas do. The first is KITTI's lowest threshold."""
 _MIN_WEIGHT = 0.02
 _MIN_CONFIDENT_BOXES = 3
+_MAX_OBJECTS = 100
+_RIVAL_IOU = 0.3
+_RIVAL_WEIGHT = 0.1
+_MIN_MARGIN = 5
 _WALKING_PACE = 1.5
 """In m/s. An error in a lower speed is taken against this."""
 
@@ -26,6 +30,36 @@ def weights(scores: Array, threshold: float) -> Array:
     Boxes near the threshold come and go in any correct build.
     """
     return np.asarray(np.clip(2 * (scores - threshold) / (1 - threshold), _MIN_WEIGHT, 1), np.float64)
+
+
+def candidate_importance(candidates: Array, class_scores: Array, threshold: float) -> tuple[Array, Array]:
+    """Return how much the squared error of each coordinate and of each score harms the box agreement.
+
+    Candidates a little below the score `threshold` count too, since rounding can lift them over it.
+    """
+    lowest = min(threshold / 3, float(class_scores.max(initial=0)) / 2)
+    by_class = np.clip(2 * (class_scores - lowest) / (1 - lowest), 0, 1)
+    sides = np.maximum(np.abs(candidates[:, 2:4] - candidates[:, :2]), 1e-3)
+    low, high = _IN_A_PICTURE
+    by_place = by_class.max(1, keepdims=True, initial=0) / np.square((high - low) * sides)
+    # A score also decides which of several candidates NMS keeps, and so moves the box.
+    return np.tile(by_place, candidates.shape[1] // 2), 4 * by_class
+
+
+def duplicate_importance(candidates: Array, log_scores: Array, threshold: float) -> Array:
+    """Return how much the squared error of each score's logarithm matters, where it could make a second box.
+
+    A detector without NMS holds the other cells of an object down with large activations. Their scores are near 0 and
+    have no slope, so it would seem harmless to clip those activations.
+    """
+    importance = np.zeros(log_scores.shape, np.float32)
+    limit = np.log(max(threshold, 0.01))
+    places, labels = np.nonzero(log_scores > limit)
+    best = np.argsort(-log_scores[places, labels], kind="stable")[:_MAX_OBJECTS]
+    rivals, objects = np.nonzero(box_iou(candidates, candidates[places[best]]) > _RIVAL_IOU)
+    entries = rivals, labels[best][objects]
+    importance[entries] = _RIVAL_WEIGHT / np.square(np.maximum(limit - log_scores[entries], 0) + _MIN_MARGIN)
+    return importance
 
 
 def too_few_boxes(scores: Sequence[Array], threshold: float) -> str | None:

@@ -5,13 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.core.panels import Gallery, Panel
 from onnxport.errors import OnnxportError
 from onnxport.labels.classes import stated_classes
 from onnxport.processing import Array, heads
-from onnxport.processing.boxes import NonMaxSuppression, RestoreBoxes
+from onnxport.processing.boxes import CANDIDATES, CLASS_SCORES, NonMaxSuppression, RestoreBoxes
 from onnxport.processing.decoders import DecodeDetr
 from onnxport.processing.lidar_boxes import RotatedNms
 from onnxport.program.images import as_image, channel_count
@@ -21,7 +23,13 @@ from onnxport.tasks.detection.accuracy import (
     count_of_classes,
     suppression,
 )
-from onnxport.tasks.detection.agreement import box_agreement, too_few_boxes, worst_first
+from onnxport.tasks.detection.agreement import (
+    box_agreement,
+    candidate_importance,
+    duplicate_importance,
+    too_few_boxes,
+    worst_first,
+)
 from onnxport.tasks.detection.cloud import CLOUD_DETECTION
 from onnxport.tasks.detection.families import Family
 from onnxport.tasks.detection.graph import Stem, input_size, stem_of
@@ -42,6 +50,7 @@ from onnxport.tasks.parts import (
 )
 
 _MAX_BOXES = 300
+_LOWEST_SCORE = 1e-35
 _MAX_PICTURES = 4
 _PICTURE_SIDE = 480
 
@@ -53,6 +62,17 @@ class BoxAgreement(DecodedMeasure):
     title = "box agreement"
     answers_decide = True
     default_threshold = 0.85
+    smooth_values = (CANDIDATES, CLASS_SCORES)
+
+    def smooth_answer(self, values: Sequence[Array]) -> Sequence[Array]:
+        return [*values, np.log(np.maximum(values[1], _LOWEST_SCORE))]
+
+    def importances(self, answer: Sequence[Array], interface: Interface) -> Sequence[Array]:
+        threshold = suppression(interface).score_threshold
+        return [
+            *candidate_importance(answer[0], answer[1], threshold),
+            duplicate_importance(answer[0], answer[2], threshold),
+        ]
 
     def compare(self, expected: Array, actual: Array, interface: Interface) -> Agreement:
         return box_agreement(expected, actual, suppression(interface).score_threshold)
