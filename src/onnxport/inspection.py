@@ -11,6 +11,7 @@ from onnxport.core.records import ChipResult, Findings
 from onnxport.core.target import CheckingTarget
 from onnxport.data.clouds import NAMED_CLOUD_READERS, missing_cloud_library
 from onnxport.data.text import missing_text_library
+from onnxport.data.video import missing_video_library
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
 from onnxport.keywords import check_keywords
@@ -119,6 +120,7 @@ def input_states() -> list[dict[str, Any]]:
     """Say for each kind of input that needs an extra whether it can be read here, as `route_states` does for routes."""
     inputs = {f"{suffix} clouds": missing_cloud_library(suffix) for suffix in NAMED_CLOUD_READERS}
     inputs["text"] = missing_text_library()
+    inputs["video"] = missing_video_library()
     return [
         {"input": name, "ready": not missing, "missing": [asdict(each) for each in missing]}
         for name, missing in inputs.items()

@@ -12,6 +12,7 @@ import pytest
 import onnxport
 from examples.make_lidar import random_backbone, save_checkpoint
 from support import EXAMPLE, ROOT
+from videos import numbered, write_video
 
 pytestmark = [pytest.mark.sweep, pytest.mark.timeout(1800)]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -32,6 +33,7 @@ EXPORTS = {
         ["lidar.pth", "--to", "onnx", "--preset", "kitti", "--samples", "a.pcd", "--samples", "b.ply"],
         "passed",
     ),
+    "video": ([EXAMPLE, "--to", "onnx", "--samples", "clip.mp4"], "passed"),
     "sherpa": (SPEECH, "passed"),
     "torch": (["factory.py:make", "--to", "kneron", "--chip", "kl730"], "passed"),
     "mmseg": (["segmenter.py", "--random-weights", "--shape", "64x64", "--to", "onnx"], "passed"),
@@ -65,6 +67,7 @@ def install_and_export(folder, place, extra="", python=sys.executable, pins=(), 
     (folder / "segmenter.py").write_text(SEGMENTER)
     (folder / "a.pcd").write_text(PCD + "5 1 -1 0.5\n5.1 1 -1 0.2\n")
     (folder / "b.ply").write_text(PLY + "9 -3 0 0.1\n9 -3.1 0 0.9\n")
+    write_video(folder / "clip.mp4", numbered(50))
     save_checkpoint(folder / "lidar.pth", random_backbone(widths=(16,) * 5))
     arguments, verdict = EXPORTS[extra]
     result = json.loads(run(programs / "onnxport", "export", *arguments, "-o", "out", "--json", cwd=folder))
@@ -111,7 +114,7 @@ def test_a_text_bundle_needs_its_extra_only_to_read_text(tmp_path, places):
         run("env/bin/onnxport", *command.split(), cwd=tmp_path)
 
     inputs = json.loads(run("env/bin/onnxport", "doctor", "--json", cwd=tmp_path))["inputs"]
-    assert [each["input"] for each in inputs if not each["ready"]] == [".pcd clouds", ".ply clouds", "text"]
+    assert [each["input"] for each in inputs if not each["ready"]] == [".pcd clouds", ".ply clouds", "text", "video"]
     run("bash", "-ec", inputs[-1]["missing"][0]["command"], cwd=tmp_path)
     for command in ("run bundle lines.txt", "code bundle --language python -o program"):
         run("env/bin/onnxport", *command.split(), cwd=tmp_path)

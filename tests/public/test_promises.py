@@ -74,7 +74,7 @@ def test_a_stored_bundle_verifies(bundle):
 def test_a_stored_bundle_gives_the_answers_that_it_gave(bundle, tmp_path):
     release, pictures = bundle.parent.parent, [SQUARES / "images/0.png", SQUARES / "images/1.png"]
     inputs = pictures if release == SECOND else INPUTS[read_manifest(bundle).inputs[0].kind]
-    done = cli("run", bundle, *inputs, "--json", "-o", "results", cwd=tmp_path)
+    done = cli("run", bundle, *inputs, "--json", "--raw", "-o", "results", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     then, now = json.loads((release / f"answers/{bundle.name}.json").read_text()), json.loads(done.stdout)
     assert_holds(now, {key: then[key] for key in ("file", "results")})

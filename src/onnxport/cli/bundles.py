@@ -27,27 +27,29 @@ if TYPE_CHECKING:
     "--out",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="Write each output as .npy, with the mask, boxes, overlay, map or transcript.",
+    help="Write the boxes, mask or transcript, or else the outputs as .npy. For a video: every frame's answer.",
 )
 @click.option(
     "--crops", is_flag=True, help="Also write each box as a picture into DIR/crops. Faces are aligned to 112x112."
 )
+@click.option("--raw", is_flag=True, help="Also write the outputs as .npy where there are boxes or a mask.")
 @click.option("--simulator", is_flag=True, help="For RKNN: build the bundle again, and give the simulator's answers.")
 @reporting
 def run_command(
-    bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: bool, simulator: bool, **options: Any
+    bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: bool, raw: bool, simulator: bool, **options: Any
 ) -> Outcome:
-    """Run a bundle on images, point clouds, audio or arrays.
+    """Run a bundle on images, videos, point clouds, audio or arrays.
 
     An input is a file, a folder or a list file. The manifest's processing steps are applied on both sides.
 
     \b
     onnxport run out/face first.jpg second.jpg
     onnxport run out/streets photos/ -o masks/
+    onnxport run out/yolo street.mp4 -o results/
     """
     from onnxport.inference.results import run_inputs
 
-    report = run_inputs(bundle, inputs, out, RunOptions.parse(options), crops=crops, simulator=simulator)
+    report = run_inputs(bundle, inputs, out, RunOptions.parse(options), crops=crops, raw=raw, simulator=simulator)
     return Outcome(report.json, lambda console: _show_results(console, report))
 
 

@@ -14,7 +14,7 @@ from onnxport.core.records import Metrics
 _DATA_FILES = ("samples", "calibration", "labels", "classes")
 DATA_OPTIONS = frozenset(_DATA_FILES)
 """The options whose values are the names of the user's files and folders."""
-_PART_OF_A_FILE = re.compile(r"(\[\d+\])*(, variation \d+)?$")
+_PART_OF_A_FILE = re.compile(r"(\[\d+\]|\[-?[\d.]+ s\])*(, variation \d+)?$")
 _LEFT_OUT = "The private report has a remark on the samples or the labels."
 
 
@@ -55,7 +55,7 @@ class PrivateText:
 
 
 def whole_file(sample: str) -> str:
-    """Return a sample's name without its place in a stack or a recording, and without the number of its variation."""
+    """Return a sample's name without its place in a stack, recording or video, and the number of its variation."""
     return _PART_OF_A_FILE.sub("", sample, count=1)
 
 

@@ -57,6 +57,8 @@ class Sample:
     nudged: Tensors | None = None
     """The values a rounding step away. If the source answers these differently, the sample is dropped."""
     file: Path | None = None
+    seconds: float | None = None
+    """For a frame of the video `file`, its time from the start. Frames that are close in time are nearly copies."""
 
     @property
     def values(self) -> Tensors:

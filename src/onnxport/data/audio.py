@@ -1,6 +1,7 @@
 """Recordings as samples. A long one is cut at its pauses, as attention needs memory for the square of its length."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from onnxport.core.running import Sample
 from onnxport.data.reader import Entry, Reader, required_array
+from onnxport.data.video import VIDEO_SUFFIXES, is_video, require_video_library
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import require_content
 from onnxport.processing import Array, Tensors
@@ -68,7 +70,12 @@ _MIN_SECONDS = 0.05
 class AudioReader(Reader):
     """Reads recordings. One that is longer than `LONGEST_SECONDS` stays in its file until it is needed."""
 
-    suffixes = (".wav", ".flac", ".ogg")
+    suffixes = (".wav", ".flac", ".ogg", *VIDEO_SUFFIXES)
+
+    def entries(self, paths: Sequence[Path]) -> list[Entry]:
+        entries = super().entries(paths)
+        require_video_library(file for entry in entries for file in entry.files)
+        return entries
 
     def read(self, entry: Entry) -> Iterator[Sample]:
         (port,) = self.ports
@@ -108,29 +115,47 @@ def read_audio(path: Path, rate: int) -> Array:
 
 
 def audio_blocks(path: Path, rate: int) -> Iterator[Array]:
-    """Read a recording block by block, as mono float32 at `rate`, where full scale is 1."""
-    import soundfile
+    """Read a recording or a video's sound block by block, as mono float32 at `rate`, where full scale is 1."""
     import soxr
 
-    require_content(path, "a recording")
-    try:
-        with path.open("rb") as raw, soundfile.SoundFile(raw) as file:
-            own_rate = file.samplerate
-            length = 0
-            if own_rate < _MIN_SAMPLE_RATE:
-                raise OnnxportError(f"{path} has a sample rate of {own_rate} Hz.", "Give a recording of speech.")
-            resampler = soxr.ResampleStream(own_rate, rate, 1) if own_rate != rate else None
-            # Not up to the length in the header, because a damaged one can claim any.
-            while len(block := file.read(_BLOCK, "float32", always_2d=True)):
-                length += len(block)
-                block = block.mean(axis=1, dtype=np.float64).astype(np.float32)
-                if not np.isfinite(block).all():
-                    raise OnnxportError(f"{path} holds samples that are not finite.", "Give another recording.")
-                yield resampler.resample_chunk(block) if resampler else block
-    except soundfile.SoundFileError as error:
-        cause = getattr(error, "error_string", str(error)).rstrip(".")
-        raise OnnxportError(f"{path} cannot be read as audio: {cause}.", "Give a WAV, FLAC or Ogg file.") from None
+    length = 0
+    with _open_video_sound(path) if is_video(path) else _open_recording(path) as (own_rate, blocks):
+        if own_rate < _MIN_SAMPLE_RATE:
+            raise OnnxportError(f"{path} has a sample rate of {own_rate} Hz.", "Give a recording of speech.")
+        resampler = soxr.ResampleStream(own_rate, rate, 1) if own_rate != rate else None
+        for channels in blocks:
+            length += len(channels)
+            block = channels.mean(axis=1, dtype=np.float64).astype(np.float32)
+            if not np.isfinite(block).all():
+                raise OnnxportError(f"{path} holds samples that are not finite.", "Give another recording.")
+            yield resampler.resample_chunk(block) if resampler else block
     if length < _MIN_SECONDS * own_rate:
         raise OnnxportError(f"{path} holds less than {_MIN_SECONDS} s of audio.", "Give a longer recording.")
     if resampler:
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+@contextmanager
+def _open_recording(path: Path) -> Iterator[tuple[int, Iterator[Array]]]:
+    """Give a recording's sample rate, and its blocks as float32 [samples, channels]."""
+    import soundfile
+
+    def blocks(file: soundfile.SoundFile) -> Iterator[Array]:
+        # Not up to the length in the header, because a damaged one can claim any.
+        while len(block := file.read(_BLOCK, "float32", always_2d=True)):
+            yield block
+
+    require_content(path, "a recording")
+    try:
+        with path.open("rb") as raw, soundfile.SoundFile(raw) as file:
+            yield file.samplerate, blocks(file)
+    except soundfile.SoundFileError as error:
+        cause = getattr(error, "error_string", str(error)).rstrip(".")
+        raise OnnxportError(f"{path} cannot be read as audio: {cause}.", "Give a WAV, FLAC or Ogg file.") from None
+
+
+def _open_video_sound(path: Path) -> AbstractContextManager[tuple[int, Iterator[Array]]]:
+    require_video_library([path])
+    from onnxport.data.video.sound import open_sound
+
+    return open_sound(path, _BLOCK)

@@ -29,6 +29,16 @@ class Entry:
     files: tuple[Path, ...]
 
 
+@dataclass(frozen=True)
+class VideoEntry(Entry):
+    """A video whose frames are the samples."""
+
+    max_frames: int
+    """The limit for the samples of all the videos that were named together."""
+    share: float
+    """This video's part of that limit."""
+
+
 class Reader:
     """Turns files and arrays into the values that the processing steps of these inputs start from."""
 
@@ -40,6 +50,10 @@ class Reader:
     def read(self, entry: Entry) -> Iterator[Sample]:
         """Yield the samples that the files of one entry hold."""
         raise NotImplementedError
+
+    def read_all(self, entry: Entry) -> Iterator[Sample]:
+        """Yield what `read` does, but every frame of a video."""
+        return self.read(entry)
 
     def from_arrays(self, given: Any) -> Tensors:
         """Convert what a Python caller passed to `run` into the values of one sample."""

@@ -1,6 +1,7 @@
-"""The user's images and arrays, fitted to the inputs of a dense network."""
+"""The user's images, videos and arrays, fitted to the inputs of a dense network."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from onnxport.data.domains import Domains
 from onnxport.data.generated import generate_samples, with_variations
 from onnxport.data.image import image_suffixes, read_image
 from onnxport.data.listing import sample_files
-from onnxport.data.reader import Entry, Reader
+from onnxport.data.reader import Entry, Reader, VideoEntry
+from onnxport.data.video import VIDEO_SUFFIXES, is_video, require_video_library
 from onnxport.errors import OnnxportError
 from onnxport.formats.npy import read_arrays
 from onnxport.processing import Array, Layout, Tensors
@@ -29,6 +31,8 @@ from onnxport.program.ports import Input, shape_text
 from onnxport.program.statements import feed_for
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
+_MAX_FRAMES = 200
+"""Of all videos together: 100 to calibrate, and as many to test."""
 
 
 class TensorReader(Reader):
@@ -38,16 +42,49 @@ class TensorReader(Reader):
         self._domains = domains or {}
 
     def files(self, paths: Sequence[Path]) -> list[tuple[Path, ...]]:
+        videos = VIDEO_SUFFIXES if self._takes_one_picture else ()
         # Asked only now, because Pillow imports all its decoders to answer.
-        return sample_files(paths, (*image_suffixes(), *_ARRAY_SUFFIXES), self.job)
+        return sample_files(paths, (*image_suffixes(), *videos, *_ARRAY_SUFFIXES), self.job)
+
+    def entries(self, paths: Sequence[Path]) -> list[Entry]:
+        entries = super().entries(paths)
+        videos = [file for entry in entries for file in entry.files if is_video(file)]
+        if videos and not self._takes_one_picture:
+            inputs = ", ".join(f"{port.key} {shape_text(port.shape)}" for port in self.ports)
+            raise OnnxportError(
+                f"{videos[0]} is a video, which needs a model whose only input is a picture. This one takes {inputs}.",
+                "Give this model its samples as .npy or .npz files.",
+            )
+        require_video_library(videos)
+        return [
+            VideoEntry(entry.name, entry.files, _MAX_FRAMES, 1 / len(videos))
+            if len(entry.files) == 1 and is_video(entry.files[0])
+            else entry
+            for entry in entries
+        ]
 
     def read(self, entry: Entry) -> Iterator[Sample]:
+        if isinstance(entry, VideoEntry):
+            frames = self._spread_frames(entry)
+            if entry.max_frames * entry.share >= 2:
+                yield from frames
+            else:  # One frame each of many videos: they are decoded again, as pictures are, and cannot fill the disk.
+                yield replace(next(frames), content=lambda: next(self._spread_frames(entry)).values)
+            return
         if not any(file.suffix.lower() in _ARRAY_SUFFIXES for file in entry.files):
             yield Sample(entry.name, lambda: self._stack(entry)[0], file=entry.files[0])
             return
         stack = self._stack(entry)
         for index, values in enumerate(stack):
             yield Sample(f"{entry.name}[{index}]" if len(stack) > 1 else entry.name, values, file=entry.files[0])
+
+    def read_all(self, entry: Entry) -> Iterator[Sample]:
+        if not isinstance(entry, VideoEntry):
+            return self.read(entry)
+        from onnxport.data.video.frames import all_frames
+
+        frames = all_frames(entry.files[0], self.job.warn)
+        return (self._frame_sample(entry, frame.seconds, frame.pixels) for frame in frames)
 
     def from_arrays(self, given: Any) -> Tensors:
         keys = [port.key for port in self.ports]
@@ -60,6 +97,20 @@ class TensorReader(Reader):
         if not self.job.data.samples:
             return generate_samples(self.ports, self._domains)
         return with_variations(self.given(reread=True), self.ports, self._domains)
+
+    @property
+    def _takes_one_picture(self) -> bool:
+        return len(self.ports) == 1 and image_layout(self.ports[0]) is not None
+
+    def _spread_frames(self, entry: VideoEntry) -> Iterator[Sample]:
+        from onnxport.data.video.frames import spread_frames
+
+        for frame in spread_frames(entry.files[0], entry.max_frames, self.job.warn, entry.share):
+            yield self._frame_sample(entry, frame.seconds, frame.pixels)
+
+    def _frame_sample(self, entry: Entry, seconds: float, pixels: Array) -> Sample:
+        values = _picture_values(pixels[None], self.ports[0])
+        return Sample(f"{entry.name}[{seconds:.3f} s]", values, file=entry.files[0], seconds=seconds)
 
     def _stack(self, entry: Entry) -> list[Tensors]:
         """Read the values of each sample of an entry. An array may hold a stack of samples."""

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,9 +15,10 @@ from onnxport.bundles import compiles_first, end_to_end_candidate, open_manifest
 from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.messages import with_progress
+from onnxport.core.parallel import trimming_heap
 from onnxport.core.running import Candidate, Run, Runner, Sample
 from onnxport.data.kinds import reader_for
-from onnxport.data.reader import Entry, require_within_bounds
+from onnxport.data.reader import Entry, VideoEntry, require_within_bounds
 from onnxport.data.tensor import require_normalization, source_input
 from onnxport.errors import OnnxportError
 from onnxport.options.commands import RunOptions
@@ -50,13 +52,13 @@ class Bundle:
         """Return the result for one input: a file, an array, or a dict with an array for each of the model's inputs."""
         if not isinstance(given, str | os.PathLike):
             return self._session.result(Sample("the array", self._session.reader.from_arrays(given)))
-        first, *others = self._session.samples([Path(given)])
+        first, *others = islice(self._session.samples([Path(given)]), 2)
         if others:
-            raise OnnxportError(f"{given} holds {1 + len(others)} inputs.", "Use run_all, which gives each result.")
+            raise OnnxportError(f"{given} holds several inputs.", "Use run_all, which gives each result.")
         return self._session.result(first)
 
     def run_all(self, *paths: str | os.PathLike[str]) -> Iterator[Result]:
-        """Yield the result for each input in these files, folders and list files."""
+        """Yield the result for each input in these files, folders and list files, and each frame of a video."""
         yield from map(self._session.result, self._session.samples([Path(path) for path in paths]))
 
     def close(self) -> None:
@@ -100,18 +102,29 @@ class Session:
             raise OnnxportError(f"--point-columns does not apply to {folder}, which takes no clouds.", "Leave it out.")
         self.reader = reader_for(self.interface.inputs, self.job)
 
-    def samples(self, paths: Sequence[Path]) -> Iterator[Sample]:
-        """Yield the samples in these paths one at a time, as a folder can be larger than memory."""
+    def entries(self, paths: Sequence[Path]) -> list[Entry]:
+        """List the inputs in these paths. Where a build must be compiled first, they are also checked."""
         entries = self.reader.entries(paths)
         if self._run is None:
             self._check_all(entries)
-        for entry in with_progress(f"Running {self.candidate.file} in {self.candidate.runner.runtime}", entries):
-            yield from self.reader.read(entry)
+        return entries
+
+    def with_progress(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+        return with_progress(f"Running {self.candidate.file} in {self.candidate.runner.runtime}", entries)
+
+    def read_all(self, entry: Entry) -> Iterator[Sample]:
+        """Yield the samples of an entry one at a time, with every frame of a video."""
+        return trimming_heap(self.reader.read_all(entry))
+
+    def samples(self, paths: Sequence[Path]) -> Iterator[Sample]:
+        """Yield the samples in these paths one at a time, as a folder or a video can be larger than memory."""
+        for entry in self.with_progress(self.entries(paths)):
+            yield from self.read_all(entry)
 
     def result(self, sample: Sample) -> Result:
         if not self.close.alive:
             raise OnnxportError(f"The bundle {self._folder} is closed.", "Load it again.")
-        return self.task.result.of_sample(sample, self._whole, self.interface)
+        return replace(self.task.result.of_sample(sample, self._whole, self.interface), seconds=sample.seconds)
 
     def _opened(self) -> Run:
         if self._run is None:
@@ -120,7 +133,7 @@ class Session:
 
     def _check_all(self, entries: Sequence[Entry]) -> None:
         for entry in with_progress("Reading the inputs", entries):
-            for sample in self.reader.read(entry):
+            for sample in self.reader.read(replace(entry, max_frames=1) if isinstance(entry, VideoEntry) else entry):
                 for piece in self.reader.pieces(sample):
                     self._checked_values(piece)
 

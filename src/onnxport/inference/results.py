@@ -1,31 +1,32 @@
 """`onnxport run`: each result in a few numbers and words, and as files."""
 
+import json
 import os
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from onnxport.bundles import open_manifest, quick_candidate, simulator_candidate
+from onnxport.core.messages import counted
 from onnxport.core.running import Sample
+from onnxport.data.reader import Entry, VideoEntry
 from onnxport.errors import OnnxportError
-from onnxport.formats.files import record_file
 from onnxport.formats.npy import write_npy
 from onnxport.inference.bundle import Session
+from onnxport.inference.folder import ResultFolder
 from onnxport.options.commands import RunOptions
 from onnxport.processing import Array, Key, Tensors
 from onnxport.program.ports import Output
 from onnxport.tasks import FALLBACK, likely_tasks, task_with_measure
+from onnxport.tasks.drawing import with_caption
 from onnxport.tasks.graphs import after_steps
 from onnxport.tasks.parts import Task
 from onnxport.tasks.results import Json, Result, ResultFile, Summary, first_few, json_number, number_text
 
 _MAX_VALUES = 4096
-
-_RECORD = ".onnxport-run"
-"""A line for each file that a run wrote: its SHA-256 and its name."""
+_FRAMES_TO_PRINT = 8
 
 
 @dataclass
@@ -43,35 +44,32 @@ def run_inputs(
     options: RunOptions | None = None,
     *,
     crops: bool = False,
+    raw: bool = False,
     simulator: bool = False,
 ) -> RunReport:
     """Run the bundle in `folder` on each input. With `out`, write the results there, and with `crops` each box too.
 
+    With `raw`, the outputs are written as .npy even where the answer has a better form.
     With `simulator`, a file that no PC can load is always built again, so that the answers are those of the build.
     """
-    if crops and out is None:
-        raise OnnxportError("--crops writes files.", "Name a folder for them with -o.")
+    if (crops or raw) and out is None:
+        raise OnnxportError(f"{'--crops' if crops else '--raw'} writes files.", "Name a folder for them with -o.")
     if out and out.exists() and not out.is_dir():
         raise OnnxportError(f"{out} is a file.", "-o takes a folder.")
     for path in inputs:
         if out and out.resolve().is_relative_to(path.resolve()):
             raise OnnxportError(f"Results in {out} would be among the inputs in {path}.", "Choose another folder.")
     session = Session(folder, open_manifest(folder), options, simulator_candidate if simulator else quick_candidate)
-    writer = ResultFolder(out, inputs) if out else None
     results = list[Json]()
     lines = list[list[str]]()
-    first = Tensors()
-    try:
-        for sample in session.samples(inputs):
-            result = session.result(sample)
-            first = first or result.outputs
-            entry, words = _summary(result, first, session)
-            cut_out = _crops(result, sample, session) if crops else []
-            files = writer.write(result, result.files() + cut_out) if writer else []
-            results.append(entry | {"files": files})
-            lines.append(words + [f"wrote {file}" for file in files])
-    finally:
-        session.close()
+    with closing(session):
+        entries = session.entries(inputs)
+        writer = ResultFolder(out, [*inputs, *(file for each in entries for file in each.files)]) if out else None
+        command = _RunCommand(session, writer, crops, raw)
+        for entry in session.with_progress(entries):
+            for summary, words in command.run(entry):
+                results.append(summary)
+                lines.append(words + [f"wrote {file}" for file in summary["files"]])
     printed = {
         "file": session.candidate.file,
         "runtime": session.candidate.runner.runtime,
@@ -83,18 +81,111 @@ def run_inputs(
     return RunReport(printed, lines)
 
 
-def _crops(result: Result, sample: Sample, session: Session) -> list[ResultFile]:
-    files = result.crops(sample.values, session.interface)
-    if files is None:
-        raise OnnxportError(
-            f"--crops needs boxes, and the task of this bundle is {session.task.name}.", "Leave it out."
-        )
-    return files
+@dataclass
+class _RunCommand:
+    """Runs the inputs of one command, and writes their files if there is a `folder`."""
+
+    session: Session
+    folder: ResultFolder | None
+    crops: bool
+    raw: bool
+    first: Tensors = field(default_factory=dict)
+    """The outputs for the first input."""
+
+    def run(self, entry: Entry) -> Iterator[tuple[Json, list[str]]]:
+        """Yield the --json entry and the lines of each result. A video that is written counts as one result."""
+        if not isinstance(entry, VideoEntry):
+            yield from map(self._run_sample, self.session.read_all(entry))
+        elif self.folder:
+            yield self._run_video(entry, self.folder)
+        else:
+            self.session.job.warn("Only a few frames of each video were run. For every frame, add -o DIR.")
+            few = replace(entry, max_frames=_FRAMES_TO_PRINT, share=1)
+            yield from map(self._run_sample, self.session.reader.read(few))
+
+    def _run_sample(self, sample: Sample) -> tuple[Json, list[str]]:
+        result, summary, lines = self._answer(sample)
+        if self.folder is None:
+            return summary | {"files": []}, lines
+        files = result.files()
+        if self._needs_outputs(has_better_form=bool(files) and result.files_hold_answer):
+            files = _npy_files(result.outputs) + files
+        return summary | {"files": self.folder.write(result.name, files + self._crops(result, sample))}, lines
+
+    def _run_video(self, entry: VideoEntry, folder: ResultFolder) -> tuple[Json, list[str]]:
+        """Write a line of JSON for each frame, and the annotated video. Nothing of a frame stays in memory."""
+        from onnxport.data.video.writing import writing_video
+
+        answers_path = folder.reserve(entry.name, "frames", ".jsonl")
+        video_path = folder.reserve(entry.name, "overlay", ".mp4")
+        frame_folder = answers_path.with_suffix("")
+        has_frame_files = False
+        with (
+            folder.drafting(answers_path) as answers_draft,
+            folder.drafting(video_path) as video_draft,
+            answers_draft.open("w", encoding="utf-8") as answers,
+            writing_video(video_draft) as video,
+        ):
+            for number, sample in enumerate(self.session.read_all(entry)):
+                assert sample.seconds is not None
+                result, summary, lines = self._answer(sample)
+                outputs = self._frame_outputs(result, summary)
+                files = _npy_files(outputs) + result.frame_files() + self._crops(result, sample)
+                written = folder.write_frame(frame_folder, number, files)
+                has_frame_files |= bool(written)
+                answers.write(json.dumps({"frame": number} | summary | {"files": written}) + "\n")
+                video.add(self._annotated(result, sample, lines), sample.seconds)
+        paths = [answers_path, video_path, frame_folder] if has_frame_files else [answers_path, video_path]
+        whole = {"input": entry.name, "outputs": {}, "frames": number + 1, "files": [*map(os.fspath, paths)]}
+        return whole, [counted(number + 1, "frame")]
+
+    def _answer(self, sample: Sample) -> tuple[Result, Json, list[str]]:
+        result = self.session.result(sample)
+        self.first = self.first or result.outputs
+        return result, *_summary(result, self.first, self.session)
+
+    def _needs_outputs(self, *, has_better_form: bool) -> bool:
+        """Whether to write the outputs themselves. Where the task is a guess, its form of the answer may be none."""
+        return self.raw or self.session.choice.assumed or not has_better_form
+
+    def _frame_outputs(self, result: Result, summary: Json) -> Tensors:
+        """Return the outputs of a frame that go into .npy files. Values that are not needed leave its `summary`."""
+        if self.raw:
+            return result.outputs
+        if self._needs_outputs(has_better_form=result.summary() is not None):
+            return {key: value for key, value in result.outputs.items() if "values" not in summary["outputs"][key]}
+        for output in summary["outputs"].values():
+            output.pop("values", None)
+        return {}
+
+    def _annotated(self, result: Result, sample: Sample, lines: list[str]) -> Array:
+        """Return the task's picture of a frame, or else the frame with the words that `run` would print."""
+        if result.picture is not None:
+            return result.picture
+        (port,) = self.session.reader.ports
+        return with_caption(sample.values[port.key if port.kind == "image" else port.picture_key][0], lines)
+
+    def _crops(self, result: Result, sample: Sample) -> list[ResultFile]:
+        if not self.crops:
+            return []
+        files = result.crops(sample.values, self.session.interface)
+        if files is None:
+            raise OnnxportError(
+                f"--crops needs boxes, and the task of this bundle is {self.session.task.name}.", "Leave it out."
+            )
+        return files
+
+
+def _npy_files(outputs: Tensors) -> list[ResultFile]:
+    arrays = {key: value.astype(str) if value.dtype == object else value for key, value in outputs.items()}
+    return [ResultFile(str(key), ".npy", partial(write_npy, array=value)) for key, value in arrays.items()]
 
 
 def _summary(result: Result, first: Tensors, session: Session) -> tuple[Json, list[str]]:
     """Return a result's entry for --json, and its lines. `first` holds the outputs for the first input."""
     entry: Json = {"input": result.name, "outputs": {}}
+    if result.seconds is not None:
+        entry["seconds"] = round(result.seconds, 6)
     lines = []
     if whole := result.summary():
         entry |= whole.json
@@ -136,64 +227,3 @@ def _summarize_tensor(value: Array) -> Summary:
         return Summary(entry, f"{text}, from {number_text(entry['min'])} to {number_text(entry['max'])}")
     entry["values"] = [json_number(v) if isinstance(v, float) else v for v in value.ravel().tolist()]
     return Summary(entry, f"{text} = {first_few([*map(number_text, entry['values'][:6])])}")
-
-
-class ResultFolder:
-    """The folder of `run -o`. A file is replaced only if an earlier run wrote it, and it has not changed since.
-
-    Each file is named after its input and its output. No two get one name, and none gets that of an input.
-    """
-
-    def __init__(self, folder: Path, inputs: Sequence[Path]) -> None:
-        self._folder = folder
-        self._record = folder / _RECORD
-        self._taken = {str(path.resolve()).casefold() for path in inputs}
-        self._written = set(self._record.read_bytes().splitlines()) if self._record.exists() else set()
-
-    def write(self, result: Result, files: list[ResultFile]) -> list[str]:
-        """Write the result's outputs and `files`, and return their paths. If one name is not ours, write nothing."""
-        stem = re.sub(r"\.\w+(?=\[\d+]$|$)", "", result.name.rpartition("/")[2])
-        arrays = {key: value.astype(str) if value.dtype == object else value for key, value in result.outputs.items()}
-        outputs = [ResultFile(str(key), ".npy", partial(write_npy, array=value)) for key, value in arrays.items()]
-        by_path = {self._free_path(stem, file): file for file in [*outputs, *files]}
-        for path in by_path:
-            self._require_ours(path)
-        for path, file in by_path.items():
-            self._write_whole(path, file)
-        return [os.fspath(path) for path in by_path]
-
-    def _free_path(self, stem: str, file: ResultFile) -> Path:
-        name = ".".join(re.sub(r"[^\w.+-]+", "_", text).strip("._")[:100] for text in (stem, file.part))
-        number = 1
-        folder = self._folder / file.folder
-        path = folder / f"{name}{file.suffix}"
-        while (key := str(path.resolve()).casefold()) in self._taken:
-            number += 1
-            path = folder / f"{name}.{number}{file.suffix}"
-        self._taken.add(key)
-        return path
-
-    def _require_ours(self, path: Path) -> None:
-        if not os.path.lexists(path):
-            return
-        if path.is_symlink() or not path.is_file() or self._line(path, path) not in self._written:
-            raise OnnxportError(
-                f"{path} exists, and `onnxport run` did not write it or it has changed since. It was not replaced.",
-                "Give -o another folder, or move the file away.",
-            )
-
-    def _write_whole(self, path: Path, file: ResultFile) -> None:
-        """Write a file and record it before it takes its name, so that the next run accepts what a cut one leaves."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".onnxport-", dir=path.parent) as work:
-            draft = Path(work, path.name)
-            file.write(draft)
-            line = self._line(path, draft)
-            if line not in self._written:
-                with self._record.open("ab") as record:
-                    record.write(b"\n" + line)  # A full disk may have cut the last line short.
-                self._written.add(line)
-            draft.replace(path)
-
-    def _line(self, path: Path, content: Path) -> bytes:
-        return os.fsencode(f"{record_file(content).sha256}  {path.relative_to(self._folder).as_posix()}")

@@ -96,6 +96,20 @@ def labels_from_folders(folder: Path, samples: Sequence[Sample]) -> list[LabelEn
     ]
 
 
+def without_frames(samples: Sequence[Sample], warn: Warn) -> list[Sample]:
+    """Leave out the frames of videos, for labels that describe one picture, as boxes and masks do."""
+    videos = list(dict.fromkeys(each.file.name for each in samples if each.file and each.seconds is not None))
+    others = [sample for sample in samples if sample.seconds is None]
+    if videos and not any(sample.file for sample in others):
+        raise OnnxportError(
+            f"Boxes and masks are labels of pictures, and the samples are videos: {some_of(videos)}.",
+            "Export the labelled frames from your labelling tool as pictures, and give those to --samples.",
+        )
+    if videos:
+        warn(f"The frames of these videos have no labels, and do not count for accuracy: {some_of(videos)}.")
+    return others
+
+
 def _key(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 

@@ -33,7 +33,7 @@ TaskName = Annotated[str | None, AnyCase, TASK_SECTION.flag("One of: {tasks}. De
 Samples = Annotated[
     Files,
     VERIFICATION.flag(
-        "Real inputs: a file, a folder, a list file or a data.yaml. Repeatable.", "PATH", ("--input-img",)
+        "Real inputs: a file, a video, a folder, a list file or a data.yaml. Repeatable.", "PATH", ("--input-img",)
     ),
 ]
 Labels = Annotated[

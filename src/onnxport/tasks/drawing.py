@@ -3,15 +3,17 @@
 import base64
 import colorsys
 import io
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from onnxport.core.panels import Colour
 from onnxport.processing import Array
 
 _SIDE = 400
+_CAPTION_ROWS = 4
 _DIFFERENT = (255, 45, 85)
 RAMPS = {
     "size": [(12, 16, 32), (38, 70, 140), (30, 160, 165), (150, 220, 110), (255, 250, 190)],
@@ -81,6 +83,19 @@ def birds_eye(features: Array) -> Array:
     ramp = np.array(RAMPS["size"])
     stops = np.linspace(0, 1, len(ramp))
     return np.stack([np.interp(level, stops, channel) for channel in ramp.T], -1).astype(np.uint8)
+
+
+def with_caption(pixels: Array, lines: Sequence[str]) -> Array:
+    """Write the lines in the top left corner of RGB pixels, uint8 [H, W, 3]."""
+    image = Image.fromarray(pixels)
+    size = max(10, image.width // 50)
+    columns = max(int(1.8 * image.width / size), 1)
+    rows = [row for line in lines for row in textwrap.wrap(line, columns)][:_CAPTION_ROWS]
+    font = ImageFont.load_default(size)
+    ImageDraw.Draw(image).text(
+        (size // 2, size // 2), "\n".join(rows), "white", font, stroke_width=2, stroke_fill="black"
+    )
+    return np.asarray(image)
 
 
 def _fitted(plane: Array) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -46,6 +46,11 @@ class Result:
     """The output that holds the answer, with the names of its classes. None if no output fits the task."""
     picture: Array | None = None
     """RGB pixels that `draw` made, such as the mask or the boxes over the input."""
+    seconds: float | None = field(default=None, kw_only=True)
+    """For a frame of a video, its time from the start."""
+
+    files_hold_answer: ClassVar[bool] = True
+    """False where `files` only illustrate the outputs, so that `run -o` must write those too."""
 
     @classmethod
     def predict(cls, name: str, run: Run, values: Tensors, interface: Interface, port: Output | None) -> Self:
@@ -71,7 +76,11 @@ class Result:
         return None
 
     def files(self) -> list[ResultFile]:
-        """What `run -o` writes beside the outputs."""
+        """What `run -o` writes. If there are none, it writes the outputs."""
+        return []
+
+    def frame_files(self) -> list[ResultFile]:
+        """What `run -o` writes for a frame of a video: the part of the answer that `summary` cannot hold."""
         return []
 
     def crops(self, values: Tensors, interface: Interface) -> list[ResultFile] | None:

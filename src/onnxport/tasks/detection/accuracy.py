@@ -15,7 +15,7 @@ from onnxport.errors import OnnxportError
 from onnxport.labels.boxes import FORM, ModelClasses, TrueBoxes
 from onnxport.labels.classes import class_name
 from onnxport.labels.coco import read_coco
-from onnxport.labels.matching import require_labels
+from onnxport.labels.matching import require_labels, without_frames
 from onnxport.labels.yolo import read_yolo
 from onnxport.processing import Array
 from onnxport.processing.boxes import NonMaxSuppression
@@ -80,7 +80,7 @@ class MeanAveragePrecision(Metric[TrueBoxes, tuple[Array, Array], Detections]):
         )
 
     def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, TrueBoxes]:
-        return read_true_boxes(path, samples, self.port, count_of_classes(self.interface), warn)
+        return read_true_boxes(path, without_frames(samples, warn), self.port, count_of_classes(self.interface), warn)
 
     def grade(self, label: TrueBoxes, result: Detections) -> tuple[Array, Array]:
         true = label.rows.copy()

@@ -40,13 +40,23 @@ def nearest_neighbours(vectors: Array) -> tuple[Array, Array]:
     return np.concatenate(found), np.concatenate(cosines)
 
 
+def _one_frame_a_video(samples: Sequence[Sample]) -> list[Sample]:
+    """Keep the middle frame of each video. With more, a query would only have to find its own near copy."""
+    videos: dict[Path | None, list[Sample]] = {}
+    for sample in samples:
+        if sample.seconds is not None:
+            videos.setdefault(sample.file, []).append(sample)
+    middles = [frames[len(frames) // 2] for frames in videos.values()]
+    return [sample for sample in samples if sample.seconds is None] + middles
+
+
 class Rank1(Metric[str, tuple[str, Array], Result]):
     name = "rank1"
     title = "rank-1 accuracy"
     counts_samples = True
 
     def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, str]:
-        entries = read_word_labels(path, samples, warn, IDENTITY)
+        entries = read_word_labels(path, _one_frame_a_video(samples), warn, IDENTITY)
         spelt: dict[str, str] = {}
         # Folders whose names differ in case are different folders. In a typed table that is a slip.
         same = str if path.is_dir() else spelling

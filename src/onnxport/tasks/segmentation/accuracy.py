@@ -16,7 +16,7 @@ from onnxport.data.image import open_picture
 from onnxport.data.listing import visible_files
 from onnxport.errors import OnnxportError
 from onnxport.labels.classes import class_name
-from onnxport.labels.matching import LabelEntry, SampleIndex, match_labels, require_labels
+from onnxport.labels.matching import LabelEntry, SampleIndex, match_labels, require_labels, without_frames
 from onnxport.processing import Array
 from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric
 from onnxport.tasks.segmentation.outputs import class_count
@@ -79,6 +79,7 @@ class MeanIoU(Metric[MaskFile, Overlap, Segmented]):
         require_labels(path)
         if not path.is_dir():
             raise OnnxportError(f"--labels {path} is not a folder.", _FORM)
+        samples = without_frames(samples, warn)
         index = SampleIndex(samples, path)
         entries = []
         for file in visible_files(path):

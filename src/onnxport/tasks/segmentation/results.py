@@ -84,12 +84,15 @@ class Segmented(Result):
         )
 
     def files(self) -> list[ResultFile]:
-        if self.port is None or self.mask is None:
-            return []
-        files = [ResultFile("mask", ".png", _mask_image(self.mask, self.port).save)]
+        files = self.frame_files()
         if self.picture is not None:
             files.append(ResultFile("overlay", ".png", Image.fromarray(self.picture).save))
         return files
+
+    def frame_files(self) -> list[ResultFile]:
+        if self.port is None or self.mask is None:
+            return []
+        return [ResultFile("mask", ".png", _mask_image(self.mask, self.port).save)]
 
 
 def _mask_image(mask: Array, port: Output) -> Image.Image:

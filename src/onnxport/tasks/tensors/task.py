@@ -46,6 +46,8 @@ class RelativeError(Measure):
 
 
 class PlainOutputs(Result):
+    files_hold_answer = False
+
     def draw(self, values: Tensors, interface: Interface) -> Array | None:
         maps = [value for value in self.outputs.values() if value.ndim >= 4]
         return birds_eye(maps[0]) if maps and interface.inputs[0].kind == "points" else None
