@@ -59,6 +59,8 @@ class Sample:
     file: Path | None = None
     joined: bool = False
     """Whether it only repeats other samples, so that it makes no figure more certain."""
+    seconds: float | None = None
+    """For a frame of the video `file`, its time from the start. Frames that are close in time are nearly copies."""
 
     @property
     def values(self) -> Tensors:
