@@ -1,8 +1,10 @@
 """The three roles of samples: they calibrate a build, choose among builds, or test the one that was chosen."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ _MAX_WHEN_NAMED = 1000
 """The limit for --calibration. Whoever names samples wants them used, but a folder may hold a whole training set."""
 
 MAX_CALIBRATION_SAMPLES = 100
+_MIN_RUNS = 4
 
 
 @dataclass(frozen=True)
@@ -147,8 +150,20 @@ class Splitter:
 
 def _some_groups(samples: Sequence[Sample], truth: GroundTruth | None, count: int) -> list[Sample]:
     """Return about `count` samples, taken evenly, and in the whole groups that `truth` has."""
-    groups = truth.groups(samples) if truth else [[sample] for sample in samples]
+    stills = [sample for sample in samples if sample.seconds is None]
+    groups = truth.groups(stills) if truth else [[sample] for sample in stills]
+    groups += _runs_of_frames([sample for sample in samples if sample.seconds is not None])
     return [sample for group in evenly(groups, max(1, count * len(groups) // len(samples))) for sample in group]
+
+
+def _runs_of_frames(frames: Sequence[Sample]) -> list[list[Sample]]:
+    """Group frames by their video, since neighbours are nearly copies. Few videos are cut into long runs."""
+    videos = [list(same) for _, same in groupby(frames, lambda frame: frame.file)]
+    runs = []
+    for video in videos:
+        length = math.ceil(len(video) / math.ceil(_MIN_RUNS / len(videos)))
+        runs += [video[start : start + length] for start in range(0, len(video), length)]
+    return runs
 
 
 def _without(samples: Sequence[Sample], others: Sequence[Sample]) -> list[Sample]:
@@ -176,9 +191,10 @@ def split_samples(
 
 
 def without_calibration_samples(samples: list[Sample], calibration: Sequence[Sample], job: Job) -> list[Sample]:
-    """Return the real samples, without any that also calibrates under whatever name. Copies count once."""
+    """Return the real samples, without any that also calibrates under whatever name, or is from a video that does."""
     real = _real_by_content(samples)
-    calibrating = _real_by_content(calibration).keys()
+    videos = {sample.file for sample in calibration if sample.seconds is not None}
+    calibrating = {*_real_by_content(calibration), *(digest for digest, each in real.items() if each.file in videos)}
     test_set = [sample for digest, sample in real.items() if digest not in calibrating]
     if not test_set:
         raise OnnxportError(

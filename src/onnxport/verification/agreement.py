@@ -1,24 +1,38 @@
 """The mean agreement over the samples of a check, its interval, and how it stands to the threshold."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from onnxport.core.manifest import OutputMetrics, Verdict
 from onnxport.core.messages import interval_text, measure_text
+from onnxport.core.running import Sample
 from onnxport.tasks.parts import Agreement, weighted_mean
 from onnxport.verification.criteria import Criterion
 from onnxport.verification.errors import format_beside_limit
 from onnxport.verification.intervals import Estimate, resampled, too_few_samples
 
 _LOWEST_ADVICE_FOR_NUMBERS = 0.9
+_SECONDS_FOR_NEW_EVIDENCE = 2
+
+
+def derived_samples(samples: Sequence[Sample]) -> set[int]:
+    """Return the positions of the samples that add no evidence: made from others, or frames soon after another."""
+    derived = set()
+    seen = set()
+    for at, sample in enumerate(samples):
+        moment = at if sample.seconds is None else (sample.file, sample.seconds // _SECONDS_FOR_NEW_EVIDENCE)
+        if sample.generated or sample.joined or moment in seen:
+            derived.add(at)
+        seen.add(moment)
+    return derived
 
 
 def estimate_agreement(agreements: Mapping[int, Agreement], derived: Collection[int] = ()) -> Estimate:
     """Return the weighted mean with its interval. Both arguments hold the positions of samples.
 
-    The `derived` samples were made from others. They count in the mean, but make it no more certain.
+    The `derived` samples count in the mean, but make it no more certain.
     """
     values, weights, answers = np.array([(a.value, a.weight, a.answer_weight) for a in agreements.values()]).T
     own_weights = [each.weight for at, each in agreements.items() if at not in derived] or list(weights)
@@ -26,7 +40,7 @@ def estimate_agreement(agreements: Mapping[int, Agreement], derived: Collection[
     # An unseen sample may change one answer, or lose several times as much as the worst that was seen.
     worse_than_seen = (2 + 16 / count) * (weights * (1 - values)).max()
     unseen_loss = max(answers.max(), min(worse_than_seen, usual_weight)) / usual_weight
-    draws = resampled(weighted_mean(values, weights), range(len(values)))
+    draws = resampled(weighted_mean(values, weights), range(len(values))) * math.sqrt(len(values) / count)
     estimate = Estimate.of(float(np.average(values, weights=weights)), draws, count, (1 - unseen_loss, 1))
     return estimate.within(min(values.min(), 0), max(values.max(), 1))
 

@@ -11,7 +11,7 @@ from onnxport.processing import Array, Key, Tensors
 from onnxport.program.answers import with_labels
 from onnxport.program.ports import Interface
 from onnxport.tasks.parts import Agreement, DecodedMeasure
-from onnxport.verification.agreement import Threshold, estimate_agreement
+from onnxport.verification.agreement import Threshold, derived_samples, estimate_agreement
 from onnxport.verification.comparator import Comparator
 from onnxport.verification.criteria import Criterion
 from onnxport.verification.emptiness import ALL_ZERO, BELOW_THE_ERROR, CONSTANT
@@ -143,7 +143,7 @@ def comparators_for(
     criteria: Sequence[Criterion], samples: Sequence[Sample], expected: Sequence[Outputs], interface: Interface
 ) -> Comparators:
     """Return a comparator for each criterion. `expected` and `interface` are the reference's."""
-    derived = {at for at, sample in enumerate(samples) if sample.generated or sample.joined}
+    derived = derived_samples(samples)
     comparators: Comparators = {}
     for criterion in criteria:
         if criterion.key == interface.answer_key:

@@ -56,8 +56,8 @@ class Estimate:
 
     @classmethod
     def of(cls, value: float, draws: Array, samples: int, unseen: Interval) -> Self:
-        """`draws` is the figure on the resampled samples."""
-        # A draw repeats samples and misses others, which shifts a figure such as mAP.
+        """`draws` is the figure on the resampled samples. Only their spread is used."""
+        # Their mean may be off: a draw repeats samples and misses others, which shifts a figure such as mAP.
         draws = value + (draws - draws.mean())
         unseen = min(unseen[0], value), max(unseen[1], value)
         share = 1 - ((np.arange(len(draws)) + 0.5) / len(draws)) ** (1 / samples)
