@@ -26,7 +26,7 @@ from onnxport.verification.accuracy import read_ground_truth
 from onnxport.verification.checks import Verifier
 from onnxport.verification.criteria import Acceptance
 
-_SPEECH = {"to": "sherpa-onnx", "samples": "speech/ljspeech", "labels": "speech/ljspeech"}
+_SPEECH = {"to": "sherpa-onnx", "samples": "speech/ljspeech", "labels": "speech/ljspeech/transcripts.txt"}
 _SOURCES = quantization.MODELS | {"Whisper tiny": ("hf:openai/whisper-tiny", _SPEECH)}
 FIRST_NOISE = {
     "ResNet-18": 0.015,

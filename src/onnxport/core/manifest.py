@@ -134,6 +134,8 @@ class OutputMetrics(BaseModel):
     min_agreement: float | None = optional()
     reachable_budget: float | None = optional()
     """A lower threshold under which the output passes. Only set where it is still that of a usable build."""
+    obstacle: str | None = optional()
+    """For an output that is below its threshold: what would fail it under a lower one too."""
     other_measures: dict[str, float] = optional({})
     """Further metrics of agreement, such as that of the worst class."""
     other_readings: dict[str, float] = optional({})

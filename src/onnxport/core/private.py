@@ -94,7 +94,7 @@ def without_private(manifest: Manifest, private: PrivateText) -> Manifest:
         check.samples = [private.numbered(name) for name in check.samples]
         check.reason, check.note = hidden(check.reason), private.hidden(check.note)
         for output in check.outputs:
-            output.reason = hidden(output.reason)
+            output.reason, output.obstacle = hidden(output.reason), hidden(output.obstacle)
             output.transcripts = []
             if output.sample:
                 output.sample = private.numbered(output.sample)

@@ -59,12 +59,13 @@ def _with_next_step(kept: Attempt, options: PrecisionOptions, *, names_it: bool)
         limit = output.min_agreement or 0
         value = format_beside_limit(output.agreement or 0, limit, 4)
         figure = f"{measure_text(output.measure)} was {value}{in_brackets(output.agreement_interval)}"
-        outcome = f"No scheme meets the threshold of {limit:g}. The best {figure}, with {scheme}."
+        outcome = f"No scheme meets the threshold of {limit:g}. The nearest was {scheme}, whose {figure}."
         if names_it:
             outcome = f"{scheme} misses the threshold of {limit:g}. Its {figure}."
         if lower := _reachable_threshold(verification, failures):
             return f"{outcome} {_other_way(options)} If this build is good enough, lower --min-agreement to {lower:g}."
         others = [f"In output {each.output!r}, {each.reason}." for each in failures if each not in below]
+        others += [f"Also, {each.obstacle}." for each in below if each.obstacle]
         return " ".join([outcome, *others[:1], _other_way(options)])
     accuracy = verification.accuracy
     if not accuracy or accuracy.drop is None or any(c.verdict == "failed" for c in verification.checks if c.decisive):

@@ -196,7 +196,7 @@ class Comparator:
             return
         if threshold.verdict == "failed":
             lower = threshold.advisable
-            obstacle = self._problem_under(lower) if lower else None
+            metrics.obstacle = obstacle = self._problem_under(lower) if lower else None
             metrics.reachable_budget = None if obstacle else lower
             metrics.verdict = "passed"  # The threshold is the more telling cause.
             more = f", and a lower threshold would fail too: {obstacle}" if obstacle else ""

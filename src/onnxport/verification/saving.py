@@ -24,8 +24,8 @@ from onnxport.verification.ranked.alignment import noise_levels
 from onnxport.verification.ranked.pool import write_pool
 from onnxport.verification.reference import Expected
 
-_MAX_SAMPLES = 8
-_MAX_BYTES = 1 << 26
+_FOR_ROUNDING, _FOR_A_THRESHOLD = (8, 1 << 26), (200, 1 << 29)
+"""The most samples and bytes. A device that quantises by itself needs many real samples for a narrow interval."""
 _ADVICE = (
     f"{INDEX} lists the stored samples. Run them on the device with the program from `onnxport code`, "
     "and compare its results with: onnxport verify BUNDLE --device-outputs DIR"
@@ -59,9 +59,11 @@ def _save(answers: Expected, artifacts: Artifacts, folder: Path, acceptance: Acc
     size = 0
     groups = reference.rankings.groups if reference.rankings else []
     for number, index in enumerate(fair):
-        if not keep_all and number >= (MIN_SAMPLES if size > _MAX_BYTES else _MAX_SAMPLES):
-            break
         sample = answers.samples[index]
+        is_real = not sample.generated and reference.part in END_TO_END
+        max_count, max_bytes = _FOR_A_THRESHOLD if is_real else _FOR_ROUNDING
+        if not keep_all and number >= (MIN_SAMPLES if size > max_bytes else max_count):
+            break
         inputs = sample.values
         expected = answers.outputs[index] if answers.outputs else {}
         # Pillars have lost their cells, which the scatter step needs.

@@ -35,6 +35,7 @@ _MAX_KEPT_VALUES = 1 << 19
 class CosineSimilarity(Measure):
     key = "embedding"
     title = "embedding similarity"
+    default_threshold = 0.95
     min_axes = 1
 
     def agreement(self, expected: Array, actual: Array, limit: float) -> Agreement:

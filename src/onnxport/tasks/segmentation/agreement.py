@@ -24,6 +24,7 @@ _MAX_PICTURES = 3
 _MAX_CLASSES = 12
 _SMALLEST_SHARE, _MIN_PIXELS = 1e-3, 64
 """A smaller class can be lost to a few ties."""
+_MIN_KAPPA, _KAPPA_PER_AGREEMENT = 0.88, 3
 
 
 class LabelAgreement(Measure):
@@ -31,6 +32,7 @@ class LabelAgreement(Measure):
 
     key = "labels"
     title = "label agreement"
+    default_threshold = 0.96
     answers_decide = True
     min_axes = 2
 
@@ -68,15 +70,17 @@ def _as_labels(expected: Array, actual: Array) -> tuple[Array, Array]:
 class _ClassByClass(Accumulator):
     """Counts the pixels that each class keeps, since a small class can vanish while nearly all pixels agree.
 
-    For every class that covers at least 0.1% of the pixels, recall must be at least half the threshold.
+    For every class that covers at least 0.1% of the pixels, recall must be at least half the threshold. Where one
+    class covers most pixels, any build agrees well. So Cohen's kappa, which takes that into account, has a limit too.
     """
 
     def __init__(self) -> None:
-        self._pixels, self._kept = Counter[float](), Counter[float]()
+        self._pixels, self._given, self._kept = Counter[float](), Counter[float](), Counter[float]()
 
     def add(self, expected: Array, actual: Array) -> None:
         expected, actual = _as_labels(expected, actual)
-        for counter, labels in ((self._pixels, expected), (self._kept, expected[expected == actual])):
+        kept = expected[expected == actual]
+        for counter, labels in ((self._pixels, expected), (self._given, actual), (self._kept, kept)):
             present, counts = np.unique(labels, return_counts=True)
             counter.update(dict(zip(present.tolist(), counts.tolist(), strict=True)))
 
@@ -87,14 +91,28 @@ class _ClassByClass(Accumulator):
             ((self._kept[label] / n, label) for label, n in self._pixels.items() if n >= min_pixels), default=None
         )
 
+    def _kappa(self) -> float | None:
+        """None if too few pixels lie outside the largest class."""
+        total = self._pixels.total()
+        if total - max(self._pixels.values(), default=0) < max(_SMALLEST_SHARE * total, _MIN_PIXELS):
+            return None
+        by_chance = sum(n * self._given[label] for label, n in self._pixels.items()) / total
+        return (self._kept.total() - by_chance) / (total - by_chance)
+
     def metrics(self) -> dict[str, float]:
-        return {"agreement of the worst class": worst[0]} if (worst := self._worst()) else {}
+        found = {"agreement of the worst class": worst[0]} if (worst := self._worst()) else {}
+        return found if (kappa := self._kappa()) is None else found | {"kappa": kappa}
 
     def problem(self, threshold: float) -> str | None:
         worst = self._worst()
-        if worst is None or worst[0] >= threshold / 2:
-            return None
-        return f"class {worst[1]:g} keeps only {worst[0]:.0%} of its {self._pixels[worst[1]]:,} pixels"
+        if worst and worst[0] < threshold / 2:
+            return f"class {worst[1]:g} keeps only {worst[0]:.0%} of its {self._pixels[worst[1]]:,} pixels"
+        limit = min(_MIN_KAPPA, 1 - _KAPPA_PER_AGREEMENT * (1 - threshold))
+        if (kappa := self._kappa()) is not None and kappa < limit:
+            return (
+                f"too much of the smaller classes changes: Cohen's kappa is {kappa:.3f}, and the limit is {limit:.3g}"
+            )
+        return None
 
 
 def _label_map(array: Array) -> Array:
