@@ -3,7 +3,8 @@ import onnx
 import pytest
 
 import onnxport
-from support import cli, save
+from onnxport.verification.checks import Verifier
+from support import cli, save, snapshot, weights
 
 
 @pytest.fixture
@@ -43,16 +44,46 @@ def test_accuracy_is_that_of_the_samples_that_did_not_calibrate(digit_classifier
     assert "a loss of accuracy of at most 0.03" in cli("inspect", out).stdout.splitlines()[0]
 
 
-def test_a_build_that_loses_more_fails_and_auto_goes_on(fragile, options):
-    lost = onnxport.export(fragile, recipe="int8", max_drop=0.01, **options)
-    assert (lost.verdict, lost.accuracy.drop > 0.01) == ("failed", True)
-    assert "Raise --max-drop" in lost.reason
-    raised = onnxport.export(fragile, recipe="int8", max_drop=lost.accuracy.drop, **options)
-    assert (raised.verdict, raised.budget.trials[0].agreement < 0.99) == ("passed", True)
-    both = onnxport.export(fragile, recipe="int8", max_drop=lost.accuracy.drop, min_agreement=0.99, **options)
-    assert both.verdict == "failed"
-    found = onnxport.export(fragile, precision="auto", max_drop=0.01, **options)
-    assert (found.verdict, found.budget.trials[0].kept, found.accuracy.drop <= 0.01) == ("passed", False, True)
+def test_a_loss_passes_inside_the_limit_and_is_inconclusive_across_it(fragile, options, out):
+    across = onnxport.export(fragile, recipe="int8", max_drop=0.01, **options)
+    low, high = across.accuracy.drop_interval
+    assert (across.verdict, low < 0.01 < across.accuracy.drop < high) == ("inconclusive", True)
+    assert "140 test samples cannot decide this. About" in across.reason
+    assert (out / "model.onnx").exists()
+    assert onnxport.export(fragile, recipe="int8", max_drop=high, **options).verdict == "passed"
+    assert onnxport.export(fragile, recipe="int8", max_drop=high, min_agreement=0.9999, **options).verdict == "failed"
+
+
+def test_auto_chooses_without_the_test_samples_and_tests_one_build(fragile, options, monkeypatch):
+    ran, check = [], Verifier.check
+    monkeypatch.setattr(Verifier, "check", lambda *a, **k: ran.append(found := check(*a, **k)) or found)
+    result = onnxport.export(fragile, precision="auto", max_drop=0.035, **options)
+    budget, tested = result.budget, set(result.checks[0].samples)
+    assert (result.verdict, budget.trials[0].kept, budget.trials[-1].kept) == ("passed", False, True), result.reason
+    assert not tested & {*budget.calibration_samples, *budget.choice_samples}
+    count = len(result.checks)
+    assert ran[-count:] == result.checks
+    assert all(each.samples == budget.choice_samples for each in ran[:-count])
+    assert [trial.accuracy for trial in budget.trials[:-1]] == [None] * (len(budget.trials) - 1)
+
+
+def test_a_floor_keeps_the_good_bundle_from_a_damaged_source(digit_classifier, options, out, tmp_path):
+    good = onnxport.export(digit_classifier.model, min_accuracy=0.85, **options)
+    assert (good.verdict, good.accuracy.previous) == ("passed", None)
+    before = snapshot(out)
+    model = onnx.load(digit_classifier.model)
+    (matrix,) = (each for each in model.graph.initializer if each.name == "w1")
+    values = onnx.numpy_helper.to_array(matrix)
+    matrix.CopyFrom(onnx.numpy_helper.from_array(values + weights(*values.shape, scale=values.std()), "w1"))
+    onnx.save(model, tmp_path / "noisy.onnx")
+    bad = onnxport.export(tmp_path / "noisy.onnx", min_accuracy=0.85, **options)
+    assert (bad.verdict, "The source itself has only" in bad.reason, snapshot(out)) == ("failed", True, before)
+    near = onnxport.export(digit_classifier.model, min_accuracy=good.accuracy.bundle - 0.005, **options)
+    assert near.verdict == "inconclusive"
+    replacing = onnxport.export(tmp_path / "noisy.onnx", **options)
+    assert replacing.accuracy.previous == good.accuracy.bundle > replacing.accuracy.bundle
+    assert f"had {good.accuracy.bundle:.4f} on the same samples" in cli("inspect", out).stdout
+    assert onnxport.export(digit_classifier.model, precision="int8", **options).accuracy.previous is None
 
 
 def test_a_source_near_chance_proves_nothing(digit_classifier, options):

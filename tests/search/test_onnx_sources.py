@@ -12,7 +12,7 @@ from support import operators, parse, save, weights
 @pytest.fixture
 def export(tmp_path, out):
     def run(path, shape=(1, 8, 6, 6), dtype=np.float32, **options):
-        np.save(tmp_path / "x.npy", weights(24, *shape, seed=5).astype(dtype))
+        np.save(tmp_path / "x.npy", weights(240, *shape, seed=5).astype(dtype))
         return onnxport.export(path, to="onnx", out=out, samples=tmp_path / "x.npy", **options)
 
     return run

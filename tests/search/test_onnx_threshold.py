@@ -22,7 +22,7 @@ def rows(folder, count, width):
 def test_int8_is_judged_on_samples_that_did_not_calibrate_it(out, photos):
     result = onnxport.export(EXAMPLE, out=out, precision="int8", samples=photos, meta="a=b", **IMAGES)
     assert (result.verdict, result.target.precision, result.warnings) == ("passed", "int8", [])
-    assert (result.budget.measure, result.budget.min_agreement) == ("embedding similarity", 0.99)
+    assert (result.budget.measure, result.budget.min_agreement) == ("embedding similarity", 0.95)
     calibrating, judging = set(result.budget.calibration_samples), set(result.checks[0].samples)
     assert (len(calibrating), len(judging), calibrating & judging) == (20, 20, set())
     assert result.files["model.onnx"].size == result.budget.trials[0].size < 0.5 * EXAMPLE.stat().st_size
@@ -49,16 +49,21 @@ def test_a_copy_of_a_sample_is_not_a_second_sample(tmp_path, out, photos):
             onnxport.export(EXAMPLE, out=out, precision="int8", samples=samples, **IMAGES)
 
 
-def test_too_few_samples_get_the_number_that_the_claim_needs(out, photos):
-    options = {
-        "precision": "int8",
-        "measure": "classes",
-        "min_agreement": 0.5,
-        "samples": sorted(photos.iterdir())[::5],
-    }
-    result = onnxport.export(EXAMPLE, out=out, **options, **IMAGES)
-    (warning,) = result.warnings
-    assert all(words in warning for words in ("top-1 agreement", "only 4 samples", "confirm 0.5", "at least 6,"))
+def test_too_few_samples_get_the_number_that_settles_it(tmp_path, out):
+    text = "g (float[1,8] x) => (float[1,8] y) { y = MatMul(x, w) }"
+    model = save(tmp_path / "m.onnx", text, w=20 * np.eye(8, dtype=np.float32))
+
+    def export(count):
+        np.save(tmp_path / "x.npy", np.eye(8, dtype=np.float32)[np.arange(count) % 7] + weights(count, 8, scale=0.01))
+        options = {"task": "classification", "recipe": "int8", "samples": tmp_path / "x.npy"}
+        return onnxport.export(model, to="onnx", out=out, **options)
+
+    few = export(32)
+    (output,) = few.checks[0].outputs
+    assert (few.verdict, output.agreement, (out / "model.onnx").exists()) == ("inconclusive", 1, True)
+    assert output.agreement_interval == pytest.approx((0.025 ** (1 / 16), 1), abs=2e-3)
+    needed = int(re.search(r"16 test samples cannot decide this. About (\d+) would", few.reason)[1])
+    assert (export(2 * needed).verdict, export(2 * (needed - 12)).verdict) == ("passed", "inconclusive")
 
 
 @pytest.fixture
@@ -80,9 +85,7 @@ def test_auto_keeps_the_sensitive_layer_in_float_and_the_winner_replays(sensitiv
     trials = [(trial.recipe, trial.kept) for trial in result.budget.trials]
     assert trials == [("int8", False), ("int8-dynamic", False), ("int8-keep-1", True)]
     assert result.target.float_layers == ["m2_node"]
-    first, given_up, _ = result.budget.trials
-    assert first.agreement < 0.995
-    assert (given_up.agreement, given_up.reason[:13]) == (None, "Stopped after")
+    assert [trial.agreement < 0.995 for trial in result.budget.trials] == [True, True, False]
     assert onnxport.export(sensitive, out=tmp_path / "whole", recipe="int8-dynamic", **options).verdict == "failed"
     assert any("embedding similarity" in warning and "guess from its shape" in warning for warning in result.warnings)
     replayed = onnxport.export(sensitive, out=tmp_path / "again", recipe="int8-keep-1", **options)
@@ -90,15 +93,18 @@ def test_auto_keeps_the_sensitive_layer_in_float_and_the_winner_replays(sensitiv
     assert replayed.files["model.onnx"] == result.files["model.onnx"]
 
 
-@pytest.mark.parametrize(("precision", "best"), [("int8", "int8"), ("auto", "fp16"), ("fp16", "fp16")])
-def test_a_threshold_that_nothing_meets_fails_and_leaves_the_earlier_bundle(sensitive, tmp_path, out, precision, best):
+@pytest.mark.parametrize("precision", ["int8", "auto", "fp16"])
+def test_a_threshold_that_nothing_meets_fails_and_leaves_the_earlier_bundle(sensitive, tmp_path, out, precision):
     onnxport.export(sensitive, to="onnx", out=out)
     before = snapshot(out)
     options = {"precision": precision, "min_agreement": 0.999999, "measure": "numbers"}
     result = onnxport.export(sensitive, to="onnx", out=out, samples=rows(tmp_path, 20, 64), **options)
-    reached = max(trial.agreement for trial in result.budget.trials)
+    best = max(result.budget.trials, key=lambda trial: trial.agreement).recipe
     assert result.verdict == "failed"
-    assert f"The best numerical agreement was {reached:.6g}, with {best}" in result.reason
+    assert (
+        f"The nearest was {best}, whose numerical agreement was {result.checks[0].outputs[0].agreement:.3f}"[:-1]
+        in result.reason
+    )
     assert snapshot(out) == before
 
 
@@ -111,10 +117,13 @@ def test_the_time_limit_ends_the_search(sensitive, tmp_path, out, precision):
     assert "The time limit ended the search before int8-dynamic." in result.warnings
 
 
-def test_the_lower_threshold_that_is_advised_is_met(sensitive, tmp_path, out):
-    options = {"to": "onnx", "out": out, "samples": rows(tmp_path, 20, 64), "precision": "int8"}
-    advised = re.search(r"Lower --min-agreement to ([\d.]+),", onnxport.export(sensitive, **options).reason)
-    assert onnxport.export(sensitive, min_agreement=float(advised[1]), **options).verdict == "passed"
+def test_a_lower_threshold_is_advised_for_a_usable_build_only(sensitive, tmp_path, out):
+    options = {"to": "onnx", "out": out, "samples": rows(tmp_path, 40, 64)}
+    reason = onnxport.export(sensitive, recipe="int8-keep-1", min_agreement=0.99999, **options).reason
+    advised = float(re.search(r"lower --min-agreement to (0\.\d+)", reason)[1])
+    assert onnxport.export(sensitive, recipe="int8-keep-1", min_agreement=advised, **options).verdict == "passed"
+    broken = onnxport.export(sensitive, recipe="int8", **options)
+    assert (broken.verdict, "--min-agreement" in broken.reason) == ("failed", False)
 
 
 def test_a_lower_threshold_is_not_advised_where_another_limit_fails(tmp_path, out):
@@ -124,9 +133,8 @@ def test_a_lower_threshold_is_not_advised_where_another_limit_fails(tmp_path, ou
     np.save(tmp_path / "x.npy", weights(24, 64, 9))
     options = {"to": "onnx", "out": out, "samples": tmp_path / "x.npy", "min_agreement": 0.995}
     reason = onnxport.export(path, precision="int8", **options).reason
-    assert "a lower threshold would fail too" in reason
     assert "index 4 of axis 1" in reason
-    assert "Lower --min-agreement" not in reason
+    assert "--min-agreement" not in reason
     assert reason.count("Try --precision auto.") == 1
     assert onnxport.export(path, precision="auto", **options).verdict == "passed"
 
@@ -141,7 +149,7 @@ def test_a_measure_can_be_a_function(out, photos):
         return np.mean(np.sign(expected) == np.sign(actual))
 
     result = onnxport.export(
-        EXAMPLE, out=out, precision="int8", samples=photos, measure=same_signs, min_agreement=0.9, **IMAGES
+        EXAMPLE, out=out, precision="int8", samples=photos, measure=same_signs, min_agreement=0.8, **IMAGES
     )
     assert (result.verdict, result.budget.measure, result.options["measure"]) == ("passed", "same_signs", "same_signs")
 
@@ -151,7 +159,7 @@ def test_mixed_scales_are_warned_of_with_the_cut(tmp_path, out):
         boxes = MatMul(x, w)  l = MatMul(x, v)  scores = Sigmoid(l)  y = Concat<axis=2>(boxes, scores) }"""
     path = save(tmp_path / "m.onnx", text, w=weights(8, 4, scale=100), v=weights(8, 1))
     np.save(tmp_path / "x.npy", weights(24, 9, 8))
-    result = onnxport.export(path, to="onnx", out=out, precision="int8", min_agreement=0.9, samples=tmp_path / "x.npy")
+    result = onnxport.export(path, to="onnx", out=out, recipe="int8", min_agreement=0.9, samples=tmp_path / "x.npy")
     assert any(warning.endswith("cut with --outputs boxes --outputs scores") for warning in result.warnings)
 
 

@@ -46,8 +46,8 @@ def test_128_classes_are_judged_as_127_are(tmp_path, out):
     options = {"to": "onnx", "out": out, "precision": "int8", "samples": tmp_path / "x.npy"}
     for width in (127, 128):
         result = onnxport.export(rows(tmp_path, width), task="classification", **options)
-        assert (result.verdict, result.budget.measure) == ("failed", "top-1 agreement")
-    top1 = max(trial.agreement for trial in result.budget.trials)
+        assert (result.verdict, result.budget.measure) == ("passed", "top-1 agreement")
+    top1 = result.checks[0].outputs[0].agreement
 
     done = cli(
         "export", rows(tmp_path, 128), "--to", "onnx", "--recipe", "int8", "--samples", tmp_path / "x.npy", "-o", out
@@ -56,7 +56,7 @@ def test_128_classes_are_judged_as_127_are(tmp_path, out):
     assert verdict.startswith("passed")
     assert "a guess" in verdict
     other = json.loads((out / "onnxport.json").read_text())["checks"][0]["outputs"][0]["other_readings"]
-    assert other["classification"] <= top1 < 0.99
+    assert other["classification"] == top1 < 1
     assert f"As classification, the agreement is {other['classification']:.6g}" in verdict
 
 
@@ -75,7 +75,7 @@ def test_a_guess_does_not_hide_a_lost_column(tmp_path, count):
 def test_known_classes_are_judged_by_the_answers_alone(tmp_path):
     text = "g (float[1,16] x) => (float[1,9] y) {{ z = MatMul(x, w)  y = Mul(z, k) }}"
     models = [save(tmp_path / f"{k}.onnx", text.format(), w=weights(16, 9), k=np.float32(k)) for k in (1, 1.6)]
-    np.save(tmp_path / "x.npy", weights(20, 16))
+    np.save(tmp_path / "x.npy", weights(150, 16))
     options = {"precision": "int8", "samples": tmp_path / "x.npy"}
     assert onnxport.verify(*models, **options).verdict == "failed"
     assert onnxport.verify(*models, task="classification", **options).verdict == "passed"

@@ -53,7 +53,8 @@ def test_without_the_task_it_is_exported_as_before_with_a_hint(model, out):
     assert "Add --task detection" in result.advice[0]
 
 
-def test_int8_cuts_the_head_off_and_is_judged_by_its_boxes(model, labelled, out):
+def test_int8_cuts_the_head_off_and_is_judged_by_its_boxes(model, tmp_path, out):
+    labelled = write_squares(tmp_path / "set", 32)
     result = onnxport.export(model, out=out, precision="int8", save_samples=True, **labelled, **DETECT)
     assert (result.verdict, result.budget.measure) == ("passed", "box agreement"), result.reason
     assert [port.name for port in result.outputs] == ["b16", "c16", "b32", "c32"]

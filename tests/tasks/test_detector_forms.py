@@ -423,7 +423,7 @@ def test_where_layers_follow_the_top_k_the_boxes_decide_in_fp16(tmp_path, out):
         f"{BEST}  table = Concat<axis=1>(xyxy, best, kind)  {TOP_K.replace(' y =', ' rows =')}  y = MatMul(rows, same)"
     )
     path = square_detector(tmp_path / "m.onnx", end, "float[1,8,6] y", same=np.eye(6, dtype=np.float32), **EIGHT)
-    samples = write_squares(tmp_path / "set", 4)["samples"]
+    samples = write_squares(tmp_path / "set")["samples"]
     result = onnxport.export(path, out=out, samples=samples, save_samples=True, **DETECT)
     assert [each.output for each in result.checks[0].outputs] == ["y", "the detections"]
     for halved in (

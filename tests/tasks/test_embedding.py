@@ -4,6 +4,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import onnxport
 from onnxport import OnnxportError
+from support import cli
 
 OPTIONS = {"to": "onnx", "std": 255, "outputs": "hidden", "task": "embedding"}
 
@@ -16,6 +17,19 @@ def test_rank1_is_scikit_learns_nearest_neighbour(digit_classifier, out):
     assert (result.task, result.metric, result.samples) == ("embedding", "rank1", 240)
     assert 0.8 < result.value == pytest.approx(expected) != 1
     assert result.metrics.worst_samples[0].expected not in result.metrics.worst_samples[0].predicted
+
+
+def test_the_thresholds_for_a_door_are_in_the_summary_the_manifest_and_the_report(digit_classifier, out):
+    data = {"samples": digit_classifier.folder, "labels": digit_classifier.folder}
+    rates = onnxport.export(digit_classifier.model, out=out, **data, **OPTIONS).accuracy.metrics.accept_rates
+    loose, strict = rates.points
+    assert (loose.tar > strict.tar > 0, loose.threshold < strict.threshold < 1) == (True, True)
+    printed = cli("eval", out, "--samples", data["samples"], "--labels", data["labels"]).stdout
+    page = (out / "report.html").read_text()
+    for text in (printed, cli("inspect", out).stdout, page):
+        assert f"with a cosine of at least {strict.threshold:.4f}" in text
+        assert "95% interval" in text
+    assert "true accept rate against false accept rate" in page
 
 
 def test_calibration_leaves_whole_identities_to_judge(digit_classifier, out):

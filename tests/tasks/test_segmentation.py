@@ -125,6 +125,21 @@ def test_a_small_class_that_is_lost_fails_a_threshold_that_the_pixels_meet(tmp_p
     assert "class 2 keeps only 0%" in result.reason
 
 
+@pytest.mark.parametrize(("lost", "verdict"), [(2, "passed"), (60, "failed")])
+def test_a_background_that_covers_most_pixels_does_not_hide_a_shrunken_mask(tmp_path, lost, verdict):
+    text = "g (float[1,3,64,64] x) => (float[1,3,64,64] y) { y = Mul(x, k) }"
+    gain = np.ones((3, 64, 64), np.float32)
+    gain[1, 0, :lost] = 0.1
+    models = [save(tmp_path / name, text, k=k) for name, k in (("a.onnx", np.float32(1)), ("b.onnx", gain))]
+    labels = np.zeros((40, 64, 64), int)
+    labels[:, :3] = 1
+    np.save(
+        tmp_path / "x.npy", (40 + 180 * np.eye(3)[labels] + np.arange(40)[:, None, None, None] / 2).astype(np.uint8)
+    )
+    result = onnxport.verify(*models, precision="int8", task="segmentation", std=255, samples=tmp_path / "x.npy")
+    assert (result.verdict, result.checks[0].outputs[-1].agreement_interval[0] > 0.96) == (verdict, True), result.reason
+
+
 def test_a_crop_is_refused(tmp_path, out):
     with pytest.raises(OnnxportError, match="without labels"):
         onnxport.export(model(tmp_path, "logits"), out=out, task="segmentation", resize="center-crop", **IMAGE)

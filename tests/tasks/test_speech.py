@@ -88,8 +88,10 @@ def test_word_agreement_is_one_less_the_error_rate():
 def test_int8_is_held_to_the_error_rate_of_the_fp32_build(clips, out):
     for name, text in TEXTS.items():
         (clips / f"{name}.txt").write_text(text)
-    options = {"precision": "int8", "samples": clips, "labels": clips, "max_drop": 0}
-    accuracy = onnxport.export(ROOT / "examples/digits.nemo", to="sherpa-onnx", out=out, **options).accuracy
+    options = {"recipe": "int8", "samples": clips, "labels": clips, "max_drop": 0.01, "min_accuracy": 0.01}
+    result = onnxport.export(ROOT / "examples/digits.nemo", to="sherpa-onnx", out=out, **options)
+    accuracy = result.accuracy
+    assert (result.verdict, "3 test samples cannot decide" in result.reason) == ("inconclusive", True)
     assert accuracy.source == accuracy.bundle == pytest.approx(jiwer.wer(PLAIN, [HEARD] * 3))
     assert (accuracy.samples, accuracy.reference.startswith("the fp32 build")) == (3, True)
 

@@ -31,9 +31,9 @@ def criteria(port, task, precision, part="model", **options):
         ("fp32", {}, 1e-4, None, True),
         ("fp16", {}, 1e-2, None, True),
         ("fp16", {"min_agreement": 0.9}, 0.9, 0.9, False),
-        ("int8", {}, 0.42, 0.99, False),
-        ("int8", {"tolerance": 0.1}, 0.1, 0.99, True),
-        ("int8", {"max_drop": 0.01}, 0.42, None, False),
+        ("int8", {}, 0.85, 0.96, False),
+        ("int8", {"tolerance": 0.1}, 0.1, 0.96, True),
+        ("int8", {"max_drop": 0.01}, 0.85, None, False),
     ],
 )
 def test_class_scores(precision, options, limit, min_agreement, limits_decide):

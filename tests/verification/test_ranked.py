@@ -62,6 +62,8 @@ def ranker(path, form="table", tail=TOP_K, change=0.0, boxes=None, scores=None, 
 def test_tied_rows_may_change_places_and_cross_the_cut_off(tmp_path, samples, form, tail, precision):
     pair = ranker(tmp_path / "a.onnx", form, tail), ranker(tmp_path / "b.onnx", form, tail, TIPPED)
     assert not np.allclose(*(run_onnx(path, cells(0))[0] for path in pair), atol=1)
+    if precision == "int8":  # A threshold needs more of them.
+        np.save(samples, [cells(seed) for seed in range(20)])
     result = onnxport.verify(*pair, samples=samples, precision=precision)
     assert result.verdict == "passed", result.reason
     assert result.checks[0].outputs[0].relative_l2 < 1e-5

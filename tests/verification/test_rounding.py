@@ -188,7 +188,7 @@ def test_no_shape_lets_int8_lose_scores_beside_boxes(compare, shape, last, verdi
         f"(float{list(shape)} x) => (float{list(shape)} y)",
         body.format("Identity(s)"),
         body.format(last),
-        weights(12, *shape),
+        weights(12 if np.prod(shape) > 6 else 120, *shape),
         {"precision": "int8"},
         boxes=600 * (1 - is_score),
         scores=is_score / 2,

@@ -50,7 +50,7 @@ def resampled_map(true: Sequence[Array], found: Sequence[Array]) -> Callable[[Ar
     for label in np.unique(all_true):
         order = np.flatnonzero(labels == label)
         order = order[np.argsort(-scores[order], kind="stable")]
-        order = order[: np.flatnonzero(hits[order, 0]).max(initial=-1) + 1]  # Those after the last hit change nothing.
+        order = order[: np.flatnonzero(hits[order].any(1)).max(initial=-1) + 1]  # Later boxes change nothing.
         true_counts = np.bincount(true_pictures[all_true == label], minlength=len(true))
         rankings.append(_Ranking(pictures[order], hits[order], ignored[order], true_counts))
 
