@@ -132,7 +132,7 @@ def _try_schemes(
             log.info("%s does not suit this model", scheme.name)
             continue
         attempt.check(judge)
-        attempt.is_enough = has_margin(attempt.verification) if options.is_auto else not attempt.has_failed
+        attempt.is_enough = has_margin(attempt.verification)
         if attempts:
             attempts[-1].discard_files()
         attempts.append(attempt)
