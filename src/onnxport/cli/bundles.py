@@ -88,22 +88,24 @@ def eval_command(bundle: str, samples: tuple[str, ...], labels: str | None, **op
 @click.argument("bundle", type=click.Path(readable=False, path_type=Path))
 @click.option("--language", type=click.Choice(["c", "python"]), required=True, help="The language of the program.")
 @click.option("-o", "--out", type=click.Path(path_type=Path), metavar="DIR", required=True, help="The folder to write.")
+@click.option("--prefix", metavar="NAME", default="model", help="In C: starts the library's symbols, and names its header.")
 @click.option("--force", is_flag=True, help="Replace the program's files in DIR, even if you have changed them.")
 @reporting
-def code_command(bundle: Path, language: "Language", out: Path, force: bool) -> Outcome:
+def code_command(bundle: Path, language: "Language", out: Path, prefix: str, force: bool) -> Outcome:
     """Write a program that runs a bundle on the device, without onnxport.
 
     It has the processing steps, the runtime's calls, a self-test and a check for the device.
 
     \b
     onnxport code out/detector --language c -o detector/
+    onnxport code out/faces --language c --prefix face -o face/
     onnxport code out/speech --language python -o speech/
     """
     from dataclasses import asdict
 
     from onnxport.inference.project import write_project
 
-    project = write_project(bundle, language, out, force=force)
+    project = write_project(bundle, language, out, force=force, prefix=prefix)
     return Outcome(asdict(project), lambda console: _show_project(console, project))
 
 

@@ -1,28 +1,35 @@
 """The languages in which `onnxport code` writes a program."""
 
-from collections.abc import Callable
 from typing import Any
 
 from onnxport.codegen.c import c_code
-from onnxport.codegen.deployment import Deployment, deployment_of
+from onnxport.codegen.c.symbols import DEFAULT_PREFIX, require_prefix
+from onnxport.codegen.deployment import deployment_of
 from onnxport.codegen.printing import GeneratedCode, NoCodeError
 from onnxport.codegen.python import python_code
 from onnxport.core.manifest import Manifest
 from onnxport.core.target import Language, Target
 from onnxport.errors import OnnxportError
 
-_WRITERS: dict[Language, Callable[[Deployment], GeneratedCode]] = {"python": python_code, "c": c_code}
 
+def generate_code(
+    manifest: Manifest, target: Target[Any], language: Language, prefix: str = DEFAULT_PREFIX
+) -> GeneratedCode:
+    """Return the files of a program that runs the bundle. Raise if the language lacks something that it needs.
 
-def generate_code(manifest: Manifest, target: Target[Any], language: Language) -> GeneratedCode:
-    """Return the files of a program that runs the bundle. Raise if the language lacks something that it needs."""
+    `prefix` starts the names of a C library.
+    """
+    if language != "c" and prefix != DEFAULT_PREFIX:
+        raise OnnxportError("--prefix names a C library.", "Leave it out, or use --language c.")
+    require_prefix(prefix)
     others = " or ".join(f"--language {each}" for each in target.code if each != language)
     hint = f"Use {others}." if others else "The bundle's report.html lists the steps around the model."
     if language not in target.code:
         raise OnnxportError(f"onnxport has no {language.capitalize()} program for the target {target.name}.", hint)
     runtimes = {file: target.code[language](manifest, file) for file in manifest.program.order}
     try:
-        return _WRITERS[language](deployment_of(manifest, runtimes))
+        deployment = deployment_of(manifest, runtimes)
+        return c_code(deployment, prefix) if language == "c" else python_code(deployment)
     except NoCodeError as error:
         raise OnnxportError(f"onnxport has no {language.capitalize()} code for {error}.", hint) from None
 

@@ -130,6 +130,8 @@ class Runtime:
     """Where it takes over processing steps that the manifest lists, or drives several files as one."""
     part: str = WHOLE_MODEL
     """That of the stored samples which it can run."""
+    cmake: str = ""
+    """In C, the lines of CMakeLists.txt that find the headers and the library, usually a call of `link_runtime`."""
 
 
 class Symbol(str):

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.bundles import fallback_runner, open_manifest, runs_here, warn_if_unverified
+from onnxport.codegen.c.symbols import DEFAULT_PREFIX
 from onnxport.codegen.deployment import Deployment
 from onnxport.codegen.languages import generate_code
 from onnxport.codegen.printing import SELFTEST
@@ -47,8 +48,11 @@ class Project:
     warnings: list[str]
 
 
-def write_project(folder: Path, language: Language, out: Path, *, force: bool = False) -> Project:
-    """Write the program for the bundle in `folder` into `out`. Only `force` replaces files with other content."""
+def write_project(folder: Path, language: Language, out: Path, *, force: bool = False, prefix: str = DEFAULT_PREFIX) -> Project:
+    """Write the program for the bundle in `folder` into `out`. Only `force` replaces files with other content.
+
+    `prefix` starts the names of a C library.
+    """
     manifest = open_manifest(folder)
     if out.exists() and not out.is_dir():
         raise OnnxportError(f"{out} is a file.", "-o takes a folder.")
@@ -59,7 +63,7 @@ def write_project(folder: Path, language: Language, out: Path, *, force: bool = 
             f"The program would run pictures, and nothing in {folder} says how the model takes them.",
             "Export again with the --mean and --std from training. For raw pixels, give --mean 0 --std 1.",
         )
-    program = generate_code(manifest, find_target(manifest.target.name), language)
+    program = generate_code(manifest, find_target(manifest.target.name), language, prefix)
     with temporary_job() as job:
         warn_if_unverified(folder, manifest, job)
         arrays = selftest_arrays(folder, manifest, program.deployment, job)

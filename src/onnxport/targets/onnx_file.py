@@ -19,6 +19,10 @@ ONNXRUNTIME ?= /usr/local
 RUNTIME_FLAGS += $(addprefix -isystem $(ONNXRUNTIME)/,include include/onnxruntime include/onnxruntime/core/session)
 RUNTIME_LIBS += -L$(ONNXRUNTIME)/lib -Wl,-rpath,$(abspath $(ONNXRUNTIME))/lib -lonnxruntime
 """
+_CMAKE = """
+link_runtime(ONNXRUNTIME HEADER onnxruntime_c_api.h NAMES onnxruntime
+  FOLDERS include include/onnxruntime include/onnxruntime/core/session lib lib64)
+"""
 
 
 def onnx_candidate(
@@ -57,7 +61,7 @@ def onnxruntime_in_python(manifest: Manifest, file: str) -> Runtime:
 
 def onnxruntime_in_c(manifest: Manifest, file: str) -> Runtime:
     runtime = onnxruntime_in_python(manifest, file)
-    return replace(runtime, source=runtime.source.with_suffix(".c"), needs=_MAKEFILE)
+    return replace(runtime, source=runtime.source.with_suffix(".c"), needs=_MAKEFILE, cmake=_CMAKE)
 
 
 def _optimizes(manifest: Manifest, file: str) -> bool:

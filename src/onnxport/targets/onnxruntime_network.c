@@ -43,9 +43,23 @@ static void release_values(Network *network) {
     }
 }
 
+static void open_from_memory(Workspace *work, Network *network, const onnxport_file *graph, onnxport_settings settings) {
+    const char **names = work_take(work, settings.file_count, sizeof *names);
+    char **contents = work_take(work, settings.file_count, sizeof *contents);
+    size_t *sizes = work_take(work, settings.file_count, sizeof *sizes);
+    for (size_t i = 0; i < settings.file_count; i++) { /* Any of them may hold the graph's weights. */
+        names[i] = settings.files[i].name;
+        contents[i] = (char *)settings.files[i].data;
+        sizes[i] = settings.files[i].size;
+    }
+    CALL(AddExternalInitializersFromFilesInMemory, network->options, names, contents, sizes, settings.file_count);
+    CALL(CreateSessionFromArray, network->environment, graph->data, graph->size, network->options, &network->session);
+}
+
 static void open_network(Workspace *work, void *state, const Stage *stage, const char *path) {
     Network *network = state;
-    (void)stage;
+    onnxport_settings settings = stage_setup(work, stage)->settings;
+    const onnxport_file *graph = stage_file(work, path);
     if (setenv("ORT_DISABLE_TELEMETRY", "1", 0)) work_fail(work, "There is not enough memory.");
     if (!(network->api = OrtGetApiBase()->GetApi(ORT_API_VERSION)))
         work_fail(work, "onnxruntime %s is older than its header. Use both from one release.",
@@ -55,7 +69,9 @@ static void open_network(Workspace *work, void *state, const Stage *stage, const
     CALL(CreateSessionOptions, &network->options);
     /* OPTIMIZE is false for a file that failed its check with the optimiser on. */
     CALL(SetSessionGraphOptimizationLevel, network->options, OPTIMIZE ? ORT_ENABLE_ALL : ORT_DISABLE_ALL);
-    CALL(CreateSession, network->environment, path, network->options, &network->session);
+    CALL(SetIntraOpNumThreads, network->options, settings.threads);
+    if (graph) open_from_memory(work, network, graph, settings);
+    else CALL(CreateSession, network->environment, path, network->options, &network->session);
     CALL(CreateCpuMemoryInfo, OrtArenaAllocator, OrtMemTypeDefault, &network->memory);
 }
 

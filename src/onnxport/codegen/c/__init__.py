@@ -1,32 +1,33 @@
 """The C program. `program/` holds its sources, the task gives answer.c, and bundle.c and bundle.h are generated."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from onnxport.codegen.c.bundle import BundleFiles
 from onnxport.codegen.c.library import PROGRAM, with_includes
+from onnxport.codegen.c.one_pass import takes_frames
+from onnxport.codegen.c.symbols import DEFAULT_PREFIX, PUBLIC_HEADER, with_prefix
 from onnxport.codegen.deployment import Deployment
 from onnxport.codegen.printing import GeneratedCode
 
 _EXAMPLES = {"image": "picture.ppm", "points": "cloud.bin", "audio": "speech.wav"}
+_RESULT_MARK = "/* The task's result goes here. */"
 
 
-def c_code(deployment: Deployment) -> GeneratedCode:
-    """Return the files of the C program for a deployment."""
+def c_code(deployment: Deployment, prefix: str = DEFAULT_PREFIX) -> GeneratedCode:
+    """Return the files of the C program for a deployment. `prefix` starts the names of its library."""
     bundle = BundleFiles(deployment)
-    runtimes = deployment.distinct_runtimes
-    own = {"bundle.c": bundle.source} | {each.source.name: each.source.read_text("utf-8") for each in runtimes}
+    own = {"bundle.c": bundle.source}
+    own |= {each.source.name: each.source.read_text("utf-8") for each in deployment.distinct_runtimes}
     same = {path.name: path.read_text("utf-8") for path in sorted(PROGRAM.glob("*.[ch]"))}
-    if deployment.printer.c:
-        same["answer.c"] = deployment.printer.c.read_text("utf-8")
-    blocks = [
-        f"# {each.title}\n{each.needs.strip()}\nRUNTIME_FILES += {each.source.name.replace('.cpp', '.o')}"
-        for each in runtimes
-    ]
-    makefile = Path(__file__).with_name("Makefile.in").read_text("utf-8").replace("@RUNTIMES@", "\n\n".join(blocks))
-    files = with_includes(own | same) | {"bundle.h": bundle.header, "Makefile": makefile}
+    selftest = same.pop("selftest.c")  # It includes the steps for frames only where bundle.c does.
+    files = with_includes(own | same | _answer_files(deployment)) | {"bundle.h": bundle.header, "selftest.c": selftest}
+    files = with_prefix(files, prefix) | _build_files(deployment, files, prefix)
     example = " ".join(_EXAMPLES.get(port.kind, "input.npy") for port in deployment.inputs)
+    call = f"{prefix}_process" if takes_frames(deployment) else f"{prefix}_process_tensors"
     readme = [
-        "`bundle.c` holds the constants and the order of the steps. `model.h` shows how to call it from your program.",
+        f"`bundle.c` holds the constants and the order of the steps. Your program calls `{call}`, from "
+        f"`include/{prefix}.h`. Link it with CMake's `add_subdirectory`, or with the result of `make library`.",
         "",
         "    make selftest  # the steps, against the results of onnxport; it needs only a C compiler",
         "    make  # the Makefile says where it looks for the runtime, and takes CC for a cross-compiler",
@@ -34,3 +35,35 @@ def c_code(deployment: Deployment) -> GeneratedCode:
         "    ./run BUNDLE --check DIR  # then, on the PC: onnxport verify BUNDLE --device-outputs DIR",
     ]
     return GeneratedCode("c", deployment, files, list(own)).with_readme(readme)
+
+
+def _answer_files(deployment: Deployment) -> dict[str, str]:
+    """Split the task's file. What comes before its first #include declares the result, in the public header."""
+    types, include, code = (deployment.printer.c or PROGRAM / "answer.c").read_text("utf-8").partition("#include")
+    header = (PROGRAM / PUBLIC_HEADER).read_text("utf-8").replace(_RESULT_MARK, types.strip())
+    top = "/* From the results of the steps to the typed result in the public header, and how `run` prints that. */"
+    return {PUBLIC_HEADER: header, "answer.c": f"{top}\n{include}{code}"}
+
+
+def _build_files(deployment: Deployment, sources: Collection[str], prefix: str) -> dict[str, str]:
+    steps = sorted(name for name in sources if name.startswith("steps/") and name.endswith(".c"))
+    fields = {
+        "PREFIX": prefix,
+        "STEPS": " ".join(["bundle.c", "model.c", "tensor.c", "workspace.c", "files.c", *steps]),
+        # The model.h beside the sources has `model_open` too.
+        "INCLUDE": "." if prefix == DEFAULT_PREFIX else "include",
+    }
+    blocks: dict[str, list[str]] = {"Makefile": [], "CMakeLists.txt": []}
+    for runtime in deployment.distinct_runtimes:
+        title, source = f"# {runtime.title}", runtime.source.name
+        blocks["Makefile"].append(f"{title}\n{runtime.needs.strip()}\nRUNTIME_FILES += {source.replace('.cpp', '.o')}")
+        blocks["CMakeLists.txt"].append(
+            f"{title}\n{runtime.cmake.strip()}\ntarget_sources(${{LIBRARY}} PRIVATE {source})"
+        )
+    files = {}
+    for name, runtimes in blocks.items():
+        text = Path(__file__).with_name(f"{name}.in").read_text("utf-8")
+        for field, value in (fields | {"RUNTIMES": "\n\n".join(runtimes)}).items():
+            text = text.replace(f"@{field}@", value)
+        files[name] = text
+    return files

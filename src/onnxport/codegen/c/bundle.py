@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from onnxport.codegen.c.library import functions, member, scalar, string
-from onnxport.codegen.c.routines import Body
+from onnxport.codegen.c.one_pass import OnePass, find_one_pass, takes_frames
+from onnxport.codegen.c.routines import Body, FrameBody
 from onnxport.codegen.deployment import Deployment, Routine
 from onnxport.codegen.printing import NoCodeError, wrapped
 from onnxport.data.points import grid_step
@@ -11,6 +12,21 @@ from onnxport.processing.base import AnswerStep
 from onnxport.program.ports import Input, Port
 
 _MAX_RANK = 8
+_RUN_FRAME = "void bundle_run_frame(Model *model, const onnxport_frame *frame, Tensor *results)"
+_PLACE = "onnxport_placement bundle_place(Workspace *work, Tensor outline)"
+_NO_FRAMES = [
+    "    (void)frame;",
+    "    (void)results;",
+    '    work_fail(&model->work, "This model does not take one picture. Give it tensors.");',
+]
+_WHOLE_FRAME = [
+    "    Tensor picture = frame_pixels(&model->work, frame); /* The steps need all of it in RGB. */",
+    "    bundle_run(model, &picture, results);",
+]
+_NO_PLACE = [
+    "    (void)outline;",
+    '    work_fail(work, "This model\'s input is not one bilinear resize of a picture, so it has no placement.");',
+]
 
 
 class BundleFiles:
@@ -20,7 +36,8 @@ class BundleFiles:
         self._deployment = deployment
         self._headers = set[str]()
         self._require_steps()
-        parts = [self._constants(), *self._routines()]
+        self._one_pass = find_one_pass(deployment) if takes_frames(deployment) else None
+        parts = [self._constants(), *self._routines(), *self._frame_routines()]
         top = "/* The constants of one bundle, and the order of its steps. Written by `onnxport code`. */"
         includes = "\n".join(f'#include "{name}"' for name in ["model.h", *sorted(self._headers)])
         self.source = "\n\n".join([f"{top}\n#include <math.h>", includes, *parts]) + "\n"
@@ -50,6 +67,9 @@ class BundleFiles:
             "STORED_ROLE": string(deployment.stored_role),
             "STORED_INPUT_COUNT": len(deployment.check.takes),
             "STORED_OUTPUT_COUNT": len(deployment.check.gives),
+            "BUNDLE_CLASS_COUNT": len(deployment.classes),
+            "BUNDLE_TAKES_FRAMES": int(takes_frames(deployment)),
+            "BUNDLE_HAS_ONE_PASS": int(self._one_pass is not None),
         }
         lines = ["/* The sizes of one bundle, and the settings of its runtime. Written by `onnxport code`. */"]
         lines += ["#ifndef BUNDLE_H", "#define BUNDLE_H", "", *(f"#define {k} {v}" for k, v in counts.items()), ""]
@@ -57,7 +77,9 @@ class BundleFiles:
             lines += [f"#define {name.upper()} {scalar(value)}" for name, value in runtime.settings.items()]
             lines.append(f"extern const struct Runtime {runtime.source.stem};")
         listed = ", ".join(f"&{runtime.source.stem}" for runtime in deployment.runtimes.values())
-        return "\n".join([*lines, f"#define RUNTIMES ((const Runtime *[]){{{listed}}})", "", "#endif", ""])
+        lines += ["#ifdef __cplusplus", f"static const struct Runtime *const RUNTIMES[] = {{{listed}}};", "#else"]
+        lines += [f"#define RUNTIMES ((const Runtime *[]){{{listed}}})", "#endif"]
+        return "\n".join([*lines, "", "#endif", ""])
 
     def _constants(self) -> str:
         deployment = self._deployment
@@ -85,15 +107,45 @@ class BundleFiles:
             routines.append("\n".join(lines))
         for name, routine in (("run", self._deployment.answer), ("check", self._deployment.check)):
             body = self._body(routine, [f"inputs[{at}]" for at in range(len(routine.takes))])
-            start = [f"void bundle_{name}(Model *model, const Tensor *inputs, Tensor *results) {{"]
-            results = [f"    results[{at}] = {result};" for at, result in enumerate(body.results)]
-            routines.append("\n".join([*start, *body.lines, *results, "}"]))
+            declaration = f"void bundle_{name}(Model *model, const Tensor *inputs, Tensor *results)"
+            routines.append(_function(declaration, _with_results(body)))
         return routines
+
+    def _frame_routines(self) -> list[str]:
+        if not takes_frames(self._deployment):
+            return [_function(_PLACE, _NO_PLACE), _function(_RUN_FRAME, _NO_FRAMES)]
+        self._headers.add("steps/frames.h")
+        if self._one_pass is None:
+            return [_function(_PLACE, _NO_PLACE), _function(_RUN_FRAME, _WHOLE_FRAME)]
+        body = FrameBody(self._one_pass, self._deployment.program.order)
+        return [_function(_PLACE, _placing(self._one_pass)), _function(_RUN_FRAME, _with_results(body))]
 
     def _body(self, routine: Routine, inputs: list[str]) -> Body:
         body = Body(routine, inputs, self._deployment.program.order)
         self._headers |= body.headers
         return body
+
+
+def _function(declaration: str, lines: Sequence[str]) -> str:
+    return "\n".join([f"{declaration} {{", *lines, "}"])
+
+
+def _with_results(body: Body) -> list[str]:
+    return [*body.lines, *(f"    results[{at}] = {result};" for at, result in enumerate(body.results))]
+
+
+def _placing(one_pass: OnePass) -> list[str]:
+    """Return the lines of `bundle_place`."""
+    settings, function = one_pass.fit.settings, functions()[one_pass.placement]
+    height, width = settings["height"], settings["width"]
+    known = {"work": "work", "pixels": "outline", "height": height, "width": width, "centered": scalar(one_pass.centered)}
+    arguments = ", ".join(str(known[name]) for name in function.parameters)
+    unused = [] if "pixels" in function.parameters else ["    (void)work;", "    (void)outline;"]
+    return [
+        *unused,
+        f"    Placement placement = {function.name}({arguments});",
+        f"    return frame_placement(placement, (Size){{{height}, {width}}}, {settings.get('pad_value', 0)});",
+    ]
 
 
 def _array(declaration: str, items: list[str]) -> str:

@@ -2,10 +2,11 @@
 
 import inspect
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from onnxport.codegen.c.library import Function, argument, functions
+from onnxport.codegen.c.library import Function, argument, functions, member
+from onnxport.codegen.c.one_pass import OnePass
 from onnxport.codegen.deployment import Routine
 from onnxport.codegen.printing import NoCodeError, Variables, wrapped
 from onnxport.processing import Call, Derived, Key, Role
@@ -18,7 +19,7 @@ _RESERVED = frozenset(
     auto break case char const continue default do double else enum extern float for goto if inline int long register
     restrict return short signed sizeof static struct switch typedef union unsigned void volatile while asm typeof bool
     true false errno linux unix i386 mips math_errhandling model work inputs results infer context given run_stage
-    row_of append_row require_rows
+    row_of append_row require_rows frame bundle_place
     """.split()  # noqa: SIM905
 )
 
@@ -31,7 +32,7 @@ class _Value:
 
 
 def _is_reserved(name: str) -> bool:
-    return name in _RESERVED or name.startswith(("step_", "pass_")) or name.endswith("_t")
+    return name in _RESERVED or name.startswith(("step_", "pass_", "frame_")) or name.endswith("_t")
 
 
 class Body:
@@ -52,7 +53,7 @@ class Body:
         settings = [call.settings for call in calls_in(routine.body)]
         thresholds = [each["score_threshold"] for each in settings if "score_threshold" in each]
         self._shared: dict[str, Any] = {"score_threshold": min(thresholds, default=0)}
-        self._statements(routine.body)
+        self._routine(routine)
         self.results = [self._variable(value) for value in routine.gives]
 
     @property
@@ -60,6 +61,9 @@ class Body:
         if self._uses_work:
             return [f"{_INDENT}Workspace *work = &model->work;", *self._lines]
         return self._lines
+
+    def _routine(self, routine: Routine) -> None:
+        self._statements(routine.body)
 
     def _statements(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
@@ -142,3 +146,30 @@ class Body:
         if new := [self._variable(key) for key in keys if key not in self._variable.assigned]:
             self._lines.append(wrapped("Tensor ", new, ";", self._indent).replace(" \n", "\n"))
         return [f"&{self._variable.assign(key)}" for key in keys]
+
+
+class FrameBody(Body):
+    """The body of `bundle_run_frame`, where one pass over `frame` replaces the first steps."""
+
+    def __init__(self, one_pass: OnePass, networks: Sequence[str]) -> None:
+        self._pass = one_pass
+        routine = Routine([one_pass.picture], [*one_pass.before, *one_pass.after], one_pass.gives)
+        super().__init__(routine, ["frame_outline(work, frame)"], networks)
+
+    def _routine(self, routine: Routine) -> None:
+        one_pass, variable = self._pass, self._variable
+        self._uses_work = True
+        self._statements(one_pass.before)
+
+        order, table = member("Order", one_pass.order), Derived(Role.PICTURE, "levels")
+        self._lines.append(f"{_INDENT}Tensor {variable.assign(table)} = frame_levels(work, {order});")
+        self._statements([replace(call, takes=(table,), gives=(table,)) for call in one_pass.on_levels])
+        rows = "(InputRows){0}"
+        if reader := one_pass.only_reader:
+            rows = f"model->input_rows[{self._networks.index(reader[0])}][{reader[1]}]"
+        placement = f"bundle_place(work, {variable(one_pass.picture)})"
+        arguments = ["work", "frame", placement, order, variable(table), member("Layout", one_pass.layout), rows]
+        declaration = "" if one_pass.tensor in variable.assigned else "Tensor "
+        start = f"{declaration}{variable.assign(one_pass.tensor)} = frame_input("
+        self._lines.append(wrapped(start, arguments, ");", _INDENT))
+        self._statements(one_pass.after)

@@ -31,6 +31,7 @@ KNERON_PLUS ?= kneron_plus
 RUNTIME_FLAGS += -isystem $(KNERON_PLUS)/include
 RUNTIME_LIBS += -L$(KNERON_PLUS)/build/bin -lkplus
 """
+_CMAKE = "link_runtime(KNERON_PLUS HEADER kp_core.h NAMES kplus FOLDERS include build/bin)"
 
 
 def _mode_of(port: Input) -> str:
@@ -90,6 +91,7 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
         note,
         compiled,
         interface.model_copy(update={"inputs": [_as_pixels(port) for port in interface.inputs]}),
+        cmake=_CMAKE,
     )
 
 

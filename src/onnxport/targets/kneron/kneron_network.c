@@ -4,8 +4,8 @@
    corner. It only normalises, in the mode that bundle.h names. */
 #include <kp_core.h>
 #include <kp_inference.h>
+#include <limits.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -51,13 +51,16 @@ static void check_scale(Workspace *work, const kp_tensor_descriptor_t *node, con
 static void open_network(Workspace *work, void *state, const Stage *stage, const char *path) {
     Network *network = state;
     int any_port = 0, code = KP_SUCCESS;
+    const onnxport_file *given = stage_file(work, path);
+    REQUIRE(work, !given || given->size <= INT_MAX);
     network->device = kp_connect_devices(1, &any_port, &code);
     check(work, "kp_connect_devices", code);
     if (!network->device) work_fail(work, "No Kneron device was found. Connect one over USB.");
     kp_set_timeout(network->device, TIMEOUT_MILLISECONDS);
     if (getenv("KNERON_SCPU_FIRMWARE"))
         CALL(kp_load_firmware_from_file, getenv("KNERON_SCPU_FIRMWARE"), getenv("KNERON_NCPU_FIRMWARE"));
-    CALL(kp_load_model_from_file, path, &network->file);
+    if (given) CALL(kp_load_model, (void *)given->data, (int)given->size, &network->file);
+    else CALL(kp_load_model_from_file, path, &network->file);
     network->has_model = true;
     const kp_single_model_descriptor_t *model = network->file.models;
     if (network->file.num_models != 1 || model->input_nodes_num != stage->input_count ||
@@ -106,9 +109,8 @@ static void run_network(Workspace *work, void *state, const Stage *stage, const 
 
 static void close_network(void *state) {
     Network *network = state;
-    bool is_clean = !network->has_model || kp_release_model_nef_descriptor(&network->file) == KP_SUCCESS;
-    if (network->device) is_clean &= kp_disconnect_devices(network->device) == KP_SUCCESS;
-    if (!is_clean) fputs("warning: Kneron PLUS did not close the device.\n", stderr);
+    if (network->has_model) kp_release_model_nef_descriptor(&network->file);
+    if (network->device) kp_disconnect_devices(network->device);
 }
 
 const Runtime kneron_network = {sizeof(Network), open_network, run_network, close_network};

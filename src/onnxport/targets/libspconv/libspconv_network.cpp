@@ -8,9 +8,7 @@
 #include "onnx-parser.hpp"
 #include "spconv/engine.hpp"
 
-extern "C" {
 #include "model.h"
-}
 
 namespace {
 
@@ -40,6 +38,8 @@ void in_libspconv(Workspace *work, Task task) {
 
 void open_network(Workspace *work, void *state, const Stage *stage, const char *path) {
     Network *network = static_cast<Network *>(state);
+    if (!stage_setup(work, stage)->settings.folder)
+        work_fail(work, "libspconv cannot load a model from memory. Name the folder of the bundle.");
     CALL(cudaStreamCreate, &network->stream);
     CALL(cudaMalloc, &network->features, size_t{MAX_VOXELS} * CHANNELS * type_size(TYPE_FLOAT16));
     CALL(cudaMalloc, &network->coords, size_t{MAX_VOXELS} * 4 * type_size(TYPE_INT32));
@@ -80,10 +80,9 @@ void run_network(Workspace *work, void *state, const Stage *stage, const Tensor 
 void close_network(void *state) {
     Network *network = static_cast<Network *>(state);
     delete network->engine;
-    bool is_clean = cudaFree(network->features) == cudaSuccess;
-    is_clean &= cudaFree(network->coords) == cudaSuccess;
-    if (network->stream) is_clean &= cudaStreamDestroy(network->stream) == cudaSuccess;
-    if (!is_clean && network->stream) std::fputs("warning: CUDA did not free all of the model.\n", stderr);
+    cudaFree(network->features);
+    cudaFree(network->coords);
+    if (network->stream) cudaStreamDestroy(network->stream);
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ SPCONV ?= 3DSparseConvolution
 SPCONV_LIB ?= $(SPCONV)/libspconv/lib/aarch64_cuda12.8
 CUDA_HOME ?= /usr/local/cuda
 CXXFLAGS ?= -O2
-SPCONV_FLAGS = -std=c++14 -I. -isystem $(SPCONV)/src -isystem $(SPCONV)/libspconv/include -isystem $(CUDA_HOME)/include
+SPCONV_FLAGS = -std=c++14 -fPIC -I. $(addprefix -isystem ,$(SPCONV)/src $(SPCONV)/libspconv/include $(CUDA_HOME)/include)
 RUNTIME_FILES += onnx-parser.o onnx-ml.pb.o onnx-operators-ml.pb.o
 RUNTIME_LIBS += -L$(SPCONV_LIB) -Wl,-rpath,$(abspath $(SPCONV_LIB)) -lspconv
 RUNTIME_LIBS += -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(abspath $(CUDA_HOME))/lib64 -lcudart -lprotobuf -lstdc++ -pthread
@@ -34,6 +34,19 @@ vpath %.cpp $(SPCONV)/src $(SPCONV)/src/onnx
 libspconv_network.o: bundle.h
 %.o: %.cpp
 \t$(CXX) $(SPCONV_FLAGS) $(CPPFLAGS) $(CXXFLAGS) -c $< -o $@
+"""
+_CMAKE = """
+# SPCONV is the folder libraries/3DSparseConvolution of NVIDIA's Lidar_AI_Solution. Its parser needs protobuf 3.21.
+enable_language(CXX)
+set(SPCONV_LIB libspconv/lib/aarch64_cuda12.8 CACHE STRING "The folder of libspconv.so inside SPCONV")
+set(CUDA_HOME /usr/local/cuda CACHE PATH "The folder of CUDA")
+link_runtime(SPCONV HEADER spconv/engine.hpp NAMES spconv FOLDERS libspconv/include ${SPCONV_LIB})
+link_runtime(CUDA_HOME HEADER cuda_runtime.h NAMES cudart FOLDERS include lib64)
+target_include_directories(${LIBRARY} SYSTEM PRIVATE "${SPCONV}/src")
+target_link_libraries(${LIBRARY} PRIVATE protobuf)
+foreach(file onnx-parser.cpp onnx/onnx-ml.pb.cpp onnx/onnx-operators-ml.pb.cpp)
+  target_sources(${LIBRARY} PRIVATE "${SPCONV}/src/${file}")
+endforeach()
 """
 
 
@@ -56,6 +69,7 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
         settings | {"channels": step.channels} | {f"grid_{axis}": size for axis, size in enumerate(grid)},
         "Unless `protoc --version` gives 3.21, first run src/onnx/make_pb.sh in NVIDIA's 3DSparseConvolution. "
         "This program needs an NVIDIA GPU, and has not run on one.",
+        cmake=_CMAKE,
     )
 
 

@@ -16,7 +16,7 @@ from onnxport.core.manifest import Manifest
 from onnxport.core.messages import log, some_of
 from onnxport.core.model import MAIN, Model
 from onnxport.core.running import Candidate, Sample
-from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesByLanguage, Scheme
+from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesByLanguage, Scheme, Symbol
 from onnxport.errors import RunError
 from onnxport.passes.contrib import EXPAND_CONTRIB
 from onnxport.passes.editor import Editor
@@ -25,7 +25,7 @@ from onnxport.precision import Precision
 from onnxport.processing import Cast
 from onnxport.processing.base import optional
 from onnxport.program import Program
-from onnxport.program.ports import Input, Interface
+from onnxport.program.ports import Input, Interface, Port
 from onnxport.quantization.layers import layers_of
 from onnxport.quantization.stage import Quantized, Stage
 from onnxport.targets.ncnn.arm import fp16_on_arm, int8_on_arm
@@ -51,6 +51,21 @@ _INT8_OPTIONS = (
     "Keep the defaults in net.opt, with use_int8_inference on and use_vulkan_compute off. "
     "ncnn must be built with NCNN_INT8, as it is by default."
 )
+_MAKEFILE = """
+# A release of ncnn with its shared library, or the prefix where it is installed.
+# For the static one, also give: NCNN_LIBS="-lstdc++ -fopenmp"
+NCNN ?= /usr/local
+RUNTIME_FLAGS += -isystem $(NCNN)/include/ncnn
+RUNTIME_LIBS += -L$(NCNN)/lib -Wl,-rpath,$(abspath $(NCNN))/lib -lncnn $(NCNN_LIBS)
+"""
+_CMAKE = """
+# NCNN is a release of ncnn, or the prefix where it is installed. Your project may also build the target `ncnn` itself.
+if(NOT TARGET ncnn)
+  enable_language(CXX)
+  find_package(ncnn CONFIG REQUIRED HINTS "${NCNN}" CMAKE_FIND_ROOT_PATH_BOTH)
+endif()
+target_link_libraries(${LIBRARY} PRIVATE ncnn)
+"""
 
 
 class Mat(BaseModel):
@@ -102,7 +117,23 @@ def _in_python(manifest: Manifest, file: str) -> Runtime:
     return _runtime(manifest.program.interface, manifest.target.details(Details), manifest.target.precision)
 
 
-_CODE: RuntimesByLanguage = {"python": _in_python}
+def _in_c(manifest: Manifest, file: str) -> Runtime:
+    interface, mats = manifest.program.interface, manifest.target.details(Details).mats
+
+    def batch_axes(ports: Sequence[Port]) -> Symbol:
+        axes = [mats[port.name].batch_axis for port in ports]
+        return Symbol(f"{{{', '.join('NO_BATCH' if axis is None else str(axis) for axis in axes)}}}")
+
+    runtime = _in_python(manifest, file)
+    settings = {
+        "allows_fp16": runtime.settings["half"],
+        "input_batch_axes": batch_axes(interface.inputs),
+        "output_batch_axes": batch_axes(interface.outputs),
+    }
+    return replace(runtime, source=runtime.source.with_suffix(".c"), needs=_MAKEFILE, cmake=_CMAKE, settings=settings)
+
+
+_CODE: RuntimesByLanguage = {"python": _in_python, "c": _in_c}
 
 
 class Ncnn(ConverterTarget[NcnnOptions]):

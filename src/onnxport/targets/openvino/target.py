@@ -14,7 +14,7 @@ from onnxport.core.manifest import Manifest
 from onnxport.core.messages import log
 from onnxport.core.model import MAIN, Model
 from onnxport.core.running import Candidate, Sample
-from onnxport.core.target import Artifacts, MixedSchemes, QuantizationPlan, Runtime, RuntimesByLanguage, Scheme
+from onnxport.core.target import Artifacts, MixedSchemes, QuantizationPlan, Runtime, RuntimesByLanguage, Scheme, Symbol
 from onnxport.errors import RunError
 from onnxport.passes.contrib import EXPAND_CONTRIB
 from onnxport.passes.precision.dequantize import TO_QDQ
@@ -50,7 +50,30 @@ _RUNTIME = Runtime(
     "openvino",
     {"device": "CPU", "config": _CONFIG},
 )
-_CODE: RuntimesByLanguage = {"python": lambda manifest, file: _RUNTIME}
+_MAKEFILE = """
+# The folder `runtime` of a release of OpenVINO, the prefix where it is installed, or the folder of its Python package.
+OPENVINO ?= /usr
+OPENVINO_LIB ?= $(firstword $(wildcard $(addprefix $(OPENVINO)/,$(addsuffix /libopenvino_c.so*,lib lib/* libs))))
+RUNTIME_FLAGS += -isystem $(OPENVINO)/include
+RUNTIME_LIBS += $(or $(OPENVINO_LIB),-lopenvino_c) -Wl,-rpath,$(abspath $(dir $(OPENVINO_LIB)))
+"""
+_CMAKE = """
+# OPENVINO is the folder `runtime` of a release, or the folder of its Python package.
+enable_language(CXX)
+find_package(OpenVINO REQUIRED COMPONENTS Runtime HINTS "${OPENVINO}" CMAKE_FIND_ROOT_PATH_BOTH)
+target_link_libraries(${LIBRARY} PRIVATE openvino::runtime::c)
+"""
+_RUNTIME_IN_C = Runtime(
+    _RUNTIME.source.with_suffix(".c"),
+    _RUNTIME.title,
+    _MAKEFILE,
+    {
+        "openvino_device": "CPU",
+        "openvino_properties": Symbol(", ".join(f'{{"{key}", "{value}"}}' for key, value in _CONFIG.items())),
+    },
+    cmake=_CMAKE,
+)
+_CODE: RuntimesByLanguage = {"python": lambda manifest, file: _RUNTIME, "c": lambda manifest, file: _RUNTIME_IN_C}
 
 
 class Details(BaseModel):

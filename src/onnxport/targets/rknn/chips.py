@@ -14,6 +14,8 @@ FP16_CHIPS = tuple(chip for chip in CHIPS if "fp16" in FORMATS[chip])
 INT8_ONLY_CHIPS = tuple(chip for chip in CHIPS if chip not in FP16_CHIPS)
 LITE_CHIPS = ("rk3562", "rk3566", "rk3568", "rk3576", "rk3588", "rv1126b")
 """Those that rknn-toolkit-lite2 runs on. The others have only the zero-copy calls of the C API."""
+CORE_COUNTS = {"rk3576": 2, "rk3588": 3}
+"""Of the NPU. The other chips have one."""
 _OLDER_CHIPS = ("rk1806", "rk1808", "rk3399pro", "rv1109", "rv1126")
 """The rv1126b has another NPU than the rv1126."""
 

@@ -4,7 +4,6 @@
    RV1103, RV1106 and RK2118 have no other way. int8 outputs stay int8 in both forms: the steps dequantise them. */
 #include <math.h>
 #include <rknn_api.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "model.h"
@@ -119,7 +118,19 @@ static Tensor shared_values(Workspace *work, const Binding *binding) {
     return values_in(work, binding->memory->virt_addr, binding->attributes.size_with_stride, &binding->attributes);
 }
 
+/* Where the NPU holds a picture as plain rows, a camera's frame is resized straight into them. */
+static void offer_rows(Workspace *work, const Stage *stage, size_t index, const Binding *binding) {
+    const long *shape = stage->inputs[index].shape;
+    if (binding->attributes.pass_through || shape[0] != 1 || shape[1] < 1 || shape[2] < 1 || shape[3] < 1) return;
+    size_t height = (size_t)shape[1], width = (size_t)shape[2], channels = (size_t)shape[3];
+    Packing packing = packing_of(work, &binding->attributes, 1, channels, height * width * channels,
+                                 binding->attributes.size_with_stride);
+    if (packing.block == channels && packing.width == width)
+        stage_offer_rows(work, stage, index, (InputRows){binding->memory->virt_addr, packing.pitch * channels, height});
+}
+
 static void pack(Workspace *work, const Binding *binding, Tensor input) {
+    if (input.data == binding->memory->virt_addr) return;
     Tensor packed = shared_values(work, binding);
     bool is_pixels = !binding->attributes.pass_through, is_nhwc = input.rank == 4;
     size_t batch = input.rank > 1 ? input.shape[0] : 1, count = tensor_count(input);
@@ -193,19 +204,53 @@ static void run_network(Workspace *work, void *state, const Stage *stage, const 
 
 #endif
 
+static void load(Workspace *work, Network *network, Network *first, const char *path) {
+    const onnxport_file *given = stage_file(work, path);
+    REQUIRE(work, !given || given->size <= UINT32_MAX);
+#if RKNN_SHARES_WEIGHTS
+    if (first) {
+        check(work, "rknn_dup_context", rknn_dup_context(&first->context, &network->context));
+        return;
+    }
+#else
+    (void)first;
+#endif
+    /* With a size of 0, it takes a path. */
+    int code = rknn_init(&network->context, (void *)(given ? given->data : path), given ? (uint32_t)given->size : 0, 0, NULL);
+    if (code < 0)
+        work_fail(work, "The NPU cannot load %s (code %d). Check the path, the chip and the runtime's version.", path, code);
+}
+
+/* RKNN knows each core alone, and the first two or three together. */
+static uint32_t core_mask_of(Workspace *work, const StageSetup *setup) {
+    uint32_t mask = setup->settings.core_mask;
+    if (mask >> RKNN_CORE_COUNT || mask == 5 || mask == 6)
+        work_fail(work, "This NPU has %d core(s), and cannot run with the core mask %u. Use %s.", RKNN_CORE_COUNT,
+                  (unsigned)mask, RKNN_CORE_COUNT == 3 ? "0 to 4, or 7" : RKNN_CORE_COUNT == 2 ? "0 to 3" : "0");
+    return mask || setup->position < 0 ? mask : 1u << setup->position % RKNN_CORE_COUNT;
+}
+
 static void open_network(Workspace *work, void *state, const Stage *stage, const char *path) {
     Network *network = state;
     rknn_input_output_num counts;
-    int code = rknn_init(&network->context, (void *)path, 0, 0, NULL); /* With a size of 0, it takes a path. */
-    if (code < 0)
-        work_fail(work, "The NPU cannot load %s (code %d). Check the path, the chip and the runtime's version.", path, code);
+    const StageSetup *setup = stage_setup(work, stage);
+    uint32_t core_mask = core_mask_of(work, setup);
+    load(work, network, setup->first, path);
     network->is_open = true;
+#if RKNN_CORE_COUNT > 1 /* The call fails on an NPU with one core, and librknnmrt lacks it. */
+    if (core_mask) CALL(rknn_set_core_mask, (rknn_core_mask)core_mask);
+#else
+    (void)core_mask;
+#endif
     CALL(rknn_query, RKNN_QUERY_IN_OUT_NUM, &counts, sizeof counts);
     if (counts.n_input != stage->input_count || counts.n_output != stage->output_count)
         work_fail(work, "%s is not the model that this program was written for. Run `onnxport code` again.", path);
     for (uint32_t i = 0; i < counts.n_input; i++) {
         network->inputs[i].attributes.index = i;
         bind(work, network, &network->inputs[i], &stage->inputs[i]);
+#if ZERO_COPY
+        offer_rows(work, stage, i, &network->inputs[i]);
+#endif
     }
     for (uint32_t i = 0; i < counts.n_output; i++) {
         network->outputs[i].attributes.index = i;
@@ -215,13 +260,11 @@ static void open_network(Workspace *work, void *state, const Stage *stage, const
 
 static void close_network(void *state) {
     Network *network = state;
-    bool is_clean = true;
     for (size_t i = 0; i < 2 * MOST_PORTS; i++) {
         rknn_tensor_mem *memory = (i % 2 ? network->outputs : network->inputs)[i / 2].memory;
-        if (memory) is_clean &= rknn_destroy_mem(network->context, memory) >= 0;
+        if (memory) rknn_destroy_mem(network->context, memory);
     }
-    if (network->is_open) is_clean &= rknn_destroy(network->context) >= 0;
-    if (!is_clean) fputs("warning: RKNN did not free all of the model.\n", stderr);
+    if (network->is_open) rknn_destroy(network->context);
 }
 
 const Runtime rknn_network = {sizeof(Network), open_network, run_network, close_network};

@@ -34,6 +34,7 @@ from onnxport.targets.rknn import environment
 from onnxport.targets.rknn.build import Builder
 from onnxport.targets.rknn.build_log import cost_of
 from onnxport.targets.rknn.chips import (
+    CORE_COUNTS,
     FORMATS,
     INT8_ONLY_CHIPS,
     LITE_CHIPS,
@@ -61,6 +62,14 @@ RKNN ?= librknn_api
 RKNN_LIB ?= $(RKNN)/{folder}
 RUNTIME_FLAGS += -isystem $(RKNN)/include
 RUNTIME_LIBS += -L$(RKNN_LIB) -l{library}
+"""
+_CMAKE = """
+# RKNN is the folder rknpu2/runtime/Linux/librknn_api of Rockchip's rknn-toolkit2, or the one for Android.
+if(CMAKE_SIZEOF_VOID_P EQUAL 8)
+  link_runtime(RKNN HEADER rknn_api.h NAMES {library} FOLDERS include aarch64 arm64-v8a)
+else()
+  link_runtime(RKNN HEADER rknn_api.h NAMES {library} FOLDERS include armhf armhf-uclibc armeabi-v7a)
+endif()
 """
 _DEQUANTIZE = "Add --dequantize to turn it back into a float model, or start from the float model."
 
@@ -96,8 +105,13 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
     if has_uclibc:
         notes.append(_UCLIBC.format(chip=chip))
         makefile = f"# {notes[-1]}{makefile}"
-    source, settings = Path(__file__).with_name("rknn_network.c"), {"zero_copy": chip not in LITE_CHIPS}
-    return Runtime(source, f"lib{library} {version} or newer", makefile, settings, " ".join(notes))
+    settings = {
+        "zero_copy": chip not in LITE_CHIPS,
+        "rknn_shares_weights": chip in LITE_CHIPS,
+        "rknn_core_count": CORE_COUNTS.get(chip, 1),
+    }
+    source, title = Path(__file__).with_name("rknn_network.c"), f"lib{library} {version} or newer"
+    return Runtime(source, title, makefile, settings, " ".join(notes), cmake=_CMAKE.format(library=library))
 
 
 CODE: RuntimesByLanguage = {"python": _in_python, "c": _in_c}

@@ -26,10 +26,11 @@ static const char *beside(Workspace *work, const char *main_file, const char *na
 static void open_network(Workspace *work, void *state, const Stage *stage, const char *path) {
     Network *network = state;
     Config config;
-    (void)stage;
+    onnxport_settings settings = stage_setup(work, stage)->settings;
+    if (!settings.folder) work_fail(work, "sherpa-onnx cannot load a model from memory. Name the folder of the bundle.");
     memset(&config, 0, sizeof config);
     config.feat_config.sample_rate = RATE;
-    config.model_config.num_threads = 1;
+    config.model_config.num_threads = settings.threads ? settings.threads : 1;
     config.model_config.tokens = beside(work, path, TOKENS);
 #if defined(LANGUAGE)
     config.model_config.whisper.encoder = beside(work, path, ENCODER);

@@ -31,6 +31,7 @@ SHERPA_ONNX ?= /usr/local
 RUNTIME_FLAGS += -isystem $(SHERPA_ONNX)/include
 RUNTIME_LIBS += -L$(SHERPA_ONNX)/lib -Wl,-rpath,$(abspath $(SHERPA_ONNX))/lib -lsherpa-onnx-c-api
 """
+_CMAKE = "link_runtime(SHERPA_ONNX HEADER sherpa-onnx/c-api/c-api.h NAMES sherpa-onnx-c-api FOLDERS include lib)"
 
 
 def _in_python(manifest: Manifest, file: str) -> Runtime:
@@ -52,7 +53,7 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
     constructor = family.constructor(manifest.target.precision)
     settings = {"streaming": constructor.name.startswith("Online"), "rate": runtime.settings["rate"]}
     settings |= constructor.files | constructor.settings | family.feeding().keywords
-    return replace(runtime, source=runtime.source.with_suffix(".c"), needs=_MAKEFILE, settings=settings)
+    return replace(runtime, source=runtime.source.with_suffix(".c"), needs=_MAKEFILE, cmake=_CMAKE, settings=settings)
 
 
 CODE: RuntimesByLanguage = {"python": _in_python, "c": _in_c}

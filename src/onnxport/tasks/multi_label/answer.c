@@ -1,18 +1,32 @@
-/* Prints every class whose sigmoid is above 0.5, which is where its logit is above 0. */
+typedef struct { int label; float score; const char *name; } model_class;
+
+/* Every class with its probability, best first. The first `present` of them are above 0.5. */
+struct model_result { size_t count, present; const model_class *classes; };
+
 #include "answer.h"
 #include "steps/scores.h"
 
-void print_answer(Workspace *work, const Tensor *results) {
+void read_answer(Workspace *work, const Tensor *results, model_result *result) {
     Tensor logits = results[0];
-    if (!tensor_count(logits)) return;
-    size_t count = tensor_count(logits) / (logits.rank > 1 ? logits.shape[0] : 1), present = 0;
+    size_t count = tensor_count(logits), present = 0;
+    if (count && logits.rank > 1) count /= logits.shape[0];
     Ranked *ranked = work_take(work, count, sizeof *ranked);
-    for (size_t i = 0; i < count; i++)
-        if (tensor_get(&logits, i) > 0) ranked[present++] = (Ranked){(float)tensor_get(&logits, i), i};
-    sort_best_first(ranked, present);
-    for (size_t i = 0; i < present; i++) {
-        print_class((double)ranked[i].index);
-        printf(" (%.4g)\n", sigmoid(ranked[i].score));
+    model_class *classes = work_take(work, count, sizeof *classes);
+    for (size_t i = 0; i < count; i++) ranked[i] = (Ranked){(float)fmax(tensor_get(&logits, i), -INFINITY), i};
+    sort_best_first(ranked, count);
+    for (size_t i = 0; i < count; i++) {
+        int label = (int)ranked[i].index;
+        classes[i] = (model_class){label, sigmoid(ranked[i].score), model_class_name(label)};
+        present += ranked[i].score > 0;
     }
-    if (!present) puts("  no class above 0.5");
+    *result = (model_result){count, present, classes};
+}
+
+void print_answer(Workspace *work, const model_result *result, Print print) {
+    (void)work;
+    for (size_t i = 0; i < result->present; i++) {
+        print_class(result->classes[i].label, print);
+        print(" (%.4g)\n", result->classes[i].score);
+    }
+    if (result->count && !result->present) print("  no class above 0.5\n");
 }

@@ -44,8 +44,10 @@ static void run_files(void *unused) {
         Tensor inputs[INPUT_COUNT], results[RESULT_COUNT];
         for (size_t i = 0; i < INPUT_COUNT; i++) inputs[i] = read_input(given[start + i], INPUTS[i]);
         require(model_run(&model, inputs, results));
+        model_result result;
+        read_answer(&files, results, &result);
         puts(given[start]);
-        print_answer(&files, results);
+        print_answer(&files, &result, printf);
         if (out) save(path_of(&files, "input%zu.result", start / INPUT_COUNT), results, RESULT_COUNT);
     }
 }

@@ -4,44 +4,62 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct { Model *model; const char *folder; } Opening;
 typedef struct {
     void (*routine)(Model *, const Tensor *, Tensor *);
     Model *model;
     const Tensor *inputs;
     Tensor *results;
-} Frame;
+} TensorRun;
+typedef struct { Model *model; const onnxport_frame *frame; Tensor *results; } FrameRun;
 
 static void open_stages(void *argument) {
-    const Opening *opening = argument;
-    Model *model = opening->model;
+    Model *model = argument;
+    const char *folder = model->setups[0].settings.folder;
     for (size_t i = 0; i < STAGE_COUNT; i++) {
-        char *path = work_take(&model->work, strlen(opening->folder) + strlen(STAGES[i].file) + 2, 1);
-        sprintf(path, "%s/%s", opening->folder, STAGES[i].file);
+        char *path = work_take(&model->work, (folder ? strlen(folder) : 0) + strlen(STAGES[i].file) + 2, 1);
+        if (folder) sprintf(path, "%s/%s", folder, STAGES[i].file);
+        else strcpy(path, STAGES[i].file);
         if (!(model->states[i] = calloc(1, model->runtimes[i]->state_size)))
             work_fail(&model->work, "There is not enough memory.");
         model->runtimes[i]->open(&model->work, model->states[i], &STAGES[i], path);
     }
 }
 
-bool model_open(Model *model, const char *folder, const Runtime *const *runtimes) {
+bool model_open_with(Model *model, const onnxport_settings *settings, const Runtime *const *runtimes, int position,
+                     const Model *first) {
     memset(model, 0, sizeof *model);
     memcpy(model->runtimes, runtimes, sizeof model->runtimes);
-    return work_try(&model->work, open_stages, &(Opening){model, folder});
+    for (size_t i = 0; i < STAGE_COUNT; i++) model->setups[i] = (StageSetup){*settings, position, first ? first->states[i] : NULL};
+    return work_try(&model->work, open_stages, model);
+}
+
+bool model_open(Model *model, const char *folder, const Runtime *const *runtimes) {
+    onnxport_settings settings = onnxport_settings_of(folder);
+    return model_open_with(model, &settings, runtimes, -1, NULL);
+}
+
+static void run_tensors(void *argument) {
+    const TensorRun *run = argument;
+    run->model->work.used = 0;
+    run->routine(run->model, run->inputs, run->results);
 }
 
 static void run_frame(void *argument) {
-    const Frame *frame = argument;
-    frame->model->work.used = 0;
-    frame->routine(frame->model, frame->inputs, frame->results);
+    const FrameRun *run = argument;
+    run->model->work.used = 0;
+    bundle_run_frame(run->model, run->frame, run->results);
+}
+
+bool model_run_frame(Model *model, const onnxport_frame *frame, Tensor *results) {
+    return work_try(&model->work, run_frame, &(FrameRun){model, frame, results});
 }
 
 bool model_run(Model *model, const Tensor *inputs, Tensor *results) {
-    return work_try(&model->work, run_frame, &(Frame){bundle_run, model, inputs, results});
+    return work_try(&model->work, run_tensors, &(TensorRun){bundle_run, model, inputs, results});
 }
 
 bool model_check(Model *model, const Tensor *inputs, Tensor *outputs) {
-    return work_try(&model->work, run_frame, &(Frame){bundle_check, model, inputs, outputs});
+    return work_try(&model->work, run_tensors, &(TensorRun){bundle_check, model, inputs, outputs});
 }
 
 void model_close(Model *model) {
@@ -51,6 +69,22 @@ void model_close(Model *model) {
         model->states[i] = NULL;
     }
     work_free(&model->work);
+}
+
+const char *model_class_name(int label) { return label >= 0 && label < BUNDLE_CLASS_COUNT ? CLASS_NAMES[label] : ""; }
+
+const StageSetup *stage_setup(Workspace *work, const Stage *stage) { return &((Model *)work)->setups[stage - STAGES]; }
+
+const onnxport_file *stage_file(Workspace *work, const char *path) {
+    const onnxport_settings *settings = &stage_setup(work, STAGES)->settings;
+    if (settings->folder) return NULL;
+    for (size_t i = 0; i < settings->file_count; i++)
+        if (!strcmp(settings->files[i].name, path)) return &settings->files[i];
+    work_fail(work, "No file in the settings is called %s. Give each the name that it has in the bundle.", path);
+}
+
+void stage_offer_rows(Workspace *work, const Stage *stage, size_t input, InputRows rows) {
+    ((Model *)work)->input_rows[stage - STAGES][input] = rows;
 }
 
 /* An NPU reads as many bytes as its model takes, whatever it is given. */

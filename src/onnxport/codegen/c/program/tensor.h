@@ -8,8 +8,10 @@
 #include "workspace.h"
 
 #define MAX_RANK 8
+#define LONGEST_FRAME_SIDE 32768
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
+/* In the order of onnxport_type. */
 typedef enum {
     TYPE_FLOAT32, TYPE_FLOAT16, TYPE_FLOAT64, TYPE_INT8, TYPE_UINT8, TYPE_INT16, TYPE_UINT16, TYPE_INT32, TYPE_INT64,
     TYPE_BOOL
@@ -32,6 +34,8 @@ typedef struct { size_t count; const Tensor *at; } Tensors;
 typedef struct { size_t count; const char *const *at; } Texts;
 /* The model as a function, for the steps that run it several times. */
 typedef struct { Tensor (*run)(void *model, Tensor input); void *model; } Infer;
+/* A runtime's own buffer for a picture: `count` rows, `stride` bytes apart. */
+typedef struct { void *data; size_t stride, count; } InputRows;
 
 #define LIST(Kind, Item, ...) ((Kind){sizeof((Item[]){__VA_ARGS__}) / sizeof(Item), (Item[]){__VA_ARGS__}})
 #define NUMBERS(...) LIST(Numbers, double, __VA_ARGS__)
@@ -39,7 +43,18 @@ typedef struct { Tensor (*run)(void *model, Tensor input); void *model; } Infer;
 #define TENSORS(...) LIST(Tensors, Tensor, __VA_ARGS__)
 #define TEXTS(...) LIST(Texts, const char *, __VA_ARGS__)
 #define RESULTS(...) ((Tensor *[]){__VA_ARGS__})
+#ifdef __cplusplus /* It has no compound literals. */
+extern "C++" template <typename... Sizes> struct ShapeList {
+    size_t at[sizeof...(Sizes)];
+    const size_t *data() const { return at; }
+};
+extern "C++" template <typename... Sizes> ShapeList<Sizes...> shape_list(Sizes... sizes) {
+    return {{static_cast<size_t>(sizes)...}};
+}
+#define SHAPE(...) static_cast<int>(sizeof shape_list(__VA_ARGS__) / sizeof(size_t)), shape_list(__VA_ARGS__).data()
+#else
 #define SHAPE(...) (int)COUNT(((size_t[]){__VA_ARGS__})), (size_t[]){__VA_ARGS__}
+#endif
 
 size_t type_size(Type type);
 size_t tensor_count(Tensor tensor);

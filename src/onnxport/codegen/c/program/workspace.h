@@ -5,10 +5,14 @@
 #include <setjmp.h>
 #include <stddef.h>
 
+#include "symbols.h"
+
 #ifdef __GNUC__
 #define FAILS_LIKE_PRINTF __attribute__((noreturn, format(printf, 2, 3)))
+#define PRINTS_LIKE_PRINTF __attribute__((format(printf, 1, 2)))
 #else
 #define FAILS_LIKE_PRINTF
+#define PRINTS_LIKE_PRINTF
 #endif
 
 typedef struct {
