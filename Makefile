@@ -3,6 +3,12 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 LOCK := constraints.txt
 C_PROGRAM := src/onnxport/codegen/c/program
+# Debian's packages, where this user may install them.
+APT_INSTALL = test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq -y --no-install-recommends
+ARM_TOOLS := qemu-user g++-aarch64-linux-gnu g++-arm-linux-gnueabihf
+# pip refuses this source package by its version, because its setup.py takes the version from the day's date.
+NCNN_SOURCE := https://files.pythonhosted.org/packages/b7/50/32b5172afe7d3e0dce410b7d8f4a5b7b84b942a0d69affbaedf669de52bc/ncnn-1.0.20261020.tar.gz
+NCNN_SHA256 := ad8cdd63e9755cfa8e23b9b6d9ce46156077d80298a89e7c3ba325ffccfca200
 
 .PHONY: demo setup test sweep fuzz bench lint format lock
 
@@ -14,11 +20,11 @@ demo: .venv/.base
 
 setup: .venv/.all
 
-test: setup rknn-toolkit ncnn chromium onnxruntime-c bytecode
+test: setup rknn-toolkit ncnn chromium cmake onnxruntime-c bytecode
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not sweep"
 
 # A few files hold most of the time here, so the workers share tests and not files.
-sweep: setup rknn-toolkit ncnn onnxruntime-c bytecode
+sweep: setup rknn-toolkit ncnn cmake onnxruntime-c ncnn-c arm-tools bytecode
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m sweep
 
 fuzz: setup
@@ -45,7 +51,7 @@ lock:
 	{ sed '/^$$/q' $(LOCK); $(PIP) freeze --exclude-editable | sed 's/+.*//'; } > $(LOCK).new
 	mv $(LOCK).new $(LOCK)
 
-.PHONY: rknn-toolkit ncnn chromium onnxruntime-c bytecode
+.PHONY: rknn-toolkit ncnn chromium cmake onnxruntime-c ncnn-c arm-tools bytecode
 # Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the package again.
 bytecode: .venv/.pip
 	$(BIN)/python -m compileall -q src
@@ -58,8 +64,32 @@ onnxruntime-c: .venv/.pip
 
 chromium:
 	@{ command -v chromium || command -v chromium-browser || command -v google-chrome; } > /dev/null || \
-		{ test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium > /dev/null; } || \
+		{ $(APT_INSTALL) chromium > /dev/null; } || \
 		{ echo "The tests of the report need Chromium on PATH. Install it with your package manager."; exit 1; }
+
+cmake:
+	@{ command -v cmake && command -v c++; } > /dev/null || { $(APT_INSTALL) cmake g++ > /dev/null; } || \
+		{ echo "The tests of the C library need CMake and a C++ compiler. Install them with your package manager."; exit 1; }
+
+arm-tools:
+	@{ command -v qemu-aarch64 && command -v qemu-arm && command -v aarch64-linux-gnu-g++ && \
+		command -v arm-linux-gnueabihf-g++; } > /dev/null || { $(APT_INSTALL) $(ARM_TOOLS) > /dev/null; } || \
+		{ echo "The tests for ARM need these Debian packages: $(ARM_TOOLS)"; exit 1; }
+
+# ncnn's C library, which its wheel, Debian and conda-forge lack. NCNN names a shared build that is there already.
+# Without AVX it builds in about three minutes.
+ncnn-c: $(if $(NCNN),,.venv/ncnn-c/lib/libncnn.so)
+
+.venv/ncnn-c/lib/libncnn.so: | .venv/.pip cmake
+	rm -rf .venv/ncnn-source
+	$(PIP) download --no-deps --dest .venv/ncnn-source "$(NCNN_SOURCE)#sha256=$(NCNN_SHA256)"
+	tar -xf .venv/ncnn-source/*.tar.gz -C .venv/ncnn-source --strip-components 1
+	cmake -S .venv/ncnn-source -B .venv/ncnn-source/build -DCMAKE_INSTALL_PREFIX="$(CURDIR)/.venv/ncnn-c" \
+		-DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DNCNN_SHARED_LIB=ON \
+		-DNCNN_RUNTIME_CPU=OFF -DNCNN_AVX=OFF -DNCNN_BF16=OFF -DNCNN_BUILD_TOOLS=OFF -DNCNN_BUILD_EXAMPLES=OFF \
+		-DNCNN_BUILD_BENCHMARK=OFF > /dev/null
+	cmake --build .venv/ncnn-source/build --target install > /dev/null
+	rm -rf .venv/ncnn-source
 
 rknn-toolkit: .venv/.base
 	@test -n "$$ONNXPORT_RKNN_PYTHON" || $(BIN)/onnxport setup rknn

@@ -88,7 +88,9 @@ def eval_command(bundle: str, samples: tuple[str, ...], labels: str | None, **op
 @click.argument("bundle", type=click.Path(readable=False, path_type=Path))
 @click.option("--language", type=click.Choice(["c", "python"]), required=True, help="The language of the program.")
 @click.option("-o", "--out", type=click.Path(path_type=Path), metavar="DIR", required=True, help="The folder to write.")
-@click.option("--prefix", metavar="NAME", default="model", help="In C: starts the library's symbols, and names its header.")
+@click.option(
+    "--prefix", metavar="NAME", default="model", help="In C: starts the library's symbols, and names its header."
+)
 @click.option("--force", is_flag=True, help="Replace the program's files in DIR, even if you have changed them.")
 @reporting
 def code_command(bundle: Path, language: "Language", out: Path, prefix: str, force: bool) -> Outcome:

@@ -48,7 +48,9 @@ class Project:
     warnings: list[str]
 
 
-def write_project(folder: Path, language: Language, out: Path, *, force: bool = False, prefix: str = DEFAULT_PREFIX) -> Project:
+def write_project(
+    folder: Path, language: Language, out: Path, *, force: bool = False, prefix: str = DEFAULT_PREFIX
+) -> Project:
     """Write the program for the bundle in `folder` into `out`. Only `force` replaces files with other content.
 
     `prefix` starts the names of a C library.

@@ -63,7 +63,7 @@ def for_chip(bundle, chip):
 def c_program(request, simulated):
     is_small = request.param == "rv1106"
     program = new_program(for_chip(simulated[0], request.param), "c")
-    return build(program, "rknnmrt" if is_small else "rknnrt", small_chip=is_small), is_small
+    return build(program, "rknnmrt" if is_small else "rknnrt", small_chip=is_small, with_driver=True), is_small
 
 
 def assert_fed_and_found(simulated, program, columns):
@@ -94,6 +94,44 @@ def test_c_checks_every_return_code(simulated, c_program):
         done = run_c(program, bundle, picture, check=False, REPLAY=one, FAIL=f"rknn_{call}")
         cause = {"init": "cannot load", "create_mem": "no memory"}.get(call, f"rknn_{call} failed with code -1")
         assert (done.returncode, done.stdout, cause in done.stderr) == (1, "", True), call
+
+
+def run_library(simulated, program, pool_size, core_mask, frames, **options):
+    """Returns the process, and what the stand-in noted about its contexts."""
+    bundle, picture, _, (replay, _) = simulated
+    (replay / "calls").write_text("")
+    (replay / "run0.fed0").unlink(missing_ok=True)
+    arguments = [picture, pool_size, core_mask, frames, bundle / "model.rknn"]
+    done = run_c(program, *arguments, program="./from_memory", REPLAY=replay, **options)
+    return done, (replay / "calls").read_text().splitlines()
+
+
+def test_a_frame_reaches_the_npu_as_its_picture_does(simulated, c_program):
+    """On the RV1106 it is written straight into rows with padding."""
+    (bundle, picture, _, (one, _)), (program, is_small) = simulated, c_program
+    expected = run_c(program, bundle, picture, REPLAY=one).stdout.splitlines()[1:]
+    fed = (one / "run0.fed0").read_bytes()
+    done, calls = run_library(simulated, program, 0, 0, 1)
+    assert (done.stdout.splitlines(), (one / "run0.fed0").read_bytes()) == (expected, fed)
+    assert calls == [f"init 0 {(bundle / 'model.rknn').stat().st_size}", "destroy 0 0"]
+    done, calls = run_library(simulated, program, 0, 2 if is_small else 5, 1, check=False)
+    assert (done.returncode, "cannot run with the core mask" in done.stderr, calls) == (1, True, [])
+
+
+def test_a_pool_shares_the_weights_and_gives_each_context_a_core(simulated, c_program):
+    program, is_small = c_program
+    if is_small:  # It has one core, and no rknn_dup_context.
+        assert [call.split()[0] for call in run_library(simulated, program, 1, 0, 1)[1]] == ["init", "destroy"]
+        return
+    assert run_library(simulated, program, 0, 7, 1)[1][1] == "cores 0 7"
+    for mask, cores in ((0, [1, 2, 4, 1]), (6, [2, 4, 2, 4])):
+        done, calls = run_library(simulated, program, 4, mask, 1)
+        opening = [call for at, core in enumerate(cores) for call in (f"dup {at} 0", f"cores {at} {core}")]
+        assert calls[1:] == [*opening[1:], *(f"destroy {at} 0" for at in (3, 2, 1, 0))]
+        assert len(done.stdout.splitlines()) == 2
+    for call in ("rknn_dup_context", "rknn_set_core_mask"):
+        done, calls = run_library(simulated, program, 3, 0, 1, check=False, FAIL=call)
+        assert (f"{call} failed" in done.stderr, calls[-1]) == (True, "destroy 0 0")
 
 
 def test_python_feeds_the_pixels_and_finds_the_simulators_boxes(simulated, monkeypatch):
@@ -131,8 +169,8 @@ def test_tensors_in_each_of_the_npus_forms(tmp_path, chip):
     manifest.target.model_extra["chip"], manifest.task = chip, "tensors"
     manifest.inputs = [Input(name=f"x{at}", shape=each.shape, dtype="float32") for at, each in enumerate(as_given)]
     manifest.outputs = [Output(name=f"y{at}", shape=each.shape, dtype="float32") for at, each in enumerate(returned)]
-    (tmp_path / "steps").mkdir()
     for name, text in generate_code(manifest, find_target("rknn"), "c").files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     for at, each in enumerate(as_given):
         np.save(tmp_path / f"{at}.npy", each)

@@ -138,7 +138,13 @@ def _placing(one_pass: OnePass) -> list[str]:
     """Return the lines of `bundle_place`."""
     settings, function = one_pass.fit.settings, functions()[one_pass.placement]
     height, width = settings["height"], settings["width"]
-    known = {"work": "work", "pixels": "outline", "height": height, "width": width, "centered": scalar(one_pass.centered)}
+    known = {
+        "work": "work",
+        "pixels": "outline",
+        "height": height,
+        "width": width,
+        "centered": scalar(one_pass.centered),
+    }
     arguments = ", ".join(str(known[name]) for name in function.parameters)
     unused = [] if "pixels" in function.parameters else ["    (void)work;", "    (void)outline;"]
     return [

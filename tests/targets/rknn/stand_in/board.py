@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from programs import STRICT, make
+from programs import STRICT, make, make_with_driver
 
 HERE = Path(__file__).parent
 FORMATS, TYPES = ["UNDEFINED", "NCHW", "NHWC", "NC1HWC2"], ["int8", "uint8", "int16", "float16", "float32"]
@@ -80,11 +80,14 @@ def write_replay(folder, inputs, outputs, runs):
     return folder
 
 
-def build(program, library, *, small_chip):
+def build(program, library, *, small_chip, with_driver=False):
     """Against the stand-in, laid out as Rockchip's folder is."""
-    (program / "include").symlink_to(HERE)
+    (program / "rknn").mkdir()
+    (program / "rknn/include").symlink_to(HERE)
     compiler = ["cc", "-std=c99", "-Wall", "-Wextra", *STRICT.split(), *["-DSMALL_CHIP"] * small_chip]
     subprocess.run([*compiler, "-c", HERE / "rknn_api.c"], cwd=program, check=True)
     subprocess.run(["ar", "rcs", f"lib{library}.a", "rknn_api.o"], cwd=program, check=True)
-    make(program, "run", "RKNN=.", "RKNN_LIB=.")
+    if with_driver:
+        return make_with_driver(program, "RKNN=rknn", "RKNN_LIB=.")
+    make(program, "run", "RKNN=rknn", "RKNN_LIB=.")
     return program

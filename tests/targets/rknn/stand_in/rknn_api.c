@@ -1,6 +1,7 @@
 /* A stand-in for RKNN's library, which replays the files that board.py writes into the folder in REPLAY.
 
-   It saves the bytes that it is fed beside them. The call that FAIL names returns an error. */
+   It saves the bytes that it is fed beside them, and notes in `calls` what happens to each context, of which only the
+   first can run. The call that FAIL names returns an error. */
 #include "rknn_api.h"
 
 #include <stdio.h>
@@ -11,7 +12,7 @@
     if ((condition) || (getenv("FAIL") && !strcmp(getenv("FAIL"), __func__))) return -1
 #define MOST 16
 
-static unsigned input_count, output_count, run, bound;
+static unsigned input_count, output_count, run, bound, context_count;
 static rknn_tensor_mem *shared[2 * MOST];
 
 static FILE *file(const char *mode, const char *format, unsigned first, unsigned second) {
@@ -32,20 +33,28 @@ static int store(unsigned index, const void *data, size_t size) {
     return fwrite(data, 1, size, to) != size || fclose(to);
 }
 
-int rknn_init(rknn_context *context, void *path, uint32_t size, uint32_t flags, void *more) {
+static int note(const char *call, rknn_context context, unsigned value) {
+    FILE *calls = file("a", "calls", 0, 0);
+    fprintf(calls, "%s %u %u\n", call, (unsigned)context - 7, value);
+    return fclose(calls);
+}
+
+static int is_open(rknn_context context) { return context >= 7 && context < 7 + context_count; }
+
+int rknn_init(rknn_context *context, void *model, uint32_t size, uint32_t flags, void *more) {
     char start[5] = "";
-    FILE *model = fopen(path, "rb"), *counts = file("r", "counts", 0, 0);
-    FAIL_IF(size || flags || more || !model || !fgets(start, 5, model) || strcmp(start, "RKNN") || fclose(model));
-    *context = 7;
+    FILE *named = size ? NULL : fopen(model, "rb"), *counts = file("r", "counts", 0, 0);
+    FAIL_IF(flags || more || (!size && (!named || !fgets(start, 5, named) || fclose(named))));
+    FAIL_IF(strncmp(size ? model : start, "RKNN", 4) || note("init", *context = 7 + context_count++, size));
     return fscanf(counts, "%u %u", &input_count, &output_count) != 2 || fclose(counts) ? -1 : 0;
 }
 
-int rknn_destroy(rknn_context context) { return context == 7 && !bound ? 0 : -1; }
+int rknn_destroy(rknn_context context) { return is_open(context) ? note("destroy", context, bound) : -1; }
 
 int rknn_query(rknn_context context, rknn_query_cmd what, void *answer, uint32_t size) {
     rknn_tensor_attr *a = answer;
     unsigned type;
-    FAIL_IF(context != 7 || size != (what == RKNN_QUERY_IN_OUT_NUM ? sizeof(rknn_input_output_num) : sizeof *a));
+    FAIL_IF(!is_open(context) || size != (what == RKNN_QUERY_IN_OUT_NUM ? sizeof(rknn_input_output_num) : sizeof *a));
     if (what == RKNN_QUERY_IN_OUT_NUM) return *(rknn_input_output_num *)answer = (rknn_input_output_num){input_count, output_count}, 0;
     FILE *from = file("r", "query%u.%u", what, a->index);
     int count = fscanf(from, "%u %u %u %d %d %f %u %u %u %u", &a->fmt, &type, &a->qnt_type, &a->zp, &a->fl, &a->scale,
@@ -87,6 +96,16 @@ int rknn_set_io_mem(rknn_context context, rknn_tensor_mem *memory, rknn_tensor_a
 }
 
 #ifndef SMALL_CHIP
+int rknn_dup_context(rknn_context *first, rknn_context *copy) {
+    FAIL_IF(*first != 7);
+    return note("dup", *copy = 7 + context_count++, 0);
+}
+
+int rknn_set_core_mask(rknn_context context, rknn_core_mask mask) {
+    FAIL_IF(!is_open(context));
+    return note("cores", context, mask);
+}
+
 int rknn_inputs_set(rknn_context context, uint32_t count, rknn_input *inputs) {
     FAIL_IF(context != 7 || count != input_count);
     for (unsigned i = 0; i < count; i++) {

@@ -10,6 +10,7 @@ typedef enum {
     RKNN_TENSOR_INT8, RKNN_TENSOR_UINT8, RKNN_TENSOR_INT16, RKNN_TENSOR_FLOAT16, RKNN_TENSOR_FLOAT32, RKNN_TENSOR_UINT16,
     RKNN_TENSOR_INT32, RKNN_TENSOR_INT64, RKNN_TENSOR_BOOL, RKNN_TENSOR_TYPE_MAX
 } rknn_tensor_type;
+typedef enum { RKNN_NPU_CORE_AUTO, RKNN_NPU_CORE_ALL = 0xffff } rknn_core_mask;
 enum { RKNN_TENSOR_QNT_NONE, RKNN_TENSOR_QNT_AFFINE_ASYMMETRIC, RKNN_TENSOR_QNT_DFP };
 enum { RKNN_TENSOR_UNDEFINED, RKNN_TENSOR_NCHW, RKNN_TENSOR_NHWC, RKNN_TENSOR_NC1HWC2 };
 
@@ -25,6 +26,8 @@ typedef struct { void *buf; uint32_t index, size, fmt, pass_through; rknn_tensor
 typedef struct { void *buf; uint32_t index, size, want_float, is_prealloc; } rknn_output;
 
 int rknn_init(rknn_context *, void *path, uint32_t size, uint32_t flags, void *);
+int rknn_dup_context(rknn_context *first, rknn_context *copy);
+int rknn_set_core_mask(rknn_context, rknn_core_mask);
 int rknn_destroy(rknn_context);
 int rknn_query(rknn_context, rknn_query_cmd, void *answer, uint32_t size);
 int rknn_run(rknn_context, void *);

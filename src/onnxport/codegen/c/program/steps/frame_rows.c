@@ -8,7 +8,7 @@
 #include <string.h>
 
 #if !defined(ONNXPORT_NO_SIMD) && defined(__GNUC__) && defined(__x86_64__)
-#include <tmmintrin.h>
+#include <immintrin.h>
 #define WITH_AVX2 __attribute__((target("avx2")))
 #elif !defined(ONNXPORT_NO_SIMD) && defined(__ARM_NEON)
 #include <arm_neon.h>
@@ -40,14 +40,15 @@ static bool has_vectors(void) {
 #endif
 }
 
-/* Returns how many loads hold these 16 bytes. Writes their starts and masks, unless `starts` is NULL. */
+/* Returns how many loads hold these 16 bytes. Writes their starts and masks, unless `starts` is NULL.
+   It takes every second place, since the loads of a block's two halves alternate. */
 static size_t plan_loads(const uint32_t *offsets, size_t row_bytes, uint32_t *starts, uint8_t *masks) {
     size_t loads = 0;
     for (size_t i = 0; i < LANES; loads++) {
         uint32_t start = offsets[i] < row_bytes - LANES ? offsets[i] : (uint32_t)(row_bytes - LANES);
-        if (starts) starts[loads] = start;
+        if (starts) starts[2 * loads] = start;
         for (; i < LANES && offsets[i] < start + LANES; i++)
-            if (starts) masks[loads * LANES + i] = (uint8_t)(offsets[i] - start);
+            if (starts) masks[2 * loads * LANES + i] = (uint8_t)(offsets[i] - start);
     }
     return loads;
 }
@@ -63,40 +64,50 @@ Picks picks_of(Workspace *work, const uint32_t *offsets, size_t count, size_t ro
         if (loads > most) most = loads;
     }
     if (most > MOST_SHUFFLES) return picks;
-    picks.shuffles = most; /* The same for all, so the loop's branch is foreseen. */
+    picks.shuffles = most; /* The same for all, so the processor predicts the loop's branch. */
     memset(masks, NOT_PICKED, count * most);
-    for (size_t i = 0; i < count; i += LANES) plan_loads(offsets + i, row_bytes, starts + i / LANES * most, masks + i * most);
+    for (size_t half = 0; half < count / LANES; half++) {
+        size_t first = half / 2 * 2 * most + half % 2;
+        plan_loads(offsets + half * LANES, row_bytes, starts + first, masks + first * LANES);
+    }
     return picks;
 }
 
 #if defined(WITH_AVX2)
 
 WITH_AVX2 static void shuffle(Picks picks, const uint8_t *row, uint8_t *to) {
-    for (size_t i = 0; i < picks.count; i += LANES) {
-        __m128i picked = _mm_setzero_si128();
-        for (size_t load = 0; load < picks.shuffles; load++, picks.masks += LANES) {
-            __m128i bytes = _mm_loadu_si128((const void *)(row + *picks.starts++));
-            picked = _mm_or_si128(picked, _mm_shuffle_epi8(bytes, _mm_loadu_si128((const void *)picks.masks)));
+    for (size_t i = 0; i < picks.count; i += 2 * LANES) {
+        __m256i picked = _mm256_setzero_si256();
+        for (size_t load = 0; load < picks.shuffles; load++, picks.starts += 2, picks.masks += 2 * LANES) {
+            __m256i bytes = _mm256_castsi128_si256(_mm_loadu_si128((const void *)(row + picks.starts[0])));
+            bytes = _mm256_inserti128_si256(bytes, _mm_loadu_si128((const void *)(row + picks.starts[1])), 1);
+            picked = _mm256_or_si256(picked, _mm256_shuffle_epi8(bytes, _mm256_loadu_si256((const void *)picks.masks)));
         }
-        _mm_storeu_si128((void *)(to + i), picked);
+        _mm256_storeu_si256((void *)(to + i), picked);
     }
 }
 
 #elif defined(WITH_NEON)
 
-static void shuffle(Picks picks, const uint8_t *row, uint8_t *to) {
-    for (size_t i = 0; i < picks.count; i += LANES) {
-        uint8x16_t picked = vdupq_n_u8(0);
-        for (size_t load = 0; load < picks.shuffles; load++, picks.masks += LANES) {
-            uint8x16_t bytes = vld1q_u8(row + *picks.starts++), mask = vld1q_u8(picks.masks);
+LOOP uint8x16_t shuffled(const uint8_t *from, const uint8_t *places) {
+    uint8x16_t bytes = vld1q_u8(from), mask = vld1q_u8(places);
 #ifdef __aarch64__
-            picked = vorrq_u8(picked, vqtbl1q_u8(bytes, mask));
+    return vqtbl1q_u8(bytes, mask);
 #else
-            uint8x8x2_t table = {{vget_low_u8(bytes), vget_high_u8(bytes)}};
-            picked = vorrq_u8(picked, vcombine_u8(vtbl2_u8(table, vget_low_u8(mask)), vtbl2_u8(table, vget_high_u8(mask))));
+    uint8x8x2_t table = {{vget_low_u8(bytes), vget_high_u8(bytes)}};
+    return vcombine_u8(vtbl2_u8(table, vget_low_u8(mask)), vtbl2_u8(table, vget_high_u8(mask)));
 #endif
+}
+
+static void shuffle(Picks picks, const uint8_t *row, uint8_t *to) {
+    for (size_t i = 0; i < picks.count; i += 2 * LANES) {
+        uint8x16_t first = vdupq_n_u8(0), second = first;
+        for (size_t load = 0; load < picks.shuffles; load++, picks.starts += 2, picks.masks += 2 * LANES) {
+            first = vorrq_u8(first, shuffled(row + picks.starts[0], picks.masks));
+            second = vorrq_u8(second, shuffled(row + picks.starts[1], picks.masks + LANES));
         }
-        vst1q_u8(to + i, picked);
+        vst1q_u8(to + i, first);
+        vst1q_u8(to + i + LANES, second);
     }
 }
 
