@@ -20,7 +20,7 @@ int main(int count, char **arguments) {
     onnxport_error error;
     auto fail = [&] { return std::fprintf(stderr, "%s\n", error.message), 1; };
     onnxport_settings for_faces = onnxport_settings_of(arguments[1]), for_objects = onnxport_settings_of(arguments[2]);
-    for_faces.threads = 1;
+    for_faces.threads = 1;  // The other cores are for the pool.
     std::shared_ptr<face_context> faces(face_create(&for_faces, &error), face_destroy);
     if (!faces) return fail();
     std::shared_ptr<yolo_pool> yolo(yolo_pool_create(&for_objects, 2, &error), yolo_pool_destroy);

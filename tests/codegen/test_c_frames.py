@@ -62,7 +62,7 @@ def test_each_format_is_read_as_opencv_reads_it(driver, form, shape, code):
     np.testing.assert_allclose(found, cv2.cvtColor(frame, code).astype(int), atol=1 if is_yuv else 0)
 
 
-SIZE, BGR, NCHW = {"height": 112, "width": 112}, ChannelOrder(order="bgr"), Layout(layout="NCHW")
+SIZE, BGR, NCHW = {"height": 32, "width": 32}, ChannelOrder(order="bgr"), Layout(layout="NCHW")
 NORMALIZE, FLOATS = Normalize(mean=[90, 110, 140], std=[50, 60, 70]), Cast(dtype="float32")
 # With the steps that remain after the pass. None is for a frame that is converted as a whole.
 PREPARATIONS = {
@@ -71,7 +71,7 @@ PREPARATIONS = {
     "halves": ([Resize(**SIZE), NORMALIZE, NCHW, Cast(dtype="float16"), FLOATS], []),
     "late order": ([Resize(**SIZE), NORMALIZE, BGR, NCHW], ["order_channels", "to_layout"]),
     "early order": ([BGR, Resize(**SIZE), NORMALIZE, NCHW], None),
-    "antialiased": ([ResampleAndCrop(**SIZE, resized=128, kernel="bicubic"), NORMALIZE, NCHW], None),
+    "antialiased": ([ResampleAndCrop(**SIZE, resized=36, kernel="bicubic"), NORMALIZE, NCHW], None),
 }
 
 

@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -175,11 +176,9 @@ def test_the_command_takes_a_prefix_only_for_c(out):
 
 @pytest.mark.sweep
 def test_weights_in_a_second_file_open_from_memory(bundles, tmp_path):
-    import onnx
-
     program, graph = make_with_driver(new_program(bundles[0], "c"), with_onnxruntime()), tmp_path / "model.onnx"
     model = onnx.load(bundles[0] / "model.onnx")
-    onnx.save(model, graph, save_as_external_data=True, location="weights", size_threshold=256)
+    onnx.save(model, graph, save_as_external_data=True, location="weights", size_threshold=64)
     Image.fromarray(PICTURES[0]).save(picture := tmp_path / "picture.ppm")
     found = run_c(program, picture, 0, 0, 1, graph, tmp_path / "weights", program="./from_memory").stdout
     assert found.splitlines() == run_c(program, bundles[0], picture).stdout.splitlines()[1:] != []
@@ -208,7 +207,9 @@ def test_the_example_finds_the_boxes_of_run_in_nv12_frames(data, tmp_path, sanit
     frames = [as_nv12(photo, "BT709_LIMITED", stride) for photo in photos]
     np.stack(frames).tofile(tmp_path / "frames")
     arguments = [*bundles.values(), "frames", width, height, stride]
-    done = run_c(tmp_path, *arguments, program=program, ASAN_OPTIONS="detect_leaks=1")
+    (tmp_path / "leaks").write_text("leak:cpuinfo_")  # onnxruntime keeps its list of the processors until the end.
+    leaks = {"ASAN_OPTIONS": "detect_leaks=1", "LSAN_OPTIONS": "suppressions=leaks:print_suppressions=0"}
+    done = run_c(tmp_path, *arguments, program=program, **leaks)
     assert done.stderr == ""
     rows, driver = [line.split() for line in done.stdout.splitlines()], build_driver(tmp_path, "-O1")
     for name, path in bundles.items():

@@ -38,6 +38,12 @@ int main(int count, char **arguments) {
         if (!model_run(&model, &picture, results)) return 1;
         printf("%zu ", allocations);
     }
+    onnxport_frame camera = onnxport_frame_of(ONNXPORT_NV12, ONNXPORT_BT601_FULL, picture.data, 64, 32, 70);
+    for (int frame = 0; frame < 3; frame++) {
+        allocations = 0;
+        if (!model_run_frame(&model, &camera, results)) return 1;
+        if (frame) printf("%zu ", allocations);
+    }
     model_close(&model);
 }
 """
@@ -94,11 +100,18 @@ def test_only_the_first_frame_allocates(detector, tmp_path):
     (folder / "main.c").write_text(COUNTING)
     make(folder, "run", with_onnxruntime(), "LDFLAGS=-Wl,--wrap=malloc,--wrap=realloc", flags="")
     first, *later = map(int, run_c(folder, bundle, picture).stdout.split())
-    assert (first > 5, later) == (True, [0, 0])
+    assert (first > 5, later) == (True, [0, 0, 0, 0])
 
 
 @pytest.mark.parametrize(
-    ("file", "right", "wrong"), [("bundle.c", "96, 114)", "96, 0)"), ("steps/decoders.c", "x + width / 2", "x + width")]
+    ("file", "right", "wrong"),
+    [
+        ("bundle.c", "96, 114)", "96, 0)"),
+        ("steps/decoders.c", "x + width / 2", "x + width"),
+        pytest.param("bundle.c", "96}, 114)", "96}, 113)", marks=pytest.mark.sweep),
+        pytest.param("steps/frames.c", "0.2126", "0.2226", marks=pytest.mark.sweep),
+        pytest.param("steps/frame_rows.c", "bottom[right + i]", "bottom[i]", marks=pytest.mark.sweep),
+    ],
 )
 def test_the_selftest_fails_on_a_wrong_step(detector, file, right, wrong):
     folder = new_program(detector[1], "c")

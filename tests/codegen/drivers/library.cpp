@@ -144,6 +144,7 @@ int main(int, char **arguments) {
     const int width = std::stoi(arguments[5]), height = std::stoi(arguments[6]);
     for_boxes = onnxport_settings_of(arguments[2]);
     for_embedding = onnxport_settings_of(arguments[3]);
+    for_boxes.threads = for_embedding.threads = 1;  // The thread sanitiser cannot follow onnxruntime's own threads.
     for (size_t at = 0; at < pixels.size(); at += size_t(width) * height * 3)
         frames.push_back(onnxport_frame_of(ONNXPORT_RGB, ONNXPORT_NOT_YUV, &pixels[at], width, height, width * 3));
     if (scenario == "one_by_one") one_by_one(for_boxes);

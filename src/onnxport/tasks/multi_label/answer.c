@@ -12,7 +12,8 @@ void read_answer(Workspace *work, const Tensor *results, model_result *result) {
     if (count && logits.rank > 1) count /= logits.shape[0];
     Ranked *ranked = work_take(work, count, sizeof *ranked);
     model_class *classes = work_take(work, count, sizeof *classes);
-    for (size_t i = 0; i < count; i++) ranked[i] = (Ranked){(float)fmax(tensor_get(&logits, i), -INFINITY), i};
+    for (size_t i = 0; i < count; i++) /* A NAN would spoil the order, so it counts as the lowest. */
+        ranked[i] = (Ranked){(float)fmax(tensor_get(&logits, i), -INFINITY), i};
     sort_best_first(ranked, count);
     for (size_t i = 0; i < count; i++) {
         int label = (int)ranked[i].index;

@@ -57,14 +57,17 @@ void model_destroy(model_context *context) {
 }
 
 static Tensor checked_tensor(Workspace *work, const onnxport_tensor *given, size_t position) {
-    if (!given->data || given->rank < 0 || given->rank > MAX_RANK || (unsigned)given->type > ONNXPORT_BOOL)
-        work_fail(work, "Input %zu needs data, a type, and a rank from 0 to %d.", position, MAX_RANK);
+    if (given->rank < 0 || given->rank > MAX_RANK || (unsigned)given->type > ONNXPORT_BOOL)
+        work_fail(work, "Input %zu needs a type, and a rank from 0 to %d.", position, MAX_RANK);
     double count = 1;
     for (int axis = 0; axis < given->rank; axis++) count *= given->shape[axis] ? (double)given->shape[axis] : 1;
     if (count > (double)(SIZE_MAX / 16)) work_fail(work, "Input %zu is too large for this processor.", position);
     if (INPUTS[position].kind == INPUT_IMAGE && (given->rank != 4 || (given->shape[3] != 3 && given->shape[3] != 1)))
         work_fail(work, "Input %zu is a picture, and needs the shape [1, height, width, 3].", position);
-    return tensor_of((void *)given->data, (Type)given->type, given->rank, given->shape); /* No step writes to it. */
+    Tensor tensor = tensor_of((void *)given->data, (Type)given->type, given->rank, given->shape); /* No step writes to it. */
+    if (!tensor.data && tensor_count(tensor)) work_fail(work, "Input %zu needs data, and has NULL.", position);
+    if (!tensor.data) tensor.data = work_take(work, 0, 0); /* An empty std::vector has none. */
+    return tensor;
 }
 
 static void answer_request(void *argument) {

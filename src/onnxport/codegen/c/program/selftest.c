@@ -94,10 +94,7 @@ static void replay_run(Workspace *work, void *state, const Stage *stage, const T
     }
     for (size_t i = 0; i < stage->input_count && !replay->has_run; i++)
         compare(stage->inputs[i].name, inputs[i], expected_inputs[stage - STAGES][i], false);
-    for (size_t i = 0; i < stage->output_count; i++) { /* A step may work on its output in place. */
-        outputs[i] = replay->outputs[i];
-        outputs[i].data = memcpy(work_take(work, tensor_bytes(outputs[i]), 1), outputs[i].data, tensor_bytes(outputs[i]));
-    }
+    for (size_t i = 0; i < stage->output_count; i++) outputs[i] = replay->outputs[i];
     replay->has_run = true;
 }
 
