@@ -115,13 +115,14 @@ def run(folder: Path) -> str:
     headings = ["NV12 frame", "Letterbox", "OpenCV", "One pass", "Faster by", "With `ONNXPORT_NO_SIMD`", "Allocations"]
     return f"""## A camera's frame in C
 
-From an NV12 frame with padded rows to a letterbox, on one thread. OpenCV {cv2.__version__} runs `cvtColor`, `resize` and
-`copyMakeBorder` into buffers that exist already, and `blobFromImage` for float32. The one pass is that of
-[the C library](c-library.md#frames), with its Makefile's flags. The two differ by at most 2 levels of 255. Each figure is
-the median CPU time of {_ROUNDS} rounds over {_FRAMES} frames, with the tools taking turns. Allocations are those of the one pass
-after its first frame.
+From an NV12 frame with padded rows to a letterbox, on one thread. OpenCV {cv2.__version__} runs `cvtColor`, `resize`
+and `copyMakeBorder` into buffers that exist already, and `blobFromImage` for float32. The one pass is that of
+[the C library](c-library.md#frames), with its Makefile's flags. The two differ by at most 2 levels of 255. Each
+figure is the median CPU time of {_ROUNDS} rounds over {_FRAMES} frames, with the tools taking turns. Allocations are
+those of the one pass after its first frame.
 
 {table(headings, rows)}
 
-From 1920 to 640 pixels, each pixel of the result lies exactly on one of the frame, so the pass reads only that one. The
-other rows blend four. No ARM processor was measured."""
+From 1920 to 640 pixels, each pixel of the result lies exactly on one of the frame, so the pass reads only that one.
+The other sizes blend four. From 1280 to 640 that is every pixel of the frame, so the pass saves no conversion there.
+No ARM processor was measured."""

@@ -13,6 +13,8 @@ from onnxport.inference.project import write_project
 
 BOARD_PACKAGES = ["numpy", "numpy.libs", "PIL", "pillow.libs", "onnxruntime"]
 STRICT = "-Werror -pedantic -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+PLAIN = "-DONNXPORT_NO_SIMD"
+"""For the frames' code without intrinsics, which also compiles faster."""
 DRIVERS = Path(__file__).parent / "codegen/drivers"
 
 

@@ -1,4 +1,4 @@
-"""The one pass over a camera's frame: its colours against the standards and OpenCV, and its tensor against the steps."""
+"""The pass over a camera's frame: its colours against the standards and OpenCV, and its tensor against the steps."""
 
 import subprocess
 

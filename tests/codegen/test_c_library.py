@@ -42,19 +42,22 @@ def bundles(tmp_path_factory):
     return boxes.path, onnxport.export(EXAMPLE, out=folder / "b", mean=127.5, std=128, **options).path
 
 
-@pytest.fixture(scope="module", params=["address", pytest.param("thread", marks=pytest.mark.sweep)])
-def application(request, bundles):
+def build_application(bundles, folder, flags):
     libraries = {"boxes": new_program(bundles[0], "c", prefix="boxes"), "model": new_program(bundles[1], "c")}
-    options = build_options(STRICT if request.param == "address" else "-fsanitize=thread")
-    folder = bundles[0].with_name(request.param)
-    return cmake_application(folder, DRIVERS / "library.cpp", libraries, *options, "-DCMAKE_BUILD_TYPE=Debug")
+    options = [*build_options(flags), "-DCMAKE_BUILD_TYPE=Debug"]
+    return cmake_application(folder, DRIVERS / "library.cpp", libraries, *options)
+
+
+@pytest.fixture(scope="module")
+def application(bundles):
+    return build_application(bundles, bundles[0].with_name("application"), STRICT)
 
 
 @pytest.fixture
 def scenario(application, bundles, tmp_path):
-    def run(name, pictures=PICTURES):
+    def run(name, pictures=PICTURES, program=application):
         np.stack(pictures).tofile(tmp_path / "frames")
-        done = run_c(tmp_path, name, *bundles, "frames", *pictures[0].shape[1::-1], program=application)
+        done = run_c(tmp_path, name, *bundles, "frames", *pictures[0].shape[1::-1], program=program)
         assert done.stderr == ""
         return done.stdout.splitlines()
 
@@ -93,6 +96,12 @@ def test_a_pool_returns_results_and_errors_in_order(scenario):
     assert "no known format" in lines.pop(2)
     assert (lines, len(set(lines))) == (scenario("one_by_one"), 5)
     assert ("No frame is pending" in empty, "The pool is full" in full) == (True, True)
+
+
+@pytest.mark.sweep
+def test_a_pool_is_clean_under_the_thread_sanitiser(scenario, bundles, tmp_path):
+    program = build_application(bundles, tmp_path / "application", "-fsanitize=thread")
+    assert scenario("in_a_pool", PICTURES * 8, program) == scenario("in_a_pool", PICTURES * 8)
 
 
 def test_a_frame_that_hardware_has_fitted_gives_boxes_in_its_source(scenario, bundles):

@@ -16,7 +16,7 @@ from onnxport.data.audio import read_audio
 from onnxport.formats.bundle import read_manifest, write_manifest
 from onnxport.program.ports import Scale
 from onnxport.sources.nemo import framework
-from programs import STRICT, make, new_program, python_results, run_c, saved_results, with_onnxruntime
+from programs import PLAIN, STRICT, make, new_program, python_results, run_c, saved_results, with_onnxruntime
 from support import ROOT, cli, save, weights
 
 WITH_SHERPA = f"SHERPA_ONNX={Path(sysconfig.get_path('platlib'), 'sherpa_onnx')}"
@@ -148,7 +148,8 @@ def test_a_segmentation_model_gives_the_mask_of_run(tmp_path, out, slides):
         changes = {"window": (16, 24), "stride": (11, 15), "scale": Scale(height=40, width=60, keep_ratio=True)}
         manifest.inputs[0] = manifest.inputs[0].model_copy(update=changes)
         write_manifest(out, manifest)
-    folder = built(out)
+    folder = built(out, flags=f"{STRICT} {PLAIN}")
+    assert ("frame_input(" in (folder / "bundle.c").read_text()) != slides
     for height, width in ((97, 51), (9, 130)):
         Image.fromarray(skimage.data.astronaut()).resize((width, height)).save(picture := tmp_path / "picture.ppm")
         expected = onnxport.load(out).run(picture).mask

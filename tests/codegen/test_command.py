@@ -16,7 +16,7 @@ from onnxport.inference.project import write_project
 from onnxport.processing.text import Tokenize
 from onnxport.program.ports import Bound
 from onnxport.routes import find_target
-from programs import make, new_program, run_c, run_python, with_onnxruntime
+from programs import PLAIN, make, new_program, run_c, run_python, with_onnxruntime
 from support import ROOT, cli, save, snapshot
 
 RELEASED = ROOT / "tests/public/f870309/bundles"
@@ -35,7 +35,7 @@ TEXTS = [
 @pytest.mark.parametrize("name", sorted(path.name for path in RELEASED.iterdir()))
 def test_a_released_bundle_gets_programs_that_pass_their_selftests(tmp_path, name):
     write_project(RELEASED / name, "c", tmp_path / "c")
-    assert "The self-test passed." in make(tmp_path / "c", "selftest", flags="-Werror -pedantic")
+    assert "The self-test passed." in make(tmp_path / "c", "selftest", flags=f"-Werror -pedantic {PLAIN}")
     assert len((tmp_path / "c/README.md").read_text().splitlines()) <= 10
     if name not in ("libspconv", "rknn-int8"):  # The second is for the RV1106.
         write_project(RELEASED / name, "python", tmp_path / "python")

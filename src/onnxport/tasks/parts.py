@@ -256,7 +256,7 @@ class Printer:
     python: Callable[[list[Array], list[str], list[str]], list[str]]
     """Takes the results, their names and the names of the classes, and gives lines. Its source is copied."""
     c: Path | None = None
-    """A file with `struct model_result`, and after its first #include what answer.h declares. The default is tensors."""
+    """A file with `struct model_result`, and then what answer.h declares. Without one, C gives plain tensors."""
     score_column: int | None = None
     """For an answer whose rows are sorted by a score. The self-test lets rows with equal scores change places."""
     is_text: bool = False

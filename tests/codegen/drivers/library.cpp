@@ -112,7 +112,7 @@ void bad_calls() {
     bad[14].source_width = bad[14].source_height = 100;
     for (const auto &each : bad) worked(boxes_process(context, &each, &result, &error));
 
-    onnxport_tensor tensors[] = {{data, ONNXPORT_UINT8, 9, {}}, {nullptr, ONNXPORT_UINT8, 0, {}},
+    onnxport_tensor tensors[] = {{data, ONNXPORT_UINT8, 9, {}}, {nullptr, ONNXPORT_UINT8, 4, {1, 8, 8, 3}},
                                  {data, ONNXPORT_UINT8, 4, {1, 3, 8, 8}}, {data, ONNXPORT_UINT8, 4, {1, SIZE_MAX, 2, 3}}};
     for (const auto &each : tensors) worked(boxes_process_tensors(context, &each, 1, &result, &error));
     worked(boxes_process_tensors(context, tensors, 2, &result, &error));
@@ -144,7 +144,7 @@ int main(int, char **arguments) {
     const int width = std::stoi(arguments[5]), height = std::stoi(arguments[6]);
     for_boxes = onnxport_settings_of(arguments[2]);
     for_embedding = onnxport_settings_of(arguments[3]);
-    for_boxes.threads = for_embedding.threads = 1;  // The thread sanitiser cannot follow onnxruntime's own threads.
+    for_boxes.threads = 1;  // The thread sanitiser cannot follow onnxruntime's own threads.
     for (size_t at = 0; at < pixels.size(); at += size_t(width) * height * 3)
         frames.push_back(onnxport_frame_of(ONNXPORT_RGB, ONNXPORT_NOT_YUV, &pixels[at], width, height, width * 3));
     if (scenario == "one_by_one") one_by_one(for_boxes);

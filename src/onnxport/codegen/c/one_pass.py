@@ -80,7 +80,8 @@ def find_one_pass(deployment: Deployment) -> OnePass | None:
         else:
             break
         del after[0]
-    return OnePass(picture, before, fit, _FITS[_name(fit)], centered, order, on_levels, layout, after, routine.gives)
+    placement = _FITS[fit.function.__name__]
+    return OnePass(picture, before, fit, placement, centered, order, on_levels, layout, after, routine.gives)
 
 
 def _name(statement: Statement) -> str | None:

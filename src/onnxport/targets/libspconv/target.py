@@ -26,14 +26,14 @@ SPCONV ?= 3DSparseConvolution
 SPCONV_LIB ?= $(SPCONV)/libspconv/lib/aarch64_cuda12.8
 CUDA_HOME ?= /usr/local/cuda
 CXXFLAGS ?= -O2
-SPCONV_FLAGS = -std=c++14 -fPIC -I. $(addprefix -isystem ,$(SPCONV)/src $(SPCONV)/libspconv/include $(CUDA_HOME)/include)
+SPCONV_FLAGS = -std=c++14 -I. -isystem $(SPCONV)/src -isystem $(SPCONV)/libspconv/include -isystem $(CUDA_HOME)/include
 RUNTIME_FILES += onnx-parser.o onnx-ml.pb.o onnx-operators-ml.pb.o
 RUNTIME_LIBS += -L$(SPCONV_LIB) -Wl,-rpath,$(abspath $(SPCONV_LIB)) -lspconv
 RUNTIME_LIBS += -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(abspath $(CUDA_HOME))/lib64 -lcudart -lprotobuf -lstdc++ -pthread
 vpath %.cpp $(SPCONV)/src $(SPCONV)/src/onnx
 libspconv_network.o: bundle.h
 %.o: %.cpp
-\t$(CXX) $(SPCONV_FLAGS) $(CPPFLAGS) $(CXXFLAGS) -c $< -o $@
+\t$(CXX) $(SPCONV_FLAGS) -fPIC $(CPPFLAGS) $(CXXFLAGS) -c $< -o $@
 """
 _CMAKE = """
 # SPCONV is the folder libraries/3DSparseConvolution of NVIDIA's Lidar_AI_Solution. Its parser needs protobuf 3.21.
