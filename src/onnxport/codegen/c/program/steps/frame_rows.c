@@ -210,13 +210,24 @@ LOOP void blend(size_t count, const uint8_t *restrict top, const uint8_t *restri
 
 #endif
 
+/* What `blend` gives for weights of 0.5, without floats. A tie goes to the even number. */
+LOOP void average(size_t count, const uint8_t *restrict top, const uint8_t *restrict bottom, size_t right,
+                  uint8_t *restrict to) {
+    for (size_t i = 0; i < count / ROW_BLOCK * ROW_BLOCK; i++) {
+        uint16_t sum = (uint16_t)(top[i] + bottom[i] + top[right + i] + bottom[right + i]);
+        to[i] = (uint8_t)((uint16_t)(sum + 1 + (sum >> 2 & 1)) >> 2);
+    }
+}
+
 LOOP void blend_row(const RowPlan *plan, Lines *lines, Tap tap) {
     const Line *top = line_at(plan, lines, tap.below), *bottom = tap.weight ? line_at(plan, lines, tap.above) : top;
     size_t right = plan->picked - plan->padded;
     for (size_t c = 0; c < 3; c++) {
         uint8_t *to = lines->blended.channels[c] + plan->columns.first;
-        if (top == bottom && !right) memcpy(to, top->channels[c], plan->padded);
-        else blend(plan->padded, top->channels[c], bottom->channels[c], right, tap.weight, plan->column_weights, to);
+        const uint8_t *upper = top->channels[c], *lower = bottom->channels[c];
+        if (top == bottom && !right) memcpy(to, upper, plan->padded);
+        else if (plan->columns_are_midway && tap.weight == 0.5f) average(plan->padded, upper, lower, right, to);
+        else blend(plan->padded, upper, lower, right, tap.weight, plan->column_weights, to);
         memset(to + plan->columns.count, plan->pad_value, ROW_BLOCK); /* The last block has run into the padding. */
     }
 }

@@ -24,6 +24,7 @@ typedef struct {
     size_t padded; /* The number of columns, in whole blocks. */
     size_t picked; /* The same, or twice that where a column lies between two of the source. */
     const float *column_weights;
+    bool columns_are_midway; /* All weights are 0.5, as where a picture is halved. */
     Size size;
     uint8_t pad_value;
     Order order;

@@ -103,8 +103,12 @@ static void plan_columns(Workspace *work, const onnxport_frame *frame, RowPlan *
     float *weights = work_take_zeros(work, padded, sizeof *weights);
     plan->column_weights = weights;
     plan->picked = padded;
-    for (size_t x = 0; x < columns.count; x++)
-        if ((weights[x] = columns.taps[x].weight) != 0) plan->picked = 2 * padded;
+    plan->columns_are_midway = true;
+    for (size_t x = 0; x < columns.count; x++) {
+        weights[x] = columns.taps[x].weight;
+        if (weights[x] != 0) plan->picked = 2 * padded;
+        if (weights[x] != 0.5f) plan->columns_are_midway = false;
+    }
     for (size_t c = 0; c < 3; c++) {
         Component component = FORMATS[frame->format].components[c];
         uint32_t *offsets = work_take(work, 2 * padded, sizeof *offsets);
