@@ -16,7 +16,7 @@ from onnxport.data.audio import read_audio
 from onnxport.formats.bundle import read_manifest, write_manifest
 from onnxport.program.ports import Scale
 from onnxport.sources.nemo import framework
-from programs import STRICT, make, new_program, python_results, run_c, saved_results, with_onnxruntime
+from programs import PLAIN, STRICT, make, new_program, python_results, run_c, saved_results, with_onnxruntime
 from support import ROOT, cli, save, weights
 
 WITH_SHERPA = f"SHERPA_ONNX={Path(sysconfig.get_path('platlib'), 'sherpa_onnx')}"
@@ -37,6 +37,12 @@ int main(int count, char **arguments) {
         allocations = 0;
         if (!model_run(&model, &picture, results)) return 1;
         printf("%zu ", allocations);
+    }
+    onnxport_frame camera = onnxport_frame_of(ONNXPORT_NV12, ONNXPORT_BT601_FULL, picture.data, 64, 32, 70);
+    for (int frame = 0; frame < 3; frame++) {
+        allocations = 0;
+        if (!model_run_frame(&model, &camera, results)) return 1;
+        if (frame) printf("%zu ", allocations);
     }
     model_close(&model);
 }
@@ -94,11 +100,18 @@ def test_only_the_first_frame_allocates(detector, tmp_path):
     (folder / "main.c").write_text(COUNTING)
     make(folder, "run", with_onnxruntime(), "LDFLAGS=-Wl,--wrap=malloc,--wrap=realloc", flags="")
     first, *later = map(int, run_c(folder, bundle, picture).stdout.split())
-    assert (first > 5, later) == (True, [0, 0])
+    assert (first > 5, later) == (True, [0, 0, 0, 0])
 
 
 @pytest.mark.parametrize(
-    ("file", "right", "wrong"), [("bundle.c", "96, 114)", "96, 0)"), ("steps/decoders.c", "x + width / 2", "x + width")]
+    ("file", "right", "wrong"),
+    [
+        ("bundle.c", "96, 114)", "96, 0)"),
+        ("steps/decoders.c", "x + width / 2", "x + width"),
+        pytest.param("bundle.c", "96}, 114)", "96}, 113)", marks=pytest.mark.sweep),
+        pytest.param("steps/frames.c", "0.2126", "0.2226", marks=pytest.mark.sweep),
+        pytest.param("steps/frame_rows.c", "bottom[right + i]", "bottom[i]", marks=pytest.mark.sweep),
+    ],
 )
 def test_the_selftest_fails_on_a_wrong_step(detector, file, right, wrong):
     folder = new_program(detector[1], "c")
@@ -135,7 +148,8 @@ def test_a_segmentation_model_gives_the_mask_of_run(tmp_path, out, slides):
         changes = {"window": (16, 24), "stride": (11, 15), "scale": Scale(height=40, width=60, keep_ratio=True)}
         manifest.inputs[0] = manifest.inputs[0].model_copy(update=changes)
         write_manifest(out, manifest)
-    folder = built(out)
+    folder = built(out, flags=f"{STRICT} {PLAIN}")
+    assert ("frame_input(" in (folder / "bundle.c").read_text()) != slides
     for height, width in ((97, 51), (9, 130)):
         Image.fromarray(skimage.data.astronaut()).resize((width, height)).save(picture := tmp_path / "picture.ppm")
         expected = onnxport.load(out).run(picture).mask
