@@ -6,8 +6,7 @@ C_PROGRAM := src/onnxport/codegen/c/program
 # Debian's packages, where this user may install them.
 APT_INSTALL = test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq -y --no-install-recommends
 ARM_TOOLS := qemu-user g++-aarch64-linux-gnu g++-arm-linux-gnueabihf
-# pip refuses this source package by its version, because its setup.py takes the version from the day's date.
-NCNN_SOURCE := https://files.pythonhosted.org/packages/b7/50/32b5172afe7d3e0dce410b7d8f4a5b7b84b942a0d69affbaedf669de52bc/ncnn-1.0.20261020.tar.gz
+NCNN_SOURCE := ncnn-1.0.20261020.tar.gz
 NCNN_SHA256 := ad8cdd63e9755cfa8e23b9b6d9ce46156077d80298a89e7c3ba325ffccfca200
 
 .PHONY: demo setup test sweep fuzz bench lint format lock
@@ -77,12 +76,14 @@ arm-tools:
 		{ echo "The tests for ARM need these Debian packages: $(ARM_TOOLS)"; exit 1; }
 
 # ncnn's C library, which its wheel, Debian and conda-forge lack. NCNN names a shared build that is there already.
-# Without AVX it builds in about three minutes.
+# Without AVX it builds in about three minutes. pip takes the source package only by its link, because its setup.py
+# makes a version of the day's date.
 ncnn-c: $(if $(NCNN),,.venv/ncnn-c/lib/libncnn.so)
 
 .venv/ncnn-c/lib/libncnn.so: | .venv/.pip cmake
 	rm -rf .venv/ncnn-source
-	$(PIP) download --no-deps --dest .venv/ncnn-source "$(NCNN_SOURCE)#sha256=$(NCNN_SHA256)"
+	link=$$($(BIN)/python -m pip index versions ncnn -vv 2>&1 | grep -o 'http[^ ]*/$(NCNN_SOURCE)' | head -n 1) && \
+		$(PIP) download --no-deps --dest .venv/ncnn-source "$$link#sha256=$(NCNN_SHA256)"
 	tar -xf .venv/ncnn-source/*.tar.gz -C .venv/ncnn-source --strip-components 1
 	cmake -S .venv/ncnn-source -B .venv/ncnn-source/build -DCMAKE_INSTALL_PREFIX="$(CURDIR)/.venv/ncnn-c" \
 		-DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DNCNN_SHARED_LIB=ON \
