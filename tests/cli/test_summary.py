@@ -41,7 +41,9 @@ def test_a_check_that_decides_nothing_does_not_say_failed(out):
 
 
 def test_a_threshold_against_the_fp32_build_says_so(out):
-    result = onnxport.export(DIGITS[1], to="sherpa-onnx", out=out, samples=DIGITS[-1], precision="int8")
+    result = onnxport.export(
+        DIGITS[1], to="sherpa-onnx", out=out, samples=DIGITS[-1], precision="int8", min_agreement=0.7
+    )
     assert all(words in verdict_meaning(result) for words in ("agree with the fp32 build", "word agreement"))
 
 

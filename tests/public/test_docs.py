@@ -58,7 +58,7 @@ def save_segmenter(path):
 def lay_out_stand_ins(page, folder, faces, request):
     text = page.read_text(encoding="utf-8")
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("out"))
-    shutil.copytree(faces, folder / "faces")
+    shutil.copytree(request.getfixturevalue("photos") if page.name == "precision.md" else faces, folder / "faces")
     for number, face in enumerate(sorted(faces.iterdir())):
         (folder / f"people/{number}").mkdir(parents=True)
         shutil.copy(face, folder / f"people/{number}")
@@ -71,6 +71,7 @@ def lay_out_stand_ins(page, folder, faces, request):
     }
     if page.name == "guide-kneron.md":
         save_segmenter(folder / "stdc.pth")
+        shutil.copytree(faces, folder / "photos")
     elif "stdc.pth" in text:
         segmenter = request.getfixturevalue("data") / "mmseg/pspnet_v0"
         copies |= dict.fromkeys(("stdc.pth", "last.pth"), segmenter.with_suffix(".pth"))
@@ -87,11 +88,11 @@ def lay_out_stand_ins(page, folder, faces, request):
         shutil.copy(data / "coco/images/000000001000.jpg", folder / "photos")
     if "guide" in page.name and "yolov8n.onnx" in text:
         square_detector(folder / "yolov8n.onnx")
-        write_squares(folder)
+        write_squares(folder, 32)
     if "--samples data.yaml" in text:
         square_detector(folder / "best.onnx")
-        write_squares(folder / "set")
-        for split, seeds in (("train", range(8)), ("val", range(8, 16))):
+        write_squares(folder / "set", 24)
+        for split, seeds in (("train", range(8)), ("val", range(8, 24))):
             (folder / f"{split}.txt").write_text("".join(f"./set/images/{seed}.png\n" for seed in seeds))
         (folder / "data.yaml").write_text("train: train.txt\nval: val.txt\nnames: [red, green, blue]\n")
     for name, source in copies.items():

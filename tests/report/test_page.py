@@ -25,6 +25,7 @@ from onnxport.report import html
 from onnxport.report.html import render_report
 from onnxport.report.quantization import REPAIRS
 from onnxport.report.summary import print_summary
+from onnxport.targets.onnx.quantization import RULES
 from onnxport.tasks import all_tasks, task_with_measure
 from support import save, sweep_except
 
@@ -119,7 +120,7 @@ def pictures_in(page):
         ("lidar", "#usage", "voxelise"),
         ("speech", "#answers", "four two seven one"),
         ("failed", "#divergence", "relu1"),
-        ("auto", "header", "within the threshold: embedding similarity of at least 0.99"),
+        ("auto", "header", "within the threshold: embedding similarity of at least 0.95"),
         ("auto", "#trials", "kept"),
         ("auto", "#quantization", "Clips each tensor"),
     ],
@@ -255,7 +256,7 @@ def test_any_figures_of_the_quantiser_can_be_plotted(exported, pairs):
 
 def test_every_repair_has_its_sentence(exported):
     tried = {repair.name for repair in exported("auto").budget.quantization.repairs}
-    assert tried.union(rewrite.name for rewrite in quantizer._REWRITES) == REPAIRS.keys()
+    assert tried.union(rewrite.name for rewrite in quantizer._rewrites(RULES)) == REPAIRS.keys()
 
 
 def test_the_summary_has_one_line_on_the_repairs(exported):

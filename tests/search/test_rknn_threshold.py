@@ -38,7 +38,7 @@ def test_calibration_of_several_inputs_and_scores_lost_beside_boxes(tmp_path, ou
     text = """g (float[1,5,4,6] x, float[1,1,4,6] u) => (float[1,5,4,6] y) {
         boxes = Conv(x, w)  scores = Sigmoid(u)  y = Concat<axis=1>(boxes, scores) }"""
     path = save(tmp_path / "m.onnx", text, w=weights(4, 5, 1, 1, scale=100))
-    np.savez(tmp_path / "s.npz", x=weights(24, 5, 4, 6), u=weights(24, 1, 4, 6))
+    np.savez(tmp_path / "s.npz", x=weights(120, 5, 4, 6), u=weights(120, 1, 4, 6))
     options = {"to": "rknn", "chip": "rk3588", "recipe": "int8", "min_agreement": 0.95, "samples": tmp_path / "s.npz"}
     joined = onnxport.export(path, out=out, **options)
     assert (joined.verdict, joined.budget.trials[0].agreement > 0.95) == ("failed", True)

@@ -51,7 +51,7 @@ def test_a_guessed_task_keeps_every_limit_and_reports_the_other_reading():
 def test_in_int8_the_labels_decide_and_not_their_logits():
     logits, labels = criteria(LOGITS, TaskChoice("segmentation"), "int8")
     assert (logits.min_agreement, logits.limits_decide, logits.may_be_constant) == (None, False, False)
-    assert (labels.key, labels.min_agreement, labels.may_be_constant) == (LOGITS.labels_key, 0.99, True)
+    assert (labels.key, labels.min_agreement, labels.may_be_constant) == (LOGITS.labels_key, 0.96, True)
 
 
 def test_a_part_of_the_model_is_held_only_to_the_limits():

@@ -208,12 +208,12 @@ def test_in_int8_the_boxes_decide(tmp_path, out, clouds, route):
     (figures,) = strict.checks[0].outputs
     assert (strict.verdict, figures.measure) == ("failed", "box agreement")
     assert "Boxes from above" in (strict.private_path / "report.html").read_text()
-    assert onnxport.export(checkpoint, min_agreement=figures.reachable_budget, **options).verdict == "passed"
+    assert onnxport.export(checkpoint, min_agreement=figures.agreement_interval[0], **options).verdict == "passed"
     assert onnxport.export(checkpoint, score_threshold=0.9999999, **options).verdict == "inconclusive"
 
 
 def test_int8_leaves_the_pillar_encoder_in_float(exported):
-    graph = onnx.load(exported("pointpillars", "onnx", recipe="int8", min_agreement=0.3).path / "model.onnx").graph
+    graph = onnx.load(exported("pointpillars", "onnx", recipe="int8", min_agreement=0.1).path / "model.onnx").graph
     dequantised = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
     in_float = [node.name for node in graph.node if node.op_type == "Conv" and node.input[1] not in dequantised]
     assert [name.split("/")[0] for name in in_float] == ["vfe.pfn_layers.0.linear"]

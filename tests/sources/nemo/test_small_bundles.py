@@ -22,8 +22,10 @@ def transcripts(result):
 def test_each_recipe_is_smaller_and_heard_alike(tmp_path, out, recipe):
     full = export(MODEL, tmp_path / "full", verify=False)
     result = export(MODEL, out, samples=CLIP, recipe=recipe, min_agreement=0.9)
-    assert result.verdict == "passed", result.reason
-    assert [check.verdict for check in result.checks[4:]] == ["passed"] * 4
+    # Four words show little, and the long clip only repeats them.
+    assert (result.verdict, result.checks[-1].outputs[0].agreement) == ("inconclusive", 1), result.reason
+    assert "1 test sample cannot decide" in result.reason
+    assert [check.verdict for check in result.checks[4:-1]] == ["passed"] * 3
     assert [each.sample for each in transcripts(result)] == ["digits.flac", "30 s joined from the others"]
     assert transcripts(result)[0].candidate == "four two seven one"
     name = f"encoder.{recipe[:4]}.onnx"
@@ -41,14 +43,15 @@ def test_the_threshold_needs_recordings(out):
 
 
 def test_tiny_tdt_in_int8_keeps_its_transcripts(data, out):
-    result = export(data / "nemo/tiny_tdt.nemo", out, samples=data / "nemo/clips", precision="int8")
+    result = export(data / "nemo/tiny_tdt.nemo", out, samples=data / "nemo/clips", precision="int8", min_agreement=0.93)
     assert result.verdict == "passed", result.reason
-    same = [each.reference == each.candidate for each in transcripts(result)[:40]]
-    assert sum(same) >= 0.95 * len(same) == 38
+    *tested, _ = transcripts(result)
+    assert len({each.sample for each in tested} | set(result.budget.choice_samples)) == len(tested) + 10 == 40
+    assert sum(each.reference == each.candidate for each in tested) >= 0.95 * len(tested)
 
 
 def test_a_streaming_model_in_int8(data, out):
-    clips = sorted((data / "nemo/clips").iterdir())[:8]
+    clips = sorted((data / "nemo/clips").iterdir())[:32]
     result = export(
         data / "nemo/tiny_stream.nemo", out, samples=clips, streaming=True, precision="auto", min_agreement=0.9
     )

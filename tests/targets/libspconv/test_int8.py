@@ -39,8 +39,8 @@ def test_int8_ranges_are_written_as_the_parser_reads_them(checkpoint, voxels, fr
         each["input0_dynamic_range"] == each["input1_dynamic_range"] > 0 for each in layers(out / "model.onnx", "Add")
     )
     assert not [each for each in onnxport.check(out, to="libspconv").findings if "kernel" not in each.problem]
-    again = onnxport.verify(checkpoint, out, samples=[frames / "1.bin", frames / "3.bin"])
-    assert (again.verdict, again.checks[0].samples) == ("passed", ["1.bin", "3.bin"])
+    again = onnxport.verify(checkpoint, out, samples=[frames / name for name in result.checks[0].samples])
+    assert (again.verdict, again.checks[0].outputs[0].agreement) == ("passed", result.checks[0].outputs[0].agreement)
 
 
 def test_auto_goes_on_to_fp16_for_a_tight_threshold(checkpoint, voxels, frames, out):
@@ -48,7 +48,7 @@ def test_auto_goes_on_to_fp16_for_a_tight_threshold(checkpoint, voxels, frames, 
     figures = [trial.agreement for trial in result.budget.trials]
     assert (result.verdict, result.target.precision, len(figures)) == ("passed", "fp16", 5)
     assert figures[0] < 0.99 < figures[-1]
-    assert all("cannot meet the threshold" in trial.reason for trial in result.budget.trials[1:-1])
+    assert all("below the threshold" in trial.reason for trial in result.budget.trials[1:-1])
 
 
 def test_int8_needs_real_frames(checkpoint, voxels, out):

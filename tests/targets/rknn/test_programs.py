@@ -34,14 +34,15 @@ def simulated(tmp_path_factory):
     """An int8 detector for the RV1106, a picture, its result, and replays of that picture and of the stored samples."""
     folder = tmp_path_factory.mktemp("rv1106")
     options = {"chip": "rv1106", "recipe": "int8-toolkit", "task": "detection", "save_samples": True}
-    samples = write_squares(folder, 8)["samples"]
+    samples = write_squares(folder, 24)["samples"]
     made = onnxport.export(square_detector(folder / "m.onnx"), to="rknn", out=folder / "b", samples=samples, **options)
     assert "want_float" not in str(made.advice)
     assert "librknnmrt" in str(made.advice)
     Image.open(samples / "3.png").save(picture := folder / "picture.ppm")
     with onnxport.load(made.path) as bundle:
         assert "simulator" in bundle.runtime
-        results = [bundle.run(picture), *(bundle.run(np.load(f)[0]) for f in sorted(made.path.glob("*.input0.npy")))]
+        stored = [made.path / f"sample{number}.input0.npy" for number in range(12)]
+        results = [bundle.run(picture), *(bundle.run(np.load(file)[0]) for file in stored)]
     runs = [[result.outputs[port.key] for port in made.outputs] for result in results]
     forms = [form_of(outputs) for outputs in zip(*runs, strict=True)]
     replays = [

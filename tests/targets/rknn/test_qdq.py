@@ -23,7 +23,7 @@ BLOCKS = """g (float[1,8,16,16] x) => (float[1,16,16,16] y) {
 
 def export(model, out, chip, **options):
     samples = model.with_name("x.npy")
-    np.save(samples, weights(16, 8, 16, 16))
+    np.save(samples, weights(32, 8, 16, 16))
     result = onnxport.export(model, to="rknn", chip=chip, out=out, samples=samples, min_agreement=0.9, **options)
     assert result.verdict == "passed", result.reason
     return result

@@ -121,7 +121,7 @@ def test_a_fault_in_any_written_file_is_caught(built, model, tmp_path):
 
 @pytest.mark.parametrize("target", sweep_except(TARGETS, "openvino"))
 def test_a_detector_in_a_small_format_keeps_its_boxes_and_touches_nothing_else(target, tmp_path):
-    home, work, labelled = tmp_path / "home", tmp_path / "work", write_squares(tmp_path / "squares", 8)
+    home, work, labelled = tmp_path / "home", tmp_path / "work", write_squares(tmp_path / "squares", 24)
     home.mkdir()
     work.mkdir()
     options = [f"--{key}={value}" for key, value in (TARGETS[target] | labelled).items()]
