@@ -27,27 +27,29 @@ if TYPE_CHECKING:
     "--out",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="Write each output as .npy, with the mask, boxes, overlay, map or transcript.",
+    help="Write the boxes, mask or transcript, or else the outputs as .npy. For a video: every frame's answer.",
 )
 @click.option(
     "--crops", is_flag=True, help="Also write each box as a picture into DIR/crops. Faces are aligned to 112x112."
 )
+@click.option("--raw", is_flag=True, help="Also write the outputs as .npy where there are boxes or a mask.")
 @click.option("--simulator", is_flag=True, help="For RKNN: build the bundle again, and give the simulator's answers.")
 @reporting
 def run_command(
-    bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: bool, simulator: bool, **options: Any
+    bundle: Path, inputs: tuple[Path, ...], out: Path | None, crops: bool, raw: bool, simulator: bool, **options: Any
 ) -> Outcome:
-    """Run a bundle on images, point clouds, audio or arrays.
+    """Run a bundle on images, videos, point clouds, audio or arrays.
 
     An input is a file, a folder or a list file. The manifest's processing steps are applied on both sides.
 
     \b
     onnxport run out/face first.jpg second.jpg
     onnxport run out/streets photos/ -o masks/
+    onnxport run out/yolo street.mp4 -o results/
     """
     from onnxport.inference.results import run_inputs
 
-    report = run_inputs(bundle, inputs, out, RunOptions.parse(options), crops=crops, simulator=simulator)
+    report = run_inputs(bundle, inputs, out, RunOptions.parse(options), crops=crops, raw=raw, simulator=simulator)
     return Outcome(report.json, lambda console: _show_results(console, report))
 
 
@@ -88,22 +90,26 @@ def eval_command(bundle: str, samples: tuple[str, ...], labels: str | None, **op
 @click.argument("bundle", type=click.Path(readable=False, path_type=Path))
 @click.option("--language", type=click.Choice(["c", "python"]), required=True, help="The language of the program.")
 @click.option("-o", "--out", type=click.Path(path_type=Path), metavar="DIR", required=True, help="The folder to write.")
+@click.option(
+    "--prefix", metavar="NAME", default="model", help="In C: starts the library's symbols, and names its header."
+)
 @click.option("--force", is_flag=True, help="Replace the program's files in DIR, even if you have changed them.")
 @reporting
-def code_command(bundle: Path, language: "Language", out: Path, force: bool) -> Outcome:
+def code_command(bundle: Path, language: "Language", out: Path, prefix: str, force: bool) -> Outcome:
     """Write a program that runs a bundle on the device, without onnxport.
 
     It has the processing steps, the runtime's calls, a self-test and a check for the device.
 
     \b
     onnxport code out/detector --language c -o detector/
+    onnxport code out/faces --language c --prefix face -o face/
     onnxport code out/speech --language python -o speech/
     """
     from dataclasses import asdict
 
     from onnxport.inference.project import write_project
 
-    project = write_project(bundle, language, out, force=force)
+    project = write_project(bundle, language, out, force=force, prefix=prefix)
     return Outcome(asdict(project), lambda console: _show_project(console, project))
 
 

@@ -14,7 +14,7 @@ from onnxport.core.records import Metrics
 _DATA_FILES = ("samples", "calibration", "labels", "classes")
 DATA_OPTIONS = frozenset(_DATA_FILES)
 """The options whose values are the names of the user's files and folders."""
-_PART_OF_A_FILE = re.compile(r"(\[\d+\])*(, variation \d+)?$")
+_PART_OF_A_FILE = re.compile(r"(\[\d+\]|\[-?[\d.]+ s\])*(, variation \d+)?$")
 _LEFT_OUT = "The private report has a remark on the samples or the labels."
 
 
@@ -55,7 +55,7 @@ class PrivateText:
 
 
 def whole_file(sample: str) -> str:
-    """Return a sample's name without its place in a stack or a recording, and without the number of its variation."""
+    """Return a sample's name without its place in a stack, recording or video, and the number of its variation."""
     return _PART_OF_A_FILE.sub("", sample, count=1)
 
 
@@ -94,7 +94,7 @@ def without_private(manifest: Manifest, private: PrivateText) -> Manifest:
         check.samples = [private.numbered(name) for name in check.samples]
         check.reason, check.note = hidden(check.reason), private.hidden(check.note)
         for output in check.outputs:
-            output.reason = hidden(output.reason)
+            output.reason, output.obstacle = hidden(output.reason), hidden(output.obstacle)
             output.transcripts = []
             if output.sample:
                 output.sample = private.numbered(output.sample)
@@ -102,6 +102,7 @@ def without_private(manifest: Manifest, private: PrivateText) -> Manifest:
         divergence.sample, divergence.reason = private.numbered(divergence.sample), private.hidden(divergence.reason)
     if budget := public.budget:
         budget.calibration_samples = [private.numbered(name) for name in budget.calibration_samples]
+        budget.choice_samples = [private.numbered(name) for name in budget.choice_samples]
         for trial in budget.trials:
             trial.reason = hidden(trial.reason)
     if public.accuracy:
@@ -111,7 +112,7 @@ def without_private(manifest: Manifest, private: PrivateText) -> Manifest:
 
 def _public_metrics(metrics: Metrics, manifest: Manifest) -> Metrics:
     """Return the metrics over all samples, with those of each class only if the model itself has all their names."""
-    public = Metrics.of(chance=metrics.chance, **(metrics.model_extra or {}))
+    public = Metrics.of(chance=metrics.chance, accept_rates=metrics.accept_rates, **(metrics.model_extra or {}))
     ports = list(manifest.outputs)
     for interface in manifest.companions.values():
         ports += interface.outputs
