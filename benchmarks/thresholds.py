@@ -38,10 +38,10 @@ FIRST_NOISE = {
     "DeepLabV3": 0.005,
     "Whisper tiny": 0.04,
 }
-_VOC = (
-    "background,airplane,bicycle,bird,boat,bottle,bus,car,cat,chair,cow,dining table,dog,horse,motorcycle,person,"
-    "potted plant,sheep,couch,train,tv"
-).split(",")
+_VOC = [
+    *("background", "airplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
+    *("dining table", "dog", "horse", "motorcycle", "person", "potted plant", "sheep", "couch", "train", "tv"),
+]
 _NOISE_STEP, _LAST_DROP = 1.4, 0.06
 
 
@@ -127,9 +127,9 @@ def section(found: dict[str, list[Build]]) -> str:
     return f"""## Agreement and accuracy
 
 The default thresholds come from this table. Each model gets more and more noise on its weights, until it has lost
-{_LAST_DROP:g} of accuracy. An entry is `agreement: loss`. Under the default threshold, a plain entry is `passed`, an *italic*
-one is `inconclusive`, and a **bold** one is `failed`. An embedding's loss is that of rank-1, or of the true accept
-rate at 0.1% false accepts if that is larger.
+{_LAST_DROP:g} of accuracy. An entry is `agreement: loss`. Against the default threshold, a plain
+entry is `passed`, an *italic* one is `inconclusive`, and a **bold** one is `failed`. An embedding's loss is that of
+rank-1, or of the true accept rate at 0.1% false accepts if that is larger.
 
 {table(["Model", "Task", "Default", "Builds"], rows)}
 

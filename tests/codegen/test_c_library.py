@@ -28,7 +28,7 @@ def build_options(flags):
     options = [f"CMAKE_C_FLAGS=-Wall -Wextra {flags}", f"CMAKE_CXX_FLAGS={flags}", with_onnxruntime()]
     # conda-forge's onnxruntime needs the newer libstdc++ that lies beside it.
     libraries = f"{with_onnxruntime().partition('=')[2]}/lib"
-    options.append(f"CMAKE_EXE_LINKER_FLAGS=-L{libraries} -Wl,-rpath,{libraries}")
+    options.append(f"CMAKE_EXE_LINKER_FLAGS=-Wl,-rpath,{libraries}")
     return [f"-D{option}" for option in options]
 
 
@@ -120,7 +120,7 @@ def test_bad_calls_return_errors_and_leave_the_context_usable(scenario):
         *("needs its `color`", "stride of 23", "stride of 1844", "frame is 0x8", "frame is 8x-8", "from 1 to 32768"),
         *("Plane 0 of the NV12", "Plane 2 of the I420", "Plane 1 of the frame has a stride of 3", "source is 100x0"),
         *("must have the model's size", "a rank from 0 to 8", "needs data", "[1, height, width, 3]", "too large"),
-        *("takes 1 input(s), and was given 2", "is NULL", "is NULL", "is NULL", "either a folder or files", "negative"),
+        *("takes 1 input(s), and was given 2", "is NULL", "is NULL", "is NULL", "a folder or files", "negative"),
         *("needs a name, data and a size", "settings are NULL", "1 to 64 contexts", "needs settings", "is NULL"),
         *("is NULL", "from 1 to 32768", "placement is NULL"),
     ]

@@ -62,8 +62,9 @@ def test_too_few_samples_get_the_number_that_settles_it(tmp_path, out):
     (output,) = few.checks[0].outputs
     assert (few.verdict, output.agreement, (out / "model.onnx").exists()) == ("inconclusive", 1, True)
     assert output.agreement_interval == pytest.approx((0.025 ** (1 / 16), 1), abs=2e-3)
-    needed = int(re.search(r"16 test samples cannot decide this. About (\d+) would", few.reason)[1])
-    assert (export(2 * needed).verdict, export(2 * (needed - 12)).verdict) == ("passed", "inconclusive")
+    assert f"16 test samples cannot decide this. About {output.samples_needed} would" in few.reason
+    needed = int(re.search(r"(\d+) to --samples", few.reason)[1])
+    assert (export(needed).verdict, export(needed - 24).verdict) == ("passed", "inconclusive")
 
 
 @pytest.fixture

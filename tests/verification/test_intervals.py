@@ -177,8 +177,10 @@ def test_misses_of_few_people_widen_the_interval_of_rank_1():
     assert estimate.low < 0.83  # 27 misses among 300 independent samples would give 0.87.
 
 
-def test_accept_rates_are_those_of_the_roc_curve():
+@pytest.mark.parametrize("shared", [0, 10], ids=["apart", "all near a cosine of 1"])
+def test_accept_rates_are_those_of_the_roc_curve(shared):
     vectors, names = people(np.random.default_rng(0), np.full(30, 1.0))
+    vectors = (vectors + shared) / np.linalg.norm(vectors + shared, axis=1, keepdims=True)
     rows, columns = np.triu_indices(300, 1)
     cosines, is_same = (vectors[rows] * vectors[columns]).sum(1), rows // 10 == columns // 10
     fars, tars, _ = roc_curve(is_same, cosines)

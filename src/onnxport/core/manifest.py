@@ -129,6 +129,8 @@ class OutputMetrics(BaseModel):
     """Only set for a build that has a threshold."""
     too_few_samples: bool = optional(False)
     """Whether the output is `inconclusive` because that interval holds the threshold."""
+    samples_needed: int | None = optional()
+    """About how many test samples would settle that."""
     lowest_agreement: float | None = optional()
     standard_error: float | None = optional()
     min_agreement: float | None = optional()

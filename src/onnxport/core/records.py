@@ -108,6 +108,8 @@ class Accuracy(BaseModel):
     drop: float | None
     """How much worse the build is. Below zero, it is better."""
     drop_interval: Interval | None = optional()
+    samples_needed: int | None = optional()
+    """About how many test samples would settle a limit that lies inside its interval."""
     previous: float | None = optional()
     """That of the bundle which was in the output folder, if it was scored on the same samples."""
     reference: str | None

@@ -38,11 +38,11 @@ def accept_rate_lines(rates: AcceptRates | None) -> list[str]:
         return []
     lines = [
         f"At {100 * each.far:g}% false accepts, {each.tar:.2%} of the true pairs are accepted, "
-        f"with a cosine of at least {each.threshold:.4f}."
+        f"with a cosine of at least {each.threshold:.9g}."
         for each in rates.points
     ]
     pairs = f"{counted(rates.genuine_pairs, 'pair')} of one identity, and {rates.impostor_pairs:,} of two"
-    too_few = " That is too few for 0.1% false accepts." if len(lines) < 2 else ""
+    too_few = " No threshold for 0.1% false accepts can be measured on those." if len(lines) < 2 else ""
     return [*lines, f"The samples make {pairs}.{too_few}"]
 
 

@@ -159,7 +159,7 @@ def accept_rates_chart(rates: AcceptRates) -> Chart | None:
     x = Axis("false accept rate", lambda value: percentage(value, first, 0), ticks)
     y = linear_axis("true accept rate", min(rates.curve[0].tar, 0.99), 1, lambda rate: f"{100 * rate:.4g}%")
     marks = [
-        Mark(math.log10(each.far), each.tar, "good", f"cosine {each.threshold:.4f}", f"{each.tar:.2%}")
+        Mark(math.log10(each.far), each.tar, "good", f"cosine {each.threshold:.9g}", f"{each.tar:.2%}")
         for each in rates.points
     ]
     return Chart(x, y, marks, [(math.log10(each.far), each.tar) for each in rates.curve])

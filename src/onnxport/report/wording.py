@@ -218,10 +218,14 @@ def metrics_text(*checks: Check) -> str:
     """Return the worst metrics over all outputs: the task's own first, and then the error of the tensors."""
     parts = []
     outputs = [output for check in checks for output in check.outputs]
-    for measure in dict.fromkeys(output.measure for output in outputs if output.measure):
+    for measure in dict.fromkeys(
+        output.measure for output in outputs if output.measure and output.agreement is not None
+    ):
         lowest = min((output for output in outputs if output.measure == measure), key=lambda each: each.agreement or 0)
         interval = in_brackets(lowest.agreement_interval)
         parts.append(f"{measure_text(measure)} {agreement_text(lowest.agreement or 0.0)}{interval}")
+        if lowest.agreement_interval:
+            parts += [f"{name} {value:.3g}" for name, value in lowest.other_measures.items()]
     measured = [(o, check.limits.relative_l2) for check in checks for o in check.outputs if o.relative_l2 is not None]
     if limited := [(output.relative_l2 or 0, limit) for output, limit in measured if not output.answers_decide]:
         error, limit = max(limited, key=lambda pair: pair[0] / pair[1])

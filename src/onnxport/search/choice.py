@@ -11,11 +11,10 @@ from onnxport.core.target import Artifacts
 from onnxport.precision import Precision
 from onnxport.search.attempts import Attempt, measured_outputs
 from onnxport.tasks import find_task
+from onnxport.verification.accuracy import USUAL_DROP
 from onnxport.verification.checks import Verifier
 from onnxport.verification.criteria import Acceptance
 
-_DROP_AT_THE_DEFAULT = 0.025
-"""About the accuracy that a build loses if its agreement is just its task's default threshold."""
 _LOWEST_THRESHOLD = 0.5
 _MAX_RESERVE = 0.75
 """Where the test has too few samples for any build to pass, a build need only leave this share of the allowance."""
@@ -30,7 +29,7 @@ class Chooser:
         threshold = 0 if acceptance.by_accuracy else acceptance.threshold
         if acceptance.max_drop is not None:
             usual = 1 - find_task(task.name).measure.default_threshold
-            threshold = max(threshold, 1 - usual * acceptance.max_drop / _DROP_AT_THE_DEFAULT, _LOWEST_THRESHOLD)
+            threshold = max(threshold, 1 - usual * acceptance.max_drop / USUAL_DROP, _LOWEST_THRESHOLD)
         acceptance = replace(
             acceptance, threshold=round(threshold, 6), max_drop=None, by_accuracy=False, choosing_for=test_size
         )

@@ -1,24 +1,32 @@
 """The record of a search, and the next step for the user where its build failed."""
 
 import math
+from collections.abc import Sequence
 
 from onnxport.core.job import Job
 from onnxport.core.manifest import NO_MEASURE, Budget, OutputMetrics, Trial, VerificationResult
 from onnxport.core.messages import in_brackets, measure_text
 from onnxport.options.general import PrecisionOptions
+from onnxport.precision import Precision
 from onnxport.search.attempts import Attempt, measured_outputs
-from onnxport.search.samples import Roles
+from onnxport.search.samples import MAX_CALIBRATION_SAMPLES, Roles
+from onnxport.verification.accuracy import BROKEN_DROP, USUAL_DROP
 from onnxport.verification.criteria import Acceptance
 from onnxport.verification.errors import format_beside_limit
 
-_BROKEN_DROP = 0.04
 _DEVICE_SLACK = 0.005
 
 
 def conclude(
-    kept: Attempt, trials: list[Trial], roles: Roles, options: PrecisionOptions, acceptance: Acceptance, job: Job
+    kept: Attempt,
+    trials: list[Trial],
+    untried: Sequence[str],
+    roles: Roles,
+    options: PrecisionOptions,
+    acceptance: Acceptance,
+    job: Job,
 ) -> None:
-    """Record the search in the verification of the attempt that was tested."""
+    """Record the search in the verification of the attempt that was tested. `untried` names the other schemes."""
     verification = kept.verification
     measured = measured_outputs(verification)
     trial = next(each for each in trials if each.recipe == kept.scheme.name)
@@ -27,10 +35,13 @@ def conclude(
     if trial.kept:
         job.record("precision", f"built with the scheme {kept.scheme.name}")
         trial.reason = None
+        if verification.reason:
+            verification.reason += _samples_to_give(verification, roles, options)
     else:
         was_chosen = trial.reason is None and bool(roles.choice)
         trial.reason = verification.reason
-        verification.reason = _with_next_step(kept, options, names_it=was_chosen or bool(options.recipe))
+        other_way = _other_way(kept, untried, options)
+        verification.reason = _with_next_step(kept, other_way, options, names_it=was_chosen or bool(options.recipe))
     for output in measured:
         if output.min_agreement is not None and output.assumed:
             job.warn(
@@ -49,7 +60,7 @@ def conclude(
     )
 
 
-def _with_next_step(kept: Attempt, options: PrecisionOptions, *, names_it: bool) -> str | None:
+def _with_next_step(kept: Attempt, other_way: str, options: PrecisionOptions, *, names_it: bool) -> str | None:
     """Return why the build failed, with advice. `names_it` is for a scheme that is not known to be the best of all."""
     verification, scheme = kept.verification, kept.scheme.name
     failures = [o for check in verification.checks if check.decisive for o in check.outputs if o.verdict == "failed"]
@@ -63,20 +74,33 @@ def _with_next_step(kept: Attempt, options: PrecisionOptions, *, names_it: bool)
         if names_it:
             outcome = f"{scheme} misses the threshold of {limit:g}. Its {figure}."
         if lower := _reachable_threshold(verification, failures):
-            return f"{outcome} {_other_way(options)} If this build is good enough, lower --min-agreement to {lower:g}."
+            return f"{outcome} {other_way} If this build is good enough, lower --min-agreement to {lower:g}."
         others = [f"In output {each.output!r}, {each.reason}." for each in failures if each not in below]
         others += [f"Also, {each.obstacle}." for each in below if each.obstacle]
-        return " ".join([outcome, *others[:1], _other_way(options)])
+        return " ".join([outcome, *others[:1], other_way])
     accuracy = verification.accuracy
-    if not accuracy or accuracy.drop is None or any(c.verdict == "failed" for c in verification.checks if c.decisive):
+    if not accuracy or any(check.verdict == "failed" for check in verification.checks if check.decisive):
         return verification.reason
-    if options.max_drop is None or not accuracy.drop_interval or accuracy.drop_interval[0] <= options.max_drop:
+    low, high = accuracy.drop_interval or (0, 0)
+    if low <= (USUAL_DROP if options.max_drop is None else options.max_drop):  # Only --min-accuracy fails it.
         return verification.reason
-    advice = _other_way(options)
-    if accuracy.drop < _BROKEN_DROP:
-        higher = math.ceil(accuracy.drop_interval[1] * 1e3) / 1e3
-        advice += f" If this build is good enough, raise --max-drop to {higher:g}."
-    return f"{verification.reason} That was with {scheme}. {advice}"
+    if (accuracy.drop or 0) < BROKEN_DROP:
+        other_way += f" If this build is good enough, raise --max-drop to {math.ceil(high * 1e3) / 1e3:g}."
+    return f"{verification.reason} That was with {scheme}. {other_way}"
+
+
+def _samples_to_give(verification: VerificationResult, roles: Roles, options: PrecisionOptions) -> str:
+    """Return what it takes to get the test samples that an `inconclusive` verdict asks for. It may be empty."""
+    counts = [output.samples_needed for check in verification.checks if check.decisive for output in check.outputs]
+    counts.append(verification.accuracy.samples_needed if verification.accuracy else None)
+    needed = max(filter(None, counts), default=0)
+    if not needed or not roles.test or not roles.is_split:
+        return ""
+    if any(sample.seconds is not None for sample in roles.test):
+        return " Videos give 200 frames at most. To test on all of those, give other videos to --calibration."
+    most = MAX_CALIBRATION_SAMPLES * (2 if options.is_auto and roles.calibration else 1)
+    others = min(needed if roles.calibration else math.ceil(needed / 3), most)
+    return f" With those that calibrate and choose, give about {needed + others:,} to --samples."
 
 
 def _is_below_its_threshold(output: OutputMetrics) -> bool:
@@ -92,9 +116,11 @@ def _reachable_threshold(verification: VerificationResult, failures: list[Output
     return min(output.reachable_budget or 0 for output in failures)
 
 
-def _other_way(options: PrecisionOptions) -> str:
+def _other_way(kept: Attempt, untried: Sequence[str], options: PrecisionOptions) -> str:
+    if kept.scheme.precision is Precision.FP16 or (options.is_auto and not untried):
+        return "This model needs a larger number format."
     if options.is_auto:
-        return "Give more samples like those of real use, or name a larger number format with --precision."
+        return f"Name a safer scheme with --recipe, in place of --precision: {', '.join(untried)}."
     return f"Try --precision auto{' in place of --recipe' if options.recipe else ''}."
 
 

@@ -82,6 +82,8 @@ class Roles:
     """Those that choose among builds. None where the test itself may: there is one scheme, or no real sample."""
     test: list[Sample] | None = None
     """None where the reference keeps all its samples."""
+    is_split: bool = False
+    """Whether all roles come out of --samples."""
 
     def for_test(self, references: Sequence[Reference]) -> list[Reference]:
         if self.test is None:
@@ -124,7 +126,7 @@ class Splitter:
         if not real:
             return Roles()
         choice = evenly(real, min(max(len(real) // 4, 1), len(real) - 1, MAX_CALIBRATION_SAMPLES))
-        return Roles([], choice, _without(real, choice))
+        return Roles([], choice, _without(real, choice), is_split=True)
 
     def with_calibration(self, set_apart: Sequence[Sample]) -> Roles:
         """The samples that the quantiser holds back also choose. For `auto`, more join them while half is left."""
@@ -138,11 +140,11 @@ class Splitter:
             calibration, test = split_samples(samples, self._truth, needs_test_set=job.verifies)
         require_normalization(calibration[0], self._whole.interface.inputs, "calibrate")
         if not self._has_choice:
-            return Roles(calibration, None, test)
+            return Roles(calibration, None, test, not set_apart)
         spare = []
         if self._is_auto and not set_apart and len(test) > len(calibration) + 1:
             spare = _some_groups(test, self._truth, min((len(test) - len(calibration)) // 2, MAX_CALIBRATION_SAMPLES))
-        return Roles(calibration, [*held_back(calibration), *spare], _without(test, spare))
+        return Roles(calibration, [*held_back(calibration), *spare], _without(test, spare), not set_apart)
 
     def _samples(self) -> list[Sample]:
         return self._whole.samples() if self._whole else []

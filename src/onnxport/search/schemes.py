@@ -87,7 +87,9 @@ def search(
         kept.check(test)
     kept.adopt()
     tester.logs += [*(log for each in attempts for log in each.logs), *(chooser.verifier.logs if chooser else ())]
-    conclude(kept, trials, roles, options, acceptance, job)
+    tried = {trial.recipe for trial in trials}
+    untried = [each.name for each in schemes if isinstance(each, Scheme) and each.name not in tried]
+    conclude(kept, trials, untried, roles, options, acceptance, job)
     if kept.has_failed:
         for graph in imported.model.graphs.values():
             if cause := already_quantized(graph):

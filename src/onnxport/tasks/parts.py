@@ -66,6 +66,10 @@ class Accumulator:
         """Why the build fails, however well it agrees on average."""
         return None
 
+    def too_little(self) -> str | None:
+        """Why meeting a threshold on these samples proves nothing."""
+        return None
+
 
 @dataclass(frozen=True)
 class OutputPair:

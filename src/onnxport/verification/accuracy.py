@@ -23,6 +23,9 @@ from onnxport.verification.intervals import Estimate, Statistic, resampled, too_
 
 Grades = dict[str, Any]
 """What a metric keeps of each result, by the name of the sample."""
+USUAL_DROP = 0.025
+"""About the accuracy that a build loses if its agreement is just its task's default threshold."""
+BROKEN_DROP = 0.04
 _NO_SKILL = 0.02
 
 
@@ -168,10 +171,7 @@ def drop_verdict(truth: GroundTruth, source: Score, build: Score, drop: Estimate
     """Return the verdict on the build's loss of accuracy under --max-drop, with its reason."""
     title = truth.metric.title
     verdict = drop.at_most(limit)
-    reason = (
-        f"The {title} goes from {source.value:.4g} to {build.value:.4g}. That is a loss of {drop.value:.3g} "
-        f"({interval_text(drop.interval)}), and --max-drop allows {limit:g}."
-    )
+    reason = f"{_loss_text(truth, source, build, drop)}, and --max-drop allows {limit:g}."
     if verdict == "failed":
         return verdict, reason
     if truth.is_near_chance(source) or truth.skill(source, less=limit) <= 0:
@@ -180,6 +180,21 @@ def drop_verdict(truth: GroundTruth, source: Score, build: Score, drop: Estimate
             f"could meet --max-drop too. {_what_to_check(truth)}"
         )
     return verdict, "" if verdict == "passed" else f"{reason} {too_few_samples(drop, limit)}"
+
+
+def large_drop_verdict(truth: GroundTruth, source: Score, build: Score, drop: Estimate) -> tuple[Verdict, str]:
+    """Return the verdict on the loss under a default threshold. It stands for a small loss, which labels can refute."""
+    reason = f"{_loss_text(truth, source, build, drop)}, which is more than the default threshold is meant to allow."
+    if drop.low > USUAL_DROP:
+        return "failed", reason
+    if drop.low > 0 and drop.value >= BROKEN_DROP:
+        return "inconclusive", f"{reason} Give more samples, or state the loss that you accept with --max-drop."
+    return "passed", ""
+
+
+def _loss_text(truth: GroundTruth, source: Score, build: Score, drop: Estimate) -> str:
+    change = f"The {truth.metric.title} goes from {source.value:.4g} to {build.value:.4g}."
+    return f"{change} That is a loss of {drop.value:.3g} ({interval_text(drop.interval)})"
 
 
 def floor_verdict(truth: GroundTruth, source: Score | None, build: Estimate, floor: float) -> tuple[Verdict, str]:

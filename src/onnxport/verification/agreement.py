@@ -77,6 +77,7 @@ class Threshold:
         metrics = self._metrics
         if self.verdict == "inconclusive" and metrics.verdict == "passed":
             metrics.verdict, metrics.reason, metrics.too_few_samples = "inconclusive", self.reason, True
+            metrics.samples_needed = self._estimate.samples_to_settle(self._criterion.min_agreement or 0)
 
     @property
     def advisable(self) -> float | None:

@@ -32,6 +32,7 @@ from onnxport.verification.accuracy import (
     chance_verdict,
     drop_verdict,
     floor_verdict,
+    large_drop_verdict,
     with_cached_outputs,
 )
 from onnxport.verification.answers import comparators_for, compare_sample, excuse_constant_parts
@@ -136,7 +137,8 @@ class Verifier:
             if not matching and self.acceptance.must_agree(candidate):
                 verdicts.append(("unchecked", f"Nothing could be compared with {candidate.file}."))
             for expected in matching:
-                is_scored = candidate.file == main_file and candidate.part in END_TO_END and accuracy is None
+                is_first = candidate.file == main_file and accuracy is None
+                is_scored = candidate.part in END_TO_END and (is_first or self._rests_on_accuracy(candidate))
                 grades: Grades | None = {} if self._truth and is_scored else None
                 if candidate.max_samples and any(verdict == "failed" for verdict, _ in verdicts):
                     continue  # It would take long, and could not change the verdict.
@@ -145,7 +147,10 @@ class Verifier:
                 if check.decisive:
                     verdicts.append((check.verdict, check.reason or ""))
                 if grades is not None and check.outputs:
-                    accuracy, by_labels = self._accuracy(candidate, expected, grades)
+                    scored, by_labels = self._accuracy(candidate, expected, grades)
+                    is_worse = accuracy and (scored.drop or 0) > (accuracy.drop or 0)
+                    if is_first or (is_worse and any(verdict != "passed" for verdict, _ in by_labels)):
+                        accuracy = scored
                     verdicts += by_labels
         for check in checks:
             if not check.decisive and check.verdict == "failed" and all(v != "failed" for v, _ in verdicts):
@@ -155,6 +160,12 @@ class Verifier:
         return VerificationResult(
             verdict=overall, reason=reason or None, accuracy=accuracy, checks=checks, warnings=self._job.warnings
         )
+
+    def _rests_on_accuracy(self, candidate: Candidate) -> bool:
+        """Whether nothing but its accuracy would hold this candidate's answers to a limit."""
+        acceptance = self.acceptance
+        has_threshold = acceptance.threshold_for(candidate.precision) is not None
+        return acceptance.by_accuracy and has_threshold and acceptance.must_agree(candidate)
 
     def _check_enough(self, candidate: Candidate, expected: Expected, grades: Grades | None) -> Check:
         """Check a candidate, on only some of the samples if its runtime is slow.
@@ -313,6 +324,8 @@ class Verifier:
                 check.reason += " Generated inputs are a hard test of fp16 and int8, so try real ones with --samples."
         elif culprit.too_few_samples:
             check.reason = f"In output {culprit.output!r}, {culprit.reason}"
+            if not self.acceptance.has_samples:
+                check.reason += " These were generated, so give real inputs with --samples."
         elif check.verdict == "inconclusive":
             next_step = "other" if self.acceptance.has_samples else "real"
             check.reason = (
@@ -349,10 +362,16 @@ class Verifier:
             metrics=build.metrics,
         )
         verdicts = [chance] if (chance := chance_verdict(truth, source, build)) else []
+        needed = []
         if source and drop and max_drop is not None:
             verdicts.append(drop_verdict(truth, source, build, drop, max_drop))
-        if self.acceptance.min_accuracy is not None:
-            verdicts.append(floor_verdict(truth, source, estimate, self.acceptance.min_accuracy))
+            needed.append(drop.samples_to_settle(max_drop))
+        elif source and drop and self.acceptance.is_default and self.acceptance.threshold_for(candidate.precision):
+            verdicts.append(large_drop_verdict(truth, source, build, drop))
+        if (floor := self.acceptance.min_accuracy) is not None:
+            verdicts.append(floor_verdict(truth, source, estimate, floor))
+            needed.append(estimate.samples_to_settle(floor if truth.metric.perfect else 1 - floor))
+        accuracy.samples_needed = max(filter(None, needed), default=None)
         return accuracy, verdicts
 
 

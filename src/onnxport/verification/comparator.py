@@ -150,6 +150,8 @@ class Comparator:
             faint = self._scale is not None and self._scale.is_lost_in_rounding
             metrics.reason = why_uninformative(self._expected, [each.absolute for each in self._errors], faint=faint)
             metrics.reason = metrics.reason or self._too_many_ties()
+            if not self._criterion.limits_decide:
+                metrics.reason = metrics.reason or self._accumulator.too_little()
             metrics.verdict = "inconclusive" if metrics.reason else "passed"
         if threshold:
             threshold.leave_open()

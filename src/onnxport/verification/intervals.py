@@ -94,8 +94,11 @@ class Estimate:
         return replace(self, low=self.value - below, high=self.value + above)
 
     def samples_to_settle(self, limit: float) -> int | None:
-        """Return about how many samples would put the interval on one side of `limit`. None if too many would."""
-        count = self.samples
+        """Return about how many samples would put the interval on one side of `limit`.
+
+        None if it is there already, or if that would take too many.
+        """
+        count = self.samples if self.low <= limit <= self.high else _MAX_SAMPLES
         while count < _MAX_SAMPLES:
             count = _rounded_up(1.1 * count)
             if not (larger := self.on(count)).low <= limit <= larger.high:

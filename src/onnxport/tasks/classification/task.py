@@ -1,5 +1,6 @@
 """Classification: a score for each class, of which the highest is the answer."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -32,6 +33,7 @@ from onnxport.tasks.results import Result, Summary, class_entry, json_number, nu
 
 _MAX_ROWS = 8
 _CLEAR_LEAD, _MIN_WEIGHT = 0.25, 1e-12
+_MIN_ROWS_OF_A_CLASS, _MIN_SHARE_OF_A_CLASS, _MIN_RECALL = 20, 0.02, 0.75
 SAME_TOP1 = "same top-1"
 
 
@@ -82,17 +84,29 @@ class Top1Agreement(Measure):
 
 
 class _SameClass(Accumulator):
-    """Reports the plain share of the rows that keep their class."""
+    """Counts the rows that keep their class, without weights. Those hide flips that all go one way."""
 
     def __init__(self) -> None:
-        self._shares: list[float] = []
+        self._rows, self._kept = Counter[int](), Counter[int]()
 
     def add(self, expected: Array, actual: Array) -> None:
-        source, build = (finite(as_rows(scores)).argmax(-1) for scores in (expected, actual))
-        self._shares.append(float(np.mean(source == build)))
+        source, build = (np.ravel(finite(as_rows(scores)).argmax(-1)) for scores in (expected, actual))
+        self._rows.update(source.tolist())
+        self._kept.update(source[source == build].tolist())
 
     def metrics(self) -> dict[str, float]:
-        return {SAME_TOP1: float(np.mean(self._shares))}
+        return {SAME_TOP1: self._kept.total() / self._rows.total()} if self._rows else {}
+
+    def problem(self, threshold: float) -> str | None:
+        for label, count in self._rows.items():
+            is_common = count >= max(_MIN_ROWS_OF_A_CLASS, _MIN_SHARE_OF_A_CLASS * self._rows.total())
+            # Two standard errors of a share are at most 1 / sqrt(count).
+            if is_common and self._kept[label] / count + count**-0.5 < _MIN_RECALL * threshold:
+                return f"class {label} keeps only {self._kept[label]:,} of its {count:,} answers"
+        return None
+
+    def too_little(self) -> str | None:
+        return "the source gives the same class for every sample" if len(self._rows) == 1 else None
 
 
 class ClassScores(Head[Options]):

@@ -18,6 +18,7 @@ from onnxport.program.ports import Dimension, Interface, Output
 from onnxport.tasks.embedding.accuracy import Rank1, nearest_neighbours, unit_vector
 from onnxport.tasks.graphs import is_float, last_operation, outputs_of, row_length
 from onnxport.tasks.parts import (
+    DEFAULT_THRESHOLD,
     Accumulator,
     Agreement,
     Comparison,
@@ -121,9 +122,9 @@ def _cosine(first: Array, second: Array) -> float | None:
 
 
 class _Neighbours(Accumulator):
-    """Reports how many samples keep their nearest neighbour.
+    """Holds the error against the distance between samples, and reports how many keep their nearest neighbour.
 
-    It decides nothing: among near duplicates, any rounding changes which one is nearest.
+    The second decides nothing: among near duplicates, any rounding changes which one is nearest.
     """
 
     def __init__(self) -> None:
@@ -133,11 +134,27 @@ class _Neighbours(Accumulator):
         if (len(self._pairs) + 1) * expected.size <= _MAX_KEPT_VALUES:
             self._pairs.append(np.array([unit_vector(expected), unit_vector(actual)], np.float32))
 
+    @property
+    def _can_compare(self) -> bool:
+        return len(self._pairs) >= 3 and len({pair.shape for pair in self._pairs}) == 1
+
     def metrics(self) -> dict[str, float]:
-        if len(self._pairs) < 3 or len({pair.shape for pair in self._pairs}) > 1:
+        if not self._can_compare:
             return {}
         source_side, export_side = (nearest_neighbours(side)[0] for side in np.stack(self._pairs, 1))
         return {"same nearest neighbour": float(np.mean(source_side == export_side))}
+
+    def problem(self, threshold: float) -> str | None:
+        """Where all embeddings share a large part, a high cosine can hide an error as large as their differences."""
+        if not self._can_compare:
+            return None
+        source_side, export_side = np.stack(self._pairs, 1).astype(np.float64)
+        count = len(source_side)
+        own = (source_side * export_side).sum(1).mean()
+        between = (np.square(source_side.sum(0)).sum() - count) / (count * (count - 1))
+        if own >= DEFAULT_THRESHOLD or 1 - own <= 2 * (1 - threshold) * (1 - between):
+            return None
+        return f"a cosine of {own:.4f} is too low for a source whose different samples already have {between:.4f}"
 
 
 _HEAD = Vectors(CosineSimilarity())

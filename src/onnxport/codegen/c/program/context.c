@@ -25,7 +25,7 @@ bool refuse_call(onnxport_error *error, const char *message) {
 
 static const char *fault_of(const onnxport_settings *settings) {
     if (!settings) return "The settings are NULL.";
-    if (!settings->folder == !settings->files) return "The settings need either a folder or files.";
+    if (!settings->folder == !settings->files) return "The settings need a folder or files, and not both.";
     if (settings->threads < 0) return "The number of threads is negative. Give 0 for the default.";
     for (size_t i = 0; settings->files && i < settings->file_count; i++)
         if (!settings->files[i].name || !settings->files[i].data || !settings->files[i].size)
@@ -62,8 +62,9 @@ static Tensor checked_tensor(Workspace *work, const onnxport_tensor *given, size
     double count = 1;
     for (int axis = 0; axis < given->rank; axis++) count *= given->shape[axis] ? (double)given->shape[axis] : 1;
     if (count > (double)(SIZE_MAX / 16)) work_fail(work, "Input %zu is too large for this processor.", position);
-    if (INPUTS[position].kind == INPUT_IMAGE && (given->rank != 4 || (given->shape[3] != 3 && given->shape[3] != 1)))
-        work_fail(work, "Input %zu is a picture, and needs the shape [1, height, width, 3].", position);
+    if (INPUTS[position].kind == INPUT_IMAGE && (given->rank != 4 || (given->shape[3] != 3 && given->shape[3] != 1) ||
+                                                 !given->shape[0] || !given->shape[1] || !given->shape[2]))
+        work_fail(work, "Input %zu is a picture, and needs the shape [1, height, width, 3], with no side of 0.", position);
     Tensor tensor = tensor_of((void *)given->data, (Type)given->type, given->rank, given->shape); /* No step writes to it. */
     if (!tensor.data && tensor_count(tensor)) work_fail(work, "Input %zu needs data, and has NULL.", position);
     if (!tensor.data) tensor.data = work_take(work, 0, 0); /* An empty std::vector has none. */
