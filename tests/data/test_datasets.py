@@ -90,7 +90,7 @@ def test_a_data_set_without_a_clear_test_is_refused(detector, data_yaml, tmp_pat
 def test_train_calibrates_and_val_tests(model, data_yaml, out):
     shutil.copy(data_yaml.parent / "images/train/0.png", data_yaml.parent / "images/val/copy.png")
     result = onnxport.export(model, out=out, samples=data_yaml, precision="int8", max_drop=0.7, **DETECT)
-    assert result.verdict == "passed", result.reason
+    assert (result.verdict, result.accuracy.drop < 0.2) == ("passed", True), result.reason
     assert result.budget.calibration_samples == list(result.source.calibration) == TRAIN
     assert (list(result.source.samples), result.accuracy.samples) == (VAL, 4)
     assert (result.outputs[0].classes, result.accuracy.source > 0.9) == (COLOURS, True)

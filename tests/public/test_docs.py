@@ -83,7 +83,7 @@ def lay_out_stand_ins(page, folder, faces, request):
             "mobilefacenet.onnx": data / "models/mobilefacenet.onnx",
         }
         square_detector(folder / "detector.onnx")
-        write_squares(folder)
+        write_squares(folder, 32)
         (folder / "photos").mkdir()
         shutil.copy(data / "coco/images/000000001000.jpg", folder / "photos")
     if "guide" in page.name and "yolov8n.onnx" in text:

@@ -153,6 +153,7 @@ def test_a_measure_can_be_a_function(out, photos):
         EXAMPLE, out=out, precision="int8", samples=photos, measure=same_signs, min_agreement=0.8, **IMAGES
     )
     assert (result.verdict, result.budget.measure, result.options["measure"]) == ("passed", "same_signs", "same_signs")
+    assert result.checks[0].outputs[0].agreement > 0.9
 
 
 def test_mixed_scales_are_warned_of_with_the_cut(tmp_path, out):

@@ -46,6 +46,7 @@ def verdicts(folder, logits, shift):
 
 def test_a_lost_second_label_fails_although_the_best_class_stays(tmp_path):
     logits = np.random.default_rng(0).normal([6, 0.2, -5, -5], [1, 0.03, 1, 1], (120, 4))
+    logits[::2] = logits[::2, [2, 1, 0, 3]]
     as_set, as_top1 = verdicts(tmp_path, logits, [0, -0.35, 0, 0])
     assert (as_set.verdict, as_top1.verdict) == ("failed", "passed")
     assert "label set agreement is 0.5" in as_set.reason

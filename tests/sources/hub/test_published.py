@@ -111,8 +111,7 @@ def test_wav2vec2(data, out):
 
 @sweep
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("name", "least"), [("hf:timm/resnet18.a1_in1k", 0.95), ("hf:microsoft/resnet-50", 0.9)])
-def test_a_resnet_goes_to_rk3588_in_int8(data, out, name, least):
-    """COCO's photos show many things, so the best two of ImageNet's classes are often close."""
-    options = {"chip": "rk3588", "precision": "int8", "min_agreement": least}
-    assert passed(name, out, to="rknn", samples=data / "coco/images", **options).inputs[0].dtype == "uint8"
+@pytest.mark.parametrize("name", ["hf:timm/resnet18.a1_in1k", "hf:microsoft/resnet-50"])
+def test_a_resnet_goes_to_rk3588_in_int8_by_default(data, out, name):
+    options = {"chip": "rk3588", "precision": "int8", "samples": data / "imagenet"}
+    assert passed(name, out, to="rknn", **options).inputs[0].dtype == "uint8"

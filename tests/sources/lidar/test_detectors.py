@@ -126,7 +126,8 @@ def test_verify_fails_when_a_stage_that_cannot_run_here_has_changed(exported, tm
 
 @pytest.mark.sweep
 def test_an_int8_chain_is_built_again_for_run(exported):
-    bundle = exported("centerpoint", "rknn", chip="rk3588", recipe="int8", min_agreement=0.5)
+    bundle = exported("centerpoint", "rknn", chip="rk3588", recipe="int8", min_agreement=0.1)
+    assert bundle.budget.trials[0].agreement > 0.5
     assert "model.encoder.rknn stays in fp16." in bundle.advice
     with onnxport.load(bundle.path) as loaded:
         assert "simulator" in loaded.runtime
@@ -213,7 +214,9 @@ def test_in_int8_the_boxes_decide(tmp_path, out, clouds, route):
 
 
 def test_int8_leaves_the_pillar_encoder_in_float(exported):
-    graph = onnx.load(exported("pointpillars", "onnx", recipe="int8", min_agreement=0.1).path / "model.onnx").graph
+    result = exported("pointpillars", "onnx", recipe="int8", min_agreement=0.1)  # Two clouds give a wide interval.
+    assert result.budget.trials[0].agreement > 0.3
+    graph = onnx.load(result.path / "model.onnx").graph
     dequantised = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
     in_float = [node.name for node in graph.node if node.op_type == "Conv" and node.input[1] not in dequantised]
     assert [name.split("/")[0] for name in in_float] == ["vfe.pfn_layers.0.linear"]

@@ -44,7 +44,7 @@ def test_the_threshold_needs_recordings(out):
 
 def test_tiny_tdt_in_int8_keeps_its_transcripts(data, out):
     result = export(data / "nemo/tiny_tdt.nemo", out, samples=data / "nemo/clips", precision="int8", min_agreement=0.93)
-    assert result.verdict == "passed", result.reason
+    assert (result.verdict, result.checks[-1].outputs[0].agreement >= 0.99) == ("passed", True), result.reason
     *tested, _ = transcripts(result)
     assert len({each.sample for each in tested} | set(result.budget.choice_samples)) == len(tested) + 10 == 40
     assert sum(each.reference == each.candidate for each in tested) >= 0.95 * len(tested)
