@@ -70,7 +70,8 @@ def test_silero_passes_in_openvino_and_its_lstm_stops_ncnn(data, out):
     ],
 )
 def test_detectors_with_silu_pass_in_qnn(data, pictures, out, name, options):
-    result = export(data, f"models/{name}.onnx", "qnn", out, samples=pictures, **options)
+    samples = data / "coco/images" if options else pictures  # The interval of int8 needs them all.
+    result = export(data, f"models/{name}.onnx", "qnn", out, samples=samples, **options)
     assert result.verdict == "passed", result.reason
 
 
