@@ -60,11 +60,14 @@ def load(bundle: str | os.PathLike[str], **options: Any) -> Bundle:
     """Open a bundle, ready to `run` on files or arrays through its processing steps.
 
     `mean`, `std`, `channel_order` and `resize` are for a bundle that was exported without a mean and std.
+    With `gallery` and an optional `match_threshold`, each result names its embeddings in `identities`.
     """
     from onnxport.inference.bundle import Bundle
 
     with system_errors_explained():
-        return Bundle(Path(bundle), _parse_only(options, NormalizationOptions.keywords(), "load").select(RunOptions))
+        of_a_gallery = {key: options.pop(key, None) for key in ("gallery", "match_threshold")}
+        preparation = _parse_only(options, NormalizationOptions.keywords(), "load").given()
+        return Bundle(Path(bundle), RunOptions.parse(preparation | of_a_gallery))
 
 
 def evaluate(
@@ -72,7 +75,7 @@ def evaluate(
 ) -> Evaluation:
     """Measure a bundle's accuracy on labelled samples: its `metric` and `value`, with further ones in `metrics`.
 
-    A data.yaml as `samples` brings its own labels. The other keywords are those of `load`.
+    A data.yaml as `samples` brings its own labels. The other keywords are those of `load` for pictures.
     """
     from onnxport.inference.evaluation import evaluate_bundle
 

@@ -1,16 +1,27 @@
 """Opening a bundle that was written earlier."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
+from tempfile import mkdtemp
 
 from onnxport.core.job import Job
-from onnxport.core.manifest import END_TO_END, WHOLE_MODEL, Manifest
+from onnxport.core.manifest import END_TO_END, WHOLE_MODEL, Application, Manifest
 from onnxport.core.running import Candidate
 from onnxport.core.target import SimulatedTarget
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import MANIFEST, changed_files, is_bundle, read_manifest
+from onnxport.precision import Precision
 from onnxport.processing.text import TOKENIZER
+from onnxport.program.application import STAGES
 from onnxport.routes import find_target
+from onnxport.tasks.regions.application import task_for
+from onnxport.tasks.regions.stages import Stage, application_runner
+
+Choose = Callable[[Path, Manifest, Job], Candidate]
+"""Returns one way to run a bundle from a user's input to the answer."""
+_AND = " + "
 
 
 def open_manifest(folder: Path) -> Manifest:
@@ -27,7 +38,7 @@ def open_manifest(folder: Path) -> Manifest:
         )
     if manifest.verdict == "failed":
         raise OnnxportError(f"{folder} holds the report of a failed export, and no model.", "Name a bundle.")
-    if manifest.target.precision not in find_target(manifest.target.name).precisions:
+    if not manifest.application and manifest.target.precision not in find_target(manifest.target.name).precisions:
         raise OnnxportError("The manifest has no valid target.precision.", "Restore it, or export again.")
     return manifest
 
@@ -78,6 +89,39 @@ def reopen(folder: Path, manifest: Manifest, job: Job, *, simulate: bool = True)
     return candidates
 
 
+def open_stage(folder: Path, choose: Choose, job: Job) -> tuple[Stage, Candidate]:
+    """Open the bundle in `folder` as a stage of an application, in the runtime that `choose` picks."""
+    manifest = open_manifest(folder)
+    if manifest.application:
+        raise OnnxportError(f"{folder} holds an application, and must hold one model.", "Build it again.")
+    own = replace(job, scratch=Path(mkdtemp(dir=job.scratch)))
+    candidate = choose(folder, manifest, own)
+    return Stage(task_for(manifest, candidate.interface), candidate.interface, candidate.runner), candidate
+
+
+def _for_each_stage(choose: Choose) -> Choose:
+    """Let `choose` take an application too, by choosing for each of its stages."""
+
+    @wraps(choose)
+    def chosen(folder: Path, manifest: Manifest, job: Job) -> Candidate:
+        return (
+            _application_candidate(folder, manifest, choose, job)
+            if manifest.application
+            else choose(folder, manifest, job)
+        )
+
+    return chosen
+
+
+def _application_candidate(folder: Path, manifest: Manifest, choose: Choose, job: Job) -> Candidate:
+    opened = {name: open_stage(folder / name, choose, job) for name in STAGES}
+    files = _AND.join(f"{name}/{candidate.file}" for name, (_, candidate) in opened.items())
+    runner = application_runner(manifest.program, [stage for stage, _ in opened.values()])
+    precision = Precision.coarsest(candidate.precision for _, candidate in opened.values())
+    return Candidate(files, runner, precision, interface=manifest.program.interface)
+
+
+@_for_each_stage
 def end_to_end_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     """Return the candidate from a user's input to the answer, with a warning where another file runs for the build."""
     qdq = _qdq_candidate(folder, manifest, job)
@@ -90,6 +134,7 @@ def end_to_end_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidat
         return qdq
 
 
+@_for_each_stage
 def quick_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     """Return the end-to-end candidate. Where that must be compiled again, its QDQ file runs instead, with a warning."""
     qdq = _qdq_candidate(folder, manifest, job)
@@ -116,23 +161,34 @@ def _warn_of_qdq(qdq: Candidate, manifest: Manifest, job: Job, advice: str) -> N
 
 def simulator_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     """Return the build in its target's simulator. Raise if there is none."""
-    target = find_target(manifest.target.name)
+    if manifest.application and _simulated_files(manifest.application):
+        return exact_candidate(folder, manifest, job)
+    target = None if manifest.application else find_target(manifest.target.name)
     if not isinstance(target, SimulatedTarget):
         raise OnnxportError(f"--simulator does not apply to {folder}, whose own files run here.", "Leave it out.")
     fallback_runner(folder, manifest, job)  # It refuses a pack, and notes the doubts about the build.
     return target.rebuild(folder, manifest, job)
 
 
+def _simulated_files(application: Application) -> set[str]:
+    stages = [stage for stage in application.stages if isinstance(find_target(stage.target), SimulatedTarget)]
+    return {f"{stage.folder}/{stage.file}" for stage in stages}
+
+
 def compiles_first(candidate: Candidate, manifest: Manifest) -> bool:
     """Whether opening the candidate's runner builds the bundle again, which can take minutes."""
+    if manifest.application:
+        return not _simulated_files(manifest.application).isdisjoint(candidate.file.split(_AND))
     return isinstance(find_target(manifest.target.name), SimulatedTarget) and candidate.file == manifest.target.file
 
 
+@_for_each_stage
 def fallback_runner(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     """Return the quickest end-to-end candidate, for a caller that does not pass its answers off as the build's."""
     return _pick_end_to_end(reopen(folder, manifest, replace(job, warnings=[]), simulate=False), folder, manifest)
 
 
+@_for_each_stage
 def exact_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     """Return the end-to-end candidate that gives the answers of the build itself. Raise if there is none."""
     target = find_target(manifest.target.name)

@@ -19,6 +19,7 @@ from onnxport.options import Options
 from onnxport.options.commands import CheckOptions
 from onnxport.options.dense import ShapeOptions
 from onnxport.options.targets import ChipOptions
+from onnxport.program.application import FINDER
 from onnxport.routes import all_targets, find_source, find_target, sources, targets_for
 from onnxport.targets import TARGETS
 
@@ -64,6 +65,8 @@ def run_check(path: Path, to: str, options: Options) -> Findings:
         )
     if is_bundle(path):
         manifest = read_manifest(path)
+        if manifest.application:
+            raise OnnxportError(f"{path} is an application.", f"Name one stage, such as {path / FINDER}.")
         graphs = [name for name in (str(manifest.target.file), *manifest.files) if name.endswith(".onnx")]
         if not graphs:
             raise OnnxportError(f"{path} holds no ONNX file to check.", "Name the model that it was made from.")

@@ -7,8 +7,10 @@ from onnxport.bundles import device_files, open_manifest
 from onnxport.core.manifest import END_TO_END, Exported, Manifest
 from onnxport.core.private import DATA_OPTIONS, PrivateText, data_record, whole_file, without_private
 from onnxport.errors import OnnxportError
-from onnxport.formats.bundle import changed_files, write_manifest
+from onnxport.formats.bundle import MANIFEST, changed_files, write_manifest
+from onnxport.formats.files import paths_in, record_named
 from onnxport.formats.publish import claim
+from onnxport.program.application import STAGES
 from onnxport.publishing import advice_without
 from onnxport.report.wording import is_generated_sample
 
@@ -18,19 +20,41 @@ def write_pack(bundle: Path, out: Path) -> Exported:
     manifest = open_manifest(bundle)
     if out.resolve().is_relative_to(bundle.resolve()) or bundle.resolve().is_relative_to(out.resolve()):
         raise OnnxportError(f"The pack {out} and the bundle {bundle} would share a folder.", "Choose another with -o.")
-    pack = _pack_manifest(manifest)
     with claim(out, "pack") as destination:
-        for name in pack.files:
-            if (bundle / name).is_file():
-                shutil.copyfile(bundle / name, destination.staging / name)
-        if changed := changed_files(destination.staging, pack):
-            raise OnnxportError(
-                f"Changed or missing in {bundle} since the export: {', '.join(changed)}.",
-                "Restore the bundle, or export again.",
-            )
-        write_manifest(destination.staging, pack)
+        pack = (_pack_stages if manifest.application else _pack_model)(bundle, manifest, destination.staging)
         destination.publish()
     return Exported(**dict(pack), path=out)
+
+
+def _pack_model(bundle: Path, manifest: Manifest, folder: Path) -> Manifest:
+    pack = _pack_manifest(manifest)
+    for name in pack.files:
+        if (bundle / name).is_file():
+            shutil.copyfile(bundle / name, folder / name)
+    _refuse_changes(changed_files(folder, pack), bundle)
+    write_manifest(folder, pack)
+    return pack
+
+
+def _pack_stages(bundle: Path, manifest: Manifest, folder: Path) -> Manifest:
+    """Pack an application, with a pack of each stage in that stage's folder."""
+    stage_manifests = {f"{name}/{MANIFEST}" for name in STAGES}
+    _refuse_changes([name for name in changed_files(bundle, manifest) if name in stage_manifests], bundle)
+    for name in STAGES:
+        (folder / name).mkdir()
+        _pack_model(bundle / name, open_manifest(bundle / name), folder / name)
+    files = record_named(folder, paths_in(folder))
+    pack = manifest.model_copy(update={"contents": "pack", "warnings": [], "files": files})
+    write_manifest(folder, pack)
+    return pack
+
+
+def _refuse_changes(changed: list[str], bundle: Path) -> None:
+    if changed:
+        raise OnnxportError(
+            f"Changed or missing in {bundle} since the export: {', '.join(changed)}.",
+            "Restore the bundle, or export again.",
+        )
 
 
 def _pack_manifest(manifest: Manifest) -> Manifest:

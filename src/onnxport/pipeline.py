@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from onnxport.bundles import device_files
 from onnxport.core.job import Constraints, Job, Pass
 from onnxport.core.manifest import (
     END_TO_END,
+    WHOLE_MODEL,
     Exported,
     Manifest,
     Operators,
@@ -26,7 +27,7 @@ from onnxport.core.manifest import (
 from onnxport.core.messages import log
 from onnxport.core.model import Model
 from onnxport.core.private import data_record
-from onnxport.core.running import Sample, SampleResult
+from onnxport.core.running import Reference, Sample, SampleResult
 from onnxport.core.source import ImportedModel, Source
 from onnxport.core.target import Artifacts, Target
 from onnxport.data.tensor import require_normalization
@@ -124,15 +125,28 @@ def run_export(origin: Any, to: str, out: Path, given: Options) -> Exported:
             manifest.source.calibration = record_files(calibration.files)
             if has_user_data:
                 manifest.source.data = data_record(manifest.source, manifest.options)
-                _add_previous_accuracy(manifest, destination.folder)
+                add_previous_accuracy(manifest, destination.folder)
             manifest.operators = Operators(before=operators, after=imported.model.operators())
         if manifest.verdict == "failed":
             return _publish_failure(manifest, outcome, job, destination, out)
         _publish(manifest, outcome, job, destination, private)
         discard_failure(destination.failed)
         remove_private(destination.failed)
-        private_path = _beside(out, private_folder(out)) if private else None
+        private_path = beside(out, private_folder(out)) if private else None
         return Exported(**dict(manifest), path=out, private_path=private_path)
+
+
+def load_reference(origin: Any, to: str, given: Options, job: Job) -> tuple[ImportedModel, Reference | None]:
+    """Check an export's options, and load its source as it would. Also return the reference for the whole model."""
+    target = find_target(to)
+    source = find_source(origin)
+    options = given.select(ExportOptions)
+    check_route(source, target, given)
+    check_search_options(target, options)
+    target.validate(given.select(target.options))
+    job = replace(job, constraints=_constraints(target, options))
+    imported = source.load(origin, given.select(source.options, named_task=named_task(given)), job)
+    return imported, next((each for each in imported.references if each.part == WHOLE_MODEL), None)
 
 
 def _constraints(target: Target[Any], options: ExportOptions) -> Constraints:
@@ -247,7 +261,7 @@ def _has_a_cause_to_find(verification: VerificationResult) -> bool:
     return bool(verification.checks) and not lost_accuracy
 
 
-def _add_previous_accuracy(manifest: Manifest, folder: Path) -> None:
+def add_previous_accuracy(manifest: Manifest, folder: Path) -> None:
     """Note the accuracy of the bundle that is in `folder` now, if it was scored on the same samples."""
     with suppress(OnnxportError, OSError):
         previous = read_manifest(folder)
@@ -328,13 +342,13 @@ def _publish_failure(manifest: Manifest, outcome: _Outcome, job: Job, bundle: De
                 (destination.staging / name).write_text(text, encoding="utf-8")
             manifest.files = record_files(destination.staging / name for name in texts)
             _publish(manifest, outcome, job, destination, private)
-            private_path = _beside(out, private_folder(bundle.failed)) if private else None
+            private_path = beside(out, private_folder(bundle.failed)) if private else None
     except (OnnxportError, OSError) as error:
         manifest.warnings.append(f"The report could not be written: {error}")
-    return Exported(**dict(manifest), path=_beside(out, bundle.failed), private_path=private_path)
+    return Exported(**dict(manifest), path=beside(out, bundle.failed), private_path=private_path)
 
 
-def _beside(out: Path, folder: Path) -> Path:
+def beside(out: Path, folder: Path) -> Path:
     """Return `folder`, spelt the way that the user spelt `out` if that leads to it."""
     short = out.parent / folder.name
     return short if short.resolve() == folder else folder

@@ -1,5 +1,6 @@
 """The number formats in which a model can be built."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 
 
@@ -14,3 +15,8 @@ class Precision(StrEnum):
     @property
     def is_quantized(self) -> bool:
         return self not in (Precision.FP32, Precision.FP16)
+
+    @staticmethod
+    def coarsest(formats: "Iterable[Precision]") -> "Precision":
+        """Return an integer format if there is one, and otherwise the narrowest float."""
+        return min(formats, key=lambda each: (not each.is_quantized, each is Precision.FP32))

@@ -11,7 +11,7 @@ from onnxport.core.private import PrivateText, without_private
 from onnxport.core.running import SampleResult
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import REPORT, private_folder, write_manifest
-from onnxport.formats.files import record_files
+from onnxport.formats.files import paths_in, record_files, record_named
 from onnxport.formats.publish import Destination, claim, clear_leftovers, discard_private
 from onnxport.report.html import render_report
 
@@ -74,7 +74,7 @@ def publish_apart(
 
     record = manifest.model_copy(update={"contents": "private"})
     (private.staging / REPORT).write_text(render_report(record, results), encoding="utf-8")
-    record.files = others | record_files([private.staging / REPORT])
+    record.files = others | record_named(private.staging, (n for n in paths_in(private.staging) if n not in others))
     record.bundle_files = public.files
     write_manifest(private.staging, record)
     _keep_to_owner(private.staging, *private.staging.iterdir())

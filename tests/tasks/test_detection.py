@@ -10,8 +10,8 @@ import onnxport
 from detectors import COLOURS, assert_finds_the_squares, square_detector, squares, write_squares
 from onnxport import OnnxportError
 from onnxport.processing.boxes import box_iou, non_max_suppression
+from onnxport.processing.regions import step_for_boxes
 from onnxport.tasks.detection.agreement import box_agreement
-from onnxport.tasks.detection.results import crop
 from programs import python_results
 from support import cli, run_onnx, sweep_except
 
@@ -124,7 +124,7 @@ def test_a_turned_face_is_aligned():
     picture = np.zeros((300, 300, 3), np.uint8)
     for x, y in turned.round().astype(int):
         picture[y - 3 : y + 4, x - 3 : x + 4] = 255
-    face = np.asarray(crop(picture, np.zeros(4), turned))
+    face = step_for_boxes(16).cut(picture[None], np.array([0] * 6 + [*turned.ravel()]))[0]
     assert (face.shape, face[points[:, 1].astype(int), points[:, 0].astype(int)].min()) == ((112, 112, 3), 255)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -43,7 +43,14 @@ def build_command(recipe: Path, force: bool) -> Outcome:
         "inconclusive": EXIT_CODES["inconclusive"],
     }
     code = next((code for status, code in worst_first.items() if status in statuses), 0)
-    return Outcome({"exports": [*map(asdict, rows)]}, lambda console: _show(console, rows), code)
+    return Outcome({"exports": [*map(_as_json, rows)]}, lambda console: _show(console, rows), code)
+
+
+def _as_json(row: "Row") -> dict[str, Any]:
+    entry = asdict(row)
+    if application := entry.pop("application"):
+        entry |= application.model_dump(mode="json", include={"stages", "lost_by"})
+    return entry
 
 
 def _cells(row: "Row") -> dict[str, str]:
@@ -70,10 +77,17 @@ def _show(console: "Console", rows: "list[Row]") -> None:
 
     from onnxport.formats.bundle import private_folder
     from onnxport.report.terminal import say
+    from onnxport.report.wording import cost_sentence
 
     for row in rows:
         lines = [f"{row.status}: {row.reason}"] if row.reason else []
         lines += row.warnings
+        if row.application and row.status != "unchanged":
+            lines += [
+                f"For each {stage.runs_for_each}: {cost_sentence(stage.cost)}"
+                for stage in row.application.stages
+                if stage.cost
+            ]
         if not lines:
             continue
         say(console, (row.out, "bold"))

@@ -1,10 +1,13 @@
 """A bundle's program as a device runs it: with the device's runtimes, from the user's input to the answer."""
 
+import math
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from onnxport.core.gallery import measured_threshold
 from onnxport.core.manifest import WHOLE_MODEL, Manifest
 from onnxport.core.target import Runtime
 from onnxport.data.points import grid_step
@@ -12,10 +15,12 @@ from onnxport.processing import Array, Call, Key, Normalize, Step
 from onnxport.processing.points import Pillarize
 from onnxport.program import Input, Interface, Program
 from onnxport.program.answers import label_calls, size_calls
+from onnxport.program.application import FINDER, READER
 from onnxport.program.statements import Loop, RunNetwork, Statement, statements_of
 from onnxport.tasks import FALLBACK, find_task
 from onnxport.tasks.choice import task_of_bundle
 from onnxport.tasks.parts import Printer, Task, Wrapping
+from onnxport.tasks.regions.application import ApplicationTask
 
 # These two are copied into generated programs, so they follow the rules of a step's function.
 
@@ -27,6 +32,18 @@ class Routine:
     takes: Sequence[Key]
     body: Sequence[Statement]
     gives: Sequence[Key]
+
+
+@dataclass(frozen=True)
+class GallerySettings:
+    """What ties a gallery to one build."""
+
+    size: int
+    """The number of values in an embedding."""
+    threshold: float | None
+    build: str
+    files: Mapping[str, str]
+    """The SHA-256 of each file of that build which the device loads."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +65,16 @@ class Deployment:
     """From a stored sample to what `verify --device-outputs` reads."""
     stored_prefix: str
     stored_role: str
+    stages: Mapping[str, "Deployment"] = field(default_factory=dict)
+    """In an application, the networks of `program` stand for these. Each becomes a function of its own."""
+    gallery: GallerySettings | None = None
+
+    @property
+    def networks(self) -> dict[str, Interface]:
+        """The files that the runtimes load, in the order of the numbers that generated code gives them."""
+        if not self.stages:
+            return self.program.running
+        return {file: ports for stage in self.stages.values() for file, ports in stage.networks.items()}
 
     @property
     def inputs(self) -> list[Input]:
@@ -63,6 +90,7 @@ class Deployment:
         """Every processing step of the program."""
         wrapping = self.task.wrapping(self.program.interface)
         steps: list[Step] = list(wrapping.steps) if wrapping else []
+        steps += [step for stage in self.stages.values() for step in stage.steps]
         for interface in self.program.running.values():
             steps += [step for port in interface.inputs for step in port.preprocess]
             steps += [step for port in interface.outputs for step in port.postprocess]
@@ -71,15 +99,18 @@ class Deployment:
 
     def position_of(self, run: RunNetwork) -> int:
         """Return the number that generated code gives this network."""
-        return self.program.order.index(run.network)
+        return list(self.networks).index(run.network)
 
 
-def deployment_of(manifest: Manifest, runtimes: Mapping[str, Runtime]) -> Deployment:
-    """Return a bundle's program as a device runs it. `runtimes` has one for each file that the program runs."""
+def deployment_of(manifest: Manifest, runtimes: Mapping[str, Runtime], folder: str = "") -> Deployment:
+    """Return a bundle's program as a device runs it. `runtimes` has one for each file that the program runs.
+
+    `folder` is that of a stage, within its application.
+    """
     program = manifest.program.with_networks(
         {file: each.interface for file, each in runtimes.items() if each.interface}
     )
-    names = {file: runtime.file or file for file, runtime in runtimes.items()}
+    names = {file: posixpath.join(folder, runtime.file or file) for file, runtime in runtimes.items()}
     program = Program(networks=program.running, body=program.body).renamed(names.__getitem__)
     interface = program.interface
     task = find_task(task_of_bundle(manifest, interface).name).for_interface(interface)
@@ -113,6 +144,47 @@ def deployment_of(manifest: Manifest, runtimes: Mapping[str, Runtime]) -> Deploy
         check=check,
         stored_prefix="" if part == WHOLE_MODEL else f"{part}.",
         stored_role=role,
+    )
+
+
+def application_deployment(manifest: Manifest, stages: Mapping[str, Deployment]) -> Deployment:
+    """Return an application's program as a device runs it. `stages` has the deployment of each stage."""
+    program, first, last = manifest.program, stages[FINDER], stages[READER]
+    task = ApplicationTask.of(program, first.task, last.task)
+    interface = program.interface
+    answer = Routine([interface.inputs[0].key], statements_of(program), [port.key for port in interface.outputs])
+    return Deployment(
+        program=program,
+        runtimes={file: runtime for stage in stages.values() for file, runtime in stage.runtimes.items()},
+        task=task,
+        printer=task.printer_from(first.printer, last.printer),
+        classes=first.classes,
+        answer=answer,
+        infer=None,
+        check=answer,
+        stored_prefix="",
+        stored_role="input",
+        stages=stages,
+        gallery=_gallery_settings(manifest, task, stages),
+    )
+
+
+def _gallery_settings(
+    manifest: Manifest, task: ApplicationTask, stages: Mapping[str, Deployment]
+) -> GallerySettings | None:
+    build = manifest.application.build if manifest.application else None
+    if not build or not task.gives_embeddings or task.port.dtype not in ("float32", "float16"):
+        return None
+    shape = [int(size or 1) for size in task.port.shape or []]
+    # A file that the user compiles from the bundle's has no known hash.
+    as_they_are = [name for name, stage in stages.items() if not any(each.file for each in stage.runtimes.values())]
+    files = [file for file in manifest.target.device_files if file.partition("/")[0] in as_they_are]
+    point = measured_threshold(manifest)
+    return GallerySettings(
+        size=math.prod(shape[1:] or shape),
+        threshold=point.threshold if point else None,
+        build=build,
+        files={file: manifest.files[file].sha256 for file in files},
     )
 
 

@@ -1,10 +1,11 @@
 """The languages in which `onnxport code` writes a program."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from onnxport.codegen.c import c_code
 from onnxport.codegen.c.symbols import DEFAULT_PREFIX, require_prefix
-from onnxport.codegen.deployment import deployment_of
+from onnxport.codegen.deployment import Deployment, application_deployment, deployment_of
 from onnxport.codegen.printing import GeneratedCode, NoCodeError
 from onnxport.codegen.python import python_code
 from onnxport.core.manifest import Manifest
@@ -19,17 +20,39 @@ def generate_code(
 
     `prefix` starts the names of a C library.
     """
+    return _code(lambda: _deployment(manifest, target, language), [target], language, prefix)
+
+
+def generate_application_code(
+    manifest: Manifest, stages: Mapping[str, tuple[Manifest, Target[Any]]], language: Language, prefix: str
+) -> GeneratedCode:
+    """The same for an application. `stages` has the manifest and the target of each, by its folder."""
+
+    def deployment() -> Deployment:
+        deployments = {name: _deployment(*stage, language, name) for name, stage in stages.items()}
+        return application_deployment(manifest, deployments)
+
+    return _code(deployment, [target for _, target in stages.values()], language, prefix)
+
+
+def _deployment(manifest: Manifest, target: Target[Any], language: Language, folder: str = "") -> Deployment:
+    runtimes = {file: target.code[language](manifest, file) for file in manifest.program.order}
+    return deployment_of(manifest, runtimes, folder)
+
+
+def _code(
+    deployment: Callable[[], Deployment], targets: Sequence[Target[Any]], language: Language, prefix: str
+) -> GeneratedCode:
     if language != "c" and prefix != DEFAULT_PREFIX:
         raise OnnxportError("--prefix names a C library.", "Leave it out, or use --language c.")
     require_prefix(prefix)
-    others = " or ".join(f"--language {each}" for each in target.code if each != language)
+    shared = [each for each in targets[0].code if all(each in target.code for target in targets)]
+    others = " or ".join(f"--language {each}" for each in shared if each != language)
     hint = f"Use {others}." if others else "The bundle's report.html lists the steps around the model."
-    if language not in target.code:
-        raise OnnxportError(f"onnxport has no {language.capitalize()} program for the target {target.name}.", hint)
-    runtimes = {file: target.code[language](manifest, file) for file in manifest.program.order}
+    if lacking := [target.name for target in targets if language not in target.code]:
+        raise OnnxportError(f"onnxport has no {language.capitalize()} program for the target {lacking[0]}.", hint)
     try:
-        deployment = deployment_of(manifest, runtimes)
-        return c_code(deployment, prefix) if language == "c" else python_code(deployment)
+        return c_code(deployment(), prefix) if language == "c" else python_code(deployment())
     except NoCodeError as error:
         raise OnnxportError(f"onnxport has no {language.capitalize()} code for {error}.", hint) from None
 

@@ -13,12 +13,15 @@ from onnxport.processing import DecodingStep
 from onnxport.processing.base import optional
 from onnxport.processing.keys import Derived, Key, Role, key_from_title
 from onnxport.program import ForEach, Program
+from onnxport.program.application import STAGES
 from onnxport.program.ports import Input, Interface, Output
 
 FORMAT = 1
 WHOLE_MODEL, TRANSCRIPTS = "model", "transcripts"
 END_TO_END = (WHOLE_MODEL, TRANSCRIPTS)
 """The parts that go from a user's input to the answer. The second is a speech model inside its recogniser."""
+APPLICATION = "application"
+"""The `source.kind` and the `target.name` of an application, whose stages have their own."""
 NO_MEASURE = "none"
 """The value of `Budget.measure` where the limits of fp16 decided, or where nothing was compared."""
 AnyDetails = TypeVar("AnyDetails", bound=BaseModel)
@@ -248,6 +251,38 @@ class Operators(BaseModel):
     after: dict[str, int] = Field(default_factory=dict)
 
 
+class StageRecord(BaseModel):
+    """One stage of an application. Its `folder` is a bundle, whose own manifest says the rest."""
+
+    folder: str = Field(pattern=r"^stage[0-9]+$")
+    source: str
+    task: str
+    target: str
+    chip: str | None = optional()
+    precision: Precision
+    file: str | None = optional()
+    size: int | None = optional()
+    options: dict[str, Any]
+    """As the recipe gives them."""
+    verdict: Verdict
+    """That of its own comparison with its source."""
+    runs_for_each: Literal["frame", "region"]
+    cost: Cost | None = optional()
+    """For one frame, or for one region."""
+    agreement_alone: float | None = optional()
+    """That of the final answer, with this stage built and the other as its source. Only set after a loss."""
+
+
+class Application(BaseModel):
+    stages: list[StageRecord]
+    calibration_samples: list[str] = optional([])
+    """Those that calibrated a stage, or chose among its builds."""
+    lost_by: str | None = optional()
+    """The folder of the stage that failed, or that loses the most."""
+    build: str | None = Field(default=None, pattern=r"^[0-9a-f]{64}$")
+    """A digest of the device's files and of the processing steps. A saved gallery holds that of its build."""
+
+
 class VerificationResult(BaseModel):
     """The result of `verify`, and the part of a manifest that says what was shown."""
 
@@ -307,6 +342,8 @@ class Manifest(VerificationResult):
     """For a model of several networks: their files, in the order in which they run."""
     control_flow: list[str | ForEach] = optional([])
     """The body of a program that has a for-each."""
+    application: Application | None = optional()
+    """Only set for an application. The networks of its program are the folders of its stages."""
     cost: Cost | None = optional()
     advice: list[str] = Field(default_factory=list)
     steps: list[Change]
@@ -314,7 +351,11 @@ class Manifest(VerificationResult):
 
     @model_validator(mode="after")
     def _require_a_valid_program(self) -> Self:
-        self.program  # noqa: B018
+        order = self.program.order
+        if self.application and self.verdict != "failed":
+            folders = [stage.folder for stage in self.application.stages]
+            if not folders == order == list(STAGES):
+                raise ValueError(f"an application has the stages {' and '.join(STAGES)}")
         return self
 
     @property

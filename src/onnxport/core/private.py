@@ -105,6 +105,8 @@ def without_private(manifest: Manifest, private: PrivateText) -> Manifest:
         budget.choice_samples = [private.numbered(name) for name in budget.choice_samples]
         for trial in budget.trials:
             trial.reason = hidden(trial.reason)
+    if application := public.application:
+        application.calibration_samples = [private.numbered(name) for name in application.calibration_samples]
     if public.accuracy:
         public.accuracy.metrics = _public_metrics(public.accuracy.metrics, manifest)
     return public

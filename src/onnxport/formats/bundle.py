@@ -14,9 +14,10 @@ from pydantic import BaseModel, Field, ValidationError
 from onnxport.core.manifest import FORMAT, WHOLE_MODEL, Manifest
 from onnxport.core.running import HalfFormat
 from onnxport.errors import OnnxportError
-from onnxport.formats.files import record_files
+from onnxport.formats.files import record_named
 from onnxport.processing import Array
 from onnxport.processing.base import optional
+from onnxport.program.application import STAGES
 
 MANIFEST = "onnxport.json"
 REPORT = "report.html"
@@ -43,7 +44,9 @@ def read_manifest(folder: Path) -> Manifest:
             f"{path} is not a valid manifest: {cause}.", "Restore it, or export into a new folder."
         ) from None
     for name in [*manifest.files, *manifest.companions, *manifest.stages, manifest.target.file or MANIFEST]:
-        if Path(name).name != name or name in ("", ".."):
+        stage, slash, inside = name.partition("/")
+        file = inside if manifest.application and slash and stage in STAGES else name
+        if Path(file).name != file or file in ("", ".."):
             raise OnnxportError(f"{path} lists {name!r}, which is outside the bundle.", "Export into a new folder.")
     return manifest
 
@@ -55,9 +58,23 @@ def _first_problem(error: ValidationError) -> str:
 
 
 def private_folder(bundle: Path) -> Path:
-    """Return the folder beside a bundle that takes everything that comes from its samples and labels."""
+    """Return the folder beside a bundle that takes everything that comes from its samples and labels.
+
+    That of an application's stage lies in the application's private folder.
+    """
     folder = bundle.resolve()
+    if application_around(folder):
+        return private_folder(folder.parent) / folder.name
     return folder.with_name(f"{folder.name}.private")
+
+
+def application_around(folder: Path) -> Path | None:
+    """Return the application of which `folder` is a stage, if it is one."""
+    folder = folder.resolve()
+    with suppress(OnnxportError, OSError):
+        if folder.name in STAGES and is_bundle(folder.parent) and read_manifest(folder.parent).application:
+            return folder.parent
+    return None
 
 
 def read_private(bundle: Path, manifest: Manifest) -> Manifest | None:
@@ -79,7 +96,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def changed_files(folder: Path, manifest: Manifest) -> list[str]:
     """The listed files that are gone, or are no longer what was verified."""
-    found = record_files(folder / name for name in manifest.files if (folder / name).is_file())
+    found = record_named(folder, (name for name in manifest.files if (folder / name).is_file()))
     return [name for name, record in manifest.files.items() if found.get(name) != record]
 
 

@@ -86,6 +86,18 @@ def record_files(paths: Iterable[Path]) -> dict[str, FileRecord]:
         return dict(zip(names.values(), pool.map(record_file, names), strict=True))
 
 
+def record_named(folder: Path, names: Iterable[str]) -> dict[str, FileRecord]:
+    """Return the size and the hash of the files with these paths in `folder`, by those paths."""
+    paths = {name: folder / name for name in names}
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(paths, pool.map(record_file, paths.values()), strict=True))
+
+
+def paths_in(folder: Path) -> list[str]:
+    """Return the paths of all files in and below a folder, relative to it."""
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+
+
 @contextmanager
 def exclusive(folder: Path, busy: str) -> Iterator[None]:
     """Lock a hidden working folder. What a killed owner left in it is still there on entry.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from onnxport.core.manifest import Contents, Manifest
 from onnxport.errors import OnnxportError
-from onnxport.formats.bundle import MANIFEST, is_bundle, read_manifest
-from onnxport.formats.files import exclusive
+from onnxport.formats.bundle import MANIFEST, application_around, is_bundle, read_manifest
+from onnxport.formats.files import exclusive, paths_in
 
 _WORK = ".onnxport"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -41,8 +41,10 @@ class Destination:
     def refuse_overwriting(self) -> None:
         """Raise if a staged file has the name of one of the user's own."""
         if names := sorted(_list_contents(self.folder)[1] & set(os.listdir(self.staging))):
+            path = self.folder / names[0]
+            what = "holds files that are" if path.is_dir() else "is"
             raise OnnxportError(
-                f"{self.folder / names[0]} is not part of the earlier bundle, and would be overwritten.",
+                f"{path} {what} not part of the earlier bundle, and would be overwritten.",
                 "Move it away, or export into a new folder.",
             )
 
@@ -74,7 +76,7 @@ class Destination:
             if journal.exists():
                 for name in journal.read_text(encoding="utf-8").splitlines():
                     if not (self.staging / name).exists():
-                        (self.folder / name).unlink(missing_ok=True)
+                        _remove(self.folder / name)
                 journal.unlink()
             self.folder.mkdir(exist_ok=True)
             for name in sorted(os.listdir(kept), key=lambda name: name == MANIFEST):
@@ -90,6 +92,8 @@ def claim(out: Path, contents: Contents = "bundle") -> Iterator[Destination]:
     folder = out.resolve()
     if folder.exists() and not folder.is_dir():
         raise OnnxportError(f"{out} is a file.", _what_to_give(contents))
+    if application := application_around(folder):
+        raise OnnxportError(f"{out} is a stage of the application {application}.", _what_to_give(contents))
     made = [parent for parent in folder.parents if not parent.exists()]
     folder.parent.mkdir(parents=True, exist_ok=True)
     # A mount point cannot be renamed, and the working directory must not be.
@@ -184,7 +188,7 @@ def _discard(folder: Path, is_stale: Callable[[Manifest], bool]) -> None:
     with suppress(OnnxportError, OSError):
         if is_bundle(folder) and is_stale(read_manifest(folder)):
             for name in sorted(_list_contents(folder)[0], key=lambda name: name == MANIFEST):
-                (folder / name).unlink()
+                _remove(folder / name)
             folder.rmdir()
 
 
@@ -194,11 +198,25 @@ def _places_to_work(folder: Path) -> tuple[Path, Path]:
 
 
 def _list_contents(folder: Path) -> tuple[set[str], set[str]]:
-    """Return two sets of the names in `folder`: those of its bundle, and all others."""
+    """Return two sets of the names in `folder`: those of its bundle, and all others.
+
+    The folder of an application's stage belongs to the bundle only while it holds nothing else.
+    """
     present = set(os.listdir(folder)) - {_WORK} if folder.exists() else set()
     listed = {MANIFEST, *read_manifest(folder).files} if is_bundle(folder) else set()
     ours = {name for name in present & listed if not (folder / name).is_dir()}
+    for stage in present & {name.partition("/")[0] for name in listed if "/" in name}:
+        path = folder / stage
+        if path.is_dir() and not path.is_symlink() and listed.issuperset(f"{stage}/{name}" for name in paths_in(path)):
+            ours.add(stage)
     return ours, present - ours
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _exchange(first: Path, second: Path) -> bool:

@@ -21,6 +21,7 @@ from onnxport.data.kinds import reader_for
 from onnxport.data.reader import Entry, VideoEntry, require_within_bounds
 from onnxport.data.tensor import require_normalization, source_input
 from onnxport.errors import OnnxportError
+from onnxport.inference.gallery import Gallery, threshold_for
 from onnxport.options.commands import RunOptions
 from onnxport.options.dense import DenseOptions, NormalizationOptions
 from onnxport.options.general import DataOptions
@@ -30,8 +31,8 @@ from onnxport.program.images import as_image, fitting, lacks_normalization
 from onnxport.program.ports import Input
 from onnxport.program.statements import feed_for
 from onnxport.sources.dense import check_image_options, is_raw
-from onnxport.tasks import find_task
 from onnxport.tasks.choice import task_of_bundle
+from onnxport.tasks.regions.application import task_for
 from onnxport.tasks.results import Result
 
 _EXPORT_AGAIN = "Export the model again with {}."
@@ -96,11 +97,17 @@ class Session:
         self._folder = folder
         self.interface = self.candidate.interface
         self.choice = task_of_bundle(manifest, self.interface)
-        self.task = find_task(self.choice.name).for_interface(self.interface)
+        self.task = task_for(manifest, self.interface)
         if self.job.data.point_columns and self.interface.inputs[0].kind != "points":
             self.close()
             raise OnnxportError(f"--point-columns does not apply to {folder}, which takes no clouds.", "Leave it out.")
         self.reader = reader_for(self.interface.inputs, self.job)
+        self.gallery: Gallery | None = None
+        try:
+            self.gallery = self._read_gallery(manifest, options)
+        except BaseException:
+            self.close()
+            raise
 
     def entries(self, paths: Sequence[Path]) -> list[Entry]:
         """List the inputs in these paths. Where a build must be compiled first, they are also checked."""
@@ -126,6 +133,26 @@ class Session:
             raise OnnxportError(f"The bundle {self._folder} is closed.", "Load it again.")
         return replace(self.task.result.of_sample(sample, self._whole, self.interface), seconds=sample.seconds)
 
+    def _read_gallery(self, manifest: Manifest, options: RunOptions) -> Gallery | None:
+        path = options.gallery
+        if path is None:
+            if options.match_threshold is not None:
+                raise OnnxportError("--match-threshold has no effect without --gallery.", "Leave it out.")
+            return None
+        if not self.task.gives_embeddings:
+            raise OnnxportError(
+                f"--gallery needs embeddings, and the task of {self._folder} is {self.task.name}.", "Leave it out."
+            )
+        if not path.exists():
+            raise OnnxportError(f"--gallery {path} does not exist.", "Check the path.")
+        threshold = threshold_for(manifest, options.match_threshold)
+        if path.is_dir():
+            samples = (
+                sample for entry in self.with_progress(self.entries([path])) for sample in self.reader.read(entry)
+            )
+            return Gallery.of_samples(path, samples, self.result, threshold)
+        return Gallery.read(path, manifest, threshold)
+
     def _opened(self) -> Run:
         if self._run is None:
             self._run = self.job.resources.enter_context(self.candidate.runner.open())
@@ -146,6 +173,8 @@ class Session:
     def _whole(self, sample: Sample) -> Result:
         values = self._checked_values(sample)
         result = self.task.predict(sample.name, self._opened(), values, self.interface)
+        if self.gallery:
+            result = self.gallery.identify(result)
         return replace(result, picture=result.draw(values, self.interface))
 
 

@@ -20,8 +20,8 @@ from onnxport.inference.bundle import with_normalization
 from onnxport.labels.matching import labels_of
 from onnxport.options.commands import EvaluateOptions
 from onnxport.options.general import DataOptions
-from onnxport.tasks import find_task
 from onnxport.tasks.choice import adopt_class_names, labels_to_score, task_of_bundle
+from onnxport.tasks.regions.application import task_for
 from onnxport.tasks.results import Result
 from onnxport.verification.accuracy import Grades, GroundTruth, read_ground_truth
 from onnxport.verification.preparation import better_preparation, near_chance_warning
@@ -42,15 +42,16 @@ def evaluate_bundle(folder: Path, options: EvaluateOptions) -> Evaluation:
         quick = with_normalization(fallback_runner(folder, manifest, job), manifest, options, job)
         choice = task_of_bundle(manifest, quick.interface)
         reader = reader_for(quick.interface.inputs, job)
-        task = find_task(choice.name).for_interface(quick.interface)
+        task = task_for(manifest, quick.interface)
         entries = reader.not_trained_on(reader.entries(options.samples))
         samples = reader.load(entries)
         files = [file for entry in entries for file in entry.files]
         require_normalization(samples[0], reader.ports, "be scored")
         labels = labels_to_score(task, samples, job, required=True)
         assert labels is not None
-        adopt_class_names(task, quick.interface, quick.interface.outputs, job)
-        truth = read_ground_truth(labels, choice, quick.interface, samples, job)
+        if not manifest.application:
+            adopt_class_names(task, quick.interface, quick.interface.outputs, job)
+        truth = read_ground_truth(labels, choice, quick.interface, samples, job, task)
         samples = [sample for sample in samples if sample.name in truth.labels]
         build = with_normalization(exact_candidate(folder, manifest, job), manifest, options, job)
         if compiles_first(build, manifest):
@@ -58,7 +59,11 @@ def evaluate_bundle(folder: Path, options: EvaluateOptions) -> Evaluation:
                 _ = sample.values  # A picture is only decoded here, and may be damaged.
         grades = _grades(build, samples, truth)
         score = truth.score(grades)
-        if better := better_preparation(truth, grades, quick.runner, quick.interface, samples):
+        # Other levels in the whole picture would say nothing about either stage's own preparation.
+        better = (
+            None if manifest.application else better_preparation(truth, grades, quick.runner, quick.interface, samples)
+        )
+        if better:
             job.warn(better)
         elif truth.is_near_chance(score):
             job.warn(near_chance_warning(truth, score))
@@ -90,7 +95,7 @@ def _grades(build: Candidate, samples: list[Sample], truth: GroundTruth) -> Grad
 
     def grade(run: Run, sample: Sample) -> tuple[str, object]:
         result = truth.task.result.of_sample(sample, partial(predict, run), interface)
-        return sample.name, truth.metric.grade(truth.labels[sample.name], result)
+        return sample.name, truth.grade(sample.name, result)
 
     return dict(build.runner.each(f"Running {build.file} in {build.runner.runtime}", grade, samples))
 
@@ -106,10 +111,11 @@ def _warn_of_training_folders(files: list[Path], job: Job) -> None:
 
 
 def _warn_of_calibration(manifest: Manifest, files: list[Path], job: Job) -> None:
-    if manifest.budget is None or not manifest.target.precision.is_quantized:
+    fitted = manifest.application or manifest.budget
+    if fitted is None or not manifest.target.precision.is_quantized:
         return
     known = manifest.source.samples
-    halved = [known[name] for name in manifest.budget.calibration_samples if name in known]
+    halved = [known[name] for name in fitted.calibration_samples if name in known]
     calibrated = {record.sha256 for record in manifest.source.calibration.values() or halved}
     if seen := sum(record.sha256 in calibrated for record in record_files(files).values()):
         job.warn(f"{seen:,} of the samples were used to calibrate this build, so the accuracy may be a little high.")

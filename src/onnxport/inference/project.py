@@ -2,16 +2,17 @@
 
 import io
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from onnxport.bundles import fallback_runner, open_manifest, runs_here, warn_if_unverified
 from onnxport.codegen.c.symbols import DEFAULT_PREFIX
 from onnxport.codegen.deployment import Deployment
-from onnxport.codegen.languages import generate_code
+from onnxport.codegen.languages import generate_application_code, generate_code
 from onnxport.codegen.printing import SELFTEST
 from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
@@ -24,11 +25,14 @@ from onnxport.errors import OnnxportError, RunError
 from onnxport.formats.publish import write_together
 from onnxport.processing import Array, Tensors
 from onnxport.processing.image import resize
+from onnxport.processing.regions import PICTURE
 from onnxport.processing.text import TOKENIZER
 from onnxport.program.answers import with_labels
+from onnxport.program.application import FINDER, REGIONS, STAGES
 from onnxport.program.images import fitting
 from onnxport.program.ports import Input, Output
 from onnxport.routes import find_target
+from onnxport.tasks.regions.stages import Stage, application_runner
 from onnxport.tasks.results import first_few
 
 _MAX_VALUES, _STRIDE = 1 << 20, 101
@@ -65,7 +69,12 @@ def write_project(
             f"The program would run pictures, and nothing in {folder} says how the model takes them.",
             "Export again with the --mean and --std from training. For raw pixels, give --mean 0 --std 1.",
         )
-    program = generate_code(manifest, find_target(manifest.target.name), language, prefix)
+    if manifest.application:
+        manifests = {name: open_manifest(folder / name) for name in STAGES}
+        stages = {name: (each, find_target(each.target.name)) for name, each in manifests.items()}
+        program = generate_application_code(manifest, stages, language, prefix)
+    else:
+        program = generate_code(manifest, find_target(manifest.target.name), language, prefix)
     with temporary_job() as job:
         warn_if_unverified(folder, manifest, job)
         arrays = selftest_arrays(folder, manifest, program.deployment, job)
@@ -107,37 +116,77 @@ def selftest_arrays(folder: Path, manifest: Manifest, deployment: Deployment, jo
 
     They are an input, each network's raw outputs, and what onnxport's steps make of those.
     """
-    program = deployment.program
-    values = _inputs(manifest, deployment, job)
-    raw = _raw_outputs(folder, manifest, deployment, values, job)
-    fed: dict[str, Tensors] = {}
-
-    def replay(network: str, feeds: Tensors) -> Tensors:
-        """Return a network's raw outputs. Later passes, as in a sliding window, get those of the first."""
-        fed.setdefault(network, feeds)
-        return raw[network]
-
-    def results_now() -> list[Array]:
-        runners = {name: _runner(partial(replay, name)) for name in program.order}
-        with program_runner(program, runners).open() as run:
-            return _results(run, values, deployment)
-
-    results = results_now()
-    # Without boxes, the test would pass whatever the decoder does.
-    random = np.random.default_rng(0)
-    last = program.order[-1]
-    unchanged = raw[last]
-    for height in _PEAK_HEIGHTS:
-        if not program.interface.postprocess or len(results[0]) >= _ENOUGH_BOXES:
-            break
-        raw[last] = {name: _with_peaks(value, height, random) for name, value in unchanged.items()}
-        results = results_now()
-
+    if deployment.stages:
+        (picture,) = _inputs(open_manifest(folder / FINDER), deployment.stages[FINDER], job).values()
+        values: Tensors = {PICTURE: picture}
+        replay, results = _application_replay(folder, deployment, values, job)
+    else:
+        values = _inputs(manifest, deployment, job)
+        replay = _Replay.of(folder, manifest, deployment, values, job)
+        results = replay.results(values)
     arrays = {f"input{at}": values[port.key] for at, port in enumerate(deployment.inputs)}
-    for index, name in enumerate(program.order):
-        arrays |= {f"stage{index}.input{at}": _thinned(value) for at, value in enumerate(fed[name].values())}
-        arrays |= {f"stage{index}.output{at}": value for at, value in enumerate(raw[name].values())}
+    for index, name in enumerate(deployment.networks):
+        arrays |= {f"stage{index}.input{at}": _thinned(value) for at, value in enumerate(replay.fed[name].values())}
+        arrays |= {f"stage{index}.output{at}": value for at, value in enumerate(replay.raw[name].values())}
     return arrays | {f"result{at}": _thinned(value) for at, value in enumerate(results)}
+
+
+@dataclass
+class _Replay:
+    """A deployment whose networks give stored outputs. Later passes, as in a sliding window, get those of the first."""
+
+    deployment: Deployment
+    raw: dict[str, Tensors]
+    fed: dict[str, Tensors] = field(default_factory=dict)
+    """The inputs of each network's first pass."""
+
+    @classmethod
+    def of(cls, folder: Path, manifest: Manifest, deployment: Deployment, values: Tensors, job: Job) -> Self:
+        """Return the replay of a model's outputs for `values`. Those of a detector are changed to hold boxes."""
+        program = deployment.program
+        raw = _raw_outputs(folder, manifest, deployment, values, job)
+        last = program.order[-1]
+        # Without boxes, the test would pass whatever the decoder does.
+        random = np.random.default_rng(0)
+        unchanged = raw[last]
+        for height in _PEAK_HEIGHTS:
+            if not program.interface.postprocess or len(cls(deployment, raw).results(values)[0]) >= _ENOUGH_BOXES:
+                break
+            raw[last] = {name: _with_peaks(value, height, random) for name, value in unchanged.items()}
+        return cls(deployment, raw)
+
+    @property
+    def runner(self) -> Runner:
+        program = self.deployment.program
+        return program_runner(program, {name: _runner(partial(self._outputs, name)) for name in program.order})
+
+    def results(self, values: Tensors) -> list[Array]:
+        with self.runner.open() as run:
+            return _results(run, values, self.deployment)
+
+    def _outputs(self, network: str, feeds: Tensors) -> Tensors:
+        self.fed.setdefault(network, feeds)
+        return self.raw[network]
+
+
+def _application_replay(folder: Path, deployment: Deployment, values: Tensors, job: Job) -> tuple[_Replay, list[Array]]:
+    """Replay both stages on the picture in `values`. Return what their networks took and gave, and the results."""
+    replays, stages = [], []
+    for name, stage in deployment.stages.items():
+        given: Tensors = {stage.inputs[0].key: values[PICTURE]}
+        replays.append(_Replay.of(folder / name, open_manifest(folder / name), stage, given, job))
+        stages.append(Stage(stage.task, stage.program.interface, replays[-1].runner))
+    with application_runner(deployment.program, stages).open() as run:
+        results = run(values)
+    if not len(results[REGIONS]):
+        raise OnnxportError(
+            "No self-test could be made, because stage 1 finds no region even in outputs that are made to hold some.",
+            "Build it again with a lower score threshold.",
+        )
+    first, last = replays
+    return _Replay(deployment, first.raw | last.raw, first.fed | last.fed), [
+        results[key] for key in deployment.answer.gives
+    ]
 
 
 def _runner(run: Run) -> Runner:

@@ -23,6 +23,7 @@ from onnxport.tasks import FALLBACK, likely_tasks, task_with_measure
 from onnxport.tasks.drawing import with_caption
 from onnxport.tasks.graphs import after_steps
 from onnxport.tasks.parts import Task
+from onnxport.tasks.regions.results import Regions
 from onnxport.tasks.results import Json, Result, ResultFile, Summary, first_few, json_number, number_text
 
 _MAX_VALUES = 4096
@@ -56,7 +57,7 @@ def run_inputs(
         raise OnnxportError(f"{'--crops' if crops else '--raw'} writes files.", "Name a folder for them with -o.")
     if out and out.exists() and not out.is_dir():
         raise OnnxportError(f"{out} is a file.", "-o takes a folder.")
-    for path in inputs:
+    for path in [*inputs, *([options.gallery] if options and options.gallery else [])]:
         if out and out.resolve().is_relative_to(path.resolve()):
             raise OnnxportError(f"Results in {out} would be among the inputs in {path}.", "Choose another folder.")
     session = Session(folder, open_manifest(folder), options, simulator_candidate if simulator else quick_candidate)
@@ -75,6 +76,7 @@ def run_inputs(
         "runtime": session.candidate.runner.runtime,
         "task": session.choice.name,
         "task_assumed": session.choice.assumed,
+        **({"match_threshold": session.gallery.threshold} if session.gallery else {}),
         "results": results,
         "warnings": session.job.warnings,
     }
@@ -190,6 +192,8 @@ def _summary(result: Result, first: Tensors, session: Session) -> tuple[Json, li
     if whole := result.summary():
         entry |= whole.json
         lines += whole.text.split("\n")
+    if isinstance(result, Regions):  # Its summary holds all of the outputs.
+        return entry, lines
     ports: dict[Key, Output] = {port.key: port for port in session.interface.outputs}
     for key, value in result.outputs.items():
         summary = _summarize_tensor(value)

@@ -1,7 +1,10 @@
 """The options of the commands other than `export`."""
 
+from typing import Annotated
+
 from pydantic import Field
 
+from onnxport.options.declare import File, Section
 from onnxport.options.dense import NormalizationOptions, ShapeOptions
 from onnxport.options.general import (
     ComparisonOptions,
@@ -12,6 +15,8 @@ from onnxport.options.general import (
     Samples,
     TaskName,
 )
+
+GALLERY = Section("Known people or things", 1)
 
 
 class VerifyBundleOptions(ComparisonOptions):
@@ -36,6 +41,17 @@ class CheckOptions(ShapeOptions):
 
 class RunOptions(NormalizationOptions):
     point_columns: PointColumns = None
+    gallery: Annotated[
+        File | None,
+        GALLERY.flag(
+            "Name each embedding. A folder with a subfolder of pictures for each name, or a saved gallery.", "DIR"
+        ),
+    ] = None
+    match_threshold: Annotated[
+        float | None,
+        Field(gt=0, le=1),
+        GALLERY.flag("The least cosine that gets a name. Default: measured on the labels of the build.", "X"),
+    ] = None
 
 
 class EvaluateOptions(NormalizationOptions):

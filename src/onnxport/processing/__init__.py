@@ -20,6 +20,7 @@ from onnxport.processing.image import (
 from onnxport.processing.keys import Derived, Key, Role
 from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, RotatedNms
 from onnxport.processing.points import PadPillars, Pillarize, ScatterPillars, SwapMapAxes, Voxelize
+from onnxport.processing.regions import AlignFace, CropBox, Straighten
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
 from onnxport.processing.speech import DecodeCtc, Standardize
 from onnxport.processing.tensor import (
@@ -66,6 +67,9 @@ PortStep = Annotated[
     | CenterCrop
     | ResampleAndCrop
     | ResampleWithin
+    | CropBox
+    | AlignFace
+    | Straighten
     | ChannelOrder
     | Normalize
     | Layout

@@ -34,6 +34,10 @@ class ForEach(BaseModel):
     """For the key of an input of the body: the value that has one row for each pass."""
     body: "list[str | ForEach]"
     state: list[State] = optional([])
+    keeps_rows: bool = optional(False)
+    """Whether the values that it runs over stay outputs, as the boxes beside an answer for each box."""
+    joins: list[str] = optional([])
+    """Outputs of [rows, columns] with other rows in each pass. They become one table, after a column for the pass."""
 
 
 Body = Sequence[str | ForEach]
@@ -96,8 +100,10 @@ class Program(BaseModel):
         inputs: list[Input] = []
         outputs: list[Output] = []
         parts = [self.networks[item] if isinstance(item, str) else self._loop_interface(item) for item in body]
-        for part in parts:
+        for item, part in zip(body, parts, strict=True):
             given, read = _keys(outputs), _keys(part.inputs)
+            if isinstance(item, ForEach) and item.keeps_rows:
+                read -= set(item.over.values())
             inputs += [port for port in part.inputs if port.key not in given]
             outputs = [port for port in outputs if port.key not in read] + part.outputs
         return Interface(inputs=inputs, outputs=outputs, postprocess=parts[-1].postprocess if parts else [])
@@ -112,6 +118,9 @@ class Program(BaseModel):
                 inputs.append(port)
         last_only = {state.output for state in loop.state}
         outputs = [port if port.key in last_only else _with_rows(port, port.key) for port in inner.outputs]
+        for outer, own in zip(outputs, inner.outputs, strict=True):
+            if outer.key in loop.joins:
+                outer.shape, outer.dtype = [None, 1 + column_count(own)], "float32"
         # The state comes last, since the first output is taken for the answer.
         return Interface(inputs=inputs, outputs=sorted(outputs, key=lambda port: port.key in last_only))
 
@@ -127,6 +136,13 @@ class Program(BaseModel):
     def with_networks(self, networks: Mapping[str, Interface]) -> "Program":
         """A copy in which these networks are added, or replace those of the same name."""
         return Program(networks={**self.networks, **networks}, body=self.body)
+
+
+def column_count(port: Port) -> int:
+    """Return the columns of a port that holds a table."""
+    if not port.shape or len(port.shape) != 2 or not isinstance(port.shape[1], int):
+        raise ValueError(f"a for-each can only join tables with fixed columns, and {port.key!r} is none")
+    return port.shape[1]
 
 
 def _keys(ports: Sequence[Port]) -> set[str]:

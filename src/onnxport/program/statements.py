@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from onnxport.errors import RunError
 from onnxport.processing import Array, Call, Derived, Key, Role, Tensors, Values, calls_of, run_calls
 from onnxport.processing.image import fill_batch
-from onnxport.processing.loops import copy_of, stack_rows, zeros
+from onnxport.processing.loops import copy_of, join_rows, stack_rows, zeros
 from onnxport.program.ports import Input, Interface, Port
-from onnxport.program.program import Body, ForEach, Program
+from onnxport.program.program import Body, ForEach, Program, column_count
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,9 @@ class Loop:
     body: "Sequence[Statement]"
     collects: Sequence[str]
     """The values of the body that are kept from every pass, each under its key with `Role.ROWS`."""
+    joins: Sequence[str]
+    """Those of `collects` that have another number of rows in each pass."""
+    has_state: bool
 
 
 Statement = Call | RunNetwork | Loop
@@ -86,9 +89,16 @@ def _loop_statements(program: Program, loop: ForEach, shared: set[str]) -> list[
     start = [Call(zeros, (), (state.input,), _type_of(inputs[state.input]), shared=True) for state in loop.state]
     body = _body_statements(program, loop.body, shared, in_loop=True)
     body += [Call(copy_of, (state.output,), (state.input,)) for state in loop.state]
-    end = [Call(stack_rows, (Derived(Role.ROWS, port.key),), (port.key,), _type_of(port)) for port in collected]
+    end = [_collecting(port, loop) for port in collected]
     end += [Call(copy_of, (state.input,), (state.output,)) for state in loop.state]
-    return [*start, Loop(loop.over, body, [port.key for port in collected]), *end]
+    return [*start, Loop(loop.over, body, [port.key for port in collected], loop.joins, bool(loop.state)), *end]
+
+
+def _collecting(port: Port, loop: ForEach) -> Call:
+    rows = Derived(Role.ROWS, port.key)
+    if port.key in loop.joins:
+        return Call(join_rows, (rows,), (port.key,), {"columns": column_count(port)})
+    return Call(stack_rows, (rows,), (port.key,), _type_of(port))
 
 
 def _type_of(port: Port) -> dict[str, object]:

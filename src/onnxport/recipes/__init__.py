@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from onnxport.core.manifest import Manifest, Verdict, answer_metrics
+from onnxport.core.manifest import Application, Manifest, Verdict, answer_metrics
 from onnxport.core.messages import log, system_errors_explained
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import read_manifest
 from onnxport.formats.publish import clear_leftovers
 from onnxport.pipeline import run_export
 from onnxport.precision import Precision
-from onnxport.recipes.read import Export, read_recipe
+from onnxport.recipes.application import build_application
+from onnxport.recipes.read import ApplicationExport, Export, read_recipe
 from onnxport.recipes.unchanged import reason_to_build
 from onnxport.routes import as_path
 
@@ -43,6 +44,8 @@ class Row:
     """That of the bundle which was in `out` before, if it was scored on the same samples."""
     agreement: float | None = None
     """The agreement with the source, by the task's measure."""
+    application: Application | None = None
+    """For an application: its stages, with their cost."""
 
 
 def run_recipe(path: Path, *, force: bool) -> list[Row]:
@@ -58,7 +61,7 @@ def run_recipe(path: Path, *, force: bool) -> list[Row]:
     return rows
 
 
-def _run(export: Export, force: bool) -> Row:
+def _run(export: Export | ApplicationExport, force: bool) -> Row:
     start = time.monotonic()
     because = None
 
@@ -68,12 +71,15 @@ def _run(export: Export, force: bool) -> Row:
 
     try:
         with system_errors_explained():
-            resolved = replace(export, source=as_path(export.source))
+            resolved = _resolved(export)
             because = "--force was given" if force else reason_to_build(resolved)
             if because is None:
                 clear_leftovers(export.out)
                 return _with_metrics(row("unchanged"), read_manifest(export.out))
-            result = run_export(resolved.source, export.to, export.out, export.options)
+            if isinstance(resolved, ApplicationExport):
+                result = build_application(resolved)
+            else:
+                result = run_export(resolved.source, export.to, export.out, export.options)
     except OnnxportError as error:
         return row("error", str(error))
     except Exception as error:
@@ -83,6 +89,13 @@ def _run(export: Export, force: bool) -> Row:
     if reason and result.verdict == "failed":
         reason += f"\n  The report is in {result.path}."
     return _with_metrics(row(result.verdict, reason, result.warnings), result)
+
+
+def _resolved(export: Export | ApplicationExport) -> Export | ApplicationExport:
+    """Return the export with a folder in place of each name of a hub model."""
+    if isinstance(export, ApplicationExport):
+        return replace(export, stages=tuple(replace(each, source=as_path(each.source)) for each in export.stages))
+    return replace(export, source=as_path(export.source))
 
 
 def _with_metrics(row: Row, manifest: Manifest) -> Row:
@@ -97,5 +110,6 @@ def _with_metrics(row: Row, manifest: Manifest) -> Row:
         metric=accuracy.metric if accuracy else None,
         accuracy=accuracy.bundle if accuracy else None,
         previous_accuracy=accuracy.previous if accuracy and row.status != "unchanged" else None,
-        agreement=min(agreements, default=None),
+        agreement=next(iter(agreements), None) if manifest.application else min(agreements, default=None),
+        application=manifest.application,
     )

@@ -15,12 +15,21 @@ from onnxport.formats.files import read_text, require_content
 from onnxport.formats.hub import is_hub_name
 from onnxport.keywords import all_options, parse_options
 from onnxport.options import Options
+from onnxport.options.general import ExportOptions
 from onnxport.options.targets import ChipOptions
+from onnxport.program.application import STAGES
 from onnxport.routes import find_target
+from onnxport.search.options import check_search_options, has_reduced_precision, is_calibrated
 
 RECIPE = "onnxport.toml"
 _REQUIRED = ("source", "to", "out")
 _SHAPE = 'Each export is an [[export]] table, with source = "model.onnx", to = "onnx" and out = "out/model".'
+_WHOLE_KEYS = ("out", "samples", "labels", "calibration", "max_drop", "min_accuracy", "verify")
+"""The keys of an application that no stage can have for itself."""
+_STAGES_SHAPE = (
+    "Write an [[application.stage]] with source, to and task for the detector, and one for the model that runs on each "
+    "of its regions."
+)
 Table = dict[str, Any]
 
 
@@ -37,35 +46,119 @@ class Export:
     def chip(self) -> str | None:
         return self.options.select(ChipOptions).chip
 
+    @property
+    def is_calibrated(self) -> bool:
+        return is_calibrated(find_target(self.to), self.options.select(ExportOptions))
 
-def read_recipe(path: Path) -> list[Export]:
-    """Read a recipe, or the onnxport.toml in a folder, and return its exports."""
+    @property
+    def has_reduced_precision(self) -> bool:
+        return has_reduced_precision(find_target(self.to), self.options.select(ExportOptions))
+
+
+@dataclass(frozen=True)
+class ApplicationExport:
+    """One application that a recipe asks for."""
+
+    stages: tuple[Export, ...]
+    """Their options lack the samples and the labels."""
+    out: Path
+    options: Options
+    """The samples, the labels, and the limits of the final answer."""
+
+    @property
+    def source(self) -> str:
+        return " + ".join(str(stage.source) for stage in self.stages)
+
+    @property
+    def to(self) -> str:
+        return " + ".join(dict.fromkeys(stage.to for stage in self.stages))
+
+    @property
+    def chip(self) -> str | None:
+        return " + ".join(dict.fromkeys(stage.chip for stage in self.stages if stage.chip)) or None
+
+    @property
+    def coarsest(self) -> Export:
+        """The stage that has the most use for samples and limits."""
+        return max(self.stages, key=lambda stage: (stage.is_calibrated, stage.has_reduced_precision))
+
+
+def read_recipe(path: Path) -> list[Export | ApplicationExport]:
+    """Read a recipe, or the onnxport.toml in a folder, and return its exports and then its applications."""
     path = path / RECIPE if path.is_dir() else path
     recipe = _parse(path)
-    with _at(str(path)):
+    with located(str(path)):
         if misplaced := [key for key in recipe if key in _keys()]:
             raise OnnxportError(f"{misplaced[0]} stands outside any table.", "Put it under [defaults] or [[export]].")
-        _refuse_unknown(recipe, ["defaults", "export"])
-        defaults, tables = recipe.get("defaults", {}), recipe.get("export")
-        if isinstance(tables, dict):
-            tables = [tables]
+        _refuse_unknown(recipe, ["defaults", "export", "application"])
+        defaults = recipe.get("defaults", {})
+        tables, applications = (_tables(recipe.get(key, [])) for key in ("export", "application"))
         if not isinstance(defaults, dict):
             raise OnnxportError("defaults is not a table.", "Write it once, as [defaults].")
-        if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        if tables is None or applications is None or not (tables or applications):
             raise OnnxportError("It lists no exports.", _SHAPE)
-    with _at(f"{path}, [defaults]"):
+    with located(f"{path}, [defaults]"):
         _refuse_unknown(defaults, _keys())
         _options(defaults, path.parent)
-    exports: list[Export] = []
+    exports: list[Export | ApplicationExport] = []
     for number, table in enumerate(tables, 1):
-        with _at(f"{path}, export {number}"):
+        with located(f"{path}, export {number}"):
             _refuse_unknown(table, _keys())
             exports += _expand(defaults | table, path.parent, own_chip="chip" in table)
-    with _at(str(path)):
+    for number, table in enumerate(applications, 1):
+        with located(f"{path}, application {number}"):
+            exports.append(_application(defaults, table, path.parent))
+    with located(str(path)):
         if "chip" in defaults and not any(export.chip for export in exports):
             raise OnnxportError("No target takes the chip under [defaults].", "Leave it out.")
         _refuse_shared_folders(exports)
     return exports
+
+
+def _tables(value: Any) -> list[Table] | None:
+    """Return one table or several as a list, and None for any other value."""
+    tables = [value] if isinstance(value, dict) else value
+    return tables if isinstance(tables, list) and all(isinstance(table, dict) for table in tables) else None
+
+
+def _application(defaults: Table, table: Table, base: Path) -> ApplicationExport:
+    _refuse_unknown(table, [*_keys(), "stage"])
+    tables = _tables(table.get("stage", []))
+    if tables is None or len(tables) != len(STAGES):
+        raise OnnxportError(f"An application has two stages, and this one has {len(tables or [])}.", _STAGES_SHAPE)
+    shared = {key: value for key, value in (defaults | table).items() if key != "stage"}
+    if "out" not in shared:
+        raise OnnxportError("out is missing.", 'Name the folder of the bundle, as out = "out/door".')
+    of_the_whole = {key: value for key, value in shared.items() if key in (*_WHOLE_KEYS, "min_agreement")}
+    inherited = {key: value for key, value in shared.items() if key in ("out", "verify") or key not in of_the_whole}
+    stages = []
+    for number, own in enumerate(tables, 1):
+        with located(f"stage {number}"):
+            stages.append(_stage(inherited, own, base))
+    application = ApplicationExport(tuple(stages), stages[0].out, _options(of_the_whole, base))
+    if "chip" in table and not application.chip:
+        raise OnnxportError(f"chip does not apply to {application.to}.", "Leave it out.")
+    stage = application.coarsest
+    together = parse_options(stage.options.given() | application.options.given()).select(ExportOptions)
+    check_search_options(find_target(stage.to), together)
+    if together.samples and not together.verify and (together.calibration or not stage.is_calibrated):
+        raise OnnxportError("samples has no effect with verify = false.", "Leave out one of them.")
+    return application
+
+
+def _stage(inherited: Table, own: Table, base: Path) -> Export:
+    _refuse_unknown(own, _keys())
+    if misplaced := [key for key in own if key in _WHOLE_KEYS]:
+        raise OnnxportError(f"{misplaced[0]} holds for the whole application.", "Put it under [[application]].")
+    if own.keys() & {"precision", "recipe"}:  # Each of the two takes the place of the other.
+        inherited = {key: value for key, value in inherited.items() if key not in ("precision", "recipe")}
+    table = inherited | own
+    if missing := [key for key in _REQUIRED if key not in table]:
+        raise OnnxportError(f"{missing[0]} is missing.", _STAGES_SHAPE)
+    if several := [key for key in ("to", "chip") if isinstance(table.get(key), list)]:
+        raise OnnxportError(f"{several[0]} is a list.", "Name one, and write an [[application]] for each other.")
+    (stage,) = _expand(table, base, own_chip="chip" in own)
+    return stage
 
 
 def _parse(path: Path) -> Table:
@@ -86,7 +179,7 @@ def _parse(path: Path) -> Table:
 
 
 @contextmanager
-def _at(place: str) -> Iterator[None]:
+def located(place: str) -> Iterator[None]:
     """Put `place` before the message of any error inside."""
     try:
         yield
@@ -102,6 +195,7 @@ def _keys() -> list[str]:
 
 def _refuse_unknown(table: Table, known: list[str]) -> None:
     synonyms = {"target": "to", "targets": "to", "model": "source", "out_dir": "out", "output_dir": "out"}
+    synonyms |= {"stages": "stage", "applications": "application"}
     for key in table:
         if key in known:
             continue
@@ -165,7 +259,7 @@ def _path(value: Any, key: str, base: Path) -> Path:
     return base / os.path.expanduser(value.replace("\\", "/"))
 
 
-def _refuse_shared_folders(exports: list[Export]) -> None:
+def _refuse_shared_folders(exports: list[Export | ApplicationExport]) -> None:
     for first, second in combinations(exports, 2):
         one, other = (Path(os.path.realpath(export.out)) for export in (first, second))
         if one.is_relative_to(other) or other.is_relative_to(one):

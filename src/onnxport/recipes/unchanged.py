@@ -1,10 +1,12 @@
 """Whether an export can be skipped. The bundle's own manifest is the only record, so there is no state to go stale."""
 
+from collections.abc import Collection, Mapping
 from importlib.metadata import PackageNotFoundError, packages_distributions, version
 from pathlib import Path
+from typing import Any
 
 from onnxport.core.job import temporary_job
-from onnxport.core.manifest import Manifest, SourceRecord
+from onnxport.core.manifest import APPLICATION, Manifest, SourceRecord
 from onnxport.core.private import DATA_OPTIONS, data_record
 from onnxport.core.target import Toolchain
 from onnxport.data.kinds import reader_for
@@ -14,14 +16,15 @@ from onnxport.formats.files import record_files
 from onnxport.formats.hub import hub_folder
 from onnxport.formats.onnx import read_onnx
 from onnxport.labels.matching import record_classes, record_labels
+from onnxport.options import Options
 from onnxport.options.general import DataOptions, ExportOptions
-from onnxport.recipes.read import Export
+from onnxport.recipes.photos import record_data, set_apart
+from onnxport.recipes.read import ApplicationExport, Export
 from onnxport.routes import find_target, name_of
-from onnxport.search.samples import calibration_entries
 from onnxport.sources.factory import factory_parts
 
 
-def reason_to_build(export: Export) -> str | None:
+def reason_to_build(export: Export | ApplicationExport) -> str | None:
     """Return why the export must run, or None if its bundle is what it would write now. Any doubt is a reason."""
     out = export.out.resolve()
     if is_bundle(out.with_name(f"{out.name}.failed")):
@@ -34,31 +37,25 @@ def reason_to_build(export: Export) -> str | None:
         return "its files could not be compared"
 
 
-def _difference(export: Export, manifest: Manifest) -> str | None:
-    options = export.options
+def _difference(export: Export | ApplicationExport, manifest: Manifest) -> str | None:
     verifies = export.options.select(ExportOptions).verify
     if manifest.contents != "bundle":
         return "there is no bundle yet"
     if manifest.verdict != ("passed" if verifies else "unchecked"):
         return f"the last verdict was {manifest.verdict}"
-    if manifest.target.name != export.to:
+    if manifest.target.name != (APPLICATION if isinstance(export, ApplicationExport) else export.to):
         return "the target changed"
     # Only the private folder, or a bundle that has none, names the user's files.
     listing = read_private(export.out, manifest) if manifest.source.data else manifest
-    now = options.recorded()
-    then = (listing or manifest).options
-    keys = {*now, *then} if listing else {*now, *then} - DATA_OPTIONS
-    if other := [key for key in sorted(keys) if now.get(key) != then.get(key)]:
-        return f"{', '.join(other)} changed"
-    if factory_parts(export.source) or any(name.lower().endswith(".py") for name in manifest.source.files):
-        return "its source is Python, which can read any file"
-    toolchain = find_target(export.to).toolchain
-    if other := [name for name, used in manifest.versions.items() if _version(name, toolchain) != _public(used)]:
-        return f"the version of {', '.join(other)} changed"
-    if verifies and export.to not in manifest.versions and _version(export.to):
-        return f"{export.to} can now check it"
-    if name_of(export.source) != manifest.source.name or not _same_source(export, manifest):
-        return "the source changed"
+    ignored = () if listing else DATA_OPTIONS
+    if changed := _changed_options(export.options, (listing or manifest).options, ignored):
+        return changed
+    if isinstance(export, ApplicationExport):
+        changed = _changed_stages(export, manifest)
+    else:
+        changed = _changed_model(export, manifest)
+    if changed:
+        return changed
     if changed := _changed_data(export, manifest, listing.source if listing else None):
         return f"{changed} changed"
     if other := changed_files(export.out, manifest):
@@ -66,17 +63,48 @@ def _difference(export: Export, manifest: Manifest) -> str | None:
     return None
 
 
-def _changed_data(export: Export, manifest: Manifest, listed: SourceRecord | None) -> str | None:
+def _changed_options(options: Options, then: Mapping[str, Any], ignored: Collection[str]) -> str | None:
+    now = options.recorded()
+    other = [key for key in sorted({*now, *then}.difference(ignored)) if now.get(key) != then.get(key)]
+    return f"{', '.join(other)} changed" if other else None
+
+
+def _changed_model(export: Export, manifest: Manifest) -> str | None:
+    """Return what has changed of the source, or of the tools that built it."""
+    if factory_parts(export.source) or any(name.lower().endswith(".py") for name in manifest.source.files):
+        return "its source is Python, which can read any file"
+    toolchain = find_target(export.to).toolchain
+    if other := [name for name, used in manifest.versions.items() if _version(name, toolchain) != _public(used)]:
+        return f"the version of {', '.join(other)} changed"
+    if export.options.select(ExportOptions).verify and export.to not in manifest.versions and _version(export.to):
+        return f"{export.to} can now check it"
+    if name_of(export.source) != manifest.source.name or not _same_source(export, manifest):
+        return "the source changed"
+    return None
+
+
+def _changed_stages(application: ApplicationExport, manifest: Manifest) -> str | None:
+    records = manifest.application.stages if manifest.application else []
+    for stage, record in zip(application.stages, records, strict=True):
+        if stage.to != record.target:
+            return f"in {record.folder}, the target changed"
+        own = read_manifest(application.out / record.folder)
+        if changed := _changed_options(stage.options, record.options, DATA_OPTIONS) or _changed_model(stage, own):
+            return f"in {record.folder}, {changed}"
+    return None
+
+
+def _changed_data(export: Export | ApplicationExport, manifest: Manifest, listed: SourceRecord | None) -> str | None:
     """Return which of the user's files differ from `listed`. Without that list, the counts and the digest decide."""
     samples, calibration = _sample_files(export, manifest)
-    now = SourceRecord(
-        kind=manifest.source.kind,
-        name=manifest.source.name,
-        samples=record_files(samples),
-        calibration=record_files(calibration),
-        labels=record_labels(export.options.select(DataOptions), samples),
-        classes=record_classes(export.options.given().get("classes"), export.options.select(DataOptions)),
-    )
+    now = SourceRecord(kind=manifest.source.kind, name=manifest.source.name)
+    if isinstance(export, ApplicationExport):
+        record_data(now, export, samples, calibration)
+    else:
+        data = export.options.select(DataOptions)
+        now.samples, now.calibration = record_files(samples), record_files(calibration)
+        now.labels = record_labels(data, samples)
+        now.classes = record_classes(export.options.given().get("classes"), data)
     if listed:
         differences = {
             "the samples": list(now.samples.items()) != list(listed.samples.items()),
@@ -114,14 +142,11 @@ def _same_source(export: Export, manifest: Manifest) -> bool:
     return bool(own) and record_files([*own, *values]) == recorded
 
 
-def _sample_files(export: Export, manifest: Manifest) -> tuple[list[Path], list[Path]]:
+def _sample_files(export: Export | ApplicationExport, manifest: Manifest) -> tuple[list[Path], list[Path]]:
     """Return the files of the test samples and of the calibration samples, as the export would list them now."""
     with temporary_job(export.options.select(DataOptions)) as job:
         reader = reader_for(manifest.program.interface.inputs, job)
-        parts = (
-            reader.test_entries(),
-            calibration_entries(reader, find_target(export.to), export.options.select(ExportOptions), job),
-        )
+        parts = reader.test_entries(), set_apart(export, reader, job)
     samples, calibration = ([file for entry in entries for file in entry.files] for entries in parts)
     return samples, calibration
 

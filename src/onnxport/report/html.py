@@ -15,15 +15,17 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Keyword, Number, Operator, String, is_token_subtype
 
 from onnxport.codegen.languages import code_in_every_language
-from onnxport.core.manifest import Check, Manifest
+from onnxport.core.manifest import Application, Check, Manifest
 from onnxport.core.messages import agreement_text, counted, log, some_of
 from onnxport.core.panels import Panel
-from onnxport.core.records import finding_sentences, findings_by_kind
+from onnxport.core.records import Accuracy, finding_sentences, findings_by_kind
 from onnxport.core.running import SampleResult
 from onnxport.processing import Key
+from onnxport.program.application import region_step
 from onnxport.program.ports import Output
 from onnxport.report import charts, wording
 from onnxport.report.accuracy import accept_rate_lines, accuracy_tables, accuracy_text, further_metrics_text
+from onnxport.report.application import final_answer_lines, stage_rows
 from onnxport.report.quantization import REPAIRS, gain_text, plots_of
 from onnxport.report.wording import cost_metrics, heaviest_layers
 from onnxport.routes import find_target
@@ -74,9 +76,10 @@ def _environment() -> Environment:
 
 def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> str:
     """Return the page for a manifest. `results` are the samples that the checks kept, for the pictures."""
+    if manifest.application:
+        return _application_page(manifest, manifest.application)
     gaps: list[str] = []
     target = find_target(manifest.target.name)
-    accuracy = manifest.accuracy
     is_illustrated = manifest.source.data is None or manifest.contents == "private"
     has_files = manifest.verdict != "failed" and manifest.target.file
 
@@ -95,15 +98,6 @@ def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> s
     limit = next((check.limits.relative_l2 for check in manifest.checks if check.verdict == "failed"), None)
     findings = part("the findings", lambda: target.findings(manifest) if manifest.target.file else []) or []
     said_as_findings = set(finding_sentences(findings))
-    accuracy_parts = None
-    if accuracy:
-        accuracy_parts = (
-            accuracy_text(accuracy),
-            further_metrics_text(accuracy.metrics),
-            accuracy_tables(accuracy.metrics),
-            accept_rate_lines(rates := accuracy.metrics.accept_rates),
-            charts.accept_rates_chart(rates) if rates else None,
-        )
     page = partial(
         _environment().get_template("report.html").render,
         manifest=manifest,
@@ -115,7 +109,7 @@ def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> s
         code=part("the code", lambda: code_in_every_language(manifest, target) if has_files else None) or ([], []),
         panels=part("the pictures", lambda: panels_for(manifest, results) if is_illustrated else []),
         is_illustrated=is_illustrated,
-        accuracy=accuracy_parts,
+        accuracy=_accuracy_parts(manifest.accuracy),
         layers_chart=part("the plot of layers", lambda: charts.layers_chart(divergence, limit) if divergence else None),
         trials_chart=part("the plot of trials", lambda: charts.trials_chart(budget) if budget else None),
         quantization_plots=part("the quantiser's plots", lambda: plots_of(quantization) if quantization else None),
@@ -125,6 +119,33 @@ def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> s
     )
     text = part("the details", page) or _environment().get_template("bare.html").render(manifest=manifest, gaps=gaps)
     return wording.printable(text)
+
+
+def _application_page(manifest: Manifest, application: Application) -> str:
+    page = _environment().get_template("application.html")
+    text = page.render(
+        manifest=manifest,
+        style=(_TEMPLATES / "report.css").read_text(encoding="utf-8"),
+        final_answer=final_answer_lines(manifest),
+        region_step=region_step(manifest.program).describe(),
+        stage_rows=stage_rows(application),
+        accuracy=_accuracy_parts(manifest.accuracy),
+    )
+    return wording.printable(text)
+
+
+def _accuracy_parts(accuracy: Accuracy | None) -> tuple[Any, ...] | None:
+    """Return what accuracy.html shows."""
+    if accuracy is None:
+        return None
+    rates = accuracy.metrics.accept_rates
+    return (
+        accuracy_text(accuracy),
+        further_metrics_text(accuracy.metrics),
+        accuracy_tables(accuracy.metrics),
+        accept_rate_lines(rates),
+        charts.accept_rates_chart(rates) if rates else None,
+    )
 
 
 def _operators(manifest: Manifest) -> dict[str, Any]:

@@ -21,6 +21,11 @@ _MAX_RESERVE = 0.75
 """Where the test has too few samples for any build to pass, a build need only leave this share of the allowance."""
 
 
+def agreement_for_drop(default: float, max_drop: float) -> float:
+    """Return about the agreement at which a build loses `max_drop`. `default` is the task's threshold."""
+    return max(1 - (1 - default) * max_drop / _DROP_AT_THE_DEFAULT, _LOWEST_THRESHOLD)
+
+
 class Chooser:
     """Says whether a build is likely to pass the test. It uses no labels."""
 
@@ -29,8 +34,8 @@ class Chooser:
     ) -> None:
         threshold = 0 if acceptance.by_accuracy else acceptance.threshold
         if acceptance.max_drop is not None:
-            usual = 1 - find_task(task.name).measure.default_threshold
-            threshold = max(threshold, 1 - usual * acceptance.max_drop / _DROP_AT_THE_DEFAULT, _LOWEST_THRESHOLD)
+            default = find_task(task.name).measure.default_threshold
+            threshold = max(threshold, agreement_for_drop(default, acceptance.max_drop))
         acceptance = replace(
             acceptance, threshold=round(threshold, 6), max_drop=None, by_accuracy=False, choosing_for=test_size
         )

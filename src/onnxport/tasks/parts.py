@@ -7,7 +7,7 @@ answers, and `Metric` scores one against a label. `Result` holds one for the use
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from onnxport.options import Options
 from onnxport.options.parts import declared_options
 from onnxport.processing import Array, Call, Step, Tensors, run_calls
 from onnxport.processing.segmentation import INFER
+from onnxport.program.answers import with_labels
 from onnxport.program.ports import DataKind, Dimension, Input, Interface, Output
 from onnxport.tasks import TASKS
 from onnxport.tasks.graphs import after_steps
@@ -245,6 +246,10 @@ class Metric(Generic[Label, Grade, AnyResult]):
     def grade(self, label: Label, result: AnyResult) -> Grade:
         raise NotImplementedError
 
+    def grade_missed(self, label: Label) -> Grade:
+        """The grade of a picture in which an application has found no region."""
+        raise NotImplementedError
+
     def score(self, grades: Mapping[str, Grade]) -> Score:
         """The accuracy over the grades, which are given by the name of the sample."""
         raise NotImplementedError
@@ -299,6 +304,23 @@ class Wrapping:
         return answer
 
 
+@dataclass(frozen=True)
+class Finder:
+    """What the first stage of an application needs of its task, whose answer has a row for each region."""
+
+    form: Literal["boxes", "quadrilaterals"]
+    """Rows start with x1, y1, x2, y2, score, class and any landmarks. Or with x and y of four corners, and a score."""
+    weights: Callable[[Array, Interface], Array]
+    """How much each row counts, up to 1. One near the score threshold comes and goes in any correct build."""
+
+    def boxes(self, rows: Array) -> Array:
+        """Return the upright box around each region, as x1, y1, x2, y2."""
+        if self.form == "boxes":
+            return rows[:, :4]
+        corners = rows[:, :8].reshape(-1, 4, 2)
+        return np.concatenate([corners.min(1), corners.max(1)], 1)
+
+
 def _no_wrapping(interface: Interface) -> Wrapping | None:
     return None
 
@@ -318,6 +340,10 @@ class Task:
     """How the task uses the model, where that is more than to run it once."""
     variants: Mapping[DataKind, "Task"] = field(default_factory=dict)
     """Its forms for other kinds of input, such as detection in a point cloud."""
+    finder: Finder | None = None
+    """With one, it can be the first stage of an application."""
+    gives_embeddings: bool = False
+    """Whether its results have `embeddings`, which a gallery can name."""
 
     @property
     def measure(self) -> Measure:
@@ -332,9 +358,21 @@ class Task:
         """The form of this task that takes that kind of input."""
         return self.variants.get(interface.inputs[0].kind, self) if interface.inputs else self
 
+    def answer_port(self, interface: Interface) -> Output | None:
+        """The output that holds the answer, which is also what a metric scores."""
+        return self.head.answer(interface)
+
     def predict(self, name: str, run: Run, values: Tensors, interface: Interface) -> Result:
         """The result for the sample with this `name` and these `values`."""
-        return self.result.predict(name, run, values, interface, self.head.answer(interface))
+        return self.result.predict(name, run, values, interface, self.answer_port(interface))
+
+    def answer(self, run: Run, values: Tensors, interface: Interface) -> Array:
+        """The answer for one sample as one array, which is the first result of a generated program."""
+        if wrapping := self.wrapping(interface):
+            return wrapping.answer(run, values, interface.inputs[0])
+        results = with_labels(run(values), interface, values)
+        port = self.answer_port(interface) or interface.outputs[0]
+        return results[interface.answer_key or (port.labels_key if port.label_steps else port.key)]
 
 
 def class_title(label: float, classes: list[str]) -> str:

@@ -1,5 +1,6 @@
 """What a bundle makes of one input. A task's own subclass adds its answer, and says how to print and save that."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from onnxport.core.arrays import finite
 from onnxport.core.running import Run, Sample
 from onnxport.processing import Array, Tensors
 from onnxport.program import Interface, Output
@@ -48,6 +50,12 @@ class Result:
     """RGB pixels that `draw` made, such as the mask or the boxes over the input."""
     seconds: float | None = field(default=None, kw_only=True)
     """For a frame of a video, its time from the start."""
+    embeddings: Array | None = field(default=None, kw_only=True, repr=False)
+    """Vectors of length 1, [N, size]: one for each region of an application, or for each row of an embedding."""
+    identities: list[str | None] | None = field(default=None, kw_only=True)
+    """With a gallery: the name for each embedding, or None if it is unknown."""
+    similarities: list[float] | None = field(default=None, kw_only=True)
+    """With a gallery: the cosine of each embedding with the nearest one there."""
 
     files_hold_answer: ClassVar[bool] = True
     """False where `files` only illustrate the outputs, so that `run -o` must write those too."""
@@ -58,13 +66,31 @@ class Result:
         return cls(name, run(values), port)
 
     @classmethod
+    def of_answer(cls, name: str, answer: Array, port: Output) -> Self:
+        """The result that holds this value of `Task.answer`, for a stage of an application."""
+        return cls(name, {port.key: answer}, port)
+
+    @classmethod
     def of_sample(cls, sample: Sample, predict: Callable[[Sample], Self], interface: Interface) -> Self:
         """The result for a whole sample. A task may cut a large one up, and `predict` each piece."""
         return predict(sample)
 
+    def subject(self) -> "Result | None":
+        """What the label of the input is about. None if an application has found no region."""
+        return self
+
     def draw(self, values: Tensors, interface: Interface) -> Array | None:
         """The answer as a picture. `values` are those of the sample."""
         return None
+
+    def match_keys(self) -> Json:
+        """What a gallery has added, for --json."""
+        return {} if self.identities is None else {"identities": self.identities, "similarities": self.similarities}
+
+    def matches_in_words(self) -> list[str]:
+        """The same, as a text for each embedding."""
+        pairs = zip(self.identities or [], self.similarities or [], strict=True)
+        return [f"{'unknown' if name is None else name} ({similarity:.2f})" for name, similarity in pairs]
 
     def summary(self) -> Summary | None:
         """The answer, for `run`. Its keys join those of the input's entry in --json."""
@@ -96,6 +122,12 @@ class Result:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
+def unit_vectors(rows: Array) -> Array:
+    """Return each row as a float32 vector of length 1. A row of zeros stays as it is."""
+    vectors = finite(rows).reshape(len(rows), math.prod(rows.shape[1:]))
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-300), np.float32)
+
+
 def class_entry(label: int, port: Output) -> Json:
     """Return a class as `run --json` gives it: its number, and its name if it has one."""
     names = port.classes or []
@@ -103,8 +135,8 @@ def class_entry(label: int, port: Output) -> Json:
 
 
 def result_attributes() -> set[str]:
-    """The names of the parts of every task's result."""
-    return {each.name for task in all_tasks() for each in fields(task.result)}
+    """The names of the parts of every task's result, and of an application's."""
+    return {"texts", "answers"} | {each.name for task in all_tasks() for each in fields(task.result)}
 
 
 def json_number(value: Any) -> float | None:

@@ -11,7 +11,7 @@ import numpy as np
 from onnxport.core.job import Job
 from onnxport.core.manifest import Verdict
 from onnxport.core.messages import interval_text
-from onnxport.core.records import Interval, Score
+from onnxport.core.records import Accuracy, Interval, Score
 from onnxport.core.running import Run, Sample
 from onnxport.core.source import TaskChoice
 from onnxport.errors import OnnxportError
@@ -19,11 +19,14 @@ from onnxport.processing import Array, Tensors
 from onnxport.program.ports import Interface
 from onnxport.tasks import FALLBACK, all_tasks, find_task
 from onnxport.tasks.parts import Metric, Task
+from onnxport.tasks.results import Result
+from onnxport.verification.criteria import Acceptance
 from onnxport.verification.intervals import Estimate, Statistic, resampled, too_few_samples
 
 Grades = dict[str, Any]
 """What a metric keeps of each result, by the name of the sample."""
 _NO_SKILL = 0.02
+_MAX_CLASSES_IN_A_MANIFEST = 50
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,14 @@ class GroundTruth:
         if sample.name not in self.labels or sample.generated:
             return {}
         result = self.task.predict(sample.name, run, values, self.metric.for_scoring(interface))
-        return {sample.name: self.metric.grade(self.labels[sample.name], result)}
+        return {sample.name: self.grade(sample.name, result)}
+
+    def grade(self, name: str, result: Result) -> Any:
+        """Grade the result for the sample with this name."""
+        subject = result.subject()
+        if subject is None:
+            return self.metric.grade_missed(self.labels[name])
+        return self.metric.grade(self.labels[name], subject)
 
     def score(self, grades: Grades) -> Score:
         """Return the accuracy over these grades. Raise if there are none."""
@@ -104,11 +114,14 @@ class GroundTruth:
 
 
 def read_ground_truth(
-    path: Path, choice: TaskChoice, interface: Interface, samples: Sequence[Sample], job: Job
+    path: Path, choice: TaskChoice, interface: Interface, samples: Sequence[Sample], job: Job, task: Task | None = None
 ) -> GroundTruth:
-    """Read the labels at `path` for the task `choice`. Raise if that task has no metric for this model."""
-    task = find_task(choice.name).for_interface(interface)
-    port = task.head.answer(interface)
+    """Read the labels at `path` for the task `choice`. Raise if that task has no metric for this model.
+
+    `task` is for an application, whose task is not in the list.
+    """
+    task = task or find_task(choice.name).for_interface(interface)
+    port = task.answer_port(interface)
     if task.metric is None and task.name != FALLBACK:
         raise OnnxportError(
             f"onnxport has no metric for {task.name} on {interface.inputs[0].kind}.",
@@ -138,6 +151,37 @@ def with_cached_outputs(run: Run, values: Tensors, outputs: Tensors) -> Run:
         return outputs if is_the_same else run(given)
 
     return cached_run
+
+
+def compare_accuracy(
+    truth: GroundTruth, of_source: tuple[str, Grades] | None, of_build: tuple[str, Grades], acceptance: Acceptance
+) -> tuple[Accuracy, list[tuple[Verdict, str]]]:
+    """Score both sides, each given as its runtime and its grades. Return the accuracy, and the verdicts that follow."""
+    runtime, grades = of_build
+    build = truth.score(grades)
+    source = truth.score(of_source[1]) if of_source else None
+    if build.metrics.confusion and len(build.metrics.confusion.classes) > _MAX_CLASSES_IN_A_MANIFEST:
+        build.metrics.confusion = None
+    estimate = truth.estimate(grades, build)
+    drop = truth.estimate_drop((of_source[1], grades), source, build) if source and of_source else None
+    accuracy = Accuracy(
+        metric=build.metric,
+        source=source.value if source else None,
+        bundle=build.value,
+        bundle_interval=estimate.interval,
+        samples=build.samples,
+        drop=drop.value if drop else None,
+        drop_interval=drop.interval if drop else None,
+        reference=of_source[0] if of_source else None,
+        runtime=runtime,
+        metrics=build.metrics,
+    )
+    verdicts = [chance] if (chance := chance_verdict(truth, source, build)) else []
+    if source and drop and acceptance.max_drop is not None:
+        verdicts.append(drop_verdict(truth, source, build, drop, acceptance.max_drop))
+    if acceptance.min_accuracy is not None:
+        verdicts.append(floor_verdict(truth, source, estimate, acceptance.min_accuracy))
+    return accuracy, verdicts
 
 
 def chance_verdict(truth: GroundTruth, source: Score | None, build: Score) -> tuple[Verdict, str] | None:

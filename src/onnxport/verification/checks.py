@@ -26,14 +26,7 @@ from onnxport.precision import Precision
 from onnxport.processing import Tensors
 from onnxport.program.answers import with_labels
 from onnxport.program.ports import Interface
-from onnxport.verification.accuracy import (
-    Grades,
-    GroundTruth,
-    chance_verdict,
-    drop_verdict,
-    floor_verdict,
-    with_cached_outputs,
-)
+from onnxport.verification.accuracy import Grades, GroundTruth, compare_accuracy, with_cached_outputs
 from onnxport.verification.answers import comparators_for, compare_sample, excuse_constant_parts
 from onnxport.verification.comparator import Comparator
 from onnxport.verification.criteria import Acceptance, criteria_for
@@ -44,7 +37,6 @@ from onnxport.verification.rounding import SourceRounding
 
 _MAX_KEPT_RESULTS = 12
 _KEPT_BYTES = 1 << 26
-_MAX_CLASSES_IN_A_MANIFEST = 50
 _FIRST_SAMPLES = 2
 _MANY_SAMPLES = 16
 
@@ -324,36 +316,12 @@ class Verifier:
         self, candidate: Candidate, expected: Expected, grades: Grades
     ) -> tuple[Accuracy, list[tuple[Verdict, str]]]:
         """Score both sides against the labels. Return the accuracy, and the verdicts that follow from it."""
-        truth = self._truth
         runner = expected.reference.runner
-        max_drop = self.acceptance.max_drop
-        assert truth is not None
-        build = truth.score(grades)
-        source = truth.score(expected.grades) if runner else None
-        if build.metrics.confusion and len(build.metrics.confusion.classes) > _MAX_CLASSES_IN_A_MANIFEST:
-            build.metrics.confusion = None
-        if source is None:
+        assert self._truth is not None
+        if runner is None:
             self._check_preparation(grades, candidate.runner, candidate.interface, expected.samples)
-        estimate = truth.estimate(grades, build)
-        drop = truth.estimate_drop((expected.grades, grades), source, build) if source else None
-        accuracy = Accuracy(
-            metric=build.metric,
-            source=source.value if source else None,
-            bundle=build.value,
-            bundle_interval=estimate.interval,
-            samples=build.samples,
-            drop=drop.value if drop else None,
-            drop_interval=drop.interval if drop else None,
-            reference=runner.runtime if runner else None,
-            runtime=candidate.runner.runtime,
-            metrics=build.metrics,
-        )
-        verdicts = [chance] if (chance := chance_verdict(truth, source, build)) else []
-        if source and drop and max_drop is not None:
-            verdicts.append(drop_verdict(truth, source, build, drop, max_drop))
-        if self.acceptance.min_accuracy is not None:
-            verdicts.append(floor_verdict(truth, source, estimate, self.acceptance.min_accuracy))
-        return accuracy, verdicts
+        of_source = (runner.runtime, expected.grades) if runner else None
+        return compare_accuracy(self._truth, of_source, (candidate.runner.runtime, grades), self.acceptance)
 
 
 def _require_outputs(outputs: Tensors, interface: Interface) -> None:

@@ -31,6 +31,7 @@ from onnxport.precision import Precision
 from onnxport.processing import Cast, Key, Tensors
 from onnxport.processing.heads import Head
 from onnxport.processing.points import Voxelize
+from onnxport.program.application import FINDER
 from onnxport.program.ports import Interface
 from onnxport.routes import find_source, find_target, keywords_on_route, name_of, targets_for
 from onnxport.sources.dense import dense_samples
@@ -61,6 +62,12 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Verifica
     manifests = [
         open_manifest(side) if isinstance(side, Path) and is_bundle(side) else None for side in (reference, candidate)
     ]
+    for side, manifest in zip((reference, candidate), manifests, strict=True):
+        if manifest and manifest.application:
+            raise OnnxportError(
+                f"{side} is an application, and this compares two single models.",
+                f"Name one stage, such as {side / FINDER}. `onnxport build --force` compares the final answer again.",
+            )
     asked = options.select(VerifyOptions)
     if asked.precision == AUTO:
         raise OnnxportError("--precision auto does not apply to verify.", "Name the candidate's number format.")

@@ -3,15 +3,29 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from onnxport.codegen.c.answers import answer_files
 from onnxport.codegen.c.bundle import BundleFiles
 from onnxport.codegen.c.library import PROGRAM, with_includes
 from onnxport.codegen.c.one_pass import takes_frames
-from onnxport.codegen.c.symbols import DEFAULT_PREFIX, PUBLIC_HEADER, with_prefix
+from onnxport.codegen.c.symbols import DEFAULT_PREFIX, with_prefix
 from onnxport.codegen.deployment import Deployment
 from onnxport.codegen.printing import GeneratedCode
 
 _EXAMPLES = {"image": "picture.ppm", "points": "cloud.bin", "audio": "speech.wav"}
-_RESULT_MARK = "/* The task's result goes here. */"
+_IDENTIFY = {
+    "Makefile": """
+.PHONY: identify
+all: identify
+identify: $(RUNTIME_FILES)
+\t$(CC) $(FLAGS) $(RUNTIME_FLAGS) identify.c context.c $(ANSWERS) $(STEPS) $(RUNTIME_FILES) \\
+\t\t-o $@ $(LDFLAGS) $(RUNTIME_LIBS) -lm
+""",
+    "CMakeLists.txt": """
+add_executable(${LIBRARY}_identify EXCLUDE_FROM_ALL identify.c)
+target_include_directories(${LIBRARY}_identify BEFORE PRIVATE .)
+target_link_libraries(${LIBRARY}_identify PRIVATE ${LIBRARY})
+""",
+}
 
 
 def c_code(deployment: Deployment, prefix: str = DEFAULT_PREFIX) -> GeneratedCode:
@@ -21,7 +35,7 @@ def c_code(deployment: Deployment, prefix: str = DEFAULT_PREFIX) -> GeneratedCod
     own |= {each.source.name: each.source.read_text("utf-8") for each in deployment.distinct_runtimes}
     same = {path.name: path.read_text("utf-8") for path in sorted(PROGRAM.glob("*.[ch]"))}
     selftest = same.pop("selftest.c")  # It includes the steps for frames only where bundle.c does.
-    files = with_includes(own | same | _answer_files(deployment)) | {"bundle.h": bundle.header, "selftest.c": selftest}
+    files = with_includes(own | same | answer_files(deployment)) | {"bundle.h": bundle.header, "selftest.c": selftest}
     files = with_prefix(files, prefix) | _build_files(deployment, files, prefix)
     example = " ".join(_EXAMPLES.get(port.kind, "input.npy") for port in deployment.inputs)
     call = f"{prefix}_process" if takes_frames(deployment) else f"{prefix}_process_tensors"
@@ -32,17 +46,13 @@ def c_code(deployment: Deployment, prefix: str = DEFAULT_PREFIX) -> GeneratedCod
         "    make selftest  # the steps, against the results of onnxport; it needs only a C compiler",
         "    make  # the Makefile says where it looks for the runtime, and takes CC for a cross-compiler",
         f"    ./run BUNDLE {example}  # prints the answer; -o DIR also saves it",
-        "    ./run BUNDLE --check DIR  # then, on the PC: onnxport verify BUNDLE --device-outputs DIR",
     ]
+    if not deployment.stages:
+        readme.append("    ./run BUNDLE --check DIR  # then, on the PC: onnxport verify BUNDLE --device-outputs DIR")
+    if deployment.gallery:
+        readme.append(f"    ./identify BUNDLE GALLERY --enrol NAME {example}  # adds it to the file GALLERY")
+        readme.append(f"    ./identify BUNDLE GALLERY {example}  # names each region")
     return GeneratedCode("c", deployment, files, list(own)).with_readme(readme)
-
-
-def _answer_files(deployment: Deployment) -> dict[str, str]:
-    """Split the task's file. What comes before its first #include declares the result, in the public header."""
-    types, include, code = (deployment.printer.c or PROGRAM / "answer.c").read_text("utf-8").partition("#include")
-    header = (PROGRAM / PUBLIC_HEADER).read_text("utf-8").replace(_RESULT_MARK, types.strip())
-    top = "/* From the results of the steps to the typed result in the public header, and how `run` prints that. */"
-    return {PUBLIC_HEADER: header, "answer.c": f"{top}\n{include}{code}"}
 
 
 def _build_files(deployment: Deployment, sources: Collection[str], prefix: str) -> dict[str, str]:
@@ -50,6 +60,7 @@ def _build_files(deployment: Deployment, sources: Collection[str], prefix: str) 
     fields = {
         "PREFIX": prefix,
         "STEPS": " ".join(["bundle.c", "model.c", "tensor.c", "workspace.c", "files.c", *steps]),
+        "ANSWERS": "answer.c gallery.c" if deployment.gallery else "answer.c",
         # The model.h beside the sources has `model_open` too.
         "INCLUDE": "." if prefix == DEFAULT_PREFIX else "include",
     }
@@ -65,5 +76,5 @@ def _build_files(deployment: Deployment, sources: Collection[str], prefix: str) 
         text = Path(__file__).with_name(f"{name}.in").read_text("utf-8")
         for field, value in (fields | {"RUNTIMES": "\n\n".join(runtimes)}).items():
             text = text.replace(f"@{field}@", value)
-        files[name] = text
+        files[name] = text + _IDENTIFY[name] if deployment.gallery else text
     return files

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from onnxport.codegen.c.answers import application_macros
 from onnxport.codegen.c.library import functions, member, scalar, string
 from onnxport.codegen.c.one_pass import OnePass, find_one_pass, takes_frames
 from onnxport.codegen.c.routines import Body, FrameBody
@@ -47,13 +48,18 @@ class BundleFiles:
             calls = step.answer_calls() if isinstance(step, AnswerStep) else step.calls("source", "result")
             if any(call.function.__name__ not in functions() for call in calls):
                 raise NoCodeError(f"the step {getattr(step, 'op', type(step).__name__)} ({step.describe()})")
+        settings: dict[str, object] = {}
+        for runtime in self._deployment.runtimes.values() if self._deployment.stages else ():
+            for name, value in runtime.settings.items():
+                if settings.setdefault(name, value) != value:  # In C, they are macros.
+                    raise NoCodeError(f"two stages in {runtime.title} that differ in {name}")
         if not self._deployment.inputs:
             raise NoCodeError("a model without inputs")
 
     @property
     def header(self) -> str:
         deployment = self._deployment
-        networks = deployment.program.running.values()
+        networks = deployment.networks.values()
         printer = deployment.printer
         counts = {
             "STAGE_COUNT": len(networks),
@@ -70,6 +76,7 @@ class BundleFiles:
             "BUNDLE_CLASS_COUNT": len(deployment.classes),
             "BUNDLE_TAKES_FRAMES": int(takes_frames(deployment)),
             "BUNDLE_HAS_ONE_PASS": int(self._one_pass is not None),
+            **application_macros(deployment),
         }
         lines = ["/* The sizes of one bundle, and the settings of its runtime. Written by `onnxport code`. */"]
         lines += ["#ifndef BUNDLE_H", "#define BUNDLE_H", "", *(f"#define {k} {v}" for k, v in counts.items()), ""]
@@ -85,7 +92,7 @@ class BundleFiles:
         deployment = self._deployment
         lines = []
         stages = []
-        for index, (file, interface) in enumerate(deployment.program.running.items()):
+        for index, (file, interface) in enumerate(deployment.networks.items()):
             fields = [string(file)]
             sides: dict[str, Sequence[Port]] = {"INPUTS": interface.inputs, "OUTPUTS": interface.outputs}
             for side, ports in sides.items():
@@ -95,21 +102,32 @@ class BundleFiles:
         lines.append(_array("const Stage STAGES[]", stages))
         lines.append(_array("const Input INPUTS[]", [*map(_input, deployment.inputs)]))
         lines.append(_array("const char *const RESULT_NAMES[]", [string(str(key)) for key in deployment.answer.gives]))
-        lines.append(_array("const char *const CLASS_NAMES[]", [*map(string, deployment.classes), "NULL"]))
+        classes = [name for each in deployment.stages.values() or [deployment] for name in each.classes]
+        lines.append(_array("const char *const CLASS_NAMES[]", [*map(string, classes), "NULL"]))
         return "\n".join(lines)
 
     def _routines(self) -> list[str]:
-        routines = []
-        if self._deployment.infer:
-            body = self._body(self._deployment.infer, ["given"])
-            start = ["/* One pass of the model. */", "static Tensor infer(void *context, Tensor given) {"]
-            lines = [*start, "    Model *model = context;", *body.lines, f"    return {body.results[0]};", "}"]
-            routines.append("\n".join(lines))
+        routines = self._infer_function(self._deployment, "infer")
+        for name, stage in self._deployment.stages.items():
+            routines += self._infer_function(stage, f"{name}_infer")
+            body = self._body(stage.answer, ["given"], f"{name}_infer")
+            declaration = f"static Tensor {name}(Model *model, Tensor given)"
+            routines.append(_function(declaration, [*body.lines, f"    return {body.results[0]};"]))
         for name, routine in (("run", self._deployment.answer), ("check", self._deployment.check)):
             body = self._body(routine, [f"inputs[{at}]" for at in range(len(routine.takes))])
             declaration = f"void bundle_{name}(Model *model, const Tensor *inputs, Tensor *results)"
             routines.append(_function(declaration, _with_results(body)))
         return routines
+
+    def _infer_function(self, deployment: Deployment, name: str) -> list[str]:
+        """Return the function that a task's steps call for each pass of the model, if they need one."""
+        if deployment.infer is None:
+            return []
+        body = self._body(deployment.infer, ["given"])
+        lines = ["    Model *model = context;", *body.lines, f"    return {body.results[0]};"]
+        return [
+            "/* One pass of the model. */\n" + _function(f"static Tensor {name}(void *context, Tensor given)", lines)
+        ]
 
     def _frame_routines(self) -> list[str]:
         if not takes_frames(self._deployment):
@@ -120,8 +138,8 @@ class BundleFiles:
         body = FrameBody(self._one_pass, self._deployment.program.order)
         return [_function(_PLACE, _placing(self._one_pass)), _function(_RUN_FRAME, _with_results(body))]
 
-    def _body(self, routine: Routine, inputs: list[str]) -> Body:
-        body = Body(routine, inputs, self._deployment.program.order)
+    def _body(self, routine: Routine, inputs: list[str], infer: str = "infer") -> Body:
+        body = Body(routine, inputs, list(self._deployment.networks), infer)
         self._headers |= body.headers
         return body
 

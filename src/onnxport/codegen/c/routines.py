@@ -19,7 +19,7 @@ _RESERVED = frozenset(
     auto break case char const continue default do double else enum extern float for goto if inline int long register
     restrict return short signed sizeof static struct switch typedef union unsigned void volatile while asm typeof bool
     true false errno linux unix i386 mips math_errhandling model work inputs results infer context given run_stage
-    row_of append_row require_rows frame bundle_place
+    row_of append_row require_rows frame bundle_place append_table end_pass stage1 stage2 stage1_infer stage2_infer
     """.split()  # noqa: SIM905
 )
 
@@ -38,11 +38,17 @@ def _is_reserved(name: str) -> bool:
 class Body:
     """The `lines` of a C function for a routine, and the variables that hold its `results`."""
 
-    def __init__(self, routine: Routine, inputs: Sequence[str], networks: Sequence[str] = ()) -> None:
-        """`inputs` are C's expressions for what the routine takes, and `networks` the files in their order."""
+    def __init__(
+        self, routine: Routine, inputs: Sequence[str], networks: Sequence[str] = (), infer: str = "infer"
+    ) -> None:
+        """`inputs` are C's expressions for what the routine takes, and `networks` the files in their order.
+
+        `infer` is the name of the function that stands for `INFER`.
+        """
         self.headers: set[str] = set()
         """The headers that declare the steps which it calls."""
         self._networks = networks
+        self._infer = infer
         self._uses_work = False
         self._variable = Variables(_is_reserved)
         self._indent = _INDENT
@@ -88,16 +94,27 @@ class Body:
         self._lines.append(f"{indent}for (size_t {index} = 0; {index} < {count}; {index}++) {{")
         outer_variables = set(variable.assigned)
         self._indent = indent + _INDENT
+        if not loop.has_state:
+            self._lines.append(f"{self._indent}size_t {index}_mark = work->used;")
         for item, table in zip(loop.over, tables, strict=True):
             self._lines.append(f"{self._indent}Tensor {variable.assign(item)} = row_of({table}, {index});")
         self._statements(loop.body)
-        for key in loop.collects:
-            arguments = ["work", f"&{variable(Derived(Role.ROWS, key))}", count, index, variable(key)]
-            self._lines.append(wrapped("append_row(", arguments, ");", self._indent))
+        collected = {key: variable(Derived(Role.ROWS, key)) for key in loop.collects}
+        for key, rows in collected.items():
+            start, place = ("append_table(", [index]) if key in loop.joins else ("append_row(", [count, index])
+            self._lines.append(wrapped(start, ["work", f"&{rows}", *place, variable(key)], ");", self._indent))
+        if not loop.has_state:  # Or the memory would grow with the number of regions.
+            kept = wrapped("TENSORS(", [*collected.values()], ")")
+            self._lines.append(wrapped("end_pass(", ["work", f"{index}_mark", kept], ");", self._indent))
         self._lines.append(f"{indent}}}")
         variable.assigned, self._indent = outer_variables, indent
 
     def _run(self, run: RunNetwork) -> None:
+        if run.network not in self._networks:  # A stage of an application.
+            (given,), (result,) = run.inputs.values(), run.outputs.values()
+            call = f"{run.network}(model, {self._variable(given)})"
+            self._lines.append(f"{self._indent}Tensor {self._variable.assign(result)} = {call};")
+            return
         takes = wrapped("TENSORS(", [*map(self._variable, run.inputs.values())], ")")
         gives = wrapped("RESULTS(", self._addresses(run.outputs.values()), ")")
         position = str(self._networks.index(run.network))
@@ -132,7 +149,7 @@ class Body:
                 items = [self._variable(each.name) for each in given[name]]
                 arguments.append(wrapped(f"{kind.upper()}(", items, ")") if items else f"({kind}){{0}}")
             elif kind == "Infer" and given[name] == _Value(INFER):
-                arguments.append("(Infer){infer, model}")
+                arguments.append(f"(Infer){{{self._infer}, model}}")
             elif not kind.endswith("*"):
                 value = given[name]
                 arguments.append(

@@ -29,6 +29,9 @@ def python_code(deployment: Deployment) -> GeneratedCode:
         f"    pip install {' '.join(filter(None, packages))}",
         "    python selftest.py  # the steps, against the results of onnxport",
         f"    python main.py BUNDLE {example}  # prints the answer; -o DIR also saves it",
-        "    python main.py BUNDLE --check DIR  # then, on the PC: onnxport verify BUNDLE --device-outputs DIR",
     ]
+    if not deployment.stages:
+        readme.append(
+            "    python main.py BUNDLE --check DIR  # then, on the PC: onnxport verify BUNDLE --device-outputs DIR"
+        )
     return GeneratedCode("python", deployment, files, list(own)).with_readme(readme)

@@ -38,9 +38,15 @@ class ModelFile:
         """The functions that it needs from steps.py."""
         self.has_tokenizer = False
         self._deployment = deployment
+        self._infer = "infer"
+        """The method that stands for `INFER` in the one that is being written."""
         methods = [self._method("run", deployment.answer, "From the inputs to the results, in the order of RESULTS.")]
         if deployment.infer:
             methods.append(self._method("infer", deployment.infer, "One pass of the model.", returns_list=False))
+        for name, stage in deployment.stages.items():
+            methods.append(self._method(name, stage.answer, "From a picture to its answer.", returns_list=False))
+            if stage.infer:
+                methods.append(self._method(f"{name}_infer", stage.infer, "One pass of the model.", returns_list=False))
         summary = "From a stored sample to the outputs that onnxport compares."
         methods.append(self._method("check", deployment.check, summary))
         loading = self._loading()
@@ -60,7 +66,7 @@ class ModelFile:
         }
         lines = ['"""The constants of one bundle, and the order of its steps. Written by `onnxport code`."""', ""]
         settings = [value for runtime in deployment.runtimes.values() for value in runtime.settings.values()]
-        if any(isinstance(value, partial) for value in settings):
+        if any(isinstance(value, partial) for value in [*settings, deployment.printer.python]):
             lines.append("from functools import partial")
         lines += ["from pathlib import Path", ""]
         if self.has_tokenizer:
@@ -71,11 +77,11 @@ class ModelFile:
 
     def _loading(self) -> str:
         modules = [f"    import {runtime.source.stem}" for runtime in self._deployment.distinct_runtimes]
-        networks = [self._network(file) for file in self._deployment.program.order]
+        networks = [self._network(file) for file in self._deployment.networks]
         return "\n".join(["def load_networks(bundle):", *modules, "", wrapped("return [", networks, "]", "    ")])
 
     def _network(self, file: str) -> str:
-        interface, runtime = self._deployment.program.networks[file], self._deployment.runtimes[file]
+        interface, runtime = self._deployment.networks[file], self._deployment.runtimes[file]
         inputs = self._value([port.name for port in interface.inputs])
         outputs = self._value([port.name for port in interface.outputs])
         arguments = [f"bundle / {literal(file)}", inputs, outputs, *self._keywords(runtime.settings)]
@@ -89,6 +95,7 @@ class ModelFile:
         return "\n".join([*lines, "", *closing])
 
     def _method(self, name: str, routine: Routine, summary: str, *, returns_list: bool = True) -> str:
+        self._infer = f"{name}_infer" if name in self._deployment.stages else "infer"
         variables = Variables(_is_reserved)
         lines = [wrapped(f"def {name}(", ["self", *map(variables.assign, routine.takes)], "):", "    ")]
         lines.append(f'{_BODY}"""{summary}"""')
@@ -118,6 +125,9 @@ class ModelFile:
             yield f"{indent}    {rows}.append({variables(key)}.copy())"
 
     def _run(self, run: RunNetwork, variables: Variables, indent: str) -> str:
+        if run.network in self._deployment.stages:
+            (given,), (result,) = run.inputs.values(), run.outputs.values()
+            return f"{indent}{variables.assign(result)} = self.{run.network}({variables(given)})"
         feeds = [f"{literal(port)}: {variables(key)}" for port, key in run.inputs.items()]
         *above, last = wrapped("[", [*map(variables.assign, run.outputs.values())], "]", indent).split("\n")
         start = f"{last.strip()} = self.networks[{self._deployment.position_of(run)}].run({{"
@@ -125,7 +135,8 @@ class ModelFile:
 
     def _call(self, call: Call, variables: Variables, indent: str) -> str:
         takes = [
-            "self.infer" if key == INFER and key not in variables.assigned else variables(key) for key in call.takes
+            f"self.{self._infer}" if key == INFER and key not in variables.assigned else variables(key)
+            for key in call.takes
         ]
         start = f"{', '.join(map(variables.assign, call.gives))} = {self._value(call.function)}("
         return wrapped(start, takes + self._keywords(call.settings), ")", indent)

@@ -18,6 +18,8 @@ from onnxport.tasks.graphs import is_float
 from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric, weighted_mean
 from onnxport.tasks.results import Result
 
+_NO_REGION = -1
+
 
 @dataclass(frozen=True)
 class Ranked:
@@ -44,12 +46,15 @@ class Top1(Metric[int, Ranked, Result]):
         scores = finite(as_rows(output)[0])
         return Ranked(label, ranking(output), float(scores.max() - scores[label]) if label < len(scores) else 0.0)
 
+    def grade_missed(self, label: int) -> Ranked:
+        return Ranked(label, [_NO_REGION], 0.0)
+
     def score(self, grades: Mapping[str, Ranked]) -> Score:
         pairs = np.array([(grade.label, grade.top[0]) for grade in grades.values()])
         labels, places = np.unique(pairs, return_inverse=True)
         counts = np.zeros((len(labels), len(labels)), np.int64)
         np.add.at(counts, tuple(places.reshape(-1, 2).T), 1)
-        names = [class_name(int(label), self.port) for label in labels]
+        names = [self._name(int(label)) for label in labels]
         true = counts.sum(1)
         right = counts.diagonal()
         classes = [ClassScore(name=names[at], value=right[at] / true[at], samples=true[at]) for at in true.nonzero()[0]]
@@ -79,6 +84,9 @@ class Top1(Metric[int, Ranked, Result]):
     def _has_top5(self) -> bool:
         return is_float(self.port) and (score_count(self.port) or 0) > 5
 
+    def _name(self, label: int) -> str:
+        return "no region" if label == _NO_REGION else class_name(label, self.port)
+
     def _miss(self, name: str, grade: Ranked) -> SampleScore:
-        expected, predicted = (class_name(label, self.port) for label in (grade.label, grade.top[0]))
+        expected, predicted = (self._name(label) for label in (grade.label, grade.top[0]))
         return SampleScore(sample=name, value=0, expected=expected, predicted=predicted)

@@ -1,9 +1,8 @@
 """A detector's boxes: as `run` prints, draws and writes them, and as a generated program prints them."""
 
 import json
-import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -13,6 +12,7 @@ from onnxport.core.running import Run
 from onnxport.errors import OnnxportError
 from onnxport.labels.classes import class_name
 from onnxport.processing import Array, Tensors
+from onnxport.processing.regions import step_for_boxes
 from onnxport.program.answers import answer_of
 from onnxport.program.ports import Interface, Output
 from onnxport.tasks.drawing import colour_of
@@ -20,12 +20,6 @@ from onnxport.tasks.parts import class_title
 from onnxport.tasks.results import Json, Result, ResultFile, Summary, class_entry, first_few
 
 _MAX_LINES = 20
-
-_FACE_SIDE = 112
-_FACE_POINTS = np.array(
-    [38.2946 + 51.6963j, 73.5318 + 51.5014j, 56.0252 + 71.7366j, 41.5493 + 92.3655j, 70.7299 + 92.2041j]
-)
-"""Where ArcFace and its relatives expect the eyes, the nose and the corners of the mouth, as x + yj."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +61,7 @@ class Detections(Boxes):
 
     landmarks: Array | None
     """[K, points, 2], where the detector has them."""
-    picture_size: tuple[int, int]
+    picture_size: tuple[int, int] = (0, 0)
 
     @classmethod
     def predict(cls, name: str, run: Run, values: Tensors, interface: Interface, port: Output | None) -> Self:
@@ -75,17 +69,20 @@ class Detections(Boxes):
         if (pixels != pixels[:1]).any():
             raise OnnxportError(f"{name} holds {len(pixels)} pictures.", "Give them one at a time.")
         outputs = run(values)
-        rows = answer_of(outputs, interface, values)
+        found = cls.of_answer(name, answer_of(outputs, interface, values), interface.outputs[0])
+        return replace(found, outputs=outputs, picture_size=(pixels.shape[1], pixels.shape[2]))
+
+    @classmethod
+    def of_answer(cls, name: str, answer: Array, port: Output) -> Self:
+        rows = answer
         points = (rows.shape[1] - 6) // 2
         return cls(
             name,
-            outputs,
-            port=interface.outputs[0],
+            port=port,
             boxes=rows[:, :4],
             scores=rows[:, 4],
             labels=rows[:, 5].astype(np.int64),
             landmarks=rows[:, 6:].reshape(len(rows), points, 2) if points else None,
-            picture_size=(pixels.shape[1], pixels.shape[2]),
         )
 
     @property
@@ -107,10 +104,11 @@ class Detections(Boxes):
         return np.asarray(with_boxes(values[interface.inputs[0].key][0], self.rows, self.port))
 
     def crops(self, values: Tensors, interface: Interface) -> list[ResultFile]:
-        pixels = values[interface.inputs[0].key][0]
+        pixels = values[interface.inputs[0].key]
+        pixels = np.broadcast_to(pixels, (*pixels.shape[:3], 3))
         files = []
         for number, row in enumerate(self.rows):
-            image = crop(pixels, row[:4], None if self.landmarks is None else self.landmarks[number])
+            image = Image.fromarray(step_for_boxes(len(row)).cut(pixels, row)[0])
             files.append(ResultFile(f"{number}.{class_name(int(row[5]), self.port)}", ".png", image.save, "crops"))
         return files
 
@@ -147,18 +145,3 @@ def with_boxes(pixels: Array, detections: Array, port: Output, longest_side: int
         pen.rectangle(pen.textbbox(corner, f" {text} ", font), fill=colour)
         pen.text(corner, f" {text} ", "black", font)
     return image
-
-
-def crop(pixels: Array, box: Array, landmarks: Array | None) -> Image.Image:
-    """Cut a box out of a picture. A face with five landmarks is aligned to lie where a recogniser expects it."""
-    image = Image.fromarray(np.broadcast_to(pixels.clip(0, 255).astype(np.uint8), (*pixels.shape[:2], 3)))
-    if landmarks is None or len(landmarks) != len(_FACE_POINTS):
-        left, top = (min(math.floor(value), side - 1) for value, side in zip(box[:2], image.size, strict=True))
-        return image.crop((left, top, max(math.ceil(box[2]), left + 1), max(math.ceil(box[3]), top + 1)))
-    # The similarity transform from the crop to the picture, by least squares in complex numbers.
-    points = landmarks @ np.array([1, 1j])
-    centred = _FACE_POINTS - _FACE_POINTS.mean()
-    turn = np.vdot(centred, points) / np.vdot(centred, centred)
-    shift = points.mean() - turn * _FACE_POINTS.mean()
-    matrix = (turn.real, -turn.imag, shift.real, turn.imag, turn.real, shift.imag)
-    return image.transform((_FACE_SIDE, _FACE_SIDE), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)

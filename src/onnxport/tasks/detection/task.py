@@ -28,6 +28,7 @@ from onnxport.tasks.detection.agreement import (
     candidate_importance,
     duplicate_importance,
     too_few_boxes,
+    weights,
     worst_first,
 )
 from onnxport.tasks.detection.cloud import CLOUD_DETECTION
@@ -43,6 +44,7 @@ from onnxport.tasks.parts import (
     Agreement,
     Comparison,
     DecodedMeasure,
+    Finder,
     Head,
     Printer,
     Recognizer,
@@ -194,4 +196,5 @@ TASK = Task(
     MeanAveragePrecision,
     Printer(box_lines, Path(__file__).with_name("answer.c"), score_column=4),
     variants={"points": CLOUD_DETECTION},
+    finder=Finder("boxes", lambda rows, interface: weights(rows[:, 4], suppression(interface).score_threshold)),
 )

@@ -33,7 +33,7 @@ def accept_rates(vectors: Array, identities: Sequence[str]) -> AcceptRates:
     def at(rates: Sequence[float]) -> list[AcceptRate]:
         points = []
         for rate in rates:
-            if rate * impostor >= _MIN_FALSE_ACCEPTS:
+            if genuine and rate * impostor >= _MIN_FALSE_ACCEPTS:
                 step = int(np.argmax(false_accepts <= rate * impostor))
                 threshold = (step - _STEPS) / _STEPS
                 points.append(AcceptRate(far=rate, tar=round(true_accepts[step] / genuine, 6), threshold=threshold))

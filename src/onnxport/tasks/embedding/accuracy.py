@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from onnxport.labels.rows import IDENTITY
 from onnxport.labels.tables import read_word_labels
 from onnxport.processing import Array
 from onnxport.tasks.embedding.accept_rates import accept_rates
+from onnxport.tasks.graphs import row_length
 from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric, weighted_mean
 from onnxport.tasks.results import Result
 
@@ -39,6 +41,12 @@ def nearest_neighbours(vectors: Array) -> tuple[Array, Array]:
         found.append(block.argmax(1))
         cosines.append(block.max(1))
     return np.concatenate(found), np.concatenate(cosines)
+
+
+def _hits(vectors: Array, neighbours: Array, identities: Sequence[object]) -> Array:
+    """Return whether each sample's neighbour has its identity. A vector of zeros finds nobody, and nobody finds it."""
+    known, has_vector = np.array(identities), np.asarray(vectors.any(1))
+    return np.asarray((known[neighbours] == known) & has_vector & has_vector[neighbours])
 
 
 def _one_frame_a_video(samples: Sequence[Sample]) -> list[Sample]:
@@ -78,6 +86,9 @@ class Rank1(Metric[str, tuple[str, Array], Result]):
     def grade(self, label: str, result: Result) -> tuple[str, Array]:
         return label, unit_vector(result.outputs[self.port.key]).astype(np.float32)
 
+    def grade_missed(self, label: str) -> tuple[str, Array]:
+        return label, np.zeros(int(row_length(self.port) or 1), np.float32)
+
     def score(self, grades: Mapping[str, tuple[str, Array]]) -> Score:
         names = list(grades)
         identities = [identity for identity, _ in grades.values()]
@@ -90,7 +101,9 @@ class Rank1(Metric[str, tuple[str, Array], Result]):
             )
         vectors = np.stack([vector for _, vector in grades.values()])
         neighbours, cosines = nearest_neighbours(vectors)
-        missed = [index for index in queries if identities[neighbours[index]] != identities[index]]
+        hits = _hits(vectors, neighbours, identities)
+        missed = [index for index in queries if not hits[index]]
+        has_vector = vectors.any(1).tolist()
         misses = Counter(identities[index] for index in missed)
         classes = [ClassScore(name=name, value=1 - misses[name] / n, samples=n) for name, n in counts.items() if n > 1]
         worst = [
@@ -98,7 +111,9 @@ class Rank1(Metric[str, tuple[str, Array], Result]):
                 sample=names[index],
                 value=0,
                 expected=identities[index],
-                predicted=f"{identities[neighbours[index]]} ({names[neighbours[index]]}, cosine {cosines[index]:.3f})",
+                predicted=f"{identities[neighbours[index]]} ({names[neighbours[index]]}, cosine {cosines[index]:.3f})"
+                if has_vector[index]
+                else "no embedding",
             )
             for index in sorted(missed, key=lambda index: -cosines[index])[:MAX_WORST_SAMPLES]
         ]
@@ -106,12 +121,13 @@ class Rank1(Metric[str, tuple[str, Array], Result]):
             chance=np.mean([(counts[identities[index]] - 1) / (len(names) - 1) for index in queries]),
             classes=sorted(classes, key=lambda each: (each.value, -each.samples)),
             worst_samples=worst,
-            accept_rates=accept_rates(vectors, identities),
+            accept_rates=accept_rates(vectors[has_vector], list(compress(identities, has_vector))),
         )
         return Score(metric=self.name, value=1 - len(missed) / len(queries), samples=len(queries), metrics=metrics)
 
     def resampling(self, grades: Mapping[str, tuple[str, Array]]) -> Callable[[Array], Array]:
         """Draw only the queries. A sample that was drawn twice would be its own neighbour."""
         identities = np.unique([identity for identity, _ in grades.values()], return_inverse=True)[1]
-        neighbours, _ = nearest_neighbours(np.stack([vector for _, vector in grades.values()]))
-        return weighted_mean(identities[neighbours] == identities, np.bincount(identities)[identities] > 1)
+        vectors = np.stack([vector for _, vector in grades.values()])
+        hits = _hits(vectors, nearest_neighbours(vectors)[0], identities.tolist())
+        return weighted_mean(hits, np.bincount(identities)[identities] > 1)

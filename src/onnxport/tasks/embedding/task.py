@@ -1,6 +1,7 @@
 """Embeddings: a vector for each input, whose direction says which inputs are alike."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -9,11 +10,12 @@ from onnxport.core.job import Job
 from onnxport.core.messages import agreement_text
 from onnxport.core.model import Model
 from onnxport.core.panels import Cell, Panel, Span, Table
+from onnxport.core.running import Run
 from onnxport.options import Options
 from onnxport.passes.graph import is_op
 from onnxport.passes.l2_norm import Norm, find_norm
 from onnxport.passes.shapes import infer_shapes
-from onnxport.processing import Array
+from onnxport.processing import Array, Tensors
 from onnxport.program.ports import Dimension, Interface, Output
 from onnxport.tasks.embedding.accuracy import Rank1, nearest_neighbours, unit_vector
 from onnxport.tasks.graphs import is_float, last_operation, outputs_of, row_length
@@ -26,7 +28,7 @@ from onnxport.tasks.parts import (
     Recognizer,
     Task,
 )
-from onnxport.tasks.results import Result, Summary, json_number, number_text
+from onnxport.tasks.results import Result, Summary, json_number, number_text, unit_vectors
 
 _MAX_ROWS = 8
 _MAX_KEPT_VALUES = 1 << 19
@@ -104,6 +106,19 @@ class EmbeddingRecognizer(Recognizer):
 
 
 class Embedded(Result):
+    @classmethod
+    def of_answer(cls, name: str, answer: Array, port: Output) -> Self:
+        return cls(name, {port.key: answer}, port, embeddings=unit_vectors(np.atleast_2d(answer)))
+
+    @classmethod
+    def predict(cls, name: str, run: Run, values: Tensors, interface: Interface, port: Output | None) -> Self:
+        outputs = run(values)
+        embeddings = unit_vectors(np.atleast_2d(outputs[port.key])) if port else None
+        return cls(name, outputs, port, embeddings=embeddings)
+
+    def summary(self) -> Summary | None:
+        return None if self.identities is None else Summary(self.match_keys(), ", ".join(self.matches_in_words()))
+
     @staticmethod
     def summarize_output(value: Array, port: Output, first: Array) -> Summary | None:
         if not value.size:
@@ -141,4 +156,4 @@ class _Neighbours(Accumulator):
 
 
 _HEAD = Vectors(CosineSimilarity())
-TASK = Task("embedding", _HEAD, EmbeddingRecognizer(_HEAD), Embedded, Rank1)
+TASK = Task("embedding", _HEAD, EmbeddingRecognizer(_HEAD), Embedded, Rank1, gives_embeddings=True)

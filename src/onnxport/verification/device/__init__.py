@@ -14,6 +14,7 @@ from onnxport.options import Options
 from onnxport.options.commands import VerifyBundleOptions
 from onnxport.options.general import AUTO
 from onnxport.precision import Precision
+from onnxport.program.application import STAGES
 from onnxport.routes import name_of
 from onnxport.tasks.choice import task_of_bundle
 from onnxport.verification.checks import Verifier
@@ -52,6 +53,8 @@ def verify_bundle(folder: Any, device_outputs: Path | None, given: Options) -> V
         if device_outputs or options.given():
             raise OnnxportError(f"{folder} is a pack, and holds no samples.", "Name the bundle that it came from.")
         return VerificationResult(verdict="unchecked", reason="The hashes match. A pack holds no samples to rerun.")
+    if manifest.application:
+        return _verify_stages(folder, manifest, device_outputs, given)
     if INDEX not in manifest.files:
         if device_outputs or options.given():
             raise OnnxportError(f"{folder} holds no stored samples to compare with.", _SAVE)
@@ -72,6 +75,27 @@ def verify_bundle(folder: Any, device_outputs: Path | None, given: Options) -> V
         verification = Verifier([each.reference() for each in stored], acceptance, job, task).verify(candidates)
         verification.doubt([*manifest.doubts, *job.doubts])
         return verification
+
+
+def _verify_stages(folder: Path, manifest: Manifest, device_outputs: Path | None, given: Options) -> VerificationResult:
+    """Check each stage of an application against its own stored samples."""
+    if device_outputs:
+        raise OnnxportError(
+            f"{folder} is an application, and a device is checked one stage at a time.",
+            f"Name {folder / STAGES[0]}, and then {folder / STAGES[1]}. Each is a bundle, also for `onnxport code`.",
+        )
+    found = [verify_bundle(folder / name, None, given) for name in STAGES]
+    for name, stage in zip(STAGES, found, strict=True):
+        if stage.verdict != "unchecked":
+            stage.reason = stage.reason and f"In {name}: {stage.reason}"
+        for check in stage.checks:
+            check.file = f"{name}/{check.file}"
+    verification, last = found
+    verification.include(last)
+    verification.warnings += last.warnings
+    if verification.verdict == "passed" and manifest.verdict != "passed":  # Right stages do not make a right chain.
+        verification.verdict, verification.reason = manifest.verdict, manifest.reason
+    return verification
 
 
 def _verify_device_outputs(

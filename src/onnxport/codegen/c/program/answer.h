@@ -10,6 +10,10 @@ typedef int (*Print)(const char *format, ...) PRINTS_LIKE_PRINTF;
 /* The result may point into `results`, and into memory from `work`. */
 void read_answer(Workspace *work, const Tensor *results, model_result *result);
 void print_answer(Workspace *work, const model_result *result, Print print);
+#if BUNDLE_IS_APPLICATION
+/* Only where that region is. */
+void print_region(Workspace *work, const model_result *result, size_t region, Print print);
+#endif
 
 /* A model's number as a class. It is -1 where no int holds it. */
 static inline int label_of(double value) { return value >= 0 && value <= INT32_MAX ? (int)value : -1; }

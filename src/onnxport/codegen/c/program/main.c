@@ -65,6 +65,7 @@ static const char *stored_file(size_t sample, size_t position) {
 static void run_stored_samples(void *unused) {
     size_t count = 0, length = 0;
     (void)unused;
+    if (BUNDLE_IS_APPLICATION) work_fail(&files, "Check each stage by itself, with the program for its folder.");
     for (; file_exists(stored_file(count, 0)); files.used = 0) count++;
     if (!count) work_fail(&files, "%s holds no stored samples. Export it with --save-samples.", bundle);
     require(model_open(&model, bundle, RUNTIMES));

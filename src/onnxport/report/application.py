@@ -1,0 +1,47 @@
+"""An application in words: its final answer, and a table of its stages."""
+
+from onnxport.core.gallery import measured_threshold
+from onnxport.core.manifest import Application, Manifest, StageRecord
+from onnxport.core.messages import agreement_text, counted, in_brackets
+from onnxport.report.wording import cost_metrics, size_text
+
+
+def final_answer_lines(manifest: Manifest) -> list[str]:
+    """Return how far the builds agree with the sources, and the threshold for a gallery."""
+    lines = []
+    for check in manifest.checks:
+        lines.append(f"The builds ran in {check.runtime}, on {counted(len(check.samples), 'test sample')}.")
+        lines += [
+            f"{str(each.measure).capitalize()}: {agreement_text(each.agreement)}{in_brackets(each.agreement_interval)}."
+            for each in check.outputs
+            if each.agreement is not None
+        ]
+    if point := measured_threshold(manifest):
+        lines.append(
+            f"A gallery names an embedding from a cosine of {point.threshold:.4f}. That accepted {point.tar:.1%} of "
+            f"the pairs of one identity, and at most {100 * point.far:g}% of the others."
+        )
+    return lines
+
+
+def stage_rows(application: Application) -> list[list[str]]:
+    """Return the rows of a table with a column for each stage. Each row starts with its title."""
+    columns = [_facts(stage) for stage in application.stages]
+    titles = dict.fromkeys(title for column in columns for title in column)
+    return [[title, *(column.get(title, "-") for column in columns)] for title in titles]
+
+
+def _facts(stage: StageRecord) -> dict[str, str]:
+    facts = {
+        "Source": stage.source,
+        "Task": stage.task,
+        "Target": f"{stage.target} {stage.chip or ''}".strip(),
+        "Number format": str(stage.precision),
+        "Verdict alone": stage.verdict,
+        "Runs for": f"each {stage.runs_for_each}",
+    }
+    if stage.agreement_alone is not None:
+        facts["Final agreement with only this stage built"] = agreement_text(stage.agreement_alone)
+    if stage.size is not None:
+        facts["File size"] = size_text(stage.size)
+    return facts | (cost_metrics(stage.cost) if stage.cost else {})
