@@ -32,6 +32,15 @@ if TYPE_CHECKING:
 @click.option(
     "--crops", is_flag=True, help="Also write each box as a picture into DIR/crops. Faces are aligned to 112x112."
 )
+@click.option(
+    "--gallery",
+    type=click.Path(readable=False),
+    metavar="DIR",
+    help="Name each embedding: a folder with a subfolder of pictures for each name, or a gallery that C has saved.",
+)
+@click.option(
+    "--match-threshold", metavar="X", help="The least cosine that gets a name. Default: measured on the build's labels."
+)
 @click.option("--raw", is_flag=True, help="Also write the outputs as .npy where there are boxes or a mask.")
 @click.option("--simulator", is_flag=True, help="For RKNN: build the bundle again, and give the simulator's answers.")
 @reporting
@@ -44,6 +53,7 @@ def run_command(
 
     \b
     onnxport run out/face first.jpg second.jpg
+    onnxport run out/door visitors.jpg --gallery people/
     onnxport run out/streets photos/ -o masks/
     onnxport run out/yolo street.mp4 -o results/
     """
@@ -60,6 +70,8 @@ def _show_results(console: "Console", report: "RunReport") -> None:
     printed = report.json
     task = task_text(printed["task"], printed["task_assumed"])
     say(console, (f"{printed['file']} in {printed['runtime']}. {task}", "dim"))
+    if "match_threshold" in printed:
+        say(console, (f"A name needs a cosine of at least {printed['match_threshold']:g}.", "dim"))
     for warning in printed["warnings"]:
         say(console, ("warning: ", "yellow"), warning)
     for result, lines in zip(printed["results"], report.lines, strict=True):

@@ -179,10 +179,9 @@ def _gallery_settings(
     # A file that the user compiles from the bundle's has no known hash.
     as_they_are = [name for name, stage in stages.items() if not any(each.file for each in stage.runtimes.values())]
     files = [file for file in manifest.target.device_files if file.partition("/")[0] in as_they_are]
-    point = measured_threshold(manifest)
     return GallerySettings(
         size=math.prod(shape[1:] or shape),
-        threshold=point.threshold if point else None,
+        threshold=measured_threshold(manifest),
         build=build,
         files={file: manifest.files[file].sha256 for file in files},
     )

@@ -31,10 +31,10 @@ def threshold_for(manifest: Manifest, given: float | None) -> float:
     if given is not None:
         return given
     if measured := measured_threshold(manifest):
-        return measured.threshold
+        return measured
     raise OnnxportError(
         "No threshold was measured for this build, so it cannot tell who is unknown.",
-        "Build it with labels, on at least 100 test pictures of 10 identities. Or give --match-threshold.",
+        "Build it with labels, on 60 or more pictures of 10 or more identities. Or give --match-threshold.",
     )
 
 

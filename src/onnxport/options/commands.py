@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from onnxport.options.declare import File, Section
+from onnxport.options.declare import File
 from onnxport.options.dense import NormalizationOptions, ShapeOptions
 from onnxport.options.general import (
     ComparisonOptions,
@@ -15,8 +15,6 @@ from onnxport.options.general import (
     Samples,
     TaskName,
 )
-
-GALLERY = Section("Known people or things", 1)
 
 
 class VerifyBundleOptions(ComparisonOptions):
@@ -41,17 +39,8 @@ class CheckOptions(ShapeOptions):
 
 class RunOptions(NormalizationOptions):
     point_columns: PointColumns = None
-    gallery: Annotated[
-        File | None,
-        GALLERY.flag(
-            "Name each embedding. A folder with a subfolder of pictures for each name, or a saved gallery.", "DIR"
-        ),
-    ] = None
-    match_threshold: Annotated[
-        float | None,
-        Field(gt=0, le=1),
-        GALLERY.flag("The least cosine that gets a name. Default: measured on the labels of the build.", "X"),
-    ] = None
+    gallery: File | None = None
+    match_threshold: Annotated[float | None, Field(gt=0, le=1)] = None
 
 
 class EvaluateOptions(NormalizationOptions):

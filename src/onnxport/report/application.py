@@ -1,6 +1,6 @@
 """An application in words: its final answer, and a table of its stages."""
 
-from onnxport.core.gallery import measured_threshold
+from onnxport.core.gallery import FALSE_ACCEPT_RATE, measured_threshold
 from onnxport.core.manifest import Application, Manifest, StageRecord
 from onnxport.core.messages import agreement_text, counted, in_brackets
 from onnxport.report.wording import cost_metrics, size_text
@@ -16,10 +16,10 @@ def final_answer_lines(manifest: Manifest) -> list[str]:
             for each in check.outputs
             if each.agreement is not None
         ]
-    if point := measured_threshold(manifest):
+    if threshold := measured_threshold(manifest):
         lines.append(
-            f"A gallery names an embedding from a cosine of {point.threshold:.4f}. That accepted {point.tar:.1%} of "
-            f"the pairs of one identity, and at most {100 * point.far:g}% of the others."
+            f"A gallery gives a name from a cosine of {threshold:.4f}, which is estimated to accept one in "
+            f"{round(1 / FALSE_ACCEPT_RATE):,} pairs of two identities."
         )
     return lines
 
