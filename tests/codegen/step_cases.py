@@ -27,6 +27,8 @@ from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, Rotate
 from onnxport.processing.loops import copy_of, stack_rows, zeros
 from onnxport.processing.points import PadPillars, Pillarize, ScatterPillars, SwapMapAxes, Voxelize
 from onnxport.processing.speech import DecodeCtc, Standardize
+from onnxport.processing.text_lines import FRAMES, DecodeLine, FitLine, ReadInWindows
+from onnxport.processing.text_regions import FindRegions, ResizeToMultiple, RestoreRegions
 from onnxport.tasks.speech.results import transcribe_in_pieces
 
 
@@ -378,7 +380,46 @@ def model_for_recordings():
     return calls_of([Reshape(shape=[1, -1, 5]), DecodeCtc(tokens=["", "a", "b", "c", "d"])], "x", "x")
 
 
+def text_regions(dice):
+    """Smooth noise makes patches of every shape, with holes and at the edges. Rough noise makes ties."""
+    height, width = dice.size(1, 90), dice.size(1, 90)
+    coarse = dice.shares(1, 1, height // dice.one_of(1, 4, 7) + 1, width // dice.one_of(2, 5, 15) + 1)
+    values = {"x": dice.pixels(200, 1), "map": tensor.resize_map(coarse, height, width, False) ** dice.one_of(1, 3)}
+    fit = image.Letterbox(height=height, width=width, centered=dice.flip(), pad_value=0)
+    find = FindRegions(
+        output="map",
+        pixel_threshold=dice.one_of(0.3, 0.6, 0.7),
+        region_threshold=dice.one_of(0, 0.37),
+        unclip_ratio=dice.one_of(0, 1.6),
+    )
+    calls = [
+        *ResizeToMultiple(shorter=dice.size(1, 60), longer=dice.size(1, 90), multiple=dice.size(1, 8)).calls("x", "y"),
+        Call(image.size_of, ("x",), (image.PICTURE_SIZE,), {"axes": (1, 2)}),
+        fit.placement("x", image.PLACEMENT),
+        *find.answer_calls(),
+        *RestoreRegions(fills_map=dice.flip()).answer_calls(),
+    ]
+    return Case(values, calls, ["y", *calls[-1].gives])
+
+
+def text_lines(dice):
+    """`INFER` takes each pixel for a frame of three classes, so any other window or seam gives other frames."""
+    fit = FitLine(height=dice.size(1, 9), min_width=dice.size(1, 20), max_width=dice.size(20, 30), pad_value=128)
+    windows = ReadInWindows(height=dice.size(1, 3), width=dice.size(1, 16), overlap=dice.size(0, 12))
+    decoding = DecodeLine(output="scores", time_major=dice.flip(), blank=dice.one_of(0, 3))
+    values = {"x": dice.pixels(60, 1), "scores": dice.shares(dice.size(), dice.size(), 4)}
+    calls = [*fit.calls("x", "y"), *windows.calls("x", "whole"), *decoding.answer_calls()]
+    return Case(values, calls, ["y", "whole", FRAMES, *calls[-1].gives])
+
+
+def model_for_lines():
+    decoding = DecodeLine(output="x", time_major=False, blank=0)
+    return [*Reshape(shape=[1, -1, 3]).calls("x", "x"), *decoding.frame_calls("x")]
+
+
 FAMILIES = [*map(detector, ("yolov8", "yolov5", "yolox", "nanodet", "fastestdet", "yunet", "ssd"))]
 KINDS = [pictures, resampling, stored_pixels, tensors, casts, mask_of_a_picture, boxes, decoders, *FAMILIES]
 KINDS += [clouds, rotated_boxes, anchors, centres, speech, long_recordings, loop_ends]
+KINDS += [text_regions, text_lines]
 MODELS = {mask_of_a_picture: models_for_masks(), long_recordings: [model_for_recordings()]}
+MODELS[text_lines] = [model_for_lines()]

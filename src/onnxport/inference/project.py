@@ -110,6 +110,8 @@ def selftest_arrays(folder: Path, manifest: Manifest, deployment: Deployment, jo
     program = deployment.program
     values = _inputs(manifest, deployment, job)
     raw = _raw_outputs(folder, manifest, deployment, values, job)
+    last = program.order[-1]
+    raw[last] = deployment.task.head.example_outputs(raw[last], program.networks[last])
     fed: dict[str, Tensors] = {}
 
     def replay(network: str, feeds: Tensors) -> Tensors:
@@ -125,7 +127,6 @@ def selftest_arrays(folder: Path, manifest: Manifest, deployment: Deployment, jo
     results = results_now()
     # Without boxes, the test would pass whatever the decoder does.
     random = np.random.default_rng(0)
-    last = program.order[-1]
     unchanged = raw[last]
     for height in _PEAK_HEIGHTS:
         if not program.interface.postprocess or len(results[0]) >= _ENOUGH_BOXES:

@@ -35,6 +35,8 @@ from onnxport.processing.tensor import (
     Transpose,
 )
 from onnxport.processing.text import Tokenize
+from onnxport.processing.text_lines import DecodeLine, FitLine
+from onnxport.processing.text_regions import FindRegions, ResizeToMultiple, RestoreRegions
 
 __all__ = [
     "Array",
@@ -66,6 +68,8 @@ PortStep = Annotated[
     | CenterCrop
     | ResampleAndCrop
     | ResampleWithin
+    | ResizeToMultiple
+    | FitLine
     | ChannelOrder
     | Normalize
     | Layout
@@ -94,7 +98,16 @@ PortStep = Annotated[
 ]
 """The steps that a manifest can list for one input or output."""
 DecodingStep = Annotated[
-    HeadStep | DecodeStep | NonMaxSuppression | RestoreBoxes | DecodeAnchors | DecodeCentres | RotatedNms,
+    HeadStep
+    | DecodeStep
+    | NonMaxSuppression
+    | RestoreBoxes
+    | DecodeAnchors
+    | DecodeCentres
+    | RotatedNms
+    | FindRegions
+    | RestoreRegions
+    | DecodeLine,
     Field(discriminator="op"),
 ]
 """The steps that a manifest can list for all outputs together."""

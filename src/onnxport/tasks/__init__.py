@@ -18,6 +18,8 @@ TASKS = {
     "embedding": "onnxport.tasks.embedding",
     "segmentation": "onnxport.tasks.segmentation",
     "detection": "onnxport.tasks.detection",
+    "text-detection": "onnxport.tasks.text_detection",
+    "text-recognition": "onnxport.tasks.text_recognition",
     "speech": "onnxport.tasks.speech",
     "tensors": "onnxport.tasks.tensors",
 }

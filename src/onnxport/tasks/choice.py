@@ -36,7 +36,8 @@ def choose_task(model: Model, options: DenseOptions, job: Job, stated: str | Non
         if task.recognizer and model.kind == ModelKind.DENSE:
             task.recognizer.mark(model, job, is_cut=bool(options.outputs))
     interface = with_output_shapes(model)
-    names = read_classes(options.classes) if options.classes else None
+    reads_its_own = options.task_name is not None and find_task(options.task_name).head.reads_classes
+    names = read_classes(options.classes) if options.classes and not reads_its_own else None
     head = stated_head(model)
     if head:
         _refuse_other_tasks(head, interface, options)

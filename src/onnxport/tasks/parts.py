@@ -132,6 +132,8 @@ class DecodedMeasure(Measure):
 
     smooth_values: ClassVar[tuple[str, ...]] = ()
     """What the decoding steps make of the outputs before they select anything. The quantiser keeps these close."""
+    score_column: ClassVar[int | None] = 4
+    """Where the answer's rows are things found in a picture, the column of their scores."""
 
     def smooth_answer(self, values: Sequence[Array]) -> Sequence[Array]:
         """The arrays whose errors count, from the `smooth_values`. It must use only simple NumPy arithmetic."""
@@ -157,6 +159,8 @@ class Head(Generic[AnyOptions]):
     """What `fits` asks for, in words that complete "The task needs ..."."""
     prepares_pictures: ClassVar[bool] = False
     """Whether `adopt` knows how its models take a picture, so that the picture options only override."""
+    reads_classes: ClassVar[bool] = False
+    """Whether `adopt` reads the file of --classes itself, in place of one name for each class."""
 
     def __init__(self, measure: Measure) -> None:
         self.measure = measure
@@ -192,6 +196,10 @@ class Head(Generic[AnyOptions]):
     def cut_tail(self, model: Model, job: Job) -> bool:
         """Move the end of the graph into postprocessing, if the job's constraints ask for it. True if it did."""
         return False
+
+    def example_outputs(self, outputs: Tensors, interface: Interface) -> Tensors:
+        """For a self-test: the network's raw outputs for a generated input, changed so that they hold an answer."""
+        return outputs
 
 
 class Recognizer:

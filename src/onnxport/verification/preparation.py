@@ -21,6 +21,9 @@ from onnxport.program.answers import answer_of
 from onnxport.program.images import as_image, before_steps, channel_count, fit_step, fitting, normalization
 from onnxport.program.ports import Interface
 from onnxport.program.statements import feed_for
+from onnxport.tasks import find_task
+from onnxport.tasks.choice import task_of_interface
+from onnxport.tasks.parts import DecodedMeasure
 from onnxport.verification.accuracy import Grades, GroundTruth
 
 _IMAGENET_MEAN = (123.675, 116.28, 103.53)
@@ -178,8 +181,10 @@ def preparation_with_more_boxes(
     with its own preprocessing.
     """
     port = interface.inputs[0]
+    measure = find_task(task_of_interface(interface).name).measure
+    column = measure.score_column if isinstance(measure, DecodedMeasure) else None
     finds_nothing = not any(map(len, answers))
-    if port.kind != "image" or not samples or not (finds_nothing or port.preparation_assumed):
+    if port.kind != "image" or column is None or not samples or not (finds_nothing or port.preparation_assumed):
         return None
     log.info("Trying the usual ways to prepare a picture")
     with runner.open() as run:
@@ -191,7 +196,7 @@ def preparation_with_more_boxes(
         def sure_boxes(preparation: Preparation, given: Sequence[Tensors]) -> int:
             prepared, _ = preparer.prepared(preparation)
             found = [answer_of(prepared(values), interface, values) for values in given]
-            return sum(int((boxes[:, 4] > _SURE_SCORE).sum()) for boxes in found)
+            return sum(int((boxes[:, column] > _SURE_SCORE).sum()) for boxes in found)
 
         others = [
             *(Preparation(order=order) for order in preparer.other_orders),

@@ -1,0 +1,1 @@
+"""Text detection: a quadrilateral around each line of text in a picture."""

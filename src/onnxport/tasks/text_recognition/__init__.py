@@ -1,0 +1,1 @@
+"""Text recognition: the characters in a picture of one line."""
