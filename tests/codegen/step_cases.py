@@ -388,6 +388,7 @@ def text_regions(dice):
     fit = image.Letterbox(height=height, width=width, centered=dice.flip(), pad_value=0)
     find = FindRegions(
         output="map",
+        logits=dice.one_of(False, False, True),
         pixel_threshold=dice.one_of(0.3, 0.6, 0.7),
         region_threshold=dice.one_of(0, 0.37),
         unclip_ratio=dice.one_of(0, 1.6),
@@ -406,14 +407,14 @@ def text_lines(dice):
     """`INFER` takes each pixel for a frame of three classes, so any other window or seam gives other frames."""
     fit = FitLine(height=dice.size(1, 9), min_width=dice.size(1, 20), max_width=dice.size(20, 30), pad_value=128)
     windows = ReadInWindows(height=dice.size(1, 3), width=dice.size(1, 16), overlap=dice.size(0, 12))
-    decoding = DecodeLine(output="scores", time_major=dice.flip(), blank=dice.one_of(0, 3))
+    decoding = DecodeLine(output="scores", time_major=dice.flip(), logits=dice.flip(), blank=dice.one_of(0, 3))
     values = {"x": dice.pixels(60, 1), "scores": dice.shares(dice.size(), dice.size(), 4)}
     calls = [*fit.calls("x", "y"), *windows.calls("x", "whole"), *decoding.answer_calls()]
     return Case(values, calls, ["y", "whole", FRAMES, *calls[-1].gives])
 
 
 def model_for_lines():
-    decoding = DecodeLine(output="x", time_major=False, blank=0)
+    decoding = DecodeLine(output="x", time_major=False, logits=False, blank=0)
     return [*Reshape(shape=[1, -1, 3]).calls("x", "x"), *decoding.frame_calls("x")]
 
 

@@ -36,9 +36,16 @@ def fit_line(pixels: Array, height: int, min_width: int, max_width: int, pad_val
     return np.pad(line, ((0, 0), (0, 0), (0, padding), (0, 0)), constant_values=pad_value)
 
 
-def frame_probabilities(output: Array, time_major: bool) -> Array:
-    """Return the frames of the first line in [N, frames, classes], or with `time_major` in [frames, N, classes]."""
-    return (output[:, 0] if time_major else output[0]).astype(np.float32)
+def frame_probabilities(output: Array, time_major: bool, logits: bool) -> Array:
+    """Return the frames of the first line in [N, frames, classes], or with `time_major` in [frames, N, classes].
+
+    `logits` go through a softmax.
+    """
+    scores: Array = (output[:, 0] if time_major else output[0]).astype(np.float32)
+    if logits:
+        scores = np.exp(scores - scores.max(1, keepdims=True))
+        scores = scores / scores.sum(1, keepdims=True)
+    return scores
 
 
 def best_classes(probabilities: Array) -> Array:
@@ -121,14 +128,16 @@ class ReadInWindows(Step):
 class DecodeLine(AnswerStep):
     op: Literal["decode_line"] = "decode_line"
     output: str
-    """The key of the output that holds the probabilities."""
+    """The key of the output that holds the scores."""
     time_major: bool
+    logits: bool
     blank: NonNegativeInt
 
     def frame_calls(self, result: Key) -> list[Call]:
         """Return the calls from the output to its `FRAMES`, which get the name `result`."""
+        settings = self.model_dump(include={"time_major", "logits"})
         return [
-            Call(frame_probabilities, (self.output,), (FRAME_PROBABILITIES,), {"time_major": self.time_major}),
+            Call(frame_probabilities, (self.output,), (FRAME_PROBABILITIES,), settings),
             Call(best_classes, (FRAME_PROBABILITIES,), (result,)),
         ]
 
@@ -139,7 +148,8 @@ class DecodeLine(AnswerStep):
         return [*self.frame_calls(FRAMES), self.collapse_call()]
 
     def describe(self) -> str:
+        softmax = " after a softmax" if self.logits else ""
         return (
-            f"take the best class of each frame, merge repeats, drop the blank (class {self.blank}), and join the "
-            "characters, which onnxport.json lists as classes"
+            f"take the best class of each frame{softmax}, merge repeats, drop the blank (class {self.blank}), and "
+            "join the characters, which onnxport.json lists as classes"
         )

@@ -29,10 +29,13 @@ def resize_to_multiple(pixels: Array, shorter: int, longer: int, multiple: int) 
     return resize(pixels, height, width)
 
 
-def text_map(output: Array) -> Array:
-    """Return the map of the first picture in [N, 1, H, W]."""
-    probabilities: Array = output[0, 0].astype(np.float32)
-    return probabilities
+def text_map(output: Array, logits: bool) -> Array:
+    """Return the map of the first picture in [N, 1, H, W]. `logits` go through a sigmoid."""
+    scores: Array = output[0, 0].astype(np.float32)
+    if logits:
+        with np.errstate(over="ignore"):
+            scores = 1 / (1 + np.exp(-scores))
+    return scores
 
 
 def whole_map(probabilities: Array) -> Array:
@@ -205,17 +208,22 @@ class FindRegions(AnswerStep):
     op: Literal["find_regions"] = "find_regions"
     output: str
     """The key of the output that holds the map."""
+    logits: bool
     pixel_threshold: float
     region_threshold: float
     unclip_ratio: float
 
     def answer_calls(self) -> list[Call]:
-        settings = self.model_dump(exclude={"op", "output"})
-        return [Call(text_map, (self.output,), (TEXT_MAP,)), Call(find_regions, (TEXT_MAP,), (REGIONS,), settings)]
+        settings = self.model_dump(exclude={"op", "output", "logits"})
+        return [
+            Call(text_map, (self.output,), (TEXT_MAP,), {"logits": self.logits}),
+            Call(find_regions, (TEXT_MAP,), (REGIONS,), settings),
+        ]
 
     def describe(self) -> str:
+        values = "sigmoids" if self.logits else "values"
         return (
-            f"fit the smallest rectangle around each patch of values above {self.pixel_threshold:g}, keep it if its "
+            f"fit the smallest rectangle around each patch of {values} above {self.pixel_threshold:g}, keep it if its "
             f"mean is at least {self.region_threshold:g}, and grow it by {self.unclip_ratio:g} * area / perimeter"
         )
 

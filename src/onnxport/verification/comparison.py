@@ -28,9 +28,10 @@ from onnxport.options.lidar import VoxelOptions
 from onnxport.passes.domains import input_domains
 from onnxport.passes.precision.as_written import as_written_candidates
 from onnxport.precision import Precision
-from onnxport.processing import Cast, Key, Tensors
+from onnxport.processing import Cast, Key, Step, Tensors
 from onnxport.processing.heads import Head
 from onnxport.processing.points import Voxelize
+from onnxport.processing.text_lines import DecodeLine
 from onnxport.program.ports import Interface
 from onnxport.routes import find_source, find_target, keywords_on_route, name_of, targets_for
 from onnxport.sources.dense import dense_samples
@@ -225,8 +226,8 @@ def _open_source(model: Any, bundle: Manifest | None, options: Options, job: Job
         target=target.name,
         default_precision=target.precisions[0],
         static_shapes=bundle is not None and target.static_shapes,
-        # A bundle that decodes a detector's maps has had its head cut off, so the source must be cut too.
-        reduced_precision=bundle is not None and any(isinstance(step, Head) for step in bundle.postprocess),
+        # Where a bundle has had its head cut off, the source must be cut too.
+        reduced_precision=bundle is not None and any(map(_follows_a_cut, bundle.postprocess)),
         ships_processing=bundle is not None,
     )
     own_job = replace(job, data=options.select(DataOptions), constraints=constraints)
@@ -239,6 +240,10 @@ def _open_source(model: Any, bundle: Manifest | None, options: Options, job: Job
     candidates += as_written_candidates(imported.model, name_of(model), job.scratch)
     graph = imported.model.clone if imported.model.is_one_graph else None
     return _Side(imported.model.interface(), imported.references, candidates, imported.task, imported, graph)
+
+
+def _follows_a_cut(step: Step) -> bool:
+    return isinstance(step, Head) or (isinstance(step, DecodeLine) and step.logits)
 
 
 def _recorded_options(bundle: Manifest | None, honoured: set[str], options: Options) -> dict[str, Any]:

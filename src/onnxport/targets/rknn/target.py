@@ -49,6 +49,7 @@ from onnxport.targets.rknn.environment import PACKAGE, VERSIONS
 from onnxport.targets.rknn.options import RknnOptions
 from onnxport.targets.rknn.quirks import INTEGER_TIMES_ZERO, QUIRKS
 from onnxport.targets.rknn.rebuild import qdq_in_onnxruntime, rebuild_in_simulator
+from onnxport.targets.rknn.wide_output import CLASSES_FIRST
 from onnxport.targets.shared.converting import ConverterTarget
 
 _NOT_RUN = "This program has not run on a board."
@@ -159,7 +160,7 @@ class Rknn(ConverterTarget[RknnOptions], SimulatedTarget[RknnOptions]):
         return (TO_QDQ, check_quantized, EXPAND_CONTRIB, CHANNELS_FIRST, FLOAT_INPUTS)
 
     def last_passes(self, options: RknnOptions) -> Iterable[Pass]:
-        return (SCALARS_AS_VECTORS, *(rule.as_pass() for rule in QUIRKS), set_metadata(options.meta))
+        return (SCALARS_AS_VECTORS, *(rule.as_pass() for rule in QUIRKS), CLASSES_FIRST, set_metadata(options.meta))
 
     def convert(
         self,

@@ -9,7 +9,6 @@ from onnxport.core.model import Model
 from onnxport.errors import OnnxportError
 from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.processing import Tensors
-from onnxport.processing.tensor import Sigmoid
 from onnxport.processing.text_regions import FindRegions, ResizeToMultiple, RestoreRegions
 from onnxport.program.ports import Input, Interface, Output, shape_text
 from onnxport.tasks.graphs import is_float, picture_input
@@ -59,15 +58,14 @@ class TextMap(Head[TextDetectionOptions]):
                 f"output {port.key!r} is {shape_text(plain.shape)}.",
                 "Name the map of probabilities with --outputs, or give --shape sides that are multiples of 32.",
             )
-        if not are_probabilities(plain):
-            port.postprocess = [*port.postprocess, Sigmoid()]
         is_dynamic = not _is_fixed(source)
         if is_dynamic:
             source.preprocess.insert(0, _ANY_SIZE)
         model.inputs[0] = source
         port.task = None
         settings = options.model_dump(include={"pixel_threshold", "region_threshold", "unclip_ratio"})
-        model.postprocess = [FindRegions(output=port.key, **settings), RestoreRegions(fills_map=is_dynamic)]
+        find = FindRegions(output=port.key, logits=not are_probabilities(plain), **settings)
+        model.postprocess = [find, RestoreRegions(fills_map=is_dynamic)]
 
     def example_outputs(self, outputs: Tensors, interface: Interface) -> Tensors:
         """Draw slanted bars on the map, since the self-test's picture has no text."""

@@ -7,9 +7,12 @@ import numpy as np
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.errors import OnnxportError
+from onnxport.passes.constants import attribute, operand
+from onnxport.passes.cut import cut
 from onnxport.passes.fix_shapes import fix_shapes
-from onnxport.processing import Array, Tensors
-from onnxport.processing.tensor import Softmax
+from onnxport.passes.graph import is_op
+from onnxport.processing import Array, Reshape, Tensors, apply_steps
+from onnxport.processing.tensor import Transpose
 from onnxport.processing.text_lines import DecodeLine, FitLine, frame_probabilities
 from onnxport.program.images import fitting, normalization
 from onnxport.program.ports import Input, Interface, Output, shape_text
@@ -55,24 +58,37 @@ class CtcLine(Head[TextRecognitionOptions]):
         plain = output_for_plain_picture(model, source, port, (fit.height, fit.min_width), job)
         batch = source.shape[0] if source.shape and isinstance(source.shape[0], int) else 1
         time_major = plain.shape[0] != batch
-        frames = frame_probabilities(plain, time_major)
+        frames = frame_probabilities(plain, time_major, logits=False)
         blank = _blank_of(frames, port, plain.shape)
-        if not are_probabilities(frames, axis=1):
-            port.postprocess = [*port.postprocess, Softmax(axis=2)]
+        logits = not are_probabilities(frames, axis=1)
         model.inputs[0] = source
         port.task = None
         port.classes = _characters(model, options, frames.shape[1], blank, job)
-        model.postprocess = [DecodeLine(output=port.key, time_major=time_major, blank=blank)]
+        model.postprocess = [DecodeLine(output=port.key, time_major=time_major, logits=logits, blank=blank)]
+
+    def cut_tail(self, model: Model, job: Job) -> bool:
+        """Cut off the softmax for reduced precision. It is slow on an NPU, and magnifies the rounding of close logits."""
+        decode, port = decoding_of(model.interface())
+        logits = _before_softmax(model, port) if job.constraints.reduced_precision else None
+        if logits is None:
+            return False
+        job.record("cut-head", cut(model, [], [logits], job))
+        model.outputs = [Output(name=logits, classes=port.classes)]
+        model.postprocess = [decode.model_copy(update={"output": logits, "logits": True})]
+        return True
 
     def example_outputs(self, outputs: Tensors, interface: Interface) -> Tensors:
         """Let classes win in runs of one to three frames, since the self-test's picture has no text."""
         decode, port = decoding_of(interface)
         drawn = outputs[port.name].copy()
-        frames = drawn[:, 0] if decode.time_major else drawn[0]
+        # A target may have changed the layout, so find where each score lies in the raw output.
+        moves = [step for step in port.postprocess if isinstance(step, Reshape | Transpose)]
+        places = apply_steps(moves, np.arange(drawn.size).reshape(drawn.shape))
+        frames = places[:, 0] if decode.time_major else places[0]
         random = np.random.default_rng(0)
         classes = np.where(np.arange(len(frames)) % 3, random.integers(0, frames.shape[1], len(frames)), decode.blank)
         winners = classes.repeat(random.integers(1, 4, len(frames)))[: len(frames)]
-        frames[np.arange(len(frames)), winners] = frames.max() + random.uniform(1, 2, len(frames))
+        drawn.flat[frames[np.arange(len(frames)), winners]] = drawn.max() + random.uniform(1, 2, len(frames))
         return outputs | {port.name: drawn}
 
 
@@ -128,6 +144,17 @@ def _blank_of(frames: Array, port: Output, shape: tuple[int, ...]) -> int:
             "Check --mean and --std, or name the tensor of [N, frames, classes] with --outputs.",
         )
     return blank
+
+
+def _before_softmax(model: Model, port: Output) -> str | None:
+    """Return the name of the logits, if the model's only output is their softmax over the classes."""
+    node = model.onnx.graph.outputs[0].producer()
+    while node and is_op(node, "Identity"):
+        node = operand(node).producer()
+    if len(model.outputs) > 1 or port.postprocess or node is None or not is_op(node, "Softmax"):
+        return None
+    default_axis = -1 if model.onnx.opset_imports.get("", 0) >= 13 else 1
+    return operand(node).name if attribute(node, "axis", default_axis) in (-1, 2) else None
 
 
 def _characters(model: Model, options: TextRecognitionOptions, count: int, blank: int, job: Job) -> list[str] | None:

@@ -23,10 +23,16 @@ Tensor step_fit_line(Workspace *work, Tensor pixels, size_t height, size_t min_w
     return step_letterbox(work, line, (Placement){0, 0, height, width}, height, min_width, pad_value);
 }
 
-Tensor step_frame_probabilities(Workspace *work, Tensor output, bool time_major) {
+Tensor step_frame_probabilities(Workspace *work, Tensor output, bool time_major, bool logits) {
     REQUIRE(work, output.rank == 3 && tensor_count(output) > 0);
     if (time_major) output = step_transpose(work, output, NUMBERS(1, 0, 2));
-    return tensor_of(tensor_as(work, output, TYPE_FLOAT32).data, TYPE_FLOAT32, SHAPE(output.shape[1], output.shape[2]));
+    size_t count = output.shape[1], classes = output.shape[2];
+    float *scores = tensor_as(work, output, TYPE_FLOAT32).data;
+    if (logits) {
+        scores = memcpy(work_take(work, count * classes, sizeof *scores), scores, count * classes * sizeof *scores);
+        for (size_t i = 0; i < count; i++) softmax_in_place(scores + i * classes, classes, 1);
+    }
+    return tensor_of(scores, TYPE_FLOAT32, SHAPE(count, classes));
 }
 
 Tensor step_best_classes(Workspace *work, Tensor probabilities) {

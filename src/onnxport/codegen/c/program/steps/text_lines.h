@@ -5,7 +5,7 @@
 #include "steps/image.h"
 
 Tensor step_fit_line(Workspace *work, Tensor pixels, size_t height, size_t min_width, size_t max_width, int pad_value);
-Tensor step_frame_probabilities(Workspace *work, Tensor output, bool time_major);
+Tensor step_frame_probabilities(Workspace *work, Tensor output, bool time_major, bool logits);
 Tensor step_best_classes(Workspace *work, Tensor probabilities);
 /* The frames of a whole line. `infer` gives those of a window that is at most `width` wide. */
 Tensor step_read_in_windows(Workspace *work, Tensor pixels, Infer infer, size_t height, size_t width, size_t overlap);

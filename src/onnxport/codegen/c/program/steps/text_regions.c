@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "steps/scores.h"
+
 #define REGION_COLUMNS 9
 #define MIN_CORE_SIDE 3   /* In pixels of the map. */
 #define MIN_REGION_SIDE 4 /* In pixels of the picture. */
@@ -21,9 +23,14 @@ Tensor step_resize_to_multiple(Workspace *work, Tensor pixels, size_t shorter, s
                        (size_t)fmax(rint(wide * factor / (double)multiple), 1) * multiple);
 }
 
-Tensor step_text_map(Workspace *work, Tensor output) {
+Tensor step_text_map(Workspace *work, Tensor output, bool logits) {
     REQUIRE(work, output.rank == 4 && tensor_count(output) > 0);
-    return tensor_of(tensor_as(work, output, TYPE_FLOAT32).data, TYPE_FLOAT32, SHAPE(output.shape[2], output.shape[3]));
+    float *scores = tensor_as(work, output, TYPE_FLOAT32).data;
+    Tensor map = tensor_of(scores, TYPE_FLOAT32, SHAPE(output.shape[2], output.shape[3]));
+    if (!logits) return map;
+    map = tensor_new(work, TYPE_FLOAT32, map.rank, map.shape);
+    for (size_t i = 0, count = tensor_count(map); i < count; i++) ((float *)map.data)[i] = sigmoid(scores[i]);
+    return map;
 }
 
 Placement step_whole_map(Tensor probabilities) {

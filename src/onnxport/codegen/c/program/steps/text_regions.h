@@ -5,7 +5,7 @@
 #include "steps/image.h"
 
 Tensor step_resize_to_multiple(Workspace *work, Tensor pixels, size_t shorter, size_t longer, size_t multiple);
-Tensor step_text_map(Workspace *work, Tensor output);
+Tensor step_text_map(Workspace *work, Tensor output, bool logits);
 Placement step_whole_map(Tensor probabilities);
 Tensor step_find_regions(Workspace *work, Tensor probabilities, double pixel_threshold, double region_threshold,
                          double unclip_ratio);
