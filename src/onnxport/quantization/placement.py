@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxport.passes.constants import array_of, attribute, input_of, operand
 from onnxport.passes.graph import is_op, varying_values
 from onnxport.quantization.activations import activation_after
+from onnxport.quantization.kernels import inside_gelu, inside_layer_norm
 from onnxport.quantization.layers import Layer, layer_of, layers_of
 from onnxport.quantization.rules import QuantizationRules, Rounding
 
@@ -84,6 +85,10 @@ def _inside_kernels(values: list[ir.Value], rules: QuantizationRules) -> set[ir.
                 inside.update(node.outputs[0] for node in activation.nodes[:-1])
             if activation.name in rules.fused and layer_of(value.producer()):
                 inside.add(value)
+        if (node := value.producer()) and "Gelu" in rules.single_kernels:
+            inside.update(inside_gelu(node))
+        if node and "LayerNorm" in rules.single_kernels:
+            inside.update(inside_layer_norm(node))
     return inside
 
 

@@ -36,7 +36,7 @@ class QuantizationRules:
     fused: frozenset[str] = frozenset({"Relu", "Clip"})
     """The activation functions that are part of the layer before them, with no rounding in between."""
     single_kernels: frozenset[str] = frozenset()
-    """The activation functions that take two nodes in ONNX, with no rounding in between: `SiLU` and `HardSwish`."""
+    """The functions of several nodes with no rounding in between: `SiLU`, `HardSwish`, `Gelu` and `LayerNorm`."""
     separate_readers: bool = False
     """Whether a tensor needs one DequantizeLinear for its integer readers, one for wide ones, and one as an output."""
     rounds_constants: bool = False

@@ -21,9 +21,9 @@ BLOCKS = """g (float[1,8,16,16] x) => (float[1,16,16,16] y) {
     joined = Concat<axis=1>(leaky, added)  [last] y = Conv(joined, u, b) }"""
 
 
-def export(model, out, chip, **options):
+def export(model, out, chip, size=(16, 16), **options):
     samples = model.with_name("x.npy")
-    np.save(samples, weights(32, 8, 16, 16))
+    np.save(samples, weights(32, 8, *size))
     result = onnxport.export(model, to="rknn", chip=chip, out=out, samples=samples, min_agreement=0.9, **options)
     assert result.verdict == "passed", result.reason
     return result
@@ -96,6 +96,23 @@ def test_attention_is_built_with_our_scales(tmp_path, out):
     x = weights(1, 8, 16, 16, seed=1)
     with onnxport.load(out) as bundle:
         assert relative_l2(bundle.run(x).outputs["y"], run_onnx(out / "model.qdq.onnx", x)[0]) < 0.01
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("pool", "size"),
+    [("ReduceMean<axes=[2,3]>", (12, 80)), ("GlobalAveragePool", (1, 23)), ("GlobalAveragePool", (19, 62))],
+)
+def test_a_large_mean_is_built_beside_a_softmax(tmp_path, out, pool, size):
+    sides = "{},{}".format(*size)
+    text = f"""g (float[1,8,{sides}] x) => (float[1,16,{sides}] y, float[1,16,1,1] z) {{
+        c = Conv(x, w)  r = Relu(c)  p = {pool}(r)  z = Conv(p, v)  s = Add(r, z)  y = Softmax<axis=3>(s) }}"""
+    source = save(tmp_path / "m.onnx", text, w=weights(16, 8, 1, 1, scale=0.2), v=weights(16, 16, 1, 1, scale=0.2))
+    result = export(source, out, "rk3588", size, recipe="int8")
+    assert not any(map(result.target.model_extra.get, ("compiler_errors", "cpu_operators", "float_layers")))
+    x = weights(1, 8, *size, seed=1)
+    with onnxport.load(out) as bundle:
+        assert relative_l2(bundle.run(x).outputs["z"], run_onnx(source, x)[1]) < 0.03
 
 
 def test_a_bilinear_resize_between_two_sums_stays_in_int8(tmp_path, out):

@@ -15,10 +15,11 @@ from onnxport.targets.rknn.chips import FP16_CHIPS
 
 # Without a pair before its SiLU or LeakyRelu, a Conv silently becomes fp16. The simulator does not round there, and a
 # board may, so the quantiser counts on rounding. A Resize that changes the scale makes its neighbours fp16.
+# With pairs inside it, a Gelu leaves its Erf on the CPU, and a layer normalisation crashes the toolkit.
 _RULES = QuantizationRules(
     Rounding.EVERY_TENSOR,
     max_weight=126,
-    single_kernels=frozenset({"SiLU", "HardSwish"}),
+    single_kernels=frozenset({"SiLU", "HardSwish", "Gelu", "LayerNorm"}),
     separate_readers=True,
     keeps_scale=frozenset({"Resize"}),
     channel_multiple=16,
