@@ -146,6 +146,7 @@ class _Replay:
         program = deployment.program
         raw = _raw_outputs(folder, manifest, deployment, values, job)
         last = program.order[-1]
+        raw[last] = deployment.task.head.example_outputs(raw[last], program.networks[last])
         # Without boxes, the test would pass whatever the decoder does.
         random = np.random.default_rng(0)
         unchanged = raw[last]

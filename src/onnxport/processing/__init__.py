@@ -36,6 +36,8 @@ from onnxport.processing.tensor import (
     Transpose,
 )
 from onnxport.processing.text import Tokenize
+from onnxport.processing.text_lines import DecodeLine, FitLine
+from onnxport.processing.text_regions import FindRegions, ResizeToMultiple, RestoreRegions
 
 __all__ = [
     "Array",
@@ -70,6 +72,8 @@ PortStep = Annotated[
     | CropBox
     | AlignFace
     | Straighten
+    | ResizeToMultiple
+    | FitLine
     | ChannelOrder
     | Normalize
     | Layout
@@ -98,7 +102,16 @@ PortStep = Annotated[
 ]
 """The steps that a manifest can list for one input or output."""
 DecodingStep = Annotated[
-    HeadStep | DecodeStep | NonMaxSuppression | RestoreBoxes | DecodeAnchors | DecodeCentres | RotatedNms,
+    HeadStep
+    | DecodeStep
+    | NonMaxSuppression
+    | RestoreBoxes
+    | DecodeAnchors
+    | DecodeCentres
+    | RotatedNms
+    | FindRegions
+    | RestoreRegions
+    | DecodeLine,
     Field(discriminator="op"),
 ]
 """The steps that a manifest can list for all outputs together."""
