@@ -24,8 +24,9 @@ from onnxport.processing import (
 from onnxport.processing import decoders as decode
 from onnxport.processing.boxes import CANDIDATES, CLASS_SCORES, NonMaxSuppression, RestoreBoxes
 from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, RotatedNms
-from onnxport.processing.loops import copy_of, stack_rows, zeros
+from onnxport.processing.loops import copy_of, join_rows, stack_rows, zeros
 from onnxport.processing.points import PadPillars, Pillarize, ScatterPillars, SwapMapAxes, Voxelize
+from onnxport.processing.regions import PICTURE, AlignFace, CropBox, Straighten
 from onnxport.processing.speech import DecodeCtc, Standardize
 from onnxport.processing.text_lines import FRAMES, DecodeLine, FitLine, ReadInWindows
 from onnxport.processing.text_regions import FindRegions, ResizeToMultiple, RestoreRegions
@@ -144,6 +145,20 @@ def loop_ends(dice):
     rows = dice.normal(dice.size(0, 3), *row["shape"]).astype(row["dtype"])
     calls = [Call(zeros, (), ("state",), row), Call(copy_of, ("rows",), ("copy",))]
     return Case({"rows": rows}, [*calls, Call(stack_rows, ("copy",), ("stack",), row)], ["state", "stack"])
+
+
+def empty_join(dice):
+    """In C, `append_table` joins the rows, and the step only gives their shape after a for-each without a pass."""
+    columns = dice.size(1, 4)
+    return Case({"rows": dice.normal(0, 1 + columns)}, [Call(join_rows, ("rows",), ("y",), {"columns": columns})])
+
+
+def regions(dice):
+    """Corners and landmarks lie anywhere, also outside the picture and all in one place."""
+    row = dice.normal(16, mean=15, spread=dice.one_of(0, 3, 15, 200))
+    step = dice.one_of(CropBox(), AlignFace(height=dice.size(), width=dice.size()), Straighten(turns_tall=dice.flip()))
+    pixels = dice.pixels().astype(dice.one_of("uint8", "float32"))
+    return Case({PICTURE: pixels, "row": row}, step.calls("row", "y"))
 
 
 def mask_of_a_picture(dice):
@@ -420,7 +435,7 @@ def model_for_lines():
 
 FAMILIES = [*map(detector, ("yolov8", "yolov5", "yolox", "nanodet", "fastestdet", "yunet", "ssd"))]
 KINDS = [pictures, resampling, stored_pixels, tensors, casts, mask_of_a_picture, boxes, decoders, *FAMILIES]
-KINDS += [clouds, rotated_boxes, anchors, centres, speech, long_recordings, loop_ends]
+KINDS += [clouds, rotated_boxes, anchors, centres, speech, long_recordings, loop_ends, empty_join, regions]
 KINDS += [text_regions, text_lines]
 MODELS = {mask_of_a_picture: models_for_masks(), long_recordings: [model_for_recordings()]}
 MODELS[text_lines] = [model_for_lines()]

@@ -39,7 +39,7 @@ class RegionAgreement(DecodedMeasure):
         return [np.full(answer[0].shape, 1 / max(float(np.nansum(answer[0])), 100), np.float32)]
 
     def compare(self, expected: Array, actual: Array, interface: Interface) -> Agreement:
-        expected_weights, actual_weights = _weights(expected, interface), _weights(actual, interface)
+        expected_weights, actual_weights = region_weights(expected, interface), region_weights(actual, interface)
         total = float(expected_weights.sum() + actual_weights.sum())
         kept = 0.0
         if len(expected) and len(actual):
@@ -51,7 +51,7 @@ class RegionAgreement(DecodedMeasure):
         return Agreement(min(kept / total, 1.0) if total else 1.0, weight=total / 2, answer_weight=1)
 
     def too_little(self, expected: Sequence[Array], interface: Interface) -> str | None:
-        if sum(_weights(each, interface).sum() for each in expected) >= _MIN_CONFIDENT_REGIONS:
+        if sum(region_weights(each, interface).sum() for each in expected) >= _MIN_CONFIDENT_REGIONS:
             return None
         found = counted(sum(map(len, expected)), "region")
         return f"the source finds too little text that it is sure of: {found} in {counted(len(expected), 'sample')}"
@@ -72,7 +72,7 @@ class RegionAgreement(DecodedMeasure):
         return Panel("Text regions", Gallery(rows), "The pictures that lose the most come first.") if rows else None
 
 
-def _weights(regions: Array, interface: Interface) -> Array:
+def region_weights(regions: Array, interface: Interface) -> Array:
     """Return each region's weight. Those near the threshold come and go in any correct build, and count little."""
     threshold = next(step.region_threshold for step in interface.postprocess if isinstance(step, FindRegions))
     return np.asarray(np.clip(2 * (regions[:, 8] - threshold) / (1 - threshold), _MIN_WEIGHT, 1), np.float64)

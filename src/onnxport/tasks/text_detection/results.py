@@ -1,7 +1,7 @@
 """A text detector's regions: as `run` prints, draws and writes them, and as a generated program prints them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -11,14 +11,13 @@ from onnxport.core.messages import counted
 from onnxport.core.running import Run
 from onnxport.errors import OnnxportError
 from onnxport.processing import Array, Tensors
+from onnxport.processing.regions import straighten
 from onnxport.program.answers import answer_of
 from onnxport.program.ports import Interface, Output
 from onnxport.tasks.results import Result, ResultFile, Summary
 
 _MAX_LINES = 20
 _OUTLINE = (235, 40, 90)
-_UPRIGHT = 1.5
-"""A region that is this many times as high as wide is a line that runs down the page."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +34,12 @@ class TextRegions(Result):
         if (pixels != pixels[:1]).any():
             raise OnnxportError(f"{name} holds {len(pixels)} pictures.", "Give them one at a time.")
         outputs = run(values)
-        rows = answer_of(outputs, interface, values)
-        return cls(name, outputs, port, polygons=rows[:, :8].reshape(-1, 4, 2), scores=rows[:, 8])
+        found = cls.of_answer(name, answer_of(outputs, interface, values), port or interface.outputs[0])
+        return replace(found, outputs=outputs)
+
+    @classmethod
+    def of_answer(cls, name: str, answer: Array, port: Output) -> Self:
+        return cls(name, port=port, polygons=answer[:, :8].reshape(-1, 4, 2), scores=answer[:, 8])
 
     def summary(self) -> Summary:
         pairs = zip(self.polygons.tolist(), self.scores.tolist(), strict=True)
@@ -60,8 +63,8 @@ class TextRegions(Result):
         ]
 
     def crops(self, values: Tensors, interface: Interface) -> list[ResultFile]:
-        image = _image_of(values[interface.inputs[0].key][0])
-        lines = [_straightened(image, polygon) for polygon in self.polygons]
+        pixels = np.asarray(_image_of(values[interface.inputs[0].key][0]))[None]
+        lines = [Image.fromarray(straighten(pixels, each.ravel(), turns_tall=True)[0]) for each in self.polygons]
         return [ResultFile(f"{number}.text", ".png", line.save, "crops") for number, line in enumerate(lines)]
 
 
@@ -87,12 +90,3 @@ def with_regions(pixels: Array, polygons: Array, longest_side: int | None = None
 
 def _image_of(pixels: Array) -> Image.Image:
     return Image.fromarray(np.broadcast_to(np.nan_to_num(pixels).clip(0, 255).astype(np.uint8), (*pixels.shape[:2], 3)))
-
-
-def _straightened(image: Image.Image, polygon: Array) -> Image.Image:
-    """Cut a region out, as a line that runs from left to right."""
-    top, right, bottom, left = np.linalg.norm(np.roll(polygon, -1, 0) - polygon, axis=1)
-    size = int(max(top, bottom)), int(max(left, right))
-    quad = polygon[[0, 3, 2, 1]].ravel().tolist()
-    line = image.transform(size, Image.Transform.QUAD, quad, Image.Resampling.BICUBIC)
-    return line.transpose(Image.Transpose.ROTATE_90) if line.height >= _UPRIGHT * line.width else line

@@ -12,8 +12,8 @@ from onnxport.processing import Tensors
 from onnxport.processing.text_regions import FindRegions, ResizeToMultiple, RestoreRegions
 from onnxport.program.ports import Input, Interface, Output, shape_text
 from onnxport.tasks.graphs import is_float, picture_input
-from onnxport.tasks.parts import Head, Printer, Recognizer, Task
-from onnxport.tasks.text_detection.agreement import RegionAgreement
+from onnxport.tasks.parts import Finder, Head, Printer, Recognizer, Task
+from onnxport.tasks.text_detection.agreement import RegionAgreement, region_weights
 from onnxport.tasks.text_detection.options import TextDetectionOptions
 from onnxport.tasks.text_detection.results import TextRegions, region_lines
 from onnxport.tasks.text_models import are_probabilities, input_sides, output_for_plain_picture, prepared_input
@@ -109,4 +109,5 @@ TASK = Task(
     TextDetectorRecognizer(_HEAD),
     TextRegions,
     printer=Printer(region_lines, Path(__file__).with_name("answer.c")),
+    finder=Finder("quadrilaterals", region_weights),
 )

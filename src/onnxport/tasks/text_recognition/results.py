@@ -31,9 +31,12 @@ class TextLine(Result):
         if (pixels != pixels[:1]).any():
             raise OnnxportError(f"{name} holds {len(pixels)} pictures.", "Give them one at a time.")
         wrapping = in_windows(interface)
-        rows = wrapping.answer(run, values, source)
-        score = float(rows[:, 1].mean(dtype=np.float64)) if len(rows) else 0.0
-        return cls(name, port=port, text=line_text(rows, wrapping.output.classes or []), score=score)
+        return cls.of_answer(name, wrapping.answer(run, values, source), wrapping.output)
+
+    @classmethod
+    def of_answer(cls, name: str, answer: Array, port: Output) -> Self:
+        score = float(answer[:, 1].mean(dtype=np.float64)) if len(answer) else 0.0
+        return cls(name, port=port, text=line_text(answer, port.classes or []), score=score)
 
     def summary(self) -> Summary:
         return Summary({"text": self.text, "score": json_number(self.score)}, f'"{self.text}" {self.score:.2f}')
