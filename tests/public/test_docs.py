@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import pytest
 import soundfile
+from face_photos import photo_of, write_photos
 from PIL import Image
 
 from detectors import square_detector, write_squares
@@ -33,7 +34,7 @@ def blocks(page):
 
 
 # These export published models, or repeat a vendor's builds that the guides make too.
-LONG_PAGES = ["detection.md", "mmseg.md", "rknn.md", "whisper.md"]
+LONG_PAGES = ["detection.md", "guide-faces.md", "mmseg.md", "rknn.md", "whisper.md"]
 PAGES_WITH_CODE = [
     pytest.param(page, marks=pytest.mark.sweep if page.name in LONG_PAGES else ()) for page in PAGES if blocks(page)
 ]
@@ -86,6 +87,12 @@ def lay_out_stand_ins(page, folder, faces, request):
         write_squares(folder)
         (folder / "photos").mkdir()
         shutil.copy(data / "coco/images/000000001000.jpg", folder / "photos")
+    if page.name == "guide-faces.md":
+        (folder / "onnxport.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.DOTALL)[1])
+        for name, pattern in (("photos", "person0*/[0-2].png"), ("people", "person0[01]/9.png")):
+            shutil.rmtree(folder / name)
+            write_photos(sorted((data / "faces").glob(pattern)), folder / name)
+        photo_of([data / "faces/person01/8.png"], 0).save(folder / "visitors.jpg")
     if "guide" in page.name and "yolov8n.onnx" in text:
         square_detector(folder / "yolov8n.onnx")
         write_squares(folder, 32)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from applications import PEOPLE, build, pattern_model, picture_of, write_photos, write_project, write_recipe
 from PIL import Image
 
 import onnxport
-from applications import PEOPLE, build, pattern_model, picture_of, write_photos, write_project, write_recipe
 from onnxport import OnnxportError
 from onnxport.formats.bundle import private_folder, read_manifest
 from onnxport.inference.project import write_project as write_code
@@ -190,7 +190,9 @@ def test_a_failure_names_its_stage_and_leaves_the_earlier_bundle(project, monkey
     plant(monkeypatch, stage, fault)
     row = build(write_recipe(project))
     assert (row.status, row.application.lost_by) == ("failed", f"stage{stage + 1}")
-    assert re.search(rf"embedding similarity is .* below the threshold.*\n  Stage {stage + 1} .* loses the most", row.reason)
+    assert re.search(
+        rf"embedding similarity is .* below the threshold.*\n  Stage {stage + 1} .* loses the most", row.reason
+    )
     assert row.application.stages[1 - stage].agreement_alone == 1
     assert (snapshot(project / "door"), snapshot(project / "door.private")) == before
     failed = snapshot(project / "door.failed")
@@ -211,7 +213,9 @@ def test_a_stage_that_fails_alone_fails_the_application_and_the_next_build_clear
     row = build(write_recipe(project, last='task = "embedding"\nrecipe = "fp16"'))
     assert (row.status, row.application.lost_by) == ("failed", "stage2")
     assert row.reason.startswith("Stage 2 (pattern.onnx), compared alone: ")
-    assert not any(b"hidden" in content for name, content in snapshot(project / "door.failed").items() if "json" in name)
+    assert not any(
+        b"hidden" in content for name, content in snapshot(project / "door.failed").items() if "json" in name
+    )
     assert build(write_recipe(project, "save_samples = true")).status == "passed"
     assert sorted(path.name for path in project.glob("door*")) == ["door", "door.private"]
     verification = onnxport.verify(project / "door")
@@ -294,7 +298,10 @@ def test_a_stage_takes_the_keys_of_the_application_unless_it_has_its_own(tmp_pat
     write_recipe(tmp_path, f'{INT8}\nchip = "rk3568"\nmin_agreement = 0.9', 'to = "rknn"', 'precision = "fp32"')
     (read,) = read_recipe(tmp_path)
     stages = [(stage.to, stage.chip, stage.options.precision, stage.options.min_agreement) for stage in read.stages]
-    assert (stages, read.options.min_agreement) == ([("rknn", "rk3568", "int8", None), ("onnx", None, "fp32", None)], 0.9)
+    assert (stages, read.options.min_agreement) == (
+        [("rknn", "rk3568", "int8", None), ("onnx", None, "fp32", None)],
+        0.9,
+    )
 
 
 @pytest.mark.parametrize(
@@ -313,8 +320,12 @@ def test_stages_that_do_not_go_together_are_refused(project, old, new, message):
 
 
 def printed_names(text):
-    corners = [(round(int(x) / 16) * 16, round(int(y) / 16) * 16) for x, y in re.findall(r": \((\d+), (\d+)\) to", text)]
-    names = [None if name == "unknown" else name for name in re.findall(r"^  (\w+) \(-?\d\.\d\d\)$", text, re.MULTILINE)]
+    corners = [
+        (round(int(x) / 16) * 16, round(int(y) / 16) * 16) for x, y in re.findall(r": \((\d+), (\d+)\) to", text)
+    ]
+    names = [
+        None if name == "unknown" else name for name in re.findall(r"^  (\w+) \(-?\d\.\d\d\)$", text, re.MULTILINE)
+    ]
     return dict(zip(corners, names, strict=True))
 
 
