@@ -16,7 +16,7 @@ from onnxport.packing import write_pack
 from onnxport.recipes import application
 from onnxport.recipes.read import read_recipe
 from programs import PLAIN, STRICT, make, new_program, python_results, run_c, with_onnxruntime
-from support import cli, snapshot
+from support import cli, snapshot, sweep_except
 
 INT8 = 'precision = "int8"'
 
@@ -184,7 +184,11 @@ def shifted(rows):
     return rows
 
 
-@pytest.mark.parametrize(("stage", "fault"), [(0, shifted), (1, lambda answer: answer + 0.6 * answer[:, ::-1])])
+def mixed_up(answer):
+    return answer + 0.6 * answer[:, ::-1]
+
+
+@pytest.mark.parametrize(("stage", "fault"), sweep_except([(0, shifted), (1, mixed_up)], (0, shifted)))
 def test_a_failure_names_its_stage_and_leaves_the_earlier_bundle(project, monkeypatch, stage, fault):
     before = snapshot(project / "door"), snapshot(project / "door.private")
     plant(monkeypatch, stage, fault)
@@ -236,7 +240,7 @@ def test_the_second_stage_is_calibrated_on_the_regions_of_the_build(project, mon
 
     monkeypatch.setattr(application, "run_export", spy)
     (project / "door/report.html").unlink()
-    plant(monkeypatch, 0, lambda rows: np.rint(rows[:, [0, 1, 0, 1, 4, 5]]) + (0, 0, 9, 7, 0, 0))
+    plant(monkeypatch, 0, lambda rows: np.rint(rows[:, [0, 1, 0, 1, 4, 5]]) + np.array([0, 0, 9, 7, 0, 0]))
     row = build(write_recipe(project, last=f'task = "embedding"\n{INT8}'))
     assert [set(shapes) for shapes in seen] == [set(), {(7, 9, 3)}], row.reason
 
@@ -251,6 +255,15 @@ def test_too_few_samples_or_none_are_inconclusive(project):
     assert not (project / "door.private").exists()
 
 
+@pytest.mark.sweep
+def test_a_wrong_channel_order_in_the_second_stage_is_a_doubt(project):
+    pattern_model(project / "pattern.onnx", classes=True)
+    (project / "names.txt").write_text("".join(f"secret{person:02}\n" for person in range(PEOPLE)))
+    row = build(write_recipe(project, last='task = "classification"\nclasses = "names.txt"\nchannel_order = "bgr"'))
+    assert row.status == "inconclusive"
+    assert re.match(r"Stage 2: The pictures are probably prepared wrongly.* to 1 with: --channel-order rgb", row.reason)
+
+
 def test_the_users_files_in_a_stage_are_not_lost(project):
     (project / "door/stage1/notes.txt").write_text("mine")
     before = snapshot(project / "door")
@@ -261,6 +274,7 @@ def test_the_users_files_in_a_stage_are_not_lost(project):
         onnxport.export(project / "pattern.onnx", to="onnx", out=project / "door/stage2")
 
 
+@pytest.mark.sweep
 def test_a_detector_and_a_classifier_need_no_new_code(project):
     pattern_model(project / "pattern.onnx", classes=True)
     (project / "names.txt").write_text("".join(f"secret{person:02}\n" for person in range(PEOPLE)))

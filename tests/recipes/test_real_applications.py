@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from applications import build
 from face_photos import photo_of, write_photos
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from rapidfuzz.distance import Levenshtein
 
 import onnxport
@@ -129,8 +129,14 @@ def test_ocr_reads_as_rapidocr_does(data, reader):
     from rapidocr import RapidOCR
 
     reference = RapidOCR(params={"Global.use_cls": False})
+    # Alone, a word fills its picture, and RapidOCR's detector finds few of them.
+    words = Image.new("RGB", (960, 736), "grey")
+    for number, file in enumerate(sorted((data / "words").glob("*.jpg"))):
+        word = Image.open(file)
+        words.paste(word.resize((48 * word.width // word.height, 48)), (60 + 40 * number, 15 + 72 * number))
+    words.save(reader.parent / "words.png")
     with onnxport.load(reader) as bundle:
-        for files in (reader.parent.glob("pages/*.png"), (data / "words").glob("*.jpg")):
+        for files in (reader.parent.glob("pages/*.png"), [reader.parent / "words.png"]):
             pairs = [(" ".join(reference(file).txts or ()), " ".join(bundle.run(file).texts)) for file in sorted(files)]
             assert sum(Levenshtein.distance(*pair) for pair in pairs) <= 0.02 * sum(len(pair[0]) for pair in pairs)
 
@@ -138,11 +144,16 @@ def test_ocr_reads_as_rapidocr_does(data, reader):
 def test_c_reads_the_text_that_run_reads(reader):
     folder = new_program(reader, "c")
     assert "The self-test passed." in make(folder, "selftest", "run", with_onnxruntime(), flags="-O2")
+    table = Image.new("RGB", (1280, 736), "white")
+    for number in range(200):
+        corner = 20 + number % 10 * 126, 8 + number // 10 * 36
+        ImageDraw.Draw(table).text(corner, f"No{number}", "black", ImageFont.load_default(18))
     with onnxport.load(reader) as bundle:
-        for picture in (Image.open(reader.parent / "pages/2.png"), Image.new("RGB", (64, 64), "white")):
+        for picture, count in ((table, 200), (Image.new("RGB", (64, 64), "white"), 0)):
             picture.save(folder / "picture.ppm")
             printed = run_c(folder, reader, "picture.ppm").stdout.splitlines()
-            assert [line[2:] for line in printed[2::2]] == bundle.run(folder / "picture.ppm").texts
+            texts = bundle.run(folder / "picture.ppm").texts
+            assert ([line[2:] for line in printed[2::2]], len(texts)) == (texts, count)
 
 
 def test_ocr_builds_with_both_networks_on_the_rk3588(tmp_path):

@@ -151,6 +151,9 @@ def application_deployment(manifest: Manifest, stages: Mapping[str, Deployment])
     """Return an application's program as a device runs it. `stages` has the deployment of each stage."""
     program, first, last = manifest.program, stages[FINDER], stages[READER]
     task = ApplicationTask.of(program, first.task, last.task)
+    # A data set among the application's samples may have named the classes, which the stage's own export never saw.
+    first = replace(first, classes=task.region_port.classes or [])
+    stages = {FINDER: first, READER: last}
     interface = program.interface
     answer = Routine([interface.inputs[0].key], statements_of(program), [port.key for port in interface.outputs])
     return Deployment(

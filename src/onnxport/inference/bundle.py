@@ -147,9 +147,8 @@ class Session:
             raise OnnxportError(f"--gallery {path} does not exist.", "Check the path.")
         threshold = threshold_for(manifest, options.match_threshold)
         if path.is_dir():
-            samples = (
-                sample for entry in self.with_progress(self.entries([path])) for sample in self.reader.read(entry)
-            )
+            entries = self.with_progress(self.entries([path]))
+            samples = ((entry.files[0], sample) for entry in entries for sample in self.reader.read(entry))
             return Gallery.of_samples(path, samples, self.result, threshold)
         return Gallery.read(path, manifest, threshold)
 

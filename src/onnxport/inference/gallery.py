@@ -47,13 +47,12 @@ class Gallery:
 
     @classmethod
     def of_samples(
-        cls, folder: Path, samples: Iterable[Sample], run: Callable[[Sample], Result], threshold: float
+        cls, folder: Path, samples: Iterable[tuple[Path, Sample]], run: Callable[[Sample], Result], threshold: float
     ) -> Self:
-        """Enrol the samples in `folder`, each under the name of its subfolder, or else of its file."""
+        """Enrol the samples in `folder`, each given with its file, under the name of its subfolder or file."""
         names, embeddings, unclear = [], [], []
-        for sample in samples:
-            assert sample.file is not None
-            path = sample.file.relative_to(folder)
+        for file, sample in samples:
+            path = file.relative_to(folder)
             if (embedding := _only_embedding(run(sample))) is None:
                 unclear.append(path.as_posix())
             else:
@@ -82,6 +81,8 @@ class Gallery:
         if len(content) != count * (_NAME_BYTES + 4 * size):
             raise OnnxportError(f"{path} is damaged: it does not have the size that it states.", "Restore it.")
         entries = np.frombuffer(content, [("name", f"S{_NAME_BYTES}"), ("embedding", "<f4", (size,))])
+        if not np.allclose(np.linalg.norm(entries["embedding"].astype(np.float64), axis=1), 1, atol=1e-3):
+            raise OnnxportError(f"{path} is damaged: an embedding does not have the length 1.", "Restore it.")
         return cls([name.decode(errors="replace") for name in entries["name"]], entries["embedding"], threshold)
 
     def identify(self, result: Result) -> Result:

@@ -113,6 +113,15 @@ class _Build:
     lost_by: str | None = None
 
     def run(self) -> VerificationResult:
+        verification = self._export_and_judge()
+        if verification.verdict != "unchecked":
+            for number, stage in enumerate(self.exported, 1):
+                if stage.verdict != "passed" and not stage.doubts and not _lacks_only_samples(stage):
+                    verification.take_worse_verdict(self._verdict_of(stage, number))
+        verification.doubt(self.job.doubts)
+        return verification
+
+    def _export_and_judge(self) -> VerificationResult:
         photos, pictures = self.photos, self.job.scratch / "pictures"
         first, last = self.application.stages
         calibration = photo_files(photos.calibration, pictures / "calibration") if first.is_calibrated else []
@@ -129,16 +138,11 @@ class _Build:
                 return failure
             if not self.job.verifies:
                 return VerificationResult(verdict="unchecked", reason=_NOT_ASKED)
-            verification = VerificationResult(verdict="inconclusive", reason=_NO_SAMPLES)
-            if finder and photos.test:
-                verification = self._judge([finder, self._built(1)])
+            if finder is None or not photos.test:
+                return VerificationResult(verdict="inconclusive", reason=_NO_SAMPLES)
+            return self._judge([finder, self._built(1)])
         except RunError as error:
             return VerificationResult(verdict="failed", reason=f"{error.message} {error.hint}".strip())
-        for number, stage in enumerate(self.exported, 1):
-            if stage.verdict != "passed" and not stage.doubts and not _lacks_only_samples(stage):
-                verification.take_worse_verdict(self._verdict_of(stage, number))
-        verification.doubt(self.job.doubts)
-        return verification
 
     @property
     def precision(self) -> Precision:
@@ -201,7 +205,7 @@ class _Build:
 
     def _judge(self, builds: Sequence[Stage]) -> VerificationResult:
         acceptance = Acceptance.of(self.application.options, TaskChoice(self.task.name))
-        judge = ApplicationJudge(self.task, self.sources, self.photos.test, acceptance, self.photos.truth)
+        judge = ApplicationJudge(self.task, self.sources, self.photos.test, acceptance, self.photos.truth, self.job)
         verification, self.alone = judge.judge(builds, self.precision)
         if len(self.alone) == len(STAGES):
             self.lost_by = min(self.alone, key=self.alone.__getitem__)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,17 +12,20 @@ from onnxport.core.manifest import WHOLE_MODEL, Check, OutputMetrics, Verdict, V
 from onnxport.core.messages import counted
 from onnxport.core.running import Run, Runner, Sample
 from onnxport.data.cache import TensorCache
+from onnxport.errors import OnnxportError
 from onnxport.precision import Precision
 from onnxport.processing import Array, Tensors
 from onnxport.processing.boxes import box_iou
 from onnxport.processing.regions import PICTURE
-from onnxport.program.application import ANSWERS, REGIONS, STAGES
+from onnxport.program.application import ANSWERS, REGIONS, STAGES, is_joined, region_step
 from onnxport.tasks.parts import Agreement, DecodedMeasure, Measure
 from onnxport.tasks.regions.application import ApplicationTask
+from onnxport.tasks.regions.results import box_areas
 from onnxport.tasks.regions.stages import Stage, application_runner
 from onnxport.verification.accuracy import Grades, GroundTruth, compare_accuracy, with_cached_outputs
 from onnxport.verification.agreement import Threshold, derived_samples, estimate_agreement
 from onnxport.verification.criteria import Acceptance, Criterion, Tolerances
+from onnxport.verification.preparation import better_preparation, near_chance_warning
 
 _SAME_REGION = 0.5
 """The IoU from which the upright boxes around two regions count as one."""
@@ -48,6 +51,7 @@ class ApplicationJudge:
     samples: Sequence[Sample]
     acceptance: Acceptance
     truth: GroundTruth | None
+    job: Job
 
     def judge(self, builds: Sequence[Stage], precision: Precision) -> tuple[VerificationResult, dict[str, float]]:
         """Return the verdict on the builds. `precision` is the coarsest of their number formats.
@@ -63,6 +67,7 @@ class ApplicationJudge:
             sides = (source.runtime, source.grades), (build.runtime, build.grades)
             accuracy, by_labels = compare_accuracy(self.truth, *sides, self.acceptance)
             verdicts += by_labels
+            self._check_preparation(self.truth, source)
         verdict = worst_verdict(each for each, _ in verdicts)
         reason = next(reason for each, reason in verdicts if each == verdict) or None
         alone = {}
@@ -72,6 +77,32 @@ class ApplicationJudge:
                 if agreements := self._agreements(source, self._run(f"only the build of {name}", mixed, None))[0]:
                     alone[name] = round(estimate_agreement(agreements).value, 6)
         return VerificationResult(verdict=verdict, reason=reason, accuracy=accuracy, checks=[check]), alone
+
+    def _check_preparation(self, truth: GroundTruth, source: _Answers) -> None:
+        """Both chains share the second stage's mean, std and channel order, so only labels can show a mistake there."""
+        if better := self._better_preparation(truth, source):
+            self.job.doubt(f"Stage 2: {better}")
+        elif truth.is_near_chance(score := truth.score(source.grades)):
+            self.job.warn(near_chance_warning(truth, score))
+
+    def _better_preparation(self, truth: GroundTruth, source: _Answers) -> str | None:
+        """Try the usual preparations on the largest region of each sample. A text's label is not that of one region."""
+        last, step = self.sources[1], region_step(self.task.program)
+        port = last.task.answer_port(last.interface)
+        if is_joined(self.task.program) or port is None or last.task.metric is None:
+            return None
+
+        def largest_region(sample: Sample, rows: Array) -> Sample:
+            key, row = last.interface.inputs[0].key, rows[box_areas(self.task.regions.boxes(rows)).argmax()]
+            return replace(sample, content=lambda: {key: step.cut(sample.values[PICTURE], row)})
+
+        found = zip(self.samples, source.outputs, strict=True)
+        regions = [largest_region(sample, outputs[REGIONS]) for sample, outputs in found if len(outputs[REGIONS])]
+        grades = {each.name: source.grades[each.name] for each in regions if each.name in source.grades}
+        alone = GroundTruth(last.task, last.task.metric(port, last.interface), truth.labels)
+        with suppress(OnnxportError):  # The samples with a region may be too few to be scored by themselves.
+            return better_preparation(alone, grades, last.runner, last.interface, regions)
+        return None
 
     def _run(self, what: str, stages: Sequence[Stage], truth: GroundTruth | None) -> _Answers:
         runner, interface = application_runner(self.task.program, stages), self.task.program.interface

@@ -43,7 +43,7 @@ class Regions(Result):
 
     @property
     def areas(self) -> Array:
-        return np.asarray((self.outlines[:, 2:] - self.outlines[:, :2]).prod(1))
+        return box_areas(self.outlines)
 
     @property
     def captions(self) -> list[str]:
@@ -104,6 +104,10 @@ class Regions(Result):
             if name in result_attributes() and name != "found":
                 return getattr(self.found, name)
             return super().__getattr__(name)
+
+
+def box_areas(boxes: Array) -> Array:
+    return np.asarray((boxes[:, 2:] - boxes[:, :2]).prod(1))
 
 
 def as_one_line(empty: Result, texts: list[str]) -> Result:
