@@ -38,6 +38,11 @@ def inside_layer_norm(mean: ir.Node) -> list[ir.Value]:
     return [node.outputs[0] for node in nodes[:-1]]
 
 
+def layer_norm_readers(mean: ir.Node) -> list[ir.Node]:
+    """Return the two nodes that read the input of a layer normalisation that starts with `mean`, if there is one."""
+    return [mean, *_followed_by(mean, "Sub")] if inside_layer_norm(mean) else []
+
+
 def _variables(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value and tensor_of(value) is None]
 

@@ -11,6 +11,7 @@ from onnxport.passes.constants import tensor_of
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
 from onnxport.processing import Array
+from onnxport.quantization.kernels import layer_norm_readers
 from onnxport.quantization.layers import LAYERS, Layer, set_input
 from onnxport.quantization.placement import place
 from onnxport.quantization.rules import QuantizationRules, Rounding
@@ -91,6 +92,9 @@ def write_qdq(
             is_rounded = node.name not in in_float and any(value in grids for value in (*node.inputs, *node.outputs))
             if is_rounded and node not in quantized:
                 _write_constants(node, grids, rules, editor)
+    wide = set(in_float)
+    if "LayerNorm" in rules.single_kernels:  # That kernel computes in floats.
+        wide.update(str(reader.name) for node in graph for reader in layer_norm_readers(node))
     readers: dict[ir.Value, list[ir.Node]] = {}
     for layer in placement.layers:
         readers.setdefault(layer.input, []).append(layer.node)
@@ -101,7 +105,7 @@ def write_qdq(
         grid = (scale.astype(np.float32), zero_point.astype(rules.activation_type.numpy()))
         pair = _write_pair(value, grid, readers[value] if rules.rounding is Rounding.INSIDE_LAYERS else None, editor)
         if rules.separate_readers:
-            _separate_readers(pair, in_float, editor)
+            _separate_readers(pair, wide, editor)
     return onnx
 
 

@@ -115,6 +115,23 @@ def test_a_large_mean_is_built_beside_a_softmax(tmp_path, out, pool, size):
         assert relative_l2(bundle.run(x).outputs["z"], run_onnx(source, x)[1]) < 0.03
 
 
+@pytest.mark.sweep
+def test_a_written_out_layer_norm_and_gelu_stay_on_the_npu(tmp_path, out):
+    text = """g (float[1,8,1,40] x) => (float[1,32,40] y) {
+        c = Conv(x, w)  flat = Reshape(c, rows)  t = Transpose<perm=[0,2,1]>(flat)
+        m = ReduceMean<axes=[-1]>(t)  d = Sub(t, m)  p = Pow(d, two)  v = ReduceMean<axes=[-1]>(p)  e = Add(v, tiny)
+        s = Sqrt(e)  n = Div(d, s)  scaled = Mul(n, b)  norm = Add(scaled, b)  h = MatMul(norm, k)  z = Add(h, b)
+        q = Div(z, root)  f = Erf(q)  a = Add(f, one)  gated = Mul(z, a)  gelu = Mul(gated, half)
+        o = MatMul(gelu, k)  biased = Add(o, b)  added = Add(t, biased)
+        back = Transpose<perm=[0,2,1]>(added)  y = Softmax<axis=1>(back) }"""
+    numbers = {"two": 2, "tiny": 1e-5, "root": 2**0.5, "one": 1, "half": 0.5}
+    constants = {"w": weights(32, 8, 1, 1, scale=0.3), "k": weights(32, 32, scale=0.1), "b": weights(32, scale=0.5)}
+    constants |= {name: np.float32(value) for name, value in numbers.items()} | {"rows": np.array([1, 32, 40])}
+    result = export(save(tmp_path / "m.onnx", text, 13, **constants), out, "rk3588", (1, 40), recipe="int8")
+    assert {layer["operator"] for layer in result.target.cpu_operators} <= {"Reshape"}
+    assert {layer["operator"] for layer in result.target.float_layers} == {"exNorm", "exDataConvert"}
+
+
 def test_a_bilinear_resize_between_two_sums_stays_in_int8(tmp_path, out):
     text = """g (float[1,8,16,16] x) => (float[1,16,16,16] y) {
         a = Conv(x, w)  b = Conv<strides=[2,2]>(a, v)  r = Resize<mode="linear">(b, , twice)  s = Add(a, r)

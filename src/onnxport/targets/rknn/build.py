@@ -21,12 +21,12 @@ from onnxport.program import Program
 from onnxport.program.statements import execute, statements_of
 from onnxport.quantization.stage import Quantized, Stage
 from onnxport.targets.onnx_file import onnx_candidate
+from onnxport.targets.rknn.before_qdq import ready_for_qdq
 from onnxport.targets.rknn.build_log import Compiled, cost_of
 from onnxport.targets.rknn.chips import FP16_CHIPS, LITE_CHIPS, runtime_advice
 from onnxport.targets.rknn.compiler import Compiler, report_findings
 from onnxport.targets.rknn.details import QUANTIZERS, Details, Quantizer, calibration_file, onnx_file
 from onnxport.targets.rknn.environment import PACKAGE
-from onnxport.targets.rknn.large_pools import with_small_pools
 from onnxport.targets.rknn.options import RknnOptions
 from onnxport.targets.rknn.qdq import rules_for
 from onnxport.targets.rknn.rebuild import add_fingerprint, calibration_inputs, write_calibration
@@ -62,7 +62,7 @@ class Builder:
     def own_schemes(self) -> tuple[Scheme, MixedSchemes | None]:
         """Return the int8 scheme of onnxport's quantiser, and its mixed ones if the chip and the model allow those."""
         main, rules = self._networks[-1], rules_for(self._chip)
-        stage = Stage(with_small_pools(main.model), rules, self._job)
+        stage = Stage(ready_for_qdq(main.model), rules, self._job)
 
         def compile_qdq(parts: list[Details], quantized: Quantized, folder: Path) -> Artifacts:
             return self._artifacts(folder, main.build_qdq(folder, quantized), parts, bool(quantized.record.wide_layers))

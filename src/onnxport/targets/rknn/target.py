@@ -46,10 +46,10 @@ from onnxport.targets.rknn.chips import (
 from onnxport.targets.rknn.compiler import Compiler, findings_of, raise_doubts
 from onnxport.targets.rknn.details import QUANTIZERS, Details, noise_dataset, onnx_file, toolkit_settings
 from onnxport.targets.rknn.environment import PACKAGE, VERSIONS
+from onnxport.targets.rknn.linear_layers import CLASSES_FIRST
 from onnxport.targets.rknn.options import RknnOptions
 from onnxport.targets.rknn.quirks import INTEGER_TIMES_ZERO, QUIRKS
 from onnxport.targets.rknn.rebuild import qdq_in_onnxruntime, rebuild_in_simulator
-from onnxport.targets.rknn.wide_output import CLASSES_FIRST
 from onnxport.targets.shared.converting import ConverterTarget
 
 _NOT_RUN = "This program has not run on a board."

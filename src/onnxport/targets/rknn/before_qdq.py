@@ -1,4 +1,4 @@
-"""A mean over a large map, as in a squeeze-and-excitation block, in steps that the NPU's pooling can take."""
+"""Exact rewrites that the toolkit makes by itself in a float graph, and not in a QDQ graph with attention."""
 
 import math
 
@@ -9,6 +9,7 @@ from onnxport.core.model import Model
 from onnxport.passes.constants import attribute, integers, operand, static_shape
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import is_op
+from onnxport.targets.rknn.linear_layers import Linear
 from onnxport.targets.rknn.qdq import optimization_level
 
 _MAX_SIDE = 16
@@ -16,15 +17,25 @@ _MAX_SIDE = 16
 _MAX_STRIDE = 7
 
 
-def with_small_pools(model: Model) -> Model:
-    """Return the model to quantise. The toolkit splits large pools itself, but only at its default level."""
-    if optimization_level(model.onnx) is None or not any(map(_is_large_mean, model.onnx.graph)):
+def ready_for_qdq(model: Model) -> Model:
+    """Return the model to quantise, and leave `model` as it is."""
+    if optimization_level(model.onnx) is None:
         return model
     copy = model.clone()
     editor = Editor(copy.onnx)
-    for node in list(filter(_is_large_mean, copy.onnx.graph)):
-        _pool_in_steps(node, editor)
+    for node in list(copy.onnx.graph):
+        if _is_large_mean(node):
+            _pool_in_steps(node, editor)
+        elif is_op(node, "Add") and (layer := Linear.that_gives(node.outputs[0])):
+            _bias_into_conv(node, layer, editor)
     return copy
+
+
+def _bias_into_conv(add: ir.Node, layer: Linear, editor: Editor) -> None:
+    """With a QDQ pair between a MatMul and its bias, the toolkit crashes. Without one, it loses the weights' scales."""
+    batch, rows, features = layer.shape
+    columns = editor.add(add, "Reshape", layer.add_as_conv(editor), np.array([batch, features, rows], np.int64))
+    editor.replace_op(add, "Transpose", columns, perm=[0, 2, 1])
 
 
 def _is_large_mean(node: ir.Node) -> bool:
@@ -37,7 +48,10 @@ def _is_large_mean(node: ir.Node) -> bool:
 
 
 def _pool_in_steps(node: ir.Node, editor: Editor) -> None:
-    """A side that no stride divides is padded with zeros, and a factor makes up for them."""
+    """Split a mean over a large map, as in a squeeze-and-excitation block, into pools that the NPU can take.
+
+    A side that no stride divides is padded with zeros, and a factor makes up for them.
+    """
     data = operand(node)
     sides = (static_shape(data) or [])[2:]
     factor = 1.0
