@@ -22,6 +22,7 @@ from onnxport.sources.nemo import framework
 from onnxport.targets import TARGETS
 from onnxport.tasks import TASKS
 from support import EXAMPLE, ROOT, environment, save, weights
+from text_models import bar_detector, colour_reader, write_lines, write_pages
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -79,6 +80,16 @@ def detector(folder):
     return [square_detector(folder / "m.onnx"), "--samples", (sample := photo(folder))], sample
 
 
+def text_detector(folder):
+    pages = write_pages(folder / "pages", 1)
+    return [bar_detector(folder / "m.onnx", "96,128"), "--samples", pages], pages / "0.png"
+
+
+def text_recognizer(folder):
+    lines = write_lines(folder / "lines", 4)["samples"]
+    return [colour_reader(folder / "m.onnx", 64), "--samples", lines], lines / "0.png"
+
+
 def text_encoder(folder):
     lines = written(folder / "lines.txt", "\n".join(hub_models.TEXTS))
     return [hub_models.sentence_encoder(folder / "model"), "--samples", lines], lines
@@ -124,6 +135,8 @@ ROUTES = [
     ("onnx", "classification", "onnx", "image", network),
     ("onnx", "multi-label-classification", "ncnn", "image", network),
     ("onnx", "detection", "openvino", "image", detector),
+    ("onnx", "text-detection", "onnx", "image", text_detector),
+    ("onnx", "text-recognition", "onnx", "image", text_recognizer),
     ("onnx", "embedding", "rknn", "image", on_chip("rk3588")),
     ("onnx", "embedding", "kneron", "image", on_chip("kl720")),
     ("onnx", "tensors", "qnn", "image", on_chip("sm8650")),

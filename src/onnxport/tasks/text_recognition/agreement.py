@@ -13,6 +13,8 @@ from onnxport.tasks.parts import Agreement, Comparison, DecodedMeasure
 from onnxport.tasks.text_recognition.results import decoding_of, line_text
 
 _MIN_CHARACTERS = 10
+_WORD = 4
+"""Errors come in runs, so for the interval, one answer is about a word and not one character."""
 _LOWEST_PROBABILITY = 1e-8
 _MAX_LINES = 12
 
@@ -39,7 +41,7 @@ class CharacterAgreement(DecodedMeasure):
 
         errors = Levenshtein.distance(_classes(expected), _classes(actual))
         length = max(len(expected), len(actual))
-        return Agreement(1 - errors / max(length, 1), weight=length, answer_weight=1)
+        return Agreement(1 - errors / max(length, 1), weight=length, answer_weight=_WORD)
 
     def too_little(self, expected: Sequence[Array], interface: Interface) -> str | None:
         if (found := sum(map(len, expected))) >= _MIN_CHARACTERS:
