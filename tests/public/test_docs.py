@@ -17,6 +17,7 @@ from examples.make_lidar import random_backbone, save_checkpoint
 from onnxport.cli import onnxport as command_line
 from onnxport.sources.nemo import framework
 from support import EXAMPLE, ROOT
+from text_models import bar_detector, colour_reader, write_lines, write_pages
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FACTORY = "import torch\ndef build(): return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU())\n"
@@ -33,7 +34,7 @@ def blocks(page):
 
 
 # These export published models, or repeat a vendor's builds that the guides make too.
-LONG_PAGES = ["detection.md", "mmseg.md", "rknn.md", "whisper.md"]
+LONG_PAGES = ["detection.md", "mmseg.md", "ocr.md", "rknn.md", "whisper.md"]
 PAGES_WITH_CODE = [
     pytest.param(page, marks=pytest.mark.sweep if page.name in LONG_PAGES else ()) for page in PAGES if blocks(page)
 ]
@@ -89,6 +90,11 @@ def lay_out_stand_ins(page, folder, faces, request):
     if "guide" in page.name and "yolov8n.onnx" in text:
         square_detector(folder / "yolov8n.onnx")
         write_squares(folder, 32)
+    if page.name == "ocr.md":
+        bar_detector(folder / "det.onnx")
+        colour_reader(folder / "rec.onnx")
+        write_pages(folder / "pages", 2)
+        write_lines(folder / "lines", 4)
     if "--samples data.yaml" in text:
         square_detector(folder / "best.onnx")
         write_squares(folder / "set", 24)

@@ -110,9 +110,9 @@ def test_regions_are_in_reading_order_on_a_page_of_any_size_and_tilt(degrees, sc
         ([row(0, -2, 200, 22)], 1),  # A little higher, with the same letters.
         ([row(0, 0, 160, 20)], 0.8),
         ([row(0, 10, 200, 30)], 0),
-        ([row(0, 0, 100, 20), row(100, 0, 200, 20)], 1 / 3),
-        ([row(0, 0, 200, 20), row(0, 50, 200, 70)], 2 / 3),
-        ([row(0, 0, 200, 20), row(0, 50, 200, 70, 0.501)], 2 / 2.02),
+        ([row(0, 0, 100, 20), row(100, 0, 200, 20)], 1 / 4),
+        ([row(0, 0, 200, 20), row(0, 50, 200, 70)], 1 / 2),
+        ([row(0, 0, 200, 20), row(0, 50, 200, 70, 0.501)], 1 / 1.02),
         ([], 0),
     ],
 )
@@ -222,7 +222,7 @@ def test_the_trained_detector_finds_what_rapidocr_finds(tmp_path, out):
 @pytest.mark.parametrize("precision", [{"precision": "fp16"}, {"recipe": "int8"}], ids=["fp16", "int8"])
 def test_the_trained_detector_runs_wholly_on_the_rk3588s_npu(tmp_path, out, precision):
     random = np.random.default_rng(5)
-    for number in range(24 if "recipe" in precision else 4):
+    for number in range(48 if "recipe" in precision else 4):
         Image.fromarray(page_of(random, 320, 320, random.uniform(-5, 5))[0]).save(tmp_path / f"{number}.png")
     samples = sorted(tmp_path.glob("*.png"))
     result = export(trained("det"), out, "rknn", chip="rk3588", shape="320x320", samples=samples, **precision)

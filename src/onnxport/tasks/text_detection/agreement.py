@@ -25,12 +25,12 @@ _PICTURE_SIDE = 640
 
 
 class RegionAgreement(DecodedMeasure):
-    """The weighted share of both sides' regions that the other side has too."""
+    """The weighted share of all regions that both sides have."""
 
     key = "text regions"
     title = "region agreement"
     answers_decide = True
-    default_threshold = 0.9
+    default_threshold = 0.95
     smooth_values = (TEXT_MAP,)
     score_column = 8
 
@@ -47,8 +47,11 @@ class RegionAgreement(DecodedMeasure):
             columns = likeness.argmax(1)
             # Two regions are a pair if each is the other's best, so a line that is split in two loses one part.
             rows = np.flatnonzero(likeness.argmax(0)[columns] == np.arange(len(expected)))
-            kept = float((expected_weights[rows] + actual_weights[columns[rows]]) @ likeness[rows, columns[rows]])
-        return Agreement(min(kept / total, 1.0) if total else 1.0, weight=total / 2, answer_weight=1)
+            rows = rows[likeness[rows, columns[rows]] > 0]
+            pair_weights = (expected_weights[rows] + actual_weights[columns[rows]]) / 2
+            kept = float(pair_weights @ likeness[rows, columns[rows]])
+            total -= float(pair_weights.sum())  # A pair counts once, like a region without a partner.
+        return Agreement(min(kept / total, 1.0) if total else 1.0, weight=total, answer_weight=1)
 
     def too_little(self, expected: Sequence[Array], interface: Interface) -> str | None:
         if sum(_weights(each, interface).sum() for each in expected) >= _MIN_CONFIDENT_REGIONS:
