@@ -250,6 +250,10 @@ def test_too_few_samples_or_none_are_inconclusive(project):
     write_photos(project / "few", range(4), each=2)
     row = build(write_recipe(project, last=f'task = "embedding"\n{INT8}', data='samples = "few"'))
     assert (row.status, "4 test samples cannot decide this" in row.reason) == ("inconclusive", True)
+    assert row.application.lost_by is None
+    half = 'task = "embedding"\nprecision = "fp16"\nmin_agreement = 0.99'
+    row = build(write_recipe(project, last=half, data='samples = "few"'))
+    assert (row.status, "cannot decide this" in row.reason) == ("inconclusive", True)
     row = build(write_recipe(project, data=""))
     assert (row.status, "Give samples to compare the final answer" in row.reason) == ("inconclusive", True)
     assert not (project / "door.private").exists()
@@ -283,7 +287,8 @@ def test_a_detector_and_a_classifier_need_no_new_code(project):
     assert (row.status, row.metric, row.accuracy) == ("passed", "top1", 72 / 73)
     picture, _ = picture_of([7], 3)
     result = onnxport.load(project / "door").run(picture)
-    assert result.summary().json["answers"] == [{"class": {"label": 7, "name": "secret07"}}]
+    (answer,) = result.summary().json["answers"]
+    assert (answer["class"], answer["top"][0]["name"]) == ({"label": 7, "name": "secret07"}, "secret07")
     Image.fromarray(picture).save(project / "one.png")
     regions, answers = python_results(project / "door", project / "one.png")
     np.testing.assert_array_equal(regions, result.outputs["regions"])

@@ -205,6 +205,9 @@ class _Build:
 
     def _judge(self, builds: Sequence[Stage]) -> VerificationResult:
         acceptance = Acceptance.of(self.application.options, TaskChoice(self.task.name))
+        # A stage that only met a threshold has not shown that it differs by rounding alone.
+        if any(each.min_agreement for stage in self.exported for check in stage.checks for each in check.outputs):
+            acceptance = replace(acceptance, fp16_has_threshold=True)
         judge = ApplicationJudge(self.task, self.sources, self.photos.test, acceptance, self.photos.truth, self.job)
         verification, self.alone = judge.judge(builds, self.precision)
         if len(self.alone) == len(STAGES):

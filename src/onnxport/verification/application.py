@@ -10,6 +10,7 @@ import numpy as np
 from onnxport.core.job import Job
 from onnxport.core.manifest import WHOLE_MODEL, Check, OutputMetrics, Verdict, VerificationResult, worst_verdict
 from onnxport.core.messages import counted
+from onnxport.core.records import Accuracy
 from onnxport.core.running import Run, Runner, Sample
 from onnxport.data.cache import TensorCache
 from onnxport.errors import OnnxportError
@@ -71,12 +72,22 @@ class ApplicationJudge:
         verdict = worst_verdict(each for each, _ in verdicts)
         reason = next(reason for each, reason in verdicts if each == verdict) or None
         alone = {}
-        if verdict != "passed" and (check.outputs[0].agreement or 0) < 1 - 1e-6:
+        if verdict != "passed" and self._has_lost(check, accuracy):
             for at, name in enumerate(STAGES):
                 mixed = [builds[at] if other == at else each for other, each in enumerate(self.sources)]
                 if agreements := self._agreements(source, self._run(f"only the build of {name}", mixed, None))[0]:
                     alone[name] = round(estimate_agreement(agreements).value, 6)
         return VerificationResult(verdict=verdict, reason=reason, accuracy=accuracy, checks=[check]), alone
+
+    def _has_lost(self, check: Check, accuracy: Accuracy | None) -> bool:
+        """Whether the builds miss a limit that the sources meet. Otherwise no stage is to blame."""
+        if any(each.agreement is not None and each.agreement < (each.min_agreement or 0) for each in check.outputs):
+            return True
+        if self.truth is None or accuracy is None or accuracy.source is None or accuracy.drop is None:
+            return False
+        max_drop, floor = self.acceptance.max_drop, self.acceptance.min_accuracy
+        source, build = (1 - self.truth.distance(value) for value in (accuracy.source, accuracy.bundle))
+        return (max_drop is not None and accuracy.drop > max_drop) or (floor is not None and build < floor <= source)
 
     def _check_preparation(self, truth: GroundTruth, source: _Answers) -> None:
         """Both chains share the second stage's mean, std and channel order, so only labels can show a mistake there."""

@@ -103,7 +103,7 @@ class Rank1(Metric[str, tuple[str, Array], Result]):
         neighbours, cosines = nearest_neighbours(vectors)
         hits = _hits(vectors, neighbours, identities)
         missed = [index for index in queries if not hits[index]]
-        has_vector = vectors.any(1).tolist()
+        has_vector = np.asarray(vectors.any(1))
         misses = Counter(identities[index] for index in missed)
         classes = [ClassScore(name=name, value=1 - misses[name] / n, samples=n) for name, n in counts.items() if n > 1]
         worst = [

@@ -13,7 +13,7 @@ from onnxport.processing import Array, Tensors
 from onnxport.processing.loops import rows_of_pass
 from onnxport.processing.regions import PICTURE, RegionStep
 from onnxport.program.ports import Interface
-from onnxport.tasks.results import Json, Result, ResultFile, Summary, result_attributes
+from onnxport.tasks.results import Json, Result, ResultFile, Summary, json_number, result_attributes
 
 Lines = Callable[[list[Array], list[str], list[str]], list[str]]
 _MAX_LINES = 200
@@ -60,7 +60,7 @@ class Regions(Result):
         if self.embeddings is not None:
             keys["embeddings"] = self.embeddings.tolist()
         else:
-            keys["answers"] = [each.json if (each := answer.summary()) else {} for answer in self.answers]
+            keys["answers"] = [_answer_keys(answer) for answer in self.answers]
         if self.texts is not None:
             keys["texts"] = self.texts
         lines = [f"  {place}: {caption}" for place, caption in zip(self.places, self.captions, strict=True)]
@@ -104,6 +104,15 @@ class Regions(Result):
             if name in result_attributes() and name != "found":
                 return getattr(self.found, name)
             return super().__getattr__(name)
+
+
+def _answer_keys(answer: Result) -> Json:
+    """Return one region's answer for --json. Where its task has no form of its own, that is all its values."""
+    keys = dict(summary.json) if (summary := answer.summary()) else {}
+    for value in answer.outputs.values():
+        own = answer.summarize_output(value, answer.port, value) if answer.port else None
+        keys |= own.json if own else {"values": [json_number(each) for each in value.ravel()]}
+    return keys
 
 
 def box_areas(boxes: Array) -> Array:
