@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +16,17 @@ from onnxport.inference.project import write_project as write_code
 from onnxport.packing import write_pack
 from onnxport.recipes import application
 from onnxport.recipes.read import read_recipe
-from programs import PLAIN, STRICT, make, new_program, python_results, run_c, with_onnxruntime
+from programs import (
+    DRIVERS,
+    PLAIN,
+    STRICT,
+    cmake_application,
+    make,
+    new_program,
+    python_results,
+    run_c,
+    with_onnxruntime,
+)
 from support import cli, snapshot, sweep_except
 
 INT8 = 'precision = "int8"'
@@ -403,3 +414,24 @@ def test_the_c_program_of_a_classifier_passes_its_self_test_and_prints_the_class
     Image.fromarray(picture_of([7], 3)[0]).save(folder / "one.ppm")
     place, best = run_c(folder, project / "door", "one.ppm").stdout.splitlines()[1:3]
     assert (place.split()[0], best.split()[0]) == ("#0", "kind7")
+
+
+@pytest.mark.sweep
+def test_a_product_links_the_gallery_with_cmake(built, program, tmp_path):
+    driver = cmake_application(
+        tmp_path, DRIVERS / "gallery.cpp", {"door": program}, f"-D{with_onnxruntime()}", "-DCMAKE_BUILD_TYPE=Debug"
+    )
+    assert run_c(tmp_path, built / "door", "people.bin", program=driver).stdout.splitlines() == [
+        "unknown -1.00",
+        "The embedding is all zeros, or is not finite.",
+        "A name must have 1 to 127 bytes.",
+        "The threshold must be above 0, and at most 1. To measure one, build with labels.",
+        "Ada 1.00",
+        "removed 10",
+        "/no/such/folder cannot be written: No such file or directory.",
+        "Ada 1.00",
+        "unknown 0.00",
+    ]
+    assert (tmp_path / "people.bin").stat().st_mode & 0o777 == 0o600
+    listed = subprocess.check_output(["nm", "-g", "--defined-only", tmp_path / "build/door/libdoor.a"], text=True)
+    assert [name for name in re.findall(r"^\w+ \w (\w+)$", listed, re.MULTILINE) if not name.startswith("door_")] == []
