@@ -125,20 +125,31 @@ def reader(tmp_path_factory):
     return folder / "reader"
 
 
-def test_ocr_reads_as_rapidocr_does(data, reader):
+def both_readings(reader, files):
+    """What RapidOCR reads in each file, and what the application does."""
     from rapidocr import RapidOCR
 
     reference = RapidOCR(params={"Global.use_cls": False})
-    # Alone, a word fills its picture, and RapidOCR's detector finds few of them.
-    words = Image.new("RGB", (960, 736), "grey")
-    for number, file in enumerate(sorted((data / "words").glob("*.jpg"))):
-        word = Image.open(file)
-        words.paste(word.resize((48 * word.width // word.height, 48)), (60 + 40 * number, 15 + 72 * number))
-    words.save(reader.parent / "words.png")
     with onnxport.load(reader) as bundle:
-        for files in (reader.parent.glob("pages/*.png"), [reader.parent / "words.png"]):
-            pairs = [(" ".join(reference(file).txts or ()), " ".join(bundle.run(file).texts)) for file in sorted(files)]
-            assert sum(Levenshtein.distance(*pair) for pair in pairs) <= 0.02 * sum(len(pair[0]) for pair in pairs)
+        return [(" ".join(reference(file).txts or ()), " ".join(bundle.run(file).texts)) for file in files]
+
+
+def test_ocr_reads_pages_as_rapidocr_does(reader):
+    pairs = both_readings(reader, reader.parent.glob("pages/*.png"))
+    assert sum(Levenshtein.distance(*pair) for pair in pairs) <= 0.02 * sum(len(pair[0]) for pair in pairs)
+
+
+def test_ocr_reads_photographed_words_no_worse_than_rapidocr(data, reader):
+    """They lie near the detector's threshold, so the two find different ones. The labels say which is right."""
+    labels = dict(sorted(line.split() for line in (data / "words/labels.txt").read_text().splitlines()))
+    page = Image.new("RGB", (960, 736), "grey")
+    for number, name in enumerate(labels):
+        word = Image.open(data / "words" / name)
+        page.paste(word.resize((48 * word.width // word.height, 48)), (60 + 40 * number, 15 + 72 * number))
+    page.save(reader.parent / "words.png")
+    (readings,) = both_readings(reader, [reader.parent / "words.png"])
+    theirs, ours = (Levenshtein.distance(" ".join(labels.values()), text) for text in readings)
+    assert ours <= theirs
 
 
 def test_c_reads_the_text_that_run_reads(reader):
