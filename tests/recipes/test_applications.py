@@ -63,6 +63,15 @@ def test_the_verdict_is_on_the_final_answer_with_its_interval(built):
     assert stages == [("detection", "fp32", "frame"), ("embedding", "int8", "region")]
 
 
+def test_inspect_and_the_report_show_both_stages(built):
+    printed = cli("inspect", built / "door").stdout
+    assert "Ran       stage1 + stage2 (int8)" in printed
+    assert "Stage 2   pattern.onnx (embedding) to onnx in int8, for each region" in printed
+    page = (built / "door/report.html").read_text()
+    assert re.findall(r'href="(stage.*?)"', page) == ["stage1/report.html", "stage2/report.html"]
+    assert "A gallery gives a name from a cosine of 0." in page
+
+
 def test_no_photo_that_shaped_a_stage_tests_the_application(built):
     whole = read_manifest(built / "door.private")
     tested, fitted = set(whole.checks[0].samples), set(whole.application.calibration_samples)

@@ -19,7 +19,7 @@ def application_program(
     `is_joined` is for an answer with any number of rows, such as the characters of a line.
     """
     picture = Input(name=PICTURE, shape=[1, None, None, 3], dtype="uint8", kind="image", layout="NHWC")
-    region = Input(name=_REGION, preprocess=[cut])
+    region = Input(name=_REGION, shape=regions.shape and regions.shape[1:], dtype=regions.dtype, preprocess=[cut])
     networks = {
         FINDER: Interface(inputs=[picture], outputs=[regions.model_copy(update={"name": REGIONS})]),
         READER: Interface(inputs=[region], outputs=[answer.model_copy(update={"name": ANSWERS})]),

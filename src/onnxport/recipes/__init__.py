@@ -101,7 +101,7 @@ def _resolved(export: Export | ApplicationExport) -> Export | ApplicationExport:
 def _with_metrics(row: Row, manifest: Manifest) -> Row:
     target = manifest.target
     accuracy = manifest.accuracy
-    of_the_build = [check for check in manifest.checks if check.file == target.file]
+    of_the_build = [check for check in manifest.checks if check.file == target.file or manifest.application]
     agreements = [output.agreement for output in answer_metrics(of_the_build) if output.agreement is not None]
     return replace(
         row,

@@ -3,7 +3,7 @@
 from onnxport.core.gallery import FALSE_ACCEPT_RATE, measured_threshold
 from onnxport.core.manifest import Application, Manifest, StageRecord
 from onnxport.core.messages import agreement_text, counted, in_brackets
-from onnxport.report.wording import cost_metrics, size_text
+from onnxport.report.wording import cost_metrics, cost_sentence, size_text
 
 
 def final_answer_lines(manifest: Manifest) -> list[str]:
@@ -22,6 +22,13 @@ def final_answer_lines(manifest: Manifest) -> list[str]:
             f"{round(1 / FALSE_ACCEPT_RATE):,} pairs of two identities."
         )
     return lines
+
+
+def stage_text(stage: StageRecord) -> str:
+    """Return a stage in one line, with its cost."""
+    target = " ".join(filter(None, (stage.target, stage.chip)))
+    text = f"{stage.source} ({stage.task}) to {target} in {stage.precision}, for each {stage.runs_for_each}"
+    return f"{text}: {cost_sentence(stage.cost)}" if stage.cost else text
 
 
 def stage_rows(application: Application) -> list[list[str]]:

@@ -10,9 +10,11 @@ from rich.console import Console
 from onnxport.core.manifest import Budget, Check, Exported, Manifest, VerificationResult
 from onnxport.core.messages import agreement_text, some_of
 from onnxport.formats.bundle import MANIFEST, REPORT
+from onnxport.program.application import FINDER, READER, region_step
 from onnxport.program.ports import Input, Output
 from onnxport.report import wording
 from onnxport.report.accuracy import accept_rate_lines, accuracy_text
+from onnxport.report.application import stage_text
 from onnxport.report.quantization import quantization_text
 from onnxport.report.terminal import print_metrics, say, section
 from onnxport.report.wording import cost_lines, cost_sentence, coverage_lines
@@ -41,6 +43,8 @@ def print_summary(console: Console, verification: VerificationResult, samples: S
         rows.append(("Repairs", quantization_text(verification.budget.quantization)))
     if isinstance(verification, Manifest) and verification.cost and (cost := cost_sentence(verification.cost)):
         rows.append(("Cost", cost))
+    if isinstance(verification, Manifest) and verification.application:
+        rows += [(f"Stage {at}", stage_text(stage)) for at, stage in enumerate(verification.application.stages, 1)]
     if isinstance(verification, Exported):
         rows += _next_steps(verification, samples)
     for title, text in rows:
@@ -119,6 +123,12 @@ def _next_steps(result: Exported, samples: Sequence[str]) -> list[tuple[str, str
 
 def _application_steps(manifest: Manifest) -> list[str]:
     """Return what the application must do around the model. Leaving it out gives wrong answers without an error."""
+    if manifest.application:
+        step = region_step(manifest.program).describe()
+        return [
+            f"Run {FINDER}. For each region that it finds, {step}, and run {READER}.",
+            "Each stage has steps of its own. `onnxport code` writes them all.",
+        ]
     lines = [f"For a whole picture: {step}." for step in wording.steps_around(manifest)]
     for file, interface in manifest.program.running.items():
         where = f" of {file}" if manifest.stages else ""

@@ -150,7 +150,7 @@ class ApplicationJudge:
             reason = f"The samples cannot show whether the application is right, because {little}. Give other samples."
         return Check(
             subject=WHOLE_MODEL,
-            file=STAGES[0],
+            file=" + ".join(STAGES),
             runtime=build.runtime,
             reference=source.runtime,
             precision=precision,
