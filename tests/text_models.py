@@ -25,7 +25,7 @@ def bar_detector(path, size="H,W", end="Sigmoid"):
 
 
 def page_of_bars(bars, height=96, width=128):
-    """RGB pixels with a black bar for each (x, y, length, thickness, degrees clockwise), where x and y are its centre."""
+    """RGB pixels with a black bar for each (x, y, length, thickness, degrees clockwise) around that centre."""
     image = Image.new("RGB", (width, height), "white")
     for x, y, length, thickness, degrees in bars:
         corners = np.array([-1 - 1j, 1 - 1j, 1 + 1j, -1 + 1j])
@@ -45,7 +45,7 @@ def write_pages(folder, count):
 
 
 def colour_reader(path, width="W", end="Softmax", blank_last=False, time_major=False, characters="r\né\n字", classes=5):
-    """It takes BGR from -1 to 1 at a height of 8, and has a frame for each 4 columns. Classes after the fifth never win."""
+    """It takes BGR from -1 to 1, and has a frame for each 4 columns. Classes after the fifth never win."""
     rows = np.float32([[0, 0, 0, 2], [-1, -1, 1, 0], [-1, 1, -1, 0], [1, -1, -1, 0], [-1, -1, -1, 0]]) * 6
     rows = np.concatenate([np.roll(rows, -blank_last, 0), np.float32([[0, 0, 0, -5]] * (classes - 5)).reshape(-1, 4)])
     frames = "T" if width == "W" else width // 4

@@ -94,6 +94,7 @@ def test_the_layout_the_blank_and_logits_are_found(tmp_path, out, lines, form):
         "# \n\n,\t\n\né\n".encode(),
         "#\n,\né\n \n".encode(),
         "<blank>\n#\n,\né\n<space>\n".encode(),
+        "[CTCblank]\n#\n,\né\n".encode(),
         "#,é\n".encode(),
     ],
 )
@@ -226,5 +227,5 @@ def test_the_trained_recogniser_runs_wholly_on_the_rk3588s_npu(rendered, out, pr
     samples = {"samples": files[10:], "calibration": files[:10]} if "recipe" in precision else {"samples": files[:10]}
     result = export(trained("rec"), out, "rknn", chip="rk3588", **samples, **precision)
     assert result.target.cpu_operators == []
-    with onnxport.load(out, simulator=True) as loaded:
+    with onnxport.load(out) as loaded:
         assert jiwer.cer(said[:10], [loaded.run(file).text for file in files[:10]]) <= 0.02

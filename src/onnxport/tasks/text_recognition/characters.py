@@ -1,5 +1,6 @@
 """The character of each class, from a model's metadata or from --classes."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from onnxport.labels.classes import read_classes
 
 METADATA_KEY = "character"
 _FORM = "Give --classes the model's own list, with one character a line, and without a title."
+_BLANK_NAME = re.compile(r"[<\[]?(ctc.?)?(blank|blk|pad|eps)[>\]]?", re.IGNORECASE)
 _SPACE_NAMES = ("<space>", "[space]")
 
 
@@ -41,9 +43,10 @@ class CharacterList:
         if len(listed) == 1 and len(listed[0]) >= count - 2:  # An alphabet in one line.
             listed = list(listed[0])
         listed = [" " if each.lower() in _SPACE_NAMES else each for each in listed]
-        if len(listed) == count:
-            self._require_blank(listed.pop(blank), blank)
-        elif len(listed) == count - 2 and blank == 0:
+        end = -1 if blank else 0
+        if len(listed) == count or (listed and _BLANK_NAME.fullmatch(listed[end])):
+            self._require_blank(listed.pop(end), blank)
+        if len(listed) == count - 2 and blank == 0:
             self._require_no_lost_space()
             listed.append(" ")
         elif len(listed) != count - 1:

@@ -67,7 +67,7 @@ class CtcLine(Head[TextRecognitionOptions]):
         model.postprocess = [DecodeLine(output=port.key, time_major=time_major, logits=logits, blank=blank)]
 
     def cut_tail(self, model: Model, job: Job) -> bool:
-        """Cut off the softmax for reduced precision. It is slow on an NPU, and magnifies the rounding of close logits."""
+        """Cut off the softmax for reduced precision. It is slow on an NPU, and magnifies rounding."""
         decode, port = decoding_of(model.interface())
         logits = _before_softmax(model, port) if job.constraints.reduced_precision else None
         if logits is None:
