@@ -185,7 +185,7 @@ def in_reading_order(regions: Array) -> Array:
         else:
             lines.append([index])
     order = [index for line in lines for index in sorted(line, key=lambda each: along[each])]
-    return regions.take(np.array(order, np.intp), 0)
+    return np.asarray(regions[order])
 
 
 class ResizeToMultiple(Step):

@@ -77,7 +77,7 @@ class TextMap(Head[TextDetectionOptions]):
         for index, slope in enumerate(_SLOPES):
             x, y = columns - (index % 2 + 0.5) * width / 2, rows - (index // 2 + 0.5) * height / 3
             along, across = np.abs([x + slope * y, y - slope * x]) / np.hypot(1, slope)
-            bar = (along < min(height, width) / 8) & (across < min(height, width) / 20)
+            bar = (along < min(height, width) / 10) & (across < min(height, width) / 20)
             drawn[..., bar] = 4 + index / 10
         return outputs | {port.name: drawn}
 
