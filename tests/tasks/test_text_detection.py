@@ -193,7 +193,7 @@ def test_a_program_gives_what_run_gives(bundle, tmp_path, language):
     else:
         folder = new_program(bundle, "c")
         assert "The self-test passed." in make(folder, "selftest", "run", with_onnxruntime())
-        assert len(np.load(folder / "selftest/result0.npy")) == 6
+        assert len(np.load(folder / "selftest/result0.npy")) == 5  # The sixth bar lies in the padding.
         printed = run_c(folder, bundle, tmp_path / "page.ppm", "-o", "results").stdout
         assert expected.summary().text.partition("\n")[2] in printed
         (found,) = saved_results(folder / "results")

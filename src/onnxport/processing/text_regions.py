@@ -163,7 +163,7 @@ def restore_regions(regions: Array, placement: Array, picture_size: tuple[int, i
     squared_sides = np.square(corners - np.roll(corners, 1, 1)).sum(2)
     # Clipping can shorten one side of a slanted region, and leave the opposite one whole.
     is_large = (np.maximum(squared_sides[:, :2], squared_sides[:, 2:]) >= MIN_REGION_SIDE**2).all(1)
-    return np.column_stack([corners.reshape(-1, 8), regions[:, 8]]).astype(np.float32)[is_large]
+    return np.asarray(np.column_stack([corners.reshape(-1, 8), regions[:, 8]])[is_large], np.float32)
 
 
 def in_reading_order(regions: Array) -> Array:
