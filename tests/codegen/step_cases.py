@@ -24,9 +24,12 @@ from onnxport.processing import (
 from onnxport.processing import decoders as decode
 from onnxport.processing.boxes import CANDIDATES, CLASS_SCORES, NonMaxSuppression, RestoreBoxes
 from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, RotatedNms
-from onnxport.processing.loops import copy_of, stack_rows, zeros
+from onnxport.processing.loops import copy_of, join_rows, stack_rows, zeros
 from onnxport.processing.points import PadPillars, Pillarize, ScatterPillars, SwapMapAxes, Voxelize
+from onnxport.processing.regions import PICTURE, AlignFace, CropBox, Straighten
 from onnxport.processing.speech import DecodeCtc, Standardize
+from onnxport.processing.text_lines import FRAMES, DecodeLine, FitLine, ReadInWindows
+from onnxport.processing.text_regions import FindRegions, ResizeToMultiple, RestoreRegions
 from onnxport.tasks.speech.results import transcribe_in_pieces
 
 
@@ -142,6 +145,20 @@ def loop_ends(dice):
     rows = dice.normal(dice.size(0, 3), *row["shape"]).astype(row["dtype"])
     calls = [Call(zeros, (), ("state",), row), Call(copy_of, ("rows",), ("copy",))]
     return Case({"rows": rows}, [*calls, Call(stack_rows, ("copy",), ("stack",), row)], ["state", "stack"])
+
+
+def empty_join(dice):
+    """In C, `append_table` joins the rows, and the step only gives their shape after a for-each without a pass."""
+    columns = dice.size(1, 4)
+    return Case({"rows": dice.normal(0, 1 + columns)}, [Call(join_rows, ("rows",), ("y",), {"columns": columns})])
+
+
+def regions(dice):
+    """Corners and landmarks lie anywhere, also outside the picture and all in one place."""
+    row = dice.normal(16, mean=15, spread=dice.one_of(0, 3, 15, 200))
+    step = dice.one_of(CropBox(), AlignFace(height=dice.size(), width=dice.size()), Straighten(turns_tall=dice.flip()))
+    pixels = dice.pixels().astype(dice.one_of("uint8", "float32"))
+    return Case({PICTURE: pixels, "row": row}, step.calls("row", "y"))
 
 
 def mask_of_a_picture(dice):
@@ -378,7 +395,47 @@ def model_for_recordings():
     return calls_of([Reshape(shape=[1, -1, 5]), DecodeCtc(tokens=["", "a", "b", "c", "d"])], "x", "x")
 
 
+def text_regions(dice):
+    """Smooth noise makes patches of every shape, with holes and at the edges. Rough noise makes ties."""
+    height, width = dice.size(1, 90), dice.size(1, 90)
+    coarse = dice.shares(1, 1, height // dice.one_of(1, 4, 7) + 1, width // dice.one_of(2, 5, 15) + 1)
+    values = {"x": dice.pixels(200, 1), "map": tensor.resize_map(coarse, height, width, False) ** dice.one_of(1, 3)}
+    fit = image.Letterbox(height=height, width=width, centered=dice.flip(), pad_value=0)
+    find = FindRegions(
+        output="map",
+        logits=dice.one_of(False, False, True),
+        pixel_threshold=dice.one_of(0.3, 0.6, 0.7),
+        region_threshold=dice.one_of(0, 0.37),
+        unclip_ratio=dice.one_of(0, 1.6),
+    )
+    calls = [
+        *ResizeToMultiple(shorter=dice.size(1, 60), longer=dice.size(1, 90), multiple=dice.size(1, 8)).calls("x", "y"),
+        Call(image.size_of, ("x",), (image.PICTURE_SIZE,), {"axes": (1, 2)}),
+        fit.placement("x", image.PLACEMENT),
+        *find.answer_calls(),
+        *RestoreRegions(fills_map=dice.flip()).answer_calls(),
+    ]
+    return Case(values, calls, ["y", *calls[-1].gives])
+
+
+def text_lines(dice):
+    """`INFER` takes each pixel for a frame of three classes, so any other window or seam gives other frames."""
+    fit = FitLine(height=dice.size(1, 9), min_width=dice.size(1, 20), max_width=dice.size(20, 30), pad_value=128)
+    windows = ReadInWindows(height=dice.size(1, 3), width=dice.size(1, 16), overlap=dice.size(0, 12))
+    decoding = DecodeLine(output="scores", time_major=dice.flip(), logits=dice.flip(), blank=dice.one_of(0, 3))
+    values = {"x": dice.pixels(60, 1), "scores": dice.shares(dice.size(), dice.size(), 4)}
+    calls = [*fit.calls("x", "y"), *windows.calls("x", "whole"), *decoding.answer_calls()]
+    return Case(values, calls, ["y", "whole", FRAMES, *calls[-1].gives])
+
+
+def model_for_lines():
+    decoding = DecodeLine(output="x", time_major=False, logits=False, blank=0)
+    return [*Reshape(shape=[1, -1, 3]).calls("x", "x"), *decoding.frame_calls("x")]
+
+
 FAMILIES = [*map(detector, ("yolov8", "yolov5", "yolox", "nanodet", "fastestdet", "yunet", "ssd"))]
 KINDS = [pictures, resampling, stored_pixels, tensors, casts, mask_of_a_picture, boxes, decoders, *FAMILIES]
-KINDS += [clouds, rotated_boxes, anchors, centres, speech, long_recordings, loop_ends]
+KINDS += [clouds, rotated_boxes, anchors, centres, speech, long_recordings, loop_ends, empty_join, regions]
+KINDS += [text_regions, text_lines]
 MODELS = {mask_of_a_picture: models_for_masks(), long_recordings: [model_for_recordings()]}
+MODELS[text_lines] = [model_for_lines()]

@@ -1,7 +1,10 @@
 """The options of the commands other than `export`."""
 
+from typing import Annotated
+
 from pydantic import Field
 
+from onnxport.options.declare import File
 from onnxport.options.dense import NormalizationOptions, ShapeOptions
 from onnxport.options.general import (
     ComparisonOptions,
@@ -36,6 +39,8 @@ class CheckOptions(ShapeOptions):
 
 class RunOptions(NormalizationOptions):
     point_columns: PointColumns = None
+    gallery: File | None = None
+    match_threshold: Annotated[float | None, Field(gt=0, le=1)] = None
 
 
 class EvaluateOptions(NormalizationOptions):

@@ -7,7 +7,7 @@ answers, and `Metric` scores one against a label. `Result` holds one for the use
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from onnxport.options import Options
 from onnxport.options.parts import declared_options
 from onnxport.processing import Array, Call, Step, Tensors, run_calls
 from onnxport.processing.segmentation import INFER
+from onnxport.program.answers import with_labels
 from onnxport.program.ports import DataKind, Dimension, Input, Interface, Output
 from onnxport.tasks import TASKS
 from onnxport.tasks.graphs import after_steps
@@ -136,6 +137,8 @@ class DecodedMeasure(Measure):
 
     smooth_values: ClassVar[tuple[str, ...]] = ()
     """What the decoding steps make of the outputs before they select anything. The quantiser keeps these close."""
+    score_column: ClassVar[int | None] = 4
+    """Where the answer's rows are things found in a picture, the column of their scores."""
 
     def smooth_answer(self, values: Sequence[Array]) -> Sequence[Array]:
         """The arrays whose errors count, from the `smooth_values`. It must use only simple NumPy arithmetic."""
@@ -161,6 +164,8 @@ class Head(Generic[AnyOptions]):
     """What `fits` asks for, in words that complete "The task needs ..."."""
     prepares_pictures: ClassVar[bool] = False
     """Whether `adopt` knows how its models take a picture, so that the picture options only override."""
+    reads_classes: ClassVar[bool] = False
+    """Whether `adopt` reads the file of --classes itself, in place of one name for each class."""
 
     def __init__(self, measure: Measure) -> None:
         self.measure = measure
@@ -196,6 +201,10 @@ class Head(Generic[AnyOptions]):
     def cut_tail(self, model: Model, job: Job) -> bool:
         """Move the end of the graph into postprocessing, if the job's constraints ask for it. True if it did."""
         return False
+
+    def example_outputs(self, outputs: Tensors, interface: Interface) -> Tensors:
+        """For a self-test: the network's raw outputs for a generated input, changed so that they hold an answer."""
+        return outputs
 
 
 class Recognizer:
@@ -247,6 +256,10 @@ class Metric(Generic[Label, Grade, AnyResult]):
         raise NotImplementedError
 
     def grade(self, label: Label, result: AnyResult) -> Grade:
+        raise NotImplementedError
+
+    def grade_missed(self, label: Label) -> Grade:
+        """The grade of a picture in which an application has found no region."""
         raise NotImplementedError
 
     def score(self, grades: Mapping[str, Grade]) -> Score:
@@ -303,6 +316,23 @@ class Wrapping:
         return answer
 
 
+@dataclass(frozen=True)
+class Finder:
+    """What the first stage of an application needs of its task, whose answer has a row for each region."""
+
+    form: Literal["boxes", "quadrilaterals"]
+    """Rows start with x1, y1, x2, y2, score, class and any landmarks. Or with x and y of four corners, and a score."""
+    weights: Callable[[Array, Interface], Array]
+    """How much each row counts, up to 1. One near the score threshold comes and goes in any correct build."""
+
+    def boxes(self, rows: Array) -> Array:
+        """Return the upright box around each region, as x1, y1, x2, y2."""
+        if self.form == "boxes":
+            return rows[:, :4]
+        corners = rows[:, :8].reshape(-1, 4, 2)
+        return np.concatenate([corners.min(1), corners.max(1)], 1)
+
+
 def _no_wrapping(interface: Interface) -> Wrapping | None:
     return None
 
@@ -322,6 +352,10 @@ class Task:
     """How the task uses the model, where that is more than to run it once."""
     variants: Mapping[DataKind, "Task"] = field(default_factory=dict)
     """Its forms for other kinds of input, such as detection in a point cloud."""
+    finder: Finder | None = None
+    """With one, it can be the first stage of an application."""
+    gives_embeddings: bool = False
+    """Whether its results have `embeddings`, which a gallery can name."""
 
     @property
     def measure(self) -> Measure:
@@ -336,9 +370,21 @@ class Task:
         """The form of this task that takes that kind of input."""
         return self.variants.get(interface.inputs[0].kind, self) if interface.inputs else self
 
+    def answer_port(self, interface: Interface) -> Output | None:
+        """The output that holds the answer, which is also what a metric scores."""
+        return self.head.answer(interface)
+
     def predict(self, name: str, run: Run, values: Tensors, interface: Interface) -> Result:
         """The result for the sample with this `name` and these `values`."""
-        return self.result.predict(name, run, values, interface, self.head.answer(interface))
+        return self.result.predict(name, run, values, interface, self.answer_port(interface))
+
+    def answer(self, run: Run, values: Tensors, interface: Interface) -> Array:
+        """The answer for one sample as one array, which is the first result of a generated program."""
+        if wrapping := self.wrapping(interface):
+            return wrapping.answer(run, values, interface.inputs[0])
+        results = with_labels(run(values), interface, values)
+        port = self.answer_port(interface) or interface.outputs[0]
+        return results[interface.answer_key or (port.labels_key if port.label_steps else port.key)]
 
 
 def class_title(label: float, classes: list[str]) -> str:
