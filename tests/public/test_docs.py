@@ -88,6 +88,7 @@ def lay_out_stand_ins(page, folder, faces, request):
         write_squares(folder, 32)
         (folder / "photos").mkdir()
         shutil.copy(data / "coco/images/000000001000.jpg", folder / "photos")
+        Image.open(data / "coco/images/000000001000.jpg").rotate(8).save(folder / "photos/turned.png")
     if page.name == "guide-faces.md":
         (folder / "onnxport.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.DOTALL)[1])
         for name, pattern in (("photos", "person0*/[0-2].png"), ("people", "person0[01]/9.png")):
