@@ -409,6 +409,10 @@ def test_a_gallery_of_another_build_or_a_damaged_one_is_refused(built, program, 
     other = read_manifest(project / "door").application.build
     assert "made by another build" in error_of(built / "door", saved.replace(own.encode(), other.encode()))
     assert "stage2/model.onnx is from another build than this library" in error_of(project / "door", saved)
+    same_files = shutil.copytree(built / "door", project / "same-files")
+    (same_files / "onnxport.json").write_text((same_files / "onnxport.json").read_text().replace(own, other))
+    assert "has other processing steps than this library" in error_of(same_files, saved)
+    assert any("No threshold for a gallery" in each for each in read_manifest(project / "door").warnings)
     with pytest.raises(OnnxportError, match="made by another build"):
         onnxport.load(project / "door", gallery=program / "people.bin", match_threshold=0.5)
 

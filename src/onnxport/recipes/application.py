@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxport.bundles import exact_candidate, open_stage
+from onnxport.core.gallery import measured_threshold
 from onnxport.core.job import Job
 from onnxport.core.manifest import (
     APPLICATION,
@@ -33,6 +34,7 @@ from onnxport.formats.publish import Destination, claim, discard_failure, refuse
 from onnxport.options.general import DataOptions, ExportOptions
 from onnxport.pipeline import add_previous_accuracy, beside, load_reference, run_export
 from onnxport.precision import Precision
+from onnxport.processing.regions import CropBox
 from onnxport.program.application import FINDER, STAGES, region_step
 from onnxport.publishing import claim_private, publish_apart, publish_whole, remove_private
 from onnxport.recipes.photos import Photos, photo_files, read_photos, record_data, region_files
@@ -64,6 +66,8 @@ def build_application(application: ApplicationExport) -> Exported:
             task = ApplicationTask.of(join_stages(*sources), *(source.task for source in sources))
             build = _Build(application, task, sources, read_photos(application, task, job), job)
             manifest = _manifest(build, build.run())
+            if task.gives_embeddings and manifest.verdict != "failed":
+                manifest.warnings += _remarks_on_matching(manifest)
             record_data(manifest.source, application, job.sample_files, build.photos.calibration_files)
             if has_user_data:
                 manifest.source.data = data_record(manifest.source, manifest.options)
@@ -78,6 +82,21 @@ def build_application(application: ApplicationExport) -> Exported:
         discard_failure(destination.failed)
         remove_private(destination.failed)
         return Exported(**dict(manifest), path=out, private_path=beside(out, private_folder(out)) if private else None)
+
+
+def _remarks_on_matching(manifest: Manifest) -> list[str]:
+    remarks = []
+    if isinstance(region_step(manifest.program), CropBox):
+        remarks.append(
+            "Stage 1 gives no five landmarks, so regions are cropped and not aligned. "
+            "A face model then tells people apart much less well."
+        )
+    if measured_threshold(manifest) is None:
+        remarks.append(
+            "No threshold for a gallery was measured. That takes 60 or more labelled pictures of 10 or more "
+            "identities. Or give your own, with `run --match-threshold` and in C."
+        )
+    return remarks
 
 
 def _source_of(stage: Export, number: int, out: Path, job: Job) -> Stage:

@@ -52,14 +52,14 @@ def _as_network(stage: Stage, ports: Interface) -> Runner:
 
 def join_stages(first: Stage, last: Stage) -> Program:
     """Return the program that runs `last` on each region of `first`. Raise if they do not go together."""
-    for number, stage in enumerate((first, last), 1):
-        _require_one_picture(stage, number)
     if first.task.finder is None:
         finders = " or ".join(task.name for task in all_tasks() if task.finder)
         raise OnnxportError(
             f"The task of stage 1 is {first.task.name}, which finds no regions.",
             f"Put the detector first, and give it the task {finders}.",
         )
+    for number, stage in enumerate((first, last), 1):
+        _require_one_picture(stage, number)
     is_decoded = last.interface.answer_key is not None
     if last.task.finder or (last.task.wrapping(last.interface) and not is_decoded):
         raise OnnxportError(

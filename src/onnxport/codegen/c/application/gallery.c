@@ -66,9 +66,21 @@ static bool hash_file(const onnxport_settings *settings, const char *name, Sha25
     return is_whole;
 }
 
+/* Two builds can have the same model files, and other steps. A folder without a manifest cannot show that. */
+static bool has_own_manifest(const char *folder) {
+    char *path = joined(folder, "/", "onnxport.json"), line[256];
+    FILE *file = path ? fopen(path, "rb") : NULL;
+    free(path);
+    if (!file) return true;
+    bool is_own = false;
+    while (!is_own && fgets(line, sizeof line, file)) is_own = strstr(line, GALLERY_BUILD) != NULL;
+    fclose(file);
+    return is_own;
+}
+
 /* The models may have been replaced since this library was generated. Its digest and threshold would then be wrong. */
 static bool has_own_files(const onnxport_settings *settings, onnxport_error *error) {
-    if (!settings || !settings->folder == !settings->files) return refuse(error, "The settings need either a folder or files.");
+    if (!settings || !settings->folder == !settings->files) return refuse(error, "The settings need a folder or files, and not both.");
     for (size_t i = 0; BUILD_FILES[i].name; i++) {
         Sha256 hash = sha256_start();
         char digest[65];
@@ -77,7 +89,8 @@ static bool has_own_files(const onnxport_settings *settings, onnxport_error *err
         if (strcmp(digest, BUILD_FILES[i].sha256))
             return refuse(error, "%s is from another build than this library. Run `onnxport code` again.", BUILD_FILES[i].name);
     }
-    return true;
+    return !settings->folder || has_own_manifest(settings->folder) ||
+           refuse(error, "%s has other processing steps than this library. Run `onnxport code` again.", settings->folder);
 }
 
 model_gallery *model_gallery_create(const onnxport_settings *settings, onnxport_error *error) {
@@ -138,7 +151,7 @@ bool model_gallery_match(const model_gallery *gallery, const float *embedding, f
     if (match) *match = (model_match){NULL, -1};
     if (!gallery || !embedding || !match) return refuse(error, "The gallery, the embedding or the match is NULL.");
     if (!(threshold > 0 && threshold <= 1))
-        return refuse(error, "The threshold must be above 0, and at most 1. To measure one, build with labels.");
+        return refuse(error, "The threshold must be above 0, and at most 1. To measure one, build with 60 or more labelled pictures.");
     double length = sqrt(dot(embedding, embedding)), best = -1;
     const char *nearest = NULL;
     for (size_t i = 0; i < gallery->count && isfinite(length) && length > 0; i++) {
