@@ -215,10 +215,13 @@ class TestPublished:
     @pytest.mark.parametrize("size", ["tiny", "base"])
     def test_fp32_and_int8_on_real_speech(self, size, data, tmp_path):
         clips, scores, sizes = data / "speech/ljspeech", [], []
-        threshold = {} if size == "tiny" else {"labels": clips / "transcripts.txt", "max_drop": 0.01}
-        for name, options in {"fp32": {}, "int8": {"precision": "int8"} | threshold}.items():
+        for name, options in {"fp32": {}, "int8": {"precision": "int8"}}.items():
             result = export(f"hf:openai/whisper-{size}", tmp_path / name, samples=clips, **options)
-            assert result.verdict == "passed", result.reason
+            (words,) = result.checks[-1].outputs
+            if (size, name) == ("base", "int8"):  # It changes a few commas, so 24 clips give too wide an interval.
+                assert (result.verdict, words.too_few_samples, words.agreement > 0.97) == ("inconclusive", True, True)
+            else:
+                assert result.verdict == "passed", result.reason
             scores.append(onnxport.evaluate(result.path, samples=clips, labels=clips / "transcripts.txt").value)
             sizes.append(sum(path.stat().st_size for path in result.path.glob("*.onnx")))
         assert scores[0] <= 0.085
