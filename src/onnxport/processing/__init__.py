@@ -20,6 +20,7 @@ from onnxport.processing.image import (
 from onnxport.processing.keys import Derived, Key, Role
 from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, RotatedNms
 from onnxport.processing.points import PadPillars, Pillarize, ScatterPillars, SwapMapAxes, Voxelize
+from onnxport.processing.regions import AlignFace, CropBox, Straighten
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
 from onnxport.processing.speech import DecodeCtc, Standardize
 from onnxport.processing.tensor import (
@@ -35,6 +36,8 @@ from onnxport.processing.tensor import (
     Transpose,
 )
 from onnxport.processing.text import Tokenize
+from onnxport.processing.text_lines import DecodeLine, FitLine
+from onnxport.processing.text_regions import FindRegions, ResizeToMultiple, RestoreRegions
 
 __all__ = [
     "Array",
@@ -66,6 +69,11 @@ PortStep = Annotated[
     | CenterCrop
     | ResampleAndCrop
     | ResampleWithin
+    | CropBox
+    | AlignFace
+    | Straighten
+    | ResizeToMultiple
+    | FitLine
     | ChannelOrder
     | Normalize
     | Layout
@@ -94,7 +102,16 @@ PortStep = Annotated[
 ]
 """The steps that a manifest can list for one input or output."""
 DecodingStep = Annotated[
-    HeadStep | DecodeStep | NonMaxSuppression | RestoreBoxes | DecodeAnchors | DecodeCentres | RotatedNms,
+    HeadStep
+    | DecodeStep
+    | NonMaxSuppression
+    | RestoreBoxes
+    | DecodeAnchors
+    | DecodeCentres
+    | RotatedNms
+    | FindRegions
+    | RestoreRegions
+    | DecodeLine,
     Field(discriminator="op"),
 ]
 """The steps that a manifest can list for all outputs together."""

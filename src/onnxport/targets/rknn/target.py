@@ -46,6 +46,7 @@ from onnxport.targets.rknn.chips import (
 from onnxport.targets.rknn.compiler import Compiler, findings_of, raise_doubts
 from onnxport.targets.rknn.details import QUANTIZERS, Details, noise_dataset, onnx_file, toolkit_settings
 from onnxport.targets.rknn.environment import PACKAGE, VERSIONS
+from onnxport.targets.rknn.linear_layers import CLASSES_FIRST
 from onnxport.targets.rknn.options import RknnOptions
 from onnxport.targets.rknn.quirks import INTEGER_TIMES_ZERO, QUIRKS
 from onnxport.targets.rknn.rebuild import qdq_in_onnxruntime, rebuild_in_simulator
@@ -159,7 +160,7 @@ class Rknn(ConverterTarget[RknnOptions], SimulatedTarget[RknnOptions]):
         return (TO_QDQ, check_quantized, EXPAND_CONTRIB, CHANNELS_FIRST, FLOAT_INPUTS)
 
     def last_passes(self, options: RknnOptions) -> Iterable[Pass]:
-        return (SCALARS_AS_VECTORS, *(rule.as_pass() for rule in QUIRKS), set_metadata(options.meta))
+        return (SCALARS_AS_VECTORS, *(rule.as_pass() for rule in QUIRKS), CLASSES_FIRST, set_metadata(options.meta))
 
     def convert(
         self,

@@ -34,7 +34,7 @@ def accept_rates(vectors: Array, identities: Sequence[str]) -> AcceptRates:
         points = []
         for rate in rates:
             step = int(np.searchsorted(false_accepts, rate * impostor, "right")) - 1
-            if rate * impostor >= _MIN_FALSE_ACCEPTS and step >= 0:
+            if genuine and rate * impostor >= _MIN_FALSE_ACCEPTS and step >= 0:
                 threshold = max(round(1 - _DISTANCES[step], 9), -1)
                 points.append(AcceptRate(far=rate, tar=round(true_accepts[step] / genuine, 6), threshold=threshold))
         return points
