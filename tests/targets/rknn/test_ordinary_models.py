@@ -135,7 +135,7 @@ def test_silero_runs_the_branch_that_fits(data, out):
     ],
 )
 def test_a_trained_model_builds(data, out, name, options):
-    photos = sorted(data.glob("coco/images/*.jpg"))[:8] if "task" in options else []
+    photos = sorted(data.glob("coco/images/*.jpg"))[:16] if "task" in options else []
     result = passed(data / f"models/{name}.onnx", out, samples=photos, **options)
     assert any("stores the most for Concat" in warning for warning in result.warnings) == name.startswith("ultraface")
 
