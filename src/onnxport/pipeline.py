@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -41,7 +41,7 @@ from onnxport.options import Options
 from onnxport.options.general import DataOptions, ExportOptions
 from onnxport.options.targets import TargetOptions
 from onnxport.precision import Precision
-from onnxport.publishing import claim_private, publish_apart, publish_whole, remove_private
+from onnxport.publishing import beside, claim_private, publish_apart, publish_failure, publish_whole, remove_private
 from onnxport.routes import check_route, find_source, find_target, name_of
 from onnxport.runners.worker import plain_log
 from onnxport.search.options import check_search_options, has_reduced_precision, may_quantize, needs_search
@@ -331,24 +331,11 @@ def _publish(
 def _publish_failure(manifest: Manifest, outcome: _Outcome, job: Job, bundle: Destination, out: Path) -> Exported:
     """Publish the report and the logs, but no model: a wrong file that looks right does the most harm."""
     texts = {path.name: plain_log(path) for path in (*bundle.staging.glob("*.log"), *outcome.logs)}
-    private_path = None
-    try:
-        with claim(bundle.failed) as destination, ExitStack() as stack:
-            private = None
-            if manifest.source.data:
-                with suppress(OnnxportError):  # The report is still worth having, and says what it lacks.
-                    private = stack.enter_context(claim_private(destination))
-            for name, text in texts.items():
-                (destination.staging / name).write_text(text, encoding="utf-8")
-            manifest.files = record_files(destination.staging / name for name in texts)
-            _publish(manifest, outcome, job, destination, private)
-            private_path = beside(out, private_folder(bundle.failed)) if private else None
-    except (OnnxportError, OSError) as error:
-        manifest.warnings.append(f"The report could not be written: {error}")
-    return Exported(**dict(manifest), path=beside(out, bundle.failed), private_path=private_path)
 
+    def publish(destination: Destination, private: Destination | None) -> None:
+        for name, text in texts.items():
+            (destination.staging / name).write_text(text, encoding="utf-8")
+        manifest.files = record_files(destination.staging / name for name in texts)
+        _publish(manifest, outcome, job, destination, private)
 
-def beside(out: Path, folder: Path) -> Path:
-    """Return `folder`, spelt the way that the user spelt `out` if that leads to it."""
-    short = out.parent / folder.name
-    return short if short.resolve() == folder else folder
+    return publish_failure(manifest, bundle, out, publish)

@@ -2,11 +2,11 @@
 
 import errno
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from onnxport.core.manifest import Manifest
+from onnxport.core.manifest import Exported, Manifest
 from onnxport.core.private import PrivateText, without_private
 from onnxport.core.running import SampleResult
 from onnxport.errors import OnnxportError
@@ -82,6 +82,30 @@ def publish_apart(
     bundle.publish()
     _keep_to_owner(private.folder)
     private.publish()
+
+
+def publish_failure(
+    manifest: Manifest, bundle: Destination, out: Path, publish: Callable[[Destination, Destination | None], None]
+) -> Exported:
+    """Claim the folders for the report of a failure, and let `publish` fill them. If that fails, it is a warning."""
+    private_path = None
+    try:
+        with claim(bundle.failed) as destination, ExitStack() as stack:
+            private = None
+            if manifest.source.data:
+                with suppress(OnnxportError):  # The report is still worth having, and says what it lacks.
+                    private = stack.enter_context(claim_private(destination))
+            publish(destination, private)
+            private_path = beside(out, private_folder(bundle.failed)) if private else None
+    except (OnnxportError, OSError) as error:
+        manifest.warnings.append(f"The report could not be written: {error}")
+    return Exported(**dict(manifest), path=beside(out, bundle.failed), private_path=private_path)
+
+
+def beside(out: Path, folder: Path) -> Path:
+    """Return `folder`, spelt the way that the user spelt `out` if that leads to it."""
+    short = out.parent / folder.name
+    return short if short.resolve() == folder else folder
 
 
 def advice_without(files: Collection[str], advice: Sequence[str]) -> list[str]:

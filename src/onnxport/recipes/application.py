@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -32,11 +32,11 @@ from onnxport.formats.bundle import MANIFEST, REPORT, private_folder, read_manif
 from onnxport.formats.files import paths_in, record_named
 from onnxport.formats.publish import Destination, claim, discard_failure, refuse_overlap
 from onnxport.options.general import DataOptions, ExportOptions
-from onnxport.pipeline import add_previous_accuracy, beside, load_reference, run_export
+from onnxport.pipeline import add_previous_accuracy, load_reference, run_export
 from onnxport.precision import Precision
 from onnxport.processing.regions import CropBox
 from onnxport.program.application import FINDER, STAGES, region_step
-from onnxport.publishing import claim_private, publish_apart, publish_whole, remove_private
+from onnxport.publishing import beside, claim_private, publish_apart, publish_failure, publish_whole, remove_private
 from onnxport.recipes.photos import Photos, photo_files, read_photos, record_data, region_files
 from onnxport.recipes.read import ApplicationExport, Export, located
 from onnxport.routes import name_of
@@ -316,22 +316,15 @@ def _publish(manifest: Manifest, job: Job, bundle: Destination, private: Destina
 
 def _publish_failure(manifest: Manifest, build: _Build, bundle: Destination) -> Exported:
     """Publish the reports and the logs of the application and of its stages, but no model."""
-    out, private_path = build.application.out, None
-    try:
-        with claim(bundle.failed) as destination, ExitStack() as stack:
-            private = None
-            if manifest.source.data:
-                with suppress(OnnxportError):  # The report is still worth having, and says what it lacks.
-                    private = stack.enter_context(claim_private(destination))
-            for name, stage in zip(STAGES, build.exported, strict=False):
-                _copy_reports(stage, stage.path, destination.staging / name)
-                if private and stage.private_path:
-                    _copy_reports(stage, stage.private_path, private.staging / name)
-            _publish(manifest, build.job, destination, private)
-            private_path = beside(out, private_folder(bundle.failed)) if private else None
-    except (OnnxportError, OSError) as error:
-        manifest.warnings.append(f"The report could not be written: {error}")
-    return Exported(**dict(manifest), path=beside(out, bundle.failed), private_path=private_path)
+
+    def publish(destination: Destination, private: Destination | None) -> None:
+        for name, stage in zip(STAGES, build.exported, strict=False):
+            _copy_reports(stage, stage.path, destination.staging / name)
+            if private and stage.private_path:
+                _copy_reports(stage, stage.private_path, private.staging / name)
+        _publish(manifest, build.job, destination, private)
+
+    return publish_failure(manifest, bundle, build.application.out, publish)
 
 
 def _copy_reports(stage: Exported, source: Path, folder: Path) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxport.core.arrays import finite
 from onnxport.core.running import Run, Sample
+from onnxport.errors import OnnxportError
 from onnxport.processing import Array, Tensors
 from onnxport.program import Interface, Output
 from onnxport.tasks import all_tasks
@@ -120,6 +121,12 @@ class Result:
             if name in result_attributes():
                 return None
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+def require_one_picture(name: str, pixels: Array) -> None:
+    """Raise if the batch of the sample `name` holds different pictures. A fixed batch may repeat one."""
+    if (pixels != pixels[:1]).any():
+        raise OnnxportError(f"{name} holds {len(pixels)} pictures.", "Give them one at a time.")
 
 
 def unit_vectors(rows: Array) -> Array:

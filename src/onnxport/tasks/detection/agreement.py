@@ -1,6 +1,6 @@
 """How far two sets of detections are the same answer."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,13 +8,13 @@ from onnxport.core.messages import counted
 from onnxport.processing import Array
 from onnxport.processing.boxes import box_iou
 from onnxport.processing.lidar_boxes import shared_area
-from onnxport.tasks.parts import Agreement, OutputPair
+from onnxport.tasks.detectors import weights
+from onnxport.tasks.parts import Agreement
 
 _IN_A_PICTURE = (0.5, 0.95)
 """The IoU at which two boxes begin to count as one, and at which they fully do, as in COCO's mAP."""
 _IN_A_CLOUD = (0.25, 0.9)
 """Volumes overlap less than areas do. The first is KITTI's lowest threshold."""
-_MIN_WEIGHT = 0.02
 _MIN_CONFIDENT_BOXES = 3
 _MAX_OBJECTS = 100
 _RIVAL_IOU = 0.3
@@ -22,14 +22,6 @@ _RIVAL_WEIGHT = 0.1
 _MIN_MARGIN = 5
 _WALKING_PACE = 1.5
 """In m/s. An error in a lower speed is taken against this."""
-
-
-def weights(scores: Array, threshold: float) -> Array:
-    """Return each box's weight, which grows from near 0 at the score `threshold` to 1 halfway to a score of 1.
-
-    Boxes near the threshold come and go in any correct build.
-    """
-    return np.asarray(np.clip(2 * (scores - threshold) / (1 - threshold), _MIN_WEIGHT, 1), np.float64)
 
 
 def candidate_importance(candidates: Array, class_scores: Array, threshold: float) -> tuple[Array, Array]:
@@ -70,11 +62,6 @@ def too_few_boxes(scores: Sequence[Array], threshold: float) -> str | None:
     boxes = "1 box" if found == 1 else f"{found} boxes"
     unsure = ", with scores near the threshold" if found > 4 * _MIN_CONFIDENT_BOXES else ""
     return f"the source finds only {boxes} in {counted(len(scores), 'sample')}{unsure}"
-
-
-def worst_first(scored: Iterable[tuple[Agreement, OutputPair]]) -> list[tuple[Agreement, OutputPair]]:
-    """Return the samples that have boxes, sorted by how much weighted agreement they lose."""
-    return sorted((each for each in scored if each[0].weight), key=lambda each: (each[0].value - 1) * each[0].weight)
 
 
 def overlaps_in_a_picture(first: Array, second: Array) -> Array:

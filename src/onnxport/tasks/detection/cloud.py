@@ -18,8 +18,9 @@ from onnxport.processing.lidar_boxes import LidarDecoder, corners_from_above
 from onnxport.processing.points import VOXEL_MEANS
 from onnxport.program.answers import answer_of
 from onnxport.program.ports import Interface, Output
-from onnxport.tasks.detection.agreement import cloud_agreement, too_few_boxes, worst_first
+from onnxport.tasks.detection.agreement import cloud_agreement, too_few_boxes
 from onnxport.tasks.detection.results import Boxes, counted_classes
+from onnxport.tasks.detectors import worst_first
 from onnxport.tasks.drawing import RAMPS, colour_of, data_url
 from onnxport.tasks.parts import (
     Agreement,

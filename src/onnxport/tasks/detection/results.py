@@ -9,7 +9,6 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from onnxport.core.running import Run
-from onnxport.errors import OnnxportError
 from onnxport.labels.classes import class_name
 from onnxport.processing import Array, Tensors
 from onnxport.processing.regions import step_for_boxes
@@ -17,7 +16,7 @@ from onnxport.program.answers import answer_of
 from onnxport.program.ports import Interface, Output
 from onnxport.tasks.drawing import colour_of
 from onnxport.tasks.parts import class_title
-from onnxport.tasks.results import Json, Result, ResultFile, Summary, class_entry, first_few
+from onnxport.tasks.results import Json, Result, ResultFile, Summary, class_entry, first_few, require_one_picture
 
 _MAX_LINES = 20
 
@@ -66,8 +65,7 @@ class Detections(Boxes):
     @classmethod
     def predict(cls, name: str, run: Run, values: Tensors, interface: Interface, port: Output | None) -> Self:
         pixels = values[interface.inputs[0].key]
-        if (pixels != pixels[:1]).any():
-            raise OnnxportError(f"{name} holds {len(pixels)} pictures.", "Give them one at a time.")
+        require_one_picture(name, pixels)
         outputs = run(values)
         found = cls.of_answer(name, answer_of(outputs, interface, values), interface.outputs[0])
         return replace(found, outputs=outputs, picture_size=(pixels.shape[1], pixels.shape[2]))

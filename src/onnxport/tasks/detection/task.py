@@ -28,8 +28,6 @@ from onnxport.tasks.detection.agreement import (
     candidate_importance,
     duplicate_importance,
     too_few_boxes,
-    weights,
-    worst_first,
 )
 from onnxport.tasks.detection.cloud import CLOUD_DETECTION
 from onnxport.tasks.detection.families import Family
@@ -38,6 +36,7 @@ from onnxport.tasks.detection.head import cut_head
 from onnxport.tasks.detection.options import DetectionOptions
 from onnxport.tasks.detection.recognition import looks_like_a_detector, recognise, settle_size
 from onnxport.tasks.detection.results import Detections, box_lines, counted_classes, with_boxes
+from onnxport.tasks.detectors import weights, worst_first
 from onnxport.tasks.drawing import data_url
 from onnxport.tasks.graphs import picture_input
 from onnxport.tasks.parts import (

@@ -7,7 +7,6 @@ import numpy as np
 from PIL import Image
 
 from onnxport.core.running import Run
-from onnxport.errors import OnnxportError
 from onnxport.labels.classes import class_name
 from onnxport.processing import Array, Call, PortStep, Step, Tensors, Values, run_calls
 from onnxport.processing.image import PICTURE_SIZE, PLACEMENT, FitStep, Letterbox, size_of
@@ -30,7 +29,7 @@ from onnxport.tasks.parts import (
     Wrapping,
     class_title,
 )
-from onnxport.tasks.results import Result, ResultFile, Summary, class_entry, first_few
+from onnxport.tasks.results import Result, ResultFile, Summary, class_entry, first_few, require_one_picture
 from onnxport.tasks.segmentation.outputs import map_layout
 
 SCORES, MASK = "scores of the picture", "mask"
@@ -49,8 +48,8 @@ class Segmented(Result):
         wrapping = wrapping_for(interface, port)
         given = values[source.key]
         outputs = Tensors()
-        if source.kind == "image" and (given != given[:1]).any():
-            raise OnnxportError(f"{name} holds {len(given)} pictures.", "Give them one at a time.")
+        if source.kind == "image":
+            require_one_picture(name, given)
 
         def infer(pixels: Array) -> Array:
             outputs.update(run({source.key: pixels}))

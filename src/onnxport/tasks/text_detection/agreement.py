@@ -9,6 +9,7 @@ from onnxport.core.panels import Gallery, Panel
 from onnxport.processing import Array
 from onnxport.processing.text_regions import TEXT_MAP, FindRegions
 from onnxport.program.ports import Interface
+from onnxport.tasks.detectors import weights, worst_first
 from onnxport.tasks.drawing import data_url
 from onnxport.tasks.parts import Agreement, Comparison, DecodedMeasure
 from onnxport.tasks.text_detection.results import with_regions
@@ -18,7 +19,6 @@ _ACROSS = (0.5, 0.75)
 
 One more row of pixels in a line's core makes its region about three rows higher, and changes no letter.
 """
-_MIN_WEIGHT = 0.02
 _MIN_CONFIDENT_REGIONS = 3
 _MAX_PICTURES = 4
 _PICTURE_SIDE = 640
@@ -63,9 +63,8 @@ class RegionAgreement(DecodedMeasure):
         if not comparison.is_decoded:
             return None
         scored = [(self.compare(pair.expected, pair.actual, comparison.interface), pair) for pair in comparison.pairs]
-        scored = [each for each in scored if each[0].weight]
         rows = []
-        for agreement, pair in sorted(scored, key=lambda each: (each[0].value - 1) * each[0].weight)[:_MAX_PICTURES]:
+        for agreement, pair in worst_first(scored)[:_MAX_PICTURES]:
             pixels = pair.sample.values[comparison.source.key][0]
             views = []
             for side, regions in (("Source", pair.expected), ("Export", pair.actual)):
@@ -78,7 +77,7 @@ class RegionAgreement(DecodedMeasure):
 def region_weights(regions: Array, interface: Interface) -> Array:
     """Return each region's weight. Those near the threshold come and go in any correct build, and count little."""
     threshold = next(step.region_threshold for step in interface.postprocess if isinstance(step, FindRegions))
-    return np.asarray(np.clip(2 * (regions[:, 8] - threshold) / (1 - threshold), _MIN_WEIGHT, 1), np.float64)
+    return weights(regions[:, 8], threshold)
 
 
 def _likeness(expected: Array, actual: Array) -> Array:

@@ -9,12 +9,11 @@ from PIL import Image, ImageDraw, ImageFont
 
 from onnxport.core.messages import counted
 from onnxport.core.running import Run
-from onnxport.errors import OnnxportError
 from onnxport.processing import Array, Tensors
 from onnxport.processing.regions import straighten
 from onnxport.program.answers import answer_of
 from onnxport.program.ports import Interface, Output
-from onnxport.tasks.results import Result, ResultFile, Summary
+from onnxport.tasks.results import Result, ResultFile, Summary, require_one_picture
 
 _MAX_LINES = 20
 _OUTLINE = (235, 40, 90)
@@ -31,8 +30,7 @@ class TextRegions(Result):
     @classmethod
     def predict(cls, name: str, run: Run, values: Tensors, interface: Interface, port: Output | None) -> Self:
         pixels = values[interface.inputs[0].key]
-        if (pixels != pixels[:1]).any():
-            raise OnnxportError(f"{name} holds {len(pixels)} pictures.", "Give them one at a time.")
+        require_one_picture(name, pixels)
         outputs = run(values)
         found = cls.of_answer(name, answer_of(outputs, interface, values), port or interface.outputs[0])
         return replace(found, outputs=outputs)

@@ -7,12 +7,11 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from onnxport.core.running import Run
-from onnxport.errors import OnnxportError
 from onnxport.processing import Array, Tensors
 from onnxport.processing.text_lines import FRAMES, DecodeLine, ReadInWindows, resize_line
 from onnxport.program.ports import Interface, Output
 from onnxport.tasks.parts import Wrapping
-from onnxport.tasks.results import Result, ResultFile, Summary, json_number
+from onnxport.tasks.results import Result, ResultFile, Summary, json_number, require_one_picture
 
 _SHOWN_HEIGHT = 48
 _CAPTION_HEIGHT = 32
@@ -28,8 +27,7 @@ class TextLine(Result):
     def predict(cls, name: str, run: Run, values: Tensors, interface: Interface, port: Output | None) -> Self:
         source = interface.inputs[0]
         pixels = values[source.key]
-        if (pixels != pixels[:1]).any():
-            raise OnnxportError(f"{name} holds {len(pixels)} pictures.", "Give them one at a time.")
+        require_one_picture(name, pixels)
         wrapping = in_windows(interface)
         return cls.of_answer(name, wrapping.answer(run, values, source), wrapping.output)
 
