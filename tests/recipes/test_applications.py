@@ -321,6 +321,7 @@ def test_a_detector_and_a_classifier_need_no_new_code(project):
         ({"first": 'samples = "photos"'}, "application 1: stage 1: samples holds for the whole application"),
         ({"first": "shap = 1"}, "stage 1: There is no key 'shap'"),
         ({"last": "[[application.stage]]"}, "has two stages, and this one has 3"),
+        ({"last": "[[stage]]"}, "There is a stage outside an application"),
         ({"whole": 'chip = "rk3568"'}, "chip does not apply to onnx"),
         ({"first": 'to = ["onnx", "ncnn"]'}, "to is a list"),
         ({"whole": "max_drop = 0.01"}, "--max-drop has no effect without --precision"),
@@ -341,6 +342,12 @@ def test_a_stage_takes_the_keys_of_the_application_unless_it_has_its_own(tmp_pat
         [("rknn", "rk3568", "int8", None), ("onnx", None, "fp32", None)],
         0.9,
     )
+
+
+@pytest.mark.parametrize(("own", "threshold"), [("", 0.5), ("line_threshold = 0", 0)])
+def test_a_recogniser_in_an_application_drops_unsure_lines(tmp_path, own, threshold):
+    (read,) = read_recipe(write_recipe(tmp_path, last=f'task = "text-recognition"\n{own}'))
+    assert read.stages[1].options.line_threshold == threshold
 
 
 @pytest.mark.parametrize(

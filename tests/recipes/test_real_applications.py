@@ -131,7 +131,7 @@ def both_readings(reader, files):
 
     reference = RapidOCR(params={"Global.use_cls": False})
     with onnxport.load(reader) as bundle:
-        return [(" ".join(reference(file).txts or ()), " ".join(bundle.run(file).texts)) for file in files]
+        return [(" ".join(reference(file).txts or ()), bundle.run(file).subject().text) for file in files]
 
 
 def test_ocr_reads_pages_as_rapidocr_does(reader):
@@ -139,17 +139,15 @@ def test_ocr_reads_pages_as_rapidocr_does(reader):
     assert sum(Levenshtein.distance(*pair) for pair in pairs) <= 0.02 * sum(len(pair[0]) for pair in pairs)
 
 
-def test_ocr_reads_photographed_words_no_worse_than_rapidocr(data, reader):
-    """They lie near the detector's threshold, so the two find different ones. The labels say which is right."""
-    labels = dict(sorted(line.split() for line in (data / "words/labels.txt").read_text().splitlines()))
+def test_ocr_reads_photographed_words_as_rapidocr_does(data, reader):
+    """Several lie near the thresholds, so this takes the same scores and the same crops."""
     page = Image.new("RGB", (960, 736), "grey")
-    for number, name in enumerate(labels):
-        word = Image.open(data / "words" / name)
+    for number, name in enumerate(sorted((data / "words").glob("*.jpg"))):
+        word = Image.open(name)
         page.paste(word.resize((48 * word.width // word.height, 48)), (60 + 40 * number, 15 + 72 * number))
     page.save(reader.parent / "words.png")
-    (readings,) = both_readings(reader, [reader.parent / "words.png"])
-    theirs, ours = (Levenshtein.distance(" ".join(labels.values()), text) for text in readings)
-    assert ours <= theirs
+    ((theirs, ours),) = both_readings(reader, [reader.parent / "words.png"])
+    assert (len(theirs) > 50, Levenshtein.distance(theirs, ours) <= 0.02 * len(theirs)) == (True, True), (theirs, ours)
 
 
 def test_c_reads_the_text_that_run_reads(reader):

@@ -80,9 +80,28 @@ def test_a_core_grows_by_its_area_over_its_perimeter():
     probabilities[20:30, 30:70] = 0.9
     probabilities[40:42, 10:100] = 0.9  # Too thin.
     probabilities[48:58, 10:100] = 0.4  # Too faint.
-    margin = 1.6 * 400 / 100
+    margin = round(1.6 * 400 / 100)
     expected = row(30 - margin, 20 - margin, 70 + margin, 30 + margin, 0.9 * 400 / (41 * 11))
     np.testing.assert_allclose(find_regions(probabilities, **SETTINGS), [expected], 1e-6)
+
+
+def test_tilted_regions_get_the_corners_and_the_scores_of_paddleocrs_rule():
+    from rapidocr.ch_ppocr_det.utils import DBPostProcess
+
+    reference, random, errors = (
+        DBPostProcess(0.3, 0.5, unclip_ratio=1.6, use_dilation=True),
+        np.random.default_rng(1),
+        [],
+    )
+    for length, height, degrees in random.uniform((25, 7, -25), (90, 20, 25), (60, 3)):
+        bar = page_of_bars([(96, 64, length, height, degrees)], 128, 192)[..., 0] == 0
+        probabilities = cv2.GaussianBlur(bar.astype(np.float32), (5, 5), 1)
+        (corners,), (score,) = reference(probabilities[None, None], probabilities.shape)
+        (found,) = find_regions(probabilities, **SETTINGS)
+        errors.append([np.abs(np.rint(found[:8]) - corners.ravel()).max(), abs(found[8] - score)])
+    corner_errors, score_errors = np.transpose(errors)
+    assert np.mean(corner_errors == 0) >= 0.85
+    assert (corner_errors.max() <= 1, score_errors.mean() < 0.003) == (True, True)
 
 
 @pytest.mark.parametrize("degrees", [-60, -20, 0, 20, 60])

@@ -7,7 +7,10 @@ from PIL import Image
 
 import onnxport
 from onnxport import OnnxportError
-from onnxport.processing.text_lines import collapse_frames, read_in_windows
+from onnxport.processing import run_calls
+from onnxport.processing.text_lines import CHARACTERS, DecodeLine, collapse_frames, read_in_windows
+from onnxport.program import Interface, Output
+from onnxport.tasks import find_task
 from onnxport.tasks.text_recognition.characters import CharacterList
 from programs import make, new_program, python_results, run_c, run_python, with_onnxruntime
 from rendered_text import line_of, sentence
@@ -45,6 +48,20 @@ def test_a_fixed_width_reads_lines_of_every_length_whole(bundle):
     expected = [LONG[:length] for length in (*range(16), len(LONG))]
     assert texts(bundle, *map(line_of_bars, expected)) == expected
     assert texts(bundle, line_of_bars(LONG, scale=3), np.full((1, 1, 3), 255, np.uint8)) == [LONG, ""]
+
+
+def test_a_line_below_the_threshold_reads_as_empty_and_counts_little_near_it():
+    decode = DecodeLine(output="y", time_major=False, logits=False, blank=0, line_threshold=0.5)
+    interface = Interface(inputs=[], outputs=[Output(name="y")], postprocess=[decode])
+
+    def read(score):
+        scores = np.full((1, 3, 4), (1 - score) / 3, np.float32)
+        scores[0, [0, 1, 2], [1, 2, 3]] = score
+        return run_calls(interface.answer_calls, {"y": scores})[CHARACTERS]
+
+    assert [len(read(score)) for score in (0.49, 0.51)] == [0, 3]
+    lost = [find_task(TASK).measure.compare(read(score), read(0.49), interface) for score in (0.51, 0.9)]
+    assert [(each.value, round(each.weight, 2)) for each in lost] == [(0, 0.12), (0, 3)]
 
 
 @pytest.mark.parametrize("seed", range(5))

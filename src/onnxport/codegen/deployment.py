@@ -22,8 +22,6 @@ from onnxport.tasks.choice import task_of_bundle
 from onnxport.tasks.parts import Printer, Task, Wrapping
 from onnxport.tasks.regions.application import ApplicationTask
 
-# These two are copied into generated programs, so they follow the rules of a step's function.
-
 
 @dataclass(frozen=True)
 class Routine:
@@ -257,6 +255,7 @@ def _from_stored_inputs(program: Program, manifest: Manifest) -> Routine:
     return Routine([port.name for port in interface.inputs], undoing + statements, [p.key for p in interface.outputs])
 
 
+# These two are copied into generated programs, so they follow the rules of a step's function.
 def require_size(value: Array, axis: int, least: int, most: int | None) -> Array:
     """Return the value, or raise if its size along `axis` is outside the bounds, where a runtime answers wrongly."""
     if not least <= value.shape[axis] <= (most or value.shape[axis]):

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from onnxport.processing.base import AnswerStep, Array, Call, Step
+from onnxport.processing.base import AnswerStep, Array, Call, Step, optional
 from onnxport.processing.image import resize
 from onnxport.processing.keys import Key
 from onnxport.processing.segmentation import INFER
@@ -56,6 +56,12 @@ def collapse_frames(frames: Array, blank: int) -> Array:
     """Decode greedily: keep the first of each run of frames with one class, and then drop the blanks."""
     classes = frames[:, 0]
     return np.asarray(frames[(np.diff(classes, prepend=-1) != 0) & (classes != blank)])
+
+
+def drop_unsure_line(characters: Array, line_threshold: float) -> Array:
+    """Return no characters if their mean probability is below the threshold."""
+    is_sure = characters[:, 1].sum(dtype=np.float64) >= line_threshold * len(characters)
+    return characters if is_sure else characters[:0]
 
 
 def seam_of(earlier: Array, later: Array) -> int:
@@ -132,6 +138,7 @@ class DecodeLine(AnswerStep):
     time_major: bool
     logits: bool
     blank: NonNegativeInt
+    line_threshold: float = optional(0.0)
 
     def frame_calls(self, result: Key) -> list[Call]:
         """Return the calls from the output to its `FRAMES`, which get the name `result`."""
@@ -141,15 +148,20 @@ class DecodeLine(AnswerStep):
             Call(best_classes, (FRAME_PROBABILITIES,), (result,)),
         ]
 
-    def collapse_call(self) -> Call:
-        return Call(collapse_frames, (FRAMES,), (CHARACTERS,), {"blank": self.blank})
+    def character_calls(self) -> list[Call]:
+        """Return the calls from `FRAMES` to `CHARACTERS`."""
+        calls = [Call(collapse_frames, (FRAMES,), (CHARACTERS,), {"blank": self.blank})]
+        if self.line_threshold:
+            calls.append(Call(drop_unsure_line, (CHARACTERS,), (CHARACTERS,), {"line_threshold": self.line_threshold}))
+        return calls
 
     def answer_calls(self) -> list[Call]:
-        return [*self.frame_calls(FRAMES), self.collapse_call()]
+        return [*self.frame_calls(FRAMES), *self.character_calls()]
 
     def describe(self) -> str:
         softmax = " after a softmax" if self.logits else ""
+        unsure = f", unless their mean probability is below {self.line_threshold:g}" if self.line_threshold else ""
         return (
             f"take the best class of each frame{softmax}, merge repeats, drop the blank (class {self.blank}), and "
-            "join the characters, which onnxport.json lists as classes"
+            f"join the characters, which onnxport.json lists as classes{unsure}"
         )

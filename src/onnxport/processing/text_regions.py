@@ -115,18 +115,25 @@ def corners_of(axes: Array, low: Array, high: Array) -> Array:
     return np.asarray((along[:, None] * axes[0] + across[:, None] * axes[1]) / np.square(axes[0]).sum())
 
 
-def mean_inside(probabilities: Array, axes: Array, low: Array, high: Array) -> float:
-    """Return the mean of the pixels in a rectangle, with those on its edges."""
-    corners = corners_of(axes, low, high)
-    left, top = np.floor(corners.min(0)).clip(0).astype(int)
-    right, bottom = np.ceil(corners.max(0)).astype(int)
+def mean_inside(probabilities: Array, corners: Array) -> float:
+    """Return the mean of the pixels in a quadrilateral of whole corners, with those that its outline is drawn on."""
+    (left, top), (right, bottom) = corners.min(0).clip(0), corners.max(0)
     patch = probabilities[top : bottom + 1, left : right + 1]
     rows, columns = top + np.arange(patch.shape[0])[:, None], left + np.arange(patch.shape[1])
     inside = np.ones(patch.shape, bool)
-    for axis in (0, 1):
-        products = columns * axes[axis, 0] + rows * axes[axis, 1]
-        inside &= (products >= low[axis]) & (products <= high[axis])
+    for (x, y), (dx, dy) in np.stack([corners, np.roll(corners, -1, 0) - corners], 1).tolist():
+        inside &= 2 * (dx * (rows - y) - dy * (columns - x)) + max(abs(dx), abs(dy)) >= 0
     return float(patch[inside].mean(dtype=np.float64))
+
+
+def unclipped(corners: Array, distance: float) -> Array:
+    """Move a quadrilateral's outline out by `distance`, to whole pixels. Return the smallest rectangle around that."""
+    edges = np.roll(corners, -1, 0) - corners
+    after = edges[:, ::-1] * (1, -1) / np.sqrt(np.square(edges).sum(1, keepdims=True))
+    before = np.roll(after, 1, 0)
+    steps = np.rint(distance * np.stack([before, (before + after) * np.sqrt(0.5), after])).astype(np.int64)
+    points = sorted((y, x) for x, y in (corners + steps).reshape(-1, 2).tolist())
+    return corners_of(*smallest_rectangle(convex_hull([(x, y) for y, x in points])))
 
 
 def find_regions(probabilities: Array, pixel_threshold: float, region_threshold: float, unclip_ratio: float) -> Array:
@@ -145,12 +152,15 @@ def find_regions(probabilities: Array, pixel_threshold: float, region_threshold:
             continue
         axes, low, high = smallest_rectangle(hull)
         length, height = (high - low).tolist()
-        if min(length, height) < MIN_CORE_SIDE * np.sqrt(np.square(axes[0]).sum()):
+        unit = np.sqrt(np.square(axes[0]).sum())
+        if min(length, height) < MIN_CORE_SIDE * unit:
             continue
-        score = mean_inside(probabilities, axes, low, high)
+        # PaddleOCR rounds down here. Its thresholds assume the lower scores that follow, and its recognisers the crops.
+        corners = np.floor(corners_of(axes, low, high)).astype(np.int64)
+        score = mean_inside(probabilities, corners)
         if np.isfinite(score) and score >= region_threshold:
-            margin = unclip_ratio * length * height / (2 * (length + height))
-            regions.append([*corners_of(axes, low - margin, high + margin).ravel(), score])
+            distance = unclip_ratio * length * height / (2 * (length + height)) / unit
+            regions.append([*unclipped(corners, distance).ravel(), score])
     return np.array(regions, np.float32).reshape(-1, 9)
 
 
@@ -159,7 +169,7 @@ def restore_regions(regions: Array, placement: Array, picture_size: tuple[int, i
     top, left, height, width = placement
     size = np.array(picture_size[::-1])
     corners = regions[:, :8].astype(np.float64).reshape(-1, 4, 2)
-    corners = np.rint((corners - (left, top)) * size / (width, height)).clip(0, size)
+    corners = np.rint((corners - (left, top)) * size / (width, height)).clip(0, size - 1)
     squared_sides = np.square(corners - np.roll(corners, 1, 1)).sum(2)
     # Clipping can shorten one side of a slanted region, and leave the opposite one whole.
     is_large = (np.maximum(squared_sides[:, :2], squared_sides[:, 2:]) >= MIN_REGION_SIDE**2).all(1)

@@ -20,6 +20,7 @@ from onnxport.options.targets import ChipOptions
 from onnxport.program.application import STAGES
 from onnxport.routes import find_target
 from onnxport.search.options import check_search_options, has_reduced_precision, is_calibrated
+from onnxport.tasks import find_task
 
 RECIPE = "onnxport.toml"
 _REQUIRED = ("source", "to", "out")
@@ -158,6 +159,8 @@ def _stage(inherited: Table, own: Table, base: Path) -> Export:
     if several := [key for key in ("to", "chip") if isinstance(table.get(key), list)]:
         raise OnnxportError(f"{several[0]} is a list.", "Name one, and write an [[application]] for each other.")
     (stage,) = _expand(table, base, own_chip="chip" in own)
+    if task := stage.options.given().get("task"):
+        (stage,) = _expand({**find_task(task).stage_defaults, **table}, base, own_chip="chip" in own)
     return stage
 
 
@@ -199,6 +202,8 @@ def _refuse_unknown(table: Table, known: list[str]) -> None:
     for key in table:
         if key in known:
             continue
+        if key == "stage":
+            raise OnnxportError("There is a stage outside an application.", _STAGES_SHAPE)
         spelling = key.lower().replace("-", "_").strip("_")
         meant = synonyms[spelling] if synonyms.get(spelling) in known else spelling
         hint = did_you_mean(meant, known) or f"The keys here are: {', '.join(known)}"

@@ -354,6 +354,8 @@ class Task:
     """Its forms for other kinds of input, such as detection in a point cloud."""
     finder: Finder | None = None
     """With one, it can be the first stage of an application."""
+    stage_defaults: Mapping[str, object] = field(default_factory=dict)
+    """The options that have another default where it is a stage of an application."""
     gives_embeddings: bool = False
     """Whether its results have `embeddings`, which a gallery can name."""
 

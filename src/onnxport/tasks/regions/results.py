@@ -89,7 +89,7 @@ class Regions(Result):
             ResultFile("overlay", ".png", Image.fromarray(self.picture).save),
         ]
         if self.texts is not None:
-            page = "".join(f"{line}\n" for line in self.texts)
+            page = "".join(f"{line}\n" for line in self.texts if line)
             files.append(ResultFile("text", ".txt", lambda path: path.write_text(page, encoding="utf-8")))
         return files
 
@@ -121,7 +121,7 @@ def box_areas(boxes: Array) -> Array:
 
 def as_one_line(empty: Result, texts: list[str]) -> Result:
     """Return the result of a task that reads text, with these texts joined."""
-    changes: Json = {"text": " ".join(texts)}
+    changes: Json = {"text": " ".join(filter(None, texts))}
     return replace(empty, **changes)
 
 

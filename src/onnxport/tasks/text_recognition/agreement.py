@@ -9,6 +9,7 @@ from onnxport.core.panels import Panel, Span, Texts
 from onnxport.processing import Array
 from onnxport.processing.text_lines import FRAME_PROBABILITIES
 from onnxport.program.ports import Interface
+from onnxport.tasks.detectors import weights
 from onnxport.tasks.parts import Agreement, Comparison, DecodedMeasure
 from onnxport.tasks.text_recognition.results import decoding_of, line_text
 
@@ -41,7 +42,12 @@ class CharacterAgreement(DecodedMeasure):
 
         errors = Levenshtein.distance(_classes(expected), _classes(actual))
         length = max(len(expected), len(actual))
-        return Agreement(1 - errors / max(length, 1), weight=length, answer_weight=_WORD)
+        share = 1.0
+        threshold = decoding_of(interface)[0].line_threshold
+        if threshold and length and not (len(expected) and len(actual)):
+            # A line near the threshold comes and goes in any correct build.
+            share = float(weights(np.concatenate([expected, actual])[:, 1].mean(), threshold))
+        return Agreement(1 - errors / max(length, 1), weight=share * length, answer_weight=share * _WORD)
 
     def too_little(self, expected: Sequence[Array], interface: Interface) -> str | None:
         if (found := sum(map(len, expected))) >= _MIN_CHARACTERS:

@@ -73,7 +73,7 @@ def in_windows(interface: Interface) -> Wrapping:
     decode, port = decoding_of(interface)
     height, width = source.window
     windows = ReadInWindows(height=height, width=width, overlap=width - source.stride[1])
-    calls = [*windows.calls(source.key, FRAMES), decode.collapse_call()]
+    calls = [*windows.calls(source.key, FRAMES), *decode.character_calls()]
     return Wrapping(port, decode.frame_calls(port.key), calls, [windows])
 
 

@@ -64,7 +64,15 @@ class CtcLine(Head[TextRecognitionOptions]):
         model.inputs[0] = source
         port.task = None
         port.classes = _characters(model, options, frames.shape[1], blank, job)
-        model.postprocess = [DecodeLine(output=port.key, time_major=time_major, logits=logits, blank=blank)]
+        model.postprocess = [
+            DecodeLine(
+                output=port.key,
+                time_major=time_major,
+                logits=logits,
+                blank=blank,
+                line_threshold=options.line_threshold,
+            )
+        ]
 
     def cut_tail(self, model: Model, job: Job) -> bool:
         """Cut off the softmax for reduced precision. It is slow on an NPU, and magnifies rounding."""
@@ -178,4 +186,6 @@ TASK = Task(
     CharacterErrorRate,
     Printer(text_lines, Path(__file__).with_name("answer.c")),
     wrapping=in_windows,
+    # A detector also takes textures for text, and PaddleOCR leaves it to this threshold to drop them.
+    stage_defaults={"line_threshold": 0.5},
 )

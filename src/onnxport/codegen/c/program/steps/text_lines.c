@@ -98,3 +98,11 @@ Tensor step_collapse_frames(Workspace *work, Tensor frames, size_t blank) {
         if (all[i].label != (float)blank && (!i || all[i].label != all[i - 1].label)) kept[count++] = all[i];
     return tensor_of(kept, TYPE_FLOAT32, SHAPE(count, 2));
 }
+
+Tensor step_drop_unsure_line(Workspace *work, Tensor characters, double line_threshold) {
+    REQUIRE(work, characters.rank == 2 && characters.shape[1] == 2 && characters.type == TYPE_FLOAT32);
+    double sum = 0;
+    for (size_t i = 0; i < characters.shape[0]; i++) sum += ((const Frame *)characters.data)[i].score;
+    if (!(sum >= line_threshold * (double)characters.shape[0])) characters.shape[0] = 0;
+    return characters;
+}

@@ -10,5 +10,6 @@ Tensor step_best_classes(Workspace *work, Tensor probabilities);
 /* The frames of a whole line. `infer` gives those of a window that is at most `width` wide. */
 Tensor step_read_in_windows(Workspace *work, Tensor pixels, Infer infer, size_t height, size_t width, size_t overlap);
 Tensor step_collapse_frames(Workspace *work, Tensor frames, size_t blank);
+Tensor step_drop_unsure_line(Workspace *work, Tensor characters, double line_threshold);
 
 #endif

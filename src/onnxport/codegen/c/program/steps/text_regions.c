@@ -1,6 +1,7 @@
 #include "steps/text_regions.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "steps/scores.h"
@@ -139,34 +140,72 @@ static Rectangle smallest_rectangle(const Point *hull, size_t count) {
     return rectangle_along(axis.x < 0 ? (Point){-axis.x, -axis.y} : axis, hull, count);
 }
 
-/* x and y of each corner, clockwise from the top left, after the rectangle has grown by `margin`. */
-static void corners_of(const Rectangle *box, double margin, double corners[8]) {
+/* x and y of each corner, clockwise from the top left. */
+static void corners_of(const Rectangle *box, double corners[8]) {
     double x = (double)box->axis.x, y = (double)box->axis.y, square = along(box->axis, box->axis);
     for (int i = 0; i < 4; i++) {
-        double u = i == 1 || i == 2 ? box->high[0] + margin : box->low[0] - margin;
-        double v = i >= 2 ? box->high[1] + margin : box->low[1] - margin;
+        double u = i == 1 || i == 2 ? box->high[0] : box->low[0], v = i >= 2 ? box->high[1] : box->low[1];
         corners[2 * i] = (u * x - v * y) / square;
         corners[2 * i + 1] = (u * y + v * x) / square;
     }
 }
 
-static double mean_inside(Tensor map, const Rectangle *box) {
-    double corners[8], low[2] = {INFINITY, INFINITY}, high[2] = {0, 0}, sum = 0, count = 0;
-    corners_of(box, 0, corners);
-    for (int i = 0; i < 8; i++) {
-        low[i % 2] = fmin(low[i % 2], fmax(floor(corners[i]), 0));
-        high[i % 2] = fmax(high[i % 2], fmin(ceil(corners[i]), (double)map.shape[1 - i % 2] - 1));
+static Point edge_from(const Point corners[4], int i) {
+    return (Point){corners[(i + 1) % 4].x - corners[i].x, corners[(i + 1) % 4].y - corners[i].y};
+}
+
+static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+/* With the pixels that the outline is drawn on. */
+static double mean_inside(Tensor map, const Point corners[4]) {
+    int64_t height = (int64_t)map.shape[0], width = (int64_t)map.shape[1];
+    Point low = corners[0], high = low;
+    for (int i = 1; i < 4; i++) {
+        low = (Point){smaller(low.x, corners[i].x), smaller(low.y, corners[i].y)};
+        high = (Point){larger(high.x, corners[i].x), larger(high.y, corners[i].y)};
     }
-    for (size_t y = (size_t)low[1]; y <= (size_t)high[1]; y++) {
-        for (size_t x = (size_t)low[0]; x <= (size_t)high[0]; x++) {
-            Point point = {(int64_t)x, (int64_t)y};
-            double u = along(box->axis, point), v = across(box->axis, point);
-            if (u < box->low[0] || u > box->high[0] || v < box->low[1] || v > box->high[1]) continue;
-            sum += ((const float *)map.data)[y * map.shape[1] + x];
+    double sum = 0, count = 0;
+    for (int64_t y = larger(low.y, 0); y <= smaller(high.y, height - 1); y++) {
+        for (int64_t x = larger(low.x, 0); x <= smaller(high.x, width - 1); x++) {
+            bool is_inside = true;
+            for (int i = 0; i < 4; i++) {
+                Point edge = edge_from(corners, i);
+                int64_t reach = larger(larger(edge.x, -edge.x), larger(edge.y, -edge.y));
+                is_inside &= 2 * (edge.x * (y - corners[i].y) - edge.y * (x - corners[i].x)) + reach >= 0;
+            }
+            if (!is_inside) continue;
+            sum += ((const float *)map.data)[y * width + x];
             count++;
         }
     }
     return sum / count;
+}
+
+static int by_row_and_column(const void *first, const void *second) {
+    const Point *a = first, *b = second;
+    return a->y != b->y ? (a->y > b->y) - (a->y < b->y) : (a->x > b->x) - (a->x < b->x);
+}
+
+/* The smallest rectangle around the outline, after that has moved out by `distance` to whole pixels. */
+static Rectangle unclipped(const Point corners[4], double distance) {
+    double normals[4][2];
+    Point points[12], hull[24];
+    for (int i = 0; i < 4; i++) {
+        Point edge = edge_from(corners, i);
+        normals[i][0] = (double)edge.y / sqrt(along(edge, edge));
+        normals[i][1] = (double)-edge.x / sqrt(along(edge, edge));
+    }
+    for (int i = 0; i < 4; i++) {
+        const double *before = normals[(i + 3) % 4], *after = normals[i];
+        double between[2] = {(before[0] + after[0]) * sqrt(0.5), (before[1] + after[1]) * sqrt(0.5)};
+        const double *ways[3] = {before, between, after};
+        for (int k = 0; k < 3; k++)
+            points[3 * i + k] = (Point){corners[i].x + (int64_t)rint(distance * ways[k][0]),
+                                        corners[i].y + (int64_t)rint(distance * ways[k][1])};
+    }
+    qsort(points, 12, sizeof *points, by_row_and_column);
+    return smallest_rectangle(hull, convex_hull(points, 12, hull));
 }
 
 Tensor step_find_regions(Workspace *work, Tensor probabilities, double pixel_threshold, double region_threshold,
@@ -188,10 +227,15 @@ Tensor step_find_regions(Workspace *work, Tensor probabilities, double pixel_thr
         if (points[count - 1].y - points[0].y < MIN_CORE_SIDE || (count = convex_hull(points, count, hull)) < 3) continue;
         Rectangle box = smallest_rectangle(hull, count);
         double length = side_of(&box, 0), height = side_of(&box, 1), corners[8];
-        if (fmin(length, height) < MIN_CORE_SIDE * sqrt(along(box.axis, box.axis))) continue;
-        double score = mean_inside(probabilities, &box);
+        double unit = sqrt(along(box.axis, box.axis));
+        if (fmin(length, height) < MIN_CORE_SIDE * unit) continue;
+        Point core[4];
+        corners_of(&box, corners);
+        for (int i = 0; i < 4; i++) core[i] = (Point){(int64_t)floor(corners[2 * i]), (int64_t)floor(corners[2 * i + 1])};
+        double score = mean_inside(probabilities, core);
         if (!isfinite(score) || score < region_threshold) continue;
-        corners_of(&box, unclip_ratio * length * height / (2 * (length + height)), corners);
+        box = unclipped(core, unclip_ratio * length * height / (2 * (length + height)) / unit);
+        corners_of(&box, corners);
         float *row = rows + found++ * REGION_COLUMNS;
         for (int i = 0; i < 8; i++) row[i] = (float)corners[i];
         row[8] = (float)score;
@@ -218,7 +262,7 @@ Tensor step_restore_regions(Workspace *work, Tensor regions, Placement placement
         float *row = rows + kept * REGION_COLUMNS;
         for (int i = 0; i < 8; i++) {
             double place = rint((from[i] - start[i % 2]) * size[i % 2] / placed[i % 2]);
-            row[i] = place > 0 ? (float)fmin(place, size[i % 2]) : 0;
+            row[i] = place > 0 ? (float)fmin(place, size[i % 2] - 1) : 0;
         }
         row[8] = from[8];
         double length = fmax(squared_side(row, 0), squared_side(row, 2));
