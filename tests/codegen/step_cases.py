@@ -423,7 +423,7 @@ def text_lines(dice):
     fit = FitLine(height=dice.size(1, 9), min_width=dice.size(1, 20), max_width=dice.size(20, 30), pad_value=128)
     windows = ReadInWindows(height=dice.size(1, 3), width=dice.size(1, 16), overlap=dice.size(0, 12))
     decoding = DecodeLine(output="scores", time_major=dice.flip(), logits=dice.flip(), blank=dice.one_of(0, 3))
-    decoding.line_threshold = 0 if decoding.logits else dice.one_of(0, 0.8)
+    decoding = decoding.model_copy(update={"line_threshold": 0 if decoding.logits else dice.one_of(0, 0.8)})
     values = {"x": dice.pixels(60, 1), "scores": dice.shares(dice.size(), dice.size(), 4)}
     calls = [*fit.calls("x", "y"), *windows.calls("x", "whole"), *decoding.answer_calls()]
     return Case(values, calls, ["y", "whole", FRAMES, *calls[-1].gives])

@@ -445,7 +445,7 @@ def test_a_product_links_the_gallery_with_cmake(built, program, tmp_path):
         "unknown -1.00",
         "The embedding is all zeros, or is not finite.",
         "A name must have 1 to 127 bytes.",
-        "The threshold must be above 0, and at most 1. To measure one, build with labels.",
+        "The threshold must be above 0, and at most 1. To measure one, build with 60 or more labelled pictures.",
         "Ada 1.00",
         "removed 10",
         "/no/such/folder cannot be written: No such file or directory.",
