@@ -6,6 +6,7 @@ C_PROGRAM := src/onnxport/codegen/c/program
 # Debian's packages, where this user may install them.
 APT_INSTALL = test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq -y --no-install-recommends
 ARM_TOOLS := qemu-user g++-aarch64-linux-gnu g++-arm-linux-gnueabihf
+BOARD_TOOLS := openssh-client openssh-server busybox-static bubblewrap
 NCNN_SOURCE := ncnn-1.0.20261020.tar.gz
 NCNN_SHA256 := ad8cdd63e9755cfa8e23b9b6d9ce46156077d80298a89e7c3ba325ffccfca200
 
@@ -19,11 +20,11 @@ demo: .venv/.base
 
 setup: .venv/.all
 
-test: setup rknn-toolkit ncnn chromium cmake onnxruntime-c bytecode
+test: setup rknn-toolkit ncnn chromium cmake onnxruntime-c board-tools bytecode
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not sweep"
 
 # A few files hold most of the time here, so the workers share tests and not files.
-sweep: setup rknn-toolkit ncnn cmake onnxruntime-c ncnn-c arm-tools bytecode
+sweep: setup rknn-toolkit ncnn cmake onnxruntime-c ncnn-c arm-tools board-tools old-systems bytecode
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m sweep
 
 fuzz: setup
@@ -50,7 +51,7 @@ lock:
 	{ sed '/^$$/q' $(LOCK); $(PIP) freeze --exclude-editable | sed 's/+.*//'; } > $(LOCK).new
 	mv $(LOCK).new $(LOCK)
 
-.PHONY: rknn-toolkit ncnn chromium cmake onnxruntime-c ncnn-c arm-tools bytecode
+.PHONY: rknn-toolkit ncnn chromium cmake onnxruntime-c ncnn-c arm-tools board-tools old-systems bytecode
 # Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the package again.
 bytecode: .venv/.pip
 	$(BIN)/python -m compileall -q src
@@ -74,6 +75,29 @@ arm-tools:
 	@{ command -v qemu-aarch64 && command -v qemu-arm && command -v aarch64-linux-gnu-g++ && \
 		command -v arm-linux-gnueabihf-g++; } > /dev/null || { $(APT_INSTALL) $(ARM_TOOLS) > /dev/null; } || \
 		{ echo "The tests for ARM need these Debian packages: $(ARM_TOOLS)"; exit 1; }
+
+# The tests start an sshd of their own on 127.0.0.1. BusyBox in bubblewrap is the board.
+board-tools:
+	@{ command -v ssh && test -x /usr/sbin/sshd && command -v busybox && command -v bwrap; } > /dev/null || \
+		{ $(APT_INSTALL) $(BOARD_TOOLS) > /dev/null; } || \
+		{ echo "The tests of boards need these Debian packages: $(BOARD_TOOLS)"; exit 1; }
+
+# The C libraries of boards that are older than the cross-compilers. OLD_SYSTEMS names a folder that has both.
+# uClibc builds in about three minutes.
+old-systems: $(if $(OLD_SYSTEMS),,.venv/old-systems/glibc .venv/old-systems/uclibc/lib/libc.so.0)
+
+.venv/old-systems/glibc: | .venv/.pip
+	micromamba create -q -y -p "$(CURDIR)/$@" -c conda-forge 'sysroot_linux-aarch64=2.17'
+
+.venv/old-systems/uclibc/lib/libc.so.0: | .venv/.pip arm-tools
+	@ls /usr/src/uClibc-ng-*.tar.xz > /dev/null 2>&1 || { $(APT_INSTALL) uclibc-source xz-utils > /dev/null; } || \
+		{ echo "The tests for uClibc need Debian's uclibc-source."; exit 1; }
+	mkdir -p .venv/old-systems/uclibc && cd .venv/old-systems/uclibc && \
+		tar -xf /usr/src/uClibc-ng-*.tar.xz --strip-components 1 && \
+		printf '%s\n' TARGET_arm=y CONFIG_ARM_EABI=y ARCH_WANTS_LITTLE_ENDIAN=y UCLIBC_HAS_FPU=y DO_C99_MATH=y \
+			UCLIBC_HAS_THREADS_NATIVE=y 'KERNEL_HEADERS="/usr/arm-linux-gnueabihf/include"' > .config && \
+		$(MAKE) -s CROSS_COMPILE=arm-linux-gnueabihf- olddefconfig > /dev/null && \
+		$(MAKE) -s CROSS_COMPILE=arm-linux-gnueabihf- UCLIBC_EXTRA_CFLAGS="-w -marm -fno-stack-protector" libs
 
 # ncnn's C library, which its wheel, Debian and conda-forge lack. NCNN names a shared build that is there already.
 # Without AVX it builds in about three minutes. pip takes the source package only by its link, because its setup.py

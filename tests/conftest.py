@@ -11,7 +11,7 @@ from PIL import Image
 import onnxport
 from examples.make_lidar import random_backbone, save_checkpoint
 
-pytest_plugins = ["rewriting", "bundles", "trained"]
+pytest_plugins = ["rewriting", "boards", "bundles", "trained"]
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # A background job inherits an ignored SIGINT, and would hand that on to the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

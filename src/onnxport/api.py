@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from onnxport.core.messages import system_errors_explained
 from onnxport.errors import OnnxportError
 from onnxport.keywords import check_keywords, parse_options, verify_keywords
-from onnxport.options.commands import EvaluateOptions, RunOptions, VerifyBundleOptions
+from onnxport.options.commands import BoardOptions, EvaluateOptions, RunOptions, VerifyBundleOptions
 from onnxport.options.dense import NormalizationOptions
 
 if TYPE_CHECKING:
@@ -34,17 +34,36 @@ def export(source: Any, *, to: str, out: str | os.PathLike[str], **options: Any)
 
 
 def verify(
-    reference: Any, candidate: Any = None, *, device_outputs: str | os.PathLike[str] | None = None, **options: Any
+    reference: Any,
+    candidate: Any = None,
+    *,
+    device_outputs: str | os.PathLike[str] | None = None,
+    on: str | None = None,
+    **options: Any,
 ) -> VerificationResult:
     """Compare two models or bundles. Returns the `verdict`, its `reason`, the `checks` and `warnings`.
 
     A bundle alone is held against its hashes and its stored samples. With `device_outputs`, the answers in that folder
-    are compared in place of those of this machine, and `mistakes` names what explains a failure.
+    are compared in place of those of this machine, and `mistakes` names what explains a failure. With `on`, such as
+    "ssh://USER@HOST", the bundle runs on that board, and the result also has `board`, `timing` and `report`.
     """
     from onnxport.routes import as_path
     from onnxport.verification.comparison import run_comparison
     from onnxport.verification.device import verify_bundle
 
+    of_a_board = {key: options.pop(key, None) for key in ("language", "timeout")}
+    if on is not None:
+        from onnxport.board.check import verify_on_board
+
+        if candidate is not None or device_outputs is not None:
+            raise OnnxportError(
+                "--on takes the place of the candidate and of --device-outputs.", "Name the bundle alone."
+            )
+        given = _parse_only(options, BoardOptions.keywords(), "a check on a board").given()
+        with system_errors_explained():
+            return verify_on_board(as_path(reference), on, BoardOptions.parse(given | of_a_board))
+    if misplaced := [key for key, value in of_a_board.items() if value is not None]:
+        raise OnnxportError(f"--{misplaced[0]} applies only to a check on a board.", "Add --on, or leave it out.")
     if candidate is None:
         parsed = _parse_only(options, VerifyBundleOptions.keywords(), "a bundle alone")
         with system_errors_explained():

@@ -77,10 +77,10 @@ def publish_apart(
     record.files = others | record_named(private.staging, (n for n in paths_in(private.staging) if n not in others))
     record.bundle_files = public.files
     write_manifest(private.staging, record)
-    _keep_to_owner(private.staging, *private.staging.iterdir())
+    keep_to_owner(private.staging, *private.staging.iterdir())
     private.refuse_overwriting()  # Before the bundle goes out, so that neither folder changes without the other.
     bundle.publish()
-    _keep_to_owner(private.folder)
+    keep_to_owner(private.folder)
     private.publish()
 
 
@@ -120,7 +120,7 @@ def remove_private(bundle: Path) -> None:
     discard_private(private_folder(bundle))
 
 
-def _keep_to_owner(*paths: Path) -> None:
+def keep_to_owner(*paths: Path) -> None:
     for path in paths:
         with suppress(OSError):  # A folder may not exist yet, and some file systems have no permissions.
             path.chmod(0o700 if path.is_dir() else 0o600)

@@ -15,9 +15,13 @@ if TYPE_CHECKING:
 
 
 @click.command("doctor")
+@click.option("--on", metavar="BOARD", help="Look at a board instead: ssh://USER@HOST[:PORT] or adb://SERIAL.")
 @reporting
-def doctor_command() -> Outcome:
+def doctor_command(on: str | None) -> Outcome:
     """Say which routes and inputs work here, and the command that adds each missing one."""
+    if on is not None:
+        return _look_at_board(on)
+
     from onnxport.inspection import input_states, route_states
     from onnxport.report.terminal import say
 
@@ -35,6 +39,15 @@ def doctor_command() -> Outcome:
                 say(console, f"           {need} {each['what']}: ", (each["command"], "bold"))
 
     return Outcome({"routes": routes, "inputs": inputs}, show)
+
+
+def _look_at_board(address: str) -> Outcome:
+    from onnxport.board.facts import examine
+    from onnxport.report.board import print_board
+
+    board, problems = examine(address)
+    data = {"board": board.model_dump(mode="json"), "problems": problems}
+    return Outcome(data, lambda console: print_board(console, board, problems))
 
 
 @click.command("setup")

@@ -11,13 +11,14 @@ from onnxport.cli.output import Outcome, reporting
 from onnxport.core.messages import log
 from onnxport.errors import OnnxportError
 from onnxport.keywords import check_keywords, verify_keywords
+from onnxport.options.commands import BOARD_TIMEOUT
 from onnxport.options.declare import as_pairs
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 
-@click.command("verify", cls=CommandWithOptions, keywords=verify_keywords)
+@click.command("verify", cls=CommandWithOptions, keywords=lambda: {*verify_keywords(), "labels"})
 @click.argument("reference", type=click.Path(readable=False))
 @click.argument("candidate", required=False, type=click.Path(readable=False))
 @click.option(
@@ -26,8 +27,13 @@ if TYPE_CHECKING:
     metavar="DIR",
     help="What a device returned for the bundle's stored samples, as .npy or raw .bin files.",
 )
+@click.option("--on", metavar="BOARD", help="Run the bundle on a board: ssh://USER@HOST[:PORT] or adb://SERIAL.")
+@click.option("--language", metavar="NAME", help="With --on: c or python. Default: C where it can be built.")
+@click.option(
+    "--timeout", metavar="SECONDS", help=f"With --on: the longest wait for one answer. Default: {BOARD_TIMEOUT}."
+)
 @reporting
-def verify_command(reference: str, candidate: str | None, device_outputs: str | None, **options: Any) -> Outcome:
+def verify_command(reference: str, candidate: str | None, **options: Any) -> Outcome:
     """Compare two models or bundles, whoever made them, or a bundle with its stored samples.
 
     --precision chooses the limits. --inputs and --outputs name tensors that both models have.
@@ -35,15 +41,20 @@ def verify_command(reference: str, candidate: str | None, device_outputs: str | 
     \b
     onnxport verify model.onnx converted.onnx
     onnxport verify out/face
+    onnxport verify out/face --on ssh://root@board --samples faces/
     onnxport verify out/face --device-outputs from-board/
     """
+    from onnxport.core.board import BoardResult
     from onnxport.core.manifest import EXIT_CODES
+    from onnxport.report.board import print_board_result
     from onnxport.report.summary import print_checks, print_summary
 
-    result = api.verify(reference, candidate, device_outputs=device_outputs, **given(options))
+    result = api.verify(reference, candidate, **given(options))
     return Outcome(
         result.model_dump(mode="json"),
-        lambda console: print_summary(console, result),
+        lambda console: (
+            print_board_result(console, result) if isinstance(result, BoardResult) else print_summary(console, result)
+        ),
         EXIT_CODES[result.verdict],
         show_details=lambda console: print_checks(console, result),
     )

@@ -165,7 +165,11 @@ class _Progress(logging.Handler):
 
         message = record.getMessage()
         count = getattr(record, "count", "")
-        if self.status and record.levelno == logging.INFO:
+        if self.status and getattr(record, "may_prompt", False):
+            self.status.stop()  # It would wipe out ssh's question for a password.
+            say(self._console, (message, "dim"))
+        elif self.status and record.levelno == logging.INFO:
+            self.status.start()
             self.status.update(Text(f"{message} {count}"))
         elif message != self._last or (count and record.created - self._said_at > _SECONDS_BETWEEN_COUNTS):
             say(self._console, (f"{message} {count}".rstrip(), "dim"))

@@ -164,6 +164,8 @@ class Check(BaseModel):
     reference: str | None
     against_baseline: bool = optional(False)
     """Whether the reference is onnxport's own fp32 build, and not the source."""
+    against_bundle: bool = optional(False)
+    """Whether the reference is the bundle on a PC, and not the source."""
     precision: Precision
     verdict: Verdict
     reason: str | None = optional()

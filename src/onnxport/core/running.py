@@ -156,6 +156,8 @@ class Reference:
     """Whether layers follow a ranking, as in RT-DETR, so that one tie changes every row."""
     is_baseline: bool = False
     """Whether the runner is our own fp32 build, which was itself compared with the source."""
+    is_bundle: bool = False
+    """Whether the runner is the bundle on this machine, which stands in for the source against a device."""
 
     @property
     def coarsest_format(self) -> HalfFormat | None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
+from onnxport.core.board import Board, Library
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import WHOLE_MODEL, Manifest
 from onnxport.core.model import Model, ModelKind
@@ -132,6 +133,10 @@ class Runtime:
     """That of the stored samples which it can run."""
     cmake: str = ""
     """In C, the lines of CMakeLists.txt that find the headers and the library, usually a call of `link_runtime`."""
+    library: Library | None = None
+    """In C, what it links with. Without one, `verify --on` cannot build it."""
+    module: str = ""
+    """In Python, what it imports."""
 
 
 class Symbol(str):
@@ -165,6 +170,8 @@ class Target(ABC, Generic[AnyOptions]):
     """What its checks on a PC leave unchecked."""
     code: ClassVar[RuntimesByLanguage] = {}
     """For each language that it has, the runtime of a file that the program runs. Raises where none fits."""
+    libraries: ClassVar[tuple[str, ...]] = ()
+    """The names of the libraries to look for on a board."""
 
     @property
     def precisions(self) -> tuple[Precision, ...]:
@@ -204,6 +211,19 @@ class Target(ABC, Generic[AnyOptions]):
     def findings(self, manifest: Manifest) -> list[Finding]:
         """What the device will refuse in a bundle, or run slowly."""
         return []
+
+    def look_at(self, board: Board, ask: Callable[[str], str]) -> None:
+        """Fill in the versions of a board's NPU. `ask` runs a line in its shell, and returns what that prints."""
+
+    def require_board(self, board: Board, manifest: Manifest | None, copy: Callable[[str, str], str]) -> None:
+        """Raise if the board cannot run the bundle, or without one, what an export would write now.
+
+        `copy` gives the command that copies a file from here to a path there.
+        """
+
+    def is_settled_on_a_board(self, doubt: str) -> bool:
+        """Whether right answers from a board remove this doubt of an export."""
+        return False
 
     def explain_difference(self, model: Model, options: AnyOptions, job: Job, sample: Sample) -> str | None:
         """For a right graph whose build is wrong on `sample`: sentences that name the node, if it can be found."""

@@ -110,12 +110,17 @@ def _warn_of_training_folders(files: list[Path], job: Job) -> None:
             )
 
 
-def _warn_of_calibration(manifest: Manifest, files: list[Path], job: Job) -> None:
+def calibration_hashes(manifest: Manifest) -> set[str]:
+    """Return the SHA-256 of each file that calibrated the build. Only a private manifest knows them."""
     fitted = manifest.application or manifest.budget
     if fitted is None or not manifest.target.precision.is_quantized:
-        return
+        return set()
     known = manifest.source.samples
     halved = [known[name] for name in fitted.calibration_samples if name in known]
-    calibrated = {record.sha256 for record in manifest.source.calibration.values() or halved}
-    if seen := sum(record.sha256 in calibrated for record in record_files(files).values()):
+    return {record.sha256 for record in manifest.source.calibration.values() or halved}
+
+
+def _warn_of_calibration(manifest: Manifest, files: list[Path], job: Job) -> None:
+    calibrated = calibration_hashes(manifest)
+    if calibrated and (seen := sum(record.sha256 in calibrated for record in record_files(files).values())):
         job.warn(f"{seen:,} of the samples were used to calibrate this build, so the accuracy may be a little high.")

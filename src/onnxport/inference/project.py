@@ -117,11 +117,11 @@ def selftest_arrays(folder: Path, manifest: Manifest, deployment: Deployment, jo
     They are an input, each network's raw outputs, and what onnxport's steps make of those.
     """
     if deployment.stages:
-        (picture,) = _inputs(open_manifest(folder / FINDER), deployment.stages[FINDER], job).values()
+        (picture,) = selftest_inputs(open_manifest(folder / FINDER), deployment.stages[FINDER], job).values()
         values: Tensors = {PICTURE: picture}
         replay, results = _application_replay(folder, deployment, values, job)
     else:
-        values = _inputs(manifest, deployment, job)
+        values = selftest_inputs(manifest, deployment, job)
         replay = _Replay.of(folder, manifest, deployment, values, job)
         results = replay.results(values)
     arrays = {f"input{at}": values[port.key] for at, port in enumerate(deployment.inputs)}
@@ -163,7 +163,7 @@ class _Replay:
 
     def results(self, values: Tensors) -> list[Array]:
         with self.runner.open() as run:
-            return _results(run, values, self.deployment)
+            return program_results(run, values, self.deployment)
 
     def _outputs(self, network: str, feeds: Tensors) -> Tensors:
         self.fed.setdefault(network, feeds)
@@ -194,7 +194,7 @@ def _runner(run: Run) -> Runner:
     return Runner("stored outputs", lambda: nullcontext(run))
 
 
-def _results(run: Run, values: Tensors, deployment: Deployment) -> list[Array]:
+def program_results(run: Run, values: Tensors, deployment: Deployment) -> list[Array]:
     """Return what the generated program must give, computed as verification does."""
     interface = deployment.program.interface
     if wrapping := deployment.task.wrapping(interface):
@@ -257,10 +257,10 @@ def _noise_for(ports: list[Output], *, has_decoder: bool) -> Tensors:
     return outputs
 
 
-def _inputs(manifest: Manifest, deployment: Deployment, job: Job) -> Tensors:
+def selftest_inputs(manifest: Manifest, deployment: Deployment, job: Job) -> Tensors:
     """Return the self-test's inputs. They are always generated, as a program is handed to others."""
     values = _generated(manifest, deployment.inputs[0] if deployment.inputs else Input(name=""), job)
-    return {p.key: _as_photo(values[p.key], p) if p.kind == "image" else values[p.key] for p in deployment.inputs}
+    return {p.key: as_photo(values[p.key], p) if p.kind == "image" else values[p.key] for p in deployment.inputs}
 
 
 def _generated(manifest: Manifest, first: Input, job: Job) -> Tensors:
@@ -273,7 +273,7 @@ def _generated(manifest: Manifest, first: Input, job: Job) -> Tensors:
     ).values
 
 
-def _as_photo(pixels: Array, port: Input) -> Array:
+def as_photo(pixels: Array, port: Input) -> Array:
     """Return one RGB picture of another size and aspect ratio than the model's, so that the resize has work to do."""
     photo = np.rint(np.broadcast_to(pixels[:1], (1, *pixels.shape[1:3], 3))).clip(0, 255).astype(np.uint8)
     height, width = photo.shape[1:3]

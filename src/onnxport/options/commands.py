@@ -1,10 +1,10 @@
 """The options of the commands other than `export`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from onnxport.options.declare import File
+from onnxport.options.declare import AnyCase, File
 from onnxport.options.dense import NormalizationOptions, ShapeOptions
 from onnxport.options.general import (
     ComparisonOptions,
@@ -16,12 +16,25 @@ from onnxport.options.general import (
     TaskName,
 )
 
+BOARD_TIMEOUT = 120
+"""The seconds that a board may take for one answer."""
+
 
 class VerifyBundleOptions(ComparisonOptions):
     """`verify` of a bundle alone."""
 
     precision: PrecisionChoice = None
     min_agreement: MinAgreement = None
+
+
+class BoardOptions(VerifyBundleOptions):
+    """`verify` of a bundle on a board."""
+
+    samples: Samples = Field([])
+    labels: Labels = None
+    point_columns: PointColumns = None
+    language: Annotated[Literal["c", "python"] | None, AnyCase] = None
+    timeout: Annotated[float, Field(ge=1, le=86400)] = BOARD_TIMEOUT
 
 
 class VerifyOptions(VerifyBundleOptions):

@@ -12,6 +12,7 @@ from onnxport.tasks import task_with_metric
 _MAX_ROWS = 10
 _LONGEST_TEXT = 200
 _ROOM_FOR_HEADINGS = 30
+SIDES = ("the source", "the export")
 
 
 def metric_title(metric: str) -> str:
@@ -20,10 +21,10 @@ def metric_title(metric: str) -> str:
     return task.metric.title if task and task.metric else metric
 
 
-def accuracy_text(accuracy: Accuracy) -> str:
-    source = "" if accuracy.source is None else f"{accuracy.source:.4f} for the source and "
+def accuracy_text(accuracy: Accuracy, sides: tuple[str, str] = SIDES) -> str:
+    source = "" if accuracy.source is None else f"{accuracy.source:.4f} for {sides[0]} and "
     samples = counted(accuracy.samples, "labelled sample")
-    export = f"{accuracy.bundle:.4f} for the export{in_brackets(accuracy.bundle_interval)}, in {accuracy.runtime}"
+    export = f"{accuracy.bundle:.4f} for {sides[1]}{in_brackets(accuracy.bundle_interval)}, in {accuracy.runtime}"
     text = f"On {samples}, the {metric_title(accuracy.metric)} is {source}{export}."
     if accuracy.drop is not None and accuracy.drop_interval:
         text += f" The loss is {accuracy.drop:.4f}{in_brackets(accuracy.drop_interval)}."

@@ -24,7 +24,7 @@ from onnxport.processing import Key
 from onnxport.program.application import region_step
 from onnxport.program.ports import Output
 from onnxport.report import charts, wording
-from onnxport.report.accuracy import accept_rate_lines, accuracy_tables, accuracy_text, further_metrics_text
+from onnxport.report.accuracy import SIDES, accept_rate_lines, accuracy_tables, accuracy_text, further_metrics_text
 from onnxport.report.application import final_answer_lines, stage_rows
 from onnxport.report.quantization import REPAIRS, gain_text, plots_of
 from onnxport.report.wording import cost_metrics, heaviest_layers
@@ -109,7 +109,7 @@ def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> s
         code=part("the code", lambda: code_in_every_language(manifest, target) if has_files else None) or ([], []),
         panels=part("the pictures", lambda: panels_for(manifest, results) if is_illustrated else []),
         is_illustrated=is_illustrated,
-        accuracy=_accuracy_parts(manifest.accuracy),
+        accuracy=accuracy_parts(manifest.accuracy),
         layers_chart=part("the plot of layers", lambda: charts.layers_chart(divergence, limit) if divergence else None),
         trials_chart=part("the plot of trials", lambda: charts.trials_chart(budget) if budget else None),
         quantization_plots=part("the quantiser's plots", lambda: plots_of(quantization) if quantization else None),
@@ -121,26 +121,29 @@ def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> s
     return wording.printable(text)
 
 
+def render_page(template: str, **values: Any) -> str:
+    style = (_TEMPLATES / "report.css").read_text(encoding="utf-8")
+    return wording.printable(_environment().get_template(template).render(style=style, **values))
+
+
 def _application_page(manifest: Manifest, application: Application) -> str:
-    page = _environment().get_template("application.html")
-    text = page.render(
+    return render_page(
+        "application.html",
         manifest=manifest,
-        style=(_TEMPLATES / "report.css").read_text(encoding="utf-8"),
         final_answer=final_answer_lines(manifest),
         region_step=region_step(manifest.program).describe(),
         stage_rows=stage_rows(application),
-        accuracy=_accuracy_parts(manifest.accuracy),
+        accuracy=accuracy_parts(manifest.accuracy),
     )
-    return wording.printable(text)
 
 
-def _accuracy_parts(accuracy: Accuracy | None) -> tuple[Any, ...] | None:
+def accuracy_parts(accuracy: Accuracy | None, sides: tuple[str, str] = SIDES) -> tuple[Any, ...] | None:
     """Return what accuracy.html shows."""
     if accuracy is None:
         return None
     rates = accuracy.metrics.accept_rates
     return (
-        accuracy_text(accuracy),
+        accuracy_text(accuracy, sides),
         further_metrics_text(accuracy.metrics),
         accuracy_tables(accuracy.metrics),
         accept_rate_lines(rates),

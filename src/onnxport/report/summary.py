@@ -19,7 +19,7 @@ from onnxport.report.quantization import quantization_text
 from onnxport.report.terminal import print_metrics, say, section
 from onnxport.report.wording import cost_lines, cost_sentence, coverage_lines
 
-_COLOURS = {"passed": "green", "unchecked": "yellow", "inconclusive": "yellow", "failed": "red"}
+COLOURS = {"passed": "green", "unchecked": "yellow", "inconclusive": "yellow", "failed": "red"}
 _MAX_LINES = 8
 _MAX_ROWS = 5
 _MAX_TRANSCRIPTS = 3
@@ -35,7 +35,7 @@ def print_summary(console: Console, verification: VerificationResult, samples: S
     """Print the verdict, the main comparison and the next steps. `samples` are the paths that the user gave."""
     say(
         console,
-        (verification.verdict, f"bold {_COLOURS[verification.verdict]}"),
+        (verification.verdict, f"bold {COLOURS[verification.verdict]}"),
         f": {wording.verdict_text(verification)}",
     )
     rows = _comparison(verification)
@@ -68,7 +68,7 @@ def _comparison(verification: VerificationResult) -> list[tuple[str, str]]:
     if verification.accuracy:
         rows.append(("Accuracy", accuracy_text(verification.accuracy)))
         rows += [("", line) for line in accept_rate_lines(verification.accuracy.metrics.accept_rates)]
-    spoken = [lines for check in verification.checks if (lines := _transcripts(check)[:_MAX_TRANSCRIPTS])]
+    spoken = [lines for check in verification.checks if (lines := transcript_lines(check)[:_MAX_TRANSCRIPTS])]
     if spoken:
         rows += [("Words" if number == 0 else "", line) for number, line in enumerate(spoken[-1])]
     if main.note:
@@ -76,15 +76,16 @@ def _comparison(verification: VerificationResult) -> list[tuple[str, str]]:
     return rows
 
 
-def _transcripts(check: Check) -> list[str]:
+def transcript_lines(check: Check) -> list[str]:
     """Return a line for each transcript, with those that differ first."""
     transcripts = [each for output in check.outputs for each in output.transcripts]
     transcripts.sort(key=lambda each: each.reference in (None, each.candidate))
+    other = "this machine" if check.against_bundle else "the source"
     lines = []
     for each in transcripts:
         line = f'{each.sample}: "{each.candidate}"'
         if each.reference not in (None, each.candidate):
-            line += f', where the source has "{each.reference}"'
+            line += f', where {other} has "{each.reference}"'
         lines.append(line)
     return lines
 
@@ -168,7 +169,7 @@ def print_checks(console: Console, verification: VerificationResult) -> None:
         notes = [f"Compared with {wording.reference_text(check)}."]
         if check.note and check.decisive:
             notes.append(check.note)
-        lines += [f"  {line}" for line in (*notes, *_transcripts(check)[:_MAX_LINES])]
+        lines += [f"  {line}" for line in (*notes, *transcript_lines(check)[:_MAX_LINES])]
     section(console, "Checks", lines)
     section(console, "Coverage", coverage_lines(verification.coverage))
     if verification.accuracy:

@@ -66,7 +66,7 @@ def _at_least(measure: str, threshold: float) -> str:
 def reference_text(check: Check) -> str:
     if check.reference is None:
         return "nothing"
-    return check.reference if check.against_baseline else f"the source, in {check.reference}"
+    return check.reference if check.against_baseline or check.against_bundle else f"the source, in {check.reference}"
 
 
 def outcome_text(check: Check) -> str:

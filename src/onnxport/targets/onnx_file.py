@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from onnxport.core.board import Library
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
 from onnxport.core.running import Candidate, Runner, program_runner
@@ -13,6 +14,7 @@ from onnxport.precision import Precision
 from onnxport.program import Program
 from onnxport.runners.ort import ort_runner
 
+LIBRARY = Library("onnxruntime", ("onnxruntime_c_api.h",), "ONNXRUNTIME")
 _MAKEFILE = """
 # A release of onnxruntime, or the prefix where it is installed.
 ONNXRUNTIME ?= /usr/local
@@ -56,12 +58,13 @@ def load_onnx(folder: Path, manifest: Manifest, job: Job) -> list[Candidate]:
 
 def onnxruntime_in_python(manifest: Manifest, file: str) -> Runtime:
     source = Path(__file__).with_name("onnxruntime_network.py")
-    return Runtime(source, "onnxruntime 1.24 or newer", "onnxruntime", {"optimize": _optimizes(manifest, file)})
+    settings = {"optimize": _optimizes(manifest, file)}
+    return Runtime(source, "onnxruntime 1.24 or newer", "onnxruntime", settings, module="onnxruntime")
 
 
 def onnxruntime_in_c(manifest: Manifest, file: str) -> Runtime:
     runtime = onnxruntime_in_python(manifest, file)
-    return replace(runtime, source=runtime.source.with_suffix(".c"), needs=_MAKEFILE, cmake=_CMAKE)
+    return replace(runtime, source=runtime.source.with_suffix(".c"), needs=_MAKEFILE, cmake=_CMAKE, library=LIBRARY)
 
 
 def _optimizes(manifest: Manifest, file: str) -> bool:

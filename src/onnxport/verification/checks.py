@@ -213,6 +213,7 @@ class Verifier:
             runtime=candidate.runner.runtime,
             reference=reference.runner.runtime if reference.runner else None,
             against_baseline=reference.is_baseline,
+            against_bundle=reference.is_bundle,
             precision=candidate.precision,
             verdict="unchecked",
             decisive=self.acceptance.must_agree(candidate),
@@ -310,6 +311,8 @@ class Verifier:
         culprit = min(culprits, key=lambda output: output.too_few_samples)
         if check.verdict == "failed":
             other = "the fp32 build" if check.against_baseline else "the source"
+            if check.against_bundle:
+                other = str(check.reference)
             check.reason = f"{where} disagrees with {other} in output {culprit.output!r}: {culprit.reason}."
             if check.precision is not Precision.FP32 and not self.acceptance.has_samples:
                 check.reason += " Generated inputs are a hard test of fp16 and int8, so try real ones with --samples."

@@ -26,10 +26,7 @@ from onnxport.verification.reference import Expected
 
 _FOR_ROUNDING, _FOR_A_THRESHOLD = (8, 1 << 26), (200, 1 << 29)
 """The most samples and bytes. A device that quantises by itself needs many real samples for a narrow interval."""
-_ADVICE = (
-    f"{INDEX} lists the stored samples. Run them on the device with the program from `onnxport code`, "
-    "and compare its results with: onnxport verify BUNDLE --device-outputs DIR"
-)
+_ADVICE = f"{INDEX} lists the stored samples. Run them on your board with: onnxport verify BUNDLE --on ssh://USER@HOST"
 
 
 def save_samples(
@@ -70,7 +67,7 @@ def _save(answers: Expected, artifacts: Artifacts, folder: Path, acceptance: Acc
         originals = inputs if isinstance(grid_step(interface.inputs), Pillarize) else {}
         if reference.part == WHOLE_MODEL:
             fed = feed_for(interface.inputs, inputs)
-            inputs = {port.name: _as_fed(port, fed[port.name]) for port in interface.inputs}
+            inputs = {port.name: as_fed(port, fed[port.name]) for port in interface.inputs}
             expected = {port.key: expected[port.key] for port in interface.outputs if port.key in expected}
         if stored is None:
             stored = StoredSet(
@@ -116,7 +113,7 @@ def _tie_limits(reference: Reference, artifacts: Artifacts, acceptance: Acceptan
     )
 
 
-def _as_fed(port: Input, tensor: Array) -> Array:
+def as_fed(port: Input, tensor: Array) -> Array:
     """Return a tensor in the type that the device takes: bytes, where it holds whole pixels for a uint8 input."""
     if port.dtype != "uint8" or tensor.dtype.kind != "f":
         return tensor

@@ -15,18 +15,9 @@ from onnxport.program.statements import feed_for
 from onnxport.routes import find_target
 from programs import new_program, run_c, run_python, saved_results
 from support import ROOT
-from tests.targets.rknn.stand_in.board import HERE, Form, build, write_replay
+from tests.targets.rknn.stand_in.board import HERE, Form, build, form_of, write_replay
 
 PIXELS = Form((1, 3, HEIGHT, WIDTH), "NHWC", spare_columns=8)
-
-
-def form_of(outputs):
-    """The simulator gives int8 outputs as floats, which lie on the grid of their scale."""
-    levels = np.unique(outputs).astype(np.float64)
-    scale = np.ptp(levels) / np.rint(np.ptp(levels) / np.diff(levels).min())
-    form = Form(outputs[0].shape, "NC1HWC2", scale=scale, zero_point=-128 - round(levels[0] / scale))
-    np.testing.assert_allclose((form.codes(levels).astype(int) - form.zero_point) * scale, levels, atol=1e-4)
-    return form
 
 
 @pytest.fixture(scope="module")

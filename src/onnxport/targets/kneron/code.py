@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from onnxport.core.board import Library
 from onnxport.core.manifest import Manifest
 from onnxport.core.target import Runtime, RuntimesByLanguage, Symbol
 from onnxport.errors import OnnxportError
@@ -31,6 +32,7 @@ KNERON_PLUS ?= kneron_plus
 RUNTIME_FLAGS += -isystem $(KNERON_PLUS)/include
 RUNTIME_LIBS += -L$(KNERON_PLUS)/build/bin -lkplus
 """
+LIBRARY = Library("kplus", ("kp_core.h", "kp_inference.h"), "KNERON_PLUS")
 _CMAKE = "link_runtime(KNERON_PLUS HEADER kp_core.h NAMES kplus FOLDERS include build/bin)"
 
 
@@ -92,6 +94,8 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
         compiled,
         interface.model_copy(update={"inputs": [_as_pixels(port) for port in interface.inputs]}),
         cmake=_CMAKE,
+        library=LIBRARY,
+        module="kp",
     )
 
 

@@ -26,7 +26,7 @@ from onnxport.processing import ChannelOrder, Normalize
 from onnxport.processing.base import optional
 from onnxport.program import Program
 from onnxport.targets.kneron.chips import Chip, find_chip
-from onnxport.targets.kneron.code import CODE
+from onnxport.targets.kneron.code import CODE, LIBRARY
 from onnxport.targets.kneron.limits import OPSETS, faulty_nodes, findings_of, megabytes_at_8_bits
 from onnxport.targets.kneron.options import KneronOptions
 from onnxport.targets.kneron.passes import kneron_passes
@@ -63,6 +63,7 @@ class Kneron(CheckingTarget[KneronOptions]):
     checked_in = "onnxruntime. Kneron's compiler does not run."
     caveats = ("Kneron's compiler and its quantisation, which come after this file.",)
     code = CODE
+    libraries = (LIBRARY.name,)
 
     def validate(self, options: KneronOptions) -> None:
         find_chip(options.chip)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from pydantic import BaseModel
 
+from onnxport.core.board import Library
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.messages import log, some_of
@@ -58,6 +59,7 @@ NCNN ?= /usr/local
 RUNTIME_FLAGS += -isystem $(NCNN)/include/ncnn
 RUNTIME_LIBS += -L$(NCNN)/lib -Wl,-rpath,$(abspath $(NCNN))/lib -lncnn $(NCNN_LIBS)
 """
+_LIBRARY = Library("ncnn", ("c_api.h",), "NCNN")
 _CMAKE = """
 # NCNN is a release of ncnn, or the prefix where it is installed. Your project may also build the target `ncnn` itself.
 if(NOT TARGET ncnn)
@@ -104,7 +106,9 @@ def _network_settings(interface: Interface, batch_axes: dict[str, int | None], p
 
 def _runtime(interface: Interface, details: Details, precision: Precision) -> Runtime:
     settings = _network_settings(interface, {name: mat.batch_axis for name, mat in details.mats.items()}, precision)
-    return Runtime(Path(__file__).with_name("ncnn_network.py"), f"ncnn {VERSIONS[0]} or newer", "ncnn", settings)
+    return Runtime(
+        Path(__file__).with_name("ncnn_network.py"), f"ncnn {VERSIONS[0]} or newer", "ncnn", settings, module="ncnn"
+    )
 
 
 def _candidate(param: Path, interface: Interface, details: Details, precision: Precision, job: Job) -> Candidate:
@@ -130,7 +134,14 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
         "input_batch_axes": batch_axes(interface.inputs),
         "output_batch_axes": batch_axes(interface.outputs),
     }
-    return replace(runtime, source=runtime.source.with_suffix(".c"), needs=_MAKEFILE, cmake=_CMAKE, settings=settings)
+    return replace(
+        runtime,
+        source=runtime.source.with_suffix(".c"),
+        needs=_MAKEFILE,
+        cmake=_CMAKE,
+        library=_LIBRARY,
+        settings=settings,
+    )
 
 
 _CODE: RuntimesByLanguage = {"python": _in_python, "c": _in_c}
@@ -148,6 +159,7 @@ class Ncnn(ConverterTarget[NcnnOptions]):
     checked_in = "ncnn, on the CPU"
     caveats = ("Other processors, and Vulkan. The files ran only on this PC's CPU.",)
     code = _CODE
+    libraries = (_LIBRARY.name,)
 
     def missing(self) -> list[Missing]:
         return missing_toolchain()

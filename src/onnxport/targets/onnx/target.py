@@ -16,7 +16,7 @@ from onnxport.passes.standard import check_rewrite_options, set_metadata, standa
 from onnxport.targets.onnx.files import write_bundle
 from onnxport.targets.onnx.options import OnnxOptions
 from onnxport.targets.onnx.quantization import quantization_plan
-from onnxport.targets.onnx_file import ONNXRUNTIME_CODE, load_onnx
+from onnxport.targets.onnx_file import LIBRARY, ONNXRUNTIME_CODE, load_onnx
 
 
 class Onnx(Target[OnnxOptions]):
@@ -26,6 +26,7 @@ class Onnx(Target[OnnxOptions]):
     checked_in = "onnxruntime, with its optimiser off and on"
     caveats = ("Other hardware and execution providers. The file ran only on one CPU.",)
     code = ONNXRUNTIME_CODE
+    libraries = (LIBRARY.name,)
 
     def validate(self, options: OnnxOptions) -> None:
         check_rewrite_options(options, self.name)

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 from pydantic import BaseModel
 
+from onnxport.core.board import Library
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.messages import log
@@ -49,6 +50,7 @@ _RUNTIME = Runtime(
     "OpenVINO 2026.5 or newer",
     "openvino",
     {"device": "CPU", "config": _CONFIG},
+    module="openvino",
 )
 _MAKEFILE = """
 # The folder `runtime` of a release of OpenVINO, the prefix where it is installed, or the folder of its Python package.
@@ -57,6 +59,7 @@ OPENVINO_LIB ?= $(firstword $(wildcard $(addprefix $(OPENVINO)/,$(addsuffix /lib
 RUNTIME_FLAGS += -isystem $(OPENVINO)/include
 RUNTIME_LIBS += $(or $(OPENVINO_LIB),-lopenvino_c) -Wl,-rpath,$(abspath $(dir $(OPENVINO_LIB)))
 """
+_LIBRARY = Library("openvino_c", ("openvino/c/openvino.h",), "OPENVINO")
 _CMAKE = """
 # OPENVINO is the folder `runtime` of a release, or the folder of its Python package.
 enable_language(CXX)
@@ -72,6 +75,7 @@ _RUNTIME_IN_C = Runtime(
         "openvino_properties": Symbol(", ".join(f'{{"{key}", "{value}"}}' for key, value in _CONFIG.items())),
     },
     cmake=_CMAKE,
+    library=_LIBRARY,
 )
 _CODE: RuntimesByLanguage = {"python": lambda manifest, file: _RUNTIME, "c": lambda manifest, file: _RUNTIME_IN_C}
 
@@ -186,6 +190,7 @@ class Openvino(ConverterTarget[OpenvinoOptions]):
     checked_in = "OpenVINO, on the CPU"
     caveats = ("Intel's GPUs and NPUs, and other processors. The files ran only on this PC's CPU.",)
     code = _CODE
+    libraries = (_LIBRARY.name,)
 
     def missing(self) -> list[Missing]:
         return missing_from_extra("openvino", "openvino")

@@ -90,7 +90,7 @@ def graph_candidate(context: Path, interface: Interface, precision: Precision) -
 def _runtime(chip: str) -> Runtime:
     source, settings = Path(__file__).with_name("qnn_network.py"), {"provider_options": provider_options(chip)}
     note = "This program has run in the emulator on a PC, and not on a device."
-    return Runtime(source, f"{PACKAGE} 2.7 or newer", PACKAGE, settings, note)
+    return Runtime(source, f"{PACKAGE} 2.7 or newer", PACKAGE, settings, note, module="onnxruntime_qnn")
 
 
 def context_candidate(context: Path, interface: Interface, chip: str, precision: Precision, job: Job) -> Candidate:

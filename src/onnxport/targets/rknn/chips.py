@@ -16,7 +16,7 @@ LITE_CHIPS = ("rk3562", "rk3566", "rk3568", "rk3576", "rk3588", "rv1126b")
 """Those that rknn-toolkit-lite2 runs on. The others have only the zero-copy calls of the C API."""
 CORE_COUNTS = {"rk3576": 2, "rk3588": 3}
 """Of the NPU. The other chips have one."""
-_OLDER_CHIPS = ("rk1806", "rk1808", "rk3399pro", "rv1109", "rv1126")
+OLDER_CHIPS = ("rk1806", "rk1808", "rk3399pro", "rv1109", "rv1126")
 """The rv1126b has another NPU than the rv1126."""
 
 # From chapter 4 of Rockchip's "RKNN Compiler Support Operator List", in the spelling of the build log.
@@ -66,7 +66,7 @@ def find_chip(chip: str | None) -> str:
         raise OnnxportError(
             f"--chip {chip}: an export is for one chip.", "Name one. `onnxport check` compares several."
         )
-    if chip in _OLDER_CHIPS:
+    if chip in OLDER_CHIPS:
         raise OnnxportError(
             f"--chip {chip}: that chip has an older NPU, which cannot load the files of rknn-toolkit2.",
             "It needs Rockchip's older rknn-toolkit (version 1), which onnxport does not drive. "

@@ -45,7 +45,9 @@ from onnxport.targets.rknn.qdq import avoid_zero_points_of_zero, harmful_rules, 
 from onnxport.targets.rknn.toolkit import Toolkit, tensor_names
 from onnxport.targets.shared.bisection import first_failing_node, remedy_for, with_node
 
-_ON_A_BOARD = "Test it on a board: `onnxport export --save-samples`, then `onnxport verify --device-outputs`."
+BOARD_MAY = "the board may"
+"""Every doubt that a board settles has these words. A manifest stores no more of a doubt than its text."""
+_ON_A_BOARD = "A board decides this: `onnxport verify BUNDLE --on ssh://USER@HOST --samples PATH`."
 
 
 class Compiler:
@@ -189,7 +191,7 @@ def report_findings(details: Details, job: Job) -> None:
     """Warn of what only slows the board down, and note a doubt for what may stop it or change its answers."""
     raise_doubts(details, job)
     if not details.layers:
-        job.doubt(f"The toolkit printed no layer table, so the board may lack some of the operators. {_ON_A_BOARD}")
+        job.doubt(f"The toolkit printed no layer table, so {BOARD_MAY} lack some of the operators. {_ON_A_BOARD}")
     counts = Counter(layer.operator for layer in details.cpu_operators)
     if counts:
         job.warn(
@@ -214,9 +216,9 @@ def _placement(layer: Layer, chip: str) -> Finding:
     if _is_lacking(layer, chip):
         problem += (
             f" Rockchip's list of CPU operators for the {chip} (runtime {CPU_LIST_VERSION}) lacks it, "
-            'so the board may refuse it with "Unsupport CPU op".'
+            f'so {BOARD_MAY} refuse it with "Unsupport CPU op".'
         )
-        remedy += " Otherwise replace it in the model."
+        remedy += f" Otherwise replace it in the model. {_ON_A_BOARD}"
     return Finding(node=layer.name, operator=layer.operator, problem=problem, remedy=remedy)
 
 
@@ -224,9 +226,9 @@ def _error_finding(error: CompilerError) -> Finding:
     where = f", first at {error.node}," if error.node else ""
     problem = (
         f'Rockchip\'s compiler logged {error.count} error(s){where} but still built the model: "{error.message}". '
-        "The simulator does not show them, and the board may give wrong answers."
+        f"The simulator does not show them, and {BOARD_MAY} give wrong answers."
     )
-    remedy = error.remedy or _ON_A_BOARD
+    remedy = f"{error.remedy or ''} {_ON_A_BOARD}".strip()
     if "REGTASK" in error.message:
         problem += " A size, kernel or stride is too large for a register of the NPU."
         remedy = f"If that is in a detector's head, --task detection cuts it off. {remedy}"

@@ -1,10 +1,11 @@
 """Rockchip's NPUs, through rknn-toolkit2, and the runtimes on a board that generated code uses."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
+from onnxport.core.board import Board, Library
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.model import Model, ModelKind
@@ -30,7 +31,7 @@ from onnxport.passes.standard import set_metadata
 from onnxport.precision import Precision
 from onnxport.program import Program
 from onnxport.targets.onnx_file import onnx_candidate
-from onnxport.targets.rknn import environment
+from onnxport.targets.rknn import boards, environment
 from onnxport.targets.rknn.build import Builder
 from onnxport.targets.rknn.build_log import cost_of
 from onnxport.targets.rknn.chips import (
@@ -43,7 +44,7 @@ from onnxport.targets.rknn.chips import (
     runtime_advice,
     runtime_library,
 )
-from onnxport.targets.rknn.compiler import Compiler, findings_of, raise_doubts
+from onnxport.targets.rknn.compiler import BOARD_MAY, Compiler, findings_of, raise_doubts
 from onnxport.targets.rknn.details import QUANTIZERS, Details, noise_dataset, onnx_file, toolkit_settings
 from onnxport.targets.rknn.environment import PACKAGE, VERSIONS
 from onnxport.targets.rknn.linear_layers import CLASSES_FIRST
@@ -94,7 +95,7 @@ def _in_python(manifest: Manifest, file: str) -> Runtime:
     source = Path(__file__).with_name("rknn_network.py")
     version = _toolkit_version(manifest)
     title, note = f"rknn-toolkit-lite2 {version} or newer", f"{runtime_advice(chip, version)} {_NOT_RUN}"
-    return Runtime(source, title, f'"rknn-toolkit-lite2>={version}"', {"shapes": shapes}, note)
+    return Runtime(source, title, f'"rknn-toolkit-lite2>={version}"', {"shapes": shapes}, note, module="rknnlite.api")
 
 
 def _in_c(manifest: Manifest, file: str) -> Runtime:
@@ -112,7 +113,15 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
         "rknn_core_count": CORE_COUNTS.get(chip, 1),
     }
     source, title = Path(__file__).with_name("rknn_network.c"), f"lib{library} {version} or newer"
-    return Runtime(source, title, makefile, settings, " ".join(notes), cmake=_CMAKE.format(library=library))
+    return Runtime(
+        source,
+        title,
+        makefile,
+        settings,
+        " ".join(notes),
+        cmake=_CMAKE.format(library=library),
+        library=Library(library, ("rknn_api.h",), "RKNN"),
+    )
 
 
 CODE: RuntimesByLanguage = {"python": _in_python, "c": _in_c}
@@ -130,6 +139,7 @@ class Rknn(ConverterTarget[RknnOptions], SimulatedTarget[RknnOptions]):
     caveats = ("Loading the saved file, which the simulator cannot do.",)
     trial_caveat = "Nothing ran on a board."
     code = CODE
+    libraries = boards.LIBRARIES
 
     def missing(self) -> list[Missing]:
         return environment.missing()
@@ -221,6 +231,19 @@ class Rknn(ConverterTarget[RknnOptions], SimulatedTarget[RknnOptions]):
 
     def qdq_candidate(self, folder: Path, manifest: Manifest) -> Candidate | None:
         return qdq_in_onnxruntime(folder, manifest)
+
+    def look_at(self, board: Board, ask: Callable[[str], str]) -> None:
+        boards.add_versions(board, ask)
+
+    def require_board(self, board: Board, manifest: Manifest | None, copy: Callable[[str, str], str]) -> None:
+        if manifest:
+            boards.require_chip(board, manifest.target.details(Details).chip)
+            boards.require_runtime(board, manifest.target.details(Details).chip, _toolkit_version(manifest), copy)
+        elif chip := boards.chip_of(board):
+            boards.require_runtime(board, chip, environment.TOOLCHAIN.installed_version(PACKAGE) or VERSIONS[0], copy)
+
+    def is_settled_on_a_board(self, doubt: str) -> bool:
+        return BOARD_MAY in doubt
 
     def findings(self, manifest: Manifest) -> list[Finding]:
         return findings_of(manifest.target.details(Details))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from onnxport.core.board import Library
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import TRANSCRIPTS, Manifest
 from onnxport.core.messages import install_extra
@@ -31,6 +32,7 @@ SHERPA_ONNX ?= /usr/local
 RUNTIME_FLAGS += -isystem $(SHERPA_ONNX)/include
 RUNTIME_LIBS += -L$(SHERPA_ONNX)/lib -Wl,-rpath,$(abspath $(SHERPA_ONNX))/lib -lsherpa-onnx-c-api
 """
+_LIBRARY = Library("sherpa-onnx-c-api", ("sherpa-onnx/c-api/c-api.h",), "SHERPA_ONNX")
 _CMAKE = "link_runtime(SHERPA_ONNX HEADER sherpa-onnx/c-api/c-api.h NAMES sherpa-onnx-c-api FOLDERS include lib)"
 
 
@@ -45,7 +47,15 @@ def _in_python(manifest: Manifest, file: str) -> Runtime:
         "feed": family.feeding(),
     }
     source, title = Path(__file__).with_name("sherpa_network.py"), f"sherpa-onnx {oldest} or newer"
-    return Runtime(source, title, f'"sherpa-onnx>={oldest}"', settings, interface=family.recognizer, part=TRANSCRIPTS)
+    return Runtime(
+        source,
+        title,
+        f'"sherpa-onnx>={oldest}"',
+        settings,
+        interface=family.recognizer,
+        part=TRANSCRIPTS,
+        module="sherpa_onnx",
+    )
 
 
 def _in_c(manifest: Manifest, file: str) -> Runtime:
@@ -53,7 +63,14 @@ def _in_c(manifest: Manifest, file: str) -> Runtime:
     constructor = family.constructor(manifest.target.precision)
     settings = {"streaming": constructor.name.startswith("Online"), "rate": runtime.settings["rate"]}
     settings |= constructor.files | constructor.settings | family.feeding().keywords
-    return replace(runtime, source=runtime.source.with_suffix(".c"), needs=_MAKEFILE, cmake=_CMAKE, settings=settings)
+    return replace(
+        runtime,
+        source=runtime.source.with_suffix(".c"),
+        needs=_MAKEFILE,
+        cmake=_CMAKE,
+        library=_LIBRARY,
+        settings=settings,
+    )
 
 
 CODE: RuntimesByLanguage = {"python": _in_python, "c": _in_c}
@@ -67,6 +84,7 @@ class Sherpa(Target[SherpaOptions]):
     checked_in = "onnxruntime and sherpa-onnx"
     caveats = ("Your device. The files ran only on the CPU of the computer that exported them.",)
     code = CODE
+    libraries = (_LIBRARY.name,)
 
     def missing(self) -> list[Missing]:
         if installed_version():

@@ -7,18 +7,19 @@ from typing import Any
 from onnxport.bundles import fallback_runner, open_manifest, reopen
 from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import WHOLE_MODEL, Manifest, VerificationResult
-from onnxport.core.running import Candidate
+from onnxport.core.running import Candidate, Reference
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import INDEX, changed_files, is_bundle
 from onnxport.options import Options
 from onnxport.options.commands import VerifyBundleOptions
 from onnxport.options.general import AUTO
 from onnxport.precision import Precision
+from onnxport.processing import Tensors
 from onnxport.program.application import STAGES
 from onnxport.routes import name_of
 from onnxport.tasks.choice import task_of_bundle
 from onnxport.verification.checks import Verifier
-from onnxport.verification.criteria import Acceptance, tolerance_of, with_threshold_of
+from onnxport.verification.criteria import Acceptance, Tolerances, tolerance_of, with_threshold_of
 from onnxport.verification.device.mistakes import find_mistakes
 from onnxport.verification.device.stored import StoredSamples, read_returned, read_stored
 
@@ -39,16 +40,12 @@ def verify_bundle(folder: Any, device_outputs: Path | None, given: Options) -> V
     if not isinstance(folder, Path) or (folder.is_file() and not is_bundle(folder.parent)):
         raise OnnxportError(f"There is nothing to compare {name_of(folder)} with.", "Name two models, or a bundle.")
     options = given.select(VerifyBundleOptions)
-    precision = options.precision
-    if precision == AUTO:
-        raise OnnxportError("--precision auto does not apply to verify.", "Give fp32, fp16 or int8.")
+    precision = named_precision(options)
     manifest = open_manifest(folder)
     if options.min_agreement and (precision or manifest.target.precision) == "fp32":
         raise OnnxportError("--min-agreement has no effect in fp32.", "Name the device's format with --precision.")
     if changed := changed_files(folder, manifest):
-        return VerificationResult(
-            verdict="failed", reason=f"Changed or missing since the export: {', '.join(changed)}."
-        )
+        return VerificationResult(verdict="failed", reason=changes_text(changed))
     if manifest.contents == "pack":
         if device_outputs or options.given():
             raise OnnxportError(f"{folder} is a pack, and holds no samples.", "Name the bundle that it came from.")
@@ -61,11 +58,8 @@ def verify_bundle(folder: Any, device_outputs: Path | None, given: Options) -> V
         return VerificationResult(
             verdict="unchecked", reason=f"The hashes match, but there are no samples to rerun. {_SAVE}"
         )
-    # The export's tolerance was chosen for its own number format.
-    recorded = None if precision not in (None, manifest.target.precision) else tolerance_of(manifest)
     task = task_of_bundle(manifest, manifest.program.interface)
-    acceptance = Acceptance.of(with_threshold_of(manifest, given), task)
-    acceptance = replace(acceptance, tolerance=options.tolerance or recorded, has_samples=True)
+    acceptance = acceptance_of(manifest, given)
     stored = read_stored(folder, manifest)
     with temporary_job() as job:
         if device_outputs:
@@ -77,12 +71,31 @@ def verify_bundle(folder: Any, device_outputs: Path | None, given: Options) -> V
         return verification
 
 
+def named_precision(options: VerifyBundleOptions) -> Precision | None:
+    if options.precision == AUTO:
+        raise OnnxportError("--precision auto does not apply to verify.", "Give fp32, fp16 or int8.")
+    return options.precision
+
+
+def changes_text(changed: list[str]) -> str:
+    return f"Changed or missing since the export: {', '.join(changed)}."
+
+
+def acceptance_of(manifest: Manifest, given: Options) -> Acceptance:
+    """Return the rules that a bundle was made under, with the changes that the user asks for now."""
+    options = given.select(VerifyBundleOptions)
+    # The export's tolerance was chosen for its own number format.
+    recorded = None if options.precision not in (None, manifest.target.precision) else tolerance_of(manifest)
+    acceptance = Acceptance.of(with_threshold_of(manifest, given), task_of_bundle(manifest, manifest.program.interface))
+    return replace(acceptance, tolerance=options.tolerance or recorded, has_samples=True)
+
+
 def _verify_stages(folder: Path, manifest: Manifest, device_outputs: Path | None, given: Options) -> VerificationResult:
     """Check each stage of an application against its own stored samples."""
     if device_outputs:
         raise OnnxportError(
-            f"{folder} is an application, and a device is checked one stage at a time.",
-            f"Name {folder / STAGES[0]}, and then {folder / STAGES[1]}. Each is a bundle, also for `onnxport code`.",
+            f"{folder} is an application, and --device-outputs takes one stage at a time.",
+            f"Name {folder / STAGES[0]}, and then {folder / STAGES[1]}. Or check the whole with --on.",
         )
     found = [verify_bundle(folder / name, None, given) for name in STAGES]
     for name, stage in zip(STAGES, found, strict=True):
@@ -109,15 +122,7 @@ def _verify_device_outputs(
 ) -> DeviceResult:
     """Compare the device's files in `outputs` with the stored answers, and look for the mistake if they differ."""
     local = fallback_runner(folder, manifest, job)
-    stored = next((each for each in sets if each.index.subject == local.part), None)
-    if stored is None:
-        raise OnnxportError(f"{folder} holds no stored samples for the whole model.", _SAVE)
-    reference = "the stored answers"
-    if not acceptance.must_agree(local):
-        # A runtime that may differ from the source by design must still agree with itself.
-        stored = stored.answered_by(local.runner)
-        reference = f"{local.runner.runtime} on this machine"
-        job.warn(f"The device was compared with {reference}, not with the source. {local.note}")
+    stored, reference = stored_for_a_device(folder, sets, local, acceptance, job)
     returned = read_returned(outputs, stored)
     device = Candidate(
         str(manifest.target.file),
@@ -127,13 +132,37 @@ def _verify_device_outputs(
         local.interface,
         note=_ON_TRUST,
     )
-    verifier = Verifier([stored.reference(reference)], acceptance, job, task_of_bundle(manifest, local.interface))
+    verifier = Verifier([reference], acceptance, job, task_of_bundle(manifest, local.interface))
     verification = DeviceResult(**dict(verifier.verify([device])), mistakes=[])
     if verification.verdict == "failed" and local.part == WHOLE_MODEL:
-        bare = fallback_runner(folder, _without_postprocess(manifest), job)
-        verification.mistakes, cause = find_mistakes(bare, manifest, stored, returned, acceptance.tolerances(precision))
+        verification.mistakes, cause = diagnose(
+            folder, manifest, stored, returned, acceptance.tolerances(precision), job
+        )
         verification.reason = f"{verification.reason}\n  {cause}"
     return verification
+
+
+def stored_for_a_device(
+    folder: Path, sets: list[StoredSamples], local: Candidate, acceptance: Acceptance, job: Job
+) -> tuple[StoredSamples, Reference]:
+    """Return the stored samples that a device can run, and their reference. `local` is the bundle on this machine."""
+    stored = next((each for each in sets if each.index.subject == local.part), None)
+    if stored is None:
+        raise OnnxportError(f"{folder} holds no stored samples for the whole model.", _SAVE)
+    if acceptance.must_agree(local):
+        return stored, stored.reference()
+    # A runtime that may differ from the source by design must still agree with itself.
+    stored, name = stored.answered_by(local.runner), f"{local.runner.runtime} on this machine"
+    job.warn(f"The device was compared with {name}, not with the source. {local.note}")
+    return stored, replace(stored.reference(name), is_bundle=True)
+
+
+def diagnose(
+    folder: Path, manifest: Manifest, stored: StoredSamples, returned: list[Tensors], tolerances: Tolerances, job: Job
+) -> tuple[list[str], str]:
+    """Return the names of the usual mistakes that give a device's outputs, and the finding in words."""
+    bare = fallback_runner(folder, _without_postprocess(manifest), job)
+    return find_mistakes(bare, manifest, stored, returned, tolerances)
 
 
 def _without_postprocess(manifest: Manifest) -> Manifest:

@@ -19,7 +19,7 @@ from onnxport.verification.comparator import Comparator
 from onnxport.verification.criteria import Tolerances, output_criterion
 from onnxport.verification.device.stored import StoredSamples, undo_preprocessing
 
-_MAX_SAMPLES = 8
+MAX_SAMPLES = 8
 _ROUNDING = 0.2
 """A relative error that quantising can cause."""
 _CLOSER = 3
@@ -55,7 +55,7 @@ def find_mistakes(
     `bare` runs the bundle without its postprocessing.
     """
     with bare.runner.open() as run:
-        trials = _Trials(run, stored, returned[:_MAX_SAMPLES], tolerances)
+        trials = _Trials(run, stored, returned[:MAX_SAMPLES], tolerances)
         found = trials.explanations(list(_feeds(manifest, stored)), list(_reads(stored)))
     if found:
         cause = "; or ".join(", and ".join(mistake.words for mistake in each) for each in found)

@@ -60,6 +60,15 @@ class Form:
         return self.attributes(self.layout, dims, width, packed.nbytes)
 
 
+def form_of(outputs):
+    """The simulator gives int8 outputs as floats, which lie on the grid of their scale."""
+    levels = np.unique(outputs).astype(np.float64)
+    scale = np.ptp(levels) / np.rint(np.ptp(levels) / np.diff(levels).min())
+    form = Form(outputs[0].shape, "NC1HWC2", scale=scale, zero_point=-128 - round(levels[0] / scale))
+    np.testing.assert_allclose((form.codes(levels).astype(int) - form.zero_point) * scale, levels, atol=1e-4)
+    return form
+
+
 def write_replay(folder, inputs, outputs, runs):
     """`runs` has the float outputs of each call."""
     folder.mkdir()

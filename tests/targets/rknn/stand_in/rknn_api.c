@@ -1,7 +1,7 @@
 /* A stand-in for RKNN's library, which replays the files that board.py writes into the folder in REPLAY.
 
    It saves the bytes that it is fed beside them, and notes in `calls` what happens to each context, of which only the
-   first can run. The call that FAIL names returns an error. */
+   first can run. The call that FAIL names returns an error. With BY_INPUT, the bytes of the first input choose the run. */
 #include "rknn_api.h"
 
 #include <stdio.h>
@@ -28,7 +28,22 @@ static int load(const char *format, unsigned index, void *data, size_t size) {
     return (from && fclose(from)) || !is_whole;
 }
 
+const char STAND_IN_VERSION[] = "librknnrt version: 2.5.0 (0000000000@2026-01-01T00:00:00)\nlibrknnmrt version: 2.5.0 (";
+
+/* An input that no run expects gets the outputs of the first. */
+static void choose_run(const unsigned char *data, size_t size) {
+    FILE *from;
+    for (run = 0; (from = file("rb", "run%u.expects", run, 0)); run++) {
+        size_t same = 0;
+        while (same < size && fgetc(from) == data[same]) same++;
+        fclose(from);
+        if (same == size) return;
+    }
+    run = 0;
+}
+
 static int store(unsigned index, const void *data, size_t size) {
+    if (getenv("BY_INPUT")) return choose_run(data, size), 0;
     FILE *to = file("wb", "run%u.fed%u", run, index);
     return fwrite(data, 1, size, to) != size || fclose(to);
 }

@@ -16,6 +16,9 @@ class RKNNLite:
         return -(os.environ.get("FAIL") == "init_runtime")
 
     def inference(self, inputs):
+        if "BY_INPUT" in os.environ:
+            expected = [path for path in self.folder.glob("*.expects") if path.read_bytes() == inputs[0].tobytes()]
+            self.run = int(expected[0].stem.removeprefix("run")) if expected else 0
         for at, array in enumerate(inputs):
             assert array.flags.c_contiguous
             array.tofile(self.folder / f"run{self.run}.fed{at}")

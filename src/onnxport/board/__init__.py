@@ -1,0 +1,1 @@
+"""`verify --on` and `doctor --on`: a bundle on the user's own board."""
