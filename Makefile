@@ -6,7 +6,7 @@ C_PROGRAM := src/onnxport/codegen/c/program
 # Debian's packages, where this user may install them.
 APT_INSTALL = test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq -y --no-install-recommends
 ARM_TOOLS := qemu-user g++-aarch64-linux-gnu g++-arm-linux-gnueabihf
-BOARD_TOOLS := openssh-client openssh-server busybox-static bubblewrap
+BOARD_TOOLS := openssh-client openssh-server busybox-static bubblewrap mksh
 NCNN_SOURCE := ncnn-1.0.20261020.tar.gz
 NCNN_SHA256 := ad8cdd63e9755cfa8e23b9b6d9ce46156077d80298a89e7c3ba325ffccfca200
 
@@ -77,9 +77,11 @@ arm-tools:
 		{ echo "The tests for ARM need these Debian packages: $(ARM_TOOLS)"; exit 1; }
 
 # The tests start an sshd of their own on 127.0.0.1. BusyBox in bubblewrap is the board.
+# The file in /etc/ssh keeps Debian from also starting a new sshd for the whole network.
 board-tools:
-	@{ command -v ssh && test -x /usr/sbin/sshd && command -v busybox && command -v bwrap; } > /dev/null || \
-		{ $(APT_INSTALL) $(BOARD_TOOLS) > /dev/null; } || \
+	@{ command -v ssh && test -x /usr/sbin/sshd && command -v busybox && command -v bwrap && command -v mksh; } > /dev/null || \
+		{ { test -x /usr/sbin/sshd || install -D -m 644 /dev/null /etc/ssh/sshd_not_to_be_run; } && \
+		$(APT_INSTALL) $(BOARD_TOOLS) > /dev/null; } || \
 		{ echo "The tests of boards need these Debian packages: $(BOARD_TOOLS)"; exit 1; }
 
 # The C libraries of boards that are older than the cross-compilers. OLD_SYSTEMS names a folder that has both.
@@ -97,7 +99,8 @@ old-systems: $(if $(OLD_SYSTEMS),,.venv/old-systems/glibc .venv/old-systems/ucli
 		printf '%s\n' TARGET_arm=y CONFIG_ARM_EABI=y ARCH_WANTS_LITTLE_ENDIAN=y UCLIBC_HAS_FPU=y DO_C99_MATH=y \
 			UCLIBC_HAS_THREADS_NATIVE=y 'KERNEL_HEADERS="/usr/arm-linux-gnueabihf/include"' > .config && \
 		$(MAKE) -s CROSS_COMPILE=arm-linux-gnueabihf- olddefconfig > /dev/null && \
-		$(MAKE) -s CROSS_COMPILE=arm-linux-gnueabihf- UCLIBC_EXTRA_CFLAGS="-w -marm -fno-stack-protector" libs
+		$(MAKE) -s CROSS_COMPILE=arm-linux-gnueabihf- UCLIBC_EXTRA_CFLAGS="-w -marm -fno-stack-protector" \
+			UCLIBC_EXTRA_LDFLAGS=-Wl,--hash-style=sysv libs
 
 # ncnn's C library, which its wheel, Debian and conda-forge lack. NCNN names a shared build that is there already.
 # Without AVX it builds in about three minutes. pip takes the source package only by its link, because its setup.py

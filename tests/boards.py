@@ -83,7 +83,7 @@ class Board:
         self.root, self.tmp, self.tools = folder / "root", folder / "tmp", folder / "tools"
         self.ssh = f"ssh://{getpass.getuser()}@127.0.0.1:{sshd.port}"
         self.known_hosts = folder / "known_hosts"
-        self.variables = {"PATH": "/bin:/usr/bin", "HOME": "/home", "BOARD": str(folder)}
+        self.variables = {"PATH": "/bin:/usr/bin", "HOME": "/home", "ORT_DISABLE_TELEMETRY": "1", "BOARD": str(folder)}
         self.mounts = ["--bind", self.tmp, "/tmp"]
         self.prelude, self.shell = "", ["/bin/sh", "-c"]
         self._enter = sshd.folder / "enter"
@@ -127,7 +127,7 @@ class Board:
 
     def add_compiler(self, before=""):
         """This machine's gcc, without optimisation for speed. `before` is a line that runs first."""
-        tools = [Path(shutil.which(name)).resolve() for name in ("gcc", "as", "ld")]
+        tools = [Path(shutil.which(name, path=os.defpath)).resolve() for name in ("gcc", "as", "ld")]
         script(self.root / "bin/cc", f'{before}\nexec {tools[0]} "$@" -O0')
         for name, tool in zip(("as", "ld"), tools[1:], strict=True):
             self.mounts += ["--ro-bind", tool, f"/usr/bin/{name}"]

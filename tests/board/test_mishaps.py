@@ -39,7 +39,7 @@ def wait_until_it_hangs(board):
 
 def test_a_crash_fails(board, stored):
     board.add_altered_runtime("print('last words', flush=True); os.kill(os.getpid(), 11)")
-    result = onnxport.verify(stored, on=board.ssh)
+    result = onnxport.verify(stored, on=board.ssh, language="python")
     assert (result.verdict, result.warnings) == ("failed", [])
     assert "crashed with a segmentation fault while it ran a sample.\n    last words" in result.reason
     board.assert_is_left_clean()
@@ -47,7 +47,7 @@ def test_a_crash_fails(board, stored):
 
 def test_a_hang_fails(board, stored):
     board.add_altered_runtime(HANG)
-    result = onnxport.verify(stored, on=board.ssh, timeout=5)
+    result = onnxport.verify(stored, on=board.ssh, timeout=5, language="python")
     assert (result.verdict, result.warnings) == ("failed", [])
     assert "The program hung while it ran a sample" in result.reason
     board.assert_is_left_clean()
@@ -92,7 +92,7 @@ def test_a_board_waits_for_a_busy_machine_and_cleans_up_after_a_pulled_cable(boa
         time.sleep(5.5)
         assert shell.ask("ls pid") == "pid"
         os.kill(board.ssh_pid(), signal.SIGSTOP)  # The connection stays open, and nothing passes.
-        with pytest.raises(OnnxportError, match="was lost. It gave no answer for 2 s"):
+        with pytest.raises(OnnxportError, match=r"was lost\. It gave no answer for 2 s"):
             shell.ask("true")
         wait_for(lambda: not list(board.tmp.iterdir()))
     assert "did not confirm that it removed /tmp/onnxport-" in warnings[0]
@@ -163,7 +163,7 @@ REPLIES = {
 }
 
 
-@pytest.mark.parametrize("name", sweep_except(REPLIES, "an earlier request's", "too large"))
+@pytest.mark.parametrize("name", sweep_except(REPLIES, "an earlier request's"))
 def test_a_reply_that_is_not_in_order_is_refused(board, stored, name):
     reply, words = REPLIES[name]
     board.add_altered_runtime(f"os.write(3, {reply!r}); {HANG}")
@@ -172,6 +172,7 @@ def test_a_reply_that_is_not_in_order_is_refused(board, stored, name):
     board.assert_is_left_clean()
 
 
+@pytest.mark.sweep
 def test_a_program_that_ends_within_its_reply_fails(board, stored):
     half = record(1, -2, 1) + header(b"f4", 48, 1, 12) + bytes(24)
     board.add_altered_runtime(f"os.write(3, {half!r}); os._exit(0)")

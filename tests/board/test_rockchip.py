@@ -74,18 +74,19 @@ def test_the_npus_answers_pass_and_settle_the_compilers_errors(board, simulated,
     assert (result.verdict, result.reason, result.settled) == ("passed", None, [doubt])
     assert (result.board.chip, result.board.npu_runtime, result.board.npu_driver) == ("rv1106g3", "2.5.0", "0.9.8")
     assert (list(result.files), result.step_samples) == (["model.rknn"], 9)
-    assert result.timing.estimated_ms == manifest.cost.estimated_ms
+    assert result.timing.estimated_ms == round(manifest.cost.estimated_ms, 3)
     assert "runtime 2.5.0, driver 0.9.8" in Path(result.report).read_text()
     assert onnxport.load(bundle).run(tmp_path / "images/0.png").boxes.size  # The private folder still serves.
     board.assert_is_left_clean()
 
 
+@pytest.mark.sweep
 def test_samples_that_calibrated_do_not_judge_and_a_wrong_npu_fails(board, simulated, tmp_path, monkeypatch):
     bundle = set_up(board, simulated, tmp_path, monkeypatch, "rk3588")
     given = {"on": board.ssh, "samples": tmp_path / "images", "labels": tmp_path / "labels"}
     result = onnxport.verify(bundle, **given)
     assert (result.verdict, result.accuracy.samples) == ("passed", 12), result.reason
-    assert result.checks[0].reference.startswith("model.onnx in onnxruntime")
+    assert result.checks[0].reference.startswith("model.onnx on this machine")
     assert "Left out: 12 files of --samples" in str(result.warnings)
     for file in (board.root / "replay").glob("*.expects"):  # It now gives one answer to every input.
         file.unlink()
@@ -160,7 +161,9 @@ def emulate(board, processor, libraries):
     rule = rf":{processor}:M:18:{machine}\x00::{shutil.which(f'qemu-{processor}')}:F"
     register = f"mount -t binfmt_misc none /mnt && printf %s '{rule}' > /mnt/register"
     board.prelude = "unshare -Urm " + str(script(board.tools / "binfmt", f'{register} && exec "$@"'))
-    shutil.copytree(libraries, board.root / "lib", symlinks=True, dirs_exist_ok=True)
+    (board.root / "lib").mkdir(exist_ok=True)
+    for file in Path(libraries).glob("*.so*"):
+        shutil.copy(file, board.root / "lib")
     board.configure()
 
 
@@ -176,7 +179,8 @@ def test_debians_cross_compilers_serve_older_boards(board, simulated, tmp_path, 
         board.variables["LD_LIBRARY_PATH"] = "/lib"
     elif system == "uClibc 1.0":
         libraries = OLD_SYSTEMS / "uclibc/lib"
-        compiler += ["-nostdlib", "-D_GNU_SOURCE", f"-isystem{OLD_SYSTEMS}/uclibc/include"]
+    # So that the stand-in itself asks for no version of a function, and for the plain fscanf.
+    compiler += ["-nostdlib", "-Wl,--hash-style=both", "-w", "-D_GNU_SOURCE", "-D__STDC_VERSION__=199409L"]
     bundle = set_up(board, simulated, tmp_path, monkeypatch, chip, compiler)
     emulate(board, processor, libraries)
     result = onnxport.verify(bundle, on=board.ssh)

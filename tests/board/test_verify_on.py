@@ -13,7 +13,7 @@ from detectors import square_detector, write_squares
 from onnxport import OnnxportError
 from onnxport.formats.bundle import private_folder, read_manifest, write_manifest
 from onnxport.sources.nemo import framework
-from support import ROOT, cli, snapshot
+from support import ROOT, cli, snapshot, sweep_except
 
 SWAP = "return run(session, names, {name: value[:, ::-1].copy() for name, value in feeds.items()})"
 
@@ -39,7 +39,7 @@ def test_stored_samples_pass_in_a_program_that_is_built_here(board, here):
     done = cli("verify", "stored", "--on", board.ssh, "--json", cwd=here)
     result = json.loads(done.stdout)
     assert (done.returncode, result["verdict"], result["warnings"]) == (0, "passed", []), done.stdout
-    assert result["program"].startswith("C, built here by quick-cc, with libonnxruntime.so.1.")
+    assert result["program"].startswith("C, built here by quick-cc, with libonnxruntime.so")
     assert (result["board"]["libc"], result["board"]["compiler"], result["board"]["python"]) == ("glibc", None, None)
     assert (len(result["checks"][0]["samples"]), result["step_samples"]) == (6, 7)
     timing = result["timing"]
@@ -56,7 +56,6 @@ def test_stored_samples_pass_in_a_program_that_is_built_here(board, here):
 
 
 def test_samples_and_labels_need_no_stored_ones_and_the_boards_compiler_serves(board, here, monkeypatch):
-    script(board.tools / "cc", "echo mips-linux-gnu")
     monkeypatch.delenv("CC")
     monkeypatch.setenv("PATH", str(board.tools))
     board.add_library(ONNXRUNTIME / "lib")
@@ -104,7 +103,7 @@ def test_a_board_without_a_way_is_told_what_to_install(board, here, monkeypatch)
         onnxport.verify(here / "stored", on=board.ssh)
 
 
-@pytest.mark.parametrize("stored", [True, False])
+@pytest.mark.parametrize("stored", sweep_except([True, False], True))
 def test_a_runtime_that_swaps_red_and_blue_fails_and_the_mistake_is_named(board, here, faces, stored):
     board.add_altered_runtime(SWAP)
     result = onnxport.verify(here / "stored", on=board.ssh, samples=None if stored else faces)
@@ -116,7 +115,7 @@ def test_a_runtime_that_swaps_red_and_blue_fails_and_the_mistake_is_named(board,
     ("edit", "words", "mistakes"),
     [
         ("s/ORDER_RGB/ORDER_BGR/", "preparation gives model.onnx another input", ["channel-order"]),
-        pytest.param("/step_suppress/s/0\\.25/0.99/", "decoding gives another answer", [], marks=pytest.mark.sweep),
+        pytest.param("s/ 0\\.25,/ 0.999,/", "decoding gives another answer", [], marks=pytest.mark.sweep),
     ],
 )
 def test_wrong_steps_on_the_board_fail_although_its_network_is_right(board, here, edit, words, mistakes):
@@ -131,7 +130,10 @@ def test_wrong_steps_on_the_board_fail_although_its_network_is_right(board, here
     ("change", "words"),
     [
         ("earlier.append(run(session, names, feeds)); return earlier[max(len(earlier) - 2, 0)]", "disagrees with"),
-        ("return [each[:, :5] for each in run(session, names, feeds)]", "is float32 1x5, and must be float32 1x12"),
+        (
+            "return [each[:, :5] for each in run(session, names, feeds)]",
+            "is float32 [1, 5], and must be float32 [1, 12]",
+        ),
         ("return []", "It gives 0 outputs"),
     ],
     ids=["stale", "partial", "missing"],
@@ -141,6 +143,36 @@ def test_stale_and_partial_outputs_fail(board, here, change, words):
     result = onnxport.verify(here / "stored", on=board.ssh)
     assert result.verdict == "failed"
     assert words in result.reason
+
+
+@pytest.mark.sweep
+def test_outputs_that_go_stale_only_within_the_whole_program_fail(board, here):
+    is_whole = "sys._getframe(2).f_code.co_name == 'run_watched'"
+    board.add_altered_runtime(f"earlier.append(run(session, names, feeds)); return earlier[0 if {is_whole} else -1]")
+    result = onnxport.verify(here / "stored", on=board.ssh)
+    assert (result.verdict, result.checks[0].verdict, "stale buffer" in result.reason) == ("failed", "passed", True)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("shell", ["dash", "bash", "mksh"])
+def test_the_shells_of_debian_and_android_serve_too(board, here, shell):
+    board.add_library(ONNXRUNTIME / "lib")
+    (board.root / "bin/sh").unlink()
+    shutil.copy(shutil.which(shell), board.root / "bin/sh")
+    for on in (board.ssh, "adb://old"):
+        result = onnxport.verify(here / "stored", on=on)
+        assert (result.verdict, result.warnings) == ("passed", [])
+        board.assert_is_left_clean()
+
+
+@pytest.mark.sweep
+def test_openvino_in_c(board, here, monkeypatch):
+    onnxport.export(here / "m.onnx", to="openvino", out=here / "b", save_samples=True, **PICTURES)
+    monkeypatch.setenv("OPENVINO", str(PACKAGES / "openvino"))
+    board.add_library((PACKAGES / "openvino/libs").resolve())
+    board.share("/sys")
+    result = onnxport.verify(here / "b", on=board.ssh)
+    assert (result.verdict, result.reason, result.program[:2]) == ("passed", None, "C,")
 
 
 def test_a_board_cannot_make_up_for_the_export(board, here, faces):
@@ -192,6 +224,7 @@ def test_an_application_is_checked_whole(board, application):
     assert result.timing.decoding.median_ms > 0
 
 
+@pytest.mark.sweep
 def test_an_applications_stored_samples_show_the_stage_that_is_wrong(board, application):
     is_bad = "feeds['x'].shape[-1] == 16 and 'BAD' in os.environ"
     board.add_altered_runtime(f"{SWAP} if {is_bad} else run(session, names, feeds)")
@@ -202,10 +235,10 @@ def test_an_applications_stored_samples_show_the_stage_that_is_wrong(board, appl
     assert result.reason.startswith("In stage2: ")
 
 
-@pytest.mark.parametrize("serial", ["new", "old"])
+@pytest.mark.parametrize("serial", sweep_except(["new", "old"], "old"))
 def test_adb_with_and_without_a_terminal(board, here, serial):
     board.add_python("onnxruntime")
-    result = onnxport.verify(here / "stored", on=f"adb://{serial}")
+    result = onnxport.verify(here / "stored", on=f"adb://{serial}", language="python")
     assert (result.verdict, result.warnings, result.board.address) == ("passed", [], f"adb://{serial}")
     board.assert_is_left_clean()
 

@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 from rapidfuzz.distance import Levenshtein
 
 import onnxport
+from boards import ONNXRUNTIME
 from onnxport.formats.bundle import read_manifest
 from programs import make, new_program, run_c, with_onnxruntime
 from rendered_text import page_of
@@ -163,6 +164,19 @@ def test_c_reads_the_text_that_run_reads(reader):
             printed = run_c(folder, reader, "picture.ppm").stdout.splitlines()
             texts = bundle.run(folder / "picture.ppm").texts
             assert ([line[2:] for line in printed[2::2]], len(texts)) == (texts, count)
+
+
+def test_ocr_passes_on_a_board(board, reader):
+    board.add_library(ONNXRUNTIME / "lib")
+    result = onnxport.verify(reader, on=board.ssh, samples=reader.parent / "pages")
+    assert (result.verdict, result.reason, result.step_samples) == ("passed", None, 4)
+
+
+def test_faces_pass_on_a_board(board, data, tmp_path):
+    assert build_faces(data, tmp_path, 'to = "onnx"', "person0[0-3]/[0-2].png").status == "passed"
+    board.add_library(ONNXRUNTIME / "lib")
+    result = onnxport.verify(tmp_path / "door", on=board.ssh, samples=tmp_path / "photos", labels=tmp_path / "photos")
+    assert (result.verdict, result.reason, result.accuracy.bundle) == ("passed", None, 1)
 
 
 def test_ocr_builds_with_both_networks_on_the_rk3588(tmp_path):

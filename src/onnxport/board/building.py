@@ -166,7 +166,8 @@ class Builder:
         package = _DEBIAN_PACKAGES.get(str(self.board.processor))
         if package and self._takes_portable_code():
             return f"Install a compiler on this machine, on Debian with: apt install {package}."
-        return f"Set CC to the compiler of the board's SDK, for {self.board.processor} with {self.board.libc}."
+        libc = self.board.libc or "a C library that onnxport does not know"
+        return f"Set CC to the compiler of the board's SDK, for {self.board.processor} with {libc}."
 
     def _cross_compile(self, compiler: _Compiler, sources: Mapping[str, bytes], libraries: list[str]) -> list[str]:
         """Link against stubs that only have the names of the board's libraries and functions.
@@ -219,7 +220,8 @@ class Builder:
                 f"./{name}",
             )
         stubs = [f"./{name}" for name in names]
-        cc("-pie", "-s", "-Wl,-z,now,--no-as-needed", "all.o", *stubs, *link, "-o", "serve")
+        # A missing function then shows at the start. uClibc may know only the older hash table.
+        cc("-pie", "-s", "-Wl,-z,now,--no-as-needed,--hash-style=both", "all.o", *stubs, *link, "-o", "serve")
         self.shell.upload("serve", folder / "serve")
         self.shell.ask("chmod +x serve")
         return self._starting(libraries)

@@ -79,7 +79,7 @@ class ModelCheck:
         if samples is None:
             stored, reference = stored_for_a_device(folder, read_stored(folder, manifest), local, acceptance, job)
         else:
-            runner = replace(local.runner, runtime=f"{local.file} in {local.runner.runtime} {_HERE}")
+            runner = replace(local.runner, runtime=f"{local.file} {_HERE}, in {local.runner.runtime}")
             graph = _graph_of(folder, manifest, local)
             reference = Reference(lambda: samples, runner, local.part, local.interface, graph=graph, is_bundle=True)
             if graph:
@@ -164,6 +164,10 @@ def read_samples(folder: Path, manifest: Manifest, job: Job) -> tuple[list[Sampl
 
 def _not_fitted_on(samples: list[Sample], folder: Path, manifest: Manifest, job: Job) -> list[Sample]:
     record = read_private(folder, manifest) or manifest
+    if record is manifest and manifest.source.data and manifest.target.precision.is_quantized:
+        job.warn(
+            "The bundle's private folder is missing, so any of --samples that calibrated it could not be left out."
+        )
     chose = map(whole_file, record.budget.choice_samples if record.budget else [])
     known = record.source.samples
     fitted = calibration_hashes(record) | {known[name].sha256 for name in chose if name in known}
@@ -229,7 +233,7 @@ class ApplicationCheck:
         builds = [stage.as_stage(board) for stage, board in zip(self.stages, boards, strict=True)]
         verification, _ = self.final.judge(builds, Precision.coarsest(stage.precision for stage in self.stages))
         for check in verification.checks:
-            check.reference, check.against_bundle = f"the bundle in {check.reference} {_HERE}", True
+            check.reference, check.against_bundle = f"the bundle {_HERE}, in {check.reference}", True
         return verification
 
 

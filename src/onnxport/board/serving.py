@@ -84,7 +84,7 @@ class BoardProgram:
         """Return the deployment, or a stage of it, with its networks on the board and its steps on this machine."""
 
         def on_board(file: str) -> Runner:
-            return Runner(self.runtime, lambda: nullcontext(partial(self._run_network, file)))
+            return Runner(self.runtime, lambda: nullcontext(partial(self.run_network, file)))
 
         return program_runner(stage.program, {file: on_board(file) for file in stage.networks})
 
@@ -116,7 +116,8 @@ class BoardProgram:
             raise self._shell.nonsense()
         return tables[0].clip(0)
 
-    def _run_network(self, file: str, feeds: Tensors) -> Tensors:
+    def run_network(self, file: str, feeds: Tensors) -> Tensors:
+        """Run one of the files on inputs that were prepared here."""
         ports = self.deployment.networks[file].inputs
         inputs = [as_fed(port, feeds[port.name]) for port in ports]
         if self._language == "python":
@@ -204,13 +205,13 @@ def as_text(array: Array) -> Array:
 
 def _fitting(array: Array, port: Output) -> Array:
     """Return an output that the steps after the network can take, or raise."""
-    if port.dtype is None:  # A recogniser's words.
+    if port.dtype is None and port.task == "transcript":
         array = as_text(array)
         fits = array.dtype.kind == "U" and array.ndim == 0
     else:
         shape = array.shape if port.shape is None else port.shape
         sizes = [found for size, found in zip(shape, array.shape, strict=False) if size == found or not _is_fixed(size)]
-        kinds = "f" if "float" in port.dtype else "fiub"
+        kinds = "f" if "float" in str(port.dtype) else "fiubU"
         fits = len(sizes) == len(shape) == array.ndim and array.dtype.kind in kinds
     if not fits:
         raise RunError(

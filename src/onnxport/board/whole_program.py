@@ -46,6 +46,8 @@ def compare_steps(program: BoardProgram, samples: Sequence[Sample], manifests: M
     for sample in with_progress("Running the whole program on the board", samples):
         values = sample.values
         calls, results = program.trace([values[port.key] for port in deployment.inputs])
+        if calls:
+            _require_the_networks_answer(program, calls[0], sample.name)
         replay = partial(_replay, calls, deployment, manifests, sample.name)
         with np.errstate(all="ignore"):
             expected = _results(deployment, values, {file: partial(replay, file) for file in deployment.networks})
@@ -56,6 +58,16 @@ def compare_steps(program: BoardProgram, samples: Sequence[Sample], manifests: M
                     f"For {sample.name}, the board's decoding gives another answer than onnxport's does, from the "
                     "same outputs of the network."
                 )
+
+
+def _require_the_networks_answer(program: BoardProgram, call: NetworkCall, sample: str) -> None:
+    """A frame may reach the runtime in another way than the tensors that were judged, such as a shared buffer."""
+    alone = program.run_network(call.network, call.fed)
+    if not all(_same_tensor(call.returned[name], value) for name, value in alone.items()):
+        raise StepsDiffer(
+            f"For {sample}, {call.network} gives other outputs within the board's program than by itself, on the same "
+            "input. The runtime may be reading a stale buffer."
+        )
 
 
 def _results(deployment: Deployment, values: Tensors, runs: Mapping[str, Run]) -> list[Array]:
@@ -87,10 +99,10 @@ def _replay(
     if not own:
         raise StepsDiffer(f"For {sample}, the board's program runs {network} too few times.")
     for at in own:
-        if all(_same_input(calls[at].fed[name], value) for name, value in feeds.items()):
+        if all(_same_tensor(calls[at].fed[name], value) for name, value in feeds.items()):
             return calls.pop(at).returned
     fed = calls[own[0]].fed
-    port = next(p for p in deployment.networks[network].inputs if not _same_input(fed[p.name], feeds[p.name]))
+    port = next(p for p in deployment.networks[network].inputs if not _same_tensor(fed[p.name], feeds[p.name]))
     raise StepsDiffer(
         f"For {sample}, the board's preparation gives {network} another input {port.name!r} than onnxport's does.",
         _mistakes(port, manifests[network], fed[port.name], feeds[port.name]),
@@ -99,10 +111,12 @@ def _replay(
 
 def _mistakes(port: Input, manifest: Manifest, found: Array, expected: Array) -> tuple[Mistake, ...]:
     feedings = wrong_feedings(port, expected.shape, source_normalization(manifest, port))
-    return min((mistakes for mistakes, change in feedings if _same_input(found, change(expected))), key=len, default=())
+    return min(
+        (mistakes for mistakes, change in feedings if _same_tensor(found, change(expected))), key=len, default=()
+    )
 
 
-def _same_input(found: Array, expected: Array) -> bool:
+def _same_tensor(found: Array, expected: Array) -> bool:
     if found.shape != expected.shape or "U" in (found.dtype.kind, expected.dtype.kind):
         return np.array_equal(found, expected)
     if expected.dtype.kind != "f" and expected.itemsize > 1:  # Tokens or cells, and no pixels.

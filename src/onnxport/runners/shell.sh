@@ -1,6 +1,5 @@
 # The board's side of shell.py. It needs only a POSIX shell and what a small BusyBox has.
 # $token starts each line of either side that is no data. $patience is in seconds.
-exec 3>&1 2>&1
 trap '' HUP PIPE # The end of the input says the same, and leads to `clean`.
 ulimit -c 0      # A core dump would hold a sample.
 folder=
@@ -62,5 +61,8 @@ job() {
     }
 }
 
-say done 0
-obey
+# Android's shell would not pass on a descriptor that `exec` has opened.
+{
+    say done 0
+    obey
+} 3>&1 2>&1

@@ -110,7 +110,7 @@ def run_reference(
         grades.update(graded)
 
     try:
-        doing = f"Running the source in {reference.runner.runtime}"
+        doing = f"Running {'' if reference.is_bundle else 'the source in '}{reference.runner.runtime}"
         with closing(reference.runner.each(doing, answer, samples)) as answers:
             for sample in samples:
                 keep(sample, next(answers))

@@ -49,6 +49,19 @@ inference = Record(
 """
 
 
+@pytest.mark.sweep
+def test_a_check_on_a_board_takes_the_compiled_file(board, faces, out):
+    options = {"mean": 127.5, "std": 128, "bake_normalization": True, "save_samples": True}
+    onnxport.export(EXAMPLE, to="kneron", out=out, chip="kl720", samples=faces, **options)
+    board.add_python("onnxruntime", kp=STAND_IN)
+    with pytest.raises(onnxport.OnnxportError, match=r"model\.nef does not exist"):
+        onnxport.verify(out, on=board.ssh)
+    shutil.copy(out / "model.onnx", out / "model.nef")
+    for samples in (None, faces):
+        result = onnxport.verify(out, on=board.ssh, samples=samples)
+        assert (result.verdict, result.checks[0].precision, list(result.files)) == ("passed", "int8", ["model.nef"])
+
+
 def test_the_device_gets_pixels_and_only_subtracts_128(faces, out):
     options = {"mean": "120,125,130", "std": "60,64,68", "channel_order": "bgr", "resize": "letterbox"}
     onnxport.export(

@@ -228,7 +228,7 @@ def _error_finding(error: CompilerError) -> Finding:
         f'Rockchip\'s compiler logged {error.count} error(s){where} but still built the model: "{error.message}". '
         f"The simulator does not show them, and {BOARD_MAY} give wrong answers."
     )
-    remedy = f"{error.remedy or ''} {_ON_A_BOARD}".strip()
+    remedy = f"{_ON_A_BOARD} {error.remedy or ''}".strip()
     if "REGTASK" in error.message:
         problem += " A size, kernel or stride is too large for a register of the NPU."
         remedy = f"If that is in a detector's head, --task detection cuts it off. {remedy}"
