@@ -6,7 +6,7 @@ C_PROGRAM := src/onnxport/codegen/c/program
 # Debian's packages, where this user may install them.
 APT_INSTALL = test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq -y --no-install-recommends
 ARM_TOOLS := qemu-user g++-aarch64-linux-gnu g++-arm-linux-gnueabihf
-BOARD_TOOLS := openssh-client openssh-server busybox-static bubblewrap mksh
+BOARD_TOOLS := openssh-client openssh-server busybox-static bubblewrap mksh musl
 NCNN_SOURCE := ncnn-1.0.20261020.tar.gz
 NCNN_SHA256 := ad8cdd63e9755cfa8e23b9b6d9ce46156077d80298a89e7c3ba325ffccfca200
 
@@ -79,7 +79,7 @@ arm-tools:
 # The tests start an sshd of their own on 127.0.0.1. BusyBox in bubblewrap is the board.
 # The file in /etc/ssh keeps Debian from also starting a new sshd for the whole network.
 board-tools:
-	@{ command -v ssh && test -x /usr/sbin/sshd && command -v busybox && command -v bwrap && command -v mksh; } > /dev/null || \
+	@{ command -v ssh && test -x /usr/sbin/sshd && command -v busybox && command -v bwrap && command -v mksh && ls /lib/ld-musl-*; } > /dev/null || \
 		{ { test -x /usr/sbin/sshd || install -D -m 644 /dev/null /etc/ssh/sshd_not_to_be_run; } && \
 		$(APT_INSTALL) $(BOARD_TOOLS) > /dev/null; } || \
 		{ echo "The tests of boards need these Debian packages: $(BOARD_TOOLS)"; exit 1; }

@@ -25,6 +25,8 @@ RELEASED = ROOT / "tests/public/f870309/bundles/rknn"
 RK3588 = ["radxa,rock-5b", "rockchip,rk3588"]
 RV1106 = ["rockchip,rv1103g-38x38-ipc-v10", "rockchip,rv1106g3"]
 PIXELS = Form((1, 3, HEIGHT, WIDTH), "NHWC", spare_columns=8)
+ANY_LIBC = ["-nostdlib", "-Wl,--hash-style=both", "-w", "-D_GNU_SOURCE", "-D__STDC_VERSION__=199409L"]
+"""With these, the stand-in itself asks for no version of a function, and for the plain fscanf."""
 OLD_SYSTEMS = Path(os.environ.get("OLD_SYSTEMS", Path(sys.prefix, "old-systems"))).resolve()
 
 
@@ -179,9 +181,7 @@ def test_debians_cross_compilers_serve_older_boards(board, simulated, tmp_path, 
         board.variables["LD_LIBRARY_PATH"] = "/lib"
     elif system == "uClibc 1.0":
         libraries = OLD_SYSTEMS / "uclibc/lib"
-    # So that the stand-in itself asks for no version of a function, and for the plain fscanf.
-    compiler += ["-nostdlib", "-Wl,--hash-style=both", "-w", "-D_GNU_SOURCE", "-D__STDC_VERSION__=199409L"]
-    bundle = set_up(board, simulated, tmp_path, monkeypatch, chip, compiler)
+    bundle = set_up(board, simulated, tmp_path, monkeypatch, chip, [*compiler, *ANY_LIBC])
     emulate(board, processor, libraries)
     result = onnxport.verify(bundle, on=board.ssh)
     assert (result.verdict, result.reason, result.warnings) == ("passed", None, [])
@@ -189,3 +189,14 @@ def test_debians_cross_compilers_serve_older_boards(board, simulated, tmp_path, 
     assert "of the compiler" in system or result.board.libc_version.startswith(system.split()[1])
     assert result.program.startswith(f"C, built here by {compiler[0]}")
     board.assert_is_left_clean()
+
+
+@pytest.mark.sweep
+def test_a_compiler_for_glibc_serves_a_board_with_musl(board, simulated, tmp_path, monkeypatch):
+    bundle = set_up(board, simulated, tmp_path, monkeypatch, "rk3588", ["cc", *ANY_LIBC])
+    (loader,) = Path("/lib").glob("ld-musl-*")
+    board.write(f"lib/{loader.name}", loader.read_bytes()).chmod(0o755)
+    board.mounts = ["--bind", board.tmp, "/tmp"]
+    board.configure()
+    result = onnxport.verify(bundle, on=board.ssh)
+    assert (result.verdict, result.board.libc, result.board.libc_version[:3]) == ("passed", "musl", "1.2")
