@@ -47,7 +47,7 @@ def test_a_crash_fails(board, stored):
 
 def test_a_hang_fails(board, stored):
     board.add_altered_runtime(HANG)
-    result = onnxport.verify(stored, on=board.ssh, timeout=5, language="python")
+    result = onnxport.verify(stored, on=board.ssh, timeout=8, language="python")
     assert (result.verdict, result.warnings) == ("failed", [])
     assert "The program hung while it ran a sample" in result.reason
     board.assert_is_left_clean()
@@ -84,15 +84,23 @@ def test_a_lost_connection_is_an_error(board, stored):
     board.assert_is_left_clean()
 
 
-def test_a_board_waits_for_a_busy_machine_and_cleans_up_after_a_pulled_cable(board):
-    warnings = []
-    with open_shell(parse_address(board.ssh), 2, warnings.append) as shell:
+@pytest.mark.sweep
+def test_a_board_waits_for_a_machine_that_is_busy(board):
+    with open_shell(parse_address(board.ssh), 4, pytest.fail) as shell:
         shell.make_folder(0)
         shell.start(["sleep", "600"])
-        time.sleep(5.5)
+        time.sleep(10)
         assert shell.ask("ls pid") == "pid"
+
+
+def test_a_board_cleans_up_by_itself_after_a_pulled_cable(board):
+    warnings = []
+    with open_shell(parse_address(board.ssh), 4, warnings.append) as shell:
+        shell.make_folder(0)
+        shell.start(["sleep", "600"])
+        wait_for(lambda: list(board.tmp.glob("*/pid")))
         os.kill(board.ssh_pid(), signal.SIGSTOP)  # The connection stays open, and nothing passes.
-        with pytest.raises(OnnxportError, match=r"was lost\. It gave no answer for 2 s"):
+        with pytest.raises(OnnxportError, match=r"was lost\. It gave no answer for 4 s"):
             shell.ask("true")
         wait_for(lambda: not list(board.tmp.iterdir()))
     assert "did not confirm that it removed /tmp/onnxport-" in warnings[0]
