@@ -165,7 +165,9 @@ def test_run_writes_regions_an_overlay_and_crops_and_the_report_draws_them(bundl
     assert polygons == run(bundle, pages / "0.png").polygons.tolist()
     assert Image.open(tmp_path / "0.overlay.png").size == (128, 96)
     crop = np.asarray(Image.open(tmp_path / "crops/0.1.text.png"))
-    assert crop[len(crop) // 2, 12:-12].max() == 0 < crop[1].min()
+    # Cubic interpolation rings by a few levels at the steps of a slanted bar.
+    assert crop[len(crop) // 2, 10:-10].max() < 8
+    assert crop[1].min() > 247
     assert "Source: 3 regions" in bundle.with_name("out.private").joinpath("report.html").read_text()
 
 
