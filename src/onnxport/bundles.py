@@ -5,10 +5,12 @@ from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import Any
 
 from onnxport.core.job import Job
 from onnxport.core.manifest import END_TO_END, WHOLE_MODEL, Application, Manifest
 from onnxport.core.running import Candidate
+from onnxport.core.streams import streamed
 from onnxport.core.target import SimulatedTarget
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import MANIFEST, changed_files, is_bundle, read_manifest
@@ -72,7 +74,7 @@ def reopen(folder: Path, manifest: Manifest, job: Job, *, simulate: bool = True)
             "Name the bundle that it was packed from.",
         )
     target = find_target(manifest.target.name)
-    candidates = target.load(folder, manifest, job)
+    candidates = [streamed(each, manifest.program.stream) for each in target.load(folder, manifest.of_one_step(), job)]
     why_not = ""
     if manifest.contents == "pack":
         candidates = [each for each in candidates if each.file in manifest.files or each.part != WHOLE_MODEL]
@@ -80,7 +82,7 @@ def reopen(folder: Path, manifest: Manifest, job: Job, *, simulate: bool = True)
         return candidates
     if simulate and manifest.target.precision.is_quantized:
         try:
-            return [*candidates, target.rebuild(folder, manifest, job)]
+            return [*candidates, _rebuilt(target, folder, manifest, job)]
         except OnnxportError as error:
             why_not = f" These are not the answers of the int8 build. {error.message} {error.hint}".rstrip()
     file = Path(str(manifest.target.file))
@@ -148,8 +150,13 @@ def _qdq_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidate | No
     target = find_target(manifest.target.name)
     if not isinstance(target, SimulatedTarget) or not runs_here(manifest):
         return None
-    target.load(folder, manifest, job)  # It notes the doubts about the build.
-    return target.qdq_candidate(folder, manifest)
+    target.load(folder, manifest.of_one_step(), job)  # It notes the doubts about the build.
+    qdq = target.qdq_candidate(folder, manifest.of_one_step())
+    return qdq and streamed(qdq, manifest.program.stream)
+
+
+def _rebuilt(target: SimulatedTarget[Any], folder: Path, manifest: Manifest, job: Job) -> Candidate:
+    return streamed(target.rebuild(folder, manifest.of_one_step(), job), manifest.program.stream)
 
 
 def _warn_of_qdq(qdq: Candidate, manifest: Manifest, job: Job, advice: str) -> None:
@@ -167,7 +174,7 @@ def simulator_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidate
     if not isinstance(target, SimulatedTarget):
         raise OnnxportError(f"--simulator does not apply to {folder}, whose own files run here.", "Leave it out.")
     fallback_runner(folder, manifest, job)  # It refuses a pack, and notes the doubts about the build.
-    return target.rebuild(folder, manifest, job)
+    return _rebuilt(target, folder, manifest, job)
 
 
 def _simulated_files(application: Application) -> set[str]:
@@ -193,7 +200,7 @@ def exact_candidate(folder: Path, manifest: Manifest, job: Job) -> Candidate:
     """Return the end-to-end candidate that gives the answers of the build itself. Raise if there is none."""
     target = find_target(manifest.target.name)
     if isinstance(target, SimulatedTarget) and runs_here(manifest):
-        return target.rebuild(folder, manifest, job)
+        return _rebuilt(target, folder, manifest, job)
     return end_to_end_candidate(folder, manifest, job)
 
 

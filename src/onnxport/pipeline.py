@@ -29,6 +29,7 @@ from onnxport.core.model import Model
 from onnxport.core.private import data_record
 from onnxport.core.running import Reference, Sample, SampleResult
 from onnxport.core.source import ImportedModel, Source
+from onnxport.core.streams import streamed_artifacts
 from onnxport.core.target import Artifacts, Target
 from onnxport.data.tensor import require_normalization
 from onnxport.errors import OnnxportError, RunError
@@ -212,6 +213,7 @@ def _build(
     correct_output_shapes(imported.model, verifier.before_a_build(), job)
     log.info("Writing the files for %s", export.target.name)
     artifacts = export.target.compile(imported.model, export.target_options, job, folder)
+    artifacts = streamed_artifacts(artifacts, imported.model.stream)
     verification = VerificationResult(verdict="unchecked")
     if original:
         verification = verifier.verify(artifacts.candidates, artifacts.main_file)

@@ -16,7 +16,7 @@ from onnxport.processing.points import Pillarize
 from onnxport.program import Input, Interface, Program
 from onnxport.program.answers import label_calls, size_calls
 from onnxport.program.application import FINDER, READER
-from onnxport.program.statements import Loop, RunNetwork, Statement, statements_of
+from onnxport.program.statements import Loop, RunNetwork, Statement, feed_statements, statements_of
 from onnxport.tasks import FALLBACK, find_task
 from onnxport.tasks.choice import task_of_bundle
 from onnxport.tasks.parts import Printer, Task, Wrapping
@@ -30,6 +30,20 @@ class Routine:
     takes: Sequence[Key]
     body: Sequence[Statement]
     gives: Sequence[Key]
+
+
+@dataclass(frozen=True)
+class Feeding:
+    """What lets a model with state take its stream in pieces."""
+
+    fresh: Routine
+    """Gives the state at the start of a stream."""
+    piece: Routine
+    """Takes the inputs and then the state. Gives the outputs of each step, and then the new state."""
+
+    @property
+    def output_count(self) -> int:
+        return len(self.piece.gives) - len(self.fresh.gives)
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,7 @@ class Deployment:
     stages: Mapping[str, "Deployment"] = field(default_factory=dict)
     """In an application, the networks of `program` stand for these. Each becomes a function of its own."""
     gallery: GallerySettings | None = None
+    feeding: Feeding | None = None
 
     @property
     def networks(self) -> dict[str, Interface]:
@@ -142,7 +157,15 @@ def deployment_of(manifest: Manifest, runtimes: Mapping[str, Runtime], folder: s
         check=check,
         stored_prefix="" if part == WHOLE_MODEL else f"{part}.",
         stored_role=role,
+        feeding=_feeding(program, keys) if program.stream else None,
     )
+
+
+def _feeding(program: Program, keys: list[str]) -> Feeding:
+    fresh, piece = feed_statements(program)
+    state = [call.gives[0] for call in fresh]
+    outputs = [port.key for port in program.interface.outputs]
+    return Feeding(Routine([], fresh, state), Routine([*keys, *state], piece, [*outputs, *state]))
 
 
 def application_deployment(manifest: Manifest, stages: Mapping[str, Deployment]) -> Deployment:

@@ -36,7 +36,7 @@ def generate_application_code(
 
 
 def _deployment(manifest: Manifest, target: Target[Any], language: Language, folder: str = "") -> Deployment:
-    runtimes = {file: target.code[language](manifest, file) for file in manifest.program.order}
+    runtimes = {file: target.code[language](manifest.of_one_step(), file) for file in manifest.program.order}
     return deployment_of(manifest, runtimes, folder)
 
 

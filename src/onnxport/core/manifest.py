@@ -19,6 +19,8 @@ from onnxport.program.ports import Input, Interface, Output
 FORMAT = 1
 WHOLE_MODEL, TRANSCRIPTS = "model", "transcripts"
 END_TO_END = (WHOLE_MODEL, TRANSCRIPTS)
+STEP = "step"
+"""The part of a model with state that is compared one step at a time, with the source's state on both sides."""
 """The parts that go from a user's input to the answer. The second is a speech model inside its recogniser."""
 APPLICATION = "application"
 """The `source.kind` and the `target.name` of an application, whose stages have their own."""
@@ -367,6 +369,10 @@ class Manifest(VerificationResult):
         main = Interface(inputs=self.inputs, outputs=self.outputs, postprocess=self.postprocess)
         body = self.control_flow or self.stages or [main_file]
         return Program(networks={main_file: main, **self.companions}, body=list(body))
+
+    def of_one_step(self) -> Self:
+        """For a model with state, the manifest without its loop, as its target wrote it. Any other stays as it is."""
+        return self.model_copy(update={"control_flow": []}) if self.program.stream else self
 
 
 def stored_form(program: Program, main_file: str) -> dict[str, Any]:

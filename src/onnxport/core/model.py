@@ -8,9 +8,10 @@ from typing import Self, TypeVar
 
 import onnx_ir as ir
 
+from onnxport.core.manifest import STEP, WHOLE_MODEL
 from onnxport.core.traversal import all_nodes
 from onnxport.processing import DecodingStep
-from onnxport.program import Input, Interface, Output, Program
+from onnxport.program import ForEach, Input, Interface, Output, Program
 from onnxport.program.ports import Dimension, Port
 
 MAIN = "model"
@@ -46,6 +47,8 @@ class Model:
     """The nodes that no int8 build may quantise, by name."""
     unfit_for_int8: tuple[str, str] | None = None
     """Why no quantised build of it can be right, and what to do instead."""
+    stream: ForEach | None = None
+    """For a model with state, the loop that runs it. The graph and the program are one step of that."""
 
     @classmethod
     def of(
@@ -78,6 +81,11 @@ class Model:
     @property
     def is_one_graph(self) -> bool:
         return self.graphs.keys() == {MAIN} and not self.program.has_loops
+
+    @property
+    def graph_part(self) -> str:
+        """The part of the comparison whose samples are inputs of the graph itself."""
+        return STEP if self.stream else WHOLE_MODEL
 
     @property
     def onnx(self) -> ir.Model:

@@ -189,6 +189,8 @@ class Candidate:
     """A limit for a slow runtime, which comes after a quicker candidate that takes all the samples."""
     is_compiled: bool = False
     """Whether the file holds no graph to look into, although its suffix may be .onnx."""
+    step: "Candidate | None" = None
+    """For a model with state, the same file for a single step."""
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ from onnxport.program.ports import Input, shape_text
 MIN_SAMPLES = 4
 """With fewer samples, a constant output or a small channel cannot be told from chance."""
 _MAX_ELEMENTS = 1 << 28
+_STEPS = 32
+"""Of a sequence for a model with state."""
 
 
 def _signed(scale: float) -> Callable[[Random, Shape], Array]:
@@ -107,7 +109,7 @@ def concrete_shapes(ports: Sequence[Input], *, second: bool = False) -> dict[str
         for axis, size in enumerate(port.shape):
             if not isinstance(size, int):
                 if axis == 0:
-                    choice = 2 if second else 1
+                    choice = _STEPS if port.hop else 2 if second else 1
                 else:
                     choice = 128 + 32 * (axis % 2) if len(port.shape) == 4 else 32
                     if second:

@@ -21,6 +21,7 @@ from onnxport.data.kinds import reader_for
 from onnxport.data.reader import Entry, VideoEntry, require_within_bounds
 from onnxport.data.tensor import require_normalization, source_input
 from onnxport.errors import OnnxportError
+from onnxport.inference.feeding import Feeder
 from onnxport.inference.gallery import Gallery, threshold_for
 from onnxport.options.commands import RunOptions
 from onnxport.options.dense import DenseOptions, NormalizationOptions
@@ -62,6 +63,19 @@ class Bundle:
         """Yield the result for each input in these files, folders and list files, and each frame of a video."""
         yield from map(self._session.result, self._session.samples([Path(path) for path in paths]))
 
+    def feed(self, given: Any) -> dict[str, Array]:
+        """For a model with state: take the next piece of a live stream, as an array of any length.
+
+        Return each output by its name, with a row for each step that the piece completes. `run` has its own state.
+        """
+        feeder = self._session.feeder()
+        outputs = feeder.feed(self._session.reader.from_arrays(given))
+        return {str(key): value for key, value in outputs.items()}
+
+    def reset(self) -> None:
+        """Start a new stream for `feed`."""
+        self._session.feeder().reset()
+
     def close(self) -> None:
         """Free the runtime and its temporary files."""
         self._session.close()
@@ -86,6 +100,8 @@ class Session:
         """Load the candidate that `choose` returns. One that must be compiled waits for its first good input."""
         options = options or RunOptions.model_construct()
         self._run: Run | None = None
+        self._feeder: Feeder | None = None
+        self._stream = manifest.program.stream
         with ExitStack() as stack:
             self.job = stack.enter_context(temporary_job(options.select(DataOptions)))
             self.job.doubts = self.job.warnings  # There is no verdict, and any later input can raise a doubt.
@@ -129,9 +145,23 @@ class Session:
             yield from self.read_all(entry)
 
     def result(self, sample: Sample) -> Result:
+        self._require_open()
+        return replace(self.task.result.of_sample(sample, self._whole, self.interface), seconds=sample.seconds)
+
+    def feeder(self) -> Feeder:
+        self._require_open()
+        step = self.candidate.step
+        if step is None or self._stream is None:
+            raise OnnxportError(
+                f"{self._folder} keeps no state.", "Use run, or export the model with recordings or --state."
+            )
+        if self._feeder is None:
+            self._feeder = Feeder(self.job.resources.enter_context(step.runner.open()), step.interface, self._stream)
+        return self._feeder
+
+    def _require_open(self) -> None:
         if not self.close.alive:
             raise OnnxportError(f"The bundle {self._folder} is closed.", "Load it again.")
-        return replace(self.task.result.of_sample(sample, self._whole, self.interface), seconds=sample.seconds)
 
     def _read_gallery(self, manifest: Manifest, options: RunOptions) -> Gallery | None:
         path = options.gallery

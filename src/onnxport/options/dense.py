@@ -15,6 +15,7 @@ from onnxport.options.declare import (
     Names,
     Numbers,
     Options,
+    Pairs,
     Section,
     as_list,
 )
@@ -22,6 +23,7 @@ from onnxport.options.general import TASK_SECTION, Measure
 
 INPUT = Section("What the source network expects", 5)
 CUTTING = Section("Cutting", 6)
+STREAMS = Section("Models with state", 6)
 UNNAMED = ""
 ResizeMode = Literal["stretch", "letterbox", "letterbox-corner", "center-crop"]
 DEFAULT_PAD_VALUE = 114
@@ -138,7 +140,25 @@ class AnyTaskOptions(SourceOptions, ShapeOptions, ImageOptions):
     outputs: Outputs = Field([])
 
 
-class DenseOptions(AnyTaskOptions):
+class StreamOptions(Options):
+    state: Annotated[
+        Names, STREAMS.flag("Feed an output back to an input. auto pairs them by their names. Repeatable.", "IN=OUT")
+    ] = Field([])
+    sample_rate: Annotated[
+        int | None, Field(ge=1000, le=384_000), STREAMS.flag("The rate at which the model takes audio.", "HZ")
+    ] = None
+    chunk: Annotated[
+        int | None, Field(gt=0, le=1 << 24), STREAMS.flag("The number of new audio samples in each step.", "N")
+    ] = None
+    context: Annotated[
+        int | None, Field(ge=0, le=1 << 24), STREAMS.flag("The number of earlier samples that come before those.", "N")
+    ] = None
+
+
+class DenseOptions(AnyTaskOptions, StreamOptions):
+    constant: Annotated[
+        Pairs, INPUT.flag("Fix an input that is a setting, and make it part of the graph. Repeatable.", "NAME=VALUE")
+    ] = Field({})
     cut_l2_norm: CutL2Norm = False
 
     @property

@@ -88,8 +88,17 @@ def _share_named_sizes(ports: dict[str, Input], shapes: dict[str, list[Dimension
 def _require_static(shapes: dict[str, list[Dimension] | None], target: str) -> None:
     for name, shape in shapes.items():
         if shape is None or not all(isinstance(size, int) for size in shape):
-            example = "x".join(str(size if isinstance(size, int) else 224) for size in shape or [1, 3, None, None])
             raise OnnxportError(
-                f"{target} needs fixed sizes, and input {name!r} has {shape_text(shape)}.",
-                f"Fix them, for example with --shape {name}={example}",
+                f"{target} needs fixed sizes, and input {name!r} has {shape_text(shape)}.", _how_to_fix(name, shape)
             )
+
+
+def _how_to_fix(name: str, shape: list[Dimension] | None) -> str:
+    if shape is None or len(shape) == 4:
+        example = "x".join(str(size if isinstance(size, int) else 224) for size in shape or [1, 3, None, None])
+        return f"Fix them, for example with --shape {name}={example}"
+    example = "x".join(str(size if isinstance(size, int) else "N") for size in shape)
+    return (
+        f"Fix them with --shape {name}={example}, where N is the size that you need. "
+        "If the model takes audio chunk by chunk, give it a recording with --samples instead."
+    )

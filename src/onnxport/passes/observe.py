@@ -53,6 +53,8 @@ def ending_at(onnx: ir.Model, names: Sequence[str]) -> ir.Model:
 
 def observe(model: Model, names: Sequence[str], job: Job) -> list[Tensors]:
     """Run the model on a few inputs, and return the named tensors for each. The list is empty if it does not run."""
+    if model.stream:  # The user's samples are sequences, and the graph is one step.
+        job = job.without_samples()
     inputs = model.interface().inputs
     exposed = Model.of(ending_at(model.onnx, names))
     runner = scratch_runner(exposed.onnx, job).through(Interface(inputs=inputs, outputs=exposed.outputs))

@@ -38,6 +38,7 @@ from onnxport.processing.tensor import (
 from onnxport.processing.text import Tokenize
 from onnxport.processing.text_lines import DecodeLine, FitLine
 from onnxport.processing.text_regions import FindRegions, ResizeToMultiple, RestoreRegions
+from onnxport.processing.voice import FindSpeech
 
 __all__ = [
     "Array",
@@ -102,7 +103,8 @@ PortStep = Annotated[
 ]
 """The steps that a manifest can list for one input or output."""
 DecodingStep = Annotated[
-    HeadStep
+    FindSpeech
+    | HeadStep
     | DecodeStep
     | NonMaxSuppression
     | RestoreBoxes

@@ -17,6 +17,10 @@ class Role(Enum):
     """The pixels that an input tensor was made from."""
     FEED = "{} input"
     """An input after its preprocessing, where another input starts from the same value."""
+    STEPS = "{} steps"
+    """An input of a stream, with a row for each step."""
+    WAITING = "{} waiting"
+    """The audio of a stream that the next chunk starts with."""
     ROWS = "{} rows"
     """The results of a for-each, while they are collected."""
 

@@ -14,6 +14,11 @@ def copy_of(value: Array) -> Array:
     return np.array(value)
 
 
+def carry_state(state: Array, output: Array) -> Array:
+    """Return the state for the next pass. In C, it takes the memory of `state`."""
+    return np.array(output, state.dtype)
+
+
 def stack_rows(rows: list[Array], shape: list[int], dtype: str) -> Array:
     """`shape` and `dtype` are those of a row, for a for-each that had no pass."""
     return np.stack(rows) if len(rows) else np.zeros([0, *shape], dtype)

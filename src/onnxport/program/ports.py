@@ -63,6 +63,8 @@ class Input(Port):
     absorbed: list[PortStep] = optional([])
     """The source's processing steps that the target's file now takes itself."""
     sample_rate: int | None = optional()
+    hop: int | None = optional()
+    """For the input of a stream: how far along its first axis each step moves."""
     scale: Scale | None = optional()
     window: tuple[int, int] | None = optional()
     """Height and width of the window that slides over a larger picture. Logits are averaged where windows overlap."""

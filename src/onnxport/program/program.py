@@ -4,11 +4,13 @@ Each network has ports, which carry its pre- and postprocessing steps. An input 
 an output sets the value with its key. That is all that connects two networks.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self, TypeVar
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, model_validator
 
+from onnxport.processing import DecodingStep
 from onnxport.processing.base import optional
 from onnxport.program.ports import Input, Interface, Output, Port
 
@@ -22,6 +24,25 @@ class State(BaseModel):
     """It starts as zeros, unless the caller gives it a value."""
     output: str
     """After the for-each, it holds the value of the last pass."""
+
+
+class AudioChunks(BaseModel):
+    """How a recording is cut. Each chunk has the last `context` samples of the one before, and `hop` new ones."""
+
+    sample_rate: PositiveInt
+    hop: PositiveInt
+    context: NonNegativeInt
+
+
+class Stream(BaseModel):
+    """Makes a for-each the whole of a model with state. Its input can come in pieces, and its state is no output."""
+
+    shapes: dict[str, list[PositiveInt]]
+    """Of each input in one step, before any preprocessing."""
+    audio: AudioChunks | None = optional()
+    """Without it, the caller gives each input with one more axis, for the steps."""
+    postprocess: list[DecodingStep] = optional([])
+    """From the outputs of a whole sequence to the answer."""
 
 
 class ForEach(BaseModel):
@@ -38,6 +59,18 @@ class ForEach(BaseModel):
     """Whether the values that it runs over stay outputs, as the boxes beside an answer for each box."""
     joins: list[str] = optional([])
     """Outputs of [rows, columns] with other rows in each pass. They become one table, after a column for the pass."""
+    stream: Stream | None = optional()
+
+    @model_validator(mode="after")
+    def _require_a_whole_stream(self) -> Self:
+        if self.stream is None:
+            return self
+        shapes, audio = self.stream.shapes, self.stream.audio
+        if not shapes.keys() >= {*self.over, *(state.input for state in self.state)}:
+            raise ValueError("a stream needs the shape of each input")
+        if audio and [math.prod(shapes[key]) for key in self.over] != [audio.context + audio.hop]:
+            raise ValueError("a stream of audio needs one input that holds a chunk")
+        return self
 
 
 Body = Sequence[str | ForEach]
@@ -91,6 +124,20 @@ class Program(BaseModel):
         return any(isinstance(item, ForEach) for item in self.body)
 
     @property
+    def stream(self) -> ForEach | None:
+        """The loop of a model with state, which is all of its body."""
+        first = self.body[0]
+        return first if isinstance(first, ForEach) and first.stream else None
+
+    def in_stream(self, loop: ForEach) -> "Program":
+        """This program as the body of a stream's loop. State that a target has found unused is left out."""
+        inputs = _keys(self.interface.inputs)
+        over = {key: value for key, value in loop.over.items() if key in inputs}
+        state = [each for each in loop.state if each.input in inputs]
+        changes = {"body": self.body, "over": over, "state": state}
+        return Program(networks=self.networks, body=[loop.model_copy(update=changes)])
+
+    @property
     def interface(self) -> Interface:
         """What the caller feeds and reads."""
         return self.interface_of(self.body)
@@ -110,6 +157,8 @@ class Program(BaseModel):
 
     def _loop_interface(self, loop: ForEach) -> Interface:
         inner = self.interface_of(loop.body)
+        if loop.stream:
+            return _stream_interface(loop, loop.stream, inner)
         inputs = []
         for port in inner.inputs:
             if port.key in loop.over:
@@ -143,6 +192,21 @@ def column_count(port: Port) -> int:
     if not port.shape or len(port.shape) != 2 or not isinstance(port.shape[1], int):
         raise ValueError(f"a for-each can only join tables with fixed columns, and {port.key!r} is none")
     return port.shape[1]
+
+
+def _stream_interface(loop: ForEach, stream: Stream, step: Interface) -> Interface:
+    inputs = [
+        Input(name=port.key, shape=[None, *stream.shapes[port.key]], dtype=port.dtype, hop=1)
+        for port in step.inputs
+        if port.key in loop.over
+    ]
+    if audio := stream.audio:
+        heard = {"kind": "audio", "shape": [None], "dtype": "float32", "sample_rate": audio.sample_rate}
+        inputs = [inputs[0].model_copy(update=heard | {"hop": audio.hop})]
+    fed_back = {state.output for state in loop.state}
+    answers = [port for port in step.outputs if port.key not in fed_back]
+    outputs = [_with_rows(port, port.key).model_copy(update={"task": port.task}) for port in answers]
+    return Interface(inputs=inputs, outputs=outputs, postprocess=stream.postprocess)
 
 
 def _keys(ports: Sequence[Port]) -> set[str]:

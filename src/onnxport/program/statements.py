@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from onnxport.errors import RunError
 from onnxport.processing import Array, Call, Derived, Key, Role, Tensors, Values, calls_of, run_calls
 from onnxport.processing.image import fill_batch
-from onnxport.processing.loops import copy_of, join_rows, stack_rows, zeros
+from onnxport.processing.loops import carry_state, copy_of, join_rows, stack_rows, zeros
+from onnxport.processing.streams import all_chunks, next_chunks
 from onnxport.program.ports import Input, Interface, Port
 from onnxport.program.program import Body, ForEach, Program, column_count
 
@@ -23,14 +24,13 @@ class RunNetwork:
 
 @dataclass(frozen=True)
 class Loop:
-    over: Mapping[str, str]
+    over: Mapping[str, Key]
     """For each value that a pass starts with, the value that it is a row of."""
     body: "Sequence[Statement]"
     collects: Sequence[str]
     """The values of the body that are kept from every pass, each under its key with `Role.ROWS`."""
     joins: Sequence[str]
     """Those of `collects` that have another number of rows in each pass."""
-    has_state: bool
 
 
 Statement = Call | RunNetwork | Loop
@@ -83,15 +83,60 @@ def _preprocessing(port: Input, result: Key) -> list[Call]:
 
 
 def _loop_statements(program: Program, loop: ForEach, shared: set[str]) -> list[Statement]:
-    inner = program.interface_of(loop.body)
-    inputs = {port.key: port for port in inner.inputs}
-    collected = [port for port in inner.outputs if all(port.key != state.output for state in loop.state)]
-    start = [Call(zeros, (), (state.input,), _type_of(inputs[state.input]), shared=True) for state in loop.state]
+    passes = _passes(program, loop, shared)
+    if loop.stream is None:
+        ends = [Call(copy_of, (state.input,), (state.output,)) for state in loop.state]
+        return [*_fresh_state(program, loop), *passes, *ends]
+    return [*_fresh_state(program, loop), *_cutting(loop, is_whole=True), *passes]
+
+
+def feed_statements(program: Program) -> tuple[list[Call], list[Statement]]:
+    """For a stream that comes in pieces: the calls that give its fresh state, and the statements for one piece.
+
+    Those take the state beside the inputs, and leave the new state under the same keys.
+    """
+    loop = program.stream
+    assert loop
+    assert loop.stream
+    fresh = _fresh_state(program, loop)
+    if audio := loop.stream.audio:
+        waiting = Derived(Role.WAITING, next(iter(loop.over)))
+        fresh.append(Call(zeros, (), (waiting,), {"shape": [audio.context], "dtype": "float32"}))
+    return fresh, [*_cutting(loop, is_whole=False), *_passes(program, loop, set())]
+
+
+def _fresh_state(program: Program, loop: ForEach) -> list[Call]:
+    ports = {port.key: port for port in program.interface_of(loop.body).inputs}
+    calls = []
+    for state in loop.state:
+        settings = _type_of(ports[state.input])
+        if loop.stream:
+            settings["shape"] = loop.stream.shapes[state.input]
+        calls.append(Call(zeros, (), (state.input,), settings, shared=True))
+    return calls
+
+
+def _cutting(loop: ForEach, *, is_whole: bool) -> list[Call]:
+    """The calls that give a stream's inputs a row for each step. `is_whole` says that no more audio will follow."""
+    assert loop.stream
+    if loop.stream.audio is None:
+        return [Call(copy_of, (key,), (Derived(Role.STEPS, key),)) for key in loop.over]
+    (key,) = loop.over
+    steps, waiting = Derived(Role.STEPS, key), Derived(Role.WAITING, key)
+    settings = {"hop": loop.stream.audio.hop, "shape": loop.stream.shapes[key]}
+    if is_whole:
+        return [Call(all_chunks, (key,), (steps,), settings)]
+    return [Call(next_chunks, (waiting, key), (steps, waiting), settings)]
+
+
+def _passes(program: Program, loop: ForEach, shared: set[str]) -> list[Statement]:
+    """The loop itself, and the calls that make outputs of what it has collected."""
+    outputs = program.interface_of(loop.body).outputs
+    collected = [port for port in outputs if all(port.key != state.output for state in loop.state)]
     body = _body_statements(program, loop.body, shared, in_loop=True)
-    body += [Call(copy_of, (state.output,), (state.input,)) for state in loop.state]
-    end = [_collecting(port, loop) for port in collected]
-    end += [Call(copy_of, (state.input,), (state.output,)) for state in loop.state]
-    return [*start, Loop(loop.over, body, [port.key for port in collected], loop.joins, bool(loop.state)), *end]
+    body += [Call(carry_state, (state.input, state.output), (state.input,)) for state in loop.state]
+    over: Mapping[str, Key] = {key: Derived(Role.STEPS, key) for key in loop.over} if loop.stream else loop.over
+    return [Loop(over, body, [port.key for port in collected], loop.joins), *(_collecting(p, loop) for p in collected)]
 
 
 def _collecting(port: Port, loop: ForEach) -> Call:
@@ -159,7 +204,7 @@ class _Execution:
         tables = {item: self._value(key, item) for item, key in loop.over.items()}
         counts = {len(table) if table.ndim else None for table in tables.values()}
         if len(counts) > 1 or None in counts:
-            raise RunError(f"A for-each needs the same number of rows in {', '.join(loop.over.values())}.")
+            raise RunError(f"A for-each needs the same number of rows in {', '.join(map(str, loop.over.values()))}.")
         rows: dict[str, list[Array]] = {key: [] for key in loop.collects}
         for items in zip(*tables.values(), strict=True):
             self.values |= dict(zip(tables, items, strict=True))

@@ -10,6 +10,7 @@ from onnxport.core.manifest import Trial, VerificationResult
 from onnxport.core.messages import log
 from onnxport.core.running import Sample
 from onnxport.core.source import ImportedModel
+from onnxport.core.streams import streamed_plan
 from onnxport.core.target import AnyOptions, Artifacts, MixedSchemes, QuantizationPlan, Scheme, Target
 from onnxport.errors import OnnxportError, did_you_mean
 from onnxport.options.general import PrecisionOptions
@@ -44,6 +45,8 @@ def search(
     The samples in `set_apart` calibrate and choose. Without any, a part of the reference's own does.
     """
     plan = target.quantization_plan(imported.model, options, job)
+    if imported.model.stream:
+        plan = streamed_plan(plan, imported.references, imported.model.stream)
     schemes = _chosen_schemes(plan.schemes, target.precisions[0], options)
     if imported.model.unfit_for_int8:
         schemes = [scheme for scheme in schemes if not scheme.precision.is_quantized]

@@ -7,32 +7,37 @@ from functools import cache
 from pathlib import Path
 
 from onnxport.core.job import Job
+from onnxport.core.manifest import STEP
 from onnxport.core.model import Model
-from onnxport.core.running import Candidate, Reference, Run, Runner, Sample
+from onnxport.core.running import Candidate, Reference, Run, Runner, Sample, evenly
 from onnxport.core.source import ImportedModel
+from onnxport.core.streams import steps_of, streamed
 from onnxport.data.domains import Choices, Domains
 from onnxport.data.generated import generate_samples
 from onnxport.data.kinds import reader_for
 from onnxport.data.tensor import TensorReader, has_unnormalized_picture
 from onnxport.errors import OnnxportError, RunError
-from onnxport.options.dense import DenseOptions, ImageOptions, NormalizationOptions
+from onnxport.options.dense import DenseOptions, ImageOptions, NamedTask, NormalizationOptions
 from onnxport.passes.cut import cut
 from onnxport.passes.domains import input_domains
 from onnxport.passes.graph import varying_values
 from onnxport.passes.l2_norm import cut_l2_norm
 from onnxport.passes.observe import scratch_runner
+from onnxport.passes.settings import fix_inputs
 from onnxport.precision import Precision
 from onnxport.processing import Tensors, run_calls
 from onnxport.program.answers import answer_of
 from onnxport.program.images import NO_NORMALIZATION, as_image, channel_count, image_axes, image_layout
 from onnxport.program.ports import Input, shape_text
-from onnxport.tasks import find_task
+from onnxport.sources.streams import is_stream, open_stream
+from onnxport.tasks import FALLBACK, find_task
 from onnxport.tasks.choice import choose_task, with_output_shapes
 
 Shapes = Mapping[str, Sequence[int]]
 _UNCUT = "uncut"
 _TAIL = "tail"
 _SAMPLES_FOR_UNCUT = 8
+_SEQUENCES_FOR_STEPS, _STEPS = 4, 24
 _MIN_STD = 0.05
 """On the 0-1 scale. Below it lie the multipliers of ncnn and others, such as 1/58 and 1/255."""
 
@@ -53,6 +58,13 @@ def load_dense(
     the input shapes at which a framework recorded the graph, and `task` is the one that the source knows. `replaces` is
     the quantised model that `runner` is the float form of.
     """
+    if is_stream(model, options, job):
+        if replaces:
+            raise OnnxportError(
+                "--dequantize works on a single step, and not on a stream.",
+                "First export with --dequantize --to onnx and no recordings. Then export that file as a stream.",
+            )
+        return _load_stream(model, runner, files, options, job)
     choice = choose_task(model, options, job, task)
     references = [_reference(model, runner, job, traced)] if runner else []
     passes = [cut_l2_norm(options.outputs)] if options.cut_l2_norm else []
@@ -67,6 +79,34 @@ def load_dense(
         imported.references = [replace(cut_graph, samples=references[0].samples)]
         imported.own_checks.append(_tail_check(references[0], cut_graph))
     return imported
+
+
+def _load_stream(
+    model: Model, runner: Runner | None, files: list[Path], options: DenseOptions, job: Job
+) -> ImportedModel:
+    """Like `load_dense`, with one reference for whole sequences and one for single steps."""
+    runner, task = open_stream(model, runner, options, job)
+    named = options.named_task or NamedTask(task, (), find_task(task).options())
+    choice = choose_task(model, options.model_copy(update={"named_task": named}), job)
+    for port in model.outputs:  # With an axis for the steps, their shapes would suggest tasks that they are not.
+        port.task = find_task(FALLBACK).measure.key
+    passes = [cut_l2_norm(options.outputs)] if options.cut_l2_norm else []
+    if runner is None:
+        return ImportedModel(model, choice, [], files, passes)
+    loop = model.stream
+    assert loop
+    step = _reference(model, runner, job, None)
+    assert step.runner
+    sequences = streamed(Candidate("", step.runner, interface=step.interface), loop)
+    samples = cache(lambda: reader_for(sequences.interface.inputs, job).samples())
+    whole = replace(step, samples=samples, runner=sequences.runner, interface=sequences.interface)
+
+    def steps() -> list[Sample]:
+        usual = [sample for sample in samples() if not sample.extreme]
+        return steps_of(evenly(usual, _SEQUENCES_FOR_STEPS), runner, step.interface, loop, _STEPS)
+
+    step = replace(step, part=STEP, samples=steps, graph=replace(model.clone(), stream=None))
+    return ImportedModel(model, choice, [whole, step], files, passes)
 
 
 def _dequantization_check(in_floats: Reference, quantized: Runner) -> tuple[Reference, Candidate]:
@@ -123,11 +163,12 @@ def load_traced(
     The whole graph is compared with the framework, and the cut graph then serves as the reference for the files.
     """
     if not options.is_cut:
-        return load_dense(model, runner, files, options, job, traced, task)
+        return load_dense(model, fix_inputs(model, runner, options.constant, job), files, options, job, traced, task)
     own_checks = []
     if job.verifies:
         # Samples are for the new inputs.
-        whole_job = job.without_samples() if options.inputs else job
+        is_same_input = not (options.inputs or options.constant or is_stream(model, options, job))
+        whole_job = job if is_same_input else job.without_samples()
         whole = _reference(model, runner, whole_job, traced)
         reference = replace(whole, part=_UNCUT, samples=lambda: _subset(whole.samples()))
         graph = scratch_runner(model.onnx, job).through(whole.interface)
@@ -137,6 +178,7 @@ def load_traced(
     job.record("cut", cut(model, options.inputs, options.cut_outputs, job))
     if options.inputs:
         apply_image_options(model, options, job)
+    fix_inputs(model, None, options.constant, job)
     cut_runner = scratch_runner(model.onnx, job) if job.verifies or job.data.samples or job.data.calibration else None
     task = task if task and any(map(find_task(task).head.owns, model.outputs)) else None
     imported = load_dense(model, cut_runner, files, options, job, None if options.inputs else traced, task)

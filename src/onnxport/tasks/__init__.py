@@ -21,6 +21,7 @@ TASKS = {
     "text-detection": "onnxport.tasks.text_detection",
     "text-recognition": "onnxport.tasks.text_recognition",
     "speech": "onnxport.tasks.speech",
+    "voice-activity": "onnxport.tasks.voice_activity",
     "tensors": "onnxport.tasks.tensors",
 }
 """What --task takes, and the package or module that defines its `TASK`."""

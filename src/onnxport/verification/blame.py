@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxport.core.job import Job, Pass
 from onnxport.core.manifest import (
-    WHOLE_MODEL,
+    STEP,
     Check,
     Divergence,
     LayerError,
@@ -15,7 +15,7 @@ from onnxport.core.manifest import (
     VerificationResult,
     answer_metrics,
 )
-from onnxport.core.messages import agreement_text, log, measure_text
+from onnxport.core.messages import agreement_text, log, measure_text, some_of
 from onnxport.core.model import Model
 from onnxport.core.running import Candidate, Sample
 from onnxport.errors import RunError
@@ -53,15 +53,17 @@ def blame(
 
     `model` is a copy from before the passes. They run on it again, with a check after each, which uses it up.
     """
-    expected = next((each for each in verifier.expected if each.reference.part == WHOLE_MODEL), None)
+    expected = next((each for each in verifier.expected if each.reference.part == model.graph_part), None)
     if expected is None or expected.reference.runner is None or not model.is_one_graph:
         return
     job = job.unrecorded()
+    if model.stream:
+        _explain_state(verification)
 
     def check() -> Check:
         interface = model.interface()
         runner = scratch_runner(model.onnx, job).through(interface)
-        return verifier.check(Candidate("the graph", runner, interface=interface), expected)
+        return verifier.check(Candidate("the graph", runner, part=model.graph_part, interface=interface), expected)
 
     last_check = check()
     if last_check.verdict == "failed" and last_check.outputs:
@@ -90,6 +92,18 @@ def blame(
         _explain_build(verification, model, verifier, explain)
 
 
+def _explain_state(verification: VerificationResult) -> None:
+    """Say whether a single step is wrong, or only the sequence, for the file that failed first."""
+    first = next((check for check in verification.checks if check.decisive and check.verdict == "failed"), None)
+    if first is None or first.subject == STEP:
+        return
+    for check in verification.checks:
+        if (check.subject, check.file, check.runtime) == (STEP, first.file, first.runtime):
+            wrong = [repr(output.output) for output in check.outputs if output.verdict == "failed"]
+            found = f"it already differs in {some_of(wrong)}" if wrong else "it agrees, so the error builds up"
+            verification.reason = f"{verification.reason} In a single step from the source's state, {found}."
+
+
 def _explain_build(verification: VerificationResult, model: Model, verifier: Verifier, explain: Explain) -> None:
     """Add to the reason what is known about a build that differs although its graph is right."""
     failed = [check for check in verification.checks if check.decisive and check.verdict == "failed"]
@@ -97,7 +111,8 @@ def _explain_build(verification: VerificationResult, model: Model, verifier: Ver
         return
     if advice := _threshold_advice(failed, verifier.acceptance):
         verification.reason = f"{verification.reason} {advice}"
-    if not failed[0].precision.is_quantized:
+    failed = [check for check in failed if check.subject == model.graph_part] if model.stream else failed
+    if failed and not failed[0].precision.is_quantized:
         samples = {sample.name: sample for expected in verifier.expected for sample in expected.samples}
         names = [*(output.sample for output in failed[0].outputs if output.sample), *failed[0].samples]
         if names and names[0] in samples and (found := explain(model, samples[names[0]])):

@@ -9,6 +9,7 @@ from pathlib import Path
 from onnxport.core.job import Job
 from onnxport.core.manifest import (
     END_TO_END,
+    STEP,
     WHOLE_MODEL,
     Check,
     OutputMetrics,
@@ -123,7 +124,7 @@ class Verifier:
         checks: list[Check] = []
         verdicts: list[tuple[Verdict, str]] = []
         accuracy = None
-        for candidate in candidates:
+        for candidate in self.with_steps(candidates):
             matching = [expected for expected in self.expected if expected.reference.part == candidate.part]
             if not matching and self.acceptance.must_agree(candidate):
                 verdicts.append(("unchecked", f"Nothing could be compared with {candidate.file}."))
@@ -151,6 +152,18 @@ class Verifier:
         return VerificationResult(
             verdict=overall, reason=reason or None, accuracy=accuracy, checks=checks, warnings=self._job.warnings
         )
+
+    def with_steps(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Return the candidates, and after them the single steps of those with state.
+
+        A step shows a fault in the state that the answers hide. It says nothing where a threshold decides, or where
+        the two models keep different states.
+        """
+        states = [_keys_of(each.interface) for each in self._references if each.part == STEP]
+        whole = [each for each in candidates if self.acceptance.must_agree(each)]
+        steps = [replace(each.step, precision=each.precision) for each in whole if each.step]
+        steps = [each for each in steps if not self.acceptance.threshold_for(each.precision)]
+        return [*candidates, *(each for each in steps if _keys_of(each.interface) in states)]
 
     def _rests_on_accuracy(self, candidate: Candidate) -> bool:
         """Whether nothing but its accuracy would hold this candidate's answers to a limit."""
@@ -336,6 +349,10 @@ class Verifier:
         return compare_accuracy(
             self._truth, of_source, (candidate.runner.runtime, grades), self.acceptance, candidate.precision
         )
+
+
+def _keys_of(interface: Interface) -> tuple[set[str], set[str]]:
+    return {port.key for port in interface.inputs}, {port.key for port in interface.outputs}
 
 
 def _require_outputs(outputs: Tensors, interface: Interface) -> None:

@@ -9,10 +9,11 @@ from typing import Any
 
 from onnxport.bundles import open_manifest, reopen
 from onnxport.core.job import Constraints, Job, temporary_job
-from onnxport.core.manifest import WHOLE_MODEL, Manifest, VerificationResult
+from onnxport.core.manifest import STEP, WHOLE_MODEL, Manifest, VerificationResult
 from onnxport.core.model import Model
 from onnxport.core.running import Candidate, Reference, Run, Runner, Sample
 from onnxport.core.source import ImportedModel, TaskChoice
+from onnxport.core.streams import around_a_step, streamed
 from onnxport.core.target import SimulatedTarget
 from onnxport.data.kinds import reader_for
 from onnxport.data.points import voxelize_step
@@ -94,7 +95,8 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Verifica
                 job,
             )
             in_fp32 = [check for check in verification.checks if check.precision is Precision.FP32]
-            if failed := [check for check in in_fp32 if check.verdict == "failed"]:
+            of_the_graph = [check for check in in_fp32 if check.subject == first.graph().graph_part]
+            if failed := [check for check in of_the_graph if check.verdict == "failed"]:
                 add_first_divergence(verification, failed[0], first.graph(), candidate_graph(), verifier, job)
         for imported in (first.imported, second.imported):
             if imported and (of_the_import := verify_import(imported, verifier.acceptance, job)):
@@ -199,7 +201,7 @@ def _open_bundle(folder: Path, manifest: Manifest, job: Job, *, is_candidate: bo
     first = candidates[0]
     is_whole = first.part == WHOLE_MODEL
     interface = first.interface if is_whole else manifest.program.networks[first.file]
-    has_graph = is_whole and not manifest.stages and first.file.endswith(".onnx")
+    has_graph = is_whole and not manifest.stages and not first.step and first.file.endswith(".onnx")
 
     def samples() -> list[Sample]:
         if not is_whole:
@@ -239,14 +241,19 @@ def _open_source(model: Any, bundle: Manifest | None, options: Options, job: Job
     )
     own_job = replace(job, data=options.select(DataOptions), constraints=constraints)
     imported = source.load(model, options.select(source.options, named_task=named_task(options)), own_job)
+    loop = imported.model.stream
     candidates = [
         Candidate(name_of(model), each.runner, imported.precision, each.part, each.interface)
         for each in imported.references
-        if each.runner
+        if each.runner and (loop is None or each.part == STEP)
     ]
     candidates += as_written_candidates(imported.model, name_of(model), job.scratch)
+    interface = imported.model.interface()
+    if loop:
+        candidates = [streamed(replace(each, part=WHOLE_MODEL), loop) for each in candidates]
+        interface = around_a_step(interface, loop).interface
     graph = imported.model.clone if imported.model.is_one_graph else None
-    return _Side(imported.model.interface(), imported.references, candidates, imported.task, imported, graph)
+    return _Side(interface, imported.references, candidates, imported.task, imported, graph)
 
 
 def _follows_a_cut(step: Step) -> bool:

@@ -24,7 +24,8 @@ from onnxport.verification.criteria import Tolerances, output_criterion
 from onnxport.verification.ranked.source import SourceRankings
 
 _GIVE_SAMPLES = (
-    "Give real inputs with --samples (an .npz holds one array per input), or fix dynamic dimensions with --shape."
+    "Give real inputs with --samples (an .npz holds one array per input, and a streaming model takes recordings), "
+    "or fix dynamic dimensions with --shape."
 )
 Outputs = Mapping[Key, Array]
 
@@ -43,6 +44,8 @@ def with_graph_facts(reference: Reference, job: Job) -> Reference:
     """Return the reference with what its graph says about how its outputs must be compared."""
     if reference.graph is None:
         return reference
+    if reference.graph.stream:  # A ranking is measured in one run of the graph.
+        return replace(reference, half_outputs=half_outputs(reference.graph))
     rankings = SourceRankings(reference.graph, job)
     mixes_rows = reference.interface.answer_key is not None and rankings.mixes_rows
     return replace(reference, half_outputs=half_outputs(reference.graph), rankings=rankings, mixes_rows=mixes_rows)
@@ -171,7 +174,7 @@ def correct_output_shapes(model: Model, expected: Sequence[Expected], job: Job) 
     get the shapes.
     """
     answers = next((each.outputs for each in expected if each.reference.part == WHOLE_MODEL), None)
-    if not answers or model.kind != ModelKind.DENSE or MAIN not in model.graphs:
+    if not answers or model.kind != ModelKind.DENSE or MAIN not in model.graphs or model.stream:
         return
     graph = model.onnx.graph
     changes = []

@@ -13,6 +13,7 @@ from onnxport.core.job import Job
 from onnxport.core.manifest import Limits
 from onnxport.core.model import Model
 from onnxport.core.running import Runner, Sample
+from onnxport.core.streams import over_stream
 from onnxport.errors import RunError
 from onnxport.formats.onnx.tensors import swap_tensors
 from onnxport.passes.observe import scratch_runner, without_output_shapes
@@ -42,6 +43,7 @@ class SourceRounding:
 
     def __init__(self, source: Model | None, limits: Limits, job: Job) -> None:
         self._source = source
+        self._stream = source.stream if source else None
         self._limit = limits.relative_l2
         self._job = job
 
@@ -87,7 +89,7 @@ class SourceRounding:
     def _with_decisions(self) -> tuple[Runner | None, list[Decision]]:
         graph = self._copy[0].clone()
         ports = self._copy[1]
-        if not (decisions := instrument_decisions(graph)):
+        if self._stream or not (decisions := instrument_decisions(graph)):
             return None, []
         interface = Interface(
             inputs=[*ports.inputs, *(Input(name=each.shift) for each in decisions)],
@@ -100,7 +102,8 @@ class SourceRounding:
         graph, interface = self._copy
         halved = graph.clone()
         swap_tensors(halved, _rounded)
-        return [scratch_runner(each, self._job).through(interface) for each in (graph, halved)]
+        steps = [scratch_runner(each, self._job).through(interface) for each in (graph, halved)]
+        return [over_stream(each, interface, self._stream) for each in steps]
 
 
 def _rounded(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxport.core.job import Job
-from onnxport.core.manifest import END_TO_END, WHOLE_MODEL
+from onnxport.core.manifest import END_TO_END, STEP, WHOLE_MODEL
 from onnxport.core.running import Reference
 from onnxport.core.target import Artifacts
 from onnxport.data.generated import MIN_SAMPLES
@@ -37,7 +37,8 @@ def save_samples(
 ) -> set[str]:
     """Store samples in `folder`, numbered in place of their file names. Returns the names of the new files."""
     earlier = {path.name for path in folder.iterdir()}
-    sets = [stored for each in expected if (stored := _save(each, artifacts, folder, acceptance))]
+    on_a_device = [each for each in expected if each.reference.part != STEP]
+    sets = [stored for each in on_a_device if (stored := _save(each, artifacts, folder, acceptance))]
     for stored in sets:
         for number, name in enumerate(stored.samples):
             if job.private.numbered(name) != name:

@@ -52,6 +52,11 @@ def c_code(deployment: Deployment, prefix: str = DEFAULT_PREFIX) -> GeneratedCod
     if deployment.gallery:
         readme.append(f"    ./identify BUNDLE GALLERY --enrol NAME {example}  # adds it to the file GALLERY")
         readme.append(f"    ./identify BUNDLE GALLERY {example}  # names each region")
+    if deployment.feeding:
+        readme += [
+            "",
+            f"For a live stream, give `{prefix}_feed` each piece as it comes. `{prefix}_reset` starts a new one.",
+        ]
     return GeneratedCode("c", deployment, files, list(own)).with_readme(readme)
 
 

@@ -10,6 +10,7 @@ from onnxport.codegen.printing import wrapped
 from onnxport.program.application import FINDER, READER, is_joined
 
 _APPLICATION = Path(__file__).with_name("application")
+_STREAM = Path(__file__).with_name("stream.h.in")
 _RESULT_MARK = "/* The task's result goes here. */"
 _STAGES_MARK = "/* The stages' code goes here. */"
 _TOP = "/* From the results of the steps to the typed result in the public header, and how `run` prints that. */"
@@ -22,6 +23,8 @@ def answer_files(deployment: Deployment) -> dict[str, str]:
     declarations = [*(own for own, _ in stages), types]
     code = code.replace(_STAGES_MARK, "\n".join(own for _, own in stages).strip())
     files = {"answer.c": f"{_TOP}\n{code}"}
+    if feeding := deployment.feeding:
+        declarations.append(_STREAM.read_text("utf-8").strip().replace("@COUNT@", str(feeding.output_count)))
     if deployment.gallery:
         declarations.append((_APPLICATION / "gallery.h").read_text("utf-8").strip())
         files |= {name: (_APPLICATION / name).read_text("utf-8") for name in ("gallery.c", "sha256.h", "identify.c")}

@@ -76,6 +76,7 @@ class BundleFiles:
             "BUNDLE_CLASS_COUNT": len(deployment.classes),
             "BUNDLE_TAKES_FRAMES": int(takes_frames(deployment)),
             "BUNDLE_HAS_ONE_PASS": int(self._one_pass is not None),
+            "STATE_COUNT": len(deployment.feeding.fresh.gives) if deployment.feeding else 0,
             **application_macros(deployment),
         }
         lines = ["/* The sizes of one bundle, and the settings of its runtime. Written by `onnxport code`. */"]
@@ -113,9 +114,13 @@ class BundleFiles:
             body = self._body(stage.answer, ["given"], f"{name}_infer")
             declaration = f"static Tensor {name}(Model *model, Tensor given)"
             routines.append(_function(declaration, [*body.lines, f"    return {body.results[0]};"]))
-        for name, routine in (("run", self._deployment.answer), ("check", self._deployment.check)):
+        named = {"run": self._deployment.answer, "check": self._deployment.check}
+        if feeding := self._deployment.feeding:
+            named |= {"fresh_state": feeding.fresh, "feed": feeding.piece}
+        for name, routine in named.items():
             body = self._body(routine, [f"inputs[{at}]" for at in range(len(routine.takes))])
-            declaration = f"void bundle_{name}(Model *model, const Tensor *inputs, Tensor *results)"
+            inputs = "const Tensor *inputs, " if routine.takes else ""
+            declaration = f"void bundle_{name}(Model *model, {inputs}Tensor *results)"
             routines.append(_function(declaration, _with_results(body)))
         return routines
 

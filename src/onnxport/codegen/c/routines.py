@@ -94,18 +94,17 @@ class Body:
         self._lines.append(f"{indent}for (size_t {index} = 0; {index} < {count}; {index}++) {{")
         outer_variables = set(variable.assigned)
         self._indent = indent + _INDENT
-        if not loop.has_state:
-            self._lines.append(f"{self._indent}size_t {index}_mark = work->used;")
+        self._lines.append(f"{self._indent}size_t {index}_mark = work->used;")
         for item, table in zip(loop.over, tables, strict=True):
-            self._lines.append(f"{self._indent}Tensor {variable.assign(item)} = row_of({table}, {index});")
+            declaration = "" if item in variable.assigned else "Tensor "
+            self._lines.append(f"{self._indent}{declaration}{variable.assign(item)} = row_of({table}, {index});")
         self._statements(loop.body)
         collected = {key: variable(Derived(Role.ROWS, key)) for key in loop.collects}
         for key, rows in collected.items():
             start, place = ("append_table(", [index]) if key in loop.joins else ("append_row(", [count, index])
             self._lines.append(wrapped(start, ["work", f"&{rows}", *place, variable(key)], ");", self._indent))
-        if not loop.has_state:  # Or the memory would grow with the number of regions.
-            kept = wrapped("TENSORS(", [*collected.values()], ")")
-            self._lines.append(wrapped("end_pass(", ["work", f"{index}_mark", kept], ");", self._indent))
+        kept = wrapped("TENSORS(", [*collected.values()], ")") if collected else "(Tensors){0}"
+        self._lines.append(wrapped("end_pass(", ["work", f"{index}_mark", kept], ");", self._indent))
         self._lines.append(f"{indent}}}")
         variable.assigned, self._indent = outer_variables, indent
 

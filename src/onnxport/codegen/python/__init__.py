@@ -34,4 +34,6 @@ def python_code(deployment: Deployment) -> GeneratedCode:
         readme.append(
             "    python main.py BUNDLE --check DIR  # then, on the PC: onnxport verify BUNDLE --device-outputs DIR"
         )
+    if deployment.feeding:
+        readme += ["", "For a live stream, give `Model.feed` each piece as it comes. `Model.reset` starts a new one."]
     return GeneratedCode("python", deployment, files, list(own)).with_readme(readme)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from onnxport.codegen.deployment import Deployment, Routine
+from onnxport.codegen.deployment import Deployment, Feeding, Routine
 from onnxport.codegen.printing import Variables, wrapped
 from onnxport.data.points import grid_step
 from onnxport.processing import Call, Cast, Derived, Role
@@ -19,6 +19,16 @@ from onnxport.program.ports import Input
 from onnxport.program.statements import Loop, RunNetwork, Statement
 
 _BODY = " " * 8
+_FEEDING = '''\
+    def feed(self, *inputs):
+        """Take the next piece of a stream, of any length. Give the outputs, with a row for each step that it ends."""
+        results = self.steps_from(*inputs, *self.state)
+        self.state = results[{count}:]
+        return results[:{count}]
+
+    def reset(self):
+        """Start a new stream for `feed`. `run` always starts one of its own."""
+        self.state = self.fresh_state()'''
 
 
 def literal(text: str) -> str:
@@ -49,6 +59,8 @@ class ModelFile:
                 methods.append(self._method(f"{name}_infer", stage.infer, "One pass of the model.", returns_list=False))
         summary = "From a stored sample to the outputs that onnxport compares."
         methods.append(self._method("check", deployment.check, summary))
+        if deployment.feeding:
+            methods += self._feeding(deployment.feeding)
         loading = self._loading()
         parts = [self._head(), loading, "class Model:\n" + "\n\n".join([self._constructor(), *methods])]
         self.text = "\n\n\n".join(parts) + "\n"
@@ -91,8 +103,17 @@ class ModelFile:
         lines = ["    def __init__(self, bundle, load=load_networks):", f"{_BODY}self.networks = load(Path(bundle))"]
         if self.has_tokenizer:
             lines.append(f'{_BODY}self.tokenizer = Tokenizer.from_file(str(Path(bundle) / "{TOKENIZER}"))')
+        if self._deployment.feeding:
+            lines.append(f"{_BODY}self.reset()")
         closing = ["    def close(self):", f"{_BODY}for network in self.networks:", f"{_BODY}    network.close()"]
         return "\n".join([*lines, "", *closing])
+
+    def _feeding(self, feeding: Feeding) -> list[str]:
+        return [
+            _FEEDING.format(count=feeding.output_count),
+            self._method("fresh_state", feeding.fresh, "The state at the start of a stream."),
+            self._method("steps_from", feeding.piece, "From the inputs and a state to the outputs and the new state."),
+        ]
 
     def _method(self, name: str, routine: Routine, summary: str, *, returns_list: bool = True) -> str:
         self._infer = f"{name}_infer" if name in self._deployment.stages else "infer"

@@ -25,11 +25,13 @@ from onnxport.passes.observe import scratch_runner
 from onnxport.passes.opset.schemas import schema_of
 from onnxport.passes.precision.dequantize import dequantize
 from onnxport.passes.precision.formats import quantized_operators
+from onnxport.passes.settings import fix_inputs
 from onnxport.passes.shapes import infer_shapes
 from onnxport.program.images import lacks_normalization
 from onnxport.runners.ort import NEWEST_IR_VERSION, ort_runner
 from onnxport.sources.dense import apply_image_options, load_dense
 from onnxport.sources.onnx.options import OnnxFileOptions
+from onnxport.sources.streams import is_stream
 from onnxport.tasks import find_task
 from onnxport.tasks.choice import advice_for, with_output_shapes
 
@@ -57,7 +59,10 @@ def _load(path: Path, options: OnnxFileOptions, job: Job) -> ImportedModel:
 
     if not options.shape and (task := options.named_task):
         find_task(task.name).head.fix_shapes(model, task.options, job)
-    if change := fix_shapes(model, options.shape, job):
+    reference = fix_inputs(model, reference, options.constant, job)
+    # A stream's shapes follow from its chunks, later.
+    shaping = job.with_constraints(static_shapes=False) if is_stream(model, options, job) else job
+    if change := fix_shapes(model, options.shape, shaping):
         job.record("shape", change)
     apply_image_options(model, options, job)
     quantized = reference if options.dequantize else None

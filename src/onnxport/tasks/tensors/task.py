@@ -1,11 +1,18 @@
 """Plain tensors: outputs whose numbers are the answer, such as the map of a LiDAR backbone."""
 
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Self
+
 import numpy as np
 from PIL import Image
 
 from onnxport.core.panels import Gallery, Panel, Scatter
+from onnxport.core.running import Run
 from onnxport.processing import Array, Tensors
-from onnxport.program.ports import Interface
+from onnxport.program.ports import Interface, Output
 from onnxport.tasks.drawing import birds_eye, heat_map
 from onnxport.tasks.parts import (
     Comparison,
@@ -45,15 +52,38 @@ class RelativeError(Measure):
         return Panel(f"Values of {metrics.output}", scatter, note) if scatter else None
 
 
+@dataclass(frozen=True)
 class PlainOutputs(Result):
+    sounds: dict[str, Array] = field(default_factory=dict, repr=False)
+    """For a stream of audio: the outputs that have a value for each new sample, such as a denoiser's, as recordings."""
+    sample_rate: int | None = None
+
     files_hold_answer = False
+
+    @classmethod
+    def predict(cls, name: str, run: Run, values: Tensors, interface: Interface, port: Output | None) -> Self:
+        outputs = run(values)
+        heard = next((each for each in interface.inputs if each.kind == "audio" and each.hop), None)
+        if heard is None:
+            return cls(name, outputs, port)
+        floats = {str(key): value for key, value in outputs.items() if value.dtype.kind == "f"}
+        length = len(values[heard.key])
+        sounds = {key: each.ravel()[:length] for key, each in floats.items() if math.prod(each.shape[1:]) == heard.hop}
+        return cls(name, outputs, port, sounds=sounds, sample_rate=heard.sample_rate)
 
     def draw(self, values: Tensors, interface: Interface) -> Array | None:
         maps = [value for value in self.outputs.values() if value.ndim >= 4]
         return birds_eye(maps[0]) if maps and interface.inputs[0].kind == "points" else None
 
     def files(self) -> list[ResultFile]:
-        return [] if self.picture is None else [ResultFile("map", ".png", Image.fromarray(self.picture).save)]
+        if self.picture is not None:
+            return [ResultFile("map", ".png", Image.fromarray(self.picture).save)]
+        return [ResultFile(key, ".wav", partial(self._write_sound, key)) for key in self.sounds]
+
+    def _write_sound(self, key: str, path: Path) -> None:
+        import soundfile
+
+        soundfile.write(path, self.sounds[key].astype(np.float32), self.sample_rate, "FLOAT", format="WAV")
 
 
 def first_values(results: list[Array], names: list[str], classes: list[str]) -> list[str]:

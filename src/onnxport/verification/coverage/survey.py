@@ -11,7 +11,7 @@ from typing import Self
 
 from onnxport.core.arrays import distance, finite, rms
 from onnxport.core.job import Job
-from onnxport.core.manifest import WHOLE_MODEL, Check, VerificationResult
+from onnxport.core.manifest import Check, VerificationResult
 from onnxport.core.messages import log, some_of
 from onnxport.core.model import Model, ModelKind
 from onnxport.core.records import Coverage, Share
@@ -75,17 +75,17 @@ def add_coverage(
     has_failed = verification.verdict == "failed"
     if has_failed:  # The source may not even have run.
         return
-    expected = next((each for each in verifier.expected if each.reference.part == WHOLE_MODEL and each.outputs), None)
-    checks = [
-        check for check in verification.checks if check.subject == WHOLE_MODEL and check.decisive and check.outputs
-    ]
+    part = pair.source.graph_part
+    expected = next((each for each in verifier.expected if each.reference.part == part and each.outputs), None)
+    checks = [check for check in verification.checks if check.subject == part and check.decisive and check.outputs]
     is_one_graph = pair.source.kind == ModelKind.DENSE and pair.source.is_one_graph
     # The tables of a sparse network in standard operators find neighbours, and its other forms have none.
     is_sparse = grid_step(pair.source.inputs) is not None
     if not expected or not checks or not is_one_graph or is_sparse:
         return
     survey = _Survey(pair, checks, expected, verifier.acceptance, job)
-    runnable = [each for each in candidates if each.part == WHOLE_MODEL and verifier.acceptance.must_agree(each)]
+    runnable = [each for each in verifier.with_steps(candidates) if each.part == part]
+    runnable = [each for each in runnable if verifier.acceptance.must_agree(each)]
     # A threshold is a promise about real inputs.
     runnable = [each for each in runnable if not verifier.acceptance.threshold_for(each.precision)]
     if runnable and (steered := survey.steer(runnable[0])):

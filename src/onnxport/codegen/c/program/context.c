@@ -3,10 +3,20 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "answer.h"
 
-struct model_context { Model model; };
+struct model_context {
+    Model model;
+#if STATE_COUNT
+    /* A stream's state lies in one of the two. The next is written to the other, so an error changes nothing. */
+    Workspace kept[2];
+    int current;
+    bool has_state;
+    Tensor state[STATE_COUNT];
+#endif
+};
 
 typedef struct {
     Model *model;
@@ -36,7 +46,7 @@ static const char *fault_of(const onnxport_settings *settings) {
 model_context *open_context(const onnxport_settings *settings, int position, const model_context *first,
                             onnxport_error *error) {
     const char *fault = fault_of(settings);
-    model_context *context = fault ? NULL : malloc(sizeof *context);
+    model_context *context = fault ? NULL : calloc(1, sizeof *context);
     if (!context) {
         refuse_call(error, fault ? fault : "There is not enough memory.");
         return NULL;
@@ -53,6 +63,9 @@ model_context *model_create(const onnxport_settings *settings, onnxport_error *e
 
 void model_destroy(model_context *context) {
     if (context) model_close(&context->model);
+#if STATE_COUNT
+    for (int i = 0; context && i < 2; i++) work_free(&context->kept[i]);
+#endif
     free(context);
 }
 
@@ -71,6 +84,11 @@ static Tensor checked_tensor(Workspace *work, const onnxport_tensor *given, size
     return tensor;
 }
 
+static void check_inputs(Workspace *work, const onnxport_tensor *given, size_t count, Tensor *inputs) {
+    if (count != INPUT_COUNT) work_fail(work, "The model takes %d input(s), and was given %zu.", INPUT_COUNT, count);
+    for (size_t i = 0; i < INPUT_COUNT; i++) inputs[i] = checked_tensor(work, &given[i], i);
+}
+
 static void answer_request(void *argument) {
     const Request *request = argument;
     Workspace *work = &request->model->work;
@@ -79,9 +97,7 @@ static void answer_request(void *argument) {
     if (request->frame) {
         bundle_run_frame(request->model, request->frame, results);
     } else {
-        if (request->count != INPUT_COUNT)
-            work_fail(work, "The model takes %d input(s), and was given %zu.", INPUT_COUNT, request->count);
-        for (size_t i = 0; i < INPUT_COUNT; i++) inputs[i] = checked_tensor(work, &request->inputs[i], i);
+        check_inputs(work, request->inputs, request->count, inputs);
         bundle_run(request->model, inputs, results);
     }
     read_answer(work, results, request->result);
@@ -104,6 +120,71 @@ bool model_process_tensors(model_context *context, const onnxport_tensor *inputs
                            onnxport_error *error) {
     return process(context, (Request){.inputs = inputs, .count = count, .result = result}, error);
 }
+
+#if STATE_COUNT
+#define FED_COUNT COUNT(((model_steps *)0)->outputs)
+
+typedef struct {
+    model_context *context;
+    const onnxport_tensor *inputs;
+    size_t count;
+    model_steps result;
+    Tensor state[STATE_COUNT];
+} Piece;
+
+static void copy_state(Workspace *work, const Tensor *from, Tensor *to) {
+    for (size_t i = 0; i < STATE_COUNT; i++) {
+        Tensor copy = tensor_new(work, from[i].type, from[i].rank, from[i].shape);
+        memcpy(copy.data, from[i].data, tensor_bytes(copy));
+        to[i] = copy;
+    }
+}
+
+static void keep_state(void *argument) {
+    Piece *piece = argument;
+    Workspace *spare = &piece->context->kept[!piece->context->current];
+    spare->used = 0;
+    copy_state(spare, piece->state, piece->state);
+}
+
+static void feed_piece(void *argument) {
+    Piece *piece = argument;
+    model_context *context = piece->context;
+    Workspace *work = &context->model.work;
+    Tensor inputs[INPUT_COUNT + STATE_COUNT], results[FED_COUNT + STATE_COUNT];
+    work->used = 0;
+    check_inputs(work, piece->inputs, piece->count, inputs);
+    if (context->has_state) copy_state(work, context->state, inputs + INPUT_COUNT);
+    else bundle_fresh_state(&context->model, inputs + INPUT_COUNT);
+    bundle_feed(&context->model, inputs, results);
+    piece->result.steps = results[0].shape[0];
+    for (size_t i = 0; i < FED_COUNT; i++) {
+        Tensor rows = results[i].type == TYPE_FLOAT16 ? tensor_as(work, results[i], TYPE_FLOAT32) : results[i];
+        piece->result.outputs[i] = (onnxport_tensor){rows.data, (onnxport_type)rows.type, rows.rank, {0}};
+        memcpy(piece->result.outputs[i].shape, rows.shape, (size_t)rows.rank * sizeof *rows.shape);
+    }
+    memcpy(piece->state, results + FED_COUNT, sizeof piece->state);
+    Workspace *spare = &context->kept[!context->current];
+    if (!work_try(spare, keep_state, piece)) work_fail(work, "%s", spare->error);
+}
+
+bool model_feed(model_context *context, const onnxport_tensor *inputs, size_t count, model_steps *result,
+                onnxport_error *error) {
+    Piece piece = {.context = context, .inputs = inputs, .count = count};
+    if (result) *result = piece.result;
+    if (!context || !inputs || !result) return refuse_call(error, "The context, the input or the result is NULL.");
+    if (!work_try(&context->model.work, feed_piece, &piece)) return refuse_call(error, context->model.work.error);
+    memcpy(context->state, piece.state, sizeof context->state);
+    context->current = !context->current;
+    context->has_state = true;
+    *result = piece.result;
+    return true;
+}
+
+void model_reset(model_context *context) {
+    if (context) context->has_state = false;
+}
+#endif
 
 static void place(void *argument) {
     Placing *placing = argument;

@@ -67,6 +67,11 @@ extern const char *const RESULT_NAMES[RESULT_COUNT];
 extern const char *const CLASS_NAMES[]; /* It ends with NULL. */
 void bundle_run(Model *model, const Tensor *inputs, Tensor *results);
 void bundle_check(Model *model, const Tensor *inputs, Tensor *results);
+#if STATE_COUNT
+void bundle_fresh_state(Model *model, Tensor *results);
+/* The state follows both the inputs and the results. It may be changed in place. */
+void bundle_feed(Model *model, const Tensor *inputs, Tensor *results);
+#endif
 void bundle_run_frame(Model *model, const onnxport_frame *frame, Tensor *results);
 onnxport_placement bundle_place(Workspace *work, Tensor outline);
 

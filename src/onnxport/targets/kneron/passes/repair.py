@@ -72,7 +72,8 @@ def repair_pass(chip: Chip, later_passes: Callable[[], Iterable[Pass]]) -> Pass:
 def _is_repairable(model: Model) -> bool:
     onnx = model.onnx
     is_float32 = not computes_in_half(onnx) and not already_quantized(onnx)
-    return model.is_one_graph and is_float32 and not model.unfit_for_int8 and bool(layers_of(onnx.graph))
+    is_plain = model.is_one_graph and not model.stream
+    return is_plain and is_float32 and not model.unfit_for_int8 and bool(layers_of(onnx.graph))
 
 
 def _repaired(model: Model, samples: list[Sample], job: Job) -> tuple[Model, list[str]]:

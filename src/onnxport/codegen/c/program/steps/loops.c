@@ -97,6 +97,12 @@ Tensor step_copy_of(Workspace *work, Tensor value) {
     return copy;
 }
 
+Tensor step_carry_state(Workspace *work, Tensor state, Tensor output) {
+    REQUIRE(work, tensor_count(output) == tensor_count(state));
+    memmove(state.data, tensor_as(work, output, state.type).data, tensor_bytes(state));
+    return state;
+}
+
 Tensor step_stack_rows(Workspace *work, Tensor rows, Numbers shape, Type dtype) {
     return rows.rank ? rows : new_rows(work, 0, without_data(work, shape, dtype));
 }

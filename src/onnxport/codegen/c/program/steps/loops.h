@@ -19,6 +19,8 @@ void end_pass(Workspace *work, size_t mark, Tensors kept);
 
 Tensor step_zeros(Workspace *work, Numbers shape, Type dtype);
 Tensor step_copy_of(Workspace *work, Tensor value);
+/* It writes into `state`, whose memory outlives the pass. */
+Tensor step_carry_state(Workspace *work, Tensor state, Tensor output);
 /* `shape` and `dtype` are those of a row, for a for-each that had no pass. */
 Tensor step_stack_rows(Workspace *work, Tensor rows, Numbers shape, Type dtype);
 Tensor step_join_rows(Workspace *work, Tensor rows, size_t columns);

@@ -1,0 +1,1 @@
+"""Voice activity detection: when someone speaks in a recording."""
