@@ -24,12 +24,14 @@ from onnxport.processing import (
 from onnxport.processing import decoders as decode
 from onnxport.processing.boxes import CANDIDATES, CLASS_SCORES, NonMaxSuppression, RestoreBoxes
 from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, RotatedNms
-from onnxport.processing.loops import copy_of, join_rows, stack_rows, zeros
+from onnxport.processing.loops import carry_state, copy_of, join_rows, stack_rows, zeros
 from onnxport.processing.points import PadPillars, Pillarize, ScatterPillars, SwapMapAxes, Voxelize
 from onnxport.processing.regions import PICTURE, AlignFace, CropBox, Straighten
 from onnxport.processing.speech import DecodeCtc, Standardize
+from onnxport.processing.streams import all_chunks, next_chunks
 from onnxport.processing.text_lines import FRAMES, DecodeLine, FitLine, ReadInWindows
 from onnxport.processing.text_regions import FindRegions, ResizeToMultiple, RestoreRegions
+from onnxport.processing.voice import SEGMENTS, FindSpeech
 from onnxport.tasks.speech.results import transcribe_in_pieces
 
 
@@ -145,6 +147,21 @@ def loop_ends(dice):
     rows = dice.normal(dice.size(0, 3), *row["shape"]).astype(row["dtype"])
     calls = [Call(zeros, (), ("state",), row), Call(copy_of, ("rows",), ("copy",))]
     return Case({"rows": rows}, [*calls, Call(stack_rows, ("copy",), ("stack",), row)], ["state", "stack"])
+
+
+def streams(dice):
+    hop, context = dice.size(1, 6), dice.size(0, 4)
+    settings = {"hop": hop, "shape": dice.one_of([hop + context], [1, hop + context, 1])}
+    lengths = {"audio": dice.size(0, 30), "waiting": dice.size(context, context + hop - 1), "state": 3, "next": 3}
+    values = {name: dice.normal(length).astype(np.float32) for name, length in lengths.items()}
+    values["p"] = np.repeat(dice.shares(dice.size(0, 20)), dice.size(1, 4)).astype(np.float32)
+    find = FindSpeech(output="p", chunk_seconds=dice.one_of(0.032, 0.1, 0.3), threshold=0.5, end_threshold=0.35)
+    calls = [
+        Call(all_chunks, ("audio",), ("all",), settings),
+        Call(next_chunks, ("waiting", "audio"), ("chunks", "waiting"), settings),
+        Call(carry_state, ("state", "next"), ("state",)),
+    ]
+    return Case(values, [*calls, *find.answer_calls()], ["all", "chunks", "waiting", "state", SEGMENTS])
 
 
 def empty_join(dice):
@@ -437,6 +454,6 @@ def model_for_lines():
 FAMILIES = [*map(detector, ("yolov8", "yolov5", "yolox", "nanodet", "fastestdet", "yunet", "ssd"))]
 KINDS = [pictures, resampling, stored_pixels, tensors, casts, mask_of_a_picture, boxes, decoders, *FAMILIES]
 KINDS += [clouds, rotated_boxes, anchors, centres, speech, long_recordings, loop_ends, empty_join, regions]
-KINDS += [text_regions, text_lines]
+KINDS += [text_regions, text_lines, streams]
 MODELS = {mask_of_a_picture: models_for_masks(), long_recordings: [model_for_recordings()]}
 MODELS[text_lines] = [model_for_lines()]

@@ -28,6 +28,7 @@ from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.inputs import BAKE_NORMALIZATION, DROP_UNUSED_INPUTS
 from onnxport.passes.macs import count_macs
 from onnxport.passes.precision.formats import already_quantized
+from onnxport.passes.precision.magnitudes import SCALE_MAGNITUDES
 from onnxport.passes.simplify import Simplifier
 from onnxport.passes.standard import check_rewrite_options, standard_passes
 from onnxport.precision import Precision
@@ -95,6 +96,8 @@ class ConverterTarget(CheckingTarget[AnyOptions]):
             yield from Simplifier(job, options.skip_pass).passes()
         if options.bake_normalization:
             yield BAKE_NORMALIZATION
+        if job.constraints.reduced_precision and not job.constraints.may_quantize:
+            yield SCALE_MAGNITUDES
         yield DROP_UNUSED_INPUTS
         yield from self.last_passes(options)
 
