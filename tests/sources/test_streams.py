@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import soundfile
+from PIL import Image
 from streams import DENOISER, RATE, denoised_by_hand, denoiser, recording, sound
 
 import onnxport
@@ -166,6 +167,13 @@ def test_arrays_alone_still_export_one_step(folder, tmp_path, out):
     assert (result.verdict, result.control_flow) == ("passed", [])
     with onnxport.load(out) as bundle, pytest.raises(OnnxportError, match="keeps no state"):
         bundle.feed(sound(16))
+
+
+def test_a_recording_among_photos_makes_no_stream_of_a_picture_model(tmp_path, out):
+    model = save(tmp_path / "m.onnx", "g (float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Neg(x) }")
+    recording(tmp_path / "photos/note.wav")
+    Image.effect_noise((8, 8), 50).save(tmp_path / "photos/a.png")
+    assert onnxport.export(model, to="onnx", out=out, samples=tmp_path / "photos").verdict == "passed"
 
 
 def test_a_constant_becomes_part_of_a_model_without_state(tmp_path, out):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from onnxport.core.manifest import (
     END_TO_END,
     NO_MEASURE,
+    STEP,
     TRANSCRIPTS,
     Budget,
     Check,
@@ -141,11 +142,14 @@ def checked_lines(manifest: Manifest) -> list[str]:
     for (runtime, _), checks in sorted(groups.items(), key=lambda group: not any(c.decisive for c in group[1])):
         *others, last = dict.fromkeys(check.file for check in checks)
         files = f"{', '.join(others)} and {last}" if others else last
-        counts = sorted(len(check.samples) for check in checks)
+        steps = [len(check.samples) for check in checks if check.subject == STEP]
+        counts = sorted(len(check.samples) for check in checks if check.subject != STEP) or steps
         fewest = f"{counts[0]} to " if counts[0] < counts[-1] else ""
-        samples = fewest + counted(counts[-1], "input")
-        if len(checks) > 1:
+        samples = fewest + counted(counts[-1], "sequence" if manifest.program.stream else "input")
+        if len(counts) > 1:
             samples += " each"
+        if steps:
+            samples += f" and {counted(max(steps), 'single step')}"
         verdicts = " and ".join(dict.fromkeys(map(outcome_text, checks)))
         lines.append(f"{re.sub('^the ', 'The ', files)} in {runtime}, on {samples}: {verdicts}.")
     if lines and any(map(instructions, [*manifest.inputs, *manifest.outputs])):
@@ -168,6 +172,8 @@ def not_checked_lines(manifest: Manifest, caveats: Sequence[str]) -> list[str]:
     if not manifest.source.samples and not (manifest.source.data and manifest.source.data.samples):
         lines.append("Your own data. Give real inputs with --samples.")
     given = ", or the mean and std that you gave" if manifest.options.keys() & {"mean", "std"} else ""
+    if manifest.options.keys() & {"sample_rate", "chunk", "context"}:
+        given = ", or the sample rate and the chunks that you gave"
     return [*lines, f"Whether the source itself is right{given}."]
 
 
@@ -239,7 +245,7 @@ def samples_text(*checks: Check) -> str:
     """Return how many real and generated inputs the largest of these checks had."""
     names = max((check.samples for check in checks), key=len)
     if checks[0].subject not in END_TO_END:
-        return counted(len(names), "input")
+        return counted(len(names), "single step" if checks[0].subject == STEP else "input")
     generated = sum(map(is_generated_sample, names))
     parts = []
     if generated < len(names) or not names:

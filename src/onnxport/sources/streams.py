@@ -18,6 +18,7 @@ from onnxport.passes.observe import scratch_runner
 from onnxport.passes.settings import fix_inputs
 from onnxport.processing import Tensors
 from onnxport.program import ForEach, Input, Interface, State
+from onnxport.program.images import image_layout
 from onnxport.program.ports import shape_text
 from onnxport.program.program import AudioChunks, Stream
 from onnxport.tasks import FALLBACK
@@ -34,8 +35,9 @@ def is_stream(model: Model, options: DenseOptions, job: Job) -> bool:
     """Whether the options or the samples ask for whole sequences. Otherwise a model with state is one step."""
     if options.select(StreamOptions).given() or options.task_name == VOICE_ACTIVITY:
         return True
-    takes_tensors = all(port.kind == "tensor" for port in model.inputs)
-    return takes_tensors and has_recordings([*job.data.samples, *job.data.calibration], job)
+    ports = model.interface().inputs
+    may_take_audio = all(port.kind == "tensor" for port in ports) and not any(map(image_layout, ports[:1]))
+    return may_take_audio and has_recordings([*job.data.samples, *job.data.calibration], job)
 
 
 def open_stream(model: Model, runner: Runner | None, options: DenseOptions, job: Job) -> tuple[Runner | None, str]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from onnxport.core.manifest import END_TO_END, Limits, Manifest
+from onnxport.core.manifest import END_TO_END, STEP, Limits, Manifest
 from onnxport.core.running import Candidate, HalfFormat, Reference, Requirement
 from onnxport.core.source import TaskChoice
 from onnxport.errors import OnnxportError
@@ -241,6 +241,9 @@ def criteria_for(
             criterion = _intermediate_criterion(key, example[key], own, measures.get(key))
         else:
             criterion = output_criterion(key, example[key], own, measures.get(key), acceptance.measure)
+        if candidate.part == STEP and candidate.precision is not Precision.FP32:
+            # An NPU's tanh is coarse for a small cell of the state. The whole sequence shows whether that matters.
+            criterion = replace(criterion, checks_channels=False)
         if key in answer_keys and criterion.min_agreement is not None:
             criterion = replace(criterion, min_agreement=None if acceptance.by_accuracy else tolerances.threshold)
         if key in answer_keys and answers_decide and own.has_threshold:

@@ -11,8 +11,10 @@ from onnxport.core.target import Artifacts, QuantizationPlan, Target
 from onnxport.errors import OnnxportError
 from onnxport.passes.inputs import BAKE_NORMALIZATION
 from onnxport.passes.join import JOIN_STAGES
+from onnxport.passes.precision.magnitudes import SCALE_MAGNITUDES
 from onnxport.passes.sparse import LOWER
 from onnxport.passes.standard import check_rewrite_options, set_metadata, standard_passes
+from onnxport.precision import Precision
 from onnxport.targets.onnx.files import write_bundle
 from onnxport.targets.onnx.options import OnnxOptions
 from onnxport.targets.onnx.quantization import quantization_plan
@@ -34,6 +36,8 @@ class Onnx(Target[OnnxOptions]):
         yield LOWER
         yield JOIN_STAGES
         yield from standard_passes(options, job)
+        if options.asks_for(Precision.FP16):
+            yield SCALE_MAGNITUDES
         if options.bake_normalization:
             yield BAKE_NORMALIZATION
         yield set_metadata(options.meta)
