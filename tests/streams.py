@@ -28,6 +28,19 @@ def denoiser(path, *, leak=0.9, state_in="cache_in", state_out="cache_out", sett
     return save(path, text, into=into, back=back, leak=np.float32(leak), **shapes)
 
 
+def loudness_detector(path):
+    """A voice activity detector of any chunk size, with the earlier level as its state."""
+    text = """
+        g (float[1,N] audio, float[1,1] state) => (float[1,1] speech, float[1,1] new_state) {
+            size = Abs(audio)
+            level = ReduceMean<axes=[1]>(size)
+            new_state = Mean(level, state)
+            logit = Mul(new_state, gain)
+            speech = Sigmoid(logit)
+        }"""
+    return save(path, text, gain=np.float32(10))
+
+
 def sound(length, seed=0):
     """As a 16-bit file holds it."""
     return (np.random.default_rng(seed).integers(-6000, 6000, length) / 32768).astype(np.float32)

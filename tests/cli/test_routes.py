@@ -9,6 +9,7 @@ import lidar_configs
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from streams import loudness_detector
 
 import hub_models
 from converted import small_network
@@ -90,6 +91,10 @@ def text_recognizer(folder):
     return [colour_reader(folder / "m.onnx", 64), "--samples", lines], lines / "0.png"
 
 
+def voice_detector(folder):
+    return [loudness_detector(folder / "m.onnx"), "--samples", CLIP, "--sample-rate", "8000", "--chunk", "256"], CLIP
+
+
 def text_encoder(folder):
     lines = written(folder / "lines.txt", "\n".join(hub_models.TEXTS))
     return [hub_models.sentence_encoder(folder / "model"), "--samples", lines], lines
@@ -137,6 +142,7 @@ ROUTES = [
     ("onnx", "detection", "openvino", "image", detector),
     ("onnx", "text-detection", "onnx", "image", text_detector),
     ("onnx", "text-recognition", "onnx", "image", text_recognizer),
+    ("onnx", "voice-activity", "onnx", "audio", voice_detector),
     ("onnx", "embedding", "rknn", "image", on_chip("rk3588")),
     ("onnx", "embedding", "kneron", "image", on_chip("kl720")),
     ("onnx", "tensors", "qnn", "image", on_chip("sm8650")),

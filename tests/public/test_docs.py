@@ -12,6 +12,7 @@ import pytest
 import soundfile
 from face_photos import photo_of, write_photos
 from PIL import Image
+from streams import loudness_detector, recording, speech_with_pauses
 
 from detectors import square_detector, write_squares
 from examples.make_lidar import random_backbone, save_checkpoint
@@ -35,7 +36,7 @@ def blocks(page):
 
 
 # These export published models, or repeat a vendor's builds that the guides make too.
-LONG_PAGES = ["detection.md", "guide-faces.md", "mmseg.md", "ocr.md", "rknn.md", "whisper.md"]
+LONG_PAGES = ["detection.md", "guide-faces.md", "mmseg.md", "ocr.md", "rknn.md", "streams.md", "whisper.md"]
 PAGES_WITH_CODE = [
     pytest.param(page, marks=pytest.mark.sweep if page.name in LONG_PAGES else ()) for page in PAGES if blocks(page)
 ]
@@ -103,6 +104,12 @@ def lay_out_stand_ins(page, folder, faces, request):
         colour_reader(folder / "rec.onnx")
         write_pages(folder / "pages", 2)
         write_lines(folder / "lines", 4)
+    if page.name == "streams.md":
+        copies["silero_vad.onnx"] = request.getfixturevalue("data") / "models/silero_vad.onnx"
+        copies |= dict.fromkeys(("meeting.wav", "call.wav", "street.wav"), folder / "talk.wav")
+        speech_with_pauses(folder / "talk.wav", request.getfixturevalue("data"), 2)
+        loudness_detector(folder / "denoiser.onnx")
+        recording(folder / "noisy/a.wav")
     if "--samples data.yaml" in text:
         square_detector(folder / "best.onnx")
         write_squares(folder / "set", 24)
