@@ -98,6 +98,13 @@ def test_a_fault_in_the_state_fails_although_the_answer_hides_it(tmp_path):
     assert "output 'hn'" in result.reason
 
 
+def test_state_is_the_answer_of_a_model_that_gives_nothing_else(tmp_path, out):
+    model = save(tmp_path / "m.onnx", "g (float[2] x, float[2] h) => (float[2] new_h) { new_h = Add(x, h) }")
+    assert onnxport.export(model, to="onnx", out=out, state="auto").verdict == "passed"
+    with onnxport.load(out) as bundle:
+        assert bundle.run(np.ones((3, 2))).outputs["new_h"].tolist() == [[1, 1], [2, 2], [3, 3]]
+
+
 def test_two_models_may_keep_their_state_under_other_names(folder, tmp_path):
     other = denoiser(tmp_path / "b.onnx", state_in="h", state_out="new_h")
     assert onnxport.verify(folder / "m.onnx", other, samples=folder / "secret.wav", **DENOISER).verdict == "passed"

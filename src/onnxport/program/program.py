@@ -72,6 +72,12 @@ class ForEach(BaseModel):
             raise ValueError("a stream of audio needs one input that holds a chunk")
         return self
 
+    def answers(self, outputs: Sequence[Output]) -> list[Output]:
+        """The outputs of the body that are kept from every pass. A stream's state is, if it gives nothing else."""
+        fed_back = {state.output for state in self.state}
+        others = [port for port in outputs if port.key not in fed_back]
+        return list(outputs) if self.stream and not others else others
+
 
 Body = Sequence[str | ForEach]
 
@@ -203,8 +209,7 @@ def _stream_interface(loop: ForEach, stream: Stream, step: Interface) -> Interfa
     if audio := stream.audio:
         heard = {"kind": "audio", "shape": [None], "dtype": "float32", "sample_rate": audio.sample_rate}
         inputs = [inputs[0].model_copy(update=heard | {"hop": audio.hop})]
-    fed_back = {state.output for state in loop.state}
-    answers = [port for port in step.outputs if port.key not in fed_back]
+    answers = loop.answers(step.outputs)
     outputs = [_with_rows(port, port.key).model_copy(update={"task": port.task}) for port in answers]
     return Interface(inputs=inputs, outputs=outputs, postprocess=stream.postprocess)
 

@@ -131,8 +131,7 @@ def _cutting(loop: ForEach, *, is_whole: bool) -> list[Call]:
 
 def _passes(program: Program, loop: ForEach, shared: set[str]) -> list[Statement]:
     """The loop itself, and the calls that make outputs of what it has collected."""
-    outputs = program.interface_of(loop.body).outputs
-    collected = [port for port in outputs if all(port.key != state.output for state in loop.state)]
+    collected = loop.answers(program.interface_of(loop.body).outputs)
     body = _body_statements(program, loop.body, shared, in_loop=True)
     body += [Call(carry_state, (state.input, state.output), (state.input,)) for state in loop.state]
     over: Mapping[str, Key] = {key: Derived(Role.STEPS, key) for key in loop.over} if loop.stream else loop.over

@@ -50,7 +50,7 @@ def open_stream(model: Model, runner: Runner | None, options: DenseOptions, job:
     audio = None
     fed = [port for port in interface.inputs if port.key not in pairs]
     if asks_for_audio or has_recordings([*job.data.samples, *job.data.calibration], job):
-        rate = _sample_rate(model, options, is_silero=silero_context is not None)
+        rate = _sample_rate(model, options)
         rates = {port.key: str(rate) for port in fed if port.key.lower() in _RATE_INPUTS}
         runner = fix_inputs(model, runner, rates, job)
         fed = [_audio_input([port for port in fed if port.key not in rates], interface, pairs)]
@@ -122,6 +122,10 @@ def _words(name: str) -> list[str]:
     return [word for word in words if word not in _DIRECTIONS]
 
 
+def is_silero(interface: Interface) -> bool:
+    return _silero_context(interface) is not None
+
+
 def _silero_context(interface: Interface) -> float | None:
     """For a Silero VAD, return its context as a share of the new samples. Version 5 brought one."""
     shapes = {port.key: port.shape or [] for port in interface.inputs if port.key != "sr"}
@@ -132,7 +136,8 @@ def _silero_context(interface: Interface) -> float | None:
     return 0 if names == ["input", "h", "c", "output", "hn", "cn"] and ends == {"h": (2, 64), "c": (2, 64)} else None
 
 
-def _sample_rate(model: Model, options: DenseOptions, *, is_silero: bool) -> int:
+def _sample_rate(model: Model, options: DenseOptions) -> int:
+    is_known = is_silero(model.interface())
     stated = model.onnx.metadata_props.get("sample_rate", "")
     fixed = [value for key, value in options.constant.items() if key.lower() in _RATE_INPUTS]
     rates = {int(each) for each in (stated, *fixed, str(options.sample_rate)) if each.isdecimal()}
@@ -141,9 +146,9 @@ def _sample_rate(model: Model, options: DenseOptions, *, is_silero: bool) -> int
             f"The options and the model's metadata give different sample rates: {min(rates)} and {max(rates)}.",
             "Give the rate at which the model was trained, and only with --sample-rate.",
         )
-    if is_silero and not rates <= _SILERO_HOPS.keys():
+    if is_known and not rates <= _SILERO_HOPS.keys():
         raise OnnxportError(f"Silero VAD takes 8000 or 16000 Hz, and not {min(rates)}.", "Leave out --sample-rate.")
-    if not rates and not is_silero:
+    if not rates and not is_known:
         raise OnnxportError(
             "Recordings are to run, and nothing says at which sample rate the model takes them.",
             "Give the rate at which it was trained, such as --sample-rate 16000. Recordings are resampled to it.",
@@ -253,7 +258,5 @@ def _try_a_step(model: Model, runner: Runner, pairs: Mapping[str, str]) -> None:
                 f"{key!r}, which is {given.dtype} {shape_text(given.shape)}.",
                 "Name the right pairs with --state, or fix the input with --shape. A state must not grow.",
             )
-    if outputs.keys() <= set(pairs.values()):
-        raise OnnxportError("Every output would be state, and none an answer.", "Name only the state, with --state.")
     for value in model.onnx.graph.outputs:
         value.shape = ir.Shape(outputs[str(value.name)].shape)

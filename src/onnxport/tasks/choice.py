@@ -162,7 +162,8 @@ def _answers(
     task: Task, model: Model, interface: Interface, names: list[str] | None, options: DenseOptions, job: Job
 ) -> list[Output]:
     """Return the outputs that hold the task's answer. Raise if none fits. `names` are those of --classes."""
-    fitting = [port for port in interface.outputs if task.head.fits(port, interface)]
+    outputs = model.stream.answers(interface.outputs) if model.stream else interface.outputs
+    fitting = [port for port in outputs if task.head.fits(port, interface)]
     if not fitting:
         found = "; ".join(f"{port.key} is {port.dtype} {shape_text(port.shape)}" for port in interface.outputs[:6])
         raise OnnxportError(

@@ -31,7 +31,7 @@ from onnxport.program.images import lacks_normalization
 from onnxport.runners.ort import NEWEST_IR_VERSION, ort_runner
 from onnxport.sources.dense import apply_image_options, load_dense
 from onnxport.sources.onnx.options import OnnxFileOptions
-from onnxport.sources.streams import is_stream
+from onnxport.sources.streams import is_silero, is_stream
 from onnxport.tasks import find_task
 from onnxport.tasks.choice import advice_for, with_output_shapes
 
@@ -138,6 +138,8 @@ def _preparation_hint(model: Model) -> dict[str, str]:
 
 def _export_arguments(path: Path, job: Job) -> list[Path | str]:
     model = Model.of(read_onnx(path).model)
+    if is_silero(model.interface()):
+        return [path, "--samples", "RECORDING"]
     if advice_for("detection", model, with_output_shapes(model)):
         return [path, "--task", "detection"]
     infer_shapes(model.onnx)
