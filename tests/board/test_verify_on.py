@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from applications import build, write_photos, write_project
+from streams import DENOISER, denoiser, recording
 
 import onnxport
 from boards import ONNXRUNTIME, PACKAGES, script
@@ -205,6 +206,21 @@ def test_a_speech_bundle_gives_its_words(board, tmp_path, monkeypatch, language)
         assert (result.verdict, result.reason, result.program[0].lower()) == ("passed", None, language[0])
         assert result.timing.network.median_ms > 0
     assert [each.candidate for each in result.checks[0].outputs[0].transcripts] == [words]
+
+
+@pytest.mark.sweep
+def test_a_model_with_state_runs_its_whole_stream(board, tmp_path):
+    samples = [recording(tmp_path / f"{seed}.wav", seed=seed) for seed in range(2)]
+    bundle = tmp_path / "b"
+    onnxport.export(
+        denoiser(tmp_path / "m.onnx"), to="onnx", out=bundle, samples=samples, save_samples=True, **DENOISER
+    )
+    board.add_library(ONNXRUNTIME / "lib")
+    board.add_altered_runtime("return run(session, names, feeds | {'cache_in': 0 * feeds['cache_in']})")
+    for given in (None, samples):
+        result = onnxport.verify(bundle, on=board.ssh, samples=given)
+        assert (result.verdict, result.reason, result.step_samples) == ("passed", None, 2)
+        assert onnxport.verify(bundle, on=board.ssh, samples=given, language="python").verdict == "failed"
 
 
 @pytest.fixture(scope="module")

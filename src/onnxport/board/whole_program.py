@@ -95,13 +95,12 @@ def _replay(
     feeds: Tensors,
 ) -> Tensors:
     """Take the board's run on these inputs out of `calls`, and return its outputs. Regions that tie have any order."""
-    own = [at for at, call in enumerate(calls) if call.network == network]
-    if not own:
-        raise StepsDiffer(f"For {sample}, the board's program runs {network} too few times.")
-    for at in own:
-        if all(_same_tensor(calls[at].fed[name], value) for name, value in feeds.items()):
+    for at, call in enumerate(calls):
+        if call.network == network and all(_same_tensor(call.fed[name], value) for name, value in feeds.items()):
             return calls.pop(at).returned
-    fed = calls[own[0]].fed
+    fed = next((call.fed for call in calls if call.network == network), None)
+    if fed is None:
+        raise StepsDiffer(f"For {sample}, the board's program runs {network} too few times.")
     port = next(p for p in deployment.networks[network].inputs if not _same_tensor(fed[p.name], feeds[p.name]))
     raise StepsDiffer(
         f"For {sample}, the board's preparation gives {network} another input {port.name!r} than onnxport's does.",
