@@ -47,6 +47,19 @@ def test_pieces_of_any_length_give_the_same_until_a_reset(folder):
             bundle.reset()
         with pytest.raises(OnnxportError, match="not finite"):
             bundle.feed(np.float32([np.nan]))
+        with pytest.raises(OnnxportError, match="floats with one axis"):
+            bundle.feed(np.zeros(16, np.int16))
+
+
+def test_a_recording_shorter_than_a_chunk_is_one_step(folder, tmp_path):
+    with onnxport.load(folder / "out") as bundle:
+        assert bundle.run(recording(tmp_path / "a.wav", 10)).outputs["clean"].shape == (1, 1, 16)
+
+
+def test_bundles_of_two_sample_rates_are_not_compared(folder, out):
+    onnxport.export(folder / "m.onnx", to="onnx", out=out, sample_rate=16000, chunk=16, verify=False)
+    with pytest.raises(OnnxportError, match="8000 Hz, and the other at 16000"):
+        onnxport.verify(folder / "out", out)
 
 
 def test_run_starts_each_file_afresh_and_writes_a_denoisers_sound(folder, tmp_path):
@@ -100,9 +113,11 @@ def test_a_fault_in_the_state_fails_although_the_answer_hides_it(tmp_path):
 
 def test_state_is_the_answer_of_a_model_that_gives_nothing_else(tmp_path, out):
     model = save(tmp_path / "m.onnx", "g (float[2] x, float[2] h) => (float[2] new_h) { new_h = Add(x, h) }")
-    assert onnxport.export(model, to="onnx", out=out, state="auto").verdict == "passed"
+    assert onnxport.export(model, to="onnx", out=out, state={"h": "new_h"}).verdict == "passed"
     with onnxport.load(out) as bundle:
         assert bundle.run(np.ones((3, 2))).outputs["new_h"].tolist() == [[1, 1], [2, 2], [3, 3]]
+        with pytest.raises(OnnxportError, match=r"takes \[\?, 2\]"):
+            bundle.feed(np.ones((3, 5)))
 
 
 def test_two_models_may_keep_their_state_under_other_names(folder, tmp_path):

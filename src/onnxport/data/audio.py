@@ -62,6 +62,7 @@ def _is_silent(audio: Array) -> bool:
     return bool(np.abs(audio).max() < _SILENCE)
 
 
+RECORDING_SUFFIXES = (".wav", ".flac", ".ogg")
 _BLOCK = 1 << 16
 _MIN_SAMPLE_RATE = 1000
 _MIN_SECONDS = 0.05
@@ -70,7 +71,8 @@ _MIN_SECONDS = 0.05
 class AudioReader(Reader):
     """Reads recordings. One that is longer than `LONGEST_SECONDS` stays in its file until it is needed."""
 
-    suffixes = (".wav", ".flac", ".ogg", *VIDEO_SUFFIXES)
+    suffixes = (*RECORDING_SUFFIXES, *VIDEO_SUFFIXES)
+    min_seconds = _MIN_SECONDS
 
     def entries(self, paths: Sequence[Path]) -> list[Entry]:
         entries = super().entries(paths)
@@ -83,7 +85,7 @@ class AudioReader(Reader):
         assert port.sample_rate
         rate = port.sample_rate
         blocks = []
-        for block in audio_blocks(path, rate):
+        for block in audio_blocks(path, rate, self.min_seconds):
             blocks.append(block)
             if sum(map(len, blocks)) > LONGEST_SECONDS * rate:
                 yield Sample(entry.name, lambda: {port.key: read_audio(path, rate)}, file=path)
@@ -114,7 +116,7 @@ def read_audio(path: Path, rate: int) -> Array:
     return np.concatenate(list(audio_blocks(path, rate)))
 
 
-def audio_blocks(path: Path, rate: int) -> Iterator[Array]:
+def audio_blocks(path: Path, rate: int, min_seconds: float = _MIN_SECONDS) -> Iterator[Array]:
     """Read a recording or a video's sound block by block, as mono float32 at `rate`, where full scale is 1."""
     import soxr
 
@@ -129,8 +131,8 @@ def audio_blocks(path: Path, rate: int) -> Iterator[Array]:
             if not np.isfinite(block).all():
                 raise OnnxportError(f"{path} holds samples that are not finite.", "Give another recording.")
             yield resampler.resample_chunk(block) if resampler else block
-    if length < _MIN_SECONDS * own_rate:
-        raise OnnxportError(f"{path} holds less than {_MIN_SECONDS} s of audio.", "Give a longer recording.")
+    if length < min_seconds * own_rate:
+        raise OnnxportError(f"{path} holds less than {min_seconds} s of audio.", "Give a longer recording.")
     if resampler:
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 

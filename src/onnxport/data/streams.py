@@ -9,24 +9,29 @@ import numpy as np
 
 from onnxport.core.job import Job
 from onnxport.core.running import Sample
-from onnxport.data.audio import AudioReader
+from onnxport.data.audio import RECORDING_SUFFIXES, AudioReader
 from onnxport.data.listing import sample_files
 from onnxport.errors import OnnxportError
 from onnxport.processing import Array, Tensors
+from onnxport.program.ports import shape_text
 
-_RECORDINGS = (".wav", ".flac", ".ogg")
 _SECONDS = 3
 _LEVELS = {"loud": 0.3, "quiet": 0.03}
 
 
 class StreamReader(AudioReader):
+    min_seconds = 0.001
+
     def from_arrays(self, given: Any) -> Tensors:
-        if isinstance(given, np.ndarray) and given.shape == (0,):  # A live stream may have nothing new.
-            return {self.ports[0].key: np.zeros(0, np.float32)}
-        values = super().from_arrays(given)
-        if not all(np.isfinite(audio).all() for audio in values.values()):
+        audio = np.asarray(given)  # It may be empty: a live stream may have nothing new.
+        if audio.ndim != 1 or audio.dtype.kind != "f":
+            raise OnnxportError(
+                f"The input is {audio.dtype} {shape_text(audio.shape)}, and audio is floats with one axis.",
+                "Divide 16-bit samples by 32768, and take the mean of the channels. Only `run` takes a path.",
+            )
+        if not np.isfinite(audio).all():
             raise OnnxportError("The audio holds samples that are not finite.", "Replace them with zeros.")
-        return values
+        return {self.ports[0].key: audio.astype(np.float32)}
 
     def pieces(self, sample: Sample) -> list[Sample]:
         return [sample]
@@ -49,8 +54,8 @@ class StreamReader(AudioReader):
 def has_recordings(paths: Sequence[Path], job: Job) -> bool:
     """Whether these files, folders and lists hold recordings, and no arrays."""
     with suppress(OnnxportError):
-        files = sample_files(paths, (*_RECORDINGS, ".npy", ".npz"), job.unrecorded())
-        return bool(files) and all(file.suffix.lower() in _RECORDINGS for line in files for file in line)
+        files = sample_files(paths, (*RECORDING_SUFFIXES, ".npy", ".npz"), job.unrecorded())
+        return bool(files) and all(file.suffix.lower() in RECORDING_SUFFIXES for line in files for file in line)
     return False
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxport.core.job import Job
 from onnxport.core.running import Sample
+from onnxport.data.audio import RECORDING_SUFFIXES
 from onnxport.data.domains import Domains
 from onnxport.data.generated import generate_samples, with_variations
 from onnxport.data.image import image_suffixes, read_image
@@ -174,7 +175,13 @@ def _from_caller(array: Array, port: Input) -> Tensors:
     if port.dtype and not np.can_cast(array.dtype, port.dtype, "same_kind"):
         raise OnnxportError(f"The input is {array.dtype}, and {port.key!r} takes {port.dtype}.", "Convert it.")
     array = array.astype(port.dtype or array.dtype, copy=False)
-    return {port.key: array[None] if port.shape and array.ndim == len(port.shape) - 1 else array}
+    fitted = array[None] if port.shape and array.ndim == len(port.shape) - 1 else array
+    if port.hop and port.shape and list(fitted.shape[1:]) != port.shape[1:]:
+        raise OnnxportError(
+            f"The input is {shape_text(array.shape)}, and {port.key!r} takes {shape_text(port.shape)}.",
+            "The first axis is for the steps. Keep all the axes of one step after it.",
+        )
+    return {port.key: fitted}
 
 
 def _columns(files: tuple[Path, ...], ports: Sequence[Input], job: Job) -> list[list[Tensors]]:
@@ -193,13 +200,19 @@ def _columns(files: tuple[Path, ...], ports: Sequence[Input], job: Job) -> list[
     if len(files) != len(ports):
         raise OnnxportError(
             f"The sample {files[0]} has {len(files)} file(s), and the model takes {len(ports)}: {names}.",
-            "Use .npz files with one array per input, or a list file with one path per input on each line.",
+            "Use .npz files with one array per input, or a list file with one path per input on each line. "
+            "If an input is state or a setting, export with --state auto or --constant NAME=VALUE.",
         )
     columns = []
     for file, port in zip(files, ports, strict=True):
         if file.suffix.lower() == ".npy":
             array = next(iter(read_arrays(file).values()))
             columns.append(_fit_array(array, port, file))
+        elif file.suffix.lower() in RECORDING_SUFFIXES:
+            raise OnnxportError(
+                f"{file} is a recording, and input {port.key!r} is {port.dtype} {shape_text(port.shape)}.",
+                "Give .npy or .npz files. If the model takes raw audio, export it with a recording as --samples.",
+            )
         else:
             pixels = read_image(file, job.warn, job.doubt_samples)
             columns.append([_fit_pixels(pixels[None], port, file)])

@@ -43,6 +43,10 @@ def _as_shapes(value: Any) -> Any:
     }
 
 
+def _as_entries(value: Any) -> Any:
+    return [f"{key}={each}" for key, each in value.items()] if isinstance(value, Mapping) else as_list(value)
+
+
 def _above_zero(values: list[float] | None) -> list[float] | None:
     if values is not None and min(values, default=0) <= 0:
         raise ValueError("every value must be above zero")
@@ -142,7 +146,9 @@ class AnyTaskOptions(SourceOptions, ShapeOptions, ImageOptions):
 
 class StreamOptions(Options):
     state: Annotated[
-        Names, STREAMS.flag("Feed an output back to an input. auto pairs them by their names. Repeatable.", "IN=OUT")
+        list[str],
+        BeforeValidator(_as_entries),
+        STREAMS.flag("Feed an output back to an input. auto pairs them by their names. Repeatable.", "IN=OUT"),
     ] = Field([])
     sample_rate: Annotated[
         int | None, Field(ge=1000, le=384_000), STREAMS.flag("The rate at which the model takes audio.", "HZ")

@@ -78,6 +78,7 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Verifica
     with temporary_job(options.select(DataOptions), constraints) as job:
         first = _open(reference, manifests[0], manifests[1], options, job)
         second = _open(candidate, manifests[1], manifests[0], options, job, first.interface)
+        _require_one_sample_rate(first.interface, second.interface)
         candidates = [_renamed(each, first.interface, second.interface, job) for each in second.candidates]
         if asked.precision:
             candidates = [replace(each, precision=asked.precision) for each in candidates]
@@ -112,6 +113,16 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Verifica
                 verification.verdict = "failed"
                 verification.reason = f"{unrun[0]} cannot be run here, and is not the file that was exported."
     return verification
+
+
+def _require_one_sample_rate(*sides: Interface) -> None:
+    """Both sides are fed the same samples, so one of them would hear the audio at a wrong speed."""
+    rates = sorted({port.sample_rate for side in sides for port in side.inputs if port.sample_rate})
+    if len(rates) > 1:
+        raise OnnxportError(
+            f"One model takes audio at {rates[0]} Hz, and the other at {rates[1]} Hz.",
+            "Compare models of one sample rate. `onnxport run` gives the answers of each.",
+        )
 
 
 def _not_run(files: list[str], manifest: Manifest, verification: VerificationResult) -> list[str]:
