@@ -136,8 +136,12 @@ def test_wrong_steps_on_the_board_fail_although_its_network_is_right(board, here
             "is float32 [1, 5], and must be float32 [1, 12]",
         ),
         ("return []", "It gives 0 outputs"),
+        (
+            "earlier.append(0); return [each * (len(earlier) < 40) for each in run(session, names, feeds)]",
+            "than it did",
+        ),
     ],
-    ids=["stale", "partial", "missing"],
+    ids=["stale", "partial", "missing", "under load"],
 )
 def test_stale_and_partial_outputs_fail(board, here, change, words):
     board.add_altered_runtime(change)

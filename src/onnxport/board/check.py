@@ -14,7 +14,7 @@ from onnxport.board.comparing import ApplicationCheck, ModelCheck, read_samples
 from onnxport.board.evidence import keep_evidence
 from onnxport.board.facts import look_at
 from onnxport.board.serving import BoardProgram, DidNotStart
-from onnxport.board.whole_program import StepsDiffer, compare_steps, measure_time
+from onnxport.board.whole_program import StepsDiffer, compare_steps, measure_time, require_steady_answers
 from onnxport.bundles import device_files, open_manifest
 from onnxport.codegen.deployment import Deployment
 from onnxport.codegen.languages import generate_application_code, generate_code
@@ -233,6 +233,7 @@ class _Check:
         compare_steps(program, samples + generated, manifests)
         result.step_samples = len(samples + generated)
         result.timing = measure_time(program, samples or generated, manifests)
+        require_steady_answers(program)
 
     def _add_what_the_export_left_open(self, result: BoardResult) -> None:
         """A board that agrees with a bundle settles doubts about boards. It cannot make up for anything else."""

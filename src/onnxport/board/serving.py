@@ -9,6 +9,7 @@ import struct
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 
@@ -62,6 +63,8 @@ class BoardProgram:
         self._deadline = 0.0
         self.failure: RunError | None = None
         """Why it no longer runs."""
+        self.first_calls: dict[str, NetworkCall] = {}
+        """The first run of each network by itself."""
 
     def start(self, command: Sequence[str]) -> None:
         """Start the program, and wait until it has loaded the model or has failed to. Raises `DidNotStart`."""
@@ -122,7 +125,10 @@ class BoardProgram:
         inputs = [as_fed(port, feeds[port.name]) for port in ports]
         if self._language == "python":
             inputs.insert(0, np.array([port.name for port in ports]))
-        return self._outputs(file, self._request(_RUN_NETWORK, self._files.index(file), inputs)[-1][1])
+        outputs = self._outputs(file, self._request(_RUN_NETWORK, self._files.index(file), inputs)[-1][1])
+        if file not in self.first_calls:
+            self.first_calls[file] = deepcopy(NetworkCall(file, feeds, outputs))
+        return outputs
 
     def _outputs(self, file: str, arrays: Sequence[Array]) -> Tensors:
         ports = self.deployment.networks[file].outputs

@@ -70,6 +70,17 @@ def _require_the_networks_answer(program: BoardProgram, call: NetworkCall, sampl
         )
 
 
+def require_steady_answers(program: BoardProgram) -> None:
+    """Raise `StepsDiffer` if a network no longer gives the outputs that were judged. Call it after all other runs."""
+    for call in program.first_calls.values():
+        again = program.run_network(call.network, call.fed)
+        if not all(_same_tensor(again[name], value) for name, value in call.returned.items()):
+            raise StepsDiffer(
+                f"After the timed runs, {call.network} gives other outputs for its first input than it did at first. "
+                "Check the board's cooling and power, and the versions of its runtime and driver."
+            )
+
+
 def _results(deployment: Deployment, values: Tensors, runs: Mapping[str, Run]) -> list[Array]:
     def replaying(file: str) -> Runner:
         return Runner("the board", lambda: nullcontext(runs[file]))

@@ -239,6 +239,13 @@ class Shell:
                     while self._next_line(deadline)[0] != "alive":
                         pass
                     raise JobHangs from None
+            if self._has_job and self._expects_data:  # The shell is busy with the sample, so it cannot be asked.
+                raise OnnxportError(
+                    f"{self.address} has taken no input for {self.timeout:g} s. Its program is frozen, or the "
+                    "connection is lost.",
+                    f"If `{self.address.login_command}` works, it was the program. The board removes {self.folder} "
+                    "by itself, unless it has lost power.",
+                ) from None
             raise self._lost(f"It gave no answer for {self.timeout:g} s.") from None
 
     def _await(self, word: str, deadline: float | None = None) -> tuple[int, bytes]:
