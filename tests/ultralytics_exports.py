@@ -23,9 +23,17 @@ HEADS = {
     "yolo11n": ("plain", "nms"),
     "yolo26n": ("plain", "nms", "end2end"),
     "rtdetr-l": ("plain",),
+    "yolo11n-pose": ("plain", "nms"),
+    "yolo26n-pose": ("plain", "end2end"),
+    "yolov8n-seg": ("plain", "nms"),
+    "yolo26n-seg": ("plain", "end2end"),
+    "yolov8n-obb": ("plain", "nms"),
+    "yolo26n-obb": ("plain", "end2end"),
 }
 """Ultralytics ignores `end2end` for a model without a one-to-one head, and `nms` for one that needs no NMS."""
 PICTURES = ("wide", "tall")
+_CHANGES = {"yolo11n-pose": {"nc": 3, "kpt_shape": [6, 2]}, "yolo26n-pose": {"nc": 2, "kpt_shape": [4, 3]}}
+"""Twelve columns each, which could be either form of keypoints."""
 _CONFIDENT_PER_PICTURE = 8
 
 
@@ -136,6 +144,11 @@ def adjust_yolo(network, batch):
         else:  # Logits of distances, of which the short ones are likelier.
             standardize(box_layers, network, batch, mean=-0.5 * torch.arange(head.reg_max).repeat(4), std=1)
         make_confident(class_layers, network, batch)
+        for name in ("kpts_head", "pose_head", "mask_head", "angle_head"):
+            if name in branch:
+                layers = [level if isinstance(level, torch.nn.Conv2d) else level[-1] for level in branch[name]]
+                standardize(layers, network, batch, mean=0, std=0.7)
+                break
 
 
 def adjust_rtdetr(network, batch):
@@ -150,7 +163,9 @@ def random_detector(ultralytics, name, pictures, file):
     is_detr = name.startswith("rtdetr")
     kind = ultralytics.RTDETR if is_detr else ultralytics.YOLO
     torch.manual_seed(0)
-    model, batch = kind(f"{name}.yaml"), training_batch(pictures, letterboxed=not is_detr)
+    config = file.with_suffix(".yaml")
+    ultralytics.utils.YAML.save(config, ultralytics.nn.tasks.yaml_model_load(config.name) | _CHANGES.get(name, {}))
+    model, batch = kind(config), training_batch(pictures, letterboxed=not is_detr)
     with torch.no_grad():
         take_batch_statistics(model.model, batch)
         (adjust_rtdetr if is_detr else adjust_yolo)(model.model, batch)
@@ -159,9 +174,22 @@ def random_detector(ultralytics, name, pictures, file):
 
 
 def save_boxes(model, pictures, settings, file):
-    """Rows of x1, y1, x2, y2, score and class. Without `rect`, a checkpoint gets the same square as a file does."""
-    found = {picture.stem: model.predict(picture, rect=False, **settings)[0].boxes.data for picture in pictures}
-    np.savez(file, **{name: boxes.numpy() for name, boxes in found.items()})
+    """Rows of x1, y1, x2, y2, score and class, and any keypoints, masks or corners.
+
+    Without `rect`, a checkpoint gets the same square as a file does. `retina_masks` gives masks at the picture's size.
+    """
+    arrays = {}
+    for picture in pictures:
+        (found,), name = model.predict(picture, rect=False, retina_masks=True, **settings), picture.stem
+        if found.obb is None:
+            arrays[name] = found.boxes.data
+        else:
+            arrays[name] = torch.column_stack([found.obb.xyxy, found.obb.conf, found.obb.cls])
+            arrays[f"{name} polygons"] = found.obb.xyxyxyxy
+        for part in ("keypoints", "masks"):
+            if getattr(found, part) is not None:
+                arrays[f"{name} {part}"] = getattr(found, part).data
+    np.savez_compressed(file, **{name: array.numpy() for name, array in arrays.items()})
 
 
 def main(name, folder, config_folder):

@@ -55,7 +55,7 @@ def _not_only_for_export(modules: Iterable[str]) -> set[str]:
 
 
 def task_keywords(task: str) -> set[str]:
-    """The options that only this task takes. Each of them implies the task."""
+    """The options that this task adds. Without --task, each implies the first task that has it."""
     return set(declared_options(TASKS[task]).keywords()) - set(AnyTaskOptions.keywords())
 
 
@@ -78,10 +78,11 @@ def named_task(options: Options) -> NamedTask | None:
         flags.append(f"--task {name}")
     for task in TASKS:
         for keyword in sorted(task_keywords(task) & given.keys()):
-            if name not in (None, task):
+            name = name or task
+            if keyword not in task_keywords(name):
                 raise OnnxportError(f"{options.flag(keyword)} does not apply to the task {name}.", "Leave it out.")
-            name = task
-            flags.append(options.flag(keyword))
+            if name == task:
+                flags.append(options.flag(keyword))
     if name is None:
         return None
     return NamedTask(name, tuple(flags), options.select(declared_options(TASKS[name])))

@@ -47,6 +47,11 @@ def _sum_of_squares(values: Array, kept_axes: list[int]) -> Array:
     return result
 
 
+def are_scores(values: Array) -> bool:
+    """Whether all values lie from 0 to 1."""
+    return bool(values.size and values.min() >= -1e-4 and values.max() <= 1 + 1e-4)
+
+
 def correlation(first: Array, second: Array) -> float:
     """Return Pearson's correlation of two vectors, or 0 if either is constant."""
     return float(np.corrcoef(first, second)[0, 1]) if len(first) and np.ptp(first) and np.ptp(second) else 0.0

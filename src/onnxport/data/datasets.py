@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onnxport.data.image import image_suffixes
 from onnxport.data.listing import locate, visible_files
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text, record_file
 from onnxport.formats.yaml_files import read_yaml
+from onnxport.processing import Array
 
 _SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _SPLITS = _SPLIT_KEYS | {"training": "train", "testing": "test"}
@@ -80,6 +83,18 @@ class DataYaml:
             case [str(count), "2" | "3" as width] if count.isdecimal() and len(count) < 9:
                 return int(count), int(width)
         raise OnnxportError(f"{self.file}: kpt_shape is not a count and 2 or 3.", "Write it as kpt_shape: [17, 3]")
+
+    def keypoint_sigmas(self, count: int) -> Array | None:
+        """Return how far each of the `count` keypoints may stray in COCO's measure, if the file says."""
+        if (given := self.content.get("kpt_oks_sigmas")) is None:
+            return None
+        with suppress(ValueError, TypeError):
+            sigmas = np.array(given, float).ravel()
+            if len(sigmas) == count and (sigmas > 0).all():
+                return sigmas
+        raise OnnxportError(
+            f"{self.file}: kpt_oks_sigmas is not {count} numbers above 0.", "Give one for each keypoint."
+        )
 
     def train_pictures(self) -> list[Path]:
         """Return the pictures of `train`, or an empty list if the file has no `train`."""

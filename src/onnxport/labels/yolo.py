@@ -1,4 +1,4 @@
-"""YOLO's labels: a text file for each picture, with a line for each object."""
+"""YOLO's and DOTA's labels: a text file for each picture, with a line for each object."""
 
 import os
 import re
@@ -12,16 +12,33 @@ import numpy as np
 from onnxport.core.messages import Warn, some_of
 from onnxport.core.running import Sample
 from onnxport.data.datasets import DataYaml, class_files_for, is_class_file, is_data_yaml, label_file_of, split_called
+from onnxport.data.image import picture_size
 from onnxport.data.listing import visible_files
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text
-from onnxport.labels.boxes import ModelClasses, TrueBoxes, are_probably_corners, overruns
+from onnxport.labels.boxes import (
+    ModelClasses,
+    TrueBoxes,
+    TrueKeypoints,
+    Wanted,
+    are_probably_corners,
+    overruns,
+    require_pixels,
+)
 from onnxport.labels.classes import read_classes, spelling
 from onnxport.labels.matching import LabelEntry, SampleIndex
+from onnxport.labels.outlines import Outline
 from onnxport.processing import Array
 from onnxport.processing.decoders import corners
 
 _LINE = "A line is a class number, and then the box's centre and size from 0 to 1: 0 0.5 0.5 0.2 0.4"
+_DOTA_LINE = "A line is x and y of four corners in pixels, the name of the class, and 1 if the object is difficult."
+_NUMBER = re.compile(r"[-+]?(\d{1,20}\.?\d*|\.\d+)(e[-+]?\d\d?)?|nan", re.IGNORECASE)
+_DOTA_HEADING = re.compile(r"\W*(imagesource|gsd|acquisition dates?)\s*:", re.IGNORECASE)
+_LINES = {
+    "outline": "A line is a class number, and then x and y of three points or more, from 0 to 1.",
+    "corners": "A line is a class number, and then x and y of four corners, from 0 to 1. DOTA's lines are read too.",
+}
 _STATE_THE_FORM = (
     "Give --labels a data.yaml. With a line such as `kpt_shape: [17, 2]` they are keypoints, and without it outlines."
 )
@@ -33,6 +50,9 @@ class _Line:
     label: str
     values: Array
     """The numbers after the class."""
+    is_dota: bool = False
+    """Whether the values are four corners in pixels, which come before the class."""
+    is_difficult: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,7 +64,9 @@ class _Legend:
     data_set: DataYaml | None
 
 
-def read_yolo(path: Path, samples: Sequence[Sample], classes: ModelClasses, warn: Warn) -> dict[str, TrueBoxes]:
+def read_yolo(
+    path: Path, samples: Sequence[Sample], classes: ModelClasses, wanted: Wanted, warn: Warn
+) -> dict[str, TrueBoxes]:
     """Read the boxes of the samples, by their names. `path` is a folder of text files, or their data set's YAML."""
     files = _in_folder(path, samples) if path.is_dir() else _beside_pictures(path, samples)
     lacking = [sample.name for sample in samples if sample.file and sample.name not in files]
@@ -52,24 +74,51 @@ def read_yolo(path: Path, samples: Sequence[Sample], classes: ModelClasses, warn
         warn(f"These pictures have no label file, which in YOLO's format means no objects: {some_of(lacking)}.")
     lines = {name: list(_lines(file)) for name, file in files.items()}
     every_line = [line for each in lines.values() for line in each]
+    in_pixels = _are_dota(every_line)
     long_lines = [line for line in every_line if len(line.values) > 5]
     _refuse_score_first([line for line in every_line if len(line.values) == 5], path)
     pictures = [sample.file for sample in samples if sample.file]
     legend_of = cache(lambda folder: _legend(folder, path, pictures))
     has_keypoints = cache(lambda is_described: _are_keypoints(long_lines, is_described=is_described))
 
-    labels = {name: TrueBoxes(np.empty((0, 6)), in_pixels=False) for name in lacking}
-    for name, file in files.items():
-        legend = legend_of(file.parent)
+    keypoint_width = cache(lambda: _keypoint_width(long_lines, wanted.keypoints, path))
+
+    labels = {}
+    for name in (*lacking, *files):
+        legend = legend_of(files[name].parent) if name in files else _Legend(None, None, None)
+        data_set, own = legend.data_set, lines.get(name, [])
+        shape = data_set.keypoint_shape if data_set and not in_pixels else None
+        keypoints, outlines = None, []
+        if wanted.part == "keypoints":
+            if shape and shape[0] != wanted.keypoints:
+                assert data_set
+                raise OnnxportError(
+                    f"{data_set.file} has {shape[0]} keypoints, and the model has {wanted.keypoints}.",
+                    "Give the labels that the model was trained for.",
+                )
+            shape = shape or (wanted.keypoints, keypoint_width() if own else 3)
+            points = np.array([_keypoints(line, *shape) for line in own]).reshape(len(own), shape[0], 3)
+            keypoints = TrueKeypoints(
+                points, np.zeros(len(own)), data_set.keypoint_sigmas(shape[0]) if data_set else None
+            )
+        elif wanted.part and own:
+            if shape or (wanted.part == "outline" and long_lines and _have_visibilities(long_lines)):
+                raise OnnxportError(f"{own[0].where}: these labels are boxes with keypoints.", _LINES[wanted.part])
+            outlines = [_outline(line, wanted.part) for line in own]
         rows = []
-        shape = legend.data_set.keypoint_shape if legend.data_set else None
-        for line in lines[name]:
+        for at, line in enumerate(own):
             if shape:
                 _require_keypoints(line, *shape)
-            is_outline = len(line.values) > 5 and not shape and not has_keypoints(legend.data_set is not None)
-            rows.append([*_box(line, is_outline=is_outline), 0, _class_of(line, legend, classes)])
-        labels[name] = TrueBoxes(np.array(rows).reshape(-1, 6), in_pixels=False)
+            if outlines or line.is_dota:
+                box = _box_around(outlines[at].polygons[0] if outlines else line.values)
+            else:
+                is_outline = len(line.values) > 5 and not shape and not has_keypoints(data_set is not None)
+                box = _box(line, is_outline=is_outline)
+            rows.append([*box, line.is_difficult, _class_of(line, legend, classes)])
+        labels[name] = TrueBoxes(np.array(rows).reshape(-1, 6), in_pixels, keypoints, outlines)
     _refuse_corners([line for line in every_line if len(line.values) <= 5], path)
+    if in_pixels:
+        _require_dota_sizes(labels, samples, path)
     return labels
 
 
@@ -148,9 +197,12 @@ def _legend(folder: Path, labels: Path, pictures: Sequence[Path]) -> _Legend:
 
 def _lines(file: Path) -> Iterator[_Line]:
     for number, text in enumerate(read_text(file).splitlines(), 1):
-        if not (words := _words(text.partition("#")[0])):
+        if _DOTA_HEADING.match(text) or not (words := _words(text.partition("#")[0])):
             continue
         where = f"{file}, line {number}"
+        if len(words) > 8 and all(map(_NUMBER.fullmatch, words[:8])) and not _NUMBER.fullmatch(words[8]):
+            yield _dota_line(words, where)
+            continue
         try:
             values = np.array(words[1:], float)
         except ValueError:
@@ -160,6 +212,34 @@ def _lines(file: Path) -> Iterator[_Line]:
         if not np.isfinite(values[:4]).all():
             raise OnnxportError(f"{where}: the box has a value that is not a number.", _LINE)
         yield _Line(where, words[0], values)
+
+
+def _dota_line(words: list[str], where: str) -> _Line:
+    if "nan" in map(str.lower, words[:8]):
+        raise OnnxportError(f"{where}: a corner has a value that is not a number.", _DOTA_LINE)
+    has_flag = len(words) > 9 and words[-1].isdecimal()
+    name = " ".join(words[8 : -1 if has_flag else None])
+    return _Line(where, name, np.array(words[:8], float), True, has_flag and int(words[-1]) > 0)
+
+
+def _are_dota(lines: list[_Line]) -> bool:
+    if other := next((line for line in lines if line.is_dota != lines[0].is_dota), None):
+        raise OnnxportError(
+            f"{lines[0].where} and {other.where}: only one of these is in DOTA's format.",
+            f"Use one format for all. In DOTA's: {_DOTA_LINE}",
+        )
+    return bool(lines) and lines[0].is_dota
+
+
+def _require_dota_sizes(labels: dict[str, TrueBoxes], samples: Sequence[Sample], path: Path) -> None:
+    """Raise if the corners are not pixels of these pictures, as where only the pictures were cut into tiles."""
+    boxes, sizes = [], []
+    for sample in samples:
+        if sample.file and (size := picture_size(sample.file)):
+            boxes += labels[sample.name].rows[:, :4].tolist()
+            sizes += [[size.width, size.height] * 2] * len(labels[sample.name].rows)
+    if boxes:
+        require_pixels(np.array(boxes), np.array(sizes), path, _DOTA_LINE)
 
 
 def _words(text: str) -> list[str]:
@@ -183,13 +263,67 @@ def _require_keypoints(line: _Line, count: int, width: int) -> None:
         )
 
 
+def _keypoint_width(lines: list[_Line], count: int, origin: Path) -> int:
+    """Return whether each of the model's `count` keypoints has 2 or 3 numbers in these long lines."""
+    if not lines:
+        raise OnnxportError(
+            f"{origin} has only boxes, and no keypoints.", "Give the labels that the model was trained for."
+        )
+    length = len(lines[0].values)
+    widths = [width for width in (3, 2) if length - 4 - count * width in (0, 1)]
+    if not widths:
+        raise OnnxportError(
+            f"{lines[0].where}: it has {length} numbers after the class, and a box with the model's {count} keypoints "
+            f"has {4 + 3 * count}, or {4 + 2 * count} without visibilities.",
+            "Give the labels that the model was trained for.",
+        )
+    if np.mean([_fits_as_keypoints(line.values, widths[0]) for line in lines]) < 0.5:
+        raise OnnxportError(
+            f"{origin}: most lines are not a box with {count} keypoints inside it.",
+            f"If they are, give --labels a data.yaml with the line `kpt_shape: [{count}, {widths[0]}]`.",
+        )
+    return widths[0]
+
+
+def _keypoints(line: _Line, count: int, width: int) -> Array:
+    """Return [count, 3]. Without visibilities, a keypoint that is not labelled lies at 0, 0 or below."""
+    _require_keypoints(line, count, width)
+    points = np.zeros((count, 3))
+    if len(line.values) > 5:
+        points[:, :width] = np.nan_to_num(line.values[4 : 4 + count * width]).reshape(count, width)
+    if width == 2:
+        points[:, 2] = (points[:, :2] >= 0).all(1) & points[:, :2].any(1)
+    if not (np.abs(points[points[:, 2] > 0, :2] - 0.5) <= 1).all():
+        raise OnnxportError(
+            f"{line.where}: the keypoints are not normalised to 0-1.",
+            "Divide x by the picture's width, and y by its height.",
+        )
+    return points
+
+
+def _outline(line: _Line, part: str) -> Outline:
+    count = len(line.values)
+    # One more is a score, in labels that a model made.
+    if count not in (8, 9) if part == "corners" else count < 6:
+        raise OnnxportError(f"{line.where}: it has {count} numbers after the class.", _LINES[part])
+    points = line.values[: count // 2 * 2].reshape(-1, 2)
+    if not line.is_dota and not (np.abs(points - 0.5) <= 1).all():
+        raise OnnxportError(f"{line.where}: the points are not normalised to 0-1.", _LINES[part])
+    return Outline([points])
+
+
+def _have_visibilities(lines: list[_Line]) -> bool:
+    """Whether every third number after the box is 0, 1 or 2."""
+    return all(len(line.values) % 3 == 1 and np.isin(line.values[6::3], (0, 1, 2)).all() for line in lines)
+
+
 def _are_keypoints(lines: list[_Line], *, is_described: bool) -> bool:
     """Whether these long lines are boxes with keypoints, and not outlines.
 
     `is_described` says that the data set has a YAML file, and that this has no kpt_shape.
     """
-    if all(len(line.values) % 3 == 1 and np.isin(line.values[6::3], (0, 1, 2)).all() for line in lines):
-        return True  # Every third number is a visibility.
+    if _have_visibilities(lines):
+        return True
     length = len(lines[0].values)
     if any(len(line.values) != length for line in lines) or (is_described and length % 2 == 0):
         return False
@@ -211,6 +345,10 @@ def _fits_as_keypoints(values: Array, width: int) -> bool:
     return bool(2 * inside.sum() >= len(points)) and not overruns(corners(values[:2], values[2:4])[None])[0]
 
 
+def _box_around(points: Array) -> Array:
+    return np.concatenate([points.reshape(-1, 2).min(0), points.reshape(-1, 2).max(0)])
+
+
 def _box(line: _Line, *, is_outline: bool) -> Array:
     values = line.values
     if not is_outline:
@@ -218,7 +356,7 @@ def _box(line: _Line, *, is_outline: bool) -> Array:
     elif len(values) % 2:
         raise OnnxportError(f"{line.where}: it has {len(values)} numbers after the class.", _LINE)
     else:
-        box = np.concatenate([values.reshape(-1, 2).min(0), values.reshape(-1, 2).max(0)])
+        box = _box_around(values)
     if not (np.abs(box - 0.5) <= 1).all():
         raise OnnxportError(f"{line.where}: the box is not normalised to 0-1.", _LINE)
     if (box[2:] < box[:2]).any():
@@ -227,6 +365,8 @@ def _box(line: _Line, *, is_outline: bool) -> Array:
 
 
 def _class_of(line: _Line, legend: _Legend, classes: ModelClasses) -> int:
+    if line.is_dota:
+        return _dota_class(line, legend, classes)
     try:
         number = float(line.label)
     except ValueError:
@@ -241,6 +381,17 @@ def _class_of(line: _Line, legend: _Legend, classes: ModelClasses) -> int:
             f"The classes in {legend.names_file} count from 0 to {len(legend.names) - 1}.",
         )
     return classes.listed(legend.names, int(number), legend.names_file, line.where)
+
+
+def _dota_class(line: _Line, legend: _Legend, classes: ModelClasses) -> int:
+    """DOTA writes small-vehicle, and Ultralytics' models have small vehicle."""
+    own = classes.port.classes
+    names = own or legend.names or []
+    keys = [spelling(name.replace("-", " ")) for name in (*names, line.label)]
+    if keys.count(keys[-1]) != 2:
+        return classes.called(line.label, line.where)
+    position = keys.index(keys[-1])
+    return position if own or not legend.names_file else classes.listed(names, position, legend.names_file, line.where)
 
 
 def _refuse_score_first(lines: list[_Line], origin: Path) -> None:

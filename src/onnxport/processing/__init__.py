@@ -17,8 +17,11 @@ from onnxport.processing.image import (
     ResampleWithin,
     Resize,
 )
+from onnxport.processing.instance_masks import MakeMasks, TakePrototypes
+from onnxport.processing.keypoints import RestoreKeypoints
 from onnxport.processing.keys import Derived, Key, Role
 from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, RotatedNms
+from onnxport.processing.oriented_boxes import OrientedNms, RestoreCorners
 from onnxport.processing.points import PadPillars, Pillarize, ScatterPillars, SwapMapAxes, Voxelize
 from onnxport.processing.regions import AlignFace, CropBox, Straighten
 from onnxport.processing.segmentation import Argmax, ClassesFirst, ResizeLogits, Threshold
@@ -106,6 +109,11 @@ DecodingStep = Annotated[
     | DecodeStep
     | NonMaxSuppression
     | RestoreBoxes
+    | RestoreKeypoints
+    | TakePrototypes
+    | MakeMasks
+    | OrientedNms
+    | RestoreCorners
     | DecodeAnchors
     | DecodeCentres
     | RotatedNms

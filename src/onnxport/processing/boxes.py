@@ -1,7 +1,7 @@
 """From a detector's candidates to its detections in the user's picture."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -9,9 +9,14 @@ from onnxport.processing.base import AnswerStep, Array, Call, optional
 from onnxport.processing.image import PICTURE_SIZE, PLACEMENT
 
 CANDIDATES, CLASS_SCORES = "candidates", "class scores"
-"""[N, 4] as x1, y1, x2, y2 in the pixels of the model's input, then x and y of any landmarks; and [N, classes]."""
+"""[N, 4] as x1, y1, x2, y2 in the pixels of the model's input, then any extras; and [N, classes].
+
+Extras stay with their box: x and y of landmarks, keypoints, the weights of a mask, or an angle.
+"""
 DETECTIONS = "detections"
-"""[K, 6] as x1, y1, x2, y2, score and class, then any landmarks. The best come first."""
+"""[K, 6] as x1, y1, x2, y2, score and class, then any extras. The best come first."""
+MAX_CANDIDATES = 30000
+"""NMS looks at no more than these."""
 
 
 def box_iou(first: Array, second: Array) -> Array:
@@ -34,7 +39,7 @@ def non_max_suppression(
     every_class: bool,
     class_agnostic: bool = False,
 ) -> Array:
-    """Return the best candidates as rows of x1, y1, x2, y2, score, class and any landmarks.
+    """Return the best candidates as rows of x1, y1, x2, y2, score, class and any extras.
 
     A box is dropped if it overlaps a better one of its class, or of any class with `class_agnostic`. A candidate counts
     with its best class, or with all of them if `every_class`.
@@ -43,7 +48,7 @@ def non_max_suppression(
     found = np.flatnonzero((class_scores > score_threshold) & counts)
     scores = class_scores.ravel()[found]
     kept = np.zeros((0, candidates.shape[1] + 2))
-    for best in best_first(scores, 30000):
+    for best in best_first(scores, MAX_CANDIDATES):
         places, labels = np.divmod(found[best], class_scores.shape[1])
         rows = np.column_stack([candidates[places, :4], scores[best], labels, candidates[places, 4:]])
         rows = rows[np.isfinite(rows).all(1)]
@@ -81,19 +86,26 @@ def not_suppressed(rows: Array, kept: Array, iou_threshold: float, class_agnosti
     return np.asarray(rows[stays])
 
 
+def to_picture(points: Array, placement: Array, picture_size: tuple[int, int]) -> Array:
+    """Move points, [..., 2] as x and y, from the pixels of the model's input to those of the picture."""
+    top, left, height, width = placement
+    return np.asarray((points - (left, top)) * np.array(picture_size[::-1]) / (width, height))
+
+
 def restore_boxes(detections: Array, placement: Array, picture_size: tuple[int, int]) -> Array:
     """Move boxes from the pixels of the model's input to those of the picture, and clip them to its edges."""
-    top, left, height, width = placement
     restored = detections.copy()
-    size = np.array(picture_size[::-1])
     for column in (0, 2, *range(6, detections.shape[1], 2)):
-        points = (detections[:, column : column + 2] - (left, top)) * size / (width, height)
-        restored[:, column : column + 2] = points.clip(0, size) if column < 4 else points
+        points = to_picture(detections[:, column : column + 2], placement, picture_size)
+        restored[:, column : column + 2] = points.clip(0, picture_size[::-1]) if column < 4 else points
     return restored
 
 
-class NonMaxSuppression(AnswerStep):
-    op: Literal["nms"] = "nms"
+class Suppression(AnswerStep):
+    """Keeps the best candidates. Its fields are the keyword arguments of its function."""
+
+    overlap: ClassVar[str]
+    op: str
     score_threshold: float
     iou_threshold: float | None
     """None for a model that gives each object once."""
@@ -103,7 +115,7 @@ class NonMaxSuppression(AnswerStep):
     class_agnostic: bool = optional(False)
 
     def answer_calls(self) -> list[Call]:
-        return [Call(non_max_suppression, (CANDIDATES, CLASS_SCORES), (DETECTIONS,), self.settings())]
+        return [Call(type(self).function, (CANDIDATES, CLASS_SCORES), (DETECTIONS,), self.settings())]
 
     def describe(self) -> str:
         which = "for every class that scores" if self.every_class else "whose best class scores"
@@ -111,7 +123,12 @@ class NonMaxSuppression(AnswerStep):
         if self.iou_threshold is None:
             return kept
         among = "across all classes" if self.class_agnostic else "within each class"
-        return f"{kept}, with non-maximum suppression at an IoU of {self.iou_threshold:g} {among}"
+        return f"{kept}, with non-maximum suppression at {self.overlap} of {self.iou_threshold:g} {among}"
+
+
+class NonMaxSuppression(Suppression):
+    function, overlap = non_max_suppression, "an IoU"
+    op: Literal["nms"] = "nms"
 
 
 class RestoreBoxes(AnswerStep):

@@ -33,10 +33,16 @@ def softmax(values: Array, axis: int) -> Array:
     return shares
 
 
-def decode_yolov8(output: Array, transposed: bool, scale: list[float]) -> Decoded:
-    """Decode [1, 4 + classes, candidates], or its transpose. `scale` brings x and y to pixels."""
+def with_extras(boxes: Array, table: Array, extras: list[float]) -> Array:
+    """Append the last columns of the table to its boxes. `extras` has a factor for each of those columns."""
+    return np.concatenate([boxes, table[:, -len(extras) :] * extras], 1) if extras else boxes
+
+
+def decode_yolov8(output: Array, transposed: bool, scale: list[float], extras: list[float]) -> Decoded:
+    """Decode [1, 4 + classes + extras, candidates], or its transpose. `scale` brings x and y to pixels."""
     rows = output[0] if transposed else output[0].T
-    return corners(rows[:, :2] * scale, rows[:, 2:4] * scale), rows[:, 4:]
+    boxes = corners(rows[:, :2] * scale, rows[:, 2:4] * scale)
+    return with_extras(boxes, rows, extras), rows[:, 4 : rows.shape[1] - len(extras)]
 
 
 def decode_yolov5(output: Array, scale: list[float]) -> Decoded:
@@ -113,15 +119,21 @@ def to_corners(boxes: Array, form: str, scale: Sequence[float]) -> Array:
 
 
 def decode_final(
-    *outputs: Array, columns: list[int], form: str, scale: list[float], batched: bool, transposed: list[int]
+    *outputs: Array,
+    columns: list[int],
+    form: str,
+    scale: list[float],
+    batched: bool,
+    transposed: list[int],
+    extras: list[float],
 ) -> Decoded:
     """Decode a table of finished boxes. `columns` are the four of the box, then that of the score and the class."""
-    table = side_by_side(outputs, batched, transposed)[:, columns]
+    table = side_by_side(outputs, batched, transposed)[:, [*columns, *range(-len(extras), 0)]]
     table = table[np.isfinite(table).all(1) & (table[:, 5] >= 0) & (table[:, 5] < 65536)]
     labels = np.rint(table[:, 5]).astype(int)
     class_scores = np.zeros((len(table), labels.max(initial=0) + 1), np.float32)
     class_scores[np.arange(len(table)), labels] = table[:, 4]
-    return to_corners(table[:, :4], form, scale), class_scores
+    return with_extras(to_corners(table[:, :4], form, scale), table, extras), class_scores
 
 
 def decode_table(
@@ -133,6 +145,7 @@ def decode_table(
     scale: list[float],
     batched: bool,
     transposed: list[int],
+    extras: list[float],
 ) -> Decoded:
     """Decode a table with a score for each class, in the columns from `scores[0]` to before `scores[1]`.
 
@@ -140,7 +153,7 @@ def decode_table(
     """
     table = side_by_side(outputs, batched, transposed)
     class_scores = table[:, scores[0] : scores[1]] * table[:, objectness].prod(1, keepdims=True)
-    return to_corners(table[:, columns], form, scale), class_scores
+    return with_extras(to_corners(table[:, columns], form, scale), table, extras), class_scores
 
 
 def decode_detr(logits: Array, boxes: Array, picture_size: Size) -> Decoded:
@@ -169,7 +182,22 @@ class Decode(AnswerStep):
         return f"decode the boxes: {self.how}"
 
 
-class DecodeYolov8(Decode):
+class DecodeWithExtras(Decode):
+    """A decoder whose table may end in extras."""
+
+    function: ClassVar[Callable[..., Any]]
+    extras: list[float] = optional([])
+    """A factor for each of the last columns, which stay with their box."""
+
+    @property
+    def _about_extras(self) -> str:
+        return f". Its last {len(self.extras)} values stay with the box" if self.extras else ""
+
+    def describe(self) -> str:
+        return super().describe() + self._about_extras
+
+
+class DecodeYolov8(DecodeWithExtras):
     function, how = decode_yolov8, "each candidate has its centre and size, and then a score for each class"
     op: Literal["decode_yolov8"] = "decode_yolov8"
     transposed: bool
@@ -218,7 +246,7 @@ class DecodeSsd(Decode):
     size: Size
 
 
-class DecodeRows(Decode):
+class DecodeRows(DecodeWithExtras):
     """A decoder for outputs that are a table when they stand side by side."""
 
     function: ClassVar[Callable[..., Any]]
@@ -231,7 +259,8 @@ class DecodeRows(Decode):
     def describe(self) -> str:
         box = {"corners": "corners", "center": "centre and size", "top-left": "top left corner and size"}[self.form]
         units = "" if self.scale == [1, 1] else ", times {:g} for x and {:g} for y".format(*self.scale)
-        return f"decode the boxes: each row has a box's {box} in columns {self.columns[:4]}{units}, {self.how}"
+        place = f"a box's {box} in columns {self.columns[:4]}{units}"
+        return f"decode the boxes: each row has {place}, {self.how}{self._about_extras}"
 
 
 class DecodeFinal(DecodeRows):

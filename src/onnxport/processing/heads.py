@@ -26,10 +26,10 @@ def cell_rows(level: Array) -> Array:
     return level.reshape(*level.shape[:2], -1).transpose(0, 2, 1)
 
 
-def yolov8_head(*levels: Array, size: Size, strides: list[int], bins: int, logits: bool) -> Array:
-    """Compute [N, 4 + classes, cells] from maps that hold the bins of four sides, and then the classes.
+def yolov8_head(*levels: Array, size: Size, strides: list[int], bins: int, logits: bool, extras: int) -> Array:
+    """Compute [N, 4 + classes + extras, cells] from maps that hold the bins of four sides, the classes and the extras.
 
-    The classes are `logits` or scores. With one bin, that is the distance itself.
+    The classes are `logits` or scores. With one bin, that is the distance itself. The extras stay as they are.
     """
     rows = np.concatenate([cell_rows(level) for level in levels], 1)
     cells, stride = grid_cells(size, strides)
@@ -37,8 +37,47 @@ def yolov8_head(*levels: Array, size: Size, strides: list[int], bins: int, logit
     distances = softmax(sides, 3) @ np.arange(bins, dtype=np.float32) if bins > 1 else sides[..., 0]
     centers = (cells + 0.5 + (distances[..., 2:] - distances[..., :2]) / 2) * stride
     boxes = np.concatenate([centers, (distances[..., :2] + distances[..., 2:]) * stride], 2).astype(np.float32)
-    scores = sigmoid(rows[..., 4 * bins :]) if logits else rows[..., 4 * bins :]
-    return np.concatenate([boxes, scores], 2).transpose(0, 2, 1)
+    end = rows.shape[2] - extras
+    scores = sigmoid(rows[..., 4 * bins : end]) if logits else rows[..., 4 * bins : end]
+    return np.concatenate([boxes, scores, rows[..., end:]], 2).transpose(0, 2, 1)
+
+
+def pose_head(
+    *levels: Array,
+    size: Size,
+    strides: list[int],
+    bins: int,
+    logits: bool,
+    extras: int,
+    values: int,
+    gain: float,
+    offset: float,
+) -> Array:
+    """Compute YOLOv8's table, whose extras are keypoints of 2 or 3 `values`: x, y and the logit of a visibility."""
+    table = yolov8_head(*levels, size=size, strides=strides, bins=bins, logits=logits, extras=extras)
+    cells, stride = grid_cells(size, strides)
+    points = table[:, -extras:].reshape(len(table), -1, values, len(cells))
+    places = ((gain * points[:, :, :2] + cells.T + offset) * stride.T).astype(np.float32)
+    points = np.concatenate([places, sigmoid(points[:, :, 2:])], 2)
+    return np.concatenate([table[:, :-extras], points.reshape(len(table), extras, -1)], 1)
+
+
+def oriented_head(
+    *levels: Array, size: Size, strides: list[int], bins: int, logits: bool, extras: int, angle_is_logit: bool
+) -> Array:
+    """Compute YOLOv8's table, whose one extra is an angle. Each box is turned by it, about the middle of its cell."""
+    table = yolov8_head(*levels, size=size, strides=strides, bins=bins, logits=logits, extras=extras)
+    cells, stride = grid_cells(size, strides)
+    angle = head_angle(table[:, -1:], angle_is_logit)
+    middle = ((cells + 0.5) * stride).T.astype(np.float32)
+    x, y = table[:, :1] - middle[0], table[:, 1:2] - middle[1]
+    cos, sin = np.cos(angle), np.sin(angle)
+    centers = np.concatenate([x * cos - y * sin, x * sin + y * cos], 1) + middle
+    return np.concatenate([centers, table[:, 2:-1], angle], 1)
+
+
+def head_angle(values: Array, angle_is_logit: bool) -> Array:
+    return (sigmoid(values) - 0.25) * np.pi if angle_is_logit else values
 
 
 def yolov5_head(*levels: Array, strides: list[int], anchors: list[list[tuple[float, float]]], logits: bool) -> Array:
@@ -130,12 +169,42 @@ class YoloHead(Head):
         return f"do the head's work on the maps: {first}{self.how}"
 
 
-class Yolov8Head(YoloHead):
-    function, sigmoid_of, how = yolov8_head, "the classes", "turn each side's bins into its distance from the cell"
-    op: Literal["yolov8_head"] = "yolov8_head"
+class DistanceHead(YoloHead):
+    """A head that gives the distance from a cell to each side of its box."""
+
+    sigmoid_of, how = "the classes", "turn each side's bins into its distance from the cell"
     size: Size
     strides: list[int]
     bins: int
+    extras: int = optional(0)
+    """How many channels follow the classes."""
+
+
+class Yolov8Head(DistanceHead):
+    function = yolov8_head
+    op: Literal["yolov8_head"] = "yolov8_head"
+
+
+class PoseHead(DistanceHead):
+    function = pose_head
+    op: Literal["pose_head"] = "pose_head"
+    values: Literal[2, 3]
+    gain: float
+    offset: float
+
+    def describe(self) -> str:
+        visibility = ", and its visibility = sigmoid(p)" if self.values == 3 else ""
+        return f"{super().describe()}. A keypoint = ({self.gain:g}p + cell + {self.offset:g}) x stride{visibility}"
+
+
+class OrientedHead(DistanceHead):
+    function = oriented_head
+    op: Literal["oriented_head"] = "oriented_head"
+    angle_is_logit: bool
+
+    def describe(self) -> str:
+        angle = "(sigmoid(p) - 0.25) x pi" if self.angle_is_logit else "p"
+        return f"{super().describe()}. Turn the box about the middle of its cell, by the angle {angle}"
 
 
 class Yolov5Head(YoloHead):
@@ -178,4 +247,6 @@ class SsdHead(Head):
     variances: tuple[float, float]
 
 
-HeadStep = Yolov8Head | Yolov5Head | YoloxHead | NanodetHead | FastestdetHead | YunetHead | SsdHead
+HeadStep = (
+    Yolov8Head | PoseHead | OrientedHead | Yolov5Head | YoloxHead | NanodetHead | FastestdetHead | YunetHead | SsdHead
+)

@@ -27,22 +27,25 @@ def corners_from_above(boxes: Array) -> Array:
 
 
 def shared_area(first: Array, second: Array) -> Array:
-    """Return the area that each pair of boxes shares, seen from above.
-
-    Seen along the first box, the outline of the second is pressed into it. What that encloses is the area that they
-    share, and boxes that touch or coincide need no special case.
-    """
+    """Return the area that each pair of boxes shares, seen from above."""
     first, second = first.astype(np.float64), second.astype(np.float64)
     corners = (corners_from_above(second) - first[..., 0:1] - 1j * first[..., 1:2]) * np.exp(-1j * first[..., 6:7])
-    start = np.stack([corners.real, corners.imag], -1)  # [..., edge, xy]
+    return area_inside(np.stack([corners.real, corners.imag], -1), first[..., None, 3:5] / 2).clip(0)
+
+
+def area_inside(start: Array, half: Array) -> Array:
+    """Return the signed area of a quadrilateral, [..., 4, 2], that lies in the box from `-half` to `half`, [..., 1, 2].
+
+    Its outline is pressed into the box. What that encloses is the area that they share, and shapes that touch or
+    coincide need no special case.
+    """
     edge = np.roll(start, -1, -2) - start
-    half = first[..., None, 3:5] / 2
     with np.errstate(all="ignore"):
         crossings = np.concatenate([0 * start[..., :1], (half - start) / edge, (-half - start) / edge], -1)
     along = np.sort(np.fmin(np.fmax(crossings, 0), 1))[..., None]
     outline = np.clip(start[..., None, :] + along * edge[..., None, :], -half[..., None, :], half[..., None, :])
     x, y = np.moveaxis(outline.reshape(*outline.shape[:-3], 20, 2), -1, 0)
-    return np.asarray((x * np.roll(y, -1, -1) - y * np.roll(x, -1, -1)).sum(-1).clip(0) / 2)
+    return np.asarray((x * np.roll(y, -1, -1) - y * np.roll(x, -1, -1)).sum(-1) / 2)
 
 
 def rotated_iou(first: Array, second: Array) -> Array:

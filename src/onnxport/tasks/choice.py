@@ -105,10 +105,10 @@ def task_of_bundle(manifest: Manifest, interface: Interface) -> TaskChoice:
     return TaskChoice(measured) if measured else task_of_interface(interface)
 
 
-def advice_for(task: str, model: Model, interface: Interface) -> str | None:
-    """Return a sentence that says which option to add, if the model looks like one of this task."""
-    recognizer = find_task(task).recognizer
-    return recognizer.advice(model, interface) if recognizer else None
+def advised_detection(model: Model, interface: Interface) -> str | None:
+    """Return the name of the task that finds objects, if the model looks like one of those."""
+    finders = [task for task in all_tasks() if task.finder]
+    return next((task.name for task in finders if task.recognizer and task.recognizer.advice(model, interface)), None)
 
 
 def with_output_shapes(model: Model) -> Interface:
@@ -127,12 +127,13 @@ def _refuse_other_tasks(head: StatedHead, interface: Interface, options: DenseOp
     """Raise where an option asks for another task than the one that the metadata states."""
     if named := options.named_task:
         if not head.allows(named.name, options):
-            raise head.refusal(" and ".join(named.flags))
+            own = find_task(head.task or FALLBACK).options
+            raise head.refusal(" and ".join(named.flags), can_stay={*named.flags} <= {*map(own.flag, own.keywords())})
         return
     if (task := _measured_by(options.measure, interface)) and not head.allows(task, options):
         raise head.refusal(f"--measure {options.measure}")
     if options.classes and not (head.task and _with_classes(interface, head.task)):
-        raise head.refusal("--classes")
+        raise head.refusal("--classes", can_stay=True)
 
 
 def _prevent_guesses(model: Model, interface: Interface) -> None:

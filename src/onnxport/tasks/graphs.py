@@ -95,11 +95,11 @@ class StatedHead:
         """Whether the model may have this task. Any network gives an embedding once --outputs has cut its head off."""
         return task in (self.task, FALLBACK) or (task == "embedding" and bool(options.outputs))
 
-    def refusal(self, flag: str) -> OnnxportError:
-        """Return the error for the option `flag`, which asks for another task."""
+    def refusal(self, flag: str, *, can_stay: bool = False) -> OnnxportError:
+        """Return the error for the option `flag`, which asks for another task. One that `can_stay` fits both."""
         if self.task is None:
             step = f"That is not supported yet. Leave out {flag} to export the outputs as plain tensors."
-        elif flag == "--classes":
+        elif can_stay:
             step = f"Add --task {self.task}."
         else:
             step = f"Replace {flag} with --task {self.task}."
@@ -114,11 +114,16 @@ _HEADS = (
     StatedHead("classify", "a class", "classification", "classification"),
     StatedHead("detect", "a box", "detection", "detection"),
     StatedHead("semantic", "a label-map", "semantic segmentation", "segmentation"),
-    StatedHead("segment", "a mask", "instance segmentation"),
-    StatedHead("pose", "a pose", "pose estimation"),
-    StatedHead("obb", "an oriented-box", "oriented detection"),
+    StatedHead("segment", "a mask", "instance segmentation", "instance-segmentation"),
+    StatedHead("pose", "a pose", "pose estimation", "pose"),
+    StatedHead("obb", "an oriented-box", "oriented detection", "oriented-detection"),
     StatedHead("depth", "a depth", "depth estimation"),
 )
+
+
+def head_called(word: str) -> StatedHead:
+    """Return the head for which Ultralytics' metadata has this word."""
+    return next(head for head in _HEADS if head.word == word)
 
 
 def stated_head(model: Model) -> StatedHead | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -143,7 +144,9 @@ def class_entry(label: int, port: Output) -> Json:
 
 def result_attributes() -> set[str]:
     """The names of the parts of every task's result, and of an application's."""
-    return {"texts", "answers"} | {each.name for task in all_tasks() for each in fields(task.result)}
+    results = [task.result for task in all_tasks()]
+    computed = {name for each in results for name, part in vars(each).items() if isinstance(part, cached_property)}
+    return {"texts", "answers", *computed} | {each.name for result in results for each in fields(result)}
 
 
 def json_number(value: Any) -> float | None:

@@ -25,6 +25,8 @@ _DERIVATIVES: Mapping[np.ufunc, Sequence[Callable[..., Any]]] = {
     np.exp: (lambda y, a: y,),
     np.log: (lambda y, a: 1 / a,),
     np.sqrt: (lambda y, a: 0.5 / y,),
+    np.sin: (lambda y, a: np.cos(a),),
+    np.cos: (lambda y, a: -np.sin(a),),
     np.tanh: (lambda y, a: 1 - y * y,),
 }
 """For each argument: the derivative, from the result and the arguments."""

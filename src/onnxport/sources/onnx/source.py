@@ -31,7 +31,7 @@ from onnxport.runners.ort import NEWEST_IR_VERSION, ort_runner
 from onnxport.sources.dense import apply_image_options, load_dense
 from onnxport.sources.onnx.options import OnnxFileOptions
 from onnxport.tasks import find_task
-from onnxport.tasks.choice import advice_for, with_output_shapes
+from onnxport.tasks.choice import advised_detection, with_output_shapes
 
 _PROCESSING_FIELDS = {"kind", "preprocess", "postprocess"}
 
@@ -123,7 +123,7 @@ def _preparation_hint(model: Model) -> dict[str, str]:
     A detector's family says how it takes a picture. For any other model, only its user knows.
     """
     interface = with_output_shapes(model)
-    if not any(map(lacks_normalization, interface.inputs)) or advice_for("detection", model, interface):
+    if not any(map(lacks_normalization, interface.inputs)) or advised_detection(model, interface):
         return {}
     return {
         "preparation": "The file does not say how it takes a picture. To calibrate on pictures, score them or "
@@ -133,8 +133,8 @@ def _preparation_hint(model: Model) -> dict[str, str]:
 
 def _export_arguments(path: Path, job: Job) -> list[Path | str]:
     model = Model.of(read_onnx(path).model)
-    if advice_for("detection", model, with_output_shapes(model)):
-        return [path, "--task", "detection"]
+    if task := advised_detection(model, with_output_shapes(model)):
+        return [path, "--task", task]
     infer_shapes(model.onnx)
     ends_in_a_norm = any(isinstance(find_norm(model, output, job), Norm) for output in model.onnx.graph.outputs)
     return [path, "--cut-l2-norm"] if ends_in_a_norm else [path]

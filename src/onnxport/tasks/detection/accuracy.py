@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,28 +12,28 @@ from onnxport.core.running import Sample
 from onnxport.data.datasets import is_class_file, is_data_yaml
 from onnxport.data.listing import visible_files
 from onnxport.errors import OnnxportError
-from onnxport.labels.boxes import FORM, ModelClasses, TrueBoxes
+from onnxport.labels.boxes import BOXES, FORM, ModelClasses, TrueBoxes, Wanted
 from onnxport.labels.classes import class_name
 from onnxport.labels.coco import read_coco
 from onnxport.labels.matching import require_labels, without_frames
 from onnxport.labels.yolo import read_yolo
 from onnxport.processing import Array
-from onnxport.processing.boxes import NonMaxSuppression
+from onnxport.processing.boxes import Suppression, box_iou
 from onnxport.processing.decoders import Decode
 from onnxport.program.ports import Interface, Output
-from onnxport.tasks.detection.agreement import matches, overlaps_in_a_picture
-from onnxport.tasks.detection.resampling import resampled_map
+from onnxport.tasks.detection.agreement import matches
+from onnxport.tasks.detection.resampling import Overlaps, resampled_map
 from onnxport.tasks.detection.results import Detections, counted_classes
 from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric
 
-_PROTOCOL = {"score_threshold": 0.001, "iou_threshold": 0.65, "max_boxes": 100, "every_class": True}
+_PROTOCOL = {"score_threshold": 0.001, "iou_threshold": 0.65, "every_class": True}
 """A precision-recall curve needs the weak boxes too, so the bundle's own thresholds do not apply."""
 
 
 def read_true_boxes(
-    path: Path, samples: Sequence[Sample], port: Output, count: int | None, warn: Warn
+    path: Path, samples: Sequence[Sample], port: Output, count: int | None, warn: Warn, wanted: Wanted = BOXES
 ) -> dict[str, TrueBoxes]:
-    """Read box labels in YOLO's or COCO's format, by the name of the sample.
+    """Read box labels in YOLO's, DOTA's or COCO's format, by the name of the sample.
 
     `port` holds the model's class names, and `count` is its number of classes, where those are known.
     """
@@ -47,9 +47,9 @@ def read_true_boxes(
         )
     classes = ModelClasses(port, count, warn)
     if path.is_dir() or is_data_yaml(path):
-        labels = read_yolo(path, samples, classes, warn)
+        labels = read_yolo(path, samples, classes, wanted, warn)
     elif path.suffix.lower() == ".json":
-        labels = read_coco(path, samples, classes, warn)
+        labels = read_coco(path, samples, classes, wanted, warn)
     else:
         raise OnnxportError(f"--labels {path} is not in a known format for box labels.", FORM)
     if not any(len(boxes.rows) for boxes in labels.values()):
@@ -57,9 +57,9 @@ def read_true_boxes(
     return labels
 
 
-def suppression(interface: Interface) -> NonMaxSuppression:
+def suppression(interface: Interface) -> Suppression:
     """Return the detector's NMS step."""
-    return next(step for step in interface.postprocess if isinstance(step, NonMaxSuppression))
+    return next(step for step in interface.postprocess if isinstance(step, Suppression))
 
 
 def count_of_classes(interface: Interface) -> int | None:
@@ -67,43 +67,65 @@ def count_of_classes(interface: Interface) -> int | None:
     return next((step.classes for step in interface.postprocess if isinstance(step, Decode)), None)
 
 
-class MeanAveragePrecision(Metric[TrueBoxes, tuple[Array, Array], Detections]):
+class MeanAveragePrecision(Metric[TrueBoxes, Overlaps, Detections]):
     name = "map"
     title = "mAP"
     near_chance = 0.02
     reads_data_yaml = True
+    max_boxes: ClassVar[int] = 100
+    max_of_a_class: ClassVar[int] = 100
+    """How many of a picture's boxes count, in all and in each class."""
+
+    @property
+    def wanted(self) -> Wanted:
+        return BOXES
+
+    def overlaps(self, true: TrueBoxes, result: Detections) -> Array:
+        """Return [found, true]. Only pairs of one class are read. `true` is in pixels."""
+        found, rows = result.boxes.astype(np.float64), true.rows
+        own_areas, true_areas = ((boxes[:, 2:4] - boxes[:, :2]).prod(1) for boxes in (found, rows))
+        iou = box_iou(found, rows)
+        inside = iou / (1 + iou) * (own_areas[:, None] + true_areas) / np.maximum(own_areas[:, None], 1e-12)
+        return np.where(true.is_crowd, inside, iou)
 
     def for_scoring(self, interface: Interface) -> Interface:
         own = suppression(interface)
-        changed = own.model_copy(update=_PROTOCOL if own.iou_threshold else _PROTOCOL | {"iou_threshold": None})
+        protocol = _PROTOCOL | {"max_boxes": self.max_boxes}
+        changed = own.model_copy(update=protocol if own.iou_threshold else protocol | {"iou_threshold": None})
         return interface.model_copy(
             update={"postprocess": [changed if step is own else step for step in interface.postprocess]}
         )
 
     def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, TrueBoxes]:
-        return read_true_boxes(path, without_frames(samples, warn), self.port, count_of_classes(self.interface), warn)
+        count = count_of_classes(self.interface)
+        return read_true_boxes(path, without_frames(samples, warn), self.port, count, warn, self.wanted)
 
-    def grade(self, label: TrueBoxes, result: Detections) -> tuple[Array, Array]:
-        true = label.rows.copy()
-        true[:, :4] *= 1 if label.in_pixels else np.tile(result.picture_size[::-1], 2)
-        return true, result.rows[:, :6]
+    def grade(self, label: TrueBoxes, result: Detections) -> Overlaps:
+        true = label.in_picture(result.picture_size)
+        values = self.overlaps(true, result) * (result.labels[:, None] == true.labels)
+        ranks = np.tril(result.labels[:, None] == result.labels).sum(1)
+        kept = ranks <= self.max_of_a_class
+        return Overlaps(
+            true.labels, true.is_crowd, true.is_ignored, result.labels[kept], result.scores[kept], values[kept]
+        )
 
-    def score(self, grades: Mapping[str, tuple[Array, Array]]) -> Score:
-        true = [true_rows for true_rows, _ in grades.values()]
-        found = [found_rows for _, found_rows in grades.values()]
-        labels = sorted({int(label) for rows in true for label in rows[rows[:, 4] == 0, 5]})
+    def score(self, grades: Mapping[str, Overlaps]) -> Score:
+        pictures = list(grades.values())
+        labels = sorted({int(label) for each in pictures for label in each.wanted})
         if not labels:
             raise OnnxportError(
                 "The samples that calibration left for the check have no labelled box.", "Give more labelled samples."
             )
-        precisions = _average_precisions(true, found, labels)
+        precisions = _average_precisions(pictures, labels)
         classes = [
             ClassScore(
-                name=class_name(label, self.port), value=value, samples=sum(label in rows[:, 5] for rows in true)
+                name=class_name(label, self.port),
+                value=value,
+                samples=sum(label in each.true_labels for each in pictures),
             )
             for label, value in zip(labels, precisions.mean(0), strict=True)
         ]
-        samples = [self._sample_score(name, *pair) for name, pair in grades.items()]
+        samples = [self._sample_score(name, picture) for name, picture in grades.items()]
         imperfect = sorted((each for each in samples if each.value < 1), key=lambda each: each.value)
         metrics = Metrics.of(
             chance=0,
@@ -114,35 +136,54 @@ class MeanAveragePrecision(Metric[TrueBoxes, tuple[Array, Array], Detections]):
         )
         return Score(metric=self.name, value=precisions.mean(), samples=len(grades), metrics=metrics)
 
-    def resampling(self, grades: Mapping[str, tuple[Array, Array]]) -> Callable[[Array], Array]:
-        return resampled_map([true for true, _ in grades.values()], [found for _, found in grades.values()])
+    def resampling(self, grades: Mapping[str, Overlaps]) -> Callable[[Array], Array]:
+        return resampled_map(list(grades.values()))
 
-    def _sample_score(self, name: str, true: Array, found: Array) -> SampleScore:
+    def _sample_score(self, name: str, picture: Overlaps) -> SampleScore:
         """Return one picture's F1 score, for the boxes that `run` shows and an IoU of 0.5."""
-        true, found = true[true[:, 4] == 0], found[found[:, 4] > suppression(self.interface).score_threshold]
-        total = len(true) + len(found)
-        value = 2 * len(matches(overlaps_in_a_picture(true, found))) / total if total else 1
-        expected, predicted = (counted_classes(rows[:, 5], self.port) for rows in (true, found))
+        shown = picture.scores > suppression(self.interface).score_threshold
+        hits = matches(picture.values[shown][:, ~picture.is_ignored])
+        on_ignored = picture.values[shown][:, picture.is_ignored].max(1, initial=0) >= 0.5
+        on_ignored[[row for row, _, _ in hits]] = False
+        found = picture.labels[shown][~on_ignored]
+        total = len(picture.wanted) + len(found)
+        expected, predicted = (counted_classes(labels, self.port) for labels in (picture.wanted, found))
+        value = 2 * len(hits) / total if total else 1
         return SampleScore(sample=name, value=value, expected=expected, predicted=predicted)
 
 
-def _average_precisions(true: Sequence[Array], found: Sequence[Array], labels: list[int]) -> Array:
-    """Return the average precision as [IoU thresholds, classes]. `true` and `found` have each picture's boxes."""
+def _average_precisions(pictures: Sequence[Overlaps], labels: list[int]) -> Array:
+    """Return the average precision as [IoU thresholds, classes]."""
     from faster_coco_eval import COCO, COCOeval_faster
 
-    def data_set(pictures: Sequence[Array], fifth_column: str, kind: type) -> Any:
-        rows = [(picture, row) for picture, rows in enumerate(pictures, 1) for row in rows.tolist() if row[5] in labels]
-        annotations = [
-            {"id": number, "image_id": picture, "category_id": int(label), "bbox": [x1, y1, x2 - x1, y2 - y1]}
-            | {"area": (x2 - x1) * (y2 - y1), "iscrowd": 0, fifth_column: kind(value)}
-            for number, (picture, (x1, y1, x2, y2, value, label)) in enumerate(rows, 1)
-        ]
-        images = [{"id": picture} for picture in range(1, len(pictures) + 1)]
+    def data_set(objects: Callable[[Overlaps], dict[str, Array]]) -> Any:
+        annotations = list[dict[str, Any]]()
+        for number, picture in enumerate(pictures):
+            columns = objects(picture)
+            for values in zip(*(column.tolist() for column in columns.values()), strict=True):
+                own = dict(zip(columns, values, strict=True))
+                annotations.append({"id": len(annotations) + 1, "image_id": number, "area": 1, "iscrowd": 0} | own)
+        images = [{"id": number} for number in range(len(pictures))]
         return COCO({"images": images, "categories": [{"id": label} for label in labels], "annotations": annotations})
 
-    evaluation = COCOeval_faster(data_set(true, "iscrowd", int), data_set(found, "score", float), "bbox")
-    # Only the result for objects of every size is used, and each further range costs as much memory again.
+    def overlaps(number: int, label: int) -> Array:
+        picture = pictures[number]
+        return np.asarray(picture.values[np.ix_(picture.labels == label, picture.true_labels == label)])
+
+    # The overlaps are known, so it only matches and sums. Its mode for keypoints is the one that can ignore an object.
+    true = data_set(
+        lambda each: {
+            "category_id": each.true_labels,
+            "iscrowd": 1 * each.is_crowd,
+            "num_keypoints": 1 - each.is_ignored,
+        }
+    )
+    found = data_set(lambda each: {"category_id": each.labels, "score": each.scores})
+    evaluation = COCOeval_faster(true, found, "keypoints")
+    evaluation.computeOks = overlaps
     parameters = evaluation.params
+    parameters.catIds, parameters.maxDets = labels, [max(1, *(len(each.scores) for each in pictures))]
+    # Only the result for objects of every size is used, and each further range costs as much memory again.
     parameters.areaRng, parameters.areaRngLbl = parameters.areaRng[:1], parameters.areaRngLbl[:1]
     evaluation.evaluate()
     evaluation.accumulate()

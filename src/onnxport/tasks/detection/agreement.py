@@ -11,7 +11,7 @@ from onnxport.processing.lidar_boxes import shared_area
 from onnxport.tasks.detectors import weights
 from onnxport.tasks.parts import Agreement
 
-_IN_A_PICTURE = (0.5, 0.95)
+IN_A_PICTURE = (0.5, 0.95)
 """The IoU at which two boxes begin to count as one, and at which they fully do, as in COCO's mAP."""
 _IN_A_CLOUD = (0.25, 0.9)
 """Volumes overlap less than areas do. The first is KITTI's lowest threshold."""
@@ -25,17 +25,17 @@ _WALKING_PACE = 1.5
 
 
 def candidate_importance(candidates: Array, class_scores: Array, threshold: float) -> tuple[Array, Array]:
-    """Return how much the squared error of each coordinate and of each score harms the box agreement.
+    """Return how much the squared error of each corner and of each score harms the box agreement.
 
     Candidates a little below the score `threshold` count too, since rounding can lift them over it.
     """
     lowest = min(threshold / 3, float(class_scores.max(initial=0)) / 2)
     by_class = np.clip(2 * (class_scores - lowest) / (1 - lowest), 0, 1)
     sides = np.maximum(np.abs(candidates[:, 2:4] - candidates[:, :2]), 1e-3)
-    low, high = _IN_A_PICTURE
+    low, high = IN_A_PICTURE
     by_place = by_class.max(1, keepdims=True, initial=0) / np.square((high - low) * sides)
     # A score also decides which of several candidates NMS keeps, and so moves the box.
-    return np.tile(by_place, candidates.shape[1] // 2), 4 * by_class
+    return np.tile(by_place, 2), 4 * by_class
 
 
 def duplicate_importance(candidates: Array, log_scores: Array, threshold: float) -> Array:
@@ -69,7 +69,7 @@ def overlaps_in_a_picture(first: Array, second: Array) -> Array:
     return np.asarray(box_iou(first, second) * (first[:, None, 5] == second[:, 5]))
 
 
-def matches(overlaps: Array, min_iou: float = _IN_A_PICTURE[0]) -> list[tuple[int, int, float]]:
+def matches(overlaps: Array, min_iou: float = IN_A_PICTURE[0]) -> list[tuple[int, int, float]]:
     """Match boxes greedily by IoU, and return the row, column and IoU of each pair. No box is in two pairs."""
     pairs = []
     left = overlaps.copy()
@@ -80,13 +80,17 @@ def matches(overlaps: Array, min_iou: float = _IN_A_PICTURE[0]) -> list[tuple[in
     return pairs
 
 
-def box_agreement(expected: Array, actual: Array, threshold: float) -> Agreement:
-    """Return how far two sets of boxes in a picture agree. `threshold` is the detector's score threshold."""
+def box_agreement(
+    expected: Array, actual: Array, threshold: float, closeness: Callable[[Array, Array], float] | None = None
+) -> Agreement:
+    """Return how far two sets of boxes in a picture agree. `threshold` is the detector's score threshold.
+
+    `closeness` takes two matched rows, and gives how alike their extras are. Without it, those are landmarks.
+    """
     overlaps = overlaps_in_a_picture(expected, actual)
     scores = expected[:, 4], actual[:, 4]
-    return _agreement(
-        overlaps, _IN_A_PICTURE, scores, threshold, lambda a, b: _landmark_closeness(expected[a], actual[b])
-    )
+    of_rows = closeness or _landmark_closeness
+    return matched_agreement(overlaps, IN_A_PICTURE, scores, threshold, lambda a, b: of_rows(expected[a], actual[b]))
 
 
 def cloud_agreement(expected: Array, actual: Array, threshold: float) -> Agreement:
@@ -100,10 +104,12 @@ def cloud_agreement(expected: Array, actual: Array, threshold: float) -> Agreeme
     shared = shared_area(first, second) * (np.minimum(*tops) - np.maximum(*bottoms)).clip(0)
     overlaps[rows, columns] = shared / np.maximum(first[:, 3:6].prod(1) + second[:, 3:6].prod(1) - shared, 1e-30)
     scores = expected[:, -2], actual[:, -2]
-    return _agreement(overlaps, _IN_A_CLOUD, scores, threshold, lambda a, b: _motion_closeness(expected[a], actual[b]))
+    return matched_agreement(
+        overlaps, _IN_A_CLOUD, scores, threshold, lambda a, b: _motion_closeness(expected[a], actual[b])
+    )
 
 
-def _agreement(
+def matched_agreement(
     overlaps: Array,
     ramp: tuple[float, float],
     scores: tuple[Array, Array],

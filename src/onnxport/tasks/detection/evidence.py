@@ -14,7 +14,7 @@ from onnxport.core.arrays import correlation
 from onnxport.errors import RunError
 from onnxport.processing import Array
 from onnxport.processing.decoders import side_by_side
-from onnxport.tasks.detection.graph import Tail
+from onnxport.tasks.detection.graph import LARGEST_SHARE, Tail
 from onnxport.tasks.detection.tables import PIXELS, Layout, Reading, Scale, ScoreColumns, readings, score_columns
 from onnxport.tasks.detection.undecoded import anchors_on_a_grid
 from onnxport.tasks.detection.yolo_heads import Kind, head_guesses
@@ -23,8 +23,6 @@ _MAX_ROWS = 2000
 _ENOUGH_ROWS = 20
 _BACKGROUND_SCORE = 0.15
 """Some row of a table with a score for each class stays below it, since not every row holds an object."""
-_LARGEST_SHARE = 3
-"""Boxes that stay below it are shares of the input, and not pixels."""
 
 
 @dataclass(frozen=True)
@@ -56,14 +54,19 @@ class TableEvidence:
         With `is_named` the user has chosen one. It is then held to the values alone if the tail supports none.
         """
         tables = [table for move in self._moves for table in move.tables]
-        unscaled = list(readings(self.layout, list(score_columns(self.layout, np.concatenate([self.rows, *tables])))))
-        moving = [scaled for each in unscaled if (scaled := self._moving_with_the_object(each))]
+        rows = np.concatenate([self.rows, *tables])
+        unscaled = list(readings(self.layout, list(score_columns(self.layout, rows))))
+
+        def with_factors(reading: Reading) -> Reading:
+            return replace(reading, factors=tuple(self.layout.extras.factors(rows, reading.scale, self.tail.size)))
+
+        moving = [with_factors(scaled) for each in unscaled if (scaled := self._moving_with_the_object(each))]
         if moving:
             self.shows_the_axes = True
             return self._explained_by_a_head(moving, is_named=is_named)
         if self._moves and not is_named:
             return []
-        return [each for each in map(self._scaled_by_magnitude, unscaled) if self._gives_real_boxes(each)]
+        return [with_factors(each) for each in map(self._scaled_by_magnitude, unscaled) if self._gives_real_boxes(each)]
 
     def likeliest(self, possible: Sequence[Reading], *, y_first: bool) -> list[Reading]:
         """Return the readings without those that fit the values clearly worse, or that no exporter writes.
@@ -157,7 +160,7 @@ class TableEvidence:
         for move in self._moves:
             if all(len(table) for table in move.tables):
                 rows = np.stack([table[columns.best(table)[0].argmax()] for table in move.tables])
-                unmoved = np.delete(rows, columns.others(self.layout.width), axis=1)
+                unmoved = np.delete(rows[:, : self.layout.width], columns.others(self.layout.width), axis=1)
                 if np.allclose(unmoved, unmoved[0], atol=0.01):
                     found.append((rows, move.distance))
         return found
@@ -191,7 +194,7 @@ class TableEvidence:
         That settles what a move cannot: which size is the width, and whether there is an objectness.
         """
         steps = {each: each.step(self.tail.size) for each in moving}
-        for guess in head_guesses(self.tail):
+        for guess in head_guesses(self.tail, self.layout.extras):
             fitting = [each for each in moving if each.classes in (None, guess.classes)]
             if explained := [each for each in fitting if guess.explains(steps[each])]:
                 self.head = guess.kind
@@ -205,7 +208,7 @@ class TableEvidence:
 
     def _scaled_by_magnitude(self, reading: Reading) -> Reading:
         height, width = self.tail.size
-        is_shares = 0 < np.abs(self._sampled[:, reading.box]).max(initial=0) < _LARGEST_SHARE
+        is_shares = 0 < np.abs(self._sampled[:, reading.box]).max(initial=0) < LARGEST_SHARE
         return replace(reading, scale=(float(width), float(height))) if is_shares else reading
 
     def _shares(self, reading: Reading) -> Array:

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from onnxport.errors import OnnxportError, did_you_mean
 from onnxport.options.dense import ResizeMode
 from onnxport.processing import DecodingStep
 from onnxport.processing.decoders import Size
+from onnxport.tasks.detection.extras import COLUMN_NAME, Extras
 from onnxport.tasks.detection.tables import BOX_NAMES
 
 _COLUMNS = (*dict.fromkeys(name for names in BOX_NAMES.values() for name in names), "score", "class", "scores")
@@ -107,6 +108,7 @@ class Decoder:
     knows_its_family: bool = True
     is_certain: bool = True
     """False where the user must confirm it, even if nothing else fits."""
+    extras: Extras = field(default_factory=Extras)
 
 
 @dataclass(frozen=True)
@@ -125,8 +127,9 @@ class NamedDecoder:
         if families and families[0] not in FAMILIES:
             hint = did_you_mean(words[0], FAMILIES, f"There are: {', '.join(FAMILIES)}")
             raise OnnxportError(f"There is no decoder {words[0]!r}.", hint)
-        if unknown := [word for word in columns if word not in _ALL_COLUMNS]:
+        if unknown := [word for word in columns if word not in _ALL_COLUMNS and not COLUMN_NAME.fullmatch(word)]:
             raise OnnxportError(
-                f"--decoder {text}: there is no column called {unknown[0]!r}.", f"There are: {', '.join(_ALL_COLUMNS)}"
+                f"--decoder {text}: there is no column called {unknown[0]!r}.",
+                f"There are: {', '.join(_ALL_COLUMNS)}, and at the end angle, weights or the like of keypoints17x3",
             )
         return cls(families, ",".join(columns))

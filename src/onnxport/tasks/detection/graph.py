@@ -29,9 +29,28 @@ from onnxport.program.ports import Input, Interface, Output
 _LAYERS = ("Conv", "BatchNormalization")
 
 SELECTING = frozenset({"NonMaxSuppression", "TopK"})
+LARGEST_SHARE = 3
+"""Places that stay below it are shares of the input, and not pixels."""
 _BACKGROUND = -8.0
 """As a logit, a score of 0.0003."""
 _LARGEST_DECODING_MATRIX = 256
+
+
+@dataclass(frozen=True)
+class Observation:
+    """The model's outputs for one picture."""
+
+    outputs: Tensors
+    size: Size
+    operators: frozenset[str]
+    """Those after the last convolutions."""
+    transposed: frozenset[str] = frozenset()
+    """The outputs whose axes are moved after their last convolution."""
+
+    @property
+    def only(self) -> Array | None:
+        """The output, if the model has exactly one."""
+        return next(iter(self.outputs.values())) if len(self.outputs) == 1 else None
 
 
 def split_tail(graph: ir.Graph, outputs: Sequence[str]) -> tuple[list[ir.Value], list[ir.Node]]:
@@ -175,7 +194,7 @@ def open_tail(model: Model, simple: Model, outputs: Sequence[str], port: Input, 
         levels.setdefault(tensors[name].shape[2:], []).append(name)
 
     alone = Model.of(ending_at(simple.onnx, outputs))
-    is_runnable = bool(names) and all(_is_a_grid(grid, size) for grid in levels) and not set(names) & set(outputs)
+    is_runnable = bool(names) and all(is_a_grid(grid, size) for grid in levels) and not set(names) & set(outputs)
     if is_runnable:
         cut(alone, names, [], _quiet(job))
     if not is_runnable or len(alone.inputs) != len(names):
@@ -198,7 +217,7 @@ def _is_a_layer(node: ir.Node) -> bool:
     return not weights or max(weight.size for weight in weights) > _LARGEST_DECODING_MATRIX
 
 
-def _is_a_grid(shape: tuple[int, ...], size: Size) -> bool:
+def is_a_grid(shape: tuple[int, ...], size: Size) -> bool:
     """Whether the cells of such a map are squares of the input."""
     return len(shape) == 2 and abs(shape[0] * size[1] / size[0] - shape[1]) <= max(1, size[1] / size[0])
 

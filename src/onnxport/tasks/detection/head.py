@@ -1,190 +1,155 @@
-"""Cutting off the tail that only decodes.
+"""Making a model a detector: its preparation, its decoding steps, and the task that is put together from them."""
 
-In int8 it would give boxes of hundreds of pixels and scores one scale, and many runtimes have no top-k or NMS.
-"""
-
-from collections.abc import Iterator
-from itertools import product
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
-from onnxport.passes.constants import array_of, input_of, size_along
-from onnxport.passes.cut import cut
-from onnxport.passes.graph import is_op
-from onnxport.passes.precision.formats import already_quantized
-from onnxport.processing import Array, DecodingStep, decoders, heads, run_calls
-from onnxport.processing.boxes import CANDIDATES, NonMaxSuppression
-from onnxport.processing.decoders import DecodeRows, DecodeStep, grid_cells
-from onnxport.processing.heads import HeadStep
-from onnxport.program.ports import Output
-from onnxport.tasks.detection.graph import SELECTING, Tail, input_size, open_tail, simplified
-from onnxport.tasks.detection.yolo_heads import HeadGuess, head_guesses
+from onnxport.errors import OnnxportError
+from onnxport.labels.classes import stated_classes
+from onnxport.processing import Array, heads
+from onnxport.processing.boxes import Suppression
+from onnxport.processing.decoders import DecodeDetr
+from onnxport.processing.lidar_boxes import RotatedNms
+from onnxport.program.images import as_image, channel_count
+from onnxport.program.ports import Input, Interface, Output
+from onnxport.tasks.detection.accuracy import (
+    MeanAveragePrecision,
+    count_of_classes,
+    suppression,
+)
+from onnxport.tasks.detection.cutting import cut_head
+from onnxport.tasks.detection.extras import Extras, extras_of
+from onnxport.tasks.detection.families import Family
+from onnxport.tasks.detection.graph import Stem, input_size, stem_of
+from onnxport.tasks.detection.measure import BoxAgreement
+from onnxport.tasks.detection.options import DetectionOptions
+from onnxport.tasks.detection.recognition import likely_head, recognise, settle_size
+from onnxport.tasks.detectors import weights
+from onnxport.tasks.graphs import head_called, picture_input
+from onnxport.tasks.parts import (
+    Finder,
+    Head,
+    Printer,
+    Recognizer,
+    Task,
+)
 
-_SSD_VARIANCES = (0.1, 0.2)
-
-
-def cut_head(model: Model, job: Job) -> bool:
-    """Move the decoding tail of the graph into postprocessing. Return whether it was cut.
-
-    That is only done for reduced precision, or for a target that lacks one of the tail's operators.
-    """
-    decode, keep, *rest = model.postprocess
-    assert isinstance(decode, DecodeStep)
-    assert isinstance(keep, NonMaxSuppression)
-    source = model.interface().inputs[0]
-    size = input_size(source)
-    assert size is not None
-    with open_tail(model, simplified(model, job), decode.inputs, source, size, job) as tail:
-        if not job.constraints.reduced_precision and not tail.operators & job.constraints.lacking_operators:
-            return False
-        steps = None
-        if tail.levels:
-            steps = _with_the_same_boxes(tail, decode, keep) or _with_the_same_outputs(tail, decode, keep)
-    if steps is None:
-        if _joins_boxes_and_scores(decode, tail) and not already_quantized(model.onnx):
-            model.unfit_for_int8 = (
-                "This detector's head has an unusual form and cannot be cut off. In int8 its scores would share one "
-                "scale with its boxes or its class numbers, and round to zero.",
-                "Use --precision fp16, or end the graph where boxes and scores are still apart, with --outputs.",
-            )
-        return False
-    head = steps[0]
-    assert isinstance(head, heads.Head)
-    classes = model.outputs[0].classes
-    job.record("cut-head", cut(model, [], [name for level in head.levels for name in level], job))
-    model.outputs = [Output(name=port.name) for port in model.outputs]
-    model.outputs[0].classes = classes
-    model.postprocess = [*steps, *rest]
-    return True
+_MAX_BOXES = 300
 
 
-def _joins_boxes_and_scores(decode: DecodeStep, tail: Tail) -> bool:
-    """Whether the output that holds the scores also holds pixels or class numbers."""
-    if isinstance(decode, decoders.DecodeYolov8 | decoders.DecodeYolov5):
-        return decode.scale == [1, 1]
-    if not isinstance(decode, DecodeRows):
-        return False
-    owners = []
-    for position, name in enumerate(decode.inputs):
-        part = decoders.side_by_side([tail.tensors[name]], decode.batched, [0] if position in decode.transposed else [])
-        owners += [name] * part.shape[1]
-    large = decode.columns[5:] + (decode.columns[:4] if decode.scale == [1, 1] else [])
-    score = decode.scores[0] if isinstance(decode, decoders.DecodeTable) else decode.columns[4]
-    return owners[score] in {owners[column] for column in large}
+class BoxHead(Head[DetectionOptions]):
+    takes = "one picture as its input"
+    prepares_pictures = True
+    measure: BoxAgreement
 
+    def __init__(self, measure: BoxAgreement, extras: type[Extras] = Extras) -> None:
+        super().__init__(measure)
+        self.extras = extras
 
-def _with_the_same_boxes(tail: Tail, decode: DecodeStep, keep: NonMaxSuppression) -> list[DecodingStep] | None:
-    """Return the steps of a YOLO head that gives the tail's boxes, if there is one.
+    def decodes(self, interface: Interface) -> bool:
+        """Whether the interface has this head's decoding steps."""
+        has_boxes = any(isinstance(step, Suppression | RotatedNms) for step in interface.postprocess)
+        return has_boxes and type(extras_of(interface.postprocess)) is self.extras
 
-    The tail may end in any table. An NMS step takes the place of the graph's top-k or NMS.
-    """
-    if not isinstance(decode, DecodeRows | decoders.DecodeYolov8 | decoders.DecodeYolov5):
-        return None
-    for guess in head_guesses(tail):
-        if decode.classes not in (None, guess.classes) or not guess.explains(decode):
-            continue
-        head, dense = guess.steps(decode)
-        renamed = head.model_copy(update={"outputs": decode.inputs})
-        if len(decode.inputs) == 1 and type(dense) is type(decode) and _gives_the_outputs(renamed, tail):
-            return [renamed, decode, keep]
-        for selection in _selections(guess, decode, keep):
-            if guess.gives_the_same(decode, keep, selection):
-                return [head, dense, selection]
-    return None
+    def fits(self, port: Output, interface: Interface) -> bool:
+        """All the outputs make the answer together. The first holds the names of the classes."""
+        return port.key == interface.outputs[0].key and picture_input(interface) is not None
 
+    def fix_shapes(self, model: Model, options: DetectionOptions, job: Job) -> None:
+        if picture_input(model.interface()):
+            settle_size(model, options, job)
 
-def _selections(guess: HeadGuess, decode: DecodeStep, keep: NonMaxSuppression) -> Iterator[NonMaxSuppression]:
-    """Yield the NMS settings that may equal the graph's own selection followed by `keep`."""
-    tail = guess.tail
-    min_score = keep.score_threshold
-    iou_threshold = keep.iou_threshold
-    max_boxes = keep.max_boxes
-    for node in tail.nodes:
-        if is_op(node, "Greater", "GreaterOrEqual"):
-            threshold = _number(array_of(node.inputs[1])) or 0
-            if 0 < threshold < 1:
-                min_score = max(min_score, threshold)
-        if is_op(node, "NonMaxSuppression"):
-            count, iou, score = (_number(array_of(input_of(node, index))) for index in (2, 3, 4))
-            min_score = max(min_score, score or 0)
-            iou_threshold = min(iou_threshold or 1, iou or 0)
-            if count and size_along(node.inputs[1], 1) == 1:  # With several classes, the limit is for each.
-                max_boxes = min(max_boxes, int(count))
-    if tail.operators & SELECTING:
-        outputs = [tail.tensors, *(scene.outputs for scene in guess.scenes)]
-        rows = {len(run_calls(decode.answer_calls(), each)[CANDIDATES]) for each in outputs}
-        if len(rows) == 1:
-            max_boxes = min(max_boxes, *rows)
-    for every_class, class_agnostic in product((False, True), repeat=2):
-        yield NonMaxSuppression(
-            score_threshold=min_score,
-            iou_threshold=iou_threshold,
-            max_boxes=max_boxes,
-            every_class=every_class,
-            class_agnostic=class_agnostic,
+    def adopt(self, model: Model, port: Output, options: DetectionOptions, job: Job) -> None:
+        settle_size(model, options, job)
+        source = model.interface().inputs[0]
+        size = input_size(source)
+        assert size is not None
+        decoder = recognise(model, source, size, self.extras, options, job)
+        family = decoder.family
+        model.inputs[0] = _prepared(source, _without_stem(stem_of(model.onnx.graph), family), options)
+        to_the_answer = decoder.extras.steps(
+            size,
+            score_threshold=family.score_threshold if options.score_threshold is None else options.score_threshold,
+            iou_threshold=options.iou_threshold or (None if decoder.is_filtered else family.iou_threshold),
+            max_boxes=_MAX_BOXES,
         )
+        model.postprocess = [*decoder.steps, *to_the_answer]
+        for output in model.outputs:
+            output.task = None
+        names = stated_classes(model.onnx.metadata_props) or list(family.classes)
+        port.classes = names if names and count_of_classes(model.interface()) in (None, len(names)) else None
+        columns = f", with the columns {decoder.columns}" if decoder.columns else ""
+        job.record("decoder", f"{'took' if options.decoder else 'recognised'} the family {family.name}{columns}")
+        if not decoder.knows_its_family and source.dtype != "uint8" and not (options.mean or options.std):
+            model.inputs[0].preparation_assumed = True
+            job.warn(
+                "These outputs do not show the model's family, so it is assumed to take pictures as YOLO does. If not, "
+                "name the family with --decoder, or give --mean, --std, --channel-order and --resize."
+            )
+
+    def cut_tail(self, model: Model, job: Job) -> bool:
+        """Cut off the decoding tail. DETR needs no cut, nor does a graph that ends at its maps."""
+        return not isinstance(model.postprocess[0], DecodeDetr | heads.Head) and cut_head(model, job)
+
+    def class_count(self, port: Output, interface: Interface) -> int | None:
+        """--classes alone does not make a model a detector."""
+        return count_of_classes(interface) if self.decodes(interface) else 0
 
 
-def _number(constant: Array | None) -> float | None:
-    return float(f"{constant.item():.6g}") if constant is not None and constant.size == 1 else None
+class DetectorRecognizer(Recognizer):
+    head: BoxHead
 
+    def recognises(self, interface: Interface) -> bool:
+        return self.head.decodes(interface)
 
-def _with_the_same_outputs(tail: Tail, decode: DecodeStep, keep: NonMaxSuppression) -> list[DecodingStep] | None:
-    """Return the steps of a family whose outputs have one form, if they give the tail's outputs."""
-    names: dict[str, Any] = {"levels": tail.levels, "outputs": decode.inputs}
-    head: HeadStep
-    match decode:
-        case decoders.DecodeYolox():
-            head = heads.YoloxHead(**names)
-        case decoders.DecodeNanodet():
-            head = heads.NanodetHead(**names, classes=decode.classes or 0)
-        case decoders.DecodeFastestdet():
-            head = heads.FastestdetHead(**names)
-        case decoders.DecodeYunet():
-            head = heads.YunetHead(**names)
-        case decoders.DecodeSsd() if priors := _priors(tail, decode.inputs[1], 5 + (decode.classes or 0)):
-            head = heads.SsdHead(**names, **priors, variances=_SSD_VARIANCES)
-        case _:
+    def advice(self, model: Model, interface: Interface) -> str | None:
+        stated = head_called(self.head.extras.stated_as)
+        if likely_head(model, interface) != stated.word:
             return None
-    return [head, decode, keep] if _gives_the_outputs(head, tail) else None
+        if self.head.extras is Extras:
+            return "This looks like an object detector. Add --task detection to decode its boxes and compare those."
+        return f"This model has {stated.head} head. Add --task {stated.task} to decode its answers and compare those."
 
 
-def _gives_the_outputs(head: HeadStep, tail: Tail) -> bool:
-    try:
-        with np.errstate(all="ignore"):
-            again = run_calls(head.answer_calls(), tail.tensors)
-    except (ValueError, IndexError, TypeError, ZeroDivisionError):  # Its maps have other shapes than the family's.
-        return False
-    limit = 2e-3 if tail.tensors[tail.levels[0][0]].itemsize < 4 else 1e-4
-    for name in head.outputs:
-        actual = again[name]
-        expected = tail.tensors[name].astype(np.float32)
-        reach = limit * np.clip(np.abs(expected).max(), 0.01, 10)
-        if actual.shape != expected.shape or not np.allclose(actual, expected, rtol=10 * limit, atol=reach):
-            return False
-    return True
+def _without_stem(stem: Stem, family: Family) -> Family:
+    """Return the family's preprocessing, without what the graph's stem does itself."""
+    if stem.normalizes:
+        family = replace(family, mean=(), std=())
+    if stem.swaps_channels:
+        order: Literal["rgb", "bgr"] = "bgr" if family.order == "rgb" else "rgb"
+        family = replace(family, order=order, mean=family.mean[::-1], std=family.std[::-1])
+    return family
 
 
-def _rounded(values: Array) -> list[Any]:
-    return list(np.vectorize(lambda value: float(f"{value:.7g}"))(values).tolist())
+def _prepared(port: Input, family: Family, options: DetectionOptions) -> Input:
+    """Return the input with the family's usual preprocessing, where no option says otherwise."""
+    order = options.channel_order or family.order
+    mean, std = (list(values if order == family.order else values[::-1]) for values in (family.mean, family.std))
+    if port.dtype == "uint8" or (channel_count(port) == 1 and len(mean) > 1):
+        mean = []
+        std = []
+    resize = options.resize or family.resize
+    if options.pad_value is not None and not resize.startswith("letterbox"):
+        raise OnnxportError(
+            "--pad-value has no effect without a letterbox.", "Add --resize letterbox, or leave it out."
+        )
+    pad_value = family.pad_value if options.pad_value is None else options.pad_value
+    return as_image(port, options.mean or mean, options.std or std, order, resize, pad_value)
 
 
-def _priors(tail: Tail, output: str, columns: int) -> dict[str, Any] | None:
-    """Measure an SSD's prior boxes, by undoing the offsets of each box. Exporters hold them in many forms."""
-    maps = [heads.join_channels(*(tail.tensors[name] for name in level)) for level in tail.levels]
-    counts = [level.shape[1] // columns * level[0, 0].size for level in maps]
-    if not all(counts) or sum(counts) != tail.tensors[output].shape[1]:
-        return None
-    steps = []
-    priors = []
-    for level, found in zip(maps, np.split(tail.tensors[output][0], np.cumsum(counts)[:-1]), strict=True):
-        boxes = found.reshape(level[0, 0].size, -1, 4)
-        offsets = heads.cell_rows(level)[0, :, -boxes[0].size :].reshape(boxes.shape).astype(np.float64)
-        sizes = np.median((boxes[..., 2:] - boxes[..., :2]) / np.exp(_SSD_VARIANCES[1] * offsets[..., 2:]), 0)
-        centers = (boxes[..., :2] + boxes[..., 2:]) / 2 - _SSD_VARIANCES[0] * offsets[..., :2] * sizes
-        steps.append(_rounded(np.median(centers / (grid_cells(level.shape[2:4], [1])[0][:, None] + 0.5), (0, 1))))
-        priors.append(_rounded(sizes))
-    return {"steps": steps, "priors": priors}
+def detection_task(
+    head: BoxHead,
+    metric: type[MeanAveragePrecision],
+    lines: Callable[[list[Array], list[str], list[str]], list[str]],
+    c: Path,
+    form: Literal["boxes", "quadrilaterals"] = "boxes",
+) -> Task:
+    """Return the task of this head. `lines` and `c` print its answer, and `form` is how the answer's rows start."""
+    name, column = head_called(head.extras.stated_as).task, head.measure.score_column
+    assert name
+    finder = Finder(form, lambda rows, interface: weights(rows[:, column], suppression(interface).score_threshold))
+    printer = Printer(lines, c, score_column=column)
+    return Task(name, head, DetectorRecognizer(head), head.measure.result, metric, printer, finder=finder)

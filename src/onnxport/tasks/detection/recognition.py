@@ -8,18 +8,22 @@ from itertools import islice
 
 import onnx_ir as ir
 
+from onnxport.core.arrays import are_scores
 from onnxport.core.job import Job
 from onnxport.core.model import Model
 from onnxport.errors import OnnxportError
 from onnxport.passes.fix_shapes import fix_shapes
+from onnxport.passes.graph import is_op
 from onnxport.passes.observe import without_output_shapes
 from onnxport.processing.decoders import Size
 from onnxport.processing.heads import Yolov5Head
 from onnxport.program.images import image_axes, image_layout
 from onnxport.program.ports import Input, Interface, shape_text
+from onnxport.tasks.detection.extras import Angle, Extras, Keypoints, MaskWeights
 from onnxport.tasks.detection.families import FAMILIES, Decoder, Family, NamedDecoder
 from onnxport.tasks.detection.graph import (
     SELECTING,
+    Observation,
     generated_picture,
     input_size,
     plain_picture,
@@ -28,8 +32,8 @@ from onnxport.tasks.detection.graph import (
 )
 from onnxport.tasks.detection.options import DetectionOptions
 from onnxport.tasks.detection.table_families import table_decoders
-from onnxport.tasks.detection.undecoded import ANCHORS, Observation, are_scores, undecoded_forms
-from onnxport.tasks.graphs import picture_input
+from onnxport.tasks.detection.undecoded import ANCHORS, undecoded_forms
+from onnxport.tasks.graphs import head_called, picture_input
 
 _AS_TENSORS = "Leave out --task and --decoder to export its tensors as they are."
 _MAX_NAMED = 6
@@ -39,44 +43,57 @@ _REARRANGING |= {"Squeeze", "Transpose", "Unsqueeze"}
 _COARSEST_STRIDES = (32, 64, 128)
 
 
-def looks_like_a_detector(model: Model, interface: Interface) -> bool:
-    """Whether the metadata or the last operators suggest a detector. The model is not run."""
+def likely_head(model: Model, interface: Interface) -> str | None:
+    """Return Ultralytics' word for the head that the metadata or the last operators suggest. The model is not run."""
     if picture_input(interface) is None:
-        return False
-    if task := model.onnx.metadata_props.get("task"):
-        return task == "detect"
+        return None
+    if stated := model.onnx.metadata_props.get("task"):
+        return stated
     shapes = [port.shape or [] for port in interface.outputs]
     last = {node.op_type for node in split_tail(model.onnx.graph, [port.name for port in interface.outputs])[1]}
     if _turns_boxes(last):
-        return False
-    if "NonMaxSuppression" in last:
-        return True
-    if "Concat" in last and {"Sigmoid", "Softmax"} <= last and [*map(len, shapes)] == [4]:
-        return True
+        return Angle.stated_as
+    is_one_map = "Concat" in last and {"Sigmoid", "Softmax"} <= last and [*map(len, shapes)] == [4]
     is_dense = all(len(shape) == 3 for shape in shapes) and bool(last & {"Sigmoid", "Softmax"})
-    return is_dense and not last & {"MatMul", "Gemm", "LSTM", "GRU"} and ("Concat" in last or len(shapes) > 3)
+    is_a_table = is_dense and not last & {"MatMul", "Gemm", "LSTM", "GRU"} and ("Concat" in last or len(shapes) > 3)
+    return Extras.stated_as if "NonMaxSuppression" in last or is_one_map or is_a_table else None
 
 
-def recognise(model: Model, port: Input, size: Size, options: DetectionOptions, job: Job) -> Decoder:
-    """Return the decoder for the model, whose input is `port` at `size`. Raise unless exactly one fits --decoder."""
+def recognise(
+    model: Model, port: Input, size: Size, kind: type[Extras], options: DetectionOptions, job: Job
+) -> Decoder:
+    """Return the decoder for the model, whose input is `port` at `size`, and whose boxes have extras of this `kind`.
+
+    Raise unless exactly one fits --decoder.
+    """
     names = [each.name for each in model.outputs]
     named = NamedDecoder.parse(options.decoder)
     anchors = _parse_anchors(options.anchors)
     operators = frozenset(node.op_type for node in split_tail(model.onnx.graph, names)[1])
     (outputs,) = tensors_for(model, names, plain_picture(port), [generated_picture(size)], job)
-    seen = Observation(outputs, size, operators)
-    if _turns_boxes(operators):
-        raise _not_plain_boxes("oriented-box")
+    transposed = [name for name in names if any(is_op(n, "Transpose") for n in split_tail(model.onnx.graph, [name])[1])]
+    seen = Observation(outputs, size, operators, frozenset(transposed))
+    if _turns_boxes(operators) and kind is not Angle:
+        raise _other_task(Angle, kind)
 
     def fitting(named: NamedDecoder) -> list[Decoder]:
-        if forms := undecoded_forms(seen, anchors):
+        if kind is Extras and (forms := undecoded_forms(seen, anchors)):
             forms = [form for form in forms if not named.columns and form[0] in (named.families or FAMILIES)]
             return [Decoder(FAMILIES[name], steps) for name, steps in forms]
-        return table_decoders(model, port, seen, named, job)
+        return table_decoders(model, port, seen, named, kind, job)
 
     found = fitting(named)
     if len(found) != 1 or not found[0].is_certain:
         others = found or (fitting(NamedDecoder()) if options.decoder else [])
+        if not others and kind is not Extras:
+            if other := _other_head(seen, kind) or (
+                Extras if table_decoders(model, port, seen, NamedDecoder(), Extras, job) else None
+            ):
+                raise _other_task(other, kind)
+            raise OnnxportError(
+                f"The outputs do not fit --task {head_called(kind.stated_as).task}: {_outputs_text(seen)}.",
+                f"It takes {kind.outputs}. Cut at such tensors with --outputs. {_AS_TENSORS}",
+            )
         if not others and (maps := _readable_maps(model, port, seen, job)):
             raise OnnxportError(
                 f"The outputs fit no --decoder, but the maps that they are made of do: {_outputs_text(seen)}.",
@@ -159,8 +176,8 @@ def _refusal(seen: Observation, found: list[Decoder], options: DetectionOptions,
         return OnnxportError(
             f"The outputs can be read in {len(found)} ways: {outputs}.", f"Name the right one:{''.join(lines)}"
         )
-    if head := _other_head(seen):
-        return _not_plain_boxes(head)
+    if other := _other_head(seen, Extras):
+        return _other_task(other, Extras)
     known = "".join(f"\n    {family.name}: {family.gives}" for family in FAMILIES.values())
     return OnnxportError(
         f"The outputs fit no --decoder: {outputs}.",
@@ -169,23 +186,24 @@ def _refusal(seen: Observation, found: list[Decoder], options: DetectionOptions,
     )
 
 
-def _other_head(seen: Observation) -> str | None:
-    """Return "mask" or "pose" for outputs that have such a head's further tensors or columns."""
-    if sorted(output.ndim for output in seen.outputs.values()) == [3, 4]:
-        return "mask"
-    if seen.only is None or seen.only.ndim != 3:
+def _other_head(seen: Observation, asked: type[Extras]) -> type[Extras] | None:
+    """Return the kind of extras that the outputs' further tensors or columns suggest, unless that was `asked` for."""
+    if sorted(output.ndim for output in seen.outputs.values()) == [3, 4] and asked is not MaskWeights:
+        return MaskWeights
+    if asked is Keypoints or seen.only is None or seen.only.ndim != 3:
         return None
     output = seen.only[0]
     rows = output if seen.operators & SELECTING or len(output) > output.shape[1] else output.T
     beyond = [column for column in range(4, rows.shape[1]) if not are_scores(rows[:, column])]
     in_pixels = [column for column in beyond if column > 5 and rows[:, column].max(initial=0) > min(seen.size) / 2]
-    return "pose" if are_scores(rows[:, 4:5]) and len(in_pixels) > 1 else None
+    return Keypoints if are_scores(rows[:, 4:5]) and len(in_pixels) > 1 else None
 
 
-def _not_plain_boxes(head: str) -> OnnxportError:
-    article = "an" if head[0] == "o" else "a"
+def _other_task(found: type[Extras], asked: type[Extras]) -> OnnxportError:
+    own = head_called(found.stated_as)
     return OnnxportError(
-        f"This model has {article} {head} head, and --task detection decodes only plain boxes.", _AS_TENSORS
+        f"--task {head_called(asked.stated_as).task} does not fit: this model has {own.head} head.",
+        f"Give --task {own.task}.",
     )
 
 

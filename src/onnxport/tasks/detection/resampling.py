@@ -6,9 +6,29 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxport.processing import Array
-from onnxport.tasks.detection.agreement import overlaps_in_a_picture
 
 _THRESHOLDS = np.linspace(0.5, 0.95, 10)
+
+
+@dataclass(frozen=True)
+class Overlaps:
+    """What mAP needs of one picture, whether its objects are boxes, keypoints or masks."""
+
+    true_labels: Array
+    is_crowd: Array
+    """A true object that any number of found ones may lie on."""
+    is_ignored: Array
+    """A true object that need not be found. Every crowd is one."""
+    labels: Array
+    scores: Array
+    """These two are of the found objects, from the highest score."""
+    values: Array
+    """[found, true]: the IoU, or what stands for it. 0 where the classes differ."""
+
+    @property
+    def wanted(self) -> Array:
+        """The classes of the true objects that count."""
+        return np.asarray(self.true_labels[~self.is_ignored])
 
 
 @dataclass(frozen=True)
@@ -34,24 +54,23 @@ class _Ranking:
         return np.asarray(total / len(_THRESHOLDS) / np.maximum(counts @ self.true_counts, 1))
 
 
-def resampled_map(true: Sequence[Array], found: Sequence[Array]) -> Callable[[Array], Array]:
-    """Return the function from counts [draws, pictures] to mAP. Rows are box, crowd flag or score, and class.
+def resampled_map(grades: Sequence[Overlaps]) -> Callable[[Array], Array]:
+    """Return the function from counts [draws, pictures] to mAP. `grades` has one for each picture.
 
     It takes the whole area under each curve, where COCO takes 101 points of it.
     """
-    found = [rows[np.argsort(-rows[:, 4], kind="stable")] for rows in found]
-    hits, ignored = (np.concatenate(each) for each in zip(*map(_matched, true, found), strict=True))
-    pictures = np.repeat(np.arange(len(found)), [len(rows) for rows in found])
-    scores, labels = np.concatenate(found)[:, 4:6].T
-    true_labels = [rows[rows[:, 4] == 0, 5] for rows in true]
-    true_pictures = np.repeat(np.arange(len(true)), [len(each) for each in true_labels])
+    hits, ignored = (np.concatenate(each) for each in zip(*map(_matched, grades), strict=True))
+    pictures = np.repeat(np.arange(len(grades)), [len(each.scores) for each in grades])
+    scores, labels = np.concatenate([each.scores for each in grades]), np.concatenate([each.labels for each in grades])
+    true_labels = [each.wanted for each in grades]
+    true_pictures = np.repeat(np.arange(len(grades)), [len(each) for each in true_labels])
     all_true = np.concatenate(true_labels)
     rankings = []
     for label in np.unique(all_true):
         order = np.flatnonzero(labels == label)
         order = order[np.argsort(-scores[order], kind="stable")]
         order = order[: np.flatnonzero(hits[order].any(1)).max(initial=-1) + 1]  # Later boxes change nothing.
-        true_counts = np.bincount(true_pictures[all_true == label], minlength=len(true))
+        true_counts = np.bincount(true_pictures[all_true == label], minlength=len(grades))
         rankings.append(_Ranking(pictures[order], hits[order], ignored[order], true_counts))
 
     def mean_over_classes(counts: Array) -> Array:
@@ -61,17 +80,13 @@ def resampled_map(true: Sequence[Array], found: Sequence[Array]) -> Callable[[Ar
     return mean_over_classes
 
 
-def _matched(true: Array, found: Array) -> tuple[Array, Array]:
-    """Return which boxes of one picture are hits at each threshold, and which lie on a crowd. `found` is best first."""
-    crowds, objects = true[true[:, 4] != 0], true[true[:, 4] == 0]
-    overlaps = overlaps_in_a_picture(found, objects)
-    hits = np.zeros((len(found), len(_THRESHOLDS)), bool)
-    taken = np.zeros((len(_THRESHOLDS), len(objects)), bool)
-    for box in np.flatnonzero(overlaps.max(1, initial=0) >= _THRESHOLDS[0]):
-        free = np.where(taken, 0, overlaps[box])
-        hits[box] = free.max(1) >= _THRESHOLDS
-        taken[hits[box], free.argmax(1)[hits[box]]] = True
-    own_areas, crowd_areas = ((rows[:, 2:4] - rows[:, :2]).prod(1) for rows in (found, crowds))
-    iou = overlaps_in_a_picture(found, crowds)
-    inside = iou / (1 + iou) * (own_areas[:, None] + crowd_areas) / np.maximum(own_areas[:, None], 1e-12)
-    return hits, ~hits & (inside.max(1, initial=0)[:, None] >= _THRESHOLDS)
+def _matched(picture: Overlaps) -> tuple[Array, Array]:
+    """Return which of the found objects are hits at each threshold, and which lie on one that is ignored."""
+    hits, ignored = np.zeros((2, len(picture.scores), len(_THRESHOLDS)), bool)
+    taken = np.zeros((len(_THRESHOLDS), len(picture.true_labels)), bool)
+    for box in np.flatnonzero(picture.values.max(1, initial=0) >= _THRESHOLDS[0]):
+        for marks, among in ((hits, ~picture.is_ignored), (ignored, picture.is_ignored)):
+            free = np.where(among & (~taken | picture.is_crowd), picture.values[box], 0)
+            marks[box] = (free.max(1) >= _THRESHOLDS) & ~hits[box]
+            taken[marks[box], free.argmax(1)[marks[box]]] = True
+    return hits, ignored

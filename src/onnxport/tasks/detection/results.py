@@ -2,12 +2,14 @@
 
 import json
 from collections import Counter
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from onnxport.core.panels import Colour
 from onnxport.core.running import Run
 from onnxport.labels.classes import class_name
 from onnxport.processing import Array, Tensors
@@ -19,6 +21,36 @@ from onnxport.tasks.parts import class_title
 from onnxport.tasks.results import Json, Result, ResultFile, Summary, class_entry, first_few, require_one_picture
 
 _MAX_LINES = 20
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """A picture to draw on. Its methods take places in the pixels of the picture that was given."""
+
+    image: Image.Image
+    pen: ImageDraw.ImageDraw
+    factor: float
+    """How much larger it is than that picture."""
+    line: int
+    """The width of a line."""
+
+    def dots(self, points: Array, colour: Colour) -> None:
+        for x, y in (points * self.factor).tolist():
+            self.pen.ellipse((x - self.line, y - self.line, x + self.line, y + self.line), fill=colour)
+
+    def path(self, points: Array, colour: Colour) -> None:
+        self.pen.line((points * self.factor).ravel().tolist(), colour, self.line, "curve")
+
+    def caption(self, point: Array, text: str, colour: Colour) -> None:
+        """Write the text above and to the right of the point."""
+        left, top = (point * self.factor).tolist()
+        corner = (left + 1, max(top - 6 * self.line - 3, 0))
+        self.pen.rectangle(self.pen.textbbox(corner, f" {text} ", self._font), fill=colour)
+        self.pen.text(corner, f" {text} ", "black", self._font)
+
+    @cached_property
+    def _font(self) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+        return ImageFont.load_default(5 * self.line + 2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +90,9 @@ class Boxes(Result):
 class Detections(Boxes):
     """The boxes in one picture. `boxes` is [K, 4], as x1, y1, x2, y2 in the pixels of the picture that was given."""
 
-    landmarks: Array | None
+    rows: Array = field(repr=False)
+    """The answer as the decoding steps give it."""
+    landmarks: Array | None = None
     """[K, points, 2], where the detector has them."""
     picture_size: tuple[int, int] = (0, 0)
 
@@ -72,24 +106,9 @@ class Detections(Boxes):
 
     @classmethod
     def of_answer(cls, name: str, answer: Array, port: Output) -> Self:
-        rows = answer
-        points = (rows.shape[1] - 6) // 2
-        return cls(
-            name,
-            port=port,
-            boxes=rows[:, :4],
-            scores=rows[:, 4],
-            labels=rows[:, 5].astype(np.int64),
-            landmarks=rows[:, 6:].reshape(len(rows), points, 2) if points else None,
-        )
-
-    @property
-    def rows(self) -> Array:
-        """The detections as the decoding steps give them: the box, the score, the class and any landmarks."""
-        columns = [self.boxes, self.scores, self.labels]
-        if self.landmarks is not None:
-            columns.append(self.landmarks.reshape(-1, 2 * self.landmarks.shape[1]))
-        return np.column_stack(columns)
+        points = (answer.shape[1] - 6) // 2
+        landmarks = answer[:, 6:].reshape(len(answer), points, 2) if points else None
+        return cls(name, port=port, landmarks=landmarks, **box_fields(answer))
 
     def describe_box(self, index: int) -> tuple[Json, str]:
         box = self.boxes[index].tolist()
@@ -99,16 +118,50 @@ class Detections(Boxes):
         return keys, "({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(*box)
 
     def draw(self, values: Tensors, interface: Interface) -> Array:
-        return np.asarray(with_boxes(values[interface.inputs[0].key][0], self.rows, self.port))
+        return np.asarray(self.drawn_on(values[interface.inputs[0].key][0]))
+
+    def drawn_on(self, pixels: Array, longest_side: int | None = None) -> Image.Image:
+        """Draw the detections on a picture. With `longest_side`, the picture is first resized to that."""
+        image = Image.fromarray(
+            np.broadcast_to(np.nan_to_num(pixels).clip(0, 255).astype(np.uint8), (*pixels.shape[:2], 3))
+        )
+        factor = longest_side / max(image.size) if longest_side else 1
+        image = image.resize((max(1, round(image.width * factor)), max(1, round(image.height * factor))))
+        canvas = Canvas(image, ImageDraw.Draw(image), factor, line=max(2, round(max(image.size) / 400)))
+        for index in reversed(range(len(self.boxes))):
+            self.draw_shape(canvas, index, colour_of(int(self.labels[index]), self.port.palette))
+        self.draw_captions(canvas)
+        return image
+
+    def draw_shape(self, canvas: Canvas, index: int, colour: Colour) -> None:
+        left, top, right, bottom = (self.boxes[index] * canvas.factor).tolist()
+        canvas.pen.rectangle((left, top, max(left, right), max(top, bottom)), outline=colour, width=canvas.line)
+        if self.landmarks is not None:
+            canvas.dots(self.landmarks[index], colour)
+
+    def draw_captions(self, canvas: Canvas) -> None:
+        for box, score, label in reversed([*zip(self.boxes, self.scores, self.labels.tolist(), strict=True)]):
+            canvas.caption(box[:2], f"{self.short_name(label)} {score:.2f}", colour_of(label, self.port.palette))
+
+    def short_name(self, label: int) -> str:
+        return " ".join(class_name(label, self.port).split())[:30]
+
+    def crop(self, pixels: Array, row: Array) -> Array:
+        return step_for_boxes(len(row)).cut(pixels, row)
 
     def crops(self, values: Tensors, interface: Interface) -> list[ResultFile]:
         pixels = values[interface.inputs[0].key]
         pixels = np.broadcast_to(pixels, (*pixels.shape[:3], 3))
         files = []
-        for number, row in enumerate(self.rows):
-            image = Image.fromarray(step_for_boxes(len(row)).cut(pixels, row)[0])
-            files.append(ResultFile(f"{number}.{class_name(int(row[5]), self.port)}", ".png", image.save, "crops"))
+        for number, (row, label) in enumerate(zip(self.rows, self.labels.tolist(), strict=True)):
+            image = Image.fromarray(self.crop(pixels, row)[0])
+            files.append(ResultFile(f"{number}.{class_name(label, self.port)}", ".png", image.save, "crops"))
         return files
+
+
+def box_fields(rows: Array) -> dict[str, Any]:
+    """Return the fields of `Detections` for rows that start with x1, y1, x2, y2, score and class."""
+    return {"rows": rows, "boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 5].astype(np.int64)}
 
 
 def counted_classes(labels: Array, port: Output) -> str:
@@ -120,26 +173,3 @@ def counted_classes(labels: Array, port: Output) -> str:
 def box_lines(results: list[Array], names: list[str], classes: list[str]) -> list[str]:
     form = "{} {:.2f}: ({:.0f}, {:.0f}) to ({:.0f}, {:.0f})"
     return [form.format(class_title(row[5], classes), row[4], *row) for row in results[0]]
-
-
-def with_boxes(pixels: Array, detections: Array, port: Output, longest_side: int | None = None) -> Image.Image:
-    """Draw detections on a picture. With `longest_side`, the picture is first resized to that."""
-    image = Image.fromarray(
-        np.broadcast_to(np.nan_to_num(pixels).clip(0, 255).astype(np.uint8), (*pixels.shape[:2], 3))
-    )
-    factor = longest_side / max(image.size) if longest_side else 1
-    image = image.resize((max(1, round(image.width * factor)), max(1, round(image.height * factor))))
-    pen = ImageDraw.Draw(image)
-    line = max(2, round(max(image.size) / 400))
-    font = ImageFont.load_default(5 * line + 2)
-    for row in detections[::-1]:
-        colour = colour_of(int(row[5]), port.palette)
-        (left, top, right, bottom) = (row[:4] * factor).tolist()
-        pen.rectangle((left, top, max(left, right), max(top, bottom)), outline=colour, width=line)
-        for x, y in (row[6:].reshape(-1, 2) * factor).tolist():
-            pen.ellipse((x - line, y - line, x + line, y + line), fill=colour)
-        text = f"{' '.join(class_name(int(row[5]), port).split())[:30]} {row[4]:.2f}"
-        corner = (left + 1, max(top - 6 * line - 3, 0))
-        pen.rectangle(pen.textbbox(corner, f" {text} ", font), fill=colour)
-        pen.text(corner, f" {text} ", "black", font)
-    return image

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from onnxport.core.job import Job
 from onnxport.core.model import Model
@@ -9,29 +10,56 @@ from onnxport.labels.classes import stated_classes
 from onnxport.processing.decoders import Size
 from onnxport.program.ports import Input
 from onnxport.tasks.detection.evidence import TableEvidence, prefer
+from onnxport.tasks.detection.extras import Angle, Extras
 from onnxport.tasks.detection.families import FAMILIES, Decoder, NamedDecoder
-from onnxport.tasks.detection.graph import SELECTING, open_tail, plain_picture, simplified
-from onnxport.tasks.detection.tables import Reading, layouts
-from onnxport.tasks.detection.undecoded import Observation
+from onnxport.tasks.detection.graph import SELECTING, Observation, Tail, open_tail, plain_picture, simplified
+from onnxport.tasks.detection.tables import Layout, Reading, layouts
 
 
-def table_decoders(model: Model, port: Input, seen: Observation, named: NamedDecoder, job: Job) -> list[Decoder]:
-    """Return the decoders for the first table among the outputs that can be read. Further outputs are ignored."""
+def table_decoders(
+    model: Model, port: Input, seen: Observation, named: NamedDecoder, kind: type[Extras], job: Job
+) -> list[Decoder]:
+    """Return the decoders for the first table among the outputs that can be read. Further outputs are ignored.
+
+    The table must end in extras of this `kind`.
+    """
     simple = simplified(model, job)
     for layout in sorted(layouts(seen.outputs), key=lambda each: (-len(each.names), each.width)):
         with open_tail(model, simple, layout.names, plain_picture(port), seen.size, job) as tail:
-            evidence = TableEvidence(layout, tail)
-            if possible := evidence.possible(is_named=bool(named.families or named.columns)):
-                return list(_decoders(evidence, possible, named, model))
+            choices = list(kind.choices(layout.width, seen))
+            if found := _readable(layout, tail, choices, named, model.onnx.metadata_props):
+                return [each for evidence, possible in found for each in _decoders(evidence, possible, named, model)]
     return []
+
+
+def _readable(
+    layout: Layout, tail: Tail, choices: Sequence[Extras], named: NamedDecoder, metadata: Mapping[str, str]
+) -> list[tuple[TableEvidence, list[Reading]]]:
+    """Return the evidence and the possible readings for each of the `choices` that the table may end in.
+
+    A known head settles the choice. Otherwise the values must fit, and then the metadata may choose.
+    """
+    rows = layout.table(tail.tensors)
+    channels = {tail.tensors[name].shape[1] for level in tail.levels for name in level}
+    found = []
+    for extras in choices:
+        fits = extras.fit(rows, tail.operators)
+        if fits or extras.count in channels:
+            evidence = TableEvidence(replace(layout, extras=extras), tail)
+            possible = evidence.possible(is_named=bool(named.families or named.columns))
+            if possible and (fits or evidence.head):
+                found.append((evidence, possible))
+    found = [each for each in found if each[0].head] or found
+    return [each for each in found if each[0].layout.extras.are_as_stated(metadata)] or found
 
 
 def _decoders(evidence: TableEvidence, possible: list[Reading], named: NamedDecoder, model: Model) -> Iterator[Decoder]:
     """Yield a decoder for each of the `possible` readings that the metadata and --decoder leave, and its family."""
     metadata = model.onnx.metadata_props
     tail = evidence.tail
+    extras = evidence.layout.extras
     is_tensorflow = any(name.startswith("detection_boxes") for name in evidence.layout.names)
-    is_tensorflow |= model.onnx.producer_name == "tf2onnx" and not _is_ultralytics(metadata)
+    is_tensorflow |= model.onnx.producer_name == "tf2onnx" and not extras.are_as_stated(metadata)
     if named.columns:
         left = [each for each in possible if each.column_names() == named.columns]
     else:
@@ -51,6 +79,8 @@ def _decoders(evidence: TableEvidence, possible: list[Reading], named: NamedDeco
         else:
             families = _likeliest_families(families, reading, evidence)
         is_named = bool(named.columns or (named.families and reading.is_in_the_usual_order))
+        # Values do not show which way an angle turns.
+        is_shown = evidence.is_certain(reading) and (evidence.head is not None or not isinstance(extras, Angle))
         for name in families:
             yield Decoder(
                 FAMILIES[name],
@@ -58,7 +88,8 @@ def _decoders(evidence: TableEvidence, possible: list[Reading], named: NamedDeco
                 reading.column_names(),
                 is_filtered=reading.columns.label is not None and bool(tail.operators & SELECTING),
                 knows_its_family=bool(named.families) or _shows_its_family(reading, evidence, metadata),
-                is_certain=is_named or evidence.is_certain(reading) or _is_as_stated(reading, metadata, tail.size),
+                is_certain=is_named or is_shown or _is_as_stated(reading, metadata, tail.size),
+                extras=extras,
             )
 
 
@@ -81,10 +112,6 @@ def _shows_its_family(reading: Reading, evidence: TableEvidence, metadata: Mappi
     return not is_common_to_all or evidence.head is not None or "names" in metadata
 
 
-def _is_ultralytics(metadata: Mapping[str, str]) -> bool:
-    return metadata.get("task") == "detect" and "names" in metadata
-
-
 def _is_rtdetr(metadata: Mapping[str, str]) -> bool:
     if "head" in metadata:
         return metadata["head"].startswith("RTDETR")
@@ -97,7 +124,9 @@ def _is_as_stated(reading: Reading, metadata: Mapping[str, str], size: Size) -> 
         return False
     if _is_rtdetr(metadata):
         return reading.form == "center" and reading.is_normalized(size) and reading.columns.objectness is None
-    return _is_ultralytics(metadata) and reading.form == ("center" if reading.columns.label is None else "corners")
+    extras = reading.layout.extras
+    has_corners = reading.columns.label is not None and extras.go_with("corners")
+    return extras.are_as_stated(metadata) and reading.form == ("corners" if has_corners else "center")
 
 
 def _by_objectness(left: list[Reading], evidence: TableEvidence, metadata: Mapping[str, str]) -> list[Reading]:
@@ -137,8 +166,9 @@ def _families(reading: Reading, evidence: TableEvidence, metadata: Mapping[str, 
         return ["rtdetr", *families]
     if evidence.head == "yolox":
         return ["yolox", *families]
-    if is_centred and reading.is_normalized(evidence.tail.size) and columns.objectness is None:
-        has_queries = evidence.anchors(reading) is None and not (_is_ultralytics(metadata) and evidence.head)
+    extras = reading.layout.extras
+    if is_centred and reading.is_normalized(evidence.tail.size) and columns.objectness is None and not extras.count:
+        has_queries = evidence.anchors(reading) is None and not (extras.are_as_stated(metadata) and evidence.head)
         return ["rtdetr", *families] if has_queries else [*families, "rtdetr"]
     return families
 

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import permutations
 
 import numpy as np
 
 from onnxport.processing import Array, Tensors, decoders
 from onnxport.processing.decoders import BoxForm, DecodeStep, Size
+from onnxport.tasks.detection.extras import Extras
 
 BOX_NAMES: dict[BoxForm, tuple[str, ...]] = {
     "corners": ("x1", "y1", "x2", "y2"),
@@ -28,10 +29,12 @@ class Layout:
     batched: bool
     transposed: tuple[int, ...]
     """The positions of the outputs that have a column for each box."""
+    extras: Extras = field(default_factory=Extras)
 
     @property
     def width(self) -> int:
-        return sum(self.widths)
+        """The number of columns before the extras."""
+        return sum(self.widths) - self.extras.count
 
     def table(self, outputs: Tensors) -> Array:
         """Return the table, without the rows that pad it to a fixed length or are not finite."""
@@ -78,6 +81,8 @@ class Reading:
     form: BoxForm
     scale: Scale = PIXELS
     """What x and y are multiplied by to become pixels."""
+    factors: tuple[float, ...] = ()
+    """The same for each column of the extras."""
 
     @property
     def classes(self) -> int | None:
@@ -111,6 +116,8 @@ class Reading:
         for column, name in ((columns.label, "class"), (columns.objectness, "objectness"), (columns.skipped, "skip")):
             if column is not None:
                 names[column] = name
+        if self.layout.extras.count:
+            names[self.layout.width] = self.layout.extras.column_name
         return ",".join(names[column] for column in sorted(names))
 
     def step(self, size: Size) -> DecodeStep:
@@ -119,11 +126,14 @@ class Reading:
         columns = self.columns
         scale = list(self.scale)
         inputs = list(layout.names)
+        extras = list(self.factors)
         is_plain = layout.batched and not layout.transposed
         if layout.batched and len(inputs) == 1 and self.form == "center" and self.is_in_the_usual_order:
             if columns == ScoreColumns(range(4, layout.width)):
-                return decoders.DecodeYolov8(inputs=inputs, classes=self.classes, transposed=is_plain, scale=scale)
-            if columns == ScoreColumns(range(5, layout.width), objectness=4) and is_plain:
+                return decoders.DecodeYolov8(
+                    inputs=inputs, classes=self.classes, transposed=is_plain, scale=scale, extras=extras
+                )
+            if columns == ScoreColumns(range(5, layout.width), objectness=4) and is_plain and not extras:
                 return decoders.DecodeYolov5(inputs=inputs, classes=self.classes, scale=scale)
         if is_plain and len(inputs) == 2 and self.is_normalized(size):
             if self.column_names() == "skip,scores,x1,y1,x2,y2" and layout.widths[1] == 4:
@@ -139,6 +149,7 @@ class Reading:
                 scale=scale,
                 batched=layout.batched,
                 transposed=list(layout.transposed),
+                extras=extras,
             )
         return decoders.DecodeTable(
             inputs=inputs,
@@ -150,6 +161,7 @@ class Reading:
             scale=scale,
             batched=layout.batched,
             transposed=list(layout.transposed),
+            extras=extras,
         )
 
 
@@ -200,6 +212,7 @@ def _layout(outputs: Tensors, rows: int, batched: bool) -> Layout:
 def score_columns(layout: Layout, rows: Array) -> Iterator[ScoreColumns]:
     """Yield each choice of score columns that these rows allow: scores lie from 0 to 1, and classes are whole."""
     width = layout.width
+    rows = rows[:, :width]
     lowest = rows.min(0, initial=np.inf)
     highest = rows.max(0, initial=-np.inf)
     in_range = (lowest >= -1e-4) & (highest <= 1 + 1e-4)
@@ -239,4 +252,8 @@ def readings(layout: Layout, choices: Sequence[ScoreColumns]) -> Iterator[Readin
     for columns in choices:
         for box in permutations(columns.others(layout.width)):
             for form in BOX_NAMES:
-                yield Reading(layout, columns, box, form)
+                reading = Reading(layout, columns, box, form)
+                # Only the usual tables are known to have extras.
+                is_usual = reading.is_in_the_usual_order and form != "top-left"
+                if not layout.extras.count or (is_usual and layout.extras.go_with(form)):
+                    yield reading

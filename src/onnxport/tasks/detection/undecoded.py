@@ -1,17 +1,16 @@
 """Outputs that hold no boxes yet, but what a head's convolutions give for each cell."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 from itertools import combinations
 
 import numpy as np
 
-from onnxport.core.arrays import correlation
+from onnxport.core.arrays import are_scores, correlation
 from onnxport.errors import OnnxportError
-from onnxport.processing import Array, DecodingStep, Tensors, decoders, heads
+from onnxport.processing import Array, DecodingStep, decoders, heads
 from onnxport.processing.decoders import Size, grid_cells
-from onnxport.tasks.detection.graph import SELECTING
+from onnxport.tasks.detection.graph import SELECTING, Observation
 from onnxport.tasks.detection.yolo_heads import HEAD_OUTPUT
 
 ANCHORS = {
@@ -28,29 +27,9 @@ _STRIDES = (2, 4, 8, 16, 32, 64, 128)
 _MAX_ANCHORS = 9
 
 
-@dataclass(frozen=True)
-class Observation:
-    """The model's outputs for one picture."""
-
-    outputs: Tensors
-    size: Size
-    operators: frozenset[str]
-    """Those after the last convolutions."""
-
-    @property
-    def only(self) -> Array | None:
-        """The output, if the model has exactly one."""
-        return next(iter(self.outputs.values())) if len(self.outputs) == 1 else None
-
-
 def undecoded_forms(seen: Observation, anchors: list[float] | None) -> list[Found]:
     """Return each known head whose raw outputs these could be. `anchors` are those of --anchors."""
     return [*_yolox(seen), *_nanodet(seen), *_yunet(seen), *_fastestdet(seen), *_yolo_maps(seen, anchors)]
-
-
-def are_scores(values: Array) -> bool:
-    """Whether all values lie from 0 to 1."""
-    return bool(values.size and values.min() >= -1e-4 and values.max() <= 1 + 1e-4)
 
 
 def _yolox(seen: Observation) -> Iterator[Found]:

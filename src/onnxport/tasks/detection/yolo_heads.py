@@ -1,19 +1,20 @@
 """Whether a tail decodes as YOLOv8, YOLOv5 or YOLOX does. It is shown objects, and must give their boxes back."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import permutations
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from onnxport.errors import RunError
 from onnxport.processing import Array, Tensors, decoders, heads, run_calls
 from onnxport.processing.base import AnswerStep
-from onnxport.processing.boxes import DETECTIONS, NonMaxSuppression
+from onnxport.processing.boxes import DETECTIONS, NonMaxSuppression, Suppression
 from onnxport.processing.decoders import DecodeStep
 from onnxport.processing.heads import HeadStep
+from onnxport.tasks.detection.extras import Extras
 from onnxport.tasks.detection.graph import Tail
 
 HEAD_OUTPUT = "head"
@@ -42,6 +43,9 @@ class HeadGuess:
     classes: int
     bins: int = 1
     anchors: int = 1
+    extras: Extras = field(default_factory=Extras)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """One of the extras' `head_settings`."""
 
     def steps(self, decode: DecodeStep) -> tuple[HeadStep, DecodeStep]:
         """Return the steps from the maps to candidate boxes.
@@ -54,9 +58,13 @@ class HeadGuess:
         classes = self.classes
         strides = [self.tail.stride(level) for level in levels]
         if self.kind == "yolov8":
+            count = self.extras.count
+            own = {"bins": self.bins, "extras": count, **self.settings}
             return (
-                heads.Yolov8Head(levels=levels, outputs=names, size=size, strides=strides, bins=self.bins),
-                decoders.DecodeYolov8(inputs=names, classes=classes, transposed=False, scale=[1, 1]),
+                self.extras.head(levels=levels, outputs=names, size=size, strides=strides, **own),
+                decoders.DecodeYolov8(
+                    inputs=names, classes=classes, transposed=False, scale=[1, 1], extras=[1] * count
+                ),
             )
         if self.kind == "yolox":
             return (
@@ -79,7 +87,7 @@ class HeadGuess:
 
         return self._holds(decode, tail_steps, EVERY_BOX, is_explained)
 
-    def gives_the_same(self, decode: DecodeStep, tail_nms: NonMaxSuppression, head_nms: NonMaxSuppression) -> bool:
+    def gives_the_same(self, decode: DecodeStep, tail_nms: Suppression, head_nms: Suppression) -> bool:
         """Whether this head with `head_nms` keeps just the boxes that the tail keeps with `decode` and `tail_nms`."""
 
         def same(kept: Array, found: Array) -> bool:
@@ -91,7 +99,7 @@ class HeadGuess:
         self,
         decode: DecodeStep,
         tail_steps: Sequence[AnswerStep],
-        keep: NonMaxSuppression,
+        keep: Suppression,
         relation: Callable[[Array, Array], bool],
     ) -> bool:
         """Whether `relation` holds in every scene, between this head's boxes after `keep` and those of `tail_steps`."""
@@ -107,12 +115,13 @@ class HeadGuess:
             return False
         return count > 0
 
-    def _within(self, some: Array, others: Array, columns: int = 6) -> bool:
+    def _within(self, some: Array, others: Array, columns: int | None = None) -> bool:
         """Whether each detection is among the others. A tail may clip or truncate boxes, or compute in fp16."""
         limits = np.tile(self.tail.size[::-1], 2)
         first, second = (np.column_stack([rows[:, :4].clip(0, limits), rows[:, 4:]]) for rows in (some, others))
         is_half = any(self.tail.tensors[name].itemsize < 4 for name in self.levels[0])
-        tolerance = (3e-3 if is_half else 1e-4) * np.array([*[max(limits)] * 4, 1, 1])
+        of_extras = np.where(self.extras.are_places, max(limits), 4)
+        tolerance = (3e-3 if is_half else 1e-4) * np.array([*[max(limits)] * 4, 1, 1, *of_extras])
         if any((rows[:, :4] == np.rint(rows[:, :4])).all() for rows in (some, others)):
             tolerance[:4] += 1
         is_close = np.abs(first[:, None] - second) <= tolerance
@@ -130,10 +139,14 @@ class HeadGuess:
                 y, x = int(random.integers(height)), int(random.integers(max(width - 1, 1)))
                 half_size, down = random.uniform(1, 2.4, 2), random.uniform(-0.4, 0.4)
                 anchor = int(random.integers(self.anchors))
+                extras = random.uniform(-1, 1, self.extras.count)
                 for column, right, labels in ((x, 0.45, first), (min(x + 1, width - 1), -0.5, second)):
                     logits = {label % self.classes: random.uniform(0.8, 3.5) for label in labels}
-                    box = self._box_values(np.array([right, down]), half_size)
+                    offset = complex(right, down) * np.exp(-1j * self.extras.angle(extras, self.settings))
+                    box = self._box_values(np.array([offset.real, offset.imag]), half_size)
                     self._put(maps, level, (y, column), anchor, box, random.uniform(2, 4), logits)
+                    if self.extras.count:
+                        maps[level[-1]][:, :, y, column] = extras
             scenes.append(Scene(maps, self.tail.run(maps)))
         return scenes
 
@@ -169,7 +182,7 @@ class HeadGuess:
         if self.kind != "yolov8":
             fields[4] = objectness
         for label, logit in logits.items():
-            fields[label - self.classes] = logit
+            fields[label - self.classes - self.extras.count] = logit
         for each, part in zip(cells, np.split(values, np.cumsum([each.shape[1] for each in cells])[:-1]), strict=True):
             each[:] = part
 
@@ -203,7 +216,7 @@ def detections(steps: Sequence[AnswerStep], values: Tensors) -> Array:
         return np.asarray(run_calls([call for step in steps for call in step.answer_calls()], values)[DETECTIONS])
 
 
-def head_guesses(tail: Tail) -> Iterator[HeadGuess]:
+def head_guesses(tail: Tail, extras: Extras) -> Iterator[HeadGuess]:
     """Yield the heads that the numbers of channels allow. Every level must have the same numbers."""
     channels = {tuple(tail.tensors[name].shape[1] for name in level) for level in tail.levels}
     if len(channels) != 1 or len(tail.levels[0]) > 3:
@@ -213,11 +226,16 @@ def head_guesses(tail: Tail) -> Iterator[HeadGuess]:
     for order in permutations(range(len(counts))):
         levels = [[level[at] for at in order] for level in tail.levels]
         first = counts[order[0]]
+        if extras.count:  # They have a map of their own.
+            if len(counts) == 3 and first % 4 == 0 and counts[order[2]] == extras.count:
+                for settings in extras.head_settings:
+                    yield HeadGuess(tail, "yolov8", levels, counts[order[1]], first // 4, 1, extras, settings)
+            continue
         if len(counts) == 2 and first % 4 == 0:
             yield HeadGuess(tail, "yolov8", levels, total - first, bins=first // 4)
         if total > 5 and (len(counts) == 1 or first == 4):
             yield HeadGuess(tail, "yolox", levels, total - 5)
-    if len(counts) == 1:
+    if len(counts) == 1 and not extras.count:
         for anchors in sorted(range(1, _MAX_ANCHORS + 1), key=lambda count: count != 3):
             if total % anchors == 0 and total // anchors > 5:
                 yield HeadGuess(tail, "yolov5", tail.levels, total // anchors - 5, anchors=anchors)

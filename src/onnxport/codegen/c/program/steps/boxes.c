@@ -4,8 +4,6 @@
 
 #include "steps/scores.h"
 
-#define MOST_CANDIDATES 30000
-
 static double extent(double low, double high) { return high > low ? high - low : 0; }
 
 static double shared_extent(const float *a, const float *b) {
@@ -44,24 +42,44 @@ Tensor step_non_max_suppression(Workspace *work, Tensor candidates, Tensor class
         row[5] = (float)(ranked[i].index % classes);
         memcpy(row + 6, box + 4, (fields - 4) * sizeof *row);
         bool stays = all_finite(row, width);
-        for (const float *better = rows; stays && better < row; better += width)
+        for (const float *better = rows; stays && !isnan(iou_threshold) && better < row; better += width)
             stays = !((class_agnostic || better[5] == row[5]) && box_iou(better, row) > iou_threshold);
         kept += stays;
     }
     return tensor_of(rows, TYPE_FLOAT32, SHAPE(kept, width));
 }
 
+double to_picture(double place, size_t axis, Placement placement, Size picture_size) {
+    if (axis) return (place - (double)placement.top) * (double)picture_size.height / (double)placement.height;
+    return (place - (double)placement.left) * (double)picture_size.width / (double)placement.width;
+}
+
+float within_picture(double place, size_t axis, Placement placement, Size picture_size) {
+    double side = (double)(axis ? picture_size.height : picture_size.width);
+    return (float)fmin(fmax(to_picture(place, axis, placement, picture_size), 0), side);
+}
+
 Tensor step_restore_boxes(Tensor detections, Placement placement, Size picture_size) {
-    double start[] = {(double)placement.left, (double)placement.top};
-    double resized[] = {(double)placement.width, (double)placement.height};
-    double size[] = {(double)picture_size.width, (double)picture_size.height};
-    float *value = detections.data;
-    for (size_t i = 0; i < detections.shape[0]; i++) {
-        for (size_t column = 0; column < detections.shape[1]; column++, value++) {
-            if (column == 4 || column == 5) continue;
-            double place = (*value - start[column % 2]) * size[column % 2] / resized[column % 2];
-            *value = (float)(column < 4 ? fmin(fmax(place, 0), size[column % 2]) : place);
-        }
+    float *row = detections.data;
+    for (size_t i = 0, width = detections.shape[1]; i < detections.shape[0]; i++, row += width) {
+        for (size_t k = 0; k < 4; k++) row[k] = within_picture(row[k], k % 2, placement, picture_size);
+        for (size_t k = 6; k < width; k++) row[k] = (float)to_picture(row[k], k % 2, placement, picture_size);
     }
     return detections;
+}
+
+Tensor step_restore_keypoints(Workspace *work, Tensor detections, Placement placement, Size picture_size, size_t values) {
+    REQUIRE(work, (values == 2 || values == 3) && (detections.shape[1] - 6) % values == 0);
+    size_t points = (detections.shape[1] - 6) / values;
+    Tensor result = tensor_new(work, TYPE_FLOAT32, SHAPE(detections.shape[0], 6 + 3 * points));
+    const float *from = detections.data;
+    float *to = result.data;
+    for (size_t i = 0; i < detections.shape[0]; i++) {
+        for (size_t k = 0; k < 6; k++, from++) *to++ = k < 4 ? within_picture(*from, k % 2, placement, picture_size) : *from;
+        for (size_t point = 0; point < points; point++) {
+            for (size_t axis = 0; axis < 2; axis++) *to++ = within_picture(*from++, axis, placement, picture_size);
+            *to++ = values == 3 ? *from++ : 1;
+        }
+    }
+    return result;
 }

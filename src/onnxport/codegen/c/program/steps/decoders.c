@@ -81,13 +81,21 @@ static void copy_columns(Workspace *work, Rows rows, size_t first, size_t count,
     for (size_t i = 0; i < rows.count; i++) memcpy(row_at(to, i), row_at(rows, i) + first, count * sizeof(float));
 }
 
-void step_decode_yolov8(Workspace *work, Tensor output, bool transposed, Numbers scale, Tensor *candidates,
-                        Tensor *class_scores) {
+/* Candidates for the rows of the table, with their extras. Their boxes are not set. */
+static Rows with_extras(Workspace *work, Rows table, Numbers extras, Tensor *candidates) {
+    REQUIRE(work, table.width > 4 + extras.count);
+    Rows boxes = new_rows(work, table.count, 4 + extras.count, candidates);
+    for (size_t i = 0, first = table.width - extras.count; i < table.count; i++)
+        for (size_t k = 0; k < extras.count; k++) row_at(boxes, i)[4 + k] = (float)(row_at(table, i)[first + k] * extras.at[k]);
+    return boxes;
+}
+
+void step_decode_yolov8(Workspace *work, Tensor output, bool transposed, Numbers scale, Numbers extras,
+                        Tensor *candidates, Tensor *class_scores) {
     Rows rows = rows_of(work, transposed ? output : step_transpose(work, output, NUMBERS(0, 2, 1)));
-    REQUIRE(work, rows.width > 4);
-    Rows boxes = new_rows(work, rows.count, 4, candidates);
+    Rows boxes = with_extras(work, rows, extras, candidates);
     for (size_t i = 0; i < rows.count; i++) set_scaled(row_at(boxes, i), row_at(rows, i), scale);
-    copy_columns(work, rows, 4, rows.width - 4, class_scores);
+    copy_columns(work, rows, 4, rows.width - 4 - extras.count, class_scores);
 }
 
 void step_decode_yolov5(Workspace *work, Tensor output, Numbers scale, Tensor *candidates, Tensor *class_scores) {
@@ -207,19 +215,21 @@ static void set_from_columns(float *box, const float *row, Numbers columns, Form
 }
 
 void step_decode_final(Workspace *work, Tensors outputs, Numbers columns, Form form, Numbers scale, bool batched,
-                       Numbers transposed, Tensor *candidates, Tensor *class_scores) {
+                       Numbers transposed, Numbers extras, Tensor *candidates, Tensor *class_scores) {
     Rows table = side_by_side(work, outputs, batched, transposed);
-    REQUIRE(work, columns.count == 6);
+    REQUIRE(work, columns.count == 6 && table.width > extras.count);
     require_columns(work, table, columns);
     size_t classes = 1, count = 0;
     for (size_t i = 0; i < table.count; i++) {
         float fields[6];
         for (size_t k = 0; k < 6; k++) fields[k] = row_at(table, i)[(size_t)columns.at[k]];
         if (!all_finite(fields, 6) || fields[5] < 0 || fields[5] >= 65536) continue;
+        if (!all_finite(row_at(table, i + 1) - extras.count, extras.count)) continue;
         if (rintf(fields[5]) >= (float)classes) classes = (size_t)rintf(fields[5]) + 1;
         memmove(row_at(table, count++), row_at(table, i), table.width * sizeof(float));
     }
-    Rows boxes = new_rows(work, count, 4, candidates), scores = new_rows(work, count, classes, class_scores);
+    table.count = count;
+    Rows boxes = with_extras(work, table, extras, candidates), scores = new_rows(work, count, classes, class_scores);
     memset(scores.data, 0, tensor_bytes(*class_scores));
     for (size_t i = 0; i < count; i++) {
         const float *row = row_at(table, i);
@@ -229,14 +239,15 @@ void step_decode_final(Workspace *work, Tensors outputs, Numbers columns, Form f
 }
 
 void step_decode_table(Workspace *work, Tensors outputs, Numbers columns, Numbers objectness, Numbers scores, Form form,
-                       Numbers scale, bool batched, Numbers transposed, Tensor *candidates, Tensor *class_scores) {
+                       Numbers scale, bool batched, Numbers transposed, Numbers extras, Tensor *candidates,
+                       Tensor *class_scores) {
     Rows table = side_by_side(work, outputs, batched, transposed);
     REQUIRE(work, columns.count == 4 && scores.count == 2 && scores.at[0] < scores.at[1]);
     require_columns(work, table, columns);
     require_columns(work, table, objectness);
     require_columns(work, table, NUMBERS(scores.at[1] - 1));
     size_t first = (size_t)scores.at[0], classes = (size_t)scores.at[1] - first;
-    Rows boxes = new_rows(work, table.count, 4, candidates), found = new_rows(work, table.count, classes, class_scores);
+    Rows boxes = with_extras(work, table, extras, candidates), found = new_rows(work, table.count, classes, class_scores);
     for (size_t i = 0; i < table.count; i++) {
         const float *row = row_at(table, i);
         float factor = objectness.count ? row[(size_t)objectness.at[0]] : 1;

@@ -57,37 +57,80 @@ static size_t count_cells(Workspace *work, Levels levels, size_t least) {
     return count;
 }
 
-Tensor step_yolov8_head(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits,
-                        double score_threshold) {
+/* Where a column of a table comes from. */
+typedef struct { double place[2], stride; } Cell;
+typedef struct { Tensor table; const Cell *cells; } Decoded;
+
+static Decoded decode_distances(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits, size_t extras,
+                                double score_threshold) {
     REQUIRE(work, strides.count == levels.count && bins > 0);
-    size_t total = count_cells(work, levels, 4 * bins), classes = levels.at[0].channels - 4 * bins;
+    size_t total = count_cells(work, levels, 4 * bins + extras), classes = levels.at[0].channels - 4 * bins - extras;
     uint8_t *marks = work_take_zeros(work, total, 1);
     for (size_t i = 0, start = 0; i < levels.count; start += cells_of(levels.at[i++]))
         for (size_t c = 0; c < classes; c++)
             mark_above(levels.at[i].planes[4 * bins + c], cells_of(levels.at[i]), logits, score_threshold, marks + start);
 
     size_t kept = count_marks(marks, total);
-    Tensor result = tensor_new(work, TYPE_FLOAT32, SHAPE(1, 4 + classes, kept));
+    Tensor result = tensor_new(work, TYPE_FLOAT32, SHAPE(1, 4 + classes + extras, kept));
+    Cell *cells = work_take(work, kept, sizeof *cells), *own = cells;
     float *side = work_take(work, bins, sizeof *side), *to = result.data;
     for (size_t i = 0; i < levels.count; i++) {
         Level level = levels.at[i];
         for (size_t cell = 0; cell < cells_of(level); cell++) {
             if (!*marks++) continue;
+            *own = (Cell){{(double)(cell % level.width), (double)(cell / level.width)}, strides.at[i]};
             float distance[4];
             for (size_t k = 0; k < 4; k++) {
                 for (size_t bin = 0; bin < bins; bin++) side[bin] = value_at(level, k * bins + bin, cell);
                 distance[k] = bins > 1 ? mean_bin(side, bins) : side[0];
             }
             for (size_t k = 0; k < 2; k++) {
-                double middle = (double)(k ? cell / level.width : cell % level.width) + 0.5;
-                to[k * kept] = (float)((middle + (distance[k + 2] - distance[k]) / 2) * strides.at[i]);
+                to[k * kept] = (float)((own->place[k] + 0.5 + (distance[k + 2] - distance[k]) / 2) * strides.at[i]);
                 to[(k + 2) * kept] = (float)((distance[k] + distance[k + 2]) * strides.at[i]);
             }
-            for (size_t c = 0; c < classes; c++) to[(4 + c) * kept] = score_of(value_at(level, 4 * bins + c, cell), logits);
+            for (size_t c = 0; c < classes + extras; c++)
+                to[(4 + c) * kept] = score_of(value_at(level, 4 * bins + c, cell), logits && c < classes);
             to++;
+            own++;
         }
     }
-    return result;
+    return (Decoded){result, cells};
+}
+
+Tensor step_yolov8_head(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits, size_t extras,
+                        double score_threshold) {
+    return decode_distances(work, levels, strides, bins, logits, extras, score_threshold).table;
+}
+
+Tensor step_pose_head(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits, size_t extras,
+                      size_t values, double gain, double offset, double score_threshold) {
+    REQUIRE(work, (values == 2 || values == 3) && extras % values == 0);
+    Decoded found = decode_distances(work, levels, strides, bins, logits, extras, score_threshold);
+    size_t count = found.table.shape[2];
+    float *value = (float *)found.table.data + (found.table.shape[1] - extras) * count;
+    for (size_t k = 0; k < extras; k++) {
+        size_t axis = k % values;
+        for (const Cell *cell = found.cells; cell < found.cells + count; cell++, value++)
+            *value = axis == 2 ? sigmoid(*value) : (float)((gain * *value + cell->place[axis] + offset) * cell->stride);
+    }
+    return found.table;
+}
+
+Tensor step_oriented_head(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits, size_t extras,
+                          bool angle_is_logit, double score_threshold) {
+    REQUIRE(work, extras == 1);
+    Decoded found = decode_distances(work, levels, strides, bins, logits, extras, score_threshold);
+    size_t count = found.table.shape[2];
+    float *xs = found.table.data, *ys = xs + count, *angles = xs + (found.table.shape[1] - 1) * count;
+    for (size_t i = 0; i < count; i++) {
+        Cell cell = found.cells[i];
+        if (angle_is_logit) angles[i] = (sigmoid(angles[i]) - 0.25f) * 3.14159265f;
+        double middle_x = (cell.place[0] + 0.5) * cell.stride, middle_y = (cell.place[1] + 0.5) * cell.stride;
+        double x = xs[i] - middle_x, y = ys[i] - middle_y, cosine = cos(angles[i]), sine = sin(angles[i]);
+        xs[i] = (float)(middle_x + x * cosine - y * sine);
+        ys[i] = (float)(middle_y + x * sine + y * cosine);
+    }
+    return found.table;
 }
 
 Tensor step_yolov5_head(Workspace *work, Levels levels, Numbers strides, Table anchors, bool logits,

@@ -1,0 +1,1 @@
+"""The task of instance segmentation, on top of detection."""

@@ -1,0 +1,1 @@
+"""The task of oriented detection, on top of detection."""

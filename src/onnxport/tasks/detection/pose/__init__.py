@@ -1,0 +1,1 @@
+"""The task of pose, on top of detection."""
