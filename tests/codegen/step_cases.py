@@ -23,8 +23,11 @@ from onnxport.processing import (
 )
 from onnxport.processing import decoders as decode
 from onnxport.processing.boxes import CANDIDATES, CLASS_SCORES, NonMaxSuppression, RestoreBoxes
+from onnxport.processing.instance_masks import MakeMasks, TakePrototypes
+from onnxport.processing.keypoints import RestoreKeypoints
 from onnxport.processing.lidar_boxes import DecodeAnchors, DecodeCentres, RotatedNms
 from onnxport.processing.loops import copy_of, join_rows, stack_rows, zeros
+from onnxport.processing.oriented_boxes import OrientedNms, RestoreCorners
 from onnxport.processing.points import PadPillars, Pillarize, ScatterPillars, SwapMapAxes, Voxelize
 from onnxport.processing.regions import PICTURE, AlignFace, CropBox, Straighten
 from onnxport.processing.speech import DecodeCtc, Standardize
@@ -196,11 +199,11 @@ def models_for_masks():
     ]
 
 
-def suppression(dice):
+def suppression(dice, step=NonMaxSuppression):
     overlap = dice.one_of(0.45, 0.7, None)
     threshold = dice.one_of(0.25, 0.001, 0.6, 0.0, 0.9999)
     kind = {"every_class": dice.flip(), "class_agnostic": dice.flip(), "max_boxes": dice.one_of(300, 7, 5000)}
-    return NonMaxSuppression(score_threshold=threshold, iou_threshold=overlap, **kind)
+    return step(score_threshold=threshold, iou_threshold=overlap, **kind)
 
 
 def boxes(dice):
@@ -213,6 +216,35 @@ def boxes(dice):
     calls = [Call(image.size_of, ("x",), (image.PICTURE_SIZE,), {"axes": (1, 2)}), fit.placement("x", image.PLACEMENT)]
     calls += [*suppression(dice).answer_calls(), *RestoreBoxes().answer_calls()]
     return Case({"x": pixels, CANDIDATES: found[:, : dice.one_of(4, 8)], CLASS_SCORES: scores}, calls)
+
+
+def boxes_with_extras(dice, extras, steps):
+    count, pixels, fit = dice.one_of(0, 1, 40, 400), dice.pixels(batch=1), fit_step(dice)
+    corners = dice.random.uniform(-5, 25, (count, 2))
+    sides, own = dice.random.uniform(0, 14, (count, 2)), dice.normal(count, extras, spread=3)
+    calls = [Call(image.size_of, ("x",), (image.PICTURE_SIZE,), {"axes": (1, 2)}), fit.placement("x", image.PLACEMENT)]
+    calls += [call for step in steps for call in step.answer_calls()]
+    candidates = np.float32(np.hstack([corners, corners + sides, own]))
+    return Case({"x": pixels, CANDIDATES: candidates, CLASS_SCORES: dice.shares(count, dice.size(1, 3))}, calls)
+
+
+def keypoints(dice):
+    values = dice.one_of(2, 3)
+    return boxes_with_extras(dice, values * dice.size(1, 5), [suppression(dice), RestoreKeypoints(values=values)])
+
+
+def oriented_boxes(dice):
+    return boxes_with_extras(dice, 1, [suppression(dice, OrientedNms), RestoreCorners()])
+
+
+def instance_masks(dice):
+    count, grid, layout = dice.size(1, 5), (dice.size(1, 9), dice.size(1, 9)), dice.one_of("NCHW", "NHWC")
+    steps = [TakePrototypes(output="p", layout=layout), suppression(dice), MakeMasks(size=(dice.size(), dice.size()))]
+    case, shape = boxes_with_extras(dice, count, steps), (1, count, *grid) if layout == "NCHW" else (1, *grid, count)
+    case.values["p"] = dice.normal(*shape)
+    if dice.flip():
+        case.values["p"], case.scales["p"] = dice.random.integers(-128, 128, shape, np.int8), (0.03125, dice.size())
+    return case
 
 
 def grid_of(dice):
@@ -234,6 +266,7 @@ def decoders(dice):
         dice.shares(*dice.one_of((1, count, 1, 4), (1, 1, count, 4))),
         {"scale": scale, "form": dice.one_of(*get_args(decode.BoxForm))},
     )
+    box["extras"] = extras = [64.0] if classes > 1 and dice.flip() else []
     steps = [
         decode.DecodeFinal(inputs=[*final], classes=None, columns=[1, 0, 3, 2, 4, 5], batched=bool(batch), **box),
         decode.DecodeTable(
@@ -246,7 +279,7 @@ def decoders(dice):
             transposed=[] if transposed else [0],
             **box,
         ),
-        decode.DecodeYolov8(inputs=["rows"], classes=classes, transposed=transposed, scale=scale),
+        decode.DecodeYolov8(inputs=["rows"], classes=classes, transposed=transposed, scale=scale, extras=extras),
         decode.DecodeDetr(inputs=["logits", "boxes"], classes=classes),
     ]
     calls = [Call(image.size_of, ("x",), (image.PICTURE_SIZE,), {"axes": (1, 2)})]
@@ -261,7 +294,16 @@ def head_and_decoder(family, dice, logits):
     on_grid, pairs = {"size": size, "strides": strides, "classes": classes}, [[(9.0, 14.0), (30.0, 21.0)]] * len(grids)
     names = [f"out{at}" for at in range({"nanodet": 2 * len(grids), "yunet": 4 * len(grids), "ssd": 2}.get(family, 1))]
     priors = {"steps": [(s / size[1], s / size[0]) for s in strides], "priors": (np.array(pairs) / 64).tolist()}
+    extras = {"pose": 6, "oriented": 1, "masks": 3}.get(family, 0)
+    with_extras, of_distances = [4 * bins, classes, extras], on_grid | {"bins": bins, "extras": extras}
+    usual = [range(bins), strides, *[range(9)] * 3]
+    of_distances["rounded"] = dice.one_of([], [(each + dice.random.random(len(each))).tolist() for each in usual])
+    pose = {"values": dice.one_of(2, 3), "gain": dice.one_of(1, 2), "offset": dice.one_of(0, 0.5)}
+    angle = {"angle_is_logit": dice.flip()}
     channels, head, settings, decoder = {
+        "pose": (with_extras, heads.PoseHead, of_distances | pose, decode.DecodeYolov8),
+        "oriented": (with_extras, heads.OrientedHead, of_distances | angle, decode.DecodeYolov8),
+        "masks": (with_extras, heads.Yolov8Head, of_distances, decode.DecodeYolov8),
         "yolov8": ([4 * bins, classes], heads.Yolov8Head, on_grid | {"bins": bins}, decode.DecodeYolov8),
         "yolov5": ([2 * (5 + classes)], heads.Yolov5Head, on_grid | {"anchors": pairs}, decode.DecodeYolov5),
         "yolox": ([4, 1, classes], heads.YoloxHead, {}, decode.DecodeYolox),
@@ -274,7 +316,7 @@ def head_and_decoder(family, dice, logits):
     levels = [{f"map{at}.{k}": (1, count, *grid) for k, count in enumerate(channels)} for at, grid in enumerate(grids)]
     steps = [
         head(levels=[[*level] for level in levels], outputs=names, logits=logits, **settings),
-        decoder(inputs=names, transposed=False, scale=[1, 1], **on_grid),
+        decoder(inputs=names, transposed=False, scale=[1, 1], extras=[1] * extras, **on_grid),
     ]
     return {name: shape for level in levels for name, shape in level.items()}, steps
 
@@ -435,8 +477,9 @@ def model_for_lines():
 
 
 FAMILIES = [*map(detector, ("yolov8", "yolov5", "yolox", "nanodet", "fastestdet", "yunet", "ssd"))]
+FAMILIES += map(detector, ("pose", "oriented", "masks"))
 KINDS = [pictures, resampling, stored_pixels, tensors, casts, mask_of_a_picture, boxes, decoders, *FAMILIES]
 KINDS += [clouds, rotated_boxes, anchors, centres, speech, long_recordings, loop_ends, empty_join, regions]
-KINDS += [text_regions, text_lines]
+KINDS += [text_regions, text_lines, keypoints, oriented_boxes, instance_masks]
 MODELS = {mask_of_a_picture: models_for_masks(), long_recordings: [model_for_recordings()]}
 MODELS[text_lines] = [model_for_lines()]

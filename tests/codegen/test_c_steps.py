@@ -162,8 +162,9 @@ def test_c_takes_every_argument_that_python_takes(compiled):
         for function in {call.function for call in all_calls(compiled[1])}
         for name in inspect.signature(function).parameters.keys() - functions()[function.__name__].parameters.keys()
     }
-    # C reads the first two from the tensors, and only `eval` sets the third.
-    assert dropped == {("stretch_placement", "pixels"), ("yolov8_head", "size")}
+    # C reads these from the tensors.
+    sizes = {(head, "size") for head in ("yolov8_head", "pose_head", "oriented_head")}
+    assert dropped == {("stretch_placement", "pixels"), *sizes}
 
 
 def test_only_the_tokeniser_has_no_c():

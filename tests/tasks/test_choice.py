@@ -128,7 +128,8 @@ def test_mobilefacenet_is_an_embedding_in_run_too(data, faces, out):
 MAP_AND_ROW = """g (float[1,3,16,16] x) => (float[1,5,4,4] map, float[1,5] row) {
     map = Conv<strides=[4,4]>(x, w)  pooled = GlobalAveragePool(map)  row = Flatten(pooled) }"""
 OWN_TASKS = {"classify": "classification", "detect": "detection", "semantic": "segmentation"}
-STATED = [*OWN_TASKS, "segment", "pose", "obb", "depth"]
+OWN_TASKS |= {"segment": "instance-segmentation", "pose": "pose", "obb": "oriented-detection"}
+STATED = [*OWN_TASKS, "depth"]
 
 
 def stating(folder, task, text=MAP_AND_ROW):
@@ -148,7 +149,7 @@ def test_no_option_reads_a_stated_task_as_another(tmp_path, out, stated):
     for options in (options for options, task in asking if task != own):
         with pytest.raises(OnnxportError, match=f"task={stated}") as refusal:
             onnxport.export(model, to="onnx", out=out, **options)
-        assert (f"with --task {own}" if own else "not supported yet") in refusal.value.hint
+        assert (f"--task {own}" if own else "not supported yet") in refusal.value.hint
     assert onnxport.export(model, to="onnx", out=out, task="tensors").verdict == "passed"
 
 
@@ -161,7 +162,7 @@ def test_class_names_go_to_the_stated_task(tmp_path, out, stated):
     else:
         with pytest.raises(OnnxportError, match=f"--classes does not fit.*task={stated}") as refusal:
             onnxport.export(stating(tmp_path, stated), **options)
-        assert ("Add --task detection" if stated == "detect" else "Leave out --classes") in refusal.value.hint
+        assert ("Leave out --classes" if stated == "depth" else f"Add --task {OWN_TASKS[stated]}") in refusal.value.hint
 
 
 @pytest.mark.parametrize("stated", ["detect", "Segment", "pose", "obb"])

@@ -10,11 +10,13 @@ from sklearn.metrics import roc_curve
 
 from onnxport.core.job import Job
 from onnxport.core.running import Sample
+from onnxport.labels.boxes import TrueBoxes
 from onnxport.processing.boxes import NonMaxSuppression
 from onnxport.program.ports import Input, Interface, Output
 from onnxport.search.samples import split_samples, without_calibration_samples
 from onnxport.tasks import find_task
 from onnxport.tasks.classification.accuracy import Ranked
+from onnxport.tasks.detection.results import Detections
 from onnxport.tasks.embedding.accept_rates import accept_rates
 from onnxport.tasks.parts import Agreement, Metric
 from onnxport.tasks.segmentation.accuracy import Overlap
@@ -123,7 +125,8 @@ def pictures_with_boxes(random):
         found = np.tile(true, (2, 1))
         found[:, :4] += random.normal(0, 3, (12, 4))
         found[:, 4] = random.random(12)
-        grades[str(name)] = true, found
+        result = Detections.of_answer("", found[np.argsort(-found[:, 4])], PORT)
+        grades[str(name)] = truth_for("detection", {}).metric.grade(TrueBoxes(true, in_pixels=True), result)
     return grades
 
 

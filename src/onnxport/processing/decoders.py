@@ -191,7 +191,10 @@ class DecodeWithExtras(Decode):
 
     @property
     def _about_extras(self) -> str:
-        return f". Its last {len(self.extras)} values stay with the box" if self.extras else ""
+        if len(self.extras) < 2:
+            return ". Its last value stays with the box" if self.extras else ""
+        units = "" if set(self.extras) == {1} else ", times {:g} for x and {:g} for y".format(*self.extras)
+        return f". Its last {len(self.extras)} values stay with the box{units}"
 
     def describe(self) -> str:
         return super().describe() + self._about_extras

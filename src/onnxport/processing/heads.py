@@ -26,17 +26,32 @@ def cell_rows(level: Array) -> Array:
     return level.reshape(*level.shape[:2], -1).transpose(0, 2, 1)
 
 
-def yolov8_head(*levels: Array, size: Size, strides: list[int], bins: int, logits: bool, extras: int) -> Array:
+def head_grid(
+    size: Size, strides: list[int], rounded: list[list[float]], row: int, offset: float
+) -> tuple[Array, Array]:
+    """Return x and y of each cell plus the `offset`, and its stride. With `rounded`, x and y come from its `row`."""
+    cells, stride = grid_cells(size, strides)
+    if not rounded:
+        return cells + offset, stride
+    levels = (stride == strides).argmax(1)[:, None]
+    return np.array(rounded[row], np.float32)[cells.astype(int)], np.array(rounded[1], np.float32)[levels]
+
+
+def yolov8_head(
+    *levels: Array, size: Size, strides: list[int], bins: int, rounded: list[list[float]], logits: bool, extras: int
+) -> Array:
     """Compute [N, 4 + classes + extras, cells] from maps that hold the bins of four sides, the classes and the extras.
 
     The classes are `logits` or scores. With one bin, that is the distance itself. The extras stay as they are.
     """
     rows = np.concatenate([cell_rows(level) for level in levels], 1)
-    cells, stride = grid_cells(size, strides)
+    (near, stride), (far, _) = (head_grid(size, strides, rounded, row, 0.5) for row in (2, 3))
     sides = rows[..., : 4 * bins].reshape(*rows.shape[:2], 4, bins)
-    distances = softmax(sides, 3) @ np.arange(bins, dtype=np.float32) if bins > 1 else sides[..., 0]
-    centers = (cells + 0.5 + (distances[..., 2:] - distances[..., :2]) / 2) * stride
-    boxes = np.concatenate([centers, (distances[..., :2] + distances[..., 2:]) * stride], 2).astype(np.float32)
+    of_bins = np.array(rounded[0] if rounded else range(bins), np.float32)
+    distances = softmax(sides, 3) @ of_bins if bins > 1 else sides[..., 0]
+    centers = ((near + far) / 2 + (distances[..., 2:] - distances[..., :2]) / 2) * stride
+    sizes = (far - near + distances[..., :2] + distances[..., 2:]) * stride
+    boxes = np.concatenate([centers, sizes], 2).astype(np.float32)
     end = rows.shape[2] - extras
     scores = sigmoid(rows[..., 4 * bins : end]) if logits else rows[..., 4 * bins : end]
     return np.concatenate([boxes, scores, rows[..., end:]], 2).transpose(0, 2, 1)
@@ -47,6 +62,7 @@ def pose_head(
     size: Size,
     strides: list[int],
     bins: int,
+    rounded: list[list[float]],
     logits: bool,
     extras: int,
     values: int,
@@ -54,22 +70,29 @@ def pose_head(
     offset: float,
 ) -> Array:
     """Compute YOLOv8's table, whose extras are keypoints of 2 or 3 `values`: x, y and the logit of a visibility."""
-    table = yolov8_head(*levels, size=size, strides=strides, bins=bins, logits=logits, extras=extras)
-    cells, stride = grid_cells(size, strides)
+    table = yolov8_head(*levels, size=size, strides=strides, bins=bins, rounded=rounded, logits=logits, extras=extras)
+    cells, stride = head_grid(size, strides, rounded, 4, offset)
     points = table[:, -extras:].reshape(len(table), -1, values, len(cells))
-    places = ((gain * points[:, :, :2] + cells.T + offset) * stride.T).astype(np.float32)
+    places = ((gain * points[:, :, :2] + cells.T) * stride.T).astype(np.float32)
     points = np.concatenate([places, sigmoid(points[:, :, 2:])], 2)
     return np.concatenate([table[:, :-extras], points.reshape(len(table), extras, -1)], 1)
 
 
 def oriented_head(
-    *levels: Array, size: Size, strides: list[int], bins: int, logits: bool, extras: int, angle_is_logit: bool
+    *levels: Array,
+    size: Size,
+    strides: list[int],
+    bins: int,
+    rounded: list[list[float]],
+    logits: bool,
+    extras: int,
+    angle_is_logit: bool,
 ) -> Array:
     """Compute YOLOv8's table, whose one extra is an angle. Each box is turned by it, about the middle of its cell."""
-    table = yolov8_head(*levels, size=size, strides=strides, bins=bins, logits=logits, extras=extras)
-    cells, stride = grid_cells(size, strides)
+    table = yolov8_head(*levels, size=size, strides=strides, bins=bins, rounded=rounded, logits=logits, extras=extras)
+    cells, stride = head_grid(size, strides, rounded, 2, 0.5)
     angle = head_angle(table[:, -1:], angle_is_logit)
-    middle = ((cells + 0.5) * stride).T.astype(np.float32)
+    middle = (cells * stride).T.astype(np.float32)
     x, y = table[:, :1] - middle[0], table[:, 1:2] - middle[1]
     cos, sin = np.cos(angle), np.sin(angle)
     centers = np.concatenate([x * cos - y * sin, x * sin + y * cos], 1) + middle
@@ -176,8 +199,16 @@ class DistanceHead(YoloHead):
     size: Size
     strides: list[int]
     bins: int
+    rounded: list[list[float]] = optional([])
+    """The tail's constants, where an earlier quantisation has rounded them. The rows are the distance of each bin, the
+    stride of each level, and then the place of each row or column of cells: for x1 and y1, for x2 and y2, and for any
+    keypoints."""
     extras: int = optional(0)
     """How many channels follow the classes."""
+
+    def describe(self) -> str:
+        own = ", with the bins, strides and cells under `rounded` in the manifest" if self.rounded else ""
+        return super().describe() + own
 
 
 class Yolov8Head(DistanceHead):

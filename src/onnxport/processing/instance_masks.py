@@ -57,9 +57,25 @@ def mask_spans(box: Array, weights: Array, prototypes: Array, y_places: Array, x
     y, x = y_places[top:bottom], x_places[left:right]
     cells = prototypes[:, int(y[0]) : int(y[-1]) + 2, int(x[0]) : int(x[-1]) + 2]
     logits = np.tensordot(weights.astype(np.float64), cells, 1)
-    logits = np.ascontiguousarray(rows_at(logits.T, x - int(x[0])).T)
-    bands = range(0, len(y), 64)  # A large photo is never held whole.
-    return np.concatenate([spans_in(rows_at(logits, y[at : at + 64] - int(y[0])) > 0, top + at, left) for at in bands])
+    x, y = x - int(x[0]), y - int(y[0])
+    before, after, share = neighbours(x, logits.shape[1])
+    logits = np.ascontiguousarray(logits[:, before] * (1 - share) + logits[:, after] * share)
+    is_inside, spans = logits > 0, []
+    for at in range(0, len(y), 256):  # A large photo is never held whole.
+        before, after, share = neighbours(y[at : at + 256], len(logits))
+        # Between two rows of cells, only the pixels where those differ need a sum.
+        mask = is_inside[before]
+        lines, columns = np.divmod(np.flatnonzero(mask != is_inside[after]), len(x))
+        above, below = logits[before[lines], columns], logits[after[lines], columns]
+        mask[lines, columns] = above * (1 - share[lines]) + below * share[lines] > 0
+        spans.append(spans_in(mask, top + at, left))
+    return np.concatenate(spans)
+
+
+def neighbours(places: Array, cells: int) -> tuple[Array, Array, Array]:
+    """Return the cells before and after each place, and the share of the second in a linear interpolation."""
+    before = places.astype(np.intp)
+    return before, np.minimum(before + 1, cells - 1), places - before
 
 
 def spans_in(mask: Array, top: int, left: int) -> Array:
@@ -67,13 +83,6 @@ def spans_in(mask: Array, top: int, left: int) -> Array:
     edges = np.diff(mask, axis=1, prepend=False, append=False)
     lines, columns = np.divmod(np.flatnonzero(edges), edges.shape[1])
     return np.column_stack([top + lines[::2], left + columns[::2], left + columns[1::2]])
-
-
-def rows_at(values: Array, places: Array) -> Array:
-    """Interpolate linearly between the rows of `values`."""
-    below = places.astype(np.intp)
-    share = (places - below)[:, None]
-    return np.asarray(values[below] * (1 - share) + values[np.minimum(below + 1, len(values) - 1)] * share)
 
 
 def spans_of(row: Array) -> Array:

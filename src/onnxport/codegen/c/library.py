@@ -103,7 +103,7 @@ def argument(kind: str, name: str, value: Any) -> str:
             return "NAN"
         case "size_t", None:
             return "0"
-        case "Numbers" | "Placement", None | [] | ():
+        case "Numbers" | "Placement" | "Table", None | [] | ():
             return f"({kind}){{0}}"
         case "Size", (height, width):
             return f"(Size){{{height:d}, {width:d}}}"

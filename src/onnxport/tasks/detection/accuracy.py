@@ -26,7 +26,7 @@ from onnxport.tasks.detection.resampling import Overlaps, resampled_map
 from onnxport.tasks.detection.results import Detections, counted_classes
 from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric
 
-_PROTOCOL = {"score_threshold": 0.001, "iou_threshold": 0.65, "every_class": True}
+_PROTOCOL = {"score_threshold": 0.001, "iou_threshold": 0.65}
 """A precision-recall curve needs the weak boxes too, so the bundle's own thresholds do not apply."""
 
 
@@ -75,6 +75,8 @@ class MeanAveragePrecision(Metric[TrueBoxes, Overlaps, Detections]):
     max_boxes: ClassVar[int] = 100
     max_of_a_class: ClassVar[int] = 100
     """How many of a picture's boxes count, in all and in each class."""
+    every_class: ClassVar[bool] = True
+    """Whether a candidate counts with each of its classes, even where the bundle keeps only its best one."""
 
     @property
     def wanted(self) -> Wanted:
@@ -90,7 +92,7 @@ class MeanAveragePrecision(Metric[TrueBoxes, Overlaps, Detections]):
 
     def for_scoring(self, interface: Interface) -> Interface:
         own = suppression(interface)
-        protocol = _PROTOCOL | {"max_boxes": self.max_boxes}
+        protocol = _PROTOCOL | {"max_boxes": self.max_boxes, "every_class": self.every_class or own.every_class}
         changed = own.model_copy(update=protocol if own.iou_threshold else protocol | {"iou_threshold": None})
         return interface.model_copy(
             update={"postprocess": [changed if step is own else step for step in interface.postprocess]}

@@ -58,7 +58,8 @@ class TableEvidence:
         unscaled = list(readings(self.layout, list(score_columns(self.layout, rows))))
 
         def with_factors(reading: Reading) -> Reading:
-            return replace(reading, factors=tuple(self.layout.extras.factors(rows, reading.scale, self.tail.size)))
+            factors = self.layout.extras.factors(self.rows if len(self.rows) else rows, reading.scale, self.tail.size)
+            return replace(reading, factors=tuple(factors))
 
         moving = [with_factors(scaled) for each in unscaled if (scaled := self._moving_with_the_object(each))]
         if moving:

@@ -128,7 +128,7 @@ class Keypoints(Extras):
     def factors(self, rows: Array, box_scale: Sequence[float], size: Size) -> list[float]:
         """Files from TensorFlow have boxes from 0 to 1, and keypoints either so or in pixels."""
         if len(rows):
-            are_shares = np.abs(rows[:, -self.count :][:, self.are_places]).max() < LARGEST_SHARE
+            are_shares = np.median(np.abs(rows[:, -self.count :][:, self.are_places])) < LARGEST_SHARE
             box_scale = size[::-1] if are_shares else (1, 1)
         return [*map(float, box_scale), 1.0][: self.values] * (self.count // self.values)
 

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from onnxport.errors import RunError
+from onnxport.passes.constants import array_of
+from onnxport.passes.graph import is_op
 from onnxport.processing import Array, Tensors, decoders, heads, run_calls
 from onnxport.processing.base import AnswerStep
 from onnxport.processing.boxes import DETECTIONS, NonMaxSuppression, Suppression
@@ -59,7 +61,7 @@ class HeadGuess:
         strides = [self.tail.stride(level) for level in levels]
         if self.kind == "yolov8":
             count = self.extras.count
-            own = {"bins": self.bins, "extras": count, **self.settings}
+            own = {"bins": self.bins, "rounded": self._rounded_constants, "extras": count, **self.settings}
             return (
                 self.extras.head(levels=levels, outputs=names, size=size, strides=strides, **own),
                 decoders.DecodeYolov8(
@@ -75,6 +77,35 @@ class HeadGuess:
             heads.Yolov5Head(levels=levels, outputs=names, strides=strides, anchors=self._anchor_sizes(decode)),
             decoders.DecodeYolov5(inputs=names, classes=classes, scale=[1, 1]),
         )
+
+    @cached_property
+    def _rounded_constants(self) -> list[list[float]]:
+        """The head's `rounded`. It is empty unless a quantisation has moved the tail's constants off the usual ones."""
+        tail = self.tail
+        strides = [tail.stride(level) for level in self.levels]
+        cells, stride = decoders.grid_cells(tail.size, strides)
+        cells, stride = cells.T.ravel(), stride.ravel()
+
+        def constant_near(usual: Array, operator: str) -> Array | None:
+            nodes = [node for node in tail.nodes if is_op(node, operator)]
+            found = [each for node in nodes for each in map(array_of, node.inputs) if each is not None]
+            alike = (each.ravel() for each in found if each.size == usual.size)
+            return next((each for each in alike if np.abs(each - usual).mean() < 0.2), None)
+
+        def row(usual: Array, picked: Array, *operators: str) -> list[float]:
+            own = next((each for op in operators if (each := constant_near(usual, op)) is not None), usual)
+            return [float(f"{value:.7g}") for value in own[picked]]
+
+        bins, by_cell = np.arange(self.bins), np.unique(cells, return_index=True)[1]
+        parts = [
+            (bins, bins, ("Conv", "MatMul") if self.bins > 1 else ()),
+            (stride, (stride[:, None] == strides).argmax(0), ("Mul",)),
+            (cells + 0.5, by_cell, ("Sub", "Add")),
+            (cells + 0.5, by_cell, ("Add",)),
+            (cells + self.settings.get("offset", 0), by_cell, ("Add",)),
+        ]
+        rounded = [row(usual, picked, *operators) for usual, picked, operators in parts]
+        return [] if rounded == [row(usual, picked) for usual, picked, _ in parts] else rounded
 
     def explains(self, decode: DecodeStep, *, with_scores: bool = True) -> bool:
         """Whether `decode` reads this head's best box in the tail's outputs, and none that the head does not give."""

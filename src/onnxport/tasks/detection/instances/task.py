@@ -123,6 +123,7 @@ class MaskAgreement(BoxAgreement):
 class MaskPrecision(MeanAveragePrecision):
     name = "mask_map"
     title = "mask mAP"
+    every_class = False  # As in Ultralytics' predictions. Each further class would compute the same mask again.
 
     @property
     def wanted(self) -> Wanted:

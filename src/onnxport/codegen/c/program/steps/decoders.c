@@ -122,7 +122,7 @@ void step_decode_nanodet(Workspace *work, Tensors outputs, Size size, Numbers st
     Rows boxes = new_rows(work, scores.count, 4, candidates);
     for (size_t i = 0; i < scores.count; i++) {
         for (size_t side = 0; side < 4; side++) {
-            float distance = mean_bin(row_at(bins, i) + side * bins.width / 4, bins.width / 4);
+            float distance = mean_bin(row_at(bins, i) + side * bins.width / 4, bins.width / 4, NULL);
             float middle = (side % 2 ? cells[i].y : cells[i].x) + 0.5f;
             row_at(boxes, i)[side] = (side < 2 ? middle - distance : middle + distance) * cells[i].stride;
         }

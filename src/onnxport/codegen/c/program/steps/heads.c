@@ -58,12 +58,20 @@ static size_t count_cells(Workspace *work, Levels levels, size_t least) {
 }
 
 /* Where a column of a table comes from. */
-typedef struct { double place[2], stride; } Cell;
+typedef struct { size_t place[2]; double stride; } Cell;
 typedef struct { Tensor table; const Cell *cells; } Decoded;
 
-static Decoded decode_distances(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits, size_t extras,
-                                double score_threshold) {
+static double place_of(size_t cell, Table rounded, size_t row, double offset) {
+    return rounded.count ? rounded.at[row].at[cell] : (double)cell + offset;
+}
+
+static Decoded decode_distances(Workspace *work, Levels levels, Numbers strides, size_t bins, Table rounded, bool logits,
+                                size_t extras, double score_threshold) {
     REQUIRE(work, strides.count == levels.count && bins > 0);
+    REQUIRE(work, !rounded.count || (rounded.count == 5 && rounded.at[0].count == bins && rounded.at[1].count == levels.count));
+    for (size_t row = 2; row < rounded.count; row++)
+        for (const Level *level = levels.at; level < levels.at + levels.count; level++)
+            REQUIRE(work, rounded.at[row].count >= level->width && rounded.at[row].count >= level->height);
     size_t total = count_cells(work, levels, 4 * bins + extras), classes = levels.at[0].channels - 4 * bins - extras;
     uint8_t *marks = work_take_zeros(work, total, 1);
     for (size_t i = 0, start = 0; i < levels.count; start += cells_of(levels.at[i++]))
@@ -78,15 +86,16 @@ static Decoded decode_distances(Workspace *work, Levels levels, Numbers strides,
         Level level = levels.at[i];
         for (size_t cell = 0; cell < cells_of(level); cell++) {
             if (!*marks++) continue;
-            *own = (Cell){{(double)(cell % level.width), (double)(cell / level.width)}, strides.at[i]};
+            *own = (Cell){{cell % level.width, cell / level.width}, (rounded.count ? rounded.at[1] : strides).at[i]};
             float distance[4];
             for (size_t k = 0; k < 4; k++) {
                 for (size_t bin = 0; bin < bins; bin++) side[bin] = value_at(level, k * bins + bin, cell);
-                distance[k] = bins > 1 ? mean_bin(side, bins) : side[0];
+                distance[k] = bins > 1 ? mean_bin(side, bins, rounded.count ? rounded.at[0].at : NULL) : side[0];
             }
             for (size_t k = 0; k < 2; k++) {
-                to[k * kept] = (float)((own->place[k] + 0.5 + (distance[k + 2] - distance[k]) / 2) * strides.at[i]);
-                to[(k + 2) * kept] = (float)((distance[k] + distance[k + 2]) * strides.at[i]);
+                double low = place_of(own->place[k], rounded, 2, 0.5), high = place_of(own->place[k], rounded, 3, 0.5);
+                to[k * kept] = (float)(((low + high) / 2 + (distance[k + 2] - distance[k]) / 2) * own->stride);
+                to[(k + 2) * kept] = (float)((high - low + distance[k] + distance[k + 2]) * own->stride);
             }
             for (size_t c = 0; c < classes + extras; c++)
                 to[(4 + c) * kept] = score_of(value_at(level, 4 * bins + c, cell), logits && c < classes);
@@ -97,35 +106,37 @@ static Decoded decode_distances(Workspace *work, Levels levels, Numbers strides,
     return (Decoded){result, cells};
 }
 
-Tensor step_yolov8_head(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits, size_t extras,
-                        double score_threshold) {
-    return decode_distances(work, levels, strides, bins, logits, extras, score_threshold).table;
+Tensor step_yolov8_head(Workspace *work, Levels levels, Numbers strides, size_t bins, Table rounded, bool logits,
+                        size_t extras, double score_threshold) {
+    return decode_distances(work, levels, strides, bins, rounded, logits, extras, score_threshold).table;
 }
 
-Tensor step_pose_head(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits, size_t extras,
-                      size_t values, double gain, double offset, double score_threshold) {
+Tensor step_pose_head(Workspace *work, Levels levels, Numbers strides, size_t bins, Table rounded, bool logits,
+                      size_t extras, size_t values, double gain, double offset, double score_threshold) {
     REQUIRE(work, (values == 2 || values == 3) && extras % values == 0);
-    Decoded found = decode_distances(work, levels, strides, bins, logits, extras, score_threshold);
+    Decoded found = decode_distances(work, levels, strides, bins, rounded, logits, extras, score_threshold);
     size_t count = found.table.shape[2];
     float *value = (float *)found.table.data + (found.table.shape[1] - extras) * count;
     for (size_t k = 0; k < extras; k++) {
         size_t axis = k % values;
         for (const Cell *cell = found.cells; cell < found.cells + count; cell++, value++)
-            *value = axis == 2 ? sigmoid(*value) : (float)((gain * *value + cell->place[axis] + offset) * cell->stride);
+            if (axis == 2) *value = sigmoid(*value);
+            else *value = (float)((gain * *value + place_of(cell->place[axis], rounded, 4, offset)) * cell->stride);
     }
     return found.table;
 }
 
-Tensor step_oriented_head(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits, size_t extras,
-                          bool angle_is_logit, double score_threshold) {
+Tensor step_oriented_head(Workspace *work, Levels levels, Numbers strides, size_t bins, Table rounded, bool logits,
+                          size_t extras, bool angle_is_logit, double score_threshold) {
     REQUIRE(work, extras == 1);
-    Decoded found = decode_distances(work, levels, strides, bins, logits, extras, score_threshold);
+    Decoded found = decode_distances(work, levels, strides, bins, rounded, logits, extras, score_threshold);
     size_t count = found.table.shape[2];
     float *xs = found.table.data, *ys = xs + count, *angles = xs + (found.table.shape[1] - 1) * count;
     for (size_t i = 0; i < count; i++) {
         Cell cell = found.cells[i];
         if (angle_is_logit) angles[i] = (sigmoid(angles[i]) - 0.25f) * 3.14159265f;
-        double middle_x = (cell.place[0] + 0.5) * cell.stride, middle_y = (cell.place[1] + 0.5) * cell.stride;
+        double middle_x = place_of(cell.place[0], rounded, 2, 0.5) * cell.stride;
+        double middle_y = place_of(cell.place[1], rounded, 2, 0.5) * cell.stride;
         double x = xs[i] - middle_x, y = ys[i] - middle_y, cosine = cos(angles[i]), sine = sin(angles[i]);
         xs[i] = (float)(middle_x + x * cosine - y * sine);
         ys[i] = (float)(middle_y + x * sine + y * cosine);

@@ -15,15 +15,16 @@ typedef struct { size_t count; const Level *at; } Levels;
 #define LEVELS(...) LIST(Levels, Level, __VA_ARGS__)
 
 Level step_join_channels(Workspace *work, Tensors maps);
-/* [1, 4 + classes + extras, cells that can pass]. The extras stay as they are. */
-Tensor step_yolov8_head(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits, size_t extras,
-                        double score_threshold);
+/* [1, 4 + classes + extras, cells that can pass]. The extras stay as they are.
+   `rounded` is empty, or has the bins, the strides and three rows of places that a quantised source had. */
+Tensor step_yolov8_head(Workspace *work, Levels levels, Numbers strides, size_t bins, Table rounded, bool logits,
+                        size_t extras, double score_threshold);
 /* The same, with extras that are keypoints of 2 or 3 `values`: x, y and the logit of a visibility. */
-Tensor step_pose_head(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits, size_t extras,
-                      size_t values, double gain, double offset, double score_threshold);
+Tensor step_pose_head(Workspace *work, Levels levels, Numbers strides, size_t bins, Table rounded, bool logits,
+                      size_t extras, size_t values, double gain, double offset, double score_threshold);
 /* The same, with one extra that is an angle. Each box is turned by it, about the middle of its cell. */
-Tensor step_oriented_head(Workspace *work, Levels levels, Numbers strides, size_t bins, bool logits, size_t extras,
-                          bool angle_is_logit, double score_threshold);
+Tensor step_oriented_head(Workspace *work, Levels levels, Numbers strides, size_t bins, Table rounded, bool logits,
+                          size_t extras, bool angle_is_logit, double score_threshold);
 /* [1, anchors that can pass, 5 + classes]. `anchors` has each level's widths and heights in turn. */
 Tensor step_yolov5_head(Workspace *work, Levels levels, Numbers strides, Table anchors, bool logits,
                         double score_threshold);

@@ -44,12 +44,12 @@ void softmax_in_place(float *values, size_t count, size_t stride) {
     for (size_t i = 0; i < count; i++) values[i * stride] /= (float)total;
 }
 
-float mean_bin(const float *values, size_t count) {
+float mean_bin(const float *values, size_t count, const double *places) {
     float highest = values[best_index(values, count, 1)], total = 0, weighted = 0;
     for (size_t i = 0; i < count; i++) {
         float weight = expf(values[i] - highest);
         total += weight;
-        weighted += weight * (float)i;
+        weighted += weight * (places ? (float)places[i] : (float)i);
     }
     return weighted / total;
 }

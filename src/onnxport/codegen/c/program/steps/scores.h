@@ -16,8 +16,8 @@ void sort_best_first(Ranked *items, size_t count);
 /* The first of the highest values, or the first that is not a number. */
 size_t best_index(const float *values, size_t count, size_t stride);
 void softmax_in_place(float *values, size_t count, size_t stride);
-/* The mean of the places 0, 1, 2 and so on, weighted by the softmax of their values. */
-float mean_bin(const float *values, size_t count);
+/* The mean of the `places`, weighted by the softmax of their values. With NULL, they are 0, 1, 2 and so on. */
+float mean_bin(const float *values, size_t count, const double *places);
 bool all_finite(const float *values, size_t count);
 
 static inline float sigmoid(float value) { return 1 / (1 + expf(-value)); }
