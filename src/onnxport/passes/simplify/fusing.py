@@ -197,9 +197,15 @@ def _fuse_pad(conv: ir.Node, editor: Editor) -> bool:
     """Fold zero padding of the spatial axes into the Conv that reads it. Pools pad differently, and are left alone."""
     pad = operand(conv).producer()
     rank = rank_of(conv.inputs[1])
+    # A file from TensorFlow pads its NHWC picture before it transposes that.
+    order = attribute(pad, "perm") if pad and is_op(pad, "Transpose") else None
+    if pad and order:
+        pad = operand(pad).producer()
     if pad is None or rank is None or not is_op(pad, "Pad") or not pads_with_zeros(pad):
         return False
     amounts = pad_amounts(pad, rank)
+    if amounts and order:
+        amounts = [amounts[side + axis] for side in (0, rank) for axis in order]
     automatic = attribute(conv, "auto_pad", "NOTSET")
     if amounts is None or min(amounts) < 0 or any(amounts[:2] + amounts[rank : rank + 2]):
         return False
@@ -209,7 +215,8 @@ def _fuse_pad(conv: ir.Node, editor: Editor) -> bool:
     own = attribute(conv, "pads") if automatic == "NOTSET" else None
     total = [a + b for a, b in zip(spatial, own or [0] * len(spatial), strict=True)]
     others = attributes_of(conv, without=["pads", "auto_pad"])
-    return editor.replace_op(conv, "Conv", pad.inputs[0], *conv.inputs[1:], pads=total, **others)
+    unpadded = editor.add(conv, "Transpose", pad.inputs[0], perm=order) if order else pad.inputs[0]
+    return editor.replace_op(conv, "Conv", unpadded, *conv.inputs[1:], pads=total, **others)
 
 
 FUSE_PAD = Rule("fuse-pad", ("Conv",), _fuse_pad, "folded {} Pad into Conv")

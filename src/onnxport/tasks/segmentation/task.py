@@ -45,8 +45,9 @@ class LabelMap(Head[Options]):
             raise OnnxportError(
                 f"This model has a mask head, for instance segmentation: output {masks.key!r} holds the masks of "
                 "objects or their prototypes, and not the classes of semantic segmentation.",
-                "That is not supported yet. Leave out --task, --classes and --measure to export the outputs as plain "
-                "tensors. If one output does hold class scores for each pixel, keep only that one with --outputs.",
+                "For a YOLO model, give --task instance-segmentation. Otherwise leave out --task, --classes and "
+                "--measure to export the outputs as plain tensors. If one output does hold class scores for each "
+                "pixel, keep only that one with --outputs.",
             )
         if any(isinstance(fitting(port), CenterCrop) for port in interface.inputs):
             raise OnnxportError(

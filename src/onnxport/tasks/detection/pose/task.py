@@ -25,6 +25,8 @@ from onnxport.tasks.results import Json
 _COCO_SIGMAS = np.array([26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87, 89, 89]) / 1000
 """How far people's labels of each of COCO's keypoints stray, as a share of the object's size."""
 _USUAL_SIGMA = 0.06
+_AS_AN_IOU = 0.6
+"""With this factor on the keypoints' loss, an agreement stands for the same loss of mAP as it does for boxes."""
 _SHARE_OF_THE_BOX = 0.53
 """What a person covers of their box, on average."""
 _LIMBS = ((3, 1, 0, 2, 4), (9, 7, 5, 11, 13, 15), (10, 8, 6, 12, 14, 16), (5, 6), (11, 12))
@@ -91,7 +93,7 @@ def _closeness(expected: Array, actual: Array) -> float:
     similarities = _similarities(first[:, :2] - second[:, :2], _areas(expected), _sigmas(len(first), _USUAL_SIGMA))
     losses = np.maximum(1 - similarities, np.abs(first[:, 2] - second[:, 2]))
     seen = np.maximum(first[:, 2], second[:, 2]).clip(0, 1)
-    return float(1 - np.sqrt(seen @ np.square(losses) / max(seen.sum(), 1)))
+    return float(1 - _AS_AN_IOU * np.sqrt(seen @ np.square(losses) / max(seen.sum(), 1)))
 
 
 class KeypointAgreement(BoxAgreement):
