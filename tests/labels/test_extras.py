@@ -104,6 +104,7 @@ def test_a_difficult_object_need_not_be_found_and_plain_detection_takes_the_box_
         ({"keypoints": [0.4, 0.3, 2, 0.5, 0.5, 2]}, TWO_POINTS, "no keypoint of an object is above 1"),
         ("1 0.5 0.5 0.4 0.6", OUTLINE, "line 1: it has 4 numbers"),
         ("1 0.5 0.5 0.4 0.6 0.4 0.3 2 0 0 0", OUTLINE, "boxes with keypoints"),
+        ("1 0.5 0.5 0.4 0.6 0.4 0.3 0.5 0.6", OUTLINE, "could be an outline, or a box with keypoints"),
         (f"1 {DOTA}", OUTLINE, "not normalised"),
         ({"segmentation": []}, OUTLINE, "has no outline"),
         ({"segmentation": [[0, 0, 1e12, 0, 9, 9]]}, OUTLINE, "has no outline within the picture"),

@@ -80,7 +80,6 @@ def read_yolo(
     pictures = [sample.file for sample in samples if sample.file]
     legend_of = cache(lambda folder: _legend(folder, path, pictures))
     has_keypoints = cache(lambda is_described: _are_keypoints(long_lines, is_described=is_described))
-
     keypoint_width = cache(lambda: _keypoint_width(long_lines, wanted.keypoints, path))
 
     labels = {}
@@ -88,32 +87,21 @@ def read_yolo(
         legend = legend_of(files[name].parent) if name in files else _Legend(None, None, None)
         data_set, own = legend.data_set, lines.get(name, [])
         shape = data_set.keypoint_shape if data_set and not in_pixels else None
-        keypoints, outlines = None, []
+        keypoints = None
         if wanted.part == "keypoints":
-            if shape and shape[0] != wanted.keypoints:
-                assert data_set
-                raise OnnxportError(
-                    f"{data_set.file} has {shape[0]} keypoints, and the model has {wanted.keypoints}.",
-                    "Give the labels that the model was trained for.",
-                )
             shape = shape or (wanted.keypoints, keypoint_width() if own else 3)
-            points = np.array([_keypoints(line, *shape) for line in own]).reshape(len(own), shape[0], 3)
-            keypoints = TrueKeypoints(
-                points, np.zeros(len(own)), data_set.keypoint_sigmas(shape[0]) if data_set else None
-            )
-        elif wanted.part and own:
-            if shape or (wanted.part == "outline" and long_lines and _have_visibilities(long_lines)):
-                raise OnnxportError(f"{own[0].where}: these labels are boxes with keypoints.", _LINES[wanted.part])
-            outlines = [_outline(line, wanted.part) for line in own]
-        rows = []
-        for at, line in enumerate(own):
+            keypoints = _true_keypoints(own, shape, wanted.keypoints, data_set)
+        rows, outlines = [], []
+        for line in own:
             if shape:
                 _require_keypoints(line, *shape)
-            if outlines or line.is_dota:
-                box = _box_around(outlines[at].polygons[0] if outlines else line.values)
+            is_plain = shape or len(line.values) <= 5
+            is_outline = not is_plain and (in_pixels or wanted.part == "corners" or not has_keypoints(bool(data_set)))
+            if wanted.part in _LINES:
+                outlines.append(_outline(line, wanted.part, is_outline=is_outline))
+                box = _box_around(outlines[-1].polygons[0])
             else:
-                is_outline = len(line.values) > 5 and not shape and not has_keypoints(data_set is not None)
-                box = _box(line, is_outline=is_outline)
+                box = _box_around(line.values) if in_pixels else _box(line, is_outline=is_outline)
             rows.append([*box, line.is_difficult, _class_of(line, legend, classes)])
         labels[name] = TrueBoxes(np.array(rows).reshape(-1, 6), in_pixels, keypoints, outlines)
     _refuse_corners([line for line in every_line if len(line.values) <= 5], path)
@@ -285,6 +273,17 @@ def _keypoint_width(lines: list[_Line], count: int, origin: Path) -> int:
     return widths[0]
 
 
+def _true_keypoints(lines: list[_Line], shape: tuple[int, int], count: int, data_set: DataYaml | None) -> TrueKeypoints:
+    """`shape` is that of the lines' keypoints, and `count` is how many the model has."""
+    if data_set and shape[0] != count:
+        raise OnnxportError(
+            f"{data_set.file} has {shape[0]} keypoints, and the model has {count}.",
+            "Give the labels that the model was trained for.",
+        )
+    points = np.array([_keypoints(line, *shape) for line in lines]).reshape(len(lines), count, 3)
+    return TrueKeypoints(points, np.zeros(len(lines)), data_set.keypoint_sigmas(count) if data_set else None)
+
+
 def _keypoints(line: _Line, count: int, width: int) -> Array:
     """Return [count, 3]. Without visibilities, a keypoint that is not labelled lies at 0, 0 or below."""
     _require_keypoints(line, count, width)
@@ -301,8 +300,10 @@ def _keypoints(line: _Line, count: int, width: int) -> Array:
     return points
 
 
-def _outline(line: _Line, part: str) -> Outline:
+def _outline(line: _Line, part: str, *, is_outline: bool) -> Outline:
     count = len(line.values)
+    if count > 5 and not is_outline:
+        raise OnnxportError(f"{line.where}: these labels are boxes with keypoints.", _LINES[part])
     # One more is a score, in labels that a model made.
     if count not in (8, 9) if part == "corners" else count < 6:
         raise OnnxportError(f"{line.where}: it has {count} numbers after the class.", _LINES[part])
@@ -312,18 +313,13 @@ def _outline(line: _Line, part: str) -> Outline:
     return Outline([points])
 
 
-def _have_visibilities(lines: list[_Line]) -> bool:
-    """Whether every third number after the box is 0, 1 or 2."""
-    return all(len(line.values) % 3 == 1 and np.isin(line.values[6::3], (0, 1, 2)).all() for line in lines)
-
-
 def _are_keypoints(lines: list[_Line], *, is_described: bool) -> bool:
     """Whether these long lines are boxes with keypoints, and not outlines.
 
     `is_described` says that the data set has a YAML file, and that this has no kpt_shape.
     """
-    if _have_visibilities(lines):
-        return True
+    if all(len(line.values) % 3 == 1 and np.isin(line.values[6::3], (0, 1, 2)).all() for line in lines):
+        return True  # Every third number is a visibility.
     length = len(lines[0].values)
     if any(len(line.values) != length for line in lines) or (is_described and length % 2 == 0):
         return False

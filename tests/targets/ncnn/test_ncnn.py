@@ -12,6 +12,13 @@ from support import EXAMPLE, cli, relative_l2, run_onnx, save, weights
 
 FOCUS = {"starts": [1, 0], "ends": [8, 8], "axes": [2, 3], "steps": [2, 2]}
 QUIRKS = {
+    "batch-first-products": (
+        """h = Reshape(c, heads)  q = Transpose<perm=[1,3,0,2]>(h)  t = Tanh(h)  k = Reshape(t, keys)  p = MatMul(q, k)
+        s = Mul(p, scale)  r = Reshape(s, square)  a = Softmax(r)
+        u = Transpose<perm=[0,1,3,2]>(h)  v = Transpose<perm=[3,1,2,0]>(t)  m = MatMul(u, v)  n = Mul(m, scale)
+        e = Softmax<axis=0>(n)  b = Transpose<perm=[3,1,0,2]>(e)  y = Add(a, b)""",
+        {"heads": [1, 2, 4, 64], "keys": [2, 1, 4, 64], "square": [1, 2, 64, 64], "scale": np.float32(0.01)},
+    ),
     "reduce-two-axes": ("s = ReduceSum(c, axis)  t = ReduceSum(s, last)  y = Mul(s, t)", {"axis": [1], "last": [-1]}),
     "strided-slices": ("y = Slice(c, starts, ends, axes, steps)", FOCUS),
     "plain-gemm": ("f = Flatten(c)  y = Gemm<alpha=0.5>(f, m, b)", {"m": weights(512, 5), "b": weights(1, 5)}),

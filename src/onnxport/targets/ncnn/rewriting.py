@@ -19,11 +19,13 @@ from onnxport.passes.constants import (
     tensor_of,
 )
 from onnxport.passes.editor import Editor, Rule, attributes_of
+from onnxport.passes.graph import is_op
 from onnxport.passes.precision.formats import FULL, HALF, computes_in_half
 from onnxport.passes.precision.half import to_full
 from onnxport.processing import Cast
 
 _SPLIT_IS_AN_INPUT = 13
+_SOFTMAX_HAS_ONE_AXIS = 13
 _LARGEST_TRIED_INDEX = 10
 
 
@@ -122,7 +124,50 @@ def _reduce_two_axes(node: ir.Node, editor: Editor) -> bool:
     return editor.replace_op(node, "Reshape", reduced, np.array(after))
 
 
+def _batch_first_product(node: ir.Node, editor: Editor) -> bool:
+    """Put the batch first again, where a converter from TensorFlow has moved it for the product of an attention.
+
+    pnnx takes another axis for the batch then, and leaves the softmax out. `node` ends the part that is moved.
+    """
+    between, product = list[ir.Node](), operand(node).producer()
+    while product and _ignores_the_order_of_axes(product, editor):
+        between.insert(0, product)
+        product = operand(product).producer()
+    shape, last = static_shape(node.outputs[0]), attribute(node, "perm", [])
+    if not (product and shape and is_op(product, "MatMul")):
+        return False
+    first, second = operand(product), operand(product, 1)
+    rows, columns = static_shape(first) or [], static_shape(second) or []
+    left, right = first.producer(), second.producer()
+    if not (left and right and len(rows) == len(columns) == 4):
+        return False
+    of_left, of_right = (attribute(each, "perm", [1] * 4) for each in (left, right))
+    if of_left[2] == 0 and rows[2] == 1 and is_op(right, "Reshape") and columns[:2] == [rows[0], 1]:
+        order = [1, 2, 0, 3]  # [heads, N, 1, C] x [heads, 1, C, M]
+        first = editor.add(node, "Transpose", operand(left), perm=[0, *of_left[:2], of_left[3]])
+        second = editor.add(node, "Reshape", operand(right), np.array([1, rows[0], *columns[2:]]))
+    elif of_right[3] == 0 and rows[0] == columns[3] == 1 and last:
+        order = [3, 1, 2, 0]  # [1, heads, N, C] x [M, heads, C, 1]
+        second = editor.add(node, "Transpose", operand(right), perm=[0, *of_right[1:3], of_right[0]])
+    else:
+        return False
+    result = editor.add(node, "MatMul", first, second)
+    for each in between:
+        settings = {"axis": order[attribute(each, "axis", -1)]} if is_op(each, "Softmax") else {}
+        result = editor.add(node, each.op_type, result, *each.inputs[1:], **settings)
+    if is_op(node, "Reshape"):
+        return editor.replace_op(node, "Reshape", result, np.array(shape))
+    return editor.replace_op(node, "Transpose", result, perm=[order[axis] for axis in last or (3, 2, 1, 0)])
+
+
+def _ignores_the_order_of_axes(node: ir.Node, editor: Editor) -> bool:
+    if is_op(node, "Softmax"):
+        return editor.opset >= _SOFTMAX_HAS_ONE_AXIS
+    return is_op(node, "Mul") and static_shape(operand(node, 1)) == []
+
+
 QUIRKS = (
+    Rule("batch-first-products", ("Reshape", "Transpose"), _batch_first_product, "moved the batch to the front in {} MatMul"),
     Rule("reduce-two-axes", ("ReduceSum", "ReduceMean"), _reduce_two_axes, "gave {} reduction(s) a second axis"),
     Rule("explicit-split", ("Split",), _explicit_split, "wrote out the sizes of {} Split"),
     Rule("strided-slices", ("Slice",), _strided_slice, "wrote {} Slice with a step as a crop and a pool"),

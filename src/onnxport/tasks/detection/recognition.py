@@ -86,10 +86,10 @@ def recognise(
     if len(found) != 1 or not found[0].is_certain:
         others = found or (fitting(NamedDecoder()) if options.decoder else [])
         if not others and kind is not Extras:
-            if other := _other_head(seen, kind) or (
-                Extras if table_decoders(model, port, seen, NamedDecoder(), Extras, job) else None
-            ):
+            if other := _other_head(seen, kind):
                 raise _other_task(other, kind)
+            if table_decoders(model, port, seen, NamedDecoder(), Extras, job):
+                raise _other_task(Extras, kind)
             raise OnnxportError(
                 f"The outputs do not fit --task {head_called(kind.stated_as).task}: {_outputs_text(seen)}.",
                 f"It takes {kind.outputs}. Cut at such tensors with --outputs. {_AS_TENSORS}",
