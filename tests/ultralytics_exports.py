@@ -147,7 +147,9 @@ def adjust_yolo(network, batch):
         for name in ("kpts_head", "pose_head", "mask_head", "angle_head"):
             if name in branch:
                 layers = [level if isinstance(level, torch.nn.Conv2d) else level[-1] for level in branch[name]]
-                standardize(layers, network, batch, mean=0, std=0.7)
+                # The gain blows rounding errors up, and an angle has only one channel to hold them against.
+                mean, std = (0.5, 0.4) if name == "angle_head" else (0, 0.7)
+                standardize(layers, network, batch, mean, std)
                 break
 
 

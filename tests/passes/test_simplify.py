@@ -80,7 +80,11 @@ CASES = {
     "batched matmul": (IMAGE, "a = MatMul(x, m) y = Add(a, b)", "MatMul Add"),
     # Pad
     "uneven pad": (IMAGE, "a = Pad(x, uneven) y = Conv<pads=[1,0,0,2]>(a, w)", "Conv"),
-    "pad before a transpose": (IMAGE, "a = Pad(x, uneven) t = Transpose<perm=[0,1,3,2]>(a) y = Conv(t, w)", "Transpose Conv"),
+    "pad before a transpose": (
+        IMAGE,
+        "a = Pad(x, uneven) t = Transpose<perm=[0,1,3,2]>(a) y = Conv(t, w)",
+        "Transpose Conv",
+    ),
     "pad of what become the channels": (
         "float[1,4,4,3] x",
         "a = Pad(x, uneven) t = Transpose<perm=[0,3,1,2]>(a) y = Conv(t, w)",

@@ -103,8 +103,9 @@ def assert_gives_the_boxes(bundle_folder, folder, model, head, half, tolerance):
 def test_the_fp32_build_gives_the_boxes_of_ultralytics(exports_of, out, model, head, half):
     folder = exports_of(model)
     source = operators(folder / f"{file_stem(model, head, half)}.onnx")
-    assert ("NonMaxSuppression" in source) == (head == "nms")
-    assert ("TopK" in source) == (head == "end2end" or model.startswith("rtdetr"))
+    spells_out_nms = head == "nms" and model.endswith("obb")  # ONNX has no operator for turned boxes.
+    assert ("NonMaxSuppression" in source) == (head == "nms" and not spells_out_nms)
+    assert ("TopK" in source) == (head == "end2end" or model.startswith("rtdetr") or spells_out_nms)
     export(folder, model, head, half, out, "fp32")
     assert_gives_the_boxes(out, folder, model, head, half, IN_FP16 if half else IN_FP32)
 

@@ -167,7 +167,12 @@ def _ignores_the_order_of_axes(node: ir.Node, editor: Editor) -> bool:
 
 
 QUIRKS = (
-    Rule("batch-first-products", ("Reshape", "Transpose"), _batch_first_product, "moved the batch to the front in {} MatMul"),
+    Rule(
+        "batch-first-products",
+        ("Reshape", "Transpose"),
+        _batch_first_product,
+        "moved the batch to the front in {} MatMul",
+    ),
     Rule("reduce-two-axes", ("ReduceSum", "ReduceMean"), _reduce_two_axes, "gave {} reduction(s) a second axis"),
     Rule("explicit-split", ("Split",), _explicit_split, "wrote out the sizes of {} Split"),
     Rule("strided-slices", ("Slice",), _strided_slice, "wrote {} Slice with a step as a crop and a pool"),

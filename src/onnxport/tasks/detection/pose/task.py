@@ -26,7 +26,7 @@ _COCO_SIGMAS = np.array([26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 8
 """How far people's labels of each of COCO's keypoints stray, as a share of the object's size."""
 _USUAL_SIGMA = 0.06
 _AS_AN_IOU = 0.6
-"""With this factor on the keypoints' loss, an agreement stands for the same loss of mAP as it does for boxes."""
+"""With this factor on the keypoints' loss, an agreement stands for about the loss of mAP that it does for boxes."""
 _SHARE_OF_THE_BOX = 0.53
 """What a person covers of their box, on average."""
 _LIMBS = ((3, 1, 0, 2, 4), (9, 7, 5, 11, 13, 15), (10, 8, 6, 12, 14, 16), (5, 6), (11, 12))
