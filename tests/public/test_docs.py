@@ -15,6 +15,7 @@ from PIL import Image
 
 from detectors import square_detector, write_squares
 from examples.make_lidar import random_backbone, save_checkpoint
+from extra_heads import pose_detector, write_labels
 from onnxport.cli import onnxport as command_line
 from onnxport.sources.nemo import framework
 from support import EXAMPLE, ROOT
@@ -35,7 +36,7 @@ def blocks(page):
 
 
 # These export published models, or repeat a vendor's builds that the guides make too.
-LONG_PAGES = ["detection.md", "guide-faces.md", "mmseg.md", "ocr.md", "rknn.md", "whisper.md"]
+LONG_PAGES = ["detection.md", "guide-faces.md", "mmseg.md", "ocr.md", "pose.md", "rknn.md", "whisper.md"]
 PAGES_WITH_CODE = [
     pytest.param(page, marks=pytest.mark.sweep if page.name in LONG_PAGES else ()) for page in PAGES if blocks(page)
 ]
@@ -103,6 +104,9 @@ def lay_out_stand_ins(page, folder, faces, request):
         colour_reader(folder / "rec.onnx")
         write_pages(folder / "pages", 2)
         write_lines(folder / "lines", 4)
+    if page.name == "pose.md":
+        pose_detector(folder / "yolo11n-pose.onnx")
+        write_labels("pose", write_squares(folder, 32)["labels"], 32)
     if "--samples data.yaml" in text:
         square_detector(folder / "best.onnx")
         write_squares(folder / "set", 24)
