@@ -158,6 +158,7 @@ def _constraints(target: Target[Any], options: ExportOptions) -> Constraints:
         reduced_precision=target.is_quantized_later or has_reduced_precision(target, options),
         may_quantize=may_quantize(options),
         lacking_operators=target.lacking_operators,
+        is_export=True,
     )
 
 

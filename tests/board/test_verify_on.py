@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 from applications import build, write_photos, write_project
-from streams import DENOISER, denoiser, recording
 
 import onnxport
 from boards import ONNXRUNTIME, PACKAGES, script
@@ -14,6 +13,7 @@ from detectors import square_detector, write_squares
 from onnxport import OnnxportError
 from onnxport.formats.bundle import private_folder, read_manifest, write_manifest
 from onnxport.sources.nemo import framework
+from streams import DENOISER, denoiser, recording
 from support import ROOT, cli, snapshot, sweep_except
 
 SWAP = "return run(session, names, {name: value[:, ::-1].copy() for name, value in feeds.items()})"

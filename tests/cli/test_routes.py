@@ -9,12 +9,12 @@ import lidar_configs
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from streams import loudness_detector
 
 import hub_models
 from converted import small_network
 from detectors import square_detector, write_squares
 from examples.make_lidar import random_backbone, save_checkpoint
+from extra_heads import DETECTORS
 from onnxport.cli import onnxport as command_line
 from onnxport.formats.bundle import read_manifest
 from onnxport.program.ports import DataKind
@@ -22,6 +22,7 @@ from onnxport.routes import sources
 from onnxport.sources.nemo import framework
 from onnxport.targets import TARGETS
 from onnxport.tasks import TASKS
+from streams import loudness_detector
 from support import EXAMPLE, ROOT, environment, save, weights
 from text_models import bar_detector, colour_reader, write_lines, write_pages
 
@@ -79,6 +80,10 @@ def network(folder, *more):
 
 def detector(folder):
     return [square_detector(folder / "m.onnx"), "--samples", (sample := photo(folder))], sample
+
+
+def with_extras(task):
+    return lambda folder: ([DETECTORS[task](folder / "m.onnx"), "--samples", (sample := photo(folder))], sample)
 
 
 def text_detector(folder):
@@ -140,6 +145,7 @@ ROUTES = [
     ("onnx", "classification", "onnx", "image", network),
     ("onnx", "multi-label-classification", "ncnn", "image", network),
     ("onnx", "detection", "openvino", "image", detector),
+    *(("onnx", task, "onnx", "image", with_extras(task)) for task in DETECTORS),
     ("onnx", "text-detection", "onnx", "image", text_detector),
     ("onnx", "text-recognition", "onnx", "image", text_recognizer),
     ("onnx", "voice-activity", "onnx", "audio", voice_detector),

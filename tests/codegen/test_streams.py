@@ -4,10 +4,10 @@ import subprocess
 
 import numpy as np
 import pytest
-from streams import DENOISER, denoised_by_hand, denoiser, recording, sound
 
 import onnxport
 from programs import DRIVERS, make, new_program, run_c, run_python, saved_results, with_onnxruntime
+from streams import DENOISER, denoised_by_hand, denoiser, recording, sound
 
 
 @pytest.fixture(scope="module")

@@ -12,13 +12,13 @@ import pytest
 import soundfile
 from face_photos import photo_of, write_photos
 from PIL import Image
-from streams import loudness_detector, recording, speech_with_pauses
 
 from detectors import square_detector, write_squares
 from examples.make_lidar import random_backbone, save_checkpoint
 from extra_heads import pose_detector, write_labels
 from onnxport.cli import onnxport as command_line
 from onnxport.sources.nemo import framework
+from streams import loudness_detector, recording, speech_with_pauses
 from support import EXAMPLE, ROOT
 from text_models import bar_detector, colour_reader, write_lines, write_pages
 

@@ -7,12 +7,12 @@ import onnx
 import pytest
 import soundfile
 from PIL import Image
-from streams import DENOISER, RATE, denoised_by_hand, denoiser, recording, sound
 
 import onnxport
 from onnxport.errors import OnnxportError
 from onnxport.program import Input, Interface, Output
 from onnxport.sources.streams import _state_pairs
+from streams import DENOISER, RATE, denoised_by_hand, denoiser, recording, sound
 from support import cli, relative_l2, save, sweep_except, weights
 
 

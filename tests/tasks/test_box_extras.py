@@ -183,6 +183,19 @@ def test_a_head_whose_constants_were_quantised_is_cut_off_too(built, tmp_path, o
     assert result.postprocess[0].rounded[1] == pytest.approx([16.126, 32], abs=1e-3)
 
 
+@pytest.mark.parametrize(("task", "stated"), [(POSE, "pose"), (MASKS, "segment"), (ORIENTED, "obb")])
+def test_the_metadata_is_enough_and_tensors_stay_on_request(built, tmp_path, out, task, stated):
+    model = onnx.load(built(task) / "model.onnx")
+    model.metadata_props.add(key="task", value=stated)
+    onnx.save(model, tmp_path / "m.onnx")
+    photo = built(task) / "images/3.png"
+    for named, expected in (("tensors", "tensors"), (None, task)):
+        result = onnxport.export(tmp_path / "m.onnx", to="onnx", out=out, task=named, samples=photo)
+        assert (result.task, result.verdict) == (expected, "passed")
+        assert onnxport.verify(tmp_path / "m.onnx", out, samples=photo).verdict == "passed"
+    assert_finds_the_shapes(task, out)
+
+
 def test_the_wrong_task_names_the_right_one(built, tmp_path, out):
     models = {task: built(task) / "model.onnx" for task in DETECTORS}
     models["detection"] = square_detector(tmp_path / "plain.onnx", outputs=f"float[1,7,{CELLS}] y")

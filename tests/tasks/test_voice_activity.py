@@ -5,7 +5,6 @@ import json
 import numpy as np
 import onnx
 import pytest
-from streams import speech_with_pauses
 
 import onnxport
 from onnxport.errors import OnnxportError
@@ -13,6 +12,7 @@ from onnxport.processing import run_calls
 from onnxport.processing.voice import SEGMENTS, FindSpeech
 from onnxport.tasks import find_task
 from programs import make, new_program, python_results, run_c, saved_results, with_onnxruntime
+from streams import speech_with_pauses
 from support import cli
 
 

@@ -31,6 +31,8 @@ class Constraints:
     """The operators that the target cannot run, and that a task may move into postprocessing."""
     ships_processing: bool = True
     """False where two plain models are compared, so that the processing steps only feed the comparison."""
+    is_export: bool = False
+    """False in `verify`, where a source must be read as its bundle was."""
 
 
 @dataclass

@@ -6,6 +6,7 @@ The task then gets its class names and labels, from the options or from `--sampl
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from onnxport.core.job import Job
 from onnxport.core.manifest import Manifest
@@ -16,7 +17,8 @@ from onnxport.core.source import TaskChoice
 from onnxport.data.datasets import DataYaml, data_yaml_among, label_file_of
 from onnxport.errors import OnnxportError
 from onnxport.labels.classes import read_classes
-from onnxport.options.dense import DenseOptions, SourceOptions
+from onnxport.options.dense import DenseOptions, NamedTask, SourceOptions
+from onnxport.passes.fix_shapes import fix_shapes
 from onnxport.passes.graph import is_op
 from onnxport.passes.shapes import infer_shapes
 from onnxport.program.ports import Interface, Output, shape_text
@@ -24,6 +26,7 @@ from onnxport.tasks import FALLBACK, all_tasks, find_task, likely_tasks, task_wi
 from onnxport.tasks.graphs import StatedHead, stated_head
 from onnxport.tasks.parts import Task
 
+AnyDense = TypeVar("AnyDense", bound=DenseOptions)
 _SAME_ANSWER = ("Identity", "Cast", "Softmax", "LogSoftmax", "Sigmoid", "ArgMax", "LpNormalization")
 
 
@@ -67,6 +70,27 @@ def choose_task(model: Model, options: DenseOptions, job: Job, stated: str | Non
     possible = [each for each in all_tasks() if head is None or head.allows(each.name, options)]
     advice = [each.recognizer.advice(model, interface) for each in possible if each.recognizer]
     return replace(choice, advice=tuple(filter(None, advice)))
+
+
+def with_stated_task(model: Model, options: AnyDense, job: Job) -> AnyDense:
+    """Return the options as if they named the task in the metadata, where that is enough and the outputs fit."""
+    head = stated_head(model)
+    is_asked_otherwise = options.named_task or options.measure or options.is_cut or options.cut_l2_norm
+    if not (head and head.task and head.is_enough and job.constraints.is_export) or is_asked_otherwise:
+        return options
+    task = find_task(head.task)
+    own = options.select(task.options)
+    named = options.model_copy(update={"named_task": NamedTask(task.name, (f"--task {task.name}",), own)})
+    trial, quiet = model.clone(), replace(job.unrecorded(), doubts=[])
+    try:  # Vendors' forks end such a model at its maps, and keep the metadata.
+        if options.shape:
+            fix_shapes(trial, options.shape, quiet)
+        else:
+            task.head.fix_shapes(trial, own, quiet)
+        choose_task(trial, named, quiet)
+    except OnnxportError:
+        return options
+    return named
 
 
 def _adopt(task: Task, model: Model, answers: list[Output], options: DenseOptions, job: Job) -> None:

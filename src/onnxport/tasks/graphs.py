@@ -90,6 +90,8 @@ class StatedHead:
     purpose: str
     task: str | None = None
     """The task that reads this head. None where onnxport has none."""
+    is_enough: bool = False
+    """Whether an export adopts the task, with its processing steps, although no option names it."""
 
     def allows(self, task: str, options: DenseOptions) -> bool:
         """Whether the model may have this task. Any network gives an embedding once --outputs has cut its head off."""
@@ -114,9 +116,9 @@ _HEADS = (
     StatedHead("classify", "a class", "classification", "classification"),
     StatedHead("detect", "a box", "detection", "detection"),
     StatedHead("semantic", "a label-map", "semantic segmentation", "segmentation"),
-    StatedHead("segment", "a mask", "instance segmentation", "instance-segmentation"),
-    StatedHead("pose", "a pose", "pose estimation", "pose"),
-    StatedHead("obb", "an oriented-box", "oriented detection", "oriented-detection"),
+    StatedHead("segment", "a mask", "instance segmentation", "instance-segmentation", is_enough=True),
+    StatedHead("pose", "a pose", "pose estimation", "pose", is_enough=True),
+    StatedHead("obb", "an oriented-box", "oriented detection", "oriented-detection", is_enough=True),
     StatedHead("depth", "a depth", "depth estimation"),
 )
 

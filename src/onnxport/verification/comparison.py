@@ -277,8 +277,9 @@ def _recorded_options(bundle: Manifest | None, honoured: set[str], options: Opti
         return {}
     own = {*honoured, "task"} - _ABOUT_THE_CHECK
     recorded = {name: value for name, value in bundle.options.items() if name in own and not options.is_file(name)}
-    # The file of --classes is gone, and it may have decided the task.
-    if bundle.task and not bundle.task_assumed and any(port.classes for port in bundle.outputs):
+    # The file of --classes is gone, and it may have decided the task. So may the metadata, in an export.
+    is_decided = bundle.postprocess or any(port.classes for port in bundle.outputs)
+    if bundle.task and not bundle.task_assumed and is_decided:
         recorded["task"] = bundle.task
     return recorded
 

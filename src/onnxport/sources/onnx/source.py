@@ -33,7 +33,7 @@ from onnxport.sources.dense import apply_image_options, load_dense
 from onnxport.sources.onnx.options import OnnxFileOptions
 from onnxport.sources.streams import is_silero, is_stream
 from onnxport.tasks import find_task
-from onnxport.tasks.choice import advised_detection, with_output_shapes
+from onnxport.tasks.choice import advised_detection, with_output_shapes, with_stated_task
 
 _PROCESSING_FIELDS = {"kind", "preprocess", "postprocess"}
 
@@ -48,6 +48,7 @@ def _load(path: Path, options: OnnxFileOptions, job: Job) -> ImportedModel:
     is_mended = mend_batch_norms(file.model, job)
     model = Model.of(file.model)
     details = _Details(opset=file.model.opset_imports.get(""))
+    options = with_stated_task(model, options, job)
     if options.is_cut:
         job.record("cut", cut(model, options.inputs, options.cut_outputs, job))
 
