@@ -22,6 +22,7 @@ from onnxport.program.images import image_layout
 from onnxport.program.ports import shape_text
 from onnxport.program.program import AudioChunks, Stream
 from onnxport.tasks import FALLBACK
+from onnxport.tasks.graphs import stated_head
 
 VOICE_ACTIVITY = "voice-activity"
 _AUTO = "auto"
@@ -33,6 +34,8 @@ _SILERO_HOPS = {8000: 256, 16000: 512}
 
 def is_stream(model: Model, options: DenseOptions, job: Job) -> bool:
     """Whether the options or the samples ask for whole sequences. Otherwise a model with state is one step."""
+    if options.task_name == VOICE_ACTIVITY and stated_head(model):  # Choosing the task refuses this.
+        return False
     if options.select(StreamOptions).given() or options.task_name == VOICE_ACTIVITY:
         return True
     ports = model.interface().inputs
