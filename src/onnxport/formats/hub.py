@@ -1,6 +1,7 @@
 """A model in the layout of the Hugging Face Hub: a folder with a config.json, saved or in the download cache.
 
 `resolve` brings only the settings. The weights follow when a source asks for them, so a refusal costs no download.
+A repository that holds a .nemo file in place of those has its settings in that file, so `resolve` brings it too.
 Downloads go through huggingface_hub, with its cache, token and offline settings.
 """
 
@@ -16,7 +17,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from onnxport.core.messages import log
+from onnxport.core.messages import log, some_of
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import read_text, require_content
 from onnxport.processing.base import optional
@@ -29,6 +30,7 @@ _SETTINGS = (
     *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "spm.model", "sentencepiece.bpe.model"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", f"[0-9]_*/{CONFIG}"),
 )
+_PARAKEETS = ("parakeet_ctc", "parakeet_rnnt", "parakeet_tdt")
 _SNAPSHOT = re.compile(r"models--(?P<repository>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})$")
 
 
@@ -69,6 +71,46 @@ class HubFolder:
     def config(self) -> dict[str, Any]:
         return self.settings(CONFIG)
 
+    @property
+    def is_parakeet(self) -> bool:
+        return self.config.get("model_type") in _PARAKEETS
+
+    @property
+    def may_be_nemo(self) -> bool:
+        """Whether a .nemo file would be the model: where the config names none, or a recogniser that we cannot read."""
+        kind = str(self.config.get("model_type") or self.config.get("architecture") or "")
+        return not self.is_parakeet and (not kind or re.search(r"asr|conformer-|parakeet", kind) is not None)
+
+    @property
+    def nemo_file(self) -> Path | None:
+        """The .nemo file that is the model, if it is in the folder."""
+        names = sorted(path.name for path in self.path.glob("*.nemo")) if self.may_be_nemo else []
+        return self.path / self._only_nemo(names) if names else None
+
+    def fetch_nemo_file(self) -> None:
+        """Download the repository's .nemo file, if it has one."""
+        from huggingface_hub import list_repo_files
+
+        assert self.repository
+        with _hub_errors_explained(self.repository, self.revision):
+            files = list_repo_files(self.repository, revision=self.revision)
+        if names := [name for name in files if name.endswith(".nemo") and "/" not in name]:
+            self._fetch(Path(self._only_nemo(names)))
+
+    def _only_nemo(self, names: list[str]) -> str:
+        if len(names) == 1:
+            return names[0]
+        fetch = f"Fetch one with `hf download {self.repository} FILE`, and export the file."
+        raise OnnxportError(
+            f"{self.name} holds several models: {some_of(names)}.", fetch if self.repository else "Name one of them."
+        )
+
+    def feature_extractor(self) -> dict[str, Any]:
+        """The settings of a speech model's features. Empty if the model was saved without its processor."""
+        in_processor = self.settings("processor_config.json").get("feature_extractor")
+        found = in_processor or self.settings("preprocessor_config.json")
+        return found if isinstance(found, dict) else {}
+
     def settings(self, name: str) -> dict[str, Any]:
         """Read a JSON file of the model as a dict, which is empty if there is no such file."""
         content = self.read_json(name) if (self.path / name).exists() else {}
@@ -105,7 +147,9 @@ class HubFolder:
         return [self.path / name for name in names]
 
     def files(self) -> list[Path]:
-        """The settings, and the weights that were asked for."""
+        """The settings, and the weights that were asked for. Or else the .nemo file."""
+        if self.nemo_file:
+            return [self.nemo_file]
         settings = [path for pattern in _SETTINGS for path in sorted(self.path.glob(pattern))]
         return list(dict.fromkeys([*settings, *self._weights]))
 
@@ -119,8 +163,11 @@ class HubFolder:
 
 
 def hub_folder(given: Any) -> HubFolder | None:
-    """Return `given` as a `HubFolder` if it is a folder with a config.json. `config["model_type"]` says which model."""
-    return HubFolder(given) if isinstance(given, Path) and (given / CONFIG).is_file() else None
+    """Return `given` as a `HubFolder` if it is a folder with a config.json, or a download of a .nemo file."""
+    if not isinstance(given, Path):
+        return None
+    folder = HubFolder(given)
+    return folder if (given / CONFIG).is_file() or (folder.repository and folder.nemo_file) else None
 
 
 def is_hub_name(given: Any) -> bool:
@@ -131,13 +178,15 @@ def is_hub_name(given: Any) -> bool:
 def resolve(name: str | Path) -> Path:
     """Download the settings of `hf:OWNER/NAME[@REVISION]`, and return its folder in the cache."""
     repository, _, revision = Path(name).as_posix().removeprefix(_PREFIX).lstrip("/").partition("@")
-    folder = download_settings(repository, revision or None, _SETTINGS)
-    if not (folder / CONFIG).is_file():
+    folder = HubFolder(download_settings(repository, revision or None, _SETTINGS))
+    if folder.may_be_nemo and not folder.nemo_file:
+        folder.fetch_nemo_file()
+    if hub_folder(folder.path) is None:
         raise OnnxportError(
-            f"{name} has no {CONFIG}, so it is not a transformers, timm or sentence-transformers model.",
+            f"{name} has no {CONFIG} and no .nemo file, so it is not a model that onnxport can take by name.",
             f"If it holds a model file, fetch that with `hf download {repository} FILE`, and export the file.",
         )
-    return folder
+    return folder.path
 
 
 def likely_hub_name(path: Path) -> str | None:
@@ -220,7 +269,12 @@ def _hub_errors_explained(repository: str, revision: str | None) -> Iterator[Non
         raise OnnxportError(
             f"{name} has no revision {revision!r}.", "Name a branch, a tag or a commit after the @, or leave it out."
         ) from None
-    except (httpx2.HTTPError, errors.LocalEntryNotFoundError, errors.FileMetadataError) as error:
+    except (
+        httpx2.HTTPError,
+        errors.LocalEntryNotFoundError,
+        errors.FileMetadataError,
+        errors.OfflineModeIsEnabled,
+    ) as error:
         raise _not_reached(name, error.__cause__ or error) from None
     finally:
         constants.HF_HUB_DISABLE_TELEMETRY = telemetry

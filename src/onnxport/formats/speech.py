@@ -1,13 +1,15 @@
 """A NeMo speech model, as its source gives it and a target accepts it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import onnx_ir as ir
 from pydantic import BaseModel
 
 from onnxport.core.model import Model, ModelKind
-from onnxport.processing.base import optional
+from onnxport.processing.base import Tensors, optional
 from onnxport.program import Program
 from onnxport.program.ports import Input, Interface, Output
 
@@ -31,6 +33,21 @@ class Streaming(BaseModel):
     """Layers, width, frames."""
 
 
+class Buffering(BaseModel):
+    """How an encoder without caches streams: each step encodes a whole window again, and keeps its chunk.
+
+    The sizes count the encoder's frames.
+    """
+
+    left: int
+    chunk: int
+    right: int
+
+    @property
+    def frames(self) -> int:
+        return self.left + self.chunk + self.right
+
+
 class Speech(BaseModel):
     """The settings of a NeMo model. They are also the manifest's `target.speech`."""
 
@@ -49,6 +66,13 @@ class Speech(BaseModel):
     state: tuple[int, int] | None = optional()
     """Layers and width of the prediction network."""
     streaming: Streaming | None = optional()
+    """Set for a cache-aware model that streams."""
+    buffering: Buffering | None = optional()
+    """Set for a unified model that streams."""
+
+    @property
+    def is_online(self) -> bool:
+        return bool(self.streaming or self.buffering)
 
     @property
     def graphs(self) -> tuple[str, ...]:
@@ -63,6 +87,24 @@ def recognizer_ports(sample_rate: int) -> Interface:
     """Return the ports of a whole recogniser, whose runtime computes the features and decodes."""
     audio = Input(name=AUDIO, dtype="float32", kind="audio", sample_rate=sample_rate)
     return Interface(inputs=[audio], outputs=[Output(name=TEXT, task="transcript")])
+
+
+@dataclass(frozen=True)
+class Word:
+    """A word, with its times in seconds. Before words are made of them, tokens have this form too."""
+
+    text: str
+    start: float
+    end: float
+
+
+class TimedOutputs(Tensors):
+    """A recogniser's outputs, with the times of its tokens beside them. Only the outputs are ever compared."""
+
+    def __init__(self, text: str, tokens: Sequence[Word] = ()) -> None:
+        super().__init__({TEXT: np.array(text)})
+        self.tokens = tokens
+        """Empty where the runtime has no times."""
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,7 @@ class StoredTensor:
 
 
 _TYPES = {"F64": DataType.DOUBLE, "F32": DataType.FLOAT, "F16": DataType.FLOAT16, "BF16": DataType.BFLOAT16}
+_TYPES["I64"] = DataType.INT64  # A batch norm counts its batches.
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:

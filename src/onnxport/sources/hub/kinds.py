@@ -75,7 +75,7 @@ def kind_of(folder: HubFolder) -> Kind:
         raise needs_own_code(folder)
     raise OnnxportError(
         f"{folder.name} is a {name}. From the Hub, onnxport takes classifiers and embedding models for pictures and "
-        "text, DETR detectors, and Whisper and wav2vec2 speech models.",
+        "text, DETR detectors, and Whisper, parakeet and wav2vec2 speech models.",
         _BY_HAND,
     )
 

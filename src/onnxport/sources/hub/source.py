@@ -15,12 +15,9 @@ from onnxport.sources.hub.options import HubOptions
 
 
 def _recognises(given: Any) -> bool:
-    """Whether this is a Hub folder with any model but Whisper.
-
-    That has a source of its own.
-    """
+    """Whether this is a Hub folder with any model but Whisper and NeMo's, which have sources of their own."""
     folder = hub_folder(given)
-    if folder is None:
+    if folder is None or folder.is_parakeet or folder.nemo_file:
         return False
     return bool({"model_type", "architecture"} & folder.config.keys()) and folder.config.get("model_type") != "whisper"
 

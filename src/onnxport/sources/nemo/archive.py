@@ -38,13 +38,17 @@ class Place:
 
 @dataclass(frozen=True)
 class Archive:
-    path: Path
+    name: str
+    """What messages call the model."""
     files: list[Path]
     config: dict[str, Any]
     weights: dict[str, StoredTensor]
-    checkpoint: Place
-    tokenizer: bytes | None
+    checkpoint: Place | None = None
+    """None for a model in transformers' layout, which NeMo cannot load."""
+    tokenizer: bytes | None = None
     """The SentencePiece model."""
+    vocabulary: Vocabulary | None = None
+    """Only where it comes from neither that model nor the config."""
 
     @property
     def nemo_version(self) -> str:
@@ -83,7 +87,7 @@ def read_archive(path: Path, scratch: Path) -> Archive:
         raise OnnxportError(error.message.replace(str(checkpoint.path), f"{WEIGHTS} in {path}"), error.hint) from None
     tokenizer = _tokenizer_name(config)
     files = [path / name for name in (CONFIG, WEIGHTS, tokenizer) if name in (*members, WEIGHTS)]
-    return Archive(path, files if path.is_dir() else [path], config, weights, checkpoint, members.get(tokenizer))
+    return Archive(str(path), files if path.is_dir() else [path], config, weights, checkpoint, members.get(tokenizer))
 
 
 def _is_small_member(name: str, size: int) -> bool:

@@ -4,13 +4,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from onnxport.formats.speech import Streaming
+from onnxport.formats.speech import Buffering, Streaming
 from onnxport.sources.speech import NotUnderstood
 
 Size = Annotated[int, Field(gt=0, le=1 << 20)]
 Reach = Annotated[int, Field(ge=-1, le=10_000)]
 """Frames that attention sees to one side. -1 is all of them."""
 HOP_MS = 10
+_USUAL_LOOK_AHEAD_MS = 1040
+"""That of sherpa-onnx's own export of parakeet-unified."""
 
 
 class Section(BaseModel):
@@ -42,6 +44,8 @@ class Context(Section):
     self_attention_model: str = "rel_pos"
     att_context_style: Literal["regular", "chunked_limited", "chunked_limited_with_rc"] = "regular"
     att_context_size: list[list[Reach]] = Field([[-1, -1]])
+    att_chunk_context_size: tuple[list[Reach], list[Reach], list[Reach]] | None = None
+    """The left contexts, the chunks and the right contexts that a unified model was trained with."""
     conv_kernel_size: Size = 31
     conv_context_size: Literal["causal"] | tuple[Reach, Reach] | None = None
 
@@ -86,6 +90,24 @@ class Context(Section):
                 ways.append(([left, right], steps))
         return ways
 
+    def ways_to_buffer(self) -> dict[int, Buffering]:
+        """A unified model's window for each look-ahead in milliseconds. The first is the default.
+
+        Several pairs of chunk and right context have one look-ahead. A larger chunk is cheaper, and its last frame sees
+        less. So the pair is the most even one whose right context is not the smaller part.
+        """
+        if self.att_context_style != "chunked_limited_with_rc" or self.self_attention_model == "rel_pos_local_attn":
+            return {}
+        lefts, chunks, rights = self.att_chunk_context_size or ([], [], [])
+        left = max(lefts, default=-1)
+        pairs = [(chunk, right) for chunk in chunks for right in rights if chunk > 0 and min(left, right) >= 0]
+        ways: dict[int, Buffering] = {}
+        for chunk, right in sorted(pairs, key=lambda pair: (pair[0] > pair[1], abs(pair[0] - pair[1]))):
+            look_ahead = (chunk - 1 + right) * self.subsampling_factor * HOP_MS
+            ways.setdefault(look_ahead, Buffering(left=left, chunk=chunk, right=right))
+        default = min(ways, key=lambda each: abs(each - _USUAL_LOOK_AHEAD_MS), default=None)
+        return {each: ways[each] for each in sorted(ways, key=lambda each: (each != default, each))}
+
 
 class EncoderConfig(Context):
     model_config = ConfigDict(extra="forbid")
@@ -93,7 +115,7 @@ class EncoderConfig(Context):
         *("dropout", "dropout_pre_encoder", "dropout_emb", "dropout_att", "att_context_probs", "untie_biases"),
         *("stochastic_depth_drop_prob", "stochastic_depth_mode", "stochastic_depth_start_layer", "pos_emb_max_len"),
         *("use_pytorch_sdpa", "use_pytorch_sdpa_backends", "sync_max_audio_length", "conv_context_style"),
-        *("subsampling_conv_chunking_factor", "att_chunk_context_size"),
+        "subsampling_conv_chunking_factor",
         *("reduction_position", "reduction_factor", "global_tokens_spacing"),  # Idle, given the limits below.
     )
 

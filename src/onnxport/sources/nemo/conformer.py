@@ -26,7 +26,7 @@ class Conformer:
             raise NotUnderstood(f"encoder.conv_kernel_size = {config.conv_kernel_size} with {config.conv_pads} padding")
         self.op = op = layers.op
         self.layers, self.config, self.width, self.streaming = layers, config, config.d_model, streaming
-        self.overlap = config.overlap(context[1])
+        self.overlap = config.overlap(context[-1])
         self.next_attention: list[Value] = []
         self.next_convolution: list[Value] = []
         self.caches: list[Value] = []
@@ -183,7 +183,8 @@ class RelativeAttention:
         self.layers, self.config = layers, config
         self.width, self.heads = config.d_model, config.n_heads
         self.head_width = self.width // self.heads
-        self.left, self.right = context
+        self.left, self.right = context[0], context[-1]
+        self.unified_chunk = context[1] if len(context) == 3 else 0
         local = config.self_attention_model == "rel_pos_local_attn"
         if self.width % self.heads or self.width % 2:
             raise NotUnderstood(f"encoder.d_model = {self.width} with {self.heads} heads")
@@ -191,7 +192,7 @@ class RelativeAttention:
             raise NotUnderstood(f"local attention with encoder.att_context_size = {context}")
         self.chunk = self.right + 1 if config.att_context_style == "chunked_limited" and not local else 0
         self.has_global_token = local and config.global_tokens > 0
-        self.in_blocks = cached is None and min(context) >= 0
+        self.in_blocks = cached is None and min(context) >= 0 and not self.unified_chunk
         self.batch, self.frames = dim(op, valid, 0), dim(op, valid, 1)
         self.valid = valid
         self.valid_rows = op.Reshape(to_float(op, valid), [-1, 1])
@@ -235,6 +236,9 @@ class RelativeAttention:
             query_at, key_at = op.Div(query_at, self.chunk), op.Div(key_at, self.chunk)
             left = left // self.chunk if left >= 0 else _CHUNKS_WITHOUT_LIMIT
             right = 0
+        if self.unified_chunk:  # All frames of a chunk see the same keys.
+            query_at = op.Mul(op.Div(query_at, self.unified_chunk), self.unified_chunk)
+            right += self.unified_chunk - 1
         if left >= 0:
             allowed = op.And(allowed, op.GreaterOrEqual(key_at, op.Sub(query_at, left)))
         if right >= 0:

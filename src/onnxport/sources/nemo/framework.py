@@ -57,10 +57,10 @@ def refuse_unsupported(network: Network) -> None:
     """
     for part, section in network.config.items():
         if _OWN_MODULE.fullmatch(str(section.get("_target_"))) and class_of(section) not in _TRUSTED:
-            raise _unsupported(part, class_of(section), network.archive.path)
+            raise _unsupported(part, class_of(section), network.archive.name)
 
 
-def harmless(value: Any, where: str, file: Path) -> Any:
+def harmless(value: Any, where: str, file: str) -> Any:
     """A copy of a config with only plain values and trusted classes in it."""
     if isinstance(value, dict):
         copy = {}
@@ -79,7 +79,7 @@ def harmless(value: Any, where: str, file: Path) -> Any:
     return value
 
 
-def _unsupported(part: str, name: str, file: Path) -> OnnxportError:
+def _unsupported(part: str, name: str, file: str) -> OnnxportError:
     cause = ": torch cannot export its LSTMs, which have projections" if name == "RNNEncoder" else ""
     return OnnxportError(
         f"{file} has NeMo's {name} as its {part}, and onnxport does not support that module{cause}.",
@@ -87,7 +87,7 @@ def _unsupported(part: str, name: str, file: Path) -> OnnxportError:
     )
 
 
-def _untrusted(key: str, value: Any, file: Path) -> OnnxportError:
+def _untrusted(key: str, value: Any, file: str) -> OnnxportError:
     return OnnxportError(
         f"{file} has {key} = {str(value)[:100]}, which could make NeMo run code that the file chooses.",
         "onnxport gives NeMo only plain settings for its own speech modules.",
@@ -110,7 +110,7 @@ class Nemo:
     @classmethod
     def if_installed(cls, network: Network, job: Job) -> Self | None:
         nemo_version = installed_version()
-        return cls(network, job, nemo_version) if nemo_version else None
+        return cls(network, job, nemo_version) if nemo_version and network.archive.checkpoint else None
 
     def call(self, function: str, /, **arguments: Any) -> Any:
         return self._started().call(function, **arguments)
@@ -139,7 +139,7 @@ class Nemo:
             self.call("export", graph=graph, path=str(path))
         except RunError as error:
             raise OnnxportError(
-                f"NeMo cannot export the {graph} of {self._network.archive.path}. {error.message[:400]}", error.hint
+                f"NeMo cannot export the {graph} of {self._network.archive.name}. {error.message[:400]}", error.hint
             ) from None
         self.has_exported = True
         return path
@@ -148,7 +148,8 @@ class Nemo:
         if self._worker:
             return self._worker
         network, archive = self._network, self._network.archive
-        config = harmless(network.config, "", archive.path)
+        assert archive.checkpoint
+        config = harmless(network.config, "", archive.name)
         log.info("Loading the model in %s", self._name)
         worker = Worker(self._name, _SCRIPT, Path(mkdtemp(dir=self._job.scratch)).absolute(), "nemo.log")
         self._running.enter_context(worker)
@@ -166,7 +167,7 @@ class Nemo:
             )
         except RunError as error:
             raise OnnxportError(
-                f"{self._name} cannot load {archive.path}. {error.message[:400]}",
+                f"{self._name} cannot load {archive.name}. {error.message[:400]}",
                 error.hint or f"It was saved by NeMo {archive.nemo_version or 'of an unknown version'}.",
             ) from None
         self.versions |= {"nemo-toolkit": self._version, "torch": version("torch")}

@@ -30,9 +30,14 @@ def build_graphs(network: Network, nemo: Nemo | None, job: Job) -> tuple[dict[st
         try:
             graphs[name] = build_graph(name, network)
         except NotUnderstood as error:
+            if network.archive.checkpoint is None:
+                raise OnnxportError(
+                    f"{network.archive.name} has {error}, which is no part of a parakeet.",
+                    "If that is an adapter, merge it into the weights and save the model again.",
+                ) from None
             if nemo is None:
                 raise OnnxportError(
-                    f"{network.archive.path} uses {error}, which only NeMo's own exporter handles.",
+                    f"{network.archive.name} uses {error}, which only NeMo's own exporter handles.",
                     f"Run: {install_extra('nemo')}",
                 ) from None
             graphs[name] = _from_nemo(name, network, nemo)
@@ -52,7 +57,7 @@ def build_graph(name: str, network: Network) -> ir.Model:
             raise NotUnderstood(f"{module}._target_ = {config[module].get('_target_')}")
     prefixes = tuple(network.prefixes[module] for module in _MODULES[name])
     weights = {key: tensor for key, tensor in network.archive.weights.items() if key.startswith(prefixes)}
-    layers = Layers(name, signature(name, network), weights, str(network.archive.path))
+    layers = Layers(name, signature(name, network), weights, network.archive.name)
 
     if name == "decoder":
         DecoderConfig.parse("decoder", config["decoder"])
@@ -68,7 +73,7 @@ def build_graph(name: str, network: Network) -> ir.Model:
     encoder = Conformer(layers, options, network.context or options.att_context_size[0], speech.streaming)
     if (options.feat_in, encoder.output_width) != (speech.features, network.width):
         raise OnnxportError(
-            f"In {network.archive.path}, the encoder turns {options.feat_in} features into {encoder.output_width}, "
+            f"In {network.archive.name}, the encoder turns {options.feat_in} features into {encoder.output_width}, "
             f"but it is fed {speech.features} and its head takes {network.width}.",
             "Save the model again with NeMo.",
         )
@@ -124,7 +129,7 @@ def _from_nemo(name: str, network: Network, nemo: Nemo) -> ir.Model:
         graph.inputs.append(ir.val("length"))  # torch drops an input that nothing reads, and sherpa-onnx feeds it.
     if (len(graph.inputs), len(graph.outputs)) != (len(ports.inputs), len(ports.outputs)):
         raise OnnxportError(
-            f"NeMo exports the {name} of {network.archive.path} with the inputs {[v.name for v in graph.inputs]}.",
+            f"NeMo exports the {name} of {network.archive.name} with the inputs {[v.name for v in graph.inputs]}.",
             f"sherpa-onnx can only feed {', '.join(ports.inputs)}.",
         )
     for index, output in enumerate(graph.outputs):  # A port of its own, of the right type, whatever torch traced.

@@ -86,9 +86,14 @@ def features(audio: Any) -> Any:
     return signal[0, :, : int(length)].numpy()
 
 
+def _has_caches() -> bool:
+    """A unified model streams without them, and has three numbers as its context."""
+    return len(_loaded.context or []) == 2
+
+
 def _encode(audio_signal: Any, length: Any) -> tuple[Any, Arrays]:
     module, signal, length = _loaded.model.encoder, torch.tensor(audio_signal), torch.tensor(length)
-    if not _loaded.context:
+    if not _has_caches():
         encoded, lengths = module(audio_signal=signal, length=length)
         return encoded, {"encoded_lengths": lengths.long().numpy()}
     steps = module.streaming_cfg
@@ -112,7 +117,7 @@ def encoder(audio_signal: Any, length: Any) -> Arrays:
 
 def ctc(audio_signal: Any, length: Any) -> Arrays:
     encoded, others = _encode(audio_signal, length)
-    return {"logprobs": _loaded.model.decoder(encoder_output=encoded).numpy(), **(others if _loaded.context else {})}
+    return {"logprobs": _loaded.model.decoder(encoder_output=encoded).numpy(), **(others if _has_caches() else {})}
 
 
 def decoder(targets: Any, target_length: Any, h: Any, c: Any) -> Arrays:
@@ -177,7 +182,7 @@ def _keep_masks(model: Any) -> None:
 def export(graph: str, path: str) -> None:
     """Export a graph to `path`. That changes the module, so the model is made afresh for the comparison."""
     model = _loaded.model
-    if _loaded.context:
+    if _has_caches():
         model.encoder.export_cache_support = True
     _keep_masks(model)
     module = model if graph == "ctc" else getattr(model, "joint" if graph == "joiner" else graph)

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from onnxport.core.job import Job
 from onnxport.errors import OnnxportError
-from onnxport.formats.speech import Speech, Streaming, Vocabulary
+from onnxport.formats.speech import Buffering, Speech, Streaming, Vocabulary
 from onnxport.sources.nemo.archive import Archive, read_vocabulary
 from onnxport.sources.nemo.config import Context, Prednet
 from onnxport.sources.nemo.options import NemoOptions
@@ -25,6 +25,8 @@ _FRONT_END = {
 """NeMo's defaults."""
 _MAX_DURATION = 1000
 _KINDS = "onnxport exports NeMo's RNNT, TDT, CTC and hybrid speech recognisers."
+_Way = tuple[list[int], Streaming | Buffering]
+"""An attention context, and the steps that stream with it."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,9 @@ class Network:
     vocabulary: Vocabulary
     width: int
     """The number of channels in the encoder's output."""
-    look_aheads: dict[int, tuple[list[int], Streaming]]
+    look_aheads: dict[int, _Way]
     context: list[int] | None
-    """The attention context that was chosen for streaming."""
+    """The attention context that was chosen for streaming: left and right, or left, chunk and right."""
 
 
 def class_of(section: dict[str, Any]) -> str:
@@ -61,11 +63,11 @@ def read_network(archive: Archive, options: NemoOptions, job: Job) -> Network:
         cause = f"it lacks {error.args[0]}"
     except (ValueError, TypeError, AttributeError, IndexError, ArithmeticError) as error:
         cause = str(error)
-    raise OnnxportError(f"{archive.path} is not a speech recogniser that can be read: {cause}.", _KINDS)
+    raise OnnxportError(f"{archive.name} is not a speech recogniser that can be read: {cause}.", _KINDS)
 
 
 def _read(archive: Archive, options: NemoOptions, job: Job) -> Network:
-    whole, weights, path = archive.config, archive.weights, archive.path
+    whole, weights, path = archive.config, archive.weights, archive.name
     model_class = class_of({"_target_": whole["target"]}) if whole.get("target") else ""
     if model_class not in ("", *_MODEL_CLASSES):
         raise OnnxportError(f"{path} holds a model of the class {model_class}.", _KINDS)
@@ -98,14 +100,15 @@ def _read(archive: Archive, options: NemoOptions, job: Job) -> Network:
     if whole.get("adapters"):
         config["adapters"] = dict(whole["adapters"])
 
-    vocabulary = read_vocabulary(archive.tokenizer, listed or whole.get("labels"))
+    vocabulary = archive.vocabulary or read_vocabulary(archive.tokenizer, listed or whole.get("labels"))
     look_aheads = _look_aheads(config["encoder"])
-    context, streaming = _choose_streaming(look_aheads, archive, options, job)
+    context, steps = _choose_streaming(look_aheads, archive, options, job)
     speech = Speech(
         hybrid=hybrid,
         vocab_size=len(vocabulary.pieces),
         subsampling_factor=config["encoder"].get("subsampling_factor", 4),
-        streaming=streaming,
+        streaming=steps if isinstance(steps, Streaming) else None,
+        buffering=steps if isinstance(steps, Buffering) else None,
         **_front_end(config["preprocessor"], archive),
         **details,
     )
@@ -126,7 +129,7 @@ def _transducer(archive: Archive, config: dict[str, Any]) -> dict[str, Any]:
     ):
         if unserved:
             raise OnnxportError(
-                f"{archive.path} has {problem}, and sherpa-onnx cannot decode that.",
+                f"{archive.name} has {problem}, and sherpa-onnx cannot decode that.",
                 "It serves an LSTM prediction network that starts from the blank, with a plain joint.",
             )
     decoder["prednet"], config["joint"]["jointnet"] = prednet, dict(config["joint"]["jointnet"])
@@ -144,7 +147,7 @@ def _front_end(section: dict[str, Any], archive: Archive) -> dict[str, Any]:
     """Return the fields of `Speech` that describe the features."""
     if class_of(section) != "AudioToMelSpectrogramPreprocessor":
         raise OnnxportError(
-            f"{archive.path} takes its features from {class_of(section)}.",
+            f"{archive.name} takes its features from {class_of(section)}.",
             "sherpa-onnx computes mel spectrograms only.",
         )
     rate, normalize = section.get("sample_rate", 16000), section.get("normalize", "per_feature")
@@ -161,21 +164,22 @@ def _front_end(section: dict[str, Any], archive: Archive) -> dict[str, Any]:
     }
 
 
-def _look_aheads(encoder: dict[str, Any]) -> dict[int, tuple[list[int], Streaming]]:
+def _look_aheads(encoder: dict[str, Any]) -> dict[int, _Way]:
     """Return the attention context and the streaming steps for each look-ahead in milliseconds."""
     try:
-        ways = Context.parse("encoder", encoder).ways_to_stream()
+        config = Context.parse("encoder", encoder)
     except NotUnderstood:
         return {}
-    found: dict[int, tuple[list[int], Streaming]] = {}
-    for context, steps in ways:
+    windows = config.ways_to_buffer().items()
+    found: dict[int, _Way] = {ms: ([each.left, each.chunk, each.right], each) for ms, each in windows}
+    for context, steps in config.ways_to_stream():
         found.setdefault(steps.look_ahead_ms, (context, steps))
     return found
 
 
 def _choose_streaming(
-    look_aheads: dict[int, tuple[list[int], Streaming]], archive: Archive, options: NemoOptions, job: Job
-) -> tuple[list[int] | None, Streaming | None]:
+    look_aheads: dict[int, _Way], archive: Archive, options: NemoOptions, job: Job
+) -> _Way | tuple[None, None]:
     wanted, choices = options.look_ahead, " or ".join(map(str, look_aheads))
     if not options.streaming:
         if wanted is not None:
@@ -185,9 +189,10 @@ def _choose_streaming(
         return None, None
     if not look_aheads:
         raise OnnxportError(
-            f"{archive.path} cannot stream: that takes causal convolutions and a limited attention context.",
+            f"{archive.name} cannot stream: that takes causal convolutions and a limited attention context, "
+            "or a model that was trained on chunks with a right context, as parakeet-unified was.",
             "Leave out --streaming.",
         )
     if wanted is not None and wanted not in look_aheads:
-        raise OnnxportError(f"{archive.path} was not trained with a look-ahead of {wanted} ms.", f"Give {choices}.")
+        raise OnnxportError(f"{archive.name} was not trained with a look-ahead of {wanted} ms.", f"Give {choices}.")
     return look_aheads[next(iter(look_aheads)) if wanted is None else wanted]

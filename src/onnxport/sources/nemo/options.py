@@ -17,7 +17,7 @@ class NemoOptions(SourceOptions):
         EXPORT_ONLY,
     ] = None
     streaming: Annotated[
-        bool, SPEECH.flag("Export a cache-aware model for sherpa-onnx's OnlineRecognizer."), EXPORT_ONLY
+        bool, SPEECH.flag("Export a cache-aware or unified model for sherpa-onnx's OnlineRecognizer."), EXPORT_ONLY
     ] = False
     look_ahead: Annotated[
         int | None,

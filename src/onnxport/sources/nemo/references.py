@@ -1,14 +1,17 @@
 """What is compared: each graph on identical inputs, and the transcripts of whole recordings."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from onnxport.core.job import Job
 from onnxport.core.manifest import TRANSCRIPTS
+from onnxport.core.parallel import usable_cores
 from onnxport.core.running import Reference, Run, Runner, Sample
 from onnxport.data.audio import AudioReader
 from onnxport.errors import OnnxportError, RunError
@@ -24,6 +27,7 @@ _MAX_CLIPS = 8
 _MAX_SECONDS = 30
 """How much of the recordings the graphs' checks use. Transcripts are of all of them, whole."""
 _MAX_FRAMES = 6000
+_WEIGHTS_FOR_A_THREAD = 1 << 18
 _OTHER_REFERENCE = "Save the model again with NeMo, or add --verify-with nemo."
 _LENGTHS = frozenset({"encoded_lengths", "prednet_lengths", f"{CACHES[2]}_next"})
 
@@ -33,6 +37,7 @@ class InNumpy:
 
     def __init__(self, network: Network) -> None:
         self._network = network
+        self._encoded: dict[bytes, Array] = {}
 
     def call(self, function: str, /, **arguments: Any) -> Any:
         with self.runner(function).open() as run:
@@ -44,6 +49,7 @@ class InNumpy:
 
         @contextmanager
         def open_model() -> Iterator[Run]:
+            pool = ThreadPoolExecutor(usable_cores())
             model: NumpyModel | None = NumpyModel(
                 network.config,
                 network.archive.weights,
@@ -51,6 +57,8 @@ class InNumpy:
                 network.vocabulary.pieces,
                 network.speech.durations,
                 network.context,
+                self._encoded,
+                partial(_multiply, pool),
             )
 
             def run(values: dict[Any, Any]) -> Any:
@@ -59,12 +67,26 @@ class InNumpy:
                         return getattr(model, function)(**values)
                 except (KeyError, ValueError, TypeError, IndexError, ArithmeticError, MemoryError) as error:
                     cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-                    raise RunError(f"NumPy cannot run {network.archive.path}: {cause}.", _OTHER_REFERENCE) from None
+                    raise RunError(f"NumPy cannot run {network.archive.name}: {cause}.", _OTHER_REFERENCE) from None
 
-            yield run
+            with pool, threadpool_limits(1, "blas"):
+                yield run
             model = None  # The caller may still hold `run` while the candidates load.
 
         return Runner(f"NumPy {np.__version__}, from the checkpoint", open_model)
+
+
+def _multiply(pool: ThreadPoolExecutor, x: Array, weight: Array) -> Array:
+    """Return `x @ weight.T`, a large one on all cores. BLAS's own threads would spin between the products."""
+    parts = min(usable_cores(), weight.size // _WEIGHTS_FOR_A_THREAD)
+    if parts < 2:
+        return np.asarray(x @ weight.T)
+
+    def product(part: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(x @ part.T)
+
+    return np.concatenate(list(pool.map(product, np.array_split(weight, parts))), -1)
 
 
 def references(network: Network, source: Nemo | InNumpy, job: Job) -> list[Reference]:
@@ -74,7 +96,7 @@ def references(network: Network, source: Nemo | InNumpy, job: Job) -> list[Refer
 
     def features() -> list[Sample]:
         real = [_features_of(clip, network, source) for clip in recordings()[:_MAX_CLIPS]]
-        return [*real, *_generated_features(network)]
+        return [*real, *_generated_features(network, max((int(each.values["length"][0]) for each in real), default=0))]
 
     makers = {
         "encoder": features,
@@ -117,15 +139,21 @@ def _features_of(clip: Sample, network: Network, source: Nemo | InNumpy) -> Samp
     return _batch(clip.name, features[None], [features.shape[1]], network)
 
 
-def _generated_features(network: Network) -> list[Sample]:
+def _generated_features(network: Network, real_frames: int) -> list[Sample]:
+    """Return noise of several lengths. `real_frames` is the length of the longest recording's features."""
     speech = network.speech
     try:
-        reach = sum(network.context or Context.parse("encoder", network.config["encoder"]).att_context_size[0])
+        context = network.context or Context.parse("encoder", network.config["encoder"]).att_context_size[0]
     except NotUnderstood:
-        reach = 0
+        context = [0, 0]
     # Longer than attention reaches, than a block of it, and than a cache.
-    longest = min((reach + 75) * speech.subsampling_factor + 3, _MAX_FRAMES)
+    longest = min((sum(context) + 75) * speech.subsampling_factor + 3, _MAX_FRAMES)
     cases = {"noise": [150], "other noise": [150], "a short clip": [33], "a padded batch": [longest, longest // 2, 41]}
+    if max(context) < 0 and real_frames >= longest:
+        # Full attention has no blocks, and a recording covers the far positions. Only the padding is left to show.
+        cases = {"noise": [150], "a short clip": [33], "a padded batch": [147, 74, 41]}
+    if speech.buffering:
+        cases["one window"] = [speech.buffering.frames * speech.subsampling_factor]
     samples = []
     for seed, (name, lengths) in enumerate(cases.items()):
         features = _normal(seed, len(lengths), speech.features, max(lengths))

@@ -95,10 +95,7 @@ def _config(folder: HubFolder) -> Config:
 
 
 def _check_front_end(folder: HubFolder, config: Config) -> None:
-    own = folder.settings("processor_config.json").get("feature_extractor") or folder.settings(
-        "preprocessor_config.json"
-    )
-    if not own or not isinstance(own, dict):
+    if not (own := folder.feature_extractor()):
         raise OnnxportError(f"{folder.name} has no preprocessor_config.json.", _SAVE_PROCESSOR)
     if (mels := own.get("feature_size", 80)) != config.num_mel_bins:
         raise OnnxportError(

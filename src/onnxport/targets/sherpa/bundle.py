@@ -5,14 +5,13 @@ sherpa-onnx ends its process on a bad model, so it runs in a worker.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Self
 
-import numpy as np
 from pydantic import BaseModel
 
 from onnxport.core.job import Job
@@ -22,13 +21,13 @@ from onnxport.core.model import Model
 from onnxport.core.running import Candidate, Requirement, Run, Runner
 from onnxport.core.target import Artifacts
 from onnxport.errors import OnnxportError, RunError
-from onnxport.formats.speech import AUDIO, TEXT, NemoDetails, Speech
+from onnxport.formats.speech import AUDIO, NemoDetails, Speech, TimedOutputs, Word
 from onnxport.formats.speech_whisper import Whisper, WhisperDetails
 from onnxport.precision import Precision
 from onnxport.processing import Array
 from onnxport.processing.base import optional
 from onnxport.runners.worker import Worker
-from onnxport.targets.sherpa.family import Family, Hypothesis, file_of, write_graphs
+from onnxport.targets.sherpa.family import Family, Hypothesis, file_of, weights_file, write_graphs
 from onnxport.targets.sherpa.nemo import NemoFamily
 from onnxport.targets.sherpa.whisper import WhisperFamily
 
@@ -132,8 +131,13 @@ def transcript_candidate(folder: Path, family: Family, precision: Precision, job
                     raise RunError(f"It cannot run the graphs: {caught[1][-400:]}", log=worker.log)
                 return hypothesis
 
-            worker.call("load", constructor=constructor.name, arguments=paths | constructor.settings)
-            yield lambda values: {TEXT: np.array(family.transcribe(values[AUDIO], decode))}
+            worker.call(
+                "load",
+                constructor=constructor.name,
+                arguments=paths | constructor.settings,
+                has_weight_files=any((folder / weights_file(file)).exists() for file in constructor.files.values()),
+            )
+            yield lambda values: _transcribe(family, values[AUDIO], decode)
 
     return Candidate(
         file_of(family.graphs[0], precision),
@@ -144,3 +148,14 @@ def transcript_candidate(folder: Path, family: Family, precision: Precision, job
         requirement=Requirement.MEETS_THRESHOLD,
         note=family.why_words_differ if precision is Precision.FP32 else "",
     )
+
+
+def _transcribe(family: Family, audio: Array, decode: Callable[[Array], Hypothesis]) -> TimedOutputs:
+    tokens: list[Word] = []
+
+    def decode_with_times(fed: Array) -> Hypothesis:
+        hypothesis = decode(fed)
+        tokens.extend(family.timed_tokens(hypothesis))
+        return hypothesis
+
+    return TimedOutputs(family.transcribe(audio, decode_with_times), tokens)

@@ -1,7 +1,7 @@
 """The files that sherpa-onnx loads, and what differs between its families of models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import ClassVar
 from onnxport.core.model import Model
 from onnxport.core.running import Candidate
 from onnxport.formats.onnx import write_onnx
+from onnxport.formats.speech import Word
 from onnxport.precision import Precision
 from onnxport.processing import Array
 from onnxport.program.ports import Interface
@@ -34,6 +35,10 @@ class Hypothesis:
 
     text: str
     tokens: int
+    pieces: Sequence[str] = ()
+    """The text of each token. These three are empty where sherpa-onnx has no times."""
+    starts: Sequence[float] = ()
+    durations: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,10 @@ class Family(ABC):
 
     def transcribe(self, audio: Array, decode: Callable[[Array], Hypothesis]) -> str:
         return self.feeding()(audio, decode)
+
+    def timed_tokens(self, hypothesis: Hypothesis) -> list[Word]:
+        """Return the tokens with their times in the audio that `feeding` was given, or none if they have no times."""
+        return []
 
 
 def file_of(graph: str, precision: Precision) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -21,9 +22,11 @@ _EXPECTED = {
 }  # fmt: skip
 """Other values give features that are only somewhat different."""
 _RETRAIN = "Fine-tune the model with sherpa-onnx's setting, or use another runtime."
+_BUFFERED = {"streaming_model_type": "nemo_parakeet_unified_streaming"}
+"""sherpa-onnx chooses its recogniser by this key in the decoder, and then wants it in the encoder too."""
 _SWITCHES = re.compile(
     r"is_tdt|is_giga_am|streaming_model_type|window_size|chunk_shift|cache_last_\w+|pred_rnn_layers|pred_hidden"
-    r"|prompt_dictionary|auto_prompt_id"
+    r"|prompt_dictionary|auto_prompt_id|(left|chunk|right)_(encoder|feature)_frames"
 )
 """Keys that sherpa-onnx reads from some kinds of model. In the others they must stay absent."""
 
@@ -65,6 +68,11 @@ def _check_streaming(speech: Speech) -> None:
             "The model normalises its features over the whole clip, which sherpa-onnx cannot do while streaming.",
             "Leave out --streaming.",
         )
+    if speech.buffering and speech.head != "rnnt":
+        raise OnnxportError(
+            f"sherpa-onnx streams a unified model only with an RNNT head, and this is {speech.head.upper()}.",
+            "Leave out --streaming.",
+        )
     if speech.streaming and speech.head == "tdt":
         raise OnnxportError(
             "sherpa-onnx cannot decode a TDT model while streaming.",
@@ -99,7 +107,7 @@ def metadata(speech: Speech | Whisper, given: dict[str, str]) -> dict[str, str]:
             raise OnnxportError(f"--meta {key}={value} contradicts the model, {actual}.", "Leave it out.")
     if isinstance(speech, Whisper):
         return derived | {"comment": "Whisper model, exported by onnxport"} | given
-    comment = f"{'Streaming ' if speech.streaming else ''}{speech.head.upper()} model, exported by onnxport"
+    comment = f"{'Streaming ' if speech.is_online else ''}{speech.head.upper()} model, exported by onnxport"
     return derived | {"comment": comment} | given | {"url": _url(given.get("url", ""), speech)}
 
 
@@ -151,6 +159,10 @@ def _nemo_keys(speech: Speech) -> dict[str, object]:
         keys |= {"window_size": steps.window, "chunk_shift": steps.shift}
         for cache, shape in (("channel", steps.attention_cache), ("time", steps.convolution_cache)):
             keys |= {f"cache_last_{cache}_dim{axis}": size for axis, size in enumerate(shape, 1)}
+    if speech.buffering:
+        keys |= _BUFFERED
+        for part, frames in speech.buffering:
+            keys |= {f"{part}_encoder_frames": frames, f"{part}_feature_frames": frames * speech.subsampling_factor}
     return keys
 
 
@@ -171,7 +183,16 @@ def confirm_metadata(path: Path, speech: Speech | Whisper) -> None:
     """
     written = read_metadata(path)
     url = {"url": _url(written.get("url", ""), speech)} if isinstance(speech, Speech) else {}
-    for key, value in (_derived(speech) | url).items():
+    _confirm(written, _derived(speech) | url)
+
+
+def confirm_decoder_metadata(path: Path, speech: Speech) -> None:
+    """Raise unless the written decoder of a transducer has the keys that it needs."""
+    _confirm(read_metadata(path), _BUFFERED if speech.buffering else {})
+
+
+def _confirm(written: Mapping[str, str], needed: Mapping[str, object]) -> None:
+    for key, value in needed.items():
         if written.get(key) != str(value):
             raise RunError(f"Its metadata has {key}={written.get(key)}, and the model needs {key}={value}.")
 
@@ -186,6 +207,8 @@ def _set(given: dict[str, str], model: Model, job: Job) -> str | None:
     speech = details.whisper if isinstance(details, WhisperDetails) else model.details_as(NemoDetails).speech
     keys, url = metadata(speech, given), given.get("url")
     model.onnx.metadata_props.update(keys)
+    if isinstance(speech, Speech) and speech.buffering:
+        model.graphs["decoder"].metadata_props.update(_BUFFERED)
     if url is not None and url != keys["url"]:
         job.warn(f"The url was written as {keys['url']}, because sherpa-onnx tells TDT from RNNT by a 'tdt' in it.")
     return f"set {', '.join(keys)}"

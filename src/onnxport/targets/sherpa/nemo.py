@@ -13,7 +13,7 @@ from onnxport.core.model import Model
 from onnxport.core.running import Candidate, Run, Runner
 from onnxport.errors import RunError
 from onnxport.formats.onnx import read_onnx
-from onnxport.formats.speech import CACHES, NemoDetails, Speech, Streaming
+from onnxport.formats.speech import CACHES, NemoDetails, Speech, Streaming, Word
 from onnxport.passes.precision.as_written import as_written_runner
 from onnxport.passes.tape import OpTape
 from onnxport.precision import Precision
@@ -22,7 +22,7 @@ from onnxport.program import ForEach, Input, Interface, Output, Program, State
 from onnxport.program.statements import execute, statements_of
 from onnxport.runners.ort import ort_runner
 from onnxport.targets.sherpa.family import BLANK, HOTWORDS, TOKENS, Constructor, Family, Hypothesis, MinVersion, file_of
-from onnxport.targets.sherpa.metadata import confirm_metadata
+from onnxport.targets.sherpa.metadata import confirm_decoder_metadata, confirm_metadata
 
 _NEVER = -10000.0
 
@@ -34,12 +34,15 @@ class NemoFamily(Family):
 
     def __init__(self, speech: Speech) -> None:
         self._speech, self.graphs, self.recognizer = speech, speech.graphs, speech.recognizer
+        self._frame_seconds = speech.subsampling_factor * speech.front_end["window_stride"]
 
     def min_version(self) -> MinVersion:
         if self._speech.streaming and self._speech.head == "ctc":
             return MinVersion("2.0.1", "Older ones give a streaming CTC model the wrong features, and report no error.")
         if self._speech.streaming:
             return MinVersion("1.13.5", "Older ones decode a streaming transducer wrongly, and report no error.")
+        if self._speech.buffering:
+            return MinVersion("1.13.2", "Older ones cannot stream a unified model.")
         return MinVersion("1.12.36", "Older ones look for a large model's weights in the current folder.")
 
     def write_tokens(self, model: Model, folder: Path) -> None:
@@ -52,14 +55,14 @@ class NemoFamily(Family):
 
     def constructor(self, precision: Precision) -> Constructor:
         speech = self._speech
-        recognizer = "OnlineRecognizer" if speech.streaming else "OfflineRecognizer"
+        recognizer = "OnlineRecognizer" if speech.is_online else "OfflineRecognizer"
         files = {"model" if graph == "ctc" else graph: file_of(graph, precision) for graph in speech.graphs}
         files["tokens"] = TOKENS
         settings: dict[str, object] = {"feature_dim": speech.features}
         if speech.head == "ctc":
             return Constructor(f"{recognizer}.from_nemo_ctc", files, settings)
         # The online recogniser tells a NeMo model by its decoder, and knows no such model type.
-        settings["model_type"] = "" if speech.streaming else "nemo_transducer"
+        settings["model_type"] = "" if speech.is_online else "nemo_transducer"
         return Constructor(f"{recognizer}.from_transducer", files, settings)
 
     def advice(self, model: Model) -> list[str]:
@@ -67,6 +70,12 @@ class NemoFamily(Family):
             before, after = self._silence()
             return [
                 f"Feed {before:g} s of silence first and {after:g} s last, or words at the ends of a stream are lost."
+            ]
+        if window := self._speech.buffering:
+            return [
+                f"It encodes {window.frames * self._frame_seconds:.3g} s again for every "
+                f"{window.chunk * self._frame_seconds:.3g} s of a stream, which is {window.frames / window.chunk:.0f} "
+                "times the work of an export without --streaming."
             ]
         if model.details_as(NemoDetails).vocabulary.scores and self._speech.head != "ctc":
             return [
@@ -81,6 +90,17 @@ class NemoFamily(Family):
     def feeding(self) -> partial[str]:
         before, after = (round(seconds * self._speech.sample_rate) for seconds in self._silence())
         return partial(feed_between_silence, before=before, after=after)
+
+    def timed_tokens(self, hypothesis: Hypothesis) -> list[Word]:
+        """Only a TDT model says how long a token lasts. In the others it gets one frame, as in NeMo."""
+        if len(hypothesis.starts) != len(hypothesis.pieces):  # A streaming recogniser hides <unk>, but not its time.
+            return []
+        before, _ = self._silence()
+        durations = hypothesis.durations or [0.0] * len(hypothesis.starts)
+        return [
+            Word(piece, start - before, start - before + max(duration, self._frame_seconds))
+            for piece, start, duration in zip(hypothesis.pieces, hypothesis.starts, durations, strict=True)
+        ]
 
     def _silence(self) -> tuple[float, float]:
         """Seconds to put before and after a stream.
@@ -119,6 +139,8 @@ def _runner(plain: Runner, path: Path, graph: str, speech: Speech) -> Runner:
         with plain.open() as run:
             if is_main:
                 confirm_metadata(path, speech)
+            elif graph == "decoder":
+                confirm_decoder_metadata(path, speech)
             if is_main and speech.streaming:
                 yield partial(_run_streaming, speech.streaming, speech.head == "ctc", run)
             else:

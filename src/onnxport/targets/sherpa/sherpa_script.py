@@ -4,6 +4,7 @@ import json
 import os
 from contextlib import suppress
 from operator import attrgetter
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,10 @@ import sherpa_onnx
 _loaded = SimpleNamespace()
 
 
-def load(constructor: str, arguments: dict[str, Any]) -> None:
+def load(constructor: str, arguments: dict[str, Any], has_weight_files: bool) -> None:
+    if has_weight_files:  # onnxruntime then computes from the mapped files, and loads several times as fast.
+        Path("cpu.config").write_text("SessionConfig.session.disable_prepacking=1\n")
+        arguments = arguments | {"provider": "cpu:cpu.config"}
     _loaded.recognizer = attrgetter(constructor)(sherpa_onnx)(**arguments, num_threads=min(os.cpu_count() or 1, 4))
 
 
@@ -30,7 +34,12 @@ def transcribe(audio: Any, rate: int) -> dict[str, Any]:
 
 
 def _hypothesis(result: Any) -> dict[str, Any]:
-    return {"text": str(result.text).strip(), "tokens": len(_tokens(result))}
+    tokens = _tokens(result)
+    hypothesis = {"text": str(result.text).strip(), "tokens": len(tokens)}
+    if not result.timestamps:
+        return hypothesis
+    durations = getattr(result, "durations", [])  # A streaming recogniser has none.
+    return hypothesis | {"pieces": tokens, "starts": list(result.timestamps), "durations": list(durations)}
 
 
 def _tokens(result: Any) -> list[str]:

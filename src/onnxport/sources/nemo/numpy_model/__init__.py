@@ -4,6 +4,7 @@ It reads the config and the weights itself, and imports nothing of the graph bui
 in the other. Its arguments and results are named as the graphs' ports are, like those of `nemo_script`.
 """
 
+import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from onnxport.errors import RunError
 from onnxport.formats.checkpoint import StoredTensor
 from onnxport.processing import Array, Tensors
 from onnxport.sources.nemo.numpy_model.encoder import Encoder
-from onnxport.sources.nemo.numpy_model.layers import Weights, log_softmax
+from onnxport.sources.nemo.numpy_model.layers import Checkpoint, Multiply, Weights, log_softmax
 from onnxport.sources.nemo.numpy_model.transducer import Transducer
 
 _GUARDS = {"tiny": float(np.finfo(np.float32).tiny), "eps": float(np.finfo(np.float32).eps)}
@@ -29,10 +30,17 @@ class NumpyModel:
         pieces: Sequence[str],
         durations: Sequence[int],
         context: list[int] | None,
+        encoded: dict[bytes, Array],
+        multiply: Multiply,
     ) -> None:
-        """`context` is the attention context to stream with. None runs whole clips."""
-        self._config, self._pieces, self._streams = config, pieces, context is not None
-        self._modules = modules = {name: Weights(weights, prefix) for name, prefix in prefixes.items()}
+        """`context` is the attention context to stream with: left and right for caches, or left, chunk and right.
+
+        `encoded` keeps the encoder's outputs for single clips, so that `transcripts` need not compute them again.
+        """
+        self._config, self._pieces, self._encoded = config, pieces, encoded
+        self._streams = context is not None and len(context) == 2
+        checkpoint = Checkpoint(weights)
+        self._modules = modules = {name: Weights(checkpoint, prefix, multiply) for name, prefix in prefixes.items()}
         self._encoder = Encoder(config["encoder"], modules["encoder"], context)
         if "joint" in config:
             self._transducer = Transducer(config, modules["decoder"], modules["joint"], len(pieces), durations)
@@ -63,7 +71,9 @@ class NumpyModel:
     def transcripts(self, audio: Array) -> Tensors:
         """Decode the whole clip greedily."""
         features = self.features(audio).T
-        encoded, _ = self._encoder.whole(features, len(features))
+        encoded = self._encoded.pop(_digest(features), None)
+        if encoded is None:
+            encoded, _ = self._encoder.whole(features, len(features))
         if "joint" in self._config:
             tokens = self._transducer.decode(encoded)
         else:
@@ -79,8 +89,14 @@ class NumpyModel:
         encode = self._encoder.stream if self._streams else self._encoder.whole
         clips = [encode(clip.T, int(length)) for clip, length in zip(features, lengths, strict=True)]
         encoded, *others = map(np.stack, zip(*clips, strict=True))
+        if not self._streams and lengths.tolist() == [features.shape[2]]:
+            self._encoded[_digest(features[0].T)] = encoded[0]
         names = ("encoded_lengths", "cache_last_channel_next", "cache_last_time_next", "cache_last_channel_len_next")
         return encoded, dict(zip(names, others, strict=False))
+
+
+def _digest(features: Array) -> bytes:
+    return hashlib.sha256(features.tobytes()).digest()
 
 
 def log_mel(audio: Array, config: dict[str, Any], weights: Weights) -> Array:

@@ -16,8 +16,8 @@ class Encoder:
     def __init__(self, config: dict[str, Any], weights: Weights, context: list[int] | None) -> None:
         self._config, self._weights = config, weights
         self._depth, self._width = config["n_layers"], config["d_model"]
-        self._left, self._right = context or _default_context(config)
-        self._attention = SelfAttention(config, self._left, self._right)
+        self._left, *chunk, self._right = context or _default_context(config)
+        self._attention = SelfAttention(config, self._left, self._right, *chunk)
         kernel, reach = config.get("conv_kernel_size", 31), config.get("conv_context_size")
         self._before: int = (kernel - 1) // 2
         if reach == "causal":
@@ -131,9 +131,13 @@ def _halve(x: Array, weight: Array, padding: tuple[int, int]) -> Array:
 
 
 class SelfAttention:
-    """Self-attention with relative positions, as Transformer-XL defines it. It sees `left` and `right` frames."""
+    """Self-attention with relative positions, as Transformer-XL defines it. It sees `left` and `right` frames.
 
-    def __init__(self, config: dict[str, Any], left: int, right: int) -> None:
+    With a `chunk`, those are counted from the ends of each chunk of that size.
+    """
+
+    def __init__(self, config: dict[str, Any], left: int, right: int, chunk: int | None = None) -> None:
+        self._chunk = chunk
         self._heads, self._left, self._right = config.get("n_heads", 4), left, right
         local = config.get("self_attention_model") == "rel_pos_local_attn"
         self._in_chunks = config.get("att_context_style") == "chunked_limited" and right >= 0 and not local
@@ -180,6 +184,9 @@ class SelfAttention:
 
     def _sees(self, query: Array, key: Array) -> Array:
         left, right = self._left, self._right
+        if self._chunk:
+            first = query - query % self._chunk
+            return np.asarray((first - left <= key) & (key < first + self._chunk + right))
         if self._in_chunks:
             size = right + 1
             chunks_back = query // size - key // size

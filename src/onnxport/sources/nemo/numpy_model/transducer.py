@@ -34,7 +34,7 @@ class Transducer:
         x, lstm = self._prediction["embed.weight"][tokens], self._prediction.under("dec_rnn.lstm")
         h, c = h.copy(), c.copy()
         for n in range(len(h)):
-            gates = x @ lstm[f"weight_ih_l{n}"].T + h[n] @ lstm[f"weight_hh_l{n}"].T
+            gates = lstm.product(f"weight_ih_l{n}", x) + lstm.product(f"weight_hh_l{n}", h[n])
             admit, forget, cell, output = np.split(gates + lstm[f"bias_ih_l{n}"] + lstm[f"bias_hh_l{n}"], 4, 1)
             c[n] = sigmoid(forget) * c[n] + sigmoid(admit) * np.tanh(cell)
             x = h[n] = sigmoid(output) * np.tanh(c[n])
