@@ -140,3 +140,29 @@ def whisper(folder, multilingual=True, mels=80, dtype="float32", tied=True, shar
         generation["task_to_id"] = {task: ids[task] for task in ("transcribe", "translate")}
     (folder / "generation_config.json").write_text(json.dumps(generation | {"max_length": 12}))
     return folder
+
+
+def parakeet(folder, head, biases=True, mels=80, dtype="float32", shard="1GB", **settings):
+    """Norms, biases and statistics are random too, as their defaults hide mistakes."""
+    import tokenizers
+    import transformers
+
+    pieces = ["<unk>", "\u2581", *"abcd", "\u2581a", "ab"]
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({piece: at for at, piece in enumerate(pieces)}, []))
+    words.decoder = tokenizers.decoders.Metaspace()
+    words.add_special_tokens(["<unk>", "<blank>"])
+    folder.mkdir()
+    words.save(str(folder / "tokenizer.json"))
+    transformers.ParakeetFeatureExtractor(feature_size=mels).save_pretrained(folder)
+    encoder = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    encoder |= {"attention_bias": biases, "convolution_bias": biases, "scale_input": biases}
+    encoder |= {"subsampling_conv_channels": 4, "num_mel_bins": mels}
+    blank = {"pad_token_id": 8} if head == "CTC" else {"blank_token_id": 8, "decoder_hidden_size": 12}
+    config = getattr(transformers, f"Parakeet{head}Config")(encoder_config=encoder, vocab_size=9, **blank, **settings)
+    torch.manual_seed(0)
+    model = getattr(transformers, f"ParakeetFor{head}")(config)
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor += 0.2 * torch.randn_like(tensor)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    return folder

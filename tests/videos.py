@@ -44,3 +44,14 @@ def write_sound(path, audio, rate):
         stream = file.add_stream("aac", 48000)
         file.mux(stream.encode(frame) + stream.encode(None))
     return path
+
+
+def read_subtitles(path):
+    """Each cue's text, start and duration, as FFmpeg reads them for a player."""
+    with av.open(path) as file:
+        packets = [packet for packet in file.demux(subtitles=0) if packet.size]
+        return [
+            (each.dialogue.decode(), float(packet.pts * packet.time_base), float(packet.duration * packet.time_base))
+            for packet in packets
+            for each in packet.decode()
+        ]

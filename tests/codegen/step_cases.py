@@ -385,14 +385,17 @@ def speech(dice):
 
 
 def long_recordings(dice):
-    """`INFER` spells out the loudest of each five values, so any other cut gives another text."""
-    audio = dice.normal(500 * dice.size(1, 100), spread=0.1)
-    audio[: 500 * dice.one_of(0, 0, 27)] *= 1e-5
-    return Case({"x": audio}, [Call(transcribe_in_pieces, ("x", segmentation.INFER), ("y",), {"rate": 500})])
+    """`INFER` spells out the larger of each two values, so any other cut gives another text."""
+    rate, seconds = 1000, dice.size(1, 100)
+    levels = np.where(dice.random.random(4 * seconds) < dice.one_of(0, 0.05, 0.3), dice.one_of(1.7, 30), 1)
+    audio = dice.normal(rate * seconds, spread=dice.one_of(0.1, 1e-5)) * np.repeat(levels, rate // 4).astype("float32")
+    audio[: rate * dice.one_of(0, 0, 27)] = 0
+    audio = audio[: dice.one_of(None, None, None, rate // 2)]
+    return Case({"x": audio}, [Call(transcribe_in_pieces, ("x", segmentation.INFER), ("y",), {"rate": rate})])
 
 
 def model_for_recordings():
-    return calls_of([Reshape(shape=[1, -1, 5]), DecodeCtc(tokens=["", "a", "b", "c", "d"])], "x", "x")
+    return calls_of([Reshape(shape=[1, -1, 2]), DecodeCtc(tokens=["a", "b"])], "x", "x")
 
 
 def text_regions(dice):

@@ -168,6 +168,8 @@ def test_speech_gives_the_words_of_run(tmp_path, out, monkeypatch):
     onnxport.export(clip.with_suffix(".nemo"), to="sherpa-onnx", out=out, samples=clip, save_samples=True)
     folder, (audio, rate) = built(out, WITH_SHERPA), soundfile.read(clip)
     long = np.tile(np.pad(audio, rate), 32 * rate // (len(audio) + 2 * rate) + 1)
+    long = np.concatenate([np.zeros(35 * rate), long, np.zeros(9 * rate), audio])
+    long += np.random.default_rng(0).normal(0, 1e-3, len(long))
     soundfile.write(tmp_path / "long.wav", np.stack([long, long], 1), rate)
     assert transcript(folder, out, tmp_path / "long.wav") == onnxport.load(out).run(tmp_path / "long.wav").text != ""
     assert "16-bit WAV" in run_c(folder, out, clip, check=False).stderr

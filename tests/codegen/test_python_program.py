@@ -41,6 +41,8 @@ def test_a_cloud_gives_the_map(exported, tmp_path):
 def test_a_long_recording_is_cut_as_run_cuts_it(exported, tmp_path):
     bundle, (audio, rate) = exported("speech").path, soundfile.read(ROOT / "examples/digits.flac")
     long = np.tile(np.pad(audio, rate), 32 * rate // (len(audio) + 2 * rate) + 1)
+    long = np.concatenate([np.zeros(35 * rate), long, np.zeros(9 * rate), audio])
+    long += np.random.default_rng(0).normal(0, 1e-3, len(long))
     soundfile.write(tmp_path / "long.wav", np.stack([long, long], 1), rate)
     expected = onnxport.load(bundle).run(tmp_path / "long.wav").text
     assert len(expected.split()) > 8

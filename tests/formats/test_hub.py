@@ -12,12 +12,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import onnxport
-from support import environment
+from support import ROOT, cli, environment, sweep_except
 
 COMMIT = "a" * 40
 FILES = {"config.json": b'{"model_type": "resnet"}', "pytorch_model.bin": b"a pickle", "own.py": b"code"}
 REPOSITORIES = {"open": FILES | {"model.safetensors": b"weights"}, "pickled": FILES, "gated": FILES}
 REPOSITORIES |= {"mirrored": REPOSITORIES["open"], "other": {"model.onnx": b"a graph"}}
+NEMO = {"README.md": b"", "digits.nemo": (ROOT / "examples/digits.nemo").read_bytes()}
+REPOSITORIES |= {"nemo": NEMO, "nemo-beside": NEMO | FILES | {"config.json": b"{}"}, "nemos": NEMO | {"b.nemo": b"b"}}
 # huggingface_hub reads its settings on import, so this runs in a process of its own.
 PROGRAM = """
 import json, logging, sys
@@ -77,9 +79,13 @@ def hub():
         server.shutdown()
 
 
-def fetch(home, port, *names, **variables):
+def client_settings(home, port):
     settings = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HUB_CACHE": home / "hub", "HF_HUB_OFFLINE": 0}
-    env = environment(HF_HOME=home, HF_TOKEN="", NO_PROXY="127.0.0.1", no_proxy="127.0.0.1", **settings | variables)
+    return settings | {"HF_HOME": home, "HF_TOKEN": "", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+
+
+def fetch(home, port, *names, **variables):
+    env = environment(**client_settings(home, port) | variables)
     done = subprocess.run([sys.executable, "-c", PROGRAM, *names], env=env, capture_output=True, text=True, check=True)
     return json.loads(done.stdout), done.stderr
 
@@ -91,6 +97,7 @@ def test_a_name_brings_only_what_is_needed_and_each_failure_has_its_cause(hub, t
         "hf:owner/open@v9": "has no revision 'v9'",
         "hf:owner/pickled": "has no model.safetensors. Pickled weights",
         "hf:owner/other": "has no config.json",
+        "hf:owner/nemos": "several models: .*b.nemo.*hf download owner/nemos FILE",
         "hf:owner/down": "answers 503",
         "hf:a/b/c": "Write it as hf:OWNER/NAME",
     }
@@ -111,6 +118,18 @@ def test_a_name_brings_only_what_is_needed_and_each_failure_has_its_cause(hub, t
             found, _ = fetch(tmp_path, closed.getsockname()[1], "hf:owner/open", "hf:owner/new", HF_HUB_OFFLINE=offline)
             assert found["hf:owner/open"] == opened
             assert cause in found["hf:owner/new"]
+
+
+@pytest.mark.parametrize(("name", "offline"), sweep_except([("nemo", [0, 1]), ("nemo-beside", [0])], ("nemo", [0, 1])))
+def test_a_repository_with_a_nemo_file_is_exported_by_name(name, offline, hub, tmp_path, out):
+    for each in offline:
+        settings = client_settings(tmp_path, hub.server_port) | {"HF_HUB_OFFLINE": each}
+        done = cli("export", f"hf:owner/{name}", "--to", "sherpa-onnx", "--no-verify", "-o", out, **settings)
+        assert done.returncode == 0, done.stderr
+    source = json.loads((out / "onnxport.json").read_text())["source"]
+    assert (source["name"], source["revision"], list(source["files"])) == (f"hf:owner/{name}", COMMIT, ["digits.nemo"])
+    assert not {"own.py", "pytorch_model.bin"} & {path.name for path in tmp_path.rglob("*")}
+    assert onnxport.load(out).run(ROOT / "examples/digits.flac").text == "four two seven one"
 
 
 @pytest.mark.parametrize(

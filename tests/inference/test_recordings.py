@@ -1,7 +1,10 @@
 """Long recordings in `run` and `eval`."""
 
+import json
 import tracemalloc
+from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -11,7 +14,8 @@ import onnxport
 from benchmarks.harness import measure
 from benchmarks.harness import onnxport as command
 from onnxport.data.audio import LONGEST_SECONDS, cut_at_pauses, read_audio
-from support import ROOT, weights
+from support import ROOT, cli, weights
+from videos import read_subtitles
 
 RATE, SPOKEN = 16000, "four two seven one"
 CLIP = soundfile.read(ROOT / "examples/digits.flac", dtype="float32")[0]
@@ -72,9 +76,46 @@ def test_a_long_file_is_heard_whole_and_never_held_whole(recognizer, tmp_path):
     assert peak < 240 * RATE * 4
 
 
-def test_no_words_are_invented_for_a_long_silence(recognizer):
+def test_no_words_are_invented_for_silence_or_noise(recognizer):
     with onnxport.load(recognizer) as bundle:
-        assert bundle.run(np.zeros(70 * RATE)).text == ""
+        for audio in (np.zeros(70 * RATE), weights(70 * RATE, scale=0.003), weights(2 * RATE, scale=0.1)):
+            result = bundle.run(audio)
+            assert (result.text, result.words) == ("", [])
+
+
+def test_words_have_their_times_in_the_whole_recording(recognizer, tmp_path, out):
+    starts, audio = [4.5, 27, 33, 71.25], weights(80 * RATE, scale=0.01)
+    for start in starts:
+        audio[int(start * RATE) :][: len(CLIP)] += CLIP
+    soundfile.write(tmp_path / "talk.wav", audio, RATE)
+    (result,) = json.loads(cli("run", recognizer, tmp_path / "talk.wav", "--json", "-o", out).stdout)["results"]
+    assert [word["text"] for word in result["words"]] == result["text"].split()
+    ends = np.add(starts, len(CLIP) / RATE)
+    heard = [
+        [word for word in result["words"] if start - 0.3 <= word["start"] < word["end"] <= end + 0.3]
+        for start, end in zip(starts, ends, strict=True)
+    ]
+    assert sum(map(len, heard)) == len(result["words"])
+    texts = [" ".join(word["text"] for word in words) for words in heard]
+    assert all(SPOKEN in text for text in texts)  # This small model may also take the start of a clip for a word.
+    for suffix in ("srt", "vtt"):
+        cues = read_subtitles(out / f"talk.transcript.{suffix}")
+        assert [cue[:2] for cue in cues] == [
+            (text, words[0]["start"]) for text, words in zip(texts, heard, strict=True)
+        ]
+
+
+def test_times_count_from_the_start_of_a_video_whose_sound_starts_later(recognizer, tmp_path):
+    with av.open(tmp_path / "late.mkv", "w") as file:
+        pictures, sound = file.add_stream("ffv1", 1, width=16, height=16), file.add_stream("flac", RATE, layout="mono")
+        file.mux([*pictures.encode(av.VideoFrame(16, 16, "yuv420p")), *pictures.encode()])
+        frame = av.AudioFrame.from_ndarray(CLIP[None], "flt", "mono")
+        frame.sample_rate, frame.pts, frame.time_base = RATE, 6 * RATE, Fraction(1, RATE)
+        file.mux([*sound.encode(frame), *sound.encode()])
+    with onnxport.load(recognizer) as bundle:
+        late, plain = bundle.run(tmp_path / "late.mkv").words, bundle.run(np.pad(CLIP, (6 * RATE, 0))).words
+    assert [word.start for word in late] == pytest.approx([word.start for word in plain], abs=0.1)
+    assert 5.5 < late[0].start < 6.5
 
 
 @pytest.mark.sweep

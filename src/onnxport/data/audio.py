@@ -21,24 +21,18 @@ LONGEST_SECONDS = 29
 _EARLIEST_CUT, _LATEST_CUT = 14, 24
 """Seconds. After a later cut, the last piece is often nothing but the silence at the end."""
 _FRAMES_A_SECOND, _PAUSE_FRAMES = 100, 41
-_SILENCE = 1e-4
-"""Three steps of 16-bit audio. Recognisers invent words for a piece that holds no more."""
 
 
 def cut_at_pauses(blocks: Iterable[Array], rate: int) -> Iterator[Array]:
     """Yield pieces of `LONGEST_SECONDS` at most, from blocks of any size. A short recording stays whole."""
     waiting = np.zeros(0, np.float32)
-    is_cut = False
     for block in blocks:
         waiting = np.concatenate([waiting, block]) if len(waiting) else block
         while len(waiting) > LONGEST_SECONDS * rate:
             cut = quietest_place(waiting, rate, _EARLIEST_CUT * rate, _LATEST_CUT * rate)
-            is_cut = True
-            piece, waiting = waiting[:cut], waiting[cut:]
-            if not _is_silent(piece):
-                yield piece
-    if not (is_cut and _is_silent(waiting)):
-        yield waiting
+            yield waiting[:cut]
+            waiting = waiting[cut:]
+    yield waiting
 
 
 def join_texts(texts: Iterable[str]) -> str:
@@ -56,10 +50,6 @@ def quietest_place(audio: Array, rate: int, start: int, end: int) -> int:
     loudness = audio[start : start + count * hop].reshape(count, hop).std(axis=1)
     frame = int(np.convolve(loudness, np.hanning(_PAUSE_FRAMES), "valid").argmin()) + _PAUSE_FRAMES // 2
     return start + frame * hop
-
-
-def _is_silent(audio: Array) -> bool:
-    return bool(np.abs(audio).max() < _SILENCE)
 
 
 _BLOCK = 1 << 16
@@ -104,9 +94,15 @@ class AudioReader(Reader):
 def pieces_of(sample: Sample, port: Input) -> Iterator[Sample]:
     """Cut a recording at its pauses. A long file is never in memory as a whole."""
     assert port.sample_rate
+    pieces = cut_at_pauses(blocks_of(sample, port), port.sample_rate)
+    return (Sample(sample.name, {port.key: piece}) for piece in pieces)
+
+
+def blocks_of(sample: Sample, port: Input) -> Iterable[Array]:
+    """Return the audio of a sample in blocks. Those of a long one come from its file."""
+    assert port.sample_rate
     long_file = sample.file if callable(sample.content) else None
-    blocks = audio_blocks(long_file, port.sample_rate) if long_file else [sample.values[port.key]]
-    return (Sample(sample.name, {port.key: piece}) for piece in cut_at_pauses(blocks, port.sample_rate))
+    return audio_blocks(long_file, port.sample_rate) if long_file else [sample.values[port.key]]
 
 
 def read_audio(path: Path, rate: int) -> Array:

@@ -132,4 +132,5 @@ def transcript_reference(
     (port,) = recognizer.inputs
     assert port.sample_rate
     noise = np.random.default_rng(0).standard_normal(_NOISE_SECONDS * port.sample_rate, np.float32) / 100
+    noise.reshape(4 * _NOISE_SECONDS, -1)[::2] /= 10  # In bursts, as steady noise would not reach the model.
     return Reference(lambda: [Sample("noise", {port.key: noise}, generated=True)], None, TRANSCRIPTS)

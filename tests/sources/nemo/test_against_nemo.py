@@ -2,6 +2,7 @@
 
 import ast
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import soundfile
 
 import onnxport
 from onnxport.core.job import Job
-from onnxport.formats.onnx_metadata import read_metadata
+from onnxport.formats.onnx_metadata import edit_metadata, read_metadata
 from onnxport.formats.speech import CACHES
 from onnxport.sources.nemo import config, conformer, numpy_model
 from onnxport.sources.nemo.archive import read_archive
@@ -19,7 +20,7 @@ from onnxport.sources.nemo.options import NemoOptions
 from onnxport.sources.nemo.references import InNumpy
 from onnxport.sources.speech import slice_axis
 from onnxport.sources.torchvision_ops import prepare_torchvision
-from support import ROOT, operators, relative_l2, run_onnx, weights
+from support import ROOT, operators, relative_l2, run_onnx, sweep_except, weights
 
 MODULES = "nemo.collections.asr.modules."
 LABELS, MELS, WIDTH, HIDDEN = list(" abcdefg"), 80, 24, 16
@@ -28,15 +29,15 @@ FAST = {"subsampling": "dw_striding", "subsampling_factor": 8, "conv_kernel_size
 CAUSAL = {"causal_downsampling": True, "conv_context_size": "causal", "conv_norm_type": "layer_norm"}
 CHUNKED = {"att_context_style": "chunked_limited", "att_context_size": [[12, 3], [12, 0], [14, 6]]}
 LOCAL = {"self_attention_model": "rel_pos_local_attn", "att_context_size": [16, 16]}
+UNIFIED = {"att_context_style": "chunked_limited_with_rc", "conv_context_style": "dcc"}
+UNIFIED |= {"att_context_size": [-1, -1, -1], "att_chunk_context_size": [[70], [1, 2, 7], [0, 2, 5, 7]]}
 ENCODERS = {
     "conformer recipe": {},
     "fastconformer recipe": FAST,
     "parakeet-tdt-0.6b-v3": FAST | {"use_bias": False, "xscaling": False, "feat_in": 128},
     "parakeet-tdt_ctc-110m": FAST | {"xscaling": False},
     "nemotron": FAST | CAUSAL | CHUNKED | {"use_bias": False, "xscaling": False, "feat_in": 128},
-    "parakeet-unified": FAST
-    | {"att_context_style": "chunked_limited_with_rc", "conv_context_style": "dcc"}
-    | {"att_context_size": [-1, -1, -1], "att_chunk_context_size": [[70], [1, 2, 7], [0, 2, 7]]},
+    "parakeet-unified": FAST | UNIFIED,
     "long recipe": FAST | LOCAL | {"att_context_size": [128, 128], "global_tokens": 1},
     "unified, saved with a context": FAST
     | {"att_context_style": "chunked_limited_with_rc"}
@@ -295,6 +296,39 @@ class TestBuilderAndNumpyReference:
         assert_close(reference[f"{CACHES[1]}_next"], theirs[1].transpose(0, 1))
         assert reference[f"{CACHES[2]}_next"].tolist() == theirs[2].tolist()
         assert reference["encoded_lengths"].tolist() == total.tolist()
+
+    @pytest.mark.filterwarnings("ignore")
+    @pytest.mark.parametrize(
+        ("look_ahead", "context"),
+        sweep_except([(None, [70, 7, 7]), (480, [70, 2, 5]), (160, [70, 1, 2])], (None, [70, 7, 7])),
+    )
+    def test_a_unified_model_streams_as_nemos_own_export_does(self, look_ahead, context, build, torch, tmp_path, out):
+        """These are the three contexts that sherpa-onnx publishes."""
+        model, path = build(FAST | UNIFIED | {"feat_in": 128}, layers=2, preprocessor={"normalize": "per_feature"})
+        result = export(path, out, streaming=True, look_ahead=look_ahead, verify=True, samples=CLIP)
+        assert result.verdict == "passed", result.reason
+        assert "OnlineRecognizer.from_transducer" in result.advice[0]
+        keys = read_metadata(out / "encoder.onnx")
+        for unit, factor in (("encoder", 1), ("feature", 8)):
+            sizes = [int(keys[f"{part}_{unit}_frames"]) for part in ("left", "chunk", "right")]
+            assert sizes == [factor * frames for frames in context]
+
+        model.encoder.set_default_att_context_size(context)
+        lengths = np.array([8 * sum(context) + 90, 8 * sum(context), 30])
+        features = weights(3, 128, lengths[0])
+        expected = model.encoder(audio_signal=torch.tensor(features), length=torch.tensor(lengths))[0]
+        assert_close(run_onnx(out / "encoder.onnx", features, lengths)[0], expected)
+        options = {"streaming": True, "look_ahead": look_ahead}
+        assert_close(in_numpy(path, "encoder", options, audio_signal=features, length=lengths)["outputs"], expected)
+
+        theirs = shutil.copytree(out, tmp_path / "theirs")
+        for name, module in (("encoder", model.encoder), ("decoder", model.decoder), ("joiner", model.joint)):
+            module.export(str(theirs / f"{name}.onnx"))
+            edit_metadata(theirs / f"{name}.onnx", lambda _, name=name: read_metadata(out / f"{name}.onnx"))
+        audio = np.tile(soundfile.read(CLIP, dtype="float32")[0], 4)
+        heard = [onnxport.load(folder).run(audio).text for folder in (out, theirs)]
+        assert heard[0] == heard[1]
+        assert len(set(heard[0])) > 1
 
     def test_what_cannot_stream_is_refused(self, build, out):
         _, path = build(FAST | CAUSAL | CHUNKED, "EncDecHybridRNNTCTCModel", durations=[0, 1, 2])

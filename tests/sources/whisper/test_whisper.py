@@ -188,6 +188,7 @@ def test_without_transformers_the_bundle_runs_and_is_unchecked(saved, out, monke
 def test_no_audio_is_dropped_when_sherpa_runs_out_of_time_or_tokens(saved, out):
     whisper = export(saved(), out, verify=False).target.details(Details).whisper
     family, audio = Details(whisper=whisper.model_copy(update={"context": 448})).family, weights(70 * RATE)
+    audio.reshape(280, -1)[::2] /= 10  # Steady noise is left out.
 
     def decode(piece):
         """Ten tokens a second, with sherpa-onnx's limits. The text says how many samples they cover."""
@@ -197,7 +198,41 @@ def test_no_audio_is_dropped_when_sherpa_runs_out_of_time_or_tokens(saved, out):
     assert sum(map(int, family.transcribe(audio, decode).split())) == len(audio)
 
 
+@pytest.mark.parametrize(
+    ("said", "kept"),
+    [("[MUSIC PLAYING]", False), ("(sad music)", False), ("*Skip*", False), ("(a) or (b)", True), ("[x] marks", True)],
+)
+def test_the_label_of_a_sound_is_no_transcript(said, kept, saved, out):
+    family = export(saved(), out, verify=False).target.details(Details).family
+    assert family.transcribe(read_audio(CLIP, RATE), lambda piece: Hypothesis(said, 4)) == (said if kept else "")
+
+
+def test_without_times_each_piece_is_one_entry_of_words(saved, out):
+    clip = read_audio(CLIP, RATE)
+    with onnxport.load(export(saved(), out, verify=False).path) as bundle:
+        result = bundle.run(np.concatenate([np.zeros(5 * RATE), clip, np.zeros(20 * RATE), clip]))
+    assert " ".join(piece.text for piece in result.words) == result.text
+    seconds = len(clip) / RATE
+    for piece, start in zip(result.words, (5, 25 + seconds), strict=True):
+        assert (piece.start, piece.end) == pytest.approx((start, start + seconds), abs=0.3)
+
+
 class TestPublished:
+    @pytest.mark.sweep
+    def test_tiny_keeps_quiet_speech_and_invents_nothing_for_noise(self, data, tmp_path, out):
+        """The second clip is 40 dB quieter than the first."""
+        first, second = (read_audio(data / f"speech/ljspeech/LJ001-000{n}.wav", RATE) for n in (1, 4))
+        gap = np.zeros(40 * RATE, np.float32)
+        audio = np.concatenate([gap, first, gap, second / 100, gap])
+        soundfile.write(tmp_path / "a.wav", audio + weights(len(audio), scale=1e-4), RATE)
+        with onnxport.load(export(TINY, out, verify=False, language="en").path) as bundle:
+            result = bundle.run(tmp_path / "a.wav")
+            assert bundle.run(weights(10 * RATE, scale=0.003)).text == ""
+        assert result.text.lower().startswith("printing")
+        assert result.text.rstrip(".").endswith("true printed book")
+        assert all(40 - 0.2 < piece.start < piece.end < len(audio) / RATE - 40 + 0.2 for piece in result.words)
+        assert python_results(out, tmp_path / "a.wav", packages=["sherpa_onnx"]) == [result.text]
+
     @pytest.mark.sweep
     def test_tiny_hears_all_of_a_long_recording(self, data, tmp_path, out):
         clips = sorted((data / "speech/ljspeech").glob("*.wav"))[:6]

@@ -6,10 +6,14 @@ from itertools import chain, groupby
 from pathlib import Path
 
 import av
+import numpy as np
 
 from onnxport.data.video.container import open_container
 from onnxport.errors import OnnxportError
 from onnxport.processing import Array
+
+_MIN_DELAY, _MAX_DELAY = 0.05, 3600
+"""Seconds. Less is a codec's own delay, and more is a damaged file."""
 
 
 @contextmanager
@@ -22,7 +26,17 @@ def open_sound(path: Path, block_size: int) -> Iterator[tuple[int, Iterator[Arra
                 f"{path} has no sound that can be read, and this model takes audio.",
                 "Give a recording, or a video with sound.",
             )
-        yield stream.rate, _blocks(container.decode(stream), stream.rate, block_size)
+        blocks = _blocks(container.decode(stream), stream.rate, block_size)
+        yield stream.rate, chain(_silence_before(stream), blocks)
+
+
+def _silence_before(stream: av.AudioStream) -> Iterator[Array]:
+    """A track may start after the picture, and subtitles count from the start of the video."""
+    start = float((stream.start_time or 0) * (stream.time_base or 0))
+    delay = start - (stream.container.start_time or 0) / av.time_base
+    if _MIN_DELAY < delay < _MAX_DELAY:
+        for position in range(0, count := round(delay * stream.rate), stream.rate):
+            yield np.zeros((min(stream.rate, count - position), 1), np.float32)
 
 
 def _blocks(frames: Iterator[av.AudioFrame], rate: int, block_size: int) -> Iterator[Array]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 from onnx_ir import DataType
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import StoredTensor
@@ -96,8 +96,8 @@ class TdtSettings(RnntSettings):
 class FeatureSettings(Section):
     NO_EFFECT = ("feature_extractor_type", "processor_class", "padding_side", "padding_value", "return_attention_mask")
 
-    feature_size: Size = 80
-    sampling_rate: Size = 16000
+    feature_size: int = Field(80, gt=0, le=512)
+    sampling_rate: int = Field(16000, gt=2000, le=1 << 20)
     hop_length: Size = 160
     n_fft: Literal[256, 512, 1024, 2048] = 512
     win_length: Size = 400
@@ -145,7 +145,10 @@ class HubParakeet:
     def archive(self) -> Archive:
         """Return the model as a .nemo file would hold it. The weights stay in their safetensors files."""
         folder, features = self._folder, self.features
-        weights = {_nemo_name(key): each for file in folder.weights() for key, each in read_safetensors(file).items()}
+        stored = [pair for file in folder.weights() for pair in read_safetensors(file).items()]
+        weights = {_nemo_name(key): tensor for key, tensor in stored}
+        if len(weights) < len(stored):
+            raise OnnxportError(f"{folder.name} holds a weight twice.", "Download or save the model again.")
         weights["preprocessor.featurizer.window"] = _stored(np.hanning(features.win_length), folder)
         weights["preprocessor.featurizer.fb"] = _stored(_mel_filters(features)[None], folder)
         config = {"preprocessor": self._preprocessor(), "encoder": self._encoder(), **self._head()}
@@ -232,7 +235,7 @@ def _read_vocabulary(folder: HubFolder, count: int) -> Vocabulary:
         else:
             pieces = {token: str(piece) for token, (piece, _) in enumerate(listed)}
             scores = {token: float(score) for token, (_, score) in enumerate(listed)}
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise OnnxportError(f"The tokenizer.json of {folder.name} cannot be read: {error}.", _SAVE_PROCESSOR) from None
     tokens = (pieces | added).keys() - {count}
     if tokens != set(range(count)):

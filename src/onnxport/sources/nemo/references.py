@@ -151,7 +151,7 @@ def _generated_features(network: Network, real_frames: int) -> list[Sample]:
     cases = {"noise": [150], "other noise": [150], "a short clip": [33], "a padded batch": [longest, longest // 2, 41]}
     if max(context) < 0 and real_frames >= longest:
         # Full attention has no blocks, and a recording covers the far positions. Only the padding is left to show.
-        cases = {"noise": [150], "a short clip": [33], "a padded batch": [147, 74, 41]}
+        cases = {"a short clip": [33], "a padded batch": [83, 42, 17]}
     if speech.buffering:
         cases["one window"] = [speech.buffering.frames * speech.subsampling_factor]
     samples = []

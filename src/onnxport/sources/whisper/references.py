@@ -13,7 +13,8 @@ from onnxport.core.job import Job
 from onnxport.core.manifest import TRANSCRIPTS
 from onnxport.core.messages import log
 from onnxport.core.running import Reference, Run, Runner, Sample
-from onnxport.data.audio import AudioReader, cut_at_pauses, join_texts, pieces_of
+from onnxport.data.audio import AudioReader, join_texts, pieces_of
+from onnxport.data.utterances import utterances
 from onnxport.errors import RunError
 from onnxport.formats.hub import HubFolder
 from onnxport.formats.speech import AUDIO, TEXT
@@ -150,7 +151,7 @@ class Library:
         return {"spelling": np.frombuffer(text.encode(), np.uint8), "special": np.array(special, np.int64)}
 
     def _transcripts(self, audio: Array) -> Tensors:
-        return {TEXT: np.array(join_texts(map(self._transcribe, cut_at_pauses([audio], SAMPLE_RATE))))}
+        return {TEXT: np.array(join_texts(self._transcribe(piece) for _, piece in utterances([audio], SAMPLE_RATE)))}
 
     def _transcribe(self, audio: Array) -> str:
         """Decode greedily and without timestamps, whatever the model was saved with."""
@@ -175,8 +176,8 @@ def references(model: WhisperDetails, library: Library | None, job: Job) -> list
 
     @cache
     def real_features() -> dict[str, Array]:
-        openings = (next(pieces_of(clip, port), None) for clip in recordings()[:_MAX_CLIPS])
-        return {clip.name: library.features(clip.values[AUDIO]) for clip in openings if clip and library}
+        openings = (next(pieces_of(clip, port)) for clip in recordings()[:_MAX_CLIPS])
+        return {clip.name: library.features(clip.values[AUDIO]) for clip in openings if library}
 
     def features() -> list[Sample]:
         sizes = {"noise": (1, FRAMES), "a batch of short clips": (2, 300)}

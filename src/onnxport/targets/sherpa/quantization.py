@@ -14,16 +14,19 @@ from onnxport.core.target import Artifacts, QuantizationPlan, Scheme
 from onnxport.formats.speech import Speech
 from onnxport.passes.constants import operand, tensor_of
 from onnxport.passes.editor import Editor
+from onnxport.passes.graph import remove_dead
 from onnxport.passes.precision.half import to_half
 from onnxport.passes.precision.integer import quantize_products
 from onnxport.passes.precision.ranges import measure_ranges
 from onnxport.precision import Precision
 from onnxport.processing import Tensors
+from onnxport.targets.shared.int8_weights import quantize_tables
 from onnxport.targets.sherpa.bundle import write_bundle
 
 _LONG_SECONDS = 30
 """One scale covers a whole recording, so int8 can be right on short ones and wrong on long ones."""
 _FRAMES_FOR_RANGES = 400
+_MIN_LSTM_WEIGHTS = 1 << 14
 _FLOAT = ir.DataType.FLOAT
 
 
@@ -47,6 +50,8 @@ def nemo_plan(model: Model, speech: Speech, job: Job) -> QuantizationPlan:
         small = model.clone()
         for name in graphs:
             quantize_products(small.graphs[name], weights_only=weights_only)
+        if "decoder" in graphs:
+            _quantize_prediction_network(small.graphs["decoder"])
         return write_bundle(small, job, folder, Precision.INT8)
 
     def fp16(folder: Path, calibration: Sequence[Sample]) -> Artifacts:
@@ -67,6 +72,25 @@ def nemo_plan(model: Model, speech: Speech, job: Job) -> QuantizationPlan:
         baseline=partial(write_bundle, model, job),
         more_samples=partial(_long_sample, speech),
     )
+
+
+def _quantize_prediction_network(model: ir.Model) -> None:
+    """Store the embedding and the LSTM's weights in 8 bits, with a scale for each row. It still computes in floats.
+
+    onnxruntime folds a Cast and a Mul when it loads. It would run a DequantizeLinear again for every token.
+    """
+    quantize_tables(model)
+    editor = Editor(model)
+    for node in editor.nodes("LSTM"):
+        for position in (1, 2):
+            weight = tensor_of(node.inputs[position])
+            if weight is None or weight.size < _MIN_LSTM_WEIGHTS:
+                continue
+            values = weight.numpy()
+            scales = np.maximum(np.abs(values).max(-1, keepdims=True) / 127, np.finfo(np.float32).tiny)
+            levels = editor.add(node, "Cast", np.rint(values / scales).astype(np.int8), to=_FLOAT)
+            node.replace_input_with(position, editor.add(node, "Mul", levels, scales))
+    remove_dead(model.graph)
 
 
 def _long_sample(speech: Speech, samples: Sequence[Sample]) -> list[Sample]:

@@ -93,6 +93,17 @@ static Tensor decode(const Network *network, Tensor audio, size_t before, size_t
     return text;
 }
 
+#if defined(LANGUAGE)
+/* Whether the text is only a label such as [MUSIC], which Whisper writes where it finds no words. */
+static bool is_a_sound(Tensor text) {
+    const char *letters = text.data;
+    size_t length = tensor_count(text);
+    if (length < 2 || !strchr("[(*", letters[0])) return false;
+    char closing = letters[0] == '[' ? ']' : letters[0] == '(' ? ')' : '*';
+    return memchr(letters + 1, closing, length - 1) == letters + length - 1;
+}
+#endif
+
 static Tensor transcribe(void *state, Tensor audio) {
     const Network *network = state;
     size_t count = audio.shape[0];
@@ -100,7 +111,8 @@ static Tensor transcribe(void *state, Tensor audio) {
 #if defined(LANGUAGE)
     /* Whisper was trained on padded audio. Where sherpa-onnx runs out of tokens, each half gets as many again. */
     Tensor text = decode(network, audio, 0, LONGEST_SECONDS * RATE, &tokens);
-    if (tokens < MOST_TOKENS || count < SHORTEST_TO_HALVE) return text;
+    if (tokens < MOST_TOKENS || count < SHORTEST_TO_HALVE)
+        return is_a_sound(text) ? tensor_of(text.data, TYPE_UINT8, SHAPE(0)) : text;
     size_t cut = quietest_place(network->work, audio.data, RATE, count / 3, 2 * count / 3);
     text = transcribe(state, tensor_of(audio.data, TYPE_FLOAT32, SHAPE(cut)));
     audio = tensor_of((float *)audio.data + cut, TYPE_FLOAT32, SHAPE(count - cut));

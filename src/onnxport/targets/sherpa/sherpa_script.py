@@ -14,9 +14,11 @@ _loaded = SimpleNamespace()
 
 
 def load(constructor: str, arguments: dict[str, Any], has_weight_files: bool) -> None:
+    settings = ["session.intra_op.allow_spinning=0"]  # Spinning threads take the time of the others on a busy machine.
     if has_weight_files:  # onnxruntime then computes from the mapped files, and loads several times as fast.
-        Path("cpu.config").write_text("SessionConfig.session.disable_prepacking=1\n")
-        arguments = arguments | {"provider": "cpu:cpu.config"}
+        settings.append("session.disable_prepacking=1")
+    Path("cpu.config").write_text("".join(f"SessionConfig.{setting}\n" for setting in settings))
+    arguments = arguments | {"provider": "cpu:cpu.config"}
     _loaded.recognizer = attrgetter(constructor)(sherpa_onnx)(**arguments, num_threads=min(os.cpu_count() or 1, 4))
 
 

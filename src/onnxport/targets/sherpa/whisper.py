@@ -10,7 +10,8 @@ import numpy as np
 
 from onnxport.core.model import Model
 from onnxport.core.running import Candidate, Run, Runner
-from onnxport.data.audio import LONGEST_SECONDS, cut_at_pauses, join_texts, quietest_place
+from onnxport.data.audio import LONGEST_SECONDS, join_texts, quietest_place
+from onnxport.data.utterances import utterances
 from onnxport.errors import RunError
 from onnxport.formats.onnx_metadata import read_metadata
 from onnxport.formats.speech_whisper import CACHES, SAMPLE_RATE, TOKENS_PART, Whisper, WhisperDetails
@@ -113,11 +114,17 @@ def feed_whisper(audio: Array, decode: Callable[[Array], Hypothesis], most_token
         """Where sherpa-onnx runs out of tokens before the speech ends, each half gets as many as the whole did."""
         hypothesis = decode(np.pad(piece, (0, LONGEST_SECONDS * SAMPLE_RATE - len(piece))))
         if hypothesis.tokens < most_tokens or len(piece) < shortest_to_halve:
-            return hypothesis.text
+            return "" if _is_a_sound(hypothesis.text) else hypothesis.text
         cut = quietest_place(piece, SAMPLE_RATE, len(piece) // 3, 2 * len(piece) // 3)
         return join_texts(map(all_words, (piece[:cut], piece[cut:])))
 
-    return join_texts(map(all_words, cut_at_pauses([audio], SAMPLE_RATE)))
+    return join_texts(all_words(piece) for _, piece in utterances([audio], SAMPLE_RATE))
+
+
+def _is_a_sound(text: str) -> bool:
+    """Whether the text is only a label such as [MUSIC]. transformers suppresses those, and sherpa-onnx does not."""
+    closing = {"[": "]", "(": ")", "*": "*"}.get(text[:1])
+    return closing is not None and text.find(closing, 1) == len(text) - 1
 
 
 def _token_reader(tokens: Path, encoder: Path) -> Run:

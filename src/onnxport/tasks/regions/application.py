@@ -81,7 +81,7 @@ class ApplicationTask(Task):
             rows=rows,
             outlines=self.regions.boxes(rows),
             places=[self._place(row) for row in rows],
-            words=[self._words(answer, array) for answer, array in zip(answers, arrays, strict=True)],
+            descriptions=[self._words(answer, array) for answer, array in zip(answers, arrays, strict=True)],
             cut=region_step(self.program),
             whole_text=whole_text,
         )

@@ -35,7 +35,7 @@ class Regions(Result):
     """The upright box around each region."""
     places: list[str] = field(repr=False)
     """Where each region is, in words."""
-    words: list[str] = field(repr=False)
+    descriptions: list[str] = field(repr=False)
     """What the second stage says of each region."""
     cut: RegionStep = field(repr=False)
     whole_text: Result | None = field(repr=False)
@@ -47,7 +47,7 @@ class Regions(Result):
 
     @property
     def captions(self) -> list[str]:
-        return self.matches_in_words() or self.words
+        return self.matches_in_words() or self.descriptions
 
     def subject(self) -> Result | None:
         """All the text of the picture, or else the answer for its largest region."""

@@ -23,6 +23,7 @@ from onnxport.labels.tables import read_label_table
 from onnxport.processing import Array
 from onnxport.tasks.parts import MAX_WORST_SAMPLES, Metric
 from onnxport.tasks.speech.results import Transcription
+from onnxport.tasks.speech.words import UNSPACED
 
 _FORM = (
     "Give a folder with a .txt file for each recording, a NeMo manifest, or a list with lines such as: clip1|the words"
@@ -36,14 +37,8 @@ _NOT_SPEECH = re.compile(
 _TIMIT_SPAN = re.compile(r"0 \d{4,} ")
 _TIMED_SEGMENT = re.compile(r"[^\s,;|]+ [12AB] (\S+ )?\d+\.\d+ \d+\.\d+( |$)")
 
-_UNSPACED = (
-    "\u0e00-\u0fff"  # Thai, Lao, Tibetan
-    "\u1000-\u109f\u1780-\u17ff"  # Burmese, Khmer
-    "\u3005-\u3007\u3040-\u312f\u31f0-\u31ff\uff66-\uff9f"  # Kana, Bopomofo
-    "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # Chinese characters
-)
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
-_NEEDLESS_SPACE = re.compile(f"(?<=[{_UNSPACED}]) | (?=[{_UNSPACED}])")
+_WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
+_NEEDLESS_SPACE = re.compile(f"(?<=[{UNSPACED}]) | (?=[{UNSPACED}])")
 _OTHER_BREAKS = "~\u200b"
 """Unicode does not call these punctuation: the Japanese wave dash as Windows types it, and a space without width."""
 

@@ -14,7 +14,7 @@ Tensor join_texts(Workspace *work, Tensor first, Tensor second);
 Tensor step_standardize(Workspace *work, Tensor audio, double epsilon);
 /* For the first recording of a batch. Repeats merge before the blank, whose text is empty, drops out. */
 Tensor step_decode_ctc(Workspace *work, Tensor logits, Texts tokens);
-/* A long recording is cut at its pauses. */
+/* A long recording is cut at its pauses. Steady noise is left out, since recognisers invent words for it. */
 Tensor step_transcribe_in_pieces(Workspace *work, Tensor audio, Infer infer, size_t rate);
 
 #endif

@@ -1,0 +1,105 @@
+"""nvidia/parakeet-tdt-0.6b-v3 on its published weights: what an export costs, and what each number format loses."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+import onnxport as library
+from benchmarks.harness import LIMIT_HEADINGS, beside_the_limit, measure, onnxport, python, table
+from onnxport.formats.hub import HubFolder, resolve
+from onnxport.tasks.speech.accuracy import Errors, normalized_words
+
+MODEL = "hf:nvidia/parakeet-tdt-0.6b-v3"
+SCHEMES = ("int8", "int8-weights", "int8-encoder", "fp16")
+QUANTIZE_DYNAMIC = """
+import sys
+from onnxport.runners.ort import onnxruntime
+onnxruntime()
+from onnxruntime.quantization import QuantType, quantize_dynamic
+for name, kind in (("encoder", QuantType.QUInt8), ("decoder", QuantType.QInt8), ("joiner", QuantType.QInt8)):
+    quantize_dynamic(f"{sys.argv[1]}/{name}.onnx", f"{sys.argv[2]}/{name}.int8.onnx", weight_type=kind)
+"""
+
+
+def run(folder: Path) -> str:
+    speech = Path(os.environ["ONNXPORT_TEST_DATA"]) / "speech"
+    return f"## Parakeet on its published weights\n\n{costs(folder, speech)}\n\n{error_rates(folder, speech)}"
+
+
+def costs(folder: Path, speech: Path) -> str:
+    saved, out = HubFolder(resolve(MODEL)), folder / "costs"
+    (weights,) = saved.weights()
+    source = folder / weights.name  # The limit writes its copy beside this.
+    source.symlink_to(weights)
+    export = onnxport("export", saved.path, "--to", "sherpa-onnx", "-o", out)
+    limit = table(LIMIT_HEADINGS, beside_the_limit("Export", [*export, "--no-verify"], source, out))
+    verified = measure([*export, "--samples", speech / "fleurs/fleurs-en-000.ogg"], runs=1)
+    shutil.rmtree(out)
+    size = weights.stat().st_size
+    return (
+        f"nvidia/parakeet-tdt-0.6b-v3 ({size / 1e9:.2f} GB) from the download cache, with `--no-verify`, beside the "
+        f"limit for [large ONNX files](#large-onnx-files):\n\n{limit}\n\nVerified on one clip of 11 s, it takes "
+        f"{verified} ({verified.mebibytes * 2**20 / size:.2f} times the weights), and {verified.cpu_seconds:.0f} s of "
+        "CPU time."
+    )
+
+
+def error_rates(folder: Path, speech: Path) -> str:
+    fleurs = {clip: clip.with_suffix(".txt").read_text() for clip in sorted(speech.glob("fleurs/*.ogg"))}
+    lines = [line.split("|") for line in (speech / "ljspeech/transcripts.txt").read_text().splitlines()]
+    said = fleurs | {speech / f"ljspeech/{Path(line[0]).stem}.wav": line[-1] for line in lines}
+    expected = [normalized_words(text) for text in said.values()]
+    lengths = np.array([len(words) for words in expected])
+    draws = np.random.default_rng(0).integers(len(said), size=(1000, len(said)))
+
+    bundles = {"fp32": library.export(MODEL, to="sherpa-onnx", out=folder / "fp32", verify=False).path}
+    for scheme in SCHEMES:
+        bundles[scheme] = library.export(MODEL, to="sherpa-onnx", out=folder / scheme, recipe=scheme, verify=False).path
+    bundles["quantize_dynamic"] = quantize_with_onnxruntime(bundles["fp32"], bundles["int8"], folder / "peer")
+    heard = {name: transcribe(bundle, list(said)) for name, bundle in bundles.items()}
+
+    def errors(references: list[list[str]], name: str) -> np.ndarray:
+        return np.array([Errors.between(*pair).errors for pair in zip(references, heard[name][0], strict=True)])
+
+    rows = []
+    for name, bundle in bundles.items():
+        wrong, changed = errors(expected, name), errors(heard["fp32"][0], name)
+        loss = wrong - errors(expected, "fp32")
+        low, high = np.quantile(loss[draws].sum(1) / lengths[draws].sum(1), [0.025, 0.975])
+        size = sum(path.stat().st_size for path in bundle.iterdir() if path.suffix in (".onnx", ".weights"))
+        parts = slice(len(fleurs)), slice(len(fleurs), None)
+        rows.append(
+            [
+                f"`{name}`",
+                f"{size / 1e6:,.0f} MB",
+                *(f"{wrong[part].sum() / lengths[part].sum():.4f}" for part in parts),
+                "" if name == "fp32" else f"{loss.sum() / lengths.sum():+.4f} ({low:+.4f} to {high:+.4f})",
+                changed.sum(),
+                f"{heard[name][1] / heard['fp32'][1]:.2f}x",
+            ]
+        )
+    headings = ["Build", "Size", "WER, FLEURS", "WER, LJ Speech", "WER over fp32's", "Words changed", "CPU time"]
+    return (
+        f"Word error rates in sherpa-onnx, on {len(fleurs)} clips of Google's FLEURS in five languages and "
+        f"{len(lines)} of Keith Ito's LJ Speech, with {lengths.sum():,} words in all. Numbers count as they are "
+        "written. The last three columns are against fp32, on all the clips, and the 95% interval comes from drawing "
+        "them again. onnxruntime's `quantize_dynamic` got our fp32 graphs, with the settings of sherpa-onnx's own "
+        f"script.\n\n{table(headings, rows)}"
+    )
+
+
+def quantize_with_onnxruntime(fp32: Path, int8: Path, out: Path) -> Path:
+    """Make a copy of the bundle `int8`, with the graphs that `quantize_dynamic` makes of `fp32`."""
+    shutil.copytree(int8, out, ignore=shutil.ignore_patterns("*.onnx"))
+    measure(python(QUANTIZE_DYNAMIC, fp32, out), runs=1)
+    return out
+
+
+def transcribe(bundle: Path, clips: list[Path]) -> tuple[list[list[str]], float]:
+    """Return the words of each clip, and the CPU time of the process that holds sherpa-onnx."""
+    before = os.times().children_user
+    with library.load(bundle) as loaded:
+        words = [normalized_words(loaded.run(clip).text) for clip in clips]
+    return words, os.times().children_user - before
