@@ -89,20 +89,18 @@ def test_words_have_their_times_in_the_whole_recording(recognizer, tmp_path, out
         audio[int(start * RATE) :][: len(CLIP)] += CLIP
     soundfile.write(tmp_path / "talk.wav", audio, RATE)
     (result,) = json.loads(cli("run", recognizer, tmp_path / "talk.wav", "--json", "-o", out).stdout)["results"]
-    assert [word["text"] for word in result["words"]] == result["text"].split()
-    ends = np.add(starts, len(CLIP) / RATE)
-    heard = [
-        [word for word in result["words"] if start - 0.3 <= word["start"] < word["end"] <= end + 0.3]
-        for start, end in zip(starts, ends, strict=True)
-    ]
-    assert sum(map(len, heard)) == len(result["words"])
-    texts = [" ".join(word["text"] for word in words) for words in heard]
-    assert all(SPOKEN in text for text in texts)  # This small model may also take the start of a clip for a word.
+    texts, times = ([word[key] for word in result["words"]] for key in ("text", "start"))
+    assert texts == result["text"].split()
+    # This small model also takes the quiet before or after a clip for a word.
+    assert all(any(-1 < time - start < len(CLIP) / RATE + 1 for start in starts) for time in times)
+    alone = [word.start for word in onnxport.load(recognizer).run(CLIP).words]
+    found = [times[at : at + 4] for at in range(len(texts)) if texts[at : at + 4] == SPOKEN.split()]
+    assert np.array(found) == pytest.approx(np.add.outer(starts, alone), abs=0.15)
     for suffix in ("srt", "vtt"):
         cues = read_subtitles(out / f"talk.transcript.{suffix}")
-        assert [cue[:2] for cue in cues] == [
-            (text, words[0]["start"]) for text, words in zip(texts, heard, strict=True)
-        ]
+        assert " ".join(text for text, _, _ in cues).split() == texts
+        assert len(cues) >= len(starts)
+        assert {start for _, start, _ in cues} <= set(times)
 
 
 def test_times_count_from_the_start_of_a_video_whose_sound_starts_later(recognizer, tmp_path):

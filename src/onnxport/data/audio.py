@@ -52,6 +52,12 @@ def quietest_place(audio: Array, rate: int, start: int, end: int) -> int:
     return start + frame * hop
 
 
+def bursts_of_noise(seconds: int, rate: int) -> Array:
+    """Generate audio that reaches a recogniser, which steady noise would not."""
+    is_loud = np.arange(seconds * rate) * 4 // rate % 2 == 1
+    return np.random.default_rng(0).normal(0, np.where(is_loud, 0.05, 0.005)).astype(np.float32)
+
+
 _BLOCK = 1 << 16
 _MIN_SAMPLE_RATE = 1000
 _MIN_SECONDS = 0.05

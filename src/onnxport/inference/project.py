@@ -18,6 +18,7 @@ from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Manifest
 from onnxport.core.running import Run, Runner, program_runner
 from onnxport.core.target import Language
+from onnxport.data.audio import bursts_of_noise
 from onnxport.data.kinds import reader_for
 from onnxport.data.points import generate_scene, grid_step
 from onnxport.data.text import tokenize_step
@@ -267,7 +268,7 @@ def _generated(manifest: Manifest, first: Input, job: Job) -> Tensors:
     if step := grid_step([first]):
         return {first.key: generate_scene(step, 1)}
     if first.kind == "audio":
-        return {first.key: np.random.default_rng(0).normal(0, 0.05, first.sample_rate).astype(np.float32)}
+        return {first.key: bursts_of_noise(1, first.sample_rate or 0)}
     return next(
         each for each in reader_for(manifest.program.interface.inputs, job).samples() if not each.extreme
     ).values

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnxport.core.job import Job
 from onnxport.core.manifest import TRANSCRIPTS
 from onnxport.core.running import Reference, Runner, Sample
+from onnxport.data.audio import bursts_of_noise
 from onnxport.errors import OnnxportError
 from onnxport.formats.checkpoint import StoredTensor
 from onnxport.passes.tape import OpTape, start_graph
@@ -131,6 +131,5 @@ def transcript_reference(
     # What a model makes of noise is no evidence, but the runtime must still load the bundle and decode.
     (port,) = recognizer.inputs
     assert port.sample_rate
-    noise = np.random.default_rng(0).standard_normal(_NOISE_SECONDS * port.sample_rate, np.float32) / 100
-    noise.reshape(4 * _NOISE_SECONDS, -1)[::2] /= 10  # In bursts, as steady noise would not reach the model.
+    noise = bursts_of_noise(_NOISE_SECONDS, port.sample_rate)
     return Reference(lambda: [Sample("noise", {port.key: noise}, generated=True)], None, TRANSCRIPTS)

@@ -305,6 +305,11 @@ class TestBuilderAndNumpyReference:
     def test_a_unified_model_streams_as_nemos_own_export_does(self, look_ahead, context, build, torch, tmp_path, out):
         """These are the three contexts that sherpa-onnx publishes."""
         model, path = build(FAST | UNIFIED | {"feat_in": 128}, layers=2, preprocessor={"normalize": "per_feature"})
+        features = torch.tensor(weights(1, 128, 800))
+        usual = model.encoder(audio_signal=features, length=torch.tensor([800]))[0].mean((0, 2))
+        model.joint.enc.weight *= 100  # So that the letters follow the audio.
+        model.joint.enc.bias.copy_(-model.joint.enc.weight @ usual)
+        model.save_to(str(path))
         result = export(path, out, streaming=True, look_ahead=look_ahead, verify=True, samples=CLIP)
         assert result.verdict == "passed", result.reason
         assert "OnlineRecognizer.from_transducer" in result.advice[0]
@@ -328,7 +333,7 @@ class TestBuilderAndNumpyReference:
         audio = np.tile(soundfile.read(CLIP, dtype="float32")[0], 4)
         heard = [onnxport.load(folder).run(audio).text for folder in (out, theirs)]
         assert heard[0] == heard[1]
-        assert len(set(heard[0])) > 1
+        assert len(set(heard[0])) > 2
 
     def test_what_cannot_stream_is_refused(self, build, out):
         _, path = build(FAST | CAUSAL | CHUNKED, "EncDecHybridRNNTCTCModel", durations=[0, 1, 2])

@@ -27,13 +27,13 @@ def open_sound(path: Path, block_size: int) -> Iterator[tuple[int, Iterator[Arra
                 "Give a recording, or a video with sound.",
             )
         blocks = _blocks(container.decode(stream), stream.rate, block_size)
-        yield stream.rate, chain(_silence_before(stream), blocks)
+        yield stream.rate, chain(_silence_before(stream, container.start_time), blocks)
 
 
-def _silence_before(stream: av.AudioStream) -> Iterator[Array]:
+def _silence_before(stream: av.AudioStream, video_start: int | None) -> Iterator[Array]:
     """A track may start after the picture, and subtitles count from the start of the video."""
     start = float((stream.start_time or 0) * (stream.time_base or 0))
-    delay = start - (stream.container.start_time or 0) / av.time_base
+    delay = start - (video_start or 0) / av.time_base
     if _MIN_DELAY < delay < _MAX_DELAY:
         for position in range(0, count := round(delay * stream.rate), stream.rate):
             yield np.zeros((min(stream.rate, count - position), 1), np.float32)
