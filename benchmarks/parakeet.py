@@ -47,46 +47,34 @@ def costs(folder: Path, speech: Path) -> str:
 
 
 def error_rates(folder: Path, speech: Path) -> str:
-    fleurs = {clip: clip.with_suffix(".txt").read_text() for clip in sorted(speech.glob("fleurs/*.ogg"))}
-    lines = [line.split("|") for line in (speech / "ljspeech/transcripts.txt").read_text().splitlines()]
-    said = fleurs | {speech / f"ljspeech/{Path(line[0]).stem}.wav": line[-1] for line in lines}
-    expected = [normalized_words(text) for text in said.values()]
-    lengths = np.array([len(words) for words in expected])
-    draws = np.random.default_rng(0).integers(len(said), size=(1000, len(said)))
+    clips = sorted(speech.glob("fleurs/*.ogg"))
+    said = [normalized_words(clip.with_suffix(".txt").read_text()) for clip in clips]
+    lengths = np.array([len(words) for words in said])
+    draws = np.random.default_rng(0).integers(len(clips), size=(1000, len(clips)))
 
     bundles = {"fp32": library.export(MODEL, to="sherpa-onnx", out=folder / "fp32", verify=False).path}
     for scheme in SCHEMES:
         bundles[scheme] = library.export(MODEL, to="sherpa-onnx", out=folder / scheme, recipe=scheme, verify=False).path
     bundles["quantize_dynamic"] = quantize_with_onnxruntime(bundles["fp32"], bundles["int8"], folder / "peer")
-    heard = {name: transcribe(bundle, list(said)) for name, bundle in bundles.items()}
+    heard = {name: transcribe(bundle, clips) for name, bundle in bundles.items()}
 
     def errors(references: list[list[str]], name: str) -> np.ndarray:
-        return np.array([Errors.between(*pair).errors for pair in zip(references, heard[name][0], strict=True)])
+        return np.array([Errors.between(*pair).errors for pair in zip(references, heard[name], strict=True)])
 
     rows = []
     for name, bundle in bundles.items():
-        wrong, changed = errors(expected, name), errors(heard["fp32"][0], name)
-        loss = wrong - errors(expected, "fp32")
+        loss = errors(said, name) - errors(said, "fp32")
         low, high = np.quantile(loss[draws].sum(1) / lengths[draws].sum(1), [0.025, 0.975])
         size = sum(path.stat().st_size for path in bundle.iterdir() if path.suffix in (".onnx", ".weights"))
-        parts = slice(len(fleurs)), slice(len(fleurs), None)
-        rows.append(
-            [
-                f"`{name}`",
-                f"{size / 1e6:,.0f} MB",
-                *(f"{wrong[part].sum() / lengths[part].sum():.4f}" for part in parts),
-                "" if name == "fp32" else f"{loss.sum() / lengths.sum():+.4f} ({low:+.4f} to {high:+.4f})",
-                changed.sum(),
-                f"{heard[name][1] / heard['fp32'][1]:.2f}x",
-            ]
-        )
-    headings = ["Build", "Size", "WER, FLEURS", "WER, LJ Speech", "WER over fp32's", "Words changed", "CPU time"]
+        rate = errors(said, name).sum() / lengths.sum()
+        against = [f"{low:+.4f} to {high:+.4f}", errors(heard["fp32"], name).sum()] if name != "fp32" else ["", ""]
+        rows.append([f"`{name}`", f"{size / 1e6:,.0f} MB", f"{rate:.4f}", *against])
+    headings = ["Build", "Size", "Word error rate", "Its rise over fp32, 95% interval", "Words unlike fp32's"]
     return (
-        f"Word error rates in sherpa-onnx, on {len(fleurs)} clips of Google's FLEURS in five languages and "
-        f"{len(lines)} of Keith Ito's LJ Speech, with {lengths.sum():,} words in all. Numbers count as they are "
-        "written. The last three columns are against fp32, on all the clips, and the 95% interval comes from drawing "
-        "them again. onnxruntime's `quantize_dynamic` got our fp32 graphs, with the settings of sherpa-onnx's own "
-        f"script.\n\n{table(headings, rows)}"
+        f"In sherpa-onnx, on {len(clips)} clips of Google's FLEURS in five languages, with {lengths.sum():,} words. "
+        "Numbers count as they are written. No build was calibrated, and the interval comes from drawing the clips "
+        "again. onnxruntime's `quantize_dynamic` got our fp32 graphs, with the settings of sherpa-onnx's own script."
+        f"\n\n{table(headings, rows)}"
     )
 
 
@@ -97,9 +85,6 @@ def quantize_with_onnxruntime(fp32: Path, int8: Path, out: Path) -> Path:
     return out
 
 
-def transcribe(bundle: Path, clips: list[Path]) -> tuple[list[list[str]], float]:
-    """Return the words of each clip, and the CPU time of the process that holds sherpa-onnx."""
-    before = os.times().children_user
+def transcribe(bundle: Path, clips: list[Path]) -> list[list[str]]:
     with library.load(bundle) as loaded:
-        words = [normalized_words(loaded.run(clip).text) for clip in clips]
-    return words, os.times().children_user - before
+        return [normalized_words(loaded.run(clip).text) for clip in clips]

@@ -7,7 +7,8 @@ import pytest
 
 from onnxport.formats.speech import Word
 from onnxport.tasks.speech.subtitles import as_srt, as_vtt, cues_of
-from onnxport.tasks.speech.words import estimated_words, words_from_tokens, written_words
+from onnxport.tasks.speech.words import estimated_words, fitted_to_sound, words_from_tokens, written_words
+from support import weights
 from videos import read_subtitles
 
 FORMATS = {"srt": as_srt, "vtt": as_vtt}
@@ -15,7 +16,7 @@ FORMATS = {"srt": as_srt, "vtt": as_vtt}
 
 def timed(text, tokens):
     """Each token takes a second."""
-    words = words_from_tokens(text, [Word(token, at, at + 1) for at, token in enumerate(tokens)], len(tokens))
+    words = words_from_tokens(text, [Word(token, at, at + 1) for at, token in enumerate(tokens)])
     return [(word.text, word.start, word.end) for word in words]
 
 
@@ -47,9 +48,15 @@ def test_tokens_give_words_their_times(text, tokens, words):
     assert timed(text, tokens) == words
 
 
-def test_words_neither_overlap_nor_leave_the_audio():
-    tokens = [Word(" a", -0.1, 0.4), Word(" b", 0.3, 0.5), Word(" c", 0.9, 1.3)]
-    assert words_from_tokens("a b c", tokens, 1) == [Word("a", 0, 0.3), Word("b", 0.3, 0.5), Word("c", 0.9, 1)]
+def test_words_leave_the_pauses_and_stay_in_order():
+    audio = weights(6000, scale=0.001)
+    audio[1000:2000] *= 100
+    audio[4000:] *= 100
+    given = [(0.7, 0.9), (0.9, 1.6), (1.5, 1.8), (1.8, 2.3), (2.9, 3.1), (3.8, 4.4), (5.8, 6.3)]
+    words = fitted_to_sound([Word("a", *span) for span in given], np.repeat(audio, 16), 16000)
+    expected = [(1, 1.02), (1.02, 1.5), (1.5, 1.8), (1.8, 2), (2.9, 3.1), (4, 4.4), (5.8, 6)]
+    assert np.array([(word.start, word.end) for word in words]) == pytest.approx(np.array(expected), abs=0.021)
+    assert all(first.start < first.end <= second.start for first, second in pairwise(words))
 
 
 def test_estimates_step_over_a_pause():

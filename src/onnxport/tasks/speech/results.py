@@ -18,7 +18,7 @@ from onnxport.program import Interface, Output
 from onnxport.tasks.parts import Wrapping
 from onnxport.tasks.results import Result, ResultFile, Summary
 from onnxport.tasks.speech.subtitles import as_srt, as_vtt, cues_of
-from onnxport.tasks.speech.words import estimated_words, words_from_tokens
+from onnxport.tasks.speech.words import estimated_words, fitted_to_sound, words_from_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +38,13 @@ class Transcription(Result):
         audio, rate = values[source.key], source.sample_rate
         assert rate
         tokens = outputs.tokens if isinstance(outputs, TimedOutputs) else ()
-        if words := words_from_tokens(text, tokens, len(audio) / rate):
+        if words := words_from_tokens(text, tokens):
+            words = fitted_to_sound(words, audio, rate)
             return cls(name, text=text, words=words, cues=cues_of(text, words))
         places = syllable_places(audio, rate)
         sounding = (places if len(places) > 1 else np.array([0, len(audio)])) / rate
-        piece = Word(text, float(sounding[0]), float(sounding[-1]))
-        return cls(name, text=text, words=[piece], cues=cues_of(text, estimated_words(text, sounding)))
+        words = fitted_to_sound([Word(text, sounding[0], sounding[-1])], audio, rate)
+        return cls(name, text=text, words=words, cues=cues_of(text, estimated_words(text, sounding)))
 
     @classmethod
     def of_sample(cls, sample: Sample, predict: Callable[[Sample], Self], interface: Interface) -> Self:
