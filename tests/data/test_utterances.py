@@ -37,6 +37,7 @@ NO_SPEECH = {
     "a telephone line": lambda: soxr.resample(noise(20) / 300, 8000, RATE),
     "noise that starts and stops": lambda: np.pad(noise(12) / 300, 5 * RATE),
     "noise that swells": lambda: noise(40) * (2 + np.sin(np.arange(40 * RATE) / RATE)) / 1000,
+    "a ticking clock": lambda: noise(40) / 1000 * np.where((np.arange(40 * RATE) + 999) % 15001 < 80, 30, 1),
     "the last bit flickering": lambda: np.rint(noise(40) / 6) / 2**15,
 }
 
@@ -56,6 +57,14 @@ def test_speech_of_any_level_stays_beside_loud_speech(gain, noise_level):
     assert mask[is_speech].all()
     assert not mask[25 * RATE : 39 * RATE].any()
     assert not mask[52 * RATE :].any()
+
+
+def test_a_short_sound_goes_with_the_speech_beside_it_and_a_word_alone_stays():
+    word = CLIP[2500:7500]
+    audio = np.concatenate([CLIP, np.zeros(6 * RATE), word, np.zeros(50 * RATE), word, np.zeros(9 * RATE)])
+    (start, first), (position, second) = utterances([audio], RATE)
+    assert (start, np.count_nonzero(first)) == (0, np.count_nonzero(CLIP) + np.count_nonzero(word))
+    assert (position // RATE, np.count_nonzero(second)) == (57, np.count_nonzero(word))
 
 
 @pytest.mark.parametrize("audio", [CLIP, np.pad(CLIP, 2 * RATE), CLIP[3000:6000], CLIP[:100]], ids=len)

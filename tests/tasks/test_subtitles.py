@@ -93,7 +93,8 @@ def test_a_cue_ends_with_a_sentence_or_a_pause_and_stays_for_a_second(tmp_path):
 def test_chinese_gets_no_spaces_and_half_as_many_letters_a_line():
     text = "\u4f60\u597d" * 40
     lines = [line for cue in cues_of(text, spoken(text, 0.1)) for line in cue.text.splitlines()]
-    assert ("".join(lines), max(map(len, lines))) == (text, 21)
+    assert "".join(lines) == text
+    assert 10 < max(map(len, lines)) <= 21
 
 
 @pytest.mark.parametrize("suffix", FORMATS)

@@ -42,29 +42,35 @@ def _spans_with_speech(audio: Array, rate: int) -> list[tuple[int, int]]:
     if not len(places):
         return []
     longest, margin = _LONGEST_PAUSE_SECONDS * rate, _MARGIN_FRAMES * (rate * _HOP_MS // 1000)
-    spans = []
+    spans: list[tuple[int, int]] = []
     for group in np.split(places, np.flatnonzero(np.diff(places) > longest) + 1):
         first, last = int(group[0]), int(group[-1])
-        start = first - margin if first > longest else 0
-        end = last + margin if len(audio) - last > longest else len(audio)
-        spans.append((start, end))
-    return spans
+        # A short sound may be a word or a knock. Alone, a recogniser would take either for a word.
+        if spans and min(last - first, spans[-1][1] - spans[-1][0]) < rate:
+            first = spans.pop()[0]
+        spans.append((first, last))
+    return [
+        (first - margin if first > longest else 0, last + margin if len(audio) - last > longest else len(audio))
+        for first, last in spans
+    ]
 
 
 def syllable_places(audio: Array, rate: int) -> Array:
     """Return the positions, a hop apart, at which some band is louder than both shortly before and shortly after.
 
-    So noise that only starts, stops or fades has none.
+    So noise that only starts, stops or fades has none. Nor has a click, whose power lies in one or two frames.
     """
     windows = np.lib.stride_tricks.sliding_window_view
     hop = rate * _HOP_MS // 1000
     if len(audio) < (_SYLLABLE_FRAMES + 1) * hop:
         return np.zeros(0, np.int64)
-    power = windows(_band_powers(audio, hop), _SYLLABLE_FRAMES, 0).sum(2)  # [frames, bands]
+    recent = np.sort(windows(_band_powers(audio, hop), _SYLLABLE_FRAMES, 0))
+    power = recent.sum(2)  # [frames, bands]
+    is_click = 2 * recent[:, :, -2:].sum(2) > power
     padded = np.pad(power, [(_REACH_FRAMES, _REACH_FRAMES), (0, 0)], "edge")
     lowest = windows(padded, _REACH_FRAMES + 1, 0).min(2)
     is_peak = power > _RISE * np.maximum(lowest[:-_REACH_FRAMES], lowest[_REACH_FRAMES:])
-    return (np.flatnonzero(is_peak.any(1)) + _SYLLABLE_FRAMES // 2) * hop
+    return (np.flatnonzero((is_peak & ~is_click).any(1)) + _SYLLABLE_FRAMES // 2) * hop
 
 
 def _band_powers(audio: Array, hop: int) -> Array:

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from onnxport.formats.speech import Word
 
@@ -18,17 +19,12 @@ _WORD_JOINER = "\u2060"
 
 def cues_of(text: str, words: Sequence[Word]) -> list[Word]:
     """Group the words of `text` into cues of two lines at most. A cue ends with a sentence, a pause or a clause."""
-    cues, waiting = [], list[Word]()
+    sentences: list[list[Word]] = []
     for word in _with_spaces(text, words):
-        if waiting and (word.start - waiting[-1].end > _PAUSE_SECONDS or _ends_a_sentence(waiting)):
-            cues.append(_cue(waiting))
-            waiting = []
-        while waiting and not _fits([*waiting, word]):
-            count = _up_to_a_clause(waiting)
-            cues.append(_cue(waiting[:count]))
-            waiting = waiting[count:]
-        waiting.append(word)
-    return [*cues, _cue(waiting)] if waiting else cues
+        if not sentences or word.start - sentences[-1][-1].end > _PAUSE_SECONDS or _is_complete(sentences[-1]):
+            sentences.append([])
+        sentences[-1].append(word)
+    return [cue for sentence in sentences for cue in _divided(sentence)]
 
 
 def _with_spaces(text: str, words: Sequence[Word]) -> Iterator[Word]:
@@ -40,23 +36,20 @@ def _with_spaces(text: str, words: Sequence[Word]) -> Iterator[Word]:
         position = start + len(word.text)
 
 
-def _ends_a_sentence(words: Sequence[Word]) -> bool:
-    """A very short one, such as "Dr.", goes on."""
+def _is_complete(words: Sequence[Word]) -> bool:
+    """Whether the words end a sentence. A very short one, such as "Dr.", goes on."""
     return bool(_SENTENCE_END.search(words[-1].text)) and words[-1].end - words[0].start >= _SHORTEST_SECONDS
 
 
-def _up_to_a_clause(words: Sequence[Word]) -> int:
-    """Return how many of the words reach to the last end of a clause in their second half, or else all."""
-    ends = [count for count, word in enumerate(words, 1) if 2 * count > len(words) and _CLAUSE_END.search(word.text)]
-    return max(ends, default=len(words))
-
-
-def _fits(words: Sequence[Word]) -> bool:
-    return words[-1].end - words[0].start <= _LONGEST_SECONDS and max(map(_width, _lines(words))) <= _LINE_WIDTH
-
-
-def _cue(words: Sequence[Word]) -> Word:
-    return Word("\n".join(_lines(words)), words[0].start, words[-1].end)
+def _divided(words: Sequence[Word]) -> list[Word]:
+    """Halve the words until each part fits a cue, at the end of a clause if one is near the middle."""
+    lines, start, end = _lines(words), words[0].start, words[-1].end
+    if len(words) == 1 or (end - start <= _LONGEST_SECONDS and max(map(_width, lines)) <= _LINE_WIDTH):
+        return [Word("\n".join(lines), start, end)]
+    near = range(len(words) // 4 + 1, len(words) - len(words) // 4)
+    clauses = [count for count in near if _CLAUSE_END.search(words[count - 1].text)]
+    count = min(clauses or near, key=lambda count: abs(2 * count - len(words)))
+    return [*_divided(words[:count]), *_divided(words[count:])]
 
 
 def _lines(words: Sequence[Word]) -> list[str]:
@@ -67,8 +60,9 @@ def _lines(words: Sequence[Word]) -> list[str]:
 
     if len(words) == 1 or _width(line(words)) <= _LINE_WIDTH:
         return [line(words)]
-    pairs = [[line(words[:count]), line(words[count:])] for count in range(1, len(words))]
-    return min(pairs, key=lambda pair: max(map(_width, pair)))
+    widths = list(accumulate(_width(word.text) for word in words))
+    count = min(range(1, len(words)), key=lambda count: abs(2 * widths[count - 1] - widths[-1]))
+    return [line(words[:count]), line(words[count:])]
 
 
 def _width(line: str) -> int:

@@ -100,17 +100,38 @@ static void add_band_powers(const float *frame, size_t hop, const double *window
     }
 }
 
-/* Whether some band is louder in this frame than both shortly before and shortly after, as in a syllable. */
-static bool is_syllable(const double *powers, size_t frames, size_t bands, size_t frame) {
+/* Whether one or two of a syllable's frames hold half of their `sum`. They lie `bands` apart. */
+static bool is_click(const double *powers, size_t bands, double sum) {
+    double largest = 0, second = 0;
+    for (size_t i = 0; i < SYLLABLE_FRAMES; i++) {
+        second = fmax(second, fmin(largest, powers[i * bands]));
+        largest = fmax(largest, powers[i * bands]);
+    }
+    return 2 * (largest + second) > sum;
+}
+
+/* Whether some band is louder from this frame on than both shortly before and shortly after, and has no click. */
+static bool is_syllable(const double *powers, const double *sums, size_t frames, size_t bands, size_t frame) {
     for (size_t band = 0; band < bands; band++) {
-        double here = powers[frame * bands + band], before = here, after = here;
+        double here = sums[frame * bands + band], before = here, after = here;
         for (size_t i = 1; i <= REACH_FRAMES; i++) {
-            if (i <= frame) before = fmin(before, powers[(frame - i) * bands + band]);
-            if (frame + i < frames) after = fmin(after, powers[(frame + i) * bands + band]);
+            if (i <= frame) before = fmin(before, sums[(frame - i) * bands + band]);
+            if (frame + i < frames) after = fmin(after, sums[(frame + i) * bands + band]);
         }
-        if (here > RISE * fmax(before, after)) return true;
+        if (here > RISE * fmax(before, after) && !is_click(powers + frame * bands + band, bands, here)) return true;
     }
     return false;
+}
+
+/* A short sound may be a word or a knock, and alone a recogniser would take either for a word. Returns the new count. */
+static size_t join_short_spans(Utterance *spans, size_t count, size_t shortest) {
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (kept && (spans[i].end - spans[i].start < shortest || spans[kept - 1].end - spans[kept - 1].start < shortest))
+            spans[kept - 1].end = spans[i].end;
+        else spans[kept++] = spans[i];
+    }
+    return kept;
 }
 
 /* Finds what lies between the long pauses of a piece, and returns their number. The level plays no part. */
@@ -127,15 +148,17 @@ static size_t find_utterances(Workspace *work, const float *audio, size_t count,
     for (size_t i = 0; i < 2 * hop; i++) window[i] = 0.5 - 0.5 * cos(2 * PI * (double)i / (double)(2 * hop - 1));
     for (size_t i = 0; i < frames; i++) add_band_powers(audio + i * hop, hop, window, turns, bands, powers + i * bands);
     frames -= SYLLABLE_FRAMES - 1;
+    double *sums = work_take_zeros(work, frames * bands, sizeof *sums);
     for (size_t i = 0; i < frames * bands; i++)
-        for (size_t k = 1; k < SYLLABLE_FRAMES; k++) powers[i] += powers[i + k * bands];
+        for (size_t k = 0; k < SYLLABLE_FRAMES; k++) sums[i] += powers[i + k * bands];
 
     for (size_t i = 0; i < frames; i++) {
-        if (!is_syllable(powers, frames, bands, i)) continue;
+        if (!is_syllable(powers, sums, frames, bands, i)) continue;
         size_t place = (i + SYLLABLE_FRAMES / 2) * hop;
         if (!found || place - spans[found - 1].end > longest) spans[found++].start = place;
         spans[found - 1].end = place;
     }
+    found = join_short_spans(spans, found, rate);
     for (size_t i = 0; i < found; i++) {
         spans[i].start = spans[i].start > longest ? spans[i].start - MARGIN_FRAMES * hop : 0;
         spans[i].end = count - spans[i].end > longest ? spans[i].end + MARGIN_FRAMES * hop : count;
