@@ -1,4 +1,4 @@
-"""nvidia/parakeet-tdt-0.6b-v3 on its published weights: what an export costs, and what each number format loses."""
+"""nvidia/parakeet-tdt-0.6b-v3 on its published weights: what each number format loses."""
 
 import os
 import shutil
@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import onnxport as library
-from benchmarks.harness import LIMIT_HEADINGS, beside_the_limit, measure, onnxport, python, table
-from onnxport.formats.hub import HubFolder, resolve
+from benchmarks.harness import measure, python, table
 from onnxport.tasks.speech.accuracy import Errors, normalized_words
 
 MODEL = "hf:nvidia/parakeet-tdt-0.6b-v3"
@@ -25,28 +24,6 @@ for name, kind in (("encoder", QuantType.QUInt8), ("decoder", QuantType.QInt8), 
 
 def run(folder: Path) -> str:
     speech = Path(os.environ["ONNXPORT_TEST_DATA"]) / "speech"
-    return f"## Parakeet on its published weights\n\n{costs(folder, speech)}\n\n{error_rates(folder, speech)}"
-
-
-def costs(folder: Path, speech: Path) -> str:
-    saved, out = HubFolder(resolve(MODEL)), folder / "costs"
-    (weights,) = saved.weights()
-    source = folder / weights.name  # The limit writes its copy beside this.
-    source.symlink_to(weights)
-    export = onnxport("export", saved.path, "--to", "sherpa-onnx", "-o", out)
-    limit = table(LIMIT_HEADINGS, beside_the_limit("Export", [*export, "--no-verify"], source, out))
-    verified = measure([*export, "--samples", speech / "fleurs/fleurs-en-000.ogg"], runs=1)
-    shutil.rmtree(out)
-    size = weights.stat().st_size
-    return (
-        f"nvidia/parakeet-tdt-0.6b-v3 ({size / 1e9:.2f} GB) from the download cache, with `--no-verify`, beside the "
-        f"limit for [large ONNX files](#large-onnx-files):\n\n{limit}\n\nVerified on one clip of 11 s, it takes "
-        f"{verified} ({verified.mebibytes * 2**20 / size:.2f} times the weights), and {verified.cpu_seconds:.0f} s of "
-        "CPU time."
-    )
-
-
-def error_rates(folder: Path, speech: Path) -> str:
     clips = sorted(speech.glob("fleurs/*.ogg"))
     said = [normalized_words(clip.with_suffix(".txt").read_text()) for clip in clips]
     lengths = np.array([len(words) for words in said])
@@ -71,7 +48,9 @@ def error_rates(folder: Path, speech: Path) -> str:
         rows.append([f"`{name}`", f"{size / 1e6:,.0f} MB", f"{rate:.4f}", *against])
     headings = ["Build", "Size", "Word error rate", "Its rise over fp32, 95% interval", "Words unlike fp32's"]
     return (
-        f"In sherpa-onnx, on {len(clips)} clips of Google's FLEURS in five languages, with {lengths.sum():,} words. "
+        "## Parakeet on its published weights\n\n"
+        f"nvidia/parakeet-tdt-0.6b-v3 in sherpa-onnx, on {len(clips)} clips of Google's FLEURS in five languages, "
+        f"with {lengths.sum():,} words. "
         "Numbers count as they are written. No build was calibrated, and the interval comes from drawing the clips "
         "again. onnxruntime's `quantize_dynamic` got our fp32 graphs, with the settings of sherpa-onnx's own script."
         f"\n\n{table(headings, rows)}"

@@ -77,6 +77,8 @@ def test_a_stored_bundle_gives_the_answers_that_it_gave(bundle, tmp_path):
     done = cli("run", bundle, *inputs, "--json", "--raw", "-o", "results", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     then, now = json.loads((release / f"answers/{bundle.name}.json").read_text()), json.loads(done.stdout)
+    for ours, theirs in zip(now["results"], then["results"], strict=True):
+        del ours["files"][len(theirs["files"]) :]  # Further files, such as subtitles, come after those of a release.
     assert_holds(now, {key: then[key] for key in ("file", "results")})
     assert len(now["warnings"]) == len(then["warnings"])
     assert now["runtime"].split()[0] == then["runtime"].split()[0]
