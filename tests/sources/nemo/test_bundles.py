@@ -141,16 +141,17 @@ UNIFIED = {"encoder.att_context_style": "chunked_limited_with_rc", "encoder.att_
 def test_a_unified_bundle_needs_its_key_in_the_decoder_too(digits, out):
     model = digits(UNIFIED)
     assert "can stream, with a look-ahead of 1040 ms" in " ".join(export(model, out, verify=False).warnings)
-    assert heard(export(model, out, streaming=True, samples=CLIP))["digits.flac"]
+    assert heard(export(model, out, streaming=True, samples=CLIP)) == {"digits.flac": SPOKEN}
     edit_metadata(out / "decoder.onnx", lambda keys: {})
     assert "the model needs streaming_model_type=" in onnxport.verify(model, out).reason
 
 
 @pytest.mark.sweep
-def test_the_least_version_streams_a_unified_model(digits, tmp_path, out, monkeypatch):
-    result = export(digits(UNIFIED), out, streaming=True, samples=CLIP)
-    use_sherpa(result.target.least_version, tmp_path, monkeypatch)
-    assert onnxport.load(out).run(CLIP).text == heard(result)["digits.flac"]
+def test_the_least_version_streams_a_unified_model_and_the_one_before_does_not(digits, tmp_path, out, monkeypatch):
+    result = export(digits(UNIFIED), out, streaming=True, verify=False)
+    for version, is_right in ((result.target.least_version, True), ("2.0.1", False)):
+        use_sherpa(version, tmp_path, monkeypatch)
+        assert (onnxport.load(out).run(CLIP).text == SPOKEN) == is_right
 
 
 def test_a_bundle_that_sherpa_cannot_load_fails(out, monkeypatch):

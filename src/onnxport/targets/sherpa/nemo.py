@@ -42,7 +42,7 @@ class NemoFamily(Family):
         if self._speech.streaming:
             return MinVersion("1.13.5", "Older ones decode a streaming transducer wrongly, and report no error.")
         if self._speech.buffering:
-            return MinVersion("1.13.2", "Older ones cannot stream a unified model.")
+            return MinVersion("2.0.3", "Older ones can give a unified model's stream wrong words, and report no error.")
         return MinVersion("1.12.36", "Older ones look for a large model's weights in the current folder.")
 
     def write_tokens(self, model: Model, folder: Path) -> None:
