@@ -28,6 +28,11 @@ def test_each_recipe_is_smaller_and_heard_alike(tmp_path, out, recipe):
     assert [check.verdict for check in result.checks[4:-1]] == ["passed"] * 3
     assert [each.sample for each in transcripts(result)] == ["digits.flac", "30 s joined from the others"]
     assert transcripts(result)[0].candidate == "four two seven one"
+    assert "a padded batch" in result.checks[0].samples
+    assert result.checks[4].samples == [
+        "digits.flac",
+        "30 s joined from the others",
+    ]  # Noise is no test of a threshold.
     name = f"encoder.{recipe[:4]}.onnx"
     assert result.files[name].size < full.files["encoder.onnx"].size
     assert name in result.advice[0]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -96,7 +97,9 @@ def references(network: Network, source: Nemo | InNumpy, job: Job) -> list[Refer
 
     def features() -> list[Sample]:
         real = [_features_of(clip, network, source) for clip in recordings()[:_MAX_CLIPS]]
-        return [*real, *_generated_features(network, max((int(each.values["length"][0]) for each in real), default=0))]
+        noise = _generated_features(network, max((int(each.values["length"][0]) for each in real), default=0))
+        # A trained encoder's answer to noise can move by half in int8, so a threshold is judged on the recordings.
+        return [*real, *(replace(each, generated=bool(real)) for each in noise)]
 
     makers = {
         "encoder": features,
@@ -124,7 +127,7 @@ def _normal(seed: int, *shape: int) -> Array:
 def _batch(name: str, features: Array, lengths: list[int], network: Network) -> Sample:
     """Make a sample of features, at least one streaming window long.
 
-    It is not marked as generated: a source that cannot run it is no reference.
+    It is not marked as generated: without recordings, a source that cannot run it is no reference.
     """
     shortest = network.speech.streaming.window if network.speech.streaming else 0
     padded = np.pad(features, [(0, 0), (0, 0), (0, max(0, shortest - features.shape[2]))])

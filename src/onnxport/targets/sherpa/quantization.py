@@ -100,7 +100,8 @@ def _long_sample(speech: Speech, samples: Sequence[Sample]) -> list[Sample]:
         return []
     per_second = speech.sample_rate if key == "audio" else round(1 / speech.front_end["window_stride"])
     length = _LONG_SECONDS * per_second
-    parts = [sample.values[key] if key == "audio" else sample.values[key][:1] for sample in samples]
+    real = [sample for sample in samples if not sample.generated] or samples
+    parts = [sample.values[key] if key == "audio" else sample.values[key][:1] for sample in real]
     if max(part.shape[-1] for part in parts) >= length:
         return []
     joined = np.concatenate(parts, -1)
