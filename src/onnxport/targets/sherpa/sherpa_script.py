@@ -4,6 +4,7 @@ import json
 import os
 from contextlib import suppress
 from operator import attrgetter
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,12 @@ import sherpa_onnx
 _loaded = SimpleNamespace()
 
 
-def load(constructor: str, arguments: dict[str, Any]) -> None:
+def load(constructor: str, arguments: dict[str, Any], has_weight_files: bool) -> None:
+    settings = ["session.intra_op.allow_spinning=0"]  # Spinning threads take the time of the others on a busy machine.
+    if has_weight_files:  # onnxruntime then computes from the mapped files, and loads several times as fast.
+        settings.append("session.disable_prepacking=1")
+    Path("cpu.config").write_text("".join(f"SessionConfig.{setting}\n" for setting in settings))
+    arguments = arguments | {"provider": "cpu:cpu.config"}
     _loaded.recognizer = attrgetter(constructor)(sherpa_onnx)(**arguments, num_threads=min(os.cpu_count() or 1, 4))
 
 
@@ -30,7 +36,12 @@ def transcribe(audio: Any, rate: int) -> dict[str, Any]:
 
 
 def _hypothesis(result: Any) -> dict[str, Any]:
-    return {"text": str(result.text).strip(), "tokens": len(_tokens(result))}
+    tokens = _tokens(result)
+    hypothesis = {"text": str(result.text).strip(), "tokens": len(tokens)}
+    if not result.timestamps:
+        return hypothesis
+    durations = getattr(result, "durations", [])  # A streaming recogniser has none.
+    return hypothesis | {"pieces": tokens, "starts": list(result.timestamps), "durations": list(durations)}
 
 
 def _tokens(result: Any) -> list[str]:
