@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from applications import build, pattern_model, write_recipe
-from PIL import Image
+from PIL import ExifTags, Image
 from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -194,6 +194,15 @@ def test_the_metadata_is_enough_and_tensors_stay_on_request(built, tmp_path, out
         assert (result.task, result.verdict) == (expected, "passed")
         assert onnxport.verify(tmp_path / "m.onnx", out, samples=photo).verdict == "passed"
     assert_finds_the_shapes(task, out)
+
+
+def test_a_pillow_image_is_turned_upright_as_its_file_is(built, tmp_path):
+    turned = Image.fromarray(squares(3)[0]).transpose(Image.Transpose.ROTATE_90)
+    exif = turned.getexif()
+    exif[ExifTags.Base.Orientation] = 6
+    turned.save(tmp_path / "a.png", exif=exif)
+    with onnxport.load(built(POSE) / "out") as bundle, Image.open(tmp_path / "a.png") as image:
+        np.testing.assert_array_equal(bundle.run(image).keypoints, bundle.run(squares(3)[0]).keypoints)
 
 
 def test_the_wrong_task_names_the_right_one(built, tmp_path, out):

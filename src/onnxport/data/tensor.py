@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from onnxport.core.job import Job
 from onnxport.core.running import Sample
@@ -92,7 +93,7 @@ class TensorReader(Reader):
         arrays = given if isinstance(given, Mapping) else {keys[0]: given}
         if set(arrays) != set(keys):
             raise OnnxportError(f"The model takes {', '.join(keys)}.", "Give a dict with one array under each name.")
-        return _merged(_from_caller(np.asarray(arrays[port.key]), port) for port in self.ports)
+        return _merged(_from_caller(_as_array(arrays[port.key]), port) for port in self.ports)
 
     def samples(self) -> list[Sample]:
         if not self.job.data.samples:
@@ -160,6 +161,11 @@ def source_input(port: Input) -> Input:
 
 def _merged(parts: Iterable[Tensors]) -> Tensors:
     return {name: value for part in parts for name, value in part.items()}
+
+
+def _as_array(given: Any) -> Array:
+    """A Pillow image is turned upright, as its file would be."""
+    return np.asarray(ImageOps.exif_transpose(given) if isinstance(given, Image.Image) else given)
 
 
 def _from_caller(array: Array, port: Input) -> Tensors:

@@ -268,7 +268,8 @@ def _keypoint_width(lines: list[_Line], count: int, origin: Path) -> int:
     if np.mean([_fits_as_keypoints(line.values, widths[0]) for line in lines]) < 0.5:
         raise OnnxportError(
             f"{origin}: most lines are not a box with {count} keypoints inside it.",
-            f"If they are, give --labels a data.yaml with the line `kpt_shape: [{count}, {widths[0]}]`.",
+            "Keypoints run from 0 to 1, as the box does. "
+            f"If these do, give --labels a data.yaml with the line `kpt_shape: [{count}, {widths[0]}]`.",
         )
     return widths[0]
 

@@ -29,9 +29,14 @@ TASKS = {
 }
 """What --task takes, and the package or module that defines its `TASK`."""
 FALLBACK = "tensors"
+_IN_ULTRALYTICS = {"segment": "instance-segmentation", "obb": "oriented-detection"}
 
 
 def require_task(name: str) -> None:
+    if name in _IN_ULTRALYTICS:
+        raise OnnxportError(
+            f"There is no task {name!r}.", f"For Ultralytics' {name}, give --task {_IN_ULTRALYTICS[name]}"
+        )
     if name not in TASKS:
         raise OnnxportError(
             f"There is no task {name!r}.", did_you_mean(name, TASKS, f"The tasks are: {', '.join(TASKS)}")

@@ -280,7 +280,9 @@ class _PreparationTrials:
             except OnnxportError:
                 continue
         gain = self._truth.skill(better) - self._truth.skill(own)
-        is_sure = len(gains) > 1 and gain > max(_MIN_GAIN, _STANDARD_ERRORS * float(np.std(gains, ddof=1)))
+        # A few samples, which may be views of one scene, say little about their own spread.
+        least = _MIN_GAIN * max(_ROUNDS[0] / own.samples, 1)
+        is_sure = len(gains) > 1 and gain > max(least, _STANDARD_ERRORS * float(np.std(gains, ddof=1)))
         return is_sure and not self._truth.is_near_chance(better)
 
     def scores(self, first: Preparation, second: Preparation, count: int) -> tuple[Score, Score]:
