@@ -14,6 +14,7 @@ from onnxport.data.text import missing_text_library
 from onnxport.data.video import missing_video_library
 from onnxport.errors import OnnxportError
 from onnxport.formats.bundle import changed_files, is_bundle, read_manifest
+from onnxport.formats.hub import is_hub_name
 from onnxport.keywords import check_keywords
 from onnxport.options import Options
 from onnxport.options.commands import CheckOptions
@@ -41,7 +42,8 @@ def describe(given: Any, typed: str | None = None) -> dict[str, Any]:
         targets = targets_for(source)
         description = {"kind": source.name, **source.inspect(given, job), "targets": [each.name for each in targets]}
         if typed and "cannot_be_exported" not in description:
-            stem = re.sub(r"[^\w.-]+", "-", Path(typed.partition("@")[0]).stem).strip(".-") or "model"
+            named = Path(typed.partition("@")[0])
+            stem = re.sub(r"[^\w.-]+", "-", named.name if is_hub_name(typed) else named.stem).strip(".-") or "model"
             first, *options = (typed if each == given else str(each) for each in source.export_arguments(given, job))
             needs_no_chip = next(each.name for each in targets if not each.options.chips)
             words = [first, "--to", needs_no_chip, *options, "-o", f"out/{stem}"]

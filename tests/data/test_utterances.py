@@ -79,3 +79,10 @@ def test_real_speech_stays_however_quiet_or_noisy(level, snr_db, data):
         audio = np.pad(clip / clip.std(), (5 * RATE, 15 * RATE))
         audio += noise(len(audio) // RATE + 1, 1)[: len(audio)] * 10 ** (-snr_db / 20)
         assert kept(np.rint(level * audio * 2**15) / 2**15)[5 * RATE :][: len(clip)].all(), path.name
+
+
+def test_channels_that_cancel_do_not_make_silence(tmp_path):
+    left = np.random.default_rng(0).uniform(-0.5, 0.5, 8000).astype(np.float32)
+    for right, expected in ((-left, left), (0 * left, left / 2)):
+        soundfile.write(tmp_path / "a.wav", np.stack([left, right], 1), 8000, "FLOAT")
+        np.testing.assert_array_equal(read_audio(tmp_path / "a.wav", 8000), expected)

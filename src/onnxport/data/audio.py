@@ -61,6 +61,7 @@ def bursts_of_noise(seconds: int, rate: int) -> Array:
 RECORDING_SUFFIXES = (".wav", ".flac", ".ogg")
 _BLOCK = 1 << 16
 _MIN_SAMPLE_RATE = 1000
+_CANCELLED = 0.1
 _MIN_SECONDS = 0.05
 
 
@@ -129,7 +130,7 @@ def audio_blocks(path: Path, rate: int, min_seconds: float = _MIN_SECONDS) -> It
         resampler = soxr.ResampleStream(own_rate, rate, 1) if own_rate != rate else None
         for channels in blocks:
             length += len(channels)
-            block = channels.mean(axis=1, dtype=np.float64).astype(np.float32)
+            block = _mono(channels)
             if not np.isfinite(block).all():
                 raise OnnxportError(f"{path} holds samples that are not finite.", "Give another recording.")
             yield resampler.resample_chunk(block) if resampler else block
@@ -137,6 +138,14 @@ def audio_blocks(path: Path, rate: int, min_seconds: float = _MIN_SECONDS) -> It
         raise OnnxportError(f"{path} holds less than {min_seconds} s of audio.", "Give a longer recording.")
     if resampler:
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def _mono(channels: Array) -> Array:
+    """Return the mean of the channels. Where they cancel, as with a reversed wire, return the first."""
+    mean: Array = channels.mean(axis=1, dtype=np.float64)
+    first: Array = channels[:, 0]
+    cancels = channels.shape[1] > 1 and np.abs(mean).sum() < _CANCELLED * np.abs(first).sum(dtype=np.float64)
+    return (first if cancels else mean).astype(np.float32)
 
 
 @contextmanager
