@@ -41,6 +41,11 @@ def script(path, text):
     return path
 
 
+def on_board(path):
+    """Where a folder of this machine is on the board. The board's /tmp stays empty, wherever the checkout is."""
+    return f"/host{path}" if Path(path).is_relative_to("/tmp") else str(path)
+
+
 def wait_for(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
@@ -104,7 +109,7 @@ class Board:
 
     def share(self, *paths):
         for path in paths:
-            self.mounts += ["--ro-bind-try", path, path]
+            self.mounts += ["--ro-bind-try", path, on_board(path)]
         self.configure()
 
     def configure(self, **variables):
@@ -123,7 +128,7 @@ class Board:
 
     def add_library(self, folder):
         self.share(folder)
-        self.configure(LD_LIBRARY_PATH=folder)
+        self.configure(LD_LIBRARY_PATH=on_board(folder))
 
     def add_compiler(self, before=""):
         """This machine's gcc, without optimisation for speed. `before` is a line that runs first."""
@@ -138,15 +143,15 @@ class Board:
         site = self.root / "site"
         site.mkdir(exist_ok=True)
         for name in ("numpy", "numpy.libs", *packages):
-            (site / name).symlink_to((PACKAGES / name).resolve())
+            (site / name).symlink_to(on_board((PACKAGES / name).resolve()))
         for name, code in modules.items():
             self.write(f"site/{name}.py", code)
-        script(self.root / "bin/python3", f'PYTHONPATH=/site exec {Path(sys.executable).resolve()} -S "$@"')
+        script(self.root / "bin/python3", f'PYTHONPATH=/site exec {on_board(Path(sys.executable).resolve())} -S "$@"')
         self.share(sys.base_prefix, PACKAGES.resolve())
 
     def add_altered_runtime(self, change):
         """A Python whose onnxruntime has this line in place of each run."""
-        self.add_python(onnxruntime=_ALTERED.format(packages=str(PACKAGES.resolve()), change=change))
+        self.add_python(onnxruntime=_ALTERED.format(packages=on_board(PACKAGES.resolve()), change=change))
 
     def add_rockchip(self, compatible, driver="0.9.8"):
         self.write("sys/firmware/devicetree/base/compatible", "".join(f"{entry}\0" for entry in compatible))

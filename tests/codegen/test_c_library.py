@@ -147,6 +147,7 @@ def test_the_library_has_only_prefixed_symbols_no_state_and_no_printing(applicat
 def test_a_prefix_reaches_every_function_of_every_step():
     """The renaming reads the headers, so it would miss a function that is neither declared there nor static."""
     files = {path.relative_to(PROGRAM).as_posix(): path.read_text() for path in PROGRAM.rglob("*.[ch]")}
+    files[PUBLIC_HEADER] += PROGRAM.with_name("stream.h.in").read_text()
     sources = "".join(text for name, text in files.items() if name.endswith(".c"))
     defined = set(re.findall(r"^(?!static|typedef|LOOP|WITH_AVX2 static)\w[\w ]*[ *](\w+)\(", sources, re.MULTILINE))
     assert defined - set(re.findall(r"#define (\w+) a_", with_prefix(files, "a")["symbols.h"])) == {"main"}
@@ -155,7 +156,7 @@ def test_a_prefix_reaches_every_function_of_every_step():
 @pytest.mark.parametrize("compiler", [["cc", "-xc", "-std=c99"], ["c++", "-xc++", "-std=c++17"]], ids=["c", "c++"])
 def test_the_headers_of_all_tasks_compile_together(tmp_path, compiler):
     header = (PROGRAM / PUBLIC_HEADER).read_text()
-    answers = [PROGRAM / "answer.c", *ROOT.glob("src/onnxport/tasks/*/*.c")]
+    answers = [PROGRAM / "answer.c", *ROOT.glob("src/onnxport/tasks/**/*.c")]
     for at, answer in enumerate(answers):
         text = header.replace("/* The task's result goes here. */", answer.read_text().partition("#include")[0])
         (tmp_path / f"{at}.h").write_text(with_prefix({PUBLIC_HEADER: text}, f"task{at}")[f"include/task{at}.h"])

@@ -120,7 +120,9 @@ GRID = {"size": (32, 48), "strides": [8, 16]}
 FAMILIES = {
     "yolov8": (
         19,
-        lambda *maps: decoders.decode_yolov8(heads.yolov8_head(*maps, **GRID, bins=4, logits=True), False, [1, 1]),
+        lambda *maps: decoders.decode_yolov8(
+            heads.yolov8_head(*maps, **GRID, bins=4, rounded=[], logits=True, extras=0), False, [1, 1], []
+        ),
     ),
     "yolov5": (
         16,
@@ -161,5 +163,11 @@ def test_a_familys_decoding(family, part):
 def test_a_step_that_selects_says_that_it_has_no_gradient():
     with pytest.raises(NotTraceable):
         decoders.decode_final(
-            Traced(weights(1, 5, 6)), columns=range(6), form="corners", scale=[1, 1], batched=True, transposed=[]
+            Traced(weights(1, 5, 6)),
+            columns=range(6),
+            form="corners",
+            scale=[1, 1],
+            batched=True,
+            transposed=[],
+            extras=[],
         )
