@@ -1,8 +1,7 @@
-"""YOLO's and DOTA's labels: a text file for each picture, with a line for each object."""
+"""YOLO's and DOTA's labels: finding each picture's text file, and reading all their lines in one form."""
 
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,7 +14,6 @@ from onnxport.data.datasets import DataYaml, class_files_for, is_class_file, is_
 from onnxport.data.image import picture_size
 from onnxport.data.listing import visible_files
 from onnxport.errors import OnnxportError
-from onnxport.formats.files import read_text
 from onnxport.labels.boxes import (
     ModelClasses,
     TrueBoxes,
@@ -27,32 +25,24 @@ from onnxport.labels.boxes import (
 )
 from onnxport.labels.classes import read_classes, spelling
 from onnxport.labels.matching import LabelEntry, SampleIndex
-from onnxport.labels.outlines import Outline
+from onnxport.labels.yolo_lines import (
+    DOTA_FORM,
+    LINE_FORM,
+    OUTLINE_FORMS,
+    Line,
+    box_around,
+    box_of,
+    keypoints_of,
+    outline_of,
+    read_lines,
+    require_keypoints,
+)
 from onnxport.processing import Array
 from onnxport.processing.decoders import corners
 
-_LINE = "A line is a class number, and then the box's centre and size from 0 to 1: 0 0.5 0.5 0.2 0.4"
-_DOTA_LINE = "A line is x and y of four corners in pixels, the name of the class, and 1 if the object is difficult."
-_NUMBER = re.compile(r"[-+]?(\d{1,20}\.?\d*|\.\d+)(e[-+]?\d\d?)?|nan", re.IGNORECASE)
-_DOTA_HEADING = re.compile(r"\W*(imagesource|gsd|acquisition dates?)\s*:", re.IGNORECASE)
-_LINES = {
-    "outline": "A line is a class number, and then x and y of three points or more, from 0 to 1.",
-    "corners": "A line is a class number, and then x and y of four corners, from 0 to 1. DOTA's lines are read too.",
-}
 _STATE_THE_FORM = (
     "Give --labels a data.yaml. With a line such as `kpt_shape: [17, 2]` they are keypoints, and without it outlines."
 )
-
-
-@dataclass(frozen=True)
-class _Line:
-    where: str
-    label: str
-    values: Array
-    """The numbers after the class."""
-    is_dota: bool = False
-    """Whether the values are four corners in pixels, which come before the class."""
-    is_difficult: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +62,7 @@ def read_yolo(
     lacking = [sample.name for sample in samples if sample.file and sample.name not in files]
     if lacking:
         warn(f"These pictures have no label file, which in YOLO's format means no objects: {some_of(lacking)}.")
-    lines = {name: list(_lines(file)) for name, file in files.items()}
+    lines = {name: list(read_lines(file)) for name, file in files.items()}
     every_line = [line for each in lines.values() for line in each]
     in_pixels = _are_dota(every_line)
     long_lines = [line for line in every_line if len(line.values) > 5]
@@ -94,14 +84,14 @@ def read_yolo(
         rows, outlines = [], []
         for line in own:
             if shape:
-                _require_keypoints(line, *shape)
+                require_keypoints(line, *shape)
             is_plain = shape or len(line.values) <= 5
             is_outline = not is_plain and (in_pixels or wanted.part == "corners" or not has_keypoints(bool(data_set)))
-            if wanted.part in _LINES:
-                outlines.append(_outline(line, wanted.part, is_outline=is_outline))
-                box = _box_around(outlines[-1].polygons[0])
+            if wanted.part in OUTLINE_FORMS:
+                outlines.append(outline_of(line, wanted.part, is_outline=is_outline))
+                box = box_around(outlines[-1].polygons[0])
             else:
-                box = _box_around(line.values) if in_pixels else _box(line, is_outline=is_outline)
+                box = box_around(line.values) if in_pixels else box_of(line, is_outline=is_outline)
             rows.append([*box, line.is_difficult, _class_of(line, legend, classes)])
         labels[name] = TrueBoxes(np.array(rows).reshape(-1, 6), in_pixels, keypoints, outlines)
     _refuse_corners([line for line in every_line if len(line.values) <= 5], path)
@@ -183,38 +173,11 @@ def _legend(folder: Path, labels: Path, pictures: Sequence[Path]) -> _Legend:
     return _Legend(names, files[0], data_set)
 
 
-def _lines(file: Path) -> Iterator[_Line]:
-    for number, text in enumerate(read_text(file).splitlines(), 1):
-        if _DOTA_HEADING.match(text) or not (words := _words(text.partition("#")[0])):
-            continue
-        where = f"{file}, line {number}"
-        if len(words) > 8 and all(map(_NUMBER.fullmatch, words[:8])) and not _NUMBER.fullmatch(words[8]):
-            yield _dota_line(words, where)
-            continue
-        try:
-            values = np.array(words[1:], float)
-        except ValueError:
-            raise OnnxportError(f"{where}: this is not a class and a box.", _LINE) from None
-        if len(values) < 4:
-            raise OnnxportError(f"{where}: it has {len(values)} numbers after the class.", _LINE)
-        if not np.isfinite(values[:4]).all():
-            raise OnnxportError(f"{where}: the box has a value that is not a number.", _LINE)
-        yield _Line(where, words[0], values)
-
-
-def _dota_line(words: list[str], where: str) -> _Line:
-    if "nan" in map(str.lower, words[:8]):
-        raise OnnxportError(f"{where}: a corner has a value that is not a number.", _DOTA_LINE)
-    has_flag = len(words) > 9 and words[-1].isdecimal()
-    name = " ".join(words[8 : -1 if has_flag else None])
-    return _Line(where, name, np.array(words[:8], float), True, has_flag and int(words[-1]) > 0)
-
-
-def _are_dota(lines: list[_Line]) -> bool:
+def _are_dota(lines: list[Line]) -> bool:
     if other := next((line for line in lines if line.is_dota != lines[0].is_dota), None):
         raise OnnxportError(
             f"{lines[0].where} and {other.where}: only one of these is in DOTA's format.",
-            f"Use one format for all. In DOTA's: {_DOTA_LINE}",
+            f"Use one format for all. In DOTA's: {DOTA_FORM}",
         )
     return bool(lines) and lines[0].is_dota
 
@@ -227,31 +190,10 @@ def _require_dota_sizes(labels: dict[str, TrueBoxes], samples: Sequence[Sample],
             boxes += labels[sample.name].rows[:, :4].tolist()
             sizes += [[size.width, size.height] * 2] * len(labels[sample.name].rows)
     if boxes:
-        require_pixels(np.array(boxes), np.array(sizes), path, _DOTA_LINE)
+        require_pixels(np.array(boxes), np.array(sizes), path, DOTA_FORM)
 
 
-def _words(text: str) -> list[str]:
-    """Split a line into its values. A comma is a decimal mark inside quotes, or where something else separates them."""
-    text = re.sub(r'"([^"]*)"', lambda quoted: quoted[1].replace(",", "."), text)
-    words = [word for each in re.split(r"[\s;|]+", text) if (word := each.strip(","))]
-    if len(words) >= 5:
-        return [word.replace(",", ".") for word in words]
-    if ";" in text or (len(words) > 1 and ", " not in text):  # Too short, which splitting at commas would hide.
-        return words
-    return [word for each in words for word in each.split(",") if word]
-
-
-def _require_keypoints(line: _Line, count: int, width: int) -> None:
-    # One more is a score, in labels that a model made.
-    if len(line.values) - 4 not in (0, 1, count * width, count * width + 1):
-        raise OnnxportError(
-            f"{line.where}: it has {len(line.values)} numbers after the class, and a box with {count} keypoints has "
-            f"{4 + count * width}.",
-            "Correct the line, or kpt_shape in the data set's YAML file.",
-        )
-
-
-def _keypoint_width(lines: list[_Line], count: int, origin: Path) -> int:
+def _keypoint_width(lines: list[Line], count: int, origin: Path) -> int:
     """Return whether each of the model's `count` keypoints has 2 or 3 numbers in these long lines."""
     if not lines:
         raise OnnxportError(
@@ -274,47 +216,18 @@ def _keypoint_width(lines: list[_Line], count: int, origin: Path) -> int:
     return widths[0]
 
 
-def _true_keypoints(lines: list[_Line], shape: tuple[int, int], count: int, data_set: DataYaml | None) -> TrueKeypoints:
+def _true_keypoints(lines: list[Line], shape: tuple[int, int], count: int, data_set: DataYaml | None) -> TrueKeypoints:
     """`shape` is that of the lines' keypoints, and `count` is how many the model has."""
     if data_set and shape[0] != count:
         raise OnnxportError(
             f"{data_set.file} has {shape[0]} keypoints, and the model has {count}.",
             "Give the labels that the model was trained for.",
         )
-    points = np.array([_keypoints(line, *shape) for line in lines]).reshape(len(lines), count, 3)
+    points = np.array([keypoints_of(line, *shape) for line in lines]).reshape(len(lines), count, 3)
     return TrueKeypoints(points, np.zeros(len(lines)), data_set.keypoint_sigmas(count) if data_set else None)
 
 
-def _keypoints(line: _Line, count: int, width: int) -> Array:
-    """Return [count, 3]. Without visibilities, a keypoint that is not labelled lies at 0, 0 or below."""
-    _require_keypoints(line, count, width)
-    points = np.zeros((count, 3))
-    if len(line.values) > 5:
-        points[:, :width] = np.nan_to_num(line.values[4 : 4 + count * width]).reshape(count, width)
-    if width == 2:
-        points[:, 2] = (points[:, :2] >= 0).all(1) & points[:, :2].any(1)
-    if not (np.abs(points[points[:, 2] > 0, :2] - 0.5) <= 1).all():
-        raise OnnxportError(
-            f"{line.where}: the keypoints are not normalised to 0-1.",
-            "Divide x by the picture's width, and y by its height.",
-        )
-    return points
-
-
-def _outline(line: _Line, part: str, *, is_outline: bool) -> Outline:
-    count = len(line.values)
-    if count > 5 and not is_outline:
-        raise OnnxportError(f"{line.where}: these labels are boxes with keypoints.", _LINES[part])
-    # One more is a score, in labels that a model made.
-    if count not in (8, 9) if part == "corners" else count < 6:
-        raise OnnxportError(f"{line.where}: it has {count} numbers after the class.", _LINES[part])
-    points = line.values[: count // 2 * 2].reshape(-1, 2)
-    if not line.is_dota and not (np.abs(points - 0.5) <= 1).all():
-        raise OnnxportError(f"{line.where}: the points are not normalised to 0-1.", _LINES[part])
-    return Outline([points])
-
-
-def _are_keypoints(lines: list[_Line], *, is_described: bool) -> bool:
+def _are_keypoints(lines: list[Line], *, is_described: bool) -> bool:
     """Whether these long lines are boxes with keypoints, and not outlines.
 
     `is_described` says that the data set has a YAML file, and that this has no kpt_shape.
@@ -342,26 +255,7 @@ def _fits_as_keypoints(values: Array, width: int) -> bool:
     return bool(2 * inside.sum() >= len(points)) and not overruns(corners(values[:2], values[2:4])[None])[0]
 
 
-def _box_around(points: Array) -> Array:
-    return np.concatenate([points.reshape(-1, 2).min(0), points.reshape(-1, 2).max(0)])
-
-
-def _box(line: _Line, *, is_outline: bool) -> Array:
-    values = line.values
-    if not is_outline:
-        box = corners(values[:2], values[2:4])
-    elif len(values) % 2:
-        raise OnnxportError(f"{line.where}: it has {len(values)} numbers after the class.", _LINE)
-    else:
-        box = _box_around(values)
-    if not (np.abs(box - 0.5) <= 1).all():
-        raise OnnxportError(f"{line.where}: the box is not normalised to 0-1.", _LINE)
-    if (box[2:] < box[:2]).any():
-        raise OnnxportError(f"{line.where}: the box has a negative size.", _LINE)
-    return box
-
-
-def _class_of(line: _Line, legend: _Legend, classes: ModelClasses) -> int:
+def _class_of(line: Line, legend: _Legend, classes: ModelClasses) -> int:
     if line.is_dota:
         return _dota_class(line, legend, classes)
     try:
@@ -369,7 +263,7 @@ def _class_of(line: _Line, legend: _Legend, classes: ModelClasses) -> int:
     except ValueError:
         return classes.called(line.label, line.where)
     if not number.is_integer() or not 0 <= number < 1e9:
-        raise OnnxportError(f"{line.where}: {line.label[:100]} is not a class number.", _LINE)
+        raise OnnxportError(f"{line.where}: {line.label[:100]} is not a class number.", LINE_FORM)
     if legend.names is None or legend.names_file is None:
         return classes.numbered(int(number), line.where)
     if number >= len(legend.names):
@@ -380,7 +274,7 @@ def _class_of(line: _Line, legend: _Legend, classes: ModelClasses) -> int:
     return classes.listed(legend.names, int(number), legend.names_file, line.where)
 
 
-def _dota_class(line: _Line, legend: _Legend, classes: ModelClasses) -> int:
+def _dota_class(line: Line, legend: _Legend, classes: ModelClasses) -> int:
     """DOTA writes small-vehicle, and Ultralytics' models have small vehicle."""
     own = classes.port.classes
     names = own or legend.names or []
@@ -391,7 +285,7 @@ def _dota_class(line: _Line, legend: _Legend, classes: ModelClasses) -> int:
     return position if own or not legend.names_file else classes.listed(names, position, legend.names_file, line.where)
 
 
-def _refuse_score_first(lines: list[_Line], origin: Path) -> None:
+def _refuse_score_first(lines: list[Line], origin: Path) -> None:
     """Raise if lines with five numbers after the class seem to have the score first, and not last."""
     if not lines:
         return
@@ -401,11 +295,11 @@ def _refuse_score_first(lines: list[_Line], origin: Path) -> None:
         raise OnnxportError(
             f"{origin}: {as_written.sum():,} of {len(lines):,} boxes overrun their pictures, so the number after the "
             "class is probably a score.",
-            f"Remove it, or move it to the end. {_LINE}",
+            f"Remove it, or move it to the end. {LINE_FORM}",
         )
 
 
-def _refuse_corners(lines: list[_Line], origin: Path) -> None:
+def _refuse_corners(lines: list[Line], origin: Path) -> None:
     """Raise if the numbers seem to be corners, and not a centre and a size."""
     written = np.array([line.values[:4] for line in lines]).reshape(-1, 4)
     boxes = corners(written[:, :2], written[:, 2:])
@@ -413,5 +307,5 @@ def _refuse_corners(lines: list[_Line], origin: Path) -> None:
         raise OnnxportError(
             f"{origin}: {overruns(boxes).sum():,} of {len(boxes):,} boxes overrun their pictures, so the numbers are "
             "probably corners: x1, y1, x2, y2.",
-            _LINE,
+            LINE_FORM,
         )
