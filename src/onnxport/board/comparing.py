@@ -25,7 +25,7 @@ from onnxport.formats.onnx import read_onnx
 from onnxport.inference.evaluation import calibration_hashes
 from onnxport.options.commands import BoardOptions
 from onnxport.options.general import ExportOptions
-from onnxport.passes.graph import varying_values
+from onnxport.passes.graph import fixed_outputs
 from onnxport.precision import Precision
 from onnxport.processing import Array, Tensors
 from onnxport.processing.points import Pillarize
@@ -83,7 +83,7 @@ class ModelCheck:
             graph = _graph_of(folder, manifest, local)
             reference = Reference(lambda: samples, runner, local.part, local.interface, graph=graph, is_bundle=True)
             if graph:
-                reference = replace(reference, fixed_outputs=_fixed_outputs(graph))
+                reference = replace(reference, fixed_outputs=fixed_outputs(graph.onnx.graph))
         if truth:
             asked = ExportOptions.parse({key: manifest.options.get(key) for key in ("max_drop", "min_accuracy")})
             acceptance = replace(acceptance, max_drop=asked.max_drop, min_accuracy=asked.min_accuracy)
@@ -137,11 +137,6 @@ def _graph_of(folder: Path, manifest: Manifest, local: Candidate) -> Model | Non
     if not is_one_graph or local.is_compiled or not local.file.endswith(".onnx"):
         return None
     return Model.of(read_onnx(folder / local.file).model, local.interface.inputs, local.interface.outputs)
-
-
-def _fixed_outputs(model: Model) -> frozenset[str]:
-    varying = varying_values(model.onnx.graph)
-    return frozenset(str(value.name) for value in model.onnx.graph.outputs if value not in varying)
 
 
 def read_samples(folder: Path, manifest: Manifest, job: Job) -> tuple[list[Sample], GroundTruth | None]:

@@ -41,6 +41,12 @@ def varying_values(graph: ir.Graph) -> set[ir.Value]:
     return varying
 
 
+def fixed_outputs(graph: ir.Graph) -> frozenset[str]:
+    """Return the names of the outputs that no input's values reach."""
+    varying = varying_values(graph)
+    return frozenset(str(value.name) for value in graph.outputs if value not in varying)
+
+
 def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
     values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
     return {value.name: value for value in values if value.name}

@@ -20,7 +20,7 @@ from onnxport.errors import OnnxportError, RunError
 from onnxport.options.dense import DenseOptions, ImageOptions, NamedTask, NormalizationOptions
 from onnxport.passes.cut import cut
 from onnxport.passes.domains import input_domains
-from onnxport.passes.graph import varying_values
+from onnxport.passes.graph import fixed_outputs
 from onnxport.passes.l2_norm import cut_l2_norm
 from onnxport.passes.observe import scratch_runner
 from onnxport.passes.settings import fix_inputs
@@ -194,7 +194,6 @@ def _subset(samples: list[Sample]) -> list[Sample]:
 def _reference(model: Model, runner: Runner, job: Job, traced: Shapes | None) -> Reference:
     graph = model.onnx.graph
     interface = model.interface()
-    varying = varying_values(graph)
     domains = input_domains(model)
     whole = runner.through(interface)
 
@@ -204,7 +203,7 @@ def _reference(model: Model, runner: Runner, job: Job, traced: Shapes | None) ->
         other_sizes = _at_other_sizes(interface.inputs, traced, domains) if traced else []
         return dense_samples(ports, domains, whole, job) + other_sizes
 
-    constant = frozenset(str(value.name) for value in graph.outputs if value not in varying)
+    constant = fixed_outputs(graph)
     return Reference(samples, whole, interface=with_output_shapes(model), fixed_outputs=constant, graph=model.clone())
 
 

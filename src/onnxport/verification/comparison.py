@@ -87,16 +87,17 @@ def run_comparison(reference: Any, candidate: Any, options: Options) -> Verifica
         verifier = Verifier(first.references, Acceptance.of(options, task), job, task)
         verification = verifier.verify(candidates)
         if first.graph and second.graph:
+            source_graph = first.graph()
             candidate_graph = partial(_fed_like, second.graph, first.interface, job)
             add_coverage(
                 verification,
-                GraphPair(first.graph(), candidate_graph, is_export=any(manifests)),
+                GraphPair(source_graph, candidate_graph, is_export=any(manifests)),
                 verifier,
                 candidates,
                 job,
             )
             in_fp32 = [check for check in verification.checks if check.precision is Precision.FP32]
-            of_the_graph = [check for check in in_fp32 if check.subject == first.graph().graph_part]
+            of_the_graph = [check for check in in_fp32 if check.subject == source_graph.graph_part]
             if failed := [check for check in of_the_graph if check.verdict == "failed"]:
                 add_first_divergence(verification, failed[0], first.graph(), candidate_graph(), verifier, job)
         for imported in (first.imported, second.imported):
