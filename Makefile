@@ -136,7 +136,7 @@ ncnn: .venv/.base
 
 # The exact torch version is what lets pip take a CPU build where its indexes offer one.
 .venv/.all: .venv/.base
-	$(PIP) install --constraint $(LOCK) --editable ".[torch,hub,mmseg,sherpa,nemo,openvino,qnn,clouds,video]" --group dev
+	$(PIP) install --constraint $(LOCK) --editable ".[torch,hub,mmseg,sherpa,nemo,litert,openvino,qnn,clouds,video]" --group dev
 	touch $@
 
 # The peers get an environment without torch: some import it when they find it, and would look slower than they are.

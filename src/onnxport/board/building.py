@@ -103,24 +103,24 @@ class Builder:
         sources = {name: text.encode() for name, text in code.files.items() if name.endswith((".c", ".h"))}
         sources = {name: text for name, text in sources.items() if name not in _OTHER_MAINS}
         sources["serve.c"] = (_HERE / "serve.c").read_bytes()
-        here = {each: _headers_here(each) for each in libraries}
+        here = {each: _headers_here(each) for each in libraries if each.headers}
         sources |= {f"vendor/{name}": text for headers in here.values() for name, text in headers.items()}
         way = partial(Way, code, runtime=" and ".join(map(self._library_title, paths)))
         ways = []
         compiler = self._cross_compiler()
-        if compiler and all(here.values()):
+        lacking = [each for each in libraries if each.headers and not here[each]]
+        if compiler and not lacking:
             title = f"C, built here by {Path(compiler.command[0]).name}"
             ways.append(way(title, install=partial(self._cross_compile, compiler, sources, paths)))
-        folders = [self._header_on_board(each) for each in libraries if not here[each]]
+        folders = [self._header_on_board(each) for each in lacking]
         if self.board.compiler and all(folders):
             install = partial(self._compile_on_board, sources, paths, list(map(str, folders)))
             ways.append(way(f"C, built on the board by {self.board.compiler}", install=install))
         if ways:
             return ways
         steps = [] if compiler or self.board.compiler else [self._compiler_advice()]
-        for each in libraries:
-            if not here[each]:
-                steps.append(f"Set {each.variable} to the folder on this machine that has include/{each.headers[0]}.")
+        for each in lacking:
+            steps.append(f"Set {each.variable} to the folder on this machine that has include/{each.headers[0]}.")
         raise OnnxportError("It cannot be compiled.", " ".join(steps))
 
     def _library_title(self, path: str) -> str:

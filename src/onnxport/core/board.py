@@ -16,7 +16,7 @@ class Library:
     name: str
     """Without "lib" and ".so"."""
     headers: tuple[str, ...]
-    """As the code includes them."""
+    """As the code includes them. There are none if it declares the calls itself."""
     variable: str
     """Names the folder with those headers, as in the program's Makefile."""
 

@@ -33,6 +33,13 @@ class ChipOptions(Options):
     ] = None
 
 
+class ToolkitOptions(Options):
+    toolkit_option: Annotated[
+        Pairs,
+        WRITING.flag("A setting for the vendor's toolkit, such as optimization_level=2. Repeatable.", "KEY=VALUE"),
+    ] = Field({})
+
+
 class NameOptions(Options):
     name: Annotated[
         str,

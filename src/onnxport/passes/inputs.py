@@ -11,9 +11,11 @@ import onnx_ir as ir
 from onnxport.core.job import Job, Pass
 from onnxport.core.model import MAIN, Model
 from onnxport.errors import OnnxportError
-from onnxport.passes.constants import attribute, static_shape
+from onnxport.passes.constants import attribute, operand, static_shape
 from onnxport.passes.editor import Editor
 from onnxport.passes.graph import SHAPE_READERS, is_op, is_used, set_interface, unused_name
+from onnxport.passes.precision.formats import FULL, HALF, computes_in_half
+from onnxport.passes.precision.half import to_full
 from onnxport.processing import Cast, Layout, Normalize, Reshape
 from onnxport.program.images import image_layout, normalization
 from onnxport.program.ports import Input
@@ -94,6 +96,28 @@ def _scalars_as_vectors(model: Model, job: Job) -> str | None:
 DROP_UNUSED_INPUTS = Pass("drop-unused-inputs", _drop_unused_inputs)
 FLOAT_INPUTS = Pass("float-inputs", _float_inputs)
 SCALARS_AS_VECTORS = Pass("scalar-inputs", _scalars_as_vectors)
+
+
+def _widen(model: Model, job: Job) -> str | None:
+    """Turn an fp16 graph into fp32, ports included, for a runtime that is fed float32 whatever its weights are."""
+    if not computes_in_half(model.onnx):
+        return None
+    to_full(model.onnx)
+    graph, editor = model.onnx.graph, Editor(model.onnx)
+    for value, port in zip(graph.inputs, model.inputs, strict=True):
+        if value.dtype == HALF:
+            value.dtype = FULL
+            port.preprocess = [*port.preprocess, Cast(dtype="float32")]
+    for value in graph.outputs:
+        if value.dtype == HALF:
+            value.dtype = FULL
+    for node in editor.nodes("Cast"):
+        if operand(node).dtype == FULL and attribute(node, "to") in (FULL, HALF):
+            editor.bypass(node, operand(node))
+    return "turned the fp16 source into fp32"
+
+
+WIDEN = Pass("widen", _widen)
 
 
 def _channels_first(model: Model, job: Job) -> str | None:

@@ -5,6 +5,7 @@ TARGETS = {
     "rknn": "onnxport.targets.rknn",
     "kneron": "onnxport.targets.kneron",
     "ncnn": "onnxport.targets.ncnn",
+    "litert": "onnxport.targets.litert",
     "openvino": "onnxport.targets.openvino",
     "qnn": "onnxport.targets.qnn",
     "libspconv": "onnxport.targets.libspconv",

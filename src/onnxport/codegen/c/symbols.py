@@ -17,7 +17,8 @@ _TAKEN = frozenset(
     """
     assert complex ctype errno features fenv float inttypes limits locale malloc math memory pthread sched setjmp signal
     stdarg stdbool stddef stdint stdio stdlib string strings threads time unistd wchar c m dl rt gcc
-    all clean debug general help install optimized package test onnxport onnxruntime openvino ncnn rknn rknnrt rknnmrt
+    all clean debug general help install optimized package test onnxport onnxruntime openvino ncnn litert
+    rknn rknnrt rknnmrt
     """.split()  # noqa: SIM905
 )
 

@@ -6,8 +6,6 @@ import sys
 import numpy as np
 import onnx_ir as ir
 
-from onnxport.core.job import Job, Pass
-from onnxport.core.model import Model
 from onnxport.passes.constants import (
     array_of,
     attribute,
@@ -20,9 +18,6 @@ from onnxport.passes.constants import (
 )
 from onnxport.passes.editor import Editor, Rule, attributes_of
 from onnxport.passes.graph import is_op
-from onnxport.passes.precision.formats import FULL, HALF, computes_in_half
-from onnxport.passes.precision.half import to_full
-from onnxport.processing import Cast
 
 _SPLIT_IS_AN_INPUT = 13
 _SOFTMAX_HAS_ONE_AXIS = 13
@@ -180,28 +175,3 @@ QUIRKS = (
     Rule("explicit-pads", ("MaxPool", "AveragePool"), _explicit_pads, "wrote out the padding of {} pool(s)"),
     Rule("embeddings", ("Gather",), _embedding, "wrote {} Gather as an embedding"),
 )
-
-
-def _widen(model: Model, job: Job) -> str | None:
-    """Turn an fp16 graph into fp32.
-
-    pnnx reads no fp16, and a Mat is fed and read in float32 whatever its weights are.
-    """
-    if not computes_in_half(model.onnx):
-        return None
-    to_full(model.onnx)
-    graph, editor = model.onnx.graph, Editor(model.onnx)
-    for value, port in zip(graph.inputs, model.inputs, strict=True):
-        if value.dtype == HALF:
-            value.dtype = FULL
-            port.preprocess = [*port.preprocess, Cast(dtype="float32")]
-    for value in graph.outputs:
-        if value.dtype == HALF:
-            value.dtype = FULL
-    for node in editor.nodes("Cast"):
-        if operand(node).dtype == FULL and attribute(node, "to") in (FULL, HALF):
-            editor.bypass(node, operand(node))
-    return "turned the fp16 source into fp32"
-
-
-WIDEN = Pass("widen", _widen)

@@ -21,7 +21,7 @@ from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesB
 from onnxport.errors import RunError
 from onnxport.passes.contrib import EXPAND_CONTRIB
 from onnxport.passes.editor import Editor
-from onnxport.passes.inputs import FLOAT_INPUTS
+from onnxport.passes.inputs import FLOAT_INPUTS, WIDEN
 from onnxport.precision import Precision
 from onnxport.processing import Cast
 from onnxport.processing.base import optional
@@ -40,7 +40,7 @@ from onnxport.targets.ncnn.int8 import (
     write_int8,
 )
 from onnxport.targets.ncnn.options import NcnnOptions
-from onnxport.targets.ncnn.rewriting import QUIRKS, WIDEN
+from onnxport.targets.ncnn.rewriting import QUIRKS
 from onnxport.targets.shared.converting import REFUSE_QUANTIZED, ConverterTarget, converted, counted_cost, scratch_file
 from onnxport.targets.shared.vendor import Vendor
 

@@ -146,16 +146,17 @@ class ConverterTarget(CheckingTarget[AnyOptions]):
     def trial_build(
         self, model: Model, options: AnyOptions, job: Job, precision: Precision
     ) -> tuple[Precision, Cost | None, list[Finding]]:
-        """Rewrite and build the model for `check`. Gives the format that it really has, its cost and the findings.
+        """Build the model for `check`. Gives the format that it really has, its cost and the findings."""
+        artifacts = self.trial_artifacts(model, options, job, precision)
+        return artifacts.precision or precision, artifacts.cost, []
 
-        Whether a quantised format builds does not depend on the samples, so a generated one calibrates.
-        """
+    def trial_artifacts(self, model: Model, options: AnyOptions, job: Job, precision: Precision) -> Artifacts:
+        """Rewrite and build. Whether a format builds does not depend on the samples, so a generated one calibrates."""
         generated = generate_samples(model.interface().inputs, input_domains(model))
         for step in self.passes(options, job):
             step.run(model, job)
         calibration = [sample for sample in generated if not sample.extreme][:1]
-        artifacts = self.convert(model, options, job, Path(mkdtemp(dir=job.scratch)), precision, calibration)
-        return artifacts.precision or precision, artifacts.cost, []
+        return self.convert(model, options, job, Path(mkdtemp(dir=job.scratch)), precision, calibration)
 
 
 def _refuse_quantized(model: Model, job: Job) -> None:

@@ -1,0 +1,1 @@
+"""Google's LiteRT, formerly TensorFlow Lite, as a target. onnxport writes the .tflite itself."""
