@@ -5,7 +5,7 @@ import onnx
 
 from support import save, weights
 
-TARGETS = {"ncnn": {}, "openvino": {}, "qnn": {"chip": "sm8650"}}
+TARGETS = {"litert": {}, "ncnn": {}, "openvino": {}, "qnn": {"chip": "sm8650"}}
 PICTURES = {"mean": 127.5, "std": 128, "task": "embedding"}
 
 

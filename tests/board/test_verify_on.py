@@ -180,6 +180,15 @@ def test_openvino_in_c(board, here, monkeypatch):
     assert (result.verdict, result.reason, result.program[:2]) == ("passed", None, "C,")
 
 
+@pytest.mark.sweep
+def test_litert_in_c_needs_no_header(board, here):
+    onnxport.export(here / "m.onnx", to="litert", out=here / "b", save_samples=True, **PICTURES)
+    board.add_library((PACKAGES / "ai_edge_litert").resolve())
+    board.share("/sys")
+    result = onnxport.verify(here / "b", on=board.ssh)
+    assert (result.verdict, result.reason, result.program[:2]) == ("passed", None, "C,")
+
+
 def test_a_board_cannot_make_up_for_the_export(board, here, faces):
     board.add_python("onnxruntime")
     onnxport.export(here / "m.onnx", to="onnx", out=here / "unverified", verify=False, **PICTURES)

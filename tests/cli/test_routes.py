@@ -151,6 +151,8 @@ ROUTES = [
     ("onnx", "voice-activity", "onnx", "audio", voice_detector),
     ("onnx", "embedding", "rknn", "image", on_chip("rk3588")),
     ("onnx", "embedding", "kneron", "image", on_chip("kl720")),
+    ("onnx", "detection", "litert", "image", detector),
+    ("mmseg", "segmentation", "litert", "image", segmentor),
     ("onnx", "tensors", "qnn", "image", on_chip("sm8650")),
     ("hub", "embedding", "onnx", "text", text_encoder),
     ("pytorch", "tensors", "onnx", "tensor", module),

@@ -1,4 +1,4 @@
-"""The C for ncnn and OpenVINO, against their real libraries."""
+"""The C for LiteRT, ncnn and OpenVINO, against their real libraries."""
 
 import os
 import sys
@@ -14,9 +14,9 @@ from converted import PICTURES, small_network
 from programs import STRICT, cmake_application, make, make_with_driver, new_program, run_c, saved_results
 from support import relative_l2, save, sweep_except, weights
 
-FILES = {"ncnn": ["model.param", "model.bin"], "openvino": ["model.xml", "model.bin"]}
+FILES = {"litert": ["model.tflite"], "ncnn": ["model.param", "model.bin"], "openvino": ["model.xml", "model.bin"]}
 # OpenVINO loads a library with RTLD_DEEPBIND, which the address sanitiser refuses.
-FLAGS = {"ncnn": STRICT, "openvino": STRICT.replace("address,", "")}
+FLAGS = {"litert": STRICT, "ncnn": STRICT, "openvino": STRICT.replace("address,", "")}
 OPENING = """
 #include "net.h"
 #include <cstdio>
@@ -32,6 +32,8 @@ int main(int, char **arguments) {
 
 def with_runtime(target):
     """The argument for make, and after -D for CMake."""
+    if target == "litert":
+        return f"LITERT={Path(sysconfig.get_path('platlib'), 'ai_edge_litert')}"
     if target == "openvino":
         return f"OPENVINO={Path(sysconfig.get_path('platlib'), 'openvino')}"
     prefix = Path(os.environ.get("NCNN", Path(sys.prefix, "ncnn-c")))
@@ -45,7 +47,7 @@ def built(bundle, target):
     return folder
 
 
-@pytest.fixture(scope="module", params=sweep_except(FILES, "openvino"))
+@pytest.fixture(scope="module", params=sweep_except(FILES, "litert", "openvino"))
 def small(request, tmp_path_factory, faces):
     folder, target = tmp_path_factory.mktemp(request.param), request.param
     source = small_network(folder / "m.onnx")
@@ -73,12 +75,28 @@ def test_a_pool_from_memory_gives_the_same(small):
 
 def test_missing_and_damaged_files_are_errors(small, tmp_path):
     target, bundle, program, picture = small
-    graph = bundle / FILES[target][0]
-    (tmp_path / "model.bin").write_bytes((bundle / "model.bin").read_bytes()[:999])
-    for files, cause in (([graph], "is called model.bin"), ([graph, tmp_path / "model.bin"], target)):
+    *others, weights_file = (bundle / name for name in FILES[target])
+    (damaged := tmp_path / weights_file.name).write_bytes(weights_file.read_bytes()[:999])
+    for files, cause in ((others or [picture], f"is called {damaged.name}"), ([*others, damaged], target)):
         done = run_c(program, picture, 0, 0, 1, *files, program="./from_memory", check=False)
         assert (done.returncode, cause in done.stderr.lower()) == (1, True), done.stderr
     assert run_c(program, tmp_path, picture, check=False).returncode == 1
+
+
+@pytest.mark.parametrize("io_type", sweep_except(["int8", "uint8"], "int8"))
+def test_litert_rounds_the_inputs_of_a_file_that_takes_integers(io_type, tmp_path, out):
+    """The names of its outputs are not in alphabetical order, which LiteRT gives them."""
+    text = "g (float[1,3,5,7] x) => (float[1,4,5,7] z, float[1,4,5,7] a) { z = Conv(x, w)  a = Tanh(z) }"
+    np.save(tmp_path / "all.npy", weights(16, 3, 5, 7))
+    np.save(tmp_path / "x.npy", x := weights(1, 3, 5, 7, seed=1))
+    options = {"precision": "int8", "io_type": io_type, "samples": tmp_path / "all.npy", "verify": False}
+    onnxport.export(save(tmp_path / "m.onnx", text, w=weights(4, 3, 1, 1)), to="litert", out=out, **options)
+    program = built(out, "litert")
+    run_c(program, out, tmp_path / "x.npy", "-o", "results")
+    with onnxport.load(out) as bundle:
+        expected = bundle.run(x).outputs
+    for found, name in zip(saved_results(program / "results"), "za", strict=True):
+        np.testing.assert_array_equal(found, expected[name])
 
 
 @pytest.mark.sweep

@@ -34,6 +34,7 @@ EXPORTS = {
         "passed",
     ),
     "video": ([EXAMPLE, "--to", "onnx", "--samples", "clip.mp4"], "passed"),
+    "litert": ([EXAMPLE, "--to", "litert"], "passed"),
     "sherpa": (SPEECH, "passed"),
     "torch": (["factory.py:make", "--to", "kneron", "--chip", "kl730"], "passed"),
     "mmseg": (["segmenter.py", "--random-weights", "--shape", "64x64", "--to", "onnx"], "passed"),

@@ -220,6 +220,8 @@ _ROUTES = [
     ("onnx", {"precision": "auto"}),
     ("rknn", {"chip": "rk3588"}),
     ("rknn", {"chip": "rk3568", "precision": "int8"}),
+    ("litert", {}),
+    ("litert", {"precision": "int8"}),
     ("ncnn", {}),
     ("openvino", {}),
     ("openvino", {"precision": "int8"}),

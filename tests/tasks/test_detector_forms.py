@@ -405,7 +405,7 @@ SHARED += ["top_k", "top_k_bias_apart", "nms_in_graph"]
 
 
 @pytest.mark.parametrize(
-    "to", ["onnx", *(pytest.param(to, marks=pytest.mark.sweep) for to in ("openvino", "ncnn", "rknn"))]
+    "to", ["onnx", *(pytest.param(to, marks=pytest.mark.sweep) for to in ("litert", "openvino", "ncnn", "rknn"))]
 )
 @pytest.mark.parametrize("name", SHARED)
 def test_the_forms_that_people_met(data, out, name, to):

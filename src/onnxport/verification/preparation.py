@@ -206,7 +206,8 @@ def preparation_with_more_boxes(
         counts = {each: sure_boxes(each, pictures) for each in others if not sure_boxes(each, [noise])}
         own = sure_boxes(OWN, pictures)
         best = max(counts, key=counts.__getitem__, default=None)
-    if best is None or counts[best] <= (_MORE_BOXES * own + 2 if own else 0):
+    # Among a dozen preparations, one finds a stray box by chance.
+    if best is None or counts[best] <= (_MORE_BOXES * own + 2 if own else len(pictures) // 4):
         return None
     return (
         "The pictures are probably prepared wrongly, which --labels would settle. "

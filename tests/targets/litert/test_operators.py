@@ -26,7 +26,9 @@ CONSTANTS = {
     "dense": weights(8 * 9 * 10, 5, scale=0.05),
     "last": weights(10, 5, scale=0.3),
     "slope": np.full((8, 1, 1), 0.2, F),
-    **{name: F(value) for name, value in dict(zero=0, half=0.5, one=1, two=2, three=3, six=6, root=2**0.5).items()},
+    **{name: F(value) for value, name in enumerate(["zero", "one", "two", "three", "four", "five", "six"])},
+    "half": F(0.5),
+    "root": F(2**0.5),
     "minus": F(-0.7),
 }
 PLAIN = "c = Conv(x, w)"

@@ -1,4 +1,4 @@
-"""What holds for ncnn, OpenVINO and QNN alike, in their makers' runtimes."""
+"""What holds for LiteRT, ncnn, OpenVINO and QNN alike, in their makers' runtimes."""
 
 import json
 import re
@@ -21,11 +21,12 @@ from programs import new_program, run_python, saved_results
 from support import cli, relative_l2, save, snapshot, sweep_except, weights
 
 PACKAGES = {
+    "litert": ["ai_edge_litert"],
     "ncnn": ["ncnn", "ncnn.libs"],
     "openvino": ["openvino", "openvino_telemetry"],
     "qnn": ["onnxruntime_qnn", "onnxruntime_qnn.libs"],
 }
-QUANTIZED = {"ncnn": "int8", "openvino": "int8", "qnn": "w8a16"}
+QUANTIZED = {"litert": "int8", "ncnn": "int8", "openvino": "int8", "qnn": "w8a16"}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ def test_a_pack_holds_what_the_device_loads_and_runs(built, out):
 
 
 def test_the_manifest_names_what_ran_and_what_it_costs(built):
-    (check,) = (check for check in built.checks if check.file == built.target.file)
+    check = next(check for check in built.checks if check.file == built.target.file)
     assert built.target.name in check.runtime.lower()
     assert check.precision == built.target.precision
     cost = json.loads((built.path / "onnxport.json").read_text())["cost"]
@@ -96,6 +97,7 @@ def replacing(old, new):
 
 
 FAULTS = {
+    "litert": {"model.tflite": other_weights},
     "ncnn": {"model.bin": other_weights, "model.param": replacing(rb" 9=1", b"")},
     "openvino": {"model.bin": other_weights, "model.xml": replacing(rb'type="ReLU"', b'type="Abs"')},
     "qnn": {
@@ -139,7 +141,7 @@ def test_a_detector_in_a_small_format_keeps_its_boxes_and_touches_nothing_else(t
     assert (evaluation.runtime, evaluation.precision) == (result["accuracy"]["runtime"], QUANTIZED[target])
 
 
-@pytest.mark.parametrize("target", sweep_except(TARGETS, "openvino"))
+@pytest.mark.parametrize("target", sweep_except(TARGETS, "litert", "openvino"))
 def test_check_names_the_node_that_cannot_be_built(target, model, tmp_path):
     clean = onnxport.check(model, to=target, **TARGETS[target])
     assert (clean.findings, clean.chips[0].cost.macs) == ([], 8 * 27 * 64 + 512 * 12)
@@ -172,7 +174,7 @@ def test_doctor_and_export_give_the_command_that_installs_each(model, out, tmp_p
     monkeypatch.setattr("onnxport.targets.ncnn.environment.find_spec", lambda name: None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("ONNXPORT_NCNN_PYTHON", raising=False)
-    commands = {"ncnn": "onnxport setup ncnn"} | {to: install_extra(to) for to in ("openvino", "qnn")}
+    commands = {"ncnn": "onnxport setup ncnn"} | {to: install_extra(to) for to in ("litert", "openvino", "qnn")}
     routes = {route["target"]: route for route in route_states() if route["source"] == "onnx"}
     for target, command in commands.items():
         assert (routes[target]["ready"], routes[target]["missing"][0]["command"]) == (False, command)

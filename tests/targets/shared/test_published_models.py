@@ -1,4 +1,4 @@
-"""Models that other people trained, through ncnn, OpenVINO and QNN."""
+"""Models that other people trained, through LiteRT, ncnn, OpenVINO and QNN."""
 
 import shutil
 
@@ -33,7 +33,10 @@ def export(data, name, target, out, **options):
 
 @pytest.mark.parametrize(
     ("name", "target"),
-    [*((name, to) for name in MODELS for to in ("ncnn", "openvino")), *((name, "qnn") for name in [*MODELS][:3])],
+    [
+        *((name, to) for name in MODELS for to in ("litert", "ncnn", "openvino")),
+        *((name, "qnn") for name in [*MODELS][:3]),
+    ],
 )
 def test_it_passes(data, pictures, out, name, target):
     result = export(data, name, target, out, samples=pictures)
@@ -41,7 +44,15 @@ def test_it_passes(data, pictures, out, name, target):
 
 
 @pytest.mark.parametrize(
-    ("target", "precision"), [("ncnn", "fp16"), ("ncnn", "int8"), ("openvino", "int8"), ("qnn", "w8a16")]
+    ("target", "precision"),
+    [
+        ("litert", "fp16"),
+        ("litert", "int8"),
+        ("ncnn", "fp16"),
+        ("ncnn", "int8"),
+        ("openvino", "int8"),
+        ("qnn", "w8a16"),
+    ],
 )
 def test_mobilefacenet_passes_in_a_small_format(data, face_sets, out, target, precision):
     result = export(data, "models/mobilefacenet.onnx", target, out, samples=face_sets[0], precision=precision)
