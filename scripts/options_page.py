@@ -1,6 +1,5 @@
 """Writes docs/options.md from the declarations of the options."""
 
-from itertools import groupby
 from pathlib import Path
 
 from onnxport.cli.flags import declared_flags
@@ -11,11 +10,8 @@ from onnxport.routes import all_targets, sources
 PAGE = Path(__file__).parent.parent / "docs" / "options.md"
 HEAD = """# Options
 
-The options of `onnxport export`. `scripts/options_page.py` writes this page. In Python and in recipes, a flag is a
-keyword with underscores. An option that does not apply to the route is an error.
-
-Every command also takes `--json` (only the result, on standard output), `--quiet` and `--verbose`. Beside the
-exit codes of the verdicts, 70 is a bug in onnxport and 130 an interruption.
+These are the options of `onnxport export`. An option that does not apply to the source and the target is an error.
+For the other commands, run `onnxport COMMAND --help`. `scripts/options_page.py` writes this page.
 """
 
 
@@ -30,9 +26,10 @@ def applies_to(name: str) -> str:
 
 def page() -> str:
     lines, options = [HEAD], all_options()
-    for section, flags in groupby(declared_flags(options), lambda flag: flag.section):
+    flags = declared_flags(options)
+    for section in dict.fromkeys(flag.section for flag in flags):
         lines += [f"## {section.title}", "", "| Flag | Meaning | Routes |", "|---|---|---|"]
-        for flag in flags:
+        for flag in (each for each in flags if each.section == section):
             typed = " ".join(filter(None, [options.flag(flag.name), flag.metavar])).replace("|", "\\|")
             lines.append(f"| `{typed}` | {flag.help} | {applies_to(flag.name)} |")
         lines.append("")

@@ -7,11 +7,10 @@ from onnxport.routes import all_targets, sources, targets_for
 from onnxport.tasks import all_tasks
 
 PAGE = Path(__file__).parent.parent / "docs" / "routes.md"
-HEAD = """# Sources, tasks and targets
+HEAD = """# Routes
 
-An export takes one source, one task and one target. The source gives the right outputs, the target's files run beside
-it, and the task says how their answers are compared. [Verification](verification.md) has the rules.
-**Nothing has run on a device.** `python scripts/routes_page.py` writes this page.
+An export has one [source](sources.md), one [task](tasks.md) and one [target](targets.md). This table says which
+targets each source can go to, and what [verification](verification.md) compares. `scripts/routes_page.py` writes it.
 
 | Kind | Name | Scope | Checked against |
 |---|---|---|---|

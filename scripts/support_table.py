@@ -64,7 +64,7 @@ def page(rows: list[str]) -> str:
     return f"""# MMSegmentation architectures on Kneron chips
 
 Each cell counts the nodes that `onnxport check` expects **off** the chip's NPU, going by Kneron's documentation. "size"
-means that the model may not fit the chip's memory. Kneron's compiler did not run, and nothing ran on a device.
+means that the model may not fit the chip's memory. [Kneron's compiler did not run](limits.md#hardware).
 
 The models have a small backbone, random weights and an input of {SHAPE} ({" and ".join(HEAVY)}: {SMALL_SHAPE}).
 Limits on pooling depend on that size.

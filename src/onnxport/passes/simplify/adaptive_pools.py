@@ -3,6 +3,8 @@
 Where the bins do not divide the map, the exporter moves rows and columns to the front and picks every bin's cells with
 one GatherND. It then takes their mean, or masks them, adds them one by one and divides. Its versions and optimisers
 spell that differently, so the nodes are recognised by what they compute.
+
+In a product, an infinite or NaN value spoils every bin of its channel, and not only its own.
 """
 
 from collections import deque

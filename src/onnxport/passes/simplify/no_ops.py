@@ -61,7 +61,10 @@ _DOES_NOTHING: dict[str, Callable[[ir.Node], bool]] = {
 
 
 def _unchanged_operand(node: ir.Node) -> ir.Value | None:
-    """Return the operand that an arithmetic node gives back unchanged, as in `x * 1`, if there is one."""
+    """Return the operand that an arithmetic node gives back unchanged, as in `x * 1`, if there is one.
+
+    `x + 0` counts too, although it turns a negative zero into a positive one.
+    """
     sides = (0, 1) if node.op_type in ("Add", "Mul") else (0,)
     for side in sides:
         value = operand(node, side)

@@ -22,7 +22,7 @@ class Unsupported(OnnxportError):
     """A setting that changes inference in a way that onnxport does not follow."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(message, "docs/lidar-detectors.md lists the parts and settings that onnxport builds.")
+        super().__init__(message, "docs/sources.md lists the LiDAR parts that onnxport builds.")
 
 
 @cache

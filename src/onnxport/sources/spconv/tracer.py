@@ -23,7 +23,7 @@ from onnxport.sources.spconv.calling import convolve, on_cpu
 
 _DENSE = SparseConvTensor.dense
 _READ_VALUES = {"item", "tolist", "numpy", "array", "bool", "float", "int", "index", "equal", "allclose"}
-_HINT = "Rewrite it with the operations that docs/lidar.md lists, or end the module before it."
+_HINT = "Rewrite it with the operations that docs/sources.md lists, or end the module before it."
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,8 @@ class Network:
         """Wrap one picture for the device, with a fourth channel unless it is grey.
 
         The device has no format with three bytes a pixel. It hands the channels on in the order that they have.
+        Kneron's table of formats says so. Its Python tutorial calls this format BGRA: if that is right, a check of
+        the device reports swapped channels.
         """
         pixels = np.rint(batch[0]).clip(0, 255).astype(np.uint8) if batch.dtype != np.uint8 else batch[0]
         is_grey = pixels.shape[2] == 1
