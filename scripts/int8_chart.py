@@ -5,8 +5,8 @@ from pathlib import Path
 DOCS = Path(__file__).parent.parent / "docs"
 CHART = DOCS / "int8.svg"
 MODEL = "YOLOX-nano"
-WIDTH, HEIGHT = 760, 240
-BARS_LEFT, BARS_TOP, LONGEST_BAR, BAR_HEIGHT, BAR_STEP = 230, 84, 340, 32, 48
+WIDTH, HEIGHT = 820, 240
+BARS_LEFT, BARS_TOP, LONGEST_BAR, BAR_HEIGHT, BAR_STEP = 250, 84, 340, 32, 48
 
 
 def benchmark_row() -> list[str]:

@@ -1,28 +1,34 @@
-"""The commands and the Python in the README and the guides, with small stand-ins for the reader's own files."""
+"""The commands and the Python in the README and the manual, with small stand-ins for the reader's own files."""
 
+import os
 import re
 import runpy
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 
 import numpy as np
 import pytest
-import soundfile
 from face_photos import photo_of, write_photos
 from PIL import Image
 
+from boards import ONNXRUNTIME, script
 from detectors import square_detector, write_squares
-from examples.make_lidar import random_backbone, save_checkpoint
-from extra_heads import pose_detector, write_labels
 from onnxport.cli import onnxport as command_line
 from onnxport.sources.nemo import framework
-from streams import loudness_detector, recording, speech_with_pauses
-from support import EXAMPLE, ROOT
-from text_models import bar_detector, colour_reader, write_lines, write_pages
+from rendered_text import page_of
+from scripts import int8_chart
+from streams import loudness_detector, recording
+from support import ROOT
+from tests.targets.rknn.stand_in.board import HERE as RKNN_STAND_IN
+from text_models import trained
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# These export large published models, or repeat a vendor's builds that other pages make too.
+LONG_PAGES = ["guide-faces.md", "guide-speech.md", "targets.md"]
+BOARD = "ssh://root@board"
 FACTORY = "import torch\ndef build(): return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU())\n"
 SEGMENTER = """model = dict(type="EncoderDecoder", test_cfg=dict(mode="whole"),
     data_preprocessor=dict(type="SegDataPreProcessor", mean=[124, 116, 104], std=[58, 57, 57], size=(64, 64)),
@@ -33,14 +39,8 @@ test_pipeline = [dict(type="LoadImageFromFile"), dict(type="Resize", scale=(64, 
 
 
 def blocks(page):
-    return re.findall(r"```(sh|python)\n(.*?) *```", page.read_text(encoding="utf-8"), re.DOTALL)
-
-
-# These export published models, or repeat a vendor's builds that the guides make too.
-LONG_PAGES = ["detection.md", "guide-faces.md", "mmseg.md", "ocr.md", "pose.md", "rknn.md", "streams.md", "whisper.md"]
-PAGES_WITH_CODE = [
-    pytest.param(page, marks=pytest.mark.sweep if page.name in LONG_PAGES else ()) for page in PAGES if blocks(page)
-]
+    """A `console` block downloads something or needs a device, and a `c` block is a fragment. Neither runs."""
+    return re.findall(r"```(sh|python|toml|cpp|cmake)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 def save_segmenter(path):
@@ -59,117 +59,180 @@ def save_segmenter(path):
     torch.save({"state_dict": weights, "meta": {"cfg": SEGMENTER}}, path)
 
 
-def lay_out_stand_ins(page, folder, faces, request):
-    text = page.read_text(encoding="utf-8")
-    shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("out"))
-    shutil.copytree(request.getfixturevalue("photos") if page.name == "precision.md" else faces, folder / "faces")
-    for number, face in enumerate(sorted(faces.iterdir())):
+def lay_out_rockchip(folder, request):
+    square_detector(folder / "yolox_nano.onnx")
+    write_squares(folder / "squares", 32)
+    for part, ours, theirs in (("images", "0.png", "000000000036.jpg"), ("labels", "0.txt", "000000000036.txt")):
+        split = shutil.copytree(folder / "squares" / part, folder / "coco128" / part / "train2017")
+        (split / ours).rename(split / theirs)
+    runtime = folder / "rknn-toolkit2/rknpu2/runtime/Linux/librknn_api"
+    shutil.copytree(RKNN_STAND_IN, runtime / "include")
+    (runtime / "aarch64").mkdir()
+    run("cc", "-shared", "-fPIC", RKNN_STAND_IN / "rknn_api.c", "-o", runtime / "aarch64/librknnrt.so")
+    # This machine's compilers stand for the cross-compilers, without optimisation for speed.
+    script(folder / "bin/aarch64-linux-gnu-gcc", 'exec cc "$@" -O0')
+    script(folder / "bin/aarch64-linux-gnu-g++", 'exec c++ "$@" -O0')
+
+
+def lay_out_faces(folder, request):
+    data = request.getfixturevalue("data")
+    shutil.copy(data / "models/yunet_n_dynamic.onnx", folder / "yunet.onnx")
+    shutil.copy(data / "models/mobilefacenet.onnx", folder)
+    write_photos(sorted(data.glob("faces/person0*/[0-2].png")), folder / "photos")
+    write_photos(sorted(data.glob("faces/person0[01]/9.png")), folder / "people")
+    photo_of([data / "faces/person01/7.png"], 0).save(folder / "ada.jpg")
+    photo_of([data / "faces/person01/8.png"], 1).save(folder / "visitors.jpg")
+    (folder / "onnxruntime-linux-x64-1.24.2").symlink_to(ONNXRUNTIME)
+    for kind in ("det", "rec"):
+        shutil.copy(trained(kind), folder)
+    (folder / "pages").mkdir()
+    for seed in range(2):
+        Image.fromarray(page_of(np.random.default_rng(seed), 320, 640)[0]).save(folder / f"pages/{seed}.png")
+
+
+def lay_out_kneron(folder, request):
+    save_segmenter(folder / "stdc.pth")
+    shutil.copytree(request.getfixturevalue("faces"), folder / "photos")
+
+
+def lay_out_board(folder, request):
+    request.getfixturevalue("board").add_library(ONNXRUNTIME / "lib")
+
+
+def lay_out_sources(folder, request):
+    import torch
+
+    (folder / "net.py").write_text(FACTORY)
+    module = runpy.run_path(folder / "net.py")["build"]().eval()
+    torch.save(module.state_dict(), folder / "last.pth")
+    torch.export.save(torch.export.export(module, (torch.zeros(1, 3, 16, 16),)), folder / "model.pt2")
+
+
+def lay_out_tasks(folder, request):
+    loudness_detector(folder / "denoiser.onnx")
+    recording(folder / "noisy/a.wav")
+    recording(folder / "street.wav")
+
+
+def lay_out_data(folder, request):
+    for number, face in enumerate(sorted(request.getfixturevalue("faces").iterdir())):
         (folder / f"people/{number}").mkdir(parents=True)
         shutil.copy(face, folder / f"people/{number}")
         Image.open(face).rotate(1).save(folder / f"people/{number}/turned{number}.png")
-    copies = {
-        "face.onnx": EXAMPLE,
-        "parakeet.nemo": ROOT / "examples/digits.nemo",
-        "street.jpg": faces / "mirrored.jpg",
-        "face.jpg": faces / "mirrored.jpg",
-    }
-    if page.name == "guide-kneron.md":
-        save_segmenter(folder / "stdc.pth")
-        shutil.copytree(faces, folder / "photos")
-    elif "stdc.pth" in text:
-        segmenter = request.getfixturevalue("data") / "mmseg/pspnet_v0"
-        copies |= dict.fromkeys(("stdc.pth", "last.pth"), segmenter.with_suffix(".pth"))
-        copies["config.py"] = segmenter.with_suffix(".py")
-    if "yunet.onnx" in text:
-        data = request.getfixturevalue("data")
-        copies |= {
-            "yunet.onnx": data / "models/yunet_n_dynamic.onnx",
-            "mobilefacenet.onnx": data / "models/mobilefacenet.onnx",
-        }
-        square_detector(folder / "detector.onnx")
-        write_squares(folder, 32)
-        (folder / "photos").mkdir()
-        shutil.copy(data / "coco/images/000000001000.jpg", folder / "photos")
-        Image.open(data / "coco/images/000000001000.jpg").rotate(8).save(folder / "photos/turned.png")
-    if page.name == "guide-faces.md":
-        (folder / "onnxport.toml").write_text(re.search(r"```toml\n(.*?)```", text, re.DOTALL)[1])
-        for name, pattern in (("photos", "person0*/[0-2].png"), ("people", "person0[01]/9.png")):
-            shutil.rmtree(folder / name)
-            write_photos(sorted((data / "faces").glob(pattern)), folder / name)
-        photo_of([data / "faces/person01/8.png"], 0).save(folder / "visitors.jpg")
-    if "guide" in page.name and "yolov8n.onnx" in text:
-        square_detector(folder / "yolov8n.onnx")
-        write_squares(folder, 32)
-    if page.name == "ocr.md":
-        bar_detector(folder / "det.onnx")
-        colour_reader(folder / "rec.onnx")
-        write_pages(folder / "pages", 2)
-        write_lines(folder / "lines", 4)
-    if page.name == "streams.md":
-        copies["silero_vad.onnx"] = request.getfixturevalue("data") / "models/silero_vad.onnx"
-        copies |= dict.fromkeys(("meeting.wav", "call.wav", "street.wav"), folder / "talk.wav")
-        speech_with_pauses(folder / "talk.wav", request.getfixturevalue("data"), 2)
-        loudness_detector(folder / "denoiser.onnx")
-        recording(folder / "noisy/a.wav")
-    if page.name == "pose.md":
-        pose_detector(folder / "yolo11n-pose.onnx")
-        write_labels("pose", write_squares(folder, 32)["labels"], 32)
-    if "--samples data.yaml" in text:
-        square_detector(folder / "best.onnx")
-        write_squares(folder / "set", 24)
-        for split, seeds in (("train", range(8)), ("val", range(8, 24))):
-            (folder / f"{split}.txt").write_text("".join(f"./set/images/{seed}.png\n" for seed in seeds))
-        (folder / "data.yaml").write_text("train: train.txt\nval: val.txt\nnames: [red, green, blue]\n")
-    for name, source in copies.items():
-        shutil.copy(source, folder / name)
-    soundfile.write(folder / "speech.wav", *soundfile.read(ROOT / "examples/digits.flac"))
-    save_checkpoint(folder / "centerpoint.pth", random_backbone("VoxelBackBone8x", 5, (4, 4, 4, 4, 4)))
-    points = np.random.default_rng(0).random((2000, 5)) * (8, 8, 0.5, 1, 0.5)
-    points.astype(np.float32).tofile(folder / "frame.bin")
-    if "net.py" in text:
-        import torch
-
-        (folder / "net.py").write_text(FACTORY)
-        module = runpy.run_path(folder / "net.py")["build"]().eval()
-        torch.save(module.state_dict(), folder / "last.pth")
-        torch.export.save(torch.export.export(module, (torch.zeros(1, 3, 16, 16),)), folder / "model.pt2")
+    square_detector(folder / "best.onnx")
+    write_squares(folder / "set", 24)
+    for split, seeds in (("train", range(8)), ("val", range(8, 24))):
+        (folder / f"{split}.txt").write_text("".join(f"./set/images/{seed}.png\n" for seed in seeds))
+    (folder / "data.yaml").write_text("train: train.txt\nval: val.txt\nnames: [red, green, blue]\n")
 
 
-@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
-def test_a_page_runs_from_top_to_bottom(page, tmp_path, faces, monkeypatch, request):
-    lay_out_stand_ins(page, tmp_path, faces, request)
+def lay_out_quantization(folder, request):
+    shutil.copytree(request.getfixturevalue("photos"), folder / "faces")
+
+
+STAND_INS = {
+    "guide-rockchip.md": lay_out_rockchip,
+    "guide-faces.md": lay_out_faces,
+    "guide-kneron.md": lay_out_kneron,
+    "guide-board.md": lay_out_board,
+    "sources.md": lay_out_sources,
+    "tasks.md": lay_out_tasks,
+    "data.md": lay_out_data,
+    "quantization.md": lay_out_quantization,
+}
+PRINTS = {
+    "guide-faces.md": ["  Ada ("],
+    "guide-lidar.md": ["The self-test passed."],
+    "guide-speech.md": ["The camera on the roof can count the cars in the street."],
+}
+
+
+def run(*command):
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    print(done.stdout)
+
+
+def run_line(line, monkeypatch):
+    program, *arguments = shlex.split(os.path.expandvars(line), comments=True)
+    if program == "onnxport":
+        with pytest.raises(SystemExit) as end:
+            command_line(arguments)
+        assert end.value.code == 0, line
+    elif program == "export":
+        monkeypatch.setenv(*arguments[0].split("="))
+    elif program == "python":
+        run(sys.executable, *arguments)
+    elif program == "pip":  # test_installs.py installs each extra.
+        for extra in re.findall(r"\[(\w+)\]", line):
+            assert f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text()
+    elif program == "make" and "-C" not in arguments:
+        assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
+    elif line not in ("python3 -m venv .venv", ". .venv/bin/activate"):
+        run(program, *arguments)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=pytest.mark.sweep if page.name in LONG_PAGES else ()) for page in PAGES if blocks(page)],
+    ids=lambda page: page.name,
+)
+def test_a_page_runs_from_top_to_bottom(page, tmp_path, faces, monkeypatch, request, capsys):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    for name in ("street.jpg", "face.jpg"):
+        shutil.copy(faces / "mirrored.jpg", tmp_path / name)
+    if page.name in STAND_INS:
+        STAND_INS[page.name](tmp_path, request)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("BROWSER", "true")
+    monkeypatch.setenv("PWD", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    monkeypatch.setenv("CFLAGS", "-O0")
     monkeypatch.setattr(signal, "signal", lambda *handler: None)
     monkeypatch.setattr(framework, "installed_version", lambda: None)  # NeMo has tests of its own, and starts slowly.
     for language, code in blocks(page):
         if language == "python":
             exec(code, {})
-            continue
-        for program, *arguments in filter(None, (shlex.split(line, comments=True) for line in code.splitlines())):
-            if program == "onnxport":
-                with pytest.raises(SystemExit) as end:
-                    command_line(arguments)
-                assert end.value.code == 0, arguments
-            elif program == "python":
-                monkeypatch.setattr(sys, "argv", arguments)
-                runpy.run_path(arguments[0], run_name="__main__")
-            elif program == "pip":
-                assert f"\n{arguments[-1].partition('[')[2][:-1]} = [" in (ROOT / "pyproject.toml").read_text()
-            elif program in ("python3", "."):  # test_installs.py runs these, in a fresh clone.
-                assert page.name == "README.md"
-            else:
-                assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
+        elif language == "sh":
+            for line in code.replace("\\\n", " ").splitlines():
+                address = request.getfixturevalue("board").ssh if BOARD in line else BOARD
+                run_line(line.replace(BOARD, address), monkeypatch)
+        else:  # A file to save. Its first line is a comment with its name.
+            (tmp_path / code.split()[1]).write_text(code)
+    printed = capsys.readouterr().out
+    for text in PRINTS.get(page.name, []):
+        assert text in printed
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    text = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    for link in re.findall(r"\]\((?!http)(.+?)\)", page.read_text(encoding="utf-8")):
+        path, _, anchor = link.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
-    for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(.+?)\)", page.read_text())):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors(target), anchor
+    for target, anchor in links(page):
+        assert target.exists(), target
+        assert not anchor or anchor in anchors(target), f"{target.name}#{anchor}"
+
+
+def test_every_page_has_a_link_to_it():
+    linked = {target for page in PAGES for target, _ in links(page) if target != page}
+    assert [page.name for page in PAGES[1:] if page not in linked] == []
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [file for folder in ("src", "scripts", "benchmarks") for file in (ROOT / folder).rglob("*.py")]
+    named = {name for file in files for name in re.findall(r"docs/[\w-]+\.md", file.read_text(encoding="utf-8"))}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_chart_shows_the_benchmarks_figures():
+    assert int8_chart.chart() == int8_chart.CHART.read_text(encoding="utf-8"), "Run scripts/int8_chart.py"

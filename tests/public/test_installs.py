@@ -85,10 +85,11 @@ def test_each_extra(tmp_path, places, place, extra):
 
 def test_the_readme_opens_with_commands_that_run_as_written(tmp_path):
     run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
-    readme = (ROOT / "README.md").read_text()
-    printed = run("bash", "-ec", readme.split("```")[1].removeprefix("sh"), cwd=tmp_path / "clone")
+    demo, tests = (ROOT / "README.md").read_text().split("```")[1].splitlines()[1:]
+    assert tests.startswith("make test ")
+    printed = run("bash", "-ec", demo, cwd=tmp_path / "clone")
     assert "\npassed: " in printed
-    assert printed.splitlines()[-1].strip() in readme
+    assert Path(re.findall(r"/\S+/report\.html", printed)[-1]).is_file()
 
 
 def test_a_hint_installs_what_is_missing_without_an_index_that_has_onnxport(tmp_path, places):

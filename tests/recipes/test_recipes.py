@@ -57,7 +57,7 @@ def test_the_example_builds_from_another_folder_and_is_then_skipped(tmp_path):
 
 
 def test_the_guides_recipe_means_what_the_guide_says(tmp_path):
-    (tmp_path / "onnxport.toml").write_text((ROOT / "docs/recipes.md").read_text().split("```")[3].removeprefix("toml"))
+    (tmp_path / "onnxport.toml").write_text((ROOT / "docs/recipes.md").read_text().split("```")[1].removeprefix("toml"))
     folders = [export.out.relative_to(tmp_path / "out").as_posix() for export in read_recipe(tmp_path)]
     assert folders == ["face/onnx", "face/rknn-rk3588", "face/rknn-rk3566", "face-kneron"]
 
