@@ -141,7 +141,7 @@ STAND_INS = {
     "quantization.md": lay_out_quantization,
 }
 PRINTS = {
-    "guide-faces.md": ["  Ada ("],
+    "guide-faces.md": ["  Ada (1.00)"],
     "guide-lidar.md": ["The self-test passed."],
     "guide-speech.md": ["The camera on the roof can count the cars in the street."],
 }
