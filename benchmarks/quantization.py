@@ -3,18 +3,20 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 
 import onnxport
 from benchmarks.harness import table
-from onnxport.core.job import temporary_job
+from onnxport.core.job import Job, temporary_job
 from onnxport.core.manifest import Check, Exported
-from onnxport.core.running import Candidate, Reference
+from onnxport.core.running import Candidate, Reference, Runner, Sample
 from onnxport.core.source import TaskChoice
 from onnxport.data.kinds import reader_for
 from onnxport.precision import Precision
+from onnxport.program.ports import Interface
 from onnxport.program.statements import feed_for
 from onnxport.runners.ort import ort_runner
 from onnxport.tasks.classification.task import SAME_TOP1
@@ -70,12 +72,35 @@ class Row:
         return (1 - self.ours.agreement) / (1 - max(self.toolkit.agreement, self.nncf.agreement))
 
 
-def export(name: str, recipe: str, out: Path) -> Exported:
+def model_and_options(name: str) -> tuple[str | Path, dict[str, Any]]:
     data = Path(os.environ["ONNXPORT_TEST_DATA"])
     source, options = MODELS[name]
     options = {key: data / value if key in ("samples", "labels") else value for key, value in options.items()}
-    source = source if source.startswith("hf:") else data / source
+    return source if source.startswith("hf:") else data / source, options
+
+
+def export(name: str, recipe: str, out: Path) -> Exported:
+    source, options = model_and_options(name)
     return onnxport.export(source, to="rknn", chip="rk3588", out=out, recipe=recipe, min_agreement=0.001, **options)
+
+
+def split_samples(name: str, ours: Exported, interface: Interface, job: Job) -> tuple[list[Sample], list[Sample]]:
+    """Return the samples that calibrated our build, and those that tested it."""
+    reader = reader_for(interface.inputs, job)
+    entries = reader.entries([model_and_options(name)[1]["samples"]])
+    samples = {sample.name: sample for sample in reader.load(entries, reread=True)}
+    tested = next(check.samples for check in ours.checks if check.precision is Precision.INT8)
+    return [samples[each] for each in ours.budget.calibration_samples], [samples[each] for each in tested]
+
+
+def agreement_between(
+    in_float: Runner, in_int8: Runner, interface: Interface, test: list[Sample], task: str, job: Job
+) -> float:
+    reference = Reference(lambda: test, in_float, interface=interface)
+    candidate = Candidate("peer", in_int8, Precision.INT8, interface=interface)
+    acceptance = Acceptance(threshold=0.001, has_normalization=True)
+    (check,) = Verifier([reference], acceptance, job, TaskChoice(task)).verify([candidate]).checks
+    return agreement_of(check)
 
 
 def agreement_of(check: Check) -> float:
@@ -98,10 +123,7 @@ def with_nncf(name: str, ours: Exported, folder: Path) -> Build:
     source, quantized = ours.path / "model.onnx", folder / "nncf.onnx"
     interface = ours.program.networks[source.name]
     with temporary_job() as job:
-        reader = reader_for(interface.inputs, job)
-        entries = reader.entries([Path(os.environ["ONNXPORT_TEST_DATA"], MODELS[name][1]["samples"])])
-        samples = {sample.name: sample for sample in reader.load(entries, reread=True)}
-        calibration = [samples[each] for each in ours.budget.calibration_samples]
+        calibration, test = split_samples(name, ours, interface, job)
         model = onnx.load(source)
         if model.opset_import[0].version < 13:
             model = onnx.version_converter.convert_version(model, 13)
@@ -116,13 +138,8 @@ def with_nncf(name: str, ours: Exported, folder: Path) -> Build:
             ),
         )
         onnx.save(model, quantized)
-        tested = next(check.samples for check in ours.checks if check.precision is Precision.INT8)
-        test = [samples[each] for each in tested]
-        reference = Reference(lambda: test, ort_runner(source).through(interface), interface=interface)
-        candidate = Candidate("nncf", ort_runner(quantized).through(interface), Precision.INT8, interface=interface)
-        acceptance = Acceptance(threshold=0.001, has_normalization=True)
-        (check,) = Verifier([reference], acceptance, job, TaskChoice(ours.task)).verify([candidate]).checks
-    return Build(agreement_of(check))
+        runners = [ort_runner(file).through(interface) for file in (source, quantized)]
+        return Build(agreement_between(*runners, interface, test, ours.task, job))
 
 
 def row(name: str, folder: Path) -> Row:

@@ -30,7 +30,7 @@ def arrays(tmp_path_factory):
 
 
 def in_int8(source, out, arrays, **options):
-    return onnxport.export(source, to="litert", out=out, precision="int8", samples=arrays, task="tensors", **options)
+    return onnxport.export(source, to="litert", out=out, precision="int8", samples=arrays, task="embedding", **options)
 
 
 def tensors_of(path):

@@ -85,9 +85,8 @@ def _scatter_nd(site: Site) -> View:
     count, width = math.prod(shape[:depth]), math.prod(shape[depth:])
     sources = np.arange(count).reshape(shape[:depth])
     sources[tuple(places.reshape(-1, depth).T)] = count + np.arange(places.size // depth)
-    old, new = (site.view(index).on_grid(site.grid) for index in (0, 2))
-    rows = concatenate([old.reshaped((count, width)), new.reshaped((places.size // depth, width))], 0)
-    return gather(rows, 0, sources.ravel()).reshaped(shape)
+    old, new = site.view().reshaped((count, width)), site.view(2).reshaped((places.size // depth, width))
+    return gather(concatenate([old, new], 0, site.grid), 0, sources.ravel()).reshaped(shape)
 
 
 def _grid_sample(site: Site) -> View:

@@ -9,12 +9,14 @@ import numpy as np
 from onnxport.processing import Array
 from onnxport.targets.litert.graph import (
     MAX_RANK,
+    Grid,
     Tensor,
     Unsupported,
     compute,
     constant,
     indices,
     made_by,
+    on_grid,
     reshape,
 )
 from onnxport.targets.litert.operators.windows import pad, padded_shape
@@ -65,12 +67,12 @@ def gather_computed(view: View, axis: int, places: Tensor) -> View:
     return view.holding(compute("GATHER", [view.tensor, places], shape, axis=place))
 
 
-def concatenate(views: Sequence[View], axis: int) -> View:
-    """Join views that have one grid."""
+def concatenate(views: Sequence[View], axis: int, grid: Grid | None) -> View:
+    """Join the views. LiteRT's kernel only copies, so each must come to this grid first."""
     views = aligned([view for view in views if 0 not in view.shape] or views[:1])
     place, shape = views[0].place(axis), list(views[0].tensor.shape)
     shape[place] = sum(view.tensor.shape[place] for view in views)
-    tensors = _with_slices_joined([view.tensor for view in views], place)
+    tensors = [on_grid(tensor, grid) for tensor in _with_slices_joined([view.tensor for view in views], place)]
     if len(tensors) == 1:
         return views[0].holding(tensors[0])
     return views[0].holding(compute("CONCATENATION", tensors, shape, axis=place))
@@ -93,7 +95,7 @@ def _concat(site: Site) -> View:
     views = [site.view(index) for index in range(len(site.node.inputs))]
     grids = {view.grid for view in views}
     grid = grids.pop() if len(grids) == 1 else site.grid
-    return concatenate([view.on_grid(grid) for view in views], site.attribute("axis"))
+    return concatenate(views, site.attribute("axis"), grid)
 
 
 def _split(site: Site) -> list[View]:
