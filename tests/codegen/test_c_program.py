@@ -16,7 +16,17 @@ from onnxport.data.audio import read_audio
 from onnxport.formats.bundle import read_manifest, write_manifest
 from onnxport.program.ports import Scale
 from onnxport.sources.nemo import framework
-from programs import PLAIN, STRICT, make, new_program, python_results, run_c, saved_results, with_onnxruntime
+from programs import (
+    PLAIN,
+    STRICT,
+    make,
+    new_program,
+    python_results,
+    run_c,
+    run_python,
+    saved_results,
+    with_onnxruntime,
+)
 from support import ROOT, cli, save, weights
 
 WITH_SHERPA = f"SHERPA_ONNX={Path(sysconfig.get_path('platlib'), 'sherpa_onnx')}"
@@ -89,6 +99,15 @@ def test_a_detector_gives_the_boxes_of_run(detector):
     assert [line.strip() for line in lines] == [
         line.strip() for line in cli("run", bundle, picture).stdout.splitlines()[-2:]
     ]
+
+
+def test_both_programs_say_that_there_are_no_boxes_and_keep_stdout_to_the_boxes(detector, tmp_path):
+    folder, bundle, picture = detector
+    Image.new("RGB", (96, 64)).save(empty := tmp_path / "empty.ppm")
+    python = new_program(bundle, "python")
+    for done in (run_c(folder, bundle, empty, picture), run_python(python, "main.py", bundle, empty, picture)):
+        assert done.stdout.splitlines()[:2] == [str(empty), str(picture)]
+        assert done.stderr == f"{empty}: nothing was found\n"
 
 
 def test_the_check_on_the_device_writes_what_verify_reads(detector):

@@ -2,10 +2,15 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* As in `onnxport run`. */
+#define AUDIO_BLOCK 65536u
+#define CANCELLED 0.1
 
 typedef struct { char *data; size_t size; } Bytes;
 
@@ -114,6 +119,24 @@ Tensor read_cloud(Workspace *work, const char *path, size_t columns) {
     return tensor_of(file.data, TYPE_FLOAT32, SHAPE(file.size / (columns * sizeof(float)), columns));
 }
 
+static double pcm_value(const char *pcm, size_t index) {
+    return ((double)(little_endian(pcm + 2 * index, 2) ^ 0x8000) - 32768) / 32768;
+}
+
+/* The mean of the channels. Where they cancel, as with a reversed wire, the first channel. */
+static void to_mono(const char *pcm, size_t count, size_t channels, float *mono) {
+    double mean_level = 0, first_level = 0;
+    for (size_t i = 0; i < count; i++) {
+        double sum = 0;
+        for (size_t c = 0; c < channels; c++) sum += pcm_value(pcm, i * channels + c);
+        mono[i] = (float)(sum / (double)channels);
+        mean_level += fabs(sum / (double)channels);
+        first_level += fabs(pcm_value(pcm, i * channels));
+    }
+    if (mean_level < CANCELLED * first_level)
+        for (size_t i = 0; i < count; i++) mono[i] = (float)pcm_value(pcm, i * channels);
+}
+
 Tensor read_audio(Workspace *work, const char *path, size_t rate) {
     Bytes file = read_bytes(work, path);
     size_t channels = 0, size;
@@ -125,10 +148,9 @@ Tensor read_audio(Workspace *work, const char *path, size_t rate) {
             channels = little_endian(chunk + 14, 2) == 16 ? little_endian(chunk + 2, 2) : 0;
         if (memcmp(chunk - 8, "data", 4) || !channels || size < 2 * channels) continue;
         Tensor audio = tensor_new(work, TYPE_FLOAT32, SHAPE(size / (2 * channels)));
-        for (size_t i = 0; i < audio.shape[0]; i++) {
-            double sum = 0;
-            for (size_t c = 0; c < channels; c++, chunk += 2) sum += (double)(little_endian(chunk, 2) ^ 0x8000) - 32768;
-            ((float *)audio.data)[i] = (float)(sum / (double)channels / 32768);
+        for (size_t start = 0; start < audio.shape[0]; start += AUDIO_BLOCK) {
+            size_t count = audio.shape[0] - start < AUDIO_BLOCK ? audio.shape[0] - start : AUDIO_BLOCK;
+            to_mono(chunk + 2 * channels * start, count, channels, (float *)audio.data + start);
         }
         return audio;
     }

@@ -2,6 +2,7 @@
 #define _POSIX_C_SOURCE 200809L
 
 #include <errno.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -16,6 +17,7 @@ static Workspace files; /* The memory of what is read and written. */
 static const char *bundle, *out;
 static char **given;
 static size_t given_count;
+static bool has_printed;
 
 static void require(bool has_worked) {
     if (!has_worked) work_fail(&files, "%s", model.work.error);
@@ -37,6 +39,16 @@ static Tensor read_input(const char *path, Input input) {
     return input.kind == INPUT_POINTS ? read_cloud(&files, path, input.columns) : read_audio(&files, path, input.rate);
 }
 
+static int print_and_note(const char *format, ...) PRINTS_LIKE_PRINTF;
+static int print_and_note(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vprintf(format, arguments);
+    va_end(arguments);
+    has_printed = true;
+    return length;
+}
+
 static void run_files(void *unused) {
     (void)unused;
     require(model_open(&model, bundle, RUNTIMES));
@@ -47,7 +59,12 @@ static void run_files(void *unused) {
         model_result result;
         read_answer(&files, results, &result);
         puts(given[start]);
-        print_answer(&files, &result, printf);
+        has_printed = false;
+        print_answer(&files, &result, print_and_note);
+        if (!has_printed) { /* Not on stdout, where a script takes each line for a box. */
+            fflush(stdout);
+            fprintf(stderr, "%s: nothing was found\n", given[start]);
+        }
         if (out) save(path_of(&files, "input%zu.result", start / INPUT_COUNT), results, RESULT_COUNT);
     }
 }

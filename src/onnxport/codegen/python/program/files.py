@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+AUDIO_BLOCK, CANCELLED = 1 << 16, 0.1  # As in `onnxport run`.
+
 
 def read_input(given: str, port: dict[str, Any]) -> Any:
     """`port` is an entry of `model.INPUTS`."""
@@ -47,7 +49,7 @@ def read_audio(path: str, rate: int) -> Any:
         with wave.open(path) as file:
             if (file.getsampwidth(), file.getframerate()) == (2, rate):
                 values = np.frombuffer(file.readframes(file.getnframes()), "<i2").reshape(-1, file.getnchannels())
-                return (values.mean(axis=1) / 32768).astype(np.float32)
+                return to_mono(values.astype(np.float32) / 32768)
     except (wave.Error, EOFError):
         pass
     try:
@@ -58,5 +60,15 @@ def read_audio(path: str, rate: int) -> Any:
             f"{path} is not a 16-bit WAV file at {rate} Hz. Convert it, or run: pip install soundfile soxr"
         ) from None
     channels, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
-    audio = channels.mean(axis=1)
+    audio = to_mono(channels)
     return audio if own_rate == rate else soxr.resample(audio, own_rate, rate)
+
+
+def to_mono(channels: Any) -> Any:
+    """The mean of [samples, channels]. In a block where they cancel, as with a reversed wire, the first channel."""
+    audio = channels.mean(axis=1, dtype=np.float64)
+    for start in range(0, len(audio), AUDIO_BLOCK):
+        mean, first = audio[start : start + AUDIO_BLOCK], channels[start : start + AUDIO_BLOCK, 0]
+        if np.abs(mean).sum() < CANCELLED * np.abs(first).sum(dtype=np.float64):
+            mean[:] = first
+    return audio.astype(np.float32)

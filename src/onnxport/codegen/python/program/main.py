@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 import time
 from itertools import count
 from pathlib import Path
@@ -16,7 +17,10 @@ from model import CLASSES, INPUTS, RESULTS, STORED, Model, answer_lines
 def run(model: Model, inputs: list[str], out: Path | None) -> None:
     for number, start in enumerate(range(0, len(inputs), len(INPUTS))):
         results = model.run(*(read_input(inputs[start + at], port) for at, port in enumerate(INPUTS)))
-        print(inputs[start], *answer_lines(results, RESULTS, CLASSES), sep="\n  ")
+        lines = answer_lines(results, RESULTS, CLASSES)
+        print(inputs[start], *lines, sep="\n  ", flush=True)
+        if not lines:  # Not on stdout, where a script takes each line for a box.
+            print(f"{inputs[start]}: nothing was found", file=sys.stderr)
         if out:
             out.mkdir(parents=True, exist_ok=True)
             for at, result in enumerate(results):
