@@ -26,6 +26,7 @@ from onnxport.core.manifest import (
 )
 from onnxport.core.messages import log
 from onnxport.core.model import Model
+from onnxport.core.names import note_source_names
 from onnxport.core.private import data_record
 from onnxport.core.running import Reference, Sample, SampleResult
 from onnxport.core.source import ImportedModel, Source
@@ -174,6 +175,7 @@ def _rewrite_build_verify(export: _Export, calibration: Sequence[Sample], job: J
     if of_the_import and of_the_import.verdict == "failed":
         return _Outcome(of_the_import)
     log.info("Rewriting")
+    note_source_names(imported.model)
     original = imported.model.clone() if job.verifies else None
     for rewrite in _passes(export, job):
         if change := rewrite.run(imported.model, job):
@@ -252,7 +254,7 @@ def _ground_truth(imported: ImportedModel, acceptance: Acceptance, job: Job) -> 
     labels = labels_to_score(task, samples, job, required=acceptance.needs_labels)
     if labels is None:
         return None
-    require_normalization(samples[0], whole.interface.inputs, "be scored")
+    require_normalization(samples[0], whole.interface, "measure the accuracy")
     return read_ground_truth(labels, imported.task, whole.interface, samples, job)
 
 
@@ -314,6 +316,7 @@ def _manifest(source_name: str, export: _Export, outcome: _Outcome, job: Job) ->
         versions=versions,
         advice=advice,
         steps=job.changes,
+        board_doubts=[doubt for doubt in outcome.verification.doubts if doubt in job.board_doubts],
     )
 
 

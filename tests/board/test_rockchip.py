@@ -69,6 +69,7 @@ def test_the_npus_answers_pass_and_settle_the_compilers_errors(board, simulated,
     manifest = read_manifest(bundle)
     (finding,) = findings_of(Details(chip="rv1106", compiler_errors=[CompilerError(message="REGTASK", count=1)]))
     manifest.doubt([doubt := f"{finding.problem} {finding.remedy}"])
+    manifest.board_doubts = [doubt]
     write_manifest(bundle, manifest)
     assert "onnxport verify BUNDLE --on" in doubt
 

@@ -85,7 +85,7 @@ def test_python_serves_where_the_c_program_does_not_start(board, here):
     for words in (
         "Program   Python 3.",
         "for the board (95%",
-        "  Decoding  ",
+        "  Postprocessing  ",
         "it does not start",
         "libonnxruntime.so",
     ):
@@ -115,8 +115,8 @@ def test_a_runtime_that_swaps_red_and_blue_fails_and_the_mistake_is_named(board,
 @pytest.mark.parametrize(
     ("edit", "words", "mistakes"),
     [
-        ("s/ORDER_RGB/ORDER_BGR/", "preparation gives model.onnx another input", ["channel-order"]),
-        pytest.param("s/ 0\\.25,/ 0.999,/", "decoding gives another answer", [], marks=pytest.mark.sweep),
+        ("s/ORDER_RGB/ORDER_BGR/", "preprocessing gives model.onnx another input", ["channel-order"]),
+        pytest.param("s/ 0\\.25,/ 0.999,/", "postprocessing gives another answer", [], marks=pytest.mark.sweep),
     ],
 )
 def test_wrong_steps_on_the_board_fail_although_its_network_is_right(board, here, edit, words, mistakes):

@@ -153,9 +153,13 @@ def test_the_summary_has_trials_and_differing_transcripts_as_text(exported):
     manifest.budget = Budget(min_agreement=0.99, measure="word agreement", calibration_samples=[], trials=trials)
     print_summary(Console(file=(text := io.StringIO())), manifest)
     lines = [" ".join(line.split()) for line in text.getvalue().splitlines()]
-    assert 'Words a: "[red]\\x1b[2Jwon", where the source has "one"' in lines
-    start = lines.index("Trials, for word agreement of at least 0.99")
-    assert lines[start + 1 : start + 3] == ["all int8 - - not built", "fp16 2.0 MB > 0.999999 kept"]
+    assert 'Words a: "[red]\\x1b[2Jwon", but the source has "one"' in lines
+    start = lines.index("Trials (threshold: word agreement of at least 0.99)")
+    assert lines[start + 1 : start + 4] == [
+        "Scheme Size Agreement Outcome",
+        "all int8 - - not built",
+        "fp16 2.0 MB > 0.999999 kept",
+    ]
 
 
 def test_show_opens_the_report_and_keeps_json_clean(out):

@@ -92,13 +92,13 @@ def test_files_of_one_name_are_told_apart_and_no_picture_is_kept(tmp_path):
     assert samples[1].values["x"] is not samples[1].values["x"]
 
 
-def test_stray_files_in_a_folder_are_named_and_left_out(tmp_path):
+def test_stray_files_in_a_folder_are_named_unless_they_are_labels(tmp_path):
     Image.fromarray(PIXELS).save(tmp_path / "a.png")
-    for stray in ("Thumbs.db", "._a.png", "labels.txt"):
+    for stray in ("b.zip", "._a.png", "a.txt", "labels.csv", "instances.json", "data.yaml"):
         (tmp_path / stray).write_text("x")
     job = Job(tmp_path, DataOptions(samples=[tmp_path]))
     assert [sample.name for sample in TensorReader([IMAGE], job).given()] == ["a.png"]
-    assert job.warnings == ["Not used as samples: Thumbs.db, labels.txt."]
+    assert job.warnings == ["These files were skipped, because this model does not take their file type: b.zip."]
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ def test_yolo_lines_in_another_form_are_refused(root, line, message):
         ({"size": (216, 72)}, "width and height are 216 x 72, and .*0.png is 192 x 64"),
         ({"bbox": lambda *corners: corners}, "probably corners"),
         ({"bbox": lambda x, y, *_: [x / 192, y / 64, 1 / 6, 0.5]}, "not pixels"),
-        ({"bbox": lambda x, y, *_: [3 * x, 3 * y, 96, 96]}, "overrun their pictures"),
+        ({"bbox": lambda x, y, *_: [3 * x, 3 * y, 96, 96]}, "extend outside their pictures"),
         ({"names": ["1", "2", "3"]}, "calls this class '1'"),
     ],
 )

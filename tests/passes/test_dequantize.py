@@ -36,7 +36,7 @@ def test_the_float_graph_is_held_against_the_quantised_source(tmp_path, out, mon
     path = quantized_model(tmp_path, "dynamic")
     options = {"to": "onnx", "out": out, "dequantize": True, "task": "embedding"}
     result = onnxport.export(path, **options)
-    assert [(check.file, check.verdict) for check in result.checks][-1] == ("the float graph", "passed")
+    assert [(check.file, check.verdict) for check in result.checks][-1] == ("the dequantised graph", "passed")
     right = module._factors
     monkeypatch.setattr(module, "_factors", lambda *given: [right(*given)[0], right(*given)[1] + 30])
     assert onnxport.export(path, **options).verdict == "failed"

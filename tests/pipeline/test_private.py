@@ -208,7 +208,7 @@ def test_a_failure_leaks_nothing_and_leaves_the_earlier_private_folder(tmp_path,
     result = onnxport.export(source, **options)
     assert (result.verdict, result.private_path) == ("failed", tmp_path / "out.failed.private")
     assert MARK in result.reason
-    assert ", on sample 1" in read_manifest(result.path).reason
+    assert ', on the input "sample 1"' in read_manifest(result.path).reason
     assert leaks(result.path, user_files(tmp_path)) == []
     assert snapshot(tmp_path / "out.private") == before
     monkeypatch.undo()

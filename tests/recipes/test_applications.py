@@ -66,10 +66,10 @@ def test_the_verdict_is_on_the_final_answer_with_its_interval(built):
 def test_inspect_and_the_report_show_both_stages(built):
     printed = cli("inspect", built / "door").stdout
     assert "Ran       stage1 + stage2 (int8)" in printed
-    assert "Stage 2   pattern.onnx (embedding) to onnx in int8, for each region" in printed
+    assert "Stage 2   pattern.onnx (embedding) to onnx in int8, run for each region" in printed
     page = (built / "door/report.html").read_text()
     assert re.findall(r'href="(stage.*?)"', page) == ["stage1/report.html", "stage2/report.html"]
-    assert "A gallery gives a name from a cosine of 0." in page
+    assert "A gallery match needs a cosine of at least 0." in page
 
 
 def test_no_photo_that_shaped_a_stage_tests_the_application(built):
@@ -269,11 +269,11 @@ def test_the_second_stage_is_calibrated_on_the_regions_of_the_build(project, mon
 def test_too_few_samples_or_none_are_inconclusive(project):
     write_photos(project / "few", range(4), each=2)
     row = build(write_recipe(project, last=f'task = "embedding"\n{INT8}', data='samples = "few"'))
-    assert (row.status, "4 test samples cannot decide this" in row.reason) == ("inconclusive", True)
+    assert (row.status, "4 test samples are not enough to decide" in row.reason) == ("inconclusive", True)
     assert row.application.lost_by is None
     half = 'task = "embedding"\nprecision = "fp16"\nmin_agreement = 0.99'
     row = build(write_recipe(project, last=half, data='samples = "few"'))
-    assert (row.status, "cannot decide this" in row.reason) == ("inconclusive", True)
+    assert (row.status, "not enough to decide" in row.reason) == ("inconclusive", True)
     row = build(write_recipe(project, data=""))
     assert (row.status, "Give samples to compare the final answer" in row.reason) == ("inconclusive", True)
     assert not (project / "door.private").exists()
@@ -285,7 +285,7 @@ def test_a_wrong_channel_order_in_the_second_stage_is_a_doubt(project):
     (project / "names.txt").write_text("".join(f"secret{person:02}\n" for person in range(PEOPLE)))
     row = build(write_recipe(project, last='task = "classification"\nclasses = "names.txt"\nchannel_order = "bgr"'))
     assert row.status == "inconclusive"
-    assert re.match(r"Stage 2: The pictures are probably prepared wrongly.* to 1 with: --channel-order rgb", row.reason)
+    assert re.match(r"Stage 2: The preprocessing is probably wrong.* to 1 with: --channel-order rgb", row.reason)
 
 
 def test_the_users_files_in_a_stage_are_not_lost(project):
@@ -354,7 +354,7 @@ def test_a_recogniser_in_an_application_drops_unsure_lines(tmp_path, own, thresh
     ("old", "new", "message"),
     [
         ('task = "embedding"', "", "Stage 2: The task of pattern.onnx could only be guessed"),
-        ("mean = 32\nstd = 32", "", "Nothing says how stage 2 takes its pictures"),
+        ("mean = 32\nstd = 32", "", "The mean and std of stage 2 are unknown"),
         ('"detector.onnx"\ntask = "detection"', '"pattern.onnx"\ntask = "embedding"\nstd = 1', "finds no regions"),
     ],
 )

@@ -112,7 +112,7 @@ def pictures_in(page):
     [
         ("onnx", "#answers", "Similarity of embedding"),
         ("onnx", "header", "Your own data"),
-        ("unchecked", "header", "Whether the export computes what the source does"),
+        ("unchecked", "header", "Whether the export gives the same outputs as the source"),
         ("kneron", "header", "Kneron's compiler"),
         ("findings", "#findings", "ReduceL2"),
         ("rknn", "header", "The RK3588 itself"),
@@ -122,7 +122,7 @@ def pictures_in(page):
         ("failed", "#divergence", "relu1"),
         ("auto", "header", "within the threshold: embedding similarity of at least 0.95"),
         ("auto", "#trials", "kept"),
-        ("auto", "#quantization", "Clips each tensor"),
+        ("auto", "#quantization", "clipping range"),
     ],
 )
 def test_every_route_starts_with_its_verdict(show, exported, route, section, expected):
@@ -224,7 +224,7 @@ def test_the_quantiser_is_explained(show, exported):
     assert "3 of 200 channels" in text
     assert f"gates kept {REPAIRS['gates']} At stem_out 8 2 75% less" in text
     assert f"gates not kept {REPAIRS['gates']} At a, b, c and 1 more 2 2.2 10% more" in text
-    assert "2 layers in a wider format stem_out, head" in text
+    assert "2 layers kept in higher precision stem_out, head" in text
 
 
 def test_the_quantisers_names_stay_text(show, exported):
@@ -261,7 +261,7 @@ def test_every_repair_has_its_sentence(exported):
 
 def test_the_summary_has_one_line_on_the_repairs(exported):
     print_summary(Console(file=(text := io.StringIO())), with_quantization(exported("onnx")))
-    line = "  Repairs   1 of 3 kept; error of the answers: 75% less; 2 layers in a wider format"
+    line = "  Repairs   1 of 3 kept; quantisation error: 75% less; 2 layers kept in higher precision"
     assert line in text.getvalue().splitlines()
 
 

@@ -50,7 +50,7 @@ def test_only_the_calibration_samples_set_the_scales_and_all_others_judge(model,
     [
         ({"precision": None}, "--calibration has no effect without --precision"),
         ({"precision": "fp16"}, "--calibration has no effect without --precision"),
-        ({"samples": None}, "there are no others"),
+        ({"samples": None}, "There are no test samples"),
         ({"verify": False}, "--samples has no effect with --no-verify"),
         ({"calibration": "gone"}, "--calibration gone does not exist"),
         ({}, "none is left for the test"),

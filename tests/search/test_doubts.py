@@ -47,4 +47,4 @@ def test_the_search_goes_on_to_a_trial_without_a_doubt(export_doubting):
 def test_where_all_have_one_the_smallest_is_kept_with_only_its_own(export_doubting, precision):
     result = export_doubting(lambda scheme: True, precision=precision)
     assert (result.verdict, result.reason) == ("inconclusive", "Doubt of int8.")
-    assert not any("only just" in warning for warning in result.warnings)
+    assert not any("too little margin" in warning for warning in result.warnings)

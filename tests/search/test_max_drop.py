@@ -48,7 +48,7 @@ def test_a_loss_passes_inside_the_limit_and_is_inconclusive_across_it(fragile, o
     across = onnxport.export(fragile, recipe="int8", max_drop=0.01, **options)
     low, high = across.accuracy.drop_interval
     assert (across.verdict, low < 0.01 < across.accuracy.drop < high) == ("inconclusive", True)
-    assert "140 test samples cannot decide this. About" in across.reason
+    assert "140 test samples are not enough to decide. About" in across.reason
     assert (out / "model.onnx").exists()
     assert onnxport.export(fragile, recipe="int8", max_drop=high, **options).verdict == "passed"
     assert onnxport.export(fragile, recipe="int8", max_drop=high, min_agreement=0.9999, **options).verdict == "failed"

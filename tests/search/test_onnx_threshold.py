@@ -62,7 +62,7 @@ def test_too_few_samples_get_the_number_that_settles_it(tmp_path, out):
     (output,) = few.checks[0].outputs
     assert (few.verdict, output.agreement, (out / "model.onnx").exists()) == ("inconclusive", 1, True)
     assert output.agreement_interval == pytest.approx((0.025 ** (1 / 16), 1), abs=2e-3)
-    assert f"16 test samples cannot decide this. About {output.samples_needed} would" in few.reason
+    assert f"16 test samples are not enough to decide. About {output.samples_needed} are needed" in few.reason
     needed = int(re.search(r"(\d+) to --samples", few.reason)[1])
     assert (export(needed).verdict, export(needed - 24).verdict) == ("passed", "inconclusive")
 
@@ -103,7 +103,7 @@ def test_a_threshold_that_nothing_meets_fails_and_leaves_the_earlier_bundle(sens
     best = max(result.budget.trials, key=lambda trial: trial.agreement).recipe
     assert result.verdict == "failed"
     assert (
-        f"The nearest was {best}, whose numerical agreement was {result.checks[0].outputs[0].agreement:.3f}"[:-1]
+        f"The best was {best}, whose numerical agreement was {result.checks[0].outputs[0].agreement:.3f}"[:-1]
         in result.reason
     )
     assert snapshot(out) == before
@@ -142,7 +142,7 @@ def test_a_lower_threshold_is_not_advised_where_another_limit_fails(tmp_path, ou
 
 def test_plain_fp16_names_no_threshold(out):
     printed = cli("export", EXAMPLE, "--to", "onnx", "--precision", "fp16", "-o", out, "--verbose")
-    assert "Trials, for the limits of fp16" in printed.stdout + printed.stderr
+    assert "Trials (threshold: the limits of fp16)" in printed.stdout + printed.stderr
 
 
 def test_a_measure_can_be_a_function(out, photos):
@@ -213,7 +213,7 @@ def test_int8_without_verification_is_unchecked(out, photos):
     [
         ({"min_agreement": 0.9}, "no effect without --precision"),
         ({"precision": "fp16", "time_limit": 5}, "without --precision auto or int8"),
-        ({"precision": "auto", "verify": False}, "chooses by verifying"),
+        ({"precision": "auto", "verify": False}, "must verify each build"),
         ({"recipe": "int9"}, "Did you mean int8"),
         ({"precision": "int8", "to": "kneron", "chip": "kl720"}, "not available for kneron"),
     ],

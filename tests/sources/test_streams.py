@@ -166,7 +166,7 @@ def test_the_hint_for_unpaired_state_and_a_setting_works(tmp_path, out):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"chunk": 16}, "at which sample rate"),
+        ({"chunk": 16}, "needs the model's sample rate"),
         ({"sample_rate": RATE}, "how many new samples"),
         (DENOISER | {"context": 8}, "16 new samples and 8 earlier"),
         (DENOISER | {"state": "cache_in=clean"}, "cannot be fed back"),

@@ -33,7 +33,7 @@ def test_eval_gives_scikit_learns_figures(digit_classifier, bundle):
     assert figures["worst_samples"][0]["sample"] == digit_classifier.files[worst].relative_to(folder).as_posix()
 
     said = cli("eval", bundle, "--samples", folder, "--labels", folder).stdout
-    for text in (f"top-1 accuracy {result['value']:.4f}", "Confusion table", figures["worst_samples"][0]["sample"]):
+    for text in (f"top-1 accuracy {result['value']:.4f}", "Confusion matrix", figures["worst_samples"][0]["sample"]):
         assert text in said
 
 

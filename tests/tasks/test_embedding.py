@@ -27,7 +27,7 @@ def test_the_thresholds_for_a_door_are_in_the_summary_the_manifest_and_the_repor
     printed = cli("eval", out, "--samples", data["samples"], "--labels", data["labels"]).stdout
     page = (out / "report.html").read_text()
     for text in (printed, cli("inspect", out).stdout, page):
-        assert f"with a cosine of at least {strict.threshold:.9g}" in text
+        assert f"with a cosine threshold of {strict.threshold:.9g}" in text
         assert "95% interval" in text
     assert "true accept rate against false accept rate" in page
 

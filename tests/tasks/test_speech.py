@@ -55,7 +55,7 @@ def test_the_word_error_rate_is_jiwers(recognizer, clips, tmp_path, file, head, 
     assert result.value == pytest.approx(jiwer.wer(PLAIN, [HEARD] * 3))
     assert result.metrics.cer == pytest.approx(jiwer.cer(PLAIN, [HEARD] * 3))
     assert [each.sample for each in result.metrics.worst_samples] == ["b.flac", "c.flac"]
-    assert not any("Not used" in warning for warning in result.warnings)
+    assert not any("were skipped" in warning for warning in result.warnings)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_int8_is_held_to_the_error_rate_of_the_fp32_build(clips, out):
     options = {"recipe": "int8", "samples": clips, "labels": clips, "max_drop": 0.01, "min_accuracy": 0.01}
     result = onnxport.export(ROOT / "examples/digits.nemo", to="sherpa-onnx", out=out, **options)
     accuracy = result.accuracy
-    assert (result.verdict, "3 test samples cannot decide" in result.reason) == ("inconclusive", True)
+    assert (result.verdict, "3 test samples are not enough to decide" in result.reason) == ("inconclusive", True)
     assert accuracy.source == accuracy.bundle == pytest.approx(jiwer.wer(PLAIN, [HEARD] * 3))
     assert (accuracy.samples, accuracy.reference.startswith("the fp32 build")) == (3, True)
 

@@ -15,7 +15,11 @@ from trained import write_classes
 
 def remedy(sentences):
     """The options that the sentence about the preparation names."""
-    found = [each.partition(" with: ")[2].partition("\n")[0] for each in sentences if "prepared wrongly" in each]
+    found = [
+        each.partition(" with: ")[2].partition("\n")[0]
+        for each in sentences
+        if "preprocessing is probably wrong" in each
+    ]
     words = shlex.split("".join(found))
     return {flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
 
@@ -44,11 +48,13 @@ def test_a_mistake_that_costs_a_few_points_is_found_and_the_right_preparation_pa
     assert onnxport.export(model, to="onnx", out=out, mean=127.5, std=128, **data).verdict == "passed"
 
 
-@pytest.mark.parametrize(("purpose", "options"), [("calibrate", {"precision": "int8"}), ("be scored", {"labels": ""})])
+@pytest.mark.parametrize(
+    ("purpose", "options"), [("calibrate", {"precision": "int8"}), ("measure the accuracy", {"labels": ""})]
+)
 @pytest.mark.parametrize("stated", [{}, {"resize": "center-crop"}])
 def test_pictures_do_not_calibrate_and_are_not_scored_on_a_guess(scene_classifier, out, purpose, options, stated):
     options = {name: value or scene_classifier.folder for name, value in options.items()}
-    with pytest.raises(OnnxportError, match=f"(?s)Pictures are to {purpose}.*--mean 0 --std 1"):
+    with pytest.raises(OnnxportError, match=f"(?s)To {purpose} on pictures.*--mean 0 --std 1"):
         onnxport.export(scene_classifier.model, to="onnx", out=out, samples=scene_classifier.folder, **options | stated)
     assert not out.exists()
 
@@ -65,7 +71,7 @@ def test_run_and_eval_ask_for_what_the_bundle_lacks_and_take_it(scene_classifier
     (scores,) = json.loads(cli("run", out, picture, *right).stdout)["results"][0]["outputs"].values()
     pixels = np.asarray(Image.open(picture), np.float32)[..., ::-1].transpose(2, 0, 1)[None]
     np.testing.assert_allclose(scores["values"], run_onnx(scene_classifier.model, pixels / 127.5 - 1)[0][0], atol=1e-4)
-    with pytest.raises(OnnxportError, match="Pictures are to be run"):
+    with pytest.raises(OnnxportError, match="To run the model on pictures"):
         onnxport.load(out).run(np.asarray(Image.open(picture)))
 
 
@@ -78,7 +84,7 @@ def test_a_mask_has_the_pictures_size_and_the_normalisation_given_to_run(tmp_pat
     later = onnxport.load(out, **scale).run(picture).mask
     onnxport.export(model, to="onnx", out=out, task="segmentation", **scale)
     np.testing.assert_array_equal(later, onnxport.load(out).run(picture).mask)
-    with pytest.raises(OnnxportError, match="says itself how its inputs are prepared"):
+    with pytest.raises(OnnxportError, match="has its own preprocessing"):
         onnxport.load(out, **scale)
 
 

@@ -77,7 +77,7 @@ def decide(compare, first, second, change):
 def test_a_tie_may_tip_but_a_larger_change_before_the_decision_fails(compare, body):
     result = decide(compare, body, body, 5e-7)
     assert result.verdict == "passed", result.reason
-    assert "at a tie" in result.warnings[0]
+    assert "has a tie" in result.warnings[0]
     assert decide(compare, body, body, 3e-3).verdict == "failed"
 
 

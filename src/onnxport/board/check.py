@@ -238,15 +238,12 @@ class _Check:
     def _add_what_the_export_left_open(self, result: BoardResult) -> None:
         """A board that agrees with a bundle settles doubts about boards. It cannot make up for anything else."""
         manifest = self.manifest
-
-        def is_settled(reason: str) -> bool:
-            return any(target.is_settled_on_a_board(reason) for target in self.targets.values())
-
+        settled = {*manifest.board_doubts, *self.job.board_doubts}
         reasons = (manifest.reason or "").split(_BETWEEN_REASONS) if manifest.verdict != "passed" else []
         if result.verdict == "passed":
-            result.settled = [reason for reason in reasons if is_settled(reason)]
-        doubts = [doubt for doubt in [*manifest.doubts, *self.job.doubts] if not is_settled(doubt)]
-        if others := [reason for reason in reasons if not is_settled(reason) and reason not in doubts]:
+            result.settled = [reason for reason in reasons if reason in settled]
+        doubts = [doubt for doubt in [*manifest.doubts, *self.job.doubts] if doubt not in settled]
+        if others := [reason for reason in reasons if reason not in settled and reason not in doubts]:
             reason = f"The board agrees with the bundle, but the export was {manifest.verdict}: {' '.join(others)}"
             result.take_worse_verdict(VerificationResult(verdict=manifest.verdict, reason=reason))
         result.doubt(doubts)

@@ -150,7 +150,7 @@ def read_samples(folder: Path, manifest: Manifest, job: Job) -> tuple[list[Sampl
     labels = labels_to_score(task, samples, job, required=False)
     if labels is None:
         return samples, None
-    require_normalization(samples[0], reader.ports, "be scored")
+    require_normalization(samples[0], interface, "measure the accuracy")
     if not manifest.application:
         adopt_class_names(task, interface, interface.outputs, job)
     real = [sample for sample in samples if not sample.generated]

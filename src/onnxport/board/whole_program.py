@@ -55,8 +55,8 @@ def compare_steps(program: BoardProgram, samples: Sequence[Sample], manifests: M
                 raise StepsDiffer(f"For {sample.name}, the board's program runs {calls[0].network} too often.")
             if not _same_results(results, expected):
                 raise StepsDiffer(
-                    f"For {sample.name}, the board's decoding gives another answer than onnxport's does, from the "
-                    "same outputs of the network."
+                    f"For {sample.name}, the board's postprocessing gives another answer than onnxport's does, from "
+                    "the same outputs of the network."
                 )
 
 
@@ -114,7 +114,7 @@ def _replay(
         raise StepsDiffer(f"For {sample}, the board's program runs {network} too few times.")
     port = next(p for p in deployment.networks[network].inputs if not _same_tensor(fed[p.name], feeds[p.name]))
     raise StepsDiffer(
-        f"For {sample}, the board's preparation gives {network} another input {port.name!r} than onnxport's does.",
+        f"For {sample}, the board's preprocessing gives {network} another input {port.name!r} than onnxport's does.",
         _mistakes(port, manifests[network], fed[port.name], feeds[port.name]),
     )
 

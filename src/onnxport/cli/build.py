@@ -105,4 +105,4 @@ def _show(console: "Console", rows: "list[Row]") -> None:
         say(console, (first, heading or _COLOURS.get(cells[0], "red")), ("".join(rest).rstrip(), heading))
     if private := [str(folder) for row in rows if (folder := private_folder(Path(row.out))).is_dir()]:
         say(console)
-        say(console, ("Do not hand over what comes from your samples: ", "bold"), ", ".join(private))
+        say(console, ("Do not share the folders with data from your samples: ", "bold"), ", ".join(private))

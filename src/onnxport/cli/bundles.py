@@ -39,7 +39,9 @@ if TYPE_CHECKING:
     help="Name each embedding: a folder with a subfolder of pictures for each name, or a gallery that C has saved.",
 )
 @click.option(
-    "--match-threshold", metavar="X", help="The least cosine that gets a name. Default: measured on the build's labels."
+    "--match-threshold",
+    metavar="X",
+    help="The minimum cosine for a gallery match. Default: measured on the build's labels.",
 )
 @click.option("--raw", is_flag=True, help="Also write the outputs as .npy where there are boxes or a mask.")
 @click.option("--simulator", is_flag=True, help="For RKNN: build the bundle again, and give the simulator's answers.")
@@ -71,7 +73,7 @@ def _show_results(console: "Console", report: "RunReport") -> None:
     task = task_text(printed["task"], printed["task_assumed"])
     say(console, (f"{printed['file']} in {printed['runtime']}. {task}", "dim"))
     if "match_threshold" in printed:
-        say(console, (f"A name needs a cosine of at least {printed['match_threshold']:g}.", "dim"))
+        say(console, (f"A gallery match needs a cosine of at least {printed['match_threshold']:g}.", "dim"))
     for warning in printed["warnings"]:
         say(console, ("warning: ", "yellow"), warning)
     for result, lines in zip(printed["results"], report.lines, strict=True):

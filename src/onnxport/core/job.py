@@ -48,6 +48,8 @@ class Job:
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    board_doubts: set[str] = field(default_factory=set)
+    """Which of the doubts a board removes by giving right answers."""
     sample_files: list[Path] = field(default_factory=list)
     private: PrivateText = field(default_factory=PrivateText)
     reads_user_data: bool = False
@@ -83,6 +85,11 @@ class Job:
         if reason not in self.doubts:
             self.doubts.append(reason)
             self._note_if_private(reason)
+
+    def doubt_on_board(self, reason: str) -> None:
+        """Note a doubt about what a board will do. A check on a board that passes removes it."""
+        self.doubt(reason)
+        self.board_doubts.add(reason)
 
     def doubt_processing(self, reason: str) -> None:
         """Note a doubt about the pre- or postprocessing. It is only a warning where no bundle holds those steps."""

@@ -24,6 +24,10 @@ STEP = "step"
 """The parts that go from a user's input to the answer. The second is a speech model inside its recogniser."""
 APPLICATION = "application"
 """The `source.kind` and the `target.name` of an application, whose stages have their own."""
+STORED_ANSWERS = "the stored answers"
+"""The `Check.reference` where the outputs that --save-samples stored took the place of the source."""
+DEQUANTIZED_GRAPH = "the dequantised graph"
+"""The `Check.file` of the float graph that --dequantize makes. Its `precision` is that of its limits."""
 NO_MEASURE = "none"
 """The value of `Budget.measure` where the limits of fp16 decided, or where nothing was compared."""
 AnyDetails = TypeVar("AnyDetails", bound=BaseModel)
@@ -354,6 +358,8 @@ class Manifest(VerificationResult):
     advice: list[str] = Field(default_factory=list)
     steps: list[Change]
     operators: Operators = Field(default_factory=Operators)
+    board_doubts: list[str] = optional([])
+    """Those of `doubts` that a check on a board removes if it passes."""
 
     @model_validator(mode="after")
     def _require_a_valid_program(self) -> Self:

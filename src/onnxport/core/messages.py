@@ -44,6 +44,11 @@ def some_of(names: Sequence[str]) -> str:
     return f"{shown} and {len(names) - 3:,} more" if len(names) > 3 else shown
 
 
+def layer_text(operator: str, name: str | None) -> str:
+    """Describe a layer, as in Conv 'stem'. `name` is the source's, and is empty for a layer that the source lacks."""
+    return f"{operator} {name!r}" if name else f"{operator} (added in the conversion)"
+
+
 def measure_text(measure: str | None) -> str:
     """Return a measure's name for use in a sentence. The manifest names one by its formula, which reads badly."""
     return (measure or "agreement").replace("1 - relative L2", "numerical agreement")

@@ -15,7 +15,7 @@ _DATA_FILES = ("samples", "calibration", "labels", "classes")
 DATA_OPTIONS = frozenset(_DATA_FILES)
 """The options whose values are the names of the user's files and folders."""
 _PART_OF_A_FILE = re.compile(r"(\[\d+\]|\[-?[\d.]+ s\])*(, variation \d+)?$")
-_LEFT_OUT = "The private report has a remark on the samples or the labels."
+_LEFT_OUT = "A message about the samples or the labels is only in the private report."
 
 
 @dataclass
@@ -82,6 +82,7 @@ def without_private(manifest: Manifest, private: PrivateText) -> Manifest:
         setattr(public.source, key, {})
     public.options = {key: value for key, value in manifest.options.items() if key not in DATA_OPTIONS}
     public.doubts = list(dict.fromkeys(map(private.hidden, public.doubts)))
+    public.board_doubts = list(dict.fromkeys(map(private.hidden, public.board_doubts)))
     if public.reason:
         lines = private.hidden(public.reason).split("\n  ")
         public.reason = "\n  ".join(dict.fromkeys(lines))

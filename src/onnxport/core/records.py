@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from onnxport.core.messages import layer_text
 from onnxport.precision import Precision
 from onnxport.processing.base import optional
 
@@ -217,7 +218,7 @@ def finding_sentences(findings: list[Finding]) -> list[str]:
     lines = []
     for finding, nodes in findings_by_kind(findings):
         more = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
-        where = f"{finding.operator} {nodes[0]!r}{more}: " if nodes else ""
+        where = f"{layer_text(finding.operator, nodes[0] if nodes else None)}{more}: " if finding.operator else ""
         lines.append(f"{where}{finding.problem} {finding.remedy}")
     return lines
 

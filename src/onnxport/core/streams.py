@@ -56,15 +56,17 @@ def _advice(loop: ForEach) -> list[str]:
     lines = []
     if audio := loop.stream.audio:
         earlier = (
-            f"the last {audio.context} samples of the chunk before (zeros at first), and " if audio.context else ""
+            f"the last {audio.context} samples of the previous chunk (zeros at first), then " if audio.context else ""
         )
         lines.append(
-            f"Input {next(iter(loop.over))} takes mono audio at {audio.sample_rate} Hz, where full scale is 1: "
-            f"{earlier}{audio.hop} new samples."
+            f"Input {str(next(iter(loop.over)))!r} takes mono audio at {audio.sample_rate} Hz, from -1 to 1. "
+            f"Each chunk is {earlier}{audio.hop} new samples."
         )
-    lines += [f"Feed output {each.output} back to input {each.input}. Start with zeros." for each in loop.state]
+    lines += [
+        f"Feed output {str(each.output)!r} back to input {str(each.input)!r}. Start with zeros." for each in loop.state
+    ]
     if lines_after := [step.describe() for step in loop.stream.postprocess]:
-        lines.append(f"From the outputs to the answer: {'; '.join(lines_after)}.")
+        lines.append(f"Postprocessing: {'; '.join(lines_after)}.")
     return lines
 
 

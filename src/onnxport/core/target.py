@@ -221,10 +221,6 @@ class Target(ABC, Generic[AnyOptions]):
         `copy` gives the command that copies a file from here to a path there.
         """
 
-    def is_settled_on_a_board(self, doubt: str) -> bool:
-        """Whether right answers from a board remove this doubt of an export."""
-        return False
-
     def explain_difference(self, model: Model, options: AnyOptions, job: Job, sample: Sample) -> str | None:
         """For a right graph whose build is wrong on `sample`: sentences that name the node, if it can be found."""
         return None

@@ -13,6 +13,8 @@ from onnxport.formats.files import read_text
 from onnxport.formats.speech_manifest import JSON_LINES_SUFFIXES, read_speech_manifest
 
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
+_LABEL_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".names", ".cache", ".md")
+"""Labels and notes, which often lie beside the samples of a data set."""
 
 
 def sample_files(paths: Sequence[Path], suffixes: Sequence[str], job: Job) -> list[tuple[Path, ...]]:
@@ -67,19 +69,16 @@ def visible_files(folder: Path) -> list[Path]:
 
 
 def files_in_folder(folder: Path, suffixes: Collection[str], job: Job) -> list[Path]:
-    """Return the files in and below a folder that have one of the suffixes, and warn of the others."""
+    """Return the files in and below a folder that have one of the suffixes, and warn of others that are no labels."""
     visible = visible_files(folder)
     others = [path for path in visible if path.suffix.lower() not in suffixes]
     if names := [path.name for path in others if not _holds_labels(path, job.data.labels)]:
-        job.warn(f"Not used as samples: {some_of(names)}.")
+        job.warn(f"These files were skipped, because this model does not take their file type: {some_of(names)}.")
     return [path for path in visible if path.suffix.lower() in suffixes]
 
 
 def _holds_labels(path: Path, labels: Path | None) -> bool:
-    if labels is None:
-        return False
-    path, labels = path.resolve(), labels.resolve()
-    return path == labels or (path.suffix.lower() == ".txt" and path.is_relative_to(labels))
+    return path.suffix.lower() in _LABEL_SUFFIXES or (labels is not None and path.resolve() == labels.resolve())
 
 
 def _listed_file(name: str, listing: Path, line: int) -> Path:

@@ -133,7 +133,7 @@ class Reader:
     def _test_pictures(self, data_yaml: Path) -> list[Path]:
         if kinds := {port.kind for port in self.ports} - {"image", "tensor"}:
             raise OnnxportError(
-                f"{data_yaml} would be a data set of pictures, and this model takes {min(kinds)}.",
+                f"{data_yaml} describes a data set of pictures, but this model takes {min(kinds)}.",
                 f"Give {', '.join(self.suffixes)} files, or their folder.",
             )
         pictures, in_train = DataYaml.read(data_yaml).test_pictures()

@@ -24,12 +24,13 @@ from onnxport.program.images import (
     as_image,
     before_steps,
     channel_count,
+    detector_hint,
     image_layout,
     lacks_normalization,
     normalization,
     pixels_for,
 )
-from onnxport.program.ports import Input, shape_text
+from onnxport.program.ports import Input, Interface, shape_text
 from onnxport.program.statements import feed_for
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
@@ -134,15 +135,15 @@ def has_unnormalized_picture(sample: Sample, ports: Sequence[Input]) -> bool:
     )
 
 
-def require_normalization(sample: Sample, ports: Sequence[Input], purpose: str) -> None:
-    """Raise an error if the sample holds a picture whose mean and std are unknown. `purpose` says what it is for."""
-    if has_unnormalized_picture(sample, ports):
+def require_normalization(sample: Sample, interface: Interface, purpose: str) -> None:
+    """Raise an error if the sample holds a picture whose mean and std are unknown. `purpose` follows "to"."""
+    if has_unnormalized_picture(sample, interface.inputs):
         raise OnnxportError(
-            f"Pictures are to {purpose}, and nothing says how the model takes them. "
-            "With a wrong guess the answers are worse, and no comparison shows it.",
+            f"To {purpose} on pictures, onnxport needs the model's mean and std. "
+            "A wrong guess would make the results worse, and no comparison would show it.",
             "Give the --mean and --std from training, on the 0-255 scale. Usual ones are --mean 0 --std 255, "
             "--mean 127.5 --std 127.5, and --mean 123.675,116.28,103.53 --std 58.395,57.12,57.375. "
-            "For raw pixels, give --mean 0 --std 1.",
+            f"For raw pixels, give --mean 0 --std 1.{detector_hint(interface)}",
         )
 
 

@@ -126,7 +126,7 @@ def claim(out: Path, contents: Contents = "bundle") -> Iterator[Destination]:
 
 def _what_to_give(contents: Contents) -> str:
     if contents == "private":
-        return "What comes from your samples goes there. Rename it, or give -o another folder."
+        return "onnxport writes data from your samples there. Rename it, or give -o another folder."
     return f"-o takes a new folder, an empty one or an earlier {contents}."
 
 

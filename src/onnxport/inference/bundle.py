@@ -195,7 +195,7 @@ class Session:
 
     def _checked_values(self, sample: Sample) -> Tensors:
         sample = replace(sample, content=sample.values)
-        require_normalization(sample, self.reader.ports, "be run")
+        require_normalization(sample, self.interface, "run the model")
         require_within_bounds(sample, self.interface.inputs)
         return sample.values
 
@@ -220,7 +220,7 @@ def with_normalization(candidate: Candidate, manifest: Manifest, options: Normal
     ports = {key: port for key, port in ports.items() if lacks_normalization(port)}
     if not ports:
         raise OnnxportError(
-            f"{options.flag(given[0])} does not apply: this bundle says itself how its inputs are prepared.",
+            f"{options.flag(given[0])} does not apply: this bundle has its own preprocessing.",
             "Leave it out, or export the model again with it.",
         )
     if not (options.mean or options.std):

@@ -46,7 +46,7 @@ def evaluate_bundle(folder: Path, options: EvaluateOptions) -> Evaluation:
         entries = reader.not_trained_on(reader.entries(options.samples))
         samples = reader.load(entries)
         files = [file for entry in entries for file in entry.files]
-        require_normalization(samples[0], reader.ports, "be scored")
+        require_normalization(samples[0], quick.interface, "measure the accuracy")
         labels = labels_to_score(task, samples, job, required=True)
         assert labels is not None
         if not manifest.application:

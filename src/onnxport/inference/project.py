@@ -30,7 +30,7 @@ from onnxport.processing.regions import PICTURE
 from onnxport.processing.text import TOKENIZER
 from onnxport.program.answers import with_labels
 from onnxport.program.application import FINDER, REGIONS, STAGES
-from onnxport.program.images import fitting
+from onnxport.program.images import detector_hint, fitting
 from onnxport.program.ports import Input, Output
 from onnxport.routes import find_target
 from onnxport.tasks.regions.stages import Stage, application_runner
@@ -67,8 +67,9 @@ def write_project(
         raise OnnxportError(f"{out} is inside the bundle, which the next export replaces.", "Choose another folder.")
     if any(port.needs_normalization for port in manifest.program.interface.inputs):
         raise OnnxportError(
-            f"The program would run pictures, and nothing in {folder} says how the model takes them.",
-            "Export again with the --mean and --std from training. For raw pixels, give --mean 0 --std 1.",
+            f"The program needs the model's mean and std to preprocess pictures, and {folder} does not have them.",
+            "Export again with the --mean and --std from training. For raw pixels, give --mean 0 --std 1."
+            + detector_hint(manifest.program.interface),
         )
     if manifest.application:
         manifests = {name: open_manifest(folder / name) for name in STAGES}

@@ -135,8 +135,8 @@ def require_pixels(boxes: Array, sizes: Array, path: Path, hint: str) -> None:
     outside = int(overruns(boxes / sizes).sum())
     if outside >= 3 and 2 * outside > len(boxes):
         raise OnnxportError(
-            f"{path}: {outside:,} of {len(boxes):,} boxes overrun their pictures, so they have another layout or are "
-            "for larger pictures.",
+            f"{path}: {outside:,} of {len(boxes):,} boxes extend outside their pictures, so they have another "
+            "layout or are for larger pictures.",
             hint,
         )
 

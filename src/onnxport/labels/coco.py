@@ -236,8 +236,8 @@ def _require_fitting_boxes(boxes: Array, sizes: Array, path: Path) -> None:
     written = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
     if are_probably_corners(written / sizes, boxes / sizes):
         raise OnnxportError(
-            f"{path}: {overruns(boxes / sizes).sum():,} of {len(boxes):,} boxes overrun their pictures, so the numbers "
-            "are probably corners: x1, y1, x2, y2.",
+            f"{path}: {overruns(boxes / sizes).sum():,} of {len(boxes):,} boxes extend outside their pictures, so "
+            "the numbers are probably corners: x1, y1, x2, y2.",
             _BBOX,
         )
     require_pixels(boxes, sizes, path, _BBOX)

@@ -237,7 +237,7 @@ def require_one_row(row: Row, table: Table, names: FileNames) -> None:
     for line in row.text.split("\n")[1:]:
         cells = line.split(table.separator)
         if len(cells) >= table.width and any(names.is_file(cell.strip(' "')) for cell in cells):
-            raise OnnxportError(f"{where}: a quote is not closed, and takes in the next row.", "Close or remove it.")
+            raise OnnxportError(f"{where}: a quote is not closed, so it includes the next row.", "Close or remove it.")
     if table.headings and row.width > max(table.width, len(table.headings.cells)):
         raise OnnxportError(
             f"{where}: it has more cells than there are headings. {column_list(table.headings, row)}.",

@@ -293,8 +293,8 @@ def _refuse_score_first(lines: list[Line], origin: Path) -> None:
     as_written, shifted = (overruns(corners(values[:, at : at + 2], values[:, at + 2 : at + 4])) for at in (0, 1))
     if as_written.mean() >= 0.1 and not shifted.any():
         raise OnnxportError(
-            f"{origin}: {as_written.sum():,} of {len(lines):,} boxes overrun their pictures, so the number after the "
-            "class is probably a score.",
+            f"{origin}: {as_written.sum():,} of {len(lines):,} boxes extend outside their pictures, so the number "
+            "after the class is probably a score.",
             f"Remove it, or move it to the end. {LINE_FORM}",
         )
 
@@ -305,7 +305,7 @@ def _refuse_corners(lines: list[Line], origin: Path) -> None:
     boxes = corners(written[:, :2], written[:, 2:])
     if are_probably_corners(written, boxes):
         raise OnnxportError(
-            f"{origin}: {overruns(boxes).sum():,} of {len(boxes):,} boxes overrun their pictures, so the numbers are "
-            "probably corners: x1, y1, x2, y2.",
+            f"{origin}: {overruns(boxes).sum():,} of {len(boxes):,} boxes extend outside their pictures, so the "
+            "numbers are probably corners: x1, y1, x2, y2.",
             LINE_FORM,
         )

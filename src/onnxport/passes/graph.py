@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from onnxport.core.messages import layer_text
+from onnxport.core.names import node_name
 from onnxport.core.traversal import subgraphs
 from onnxport.errors import OnnxportError, nearest_names
 
@@ -17,8 +19,7 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
 
 def node_text(node: ir.Node) -> str:
     """Describe a node for a message, as in Conv 'stem'."""
-    name = node.name or next((value.name for value in node.outputs if value.name), "")
-    return f"{node.op_type} {name!r}"
+    return layer_text(node.op_type, node_name(node))
 
 
 def data_inputs(node: ir.Node) -> Iterator[ir.Value]:

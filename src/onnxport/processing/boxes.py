@@ -118,8 +118,8 @@ class Suppression(AnswerStep):
         return [Call(type(self).function, (CANDIDATES, CLASS_SCORES), (DETECTIONS,), self.settings())]
 
     def describe(self) -> str:
-        which = "for every class that scores" if self.every_class else "whose best class scores"
-        kept = f"keep the {self.max_boxes} best boxes {which} above {self.score_threshold:g}"
+        which = "a box counts once for each such class" if self.every_class else "for the box's best class"
+        kept = f"keep up to {self.max_boxes} boxes with a score above {self.score_threshold:g} ({which})"
         if self.iou_threshold is None:
             return kept
         among = "across all classes" if self.class_agnostic else "within each class"

@@ -192,9 +192,9 @@ class DecodeWithExtras(Decode):
     @property
     def _about_extras(self) -> str:
         if len(self.extras) < 2:
-            return ". Its last value stays with the box" if self.extras else ""
-        units = "" if set(self.extras) == {1} else ", times {:g} for x and {:g} for y".format(*self.extras)
-        return f". Its last {len(self.extras)} values stay with the box{units}"
+            return ". Keep the last value with its box" if self.extras else ""
+        units = "" if set(self.extras) == {1} else " (multiply x by {:g} and y by {:g})".format(*self.extras)
+        return f". Keep the last {len(self.extras)} values with their box{units}"
 
     def describe(self) -> str:
         return super().describe() + self._about_extras
@@ -261,7 +261,7 @@ class DecodeRows(DecodeWithExtras):
 
     def describe(self) -> str:
         box = {"corners": "corners", "center": "centre and size", "top-left": "top left corner and size"}[self.form]
-        units = "" if self.scale == [1, 1] else ", times {:g} for x and {:g} for y".format(*self.scale)
+        units = "" if self.scale == [1, 1] else " (multiply x by {:g} and y by {:g})".format(*self.scale)
         place = f"a box's {box} in columns {self.columns[:4]}{units}"
         return f"decode the boxes: each row has {place}, {self.how}{self._about_extras}"
 

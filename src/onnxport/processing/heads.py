@@ -179,7 +179,7 @@ class Head(AnswerStep):
         return [*joins, Call(type(self).function, tuple(names), tuple(self.outputs), settings)]
 
     def describe(self) -> str:
-        return f"do what was cut off the graph: {self.how}"
+        return f"compute the end of the model, which was cut off the graph: {self.how}"
 
 
 class YoloHead(Head):
@@ -189,13 +189,13 @@ class YoloHead(Head):
 
     def describe(self) -> str:
         first = f"take the sigmoid of {self.sigmoid_of}, then " if self.logits else ""
-        return f"do the head's work on the maps: {first}{self.how}"
+        return f"compute the detection head, which was cut off the graph: {first}{self.how}"
 
 
 class DistanceHead(YoloHead):
     """A head that gives the distance from a cell to each side of its box."""
 
-    sigmoid_of, how = "the classes", "turn each side's bins into its distance from the cell"
+    sigmoid_of, how = "the classes", "decode each side's distance from the cell (DFL)"
     size: Size
     strides: list[int]
     bins: int

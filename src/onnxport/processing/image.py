@@ -177,7 +177,7 @@ class ChannelOrder(Step):
         return [] if self.order == "rgb" and source == result else super().calls(source, result)
 
     def describe(self) -> str:
-        return "convert to grey" if self.order == "grey" else f"order the channels {self.order.upper()}"
+        return "convert to grey" if self.order == "grey" else f"put the channels in {self.order.upper()} order"
 
 
 class Normalize(Step):
@@ -187,7 +187,8 @@ class Normalize(Step):
     std: list[float]
 
     def describe(self) -> str:
-        return f"subtract {_numbers(self.mean)} and divide by {_numbers(self.std)}"
+        divide = f"divide by {_numbers(self.std)}"
+        return f"subtract {_numbers(self.mean)} and {divide}" if any(self.mean) else divide
 
 
 def _numbers(values: list[float]) -> str:

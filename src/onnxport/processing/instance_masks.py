@@ -112,6 +112,6 @@ class MakeMasks(AnswerStep):
 
     def describe(self) -> str:
         return (
-            "undo the resize and any padding. For each box, sum the prototypes by its weights, resize the sum "
-            "linearly to the picture, and keep the pixels in the box that are above 0"
+            "undo the resize and any padding. For each box, sum the prototypes weighted by its mask coefficients, "
+            "resize the sum linearly to the picture, and keep the pixels in the box that are above 0"
         )

@@ -144,7 +144,7 @@ class Voxelize(GridStep):
 
     def describe(self) -> str:
         if self.take == "coords":
-            return f"take the cells of the same voxels, as batch (0), {', '.join(self.order)}"
+            return f"take the grid coordinates of the same voxels, as batch (0), {', '.join(self.order)}"
         return (
             f"voxelise {self.grid_text()}, keep the first {self.max_voxels:,} voxels, "
             f"and average {self.columns_text()} over the first {self.max_points} points of each"
@@ -233,7 +233,7 @@ class Pillarize(GridStep):
 
     def describe(self) -> str:
         if self.take == "coords":
-            return "take the cells of the same pillars, as batch (0), z, y, x"
+            return "take the grid coordinates of the same pillars, as batch (0), z, y, x"
         return (
             f"sort the points into pillars {self.grid_text()}, keep the first {self.max_voxels:,} pillars and "
             f"{self.columns_text()} of the first {self.max_points} points of each, give each point the features "

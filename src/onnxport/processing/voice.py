@@ -54,7 +54,8 @@ class FindSpeech(AnswerStep):
 
     def describe(self) -> str:
         return (
-            f"start speech where {self.output} reaches {self.threshold:g}, and end it {self.min_silence:g} s after it "
-            f"falls below {self.end_threshold:g}; drop what lasts {self.min_speech:g} s or less, and add "
+            f"start speech where {str(self.output)!r} reaches {self.threshold:g}, and end it "
+            f"{self.min_silence:g} s after it falls below {self.end_threshold:g}; "
+            f"drop speech of {self.min_speech:g} s or less, and add "
             f"{self.padding:g} s on each side"
         )

@@ -8,12 +8,20 @@ import numpy as np
 from onnxport.options.dense import DEFAULT_PAD_VALUE, ResizeMode
 from onnxport.processing import Array, Cast, ChannelOrder, Layout, Normalize, PortStep, Resize
 from onnxport.processing.image import CenterCrop, FitStep, Letterbox
-from onnxport.program.ports import Input
+from onnxport.program.ports import Input, Interface
 
 ImageLayout = Literal["NCHW", "NHWC"]
 NO_NORMALIZATION = (
     "Without --mean and --std, the files were checked on pixels from 0 to 255, and `run` and `eval` will ask for them."
 )
+
+
+def detector_hint(interface: Interface) -> str:
+    """Return a line that suggests --task, for a model without one whose outputs could be a detector's."""
+    has_task = interface.postprocess or any(port.task or port.postprocess for port in interface.outputs)
+    if has_task or all(len(port.shape or ()) < 3 for port in interface.outputs):
+        return ""
+    return "\n  If it is an object detector, export it with --task detection. That sets the preprocessing too."
 
 
 def image_layout(port: Input) -> ImageLayout | None:

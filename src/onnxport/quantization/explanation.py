@@ -3,8 +3,10 @@
 import math
 
 import numpy as np
+import onnx_ir as ir
 
-from onnxport.core.records import ChannelRanges, TensorEffect
+from onnxport.core.names import source_name, source_names
+from onnxport.core.records import ChannelRanges, Quantization, TensorEffect
 from onnxport.quantization.draft import Draft
 
 _WORST_TENSORS = 3
@@ -24,6 +26,19 @@ def tensor_effects(draft: Draft) -> list[TensorEffect]:
         TensorEffect(tensor=name, error=_short(math.sqrt(effect / draft.statistics.samples)))
         for name, effect in draft.effects.items()
     ]
+
+
+def with_source_names(record: Quantization, graph: ir.Graph) -> Quantization:
+    """Return a copy of the record that calls tensors and layers as the source does."""
+    named = record.model_copy(deep=True)
+    named.wide_layers = source_names(named.wide_layers, graph)
+    for repair in named.repairs:
+        repair.tensors = source_names(repair.tensors, graph)
+    for effect in (*named.effects_before, *named.effects_after):
+        effect.tensor = source_name(effect.tensor, graph) or effect.tensor
+    for ranges in named.worst_tensors:
+        ranges.tensor = source_name(ranges.tensor, graph) or ranges.tensor
+    return named
 
 
 def _channel_ranges(name: str, draft: Draft) -> ChannelRanges:

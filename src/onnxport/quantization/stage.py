@@ -20,6 +20,7 @@ from onnxport.passes.precision.half import to_full
 from onnxport.passes.precision.ranges import joins_tensors, measure_ranges, warn_of_mixed_scales
 from onnxport.precision import Precision
 from onnxport.quantization.draft import Draft
+from onnxport.quantization.explanation import with_source_names
 from onnxport.quantization.mixed import Mix, mixes_of
 from onnxport.quantization.qdq import write_qdq
 from onnxport.quantization.quantizer import quantize, would_keep_all
@@ -59,7 +60,7 @@ class Stage:
             mixes, count = self._all_mixes(samples), len(draft.placement.layers)
             if not mixes or wide_layers >= count:
                 raise OnnxportError(
-                    f"With {wide_layers} of this model's layers kept wide, none would be {self._rules.precision}.",
+                    f"With {wide_layers} layers kept in higher precision, none would be {self._rules.precision}.",
                     f"Choose an N below {count}." if mixes else f"Use --recipe {self._rules.precision}.",
                 )
             mix = [each for each in mixes if len(each.layers) >= wide_layers][:1] or mixes[-1:]
@@ -79,7 +80,9 @@ class Stage:
         def build(folder: Path, samples: Sequence[Sample]) -> Artifacts:
             quantized = self.quantized(samples, wide_layers)
             self._warn_of_mixed_scales(self._calibrated(samples, is_mixed=bool(wide_layers))[0].model, samples)
-            return replace(compile_qdq(quantized, folder), quantization=quantized.record)
+            return replace(
+                compile_qdq(quantized, folder), quantization=with_source_names(quantized.record, quantized.onnx.graph)
+            )
 
         name = MixedSchemes.name_of(precision, wide_layers) if wide_layers else str(precision)
         return Scheme(name, precision, build, mixed=bool(wide_layers))

@@ -182,7 +182,9 @@ class _Build:
         for warning in result.warnings:
             (job if warning in public.warnings else job.for_user_data()).warn(f"Stage {at + 1}: {warning}")
         for doubt in result.doubts:
-            (job if doubt in public.doubts else job.for_user_data()).doubt(f"Stage {at + 1}: {doubt}")
+            own_job = job if doubt in public.doubts else job.for_user_data()
+            note = own_job.doubt_on_board if doubt in result.board_doubts else own_job.doubt
+            note(f"Stage {at + 1}: {doubt}")
         if result.verdict != "failed":
             return None
         self.lost_by = STAGES[at]
@@ -234,11 +236,11 @@ class _Build:
             at = STAGES.index(self.lost_by)
             figures = " and ".join(f"{agreement_text(self.alone[name])} with {name}" for name in STAGES)
             verification.reason = (
-                f"{verification.reason}\n  Stage {at + 1} ({self.exported[at].source.name}) loses the most: with one "
-                f"stage built and the other as its source, the agreement is {figures}."
+                f"{verification.reason}\n  Stage {at + 1} ({self.exported[at].source.name}) loses the most: if only "
+                f"one stage is converted, the agreement is {figures}."
             )
             if verification.verdict == "failed":
-                verification.reason += " Give that stage a wider precision."
+                verification.reason += " Give that stage a higher precision."
         return verification
 
 
@@ -302,6 +304,7 @@ def _manifest(build: _Build, verification: VerificationResult) -> Manifest:
         options=application.options.recorded(),
         versions={name: version for stage in stages.values() for name, version in stage.versions.items()},
         steps=[],
+        board_doubts=[doubt for doubt in verification.doubts if doubt in build.job.board_doubts],
     )
 
 

@@ -4,9 +4,11 @@ from string import ascii_uppercase
 
 import numpy as np
 
+from onnxport.core.manifest import VerificationResult
 from onnxport.core.messages import counted, in_brackets
 from onnxport.core.panels import Cell, Panel, Span, Table
-from onnxport.core.records import AcceptRates, Accuracy, Confusion, Metrics
+from onnxport.core.records import AcceptRates, Confusion, Metrics
+from onnxport.precision import Precision
 from onnxport.tasks import task_with_metric
 
 _MAX_ROWS = 10
@@ -21,13 +23,23 @@ def metric_title(metric: str) -> str:
     return task.metric.title if task and task.metric else metric
 
 
-def accuracy_text(accuracy: Accuracy, sides: tuple[str, str] = SIDES) -> str:
+def accuracy_text(result: VerificationResult, sides: tuple[str, str] = SIDES) -> str:
+    """Return the accuracy of both sides and the loss, for a result that has an accuracy."""
+    accuracy = result.accuracy
+    assert accuracy
     source = "" if accuracy.source is None else f"{accuracy.source:.4f} for {sides[0]} and "
     samples = counted(accuracy.samples, "labelled sample")
-    export = f"{accuracy.bundle:.4f} for {sides[1]}{in_brackets(accuracy.bundle_interval)}, in {accuracy.runtime}"
+    export = f"{accuracy.bundle:.4f} for {sides[1]}{in_brackets(accuracy.bundle_interval)}"
     text = f"On {samples}, the {metric_title(accuracy.metric)} is {source}{export}."
     if accuracy.drop is not None and accuracy.drop_interval:
-        text += f" The loss is {accuracy.drop:.4f}{in_brackets(accuracy.drop_interval)}."
+        is_fp32 = all(check.precision is Precision.FP32 for check in result.checks)
+        if round(accuracy.drop, 4) > 0:
+            text += f" The loss is {accuracy.drop:.4f}{in_brackets(accuracy.drop_interval)}."
+        else:
+            text += " There is no loss on these samples."
+            # In fp32 the tensors decide, and the interval only says how few the samples are.
+            if not is_fp32 and (highest := round(accuracy.drop_interval[1], 3)) > 0:
+                text += f" On other data, it could be up to {highest:g} (95% interval)."
     if accuracy.previous is not None:
         text += f" The earlier bundle in this folder had {accuracy.previous:.4f} on the same samples."
     return text
@@ -38,18 +50,18 @@ def accept_rate_lines(rates: AcceptRates | None) -> list[str]:
     if rates is None:
         return []
     lines = [
-        f"At {100 * each.far:g}% false accepts, {each.tar:.2%} of the true pairs are accepted, "
-        f"with a cosine of at least {each.threshold:.9g}."
+        f"At a false accept rate of {100 * each.far:g}%, the true accept rate is {each.tar:.2%}, "
+        f"with a cosine threshold of {each.threshold:.9g}."
         for each in rates.points
     ]
-    pairs = f"{counted(rates.genuine_pairs, 'pair')} of one identity, and {rates.impostor_pairs:,} of two"
-    too_few = " No threshold for 0.1% false accepts can be measured on those." if len(lines) < 2 else ""
-    return [*lines, f"The samples make {pairs}.{too_few}"]
+    pairs = f"{counted(rates.genuine_pairs, 'genuine pair')} and {counted(rates.impostor_pairs, 'impostor pair')}"
+    too_few = " That is too few to measure a false accept rate of 0.1%." if len(lines) < 2 else ""
+    return [*lines, f"The samples give {pairs}.{too_few}"]
 
 
 def further_metrics_text(metrics: Metrics) -> str:
     """Return the further metrics and the score of chance, in one line."""
-    values = {**(metrics.model_extra or {}), "chance": metrics.chance}
+    values = {**(metrics.model_extra or {}), "random guessing": metrics.chance}
     return ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in values.items())
 
 
@@ -91,4 +103,4 @@ def _confusion(confusion: Confusion) -> Panel:
         for heading, name, row in zip(headings, names, shown, strict=True)
     ]
     note = f"The {len(shown)} of {len(counts):,} classes that are confused most." if len(shown) < len(counts) else ""
-    return Panel("Confusion table", Table(["Label ↓ Answer →", *headings], rows), note)
+    return Panel("Confusion matrix", Table(["Label ↓ Answer →", *headings], rows), note)

@@ -18,8 +18,8 @@ def final_answer_lines(manifest: Manifest) -> list[str]:
         ]
     if threshold := measured_threshold(manifest):
         lines.append(
-            f"A gallery gives a name from a cosine of {threshold:.4f}, which is estimated to accept one in "
-            f"{round(1 / FALSE_ACCEPT_RATE):,} pairs of two identities."
+            f"A gallery match needs a cosine of at least {threshold:.4f}. The estimated false accept rate is then "
+            f"1 in {round(1 / FALSE_ACCEPT_RATE):,}."
         )
     return lines
 
@@ -27,7 +27,7 @@ def final_answer_lines(manifest: Manifest) -> list[str]:
 def stage_text(stage: StageRecord) -> str:
     """Return a stage in one line, with its cost."""
     target = " ".join(filter(None, (stage.target, stage.chip)))
-    text = f"{stage.source} ({stage.task}) to {target} in {stage.precision}, for each {stage.runs_for_each}"
+    text = f"{stage.source} ({stage.task}) to {target} in {stage.precision}, run for each {stage.runs_for_each}"
     return f"{text}: {cost_sentence(stage.cost)}" if stage.cost else text
 
 
@@ -44,11 +44,11 @@ def _facts(stage: StageRecord) -> dict[str, str]:
         "Task": stage.task,
         "Target": f"{stage.target} {stage.chip or ''}".strip(),
         "Number format": str(stage.precision),
-        "Verdict alone": stage.verdict,
+        "Verdict of this stage": stage.verdict,
         "Runs for": f"each {stage.runs_for_each}",
     }
     if stage.agreement_alone is not None:
-        facts["Final agreement with only this stage built"] = agreement_text(stage.agreement_alone)
+        facts["Final agreement if only this stage is converted"] = agreement_text(stage.agreement_alone)
     if stage.size is not None:
         facts["File size"] = size_text(stage.size)
     return facts | (cost_metrics(stage.cost) if stage.cost else {})

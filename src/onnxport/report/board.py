@@ -40,24 +40,22 @@ def _result_rows(result: BoardResult) -> Rows:
     for check in result.checks:
         if check.outputs:
             against = wording.reference_text(check)
-            rows.append(
-                ("Ran", f"{check.file} ({check.precision}) on {wording.samples_text(check)}, against {against}")
-            )
+            rows.append(("Ran", f"{wording.files_text(check)} on {wording.samples_text(check)}, against {against}"))
             rows.append(("Result", wording.metrics_text(check)))
         for number, line in enumerate(transcript_lines(check)[:_MAX_TRANSCRIPTS]):
             rows.append(("" if number else "Words", line))
     if result.step_samples:
         inputs = counted(result.step_samples, "input")
-        rows.append(("Steps", f"The board's preparation and decoding give what onnxport's do, on {inputs}."))
+        rows.append(("Steps", f"The board's pre- and postprocessing agree with onnxport's, on {inputs}."))
     return rows
 
 
 def _time_rows(timing: Timing) -> list[tuple[str, Duration, str]]:
     estimate = "" if timing.estimated_ms is None else f"The compiler's estimate is {timing.estimated_ms:.2f} ms."
     return [
-        ("Preparation", timing.preparation, ""),
+        ("Preprocessing", timing.preparation, ""),
         ("Network", timing.network, estimate),
-        ("Decoding", timing.decoding, ""),
+        ("Postprocessing", timing.decoding, ""),
         ("Total", timing.total, ""),
     ]
 
@@ -71,7 +69,7 @@ def _meaning(result: BoardResult) -> str:
         return result.reason
     if any(check.against_bundle for check in result.checks):
         return "The board agrees with the bundle on this machine, which the export compared with the source."
-    return "The board agrees with the source's stored answers."
+    return "The board agrees with the source's outputs that are stored in the bundle."
 
 
 def _print_rows(console: Console, rows: Rows) -> None:
@@ -90,17 +88,17 @@ def print_board_result(console: Console, result: BoardResult) -> None:
     say(console, (result.verdict, f"bold {COLOURS[result.verdict]}"), f": {_meaning(result)}")
     rows = _result_rows(result)
     if result.accuracy:
-        rows.append(("Accuracy", accuracy_text(result.accuracy, _SIDES)))
+        rows.append(("Accuracy", accuracy_text(result, _SIDES)))
     if result.report:
         rows.append(("Report", result.report))
     _print_rows(console, rows)
     if result.timing:
         lines = [
-            f"{title:12}{each.median_ms:9.2f} ms{each.p95_ms:9.2f} ms  {note}".rstrip()
+            f"{title:15}{each.median_ms:9.2f} ms{each.p95_ms:9.2f} ms  {note}".rstrip()
             for title, each, note in _time_rows(result.timing)
         ]
-        section(console, _time_title(result.timing), [f"{'median':>24}{'95%':>12}", *lines])
-    section(console, "Doubts of the export that this board has settled", result.settled)
+        section(console, _time_title(result.timing), [f"{'median':>27}{'95%':>12}", *lines])
+    section(console, "Open questions from the export, which this board has answered", result.settled)
     section(console, "Warnings", result.warnings)
 
 
@@ -112,5 +110,5 @@ def render_board_report(bundle: Manifest, result: BoardResult) -> str:
         meaning=_meaning(result),
         rows=_result_rows(result),
         times=(_time_title(result.timing), _time_rows(result.timing)) if result.timing else None,
-        accuracy=accuracy_parts(result.accuracy, _SIDES),
+        accuracy=accuracy_parts(result, _SIDES),
     )

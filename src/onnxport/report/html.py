@@ -15,10 +15,10 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Keyword, Number, Operator, String, is_token_subtype
 
 from onnxport.codegen.languages import code_in_every_language
-from onnxport.core.manifest import Application, Check, Manifest
+from onnxport.core.manifest import Application, Check, Manifest, VerificationResult
 from onnxport.core.messages import agreement_text, counted, log, some_of
 from onnxport.core.panels import Panel
-from onnxport.core.records import Accuracy, finding_sentences, findings_by_kind
+from onnxport.core.records import finding_sentences, findings_by_kind
 from onnxport.core.running import SampleResult
 from onnxport.processing import Key
 from onnxport.program.application import region_step
@@ -109,7 +109,7 @@ def render_report(manifest: Manifest, results: Sequence[SampleResult] = ()) -> s
         code=part("the code", lambda: code_in_every_language(manifest, target) if has_files else None) or ([], []),
         panels=part("the pictures", lambda: panels_for(manifest, results) if is_illustrated else []),
         is_illustrated=is_illustrated,
-        accuracy=accuracy_parts(manifest.accuracy),
+        accuracy=accuracy_parts(manifest),
         layers_chart=part("the plot of layers", lambda: charts.layers_chart(divergence, limit) if divergence else None),
         trials_chart=part("the plot of trials", lambda: charts.trials_chart(budget) if budget else None),
         quantization_plots=part("the quantiser's plots", lambda: plots_of(quantization) if quantization else None),
@@ -133,17 +133,17 @@ def _application_page(manifest: Manifest, application: Application) -> str:
         final_answer=final_answer_lines(manifest),
         region_step=region_step(manifest.program).describe(),
         stage_rows=stage_rows(application),
-        accuracy=accuracy_parts(manifest.accuracy),
+        accuracy=accuracy_parts(manifest),
     )
 
 
-def accuracy_parts(accuracy: Accuracy | None, sides: tuple[str, str] = SIDES) -> tuple[Any, ...] | None:
+def accuracy_parts(result: VerificationResult, sides: tuple[str, str] = SIDES) -> tuple[Any, ...] | None:
     """Return what accuracy.html shows."""
-    if accuracy is None:
+    if (accuracy := result.accuracy) is None:
         return None
     rates = accuracy.metrics.accept_rates
     return (
-        accuracy_text(accuracy, sides),
+        accuracy_text(result, sides),
         further_metrics_text(accuracy.metrics),
         accuracy_tables(accuracy.metrics),
         accept_rate_lines(rates),

@@ -8,12 +8,12 @@ from onnxport.core.records import ChannelRanges, Quantization, TensorEffect
 from onnxport.report.charts import Axis, Chart, Mark, crowd, linear_axis, peaks_of, percentage
 
 REPAIRS = {
-    "ranges": "Clips each tensor where that harms the answers least, so that its other values get finer steps.",
+    "ranges": "Chooses each tensor's clipping range for the lowest output error. Other values get finer steps.",
     "stem": "Replaces the slices at the start of the network with one convolution, which rounds only once.",
-    "equalization": "Scales small channels up where they are computed, and down again where they are read.",
+    "equalization": "Scales small channels up in one layer, and down again in the next (cross-layer equalisation).",
     "gates": "Gives the gate of a SiLU or HardSwish its own convolution, so that small channels can be scaled up.",
     "channel-split": "Splits a layer into branches of channels with similar ranges, and gives each its own scale.",
-    "weight-rounding": "Rounds the weights so that their errors cancel, and moves the rest into the bias.",
+    "weight-rounding": "Rounds the weights so that their errors cancel, and corrects the bias for the rest.",
 }
 """What each repair does, by its name in the manifest."""
 
@@ -47,9 +47,9 @@ def quantization_text(record: Quantization) -> str:
     kept = sum(repair.kept for repair in record.repairs)
     text = f"{kept} of {len(record.repairs)} kept"
     if kept:
-        text += f"; error of the answers: {gain_text(record.error_before, record.error_after)}"
+        text += f"; quantisation error: {gain_text(record.error_before, record.error_after)}"
     if record.wide_layers:
-        text += f"; {counted(len(record.wide_layers), 'layer')} in a wider format"
+        text += f"; {counted(len(record.wide_layers), 'layer')} kept in higher precision"
     return text
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from onnxport.core.manifest import Budget, Check, Exported, Manifest, VerificationResult
-from onnxport.core.messages import agreement_text, some_of
+from onnxport.core.messages import agreement_text
 from onnxport.formats.bundle import MANIFEST, REPORT
 from onnxport.program.application import FINDER, READER, region_step
 from onnxport.program.ports import Input, Output
@@ -26,7 +26,7 @@ _MAX_TRANSCRIPTS = 3
 _WEIGHTS = (".bin", ".data", ".weights")
 _CONTENTS = {
     "pack": "A pack: only the device's files, from this export.",
-    "private": "The private folder of this export. Do not hand it over.",
+    "private": "The private folder of this export. Do not share it.",
 }
 _INPUTS = {"image": "PHOTO", "points": "CLOUD", "audio": "RECORDING", "text": "TEXT_FILE"}
 
@@ -61,12 +61,11 @@ def _comparison(verification: VerificationResult) -> list[tuple[str, str]]:
     if not (checks := wording.main_checks(verification)):
         return []
     main = checks[0]
-    files = some_of([*dict.fromkeys(check.file for check in checks)])
-    rows = [("Ran", f"{files} ({main.precision}) in {main.runtime}, on {wording.samples_text(*checks)}")]
+    rows = [("Ran", f"{wording.files_text(*checks)} in {main.runtime}, on {wording.samples_text(*checks)}")]
     if main.reference:
         rows += [("Against", wording.reference_text(main)), ("Result", wording.metrics_text(*checks))]
     if verification.accuracy:
-        rows.append(("Accuracy", accuracy_text(verification.accuracy)))
+        rows.append(("Accuracy", accuracy_text(verification)))
         rows += [("", line) for line in accept_rate_lines(verification.accuracy.metrics.accept_rates)]
     spoken = [lines for check in verification.checks if (lines := transcript_lines(check)[:_MAX_TRANSCRIPTS])]
     if spoken:
@@ -85,7 +84,7 @@ def transcript_lines(check: Check) -> list[str]:
     for each in transcripts:
         line = f'{each.sample}: "{each.candidate}"'
         if each.reference not in (None, each.candidate):
-            line += f', where {other} has "{each.reference}"'
+            line += f', but {other} has "{each.reference}"'
         lines.append(line)
     return lines
 
@@ -98,7 +97,7 @@ def report_of(result: Exported) -> Path:
 def _next_steps(result: Exported, samples: Sequence[str]) -> list[tuple[str, str]]:
     report = [("Report", str(report_of(result)))] if REPORT in result.files else []
     if result.private_path:
-        report.append(("Private", f"{result.private_path} holds what comes from your samples. Do not hand it over."))
+        report.append(("Private", f"{result.private_path} holds data from your samples. Do not share it."))
         if any(map(wording.is_stored_sample, result.files)):
             report.append(("", "With --save-samples the bundle holds samples too. `onnxport pack` leaves them out."))
     if result.verdict == "failed":
@@ -135,8 +134,8 @@ def _application_steps(manifest: Manifest) -> list[str]:
         where = f" of {file}" if manifest.stages else ""
         for side, ports in (("Input", interface.inputs), ("Output", interface.outputs)):
             for port in ports:
-                lines += _listed(f"{side} {port.name}{where}, {wording.port_text(port)}", wording.instructions(port))
-        lines += _listed("From the outputs to the answer", [step.describe() for step in interface.postprocess])
+                lines += _listed(f"{side} {port.name!r}{where} ({wording.port_text(port)})", wording.instructions(port))
+        lines += _listed("Postprocessing", [step.describe() for step in interface.postprocess])
     return lines + manifest.advice
 
 
@@ -147,17 +146,18 @@ def _listed(title: str, steps: Sequence[str]) -> list[str]:
 
 
 def _print_trials(console: Console, budget: Budget) -> None:
-    width = max((len(trial.recipe) for trial in budget.trials), default=0)
-    lines = [
+    width = max(len(name) for name in ["Scheme", *(trial.recipe for trial in budget.trials)])
+    lines = [f"{'Scheme':{width}}  {'Size':>9}  {'Agreement':10}  Outcome"] if budget.trials else []
+    lines += [
         f"{trial.recipe:{width}}  {'-' if trial.size is None else wording.size_text(trial.size):>9}  "
         f"{agreement_text(trial.agreement):10}  "
-        + (f"accuracy {trial.accuracy:.4f}  " if trial.accuracy is not None else "")
         + wording.trial_outcome(trial, budget)
+        + (f" (accuracy {trial.accuracy:.4f})" if trial.accuracy is not None else "")
         for trial in budget.trials
     ]
     if budget.choice_samples:
         lines.append(wording.roles_text(budget))
-    section(console, f"Trials, for {wording.threshold_text(budget)}", lines)
+    section(console, f"Trials (threshold: {wording.threshold_text(budget)})", lines)
 
 
 def print_checks(console: Console, verification: VerificationResult) -> None:

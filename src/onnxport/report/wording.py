@@ -4,9 +4,11 @@ import re
 from collections.abc import Sequence
 
 from onnxport.core.manifest import (
+    DEQUANTIZED_GRAPH,
     END_TO_END,
     NO_MEASURE,
     STEP,
+    STORED_ANSWERS,
     TRANSCRIPTS,
     Budget,
     Check,
@@ -15,9 +17,10 @@ from onnxport.core.manifest import (
     Verdict,
     VerificationResult,
 )
-from onnxport.core.messages import agreement_text, counted, in_brackets, measure_text, some_of
+from onnxport.core.messages import agreement_text, counted, in_brackets, layer_text, measure_text, some_of
 from onnxport.core.records import ChipResult, Cost, Coverage
 from onnxport.precision import Precision
+from onnxport.processing import ChannelOrder
 from onnxport.program.ports import DataKind, Input, Output, Port, shape_text
 from onnxport.verification.errors import format_beside_limit
 
@@ -34,6 +37,7 @@ _STARTS: dict[DataKind, str] = {
     "points": "start from the point cloud",
     "audio": "start from the audio",
     "text": "start from the text",
+    "tensor": "start from the input as the source model takes it",
 }
 # Control codes, marks that turn the direction of writing, and what UTF-8 cannot hold.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -67,7 +71,15 @@ def _at_least(measure: str, threshold: float) -> str:
 def reference_text(check: Check) -> str:
     if check.reference is None:
         return "nothing"
+    if check.reference == STORED_ANSWERS:
+        return "the source's outputs that are stored in the bundle"
     return check.reference if check.against_baseline or check.against_bundle else f"the source, in {check.reference}"
+
+
+def files_text(*checks: Check) -> str:
+    """Return what these checks ran, with its number format."""
+    names = some_of([*dict.fromkeys(check.file for check in checks)])
+    return names if names == DEQUANTIZED_GRAPH else f"{names} ({checks[0].precision})"
 
 
 def outcome_text(check: Check) -> str:
@@ -102,7 +114,8 @@ def guess_text(verification: VerificationResult) -> str:
         return ""
     output = min(guessed, key=lambda each: min([each.agreement or 0, *each.other_readings.values()]))
     others = "".join(
-        f" As {task}, the agreement is {agreement_text(value)}." for task, value in output.other_readings.items()
+        f" If the task is {task}, the agreement is {agreement_text(value)}."
+        for task, value in output.other_readings.items()
     )
     return (
         f"The task is a guess from the shape of output {output.output!r}. Its {measure_text(output.measure)} is "
@@ -154,17 +167,19 @@ def checked_lines(manifest: Manifest) -> list[str]:
         lines.append(f"{re.sub('^the ', 'The ', files)} in {runtime}, on {samples}: {verdicts}.")
     if lines and any(map(instructions, [*manifest.inputs, *manifest.outputs])):
         lines.append("The preprocessing and postprocessing were part of the comparison.")
-    return lines + coverage_lines(manifest.coverage)
+    return lines
 
 
 def not_checked_lines(manifest: Manifest, caveats: Sequence[str]) -> list[str]:
     """Return what the checks leave open. `caveats` are the target's."""
     lines = [check.reason for check in manifest.checks if check.verdict == "unchecked" and check.reason]
     if not checked_lines(manifest):
-        return ["Whether the export computes what the source does.", *lines]
+        return ["Whether the export gives the same outputs as the source.", *lines]
     if chip := manifest.options.get("chip"):
         lines.append(f"The {str(chip).upper()} itself: nothing ran on a device.")
     lines += caveats
+    if manifest.coverage and manifest.coverage.unproven:
+        lines.append(_unproven_text(manifest.coverage))
     if any(port.window for port in manifest.inputs):
         lines.append("The files on a whole picture. Each sample was one window of it.")
     if manifest.accuracy:
@@ -183,7 +198,9 @@ def roles_text(budget: Budget) -> str:
         f"Calibration used {counted(len(budget.calibration_samples), 'sample')}. " if budget.calibration_samples else ""
     )
     if budget.choice_samples:
-        text += f"The trials were compared on {counted(len(budget.choice_samples), 'sample')} outside the test."
+        text += (
+            f"The schemes were compared on {counted(len(budget.choice_samples), 'sample')}, which the test did not use."
+        )
     return text.strip()
 
 
@@ -216,8 +233,9 @@ def instructions(port: Port) -> list[str]:
     if isinstance(port, Output):
         return [step.describe() for step in port.postprocess]
     assert isinstance(port, Input)
-    steps = [step.describe() for step in port.preprocess]
-    return [_STARTS[port.kind], *steps] if steps and port.kind in _STARTS else steps
+    stays_rgb = ChannelOrder(order="rgb")
+    steps = [step.describe() for step in port.preprocess if step != stays_rgb]
+    return [_STARTS[port.kind], *steps] if port.preprocess else []
 
 
 def metrics_text(*checks: Check) -> str:
@@ -275,22 +293,27 @@ def coverage_lines(coverage: Coverage | None) -> list[str]:
     if coverage is None:
         return []
     shares = (
-        (coverage.branches, "The inputs ran {} branches."),
-        (coverage.table_rows, "The inputs read {} table rows."),
-        (coverage.activations, "The inputs reached both sides of {} thresholds in Relu, Clip and similar nodes."),
+        (coverage.branches, "The test inputs ran {} branches of If, Loop and Where nodes."),
+        (coverage.table_rows, "The test inputs read {} rows of lookup tables, such as token embeddings."),
+        (
+            coverage.activations,
+            "The test inputs gave both clipped and unclipped values at {} limits of Relu, Clip and similar nodes.",
+        ),
     )
     lines = [text.format(f"{share.reached:,} of {share.total:,}") for share, text in shares if share]
     if lines and coverage.steered_samples:
-        lines.append(f"That includes {counted(coverage.steered_samples, 'input')} that onnxport made to reach more.")
+        lines.append(f"onnxport generated {counted(coverage.steered_samples, 'more input')} to raise the coverage.")
     if coverage.unchanged:
         lines.append(
-            f"The inputs did not fully reach parts that are the same in both graphs: {some_of(coverage.unchanged)}."
+            f"These parts were not fully tested, but are the same in both graphs: {some_of(coverage.unchanged)}."
         )
     if coverage.unproven:
-        lines.append(
-            f"The inputs did not reach these parts, which differ between the graphs: {some_of(coverage.unproven)}."
-        )
+        lines.append(_unproven_text(coverage))
     return lines
+
+
+def _unproven_text(coverage: Coverage) -> str:
+    return f"These parts differ between the two graphs, and no test input reached them: {some_of(coverage.unproven)}."
 
 
 def _count_text(count: int) -> str:
@@ -302,7 +325,7 @@ def cost_metrics(cost: Cost) -> dict[str, str]:
     """Return each known part of the cost in words, by its title."""
     metrics = {"File size": size_text(cost.file_size), **_chip_metrics(cost)}
     if cost.cpu_operators is not None:
-        metrics["On the CPU"] = _cpu_operators_text(cost.cpu_operators)
+        metrics["Layers on the CPU"] = _cpu_operators_text(cost.cpu_operators)
     return metrics
 
 
@@ -319,14 +342,15 @@ def _chip_metrics(cost: Cost) -> dict[str, str]:
 
 
 def _cpu_operators_text(operators: dict[str, int]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in operators.items()) or "nothing"
+    return ", ".join(f"{count} {name}" for name, count in operators.items()) or "none"
 
 
 def heaviest_layers(cost: Cost) -> list[str]:
     if not (cost.cycles and cost.heaviest_layers):
         return []
     return [
-        f"{each.operator} {each.name!r}: {each.cycles / cost.cycles:.0%} of the cycles" for each in cost.heaviest_layers
+        f"{layer_text(each.operator, each.name)}: {each.cycles / cost.cycles:.0%} of the cycles"
+        for each in cost.heaviest_layers
     ]
 
 
@@ -341,9 +365,9 @@ def cost_sentence(cost: Cost) -> str:
     """Return the cost in one line, without the size of the file."""
     parts = [f"{title[0].lower()}{title[1:]} {value}" for title, value in _chip_metrics(cost).items()]
     if heaviest := heaviest_layers(cost):
-        parts.append(f"heaviest layer {heaviest[0]}")
+        parts.append(f"the heaviest layer is {heaviest[0]}")
     if cost.cpu_operators is not None:
-        parts.append(f"{_cpu_operators_text(cost.cpu_operators)} on the CPU")
+        parts.append(f"layers on the CPU: {_cpu_operators_text(cost.cpu_operators)}")
     return "; ".join(parts)
 
 

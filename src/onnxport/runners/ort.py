@@ -1,5 +1,6 @@
 """Running an ONNX file in onnxruntime, on the CPU."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -10,20 +11,23 @@ from typing import Any
 
 import numpy as np
 
+from onnxport.core.messages import log
 from onnxport.core.running import Run, Runner
 from onnxport.errors import RunError
 from onnxport.processing import Array, Tensors
 
 NEWEST_IR_VERSION = 13
 """What every onnxruntime that we support reads."""
+_WARNINGS, _ERRORS = 2, 3
 
 
 def onnxruntime() -> ModuleType:
-    """Import onnxruntime, with its telemetry off."""
+    """Import onnxruntime, with its telemetry off. Its warnings go straight to stderr, so only --verbose has them."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, at import.
     import onnxruntime as module
 
     module.disable_telemetry_events()
+    module.set_default_logger_severity(_WARNINGS if log.isEnabledFor(logging.DEBUG) else _ERRORS)
     return module  # type: ignore[no-any-return]
 
 

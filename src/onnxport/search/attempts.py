@@ -79,7 +79,7 @@ class Attempt:
             size=size,
             agreement=self.agreement,
             seconds=round(self.seconds, 1),
-            reason=reason or (None if self.is_enough else "It meets the threshold only just."),
+            reason=reason or (None if self.is_enough else "It meets the threshold, but with too little margin."),
         )
 
     def discard_files(self) -> None:

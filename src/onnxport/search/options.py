@@ -34,38 +34,50 @@ def is_calibrated(target: Target[Any], options: PrecisionOptions) -> bool:
 
 def check_search_options(target: Target[Any], options: ExportOptions) -> None:
     """Raise for an option that the others leave without effect."""
-    for name, conflict in _conflicts(target, options):
+    for name, conflict, next_step in _conflicts(target, options):
         if name in options.given():
-            raise OnnxportError(f"{options.flag(name)} has no effect {conflict}.", "Change one of them.")
+            flag = options.flag(name)
+            hint = f"{next_step}, or leave out {flag}." if next_step else f"Leave out {flag}."
+            raise OnnxportError(f"{flag} has no effect {conflict}.", hint)
     if options.calibration and options.verify and not options.samples:
         raise OnnxportError(
-            "The samples of --calibration cannot test the build that they calibrate, and there are no others.",
+            "There are no test samples. Those of --calibration cannot also test the build.",
             "Add --samples for the test, or give these to --samples, which divides them in two.",
         )
     if options.is_auto and not options.verify:
-        raise OnnxportError("--precision auto chooses by verifying.", "Leave out --no-verify, or name a --recipe.")
+        raise OnnxportError(
+            "--precision auto must verify each build to choose one, so it cannot run with --no-verify.",
+            "Leave out --no-verify, or name a --recipe.",
+        )
 
 
-def _conflicts(target: Target[Any], options: ExportOptions) -> list[tuple[str, str]]:
-    """Return the options that would have no effect, each with words that complete "It has no effect ..."."""
+def _conflicts(target: Target[Any], options: ExportOptions) -> list[tuple[str, str, str]]:
+    """Return each option that would have no effect, the words after "It has no effect", and how to give it one."""
     conflicts = []
     if not target.calibrates:
-        conflicts.append(("calibration", f"for {target.name}, whose builds are not calibrated"))
+        conflicts.append(("calibration", f"for {target.name}, whose builds are not calibrated", ""))
     if not may_quantize(options):
-        conflicts.append(("calibration", "without --precision auto or int8"))
+        conflicts.append(("calibration", "without --precision auto or int8", "Add --precision int8"))
     if not options.samples:
-        conflicts.append(("labels", "without --samples"))
+        conflicts.append(("labels", "without --samples", "Add --samples with the files that the labels describe"))
     if not options.labels and not data_yaml_among(options.samples):
-        conflicts += [(name, "without --labels") for name in ("max_drop", "min_accuracy")]
+        conflicts += [
+            (name, "without --labels", "Add --labels with the true answers for --samples")
+            for name in ("max_drop", "min_accuracy")
+        ]
     if not has_reduced_precision(target, options):
-        conflicts += [(name, "without --precision") for name in ("min_agreement", "max_drop")]
+        conflicts += [
+            (name, "without --precision", "Add a --precision below fp32, such as auto")
+            for name in ("min_agreement", "max_drop")
+        ]
     if not options.verify:
         names = ("labels", "min_agreement", "max_drop", "min_accuracy", "measure")
-        conflicts += [(name, "with --no-verify") for name in names]
+        conflicts += [(name, "with --no-verify", "Remove --no-verify") for name in names]
     if options.recipe or not may_quantize(options):
-        conflicts.append(("time_limit", "without --precision auto or int8"))
+        next_step = "Replace --recipe with --precision auto" if options.recipe else "Add --precision auto"
+        conflicts.append(("time_limit", "without --precision auto or int8", next_step))
     if len(target.precisions) == 1:
-        conflicts.append(("recipe", f"for {target.name}"))
+        conflicts.append(("recipe", f"for {target.name}", ""))
     if options.precision:
-        conflicts.append(("recipe", "with --precision"))
+        conflicts.append(("recipe", "with --precision", "Remove --precision"))
     return conflicts

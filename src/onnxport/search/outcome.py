@@ -70,7 +70,7 @@ def _with_next_step(kept: Attempt, other_way: str, options: PrecisionOptions, *,
         limit = output.min_agreement or 0
         value = format_beside_limit(output.agreement or 0, limit, 4)
         figure = f"{measure_text(output.measure)} was {value}{in_brackets(output.agreement_interval)}"
-        outcome = f"No scheme meets the threshold of {limit:g}. The nearest was {scheme}, whose {figure}."
+        outcome = f"No scheme meets the threshold of {limit:g}. The best was {scheme}, whose {figure}."
         if names_it:
             outcome = f"{scheme} misses the threshold of {limit:g}. Its {figure}."
         if lower := _reachable_threshold(verification, failures):
@@ -100,7 +100,7 @@ def _samples_to_give(verification: VerificationResult, roles: Roles, options: Pr
         return " Videos give 200 frames at most. To test on all of those, give other videos to --calibration."
     most = MAX_CALIBRATION_SAMPLES * (2 if options.is_auto and roles.calibration else 1)
     others = min(needed if roles.calibration else math.ceil(needed / 3), most)
-    return f" With those that calibrate and choose, give about {needed + others:,} to --samples."
+    return f" Give about {needed + others:,} to --samples, since some are used to calibrate or choose the build."
 
 
 def _is_below_its_threshold(output: OutputMetrics) -> bool:
@@ -118,7 +118,7 @@ def _reachable_threshold(verification: VerificationResult, failures: list[Output
 
 def _other_way(kept: Attempt, untried: Sequence[str], options: PrecisionOptions) -> str:
     if kept.scheme.precision is Precision.FP16 or (options.is_auto and not untried):
-        return "This model needs a larger number format."
+        return "This model needs higher precision."
     if options.is_auto:
         return f"Name a safer scheme with --recipe, in place of --precision: {', '.join(untried)}."
     return f"Try --precision auto{' in place of --recipe' if options.recipe else ''}."

@@ -138,7 +138,7 @@ class Splitter:
             test = without_calibration_samples(samples, set_apart, job) if job.verifies else []
         else:
             calibration, test = split_samples(samples, self._truth, needs_test_set=job.verifies)
-        require_normalization(calibration[0], self._whole.interface.inputs, "calibrate")
+        require_normalization(calibration[0], self._whole.interface, "calibrate")
         if not self._has_choice:
             return Roles(calibration, None, test, not set_apart)
         spare = []
@@ -200,11 +200,11 @@ def without_calibration_samples(samples: list[Sample], calibration: Sequence[Sam
     test_set = [sample for digest, sample in real.items() if digest not in calibrating]
     if not test_set:
         raise OnnxportError(
-            "Every one of --samples also calibrates, so none is left for the test.",
+            "All of --samples are also in --calibration, so none is left for the test.",
             "Give other samples for the test, or give one set to --samples alone, which divides it in two.",
         )
     if both := [sample.name for digest, sample in real.items() if digest in calibrating]:
-        job.warn(f"These samples also calibrate, and are left out of the test: {some_of(both)}.")
+        job.warn(f"These samples are also used for calibration, and are left out of the test: {some_of(both)}.")
     return _with_variations(test_set, samples)
 
 

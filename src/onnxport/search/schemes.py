@@ -178,7 +178,7 @@ def _chosen_schemes(
             hint = "Put a number of layers in the place of N."
         elif "-keep-" not in options.recipe:
             hint = did_you_mean(options.recipe, names, hint)
-        raise OnnxportError(f"--recipe {options.recipe}: there is no such recipe.", hint)
+        raise OnnxportError(f"--recipe {options.recipe}: there is no such quantisation scheme.", hint)
     wanted = options.precision or default
     searched = [each for each in schemes if isinstance(each, MixedSchemes) or not each.on_request]
     chosen = [each for each in searched if options.is_auto or (each.precision == wanted and not _is_mixed(each))]

@@ -153,7 +153,7 @@ def _sample_rate(model: Model, options: DenseOptions) -> int:
         raise OnnxportError(f"Silero VAD takes 8000 or 16000 Hz, and not {min(rates)}.", "Leave out --sample-rate.")
     if not rates and not is_known:
         raise OnnxportError(
-            "Recordings are to run, and nothing says at which sample rate the model takes them.",
+            "To run recordings, onnxport needs the model's sample rate.",
             "Give the rate at which it was trained, such as --sample-rate 16000. Recordings are resampled to it.",
         )
     return min(rates, default=16000)
@@ -217,7 +217,7 @@ def _chunks(port: Input, rate: int, options: DenseOptions, silero_context: float
             f"If chunks do not overlap, that is --chunk {sizes[0]}." if sizes else "Add --context if chunks overlap."
         )
         raise OnnxportError(
-            f"Nothing says how many new samples input {port.key!r}, {shape_text(port.shape)}, takes in each step.",
+            f"It is unknown how many new samples input {port.key!r}, {shape_text(port.shape)}, takes in each step.",
             f"Give that number with --chunk. {whole}",
         )
     if context is None:

@@ -206,8 +206,9 @@ def chance_verdict(truth: GroundTruth, source: Score | None, build: Score) -> tu
     for side, score in (("source", source), ("build", build)):
         if score and truth.is_at_chance(score):
             return "inconclusive", (
-                f"The {side}'s {truth.metric.title} is {score.value:.4g} and chance is {score.metrics.chance:.4g}, "
-                f"so its answers have nothing to do with the labels. {_what_to_check(truth)}"
+                f"The {side}'s {truth.metric.title} is {score.value:.4g} and random guessing gives "
+                f"{score.metrics.chance:.4g}, so its answers have nothing to do with the labels. "
+                f"{_what_to_check(truth)}"
             )
     return None
 
@@ -231,8 +232,8 @@ def drop_verdict(truth: GroundTruth, source: Score, build: Score, drop: Estimate
         return verdict, reason
     if truth.is_near_chance(source) or truth.skill(source, less=limit) <= 0:
         return "inconclusive", (
-            f"The source's {title} is {source.value:.4g} and chance is {source.metrics.chance:.4g}, so a broken build "
-            f"could meet --max-drop too. {_what_to_check(truth)}"
+            f"The source's {title} is {source.value:.4g} and random guessing gives {source.metrics.chance:.4g}, "
+            f"so a broken build could meet --max-drop too. {_what_to_check(truth)}"
         )
     return verdict, "" if verdict == "passed" else f"{reason} {too_few_samples(drop, limit)}"
 
@@ -248,8 +249,10 @@ def large_drop_verdict(truth: GroundTruth, source: Score, build: Score, drop: Es
 
 
 def _loss_text(truth: GroundTruth, source: Score, build: Score, drop: Estimate) -> str:
-    change = f"The {truth.metric.title} goes from {source.value:.4g} to {build.value:.4g}."
-    return f"{change} That is a loss of {drop.value:.3g} ({interval_text(drop.interval)})"
+    both = f"The {truth.metric.title} is {source.value:.4g} for the source and {build.value:.4g} for the build."
+    if drop.value <= 0:
+        return f"{both} On other data, the loss could be up to {max(drop.interval[1], 0):.3g} (95% interval)"
+    return f"{both} That is a loss of {drop.value:.3g} ({interval_text(drop.interval)})"
 
 
 def floor_verdict(truth: GroundTruth, source: Score | None, build: Estimate, floor: float) -> tuple[Verdict, str]:
@@ -264,5 +267,7 @@ def floor_verdict(truth: GroundTruth, source: Score | None, build: Estimate, flo
     if verdict == "inconclusive":
         return verdict, f"{reason} {too_few_samples(build, limit)}"
     if verdict == "failed" and source and 1 - truth.distance(source.value) < floor:
-        reason += f" The source itself has only {source.value:.4g}: check its weights, its preparation and the labels."
+        reason += (
+            f" The source itself has only {source.value:.4g}: check its weights, its preprocessing and the labels."
+        )
     return verdict, "" if verdict == "passed" else reason

@@ -17,6 +17,7 @@ from onnxport.core.manifest import (
 )
 from onnxport.core.messages import agreement_text, log, measure_text, some_of
 from onnxport.core.model import Model
+from onnxport.core.names import node_name
 from onnxport.core.running import Candidate, Sample
 from onnxport.errors import RunError
 from onnxport.passes.graph import is_op, values_by_name
@@ -137,7 +138,7 @@ def _threshold_advice(failed: list[Check], acceptance: Acceptance) -> str | None
         return None
     return (
         f"The {measure_text(worst.measure)} is {agreement_text(worst.agreement)}. "
-        f"To let that decide, give --min-agreement {threshold:g}."
+        f"To judge the build by that, give --min-agreement {threshold:g}."
     )
 
 
@@ -187,7 +188,7 @@ def first_divergence(reference: Model, candidate: Model, sample: Sample, limits:
             assert isinstance(node, ir.Node)
             found = Divergence(
                 tensor=name,
-                node=node.name,
+                node=node_name(node) if node.name else None,
                 operator=node.op_type,
                 sample=sample.name,
                 reason=problem,

@@ -240,7 +240,7 @@ class Verifier:
                 if reference.runner and samples:
                     wanted = [expected.outputs[i] for i in fair]
                     check.outputs = self._compare(candidate, reference, samples, wanted, actual, check)
-                    self._conclude(check, where)
+                    self._conclude(check)
                 else:
                     check.outputs = _transcripts(samples, actual)
                     check.reason = f"{where} was not compared with the source."
@@ -318,7 +318,7 @@ class Verifier:
             excuse_constant_parts(metrics, answer)
         return list(metrics.values())
 
-    def _conclude(self, check: Check, where: str) -> None:
+    def _conclude(self, check: Check) -> None:
         check.verdict = worst_verdict(output.verdict for output in check.outputs)
         culprits = [output for output in check.outputs if output.verdict == check.verdict]
         culprit = min(culprits, key=lambda output: output.too_few_samples)
@@ -326,7 +326,10 @@ class Verifier:
             other = "the fp32 build" if check.against_baseline else "the source"
             if check.against_bundle:
                 other = str(check.reference)
-            check.reason = f"{where} disagrees with {other} in output {culprit.output!r}: {culprit.reason}."
+            check.reason = (
+                f"{check.file} (in {check.runtime}) disagrees with {other} "
+                f"in output {culprit.output!r}: {culprit.reason}."
+            )
             if check.precision is not Precision.FP32 and not self.acceptance.has_samples:
                 check.reason += " Generated inputs are a hard test of fp16 and int8, so try real ones with --samples."
         elif culprit.too_few_samples:

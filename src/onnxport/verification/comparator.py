@@ -94,7 +94,7 @@ class Comparator:
     def reject(self, index: int, sample: str, actual: Array | None, problem: str) -> str:
         """Record an output whose rows are wrong, whatever the errors of its values. Return `problem`."""
         self._beyond_any_threshold = self._beyond_any_threshold or problem
-        self._fail(f"{problem}, on {sample}", sample)
+        self._fail(f'{problem}, on the input "{sample}"', sample)
         self.compare(index, sample, actual)
         return problem
 
@@ -126,7 +126,7 @@ class Comparator:
             transcript = Transcript(sample=sample, reference=str(expected.item()), candidate=str(actual.item()))
             self._metrics.transcripts = [*self._metrics.transcripts, transcript]
         if problem:
-            self._fail(f"{problem}, on {sample}", sample)
+            self._fail(f'{problem}, on the input "{sample}"', sample)
         return problem
 
     def conclude(self) -> OutputMetrics:
@@ -163,24 +163,24 @@ class Comparator:
         found = []
         if self._tied_values:
             found.append(
-                f"Output {name!r} differs in {counted(self._tied_values, 'value')} for which the source is at a tie, "
-                "before an operator such as ArgMax or Floor. Rounding decides those, so they were not counted."
+                f"Output {name!r} differs in {counted(self._tied_values, 'value')} where the source has a tie "
+                "before an operator such as ArgMax or Floor. Rounding decides those values, so they were not counted."
             )
         if self._was_rearranged and not self.has_threshold:
             found.append(
-                f"Output {name!r} was compared as a set of rows. "
-                "The source is at a tie before a TopK or an NMS, so rounding decides which of those rows come first."
+                f"Output {name!r} was compared as a set of rows, in any order. "
+                "The source has a tie before a TopK or an NMS, so rounding decides the order of those rows."
             )
         if self._partly_compared:
             found.append(
-                f"In output {name!r}, too many rows tie to compare them all on: "
+                f"In output {name!r}, only some rows were compared, because too many have equal scores, on: "
                 f"{'; '.join(sample.name for sample in self._partly_compared)}."
             )
         if self.widest_limits != self.limits:
             found.append(
-                f"Output {name!r} is sensitive to fp16: rounding the source's weights alone moves it so far that its "
-                f"limit is up to {self.widest_limits.relative_l2:g} in place of {self.limits.relative_l2:g}. "
-                f"To hold it to the usual limit, give --tolerance {self.limits.relative_l2:g}."
+                f"Output {name!r} is sensitive to fp16: rounding only the source's weights already changes it a lot. "
+                f"So its limit rose from {self.limits.relative_l2:g} to at most {self.widest_limits.relative_l2:g}. "
+                f"To keep the usual limit, give --tolerance {self.limits.relative_l2:g}."
             )
         return found if self._metrics.verdict != "failed" else []
 

@@ -121,7 +121,7 @@ def _rounded_up(count: float) -> int:
 def too_few_samples(estimate: Estimate, limit: float) -> str:
     """Return the sentence for an interval that holds the limit, with the number of samples that would settle it."""
     needed = estimate.samples_to_settle(limit)
-    have = "1 test sample" if estimate.samples == 1 else f"{estimate.samples:,} test samples"
+    have = "1 test sample is" if estimate.samples == 1 else f"{estimate.samples:,} test samples are"
     if needed is None:
-        return f"{have} cannot decide this, and the figure is so near the limit that more would hardly help."
-    return f"{have} cannot decide this. About {needed:,} would."
+        return f"{have} not enough to decide, and the result is so near the limit that more would hardly help."
+    return f"{have} not enough to decide. About {needed:,} are needed."

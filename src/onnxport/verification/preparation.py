@@ -151,7 +151,7 @@ def better_preparation(
     source = before_steps(interface.inputs[0])
     if source.kind != "image" and not (source.kind == "tensor" and source.picture_key in labelled[0].values):
         return None
-    log.info("Trying the usual ways to prepare a picture")
+    log.info("Trying other common preprocessing")
     with runner.open() as run:
         preparer = Preparer(run, interface)
         trials = _PreparationTrials(truth, preparer, labelled, grades)
@@ -160,15 +160,15 @@ def better_preparation(
             return None
         own, better = trials.scores(OWN, best, _ROUNDS[-1])
     return (
-        f"The pictures are probably prepared wrongly. On {counted(own.samples, 'sample')}, the {truth.metric.title} "
+        f"The preprocessing is probably wrong. On {counted(own.samples, 'sample')}, the {truth.metric.title} "
         f"goes from {own.value:.3g} to {better.value:.3g} with: {best.options(preparer.order)}"
     )
 
 
 def near_chance_warning(truth: GroundTruth, score: Score) -> str:
     return (
-        f"The {truth.metric.title} is {score.value:.3g}, which is near chance ({score.metrics.chance:.3g}). "
-        "The inputs may be prepared in an unusual way, or the labels may not fit the model."
+        f"The {truth.metric.title} is {score.value:.3g}, which is near random guessing ({score.metrics.chance:.3g}). "
+        "The model may need unusual preprocessing, or the labels may not fit the model."
     )
 
 
@@ -186,7 +186,7 @@ def preparation_with_more_boxes(
     finds_nothing = not any(map(len, answers))
     if port.kind != "image" or column is None or not samples or not (finds_nothing or port.preparation_assumed):
         return None
-    log.info("Trying the usual ways to prepare a picture")
+    log.info("Trying other common preprocessing")
     with runner.open() as run:
         preparer = Preparer(run, interface)
         step = math.ceil(len(samples) / _FEW_PICTURES)
@@ -209,7 +209,7 @@ def preparation_with_more_boxes(
     if best is None or counts[best] <= (_MORE_BOXES * own + 2 if own else 0):
         return None
     return (
-        "The pictures are probably prepared wrongly, which --labels would settle. "
+        "The preprocessing is probably wrong. With --labels, onnxport could be sure. "
         f"In {counted(len(pictures), 'sample')}, the confident boxes go from {own} to {counts[best]} "
         f"with: {best.options(preparer.order)}"
     )

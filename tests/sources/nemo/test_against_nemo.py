@@ -380,7 +380,7 @@ class TestWithTheWorker:
         )
         result = export(path, out, verify=True, streaming=True, head="ctc", verify_with=reference)
         assert result.verdict == "failed"
-        assert "model.onnx in onnxruntime" in result.reason
+        assert "model.onnx (in onnxruntime" in result.reason
         assert "relative L2 error" in result.reason
         assert not out.exists()
 

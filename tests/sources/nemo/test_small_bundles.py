@@ -24,7 +24,7 @@ def test_each_recipe_is_smaller_and_heard_alike(tmp_path, out, recipe):
     result = export(MODEL, out, samples=CLIP, recipe=recipe, min_agreement=0.9)
     # Four words show little, and the long clip only repeats them.
     assert (result.verdict, result.checks[-1].outputs[0].agreement) == ("inconclusive", 1), result.reason
-    assert "1 test sample cannot decide" in result.reason
+    assert "1 test sample is not enough to decide" in result.reason
     assert [check.verdict for check in result.checks[4:-1]] == ["passed"] * 3
     assert [each.sample for each in transcripts(result)] == ["digits.flac", "30 s joined from the others"]
     assert transcripts(result)[0].candidate == "four two seven one"

@@ -167,7 +167,7 @@ def test_check_exits_1_and_export_warns(tmp_path, out):
     assert done.returncode == 1
     remedies = {each["operator"]: each["remedy"] for each in json.loads(done.stdout)["findings"]}
     assert "rewrites it" in remedies["HardSwish"]
-    assert "It runs on: KL530" in remedies["Softmax"]
+    assert "These chips support it: KL530" in remedies["Softmax"]
     result = onnxport.export(tmp_path / "m.onnx", to="kneron", chip="kl720", out=out)
     assert (result.verdict, [warning.split()[0] for warning in result.warnings]) == ("passed", ["Softmax"])
     assert cli("check", out, "--to", "kneron", "--chip", "kl730").returncode == 0

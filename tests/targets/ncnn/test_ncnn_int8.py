@@ -43,7 +43,7 @@ def test_each_kind_of_layer_is_int8_and_the_manifest_names_the_others(built):
     kinds = [words[0] for words in int8_lines(built.path)]
     assert kinds == ["Convolution", *["ConvolutionDepthWise"] * 2, *["Convolution"] * 2, *["InnerProduct"] * 2]
     assert (built.target.precision, built.target.float_layers) == ("int8", ["up"])
-    assert "1 layer(s) stay in float: up." in built.advice
+    assert "These layers stay in float: up." in built.advice
     assert built.files["model.bin"].size < 0.35 * built.path.with_name("m.onnx").stat().st_size
 
 

@@ -36,7 +36,7 @@ def test_mobilefacenet_with_a_norm(data, faces, tmp_path):
     assert set(snapshot(tmp_path)) == {"face.onnx", *(f"out/{name}" for name in files), *private}
     assert "ReduceL2" not in operators(tmp_path / "out/model.onnx")
     assert "L2-normalise" in done.stdout
-    assert "error(s)" not in done.stdout
+    assert "compiler logged" not in done.stdout
     assert "Unkown op" not in done.stdout + done.stderr
 
     manifest = json.loads((tmp_path / "out/onnxport.json").read_text())
@@ -96,6 +96,7 @@ def test_cpu_operators_are_reported_and_unlisted_ones_are_inconclusive(tmp_path,
     assert {"Atan", "Log"} <= {layer["operator"] for layer in result.target.cpu_operators}
     assert result.reason.startswith("Atan 'a': It runs on the CPU.")
     assert "Log" not in result.reason
+    assert result.board_doubts == result.doubts == [result.reason]
     assert onnxport.verify(tmp_path / "m.onnx", out).verdict == "inconclusive"
 
 

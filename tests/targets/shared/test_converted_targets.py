@@ -198,7 +198,7 @@ def test_a_recipe_prints_one_table_of_size_accuracy_and_verdict(tmp_path):
     keys |= {"std": 255, "resize": "letterbox", "samples": "images", "labels": "labels"}
     (tmp_path / "onnxport.toml").write_text("[[export]]\n" + "".join(f"{k} = {v!r}\n" for k, v in keys.items()))
     for status in ("passed", "unchanged"):
-        table, private = cli("build", cwd=tmp_path).stdout.split("Do not hand over")
+        table, private = cli("build", cwd=tmp_path).stdout.split("Do not share")
         assert all(f"out/{target}.private" in private for target in keys["to"])
         heading, *rows = table.rstrip().splitlines()[-4:]
         assert heading.split()[:7] == ["Result", "Bundle", "Target", "Format", "Size", "Accuracy", "Agreement"]

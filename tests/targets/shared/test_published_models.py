@@ -78,5 +78,5 @@ def test_detectors_with_silu_pass_in_qnn(data, pictures, out, name, options):
 def test_fp16_that_keeps_the_boxes_names_the_threshold_that_passes(data, pictures, out):
     options = {"samples": pictures, "skip_pass": "silu-as-tanh"}
     reason = export(data, "models/yolov8n.onnx", "qnn", out, **options).reason
-    assert "To let that decide, give --min-agreement 0.85." in reason
+    assert "To judge the build by that, give --min-agreement 0.85." in reason
     assert export(data, "models/yolov8n.onnx", "qnn", out, **options, min_agreement=0.85).verdict == "passed"

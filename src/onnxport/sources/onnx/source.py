@@ -132,7 +132,7 @@ def _preparation_hint(model: Model) -> dict[str, str]:
     if not any(map(lacks_normalization, interface.inputs)) or advised_detection(model, interface):
         return {}
     return {
-        "preparation": "The file does not say how it takes a picture. To calibrate on pictures, score them or "
+        "preparation": "The file does not state its preprocessing. To calibrate on pictures, score them or "
         "run them, add the --mean and --std from training."
     }
 

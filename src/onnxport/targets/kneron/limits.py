@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxport.core.model import shape_of
+from onnxport.core.names import node_name
 from onnxport.core.records import Finding
 from onnxport.passes.constants import array_of, attribute, input_of, integers, rank_of, static_shape, tensor_of
 from onnxport.passes.graph import is_op
@@ -288,7 +289,7 @@ def findings_of(model: ir.Model, chip: Chip, rewritten: Collection[str | None] =
     for node, problem in faulty_nodes(model, chip):
         name = node.outputs[0].name
         remedy = BY_EXPORT if name in rewritten else _remedy(node, chip)
-        findings.append(Finding(node=node.name or name, operator=node.op_type, problem=problem, remedy=remedy))
+        findings.append(Finding(node=node_name(node) or name, operator=node.op_type, problem=problem, remedy=remedy))
     if chip.megabytes and (size := megabytes_at_8_bits(model)) > chip.megabytes:
         problem = f"The weights take {size:.0f} MB at 8 bits, and the {chip} has {chip.megabytes} MB for models."
         findings.append(Finding(problem=problem, remedy="Use a smaller model or a larger chip."))
@@ -306,4 +307,4 @@ def _remedy(node: ir.Node, chip: Chip) -> str:
         node.op_type, "Change that layer of the model, or accept a CPU node if the compiler has one."
     )
     able = [str(other) for other in map(find_chip, CHIPS) if problem_of(node, other) is None]
-    return f"{remedy} It runs on: {', '.join(able)}." if able else remedy
+    return f"{remedy} These chips support it: {', '.join(able)}." if able else remedy

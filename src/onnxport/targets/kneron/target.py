@@ -115,7 +115,7 @@ class Kneron(CheckingTarget[KneronOptions]):
         infer_shapes(model.onnx)
         size = f"{megabytes_at_8_bits(model.onnx):.1f} MB at 8 bits"
         if chip.megabytes:
-            size += f", of {chip.megabytes}"
+            size += f", and the chip has {chip.megabytes} MB"
         basis = f"{path.name} was checked against {chip.source}, for the {chip}. Its weights take {size}."
         findings = findings_of(model.onnx, chip, _rewritten_by_export(model, options, shapes, job))
         return Findings(target=self.name, basis=f"{basis} {_next_step(chip, path.name)}", findings=findings)

@@ -110,7 +110,9 @@ def _write_backbone(
         job.warn(warning)
     job.warn(_NOT_RUN)
 
-    advice = [f"Give the engine the grid {list(network.grid)}, and {COORDS} as its indices: they are no graph input."]
+    advice = [
+        f"Give the engine the grid {list(network.grid)}, and {COORDS} as its indices: they are not a graph input."
+    ]
     if samples:
         _write_demo_files(Executor(written, half=True, before=round_to_int8), next(_frames(interface, samples)), path)
         advice.append(f"{path.stem}.voxels, .coors and .info hold the first sample, and .output what it should give.")

@@ -14,7 +14,7 @@ from onnxport.precision import Precision
 from onnxport.program.ports import Interface
 from onnxport.quantization.qdq import take_over_output
 
-_ON_ARM = "ncnn computes in fp16 on ARM, and this check stands in for that. If only it fails, use --precision fp32."
+_ON_ARM = "ncnn computes in fp16 on ARM, and this check simulates that. If only it fails, use --precision fp32."
 
 
 def fp16_on_arm(model: Model, job: Job) -> Candidate:

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from onnxport.core.messages import some_of
 from onnxport.core.model import Model
+from onnxport.core.names import source_names
 from onnxport.errors import RunError
 from onnxport.passes.constants import attribute, input_of, operand, tensor_of
 from onnxport.passes.editor import Editor
@@ -92,7 +93,8 @@ def require_mostly_int8(onnx: ir.Model, in_float: Collection[str]) -> None:
     share = sum(sizes[name] for name in largest) / sum(sizes.values())
     if share >= 0.5:
         raise RunError(
-            f"The build would not be int8: {share:.0%} of the weights stay in float, in {some_of(largest)}. "
+            f"The build would not be int8: {share:.0%} of the weights stay in float, in "
+            f"{some_of(source_names(largest, onnx.graph))}. "
             "ncnn gets int8 only for 2-D convolutions and linear layers.",
             "Use --precision fp16.",
         )

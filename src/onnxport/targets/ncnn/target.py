@@ -16,6 +16,7 @@ from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.messages import log, some_of
 from onnxport.core.model import MAIN, Model
+from onnxport.core.names import source_names
 from onnxport.core.running import Candidate, Sample
 from onnxport.core.target import Artifacts, QuantizationPlan, Runtime, RuntimesByLanguage, Scheme, Symbol
 from onnxport.errors import RunError
@@ -231,7 +232,8 @@ class _Int8:
         in_float = artifacts.details.float_layers or []
         require_mostly_int8(onnx, set(in_float) - set(quantized.record.wide_layers))
         if in_float:
-            artifacts.advice.append(f"{len(in_float)} layer(s) stay in float: {some_of(in_float)}.")
+            artifacts.details.float_layers = source_names(in_float, onnx.graph)
+            artifacts.advice.append(f"These layers stay in float: {some_of(artifacts.details.float_layers)}.")
         artifacts.advice.append(_INT8_OPTIONS)
         artifacts.candidates.append(int8_on_arm(quantized.onnx, model.interface(), self._job))
         return artifacts

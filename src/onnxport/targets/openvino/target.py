@@ -14,6 +14,7 @@ from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.manifest import Manifest
 from onnxport.core.messages import log
 from onnxport.core.model import MAIN, Model
+from onnxport.core.names import source_name
 from onnxport.core.running import Candidate, Sample
 from onnxport.core.target import Artifacts, MixedSchemes, QuantizationPlan, Runtime, RuntimesByLanguage, Scheme, Symbol
 from onnxport.errors import RunError
@@ -171,8 +172,9 @@ def _doubt_overflow(model: Model, samples: Sequence[Sample], job: Job) -> None:
     """
     ranges = measure_ranges(model.onnx, model.interface().inputs, samples, job) if samples else {}
     if name := next((name for name, largest in ranges.items() if largest > _MAX_FP16), None):
+        shown = source_name(name, model.onnx.graph) or name
         job.doubt(
-            f"The tensor {name!r} reaches {ranges[name]:.3g}, which fp16 cannot hold. Intel's GPUs and NPUs compute "
+            f"The tensor {shown!r} reaches {ranges[name]:.3g}, which fp16 cannot hold. Intel's GPUs and NPUs compute "
             "in fp16. Use --precision fp32, and run the model on the CPU or a GPU."
         )
 

@@ -213,7 +213,7 @@ def _build(
         versions={PACKAGE: version(PACKAGE)},
         advice=[
             f"Keep {binary.name} beside {context.name}: it is the compiled model, for the {chip} only.",
-            f"The device needs {PACKAGE} {version(PACKAGE)} or later, or a QNN SDK that is as new as its own.",
+            f"The device needs {PACKAGE} {version(PACKAGE)} or later, or a QNN SDK at least as new as the one in it.",
         ],
         cost=cost,
     )

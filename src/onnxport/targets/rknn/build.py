@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from onnxport.core.job import Job
-from onnxport.core.messages import some_of
+from onnxport.core.messages import layer_text, some_of
 from onnxport.core.model import Model
 from onnxport.core.running import Runner, Sample
 from onnxport.core.target import Artifacts, MixedSchemes, Scheme
@@ -167,7 +167,11 @@ class _Network(Compiler):
     def build_qdq(self, folder: Path, quantized: Quantized) -> Details:
         """Build a QDQ graph. Raises if the compiler leaves a convolution of a wholly int8 graph in fp16."""
         details, self.compiled = self.compile(folder / self.file, qdq=quantized.onnx)
-        convolutions = [layer.name for layer in details.float_layers if layer.operator.startswith("Conv")]
+        convolutions = [
+            layer_text(layer.operator, layer.name)
+            for layer in details.float_layers
+            if layer.operator.startswith("Conv")
+        ]
         if convolutions and not quantized.record.wide_layers:
             raise RunError(
                 f"This build is not int8: the compiler left these layers in fp16: {some_of(convolutions)}.",

@@ -4,12 +4,14 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from onnxport.core.job import Job
+from onnxport.core.messages import layer_text
+from onnxport.core.names import source_name
 from onnxport.core.records import Cost, LayerCost
 from onnxport.passes.macs import count_macs
 from onnxport.passes.precision.formats import weight_bytes
@@ -39,6 +41,10 @@ class Layer:
     dtype: str
     device: str
     name: str
+
+    def with_source_name(self, graph: ir.Graph) -> "Layer":
+        """Return the layer under the source's name for it, which is empty for one that the compiler added."""
+        return replace(self, name=source_name(self.name, graph))
 
 
 @dataclass(frozen=True)
@@ -155,9 +161,12 @@ def cost_of(files: Sequence[Compiled], job: Job) -> Cost | None:
     if len(parts) < len(files):
         job.warn("The toolkit's log is in a form that onnxport does not know, so the cost on the NPU is left out.")
         return None
+    rows: list[LayerMetrics] = []
     for file, part in zip(files, parts, strict=True):
-        _warn_of_growth(file, part, job)
-    rows = sorted((row for part in parts for row in part.layers), key=lambda row: -row.cycles)
+        own_rows = [replace(row, layer=row.layer.with_source_name(file.graph.graph)) for row in part.layers]
+        _warn_of_growth(file, own_rows, job)
+        rows += own_rows
+    rows.sort(key=lambda row: -row.cycles)
     cycles = sum(row.cycles for row in rows)
     uncounted = sum(row.cycles == 0 for row in rows)
     return Cost(
@@ -182,7 +191,7 @@ def cost_of(files: Sequence[Compiled], job: Job) -> Cost | None:
     )
 
 
-def _warn_of_growth(file: Compiled, found: BuildMetrics, job: Job) -> None:
+def _warn_of_growth(file: Compiled, rows: Sequence[LayerMetrics], job: Job) -> None:
     """Warn if the file is much larger than the model's weights, and name the layers that store the most.
 
     The compiler does some Concat, Slice and Transpose layers with a matrix of its own, which can be huge.
@@ -190,9 +199,11 @@ def _warn_of_growth(file: Compiled, found: BuildMetrics, job: Job) -> None:
     size, source = file.path.stat().st_size, weight_bytes(file.graph).total()
     if size < max(_MUCH_LARGER * source, source + _NOTICEABLE_BYTES):
         return
-    largest, *others = sorted(found.layers, key=lambda row: -row.constant_bytes)
+    largest, *others = sorted(rows, key=lambda row: -row.constant_bytes)
     named = [largest, *(row for row in others[:2] if 2 * row.constant_bytes > largest.constant_bytes)]
-    listed = ", ".join(f"{row.layer.operator} {row.layer.name!r} ({row.constant_bytes / 1e6:.1f} MB)" for row in named)
+    listed = ", ".join(
+        f"{layer_text(row.layer.operator, row.layer.name)} ({row.constant_bytes / 1e6:.1f} MB)" for row in named
+    )
     job.warn(
         f"{file.path.name} takes {size / 1e6:.1f} MB, and the model's weights only {source / 1e6:.1f} MB. "
         f"The compiler stores the most for {listed}. If that is in a detector's head, --task detection cuts it off. "

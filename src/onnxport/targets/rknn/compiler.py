@@ -11,8 +11,9 @@ from tempfile import mkdtemp
 import onnx_ir as ir
 
 from onnxport.core.job import Job
-from onnxport.core.messages import log
+from onnxport.core.messages import counted, log
 from onnxport.core.model import Model
+from onnxport.core.names import source_name
 from onnxport.core.records import Finding, finding_sentences
 from onnxport.errors import RunError
 from onnxport.formats.onnx import write_onnx
@@ -45,9 +46,7 @@ from onnxport.targets.rknn.qdq import avoid_zero_points_of_zero, harmful_rules, 
 from onnxport.targets.rknn.toolkit import Toolkit, tensor_names
 from onnxport.targets.shared.bisection import first_failing_node, remedy_for, with_node
 
-BOARD_MAY = "the board may"
-"""Every doubt that a board settles has these words. A manifest stores no more of a doubt than its text."""
-_ON_A_BOARD = "A board decides this: `onnxport verify BUNDLE --on ssh://USER@HOST --samples PATH`."
+_ON_A_BOARD = "To find out, run it on a board: `onnxport verify BUNDLE --on ssh://USER@HOST --samples PATH`."
 
 
 class Compiler:
@@ -98,7 +97,7 @@ class Compiler:
         try:
             details.disabled_rules = toolkit.build(source, path, details.config(), dataset, quantizer)
         except WorkerTimedOut as error:  # Each step of a bisection could take as long.
-            raise _with_slow_node(error, toolkit.last_log) from None
+            raise _with_slow_node(error, toolkit.last_log, self.model.onnx.graph) from None
         except RunError as error:
             log.info("The build failed. %s", error.message)
             if qdq:  # The toolkit's own calibration comes next, and names the node if it fails too.
@@ -111,7 +110,7 @@ class Compiler:
             self._job.record("toolkit-rules", f"built without the toolkit's rewrite {rules}, which raised an error")
         self._check_tensor_order(path)
         build_log = toolkit.last_log
-        placed = layers(build_log)
+        placed = [layer.with_source_name(self.model.onnx.graph) for layer in layers(build_log)]
         details.layers = len(placed)
         details.cpu_operators = [layer for layer in placed if layer.device != "NPU"]
         details.compiler_errors = self._with_first_node(compiler_errors(build_log), is_quantized)
@@ -170,11 +169,12 @@ class Compiler:
         )
 
 
-def _with_slow_node(error: RunError, build_log: str) -> RunError:
+def _with_slow_node(error: RunError, build_log: str, graph: ir.Graph) -> RunError:
     if (node := split_convolution(build_log)) is None:
         return error
     return RunError(
-        f"{error.message} It had cut Conv {node!r} into slices, because its kernel is too large for the NPU.",
+        f"{error.message} It had cut Conv {source_name(node, graph) or node!r} into slices, "
+        "because its kernel is too large for the NPU.",
         "If such layers compute a spectrogram, do that on the CPU and start the graph after them with --inputs. "
         f"To build them as they are, add --toolkit-option disable_rules={SPLITTING_RULE}, and test on a board.",
         log=error.log,
@@ -191,7 +191,9 @@ def report_findings(details: Details, job: Job) -> None:
     """Warn of what only slows the board down, and note a doubt for what may stop it or change its answers."""
     raise_doubts(details, job)
     if not details.layers:
-        job.doubt(f"The toolkit printed no layer table, so {BOARD_MAY} lack some of the operators. {_ON_A_BOARD}")
+        job.doubt_on_board(
+            f"The toolkit printed no layer table, so the board may lack some of the operators. {_ON_A_BOARD}"
+        )
     counts = Counter(layer.operator for layer in details.cpu_operators)
     if counts:
         job.warn(
@@ -203,7 +205,7 @@ def raise_doubts(details: Details, job: Job) -> None:
     """Note a doubt for the compiler's errors, and for the operators that the board's runtime lacks."""
     lacking = [_placement(layer, details.chip) for layer in details.cpu_operators if _is_lacking(layer, details.chip)]
     for reason in finding_sentences([*map(_error_finding, details.compiler_errors), *lacking]):
-        job.doubt(reason)
+        job.doubt_on_board(reason)
 
 
 def _is_lacking(layer: Layer, chip: str) -> bool:
@@ -216,7 +218,7 @@ def _placement(layer: Layer, chip: str) -> Finding:
     if _is_lacking(layer, chip):
         problem += (
             f" Rockchip's list of CPU operators for the {chip} (runtime {CPU_LIST_VERSION}) lacks it, "
-            f'so {BOARD_MAY} refuse it with "Unsupport CPU op".'
+            f'so the board may refuse it with "Unsupport CPU op".'
         )
         remedy += f" Otherwise replace it in the model. {_ON_A_BOARD}"
     return Finding(node=layer.name, operator=layer.operator, problem=problem, remedy=remedy)
@@ -225,8 +227,9 @@ def _placement(layer: Layer, chip: str) -> Finding:
 def _error_finding(error: CompilerError) -> Finding:
     where = f", first at {error.node}," if error.node else ""
     problem = (
-        f'Rockchip\'s compiler logged {error.count} error(s){where} but still built the model: "{error.message}". '
-        f"The simulator does not show them, and {BOARD_MAY} give wrong answers."
+        f"Rockchip's compiler logged {counted(error.count, 'error')}{where} "
+        f'but still built the model: "{error.message}". '
+        f"The simulator does not show them, and the board may give wrong answers."
     )
     remedy = f"{_ON_A_BOARD} {error.remedy or ''}".strip()
     if "REGTASK" in error.message:

@@ -49,9 +49,11 @@ def toolkit_python(version: str | None = None) -> Path:
 
 def missing() -> list[Missing]:
     try:
-        python = toolkit_python()
+        python = _ENVIRONMENTS.python(None)
     except OnnxportError as error:
-        return [Missing(error.message.removesuffix(" is not installed.").rstrip("."), _SETUP)]
+        return [Missing(error.message.rstrip("."), _SETUP)]
+    if python is None:
+        return [Missing(_ENVIRONMENTS.package, _SETUP)]
     found = _succeeds(python, "import importlib.util as u; assert u.find_spec('rknn')")
     return [] if found else [Missing(f"rknn-toolkit2 in {python}", _SETUP)]
 

@@ -44,7 +44,7 @@ from onnxport.targets.rknn.chips import (
     runtime_advice,
     runtime_library,
 )
-from onnxport.targets.rknn.compiler import BOARD_MAY, Compiler, findings_of, raise_doubts
+from onnxport.targets.rknn.compiler import Compiler, findings_of, raise_doubts
 from onnxport.targets.rknn.details import QUANTIZERS, Details, noise_dataset, onnx_file, toolkit_settings
 from onnxport.targets.rknn.environment import PACKAGE, VERSIONS
 from onnxport.targets.rknn.linear_layers import CLASSES_FIRST
@@ -136,7 +136,7 @@ class Rknn(ConverterTarget[RknnOptions], SimulatedTarget[RknnOptions]):
     static_shapes = True
     toolchain = environment.TOOLCHAIN
     checked_in = "Rockchip's simulator"
-    caveats = ("Loading the saved file, which the simulator cannot do.",)
+    caveats = ("Loading the saved .rknn file, which the simulator cannot do.",)
     trial_caveat = "Nothing ran on a board."
     code = CODE
     libraries = boards.LIBRARIES
@@ -241,9 +241,6 @@ class Rknn(ConverterTarget[RknnOptions], SimulatedTarget[RknnOptions]):
             boards.require_runtime(board, manifest.target.details(Details).chip, _toolkit_version(manifest), copy)
         elif chip := boards.chip_of(board):
             boards.require_runtime(board, chip, environment.TOOLCHAIN.installed_version(PACKAGE) or VERSIONS[0], copy)
-
-    def is_settled_on_a_board(self, doubt: str) -> bool:
-        return BOARD_MAY in doubt
 
     def findings(self, manifest: Manifest) -> list[Finding]:
         return findings_of(manifest.target.details(Details))

@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.core.arrays import distance, finite, rms
-from onnxport.core.job import Job, Pass
+from onnxport.core.job import Job
 from onnxport.core.messages import log
 from onnxport.core.model import Model
+from onnxport.core.names import source_tensors
 from onnxport.core.running import Sample
 from onnxport.core.target import Artifacts
 from onnxport.errors import RunError
@@ -30,18 +31,8 @@ from onnxport.precision import Precision
 from onnxport.processing import Array, Tensors
 from onnxport.program.statements import feed_for
 
-_SOURCE_TENSORS = "onnxport.source_tensors"
 _WRONG = {Precision.FP32: 1e-2, Precision.FP16: 1e-1}
 """A relative L2 error that no ordinary rounding explains."""
-
-
-def _note_source_tensors(model: Model, job: Job) -> None:
-    """Remember the tensor names before any rewrite. --outputs takes only the names that the source has."""
-    for onnx in model.graphs.values():
-        onnx.meta[_SOURCE_TENSORS] = set(values_by_name(onnx.graph))
-
-
-NOTE_SOURCE_TENSORS = Pass("note-source-tensors", _note_source_tensors)
 
 
 def with_node(error: RunError, model: Model, build: Callable[[ir.Model], object]) -> RunError:
@@ -75,7 +66,7 @@ def first_failing_node(model: Model, build: Callable[[ir.Model], object]) -> tup
     first = bisect_left(range(len(nodes)), True, key=fails_up_to)
     if first == len(nodes):
         return None
-    known = model.onnx.meta.get(_SOURCE_TENSORS, ())
+    known = source_tensors(model.onnx.graph)
     for dropped in ([nodes[first]], nodes[first:]):
         ends = _ends_without(onnx.graph, dropped, known)
         if ends and builds(_ending_at(onnx, ends)):

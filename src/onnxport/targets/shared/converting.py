@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxport.core.job import Job, Missing, Pass
 from onnxport.core.messages import install_extra
 from onnxport.core.model import Model
+from onnxport.core.names import note_source_names
 from onnxport.core.records import ChipResult, Cost, Finding, Findings
 from onnxport.core.running import Sample
 from onnxport.core.target import Artifacts, CheckingTarget, Scheme
@@ -33,7 +34,7 @@ from onnxport.passes.simplify import Simplifier
 from onnxport.passes.standard import check_rewrite_options, standard_passes
 from onnxport.precision import Precision
 from onnxport.runners.worker import WorkerTimedOut
-from onnxport.targets.shared.bisection import NOTE_SOURCE_TENSORS, first_wrong_node, with_node
+from onnxport.targets.shared.bisection import first_wrong_node, with_node
 
 T = TypeVar("T")
 AnyOptions = TypeVar("AnyOptions", bound=RewriteOptions)
@@ -87,7 +88,6 @@ class ConverterTarget(CheckingTarget[AnyOptions]):
         self.require_toolchain(options)
 
     def passes(self, options: AnyOptions, job: Job) -> Iterator[Pass]:
-        yield NOTE_SOURCE_TENSORS
         yield from self.first_passes(options)
         yield from standard_passes(options, job, default_opset=self.default_opset, newest_opset=self.newest_opset)
         changes = len(job.changes)
@@ -121,6 +121,7 @@ class ConverterTarget(CheckingTarget[AnyOptions]):
     def check(self, path: Path, options: AnyOptions, shapes: ShapeOptions, job: Job) -> Findings:
         self.require_toolchain(options)
         model = Model.of(read_onnx(path).model)
+        note_source_names(model)
         chip = options.select(ChipOptions).chip
         if any(node.op_type == "EPContext" for node in model.onnx.graph):
             raise OnnxportError(f"{path.name} is compiled already.", "Name the ONNX file that it was made from.")
@@ -139,7 +140,7 @@ class ConverterTarget(CheckingTarget[AnyOptions]):
         except RunError as error:
             findings = [Finding(problem=error.message, remedy=error.hint)]
         for doubt in job.doubts:
-            findings.append(Finding(problem=doubt, remedy="An export is inconclusive until that is mended."))
+            findings.append(Finding(problem=doubt, remedy="An export is inconclusive until that is fixed."))
         basis = f"{path.name} went through a trial {row.precision} build. {self.trial_caveat}"
         return Findings(target=self.name, basis=basis, findings=findings, chips=[row])
 

@@ -102,7 +102,7 @@ class Sherpa(Target[SherpaOptions]):
         if job.verifies and (options.asks_for_threshold or not options.asks_for(Precision.FP16)):
             if not job.data.samples:
                 raise OnnxportError(
-                    "The threshold of a speech model is about its transcripts.", "Give recordings with --samples."
+                    "The threshold of a speech model applies to its transcripts.", "Give recordings with --samples."
                 )
             if cause := why_it_cannot_run(details.family):
                 raise OnnxportError(

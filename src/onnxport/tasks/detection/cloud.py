@@ -65,7 +65,9 @@ class CloudBoxAgreement(DecodedMeasure):
                 labels.update(map(int, boxes[:, -1]))
             rows.append((f"{pair.sample.name}, agreement {agreement.value:.3f}", views))
         legend = [(class_name(label, port), colour_of(label, None)) for label in sorted(labels)]
-        note = "x points right and y up. A line marks the front of a box. The clouds that lose the most come first."
+        note = (
+            "x points right and y up. A line marks the front of a box. The clouds with the lowest agreement come first."
+        )
         return Panel("Boxes from above", Gallery(rows, legend), note) if rows else None
 
 

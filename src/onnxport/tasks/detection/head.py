@@ -86,7 +86,7 @@ class BoxHead(Head[DetectionOptions]):
         if not decoder.knows_its_family and source.dtype != "uint8" and not (options.mean or options.std):
             model.inputs[0].preparation_assumed = True
             job.warn(
-                "These outputs do not show the model's family, so it is assumed to take pictures as YOLO does. If not, "
+                "These outputs do not show the model's family, so YOLO's preprocessing is assumed. If not, "
                 "name the family with --decoder, or give --mean, --std, --channel-order and --resize."
             )
 

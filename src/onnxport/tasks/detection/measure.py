@@ -85,4 +85,6 @@ class BoxAgreement(DecodedMeasure):
                 caption = f"{side}: {counted_classes(found.labels, found.port)}"
                 views.append((caption, data_url(found.drawn_on(pixels, _PICTURE_SIDE), "JPEG", quality=70)))
             rows.append((f"{pair.sample.name}, agreement {agreement.value:.3f}", views))
-        return Panel(self.heading, Gallery(rows), "The pictures that lose the most come first.") if rows else None
+        return (
+            Panel(self.heading, Gallery(rows), "The pictures with the lowest agreement come first.") if rows else None
+        )

@@ -169,7 +169,7 @@ def _refusal(seen: Observation, found: list[Decoder], options: DetectionOptions,
         )
     if len(found) == 1:
         return OnnxportError(
-            f"The outputs fit only an unusual reading, which the graph does not confirm: {outputs}.",
+            f"The outputs fit only an unusual decoder, which the graph does not confirm: {outputs}.",
             f"If it is right, name it:{lines[0]}",
         )
     if found:

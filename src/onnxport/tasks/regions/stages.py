@@ -87,7 +87,7 @@ def _require_one_picture(stage: Stage, number: int) -> None:
     inputs = stage.interface.inputs
     if len(inputs) == 1 and lacks_normalization(inputs[0]):
         raise OnnxportError(
-            f"Nothing says how stage {number} takes its pictures.",
+            f"The mean and std of stage {number} are unknown.",
             "Give that stage the mean and std from training. For raw pixels, write mean = 0 and std = 1.",
         )
     if [port.kind for port in inputs] != ["image"]:

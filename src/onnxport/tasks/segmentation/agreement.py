@@ -109,9 +109,7 @@ class _ClassByClass(Accumulator):
             return f"class {worst[1]:g} keeps only {worst[0]:.0%} of its {self._pixels[worst[1]]:,} pixels"
         limit = min(_MIN_KAPPA, 1 - _KAPPA_PER_AGREEMENT * (1 - threshold))
         if (kappa := self._kappa()) is not None and kappa < limit:
-            return (
-                f"too much of the smaller classes changes: Cohen's kappa is {kappa:.3f}, and the limit is {limit:.3g}"
-            )
+            return f"the smaller classes change too much: Cohen's kappa is {kappa:.3f}, and the limit is {limit:.3g}"
         return None
 
 

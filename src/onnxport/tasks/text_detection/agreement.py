@@ -71,7 +71,9 @@ class RegionAgreement(DecodedMeasure):
                 image = with_regions(pixels, regions[:, :8].reshape(-1, 4, 2), _PICTURE_SIDE)
                 views.append((f"{side}: {counted(len(regions), 'region')}", data_url(image, "JPEG", quality=70)))
             rows.append((f"{pair.sample.name}, agreement {agreement.value:.3f}", views))
-        return Panel("Text regions", Gallery(rows), "The pictures that lose the most come first.") if rows else None
+        return (
+            Panel("Text regions", Gallery(rows), "The pictures with the lowest agreement come first.") if rows else None
+        )
 
 
 def region_weights(regions: Array, interface: Interface) -> Array:

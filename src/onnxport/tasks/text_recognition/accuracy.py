@@ -33,7 +33,7 @@ class CharacterErrorRate(Metric[str, TextPair, TextLine]):
     def read_labels(self, path: Path, samples: Sequence[Sample], warn: Warn) -> dict[str, str]:
         if not self.port.classes:
             raise OnnxportError(
-                "This model does not say which character each class is, so its answers cannot be held against labels.",
+                "This model does not say which character each class is, so its answers cannot be compared with labels.",
                 "Export it with --classes FILE.",
             )
         require_labels(path)

@@ -115,7 +115,7 @@ def _height_of(port: Input, job: Job) -> int:
     if isinstance(height, int):
         return height
     job.doubt_processing(
-        f"The file does not say how high a line must be, so {_USUAL_HEIGHT} is assumed. "
+        f"The file does not say the height of its input, so {_USUAL_HEIGHT} is assumed. "
         f"Give the size from training, such as --shape {_USUAL_HEIGHT}x{_USUAL_WIDTH} or --shape 32x{_USUAL_WIDTH}"
     )
     return _USUAL_HEIGHT

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from onnxport.core.manifest import WHOLE_MODEL, Manifest
+from onnxport.core.manifest import STORED_ANSWERS, WHOLE_MODEL, Manifest
 from onnxport.core.running import Reference, Runner, Sample
 from onnxport.data.points import voxelize_step
 from onnxport.data.text import tokenize_step
@@ -40,7 +40,7 @@ class StoredSamples:
     expected: list[Tensors]
     rankings: StoredRankings
 
-    def reference(self, name: str = "the stored answers") -> Reference:
+    def reference(self, name: str = STORED_ANSWERS) -> Reference:
         """Return the stored answers as a reference, whose runtime is called `name`."""
         runner = self.replay(name, self.expected) if all(self.expected) else None
         index = self.index

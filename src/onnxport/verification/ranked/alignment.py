@@ -211,7 +211,7 @@ def align(
     lost = np.flatnonzero(np.isin(source_identities, certain) & ~np.isin(source_identities, identities))
     is_known = np.isin(identities, certain) | pool.is_complete
     if len(lost) and not has_threshold:
-        return Alignment(problem=f"row {lost[0]} of the source is missing, and its score is not at a tie")
+        return Alignment(problem=f"row {lost[0]} of the source is missing, and no other row has the same score")
     positions = np.flatnonzero(is_known)
     misplaced, compared = _misplaced(pool, identities[positions])
     if len(misplaced) > (_MISPLACED_UNDER_A_THRESHOLD * compared if has_threshold else 0):

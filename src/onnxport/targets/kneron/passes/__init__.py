@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from onnxport.core.job import Job, Pass
+from onnxport.core.messages import some_of
 from onnxport.core.model import Model
+from onnxport.core.names import source_names
 from onnxport.passes.constants import static_shape
 from onnxport.passes.editor import Editor
 from onnxport.passes.inputs import CHANNELS_FIRST
@@ -66,7 +68,8 @@ def _finish(model: Model, job: Job) -> str | None:
     unknown = [value.name for value in values if value.name and static_shape(value) is None]
     if unknown:
         job.warn(
-            f"{len(unknown)} tensor(s) have no fixed shape, starting with {unknown[0]!r}. Kneron's compiler needs one."
+            f"Kneron's compiler needs a fixed shape for every tensor, and these have none: "
+            f"{some_of(source_names(unknown, model.onnx.graph))}."
         )
     return f"named {named} node(s)" if named else None
 

@@ -102,9 +102,7 @@ def _samples(model: Model, job: Job) -> list[Sample]:
     if len(samples) < _MIN_SAMPLES:  # None would be left to judge a repair.
         return []
     if has_unnormalized_picture(samples[0], ports):
-        job.warn(
-            "The graph was not repaired for int8, since nothing says how it takes pictures. Give --mean and --std."
-        )
+        job.warn("The graph was not repaired for int8, since its mean and std are unknown. Give --mean and --std.")
         return []
     if not job.verifies:  # Otherwise the check records them all.
         job.sample_files += [file for entry in entries for file in entry.files]
