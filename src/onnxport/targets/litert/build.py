@@ -108,5 +108,5 @@ def _advice(details: Details, ports: Ports) -> list[str]:
             "numbers, in the file and in the manifest's target.integer_ports."
         )
     if nodes := details.float_nodes:
-        lines.append(f"{len(nodes)} node(s) compute in float, so an NPU leaves them to the CPU: {some_of(nodes)}.")
+        lines.append(f"These nodes compute in float, so an NPU leaves them to the CPU: {some_of(nodes)}.")
     return lines

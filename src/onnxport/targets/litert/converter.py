@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxport.core.names import node_name
 from onnxport.errors import RunError
 from onnxport.passes.constants import static_shape, tensor_of
 from onnxport.passes.graph import is_op, is_used, node_text
@@ -42,7 +43,7 @@ def convert_graph(onnx: ir.Model, nhwc_inputs: Collection[str] = (), *, half_wei
         except Unsupported as cause:
             raise RunError(f"LiteRT cannot run {node_text(node)}, because {cause}.") from None
         views.update(zip(node.outputs, results, strict=False))
-        _name_operators([view.tensor for view in results], node.name or str(node.outputs[0].name))
+        _name_operators([view.tensor for view in results], node_name(node))
     return Converted(*({str(value.name): views[value] for value in ends} for ends in (graph.inputs, graph.outputs)))
 
 

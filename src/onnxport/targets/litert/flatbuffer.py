@@ -144,7 +144,7 @@ class _Tables:
             self.tensors.append(
                 _table(
                     "Tensor",
-                    name=self._names.get(tensor, f"{node or 'conversion'};{position}"),
+                    name=self._names.get(tensor, f"{node or ''};{position}"),
                     shape=list(tensor.shape),
                     hasRank=True,
                     type=getattr(schema.TensorType, tensor.dtype.name.upper()),

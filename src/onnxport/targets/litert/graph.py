@@ -57,7 +57,6 @@ class Tensor:
     channel_scales: tuple[int, Array] | None = None
     """For integer weights: an axis, and a scale for each place along it."""
     producer: "Operator | None" = None
-    name: str = ""
 
 
 @dataclass(eq=False)
@@ -69,7 +68,7 @@ class Operator:
     """By the names of the schema's fields."""
     outputs: list[Tensor] = field(default_factory=list)
     node: str | None = None
-    """The name of the ONNX node that it belongs to."""
+    """The source's name for the node that it belongs to."""
     number: int = field(default_factory=lambda: next(_numbers))
 
     def output(self, shape: Sequence[int], dtype: DTypeLike, grid: Grid | None = None) -> Tensor:

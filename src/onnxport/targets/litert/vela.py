@@ -133,7 +133,7 @@ def _heaviest_layers(path: Path) -> list[LayerCost]:
 
 def _on_the_cpu(code: str, node: str) -> Finding:
     return Finding(
-        node=node,
+        node=node or None,
         operator=code,
         problem="Vela leaves it to the CPU, which is much slower.",
         remedy="Replace it in the model, or end the graph before it with --outputs.",
