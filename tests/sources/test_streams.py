@@ -79,6 +79,21 @@ def test_the_bundle_is_verified_again_and_names_no_recording(folder):
     assert not [file for file in (folder / "out").iterdir() if b"secret" in file.read_bytes()]
 
 
+@pytest.mark.parametrize(
+    ("steps", "precision", "verdict"), [(1, "fp32", "inconclusive"), (2, "fp32", "passed"), (7, "int8", "inconclusive")]
+)
+def test_sequences_that_are_too_short_do_not_test_the_state(steps, precision, verdict, tmp_path, out):
+    text = "g (float[1,8] x, float[1,8] h) => (float[1,8] y, float[1,8] new_h) {"
+    text += "m = MatMul(h, w)  new_h = Add(m, x)  y = Tanh(new_h) }"
+    (tmp_path / "samples").mkdir()
+    for seed in range(24):
+        np.save(tmp_path / f"samples/{seed}.npy", weights(steps, 1, 8, seed=seed))
+    options = {"state": "auto", "samples": tmp_path / "samples", "precision": precision}
+    result = onnxport.export(save(tmp_path / "m.onnx", text, w=weights(8, 8, scale=0.1)), to="onnx", out=out, **options)
+    assert result.verdict == verdict
+    assert any("was not tested" in doubt for doubt in result.doubts) == (verdict != "passed")
+
+
 def test_an_error_that_no_single_step_shows_fails_as_it_builds_up(tmp_path):
     def integrator(path, leak):
         text = """g (float[8] x, float[8] state) => (float[8] y, float[8] new_state) {

@@ -67,3 +67,13 @@ def test_labels_overrule_a_default_threshold(tmp_path, out):
     result = onnxport.export(model, out=out, recipe="int8", **labelled(tmp_path / "set", inputs, labels))
     assert (result.verdict, {check.verdict for check in result.checks}) == ("failed", {"passed"}), result.reason
     assert result.accuracy.drop_interval[0] > 0.025
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(2.5005, "passed"), (3.5, "failed")])
+def test_a_boolean_mask_may_differ_at_its_edge_and_may_not_vanish(limit, expected, tmp_path):
+    """Under 1% of the values are true, so a mask of none has over 99% of them right."""
+    np.save(tmp_path / "x.npy", weights(200, 4096))
+    text = "g (float[1,4096] x) => (bool[1,4096] y) { y = Greater(x, limit) }"
+    models = [save(tmp_path / f"{each}.onnx", text, limit=np.float32(each)) for each in (2.5, limit)]
+    result = onnxport.verify(*models, precision="int8", samples=tmp_path / "x.npy")
+    assert (result.verdict, result.checks[0].outputs[0].agreement < 1) == (expected, True), result.reason

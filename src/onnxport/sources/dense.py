@@ -1,5 +1,6 @@
 """What every source of an ordinary dense network shares: its image options, samples, references and passes."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -37,6 +38,7 @@ Shapes = Mapping[str, Sequence[int]]
 _UNCUT = "uncut"
 _TAIL = "tail"
 _SAMPLES_FOR_UNCUT = 8
+_STEPS_TO_CALIBRATE = 8
 _SEQUENCES_FOR_STEPS, _STEPS = 4, 24
 _MIN_STD = 0.05
 """On the 0-1 scale. Below it lie the multipliers of ncnn and others, such as 1/58 and 1/255."""
@@ -98,7 +100,14 @@ def _load_stream(
     step = _reference(model, runner, job, None)
     assert step.runner
     sequences = streamed(Candidate("", step.runner, interface=step.interface), loop)
-    samples = cache(lambda: reader_for(sequences.interface.inputs, job).samples())
+
+    @cache
+    def samples() -> list[Sample]:
+        found = reader_for(sequences.interface.inputs, job).samples()
+        if loop.state:
+            _doubt_short_sequences(found, sequences.interface.inputs[0], job)
+        return found
+
     whole = replace(step, samples=samples, runner=sequences.runner, interface=sequences.interface)
 
     def steps() -> list[Sample]:
@@ -107,6 +116,17 @@ def _load_stream(
 
     step = replace(step, part=STEP, samples=steps, graph=replace(model.clone(), stream=None))
     return ImportedModel(model, choice, [whole, step], files, passes)
+
+
+def _doubt_short_sequences(samples: Sequence[Sample], port: Input, job: Job) -> None:
+    """The state starts as zeros. In short sequences it is neither tested, nor calibrated at its real size."""
+    needed = _STEPS_TO_CALIBRATE if job.constraints.may_quantize else 2
+    lengths = (math.ceil(len(sample.values[port.key]) / (port.hop or 1)) for sample in samples if not sample.generated)
+    if job.data.samples and not any(length >= needed for length in lengths):
+        job.doubt(
+            f"No sample has {needed} steps or more, so the state that is fed back was not tested. "
+            "Give longer sequences. In an array, the first axis is for the steps."
+        )
 
 
 def _dequantization_check(in_floats: Reference, quantized: Runner) -> tuple[Reference, Candidate]:

@@ -253,6 +253,8 @@ class Comparator:
             found = Agreement(value, answer_weight=float(value in (0, 1)))  # It may count answers.
         elif by_task := self._measure.agreement(expected, actual, self.limits.relative_l2):
             found = by_task
+        elif self._kind == "b" and self._criterion.min_agreement is not None:
+            found = _mask_agreement(expected, actual != 0)
         elif found is None:
             wrong = np.count_nonzero(expected != actual)
             problem = f"{wrong} of {expected.size} values differ" if wrong else None
@@ -299,6 +301,12 @@ class Comparator:
 
 def _mean(agreements: Sequence[Agreement]) -> float:
     return float(np.average([each.value for each in agreements], weights=[each.weight for each in agreements]))
+
+
+def _mask_agreement(expected: Array, actual: Array) -> Agreement:
+    """Return the IoU of the rarer value. The share of equal values would hide the loss of a small mask."""
+    union = max(min(int((expected | actual).sum()), int((~expected | ~actual).sum())), 1)
+    return Agreement(1 - np.count_nonzero(expected != actual) / union, answer_weight=1 / union)
 
 
 def _users_measure(function: Callable[..., Any], expected: Array, actual: Array) -> float:

@@ -125,7 +125,8 @@ def test_vela_compiles_it_and_its_file_is_said_not_to_have_run(chip, model, arra
     cost = result.cost
     assert (cost.cpu_operators, cost.macs) == ({}, 8 * 27 * 64 + 512 * 12)
     assert 512 * 12 / 2 < cost.weight_memory < result.target.size
-    assert 16 * 16 * 3 <= cost.working_memory < 20_000
+    tensors = tensors_of(out / "model_vela.tflite")
+    assert max(each.shape[0] for each in tensors if b"scratch" in each.name) <= cost.working_memory < 20_000
     assert cost.estimated_ms == pytest.approx(cost.cycles / cost.clock_mhz / 1000)
     assert "model_vela.tflite did not run" in cost.basis
     assert result.target.integer_ports["x"]["dtype"] == "int8"
@@ -138,6 +139,13 @@ def test_check_names_what_the_npu_leaves_to_the_cpu(tmp_path):
     assert result.chips[0].cost.cpu_operators == {"DEQUANTIZE": 1, "SIN": 1, "QUANTIZE": 1}
     assert ("wave", "SIN") in [(each.node, each.operator) for each in result.findings]
     assert "Sram_Only" in result.chips[0].cost.basis
+
+
+def test_check_quotes_why_vela_leaves_a_node_to_the_cpu(tmp_path):
+    body = 'y = Resize<mode="linear">(c, , , sizes)'
+    source = after_a_conv(tmp_path / "m.onnx", body, sizes=np.array([1, 8, 11, 11]))
+    (finding,) = onnxport.check(source, to="litert", chip=U55).findings
+    assert (finding.node, "scale" in finding.problem.partition("It says")[2]) == ("y", True), finding
 
 
 def test_a_setting_that_vela_refuses_is_quoted(model):

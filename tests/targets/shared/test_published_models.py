@@ -91,3 +91,26 @@ def test_fp16_that_keeps_the_boxes_names_the_threshold_that_passes(data, picture
     reason = export(data, "models/yolov8n.onnx", "qnn", out, **options).reason
     assert "To judge the build by that, give --min-agreement 0.85." in reason
     assert export(data, "models/yolov8n.onnx", "qnn", out, **options, min_agreement=0.85).verdict == "passed"
+
+
+PICTURE_MODELS = {
+    "deeplabv3_257": {"task": "segmentation", "mean": 127.5, "std": 127.5},
+    "mnist": {"std": 255},
+    "yolo11n-pose": {},
+    "yolo26n": {"task": "detection"},
+    "yolo26n-obb": {"task": "oriented-detection"},
+    "yolov8n-seg": {},
+}
+
+
+@pytest.mark.parametrize("name", PICTURE_MODELS)
+def test_the_other_picture_models_pass_in_litert(data, pictures, out, name):
+    samples = sorted(pictures.iterdir())[:4]
+    result = export(data, f"models/{name}.onnx", "litert", out, samples=samples, **PICTURE_MODELS[name])
+    assert result.verdict == "passed", result.reason
+
+
+def test_yolox_passes_in_litert_with_no_float_and_runs_wholly_on_an_ethos_u(data, out):
+    options = {"samples": data / "coco/images", "precision": "int8", "chip": "ethos-u85-256"}
+    result = export(data, "models/yolox_nano.onnx", "litert", out, **options)
+    assert (result.verdict, result.target.float_nodes, result.cost.cpu_operators) == ("passed", [], {}), result.reason

@@ -20,7 +20,7 @@ from onnxport.targets.litert import vela
 from onnxport.targets.litert.converter import convert_graph, float_operators
 from onnxport.targets.litert.graph import operators_behind
 from onnxport.targets.litert.options import LitertOptions
-from onnxport.targets.litert.ports import IntegerPort, Ports, nhwc_inputs
+from onnxport.targets.litert.ports import TO_NCHW, IntegerPort, Ports, nhwc_inputs
 from onnxport.targets.litert.runtimes import LITERT, PACKAGE, candidates
 from onnxport.targets.litert.vela import EthosU
 from onnxport.targets.shared.converting import converted, counted_cost
@@ -98,6 +98,8 @@ def write_file(model: Model, options: LitertOptions, job: Job, precision: Precis
 
 def _advice(details: Details, ports: Ports) -> list[str]:
     lines = []
+    if maps := [port.name for port in ports.interface.outputs if TO_NCHW in port.postprocess[:1]]:
+        lines.append(f"These outputs are NHWC, where the source has NCHW: {some_of(maps)}.")
     for name, port in details.integer_ports.items():
         if name in ports.inputs:
             rule = f"round(value / {port.scale:.7g}) {port.zero_point:+}, clipped to that type"

@@ -75,6 +75,8 @@ class Contents:
     built_in_operators: list[tuple[str, str]]
     """Each with the name of its node."""
     constant_bytes: int
+    npu_constant_bytes: int
+    """Those of the NPU's weights."""
 
 
 def read_contents(path: Path) -> Contents:
@@ -85,11 +87,16 @@ def read_contents(path: Path) -> Contents:
     graph = model.subgraphs[0]
     operators = [
         (codes[operator.opcodeIndex], graph.tensors[operator.outputs[0]].name.decode().partition(";")[0])
-        for operator in graph.operators or ()
+        for operator in graph.operators
     ]
-    buffers = [model.buffers[number].data for number in {tensor.buffer for tensor in graph.tensors}]
-    size = sum(len(data) for data in buffers if data is not None)
-    return Contents([each for each in operators if each[0] != "CUSTOM"], size)
+    # An Ethos-U operator reads its commands, its weights, and then the memory that it works in.
+    weights = [graph.tensors[each.inputs[1]] for each in graph.operators if codes[each.opcodeIndex] == "CUSTOM"]
+
+    def size_of(tensors: list[Any]) -> int:
+        buffers = [model.buffers[number].data for number in {tensor.buffer for tensor in tensors}]
+        return sum(len(data) for data in buffers if data is not None)
+
+    return Contents([each for each in operators if each[0] != "CUSTOM"], size_of(graph.tensors), size_of(weights))
 
 
 def _table(kind: str, /, **fields: Any) -> Any:
@@ -122,6 +129,7 @@ class _Tables:
         self.codes: dict[tuple[str, int], int] = {}
         self._names = names
         self._positions: dict[Tensor, int] = {}
+        self._weights: dict[object, Tensor] = {}
         self._contents: dict[bytes, int] = {}
 
     def operator(self, operator: Operator) -> Any:
@@ -138,6 +146,9 @@ class _Tables:
         return table
 
     def tensor(self, tensor: Tensor) -> int:
+        if tensor.data is not None and tensor.channel_scales:  # Its scales are too large to repeat for every step.
+            axis, scales = tensor.channel_scales
+            tensor = self._weights.setdefault((self._buffer(tensor.data), tensor.shape, axis, scales.tobytes()), tensor)
         if tensor not in self._positions:
             position = self._positions[tensor] = len(self.tensors)
             node = tensor.producer.node if tensor.producer else "constant"

@@ -19,6 +19,7 @@ from onnxport.targets.litert.graph import Grid, Operator, Tensor, copy, in_float
 from onnxport.targets.litert.options import IoType
 from onnxport.targets.litert.views import View, channels_last
 
+TO_NCHW = Transpose(axes=[0, 3, 1, 2])
 _NHWC = channels_last(4)
 _NCHW = Layout(layout="NCHW")
 _READS_MAPS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool", "Resize")
@@ -110,7 +111,7 @@ def _lies_channels_last(view: View) -> bool:
 def _describe(port: Output, tensor: Tensor, *, is_nhwc: bool) -> None:
     port.shape, port.dtype = list(tensor.shape), "float32" if tensor.grid else tensor.dtype.name
     if is_nhwc:
-        port.postprocess.insert(0, Transpose(axes=[0, 3, 1, 2]))
+        port.postprocess.insert(0, TO_NCHW)
 
 
 def _unsigned(grid: Grid) -> Grid:

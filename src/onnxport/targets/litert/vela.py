@@ -52,7 +52,8 @@ def require_chip(chip: str) -> None:
         )
     if chip not in known:
         raise OnnxportError(
-            f"--chip {chip}: for LiteRT, a chip is one of Arm's Ethos-U NPUs. Other devices need no --chip.",
+            f"--chip {chip}: for LiteRT, a chip is one of Arm's Ethos-U NPUs. Other devices need no --chip. "
+            "For a Coral, export with --precision int8 --io-type uint8, and give the file to edgetpu_compiler.",
             did_you_mean(chip, known, f"Name one of: {', '.join(known)}"),
         )
 
@@ -89,26 +90,26 @@ def compile_with_vela(path: Path, options: LitertOptions, job: Job) -> Compiled:
     arguments = [f"--accelerator-config={options.chip}", f"--output-dir={folder}", "--verbose-performance"]
     with _VELA.start(Path(__file__).with_name("vela_script.py"), job) as call:
         arguments += [*vela_arguments(options.toolkit_option), str(shutil.copy(path, folder / "model.tflite"))]
-        call("compile_file", f"compile for the {options.chip}", arguments=arguments)
+        printed = call("compile_file", f"compile for the {options.chip}", arguments=arguments)
     (folder / "model_vela.tflite").rename(compiled)
     (summary,) = _rows(next(folder.glob("model_summary_*.csv")))
     memory = {name: round(float(summary[f"{name}_memory_used"]) * _KIB) for name in _MEMORIES}
     contents = read_contents(compiled)
+    reasons = dict(re.findall(r"ofm: '([^;\n]*).*'\nReason: (.*)", printed))
     record = EthosU(
         file=compiled.name,
         system_config=summary["system_config"],
         memory_mode=summary["memory_mode"],
         memory={name: size for name, size in memory.items() if size},
-        on_the_cpu=[_on_the_cpu(code, node) for code, node in contents.built_in_operators],
+        on_the_cpu=[_on_the_cpu(code, node, reasons.get(node)) for code, node in contents.built_in_operators],
     )
-    weight_memory = min(contents.constant_bytes, sum(memory.values()))
     cycles, hertz = int(float(summary["cycles_total"])), float(summary["core_clock"])
     cost = Cost(
         basis=f"Vela's estimates for the system {record.system_config}, in the memory mode {record.memory_mode}. They "
         f"leave out the operators on the CPU. {compiled.name} did not run: that needs an Ethos-U.",
         file_size=compiled.stat().st_size,
-        weight_memory=weight_memory,
-        working_memory=sum(memory.values()) - weight_memory,
+        weight_memory=contents.constant_bytes,
+        working_memory=sum(memory.values()) - contents.npu_constant_bytes,
         macs=int(float(summary["nn_macs"])),
         cycles=cycles,
         clock_mhz=round(hertz / 1e6),
@@ -131,10 +132,10 @@ def _heaviest_layers(path: Path) -> list[LayerCost]:
     return [LayerCost(name=name, operator=kind, cycles=count) for (name, kind), count in cycles.most_common(_HEAVIEST)]
 
 
-def _on_the_cpu(code: str, node: str) -> Finding:
+def _on_the_cpu(code: str, node: str, reason: str | None) -> Finding:
     return Finding(
         node=node or None,
         operator=code,
-        problem="Vela leaves it to the CPU, which is much slower.",
+        problem="Vela leaves it to the CPU, which is much slower." + (f' It says: "{reason}".' if reason else ""),
         remedy="Replace it in the model, or end the graph before it with --outputs.",
     )

@@ -21,7 +21,7 @@ from onnxport.targets.litert.graph import (
 )
 from onnxport.targets.litert.operators.windows import pad, padded_shape
 from onnxport.targets.litert.site import Converter, Site
-from onnxport.targets.litert.views import View, aligned
+from onnxport.targets.litert.views import View, aligned, channels_last
 
 
 def take(view: View, parts: Mapping[int, range]) -> View:
@@ -185,7 +185,8 @@ def _depth_to_space(site: Site) -> View:
         blocks = view.reshaped((batch, block, block, depth, height, width)).transposed((0, 3, 4, 1, 5, 2))
     else:
         blocks = view.reshaped((batch, depth, block, block, height, width)).transposed((0, 1, 4, 2, 5, 3))
-    return blocks.arranged((0, 2, 3, 4, 5, 1)).reshaped((batch, depth, height * block, width * block))
+    merged = blocks.arranged((0, 2, 3, 4, 5, 1)).reshaped((batch, depth, height * block, width * block))
+    return merged.arranged(channels_last(4))
 
 
 def _space_to_depth(site: Site) -> View:
