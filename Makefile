@@ -3,8 +3,12 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 LOCK := constraints.txt
 C_PROGRAM := src/onnxport/codegen/c/program
-# Debian's packages, where this user may install them.
-APT_INSTALL = test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -qq -y --no-install-recommends
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+apt_install = { echo "Installing Debian packages: $(1)" && command -v apt-get > /dev/null && $(SUDO) apt-get update -qq && \
+	$(SUDO) apt-get install -qq -y --no-install-recommends $(1) > /dev/null; } || \
+	{ echo "The tests need these packages. Install them with your package manager: $(1)"; exit 1; }
+# py-rattler is the conda project's own library, so conda-forge's packages need no conda on this machine.
+CONDA_INSTALL := $(PIP) install py-rattler==0.28.0 && $(BIN)/python scripts/conda_install.py
 ARM_TOOLS := qemu-user g++-aarch64-linux-gnu g++-arm-linux-gnueabihf
 BOARD_TOOLS := openssh-client openssh-server busybox-static bubblewrap mksh musl
 NCNN_SOURCE := ncnn-1.0.20261020.tar.gz
@@ -13,18 +17,18 @@ NCNN_SHA256 := ad8cdd63e9755cfa8e23b9b6d9ce46156077d80298a89e7c3ba325ffccfca200
 .PHONY: demo setup test sweep fuzz bench lint format lock
 
 demo: .venv/.base
-	$(BIN)/onnxport export examples/embedding.onnx --to onnx --cut-l2-norm --mean 127.5 --std 128 -o out/embedding
-	$(BIN)/onnxport export examples/digits.nemo --to sherpa-onnx --samples examples/digits.flac -o out/digits
-	$(BIN)/python examples/make_lidar.py out/lidar.pth
-	$(BIN)/onnxport export out/lidar.pth --to libspconv --preset kitti -o out/lidar
+	$(BIN)/python examples/draw_signs.py out/streets
+	$(BIN)/onnxport export examples/signs.onnx --to onnx --task detection --precision int8 --samples out/streets/data.yaml -o out/signs
+	@printf '\nOpen this report in a browser:\n%s\n' "$(CURDIR)/out/signs.private/report.html"
 
 setup: .venv/.all
 
-test: setup rknn-toolkit ncnn chromium cmake onnxruntime-c board-tools bytecode
+# Debian's packages come first, so that sudo asks for a password before the long installs.
+test: chromium cmake board-tools setup rknn-toolkit ncnn onnxruntime-c bytecode
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not sweep"
 
 # A few files hold most of the time here, so the workers share tests and not files.
-sweep: setup rknn-toolkit ncnn cmake onnxruntime-c ncnn-c arm-tools board-tools old-systems bytecode
+sweep: cmake arm-tools board-tools setup rknn-toolkit ncnn onnxruntime-c ncnn-c old-systems bytecode
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m sweep
 
 fuzz: setup
@@ -56,44 +60,40 @@ lock:
 bytecode: .venv/.pip
 	$(BIN)/python -m compileall -q src
 
-# onnxruntime's C library and header, which its wheel lacks. ONNXRUNTIME names a copy that is there already.
-onnxruntime-c: .venv/.pip
-	@test -n "$$ONNXRUNTIME" || test -e .venv/onnxruntime-c/lib/libonnxruntime.so || \
-		micromamba create -q -y -p "$(CURDIR)/.venv/onnxruntime-c" -c conda-forge 'onnxruntime-cpp=1.24.2=*cpu' || \
-		{ echo "The tests of C programs need onnxruntime. Install micromamba, or set ONNXRUNTIME to a release."; exit 1; }
+# onnxruntime's C library with its header, which the wheel lacks. ONNXRUNTIME names a copy that is there already.
+onnxruntime-c: $(if $(ONNXRUNTIME),,.venv/onnxruntime-c/lib/libonnxruntime.so)
+
+.venv/onnxruntime-c/lib/libonnxruntime.so: | .venv/.pip
+	$(CONDA_INSTALL) .venv/onnxruntime-c 'onnxruntime-cpp ==1.24.2 *cpu'
 
 chromium:
 	@{ command -v chromium || command -v chromium-browser || command -v google-chrome; } > /dev/null || \
-		{ $(APT_INSTALL) chromium > /dev/null; } || \
-		{ echo "The tests of the report need Chromium on PATH. Install it with your package manager."; exit 1; }
+		$(call apt_install,chromium)
 
 cmake:
-	@{ command -v cmake && command -v c++; } > /dev/null || { $(APT_INSTALL) cmake g++ > /dev/null; } || \
-		{ echo "The tests of the C library need CMake and a C++ compiler. Install them with your package manager."; exit 1; }
+	@{ command -v cmake && command -v c++; } > /dev/null || $(call apt_install,cmake g++)
 
 arm-tools:
 	@{ command -v qemu-aarch64 && command -v qemu-arm && command -v aarch64-linux-gnu-g++ && \
-		command -v arm-linux-gnueabihf-g++; } > /dev/null || { $(APT_INSTALL) $(ARM_TOOLS) > /dev/null; } || \
-		{ echo "The tests for ARM need these Debian packages: $(ARM_TOOLS)"; exit 1; }
+		command -v arm-linux-gnueabihf-g++; } > /dev/null || $(call apt_install,$(ARM_TOOLS))
 
 # The tests start an sshd of their own on 127.0.0.1. BusyBox in bubblewrap is the board.
 # The file in /etc/ssh keeps Debian from also starting a new sshd for the whole network.
 board-tools:
-	@{ command -v ssh && test -x /usr/sbin/sshd && command -v busybox && command -v bwrap && command -v mksh && ls /lib/ld-musl-*; } > /dev/null || \
-		{ { test -x /usr/sbin/sshd || install -D -m 644 /dev/null /etc/ssh/sshd_not_to_be_run; } && \
-		$(APT_INSTALL) $(BOARD_TOOLS) > /dev/null; } || \
-		{ echo "The tests of boards need these Debian packages: $(BOARD_TOOLS)"; exit 1; }
+	@test -x /usr/sbin/sshd || $(SUDO) install -D -m 644 /dev/null /etc/ssh/sshd_not_to_be_run || \
+		{ echo "The tests need these packages. Install them with your package manager: $(BOARD_TOOLS)"; exit 1; }
+	@{ command -v ssh && test -x /usr/sbin/sshd && command -v busybox && command -v bwrap && command -v mksh && \
+		ls /lib/ld-musl-*; } > /dev/null 2>&1 || $(call apt_install,$(BOARD_TOOLS))
 
 # The C libraries of boards that are older than the cross-compilers. OLD_SYSTEMS names a folder that has both.
 # uClibc builds in about three minutes.
 old-systems: $(if $(OLD_SYSTEMS),,.venv/old-systems/glibc .venv/old-systems/uclibc/lib/libc.so.0)
 
 .venv/old-systems/glibc: | .venv/.pip
-	micromamba create -q -y -p "$(CURDIR)/$@" -c conda-forge 'sysroot_linux-aarch64=2.17'
+	$(CONDA_INSTALL) $@ 'sysroot_linux-aarch64 ==2.17'
 
 .venv/old-systems/uclibc/lib/libc.so.0: | .venv/.pip arm-tools
-	@ls /usr/src/uClibc-ng-*.tar.xz > /dev/null 2>&1 || { $(APT_INSTALL) uclibc-source xz-utils > /dev/null; } || \
-		{ echo "The tests for uClibc need Debian's uclibc-source."; exit 1; }
+	@ls /usr/src/uClibc-ng-*.tar.xz > /dev/null 2>&1 || $(call apt_install,uclibc-source xz-utils)
 	mkdir -p .venv/old-systems/uclibc && cd .venv/old-systems/uclibc && \
 		tar -xf /usr/src/uClibc-ng-*.tar.xz --strip-components 1 && \
 		printf '%s\n' TARGET_arm=y CONFIG_ARM_EABI=y ARCH_WANTS_LITTLE_ENDIAN=y UCLIBC_HAS_FPU=y DO_C99_MATH=y \
@@ -126,12 +126,16 @@ ncnn: .venv/.base
 	@test -n "$$ONNXPORT_NCNN_PYTHON" || $(BIN)/onnxport setup ncnn
 
 .venv/.pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2> /dev/null || \
+		{ echo "onnxport needs Python 3.11 or newer. Install it, or name yours: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; }
+	@$(PYTHON) -c 'import ensurepip, venv' 2> /dev/null || \
+		{ echo "$(PYTHON) cannot make a virtual environment. On Debian and Ubuntu: sudo apt install python3-venv"; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(PIP) install "pip>=25.1"
 	touch $@
 
 .venv/.base: .venv/.pip pyproject.toml $(LOCK)
-	$(PIP) install --constraint $(LOCK) --editable ".[sherpa]"
+	$(PIP) install --constraint $(LOCK) --editable .
 	touch $@
 
 # The exact torch version is what lets pip take a CPU build where its indexes offer one.
