@@ -3,6 +3,7 @@
 import json
 import tracemalloc
 from functools import cache
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -22,6 +23,7 @@ from onnxport.core.running import Sample
 from onnxport.formats.bundle import read_manifest
 from onnxport.processing.instance_masks import make_masks
 from onnxport.tasks import find_task
+from onnxport.tasks.detection import head
 from onnxport.tasks.detection.oriented.task import rotated_overlaps
 from onnxport.tasks.parts import Metric
 from programs import DRIVERS, PLAIN, STRICT, make, new_program, python_results, run_c, with_onnxruntime
@@ -194,6 +196,20 @@ def test_the_metadata_is_enough_and_tensors_stay_on_request(built, tmp_path, out
         assert (result.task, result.verdict) == (expected, "passed")
         assert onnxport.verify(tmp_path / "m.onnx", out, samples=photo).verdict == "passed"
     assert_finds_the_shapes(task, out)
+
+
+def test_a_stated_head_is_recognised_once_and_a_later_error_does_not_drop_it(built, tmp_path, out, monkeypatch):
+    model = onnx.load(built(POSE) / "model.onnx")
+    model.metadata_props.add(key="task", value="pose")
+    onnx.save(model, tmp_path / "m.onnx")
+    recognise = Mock(wraps=head.recognise)
+    monkeypatch.setattr(head, "recognise", recognise)
+    assert onnxport.export(tmp_path / "m.onnx", to="onnx", out=out, verify=False).task == POSE
+    assert recognise.call_count == 1
+
+    monkeypatch.setattr(head, "cut_head", Mock(side_effect=OnnxportError("The head cannot be cut.", "")))
+    with pytest.raises(OnnxportError, match="cannot be cut"):
+        onnxport.export(tmp_path / "m.onnx", to="onnx", out=out, precision="fp16", verify=False)
 
 
 def test_a_pillow_image_is_turned_upright_as_its_file_is(built, tmp_path):

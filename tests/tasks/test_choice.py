@@ -183,6 +183,13 @@ def test_neither_the_graph_nor_a_shape_overrules_a_stated_task(tmp_path, out, st
     assert not any("--task segmentation" in advice for advice in result.advice)
 
 
+def test_a_stated_head_that_does_not_fit_leaves_the_shapes_and_the_steps_alone(tmp_path, out):
+    text = "g (float[N,3,H,W] x) => (float[N,5,H,W] y) { y = Conv(x, w) }"
+    result = onnxport.export(stating(tmp_path, "pose", text), to="onnx", out=out, verify=False)
+    assert (result.task, result.inputs[0].shape) == ("tensors", ["N", 3, "H", "W"])
+    assert "shape" not in [step.name for step in result.steps]
+
+
 def test_the_features_of_a_stated_model_may_be_an_embedding(tmp_path, out):
     model = stating(tmp_path, "classify")
     assert onnxport.export(model, to="onnx", out=out, task="embedding", outputs="row").task == "embedding"

@@ -33,7 +33,7 @@ def onnxport() -> None:
 
 
 def main() -> None:
-    gc.set_threshold(200_000)  # A large graph is many small objects that all stay, so collecting often is wasted.
+    gc.set_threshold(500_000)  # The imports make 300,000 objects, and a large graph many more. They all stay.
     try:
         onnxport(prog_name="onnxport")
     finally:

@@ -49,6 +49,8 @@ class Job:
     warnings: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     sample_files: list[Path] = field(default_factory=list)
+    are_recordings: dict[tuple[Path, ...], bool] = field(default_factory=dict)
+    """What `has_recordings` has found, so that a large folder is listed only once for it."""
     private: PrivateText = field(default_factory=PrivateText)
     reads_user_data: bool = False
 
@@ -63,6 +65,16 @@ class Job:
     def unrecorded(self) -> Self:
         """The same job for work on a copy of the model, whose changes and warnings are of no interest."""
         return replace(self, changes=[], warnings=[])
+
+    @contextmanager
+    def forgetting_on_error(self) -> Iterator[None]:
+        """If the block raises, drop the changes, warnings and doubts that it noted."""
+        before = list(self.changes), list(self.warnings), list(self.doubts)
+        try:
+            yield
+        except Exception:
+            self.changes[:], self.warnings[:], self.doubts[:] = before
+            raise
 
     def with_constraints(self, **changes: Any) -> Self:
         return replace(self, constraints=replace(self.constraints, **changes))

@@ -53,6 +53,13 @@ class StreamReader(AudioReader):
 
 def has_recordings(paths: Sequence[Path], job: Job) -> bool:
     """Whether these files, folders and lists hold recordings, and no arrays."""
+    key = tuple(paths)
+    if key not in job.are_recordings:
+        job.are_recordings[key] = _lists_only_recordings(paths, job)
+    return job.are_recordings[key]
+
+
+def _lists_only_recordings(paths: Sequence[Path], job: Job) -> bool:
     with suppress(OnnxportError):
         files = sample_files(paths, (*RECORDING_SUFFIXES, ".npy", ".npz"), job.unrecorded())
         return bool(files) and all(file.suffix.lower() in RECORDING_SUFFIXES for line in files for file in line)

@@ -232,7 +232,9 @@ def _pairs(results: Sequence[SampleResult], key: Key, is_answer: bool) -> Iterat
 def tokens(code: str, language: str) -> list[tuple[str | None, str]]:
     """Split code into pieces, each with its class in the style sheet."""
     found = get_lexer_by_name(language, stripnl=False).get_tokens(code)
-    return [
-        (next((name for kind, name in _CLASSES.items() if is_token_subtype(token, kind)), None), text)
-        for token, text in found
-    ]
+    return [(_class_of(token), text) for token, text in found]
+
+
+@cache
+def _class_of(token: Any) -> str | None:
+    return next((name for kind, name in _CLASSES.items() if is_token_subtype(token, kind)), None)

@@ -73,24 +73,30 @@ def choose_task(model: Model, options: DenseOptions, job: Job, stated: str | Non
 
 
 def with_stated_task(model: Model, options: AnyDense, job: Job) -> AnyDense:
-    """Return the options as if they named the task in the metadata, where that is enough and the outputs fit."""
+    """Return the options as if they named the task in the metadata, where that is enough."""
     head = stated_head(model)
     is_asked_otherwise = options.named_task or options.measure or options.is_cut or options.cut_l2_norm
     if not (head and head.task and head.is_enough and job.constraints.is_export) or is_asked_otherwise:
         return options
     task = find_task(head.task)
     own = options.select(task.options)
-    named = options.model_copy(update={"named_task": NamedTask(task.name, (f"--task {task.name}",), own)})
+    return options.model_copy(update={"named_task": NamedTask(task.name, (f"--task {task.name}",), own)})
+
+
+def fits_named_task(model: Model, options: DenseOptions, job: Job) -> bool:
+    """Whether the model's outputs fit the task that the options name. The model stays as it is."""
+    named = options.named_task
+    assert named
     trial, quiet = model.clone(), replace(job.unrecorded(), doubts=[])
-    try:  # Vendors' forks end such a model at its maps, and keep the metadata.
+    try:
         if options.shape:
             fix_shapes(trial, options.shape, quiet)
         else:
-            task.head.fix_shapes(trial, own, quiet)
-        choose_task(trial, named, quiet)
+            find_task(named.name).head.fix_shapes(trial, named.options, quiet)
+        choose_task(trial, options, quiet)
     except OnnxportError:
-        return options
-    return named
+        return False
+    return True
 
 
 def _adopt(task: Task, model: Model, answers: list[Output], options: DenseOptions, job: Job) -> None:

@@ -14,7 +14,7 @@ from onnxport.core.model import Model, ModelKind
 from onnxport.core.source import ImportedModel, Source
 from onnxport.core.traversal import all_nodes
 from onnxport.errors import OnnxportError
-from onnxport.formats.onnx import looks_like_onnx, read_onnx
+from onnxport.formats.onnx import OnnxFile, looks_like_onnx, read_onnx
 from onnxport.passes.branches import EMPTY_UNFIT_BRANCHES
 from onnxport.passes.constants import attribute, rank_of
 from onnxport.passes.cut import cut
@@ -33,7 +33,7 @@ from onnxport.sources.dense import apply_image_options, load_dense
 from onnxport.sources.onnx.options import OnnxFileOptions
 from onnxport.sources.streams import is_silero, is_stream
 from onnxport.tasks import find_task
-from onnxport.tasks.choice import advised_detection, with_output_shapes, with_stated_task
+from onnxport.tasks.choice import advised_detection, fits_named_task, with_output_shapes, with_stated_task
 
 _PROCESSING_FIELDS = {"kind", "preprocess", "postprocess"}
 
@@ -47,15 +47,31 @@ def _load(path: Path, options: OnnxFileOptions, job: Job) -> ImportedModel:
     require_well_formed(file.model, path)
     is_mended = mend_batch_norms(file.model, job)
     model = Model.of(file.model)
-    details = _Details(opset=file.model.opset_imports.get(""))
-    options = with_stated_task(model, options, job)
+    stated = with_stated_task(model, options, job)
+    if stated is options:
+        return _import(path, file, model, options, job, is_mended=is_mended)
+    untouched = model.clone()
+    try:
+        with job.forgetting_on_error():
+            return _import(path, file, model, stated, job, is_mended=is_mended)
+    except OnnxportError:
+        if fits_named_task(untouched, stated, job):
+            raise
+    # Vendors' forks end such a model at its maps, and keep the metadata.
+    return _import(path, file, untouched, options, job, is_mended=is_mended)
+
+
+def _import(
+    path: Path, file: OnnxFile, model: Model, options: OnnxFileOptions, job: Job, *, is_mended: bool
+) -> ImportedModel:
+    details = _Details(opset=model.onnx.opset_imports.get(""))
     if options.is_cut:
         job.record("cut", cut(model, options.inputs, options.cut_outputs, job))
 
     reference = None
     if job.verifies or job.data.samples or job.data.calibration:  # Samples alone are for calibration.
         # Only a copy can start or end at inner tensors, or be given an IR version that onnxruntime reads.
-        as_given = not options.is_cut and not is_mended and file.model.ir_version <= NEWEST_IR_VERSION
+        as_given = not options.is_cut and not is_mended and model.onnx.ir_version <= NEWEST_IR_VERSION
         reference = ort_runner(file.path) if as_given else scratch_runner(model.onnx, job)
 
     if not options.shape and (task := options.named_task):

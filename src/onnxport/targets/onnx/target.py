@@ -17,7 +17,6 @@ from onnxport.passes.standard import check_rewrite_options, set_metadata, standa
 from onnxport.precision import Precision
 from onnxport.targets.onnx.files import write_bundle
 from onnxport.targets.onnx.options import OnnxOptions
-from onnxport.targets.onnx.quantization import quantization_plan
 from onnxport.targets.onnx_file import LIBRARY, ONNXRUNTIME_CODE, load_onnx
 
 
@@ -47,6 +46,8 @@ class Onnx(Target[OnnxOptions]):
         return write_bundle(model.graphs, model.measured(), options.name, job, folder)
 
     def quantization_plan(self, model: Model, options: OnnxOptions, job: Job) -> QuantizationPlan:
+        from onnxport.targets.onnx.quantization import quantization_plan  # An export in fp32 does without it.
+
         if not model.is_one_graph:
             raise OnnxportError("A model of several networks is built only in fp32.", "Leave out --precision.")
         return quantization_plan(model, options, job)

@@ -111,6 +111,7 @@ class _Wiring:
             if attribute.type == ir.AttributeType.GRAPH
         }
         self._numbers = count()
+        self._flat_shapes: dict[ir.Graph, ir.Value] = {}
 
     def reading(self, site: Site, node: ir.Node) -> ir.Value:
         """Add a site's reading, and return it as a value of the main graph. `node` is the copy of the site's node."""
@@ -192,4 +193,6 @@ class _Wiring:
         return value if value.dtype == _FLOAT else self._add(graph, "Cast", value, to=_FLOAT)
 
     def _flat(self, graph: ir.Graph, value: ir.Value) -> ir.Value:
-        return self._add(graph, "Reshape", value, self._constant(graph, np.array([-1])))
+        if graph not in self._flat_shapes:
+            self._flat_shapes[graph] = self._constant(graph, np.array([-1]))
+        return self._add(graph, "Reshape", value, self._flat_shapes[graph])
