@@ -34,7 +34,7 @@ sweep: cmake arm-tools board-tools setup rknn-toolkit ncnn onnxruntime-c ncnn-c 
 fuzz: setup
 	ONNXPORT_FUZZ=30 $(BIN)/python -m pytest -m fuzz --timeout 0
 
-bench: setup rknn-toolkit .venv/peers
+bench: setup rknn-toolkit .venv/peers bytecode
 	$(BIN)/python -m benchmarks $(ONLY)
 
 lint: setup
@@ -56,7 +56,7 @@ lock:
 	mv $(LOCK).new $(LOCK)
 
 .PHONY: rknn-toolkit ncnn chromium cmake onnxruntime-c ncnn-c arm-tools board-tools old-systems bytecode
-# Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the package again.
+# Where PYTHONDONTWRITEBYTECODE is set, each process of a test or a benchmark would compile the package again.
 bytecode: .venv/.pip
 	$(BIN)/python -m compileall -q src
 

@@ -13,6 +13,11 @@ from benchmarks.harness import RUNS
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 NAMES = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+HEAD = f"""# Benchmarks
+
+`make bench` writes this page. Unless stated otherwise, a figure is the median wall time of {RUNS} whole processes, with
+their peak memory. All tools use the library versions in `constraints.txt`. Trust the ratios more than the seconds.
+"""
 
 
 def hardware() -> str:
@@ -37,12 +42,7 @@ def main(wanted: list[str]) -> None:
 def write(name: str, section: str) -> None:
     parts = re.split(r"<!-- (\w+) -->\n", PAGE.read_text()) if PAGE.exists() else [""]
     sections = dict(zip(parts[1::2], parts[2::2], strict=True)) | {name: section}
-    head = (
-        "# Benchmarks\n\n`make bench` writes this page. Tools run side by side in one run, and the ratios matter more "
-        f"than the seconds.\nUnless a section says otherwise, a figure is the median wall time of {RUNS} whole "
-        "processes, imports included, with their\nhighest peak memory.\n"
-    )
-    PAGE.write_text(head + "".join(f"\n<!-- {key} -->\n{sections[key].strip()}\n" for key in sorted(sections)))
+    PAGE.write_text(HEAD + "".join(f"\n<!-- {key} -->\n{sections[key].strip()}\n" for key in sorted(sections)))
 
 
 main(sys.argv[1:])

@@ -92,9 +92,7 @@ def run(folder: Path) -> str:
     rows = [row(Path(os.environ["ONNXPORT_TEST_DATA"]), threshold, folder) for threshold in (0.25, 0.001)]
     return f"""## YOLOv8's decoding in C
 
-From YOLOv8n's six int8 maps at 640x640 to its boxes: dequantisation, the head, decoding, NMS and the way back to the
-picture. The C is that of `onnxport code`, with its Makefile's flags, and gives the same boxes. It compares the stored
-integers with the threshold first, where NumPy decodes every cell. Each figure is the mean over {_PHOTOS} COCO photos of
-the median of {_REPEATS} runs in one process.
+From YOLOv8n's int8 outputs at 640x640 to boxes, NMS included. The C of `onnxport code` gives the same boxes as NumPy,
+but skips cells below the threshold. Median of {_REPEATS} runs in one process, averaged over {_PHOTOS} COCO photos.
 
 {table(["Score threshold", "Boxes", "NumPy", "C", "C is faster by"], rows)}"""

@@ -115,14 +115,10 @@ def run(folder: Path) -> str:
     headings = ["NV12 frame", "Letterbox", "OpenCV", "One pass", "Faster by", "With `ONNXPORT_NO_SIMD`", "Allocations"]
     return f"""## A camera's frame in C
 
-From an NV12 frame with padded rows to a letterbox, on one thread. OpenCV {cv2.__version__} runs `cvtColor`, `resize`
-and `copyMakeBorder` into buffers that exist already, and `blobFromImage` for float32. The one pass is that of
-[the C library](c-library.md#frames), with its Makefile's flags. The two differ by at most 2 levels of 255. Each
-figure is the median CPU time of {_ROUNDS} rounds over {_FRAMES} frames, with the tools taking turns. Allocations are
-those of the one pass after its first frame.
+[The C library](c-library.md) letterboxes an NV12 frame in one pass. OpenCV {cv2.__version__} runs `cvtColor`,
+`resize`, `copyMakeBorder` and, for float32, `blobFromImage`. They differ by at most 2 levels of 255. Median CPU time of
+{_ROUNDS} rounds over {_FRAMES} frames, on one thread. Allocations are counted after the first frame.
 
 {table(headings, rows)}
 
-From 1920 to 640 pixels, each pixel of the result lies exactly on one of the frame, so the pass reads only that one.
-The other sizes blend four. From 1280 to 640 that is every pixel of the frame, so the pass saves no conversion there.
-No ARM processor was measured."""
+1920 to 640 is a lucky size: it needs no interpolation."""

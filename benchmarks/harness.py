@@ -62,7 +62,7 @@ def python(code: str, *arguments: object) -> list[object]:
 
 def measure(command: Sequence[object], runs: int = RUNS, before: Callable[[], object] | None = None) -> Cost:
     """The median time and the highest peak memory of a command. `before` is not timed."""
-    rows, output = [], ""
+    costs = []
     for _ in range(runs):
         if before:
             before()
@@ -72,16 +72,20 @@ def measure(command: Sequence[object], runs: int = RUNS, before: Callable[[], ob
             )
             if done.returncode:
                 raise RuntimeError(f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-            rows.append([float(number) for number in report.read().split()])
-            output = done.stdout
-    seconds, cpu_seconds, mebibytes = zip(*rows, strict=True)
-    return Cost(statistics.median(seconds), statistics.median(cpu_seconds), max(mebibytes), output)
+            costs.append(Cost(*map(float, report.read().split()), done.stdout))
+    return _typical(costs)
 
 
-def in_turn(*commands: Sequence[object], runs: int = 7) -> list[float]:
-    """The median seconds of each, run in turn so that a slow spell of the machine falls on all."""
-    rounds = [[measure(command, 1).seconds for command in commands] for _ in range(runs)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+def in_turn(*commands: Sequence[object], runs: int = RUNS) -> list[Cost]:
+    """Like `measure` for each command, but they take turns, so that a slow spell of the machine falls on all."""
+    rounds = [[measure(command, 1) for command in commands] for _ in range(runs)]
+    return [_typical(costs) for costs in zip(*rounds, strict=True)]
+
+
+def _typical(costs: Sequence[Cost]) -> Cost:
+    seconds = statistics.median(cost.seconds for cost in costs)
+    cpu_seconds = statistics.median(cost.cpu_seconds for cost in costs)
+    return Cost(seconds, cpu_seconds, max(cost.mebibytes for cost in costs), costs[-1].output)
 
 
 def beside_the_limit(job: str, command: Sequence[object], source: Path, out: Path) -> list[list[object]]:

@@ -64,18 +64,16 @@ def run(folder: Path) -> str:
     )
     return f"""## Large ONNX files
 
-A 1.2 GB model of 216 nodes with inline weights, without verification. onnxport also hashes the source and the result.
-The peers run in an environment without torch, which some of them would import.
+A 1.2 GB model of 216 nodes, with `--no-verify`.
 
 {table(["Job", "onnxport", "Fastest peer", "Time ratio"], rows)}
 
-The limit is the slower of one SHA-256 pass and `cp` with `sync`, and the ratio leaves out our start-up, which is the
-export of a tiny model. The result is hashed as it is written. The source is hashed on another core, in a read of its
-own: its weights are copied in the order of the graph, and a hash needs the order of the file. onnxport does not `sync`.
+An export must hash and copy the weights. Its ratio to that limit is `(onnxport - start-up) / max(SHA-256, cp)`.
+Start-up is the export of a tiny model. onnxport does not `sync`.
 
 {table(LIMIT_HEADINGS, limit)}
 
-Simplified and verified, in one run each:
+Simplified and verified, one run each:
 
 {table(["Model", "onnxport", "1.5 times the model plus 500 MiB"], checked)}"""
 

@@ -47,15 +47,14 @@ def run(folder: Path) -> str:
         memory = "" if way == "products" else f"{costs[way].mebibytes:,.0f} MiB"
         rows.append([_WAYS[way], f"{wall:.2f} s", f"{cpu:.2f} s", *ratios, memory, error])
     source = "a 10-sweep nuScenes frame" if frame.exists() else "a generated scene"
-    return (
-        "## Sparse LiDAR backbone\n\n"
-        f"VoxelResBackBone8x with random weights, in fp32, on {source} of {len(feeds['voxel_coords']):,} voxels, from "
-        f"voxels to the dense map. Each figure is the median of {RUNS} runs in a process of its own, with BatchNorm "
-        "folded in. spconv has one thread because its CPU path gives wrong sums on more. "
-        "onnxport's two have every core.\n\n"
-        + table(["", "Time", "CPU time", "To spconv", "To the products", "Peak memory", "Relative L2"], rows)
-        + f"\n\nIn onnxruntime's profile, the standard graph spends its time in: {_operator_shares(folder, feeds)}."
-    )
+    return f"""## Sparse LiDAR backbone
+
+VoxelResBackBone8x with random weights, in fp32, on {source} of {len(feeds["voxel_coords"]):,} voxels.
+Times are for inference only. spconv has one thread, because its sums are wrong on more. onnxport uses all cores.
+
+{table(["", "Time", "CPU time", "To spconv", "To the products", "Peak memory", "Relative L2"], rows)}
+
+The standard graph's slowest operators: {_operator_shares(folder, feeds)}."""
 
 
 def _operator_shares(folder: Path, feeds: dict) -> str:

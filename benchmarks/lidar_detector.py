@@ -98,16 +98,15 @@ def run(folder: Path) -> str:
         [_STAGES[stage], f"{seconds * 1000:,.0f} ms", f"{seconds / total:.3f}", f"{mebibytes:,.0f} MiB"]
         for stage, (seconds, mebibytes) in figures.items()
     ]
-    known, host = np.load(folder / "known.npz"), sum(figures[stage][0] for stage in _HOST) / total
+    known = np.load(folder / "known.npz")
     source = "a 10-sweep nuScenes frame" if frame.exists() else "a generated scene"
-    return (
-        "## LiDAR detector, from points to boxes\n\n"
-        f"A full-size CenterPoint with random weights, in fp32 in onnxruntime, on {source} of {len(cloud):,} points. "
-        f"It has no score threshold, so NMS takes {len(known['candidates']):,} boxes and keeps "
-        f"{len(known['detections']):,}. Each time is the median of {RUNS} runs in a process of its own. The memory is "
-        "that process's peak for a network, and what NumPy allocates for a processing step. "
-        f"The processing steps take {host:.3f} of the time.\n\n" + table(["Stage", "Time", "Share", "Memory"], rows)
-    )
+    return f"""## LiDAR detector, from points to boxes
+
+A full-size CenterPoint with random weights, in fp32 in onnxruntime, on {source} of {len(cloud):,} points.
+NMS keeps {len(known["detections"]):,} of {len(known["candidates"]):,} boxes. Times leave out loading.
+For a host step, the memory is what NumPy allocates.
+
+{table(["Stage", "Time", "Share", "Memory"], rows)}"""
 
 
 def time_one(stage: str, folder: str) -> None:

@@ -68,12 +68,8 @@ def run(folder: Path) -> str:
             rows.append([f"{name}, {count:,}", job, cost, f"{bare:.1f} s", f"{(cost.seconds - start_up) / bare:.2f}"])
     return f"""## Many photos
 
-COCO photos, repeated to the number given, in one run each. An export runs the source once, and the result with
-onnxruntime's optimiser off and on. `eval` runs it with the optimiser off. The bare inference is those runs alone, on
-all cores, with the input ready. The ratio leaves out the time of an unverified export. What lies above 1 is the
-decoding and resizing of the photos, the decoding of the boxes and the mAP, so it weighs most with the smallest model.
-For the detectors, `eval` also tries other preparations on up to 256 photos. ResNet-18's labels are its own answers,
-which leaves nothing to try.
+COCO photos, one run each. An export runs each photo three times, and `eval` once. Bare inference is those runs alone.
+The ratio is `(onnxport - unverified export) / bare inference`. The rest is reading photos, decoding boxes and scoring.
+For a detector, `eval` also tries other preprocessing on up to 256 photos.
 
-{table(["Model, photos", "Job", "onnxport", "Bare inference", "Ratio"], rows)}
-"""
+{table(["Model, photos", "Job", "onnxport", "Bare inference", "Ratio"], rows)}"""

@@ -81,15 +81,20 @@ def run(folder: Path) -> str:
         ["Audio", "Pairs", "onnxport's encoder", "NeMo's", "NeMo's time over ours", "Largest difference"],
         speeds(ours, theirs),
     )
-    return (
-        "## NeMo to sherpa-onnx\n\n"
-        f"A TDT model with the dimensions of parakeet-tdt-0.6b-v3 and random weights ({model.stat().st_size / 1e9:.2f} "
-        "GB), exported with `--no-verify`. NeMo restores it, exports the three graphs, and gathers the encoder's "
-        "weights while adding metadata, in one run. onnxport also hashes the source and the bundle.\n\n"
-        f"{exports}\n\nBeside the limit, as for [large ONNX files](#large-onnx-files):\n\n{limit}\n\n"
-        "Both encoders in onnxruntime, in turn on one thread. The times are median CPU times, and the ratio is the "
-        f"median over the pairs of runs.\n\n{encoders}"
-    )
+    return f"""## NeMo to sherpa-onnx
+
+A model of parakeet-tdt-0.6b-v3's size ({model.stat().st_size / 1e9:.2f} GB) with random weights, with `--no-verify`.
+NeMo loads it, exports three graphs and adds metadata. The last two rows are one run each.
+
+{exports}
+
+Against [the limit](#large-onnx-files):
+
+{limit}
+
+The exported encoders in onnxruntime, in median CPU time on one thread:
+
+{encoders}"""
 
 
 def speeds(*bundles: Path) -> list[list[str]]:

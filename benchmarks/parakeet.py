@@ -47,14 +47,13 @@ def run(folder: Path) -> str:
         against = [f"{low:+.4f} to {high:+.4f}", errors(heard["fp32"], name).sum()] if name != "fp32" else ["", ""]
         rows.append([f"`{name}`", f"{size / 1e6:,.0f} MB", f"{rate:.4f}", *against])
     headings = ["Build", "Size", "Word error rate", "Its rise over fp32, 95% interval", "Words unlike fp32's"]
-    return (
-        "## Parakeet on its published weights\n\n"
-        f"nvidia/parakeet-tdt-0.6b-v3 in sherpa-onnx, on {len(clips)} clips of Google's FLEURS in five languages, "
-        f"with {lengths.sum():,} words. "
-        "Numbers count as they are written. No build was calibrated, and the interval comes from drawing the clips "
-        "again. onnxruntime's `quantize_dynamic` got our fp32 graphs, with the settings of sherpa-onnx's own script."
-        f"\n\n{table(headings, rows)}"
-    )
+    return f"""## Parakeet on its published weights
+
+nvidia/parakeet-tdt-0.6b-v3 in sherpa-onnx, without calibration, on {len(clips)} clips of Google's FLEURS
+(five languages, {lengths.sum():,} words). Numbers are not normalised. The interval is a bootstrap over the clips.
+onnxruntime's `quantize_dynamic` has the settings of sherpa-onnx's own script.
+
+{table(headings, rows)}"""
 
 
 def quantize_with_onnxruntime(fp32: Path, int8: Path, out: Path) -> Path:

@@ -20,10 +20,10 @@ def run(folder: Path) -> str:
     verified = measure([*export, "--samples", speech / "fleurs/fleurs-en-000.ogg"], runs=1)
     shutil.rmtree(out)
     size = weights.stat().st_size
-    return (
-        "## Exporting parakeet\n\n"
-        f"nvidia/parakeet-tdt-0.6b-v3 ({size / 1e9:.2f} GB) from the download cache, with `--no-verify`, beside the "
-        f"limit for [large ONNX files](#large-onnx-files):\n\n{limit}\n\nVerified on one clip of 11 s, it takes "
-        f"{verified} ({verified.mebibytes * 2**20 / size:.2f} times the weights), and {verified.cpu_seconds:.0f} s of "
-        "CPU time."
-    )
+    return f"""## Exporting parakeet
+
+nvidia/parakeet-tdt-0.6b-v3 ({size / 1e9:.2f} GB) with `--no-verify`, against [the limit](#large-onnx-files):
+
+{limit}
+
+Verified on one clip of 11 s: {verified} ({verified.mebibytes * 2**20 / size:.2f} times the weights)."""

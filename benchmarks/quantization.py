@@ -146,18 +146,16 @@ def section(rows: list[Row]) -> str:
     headings = ["Model", "Float", "onnxport", "M cycles", "Toolkit", "M cycles", "NNCF", "Ratio"]
     return f"""## int8
 
-Each cell has the agreement with the float model (for a classifier, the plain share of the same top-1) and, where there
-are labels, the accuracy. onnxport's `int8` and the toolkit's quick calibration (`int8-toolkit`) ran in Rockchip's
-simulator for the rk3588. NNCF has one scale for each tensor, as an NPU needs, and ran in onnxruntime. It leaves some
-tensors in float that an NPU rounds. The ratio is our disagreement (1 minus the agreement) over that of the better peer.
+A cell is `agreement with the float model, accuracy`. A classifier's agreement is the share of equal top-1 answers.
+onnxport and Rockchip's quick calibration (`int8-toolkit`) ran in the RK3588 simulator. NNCF ran in onnxruntime, with
+one scale for each tensor, and keeps some tensors in float. The ratio is `(1 - ours) / (1 - better peer)`.
 Its geometric mean is **{np.exp(np.mean(np.log([each.ratio for each in rows]))):.2f}**.
 
 {table(headings, cells)}
 
-All three calibrate on the same samples, and are tested on others. The detectors and DeepLabV3 have 64 and 64 photos of
-COCO val2017, which people labelled for the COCO Consortium. The classifiers have 100 and 300 of ImageNet, and
-MobileFaceNet has 100 and 300 of the Olivetti faces. On 64 photos, 0.015 of mAP is within the noise.
-The quantiser was developed on the first four models. The YOLOv8n and YOLO26n files once had 8-bit weights."""
+All tools get the same calibration and test samples: 64 and 64 photos of COCO val2017, or 100 and 300 of ImageNet
+(classifiers) or the Olivetti faces (MobileFaceNet). On 64 photos, 0.015 of mAP is noise. The quantiser was developed on
+the first four models. The YOLOv8n and YOLO26n weights were restored from int8, which favours all tools."""
 
 
 def run(folder: Path) -> str:

@@ -38,10 +38,7 @@ def run(folder: Path) -> str:
             rows.append([name, chip, f"{ours:.1f} ms", f"{theirs:.1f} ms", f"{theirs / ours:.2f}"])
     return f"""## Estimated time on Rockchip's NPUs
 
-The estimate in `cost`, at 1 GHz, beside the frame rates in the README of airockchip/rknn_model_zoo. Those are for int8
-on one NPU core at its highest clock, without the work before and after the model. The classifiers here are timm's with
-random weights at 224x224. The detectors are stock files at 640x640 with the head cut by onnxport, where Rockchip
-exports them from its own forks. So the networks are alike, and the files are not the same.
+The compiler's cycles at 1 GHz, beside the int8 times that airockchip/rknn_model_zoo publishes for one NPU core.
+Our files are similar, but not Rockchip's: timm's classifiers at 224x224, and stock detectors at 640x640.
 
-{table(["Network", "Chip", "Our estimate", "Rockchip's board", "Board / estimate"], rows)}
-"""
+{table(["Network", "Chip", "Our estimate", "Rockchip's board", "Board / estimate"], rows)}"""

@@ -51,12 +51,11 @@ def run(folder: Path) -> str:
         )
     return f"""## The cost of verification, and growth
 
-One run each, on generated inputs. A small model can exceed the allowance of 1.5 times its size plus 500 MiB: on routes
-that load Rockchip's toolkit or torch, and when a LiDAR backbone's standard graph runs in onnxruntime.
+One run each, on generated inputs.
 
 {table(["Export", "`--no-verify`", "Verified"], costs)}
 
-Ten times the work must take at most ten times as much. Start-up is included.
+With ten times the work:
 
 {table(["Size", "Cost", "At ten times", "Time ratio", "Memory ratio"], growth)}"""
 

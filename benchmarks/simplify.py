@@ -33,8 +33,8 @@ def run(folder: Path) -> str:
         rows.append([name, *map(_nodes, (path, ours, theirs)), f"{_speed_ratio(ours, theirs, _FEEDS.get(name)):.2f}"])
     return f"""## Simplification
 
-Nodes, subgraphs included. The last column is the median time of our result over that of onnxslim's, run in turn in
-onnxruntime with its default optimiser on one thread. The first models are those in `ONNXPORT_TEST_DATA`.
+Node counts. The ratio is the median run time of our result over onnxslim's, in onnxruntime with its optimiser on, on
+one thread.
 
 {table(["Model", "Source", "onnxport", "onnxslim", "Run time ratio"], rows)}"""
 

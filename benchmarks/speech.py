@@ -4,7 +4,7 @@ from pathlib import Path
 
 import soundfile
 
-from benchmarks.harness import RUNS, measure, onnxport, table
+from benchmarks.harness import in_turn, measure, onnxport, table
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 MODEL, CLIP = EXAMPLES / "digits.nemo", EXAMPLES / "digits.flac"
@@ -13,8 +13,7 @@ MODEL, CLIP = EXAMPLES / "digits.nemo", EXAMPLES / "digits.flac"
 def run(folder: Path) -> str:
     export = onnxport("export", MODEL, "--to", "sherpa-onnx", "-o", folder / "out", "--samples", CLIP)
     commands = [[*export[:-2], "--no-verify"], export, [*export, "--verify-with", "nemo"]]
-    rounds = [[measure(command, runs=1) for command in commands] for _ in range(RUNS)]  # In turn, under the same load.
-    bare, *verified = (sorted(each, key=lambda cost: cost.seconds)[RUNS // 2] for each in zip(*rounds, strict=True))
+    bare, *verified = in_turn(*commands)
     costs = dict(zip(("NumPy", "NeMo"), verified, strict=True))
     references = table(
         ["Reference", "Export", "Time, against NeMo", "Time beyond `--no-verify`, against NeMo"],
@@ -32,12 +31,15 @@ def run(folder: Path) -> str:
         [f"{minutes} min", measure(onnxport("run", folder / "out", repeated(folder / "long.wav", minutes)), runs=1)]
         for minutes in (1, 10, 60)
     ]
-    return (
-        "## Verifying and running a speech model\n\n"
-        f"The speech export of `make demo`, which takes {bare} with `--no-verify`.\n\n{references}\n\n"
-        "`run` on a long recording, once each. The memory is that of the larger of two processes: onnxport's, and the "
-        f"one that holds sherpa-onnx.\n\n{table(['Recording', '`run`'], lengths)}"
-    )
+    return f"""## Verifying and running a speech model
+
+`examples/digits.nemo`, verified against each reference. With `--no-verify` it takes {bare}.
+
+{references}
+
+One run each. `run` has two processes, and the memory is that of the larger.
+
+{table(["Recording", "`run`"], lengths)}"""
 
 
 def repeated(path: Path, minutes: int) -> Path:

@@ -126,15 +126,14 @@ def section(found: dict[str, list[Build]]) -> str:
         rows.append([name, task, f"{find_task(task).measure.default_threshold:g}", ", ".join(map(cell, ladder))])
     return f"""## Agreement and accuracy
 
-The default thresholds come from this table. Each model gets more and more noise on its weights, until it has lost
-{_LAST_DROP:g} of accuracy. An entry is `agreement: loss`. Against the default threshold, a plain
-entry is `passed`, an *italic* one is `inconclusive`, and a **bold** one is `failed`. An embedding's loss is that of
-rank-1, or of the true accept rate at 0.1% false accepts if that is larger.
+The default thresholds come from this table. We add more and more noise to the weights, until the model loses
+{_LAST_DROP:g} of accuracy. An entry is `agreement: loss`. Plain is `passed`, *italic* is `inconclusive`, and **bold**
+is `failed`. An embedding's loss is the larger of those in rank-1 and in true accepts at 0.1% false accepts.
 
 {table(["Model", "Task", "Default", "Builds"], rows)}
 
-The samples are 400 photos of ImageNet, 128 of COCO val2017 (100 for the masks), the 400 Olivetti faces and 32 clips of
-LJ Speech, with the labels that their makers published. On so few, a loss is itself uncertain by 0.01 to 0.03."""
+Samples: 400 photos of ImageNet, 128 of COCO val2017 (100 with masks), 400 Olivetti faces and 32 clips of LJ Speech,
+with their makers' labels. A loss is uncertain by 0.01 to 0.03."""
 
 
 def run(folder: Path) -> str:

@@ -78,14 +78,13 @@ def run(folder: Path) -> str:
         for name, (out, cost, *rates) in results.items()
     ]
     headings = ["Export", "Time and memory", "Time, against onnxport", "Memory", "Size", "WER, English", "WER, German"]
-    return (
-        "## Whisper to sherpa-onnx\n\n"
-        "openai/whisper-tiny from the download cache, with `--no-verify`. onnxport's word error rates are from `eval`, "
-        "in sherpa-onnx, which finds the language itself. `torch.onnx.export` ran once. Its graphs have no cache and "
-        "do not load in sherpa-onnx, so a greedy loop in onnxruntime decodes them, with transformers' processor. "
-        "The recordings are 32 clips of Keith Ito's LJ Speech, and 10 German ones of Google's FLEURS. Numbers count "
-        f"as they are written.\n\n{table(headings, rows)}"
-    )
+    return f"""## Whisper to sherpa-onnx
+
+openai/whisper-tiny with `--no-verify`. The word error rate (WER) is on 32 clips of Keith Ito's LJ Speech and 10 German
+clips of Google's FLEURS. Numbers are not normalised. `torch.onnx.export` ran once. Its files do not load in
+sherpa-onnx, so a greedy loop in onnxruntime decodes them.
+
+{table(headings, rows)}"""
 
 
 def size(folder: Path) -> str:
