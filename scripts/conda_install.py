@@ -1,6 +1,7 @@
 """Installs conda-forge's packages into a folder, on a machine without conda: conda_install.py FOLDER SPEC..."""
 
 import asyncio
+import os
 import sys
 
 from rattler import VirtualPackage, install, solve
@@ -12,3 +13,4 @@ async def main(folder: str, *specs: str) -> None:
 
 
 asyncio.run(main(*sys.argv[1:]))
+os._exit(0)  # The threads of py-rattler can crash Python while it shuts down.
