@@ -80,7 +80,7 @@ arm-tools:
 # The tests start an sshd of their own on 127.0.0.1. BusyBox in bubblewrap is the board.
 # The file in /etc/ssh keeps Debian from also starting a new sshd for the whole network.
 board-tools:
-	@test -x /usr/sbin/sshd || $(SUDO) install -D -m 644 /dev/null /etc/ssh/sshd_not_to_be_run || \
+	@test -x /usr/sbin/sshd || ! command -v apt-get > /dev/null || $(SUDO) install -D -m 644 /dev/null /etc/ssh/sshd_not_to_be_run || \
 		{ echo "The tests need these packages. Install them with your package manager: $(BOARD_TOOLS)"; exit 1; }
 	@{ command -v ssh && test -x /usr/sbin/sshd && command -v busybox && command -v bwrap && command -v mksh && \
 		ls /lib/ld-musl-*; } > /dev/null 2>&1 || $(call apt_install,$(BOARD_TOOLS))
