@@ -61,7 +61,7 @@ def run(folder: Path) -> str:
         rows.append([job, f"{ours.seconds:.2f} s", f"{name}: {peer.seconds:.2f} s", *ratios])
     return f"""## Small jobs
 
-All tools share one environment without torch. Median of {_RUNS} runs. onnxport verifies with 32 inferences and writes a
+All tools share one environment without torch. Median of {_RUNS} runs. onnxport runs over 30 inferences and writes a
 report. `onnxslim --model-check` runs 2, and writes none.
 
 {table(["Job", "onnxport", "Peer", "Time ratio", "CPU time ratio"], rows)}"""
