@@ -34,7 +34,7 @@ sweep: cmake arm-tools board-tools setup rknn-toolkit ncnn onnxruntime-c ncnn-c 
 fuzz: setup
 	ONNXPORT_FUZZ=30 $(BIN)/python -m pytest -m fuzz --timeout 0
 
-bench: setup rknn-toolkit .venv/peers bytecode
+bench: setup rknn-toolkit .venv/peers .venv/onnx2tf/bin/onnx2tf .venv/ai-edge-quantizer/.ready bytecode
 	$(BIN)/python -m benchmarks $(ONLY)
 
 lint: setup
@@ -148,4 +148,14 @@ ncnn: .venv/.base
 	$(PYTHON) -m venv $@
 	$@/bin/pip install --quiet --constraint $(LOCK) onnxruntime onnxscript onnxslim \
 		onnxsim==0.8.1 polygraphy==0.53.6 onnx-graphsurgeon==0.6.1
+	touch $@
+
+# Each of these two pins a LiteRT of its own, and onnx2tf needs Python 3.12.
+.venv/onnx2tf/bin/onnx2tf: | .venv/.pip
+	$(CONDA_INSTALL) .venv/onnx2tf 'python 3.12.*' pip
+	.venv/onnx2tf/bin/python -m pip install --quiet onnx2tf==2.6.9
+
+.venv/ai-edge-quantizer/.ready: | .venv/.pip
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet ai-edge-quantizer==0.10.0
 	touch $@

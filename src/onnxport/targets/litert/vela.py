@@ -73,8 +73,8 @@ def vela_arguments(settings: Mapping[str, str]) -> list[str]:
 
 
 def _cause(text: str, log: str) -> str:
-    """Vela prints its errors, and returns a number."""
-    errors = re.findall(r"^.*\berror: (.*)", log.partition("Traceback")[0], re.MULTILINE | re.IGNORECASE)
+    """Vela prints its error, and ends with a number. Our worker's own traceback comes last."""
+    errors = re.findall(r"^.*[Ee]rror: (.*?)'?$", log.rpartition("Traceback")[0], re.MULTILINE)
     return errors[-1] if errors else text
 
 

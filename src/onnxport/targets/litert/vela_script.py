@@ -1,19 +1,14 @@
 """Runs as a worker that compiles."""
 
-from contextlib import redirect_stdout
-from io import StringIO
-
-from ethosu.vela.vela import main
+import subprocess
+import sys
 
 
 def compile_file(arguments: list[str]) -> str:
-    """Return what Vela has printed."""
-    with redirect_stdout(StringIO()) as printed:
-        try:
-            status = main(arguments)
-        except SystemExit as end:  # An option that it does not take.
-            status = end.code
-    print(printed.getvalue())
-    if status:
-        raise RuntimeError(f"It ended with the status {status}")
-    return printed.getvalue()
+    """Return what Vela has printed. Its C++ core prints past Python's own streams."""
+    command = [sys.executable, "-m", "ethosu.vela", *arguments]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", check=False)
+    print(done.stdout)
+    if done.returncode:
+        raise RuntimeError(f"It ended with the status {done.returncode}")
+    return done.stdout
