@@ -200,6 +200,13 @@ def test_any_chain_of_reshapes_and_transposes_keeps_its_values(tmp_path):
         )
 
 
+def test_an_int8_input_that_is_also_an_output(tmp_path):
+    text = "g (float[2,3] x) => (a, b) { a = Identity(x)  b = Tanh(x) }"
+    x = weights(2, 3)
+    lite = to_lite(save(tmp_path / "m.onnx", text), [[x]], io_type="int8")
+    np.testing.assert_allclose(lite.run(x, xnnpack=True), [x, np.tanh(x)], atol=0.02)
+
+
 def test_outputs_that_are_an_input_a_constant_or_each_other(tmp_path):
     text = "g (float[2,3] x) => (a, b, c, d) { a = Identity(x)  b = Relu(x)  c = Identity(b)  d = Identity(k) }"
     source, x = save(tmp_path / "m.onnx", text, k=weights(4)), weights(2, 3)

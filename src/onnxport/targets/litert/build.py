@@ -54,7 +54,7 @@ def build(model: Model, options: LitertOptions, job: Job, precision: Precision, 
         integer_ports=ports.in_integers,
     )
     if precision is Precision.INT8:
-        details.float_nodes = list({str(operator.node): None for operator in float_operators(outputs) if operator.node})
+        details.float_nodes = list(dict.fromkeys(each.node or each.code for each in float_operators(outputs)))
     artifacts = Artifacts(
         Program.chain({path.name: ports.interface}),
         path.name,

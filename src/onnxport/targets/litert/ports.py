@@ -51,12 +51,15 @@ class Ports:
             view = converted.outputs[output.name]
             is_nhwc = model.stream is None and _lies_channels_last(view) and output.scores_key is None
             tensor = _typed_output(view.arranged(_NHWC if is_nhwc else None).tensor, io_type)
-            if tensor.producer is None or tensor in outputs.values():  # Each port needs a tensor of its own.
-                tensor = copy(tensor, tensor.shape)
             outputs[output.name] = tensor
             _describe(output, tensor, is_nhwc=is_nhwc)
         operators = operators_behind(list(outputs.values()))
         inputs = {name: _typed_input(view.tensor, io_type, operators) for name, view in converted.inputs.items()}
+        taken = set(inputs.values())
+        for name, tensor in outputs.items():
+            if tensor in taken or tensor.data is not None:  # Each port needs a tensor of its own, which is written.
+                outputs[name] = copy(tensor, tensor.shape)
+            taken.add(tensor)
         return cls(interface, inputs, outputs)
 
     @property
