@@ -26,7 +26,7 @@ from ai_edge_quantizer import quantizer, recipe
 source, name, samples, result = sys.argv[1:]
 tool = quantizer.Quantizer(source)
 tool.load_quantization_recipe(recipe.static_wi8_ai8())
-ranges = tool.calibrate({"serving_default": ({name: each} for each in numpy.load(samples))}, num_threads=2)
+ranges = tool.calibrate({"serving_default": [{name: each} for each in numpy.load(samples)]}, num_threads=2)
 tool.quantize(ranges).export_model(result)
 """
 

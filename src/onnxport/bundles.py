@@ -161,8 +161,8 @@ def _rebuilt(target: SimulatedTarget[Any], folder: Path, manifest: Manifest, job
 
 def _warn_of_qdq(qdq: Candidate, manifest: Manifest, job: Job, advice: str) -> None:
     job.warn(
-        f"{qdq.file} ran in place of {manifest.target.file}. It has the build's scales, but rounds in other places "
-        f"than the simulator. {advice}".rstrip()
+        f"{qdq.file} ran in place of {manifest.target.file}. Its results differ slightly from the simulator's. "
+        f"{advice}".rstrip()
     )
 
 

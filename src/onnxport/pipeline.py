@@ -22,6 +22,7 @@ from onnxport.core.manifest import (
     SourceRecord,
     TargetRecord,
     VerificationResult,
+    processing_digest,
     stored_form,
 )
 from onnxport.core.messages import log
@@ -301,6 +302,7 @@ def _manifest(source_name: str, export: _Export, outcome: _Outcome, job: Job) ->
     advice = list(imported.task.advice)
     if artifacts:
         of_the_files = stored_form(artifacts.program, artifacts.main_file) | {"cost": artifacts.cost}
+        of_the_files["processing_sha256"] = processing_digest(artifacts.program)
         versions |= artifacts.versions
         advice = artifacts.advice + advice
     else:

@@ -104,7 +104,7 @@ def test_no_loss_is_said_in_words(scored):
     assert accuracy_text(scored).endswith("). There is no loss on these samples.")
     quantized = scored.model_copy(deep=True)
     quantized.checks[0].precision, quantized.accuracy.drop_interval = Precision.INT8, (-0.4, 0.4)
-    assert accuracy_text(quantized).endswith("samples. On other data, it could be up to 0.4 (95% interval).")
+    assert accuracy_text(quantized).endswith("samples. On other data, the loss could be up to 0.4 (95% interval).")
     quantized.accuracy.drop = 0.02
     assert accuracy_text(quantized).endswith("The loss is 0.0200 (95% interval -0.400 to 0.400).")
 

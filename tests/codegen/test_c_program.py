@@ -14,6 +14,7 @@ import onnxport
 from detectors import COLOURS, square_detector, squares
 from onnxport.data.audio import read_audio
 from onnxport.formats.bundle import read_manifest, write_manifest
+from onnxport.packing import write_pack
 from onnxport.program.ports import Scale
 from onnxport.sources.nemo import framework
 from programs import (
@@ -243,3 +244,24 @@ def test_mmsegmentation_models_on_a_photo(data, tmp_path, out, model):
     Image.open(data / "coco/images/000000001000.jpg").save(picture := tmp_path / "photo.ppm")
     (found,), expected = c_results(built(out), out, picture), onnxport.load(out).run(picture).mask
     assert np.mean(found == expected) > 0.9999
+
+
+def test_a_program_takes_new_weights_and_refuses_other_steps(tmp_path):
+    def export(name, seed, **options):
+        text = "g (float[1,3,8,8] x) => (float[1,4,8,8] y) { y = Conv(x, w) }"
+        source = save(tmp_path / f"{name}.onnx", text, w=weights(4, 3, 1, 1, seed=seed))
+        return onnxport.export(source, to="onnx", out=tmp_path / name, std=255, verify=False, **options).path
+
+    first, retrained, swapped = export("a", 0), export("b", 1), export("c", 0, channel_order="bgr")
+    write_pack(swapped, pack := tmp_path / "pack")
+    Image.new("RGB", (8, 8), "red").save(picture := tmp_path / "red.ppm")
+    in_c, in_python = new_program(first, "c"), new_program(first, "python")
+    make(in_c, "run", with_onnxruntime(), flags=PLAIN)
+    for bundle, is_refused in ((retrained, False), (swapped, True), (pack, True)):
+        for done in (
+            run_c(in_c, bundle, picture, check=False),
+            run_python(in_python, "main.py", bundle, picture, packages=["onnxruntime"], check=False),
+        ):
+            assert (bool(done.returncode), "Run `onnxport code`" in done.stderr) == (is_refused, is_refused), (
+                done.stderr
+            )

@@ -96,7 +96,8 @@ class Builder:
                 )
             if runtime.library.name not in self.board.libraries:
                 raise OnnxportError(
-                    f"The board has no lib{runtime.library.name}.so.", f"Copy that of {runtime.title} to its /usr/lib."
+                    f"The board has no lib{runtime.library.name}.so.",
+                    f"Get it from a release of {runtime.title} for the board's processor, and copy it to /usr/lib.",
                 )
             libraries.append(runtime.library)
         paths = [self.board.libraries[each.name] for each in libraries]

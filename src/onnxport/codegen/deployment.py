@@ -77,6 +77,8 @@ class Deployment:
     """From a stored sample to what `verify --device-outputs` reads."""
     stored_prefix: str
     stored_role: str
+    processing_sha256: str
+    """That of the manifest. It is empty for a bundle that has none."""
     stages: Mapping[str, "Deployment"] = field(default_factory=dict)
     """In an application, the networks of `program` stand for these. Each becomes a function of its own."""
     gallery: GallerySettings | None = None
@@ -157,6 +159,7 @@ def deployment_of(manifest: Manifest, runtimes: Mapping[str, Runtime], folder: s
         check=check,
         stored_prefix="" if part == WHOLE_MODEL else f"{part}.",
         stored_role=role,
+        processing_sha256=manifest.processing_sha256,
         feeding=_feeding(program, keys) if program.stream else None,
     )
 
@@ -188,6 +191,7 @@ def application_deployment(manifest: Manifest, stages: Mapping[str, Deployment])
         check=answer,
         stored_prefix="",
         stored_role="input",
+        processing_sha256=manifest.processing_sha256,
         stages=stages,
         gallery=_gallery_settings(manifest, task, stages),
     )

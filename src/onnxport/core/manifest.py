@@ -1,5 +1,6 @@
 """The manifest, onnxport.json. It is public: keys may be added, but none may change its meaning."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -354,6 +355,8 @@ class Manifest(VerificationResult):
     """The body of a program that has a for-each."""
     application: Application | None = optional()
     """Only set for an application. The networks of its program are the folders of its stages."""
+    processing_sha256: str = optional("")
+    """A digest of all that a generated program has built in. With it, that program refuses a bundle that differs."""
     cost: Cost | None = optional()
     advice: list[str] = Field(default_factory=list)
     steps: list[Change]
@@ -381,6 +384,11 @@ class Manifest(VerificationResult):
     def of_one_step(self) -> Self:
         """For a model with state, the manifest without its loop, as its target wrote it. Any other stays as it is."""
         return self.model_copy(update={"control_flow": []}) if self.program.stream else self
+
+
+def processing_digest(*programs: Program) -> str:
+    """Return the digest of the ports and the processing steps. New weights do not change it."""
+    return hashlib.sha256("".join(program.model_dump_json() for program in programs).encode()).hexdigest()
 
 
 def stored_form(program: Program, main_file: str) -> dict[str, Any]:

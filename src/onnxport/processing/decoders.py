@@ -223,7 +223,10 @@ class DecodeYolox(Decode):
 
 
 class DecodeNanodet(Decode):
-    function, how = decode_nanodet, "each side is the mean of its bins' softmax x stride from the middle of its cell"
+    function, how = (
+        decode_nanodet,
+        "each side is stride x sum(i x softmax(values)[i]) away from the centre of its grid cell",
+    )
     op: Literal["decode_nanodet"] = "decode_nanodet"
     size: Size
     strides: list[int]

@@ -21,6 +21,7 @@ from onnxport.core.manifest import (
     StageRecord,
     TargetRecord,
     VerificationResult,
+    processing_digest,
     stored_form,
 )
 from onnxport.core.messages import agreement_text, log
@@ -292,6 +293,7 @@ def _manifest(build: _Build, verification: VerificationResult) -> Manifest:
     return Manifest(
         **dict(verification) | {"warnings": build.job.warnings},
         **stored_form(program, FINDER),
+        processing_sha256=processing_digest(program, *(stage.program for stage in stages.values())),
         task=build.task.name,
         source=SourceRecord(kind=APPLICATION, name=" + ".join(name_of(stage.source) for stage in application.stages)),
         target=target,

@@ -39,7 +39,7 @@ def accuracy_text(result: VerificationResult, sides: tuple[str, str] = SIDES) ->
             text += " There is no loss on these samples."
             # In fp32 the tensors decide, and the interval only says how few the samples are.
             if not is_fp32 and (highest := round(accuracy.drop_interval[1], 3)) > 0:
-                text += f" On other data, it could be up to {highest:g} (95% interval)."
+                text += f" On other data, the loss could be up to {highest:g} (95% interval)."
     if accuracy.previous is not None:
         text += f" The earlier bundle in this folder had {accuracy.previous:.4f} on the same samples."
     return text
@@ -71,7 +71,7 @@ def accuracy_tables(metrics: Metrics) -> list[Panel]:
     if classes := metrics.classes[:_MAX_ROWS]:
         rows = [[Cell.of(each.name), Cell.of(f"{each.value:.3f}"), Cell.of(f"{each.samples:,}")] for each in classes]
         title = "The worst classes" if len(metrics.classes) > _MAX_ROWS else "The classes, worst first"
-        panels.append(Panel(title, Table(["Class", "Score", "Samples"], rows)))
+        panels.append(Panel(title, Table(["Class", "Accuracy", "Samples"], rows)))
     if metrics.confusion and len(metrics.confusion.classes) > 1:
         panels.append(_confusion(metrics.confusion))
     if worst := metrics.worst_samples:

@@ -40,7 +40,7 @@ def print_summary(console: Console, verification: VerificationResult, samples: S
     )
     rows = _comparison(verification)
     if verification.budget and verification.budget.quantization:
-        rows.append(("Repairs", quantization_text(verification.budget.quantization)))
+        rows.append(("Quantiser", quantization_text(verification.budget.quantization)))
     if isinstance(verification, Manifest) and verification.cost and (cost := cost_sentence(verification.cost)):
         rows.append(("Cost", cost))
     if isinstance(verification, Manifest) and verification.application:

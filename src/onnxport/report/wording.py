@@ -297,7 +297,8 @@ def coverage_lines(coverage: Coverage | None) -> list[str]:
         (coverage.table_rows, "The test inputs read {} rows of lookup tables, such as token embeddings."),
         (
             coverage.activations,
-            "The test inputs gave both clipped and unclipped values at {} limits of Relu, Clip and similar nodes.",
+            "The test inputs gave both clipped and unclipped values at {} limits of Relu, Clip and similar nodes. "
+            "A higher share is a more thorough test.",
         ),
     )
     lines = [text.format(f"{share.reached:,} of {share.total:,}") for share, text in shares if share]

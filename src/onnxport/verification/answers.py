@@ -90,10 +90,11 @@ class AnswerComparator:
                 estimate = estimate_agreement({each.index: each.agreement for each in compared}, self._derived)
                 threshold = Threshold(estimate, self._criterion, metrics)
             if self_agreement < floor:
-                too_little = (
-                    f"the source's {metrics.measure} with itself is only {self_agreement:.3g}, as for boxes that are "
-                    "inside out or outside the picture. Its outputs are probably read wrongly: see --decoder"
-                )
+                too_little = "many of the source's own boxes have no area, or lie outside the picture. "
+                if all(each.sample.generated for each in compared):
+                    too_little += "Generated inputs can cause that. If real photos do too, see --decoder"
+                else:
+                    too_little += "Its outputs are probably read wrongly: see --decoder"
             elif threshold and threshold.verdict == "failed" and (not too_little or 2 * sum(losses) >= _CLEAR_LOSS):
                 if metrics.verdict == "passed" and not too_little:
                     metrics.reachable_budget = threshold.advisable

@@ -69,6 +69,7 @@ class BundleFiles:
             "ANSWER_IS_TEXT": scalar(printer.is_text),
             "ANSWER_IS_RANKED": scalar(printer.score_column is not None),
             "SCORE_COLUMN": f"({printer.score_column or 0})",
+            "PROCESSING_SHA256": string(deployment.processing_sha256),
             "STORED_PREFIX": string(deployment.stored_prefix),
             "STORED_ROLE": string(deployment.stored_role),
             "STORED_INPUT_COUNT": len(deployment.check.takes),

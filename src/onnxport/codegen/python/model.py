@@ -19,6 +19,12 @@ from onnxport.program.ports import Input
 from onnxport.program.statements import Loop, RunNetwork, Statement
 
 _BODY = " " * 8
+_SAME_STEPS = """\
+    # The steps are written into this file, so a bundle with other ones would give wrong answers.
+    manifest = bundle / "onnxport.json"
+    digest = json.loads(manifest.read_bytes()).get("processing_sha256") if manifest.exists() else None
+    if digest and PROCESSING_SHA256 and digest != PROCESSING_SHA256:
+        raise ValueError(f"{bundle} has other pre- or postprocessing than this program. Run `onnxport code` for it.")"""
 _FEEDING = '''\
     def feed(self, *inputs):
         """Take the next piece of a stream, of any length. Give the outputs, with a row for each step that it ends."""
@@ -73,10 +79,12 @@ class ModelFile:
             "RESULTS": [str(key) for key in deployment.answer.gives],
             "CLASSES": deployment.classes,
             "SCORE_COLUMN": deployment.printer.score_column,
+            "PROCESSING_SHA256": deployment.processing_sha256,
             "STORED": stored | {"inputs": len(deployment.check.takes)},
             "answer_lines": deployment.printer.python,
         }
         lines = ['"""The constants of one bundle, and the order of its steps. Written by `onnxport code`."""', ""]
+        lines.append("import json")
         settings = [value for runtime in deployment.runtimes.values() for value in runtime.settings.values()]
         if any(isinstance(value, partial) for value in [*settings, deployment.printer.python]):
             lines.append("from functools import partial")
@@ -90,7 +98,9 @@ class ModelFile:
     def _loading(self) -> str:
         modules = [f"    import {runtime.source.stem}" for runtime in self._deployment.distinct_runtimes]
         networks = [self._network(file) for file in self._deployment.networks]
-        return "\n".join(["def load_networks(bundle):", *modules, "", wrapped("return [", networks, "]", "    ")])
+        return "\n".join(
+            ["def load_networks(bundle):", *modules, "", _SAME_STEPS, wrapped("return [", networks, "]", "    ")]
+        )
 
     def _network(self, file: str) -> str:
         interface, runtime = self._deployment.networks[file], self._deployment.runtimes[file]

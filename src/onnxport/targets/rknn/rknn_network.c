@@ -218,7 +218,8 @@ static void load(Workspace *work, Network *network, Network *first, const char *
     /* With a size of 0, it takes a path. */
     int code = rknn_init(&network->context, (void *)(given ? given->data : path), given ? (uint32_t)given->size : 0, 0, NULL);
     if (code < 0)
-        work_fail(work, "The NPU cannot load %s (code %d). Check the path, the chip and the runtime's version.", path, code);
+        work_fail(work, "The NPU cannot load %s (code %d). Check the path, the chip, the NPU's driver and the runtime's version.",
+                  path, code);
 }
 
 /* RKNN knows each core alone, and the first two or three together. */

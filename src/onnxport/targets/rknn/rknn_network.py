@@ -16,7 +16,7 @@ class Network:
             raise RuntimeError(f"RKNN cannot read {path} (code {code}). Name the folder of the bundle.")
         if code := self.rknn.init_runtime():
             raise RuntimeError(
-                f"The NPU cannot load {path} (code {code}). Check the chip, and the version of librknnrt.so."
+                f"The NPU cannot load {path} (code {code}). Check the chip, its driver and the version of librknnrt.so."
             )
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:

@@ -47,6 +47,8 @@ static Bytes read_bytes(Workspace *work, const char *path) {
     return bytes;
 }
 
+const char *read_text(Workspace *work, const char *path) { return read_bytes(work, path).data; }
+
 static void write_bytes(Workspace *work, const char *path, Bytes head, Bytes body) {
     FILE *file = fopen(path, "wb");
     bool is_whole = file && fwrite(head.data, 1, head.size, file) == head.size;

@@ -8,6 +8,7 @@ bool file_exists(const char *path);
 /* As printf would print it. */
 const char *path_of(Workspace *work, const char *format, ...);
 
+const char *read_text(Workspace *work, const char *path);
 Tensor read_npy(Workspace *work, const char *path);
 /* Quantised values are written as float32. */
 void write_npy(Workspace *work, const char *path, Tensor tensor);

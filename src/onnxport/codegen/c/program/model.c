@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "files.h"
+
 typedef struct {
     void (*routine)(Model *, const Tensor *, Tensor *);
     Model *model;
@@ -12,9 +14,19 @@ typedef struct {
 } TensorRun;
 typedef struct { Model *model; const onnxport_frame *frame; Tensor *results; } FrameRun;
 
+/* The steps are compiled in, so a bundle with other ones would give wrong answers. */
+static void require_same_steps(Workspace *work, const char *folder) {
+    const char *path = path_of(work, "%s/onnxport.json", folder);
+    const char *manifest = file_exists(path) ? read_text(work, path) : "";
+    if (strstr(manifest, "\"processing_sha256\":") && !strstr(manifest, PROCESSING_SHA256))
+        work_fail(work, "%s has other pre- or postprocessing than this program. Run `onnxport code` for it, and build again.",
+                  folder);
+}
+
 static void open_stages(void *argument) {
     Model *model = argument;
     const char *folder = model->setups[0].settings.folder;
+    if (folder) require_same_steps(&model->work, folder);
     for (size_t i = 0; i < STAGE_COUNT; i++) {
         char *path = work_take(&model->work, (folder ? strlen(folder) : 0) + strlen(STAGES[i].file) + 2, 1);
         if (folder) sprintf(path, "%s/%s", folder, STAGES[i].file);
