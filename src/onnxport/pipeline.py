@@ -116,7 +116,7 @@ def run_export(origin: Any, to: str, out: Path, given: Options) -> Exported:
             except RunError as error:
                 failed = VerificationResult(verdict="failed", reason=f"{error.message} {error.hint}".strip())
                 outcome = _Outcome(failed, logs=[error.log] if error.log else [])
-            log.info("Publishing")
+            log.info("Saving the results")
             manifest = _manifest(name_of(origin), export, outcome, job)
             if outcome.artifacts and manifest.verdict != "failed":
                 for path in imported.processing_files:

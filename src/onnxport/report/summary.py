@@ -173,7 +173,7 @@ def print_checks(console: Console, verification: VerificationResult) -> None:
     section(console, "Checks", lines)
     section(console, "Coverage", coverage_lines(verification.coverage))
     if verification.accuracy:
-        section(console, "Accuracy of the export", [], always=True)
+        section(console, "More about the accuracy", [], always=True)
         print_metrics(console, verification.accuracy.metrics, _MAX_ROWS)
     if verification.budget and len(verification.budget.trials) <= 1:
         _print_trials(console, verification.budget)

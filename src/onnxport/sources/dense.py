@@ -308,7 +308,10 @@ def apply_image_options(model: Model, options: DenseOptions, job: Job) -> None:
     if any(port.needs_normalization for port in model.inputs):
         job.warn(NO_NORMALIZATION)
     elif order is None and not _task_prepares_pictures(options) and any(map(_is_in_colour, ports)):
-        job.warn("The channel order is assumed to be RGB. If the model expects BGR, give --channel-order bgr.")
+        job.warn(
+            "The channel order is assumed to be RGB. If the model expects BGR, give --channel-order bgr. "
+            "In a recipe, that key is channel_order."
+        )
 
 
 def _is_in_colour(port: Input) -> bool:

@@ -67,7 +67,7 @@ def write_bundle(model: Model, job: Job, folder: Path, precision: Precision = Pr
     advice = [
         f"Load it with:\n  sherpa_onnx.{constructor.name}({arguments})",
         f"Use sherpa-onnx {oldest.version} or newer. {oldest.otherwise}",
-        *(f"Keep {path.name} in the same folder: it holds weights." for path in weight_files),
+        *(f"Keep {path.name} beside the .onnx files: it holds weights." for path in weight_files),
         *family.advice(model),
     ]
     candidates = family.candidates(folder, precision, job.scratch) if job.verifies else []

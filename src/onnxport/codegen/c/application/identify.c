@@ -50,7 +50,8 @@ static size_t only_region(const model_result *result, const char *path) {
         for (size_t k = 0; k < result->count; k++) rivals += k != i && area_of(result, i) < CLEARLY_LARGER * area_of(result, k);
         if (!rivals) return i;
     }
-    work_fail(&files, "%s shows no region, or several of a similar size. Give a picture of one.", path);
+    work_fail(&files, "%s shows %zu faces or objects. Give a picture of one, or where one is much the largest.", path,
+              result->count);
 }
 
 static void enrol(const onnxport_settings *settings, const char *path, const char *name) {
@@ -61,6 +62,7 @@ static void enrol(const onnxport_settings *settings, const char *path, const cha
         require(model_gallery_enrol(gallery, name, model_embedding(&result, only_region(&result, given[i])), &error));
     }
     require(model_gallery_save(gallery, path, &error));
+    fprintf(stderr, "Enrolled %s in %s.\n", name, path);
 }
 
 static void identify(const onnxport_settings *settings, const char *path) {
@@ -89,7 +91,7 @@ static void run(void *enrols) {
 }
 
 int main(int count, char **arguments) {
-    bool enrols = count > 3 && !strcmp(arguments[3], "--enrol");
+    bool enrols = count > 3 && (!strcmp(arguments[3], "--enrol") || !strcmp(arguments[3], "--enroll"));
     if (count < (enrols ? 6 : 4)) {
         fputs("usage: identify BUNDLE GALLERY --enrol NAME PICTURE...\n", stderr);
         fputs("       identify BUNDLE GALLERY [--match-threshold X] PICTURE...\n", stderr);
