@@ -94,7 +94,7 @@ def test_a_quantised_source_keeps_its_scales(tmp_path, out, form, chip):
         bundle.run(weights(1, 3, 16, 16))
         assert "simulator" in bundle.runtime
     printed = json.loads(cli("run", out, tmp_path / "x.npy", "--json").stdout)
-    assert (printed["file"], "It has the build's scales" in printed["warnings"][-1]) == ("model.onnx", True)
+    assert (printed["file"], "differ slightly from the simulator" in printed["warnings"][-1]) == ("model.onnx", True)
 
 
 def test_a_dynamically_quantised_source_is_told_to_dequantize(tmp_path, out):
