@@ -51,6 +51,7 @@ def non_max_suppression(
     for best in best_first(scores, MAX_CANDIDATES):
         places, labels = np.divmod(found[best], class_scores.shape[1])
         rows = np.column_stack([candidates[places, :4], scores[best], labels, candidates[places, 4:]])
+        rows = rows.astype(np.float32).astype(np.float64)  # Overlaps are those of the corners that are returned.
         rows = rows[np.isfinite(rows).all(1)]
         if iou_threshold is not None:
             rows = not_suppressed(rows, kept, iou_threshold, class_agnostic)
