@@ -139,6 +139,7 @@ STAND_INS = {
     "tasks.md": lay_out_tasks,
     "data.md": lay_out_data,
     "quantization.md": lay_out_quantization,
+    "targets.md": lay_out_quantization,
 }
 PRINTS = {
     "guide-faces.md": ["  Ada (1.00)"],
