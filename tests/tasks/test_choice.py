@@ -57,7 +57,7 @@ def test_128_classes_are_judged_as_127_are(tmp_path, out):
     assert "a guess" in verdict
     other = json.loads((out / "onnxport.json").read_text())["checks"][0]["outputs"][0]["other_readings"]
     assert other["classification"] == top1 < 1
-    assert f"As classification, the agreement is {other['classification']:.6g}" in verdict
+    assert f"If the task is classification, the agreement is {other['classification']:.6g}" in verdict
 
 
 @pytest.mark.parametrize("count", [1, 64])
