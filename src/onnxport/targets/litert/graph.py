@@ -169,3 +169,18 @@ def on_grid(tensor: Tensor, grid: Grid | None) -> Tensor:
     if (values := in_float(tensor).data) is not None:
         return constant(grid.levels(values), grid=grid)
     return Operator("QUANTIZE", [tensor], {}).output(tensor.shape, np.int8, grid)
+
+
+def on_own_grid(tensor: Tensor) -> Tensor:
+    """Return a float constant in int8, on the grid that covers it. Any other tensor stays as it is."""
+    if tensor.data is None or tensor.dtype != np.float32:
+        return tensor
+    return on_grid(tensor, Grid.covering(np.nan_to_num(tensor.data)))
+
+
+def in_half(weights: Tensor) -> Tensor | None:
+    """Return a float constant as one that is stored in fp16, or None if fp16 cannot hold it."""
+    assert weights.data is not None
+    if np.abs(weights.data).max() > np.finfo(np.float16).max:
+        return None
+    return Operator("DEQUANTIZE", [constant(weights.data, np.float16)], {}).output(weights.shape, np.float32)

@@ -11,7 +11,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from onnxport.targets.litert.graph import MAX_RANK, Grid, Operator, Shape, Tensor, constant, on_grid, reshape, transpose
+from onnxport.targets.litert.graph import (
+    MAX_RANK,
+    Grid,
+    Operator,
+    Shape,
+    Tensor,
+    cast,
+    constant,
+    on_grid,
+    on_own_grid,
+    reshape,
+    transpose,
+)
 
 Order = tuple[int, ...]
 FUSES_ACTIVATION = ("ADD", "SUB", "MUL", "DIV")
@@ -54,6 +66,9 @@ class View:
 
     def on_grid(self, grid: Grid | None) -> "View":
         return self.holding(on_grid(self.tensor, grid))
+
+    def cast(self, dtype: DTypeLike) -> "View":
+        return self.holding(cast(self.tensor, dtype))
 
     def is_in(self, order: Sequence[int]) -> bool:
         """Whether the values lie as they would in this order. Axes of size 1 make no difference."""
@@ -131,7 +146,7 @@ def elementwise(
     The default of `dtype` is the type of the last input.
     """
     views = aligned(views)
-    tensors = [_rounded(view.tensor) if grid else view.tensor for view in views]
+    tensors = [on_own_grid(view.tensor) if grid else view.tensor for view in views]
     shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
     if len(shape) > MAX_RANK and len(tensors) > 1:
         tensors = _with_merged_axes(tensors)
@@ -140,12 +155,6 @@ def elementwise(
     merged = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
     result = Operator(code, tensors, options).output(merged, dtype or tensors[-1].dtype, grid)
     return views[0].holding(reshape(result, shape))
-
-
-def _rounded(tensor: Tensor) -> Tensor:
-    if tensor.data is None or tensor.dtype != np.float32:
-        return tensor
-    return on_grid(tensor, Grid.covering(np.nan_to_num(tensor.data)))
 
 
 def _with_merged_axes(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxport.passes.graph import is_op
-from onnxport.targets.litert.graph import Grid, Unsupported, cast, constant
+from onnxport.targets.litert.graph import Grid, Unsupported, constant
 from onnxport.targets.litert.site import Converter, Site, grid_of
 from onnxport.targets.litert.views import View, elementwise, number
 
@@ -22,7 +22,6 @@ _COMPARISONS = {
     "Or": "LOGICAL_OR",
     "Xor": "NOT_EQUAL",
 }
-_INT32 = np.dtype(np.int32)
 _LACKS_INT64 = ("ABS", "DIV", "POW", "SIGN")
 
 
@@ -33,16 +32,12 @@ def apply(code: str, *operands: View | float, grid: Grid | None = None) -> View:
     dtype = like.tensor.dtype
     if not _is_small_integer(like) and not (dtype == np.int64 and code in _LACKS_INT64):
         return elementwise(code, views, grid)
-    return _cast(elementwise(code, [_cast(view, _INT32) for view in views]), dtype)
+    return elementwise(code, [view.cast(np.int32) for view in views]).cast(dtype)
 
 
 def _is_small_integer(view: View) -> bool:
     """The kernels would take it for a quantised tensor."""
     return view.tensor.dtype.kind in "iu" and view.tensor.dtype.itemsize < 4 and view.grid is None
-
-
-def _cast(view: View, dtype: np.dtype[np.generic]) -> View:
-    return view.holding(cast(view.tensor, dtype))
 
 
 def _operands(site: Site) -> list[View]:
@@ -62,7 +57,7 @@ def _in_float(code: str, site: Site) -> View:
 
 
 def _compare(code: str, site: Site) -> View:
-    return elementwise(code, [_cast(v, _INT32) if _is_small_integer(v) else v for v in _floats(site)], dtype=bool)
+    return elementwise(code, [v.cast(np.int32) if _is_small_integer(v) else v for v in _floats(site)], dtype=bool)
 
 
 def _extreme(code: str, site: Site) -> View:
@@ -92,8 +87,8 @@ def _power(site: Site) -> View:
         return apply("MUL", site.operand(), site.operand(), grid=site.grid)
     base, power = _floats(site)
     if base.tensor.dtype.kind != "f" and power.tensor.dtype.kind == "f":
-        return _cast(apply("POW", _cast(base, power.tensor.dtype), power), base.tensor.dtype)
-    return apply("POW", base, _cast(power, base.tensor.dtype))
+        return apply("POW", base.cast(power.tensor.dtype), power).cast(base.tensor.dtype)
+    return apply("POW", base, power.cast(base.tensor.dtype))
 
 
 def _remainder(site: Site) -> View:
@@ -112,7 +107,7 @@ def _cast_node(site: Site) -> View:
         dtype = site.floats(1).tensor.dtype
     else:
         dtype = ir.DataType(site.attribute("to")).numpy()
-    return site.view() if site.view().grid and dtype == np.float32 else _cast(site.view(), dtype)
+    return site.view() if site.view().grid and dtype == np.float32 else site.view().cast(dtype)
 
 
 def _is_infinite(site: Site) -> View:
@@ -130,8 +125,8 @@ def _quantize(site: Site) -> View:
     levels = apply("ADD", apply("ROUND", apply("DIV", site.floats(), grid.scale)), grid.zero_point)
     levels = apply("MINIMUM", apply("MAXIMUM", levels, -128), 127)
     if output.dtype == ir.DataType.INT8:
-        return _cast(levels, np.dtype(np.int8))
-    return _cast(apply("ADD", levels, 128), np.dtype(np.uint8))
+        return levels.cast(np.int8)
+    return apply("ADD", levels, 128).cast(np.uint8)
 
 
 def _dequantize(site: Site) -> View:
@@ -139,7 +134,7 @@ def _dequantize(site: Site) -> View:
     view, grid = site.view(), grid_of(site.node)
     if view.grid is None:
         zero_point = grid.zero_point + (128 if view.tensor.dtype == np.uint8 else 0)
-        return apply("MUL", apply("SUB", _cast(view, np.dtype(np.float32)), zero_point), grid.scale)
+        return apply("MUL", apply("SUB", view.cast(np.float32), zero_point), grid.scale)
     if view.grid != grid:
         raise Unsupported("it must have the scale of the QuantizeLinear before it")
     return view

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from onnxport.targets.litert.graph import Operator, Tensor, Unsupported, cast, constant, indices, reshape
+from onnxport.targets.litert.graph import Operator, Tensor, Unsupported, cast, constant, in_half, indices, reshape
 from onnxport.targets.litert.operators.arithmetic import apply
 from onnxport.targets.litert.operators.movement import concatenate, gather, gather_computed, take
 from onnxport.targets.litert.operators.reductions import reduce
@@ -21,7 +21,7 @@ _MIN_HALF_TABLE = 1 << 14
 
 def _places(site: Site, sizes: int | tuple[int, ...]) -> View:
     """Return the node's indices in int32, counted from the start. LiteRT takes no negative ones."""
-    places, limits = site.view(1).holding(cast(site.view(1).tensor, np.int32)), View.plain(indices(sizes))
+    places, limits = site.view(1).cast(np.int32), View.plain(indices(sizes))
     is_negative = elementwise("LESS", [places, number(0, places)], dtype=bool)
     return elementwise("SELECT_V2", [is_negative, elementwise("ADD", [places, limits]), places])
 
@@ -36,8 +36,8 @@ def _data(site: Site) -> View:
     table = view.tensor.data
     if table is None or table.dtype != np.float32:
         return view
-    if site.half_weights and table.size >= _MIN_HALF_TABLE and np.abs(table).max() <= np.finfo(np.float16).max:
-        return view.holding(Operator("DEQUANTIZE", [constant(table, np.float16)], {}).output(table.shape, np.float32))
+    if site.half_weights and table.size >= _MIN_HALF_TABLE and (halved := in_half(view.tensor)):
+        return view.holding(halved)
     return view.on_grid(site.grid)
 
 
@@ -118,7 +118,7 @@ def _neighbours(site: Site, axis: int, size: int, padding: str) -> list[tuple[Vi
         if padding == "zeros":
             is_inside = elementwise("EQUAL", [pixel, inside], dtype=bool)
             weight = elementwise("SELECT_V2", [is_inside, weight, number(0, weight)])
-        found.append((inside.holding(cast(inside.tensor, np.int32)), weight))
+        found.append((inside.cast(np.int32), weight))
     return found
 
 
@@ -139,7 +139,7 @@ def _arg(code: str) -> Converter:
         if site.attribute("select_last_index"):
             raise Unsupported("of equal values, it must take the first")
         if view.tensor.dtype == np.int64:
-            view = view.holding(cast(view.tensor, np.int32))
+            view = view.cast(np.int32)
         place, shape = view.place(axis), view.tensor.shape
         operator = Operator(code, [view.tensor, indices([place])], {"outputType": _INT32})
         found = cast(operator.output(shape[:place] + shape[place + 1 :], np.int32), np.int64)

@@ -12,15 +12,15 @@ from onnxport.passes.graph import is_op
 from onnxport.processing import Array
 from onnxport.targets.litert.graph import (
     MAX_RANK,
-    Grid,
     Operator,
     Tensor,
     Unsupported,
     compute,
     constant,
+    in_half,
     indices,
     made_by,
-    on_grid,
+    on_own_grid,
     reshape,
 )
 from onnxport.targets.litert.operators.movement import take
@@ -30,7 +30,6 @@ from onnxport.targets.litert.views import View, channels_last
 
 _WIDTH_FIRST = (0, 3, 2, 1)
 _MAX_BIAS = 2**31 - 1
-_MAX_HALF = float(np.finfo(np.float16).max)
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class _Weights:
             values = levels.clip(-127, 127).astype(np.int8)  # Kernels may add two products in 16 bits.
         weights = constant(np.swapaxes(values, 0, 3) if is_depthwise else values)
         if data.grid is None or scales is None:
-            return [_in_half(weights) if self.is_half else weights, constant(self.bias)]
+            return [(in_half(weights) if self.is_half else None) or weights, constant(self.bias)]
         bias_scales = scales * np.float32(data.grid.scale)
         bias = constant(np.rint(self.bias / bias_scales.astype(np.float64)).clip(-_MAX_BIAS, _MAX_BIAS), np.int32)
         weights.channel_scales = (3 if is_depthwise else 0, np.array(scales))
@@ -86,13 +85,6 @@ def _stated_scales(site: Site, output_axis: int) -> Array | None:
         return None
     is_along_outputs = scales.size == 1 or attribute(node, "axis", 1) % site.view(1).rank == output_axis
     return scales.reshape(-1) if is_along_outputs else None
-
-
-def _in_half(weights: Tensor) -> Tensor:
-    assert weights.data is not None
-    if np.abs(weights.data).max() > _MAX_HALF:
-        return weights
-    return Operator("DEQUANTIZE", [constant(weights.data, np.float16)], {}).output(weights.shape, np.float32)
 
 
 def _conv(site: Site) -> View:
@@ -208,7 +200,9 @@ def _gemm(site: Site) -> View:
 def _matmul(site: Site) -> View:
     if site.is_constant(1) and site.view(1).rank == 2:
         return _fully_connected(site, _Weights.of(site, 1))
-    left, right = (_factor(site, index) for index in (0, 1))
+    left, right = site.operand(), site.operand(1)
+    if site.grid:
+        left, right = (view.holding(on_own_grid(view.tensor)) for view in (left, right))
     if left.tensor.dtype != (np.int8 if site.grid else np.float32):
         raise Unsupported(f"it computes in {left.tensor.dtype}")
     rows, columns = left.shape[-2:-1], right.shape[-1:] if right.rank > 1 else ()
@@ -225,13 +219,6 @@ def _matmul(site: Site) -> View:
         shape = (math.prod(batch), *shape[-2:])
     result = compute("BATCH_MATMUL", tensors, shape, site.grid, adjX=False, adjY=is_swapped)
     return View.plain(reshape(result, (*batch, *rows, *columns)))
-
-
-def _factor(site: Site, index: int) -> View:
-    view = site.operand(index)
-    if site.grid and view.tensor.data is not None:
-        return view.holding(on_grid(view.tensor, Grid.covering(view.tensor.data)))
-    return view
 
 
 CONVERTERS: dict[str, Converter] = {"Conv": _conv, "ConvTranspose": _conv_transpose, "Gemm": _gemm, "MatMul": _matmul}
