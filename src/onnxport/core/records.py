@@ -219,6 +219,8 @@ def finding_sentences(findings: list[Finding]) -> list[str]:
     for finding, nodes in findings_by_kind(findings):
         more = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
         where = f"{layer_text(finding.operator, nodes[0] if nodes else None)}{more}: " if finding.operator else ""
+        if nodes and not finding.operator:
+            where = f"{nodes[0]!r}{more}: "
         lines.append(f"{where}{finding.problem} {finding.remedy}")
     return lines
 

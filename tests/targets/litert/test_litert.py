@@ -10,6 +10,7 @@ from ai_edge_litert.interpreter import Interpreter
 import onnxport
 from converted import PICTURES, after_a_conv, small_network
 from onnxport import OnnxportError
+from onnxport.core.records import finding_sentences
 from onnxport.packing import write_pack
 from quantized import quantized_model
 from support import cli, relative_l2, run_onnx, save, sweep_except, weights
@@ -96,6 +97,7 @@ def test_a_node_without_an_int8_kernel_is_named(tmp_path, arrays, out):
     assert any("compute in float" in line and "wave" in line for line in result.advice)
     (finding,) = onnxport.check(source, to="litert", precision="int8").findings
     assert finding.node == "wave"
+    assert finding_sentences([finding])[0].startswith("'wave': It computes in float.")
 
 
 def test_an_operator_that_it_lacks_fails_int8_with_the_sources_names(tmp_path, arrays, out):
