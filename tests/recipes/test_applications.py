@@ -119,7 +119,7 @@ def test_run_prints_and_writes_each_region(built, tmp_path):
 @pytest.mark.parametrize("people", [[], [1, 2]])
 def test_a_gallery_refuses_a_picture_that_does_not_show_one_person(built, tmp_path, people):
     Image.fromarray(picture_of(people)[0]).save(tmp_path / "Ada.png")
-    with pytest.raises(OnnxportError, match=r"no region, or several of a similar size: Ada\.png"):
+    with pytest.raises(OnnxportError, match=r"finds nothing, or several things of a similar size: Ada\.png"):
         onnxport.load(built / "door", gallery=tmp_path)
 
 

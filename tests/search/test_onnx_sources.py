@@ -101,5 +101,5 @@ def test_a_fused_gemm_becomes_standard(export, tmp_path, out):
 def test_an_fp16_build_that_is_still_fp32_says_so(export, tmp_path):
     path = fused(tmp_path, 'y = com.microsoft.FusedConv<activation="Relu">(x, w)', w=weights(64, 8, 3, 3))
     (warning,) = export(path, precision="fp16", simplify=False).warnings
-    assert warning.startswith("Only 0 of the 18,432 bytes")
+    assert warning.startswith("None of the 18,432 bytes")
     assert "FusedConv" in warning

@@ -76,7 +76,7 @@ def test_lost_scores_fail(tmp_path, labelled):
 def test_samples_without_objects_prove_nothing(model, tmp_path, out):
     np.save(tmp_path / "grey.npy", np.random.default_rng(0).integers(90, 120, (8, 64, 96, 3), np.uint8))
     result = onnxport.export(model, out=out, precision="int8", samples=tmp_path / "grey.npy", **DETECT)
-    assert (result.verdict, "finds only 0 boxes" in result.reason) == ("inconclusive", True)
+    assert (result.verdict, "finds no box in" in result.reason) == ("inconclusive", True)
 
 
 @pytest.mark.parametrize(("cap", "verdict"), [(1, "passed"), (0.249, "failed")])

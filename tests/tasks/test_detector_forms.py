@@ -5,6 +5,7 @@ import onnx
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import onnxport
 from detectors import (
@@ -461,6 +462,18 @@ def test_a_detector_that_finds_nothing_is_inconclusive_if_another_preparation_fi
     result = onnxport.export(path, out=out, samples=samples, **DETECT)
     assert (result.verdict, "from 0 to 8 with: --mean 0 --std 1" in result.reason) == ("inconclusive", True)
     assert onnxport.export(path, out=out, samples=samples, mean=0, std=1, **DETECT).verdict == "passed"
+
+
+@pytest.mark.parametrize(("squares", "verdict"), [(1, "passed"), (2, "inconclusive")])
+def test_one_stray_box_does_not_blame_the_preprocessing(tmp_path, out, squares, verdict):
+    weight = np.eye(3, dtype=np.float32)[..., None, None] / 255
+    path = with_a_stem(square_detector(tmp_path / "m.onnx"), "x = Conv(picture, first)", first=weight)
+    (samples := tmp_path / "set").mkdir()
+    for number in range(4):
+        pixels = np.full((64, 96, 3), number, np.uint8)
+        pixels[16:32, 16:32, 0] = 255 * (number < squares)
+        Image.fromarray(pixels).save(samples / f"{number}.png")
+    assert onnxport.export(path, out=out, samples=samples, **DETECT).verdict == verdict
 
 
 def test_a_table_that_shows_no_family_takes_the_pictures_of_any(tmp_path, out):

@@ -23,8 +23,14 @@ def test_a_wrong_pass_is_named_with_its_tensor_and_can_be_skipped(out, monkeypat
     found = manifest["first_divergence"]
     assert (found["tensor"], found["operator"]) == ("relu1", "Abs")
     assert found["relative_l2"] > 0.1
-    assert "--skip-pass merge-casts" in result.reason
+    assert "--skip-pass merge-casts. Please report this bug." in result.reason
     assert onnxport.export(EXAMPLE, to="onnx", out=out, skip_pass="merge-casts", **options).verdict == "passed"
+
+
+def test_rounding_under_a_tight_tolerance_is_not_called_a_bug(out):
+    result = onnxport.export(EXAMPLE, to="onnx", out=out, tolerance=1e-12)
+    assert (result.verdict, result.broken_by) == ("failed", "fuse-batch-norm")
+    assert ("can be rounding" in result.reason, "bug" in result.reason) == (True, False)
 
 
 def test_a_fault_after_the_passes_is_laid_on_the_build(out, monkeypatch):

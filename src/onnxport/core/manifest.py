@@ -27,8 +27,6 @@ APPLICATION = "application"
 """The `source.kind` and the `target.name` of an application, whose stages have their own."""
 STORED_ANSWERS = "the stored answers"
 """The `Check.reference` where the outputs that --save-samples stored took the place of the source."""
-DEQUANTIZED_GRAPH = "the dequantised graph"
-"""The `Check.file` of the float graph that --dequantize makes. Its `precision` is that of its limits."""
 NO_MEASURE = "none"
 """The value of `Budget.measure` where the limits of fp16 decided, or where nothing was compared."""
 AnyDetails = TypeVar("AnyDetails", bound=BaseModel)

@@ -49,6 +49,11 @@ def layer_text(operator: str, name: str | None) -> str:
     return f"{operator} {name!r}" if name else f"{operator} (added in the conversion)"
 
 
+def output_text(title: str) -> str:
+    """Name what was compared, in a sentence. A decoded answer, such as "the detections", is not a tensor's name."""
+    return title if title.startswith("the ") else f"output {title!r}"
+
+
 def measure_text(measure: str | None) -> str:
     """Return a measure's name for use in a sentence. The manifest names one by its formula, which reads badly."""
     return (measure or "agreement").replace("1 - relative L2", "numerical agreement")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxport.core.job import Job
+from onnxport.core.messages import counted
 from onnxport.core.running import Sample
 from onnxport.data.clouds import NAMED_CLOUD_READERS, STATE_COLUMNS, read_bin, read_named_cloud, require_cloud_libraries
 from onnxport.data.reader import Entry, Reader, required_array
@@ -204,7 +205,7 @@ def _checked_voxels(path: Path, features: Array, coords: Array, step: GridStep, 
             raise OnnxportError(f"{path} has the voxel {coords[off][0, 1:].tolist()} off the {grid} grid.", _CHECK_GRID)
         job.warn(f"The coordinates of {path.name} fit the grid only as {step.order[::-1]}, and were read so.")
     if repeats := len(cells) - _count_distinct(cells, step):
-        raise OnnxportError(f"{path} has {repeats} duplicate coordinate(s).", "Merge the voxels of each cell.")
+        raise OnnxportError(f"{path} has {counted(repeats, 'duplicate coordinate')}.", "Merge the voxels of each cell.")
     return {VOXEL_MEANS: features, VOXEL_CELLS: cells}
 
 

@@ -60,7 +60,8 @@ class Gallery:
                 embeddings.append(embedding)
         if unclear:
             raise OnnxportError(
-                f"These pictures in {folder} show no region, or several of a similar size: {some_of(unclear)}.",
+                f"In these pictures in {folder}, the detector finds nothing, or several things of a similar size: "
+                f"{some_of(unclear)}.",
                 "Each must show one person or thing, with some room around it. Crop or remove them.",
             )
         return cls(names, np.stack(embeddings), threshold)

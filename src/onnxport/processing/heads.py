@@ -225,7 +225,8 @@ class PoseHead(DistanceHead):
 
     def describe(self) -> str:
         visibility = ", and its visibility = sigmoid(p)" if self.values == 3 else ""
-        return f"{super().describe()}. A keypoint = ({self.gain:g}p + cell + {self.offset:g}) x stride{visibility}"
+        offset = f" {'-' if self.offset < 0 else '+'} {abs(self.offset):g}" if self.offset else ""
+        return f"{super().describe()}. A keypoint = ({self.gain:g}p + cell{offset}) x stride{visibility}"
 
 
 class OrientedHead(DistanceHead):

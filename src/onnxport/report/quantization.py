@@ -45,7 +45,7 @@ def gain_text(before: float, after: float) -> str:
 def quantization_text(record: Quantization) -> str:
     """Return the line for the terminal's summary."""
     kept = sum(repair.kept for repair in record.repairs)
-    text = f"{kept} of {len(record.repairs)} methods helped"
+    text = f"kept {kept} of {counted(len(record.repairs), 'method')}"
     if kept:
         text += f"; quantisation error: {gain_text(record.error_before, record.error_after)}"
     if record.wide_layers:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 
 from onnxport.core.manifest import (
-    DEQUANTIZED_GRAPH,
     END_TO_END,
     NO_MEASURE,
     STEP,
@@ -77,9 +76,9 @@ def reference_text(check: Check) -> str:
 
 
 def files_text(*checks: Check) -> str:
-    """Return what these checks ran, with its number format."""
+    """Return what these checks ran. A file gets its number format, and a description such as "the graph" does not."""
     names = some_of([*dict.fromkeys(check.file for check in checks)])
-    return names if names == DEQUANTIZED_GRAPH else f"{names} ({checks[0].precision})"
+    return names if names.startswith("the ") or names.endswith(".txt") else f"{names} ({checks[0].precision})"
 
 
 def outcome_text(check: Check) -> str:

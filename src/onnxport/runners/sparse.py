@@ -168,7 +168,7 @@ def _sorted_keys(coords: Array, network: Network) -> tuple[Array, Array]:
     keys = np.ravel_multi_index(tuple(coords[:, 1:].T), network.grid)
     order = np.argsort(keys)
     if repeats := np.count_nonzero(np.diff(keys[order]) == 0):
-        raise RunError(f"{repeats} voxel(s) have duplicate coordinates.")
+        raise RunError(f"Some voxels have duplicate coordinates: {repeats:,} in all.")
     return keys[order], order
 
 

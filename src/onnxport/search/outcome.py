@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from onnxport.core.job import Job
 from onnxport.core.manifest import NO_MEASURE, Budget, OutputMetrics, Trial, VerificationResult
-from onnxport.core.messages import in_brackets, measure_text
+from onnxport.core.messages import in_brackets, measure_text, output_text
 from onnxport.options.general import PrecisionOptions
 from onnxport.precision import Precision
 from onnxport.search.attempts import Attempt, measured_outputs
@@ -75,7 +75,7 @@ def _with_next_step(kept: Attempt, other_way: str, options: PrecisionOptions, *,
             outcome = f"{scheme} misses the threshold of {limit:g}. Its {figure}."
         if lower := _reachable_threshold(verification, failures):
             return f"{outcome} {other_way} If this build is good enough, lower --min-agreement to {lower:g}."
-        others = [f"In output {each.output!r}, {each.reason}." for each in failures if each not in below]
+        others = [f"In {output_text(each.output)}, {each.reason}." for each in failures if each not in below]
         others += [f"Also, {each.obstacle}." for each in below if each.obstacle]
         return " ".join([outcome, *others[:1], other_way])
     accuracy = verification.accuracy

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from onnxport.core.job import Job
-from onnxport.core.manifest import DEQUANTIZED_GRAPH, STEP
+from onnxport.core.manifest import STEP
 from onnxport.core.model import Model
 from onnxport.core.running import Candidate, Reference, Run, Runner, Sample, evenly
 from onnxport.core.source import ImportedModel
@@ -136,7 +136,9 @@ def _dequantization_check(in_floats: Reference, quantized: Runner) -> tuple[Refe
     """
     assert in_floats.runner
     note = "--dequantize removes the source's int8 rounding, so this check has the threshold of int8."
-    candidate = Candidate(DEQUANTIZED_GRAPH, in_floats.runner, Precision.INT8, interface=in_floats.interface, note=note)
+    candidate = Candidate(
+        "the dequantised graph", in_floats.runner, Precision.INT8, interface=in_floats.interface, note=note
+    )
     return replace(in_floats, runner=quantized), candidate
 
 

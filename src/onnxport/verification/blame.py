@@ -29,7 +29,7 @@ from onnxport.processing import Array, Tensors
 from onnxport.program.ports import Interface, Output, shape_text
 from onnxport.tasks import FALLBACK, find_task
 from onnxport.verification.checks import Verifier
-from onnxport.verification.criteria import Acceptance
+from onnxport.verification.criteria import Acceptance, Tolerances
 from onnxport.verification.errors import Scale, non_finite_mismatch
 
 Explain = Callable[[Model, Sample], str | None]
@@ -85,6 +85,8 @@ def blame(
             last_good = model.clone()
         elif last_good or last_check.outputs:
             _record_cause(verification, step.name)
+            if step.name in PASS_NAMES:
+                verification.reason = f"{verification.reason} {_advice_on_pass(step.name, last_check)}"
             if last_good:
                 add_first_divergence(verification, last_check, last_good, model, verifier, job)
             return
@@ -161,8 +163,16 @@ def _record_cause(verification: VerificationResult, step: str) -> None:
     verification.broken_by = step
     cause = _OUTSIDE_THE_PASSES.get(step, f"The difference comes from the step {step}.")
     verification.reason = f"{verification.reason} {cause}"
-    if step in PASS_NAMES:
-        verification.reason += f" To export without it, add --skip-pass {step}. Please report this bug."
+
+
+def _advice_on_pass(name: str, check: Check) -> str:
+    """Return what to do about a pass that failed the check. Under a tight --tolerance, rounding is enough for that."""
+    skip = f"To export without it, add --skip-pass {name}."
+    usual = Tolerances().limits.relative_l2
+    errors = [output.relative_l2 for output in check.outputs if output.verdict == "failed"]
+    if check.limits.relative_l2 < usual and errors and all(each is not None and each <= usual for each in errors):
+        return f"{skip} An error this small can be rounding: the default --tolerance is {usual:g}."
+    return f"{skip} Please report this bug."
 
 
 def first_divergence(reference: Model, candidate: Model, sample: Sample, limits: Limits, job: Job) -> Divergence | None:

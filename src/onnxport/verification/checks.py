@@ -18,6 +18,7 @@ from onnxport.core.manifest import (
     VerificationResult,
     worst_verdict,
 )
+from onnxport.core.messages import output_text
 from onnxport.core.records import Accuracy
 from onnxport.core.running import Candidate, Reference, Requirement, Run, Runner, Sample, SampleResult
 from onnxport.core.source import ImportedModel, TaskChoice
@@ -322,24 +323,22 @@ class Verifier:
         check.verdict = worst_verdict(output.verdict for output in check.outputs)
         culprits = [output for output in check.outputs if output.verdict == check.verdict]
         culprit = min(culprits, key=lambda output: output.too_few_samples)
+        output = output_text(culprit.output)
         if check.verdict == "failed":
             other = "the fp32 build" if check.against_baseline else "the source"
             if check.against_bundle:
                 other = str(check.reference)
-            check.reason = (
-                f"{check.file} (in {check.runtime}) disagrees with {other} "
-                f"in output {culprit.output!r}: {culprit.reason}."
-            )
+            check.reason = f"{check.file} (in {check.runtime}) disagrees with {other} in {output}: {culprit.reason}."
             if check.precision is not Precision.FP32 and not self.acceptance.has_samples:
                 check.reason += " Generated inputs are a hard test of fp16 and int8, so try real ones with --samples."
         elif culprit.too_few_samples:
-            check.reason = f"In output {culprit.output!r}, {culprit.reason}"
+            check.reason = f"In {output}, {culprit.reason}"
             if not self.acceptance.has_samples:
                 check.reason += " These were generated, so give real inputs with --samples."
         elif check.verdict == "inconclusive":
             next_step = "other" if self.acceptance.has_samples else "real"
             check.reason = (
-                f"Output {culprit.output!r} cannot show whether the export is right, because {culprit.reason}. "
+                f"{output[0].upper()}{output[1:]} cannot show whether the export is right, because {culprit.reason}. "
                 f"Check the model's weights, or give {next_step} inputs with --samples."
             )
 

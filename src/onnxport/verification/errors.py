@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxport.core.arrays import distance, finite, peak, rms, slice_rms
 from onnxport.core.manifest import Limits
+from onnxport.core.messages import counted
 from onnxport.precision import Precision
 from onnxport.processing import Array
 
@@ -165,7 +166,10 @@ def non_finite_mismatch(expected: Array, actual: Array) -> str | None:
     if not differing.size:
         return None
     first = differing[0]
-    return f"{differing.size} value(s) differ by NaN or infinity, such as {got[first]:.4g} for {wanted[first]:.4g}"
+    return (
+        f"NaN or infinity makes a difference in {counted(differing.size, 'value')}, "
+        f"such as {got[first]:.4g} instead of {wanted[first]:.4g}"
+    )
 
 
 def channel_scales(outputs: Sequence[Array]) -> dict[int, Array]:

@@ -338,11 +338,11 @@ class TestBuilderAndNumpyReference:
     def test_what_cannot_stream_is_refused(self, build, out):
         _, path = build(FAST | CAUSAL | CHUNKED, "EncDecHybridRNNTCTCModel", durations=[0, 1, 2])
         warnings = " ".join(export(path, out).warnings)
-        assert "can stream, with a look-ahead of 240 or 0 or 480 ms" in warnings
+        assert "can stream, with a look-ahead of 0, 240 or 480 ms" in warnings
         assert "--head ctc" in warnings
         with pytest.raises(onnxport.OnnxportError, match=r"(?s)TDT model while streaming.*--head ctc"):
             export(path, out, streaming=True)
-        with pytest.raises(onnxport.OnnxportError, match="Give 240 or 0 or 480"):
+        with pytest.raises(onnxport.OnnxportError, match="Give 0, 240 or 480"):
             export(path, out, streaming=True, look_ahead=100)
 
     def test_a_head_that_does_not_fit_the_encoder_is_refused(self, build, out):

@@ -85,7 +85,8 @@ def warn_if_not_halved(model: ir.Model, job: Job) -> None:
         )
         where = f" ({some_of([name for name, _ in readers.most_common()])})" if readers else ""
         cause = f"the rest are not floats, would overflow, or belong to nodes that cannot be converted{where}"
-    job.warn(f"Only {sizes[HALF]:,} of the {sizes.total():,} bytes of weights are fp16: {cause}.")
+    converted = f"Only {sizes[HALF]:,}" if sizes[HALF] else "None"
+    job.warn(f"{converted} of the {sizes.total():,} bytes of weights are fp16: {cause}.")
 
 
 def _is_a_weight(value: ir.Value) -> bool:

@@ -97,7 +97,7 @@ def _usable_config(path: Path, options: LidarOptions, job: Job) -> TrainingConfi
             raise
         if not options.gives_grid:
             raise OnnxportError(error.message, f"{SAY_GRID} {error.hint}") from None
-        job.warn(f"The options were not checked against the checkpoint's config. {error.message}")
+        job.warn(f"The options were not checked against the checkpoint's config: {error.message}")
         return None
     return config
 

@@ -145,9 +145,10 @@ class Weights:
             sizes[_part_of(key)] += math.prod(self._all[key].shape)
         if parts := [part for part in sizes if part != self._first and rest]:
             share = 1 - sizes[self._first] / (sizes.total() or 1)
+            amount = f"{share:.0%}" if share >= 0.01 else "under 1%"
             job.warn(
                 f"Only the sparse backbone is in the bundle. Left out of {self.path.name}: {', '.join(parts[:12])} "
-                f"({share:.0%} of the parameters). {next_step}".strip()
+                f"({amount} of the parameters). {next_step}".strip()
             )
 
 

@@ -180,7 +180,8 @@ def _look_aheads(encoder: dict[str, Any]) -> dict[int, _Way]:
 def _choose_streaming(
     look_aheads: dict[int, _Way], archive: Archive, options: NemoOptions, job: Job
 ) -> _Way | tuple[None, None]:
-    wanted, choices = options.look_ahead, " or ".join(map(str, look_aheads))
+    wanted = options.look_ahead
+    choices = " or ".join(", ".join(map(str, sorted(look_aheads))).rsplit(", ", 1))
     if not options.streaming:
         if wanted is not None:
             raise OnnxportError("--look-ahead has no effect without --streaming.", "Add --streaming, or leave it out.")

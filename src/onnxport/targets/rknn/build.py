@@ -167,11 +167,8 @@ class _Network(Compiler):
     def build_qdq(self, folder: Path, quantized: Quantized) -> Details:
         """Build a QDQ graph. Raises if the compiler leaves a convolution of a wholly int8 graph in fp16."""
         details, self.compiled = self.compile(folder / self.file, qdq=quantized.onnx)
-        convolutions = [
-            layer_text(layer.operator, layer.name)
-            for layer in details.float_layers
-            if layer.operator.startswith("Conv")
-        ]
+        in_fp16 = (layer for layer in details.float_layers if layer.operator.startswith("Conv"))
+        convolutions = [*dict.fromkeys(layer_text(layer.operator, layer.name) for layer in in_fp16)]
         if convolutions and not quantized.record.wide_layers:
             raise RunError(
                 f"This build is not int8: the compiler left these layers in fp16: {some_of(convolutions)}.",

@@ -59,9 +59,9 @@ def too_few_boxes(scores: Sequence[Array], threshold: float) -> str | None:
     if sum(weights(each, threshold).sum() for each in scores) >= _MIN_CONFIDENT_BOXES:
         return None
     found = sum(map(len, scores))
-    boxes = "1 box" if found == 1 else f"{found} boxes"
+    boxes = {0: "no box", 1: "only 1 box"}.get(found, f"only {found} boxes")
     unsure = ", with scores near the threshold" if found > 4 * _MIN_CONFIDENT_BOXES else ""
-    return f"the source finds only {boxes} in {counted(len(scores), 'sample')}{unsure}"
+    return f"the source finds {boxes} in {counted(len(scores), 'sample')}{unsure}"
 
 
 def overlaps_in_a_picture(first: Array, second: Array) -> Array:

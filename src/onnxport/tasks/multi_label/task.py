@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxport.core.arrays import finite
 from onnxport.core.job import Job
+from onnxport.core.messages import counted
 from onnxport.core.model import Model
 from onnxport.core.panels import Cell, Panel, Span, Table
 from onnxport.errors import OnnxportError
@@ -140,7 +141,7 @@ class _KeptLabels(Accumulator):
     def problem(self, threshold: float) -> str | None:
         if self._kept >= self._given * threshold / 2:
             return None
-        return f"it keeps only {self._kept:,} of the {self._given:,} label(s) that the source gives"
+        return f"it keeps only {self._kept:,} of the {counted(self._given, 'label')} that the source gives"
 
 
 def _activations(last: ir.Node | None) -> Iterator[ir.Node]:
