@@ -7,6 +7,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+import soundfile
 from PIL import Image
 
 from onnxport import OnnxportError
@@ -241,3 +242,16 @@ def test_without_pyav_the_extra_is_named_before_any_file_is_read(port, tmp_path,
         "video",
         f"Install the `video` extra with: {state['missing'][0]['command']}",
     )
+
+
+def test_a_folder_of_voice_memos_and_podcasts_is_read(tmp_path):
+    tone = np.float32(0.5 * np.sin(np.arange(16000) * 2 * np.pi * 440 / 16000))
+    soundfile.write(tmp_path / "a.MP3", tone, 16000, format="MP3")
+    soundfile.write(tmp_path / "b.opus", tone, 16000, format="OGG", subtype="OPUS")
+    write_sound(tmp_path / "c.m4a", tone, 16000)
+    write_sound(tmp_path / "d.aac", tone, 16000)
+    with temporary_job() as job:
+        reader = reader_for([Input(name="x", kind="audio", sample_rate=16000)], job)
+        recordings = [sample.values["x"] for sample in reader.load(reader.entries([tmp_path]))]
+    pitches = [np.abs(np.fft.rfft(each)).argmax() * 16000 / len(each) for each in recordings]
+    assert pitches == pytest.approx([440] * 4, abs=2)

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxport.core.running import Sample
 from onnxport.data.reader import Entry, Reader, required_array
-from onnxport.data.video import VIDEO_SUFFIXES, is_video, require_video_library
+from onnxport.data.video import AAC_SUFFIXES, VIDEO_SUFFIXES, needs_video_library, require_video_library
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import require_content
 from onnxport.processing import Array, Tensors
@@ -58,7 +58,7 @@ def bursts_of_noise(seconds: int, rate: int) -> Array:
     return np.random.default_rng(0).normal(0, np.where(is_loud, 0.05, 0.005)).astype(np.float32)
 
 
-RECORDING_SUFFIXES = (".wav", ".flac", ".ogg")
+RECORDING_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", *AAC_SUFFIXES)
 _BLOCK = 1 << 16
 _MIN_SAMPLE_RATE = 1000
 _CANCELLED = 0.1
@@ -124,7 +124,7 @@ def audio_blocks(path: Path, rate: int, min_seconds: float = _MIN_SECONDS) -> It
     import soxr
 
     length = 0
-    with _open_video_sound(path) if is_video(path) else _open_recording(path) as (own_rate, blocks):
+    with _open_video_sound(path) if needs_video_library(path) else _open_recording(path) as (own_rate, blocks):
         if own_rate < _MIN_SAMPLE_RATE:
             raise OnnxportError(f"{path} has a sample rate of {own_rate} Hz.", "Give a recording of speech.")
         resampler = soxr.ResampleStream(own_rate, rate, 1) if own_rate != rate else None
@@ -164,7 +164,9 @@ def _open_recording(path: Path) -> Iterator[tuple[int, Iterator[Array]]]:
             yield file.samplerate, blocks(file)
     except soundfile.SoundFileError as error:
         cause = getattr(error, "error_string", str(error)).rstrip(".")
-        raise OnnxportError(f"{path} cannot be read as audio: {cause}.", "Give a WAV, FLAC or Ogg file.") from None
+        raise OnnxportError(
+            f"{path} cannot be read as audio: {cause}.", "Give a WAV, FLAC, Ogg, MP3 or M4A file."
+        ) from None
 
 
 def _open_video_sound(path: Path) -> AbstractContextManager[tuple[int, Iterator[Array]]]:

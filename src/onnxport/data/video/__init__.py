@@ -12,10 +12,16 @@ VIDEO_SUFFIXES = (
     *(".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".3gp", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".wmv", ".flv"),
     *(".h264", ".264", ".h265", ".265", ".hevc"),
 )
+AAC_SUFFIXES = (".m4a", ".aac")
+"""Recordings that libsndfile cannot read. They are read like the sound of a video."""
 
 
 def is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def needs_video_library(path: Path) -> bool:
+    return path.suffix.lower() in (*VIDEO_SUFFIXES, *AAC_SUFFIXES)
 
 
 def missing_video_library() -> list[Missing]:
@@ -24,8 +30,8 @@ def missing_video_library() -> list[Missing]:
 
 
 def require_video_library(paths: Iterable[Path]) -> None:
-    """Raise an error if one of these files is a video, and PyAV is not installed."""
-    video = next(filter(is_video, paths), None)
+    """Raise an error if one of these files needs PyAV, and it is not installed."""
+    video = next(filter(needs_video_library, paths), None)
     if video and (missing := missing_video_library()):
         raise OnnxportError(
             f"Reading {video} needs {missing[0].what}, which is not installed.",

@@ -10,7 +10,7 @@ from av.container import InputContainer
 from onnxport.errors import OnnxportError
 from onnxport.formats.files import require_content
 
-_DEMUXERS = "mov,matroska,avi,mpegts,mpeg,mpegvideo,asf,flv,h264,hevc"
+_DEMUXERS = "mov,matroska,avi,mpegts,mpeg,mpegvideo,asf,flv,h264,hevc,aac"
 """FFmpeg picks a demuxer by content. Others, such as hls and concat, open the files and addresses that it names."""
 
 
