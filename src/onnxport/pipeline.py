@@ -22,7 +22,6 @@ from onnxport.core.manifest import (
     SourceRecord,
     TargetRecord,
     VerificationResult,
-    processing_digest,
     stored_form,
 )
 from onnxport.core.messages import log
@@ -124,6 +123,7 @@ def run_export(origin: Any, to: str, out: Path, given: Options) -> Exported:
                 manifest.files = record_files(sorted(destination.staging.iterdir()))
                 manifest.target.device_files = outcome.artifacts.device_files
                 manifest.target.size = sum(manifest.files[name].size for name in outcome.artifacts.device_files)
+                manifest.processing_sha256 = target.code_digest(manifest)
             manifest.source.files = hashing.result()
             manifest.source.calibration = record_files(calibration.files)
             if has_user_data:
@@ -302,7 +302,6 @@ def _manifest(source_name: str, export: _Export, outcome: _Outcome, job: Job) ->
     advice = list(imported.task.advice)
     if artifacts:
         of_the_files = stored_form(artifacts.program, artifacts.main_file) | {"cost": artifacts.cost}
-        of_the_files["processing_sha256"] = processing_digest(artifacts.program)
         versions |= artifacts.versions
         advice = artifacts.advice + advice
     else:

@@ -246,6 +246,17 @@ def test_mmsegmentation_models_on_a_photo(data, tmp_path, out, model):
     assert np.mean(found == expected) > 0.9999
 
 
+def test_the_digest_that_a_program_checks_has_the_settings_of_the_runtime(tmp_path):
+    """ncnn's program says whether the runtime may compute in fp16."""
+    text = "g (float[1,3,8,8] x) => (float[1,4,8,8] y) { y = Conv(x, w) }"
+    source = save(tmp_path / "m.onnx", text, w=weights(4, 3, 1, 1))
+    half, full = (
+        onnxport.export(source, to="ncnn", out=tmp_path / each, precision=each, verify=False)
+        for each in ("fp16", "fp32")
+    )
+    assert (half.program == full.program, half.processing_sha256 == full.processing_sha256) == (True, False)
+
+
 def test_a_program_takes_new_weights_and_refuses_other_steps(tmp_path):
     def export(name, seed, **options):
         text = "g (float[1,3,8,8] x) => (float[1,4,8,8] y) { y = Conv(x, w) }"

@@ -11,7 +11,8 @@ from PIL import Image
 
 import onnxport
 from onnxport import OnnxportError
-from onnxport.formats.bundle import private_folder, read_manifest
+from onnxport.core.gallery import measured_threshold
+from onnxport.formats.bundle import private_folder, read_manifest, write_manifest
 from onnxport.inference.project import write_project as write_code
 from onnxport.packing import write_pack
 from onnxport.recipes import application
@@ -398,6 +399,15 @@ def test_c_gives_the_names_that_run_gives(built, program, count):
         result = onnxport.load(built / "door", gallery=gallery).run(picture)
         assert printed_names(printed) == names_by_corner(result)
     assert (len(result.identities), result.identities.count(None)) == (count, count * 6 // 10)
+
+
+def test_a_library_refuses_the_same_models_with_another_threshold(built, program, project):
+    manifest = read_manifest(project / "door")
+    assert manifest.application.match_threshold == measured_threshold(manifest) > 0
+    manifest.application.match_threshold += 1e-5  # The old value is the start of the new one.
+    write_manifest(project / "door", manifest)
+    done = run_c(program, project / "door", "people.bin", "hidden0.ppm", program="./identify", check=False)
+    assert (done.returncode, "another match threshold" in done.stderr) == (1, True)
 
 
 def test_a_gallery_of_another_build_or_a_damaged_one_is_refused(built, program, project):

@@ -1,6 +1,7 @@
 """The manifest, onnxport.json. It is public: keys may be added, but none may change its meaning."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -288,6 +289,8 @@ class Application(BaseModel):
     """Those that calibrated a stage, or chose among its builds."""
     lost_by: str | None = optional()
     """The folder of the stage that failed, or that loses the most."""
+    match_threshold: float | None = optional()
+    """The gallery's threshold. Generated C looks for its line, with the comma, so it must not be the last key."""
     build: str | None = Field(default=None, pattern=r"^[0-9a-f]{64}$")
     """A digest of the device's files and of the processing steps. A saved gallery holds that of its build."""
 
@@ -384,9 +387,9 @@ class Manifest(VerificationResult):
         return self.model_copy(update={"control_flow": []}) if self.program.stream else self
 
 
-def processing_digest(*programs: Program) -> str:
-    """Return the digest of the ports and the processing steps. New weights do not change it."""
-    return hashlib.sha256("".join(program.model_dump_json() for program in programs).encode()).hexdigest()
+def processing_digest(program: Program, settings: Any) -> str:
+    """Return the digest of the ports, the processing steps, and other `settings` that generated code holds."""
+    return hashlib.sha256(f"{program.model_dump_json()}{json.dumps(settings, default=repr)}".encode()).hexdigest()
 
 
 def stored_form(program: Program, main_file: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar
@@ -11,10 +12,11 @@ from pydantic import BaseModel
 
 from onnxport.core.board import Board, Library
 from onnxport.core.job import Job, Missing, Pass
-from onnxport.core.manifest import WHOLE_MODEL, Manifest
+from onnxport.core.manifest import WHOLE_MODEL, Manifest, processing_digest
 from onnxport.core.model import Model, ModelKind
 from onnxport.core.records import Cost, Finding, Findings, Quantization
 from onnxport.core.running import Candidate, Sample
+from onnxport.errors import OnnxportError
 from onnxport.options.dense import ShapeOptions
 from onnxport.options.targets import TargetOptions
 from onnxport.precision import Precision
@@ -207,6 +209,14 @@ class Target(ABC, Generic[AnyOptions]):
         Released manifests do not list the device's files, so the older targets name their weights and tokens here.
         """
         return ()
+
+    def code_digest(self, manifest: Manifest) -> str:
+        """The digest of what generated code holds of a bundle, such as its steps or a speech model's language."""
+        settings: list[Any] = [self.name]
+        for runtime_of in self.code.values():
+            with suppress(OnnxportError):  # Then there is no program in this language.
+                settings += [dict(runtime_of(manifest.of_one_step(), file).settings) for file in manifest.program.order]
+        return processing_digest(manifest.program, settings)
 
     def findings(self, manifest: Manifest) -> list[Finding]:
         """What the device will refuse in a bundle, or run slowly."""

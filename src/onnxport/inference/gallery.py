@@ -77,7 +77,7 @@ class Gallery:
         if not manifest.application or build != str(manifest.application.build).encode():
             raise OnnxportError(
                 f"{path} was made by another build, whose embeddings cannot be compared with those of this one.",
-                "Enrol the pictures again, or give their folder.",
+                "Enrol the pictures again into a new file, or give their folder.",
             )
         if len(content) != count * (_NAME_BYTES + 4 * size):
             raise OnnxportError(f"{path} is damaged: it does not have the size that it states.", "Restore it.")

@@ -67,7 +67,8 @@ def build_application(application: ApplicationExport) -> Exported:
             task = ApplicationTask.of(join_stages(*sources), *(source.task for source in sources))
             build = _Build(application, task, sources, read_photos(application, task, job), job)
             manifest = _manifest(build, build.run())
-            if task.gives_embeddings and manifest.verdict != "failed":
+            if manifest.application and task.gives_embeddings and manifest.verdict != "failed":
+                manifest.application.match_threshold = measured_threshold(manifest)
                 manifest.warnings += _remarks_on_matching(manifest)
             record_data(manifest.source, application, job.sample_files, build.photos.calibration_files)
             if has_user_data:
@@ -293,7 +294,7 @@ def _manifest(build: _Build, verification: VerificationResult) -> Manifest:
     return Manifest(
         **dict(verification) | {"warnings": build.job.warnings},
         **stored_form(program, FINDER),
-        processing_sha256=processing_digest(program, *(stage.program for stage in stages.values())),
+        processing_sha256=processing_digest(program, [stage.processing_sha256 for stage in stages.values()]),
         task=build.task.name,
         source=SourceRecord(kind=APPLICATION, name=" + ".join(name_of(stage.source) for stage in application.stages)),
         target=target,

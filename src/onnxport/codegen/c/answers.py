@@ -49,6 +49,7 @@ def application_macros(deployment: Deployment) -> dict[str, object]:
     return macros | {
         "EMBEDDING_SIZE": gallery.size,
         "MATCH_THRESHOLD": scalar(gallery.threshold or 0),
+        "MATCH_THRESHOLD_LINE": string(f'"match_threshold": {gallery.threshold},'),
         "GALLERY_BUILD": string(gallery.build),
         "GALLERY_FILES": wrapped("{", [*files, "{NULL, NULL}"], "}").replace("\n", " \\\n"),
     }

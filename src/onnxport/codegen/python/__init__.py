@@ -22,6 +22,8 @@ def python_code(deployment: Deployment) -> GeneratedCode:
     packages = ["numpy", "pillow", *(each.needs for each in runtimes)]
     if model.has_tokenizer:
         packages.append("'tokenizers<1'")
+    if any(port.kind == "audio" for port in deployment.inputs):
+        packages += ["soundfile", "soxr"]
     example = " ".join(_EXAMPLES.get(port.kind, "input.npy") for port in deployment.inputs)
     readme = [
         "`model.py` holds the constants and the order of the steps. Use its `Model` as `main.py` does.",

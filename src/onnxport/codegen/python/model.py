@@ -20,11 +20,11 @@ from onnxport.program.statements import Loop, RunNetwork, Statement
 
 _BODY = " " * 8
 _SAME_STEPS = """\
-    # The steps are written into this file, so a bundle with other ones would give wrong answers.
+    # The steps and the runtime's settings are in this file, so a bundle with other ones would give wrong answers.
     manifest = bundle / "onnxport.json"
     digest = json.loads(manifest.read_bytes()).get("processing_sha256") if manifest.exists() else None
     if digest and PROCESSING_SHA256 and digest != PROCESSING_SHA256:
-        raise ValueError(f"{bundle} has other pre- or postprocessing than this program. Run `onnxport code` for it.")"""
+        raise ValueError(f"{bundle} has other processing or settings than this program. Run `onnxport code` for it.")"""
 _FEEDING = '''\
     def feed(self, *inputs):
         """Take the next piece of a stream, of any length. Give the outputs, with a row for each step that it ends."""

@@ -66,16 +66,25 @@ static bool hash_file(const onnxport_settings *settings, const char *name, Sha25
     return is_whole;
 }
 
-/* Two builds can have the same model files, and other steps. A folder without a manifest cannot show that. */
-static bool has_own_manifest(const char *folder) {
+static bool manifest_has(const char *folder, const char *text, bool without_manifest) {
     char *path = joined(folder, "/", "onnxport.json"), line[256];
     FILE *file = path ? fopen(path, "rb") : NULL;
     free(path);
-    if (!file) return true;
-    bool is_own = false;
-    while (!is_own && fgets(line, sizeof line, file)) is_own = strstr(line, GALLERY_BUILD) != NULL;
+    if (!file) return without_manifest;
+    bool is_found = false;
+    while (!is_found && fgets(line, sizeof line, file)) is_found = strstr(line, text) != NULL;
     fclose(file);
-    return is_own;
+    return is_found;
+}
+
+/* Two builds can have the same model files, and other steps or another threshold. Only a manifest can show that. */
+static bool has_own_manifest(const char *folder, onnxport_error *error) {
+    if (!manifest_has(folder, GALLERY_BUILD, true))
+        return refuse(error, "%s has other processing steps than this library. Run `onnxport code` again.", folder);
+    if (manifest_has(folder, "\"match_threshold\":", false) && !manifest_has(folder, MATCH_THRESHOLD_LINE, true))
+        return refuse(error, "%s has another match threshold than this library. Run `onnxport code` again. "
+                             "Saved galleries stay valid.", folder);
+    return true;
 }
 
 /* The models may have been replaced since this library was generated. Its digest and threshold would then be wrong. */
@@ -89,8 +98,7 @@ static bool has_own_files(const onnxport_settings *settings, onnxport_error *err
         if (strcmp(digest, BUILD_FILES[i].sha256))
             return refuse(error, "%s is from another build than this library. Run `onnxport code` again.", BUILD_FILES[i].name);
     }
-    return !settings->folder || has_own_manifest(settings->folder) ||
-           refuse(error, "%s has other processing steps than this library. Run `onnxport code` again.", settings->folder);
+    return !settings->folder || has_own_manifest(settings->folder, error);
 }
 
 model_gallery *model_gallery_create(const onnxport_settings *settings, onnxport_error *error) {
@@ -170,7 +178,8 @@ static bool read_entries(model_gallery *gallery, FILE *file, const char *path, o
     if (!fread(magic, sizeof magic, 1, file) || memcmp(magic, MAGIC, sizeof magic) || !fread(&header, sizeof header, 1, file))
         return refuse(error, "%s is not a gallery.", path);
     if (memcmp(header.build, GALLERY_BUILD, sizeof header.build))
-        return refuse(error, "%s was made by another build, whose embeddings cannot be compared. Enrol again.", path);
+        return refuse(error, "%s was made by another build, whose embeddings cannot be compared. "
+                             "Enrol everyone again, into a new file.", path);
     Entry entry;
     while (header.size == EMBEDDING_SIZE && gallery->count < header.count && fread(&entry, sizeof entry, 1, file)) {
         if (entry.name[NAME_BYTES - 1] || !(fabs(dot(entry.embedding, entry.embedding) - 1) < 1e-3)) break;

@@ -74,6 +74,7 @@ static void identify(const onnxport_settings *settings, const char *path) {
     for (int i = has_own ? 5 : 3; i < given_count; i++, files.used = 0) {
         model_result result = result_for(given[i]);
         puts(given[i]);
+        if (!result.count) puts("  nothing found");
         for (size_t region = 0; region < result.count; region++) {
             model_match match;
             require(model_gallery_match(gallery, model_embedding(&result, region), threshold, &match, &error));

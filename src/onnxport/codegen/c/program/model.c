@@ -14,12 +14,12 @@ typedef struct {
 } TensorRun;
 typedef struct { Model *model; const onnxport_frame *frame; Tensor *results; } FrameRun;
 
-/* The steps are compiled in, so a bundle with other ones would give wrong answers. */
+/* The steps and the runtime's settings are compiled in, so a bundle with other ones would give wrong answers. */
 static void require_same_steps(Workspace *work, const char *folder) {
     const char *path = path_of(work, "%s/onnxport.json", folder);
     const char *manifest = file_exists(path) ? read_text(work, path) : "";
     if (strstr(manifest, "\"processing_sha256\":") && !strstr(manifest, PROCESSING_SHA256))
-        work_fail(work, "%s has other pre- or postprocessing than this program. Run `onnxport code` for it, and build again.",
+        work_fail(work, "%s has other processing or settings than this program. Run `onnxport code` for it, and build again.",
                   folder);
 }
 
