@@ -115,6 +115,10 @@ def refusal(board, address=None):
     return str(error.value)
 
 
+def test_a_pc_is_not_told_to_install_the_runtime_of_an_npu(board):
+    assert "so it has no Rockchip NPU" in refusal(board)
+
+
 def test_an_old_runtime_is_reported_before_anything_is_copied(board):
     board.add_rockchip(["rockchip,rk3588s-orangepi-5", "rockchip,rk3588s"])
     assert "The board has no librknnrt.so" in refusal(board)

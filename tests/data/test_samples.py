@@ -126,4 +126,4 @@ def test_generated_inputs_are_seeded_signed_in_range_and_zero():
     tensors = {name.removeprefix("generated: "): apply_steps(IMAGE.preprocess, x) for name, x in first.items()}
     assert tensors["signed values"].min() < -1
     assert not tensors["zeros"].any()
-    assert first["generated: real range 1"].dtype == np.uint8
+    assert first["generated: typical input 1"].dtype == np.uint8

@@ -65,6 +65,7 @@ def lay_out_rockchip(folder, request):
     for part, ours, theirs in (("images", "0.png", "000000000036.jpg"), ("labels", "0.txt", "000000000036.txt")):
         split = shutil.copytree(folder / "squares" / part, folder / "coco128" / part / "train2017")
         (split / ours).rename(split / theirs)
+    (folder / "onnxruntime-linux-x64-1.24.2").symlink_to(ONNXRUNTIME)
     runtime = folder / "rknn-toolkit2/rknpu2/runtime/Linux/librknn_api"
     shutil.copytree(RKNN_STAND_IN, runtime / "include")
     (runtime / "aarch64").mkdir()
@@ -142,6 +143,7 @@ STAND_INS = {
     "targets.md": lay_out_quantization,
 }
 PRINTS = {
+    "guide-rockchip.md": ["class 0, 0.9"],
     "guide-faces.md": ["  Ada (1.00)"],
     "guide-lidar.md": ["The self-test passed."],
     "guide-speech.md": ["The camera on the roof can count the cars in the street."],

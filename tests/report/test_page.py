@@ -261,7 +261,7 @@ def test_every_repair_has_its_sentence(exported):
 
 def test_the_summary_has_one_line_on_the_repairs(exported):
     print_summary(Console(file=(text := io.StringIO())), with_quantization(exported("onnx")))
-    line = "  Quantiser kept 1 of 3 methods; quantisation error: 75% less; 2 layers kept in higher precision"
+    line = "  Quantiser kept 1 of 3 repairs; error against plain rounding: 75% less; 2 layers kept in higher precision"
     assert line in text.getvalue().splitlines()
 
 

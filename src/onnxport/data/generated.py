@@ -50,10 +50,10 @@ class _Kind:
 _ZEROS = _Kind("zeros", lambda random, shape: np.zeros(shape))
 _KINDS = (
     _Kind("signed values", _signed(1)),
-    _Kind("real range 1", lambda random, shape: np.asarray(random.random(shape)), picture=4),
-    _Kind("real range 2", _signed(1), picture=64),
-    _Kind("real range 3", _signed(0.5), picture=12, resized=True),
-    _Kind("real range 4", lambda random, shape: np.asarray(random.uniform(-1, 1, shape)), picture=2),
+    _Kind("typical input 1", lambda random, shape: np.asarray(random.random(shape)), picture=4),
+    _Kind("typical input 2", _signed(1), picture=64),
+    _Kind("typical input 3", _signed(0.5), picture=12, resized=True),
+    _Kind("typical input 4", lambda random, shape: np.asarray(random.uniform(-1, 1, shape)), picture=2),
     _ZEROS,
     _Kind("small values", _signed(1e-3), extreme=True),
     _Kind("large values", _signed(100), extreme=True),

@@ -80,7 +80,7 @@ def _print_rows(console: Console, rows: Rows) -> None:
 def print_board(console: Console, board: Board, problems: Sequence[str]) -> None:
     """Print what `doctor --on` found."""
     tools = [("Compiler", board.compiler or "none"), ("Python", board.python or "none")]
-    _print_rows(console, [*_board_rows(board), *tools, ("C libraries", _joined(*board.libraries.values()) or "none")])
+    _print_rows(console, [*_board_rows(board), *tools, ("Libraries", _joined(*board.libraries.values()) or "none")])
     section(console, "Problems", list(problems))
 
 

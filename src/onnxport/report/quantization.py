@@ -45,9 +45,9 @@ def gain_text(before: float, after: float) -> str:
 def quantization_text(record: Quantization) -> str:
     """Return the line for the terminal's summary."""
     kept = sum(repair.kept for repair in record.repairs)
-    text = f"kept {kept} of {counted(len(record.repairs), 'method')}"
+    text = f"kept {kept} of {counted(len(record.repairs), 'repair')}"
     if kept:
-        text += f"; quantisation error: {gain_text(record.error_before, record.error_after)}"
+        text += f"; error against plain rounding: {gain_text(record.error_before, record.error_after)}"
     if record.wide_layers:
         text += f"; {counted(len(record.wide_layers), 'layer')} kept in higher precision"
     return text

@@ -252,9 +252,9 @@ def metrics_text(*checks: Check) -> str:
     measured = [(o, check.limits.relative_l2) for check in checks for o in check.outputs if o.relative_l2 is not None]
     if limited := [(output.relative_l2 or 0, limit) for output, limit in measured if not output.answers_decide]:
         error, limit = max(limited, key=lambda pair: pair[0] / pair[1])
-        parts.append(f"relative L2 error {format_beside_limit(error, limit)} (limit {limit:g})")
+        parts.append(f"worst relative L2 error {format_beside_limit(error, limit)} (limit {limit:g})")
     elif measured:
-        parts.append(f"relative L2 error {max(output.relative_l2 or 0 for output, _ in measured):.2g}")
+        parts.append(f"worst relative L2 error {max(output.relative_l2 or 0 for output, _ in measured):.2g}")
     return ", ".join(parts) or "no metrics"
 
 

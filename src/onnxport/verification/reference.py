@@ -8,7 +8,7 @@ from typing import overload
 import onnx_ir as ir
 
 from onnxport.core.job import Job
-from onnxport.core.manifest import WHOLE_MODEL
+from onnxport.core.manifest import STORED_ANSWERS, WHOLE_MODEL
 from onnxport.core.model import MAIN, Model, ModelKind, shape_of
 from onnxport.core.running import Reference, Run, Sample
 from onnxport.data.cache import TensorCache
@@ -113,7 +113,9 @@ def run_reference(
         grades.update(graded)
 
     try:
-        doing = f"Running {'' if reference.is_bundle else 'the source in '}{reference.runner.runtime}"
+        runtime = reference.runner.runtime
+        doing = f"Running {runtime}" if reference.is_bundle else f"Running the source in {runtime}"
+        doing = f"Reading {runtime}" if runtime == STORED_ANSWERS else doing
         with closing(reference.runner.each(doing, answer, samples)) as answers:
             for sample in samples:
                 keep(sample, next(answers))

@@ -56,6 +56,11 @@ def require_runtime(board: Board, chip: str, toolkit: str, copy: Callable[[str, 
     path = board.libraries.get(name)
     if path and (board.npu_runtime is None or _numbers(board.npu_runtime) >= _numbers(toolkit)):
         return
+    if path is None and chip_of(board) is None and board.processor not in (None, "arm", "aarch64"):
+        raise OnnxportError(
+            f"The board's processor is {board.processor}, so it has no Rockchip NPU.",
+            f"Give --on the address of a board with the {chip}.",
+        )
     is_64_bit = board.processor != "arm"
     if board.libc == "bionic":
         system, folder = "Android", "arm64-v8a" if is_64_bit else "armeabi-v7a"
