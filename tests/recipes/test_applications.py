@@ -441,6 +441,9 @@ def test_the_c_program_of_a_classifier_passes_its_self_test_and_prints_the_class
     build(write_recipe(project, last='task = "classification"\nclasses = "names.txt"', data="verify = false"))
     folder = new_program(project / "door", "c")
     assert "The self-test passed." in make(folder, "selftest", "run", "library", with_onnxruntime())
+    (folder / "libmodel.a").write_text("stale")
+    make(folder, with_onnxruntime(), flags=PLAIN)
+    assert (folder / "libmodel.a").read_bytes().startswith(b"!<arch>")
     Image.fromarray(picture_of([7], 3)[0]).save(folder / "one.ppm")
     place, best = run_c(folder, project / "door", "one.ppm").stdout.splitlines()[1:3]
     assert (place.split()[0], best.split()[0]) == ("#0", "kind7")

@@ -59,7 +59,10 @@ def read_audio(path: str, rate: int) -> Any:
         raise ValueError(
             f"{path} is not a 16-bit WAV file at {rate} Hz. Convert it, or run: pip install soundfile soxr"
         ) from None
-    channels, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
+    try:
+        channels, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
+    except soundfile.SoundFileError as error:
+        raise ValueError(f"{error} Give a WAV, FLAC, Ogg or MP3 file.") from None
     audio = to_mono(channels)
     return audio if own_rate == rate else soxr.resample(audio, own_rate, rate)
 
