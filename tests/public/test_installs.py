@@ -119,7 +119,8 @@ def test_a_text_bundle_needs_its_extra_only_to_read_text(tmp_path, places):
 
     inputs = json.loads(run("env/bin/onnxport", "doctor", "--json", cwd=tmp_path))["inputs"]
     assert [each["input"] for each in inputs if not each["ready"]] == [".pcd clouds", ".ply clouds", "text", "video"]
-    run("bash", "-ec", inputs[-1]["missing"][0]["command"], cwd=tmp_path)
+    (text,) = [each for each in inputs if each["input"] == "text"]
+    run("bash", "-ec", text["missing"][0]["command"], cwd=tmp_path)
     for command in ("run bundle lines.txt", "code bundle --language python -o program"):
         run("env/bin/onnxport", *command.split(), cwd=tmp_path)
 

@@ -246,7 +246,7 @@ _ROUTES = [
 
 @pytest.mark.parametrize(("target", "options"), sweep_except(_ROUTES, _ROUTES[0]))
 def test_each_target_carries_its_own_state(folder, tmp_path, out, target, options):
-    for seed in range(24):
+    for seed in range(40):  # Where the state is int8 too, 24 leave the interval too wide.
         recording(tmp_path / f"clips/{seed}.wav", 400 + 16 * seed, seed)
     if is_quantized := options.get("precision") in ("int8", "auto"):
         options = options | {"min_agreement": 0.95}
