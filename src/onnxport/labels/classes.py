@@ -132,7 +132,7 @@ def _class_with_name(entry: LabelEntry, text: str, known: list[dict[str, set[int
     if names:
         hint = nearest_names(text, names, 3)
     else:
-        hint = "The model has no class names. Give class numbers, or export it with --classes FILE."
+        hint = "The model has no class names. Export it with --classes FILE, which lists them in the model's order."
     raise OnnxportError(f"{entry.where}: there is no class {text[:100]!r}.", hint)
 
 
