@@ -18,8 +18,8 @@ from tests.rendered_text import line_of, page_of, sentence
 
 _RK3588 = {"to": "rknn", "chip": "rk3588"}
 _ANGLES = 32
-_DOTA_CLASSES = """plane ship storage-tank baseball-diamond tennis-court basketball-court ground-track-field harbor bridge
-large-vehicle small-vehicle helicopter roundabout soccer-ball-field swimming-pool"""
+_DOTA_CLASSES = """plane ship storage-tank baseball-diamond tennis-court basketball-court ground-track-field harbor
+bridge large-vehicle small-vehicle helicopter roundabout soccer-ball-field swimming-pool"""
 
 
 def turned_photos(photo: Path, folder: Path) -> dict[str, Path]:
