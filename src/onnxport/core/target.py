@@ -213,9 +213,10 @@ class Target(ABC, Generic[AnyOptions]):
     def code_digest(self, manifest: Manifest) -> str:
         """The digest of what generated code holds of a bundle, such as its steps or a speech model's language."""
         settings: list[Any] = [self.name]
+        one_step = manifest.of_one_step()
         for runtime_of in self.code.values():
             with suppress(OnnxportError):  # Then there is no program in this language.
-                settings += [dict(runtime_of(manifest.of_one_step(), file).settings) for file in manifest.program.order]
+                settings += [dict(runtime_of(one_step, file).settings) for file in manifest.program.order]
         return processing_digest(manifest.program, settings)
 
     def findings(self, manifest: Manifest) -> list[Finding]:

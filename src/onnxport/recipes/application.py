@@ -68,8 +68,8 @@ def build_application(application: ApplicationExport) -> Exported:
             build = _Build(application, task, sources, read_photos(application, task, job), job)
             manifest = _manifest(build, build.run())
             if manifest.application and task.gives_embeddings and manifest.verdict != "failed":
-                manifest.application.match_threshold = measured_threshold(manifest)
-                manifest.warnings += _remarks_on_matching(manifest)
+                manifest.application.match_threshold = threshold = measured_threshold(manifest)
+                manifest.warnings += _remarks_on_matching(manifest, threshold)
             record_data(manifest.source, application, job.sample_files, build.photos.calibration_files)
             if has_user_data:
                 manifest.source.data = data_record(manifest.source, manifest.options)
@@ -86,14 +86,14 @@ def build_application(application: ApplicationExport) -> Exported:
         return Exported(**dict(manifest), path=out, private_path=beside(out, private_folder(out)) if private else None)
 
 
-def _remarks_on_matching(manifest: Manifest) -> list[str]:
+def _remarks_on_matching(manifest: Manifest, threshold: float | None) -> list[str]:
     remarks = []
     if isinstance(region_step(manifest.program), CropBox):
         remarks.append(
             "Stage 1 gives no five landmarks, so regions are cropped and not aligned. "
             "A face model then tells people apart much less well."
         )
-    if measured_threshold(manifest) is None:
+    if threshold is None:
         remarks.append(
             "No threshold for a gallery was measured. That takes 60 or more labelled pictures of 10 or more "
             "identities. Or give your own, with `run --match-threshold` and in C."
