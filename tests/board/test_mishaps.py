@@ -1,6 +1,7 @@
 """What goes wrong between this machine and a board. Each case ends with a message, and leaves the board clean."""
 
 import os
+import shutil
 import signal
 import struct
 import subprocess
@@ -104,6 +105,22 @@ def test_a_board_cleans_up_by_itself_after_a_pulled_cable(board):
             shell.ask("true")
         wait_for(lambda: not list(board.tmp.iterdir()))
     assert "did not confirm that it removed /tmp/onnxport-" in warnings[0]
+    board.assert_is_left_clean()
+
+
+@pytest.mark.parametrize("name", sweep_except(["bash", "dash", "mksh"], "bash"))
+def test_no_line_is_lost_where_a_program_starts_or_ends(board, name):
+    """On a terminal, bash reads ahead, and writes each line by itself."""
+    (board.root / "bin/sh").unlink()
+    shutil.copy(shutil.which(name), board.root / "bin/sh")
+    for _ in range(10):
+        with open_shell(parse_address("adb://old"), 30, pytest.fail) as shell:
+            shell.make_folder(0)
+            end = shell.finish(["sh", "-c", "echo last words; exit 3"], 30)
+            assert (end.status, end.output, shell.ask("echo next")) == (3, "last words\n", "next")
+            shell.start(["sh", "-c", "while read -r line; do echo $line >&3; done"])
+            shell.send(b"abc")
+            assert shell.receive(4, time.monotonic() + 30) == b"abc\n"
     board.assert_is_left_clean()
 
 

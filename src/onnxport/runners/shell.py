@@ -73,7 +73,7 @@ class Shell:
         self.folder: str | None = None
         self._errors = errors
         self._token = secrets.token_hex(8)
-        self._marker = f"\n{self._token} ".encode()
+        self._marker = f"@{self._token} ".encode()
         self._script = f"token={self._token} patience={math.ceil(timeout) + 2}\n".encode() + _SCRIPT.read_bytes()
         self._buffer = bytearray()
         self._incoming = queue.Queue[bytes](64)
@@ -81,7 +81,8 @@ class Shell:
         self._expects_data = True
         self._is_connected = self._is_removed = self._has_job = False
         # stty is for an adbd that gives a terminal. The login shell may be any, so this has no backslash.
-        start = f'stty raw -echo 2>/dev/null; echo; echo {self._token} ready; eval "$(head -c {len(self._script)})"'
+        # The quotes keep the marker out of a message that repeats this command.
+        start = f'stty raw -echo 2>/dev/null; echo "@"{self._token} ready; eval "$(head -c {len(self._script)})"'
         pipes = subprocess.PIPE
         command = address.command(f"sh -c '{start}'")
         self._process = subprocess.Popen(command, stdin=pipes, stdout=pipes, stderr=errors, bufsize=0)
@@ -146,8 +147,10 @@ class Shell:
 
     def start(self, command: Sequence[str]) -> None:
         """Start a program in the folder. It reads what `send` sends, and writes to descriptor 3 for `receive`."""
+        with self._answering():
+            self._command(f"job {shlex.join(command)}")
+            self._await("done")
         self._has_job = True
-        self._command(f"job {shlex.join(command)}")
 
     def finish(self, command: Sequence[str], timeout: float) -> JobEnded:
         """Run a program that takes no input to its end."""
@@ -257,6 +260,8 @@ class Shell:
                 said, _, before = self._next_line(deadline)
             self._has_job = False
             self._command("return")
+            while said != "returned" and not self._expects_data:  # Within a sample, head may take this line.
+                said = self._next_line(deadline)[0]
             raise JobEnded(number, before.decode(errors="replace"))
         if said != word:
             raise self._lost("The board has ended the session.") if self._is_removed else self.nonsense()

@@ -1,16 +1,17 @@
 # The board's side of shell.py. It needs only a POSIX shell and what a small BusyBox has.
-# $token starts each line of either side that is no data. $patience is in seconds.
+# $token marks each line of either side that is no data. $patience is in seconds.
 trap '' HUP PIPE # The end of the input says the same, and leads to `clean`.
 ulimit -c 0      # A core dump would hold a sample.
 folder=
 
-say() { printf '\n%s %s\n' "$token" "$*" >&3; }
+# One line is one write, even in bash, so two processes cannot mix their words.
+say() { printf '@%s %s\n' "$token" "$*" >&3; }
 
 clean() {
     [ -n "$folder" ] || return 0
     cd /
     kill -9 "$(cat "$folder/pid")"
-    rm -rf "$folder"
+    rm -rf "$folder" || rm -rf "$folder" # BusyBox gives up if the ending job removes a file first.
     [ -e "$folder" ] || say removed
 } 2>/dev/null
 
@@ -49,7 +50,9 @@ settle() {
 }
 
 # Starts a program, whose input is what the next commands print, up to a `return`. Its own messages come at its end.
+# On a terminal bash reads ahead, so no command may be on its way while the input passes to another process.
 job() {
+    say done 0
     obey | {
         {
             TMPDIR=$folder sh -c 'echo $$ >pid && exec "$@"' sh "$@"
@@ -59,6 +62,7 @@ job() {
         } 2>&1 | tail -c 3000
         say ended
     }
+    say returned
 }
 
 # Android's shell would not pass on a descriptor that `exec` has opened.
