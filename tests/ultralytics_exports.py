@@ -206,7 +206,7 @@ def main(name, folder, config_folder):
         for half in (False, True):
             exported = Path(kind(checkpoint).export(format="onnx", half=half, **settings))
             file = exported.rename(folder / f"{file_stem(name, head, half)}.onnx")
-            if head == "nms" and half:
+            if half:
                 save_boxes(kind(file), pictures, settings, file.with_suffix(".boxes.npz"))
     checkpoint.unlink()
 

@@ -65,6 +65,7 @@ def matches(boxes, others, pixels, score):
 
 def assert_has_the_extras(result, saved, name, found, pixels, score):
     pairs = np.argwhere(are_same(found, saved[name], pixels, score))
+    assert len(pairs) >= 5
     for part in (key.split()[1] for key in saved if key.startswith(f"{name} ")):
         ours, theirs = getattr(result, part)[pairs[:, 0]], saved[f"{name} {part}"][pairs[:, 1]]
         if part == "keypoints":
@@ -77,9 +78,11 @@ def assert_has_the_extras(result, saved, name, found, pixels, score):
 
 def assert_gives_the_boxes(bundle_folder, folder, model, head, half, tolerance):
     from_checkpoint = np.load(folder / f"{model}_{head}.boxes.npz")
+    from_half_file = np.load(folder / f"{file_stem(model, head, True)}.boxes.npz")
     # An NMS in fp16 rounds its overlaps, so Ultralytics itself keeps slightly other boxes from such a file.
-    has_own_boxes = head == "nms" and half
-    from_file = np.load(folder / f"{file_stem(model, head, half)}.boxes.npz") if has_own_boxes else from_checkpoint
+    from_file = from_half_file if head == "nms" and half else from_checkpoint
+    # Weights in fp16 move a random network's keypoints by more than the tolerance, in Ultralytics too.
+    with_extras = from_half_file if tolerance == IN_FP16 else from_checkpoint
     certain = SCORE_THRESHOLD + tolerance["score"]
     with onnxport.load(bundle_folder) as bundle:
         for name in PICTURES:
@@ -96,7 +99,7 @@ def assert_gives_the_boxes(bundle_folder, folder, model, head, half, tolerance):
             assert missing.tolist() == [], f"{name}: missing or repeated"
             is_known = matches(found, np.concatenate([expected, also]), **tolerance) > 0
             assert found[(found[:, 4] > certain) & ~is_known].tolist() == [], f"{name}: surplus"
-            assert_has_the_extras(result, from_checkpoint, name, found, **tolerance)
+            assert_has_the_extras(result, with_extras, name, found, **tolerance)
 
 
 @every_file
