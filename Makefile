@@ -28,7 +28,7 @@ test: chromium cmake board-tools setup rknn-toolkit ncnn onnxruntime-c bytecode
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m "not sweep"
 
 # A few files hold most of the time here, so the workers share tests and not files.
-sweep: cmake arm-tools board-tools setup rknn-toolkit ncnn onnxruntime-c ncnn-c old-systems bytecode
+sweep: cmake arm-tools board-tools setup rknn-toolkit ncnn onnxruntime-c ncnn-c old-systems pythons bytecode
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m sweep
 
 fuzz: setup
@@ -55,7 +55,7 @@ lock:
 	{ sed '/^$$/q' $(LOCK); $(PIP) freeze --exclude-editable | sed 's/+.*//'; } > $(LOCK).new
 	mv $(LOCK).new $(LOCK)
 
-.PHONY: rknn-toolkit ncnn chromium cmake onnxruntime-c ncnn-c arm-tools board-tools old-systems bytecode
+.PHONY: rknn-toolkit ncnn chromium cmake onnxruntime-c ncnn-c arm-tools board-tools old-systems pythons bytecode
 # Where PYTHONDONTWRITEBYTECODE is set, each process of a test or a benchmark would compile the package again.
 bytecode: .venv/.pip
 	$(BIN)/python -m compileall -q src
@@ -118,6 +118,12 @@ ncnn-c: $(if $(NCNN),,.venv/ncnn-c/lib/libncnn.so)
 		-DNCNN_BUILD_BENCHMARK=OFF > /dev/null
 	cmake --build .venv/ncnn-source/build --target install > /dev/null
 	rm -rf .venv/ncnn-source
+
+# The oldest and the newest Python in pyproject.toml, for the tests of a clean install.
+pythons: .venv/pythons/3.11 .venv/pythons/3.13
+
+.venv/pythons/%: | .venv/.pip
+	$(CONDA_INSTALL) $@ 'python $*.*'
 
 rknn-toolkit: .venv/.base
 	@test -n "$$ONNXPORT_RKNN_PYTHON" || $(BIN)/onnxport setup rknn

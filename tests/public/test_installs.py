@@ -51,6 +51,12 @@ def run(*command, cwd=None):
     return done.stdout
 
 
+def python_of(version):
+    python = ROOT / ".venv/pythons" / version / "bin/python"
+    assert python.exists(), f"Python {version} is missing. Run: make .venv/pythons/{version}"
+    return python
+
+
 @pytest.fixture(scope="module")
 def places(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
@@ -132,8 +138,8 @@ def test_the_original_mmsegmentation(tmp_path, places):
 
 def test_the_oldest_python_at_the_dependency_floors(tmp_path, places):
     floors = [each.partition(",")[0].replace(">=", "==") for each in PROJECT["dependencies"]]
-    install_and_export(tmp_path, places["wheel"], python=f"python{PYTHONS[0]}", pins=floors)
+    install_and_export(tmp_path, places["wheel"], python=python_of(PYTHONS[0]), pins=floors)
 
 
 def test_the_newest_python(tmp_path, places):
-    install_and_export(tmp_path, places["wheel"], python=f"python{PYTHONS[-1]}")
+    install_and_export(tmp_path, places["wheel"], python=python_of(PYTHONS[-1]))
