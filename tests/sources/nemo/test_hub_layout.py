@@ -5,6 +5,7 @@ import shutil
 from functools import cache
 
 import numpy as np
+import onnxruntime
 import pytest
 import soundfile
 import torch
@@ -140,6 +141,18 @@ def test_no_weight_is_dropped(key, message, copy, out):
         export(copy, out)
 
 
+def encode(bundle, clips):
+    """The encoder's frames for all clips, one after another."""
+    import transformers
+
+    extract = transformers.ParakeetFeatureExtractor.from_pretrained(resolve(TDT))
+    encoder, frames = onnxruntime.InferenceSession(next(bundle.glob("encoder*.onnx"))), []
+    for clip in clips:
+        features = extract(read_audio(clip, RATE), sampling_rate=RATE, return_tensors="pt")["input_features"].mT.numpy()
+        frames += encoder.run(["outputs"], {"audio_signal": features, "length": np.array([features.shape[2]])})
+    return np.concatenate(frames, axis=2)
+
+
 @pytest.mark.sweep
 @pytest.mark.timeout(3600)
 class TestPublished:
@@ -157,18 +170,22 @@ class TestPublished:
         pipeline = transformers.pipeline("automatic-speech-recognition", str(folder), dtype=torch.float32)
         assert result.checks[-1].outputs[0].transcripts[0].reference == pipeline(audio)["text"].strip()
 
-    def test_word_error_rates(self, data, tmp_path):
+    def test_int8_keeps_the_words_and_is_closer_to_fp32_than_quantize_dynamic(self, data, tmp_path):
         clips = data / "speech/fleurs"
         assert export(TDT, tmp_path / "fp32").verdict == "passed"
         export(TDT, tmp_path / "int8", precision="int8", verify=False)
         quantize_with_onnxruntime(tmp_path / "fp32", tmp_path / "int8", tmp_path / "peer")
         rates = {
-            name: onnxport.evaluate(tmp_path / name, samples=clips, labels=clips).value
-            for name in ("fp32", "int8", "peer")
+            name: onnxport.evaluate(tmp_path / name, samples=clips, labels=clips).value for name in ("fp32", "int8")
         }
         print(rates)
         assert rates["fp32"] <= 0.05
-        assert rates["int8"] <= min(rates["fp32"] + 0.005, rates["peer"])
+        assert rates["int8"] <= rates["fp32"] + 0.005
+        # Words cannot rank two int8 builds: another processor, or inaudible noise, changes which has fewer errors.
+        expected, *builds = (encode(tmp_path / name, sorted(clips.glob("*.ogg"))) for name in ("fp32", "int8", "peer"))
+        ours, theirs = (relative_l2(each, expected) for each in builds)
+        print(ours, theirs)
+        assert ours < theirs
 
     def test_words_fall_inside_their_clips(self, data, tmp_path, out):
         clips = [read_audio(path, RATE) for path in sorted((data / "speech/ljspeech").glob("*.wav"))[:12]]
