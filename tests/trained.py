@@ -31,7 +31,9 @@ def digit_classifier(tmp_path_factory):
     folder, digits = tmp_path_factory.mktemp("classifier"), load_digits()
     pixels, labels = (digits.images * 15).astype(np.uint8), digits.target
     rows = pixels.reshape(-1, 64) / 255
-    fitted = MLPClassifier((24,), solver="lbfgs", alpha=1, max_iter=2000, random_state=0).fit(rows[:300], labels[:300])
+    # Gradient descent gives the same weights on each processor. L-BFGS blows rounding differences up.
+    descent = {"solver": "sgd", "batch_size": 300, "learning_rate_init": 0.1, "tol": 1e-5, "max_iter": 2000}
+    fitted = MLPClassifier((24,), alpha=1, random_state=0, **descent).fit(rows[:300], labels[:300])
     tensors = dict(zip(("w0", "w1", "b0", "b1"), map(np.float32, (*fitted.coefs_, *fitted.intercepts_)), strict=True))
     text = """g (float[1,1,8,8] x) => (float[1,10] logits) {
         f = Flatten(x)  g = Gemm(f, w0, b0)  hidden = Relu(g)  logits = Gemm(hidden, w1, b1) }"""
