@@ -51,8 +51,8 @@ def run(folder: Path) -> str:
 
 nvidia/parakeet-tdt-0.6b-v3 in sherpa-onnx, without calibration, on {len(clips)} clips of Google's FLEURS
 (five languages, {lengths.sum():,} words). Numbers are not normalised. The interval is a bootstrap over the clips.
-onnxruntime's `quantize_dynamic` has the settings of sherpa-onnx's own script. So few words cannot rank it against
-`int8`: another processor, or inaudible noise in the clips, changes which of the two has fewer errors.
+onnxruntime's `quantize_dynamic` has the settings of sherpa-onnx's own script. The clips are too few to say whether it
+or `int8` is better: another processor, or inaudible noise in the clips, changes which of the two has fewer errors.
 
 {table(headings, rows)}"""
 
